@@ -1,0 +1,1 @@
+"""One module per format. Each turns files into a `Recording`."""

@@ -1,0 +1,56 @@
+"""Reads a file that may be gzip, and may stop short."""
+
+import gzip
+import os
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from stepscope.errors import StepscopeError
+
+MAX_BYTES = 64 << 30
+
+# Called with the number of bytes newly read from disk.
+Progress = Callable[[int], None]
+
+
+class Content:
+    """A file's bytes, inflated if its first bytes say so. After damage it ends early and sets `damage`."""
+
+    def __init__(self, path: Path, progress: Progress | None = None) -> None:
+        self.path = path
+        self.damage: str | None = None
+        self._progress = progress
+        self._file = path.open("rb")
+        self._stream = gzip.GzipFile(fileobj=self._file) if self._file.peek(2)[:2] == b"\x1f\x8b" else self._file
+        self._delivered = 0
+        self._reported = 0
+
+    def read(self, size: int) -> bytes:
+        """Return about `size` bytes, or none at the end."""
+        if max(self._delivered, os.fstat(self._file.fileno()).st_size) > MAX_BYTES:
+            raise StepscopeError(f"{self.path}: holds more than {MAX_BYTES >> 30} GiB, the limit for one trace")
+        parts = []
+        try:
+            # read1, because read would discard what it had inflated before meeting the damage.
+            while size > 0 and not self.damage and (part := self._stream.read1(size)):
+                parts.append(part)
+                size -= len(part)
+        except EOFError:
+            self.damage = "the gzip stream is cut short"
+        except (zlib.error, gzip.BadGzipFile) as error:
+            self.damage = f"the gzip stream is corrupt ({error})"
+        data = b"".join(parts)
+        self._delivered += len(data)
+        if self._progress:
+            self._progress(self._file.tell() - self._reported)
+            self._reported = self._file.tell()
+        return data
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self._file.close()

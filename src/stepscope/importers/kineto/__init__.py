@@ -1,0 +1,1 @@
+"""torch.profiler (Kineto) traces, 2021 to today."""

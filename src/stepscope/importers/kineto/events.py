@@ -1,0 +1,74 @@
+"""The fields of a trace event that stepscope reads. The decoder skips all others unseen."""
+
+from decimal import Decimal
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from msgspec import Raw, Struct, field
+
+from stepscope.store.recording import Array
+
+UNREADABLE = np.iinfo(np.int64).min
+
+_ABSENT = Raw(b"null")
+_Id = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+# Below this many microseconds, neighbouring doubles are less than a nanosecond apart.
+_EXACT_AS_DOUBLE = 2.0**43
+_LARGEST_MICROSECONDS = 4e15
+
+
+class Args(Struct, gc=False, frozen=True):
+    external_id: _Id = field(name="External id", default=-1)
+    external_id_2021: _Id = field(name="external id", default=-1)
+    correlation: _Id = -1
+    sequence: _Id = field(name="Sequence number", default=-1)
+    forward_thread: _Id = field(name="Fwd thread id", default=-1)
+    shapes: Raw = field(name="Input Dims", default=_ABSENT)
+    shapes_2021: Raw = field(name="Input dims", default=_ABSENT)
+    types: Raw = field(name="Input type", default=_ABSENT)
+    strides: Raw = field(name="Input Strides", default=_ABSENT)
+    values: Raw = field(name="Concrete Inputs", default=_ABSENT)
+    call_stack: Raw = field(name="Call stack", default=_ABSENT)
+    device: int | str | None = None
+    stream: int | str | None = None
+    grid: Raw = _ABSENT
+    block: Raw = _ABSENT
+    bytes: _Id = -1
+
+
+class Event(Struct, gc=False):
+    ph: str = ""
+    cat: str = ""
+    name: str = ""
+    pid: int | str = ""
+    tid: int | str = ""
+    ts: Raw = _ABSENT
+    dur: Raw = _ABSENT
+    args: Args = Args()
+
+
+decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
+decode_event = msgspec.json.Decoder(Event, strict=False).decode
+_decode_doubles = msgspec.json.Decoder(list[float], strict=False).decode
+_decode_decimals = msgspec.json.Decoder(list[Decimal]).decode
+
+
+def nanoseconds(microseconds: list[Raw]) -> Array:
+    """Convert JSON numbers exactly; anything that is not a usable time becomes UNREADABLE."""
+    array = b"[" + b",".join(microseconds) + b"]"
+    try:
+        doubles = np.array(_decode_doubles(array))
+    except ValueError:
+        doubles = np.array([np.nan])
+    largest = np.abs(doubles).max(initial=0)
+    if not largest < _LARGEST_MICROSECONDS:
+        if len(microseconds) == 1:
+            return np.array([UNREADABLE])
+        half = len(microseconds) // 2
+        return np.concatenate([nanoseconds(microseconds[:half]), nanoseconds(microseconds[half:])])
+    if largest >= _EXACT_AS_DOUBLE and b"." in array:
+        return np.array([round(value * 1000) for value in _decode_decimals(array)], np.int64)
+    whole = np.floor(doubles)
+    exact: Array = whole.astype(np.int64) * 1000 + np.rint((doubles - whole) * 1000).astype(np.int64)
+    return exact

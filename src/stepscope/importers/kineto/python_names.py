@@ -1,0 +1,38 @@
+"""Reads torch's names for Python frames and modules, such as `train.py(12): main`."""
+
+import re
+import sys
+
+from stepscope.store.recording import Module, Site
+
+MODULE_PREFIX = "nn.Module: "
+
+_FRAME = re.compile(r"(.*)\((\d{1,9})\): (.*)")
+_INSTALLED = re.compile(r"(?:site|dist)-packages|(?:^|/)lib/python\d|torchinductor_|^<(?!ipython)")
+# torch strips the entries of sys.path from file names, so only its name gives a library away.
+_LIBRARIES = sys.stdlib_module_names | {
+    *("torch", "torchvision", "torchaudio", "torchrec", "torchmetrics", "functorch", "triton", "apex"),
+    *("transformers", "diffusers", "accelerate", "peft", "datasets", "tokenizers", "safetensors", "timm"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "deepspeed", "ray"),
+    *("vllm", "sglang", "flashinfer", "flash_attn", "xformers", "einops", "aiter", "sgl_kernel"),
+    *("numpy", "scipy", "pandas", "PIL", "tqdm", "zmq", "sympy", "typing_extensions", "IPython", "ipykernel"),
+}
+
+
+def parse_frame(name: str) -> Site:
+    frame = _FRAME.fullmatch(name)
+    if not frame:
+        return Site(None, None, re.sub(r" at 0x\w+", "", name), user=False)
+    file = frame[1].replace("\\", "/")
+    is_library = _INSTALLED.search(file) or file.split("/")[0].removesuffix(".py") in _LIBRARIES
+    return Site(frame[1], int(frame[2]), frame[3], user=not is_library)
+
+
+def innermost_user_frame(call_stack: str) -> Site | None:
+    """Traces of 2021 give each operator its frames, innermost first."""
+    return next((site for site in map(parse_frame, call_stack.split(";")) if site.user), None)
+
+
+def parse_module(name: str) -> Module:
+    instance = name.removeprefix(MODULE_PREFIX)
+    return Module(instance, None, instance.rpartition("_")[0] or instance)

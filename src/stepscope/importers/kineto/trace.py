@@ -1,0 +1,86 @@
+"""Adds one trace file to a recording, and says what had to be left out or mended."""
+
+from pathlib import Path
+from typing import Any
+
+from stepscope.errors import StepscopeError
+from stepscope.importers.files import Content, Progress
+from stepscope.importers.kineto.columns import Collector
+from stepscope.importers.kineto.stream import EventStream
+from stepscope.store.recording import Device, Process, Recording, joined
+
+
+def read_trace(path: Path, progress: Progress | None = None) -> Recording:
+    recording = Recording(Process(origin=path.name))
+    stream = add_trace(recording, path, progress)
+    if not (recording.events or recording.device_events or recording.frames):
+        raise StepscopeError(f"{path}: {_why_empty(stream)}")
+    distributed = stream.metadata("distributedInfo")
+    recording.process.rank = _whole_number(distributed, "rank")
+    recording.process.world_size = _whole_number(distributed, "world_size")
+    return recording
+
+
+def add_trace(recording: Recording, path: Path, progress: Progress | None, shift_ns: int = 0) -> EventStream:
+    collector = Collector(recording)
+    with Content(path, progress) as content:
+        stream = EventStream(content)
+        for block in stream:
+            collector.add(block)
+    base = stream.metadata("baseTimeNanoseconds")
+    origin_ns = shift_ns + (int(base) if str(base).isdecimal() and int(base) < 1 << 62 else 0)
+    recording.events = joined(recording.events, collector.events.finish(origin_ns))
+    recording.device_events = joined(recording.device_events, collector.device_events.finish(origin_ns))
+    recording.frames = joined(recording.frames, collector.frames.finish(origin_ns))
+    recording.module_calls = joined(recording.module_calls, collector.module_calls.finish(origin_ns))
+    recording.devices = _devices(stream.metadata("deviceProperties")) or recording.devices
+    _report_losses(recording, path.name, stream, collector, content.damage)
+    return stream
+
+
+def _whole_number(holder: Any, key: str) -> int | None:
+    value = str(holder.get(key)) if isinstance(holder, dict) else ""
+    return int(value) if value.isdecimal() and len(value) < 19 else None
+
+
+def _devices(properties: Any) -> list[Device]:
+    return [
+        Device(number, str(device.get("name") or "") or None, _whole_number(device, "totalGlobalMem"))
+        for device in (properties if isinstance(properties, list) else [])
+        if (number := _whole_number(device, "id")) is not None
+    ]
+
+
+def _why_empty(stream: EventStream) -> str:
+    if stream.read:
+        return f"none of its {stream.read:,} events is an operator, annotation or kernel from torch.profiler"
+    if stream.unreadable:
+        return "none of its events is readable"
+    return "the trace has no events" if stream.complete else "the trace is cut short before its first event"
+
+
+def _report_losses(
+    recording: Recording, name: str, stream: EventStream, collector: Collector, damage: str | None
+) -> None:
+    if not stream.complete:
+        recording.warn(
+            "truncated",
+            1,
+            f"{name} is incomplete: {damage or 'it ends inside its events'}. {stream.read:,} whole events were "
+            f"read; the {stream.bytes_after_last_event:,} bytes after them, and whatever followed, are lost.",
+        )
+    elif damage:
+        recording.warn("damaged_gzip", 1, f"{name}: {damage}, so some of its figures may be wrong.")
+    recording.warn(
+        "repaired_events",
+        stream.repaired,
+        "Events that were not valid JSON (a bare quote, a bad byte or value) were repaired and kept.",
+    )
+    recording.warn(
+        "unreadable_events",
+        stream.unreadable + collector.untimed,
+        "Events that were beyond repair, or had no usable time, were left out.",
+    )
+    recording.warn("negative_durations", collector.backwards, "Events that end before they start were left out.")
+    categories = ", ".join(repr(category[:40]) for category in sorted(collector.unknown_categories)[:5])
+    recording.warn("unknown_categories", collector.unknown, f"Events of unknown kinds were left out: {categories}.")

@@ -1,0 +1,123 @@
+"""Reads one process of a run folder: its watch, its windows and its loader workers."""
+
+import json
+import shlex
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stepscope.errors import StepscopeError
+from stepscope.importers.files import Progress
+from stepscope.importers.kineto.trace import add_trace
+from stepscope.importers.watch_log import WatchLog
+from stepscope.store import layout
+from stepscope.store.recording import Array, Calls, Module, Process, Recording, Site, Spans, Watch, Window, joined
+from stepscope.store.run_folder import read_ending, read_manifest
+
+_PROCESS_FACTS = {field.name for field in fields(Process)}
+
+
+def recorded_processes(run: Path) -> list[Path]:
+    """The subfolders worth reading. Launchers and helpers import torch too, but run no model."""
+    read_manifest(run)
+    folders = sorted(log.parent for log in (run / layout.PROCESSES).glob(f"*/{layout.LOG}") if log.stat().st_size)
+    if not folders:
+        raise StepscopeError(
+            f"{run}: nothing was recorded; the command started no Python 3.11+ that reads PYTHONPATH, "
+            "or it could not write here"
+        )
+    for sign in (b'"trains":', b'"calls":', b'"torch_version":'):
+        if len(folders) > 1 and (with_sign := [folder for folder in folders if _mentions(folder, sign)]):
+            return with_sign
+    return folders
+
+
+def _mentions(folder: Path, sign: bytes) -> bool:
+    with (folder / layout.LOG).open("rb") as lines:
+        return any(sign in line for line in lines)
+
+
+def read_process(folder: Path, progress: Progress | None = None) -> Recording:
+    run, log = folder.parent.parent, WatchLog(folder / layout.LOG)
+    if "start_ns" not in log.facts:
+        raise StepscopeError(f"{folder / layout.LOG}: the log is cut short or damaged in its first line")
+    manifest, ending = read_manifest(run), read_ending(run)
+    process = Process(folder.name, **{key: value for key, value in log.facts.items() if key in _PROCESS_FACTS})
+    process.command = shlex.join(manifest.get("command", []))
+    process.git_commit = manifest.get("git_commit")
+    process.ending = ending.get("description") if ending else None
+    recording = Recording(process)
+
+    samples = log.samples(recording)
+    for path in sorted((folder / layout.WORKERS).glob("*.jsonl")):
+        worker = WatchLog(path)
+        samples = joined(samples, worker.samples(recording, worker.facts.get("pid", 0)))
+    call, key, start, end, mode, batch = log.rows("calls").T
+    recording.watch = Watch(
+        torch_ready_ns=log.facts.get("torch_ready_ns"),
+        calls=Calls(start, end, call, key, mode, batch),
+        samples=samples,
+        collections=log.rows("collections"),
+        resident=log.rows("resident"),
+        device_memory=log.rows("device_memory"),
+        device_clock=log.rows("device_clock"),
+        windows=[_read_window(recording, folder, news, progress) for news in log.windows.values()],
+    )
+    _report_gaps(recording, log, running=ending is None)
+    last_seen = (log.facts["start_ns"], end.max(initial=0), log.rows("samples")[:, 1].max(initial=0))
+    process.end_ns = process.end_ns or int(max(last_seen))
+    return recording
+
+
+def _read_window(recording: Recording, folder: Path, news: dict[str, Any], progress: Progress | None) -> Window:
+    window = Window(news["window"], news["start_ns"], news.get("end_ns"), news.get("ended_by"))
+    if news.get("superseded"):
+        window.state = "superseded"
+    elif news.get("saved"):
+        trace = folder / layout.window_trace(window.window)
+        try:
+            add_trace(recording, trace if trace.exists() else trace.with_suffix(".json.gz"), progress, news["shift_ns"])
+            window.state = "saved"
+            _add_python(recording, json.loads((folder / layout.window_python(window.window)).read_bytes()))
+        except (OSError, ValueError, StepscopeError) as error:
+            recording.warn("window_unreadable", 1, f"A window's file could not be read: {error}")
+    return window
+
+
+def _add_python(recording: Recording, traced: dict[str, Any]) -> None:
+    thread = recording.threads[str(traced["pid"]), str(traced["tid"])]
+
+    def spans(flat: list[int], codes: list[int]) -> Spans:
+        rows: Array = np.array(flat, np.int64).reshape(-1, 3)
+        code = np.array(codes, np.int32)[rows[:, 2]]
+        return Spans(rows[:, 0].copy(), rows[:, 1].copy(), np.full(len(rows), thread, np.int32), code)
+
+    sites = [recording.sites[Site(file, line, function, user=True)] for file, line, function in traced["sites"]]
+    modules = [recording.modules[Module(*module)] for module in traced["modules"]]
+    recording.frames = joined(recording.frames, spans(traced["lines"], sites))
+    recording.module_calls = joined(recording.module_calls, spans(traced["module_calls"], modules))
+
+
+def _report_gaps(recording: Recording, log: WatchLog, running: bool) -> None:
+    for code, message in log.notices:
+        recording.warn(code, 1, message)
+    if "end_ns" not in log.facts:
+        cause = "It is still running, or was killed" if running else "It was killed, or its log could not be written"
+        recording.warn("unfinished", 1, f"The process's log has no end. {cause}. The last moments may be missing.")
+    recording.warn(
+        "truncated",
+        log.unreadable_bytes > 0,
+        f"The last {log.unreadable_bytes:,} bytes of the log are cut short or damaged, and were left out.",
+    )
+    recording.warn(
+        "threads_not_recorded",
+        any(news.get("other_threads") and not news.get("superseded") for news in log.windows.values()),
+        "Other Python threads ran the program's code during the window. Their operators are not recorded.",
+    )
+    recording.warn(
+        "window_lost",
+        sum(not news.get("saved") and not news.get("superseded") for news in log.windows.values()),
+        "A window was open when the recording stopped, or could not be saved. Its operators are lost.",
+    )

@@ -1,0 +1,70 @@
+"""Reads the log that a recorded process appends to as it goes: one JSON object of lists per line."""
+
+from array import array
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from stepscope.store.recording import Array, Recording, Samples, Site
+
+_Pair = tuple[int, int]
+_Triple = tuple[int, int, int]
+_WIDTHS = {"calls": 6, "samples": 3, "collections": 3, "resident": 2, "device_memory": 3, "device_clock": 2}
+
+
+class _Batch(msgspec.Struct):
+    facts: list[dict[str, Any]] = []
+    windows: list[dict[str, Any]] = []
+    notices: list[tuple[str, str]] = []
+    sites: list[tuple[str, int, str, bool]] = []
+    stacks: list[_Pair] = []
+    calls: list[tuple[int, int, int, int, int, int]] = []
+    samples: list[_Triple] = []
+    collections: list[_Triple] = []
+    resident: list[_Pair] = []
+    device_memory: list[_Triple] = []
+    device_clock: list[_Pair] = []
+
+
+class WatchLog:
+    def __init__(self, path: Path) -> None:
+        self.facts: dict[str, Any] = {}
+        self.windows: dict[int, dict[str, Any]] = {}
+        self.notices: list[tuple[str, str]] = []
+        self.unreadable_bytes = 0
+        self._sites: list[Site] = []
+        self._stacks: list[_Pair] = []
+        self._numbers = {name: array("q") for name in _WIDTHS}
+        decode = msgspec.json.Decoder(_Batch).decode
+        with path.open("rb") as lines:
+            for line in lines:
+                try:
+                    self._add(decode(line))
+                except ValueError:
+                    # Later lines count on the sites and stacks of this one, so they are lost with it.
+                    self.unreadable_bytes = len(line) + sum(map(len, lines))
+
+    def _add(self, batch: _Batch) -> None:
+        for facts in batch.facts:
+            self.facts |= facts
+        for news in batch.windows:
+            self.windows.setdefault(news["window"], {}).update(news)
+        self.notices += batch.notices
+        self._sites += (Site(*site) for site in batch.sites)
+        self._stacks += batch.stacks
+        for name, numbers in self._numbers.items():
+            numbers.extend(chain.from_iterable(getattr(batch, name)))
+
+    def rows(self, name: str) -> Array:
+        return np.array(self._numbers[name], np.int64).reshape(-1, _WIDTHS[name])
+
+    def samples(self, recording: Recording, worker: int = -1) -> Samples:
+        """The samples, with this log's stacks added to the recording's."""
+        stacks: list[int] = []
+        for caller, site in self._stacks:
+            stacks.append(recording.stacks[stacks[caller] if caller >= 0 else -1, recording.sites[self._sites[site]]])
+        start, end, stack = self.rows("samples").T
+        return Samples(start, end, np.array(stacks, np.int64)[stack], np.full(len(stack), worker))

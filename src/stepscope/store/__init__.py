@@ -1,0 +1,1 @@
+"""The schema, the run folder's layout, and Parquet tables behind SQL."""

@@ -1,0 +1,58 @@
+"""Keeps the tables of captures already read, away from the user's files."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import time
+from pathlib import Path
+
+import platformdirs
+
+from stepscope.store.schema import TABLES_VERSION
+
+FOLDER_VARIABLE = "STEPSCOPE_CACHE"
+STAMP = "fingerprint"
+
+_MAX_BYTES = 2 << 30
+_IN_USE_SECONDS = 24 * 3600
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_path("stepscope")) / "tables"
+
+
+def fingerprint(root: Path, files: list[Path], *, portable: bool = False) -> str:
+    """Changes when the files do. A portable one survives copying, and suits files that only ever grow."""
+    facts: list[object] = [TABLES_VERSION, None if portable else root.resolve()]
+    for file in files:
+        status = file.stat()
+        facts += [file.relative_to(root), status.st_size]
+        facts += [] if portable else [status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def holds(tables: Path, expected: str) -> bool:
+    """Whether these tables were built from those files, and have lost none of their own since."""
+    try:
+        return (tables / STAMP).read_text() == _stamp(tables, expected)
+    except (OSError, ValueError):
+        return False
+
+
+def stamp(tables: Path, source: str) -> None:
+    (tables / STAMP).write_text(_stamp(tables, source))
+
+
+def _stamp(tables: Path, source: str) -> str:
+    return f"{source} {fingerprint(tables, sorted(tables.glob('*/*.parquet')), portable=True)}"
+
+
+def trim(cache: Path) -> None:
+    """Remove the least recently used entries beyond the size limit, sparing any that may still be open."""
+    with contextlib.suppress(OSError):  # another process may be trimming too
+        kept = 0
+        for entry in sorted(cache.iterdir(), key=os.path.getmtime, reverse=True):
+            kept += sum(file.stat().st_size for file in entry.glob("*/*.parquet"))
+            if kept > _MAX_BYTES and time.time() - entry.stat().st_mtime > _IN_USE_SECONDS:
+                shutil.rmtree(entry)

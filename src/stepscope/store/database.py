@@ -1,0 +1,59 @@
+"""A folder of Parquet tables, opened for SQL."""
+
+import glob
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from stepscope.store.recording import Array
+from stepscope.store.schema import TABLES
+
+Row = dict[str, Any]
+
+
+def literal(text: str) -> str:
+    """Quote text for the few statements that take no parameters."""
+    return "'" + text.replace("'", "''") + "'"
+
+
+class Database:
+    """Each table of the schema as a view, narrowed to one rank if asked."""
+
+    def __init__(self, folder: Path, rank: int | None = None) -> None:
+        self.folder = folder
+        # DuckDB would otherwise spill into the working directory.
+        self._spill = tempfile.TemporaryDirectory(prefix="stepscope-")
+        self.connection = duckdb.connect(
+            config={
+                "autoinstall_known_extensions": False,
+                "python_enable_replacements": False,
+                "temp_directory": self._spill.name,
+            }
+        )
+        self.connection.execute("SET enable_progress_bar = false")
+        narrowed = "" if rank is None else f"WHERE coalesce(rank = {rank:d}, true)"
+        for name in TABLES:
+            files = literal(glob.escape(str(folder / name)) + "/*.parquet")
+            self.connection.execute(
+                f"CREATE VIEW {name} AS FROM read_parquet({files}, hive_partitioning = false) {narrowed}"
+            )
+
+    def rows(self, query: str, parameters: Sequence[Any] | None = None) -> list[Row]:
+        cursor = self.connection.execute(query, parameters)
+        names = [column[0] for column in cursor.description]
+        return [dict(zip(names, values, strict=True)) for values in cursor.fetchall()]
+
+    def value(self, query: str, parameters: Sequence[Any] | None = None) -> Any:
+        """The first value of the first row, or None if there is no row."""
+        row = self.connection.execute(query, parameters).fetchone()
+        return row[0] if row else None
+
+    def arrays(self, query: str, parameters: Sequence[Any] | None = None) -> dict[str, Array]:
+        return dict(self.connection.execute(query, parameters).fetchnumpy())
+
+    def close(self) -> None:
+        self.connection.close()
+        self._spill.cleanup()

@@ -1,0 +1,47 @@
+"""Names and codes of the run folder, which docs/run-folder.md describes.
+
+The job imports this module, so it must stay free of dependencies.
+"""
+
+from enum import IntEnum, IntFlag
+
+FORMAT = "stepscope-run"
+FORMAT_VERSION = 1
+
+MANIFEST = "run.json"
+ENDING = "ending.json"
+PROCESSES = "processes"
+LOG = "watch.jsonl"
+WORKERS = "workers"
+TABLES = "tables"
+
+# Tells the start-up hook of every interpreter in the job which run folder to write to.
+RUN_FOLDER_VARIABLE = "STEPSCOPE_RUN_FOLDER"
+
+
+def window_trace(window: int) -> str:
+    return f"window-{window}.trace.json"
+
+
+def window_python(window: int) -> str:
+    return f"window-{window}.python.json"
+
+
+class Call(IntEnum):
+    """What the stepping thread was seen doing."""
+
+    FETCH = 0  # a DataLoader produced a batch
+    LOADER = 1  # a DataLoader started or ran out
+    FORWARD = 2
+    BACKWARD = 3
+    OPTIMIZER = 4
+    ZERO_GRAD = 5
+    STEP = 6  # stepscope.step()
+    PAUSE = 7  # stepscope itself opened or saved a window
+
+
+class Mode(IntFlag):
+    """The circumstances of a forward call."""
+
+    GRAD = 1
+    TRAINING = 2

@@ -1,0 +1,221 @@
+"""What an importer hands over: one process's capture as columns, with nothing derived yet.
+
+Times are int64 nanoseconds since the Unix epoch. In a column of codes or ids, -1 means none.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, fields
+from enum import IntEnum
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Pool(dict[Key, int], Generic[Key]):
+    """Gives each distinct value a code; `list(pool)` has the values in code order."""
+
+    def __missing__(self, value: Key) -> int:
+        code = self[value] = len(self)
+        return code
+
+
+class EventKind(IntEnum):
+    ANNOTATION = 0
+    OPERATOR = 1
+    RUNTIME = 2
+
+
+class DeviceKind(IntEnum):
+    KERNEL = 0
+    COPY = 1
+    MEMSET = 2
+
+
+class Site(NamedTuple):
+    file: str | None
+    line: int | None
+    function: str
+    user: bool
+
+
+class Module(NamedTuple):
+    """`path` is None where the source names an instance but not its place in the model."""
+
+    model: str
+    path: str | None
+    type: str
+
+
+class Inputs(NamedTuple):
+    """An operator's arguments, each field a JSON array."""
+
+    shapes: str | None
+    types: str | None
+    strides: str | None
+    values: str | None
+
+
+class Device(NamedTuple):
+    device: int
+    name: str | None
+    memory_bytes: int | None
+
+
+class Notice(NamedTuple):
+    code: str
+    occurrences: int
+    message: str
+
+
+def _column(dtype: type[np.integer[Any]]) -> Any:
+    return field(default_factory=lambda: np.empty(0, dtype))
+
+
+@dataclass
+class Intervals:
+    start: Array = _column(np.int64)
+    end: Array = _column(np.int64)
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def take(self, rows: Array) -> Self:
+        return type(self)(**{column.name: getattr(self, column.name)[rows] for column in fields(self)})
+
+    def reorder(self, rows: Array) -> None:
+        """Like `take`, but in place, so that only one column is held twice at a time."""
+        for column in fields(self):
+            setattr(self, column.name, getattr(self, column.name)[rows])
+
+
+Table = TypeVar("Table", bound=Intervals)
+
+
+def joined(earlier: Table, later: Table) -> Table:
+    if not earlier:
+        return later
+    names = [column.name for column in fields(later)]
+    return type(later)(**{name: np.concatenate([getattr(earlier, name), getattr(later, name)]) for name in names})
+
+
+@dataclass
+class Spans(Intervals):
+    """Stretches of a host thread's time, each with a code."""
+
+    thread: Array = _column(np.int32)
+    code: Array = _column(np.int32)
+
+
+@dataclass
+class Events(Spans):
+    """Operators, annotations and runtime calls. `code` is into `Recording.names`."""
+
+    kind: Array = _column(np.int8)
+    inputs: Array = _column(np.int32)
+    site: Array = _column(np.int32)
+    external_id: Array = _column(np.int64)
+    correlation: Array = _column(np.int64)
+    sequence: Array = _column(np.int64)
+    forward_thread: Array = _column(np.int32)
+
+
+@dataclass
+class DeviceEvents(Intervals):
+    """Kernels, copies and memsets. `code` is into `Recording.names`."""
+
+    code: Array = _column(np.int32)
+    kind: Array = _column(np.int8)
+    device: Array = _column(np.int32)
+    stream: Array = _column(np.int64)
+    geometry: Array = _column(np.int32)
+    bytes: Array = _column(np.int64)
+    external_id: Array = _column(np.int64)
+    correlation: Array = _column(np.int64)
+
+
+@dataclass
+class Calls(Intervals):
+    """What the watch saw. `key` tells one loader, module or optimizer from another."""
+
+    call: Array = _column(np.int64)
+    key: Array = _column(np.int64)
+    mode: Array = _column(np.int64)
+    batch: Array = _column(np.int64)
+
+
+@dataclass
+class Samples(Intervals):
+    """Each stack was seen at `end` and stands for the time since `start`."""
+
+    stack: Array = _column(np.int64)
+    worker: Array = _column(np.int64)
+
+
+@dataclass
+class Window:
+    window: int
+    start_ns: int
+    end_ns: int | None = None
+    ended_by: str | None = None
+    state: str = "lost"
+
+
+@dataclass
+class Watch:
+    """The part of a run that covers every step. Two-dimensional arrays have a row per reading."""
+
+    torch_ready_ns: int | None
+    calls: Calls
+    samples: Samples
+    collections: Array  # start, end, generation
+    resident: Array  # time, bytes
+    device_memory: Array  # time, allocated bytes, reserved bytes
+    device_clock: Array  # host time, the device's time on reaching the same point of the program
+    windows: list[Window]
+
+
+@dataclass
+class Process:
+    origin: str
+    rank: int | None = None
+    world_size: int | None = None
+    pid: int | None = None
+    start_ns: int | None = None
+    end_ns: int | None = None
+    command: str | None = None
+    ending: str | None = None
+    python_version: str | None = None
+    torch_version: str | None = None
+    device_name: str | None = None
+    threads: int | None = None
+    git_commit: str | None = None
+
+
+@dataclass
+class Recording:
+    process: Process
+    devices: list[Device] = field(default_factory=list)
+    threads: Pool[tuple[str, str]] = field(default_factory=Pool)  # pid and tid, as the source spells them
+    names: Pool[str] = field(default_factory=Pool)
+    inputs: Pool[Inputs] = field(default_factory=Pool)
+    geometries: Pool[tuple[str | None, str | None]] = field(default_factory=Pool)  # grid and block
+    sites: Pool[Site] = field(default_factory=Pool)
+    stacks: Pool[tuple[int, int]] = field(default_factory=Pool)  # the caller's stack and a site
+    modules: Pool[Module] = field(default_factory=Pool)
+    events: Events = field(default_factory=Events)
+    device_events: DeviceEvents = field(default_factory=DeviceEvents)
+    frames: Spans = field(default_factory=Spans)  # codes into `sites`
+    module_calls: Spans = field(default_factory=Spans)  # codes into `modules`
+    watch: Watch | None = None
+    notices: list[Notice] = field(default_factory=list)
+
+    def warn(self, code: str, count: int, message: str) -> None:
+        """Note something that was dropped, repaired or left unknown, unless it never happened."""
+        if count:
+            self.notices.append(Notice(code, int(count), message))
