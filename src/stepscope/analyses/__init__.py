@@ -1,0 +1,1 @@
+"""One question a file. Analyses read tables and return data."""

@@ -1,0 +1,58 @@
+"""How busy was each device, and why was it idle?"""
+
+from stepscope.analyses.table import Data, warning
+from stepscope.derive.intervals import union_length
+from stepscope.store.database import Database, Row
+from stepscope.store.recording import Intervals
+
+_COLUMNS = [
+    *("rank", "device", "name", "kernels", "span_ns", "busy_ns", "compute_ns", "exposed_comm_ns", "exposed_copy_ns"),
+    *("idle_ns", "idle_host_ns", "idle_sync_ns", "idle_launch_ns", "idle_unknown_ns"),
+]
+
+
+def device(database: Database) -> Data:
+    # Two captures of one rank are added up, so the time between them is not taken for idleness.
+    rows: dict[tuple[int, int], Row] = {}
+    for part in _per_process(database):
+        part |= _busy_time(database, part.pop("process"), part["device"])
+        row = rows.setdefault((part["rank"], part["device"]), {})
+        for column in _COLUMNS:
+            row[column] = part[column] + row.get(column, 0) if column in _COLUMNS[3:] else part[column]
+    found = [] if rows else [warning("no_device", "The capture has no device work.")]
+    return {"columns": _COLUMNS, "rows": list(rows.values()), "warnings": found}
+
+
+def _per_process(database: Database) -> list[Row]:
+    return database.rows(
+        """
+        WITH work AS (
+            SELECT process, rank, device, count(*) FILTER (kind = 'kernel') AS kernels,
+                   max(start_ns + duration_ns) - min(start_ns) AS span_ns,
+                   sum(COLUMNS('idle_.*'))::BIGINT,
+                   sum(idle_ns - idle_host_ns - idle_sync_ns - idle_launch_ns)::BIGINT AS idle_unknown_ns
+            FROM device_events GROUP BY process, rank, device
+        )
+        SELECT work.*, coalesce(devices.name, processes.device_name) AS name
+        FROM work LEFT JOIN devices USING (process, device) JOIN processes USING (process)
+        ORDER BY work.rank, device
+        """
+    )
+
+
+def _busy_time(database: Database, process: int, number: int) -> Row:
+    """Communication is exposed while nothing computes, and a copy while neither of the two runs."""
+    columns = database.arrays(
+        f"""
+        SELECT start_ns, duration_ns, role = 'compute' AS computes, role = 'copy' AS copies FROM device_events
+        WHERE process = {process} AND device = {number} ORDER BY id
+        """
+    )
+    work = Intervals(columns["start_ns"], columns["start_ns"] + columns["duration_ns"])
+    compute, not_copy, busy = map(union_length, (work.take(columns["computes"]), work.take(~columns["copies"]), work))
+    return {
+        "busy_ns": busy,
+        "compute_ns": compute,
+        "exposed_comm_ns": not_copy - compute,
+        "exposed_copy_ns": busy - not_copy,
+    }

@@ -1,0 +1,119 @@
+"""Which lines of the user's own code take the time?
+
+Each phase's length is known exactly. It is shared among lines in proportion to the stack samples in that phase,
+or for backward, whose samples all show one line, to the time of the operators that each forward line caused.
+"""
+
+from collections import Counter, defaultdict
+
+from stepscope.analyses.scope import EVERYTHING, Scope, main_scope, steps_where
+from stepscope.analyses.table import Data, warning
+from stepscope.store.database import Database, Row
+
+_COLUMNS = ["file", "line", "function", "time_ns", "per_step_ns", "backward_ns", "op_cpu_ns", "device_ns", "worker_ns"]
+_ENOUGH_IN_A_PHASE = 5
+_ENOUGH_IN_ALL = 30
+
+Line = tuple[str | None, int | None]
+_NO_LINE: Line = (None, None)
+ByPhase = dict[str, Counter[Line]]
+
+_SAMPLES = """(
+    SELECT samples.*, frame.file, frame.line, frame.function
+    FROM samples JOIN stacks USING (process, stack)
+    LEFT JOIN stacks frame ON frame.process = stacks.process AND frame.stack = stacks.user_stack
+)"""
+
+
+def lines(database: Database, whole_run: bool = False) -> Data:
+    """Over the steady steps of every kind, unless `whole_run` adds start-up, warm-up and the rest."""
+    scope = main_scope(database)
+    if whole_run or not scope.kind:
+        return lines_where(database, EVERYTHING, EVERYTHING, Scope(None, 0, 0))
+    return lines_where(database, steps_where("steady"), EVERYTHING, scope)
+
+
+def lines_where(database: Database, timed: str, recorded: str, scope: Scope) -> Data:
+    watched = database.value("SELECT bool_or(watched) FROM processes")
+    on_thread = f"worker IS NULL AND {timed}"
+    sampled = _by_phase(database, _SAMPLES, "weight_ns", on_thread)
+    counts = _totals(database, "samples", "1", on_thread)
+    operated = _by_phase(database, "events", "self_ns", f"kind != 'annotation' AND {recorded}")
+    time: ByPhase = {}
+    for phase, length in _totals(database, "phases", "duration_ns", timed).items():
+        too_few = counts.get(phase, 0) < (_ENOUGH_IN_A_PHASE if watched and phase != "other" else 1)
+        by_operators = (phase == "backward" or too_few) and operated[phase].keys() - {_NO_LINE}
+        time[phase] = _shared(length, operated[phase] if by_operators else sampled[phase])
+
+    figures = {
+        "time_ns": _in_all(time),
+        "backward_ns": time.get("backward", Counter()),
+        "op_cpu_ns": _in_all(operated),
+        "device_ns": _in_all(_by_phase(database, "device_events", "duration_ns", recorded)),
+        "worker_ns": _in_all(_by_phase(database, _SAMPLES, "weight_ns", f"worker IS NOT NULL AND {timed}")),
+    }
+    functions = _functions(database)
+    unknown = {name: None for name in ("op_cpu_ns", "device_ns", "worker_ns") if not figures[name]}
+    rows: list[Row] = [
+        dict.fromkeys(_COLUMNS)
+        | {"file": line[0], "line": line[1], "function": functions[line]}
+        | {name: amounts[line] for name, amounts in figures.items()}
+        | {"per_step_ns": figures["time_ns"][line] // scope.steady_steps if scope.steady_steps else None}
+        | unknown
+        for line in set().union(*figures.values()) - {_NO_LINE}
+    ]
+    rows.sort(key=lambda row: (-row["time_ns"], -(row["worker_ns"] or 0), row["file"], row["line"]))
+    return {
+        "columns": _COLUMNS,
+        "rows": rows,
+        "total_ns": figures["time_ns"].total(),
+        "unattributed_ns": figures["time_ns"][_NO_LINE],
+        "warnings": _limits(watched, bool(rows), sum(counts.values())),
+    }
+
+
+def _functions(database: Database) -> dict[Line, str]:
+    """A comprehension or lambda goes by the name of the function around it."""
+    rows = database.rows(
+        r"""
+        SELECT file, line, regexp_replace(min(function), '(\.<locals>\.<\w+>)+$', '') AS function
+        FROM (SELECT file, line, function FROM events UNION SELECT file, line, function FROM stacks) GROUP BY ALL
+        """
+    )
+    return {(row["file"], row["line"]): row["function"] for row in rows}
+
+
+def _totals(database: Database, table: str, amount: str, where: str) -> dict[str, int]:
+    query = f"SELECT phase, sum({amount})::BIGINT AS amount FROM {table} WHERE phase != 'profiler' AND {where}"
+    return {row["phase"]: row["amount"] for row in database.rows(f"{query} GROUP BY phase")}
+
+
+def _by_phase(database: Database, table: str, amount: str, where: str) -> ByPhase:
+    amounts: ByPhase = defaultdict(Counter)
+    for row in database.rows(
+        f"SELECT phase, file, line, sum({amount})::BIGINT AS amount FROM {table} WHERE {where} GROUP BY ALL"
+    ):
+        amounts[row["phase"]][row["file"], row["line"]] = row["amount"]
+    return amounts
+
+
+def _in_all(amounts: ByPhase) -> Counter[Line]:
+    return sum(amounts.values(), Counter())
+
+
+def _shared(length: int, weights: Counter[Line]) -> Counter[Line]:
+    total = weights.total() or 1
+    shares = Counter({line: length * weight // total for line, weight in weights.items()})
+    shares[_NO_LINE] += length - shares.total()
+    return shares
+
+
+def _limits(watched: bool, any_rows: bool, samples: int) -> list[Row]:
+    if watched and samples < _ENOUGH_IN_ALL:
+        return [warning("few_samples", f"Only {samples} stack samples fell here, so times by line are rough.")]
+    if not watched and not any_rows:
+        message = "The trace has no frames of the user's code. Record it with with_stack=True, or use `stepscope run`."
+        return [warning("no_lines", message)]
+    if not watched and samples:
+        return [warning("lines_are_functions", "torch records where each function begins, not the line that ran.")]
+    return []

@@ -1,0 +1,22 @@
+"""How long did each step take, and in which phases?"""
+
+from stepscope.analyses.table import Data, query_table, warning
+from stepscope.store.database import Database, Row
+
+
+def steps(database: Database) -> Data:
+    table = query_table(
+        database,
+        """
+        SELECT rank, step, kind, duration_ns, input_ns, forward_ns, backward_ns, optimizer_ns, other_ns, gc_ns,
+               samples, resident_bytes, warmup, steady, recorded, clock, start_ns
+        FROM steps ORDER BY rank, start_ns
+        """,
+    )
+    return {**table, "warnings": [] if table["rows"] else [no_steps(database)]}
+
+
+def no_steps(database: Database) -> Row:
+    watched = database.value("SELECT bool_or(watched) FROM processes")
+    remedy = "Call stepscope.step() in the loop" if watched else "Call the profiler's step(), under a schedule,"
+    return warning("no_steps", f"No steps were found, so figures cover the whole capture. {remedy} to mark them.")

@@ -1,0 +1,130 @@
+"""How long is a step, and where does its time go?"""
+
+from collections.abc import Callable
+
+from stepscope.analyses.device import device
+from stepscope.analyses.lines import lines_where
+from stepscope.analyses.modules import modules
+from stepscope.analyses.operators import operators
+from stepscope.analyses.scope import Scope, main_scope
+from stepscope.analyses.steps import no_steps
+from stepscope.analyses.table import Data, warning
+from stepscope.store.database import Database, Row
+from stepscope.store.schema import PHASES, STEP_KINDS
+
+_TOP = 5
+_OF_THE_MAIN_KIND = ("step_ns", "step_mean_ns", "step_p95_ns", "steady_steps", "samples_per_second", "gc_ns", "clock")
+
+
+def summary(database: Database) -> Data:
+    scope = main_scope(database)
+    kinds = _kinds(database)
+    main = kinds[0] if kinds else {}
+    processes = database.rows("FROM processes ORDER BY rank, process")
+    ops = operators(database, where=scope.recorded)
+    by_line = lines_where(database, scope.steady, scope.recorded, scope)
+    on_device = device(database)["rows"]
+    measure = "self_device_ns" if on_device else "self_cpu_ns"
+    worked = [row for row in ops["rows"] if on_device or row["kind"] != "annotation"]
+    has_modules = database.value("SELECT count(*) FROM modules")
+    return {
+        "steps": sum(kind["steps"] for kind in kinds),
+        "kind": scope.kind,
+        **{key: main.get(key) for key in _OF_THE_MAIN_KIND},
+        "phases": main.get("phases") or _whole_capture_phases(database),
+        "device_phases": _device_phases(database, scope) if on_device else None,
+        "kinds": kinds,
+        **_outside_steady_steps(database),
+        "recorded_steps": scope.recorded_steps,
+        "ops": _top(worked, lambda row: row[measure], scope.recorded_steps),
+        "modules": _top(
+            modules(database, scope.recorded)["rows"] if has_modules else [],
+            lambda row: row["self_device_ns" if on_device else "self_ns"],
+            scope.recorded_steps,
+            sum(row[measure] or 0 for row in worked),
+        ),
+        "lines": _top(by_line["rows"], lambda row: row["time_ns"], scope.steady_steps, by_line["total_ns"]),
+        "device_lines": _top(by_line["rows"], lambda row: row["device_ns"], scope.recorded_steps),
+        "worker_lines": _top(by_line["rows"], lambda row: row["worker_ns"], scope.steady_steps),
+        "devices": on_device,
+        "processes": processes,
+        "warnings": _step_warnings(database, scope) + ops["warnings"] + by_line["warnings"],
+    }
+
+
+def _kinds(database: Database) -> list[Row]:
+    """Counts are of the rank with the most steps; times are over the steady steps of all ranks."""
+    means = ", ".join(f"'{phase}_ns': (avg({phase}_ns) FILTER (steady))::BIGINT" for phase in PHASES)
+    rows = database.rows(
+        f"""
+        SELECT kind, max(on_rank) AS steps, count(*) FILTER (steady) AS steady_steps,
+               (median(duration_ns) FILTER (steady))::BIGINT AS step_ns,
+               (avg(duration_ns) FILTER (steady))::BIGINT AS step_mean_ns,
+               (quantile_cont(duration_ns, 0.95) FILTER (steady))::BIGINT AS step_p95_ns,
+               CASE WHEN bool_and(samples IS NOT NULL) FILTER (steady)
+                    THEN 1e9 * sum(samples) FILTER (steady) / nullif(sum(duration_ns) FILTER (steady), 0)
+               END AS samples_per_second,
+               (avg(gc_ns) FILTER (steady))::BIGINT AS gc_ns,
+               min(clock) FILTER (steady) AS clock,
+               {{{means}}} AS phases
+        FROM (SELECT *, count(*) OVER (PARTITION BY rank, kind) AS on_rank FROM steps) GROUP BY kind
+        """
+    )
+    return sorted(rows, key=lambda row: STEP_KINDS.index(row["kind"]))
+
+
+def _by_phase(database: Database, table: str, where: str, divisor: float) -> Row:
+    query = f"SELECT phase, sum(duration_ns) AS amount FROM {table} WHERE {where} GROUP BY phase"
+    amounts = {row["phase"]: row["amount"] for row in database.rows(query)}
+    return {f"{phase}_ns": round(amounts.get(phase, 0) / divisor) for phase in PHASES}
+
+
+def _whole_capture_phases(database: Database) -> Row:
+    return _by_phase(database, "phases", "true", database.value("SELECT count(*) FROM processes"))
+
+
+def _device_phases(database: Database, scope: Scope) -> Row:
+    return _by_phase(database, "device_events", scope.recorded, scope.recorded_steps or 1)
+
+
+def _outside_steady_steps(database: Database) -> Row:
+    """Of the rank where each is largest."""
+    return database.rows(
+        """
+        WITH stepped AS (
+            SELECT process, min(start_ns) AS first_ns, count(*) FILTER (warmup) AS warmup_steps,
+                   coalesce(sum(duration_ns) FILTER (warmup), 0) AS warmup_ns
+            FROM steps GROUP BY process
+        ), paused AS (
+            SELECT process, sum(duration_ns) AS paused_ns,
+                   sum(duration_ns) FILTER (start_ns < first_ns) AS paused_at_start_ns
+            FROM phases LEFT JOIN stepped USING (process) WHERE phase = 'profiler' GROUP BY process
+        )
+        SELECT max(end_ns - start_ns) AS total_ns,
+               (max(first_ns - start_ns - coalesce(paused_at_start_ns, 0)) FILTER (watched))::BIGINT AS startup_ns,
+               max(warmup_steps) FILTER (watched) AS warmup_steps,
+               (max(warmup_ns) FILTER (watched))::BIGINT AS warmup_ns,
+               (max(coalesce(paused_ns, 0)) FILTER (watched))::BIGINT AS paused_ns,
+               (SELECT max(bytes) FROM memory_readings WHERE measure = 'resident') AS peak_resident_bytes,
+               (SELECT max(bytes) FROM memory_readings WHERE measure = 'device_reserved') AS peak_device_bytes
+        FROM processes LEFT JOIN stepped USING (process) LEFT JOIN paused USING (process)
+        """
+    )[0]
+
+
+def _top(rows: list[Row], amount: Callable[[Row], int | None], steps: float, whole: int = 0) -> list[Row]:
+    """The largest few, each with its `amount_ns` (per step, if there are steps) and its share of the whole."""
+    ranked = sorted(((size, row) for row in rows if (size := amount(row))), key=lambda pair: -pair[0])
+    whole = max(whole, sum(size for size, _ in ranked))
+    return [row | {"amount_ns": round(size / (steps or 1)), "share": size / whole} for size, row in ranked[:_TOP]]
+
+
+def _step_warnings(database: Database, scope: Scope) -> list[Row]:
+    if not scope.kind:
+        return [no_steps(database)]
+    distorted = database.value(
+        f"SELECT count(*) FROM steps JOIN processes USING (process) "
+        f"WHERE watched AND (recorded > 0 OR warmup) AND {scope.steady}"
+    )
+    message = "Every step was warm-up or ran under a window, so the step time is higher than a longer run's would be."
+    return [warning("no_steady_steps", message, distorted)] if distorted else []

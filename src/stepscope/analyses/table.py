@@ -1,0 +1,46 @@
+"""The shape that every table command returns, and its sorting."""
+
+from typing import Any
+
+from stepscope.errors import StepscopeError
+from stepscope.store.database import Database, Row
+
+Data = dict[str, Any]
+
+_ASCENDING_NUMBERS = ("step", "rank", "process", "device", "line", "start_ns")
+
+
+def warning(code: str, message: str, count: int = 1) -> Row:
+    return {"code": code, "count": count, "message": message}
+
+
+def capture_warnings(database: Database) -> list[Row]:
+    """Equal warnings of several ranks are one warning."""
+    return database.rows(
+        "SELECT code, sum(count)::BIGINT AS count, message FROM warnings GROUP BY code, message ORDER BY code, message"
+    )
+
+
+def query_table(database: Database, query: str) -> Data:
+    rows = database.rows(query)
+    return {"columns": [column[0] for column in database.connection.description], "rows": rows, "warnings": []}
+
+
+def arrange(table: Data, sort: str | None, limit: int | None) -> Data:
+    """`sort` is a column, with or without `_ns`, and optionally `:asc` or `:desc`. Nulls go last."""
+    rows = table["rows"]
+    if limit is not None and limit < 0:
+        raise StepscopeError(f"the limit must be 0 or more, not {limit}")
+    if sort:
+        name, _, direction = sort.partition(":")
+        column = name if name in table["columns"] else f"{name}_ns"
+        if column not in table["columns"] or direction not in ("", "asc", "desc"):
+            raise StepscopeError(f"cannot sort by {sort!r}; use one of {', '.join(table['columns'])}")
+        known = [row for row in rows if row[column] is not None]
+        is_amount = bool(known) and isinstance(known[0][column], int | float) and column not in _ASCENDING_NUMBERS
+        try:
+            known.sort(key=lambda row: row[column], reverse=direction == "desc" if direction else is_amount)
+        except TypeError:
+            raise StepscopeError(f"cannot sort by {column!r}: its values have no order") from None
+        rows = known + [row for row in rows if row[column] is None]
+    return {**table, "rows": rows[:limit], "total_rows": len(rows)}

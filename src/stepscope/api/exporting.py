@@ -1,0 +1,67 @@
+"""Writes a source's tables as files for other tools."""
+
+import gzip
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from stepscope.errors import StepscopeError
+from stepscope.render.perfetto import write_perfetto
+from stepscope.render.speedscope import write_speedscope
+from stepscope.store.database import Database, literal
+from stepscope.store.schema import TABLES
+
+FORMATS = ("perfetto", "speedscope", "parquet")
+
+
+def export(database: Database, source: Path, output: Path, chosen_format: str | None, table: str | None) -> None:
+    chosen_format = chosen_format or _format_by_name(output)
+    if chosen_format not in FORMATS:
+        raise StepscopeError(f"cannot export {output} as {chosen_format!r}; the formats are {', '.join(FORMATS)}")
+    if table is not None and (table not in TABLES or chosen_format != "parquet"):
+        raise StepscopeError(f"a table can be named for Parquet only, and is one of {', '.join(TABLES)}")
+    is_folder = chosen_format == "parquet" and table is None and output.suffix != ".parquet"
+    if output.exists() and (output.samefile(source) or source.resolve() in output.resolve().parents):
+        raise StepscopeError(f"{output} is part of the capture being read; name another")
+    if output.is_dir() and (not is_folder or any(output.iterdir())):
+        raise StepscopeError(f"{output} is an existing folder; name a new {'one' if is_folder else 'file'}")
+    if output.exists() and not output.is_dir() and not output.is_file():
+        raise StepscopeError(f"{output} is not a regular file; name one")
+    try:
+        # Built aside and then moved, so that a failure leaves an earlier export as it was.
+        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".stepscope-") as scratch:
+            draft = Path(scratch, "draft")
+            if is_folder:
+                draft.mkdir()
+                for name in TABLES:
+                    _write_parquet(database, name, draft / f"{name}.parquet")
+            elif chosen_format == "parquet":
+                _write_parquet(database, table or "events", draft)
+            else:
+                _write_json(database, chosen_format, draft, source.name, compressed=output.suffix == ".gz")
+            draft.replace(output)
+    except (OSError, duckdb.IOException) as error:
+        raise StepscopeError(f"cannot write {output}: {getattr(error, 'strerror', error)}") from None
+
+
+def _format_by_name(output: Path) -> str:
+    if "speedscope" in output.name:
+        return "speedscope"
+    return {".json": "perfetto", ".gz": "perfetto", ".parquet": "parquet", "": "parquet"}.get(
+        output.suffix, output.suffix
+    )
+
+
+def _write_parquet(database: Database, table: str, path: Path) -> None:
+    database.connection.execute(f"COPY {table} TO {literal(str(path))} (FORMAT parquet, COMPRESSION zstd)")
+
+
+def _write_json(database: Database, chosen_format: str, path: Path, name: str, compressed: bool) -> None:
+    file: Any
+    with gzip.open(path, "wb", compresslevel=3) if compressed else path.open("wb") as file:
+        if chosen_format == "perfetto":
+            write_perfetto(database, file)
+        else:
+            write_speedscope(database, file, name)

@@ -1,0 +1,97 @@
+"""`load`, and the object that answers each command."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from stepscope.analyses.device import device
+from stepscope.analyses.lines import lines
+from stepscope.analyses.modules import modules
+from stepscope.analyses.operators import operators
+from stepscope.analyses.query import query
+from stepscope.analyses.steps import steps
+from stepscope.analyses.summary import summary
+from stepscope.analyses.table import Data, arrange, capture_warnings
+from stepscope.api.building import OnProgress, tables_of
+from stepscope.api.exporting import export
+from stepscope.api.result import Result
+from stepscope.errors import StepscopeError
+from stepscope.store.database import Database
+
+
+def load(source: str | os.PathLike[str], *, on_progress: OnProgress | None = None) -> "Profile":
+    """Open a run folder, a trace, or a folder of traces. `on_progress` is given the bytes read and in all."""
+    path = Path(source).expanduser()
+    try:
+        return Profile(path, tables_of(path, on_progress).resolve())
+    except OSError as error:
+        raise StepscopeError(f"{error.filename or path}: {error.strerror or error}") from None
+
+
+class Profile:
+    """A method per command, with the command's flags as arguments. Bad input raises `StepscopeError`."""
+
+    def __init__(self, source: Path, tables: Path) -> None:
+        self.source = source
+        self._tables = tables
+        self._databases: dict[int | None, Database] = {None: Database(tables)}
+
+    def summary(self, *, rank: int | None = None) -> Result:
+        database = self._database(rank)
+        return _result("summary", database, summary(database))
+
+    def steps(self, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
+        return self._table("steps", steps, sort, limit, rank)
+
+    def ops(
+        self, *, by_shape: bool = False, sort: str | None = None, limit: int | None = None, rank: int | None = None
+    ) -> Result:
+        return self._table("ops", lambda database: operators(database, by_shape), sort, limit, rank)
+
+    def modules(self, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
+        return self._table("modules", modules, sort, limit, rank)
+
+    def lines(
+        self, *, whole_run: bool = False, sort: str | None = None, limit: int | None = None, rank: int | None = None
+    ) -> Result:
+        return self._table("lines", lambda database: lines(database, whole_run), sort, limit, rank)
+
+    def device(self, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
+        return self._table("device", device, sort, limit, rank)
+
+    def sql(self, text: str, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
+        return self._table("sql", lambda database: query(database, text), sort, limit, rank)
+
+    def export(
+        self,
+        output: str | os.PathLike[str],
+        *,
+        format: str | None = None,
+        table: str | None = None,
+        rank: int | None = None,
+    ) -> Result:
+        database = self._database(rank)
+        export(database, self.source, Path(output).expanduser(), format, table)
+        return _result("export", database, {"output": os.fspath(output), "warnings": []})
+
+    def __repr__(self) -> str:
+        return f"stepscope.load({str(self.source)!r})"
+
+    def _table(
+        self, command: str, analysis: Callable[[Database], Data], sort: str | None, limit: int | None, rank: int | None
+    ) -> Result:
+        database = self._database(rank)
+        return _result(command, database, arrange(analysis(database), sort, limit))
+
+    def _database(self, rank: int | None) -> Database:
+        if rank not in self._databases:
+            ranks = self._databases[None].value("SELECT list(DISTINCT rank ORDER BY rank) FROM processes")
+            if rank not in ranks:
+                listed = ", ".join(map(str, ranks[:16])) + (", ..." if len(ranks) > 16 else "")
+                raise StepscopeError(f"{self.source}: has no rank {rank}; its ranks are {listed}")
+            self._databases[rank] = Database(self._tables, rank)
+        return self._databases[rank]
+
+
+def _result(command: str, database: Database, data: Data) -> Result:
+    return Result(command, {**data, "warnings": capture_warnings(database) + data["warnings"]})

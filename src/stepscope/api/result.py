@@ -1,0 +1,38 @@
+"""What a question about a profile returns."""
+
+from typing import Any
+
+from rich.console import Console
+
+from stepscope.analyses.table import Data
+from stepscope.render.summary import print_summary
+from stepscope.render.tables import print_rows
+from stepscope.render.terminal import plain_console, print_warnings
+
+
+class Result(dict[str, Any]):
+    """The command's JSON object. Its keys are attributes too, and printing it gives the command's text."""
+
+    def __init__(self, command: str, data: Data) -> None:
+        super().__init__(data)
+        self._command = command
+
+    def __getattr__(self, key: str) -> Any:
+        try:
+            return self[key]
+        except KeyError:
+            raise AttributeError(key) from None
+
+    def __str__(self) -> str:
+        console = plain_console()
+        with console.capture() as text:
+            show(self, console, console)
+        return text.get().rstrip()
+
+
+def show(result: Result, console: Console, notices: Console) -> None:
+    if result._command == "summary":
+        print_summary(console, result)
+    else:
+        print_rows(console, result._command, result)
+    print_warnings(notices, result["warnings"])

@@ -1,0 +1,42 @@
+"""Look-ups and sums over columns in which -1 means none."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import numpy as np
+
+from stepscope.store.recording import Array
+
+Value = TypeVar("Value")
+
+
+def pick(values: Array, rows: Array, missing: int = -1) -> Array:
+    """`values[rows]`, with `missing` where the row is -1."""
+    if not len(values):
+        return np.full(len(rows), missing, values.dtype)
+    picked: Array = values[rows]
+    picked[rows < 0] = missing
+    return picked
+
+
+def find(keys: Array, rows: Array, wanted: Array) -> Array:
+    """For each wanted key, the first of `rows` that has it in `keys`, or -1."""
+    rows = rows[keys[rows] >= 0]
+    rows = rows[np.argsort(keys[rows], kind="stable")].astype(np.int32)
+    if not len(rows):
+        return np.full(len(wanted), -1, np.int32)
+    found: Array = rows[np.searchsorted(keys[rows], wanted).clip(max=len(rows) - 1)]
+    found[keys[found] != wanted] = -1
+    return found
+
+
+def sum_by(groups: Array, values: Array, size: int) -> Array:
+    totals = np.zeros(size + 1, np.int64)
+    np.add.at(totals, groups, values)  # group -1 lands in the spare last place
+    return totals[:size]
+
+
+def where_value(values: Iterable[Value], codes: Array, test: Callable[[Value], object]) -> Array:
+    """Test each distinct value of a pool once, and give the answer for every code."""
+    answers: Array = np.array([*(bool(test(value)) for value in values), False])[codes]
+    return answers

@@ -1,0 +1,110 @@
+"""The columns of `events` and `device_events`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.derive.arrays import pick, sum_by
+from stepscope.derive.attribution import Attribution
+from stepscope.derive.backward import Backward
+from stepscope.derive.device_work import ROLES, idle_causes, roles
+from stepscope.derive.launches import Launches
+from stepscope.derive.nesting import Tree
+from stepscope.derive.timeline import BACKWARD, PHASE_NAMES, Timeline
+from stepscope.store.recording import Array, DeviceKind, EventKind, Intervals, Module, Recording, Site
+from stepscope.store.writer import Coded, Columns, Nullable
+
+
+def interval_columns(intervals: Intervals) -> Columns:
+    return {"start_ns": intervals.start, "duration_ns": intervals.end - intervals.start}
+
+
+def when_columns(timeline: Timeline, step_row: Array, phase: Array) -> Columns:
+    return {"step": Coded(step_row, timeline.steps.number.tolist()), "phase": Coded(phase, PHASE_NAMES)}
+
+
+def site_columns(sites: list[Site], codes: Array) -> Columns:
+    return {name: Coded(codes, [getattr(site, name) for site in sites]) for name in ("file", "line", "function")}
+
+
+@dataclass
+class EventTables:
+    recording: Recording
+    tree: Tree
+    backward: Backward
+    launches: Launches
+    attribution: Attribution
+    modules: list[Module]
+    timeline: Timeline
+
+    def __post_init__(self) -> None:
+        self._step_row, self._phase = self.timeline.at(self.recording.events.start)
+        self._phase[self.backward.node >= 0] = BACKWARD
+
+    def host(self) -> Columns:
+        recording, events, work = self.recording, self.recording.events, self.recording.device_events
+        own_device_time = total_device_time = np.broadcast_to(-1, len(events))
+        self_time = self.tree.self_time()
+        if work:
+            own_device_time = sum_by(self.launches.charged, work.end - work.start, len(events))
+            total_device_time = self.tree.totals(own_device_time)
+        inputs = list(recording.inputs)
+        return {
+            "id": np.arange(len(events), dtype=np.int32),
+            "parent": Nullable(self.tree.parent),
+            "repeats": Nullable(self._repeats()),
+            "thread": events.thread,
+            "kind": Coded(events.kind, [kind.name.lower() for kind in EventKind]),
+            "name": Coded(events.code, list(recording.names)),
+            **interval_columns(events),
+            "self_ns": self_time,
+            "self_device_ns": Nullable(own_device_time),
+            "device_ns": Nullable(total_device_time),
+            **when_columns(self.timeline, self._step_row, self._phase),
+            **self._cause_columns(self.attribution.module, self.attribution.site),
+            "forward": Nullable(self.backward.forward),
+            **{
+                name: Coded(events.inputs, [each[position] for each in inputs])
+                for position, name in enumerate(("shapes", "types", "strides", "arguments"))
+            },
+        }
+
+    def device(self) -> Columns:
+        recording, work, origin = self.recording, self.recording.device_events, self.launches.origin
+        idle, role, phase = idle_causes(recording, self.launches.call), roles(recording), pick(self._phase, origin)
+        # A bucket of gradients is reduced when its last is ready, but it is not that one module's work.
+        cause = np.where((role == ROLES.index("communication")) & (phase == BACKWARD), -1, origin)
+        return {
+            "id": np.arange(len(work), dtype=np.int32),
+            "device": work.device,
+            "stream": Nullable(work.stream),
+            "kind": Coded(work.kind, [kind.name.lower() for kind in DeviceKind]),
+            "role": Coded(role, ROLES),
+            "name": Coded(work.code, list(recording.names)),
+            **interval_columns(work),
+            "launch": Nullable(self.launches.call),
+            "operator": Nullable(self.launches.operator),
+            **when_columns(self.timeline, pick(self._step_row, origin), phase),
+            **self._cause_columns(pick(self.attribution.module, cause), pick(self.attribution.site, cause)),
+            "idle_ns": idle.total,
+            "idle_host_ns": idle.host,
+            "idle_sync_ns": idle.sync,
+            "idle_launch_ns": idle.launch,
+            "grid": Coded(work.geometry, [grid for grid, _ in recording.geometries]),
+            "block": Coded(work.geometry, [block for _, block in recording.geometries]),
+            "bytes": Nullable(work.bytes),
+        }
+
+    def _cause_columns(self, module: Array, site: Array) -> Columns:
+        return {
+            "module": Nullable(module),
+            "path": Coded(module, [each.path for each in self.modules]),
+            **site_columns(list(self.recording.sites), site),
+        }
+
+    def _repeats(self) -> Array:
+        """An overload that only forwards to another appears twice. torch counts it once, and so do we."""
+        parent, code = self.tree.parent, self.recording.events.code
+        only_child = np.bincount(parent + 1, minlength=len(parent) + 1)[parent + 1] == 1
+        repeated = only_child & (pick(code, parent) == code)
+        return np.where(repeated, self.tree.nearest(~repeated), np.int32(-1))

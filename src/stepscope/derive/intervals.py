@@ -1,0 +1,38 @@
+"""Arithmetic on sets of half-open intervals."""
+
+import numpy as np
+
+from stepscope.store.recording import Array, Intervals
+
+
+def reached_before(intervals: Intervals) -> Array:
+    """For intervals sorted by start, the latest end among those before each; the first gets its own start."""
+    return np.concatenate([intervals.start[:1], np.maximum.accumulate(intervals.end)[:-1]])
+
+
+def union_length(intervals: Intervals) -> int:
+    """The time covered by intervals sorted by start, counting overlaps once."""
+    return int((intervals.end - np.maximum(intervals.start, reached_before(intervals))).clip(min=0).sum())
+
+
+def containing(disjoint: Intervals, times: Array) -> Array:
+    """The position of the sorted, disjoint interval that holds each time, or -1."""
+    if not disjoint:
+        return np.full(len(times), -1, np.int32)
+    rows = np.searchsorted(disjoint.start, times, side="right").astype(np.int32) - 1
+    rows[times >= disjoint.end[rows]] = -1
+    return rows
+
+
+def covered(disjoint: Intervals, within: Intervals) -> Array:
+    """How much of each interval of `within` the sorted, disjoint intervals cover."""
+    if not disjoint:
+        return np.zeros(len(within), np.int64)
+    total = np.cumsum(disjoint.end - disjoint.start)
+
+    def before(times: Array) -> Array:
+        rows = np.searchsorted(disjoint.start, times, side="right") - 1
+        return np.where(rows < 0, 0, total[rows] - (disjoint.end[rows] - times).clip(min=0))
+
+    lengths: Array = before(within.end) - before(within.start)
+    return lengths

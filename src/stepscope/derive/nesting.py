@@ -1,0 +1,141 @@
+"""Which span lies inside which, for millions of spans, without a loop over them.
+
+A span's parent is the last span to start on its thread that wholly contains it. Spans that overlap only in
+part are siblings. This is torch's rule too.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from stepscope.derive.arrays import pick, sum_by
+from stepscope.errors import StepscopeError
+from stepscope.store.recording import Array, Spans
+
+MAX_DEPTH = 20_000
+
+
+def thread_slices(thread: Array) -> Iterator[tuple[int, slice]]:
+    """The rows of each thread, in a column that is sorted by thread."""
+    if len(thread):
+        for first, stop in pairwise([0, *(np.flatnonzero(np.diff(thread)) + 1).tolist(), len(thread)]):
+            yield int(thread[first]), slice(first, stop)
+
+
+def sort_outermost_first(spans: Spans, *tie_breakers: Array) -> None:
+    order = np.argsort(spans.start, kind="stable")
+    order = order[np.argsort(spans.thread[order], kind="stable")]
+    same_start = np.diff(spans.start[order]) == 0
+    if same_start.any():  # rare enough that the costly sort on many keys pays to be kept apart
+        tied = np.flatnonzero(np.append(same_start, False) | np.append(False, same_start))
+        rows = order[tied]
+        keys = [*(key[rows] for key in reversed(tie_breakers)), -spans.end[rows], spans.start[rows]]
+        order[tied] = rows[np.lexsort([*keys, spans.thread[rows]])]
+    spans.reorder(order)
+
+
+def _parents_on_one_thread(start: Array, end: Array) -> Array:
+    # Each span starts by trying the one before it. A candidate that ends too early is swapped for that
+    # candidate's own candidate, since everything skipped ends earlier still.
+    needed_end = np.maximum(end, start + 1)
+    candidate = np.arange(-1, len(start) - 1, dtype=np.int32)
+    searching = np.flatnonzero(end[:-1] < needed_end[1:]).astype(np.int32) + 1
+    while len(searching):
+        candidate[searching] = further = candidate[candidate[searching]]
+        searching = searching[(further >= 0) & (end[further] < needed_end[searching])]
+    return candidate
+
+
+@dataclass
+class Track:
+    """A value that changes over time on each thread, sorted by thread and time."""
+
+    thread: Array
+    time: Array
+    value: Array
+
+    def at(self, thread: Array, time: Array) -> Array:
+        """The value at each of the given moments, which are sorted by thread; -1 where there is none."""
+        values = np.full(len(time), -1, np.int32)
+        own = dict(thread_slices(self.thread))
+        for number, rows in thread_slices(thread):
+            if changes := own.get(number):
+                latest = np.searchsorted(self.time[changes], time[rows], side="right") - 1
+                values[rows] = pick(self.value[changes], latest)
+        return values
+
+
+class Tree:
+    """The nesting of spans that are sorted outermost first."""
+
+    def __init__(self, spans: Spans) -> None:
+        self.spans = spans
+        self.parent = np.empty(len(spans), np.int32)
+        for _, rows in thread_slices(spans.thread):
+            local = _parents_on_one_thread(spans.start[rows], spans.end[rows])
+            self.parent[rows] = np.where(local < 0, -1, local + rows.start)
+        self.levels = self._levels()
+
+    def _levels(self) -> list[Array]:
+        depth = (self.parent >= 0).astype(np.int32)
+        ancestor = self.parent.copy()
+        while len(rows := np.flatnonzero(ancestor >= 0)):
+            depth[rows] += depth[ancestor[rows]]
+            ancestor[rows] = ancestor[ancestor[rows]]
+        if depth.max(initial=0) >= MAX_DEPTH:
+            raise StepscopeError(f"events are nested over {MAX_DEPTH:,} deep, which is the limit")
+        by_depth = np.argsort(depth.astype(np.int16), kind="stable").astype(np.int32)
+        return np.split(by_depth, np.cumsum(np.bincount(depth))[:-1])
+
+    def nearest(self, marked: Array) -> Array:
+        """For each span, itself if it is marked, otherwise its innermost marked ancestor, or -1."""
+        return self.inherit(np.where(marked, np.arange(len(marked), dtype=np.int32), np.int32(-1)))
+
+    def inherit(self, values: Array) -> Array:
+        """Replace, in place, each -1 by the parent's value."""
+        for level in self.levels[1:]:
+            rows = level[values[level] < 0]
+            values[rows] = values[self.parent[rows]]
+        return values
+
+    def totals(self, own: Array) -> Array:
+        """Each span's value plus those of all its descendants."""
+        totals = own.copy()
+        for level in reversed(self.levels[1:]):
+            np.add.at(totals, self.parent[level], totals[level])
+        return totals
+
+    def self_time(self) -> Array:
+        """Each span's length less the union of its children."""
+        in_children = sum_by(self.parent, self._ends_without_overlap() - self.spans.start, len(self.parent))
+        own: Array = self.spans.end - self.spans.start - in_children
+        return own
+
+    def innermost(self) -> Track:
+        """Which span is the innermost at any moment."""
+        spans, ends = self.spans, self._ends_without_overlap()
+        opening = np.flatnonzero(spans.end > spans.start).astype(np.int32)
+        # At one instant, inner spans close before outer ones, and all close before any opens.
+        closing = opening[::-1]
+        time = np.concatenate([ends[closing], spans.start[opening]])
+        thread = np.concatenate([spans.thread[closing], spans.thread[opening]])
+        order = np.lexsort((time, thread))
+        return Track(thread[order], time[order], np.concatenate([self.parent[closing], opening])[order])
+
+    def _ends_without_overlap(self) -> Array:
+        """Ends, moved back to where the next sibling starts if that comes first."""
+        spans, ends = self.spans, self.spans.end.copy()
+        for level in self.levels:
+            earlier, later = level[:-1], level[1:]
+            overlap = (spans.start[later] < ends[earlier]) & (spans.thread[later] == spans.thread[earlier])
+            overlap &= self.parent[later] == self.parent[earlier]
+            ends[earlier[overlap]] = spans.start[later[overlap]]
+        return ends
+
+
+def nest(spans: Spans, *tie_breakers: Array) -> Tree:
+    """Sort the spans in place and find their nesting. Of equal spans, the lower tie-breaker is outside."""
+    sort_outermost_first(spans, *tie_breakers)
+    return Tree(spans)

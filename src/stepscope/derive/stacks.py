@@ -1,0 +1,55 @@
+"""Python stacks: a trace's frames turned into the weighted samples that a run has already."""
+
+import numpy as np
+
+from stepscope.derive.arrays import pick, sum_by
+from stepscope.derive.intervals import containing
+from stepscope.derive.nesting import Tree
+from stepscope.derive.timeline import Timeline
+from stepscope.store.recording import Array, Recording, Samples
+
+_FRAMES_AT_A_TIME = 1 << 19
+
+
+def samples_from_frames(recording: Recording, thread: int, timeline: Timeline) -> Samples:
+    """One sample for each stack in each stretch of the timeline, weighing the time it was innermost."""
+    frames = recording.frames.take(recording.frames.thread == thread)
+    if not frames:
+        return Samples()
+    tree = Tree(frames)
+    stack_of_frame = _intern_stacks(recording, tree)
+    track, stretches = tree.innermost(), timeline.stretches
+    keys, weights = [], []
+    for first in range(0, len(track.time) - 1, _FRAMES_AT_A_TIME):
+        changes = track.time[first : first + _FRAMES_AT_A_TIME + 1]
+        between = stretches.start[slice(*np.searchsorted(stretches.start, changes[[0, -1]]))]
+        cuts = np.sort(np.concatenate([changes, between]), kind="stable")
+        stack = pick(stack_of_frame, track.at(np.full(len(cuts) - 1, thread), cuts[:-1]))
+        stretch = containing(stretches, cuts[:-1]).astype(np.int64)
+        known = (stack >= 0) & (stretch >= 0)
+        key, group = np.unique((stretch << 32 | stack)[known], return_inverse=True)
+        keys.append(key)
+        weights.append(sum_by(group, np.diff(cuts)[known], len(key)))
+    if not keys:
+        return Samples()
+    key, weight = np.concatenate(keys), np.concatenate(weights)
+    seen_at = stretches.start[key >> 32]
+    return Samples(seen_at - weight, seen_at, key & 0xFFFF_FFFF, np.full(len(key), -1, np.int32))
+
+
+def _intern_stacks(recording: Recording, tree: Tree) -> Array:
+    stack = np.full(len(tree.parent), -1, np.int32)
+    for level in tree.levels:
+        callers = pick(stack, tree.parent[level]).astype(np.int64)
+        distinct, group = np.unique(callers << 32 | tree.spans.code[level], return_inverse=True)
+        stack[level] = np.array([recording.stacks[key >> 32, key & 0xFFFF_FFFF] for key in distinct.tolist()])[group]
+    return stack
+
+
+def user_stacks(recording: Recording) -> Array:
+    """For each stack, the stack that ends at its innermost frame of the user's code, or -1."""
+    sites = list(recording.sites)
+    nearest: list[int] = []
+    for stack, (caller, site) in enumerate(recording.stacks):  # callers come first
+        nearest.append(stack if sites[site].user else nearest[caller] if caller >= 0 else -1)
+    return np.array(nearest, np.int64)

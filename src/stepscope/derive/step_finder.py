@@ -1,0 +1,206 @@
+"""Finds a run's steps from the calls that the watch saw.
+
+No one signal serves every loop. In order of trust: `stepscope.step()`, an optimizer's step, a backward pass, a
+batch from a DataLoader, a call of the first module that repeats. This runs after the job because the right
+answer often depends on what came later: a second optimizer, or a backward that never came.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import pairwise, takewhile
+from typing import NamedTuple
+
+import numpy as np
+
+from stepscope.derive.timeline import Steps
+from stepscope.store.layout import Call, Mode
+from stepscope.store.recording import Calls
+
+_INPUT = (Call.FETCH, Call.LOADER)
+_LEARNING = Mode.GRAD | Mode.TRAINING
+
+
+class _Seen(NamedTuple):
+    call: int
+    key: int
+    start: int
+    end: int
+    mode: int
+    batch: int
+
+
+class _Step(NamedTuple):
+    start: int
+    end: int
+    calls: list[_Seen]
+
+
+def find_steps(calls: Calls, torch_ready_ns: int) -> Steps:
+    # An optimizer counts at its end, so that it follows the closure it ran.
+    calls = calls.take(np.argsort(np.where(calls.call == Call.OPTIMIZER, calls.end, calls.start), kind="stable"))
+    calls = calls.take(calls.call != Call.PAUSE)
+    seen = list(map(_Seen, *(getattr(calls, name).tolist() for name in _Seen._fields)))
+    if Call.STEP in calls.call:
+        steps = _marked_steps(seen, torch_ready_ns)
+    elif ends := _optimizer_ends(seen) or _backward_ends(seen):
+        steps = _training_steps(_split_after(seen, ends))
+    else:
+        steps = _forward_steps(seen)
+    columns = np.array([(step.start, step.end, _samples(step.calls)) for step in steps], np.int64).reshape(-1, 3)
+    start, end, samples = columns.T
+    start[1:] = np.maximum(start[1:], end[:-1])
+    return Steps(start, np.maximum(start, end), np.arange(len(steps)), samples)
+
+
+def _split_after(seen: list[_Seen], ends: list[int]) -> list[list[_Seen]]:
+    """A stretch of calls up to each end, and a last one with whatever follows."""
+    return [seen[after + 1 : last + 1] for after, last in pairwise([-1, *ends, len(seen)])]
+
+
+def _first_start(calls: list[_Seen]) -> int:
+    """Where work begins, leaving out an earlier pass over the data, such as one to find its mean."""
+    leading = list(takewhile(lambda each: each.call in _INPUT, calls))
+    last_fetch = {each.key: position for position, each in enumerate(leading) if each.call == Call.FETCH}
+    position = min(last_fetch.values(), default=0)
+    if position == 1 and calls[0].call == Call.LOADER:
+        position = 0
+    return min(each.start for each in calls[position:])
+
+
+def _marked_steps(seen: list[_Seen], torch_ready_ns: int) -> list[_Step]:
+    *stretches, tail = _split_after(seen, [at for at, each in enumerate(seen) if each.call == Call.STEP])
+
+    def has_work(calls: list[_Seen]) -> bool:
+        return any(each.call in (Call.FORWARD, Call.BACKWARD, Call.OPTIMIZER) for each in calls)
+
+    first = stretches[0]
+    starts = [_first_start(first) if len(first) > 1 else min(torch_ready_ns, first[0].start)]
+    starts += [stretch[-1].end for stretch in stretches]
+    steps = [_Step(start, stretch[-1].end, stretch) for start, stretch in zip(starts, stretches, strict=False)]
+    if not has_work(first) and has_work(tail):  # step() stands at the top of the loop
+        return [*steps[1:], _Step(starts[-1], tail[-1].end, tail)]
+    return steps
+
+
+def _optimizer_ends(seen: list[_Seen]) -> list[int]:
+    """A step ends before an optimizer steps again, or before one that replaces the others for good."""
+    updates = [at for at, each in enumerate(seen) if each.call == Call.OPTIMIZER]
+    last_use = {seen[at].key: at for at in updates}
+    ends, in_step, ever = [], set[int](), set[int]()
+    for previous, at in pairwise([-1, *updates]):
+        key = seen[at].key
+        replaces = key not in ever and all(last_use[other] < at for other in in_step)
+        if key in in_step or (in_step and replaces and any(e.call == Call.BACKWARD for e in seen[previous:at])):
+            ends.append(previous)
+            in_step.clear()
+        in_step.add(key)
+        ever.add(key)
+    return ends + updates[-1:]
+
+
+def _backward_ends(seen: list[_Seen]) -> list[int]:
+    ends = [at for at, each in enumerate(seen) if each.call == Call.BACKWARD]
+    # Several losses of one forward make one step, where forwards can be seen at all.
+    last_of_their_run = [at for at, following in pairwise([*ends, -1]) if following != at + 1]
+    return last_of_their_run if len(last_of_their_run) > 1 else ends
+
+
+def _training_steps(stretches: list[list[_Seen]]) -> list[_Step]:
+    evaluates = _evaluation_test(stretches[:-1])
+    steps: list[_Step] = []
+    for stretch in stretches:
+        first, stop = _evaluation_within(stretch, evaluates)
+        if evaluation := _forward_steps(stretch[first:stop]):
+            if steps and not any(each.call == Call.BACKWARD for each in stretch[:first]):
+                evaluation[0] = evaluation[0]._replace(start=steps[-1].end)
+            steps += evaluation
+        if stretch is not stretches[-1]:
+            start = steps[-1].end if steps else _first_start(stretch[stop:])
+            steps.append(_Step(start, stretch[-1].end, stretch[stop:]))
+    return steps
+
+
+def _evaluation_test(stretches: list[list[_Seen]]) -> Callable[[_Seen], bool]:
+    """Tell evaluation from forward calls that belong to training, such as a teacher's under no_grad."""
+    steps_with: Counter[tuple[int, int]] = Counter()
+    feeds_backward: set[tuple[int, int]] = set()
+    for stretch in stretches:
+        steps_with.update({(each.key, each.mode) for each in stretch if each.call == Call.FORWARD})
+        latest_mode: dict[int, int] = {}
+        for each in stretch:
+            if each.call == Call.FORWARD and each.mode & Mode.GRAD:
+                latest_mode[each.key] = each.mode
+            elif each.call == Call.BACKWARD:
+                feeds_backward.update(latest_mode.items())
+            elif each.call in _INPUT:
+                latest_mode.clear()
+
+    def evaluates(each: _Seen) -> bool:
+        if each.call != Call.FORWARD or each.mode == _LEARNING or (each.key, each.mode) in feeds_backward:
+            return False
+        is_trained_model_in_eval_mode = not each.mode & Mode.TRAINING and (each.key, _LEARNING) in steps_with
+        return is_trained_model_in_eval_mode or steps_with[each.key, each.mode] <= len(stretches) / 2
+
+    return evaluates
+
+
+def _evaluation_within(stretch: list[_Seen], evaluates: Callable[[_Seen], bool]) -> tuple[int, int]:
+    """The slice of a stretch that is evaluation, with its loader's calls; (0, 0) if there is none."""
+    found = list(_evaluation_calls(stretch, evaluates))
+    if not found:
+        return 0, 0
+    first, stop = found[0], found[-1] + 1
+    while first and stretch[first - 1].call in _INPUT:
+        first -= 1
+    while stop < len(stretch) and stretch[stop].call == Call.FORWARD and not stretch[stop].mode & Mode.GRAD:
+        stop += 1
+    fetched = [each.key for each in stretch[first:stop] if each.call == Call.FETCH]
+    rest = stretch[stop:]
+    if rest and rest[0].call == Call.LOADER and rest[0].key in fetched:
+        return first, stop + 1
+    trains_on_that_batch = len(fetched) == 1 and rest and all(each.call != Call.FETCH for each in rest)
+    return (0, 0) if trains_on_that_batch else (first, stop)
+
+
+def _evaluation_calls(stretch: list[_Seen], evaluates: Callable[[_Seen], bool]) -> Iterator[int]:
+    mid_step = False
+    for at, each in enumerate(stretch):
+        if not evaluates(each):
+            mid_step |= each.call == Call.BACKWARD or (each.call == Call.FORWARD and bool(each.mode & Mode.GRAD))
+        elif not mid_step or stretch[at - 1].call == Call.FETCH:  # an epoch can end amid accumulation
+            mid_step = False
+            yield at
+
+
+def _forward_steps(calls: list[_Seen]) -> list[_Step]:
+    """Steps with no backward run from one batch to the next, or else from one call of a module to the next."""
+    forwards = [at for at, each in enumerate(calls) if each.call == Call.FORWARD]
+    fetches = [at for at, each in enumerate(calls) if each.call == Call.FETCH]
+    if not forwards:
+        firsts = [0, *fetches[1:]] if len(fetches) > 1 else []
+    else:
+        firsts = [0, *(at + 1 for at in forwards[:-1] if calls[at + 1].call in _INPUT)]
+        times_called = Counter(calls[at].key for at in forwards)
+        repeating = next((key for key, times in times_called.items() if times > 1), None)
+        if len(firsts) == 1 and repeating is not None:
+            firsts = [at for at in forwards if calls[at].key == repeating]
+            firsts[0] -= firsts[0] > 0 and calls[firsts[0] - 1].call == Call.FETCH
+    groups = [calls[first:stop] for first, stop in pairwise([*firsts, len(calls)])]
+    if not groups:
+        return []
+    starts = [_first_start(groups[0]), *(group[0].start for group in groups[1:])]
+    return list(map(_Step, starts, [*starts[1:], calls[-1].end], groups))
+
+
+def _samples(calls: list[_Seen]) -> int:
+    """The first loader's batches, or else what the first module was given for each backward; -1 if unseen."""
+    fetches = [each for each in calls if each.call == Call.FETCH]
+    if fetches:
+        sizes = [each.batch for each in fetches if each.key == fetches[0].key]
+    else:
+        forwards: list[_Seen] = []
+        for at, each in enumerate(takewhile(lambda each: each.call != Call.OPTIMIZER, calls)):
+            if each.call == Call.FORWARD and (not forwards or calls[at - 1].call == Call.BACKWARD):
+                forwards.append(each)
+        sizes = [each.batch for each in forwards if each.key == forwards[0].key]
+    return sum(sizes) if sizes and min(sizes) >= 0 else -1

@@ -1,0 +1,104 @@
+"""Each step's parts and kind, and which steps count as steady."""
+
+import numpy as np
+
+from stepscope.derive.arrays import pick
+from stepscope.derive.intervals import containing, covered
+from stepscope.derive.timeline import BACKWARD, FORWARD, OPTIMIZER, Timeline
+from stepscope.store.recording import Array, Intervals, Recording, Watch
+from stepscope.store.schema import PHASES, STEP_KINDS
+from stepscope.store.writer import Coded, Columns, Nullable
+
+_TRAIN, _INFERENCE, _EVAL, _OTHER = map(STEP_KINDS.index, ("train", "inference", "eval", "other"))
+_SLOW = 1.5  # an early step that takes this many times the usual is still warming up
+_EARLY_STEPS = 5
+
+
+def step_table(recording: Recording, timeline: Timeline) -> Columns:
+    steps, watch = timeline.steps, recording.watch
+    parts = timeline.split_steps(timeline.stretches.end - timeline.stretches.start)
+    kind = _kinds(parts)
+    unknown = np.full(len(steps), -1)
+    on_device, warmup, recorded = np.zeros(len(steps), bool), np.zeros(len(steps), bool), np.ones(len(steps))
+    collecting, resident = unknown, unknown
+    if watch:
+        recorded = (covered(_windows(watch), steps) / parts.sum(axis=1).clip(min=1)).clip(max=1)
+        collecting = covered(Intervals(watch.collections[:, 0], watch.collections[:, 1]), steps)
+        resident = pick(watch.resident[:, 1], np.searchsorted(watch.resident[:, 0], steps.end) - 1)
+        on_device = _retime_on_device(watch.device_clock, timeline, parts)
+        main = np.flatnonzero(kind == kind.min(initial=_OTHER))
+        warmup[main[: _warmup_length(parts[main].sum(axis=1), recorded[main] > 0)]] = True
+    return {
+        "step": steps.number,
+        "kind": Coded(kind, STEP_KINDS),
+        "warmup": warmup,
+        "recorded": recorded,
+        "steady": _steady(kind, ~warmup, recorded == 0, on_device),
+        "clock": Coded(on_device.astype(np.int8), ("host", "device")),
+        "start_ns": steps.start,
+        "end_ns": steps.end,
+        "duration_ns": parts.sum(axis=1),
+        **{f"{phase}_ns": parts[:, column].copy() for column, phase in enumerate(PHASES)},
+        "gc_ns": Nullable(collecting),
+        "samples": Nullable(steps.samples),
+        "resident_bytes": Nullable(resident),
+    }
+
+
+def _kinds(parts: Array) -> Array:
+    trains = (parts[:, BACKWARD] > 0) | (parts[:, OPTIMIZER] > 0)
+    if parts[:, BACKWARD].any():  # then a stray zero_grad does not make a step a training step
+        trains = (parts[:, BACKWARD] > 0) | (trains & (parts[:, OPTIMIZER] > parts[:, FORWARD]))
+    forward_only = _EVAL if trains.any() else _INFERENCE
+    kinds: Array = np.select([trains, parts[:, FORWARD] > 0], [_TRAIN, forward_only], _OTHER)
+    return kinds
+
+
+def _windows(watch: Watch) -> Intervals:
+    """A window that was never closed slowed the job until its last moment."""
+    spans = [(window.start_ns, window.end_ns or np.iinfo(np.int64).max // 2) for window in watch.windows]
+    start, end = np.array(spans, np.int64).reshape(-1, 2).T
+    return Intervals(start, end)
+
+
+def _retime_on_device(clock: Array, timeline: Timeline, parts: Array) -> Array:
+    """Replace the parts of the steps that CUDA events cover, and say which those are.
+
+    The host runs ahead of the device and then waits wherever it first reads a result, so its own times blame
+    the wrong phase. An event at each boundary tells when the device got there.
+    """
+    steps, stretches = timeline.steps, timeline.stretches
+    if len(clock) < 2:
+        return np.zeros(len(steps), bool)
+    host, device = clock[:, 0] - clock[0, 0], np.maximum.accumulate(clock[:, 1])
+
+    def reached(times: Array) -> Array:
+        return np.rint(np.interp(times - clock[0, 0], host, device)).astype(np.int64)
+
+    timed = Intervals(clock[:1, 0], clock[-1:, 0] + 1)
+    on_device: Array = (containing(timed, steps.start) >= 0) & (containing(timed, steps.end) >= 0)
+    parts[on_device] = timeline.split_steps(reached(stretches.end) - reached(stretches.start))[on_device]
+    return on_device
+
+
+def _warmup_length(durations: Array, in_window: Array) -> int:
+    """The first step, the early ones up to the last that is slow, and any slow ones straight after."""
+    half = len(durations) // 2
+    if not half:
+        return 0
+    slow = (durations > _SLOW * np.median(durations[half:])) & ~in_window
+    length = 1 + int(np.flatnonzero(slow[: min(_EARLY_STEPS, half)]).max(initial=0))
+    while length < half and slow[length]:
+        length += 1
+    return length
+
+
+def _steady(kind: Array, *preferences: Array) -> Array:
+    """Within each kind, apply each preference in turn unless it would leave no step."""
+    steady = np.zeros(len(kind), bool)
+    for each in np.unique(kind):
+        chosen = kind == each
+        for preferred in preferences:
+            chosen = chosen & preferred if (chosen & preferred).any() else chosen
+        steady |= chosen
+    return steady

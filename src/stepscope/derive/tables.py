@@ -1,0 +1,148 @@
+"""From a recording to every table of the schema."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from stepscope.derive.attribution import attribute, placed_modules
+from stepscope.derive.backward import Backward, link_backward
+from stepscope.derive.device_work import report_impossible_durations, sort_device_events
+from stepscope.derive.event_tables import EventTables, interval_columns, site_columns, when_columns
+from stepscope.derive.launches import link_launches, move_calls_to_their_operators
+from stepscope.derive.nesting import Tree, nest, sort_outermost_first
+from stepscope.derive.stacks import samples_from_frames, user_stacks
+from stepscope.derive.step_finder import find_steps
+from stepscope.derive.step_table import step_table
+from stepscope.derive.timeline import Timeline
+from stepscope.derive.trace_timeline import stepping_thread, trace_phases, trace_steps
+from stepscope.derive.watch_phases import watch_phases
+from stepscope.store.recording import Intervals, Recording, Samples
+from stepscope.store.schema import OWNER, TABLES
+from stepscope.store.writer import Coded, Columns, Nullable
+
+NamedTables = Iterator[tuple[str, Columns]]
+
+
+def derive_tables(recording: Recording) -> NamedTables:
+    """Yield the tables one at a time, so that the caller can write each and let go of it."""
+    events = recording.events
+    move_calls_to_their_operators(events)
+    tree = nest(events, events.kind, events.external_id)
+    sort_device_events(recording)
+    sort_outermost_first(recording.frames)
+    module_calls = nest(recording.module_calls)
+    backward = link_backward(recording, tree)
+    launches = link_launches(recording, tree)
+    report_impossible_durations(recording)
+    _drop_links(recording)
+    timeline, samples = _timeline_and_samples(recording, tree, backward)
+    modules = placed_modules(recording, module_calls)
+
+    attribution = attribute(recording, tree, module_calls, backward)
+    event_tables = EventTables(recording, tree, backward, launches, attribution, modules, timeline)
+    yield "events", event_tables.host()
+    yield "device_events", event_tables.device()
+    yield "steps", step_table(recording, timeline)
+    stretches = interval_columns(timeline.stretches)
+    yield "phases", {**stretches, **when_columns(timeline, timeline.step_row, timeline.phase)}
+    yield "modules", _from_rows("modules", [(code, *module) for code, module in enumerate(modules)])
+    yield "module_calls", _module_calls(module_calls, timeline)
+    yield from _python_tables(recording, samples, timeline)
+    yield from _watch_tables(recording, timeline)
+    yield from _description_tables(recording)
+
+
+def _drop_links(recording: Recording) -> None:
+    """Once resolved, these ids are a third of the memory that a large trace holds."""
+    events = recording.events
+    events.external_id = events.correlation = events.sequence = np.broadcast_to(-1, len(events))
+
+
+def _timeline_and_samples(recording: Recording, tree: Tree, backward: Backward) -> tuple[Timeline, Samples]:
+    process, watch = recording.process, recording.watch
+    if watch:
+        assert process.start_ns is not None and process.end_ns is not None
+        steps = find_steps(watch.calls, watch.torch_ready_ns or process.start_ns)
+        return Timeline(watch_phases(recording, watch.calls), steps, process.start_ns, process.end_ns), watch.samples
+    everything = [each for each in (recording.events, recording.device_events, recording.frames) if each]
+    process.start_ns = min(int(each.start.min()) for each in everything)
+    process.end_ns = max(int(each.end.max()) for each in everything)
+    thread = stepping_thread(recording, backward)
+    steps = trace_steps(recording, thread)
+    phases = trace_phases(recording, tree, backward, thread, steps)
+    timeline = Timeline(phases, steps, process.start_ns, process.end_ns)
+    return timeline, samples_from_frames(recording, thread, timeline)
+
+
+def _from_rows(table: str, rows: Sequence[Sequence[Any]]) -> Columns:
+    columns = TABLES[table].columns[len(OWNER) :]
+    return {column.name: [row[position] for row in rows] for position, column in enumerate(columns)}
+
+
+def _module_calls(tree: Tree, timeline: Timeline) -> Columns:
+    calls = tree.spans
+    return {
+        "module": calls.code,
+        "thread": calls.thread,
+        **interval_columns(calls),
+        "self_ns": tree.self_time(),
+        **when_columns(timeline, *timeline.at(calls.start)),
+    }
+
+
+def _python_tables(recording: Recording, samples: Samples, timeline: Timeline) -> NamedTables:
+    caller, site = np.array(list(recording.stacks), np.int64).reshape(-1, 2).T
+    yield (
+        "stacks",
+        {
+            "stack": np.arange(len(site)),
+            "parent": Nullable(caller),
+            **site_columns(list(recording.sites), site),
+            "user_stack": Nullable(user_stacks(recording)),
+        },
+    )
+    yield (
+        "samples",
+        {
+            "time_ns": samples.end,
+            "weight_ns": samples.end - samples.start,
+            "stack": samples.stack,
+            "worker": Nullable(samples.worker),
+            **when_columns(timeline, *timeline.at(samples.end)),
+        },
+    )
+
+
+def _watch_tables(recording: Recording, timeline: Timeline) -> NamedTables:
+    watch = recording.watch
+    if not watch:
+        yield from ((table, _from_rows(table, [])) for table in ("windows", "collections", "memory_readings"))
+        return
+    yield "windows", _from_rows("windows", [list(asdict(window).values()) for window in watch.windows])
+    start, end, generation = watch.collections.T
+    when = when_columns(timeline, *timeline.at(start))
+    yield "collections", {**interval_columns(Intervals(start, end)), "generation": generation, **when}
+    measures = {
+        "resident": watch.resident,
+        "device_allocated": watch.device_memory[:, [0, 1]],
+        "device_reserved": watch.device_memory[:, [0, 2]],
+    }
+    time, size = np.concatenate(list(measures.values())).T
+    measure = np.repeat(np.arange(len(measures)), [len(readings) for readings in measures.values()])
+    yield "memory_readings", {"time_ns": time, "measure": Coded(measure, list(measures)), "bytes": size}
+
+
+def _description_tables(recording: Recording) -> NamedTables:
+    process = recording.process
+    names = {device.device: device.name for device in recording.devices}
+    if recording.device_events and not process.device_name:
+        # Some traces number a device in a way that matches no entry of their own list.
+        process.device_name = names.get(int(recording.device_events.device[0]), next(iter(names.values()), None))
+    facts = asdict(process) | {"watched": recording.watch is not None}
+    del facts["rank"]
+    yield "processes", {name: [value] for name, value in facts.items()}
+    yield "devices", _from_rows("devices", recording.devices)
+    yield "threads", _from_rows("threads", [(code, *ids) for code, ids in enumerate(recording.threads)])
+    yield "warnings", _from_rows("warnings", recording.notices)

@@ -1,0 +1,53 @@
+"""Cuts the stepping thread's time into stretches that each have one phase and one step."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from stepscope.derive.arrays import pick
+from stepscope.derive.intervals import containing
+from stepscope.derive.nesting import nest
+from stepscope.store.recording import Array, Intervals, Spans
+from stepscope.store.schema import PHASES
+
+PHASE_NAMES = (*PHASES, "profiler")
+INPUT, FORWARD, BACKWARD, OPTIMIZER, OTHER, PROFILER = range(len(PHASE_NAMES))
+
+
+@dataclass
+class Steps(Intervals):
+    number: Array = field(default_factory=lambda: np.empty(0, np.int64))
+    samples: Array = field(default_factory=lambda: np.empty(0, np.int64))
+
+
+def phase_spans(*parts: tuple[Intervals, Array | int]) -> Spans:
+    """Gather intervals, each group with its phase. They may nest; the innermost counts."""
+    code = np.concatenate([np.broadcast_to(phase, len(intervals)) for intervals, phase in parts])
+    return Spans(
+        start=np.concatenate([intervals.start for intervals, _ in parts]),
+        end=np.concatenate([intervals.end for intervals, _ in parts]),
+        thread=np.zeros(len(code), np.int32),
+        code=code.astype(np.int32),
+    )
+
+
+class Timeline:
+    def __init__(self, phases: Spans, steps: Steps, start_ns: int, end_ns: int) -> None:
+        track = nest(phases).innermost()
+        cuts = np.unique(np.concatenate([track.time, steps.start, steps.end, [start_ns, end_ns]]))
+        self.steps = steps
+        self.stretches = Intervals(cuts[:-1], cuts[1:])
+        innermost = track.at(np.zeros(len(self.stretches), np.int32), self.stretches.start)
+        self.phase = pick(phases.code, innermost, OTHER).astype(np.int8)
+        self.step_row = containing(steps, self.stretches.start)
+
+    def at(self, times: Array) -> tuple[Array, Array]:
+        """The row of `steps` (-1 if none) and the phase at each time."""
+        stretch = containing(self.stretches, times)
+        return pick(self.step_row, stretch), pick(self.phase, stretch, OTHER)
+
+    def split_steps(self, lengths: Array) -> Array:
+        """Sum a length per stretch into a row per step and a column per phase, without the profiler's."""
+        parts = np.zeros((len(self.steps) + 1, len(PHASE_NAMES)), np.int64)
+        np.add.at(parts, (self.step_row, self.phase), lengths)
+        return parts[:-1, : len(PHASES)]

@@ -1,0 +1,42 @@
+"""Results as JSON and CSV."""
+
+import csv
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+import msgspec
+
+from stepscope.analyses.table import Data
+
+_encode = msgspec.json.Encoder(enc_hook=str, decimal_format="number").encode
+_STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+
+
+def write_json(stream: TextIO, data: Data) -> None:
+    stream.write(msgspec.json.format(_encode(dict(data)), indent=2).decode() + "\n")
+
+
+def write_csv(stream: TextIO, data: Data) -> None:
+    """A result that is not a table becomes one of keys and values."""
+    writer = csv.writer(stream)
+    if "rows" in data:
+        writer.writerow(map(_cell, data["columns"]))
+        writer.writerows([_cell(row[column]) for column in data["columns"]] for row in data["rows"])
+    else:
+        writer.writerow(("key", "value"))
+        writer.writerows((key, _cell(value)) for key, value in _flattened("", data))
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict | bool):
+        return _encode(value).decode()
+    # The apostrophe keeps a spreadsheet from running a label.
+    return f"'{value}" if isinstance(value, str) and value.startswith(_STARTS_A_FORMULA) else value
+
+
+def _flattened(prefix: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, list | dict):
+        yield prefix.removeprefix("."), value
+        return
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _flattened(f"{prefix}.{key}", inner)

@@ -1,0 +1,139 @@
+"""The summary as text."""
+
+from collections.abc import Callable
+
+from rich.console import Console
+
+from stepscope.analyses.table import Data
+from stepscope.render.terminal import Column, print_line, print_table
+from stepscope.render.units import counted, duration, location, module_name, percent, rate, size
+from stepscope.store.database import Row
+from stepscope.store.schema import PHASES
+
+_BAR_CELLS = 24
+_KIND_NAMES = {"train": "training step", "eval": "evaluation step", "inference": "inference step", "other": "step"}
+
+
+def print_summary(console: Console, data: Data) -> None:
+    _print_headline(console, data)
+    console.print()
+    _print_phases(console, data)
+    _print_devices(console, data["devices"])
+    window = "Per step" if data["recorded_steps"] else "Total"
+    watched = "Per step" if data["steady_steps"] else "Total"
+    where = "device time" if data["devices"] else "self time"
+
+    def line(row: Row) -> str:
+        return location(row["file"], row["line"], row["function"])
+
+    _print_top(console, f"Operators, by {where}", window, data["ops"], lambda row: row["name"])
+    _print_top(
+        console,
+        f"Modules, by {where}",
+        window,
+        data["modules"],
+        lambda row: module_name(row["model"], row["path"], row["type"]),
+    )
+    _print_top(console, "Lines, by device time", window, data["device_lines"], line)
+    _print_top(console, "Lines, by host time" if data["devices"] else "Lines", watched, data["lines"], line)
+    _print_top(console, "Lines in DataLoader workers", watched, data["worker_lines"], line)
+    if facts := _facts(data):
+        console.print()
+        print_line(console, " ".join(facts), "dim")
+
+
+def _print_headline(console: Console, data: Data) -> None:
+    if not data["kinds"]:
+        print_line(console, f"{duration(data['total_ns'])} in all, with no steps", "bold")
+    for position, kind in enumerate(data["kinds"]):
+        noun = "empty step" if position and kind["kind"] == "other" else _KIND_NAMES[kind["kind"]]
+        text = f"{counted(kind['steps'], noun)}, {duration(kind['step_ns'])}"
+        if kind["steps"] > 1:
+            text += f" each (mean {duration(kind['step_mean_ns'])}, p95 {duration(kind['step_p95_ns'])})"
+        if kind["samples_per_second"]:
+            text += f", {rate(kind['samples_per_second'])} samples/s"
+        print_line(console, text, "" if position else "bold", indent="  ")
+    first, ranks = data["processes"][0], {process["rank"] for process in data["processes"]}
+    device = first["device_name"]
+    setting = [
+        f"CPU with {counted(first['threads'], 'thread')}" if device == "CPU" and first["threads"] else device,
+        counted(len(ranks), "rank") if len(ranks) > 1 else None,
+        first["torch_version"] and f"torch {first['torch_version']}",
+        first["git_commit"] and f"commit {first['git_commit'][:10]}",
+        first["ending"] != "exit status 0" and first["ending"],
+    ]
+    if any(setting):
+        print_line(console, ", ".join(filter(None, setting)), "dim")
+
+
+def _print_phases(console: Console, data: Data) -> None:
+    times = [data["phases"][f"{phase}_ns"] for phase in PHASES]
+    whole = sum(times)
+    block = "#" if console.options.ascii_only else "█"
+    title = "Phase, by the GPU's clock" if data["clock"] == "device" else "Phase"
+    columns = [
+        Column(title, PHASES, is_text=True),
+        Column("Per step" if data["kinds"] else "Total", [duration(time) for time in times]),
+        Column("Share", [percent(time, whole) for time in times]),
+        Column("", [block * round(_BAR_CELLS * time / (whole or 1)) for time in times], is_text=True, style="cyan"),
+    ]
+    if launched := data["device_phases"]:
+        columns.append(Column("Device work", [duration(launched[f"{phase}_ns"]) for phase in PHASES]))
+    print_table(console, columns)
+
+
+def _print_devices(console: Console, devices: list[Row]) -> None:
+    if not devices:
+        return
+    least_busy = max(devices, key=lambda row: row["idle_ns"] / (row["span_ns"] or 1))
+
+    def share(key: str) -> str:
+        return percent(least_busy[key], least_busy["span_ns"])
+
+    causes = {
+        "idle_host_ns": "waiting for the host",
+        "idle_sync_ns": "drained by syncs",
+        "idle_launch_ns": "launch delay",
+        "idle_unknown_ns": "unknown",
+    }
+    which = f"least busy device (rank {least_busy['rank']})" if len(devices) > 1 else "device"
+    text = f"The {which} ran {counted(least_busy['kernels'], 'kernel')} and was busy {share('busy_ns')} of "
+    text += f"{duration(least_busy['span_ns'])}"
+    if least_busy["exposed_comm_ns"]:
+        text += f", {share('exposed_comm_ns')} only communicating"
+    if idle := [f"{share(key)} {cause}" for key, cause in causes.items() if least_busy[key]]:
+        text += f". Idle: {', '.join(idle)}"
+    console.print()
+    print_line(console, text + ".")
+
+
+def _print_top(console: Console, title: str, unit: str, rows: list[Row], name: Callable[[Row], str]) -> None:
+    if rows:
+        console.print()
+        print_table(
+            console,
+            [
+                Column(title.ljust(62), [name(row) for row in rows], is_text=True),
+                Column(unit.rjust(8), [duration(row["amount_ns"]) for row in rows]),
+                Column("Share", [percent(row["share"]) for row in rows]),
+            ],
+        )
+
+
+def _facts(data: Data) -> list[str]:
+    facts = []
+    if data["startup_ns"] is not None:
+        facts.append(f"Start-up took {duration(data['startup_ns'])}")
+        if data["warmup_steps"]:
+            facts[0] += f" and warm-up {duration(data['warmup_ns'])} ({counted(data['warmup_steps'], 'step')})"
+        facts[0] += "."
+        if data["recorded_steps"]:
+            facts.append(
+                f"Operators and modules are from a window of {counted(round(data['recorded_steps'], 1), 'step')}."
+            )
+    if data["gc_ns"] and data["gc_ns"] > data["step_mean_ns"] / 200:
+        facts.append(f"Garbage collection takes {duration(data['gc_ns'])} a step.")
+    if data["peak_resident_bytes"]:
+        on_gpu = f", and {size(data['peak_device_bytes'])} on the GPU" if data["peak_device_bytes"] else ""
+        facts.append(f"Memory reached {size(data['peak_resident_bytes'])}{on_gpu}.")
+    return facts

@@ -1,0 +1,64 @@
+"""Figures and names as a person reads them."""
+
+import os
+import unicodedata
+
+from rich.cells import cell_len, set_cell_size
+
+UNKNOWN = "-"
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
+
+
+def duration(nanoseconds: float | None) -> str:
+    if not nanoseconds:
+        return UNKNOWN if nanoseconds is None else "0"
+    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
+        if nanoseconds >= size * 0.9995:
+            return f"{_three_digits(nanoseconds / size)} {unit}"
+    return f"{nanoseconds:.0f} ns"
+
+
+def size(number_of_bytes: int) -> str:
+    unit, scale = ("GiB", 2**30) if number_of_bytes >= 2**30 else ("MiB", 2**20)
+    return f"{_three_digits(number_of_bytes / scale)} {unit}"
+
+
+def rate(per_second: float) -> str:
+    return _three_digits(per_second)
+
+
+def percent(part: float | None, whole: float | None = 1) -> str:
+    if part is None or not whole:
+        return UNKNOWN
+    return "<1%" if 0 < part / whole < 0.005 else f"{part / whole:.0%}"
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.{0 if count == round(count) else 1}f} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """A label may hold escape sequences or line breaks, which a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(ascii(each)[1:-1] if unicodedata.category(each)[0] == "C" else each for each in text)
+
+
+def shortened(text: str, width: int) -> str:
+    """Cut out the middle: both ends of a path or a kernel's name tell it from its neighbours."""
+    if cell_len(text) <= width:
+        return text
+    head = (width - 1) // 3
+    return set_cell_size(text, head) + "…" + set_cell_size(text[::-1], width - 1 - head)[::-1]
+
+
+def location(file: str, line: int, function: str) -> str:
+    inside = file.removeprefix(os.getcwd() + os.sep)
+    return f"{inside}:{line}" + ("" if function.startswith("<") else f" in {function}")
+
+
+def module_name(model: str, path: str, kind: str | None) -> str:
+    return f"{model}.{path}" + (f" ({kind})" if kind and kind not in path else "") if path else model
