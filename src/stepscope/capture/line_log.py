@@ -1,0 +1,107 @@
+"""Logs which line of the user's code is running, and estimates how many operators ran meanwhile."""
+
+import sys
+from array import array
+from collections.abc import Callable
+from time import perf_counter_ns
+from types import CodeType, FrameType
+from typing import Any
+
+from stepscope.capture.user_code import innermost_user_frame
+
+Trace = Callable[[FrameType, str, Any], Any]
+
+_TOO_SHORT_FOR_AN_OPERATOR_NS = 1_000
+# torch does not say how many events it holds. A pause between two trace events may hide this many.
+_NS_PER_EVENT = 2_500
+_EVENTS_PER_PAUSE = 5
+_LINE_BITS = 32
+
+
+class LineLog:
+    """A place is a function's number and a line, packed into one integer; -1 is outside the user's code."""
+
+    def __init__(self, on_pause: Callable[[int], None]) -> None:
+        self.callbacks = 0
+        self.estimated_events = 0
+        self._on_pause = on_pause
+        self._functions: dict[int, tuple[int, Trace]] = {}
+        self._code: list[CodeType] = []
+        self._place = -1
+        self._since = self._last_event = perf_counter_ns()
+        self._stretches = array("q")
+
+    def tracer_for(self, code: CodeType) -> Trace:
+        return self._function(code)[1]
+
+    def follow_running_frames(self) -> None:
+        innermost = frame = innermost_user_frame(sys._getframe())
+        while frame is not None:
+            frame.f_trace = self.tracer_for(frame.f_code)
+            frame = innermost_user_frame(frame.f_back)
+        self._place, self._since = self._place_of(innermost), perf_counter_ns()
+
+    def stop(self) -> None:
+        self._on_pause = lambda _: None
+        self._end_stretch(perf_counter_ns())
+        self._place = -1
+        ours = {trace for _, trace in self._functions.values()}
+        frame = innermost_user_frame(sys._getframe())
+        while frame is not None:
+            if frame.f_trace in ours:
+                frame.f_trace = None
+            frame = innermost_user_frame(frame.f_back)
+
+    def note_event(self) -> None:
+        moment = perf_counter_ns()
+        self.callbacks += 1
+        if moment - self._last_event > _NS_PER_EVENT:
+            self.estimated_events += min((moment - self._last_event) // _NS_PER_EVENT, _EVENTS_PER_PAUSE)
+            self._on_pause(moment)
+        self._last_event = perf_counter_ns()
+
+    def result(self, epoch_ns: int) -> dict[str, Any]:
+        places: dict[int, int] = {}
+        values = iter(self._stretches)
+        lines = [
+            value
+            for start, end, place in zip(values, values, values, strict=True)
+            for value in (start + epoch_ns, end + epoch_ns, places.setdefault(place, len(places)))
+        ]
+        functions = ((self._code[place >> _LINE_BITS], place % (1 << _LINE_BITS)) for place in places)
+        return {"sites": [(code.co_filename, line, code.co_qualname) for code, line in functions], "lines": lines}
+
+    def _end_stretch(self, moment: int) -> None:
+        if self._place >= 0:
+            self._stretches.extend((self._since, moment, self._place))
+        self._since = moment
+
+    def _place_of(self, frame: FrameType | None) -> int:
+        return self._function(frame.f_code)[0] + (frame.f_lineno or frame.f_code.co_firstlineno) if frame else -1
+
+    def _function(self, code: CodeType) -> tuple[int, Trace]:
+        if id(code) in self._functions:
+            return self._functions[id(code)]
+        first_place = len(self._code) << _LINE_BITS
+
+        # This runs for every line of the user's code, so its usual path makes one call, to the clock.
+        def trace(frame: FrameType, event: str, argument: Any) -> Trace:
+            try:
+                moment = perf_counter_ns()
+                if moment - self._since > _TOO_SHORT_FOR_AN_OPERATOR_NS:
+                    self._end_stretch(moment)
+                    self.note_event()
+                    moment = self._last_event
+                self.callbacks += 1
+                self._since = self._last_event = moment
+                if event == "return":
+                    self._place = self._place_of(innermost_user_frame(frame.f_back))
+                else:
+                    self._place = first_place + frame.f_lineno
+            except Exception:  # it would surface in the program, at the recursion limit for instance
+                self._place = -1
+            return trace
+
+        self._code.append(code)
+        self._functions[id(code)] = first_place, trace
+        return first_place, trace

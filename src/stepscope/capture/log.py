@@ -1,0 +1,76 @@
+"""The process's append-only log, and the clock that everything in it is timed by."""
+
+import _thread
+import contextlib
+import json
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+# The wall clock can jump, so it is read once and the monotonic clock does the rest.
+EPOCH_NS = time.time_ns() - time.perf_counter_ns()
+
+
+def now() -> int:
+    return time.perf_counter_ns() + EPOCH_NS
+
+
+def tell_user(message: str) -> None:
+    # Not sys.stderr, which the program may have redirected into its own results.
+    with contextlib.suppress(OSError):
+        os.write(2, f"stepscope: {message}\n".encode(errors="replace"))
+
+
+class Log:
+    """Any thread adds records; `flush` writes all that are waiting as one line."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.folder = os.path.dirname(path)
+        self.broken = False
+        self._waiting: deque[tuple[str, Any]] = deque()
+        self.add = self._waiting.append
+        self._writing = _thread.RLock()
+        self._noticed: set[str] = set()
+
+    def notice(self, code: str, message: str) -> None:
+        """Keep a warning for the summary, once."""
+        if code not in self._noticed:
+            self._noticed.add(code)
+            self.add(("notices", (code, message)))
+
+    def failure(self, part: str, error: BaseException) -> None:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        message = f"The {part} failed and was switched off ({cause}). The program goes on."
+        code = f"{part.replace(' ', '_')}_failed"
+        if code not in self._noticed:
+            tell_user(message)
+        self.notice(code, message)
+
+    @contextlib.contextmanager
+    def guarding(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failure(part, error)
+
+    def flush(self) -> None:
+        with self._writing:
+            batch: dict[str, list[Any]] = {}
+            for _ in range(len(self._waiting)):
+                kind, record = self._waiting.popleft()
+                batch.setdefault(kind, []).append(record)
+            if batch and not self.broken:
+                self._append(json.dumps(batch, separators=(",", ":"), ensure_ascii=False) + "\n")
+
+    def _append(self, line: str) -> None:
+        try:
+            os.makedirs(self.folder, exist_ok=True)
+            # Opened anew each time: a program that closes every descriptor could reuse ours for its own file.
+            with open(self.path, "a", encoding="utf-8", errors="replace") as file:
+                file.write(line)
+        except OSError as error:
+            self.broken = True
+            tell_user(f"cannot write {self.path} ({error.strerror}); recording stops and the program goes on")

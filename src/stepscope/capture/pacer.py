@@ -1,0 +1,71 @@
+"""Guesses, as the job runs, where steps end, so that a window can cover whole steps.
+
+The steps that are reported are found afterwards, with hindsight. A wrong guess here only misplaces a window.
+"""
+
+import weakref
+from enum import IntEnum
+
+from stepscope.store.layout import Call, Mode
+
+_MODULES_REMEMBERED = 64
+
+
+class Signal(IntEnum):
+    NONE = 0
+    LOADER_ALONE = 1
+    MODULE = 2
+    LOADER = 3
+    BACKWARD = 4
+    OPTIMIZER = 5
+    MARKED = 6
+
+
+# A signal and a tie-breaker. A greater pace is more trusted, and takes over from a lesser one.
+Pace = tuple[Signal, int]
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self.optimizers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._trains = False
+        self._previous: Call | None = None
+        self._modules: dict[int, int] = {}
+        self._stepped: list[int] = []
+        self._closing_optimizer: int | None = None
+
+    def before(self, call: Call, key: int, mode: int) -> Pace | None:
+        """Without backward, a step is known to be over only when the next begins."""
+        if self._trains:
+            return None
+        previous, self._previous = self._previous, call
+        if call == Call.FORWARD and mode & Mode.GRAD and self.optimizers:
+            self._previous = None  # backward is probably coming
+        elif call == Call.FORWARD and key in self._modules:
+            return Signal.MODULE, -self._modules[key]
+        elif call == Call.FORWARD and len(self._modules) < _MODULES_REMEMBERED:
+            self._modules[key] = len(self._modules)
+        elif call == Call.FETCH and previous == Call.FORWARD:
+            return Signal.LOADER, 0
+        elif call == Call.FETCH and previous == Call.FETCH and not self.optimizers:
+            return Signal.LOADER_ALONE, 0
+        return None
+
+    def after(self, call: Call, key: int) -> Pace | None:
+        if call == Call.BACKWARD:
+            self._trains = True
+            return None if self.optimizers else (Signal.BACKWARD, 0)
+        if call == Call.OPTIMIZER:
+            self._trains = True
+            return (Signal.OPTIMIZER, 0) if self._closes_a_step(key) else None
+        return (Signal.MARKED, 0) if call == Call.STEP else None
+
+    def _closes_a_step(self, optimizer: int) -> bool:
+        if optimizer in self._stepped:
+            self._closing_optimizer = self._stepped[-1]
+            self._stepped.clear()
+        self._stepped.append(optimizer)
+        if optimizer != self._closing_optimizer and len(self._stepped) < len(self.optimizers):
+            return False
+        self._stepped.clear()
+        return True

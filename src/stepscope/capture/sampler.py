@@ -1,0 +1,125 @@
+"""A background thread that samples one thread's Python stack and the process's memory, and flushes the log."""
+
+import _thread
+import gc
+import mmap
+import operator
+import signal
+import sys
+import time
+from types import CodeType, FrameType
+from typing import Any
+
+from stepscope.capture.log import Log, now
+from stepscope.capture.user_code import innermost_user_frame, is_ours, is_users
+
+_PERIOD_SECONDS = 0.01
+_FLUSH_NS = 250_000_000
+# The sampler sees a stack only once it has the GIL. At Python's default of 5 ms, shorter stretches of pure
+# Python would all be charged to the next torch call, which is what releases it.
+_SWITCH_SECONDS = 0.00025
+_WITHOUT_COLLECTING = (gc.isenabled, gc.disable, sys._current_frames, gc.enable)
+
+
+def _current_frames() -> dict[int, FrameType]:
+    """Python 3.11 can deadlock if it collects garbage in here. `map` runs the calls with no thread switch."""
+    if not gc.isenabled():
+        return sys._current_frames()
+    results: list[Any] = list(map(operator.call, _WITHOUT_COLLECTING))
+    if not results[0]:
+        gc.disable()
+    return dict(results[2])
+
+
+def resident_bytes() -> int | None:
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as status:
+            return int(status.read(128).split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return None
+
+
+class Sampler:
+    def __init__(self, log: Log, outermost: FrameType | None = None) -> None:
+        """Frames from `outermost` outwards are left out of every stack."""
+        self.thread = _thread.get_ident()
+        self.others_run_user_code = False
+        self._log = log
+        self._outermost = outermost
+        self._running: object = None
+        self._stacks: dict[tuple[int, int, int], int] = {}
+        self._stack_count = 0
+        self._sites: dict[tuple[str, int, str], int] = {}
+        self._code_in_use: list[CodeType] = []  # keeps the ids in `_stacks` from being reused
+        self._programs_switch_interval = sys.getswitchinterval()
+
+    def start(self) -> None:
+        self._running = token = object()
+        # Not a threading.Thread, so that a program that counts or joins its threads does not meet this one.
+        _thread.start_new_thread(self._run, (token,))
+
+    def stop(self) -> None:
+        self._running = None
+        self._set_switch_interval(short=False)
+
+    def thread_is_alive(self) -> bool:
+        return self.thread in _current_frames()
+
+    def read_memory(self) -> None:
+        if (size := resident_bytes()) is not None:
+            self._log.add(("resident", (now(), size)))
+
+    def _run(self, token: object) -> None:
+        with self._log.guarding("stack sampler"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            previous, next_flush = now(), 0
+            while self._running is token and not self._log.broken:
+                if previous >= next_flush:
+                    self._look_at_other_threads()
+                    self.read_memory()
+                    self._log.flush()
+                    next_flush = previous + _FLUSH_NS
+                time.sleep(_PERIOD_SECONDS)
+                # The time since the last sample is the weight: a call that holds the GIL delays this thread.
+                moment = now()
+                stack = self._stack(_current_frames().get(self.thread))
+                if stack >= 0 and self._running is token:
+                    self._log.add(("samples", (previous, moment, stack)))
+                previous = moment
+
+    def _look_at_other_threads(self) -> None:
+        others = (frame for thread, frame in _current_frames().items() if thread != self.thread)
+        self.others_run_user_code = any(map(innermost_user_frame, others))
+        # Threads that compete for the GIL would pay for frequent switches.
+        self._set_switch_interval(short=not self.others_run_user_code and self._running is not None)
+
+    def _set_switch_interval(self, short: bool) -> None:
+        interval = sys.getswitchinterval()
+        if abs(interval - _SWITCH_SECONDS) > 2e-6:
+            self._programs_switch_interval = interval
+        if self._programs_switch_interval == 0.005:  # otherwise the program has chosen its own
+            sys.setswitchinterval(_SWITCH_SECONDS if short else 0.005)
+
+    def _stack(self, frame: FrameType | None) -> int:
+        frames = []
+        while frame is not None and frame is not self._outermost:
+            frames.append(frame)
+            frame = frame.f_back
+        stack, known = -1, self._stacks
+        for frame in reversed(frames):
+            key = (stack, id(frame.f_code), frame.f_lasti)
+            stack = known[key] if key in known else known.setdefault(key, self._add_stack(stack, frame))
+        return stack
+
+    def _add_stack(self, caller: int, frame: FrameType) -> int:
+        code = frame.f_code
+        self._code_in_use.append(code)
+        if is_ours(code.co_filename):
+            return caller
+        site = (code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_qualname)
+        if site not in self._sites:
+            self._sites[site] = len(self._sites)
+            self._log.add(("sites", (*site, is_users(code.co_filename))))
+        self._log.add(("stacks", (caller, self._sites[site])))
+        self._stack_count += 1
+        return self._stack_count - 1

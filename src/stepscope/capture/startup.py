@@ -1,0 +1,90 @@
+"""A recorded process from start to finish: interpreter start, torch's import, forks and exit."""
+
+import atexit
+import functools
+import json
+import os
+
+from stepscope.capture import current
+from stepscope.capture.after_import import after_import
+from stepscope.capture.log import now
+from stepscope.capture.recorder import Recorder, process_folder
+from stepscope.store import layout
+
+
+def start() -> None:
+    if run := os.environ.get(layout.RUN_FOLDER_VARIABLE):
+        Lifetime(run)
+
+
+class Lifetime:
+    """The launcher's own child records from the start, and one behind a shell from torch's import.
+
+    A child of a recorded process is usually a helper, and records only once it runs a model or a loader.
+    """
+
+    def __init__(self, run: str) -> None:
+        with open(os.path.join(run, layout.MANIFEST), "rb") as file:
+            self._manifest = json.load(file)
+        self._recorder = Recorder(run)
+        self._is_helper = os.path.exists(process_folder(run, os.getppid()))
+        if os.getppid() == self._manifest["launcher_pid"]:
+            self._recorder.start()
+        atexit.register(self._finish, may_wait=True)  # registered first, so it runs after the program's own
+        os.register_at_fork(after_in_child=self._after_fork)
+        self._finish_before_immediate_exit()
+        after_import("torch", self._on_torch)
+
+    def _on_torch(self) -> None:
+        with self._recorder.log.guarding("watch"):
+            from stepscope.capture import hooks, torch_internals
+
+            self._recorder.log.add(("facts", {"torch_version": torch_internals.VERSION, "torch_ready_ns": now()}))
+            hooks.install()
+            self._start_watch()
+            after_import(torch_internals.COMPILER_MODULE, self._on_compiler)
+            if current.watch and not self._is_helper:
+                self._recorder.start()
+                current.watch.schedule.open_at_start()
+
+    def _start_watch(self) -> None:
+        from stepscope.capture.schedule import Limits
+        from stepscope.capture.watch import Watch
+
+        current.watch = Watch(self._recorder, Limits(**self._manifest["window"]))
+
+    def _on_compiler(self) -> None:
+        from stepscope.capture import hooks
+
+        with self._recorder.log.guarding("compiler hook"):
+            hooks.install_for_compiler()
+
+    def _after_fork(self) -> None:
+        parents_watch, current.watch = current.watch, None
+        self._recorder.suspend()
+        self._recorder, self._is_helper = Recorder(self._recorder.run), True
+        if parents_watch:
+            with self._recorder.log.guarding("watch"):
+                parents_watch.working = False
+                inherited_a_profiler = parents_watch.schedule.abandon()
+                self._start_watch()
+                if current.watch and inherited_a_profiler:
+                    current.watch.schedule.enabled = False
+
+    def _finish(self, may_wait: bool) -> None:
+        if current.watch:
+            current.watch.finish(may_wait)
+        self._recorder.finish()
+
+    def _finish_before_immediate_exit(self) -> None:
+        """multiprocessing ends its children with os._exit, which runs no exit handlers."""
+        exit_now = os._exit
+
+        @functools.wraps(exit_now)
+        def finish_and_exit(status: int) -> None:
+            try:
+                self._finish(may_wait=False)
+            finally:
+                exit_now(status)
+
+        os._exit = finish_and_exit  # type: ignore[assignment]

@@ -1,0 +1,145 @@
+"""Follows the user's lines and the calls of modules while a window is open, through `sys.settrace`.
+
+Operators are joined to both by time afterwards. Nothing is attached to a module, so nothing about it changes.
+"""
+
+import importlib
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from time import perf_counter_ns
+from types import CodeType, FrameType
+from typing import Any
+
+from stepscope.capture import module_paths, torch_internals
+from stepscope.capture.line_log import LineLog, Trace
+from stepscope.capture.user_code import innermost_user_frame, is_users
+
+_IMPORT_CODE: CodeType = importlib._bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
+_EVENTS_PER_AUTOGRAD_NODE = 8
+_CHECK_EVERY_NS = 2_000_000
+
+
+def _ignore(frame: FrameType, event: str, argument: Any) -> None:
+    return None
+
+
+def _may_run_user_code(thread: threading.Thread) -> bool:
+    owner = getattr(vars(thread).get("_target") or type(thread), "__module__", None) or ""
+    return not owner.startswith(("multiprocessing.", "torch.", "tqdm."))
+
+
+class Tracer:
+    def __init__(self, check_limits: Callable[[], None], on_thread_start: Callable[[], None]) -> None:
+        self.lines = LineLog(self._check_now_and_then)
+        self.open_ranges: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._check_limits = check_limits
+        self._next_check = 0
+        self._nodes_at_start = torch_internals.autograd_nodes_made()
+        self._installed: Trace | None = None
+        self._called: dict[int, Any] = {}
+        self._calling: list[tuple[int, int]] = []
+        self._module_calls: list[tuple[int, int, int, bool]] = []
+        self._code_in_use: list[CodeType] = []  # keeps the ids in `_entries` from being reused
+        self._entries: dict[int, Trace | None] = {
+            id(torch_internals.MODULE_CALL_CODE): self._enter_module,
+            id(torch_internals.RANGE_ENTRY_CODE): lambda frame, *_: self.open_ranges.add(frame.f_locals["self"]),
+            id(threading.Thread.start.__code__): lambda frame, *_: (
+                on_thread_start() if _may_run_user_code(frame.f_locals["self"]) else None
+            ),
+            id(_IMPORT_CODE): self._enter_import,
+        }
+
+    @property
+    def estimated_events(self) -> int:
+        nodes = torch_internals.autograd_nodes_made() - self._nodes_at_start
+        return self.lines.estimated_events + nodes * _EVENTS_PER_AUTOGRAD_NODE
+
+    def start(self) -> None:
+        if sys.gettrace() is not None:
+            return
+        self.lines.follow_running_frames()
+        frame: FrameType | None = sys._getframe()
+        users, importing = innermost_user_frame(frame), None
+        while frame is not None and frame is not users:
+            importing = frame if frame.f_code is _IMPORT_CODE else importing
+            frame = frame.f_back
+        if importing:
+            importing.f_trace = self._enter_import(importing, "call", None)
+        else:
+            self.resume()
+
+    def pause(self) -> None:
+        """The current line and module stay current."""
+        self._install(None)
+
+    def resume(self) -> None:
+        self._install(self._on_call)
+
+    def stop(self) -> None:
+        self.pause()
+        self.lines.stop()
+        while self._calling:
+            self._close_module_call()
+
+    def result(self, epoch_ns: int) -> dict[str, Any]:
+        modules, positions = module_paths.describe(list(self._called.values()))
+        # A module made on the fly inside another has no path of its own, so its time is its caller's.
+        placed = {key for key, module in self._called.items() if torch_internals.children(module)}
+        placed |= {key for key, position in positions.items() if modules[position][1]}
+        calls = [
+            value
+            for start, end, key, nested in self._module_calls
+            if key in positions and (key in placed or not nested)
+            for value in (start + epoch_ns, end + epoch_ns, positions[key])
+        ]
+        thread = {"pid": os.getpid(), "tid": threading.get_native_id()}
+        return {**thread, **self.lines.result(epoch_ns), "modules": modules, "module_calls": calls}
+
+    def _install(self, trace: Trace | None) -> None:
+        if sys.gettrace() in (None, self._installed):  # never displace a debugger
+            self._installed = trace
+            sys.settrace(trace)
+
+    def _check_now_and_then(self, moment: int) -> None:
+        if moment > self._next_check:
+            self._next_check = moment + _CHECK_EVERY_NS
+            self._check_limits()
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        try:
+            self.lines.note_event()
+            code = frame.f_code
+            if id(code) not in self._entries:
+                self._code_in_use.append(code)
+                self._entries[id(code)] = self.lines.tracer_for(code) if is_users(code.co_filename) else None
+            enter = self._entries[id(code)]
+            return enter(frame, event, argument) if enter and self._installed else None
+        except Exception:  # it would surface in the program, at the recursion limit for instance
+            return None
+
+    def _enter_module(self, frame: FrameType, event: str, argument: Any) -> Trace:
+        module = frame.f_locals["self"]
+        self._called[id(module)] = module
+        self._calling.append((perf_counter_ns(), id(module)))
+        frame.f_trace_lines = False
+        return self._leave_module
+
+    def _leave_module(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "return" and self._calling:
+            self._close_module_call()
+
+    def _close_module_call(self) -> None:
+        start, key = self._calling.pop()
+        self._module_calls.append((start, perf_counter_ns(), key, bool(self._calling)))
+
+    def _enter_import(self, frame: FrameType, event: str, argument: Any) -> Trace:
+        """An import makes millions of calls and hardly an operator."""
+        self._install(_ignore)
+        return self._leave_import
+
+    def _leave_import(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "return" and self._installed is _ignore:
+            self.resume()

@@ -1,0 +1,40 @@
+"""Tells the user's own code from libraries, and from stepscope."""
+
+import os
+import sys
+from functools import cache
+from types import FrameType
+
+_STEPSCOPE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_NOT_WRITTEN_BY_THE_USER = ("site-packages", "dist-packages", f"{os.sep}torchinductor_")
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_STEPSCOPE)
+
+
+@cache
+def is_users(file: str) -> bool:
+    if file.startswith("<") or is_ours(file):
+        return file == "<stdin>" or file.startswith("<ipython") or (file == "<string>" and sys.argv[:1] == ["-c"])
+    if file.startswith(_package_run_as_main()):
+        return True
+    torch_folder = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or _STANDARD_LIBRARY)
+    is_library = file.startswith((_STANDARD_LIBRARY, torch_folder + os.sep))
+    return not is_library and not any(sign in file for sign in _NOT_WRITTEN_BY_THE_USER)
+
+
+def _package_run_as_main() -> tuple[str, ...]:
+    """Under `-m`, that package is the user's program even if it is installed."""
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    package = spec.name.partition(".")[0] if spec else None
+    if package is None or package == "torch" or package in sys.stdlib_module_names:
+        return ()
+    return tuple(folder + os.sep for folder in getattr(sys.modules.get(package), "__path__", ()))
+
+
+def innermost_user_frame(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame

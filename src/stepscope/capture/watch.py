@@ -1,0 +1,218 @@
+"""Logs each outermost loader, forward, backward and optimizer call of the thread that steps."""
+
+from _thread import get_ident
+from collections.abc import Callable
+from typing import Any
+
+from stepscope.capture import torch_internals
+from stepscope.capture.device_clock import DeviceClock
+from stepscope.capture.log import now
+from stepscope.capture.pacer import Pace, Pacer
+from stepscope.capture.recorder import Recorder
+from stepscope.capture.schedule import Limits, Schedule
+from stepscope.capture.torch_internals import ANNOUNCED_MODULE_CALL_CODE, MODULE_CALL, MODULE_CALL_CODE
+from stepscope.store.layout import Call, Mode
+
+FETCH, LOADER, FORWARD, BACKWARD, OPTIMIZER, ZERO_GRAD, STEP, PAUSE = Call
+_GRAD, _TRAINING = int(Mode.GRAD), int(Mode.TRAINING)
+# An optimizer runs its closure, and a compiled function can hold a whole step. Anything else inside a call, such
+# as a transform in a loader or recomputation in backward, is part of that call.
+_SEEN_INSIDE = {OPTIMIZER: {FETCH, FORWARD, BACKWARD, ZERO_GRAD}, FORWARD: {FETCH, BACKWARD, OPTIMIZER, ZERO_GRAD}}
+_ABANDONED_NS = 5_000_000_000
+
+Begun = tuple[Call, int, int, int, int, Any]  # call, key, start, mode, batch size, the object called
+
+
+class Watch:
+    """No method raises: on a failure the watch switches itself off."""
+
+    def __init__(self, recorder: Recorder, limits: Limits) -> None:
+        self.recorder = recorder
+        self.pacer = Pacer()
+        self.schedule = Schedule(recorder.log, limits, self._paused)
+        self.working = True
+        self._add = recorder.log.add
+        self._thread = get_ident()
+        self._open: list[Begun] = []
+        self._compiled_depth = 0
+        self._device_clock: DeviceClock | None = None
+        self._pending_pace: Pace | None = None
+        self._most_telling_call = -1
+        self._last_end = 0
+        self._listen()
+
+    def begin(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Begun | None:
+        """Returns what `end` needs, or None if this call is not watched."""
+        try:
+            if not self.working or (get_ident() != self._thread and not self._take_over(call)):
+                return None
+            if self._open and call not in _SEEN_INSIDE.get(self._open[-1][0], ()):
+                return None
+            if self._compiled_depth and torch_internals.is_tracing_a_graph():
+                return None
+            key, mode, batch = self._identify(call, args, kwargs)
+            if self._most_telling_call < call <= OPTIMIZER:
+                self._on_first(call)
+            start = now()
+            if not self._open and (pace := self.pacer.before(call, key, mode)):
+                self._mark_device(start)
+                start = self.schedule.step_ended(pace, start)
+            self._mark_device(start)
+            self._open.append(begun := (call, key, start, mode, batch, args[0] if call == FETCH else None))
+            self._listen()
+            return begun
+        except Exception as error:
+            self._fail(error)
+            return None
+
+    def end(self, begun: Begun, result: Any, raised: bool = False) -> None:
+        try:
+            if not self.working:
+                return
+            self._last_end = end = now()
+            call, key, start, mode, batch, iterator = begun
+            while self._open and self._open.pop() is not begun:
+                pass
+            self._listen()
+            if call == FETCH:
+                call, batch = (LOADER, -1) if raised else (FETCH, _fetched_batch_size(iterator, result))
+            elif call == FORWARD and self._device_clock is None and torch_internals.cuda_is_in_use():
+                self._follow_device(torch_internals.first_tensor(result))
+            self._mark_device(end)
+            if not raised or call not in (BACKWARD, OPTIMIZER):  # or a step that crashed would look complete
+                self._add(("calls", (call, key, start, end, mode, batch)))
+                self._advance(self.pacer.after(call, key), end)
+        except Exception as error:
+            self._fail(error)
+
+    def mark_step(self) -> None:
+        if torch_internals.is_compiling() or not self.working:
+            return
+        try:
+            if get_ident() == self._thread or self._take_over(STEP):
+                if self._most_telling_call < 0:
+                    self._on_first(FETCH)
+                if self._device_clock is None:
+                    self._follow_device(device=torch_internals.device_in_use())
+                self._last_end = moment = now()
+                self._mark_device(moment)
+                self._add(("calls", (STEP, 0, moment, moment, 0, -1)))
+                self._advance(self.pacer.after(STEP, 0), moment)
+        except Exception as error:
+            self._fail(error)
+
+    def enter_compiled(self, region: object) -> Callable[[], None]:
+        """Compiled code counts as forward, and is neither traced nor announced: Dynamo would see that."""
+        if not self.working or (get_ident() != self._thread and not self._take_over(FORWARD)):
+            return lambda: None
+        begun = None
+        with self.recorder.log.guarding("watch"):
+            if not self._compiled_depth:
+                self.schedule.end_opening()  # compiling floods the profiler with operators that never ran
+            if not self._open or self._open[-1][0] == OPTIMIZER:
+                begun = self.begin(FORWARD, (region, torch_internals.compiled_call_arguments()), {})
+        self._compiled_depth += 1
+        if self.schedule.window:
+            self.schedule.window.tracer.pause()
+
+        def leave() -> None:
+            self._compiled_depth -= 1
+            if self.schedule.window and not self._compiled_depth:
+                self.schedule.window.tracer.resume()
+            if begun:
+                self.end(begun, None)
+
+        return leave
+
+    def finish(self, may_wait: bool) -> None:
+        """The process is exiting."""
+        if not self.working or not self.recorder.started:
+            return
+        self.working = False
+        self._listen()
+        with self.recorder.log.guarding("watch"):
+            if torch_internals.device_comes_to_rest(self.schedule.device, 10 if may_wait else 0):
+                self.schedule.close(now(), "exit")
+                if self._device_clock:
+                    self._device_clock.read(now())
+            self._add(("facts", torch_internals.facts(self.schedule.device)))
+
+    def _identify(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
+        if call == FORWARD:
+            tensor = torch_internals.first_tensor((args[1:], kwargs), depth=4)
+            if self._device_clock is None:
+                self._follow_device(tensor)
+            mode = _GRAD * torch_internals.is_grad_enabled()
+            mode |= _TRAINING * bool(getattr(args[0], "training", mode))
+            return id(args[0]), mode, torch_internals.batch_size(tensor)
+        if call == BACKWARD and self._device_clock is None:
+            self._follow_device(torch_internals.first_tensor(args))
+        if call in (FETCH, LOADER):
+            return id(torch_internals.dataset_of(args[0])), 0, -1
+        return id(torch_internals.optimizer_among(args, kwargs)) if call == OPTIMIZER else 0, 0, -1
+
+    def _on_first(self, call: Call) -> None:
+        self._most_telling_call = call
+        self.recorder.start()
+        facts = torch_internals.facts(self.schedule.device)
+        self._add(("facts", facts | {"trains": True} if call >= BACKWARD else facts))
+
+    def _advance(self, pace: Pace | None, moment: int) -> None:
+        """Windows open and close only outside every call, where none of torch's own ranges is open."""
+        if pace and (self._pending_pace is None or pace > self._pending_pace):
+            self._pending_pace = pace
+        if self._open:
+            return
+        if self.schedule.window and self.recorder.sampler.others_run_user_code:
+            self.schedule.report_other_threads()
+        pace, self._pending_pace = self._pending_pace, None
+        if pace:
+            self.schedule.step_ended(pace, moment)
+        elif self.schedule.window:
+            self.schedule.check_limits()
+
+    def _listen(self) -> None:
+        announced = self.working and (not self._open or (self._open[-1][0] == OPTIMIZER and not self._compiled_depth))
+        MODULE_CALL.__code__ = ANNOUNCED_MODULE_CALL_CODE if announced else MODULE_CALL_CODE
+
+    def _take_over(self, call: Call) -> bool:
+        """Another thread becomes the stepping thread if it does more than that one has, or that one has quit."""
+        if self._open or call in (FETCH, LOADER, ZERO_GRAD):
+            return False
+        does_more = self._most_telling_call < min(call, BACKWARD) or not self.recorder.sampler.thread_is_alive()
+        if not does_more and now() - self._last_end < _ABANDONED_NS:
+            return False
+        self._thread = self.recorder.sampler.thread = get_ident()
+        return True
+
+    def _follow_device(self, tensor: Any = None, device: int | None = None) -> None:
+        if tensor is not None and tensor.is_cuda:
+            device = tensor.device.index
+        if device is not None:
+            self.schedule.device = device
+            self._device_clock = DeviceClock(self.recorder.log, device)
+
+    def _mark_device(self, moment: int) -> None:
+        if self._device_clock:
+            self._device_clock.mark(moment)
+
+    def _paused(self, start: int) -> int:
+        end = now()
+        self._mark_device(end)
+        self._add(("calls", (PAUSE, 0, start, end, 0, -1)))
+        return end
+
+    def _fail(self, error: Exception) -> None:
+        if isinstance(error, RecursionError):  # the program is about to meet its own
+            return
+        self.schedule.close(now(), "exit")
+        self.working = False
+        self._listen()
+        self.recorder.log.failure("watch", error)
+
+
+def _fetched_batch_size(iterator: Any, batch: Any) -> int:
+    """A last batch can be smaller than the loader's size. A first dimension that is larger is not the batch."""
+    seen = torch_internals.batch_size(torch_internals.first_tensor(batch))
+    declared = torch_internals.loader_batch_size(iterator)
+    return seen if declared is None or 0 < seen <= declared else declared

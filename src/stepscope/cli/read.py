@@ -1,0 +1,78 @@
+"""The commands that read a capture."""
+
+import argparse
+import io
+import sys
+from typing import Any
+
+from stepscope.cli.progress import progress
+
+_TEXT_ROWS = 30
+_COMMANDS = {
+    "summary": "step time, and where it goes",
+    "steps": "each step's time, by phase",
+    "ops": "time by operator",
+    "modules": "forward and backward time by module",
+    "lines": "time by line of your own code",
+    "device": "how busy each GPU was, and why it was idle",
+    "sql": "query the tables; start with SHOW TABLES",
+    "export": "write a file for Perfetto or speedscope, or Parquet",
+}
+_NOT_ARGUMENTS = ("command", "execute", "program", "source", "printed_as")
+
+
+def add_commands(commands: Any) -> None:
+    parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()}
+    for name, parser in parsers.items():
+        parser.set_defaults(execute=_execute)
+        parser.add_argument("source", metavar="SOURCE", help="a run folder, a trace, or a folder of traces")
+        parser.add_argument("--rank", type=int, metavar="N", help="only this rank")
+        if name != "export":
+            parser.add_argument("--format", dest="printed_as", choices=("text", "json", "csv"), default="text")
+        if name not in ("summary", "export"):
+            parser.add_argument("--sort", metavar="COLUMN", help="a JSON key, optionally with :asc or :desc")
+            parser.add_argument(
+                "--limit", type=int, metavar="N", help=f"rows (default: {_TEXT_ROWS} as text, else all)"
+            )
+    parsers["ops"].add_argument("--by-shape", action="store_true", help="a row for each set of input shapes")
+    parsers["lines"].add_argument("--whole-run", action="store_true", help="include start-up and warm-up")
+    parsers["sql"].add_argument("text", metavar="QUERY", help="one SELECT, in DuckDB's dialect")
+    export = parsers["export"]
+    export.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        metavar="FILE",
+        help="NAME.json[.gz] for Perfetto, NAME.speedscope.json, NAME.parquet for one table, or a folder for all",
+    )
+    export.add_argument("--format", choices=("perfetto", "speedscope", "parquet"), help="default: by FILE's name")
+    export.add_argument("--table", help="the table for a Parquet file (default: events)")
+
+
+def _execute(options: argparse.Namespace) -> int:
+    from stepscope.api.loading import load
+    from stepscope.api.result import show
+    from stepscope.render.data_formats import write_csv, write_json
+    from stepscope.render.terminal import console_on, print_warnings
+
+    arguments = {name: value for name, value in vars(options).items() if name not in _NOT_ARGUMENTS}
+    printed_as = getattr(options, "printed_as", None)
+    if printed_as == "text" and arguments.get("limit", 0) is None:
+        arguments["limit"] = _TEXT_ROWS
+    with progress(options.source) as on_progress:
+        profile = load(options.source, on_progress=on_progress)
+    result = getattr(profile, options.command)(**arguments)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if printed_as == "text" else "utf-8", errors="replace")
+    if printed_as == "text":
+        show(result, console_on(sys.stdout), console_on(sys.stderr))
+    elif printed_as == "json":
+        write_json(sys.stdout, result)
+    else:
+        print_warnings(console_on(sys.stderr), result["warnings"])
+        if printed_as == "csv":
+            write_csv(sys.stdout, result)
+        else:
+            print(f"Wrote {options.output}", file=sys.stderr)
+    return 0

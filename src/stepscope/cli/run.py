@@ -1,0 +1,115 @@
+"""`stepscope run`."""
+
+import argparse
+import contextlib
+import math
+import shlex
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from stepscope.cli.progress import progress
+from stepscope.errors import StepscopeError
+
+_USAGE = """stepscope run [OPTIONS] SCRIPT [ARGS...]
+       stepscope run [OPTIONS] -m MODULE [ARGS...]
+       stepscope run [OPTIONS] -- COMMAND [ARGS...]"""
+
+
+def _at_least(least: float, kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be {least} or more, not {text}")
+        return value
+
+    return number
+
+
+_WINDOW_OPTIONS = {
+    "start": (5, _at_least(1, int), "steps to let pass before the window opens"),
+    "steps": (3, _at_least(0, int), "steps that it covers; 0 turns windows off"),
+    "events": (200_000, _at_least(1, int), "close it early at about this many events"),
+    "seconds": (30, _at_least(0.001, float), "close it early after this long"),
+}
+_TAKE_A_VALUE = ("-o", "--output", *(f"--window-{name}" for name in _WINDOW_OPTIONS))
+
+
+def add_command(commands: Any) -> None:
+    text = "record a program, unchanged, and print its summary"
+    parser = commands.add_parser("run", help=text, description=text, usage=_USAGE, allow_abbrev=False)
+    parser.set_defaults(execute=_execute)
+    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: stepscope-runs/NAME-DATE-TIME")
+    parser.add_argument("--force", action="store_true", help="replace the run that DIR holds")
+    window = parser.add_argument_group("the window that records operators")
+    for name, (default, kind, meaning) in _WINDOW_OPTIONS.items():
+        window.add_argument(
+            f"--window-{name}", type=kind, default=default, metavar="N", help=f"{meaning} ({default:,})"
+        )
+
+
+def split_off_program(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Everything from the script, `-m` or `--` on is the program's, even if it looks like an option of ours."""
+    at = 1
+    while at < len(arguments) and arguments[at].startswith("-") and arguments[at] != "--":
+        if arguments[at].startswith("-m"):
+            break
+        at += 2 if arguments[at] in _TAKE_A_VALUE else 1
+    return arguments[:at], arguments[at:]
+
+
+def _command(program: list[str]) -> tuple[list[str], str, Path]:
+    """The command, a name for its run, and where its source is."""
+    if program in ([], ["--"], ["-m"]):
+        raise StepscopeError("name a script, -m MODULE, or -- COMMAND (see `stepscope run --help`)")
+    if program[0] == "--":
+        if not shutil.which(program[1]):
+            raise StepscopeError(f"{program[1]}: no such command")
+        script = Path(next((word for word in program if word.endswith(".py")), Path(program[1]).name))
+        return program[1:], script.stem, script.parent
+    if program[0].startswith("-m"):
+        return [sys.executable, *program], program[0][2:] or program[1], Path()
+    script = Path(program[0])
+    if not script.exists():
+        hint = f"; to run a command, write `stepscope run -- {script} ...`" if shutil.which(script) else ""
+        raise StepscopeError(f"{script}: no such file{hint}")
+    return [sys.executable, *program], script.stem, script.resolve().parent
+
+
+def _execute(options: argparse.Namespace) -> int:
+    from stepscope.launch import folder, job
+
+    command, name, place = _command(options.program)
+    manifest = {
+        "command": command,
+        "git_commit": folder.git_commit(place),
+        "window": {name: getattr(options, f"window_{name}") for name in _WINDOW_OPTIONS},
+    }
+    run = folder.create(options.output, name, force=options.force, manifest=manifest)
+    status = job.run(command, run)
+    # From here on nothing may cost the program its exit status, not even a closed stderr.
+    with contextlib.suppress(OSError, KeyboardInterrupt, SystemExit):
+        try:
+            folder.close(run, status, job.describe(status))
+            _summarise(run)
+        except Exception as error:
+            print("stepscope: no summary:", *str(error).splitlines(), file=sys.stderr)
+        print(f"Saved in {run}\nNext: stepscope steps|ops|modules|lines {shlex.quote(str(run))}", file=sys.stderr)
+    return job.exit_like(status)
+
+
+def _summarise(run: Path) -> None:
+    from stepscope.api.building import store_tables
+    from stepscope.api.loading import load
+    from stepscope.api.result import show
+    from stepscope.render.terminal import console_on
+
+    with progress(str(run)) as on_progress:
+        with contextlib.suppress(OSError):  # on a full disk the tables go to the cache instead
+            store_tables(run, on_progress)
+        profile = load(run, on_progress=on_progress)
+    console = console_on(sys.stderr)
+    console.print()
+    console.print("stepscope", style="bold cyan")
+    show(profile.summary(), console, console)

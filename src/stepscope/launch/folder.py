@@ -1,0 +1,80 @@
+"""Creates a run folder, and closes it once the job has ended."""
+
+import contextlib
+import gzip
+import json
+import os
+import re
+import shutil
+import subprocess
+import time
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from stepscope import __version__
+from stepscope.errors import StepscopeError
+from stepscope.store import layout
+from stepscope.store.run_folder import is_run_folder
+
+DEFAULT_PARENT = Path("stepscope-runs")
+
+
+def create(requested: Path | None, name: str, *, force: bool, manifest: dict[str, Any]) -> Path:
+    try:
+        folder = _fresh(name) if requested is None else _emptied(requested, force)
+        (folder / layout.PROCESSES).mkdir()  # of two launchers that were given one folder, one fails here
+        header = {"format": layout.FORMAT, "format_version": layout.FORMAT_VERSION, "stepscope": __version__}
+        content = {**header, **manifest, "launcher_pid": os.getpid()}
+        (folder / layout.MANIFEST).write_text(json.dumps(content, indent=2) + "\n")
+    except OSError as error:
+        raise StepscopeError(f"cannot create the run folder {requested or DEFAULT_PARENT}: {error.strerror}") from None
+    return folder
+
+
+def _fresh(name: str) -> Path:
+    stem = re.sub(r"[^\w.-]+", "_", name)[:60] + time.strftime("-%Y%m%d-%H%M%S")
+    DEFAULT_PARENT.mkdir(exist_ok=True)
+    for attempt in count(1):
+        folder = DEFAULT_PARENT / (stem if attempt == 1 else f"{stem}-{attempt}")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
+
+
+def _emptied(folder: Path, force: bool) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    if not any(folder.iterdir()):
+        return folder
+    if not is_run_folder(folder):
+        raise StepscopeError(f"{folder} already exists and is not a run folder; name a new or empty one")
+    if not force:
+        raise StepscopeError(f"{folder} already exists and holds a run; name another, or replace it with --force")
+    for name in (layout.PROCESSES, layout.TABLES):
+        shutil.rmtree(folder / name, ignore_errors=True)
+    (folder / layout.ENDING).unlink(missing_ok=True)
+    return folder
+
+
+def git_commit(place: Path) -> str | None:
+    try:
+        found = subprocess.run(["git", "rev-parse", "--verify", "HEAD"], cwd=place, capture_output=True, timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return found.stdout.decode().strip() if found.returncode == 0 else None
+
+
+def close(folder: Path, status: int, description: str) -> None:
+    """Note how the job ended and compress its windows. On a full disk the folder stays as the job left it."""
+    with contextlib.suppress(OSError):
+        (folder / layout.ENDING).write_text(json.dumps({"status": status, "description": description}) + "\n")
+    for trace in folder.glob(f"{layout.PROCESSES}/*/*.trace.json"):
+        packed = trace.with_suffix(".json.gz")
+        try:
+            with trace.open("rb") as plain, gzip.open(packed, "wb", compresslevel=3) as compressed:
+                shutil.copyfileobj(plain, compressed)
+        except OSError:
+            packed.unlink(missing_ok=True)
+        else:
+            trace.unlink()
