@@ -12,6 +12,8 @@ from stepscope.errors import StepscopeError
 
 MAX_BYTES = 64 << 30
 
+_USUAL_GZIP_RATIO = 12
+
 # Called with the number of bytes newly read from disk.
 Progress = Callable[[int], None]
 
@@ -27,6 +29,11 @@ class Content:
         self._stream = gzip.GzipFile(fileobj=self._file) if self._file.peek(2)[:2] == b"\x1f\x8b" else self._file
         self._delivered = 0
         self._reported = 0
+
+    @property
+    def likely_bytes(self) -> int:
+        """How much there is to read. gzip's own record of that wraps around at 4 GiB, and is lost in a cut file."""
+        return os.fstat(self._file.fileno()).st_size * (1 if self._stream is self._file else _USUAL_GZIP_RATIO)
 
     def read(self, size: int) -> bytes:
         """Return about `size` bytes, or none at the end."""

@@ -1,63 +1,19 @@
-"""Sorts decoded events into columns. Anything costly is done once per distinct value, not per event."""
+"""Gathers batches into a recording's columns. Anything costly is done once per distinct value, not per event."""
 
 import re
 from array import array
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import fields
-from enum import IntEnum
-from itertools import compress
-from operator import attrgetter
 from typing import Any, Generic
 
 import msgspec
 import numpy as np
 
 from stepscope.importers.kineto import python_names
-from stepscope.importers.kineto.events import UNREADABLE, Args, Event, nanoseconds
-from stepscope.store.recording import (
-    Array,
-    DeviceEvents,
-    DeviceKind,
-    EventKind,
-    Events,
-    Inputs,
-    Recording,
-    Spans,
-    Table,
-)
-
-
-class _Row(IntEnum):
-    IGNORED = 0
-    UNKNOWN = 1
-    HOST = 2
-    DEVICE = 3
-    FRAME = 4
-    MODULE = 5
-
-
-_CATEGORIES: dict[str, tuple[_Row, int]] = {
-    **dict.fromkeys(("cpu_op", "operator"), (_Row.HOST, EventKind.OPERATOR)),
-    "user_annotation": (_Row.HOST, EventKind.ANNOTATION),
-    **dict.fromkeys(
-        ("runtime", "cuda_runtime", "cuda_driver", "mtia_runtime", "xpu_runtime", "privateuse1_runtime"),
-        (_Row.HOST, EventKind.RUNTIME),
-    ),
-    **dict.fromkeys(("kernel", "mtia_ccp_events"), (_Row.DEVICE, DeviceKind.KERNEL)),
-    **dict.fromkeys(("memcpy", "gpu_memcpy"), (_Row.DEVICE, DeviceKind.COPY)),
-    **dict.fromkeys(("memset", "gpu_memset"), (_Row.DEVICE, DeviceKind.MEMSET)),
-    "python_function": (_Row.FRAME, 0),
-    # These are drawn beside the work but are not work.
-    **dict.fromkeys(
-        ("trace", "gpu_user_annotation", "cuda_sync", "overhead", "cuda_profiler_range"), (_Row.IGNORED, 0)
-    ),
-}
-_ANNOTATIONS_OF_2021 = ("ProfilerStep#", "Optimizer.", "enumerate(DataLoader)#")
-_MTIA_BOOKKEEPING = ("event_record", "event_wait", "sync", "wait")
-_IDENTITY = attrgetter("cat", "name", "pid", "tid")
-_INPUTS = attrgetter("shapes", "shapes_2021", "types", "strides", "values", "call_stack")
-_PLACE = attrgetter("pid", "tid", "args.device", "args.stream")
-_GEOMETRY = attrgetter("grid", "block")
+from stepscope.importers.kineto.batch import Batch, Identity, Place
+from stepscope.importers.kineto.categories import Destination, classify
+from stepscope.importers.kineto.events import UNREADABLE
+from stepscope.store.recording import Array, DeviceEvents, Events, Inputs, Recording, Spans, Table
 
 
 class _Memo(dict[Any, int]):
@@ -73,9 +29,11 @@ class _Memo(dict[Any, int]):
         row = self[key] = len(self)
         return row
 
-    def columns(self, keys: Iterable[Hashable]) -> Array:
+    def columns(self, keys: Iterable[Hashable], positions: Array) -> Array:
+        """The description of the key at each position, as a column for each of its integers."""
         rows = np.fromiter(map(self.__getitem__, keys), np.intp)
-        return np.frombuffer(self._descriptions, np.int64).reshape(-1, self._width)[rows].T
+        descriptions = np.frombuffer(self._descriptions, np.int64).reshape(-1, self._width)
+        return descriptions[rows].T.take(positions, axis=1)
 
 
 class _Growing(Generic[Table]):
@@ -86,9 +44,9 @@ class _Growing(Generic[Table]):
         self._types = {column.name: getattr(table(), column.name).dtype for column in fields(table)}
         self._bytes = {name: bytearray() for name in self._types}
 
-    def append(self, **columns: Array) -> None:
+    def append(self, kept: Array, **columns: Array) -> None:
         for name, values in columns.items():
-            self._bytes[name] += values.astype(self._types[name]).data
+            self._bytes[name] += values[kept].astype(self._types[name], copy=False).data
 
     def finish(self, origin_ns: int) -> Table:
         table = self._table(**{name: np.frombuffer(data, self._types[name]) for name, data in self._bytes.items()})
@@ -114,81 +72,56 @@ class Collector:
         self._places = _Memo(_read_place, 2)
         self._geometries = _Memo(self._read_geometry, 1)
 
-    def add(self, block: list[Event]) -> None:
-        events = [event for event in block if event.ph == "X"]
-        if not events:
-            return
-        row, kind, code, thread = self._identities.columns(map(_IDENTITY, events))
-        start = nanoseconds([event.ts for event in events])
-        length = nanoseconds([event.dur for event in events])
-        self._set_aside(row, start, length)
-        common = {"start": start, "end": start + length, "code": code}
+    def add(self, batch: Batch) -> None:
+        destination, kind, code, thread = self._identities.columns(batch.identities, batch.identity)
+        usable = self._usable(destination, batch.start, batch.length)
+        common = {"start": batch.start, "end": batch.start + batch.length, "code": code}
 
         def chosen(rows: Array, **more: Array) -> dict[str, Array]:
-            return {name: column[rows] for name, column in (common | more).items()}
+            return {name: column[rows] for name, column in (common | more | {"kept": usable}).items()}
 
-        if (rows := row == _Row.HOST).any():
-            self._add_host(list(compress(events, rows.tolist())), chosen(rows, kind=kind, thread=thread))
-        if (rows := row == _Row.DEVICE).any():
-            self._add_device(list(compress(events, rows.tolist())), chosen(rows, kind=kind))
-        for spans, wanted in ((self.frames, _Row.FRAME), (self.module_calls, _Row.MODULE)):
-            if (rows := row == wanted).any():
-                spans.append(**chosen(rows, thread=thread))
+        host, device = destination == Destination.HOST, destination == Destination.DEVICE
+        self.events.append(**chosen(host, kind=kind, thread=thread), **self._host_columns(batch))
+        self.device_events.append(**chosen(device, kind=kind), **self._device_columns(batch))
+        self.frames.append(usable & (destination == Destination.FRAME), **common, thread=thread)
+        self.module_calls.append(usable & (destination == Destination.MODULE), **common, thread=thread)
 
-    def _set_aside(self, row: Array, start: Array, length: Array) -> None:
-        self.unknown += int(np.count_nonzero(row == _Row.UNKNOWN))
-        untimed = (row >= _Row.HOST) & ((start == UNREADABLE) | (length == UNREADABLE))
-        backwards = (row >= _Row.HOST) & (length < 0) & ~untimed
-        self.untimed += int(np.count_nonzero(untimed))
-        self.backwards += int(np.count_nonzero(backwards))
-        row[untimed | backwards] = _Row.IGNORED
+    def _usable(self, destination: Array, start: Array, length: Array) -> Array:
+        wanted = destination >= Destination.HOST
+        timed = (start != UNREADABLE) & (length != UNREADABLE)
+        self.unknown += int(np.count_nonzero(destination == Destination.UNKNOWN))
+        self.untimed += int(np.count_nonzero(wanted & ~timed))
+        self.backwards += int(np.count_nonzero(wanted & timed & (length < 0)))
+        usable: Array = timed & (length >= 0)
+        return usable
 
-    def _add_host(self, events: list[Event], columns: dict[str, Array]) -> None:
-        args = [event.args for event in events]
-        inputs, site = self._inputs.columns(map(b"\0".join, map(_INPUTS, args)))
-        self.events.append(
-            **columns,
-            **_links(args),
-            inputs=inputs,
-            site=site,
-            sequence=np.array([each.sequence for each in args], np.int64),
-            forward_thread=np.array([each.forward_thread for each in args], np.int64),
-        )
+    def _host_columns(self, batch: Batch) -> dict[str, Array]:
+        *links, sequence, forward_thread, given = batch.host.T
+        inputs, site = self._inputs.columns(batch.inputs, given)
+        return _links(*links) | {"sequence": sequence, "forward_thread": forward_thread, "inputs": inputs, "site": site}
 
-    def _add_device(self, events: list[Event], columns: dict[str, Array]) -> None:
-        args = [event.args for event in events]
-        device, stream = self._places.columns(map(_PLACE, events))
-        self.device_events.append(
-            **columns,
-            **_links(args),
-            device=device,
-            stream=stream,
-            geometry=self._geometries.columns(map(b"\0".join, map(_GEOMETRY, args)))[0],
-            bytes=np.array([each.bytes for each in args], np.int64),
-        )
+    def _device_columns(self, batch: Batch) -> dict[str, Array]:
+        *links, size, place, given = batch.device.T
+        device, stream = self._places.columns(batch.places, place)
+        (geometry,) = self._geometries.columns(batch.geometries, given)
+        return _links(*links) | {"bytes": size, "device": device, "stream": stream, "geometry": geometry}
 
-    def _identify(self, identity: tuple[str, str, int | str, int | str]) -> tuple[int, ...]:
+    def _identify(self, identity: Identity) -> tuple[int, ...]:
         category, name, pid, tid = identity
         recording = self._recording
-        if pid == "CPU functions":  # the autograd profiler's own export has no categories
-            category = "cpu_op"
-        row, kind = _CATEGORIES.get(category.lower(), (_Row.UNKNOWN, 0))
-        if category == "mtia_ccp_events":
-            row = _Row.IGNORED if name.startswith(_MTIA_BOOKKEEPING) else row
-            kind = DeviceKind.COPY if name.startswith("dma") else kind
-        if row == _Row.UNKNOWN:
+        destination, kind = classify(category, name, pid)
+        if destination == Destination.UNKNOWN:
             self.unknown_categories.add(category)
-        if row < _Row.HOST:
-            return row, 0, -1, -1
-        if row == _Row.DEVICE:
-            return row, kind, recording.names[name], -1
+        if destination < Destination.HOST:
+            return destination, 0, -1, -1
+        if destination == Destination.DEVICE:
+            return destination, kind, recording.names[name], -1
         thread = recording.threads[str(pid), str(tid)]
-        if row == _Row.HOST:
-            kind = EventKind.ANNOTATION if name.startswith(_ANNOTATIONS_OF_2021) else kind
-            return row, kind, recording.names[name], thread
-        if name.startswith(python_names.MODULE_PREFIX):
-            return _Row.MODULE, 0, recording.modules[python_names.parse_module(name)], thread
-        return row, 0, recording.sites[python_names.parse_frame(name)], thread
+        if destination == Destination.HOST:
+            return destination, kind, recording.names[name], thread
+        if destination == Destination.MODULE:
+            return destination, 0, recording.modules[python_names.parse_module(name)], thread
+        return destination, 0, recording.sites[python_names.parse_frame(name)], thread
 
     def _read_inputs(self, joined: bytes) -> tuple[int, ...]:
         shapes, shapes_2021, types, strides, values, call_stack = map(_compact, joined.split(b"\0"))
@@ -201,13 +134,8 @@ class Collector:
         return (self._recording.geometries[grid, block],)
 
 
-def _links(args: list[Args]) -> dict[str, Array]:
-    return {
-        "external_id": np.array(
-            [each.external_id if each.external_id >= 0 else each.external_id_2021 for each in args], np.int64
-        ),
-        "correlation": np.array([each.correlation for each in args], np.int64),
-    }
+def _links(external_id: Array, external_id_2021: Array, correlation: Array) -> dict[str, Array]:
+    return {"external_id": np.where(external_id >= 0, external_id, external_id_2021), "correlation": correlation}
 
 
 def _compact(value: bytes) -> str | None:
@@ -215,7 +143,7 @@ def _compact(value: bytes) -> str | None:
     return None if value == b"null" else msgspec.json.format(value, indent=0).decode(errors="replace")
 
 
-def _read_place(place: tuple[object, object, object, object]) -> tuple[int, ...]:
+def _read_place(place: Place) -> tuple[int, ...]:
     pid, tid, device, stream = place
     return max(0, _number(pid if device is None else device)), _number(tid if stream is None else stream)
 

@@ -1,59 +1,56 @@
 """Decodes a trace's event array a block at a time, so that memory does not follow the file's size.
 
-A block is cut where one event seems to end and the next to begin, and decoded in one call. If that fails (a
-false boundary, a broken event, the end of the array), the block is walked event by event instead.
+A block is cut where one event seems to end and the next to begin, and decoded without regard to those before it.
+If that fails (a false boundary, a broken event, the end of the array), the block is walked event by event instead.
 """
 
 import codecs
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NoReturn
 
 from stepscope.errors import StepscopeError
 from stepscope.importers.files import Content
-from stepscope.importers.kineto.events import Event, decode_event, decode_events
+from stepscope.importers.kineto.batch import Batch, batch_of, decode_blocks
+from stepscope.importers.kineto.events import Event, decode_event
 from stepscope.importers.kineto.repair import repair
+from stepscope.importers.kineto.workers import Workers
 
 MAX_VALUE_BYTES = 64 << 20
 MAX_UNREADABLE = 100_000
 
 _BLOCK_BYTES = 256 << 10  # small enough for a block's objects to stay in the processor's cache
+_BLOCKS_IN_A_BATCH = 8
 _ARRAY_START = re.compile(rb'"traceEvents"\s*:\s*\[')
-_BOUNDARY = re.compile(rb'\}\s*,\s*(?=\{\s*")')
+_BOUNDARY = re.compile(rb'\}\s*,(?=\s*\{\s*")')
 _AFTER_BROKEN_EVENT = re.compile(rb'\}(?=\s*(?:,\s*\{\s*"|\]\s*(?:,\s*"|\}|\Z)))')
 _SEPARATORS = re.compile(rb"[\s,]*")
 _scan = json.JSONDecoder(strict=False, parse_int=str).raw_decode
 
 
 class EventStream:
-    def __init__(self, content: Content) -> None:
+    def __init__(self, content: Content, workers: Workers) -> None:
         self.read = 0
         self.repaired = 0
         self.unreadable = 0
         self.complete = False
         self.bytes_after_last_event = 0
         self._content = content
-        self._buffer = b""
+        self._workers = workers
+        self._buffer = bytearray()  # what has been read, and is not yet events
+        self._retry_at = 0
         self._exhausted = False
         self._around_events = b""
 
-    def __iter__(self) -> Iterator[list[Event]]:
-        self._find_array()
-        while not self.complete:
-            self._fill()
-            try:
-                events = self._whole_block() or self._one_by_one()
-            except RecursionError:
-                self._refuse("its JSON is nested too deeply; the limit is about 1,000 levels")
-            self.read += len(events)
-            yield events
-            if self._exhausted and not events:
-                self.bytes_after_last_event = len(self._buffer)
-                return
-        while not self._exhausted:
-            self._fill()
-        self._around_events += self._buffer
+    def __iter__(self) -> Iterator[Batch]:
+        try:
+            for batch in self._batches():
+                self.read += batch.read
+                yield batch
+        except RecursionError:
+            self._refuse("its JSON is nested too deeply; the limit is about 1,000 levels")
 
     def metadata(self, key: str) -> Any:
         """One value from before or after the events. The rest may hold secrets and is never parsed."""
@@ -65,45 +62,58 @@ class EventStream:
         except (ValueError, RecursionError):
             return None
 
-    def _find_array(self) -> None:
-        self._fill()
-        if not self._buffer:
+    def _batches(self) -> Iterator[Batch]:
+        blocks = _cut_into_blocks(self._find_array(), self._content)
+        for group, batch in self._workers.decode(iter(lambda: list(islice(blocks, _BLOCKS_IN_A_BATCH)), [])):
+            # The blocks were decoded on the guess that an event starts where they do.
+            if batch and not self._buffer:
+                yield batch
+            else:
+                yield from filter(None, map(self._continue_with, group))
+        self._exhausted = True
+        if not self.complete:
+            yield batch_of([self._one_by_one()])
+        if self.complete:
+            self._around_events += self._buffer
+        else:
+            self.bytes_after_last_event = len(self._buffer.lstrip())
+
+    def _find_array(self) -> bytes:
+        """Read up to the events, and return as much of them as came along."""
+        head = self._content.read(_BLOCK_BYTES)
+        if not head:
             self._refuse(self._content.damage or "the file is empty")
-        self._buffer = self._buffer.removeprefix(codecs.BOM_UTF8).lstrip()
-        if self._buffer.startswith(b"["):
-            self._buffer = self._buffer[1:]
-            if self._buffer.lstrip()[:1] not in (b"{", b"]"):
+        head = head.removeprefix(codecs.BOM_UTF8).lstrip()
+        if head.startswith(b"["):
+            if head[1:].lstrip()[:1] not in (b"{", b"]"):
                 self._refuse("not a torch.profiler trace: its JSON array does not hold events")
-            return
-        if not self._buffer.startswith(b"{"):
-            self._refuse(f"not a torch.profiler trace (UTF-8 JSON, plain or gzip): it begins {self._buffer[:16]!r}")
-        while not (start := _ARRAY_START.search(self._buffer)):
-            if self._exhausted:
+            return head[1:]
+        if not head.startswith(b"{"):
+            self._refuse(f"not a torch.profiler trace (UTF-8 JSON, plain or gzip): it begins {head[:16]!r}")
+        while not (start := _ARRAY_START.search(head)):
+            self._check_size(head)
+            if not (more := self._content.read(max(_BLOCK_BYTES, len(head)))):
                 self._refuse(self._content.damage or "not a torch.profiler trace: it has no traceEvents array")
-            self._fill()
-        self._around_events, self._buffer = self._buffer[: start.start()], self._buffer[start.end() :]
+            head += more
+        self._around_events = head[: start.start()]
+        return head[start.end() :]
 
-    def _fill(self) -> None:
-        if len(self._buffer) > MAX_VALUE_BYTES:
+    def _continue_with(self, block: bytes) -> Batch | None:
+        self._buffer += block
+        batch = None
+        if not self.complete and len(self._buffer) >= self._retry_at:
+            if batch := decode_blocks([bytes(self._buffer)]):
+                self._buffer.clear()
+            else:
+                batch = batch_of([self._one_by_one()])
+            # Doubling keeps the time linear when one event is larger than a block.
+            self._retry_at = min(2 * len(self._buffer), MAX_VALUE_BYTES)
+        self._check_size(self._buffer)
+        return batch
+
+    def _check_size(self, undecoded: bytes | bytearray) -> None:
+        if len(undecoded) > MAX_VALUE_BYTES:
             self._refuse(f"over {MAX_VALUE_BYTES >> 20} MiB pass without a trace event ending, which is the limit")
-        # Doubling keeps the time linear when one event is larger than a block.
-        more = self._content.read(max(_BLOCK_BYTES, len(self._buffer)))
-        self._exhausted = not more
-        self._buffer += more
-
-    def _whole_block(self) -> list[Event]:
-        boundaries = list(_BOUNDARY.finditer(self._buffer, max(0, len(self._buffer) - 4096))) or list(
-            _BOUNDARY.finditer(self._buffer)
-        )
-        if not boundaries:
-            return []
-        cut = boundaries[-1]
-        try:
-            events = decode_events(b"".join((b"[", memoryview(self._buffer)[: cut.start() + 1], b"]")))
-        except ValueError:
-            return []
-        self._buffer = self._buffer[cut.end() :]
-        return events
 
     def _one_by_one(self) -> list[Event]:
         buffer, events, done = self._buffer, [], 0
@@ -114,11 +124,11 @@ class EventStream:
             end = None if self.complete else self._end_of_event(text, start)
             if end is None:
                 break
-            if event := self._decode(buffer[start:end]):
+            if event := self._decode(bytes(buffer[start:end])):
                 events.append(event)
             done = end
-        # Whatever separators remain count towards the size limit, but may not lead the next block.
-        self._buffer = buffer[start:] if done else buffer.lstrip(b",")
+        if done:  # separators with no event among them stay, and count towards the size limit
+            del buffer[:start]
         return events
 
     def _end_of_event(self, text: str, start: int) -> int | None:
@@ -143,3 +153,12 @@ class EventStream:
 
     def _refuse(self, cause: str) -> NoReturn:
         raise StepscopeError(f"{self._content.path}: {cause}") from None
+
+
+def _cut_into_blocks(text: bytes, content: Content) -> Iterator[bytes]:
+    """Each block ends with the comma between two events, if its text seems to hold one."""
+    while text := text + content.read(_BLOCK_BYTES):
+        near_end = list(_BOUNDARY.finditer(text, max(0, len(text) - 4096)))
+        cut = max((boundary.end() for boundary in near_end or _BOUNDARY.finditer(text)), default=len(text))
+        yield text[:cut]
+        text = text[cut:]

@@ -7,6 +7,7 @@ from stepscope.errors import StepscopeError
 from stepscope.importers.files import Content, Progress
 from stepscope.importers.kineto.columns import Collector
 from stepscope.importers.kineto.stream import EventStream
+from stepscope.importers.kineto.workers import Workers, worth_starting
 from stepscope.store.recording import Device, Process, Recording, joined
 
 
@@ -23,10 +24,10 @@ def read_trace(path: Path, progress: Progress | None = None) -> Recording:
 
 def add_trace(recording: Recording, path: Path, progress: Progress | None, shift_ns: int = 0) -> EventStream:
     collector = Collector(recording)
-    with Content(path, progress) as content:
-        stream = EventStream(content)
-        for block in stream:
-            collector.add(block)
+    with Content(path, progress) as content, Workers(worth_starting(content.likely_bytes)) as workers:
+        stream = EventStream(content, workers)
+        for batch in stream:
+            collector.add(batch)
     base = stream.metadata("baseTimeNanoseconds")
     origin_ns = shift_ns + (int(base) if str(base).isdecimal() and int(base) < 1 << 62 else 0)
     recording.events = joined(recording.events, collector.events.finish(origin_ns))

@@ -1,0 +1,109 @@
+"""Turns a stretch of events into arrays. This is the only Python that runs once per event.
+
+A batch depends on nothing outside its own text, so any process can make it.
+"""
+
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from operator import attrgetter
+
+import numpy as np
+
+from stepscope.importers.kineto.categories import Destination, classify
+from stepscope.importers.kineto.events import Args, Event, decode_events, nanoseconds
+from stepscope.store.recording import Array, Pool
+
+Identity = tuple[str, str, int | str, int | str]  # category, name, pid and tid
+Place = tuple[int | str, int | str, int | str | None, int | str | None]  # pid, tid, device and stream
+
+_INPUTS = attrgetter("shapes", "shapes_2021", "types", "strides", "values", "call_stack")
+_NO_INPUTS = b"\0".join(_INPUTS(Args()))
+
+
+@dataclass
+class Batch:
+    """Each array has a row per event. A value that repeats is given as its position in one of the lists."""
+
+    read: int  # with flows and the other events that have no duration
+    identities: list[Identity]
+    inputs: list[bytes]
+    places: list[Place]
+    geometries: list[bytes]
+    identity: Array
+    start: Array
+    length: Array
+    host: Array  # host events only: External id, external id, correlation, sequence, forward thread, inputs
+    device: Array  # device events only: External id, external id, correlation, bytes, place, geometry
+
+
+def decode_blocks(blocks: list[bytes]) -> Batch | None:
+    """None unless every block is a run of valid events, each followed by a comma."""
+    if not all(block.endswith(b",") for block in blocks):
+        return None
+    try:
+        return batch_of(decode_events(b"".join((b"[", memoryview(block)[:-1], b"]"))) for block in blocks)
+    except (ValueError, RecursionError):
+        return None
+
+
+def batch_of(blocks: Iterable[list[Event]]) -> Batch:
+    """A block's objects are let go before the next are made, so that they stay in the processor's cache."""
+    sorter = _Sorter()
+    columns = [np.concatenate(parts) for parts in zip(*map(sorter.columns, blocks), strict=True)]
+    pools = list(sorter.identities), list(sorter.inputs), list(sorter.places), list(sorter.geometries)
+    return Batch(sorter.read, *pools, *columns)
+
+
+class _Identities(dict[Identity, tuple[int, Destination]]):
+    def __missing__(self, identity: Identity) -> tuple[int, Destination]:
+        found = self[identity] = len(self), _destination(identity)
+        return found
+
+
+@lru_cache(1 << 14)
+def _destination(identity: Identity) -> Destination:
+    return classify(*identity[:3])[0]
+
+
+class _Sorter:
+    def __init__(self) -> None:
+        self.read = 0
+        self.identities = _Identities()
+        self.inputs: Pool[bytes] = Pool({_NO_INPUTS: 0})
+        self.places: Pool[Place] = Pool()
+        self.geometries: Pool[bytes] = Pool()
+
+    def columns(self, block: list[Event]) -> tuple[Array, Array, Array, Array, Array]:
+        self.read += len(block)
+        identities, inputs, join = self.identities, self.inputs, b"\0".join
+        on_host, on_device = Destination.HOST, Destination.DEVICE
+        codes, starts, lengths = [], [], []
+        host: list[int] = []
+        device: list[int] = []
+        for event in block:
+            if event.ph != "X":
+                continue
+            code, destination = identities[event.cat, event.name, event.pid, event.tid]
+            codes.append(code)
+            starts.append(event.ts)
+            lengths.append(event.dur)
+            args = event.args
+            if destination is on_host:
+                # Absent fields are all one object, and most events have none of these.
+                bare = args.shapes is args.shapes_2021 is args.types is args.strides is args.values is args.call_stack
+                given = 0 if bare else inputs[join(_INPUTS(args))]
+                host += args.external_id, args.external_id_2021, args.correlation, args.sequence, args.forward_thread
+                host.append(given)
+            elif destination is on_device:
+                place = self.places[event.pid, event.tid, args.device, args.stream]
+                geometry = self.geometries[join((args.grid, args.block))]
+                device += args.external_id, args.external_id_2021, args.correlation, args.bytes, place, geometry
+        times = nanoseconds(starts), nanoseconds(lengths)
+        return _array(codes), *times, _array(host).reshape(-1, 6), _array(device).reshape(-1, 6)
+
+
+def _array(numbers: list[int]) -> Array:
+    """Twice as fast as `np.array`, which first looks at the type of each."""
+    return np.frombuffer(struct.pack(f"{len(numbers)}q", *numbers), np.int64)

@@ -1,0 +1,185 @@
+"""A large trace is decoded by worker processes, which must change nothing but the time it takes."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from support import warning_counts
+
+import stepscope
+from stepscope.importers.kineto import stream, trace
+from stepscope.store.schema import TABLES
+
+STEPS = 300
+needs_proc = pytest.mark.skipif(not Path("/proc/thread-self/children").exists(), reason="lists processes in /proc")
+needs_cores = pytest.mark.skipif(
+    not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2, reason="one core starts no workers"
+)
+
+
+def step_events(step):
+    def event(category, name, offset, length, tid=1, **args):
+        times = {"ts": step * 100 + offset + 0.125, "dur": length}
+        return {"ph": "X", "cat": category, "name": name, "pid": 1, "tid": tid, **times, "args": args}
+
+    links = {"External id": step + 1, "correlation": step}
+    return [
+        event("user_annotation", f"ProfilerStep#{step}", 0, 100),
+        event("python_function", f"train.py({step % 7}): main", 1, 90),
+        event("python_function", f"nn.Module: Linear_{step % 5}", 2, 80),
+        event("cpu_op", f"aten::op{step % 11}", 10, 30, **links, **{"Input Dims": [[step % 13, 4]]}),
+        event("cuda_runtime", "cudaLaunchKernel", 15, 5, **links),
+        {"ph": "s", "cat": "ac2g", "name": "ac2g", "id": step, "pid": 1, "tid": 1, "ts": step * 100 + 15},
+        event("kernel", f"kernel{step % 3}", 25, 40, tid=7, device=0, stream=7, grid=[step % 9, 1, 1], **links),
+    ]
+
+
+def trace_text(steps=STEPS):
+    events = ",\n".join(json.dumps(event) for step in range(steps) for event in step_events(step))
+    return f'{{"traceEvents": [\n{events}\n], "baseTimeNanoseconds": 1700000000000000000}}'.encode()
+
+
+def many_objects(count):
+    return json.dumps([{"ph": "X", "cat": "cpu_op", "name": "decoy", "ts": 1, "dur": 1}] * count).encode()
+
+
+# Each with the warnings that it should bring.
+VARIANTS = {
+    "sound": (lambda text: text, {}),
+    "gzip": (gzip.compress, {}),
+    "cut": (lambda text: text[: text.index(b'"ProfilerStep#200"')], {"truncated": 1}),
+    "bare quotes": (lambda text: text.replace(b"aten::op10", b'say "hi"'), {"repaired_events": STEPS // 11}),
+    "bad times": (lambda text: text.replace(b'"dur": 90', b'"dur": "soon"', 150), {"unreadable_events": 150}),
+    "false boundaries in names": (lambda text: text.replace(b'"kernel1"', b'"kernel}, {"'), {}),
+    "objects inside an event": (
+        lambda text: text.replace(b'"correlation": 150}', b'"correlation": 150, "x": %s}' % many_objects(900)),
+        {},
+    ),
+    "objects after the events": (lambda text: text[:-1] + b', "x": %s}' % many_objects(900), {}),
+}
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Every table of a trace, read afresh with so many workers and such blocks."""
+
+    def tables(content, workers, block_bytes=1500):
+        monkeypatch.setattr(trace, "worth_starting", lambda _: workers)
+        monkeypatch.setattr(stream, "_BLOCK_BYTES", block_bytes)
+        monkeypatch.setenv("STEPSCOPE_CACHE", str(tmp_path / f"cache-{workers}-{block_bytes}"))
+        (tmp_path / "trace.json").write_bytes(content)
+        profile = stepscope.load(tmp_path / "trace.json")
+        return {table: profile.sql(f"FROM {table} ORDER BY ALL")["rows"] for table in TABLES}
+
+    return tables
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_tables_depend_on_neither_workers_nor_blocks(read, variant):
+    change, warnings = VARIANTS[variant]
+    content = change(trace_text())
+    in_one_block = read(content, workers=0, block_bytes=1 << 24)
+    assert warning_counts(in_one_block) == warnings
+    assert len(in_one_block["steps"]) == (200 if variant == "cut" else STEPS)
+    assert read(content, workers=0) == in_one_block
+    assert read(content, workers=3) == in_one_block
+
+
+def test_workers_do_the_decoding(read, monkeypatch):
+    monkeypatch.setattr("stepscope.importers.kineto.workers.decode_blocks", lambda _: pytest.fail("decoded here"))
+    assert len(read(trace_text(), workers=2)["device_events"]) == STEPS
+
+
+@pytest.mark.parametrize(
+    "script", [None, "exit 1", f'echo Initialised; exec "{sys.executable}" "$@"'], ids=["missing", "dies", "prints"]
+)
+def test_a_python_that_cannot_work_costs_only_time(read, tmp_path, monkeypatch, script):
+    python = tmp_path / "python"
+    if script:
+        python.write_text(f"#!/bin/sh\n{script}\n")
+        python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    assert read(trace_text(), workers=2) == read(trace_text(), workers=0)
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Large enough to start workers by itself. Padding keeps it quick to write and read."""
+    path = tmp_path_factory.mktemp("large") / "trace.json"
+    path.write_bytes(trace_text(10_000).replace(b",\n", b",\n" + b" " * 1000))
+    return path
+
+
+def load_in_a_script(folder, source, halfway):
+    """Start a script with no `__main__` guard. Halfway, it prints its children's ids and runs a statement."""
+    script = folder / "script.py"
+    script.write_text(
+        f"""
+import os, signal, stepscope
+from pathlib import Path
+
+def children():
+    return Path("/proc/thread-self/children").read_text().split()
+
+def on_progress(done, total, seen=[]):
+    if done > total / 2 and not seen:
+        seen.append(True)
+        print(*children(), flush=True)
+        {halfway}
+
+try:
+    print(stepscope.load({str(source)!r}, on_progress=on_progress).summary()["steps"])
+except KeyboardInterrupt:
+    print("interrupted")
+print(children())
+"""
+    )
+    # A worker that looked in the working directory would import this.
+    (folder / "work").mkdir()
+    (folder / "work" / "numpy.py").write_text("open('imported', 'w')")
+    environment = os.environ | {"STEPSCOPE_CACHE": str(folder / "cache")}
+    finished = subprocess.run(
+        [sys.executable, script], cwd=folder / "work", env=environment, capture_output=True, text=True, timeout=240
+    )
+    assert not finished.stderr
+    assert not (folder / "work" / "imported").exists()
+    workers, *rest = finished.stdout.splitlines()
+    assert 2 <= len(workers.split()) <= 4
+    return workers.split(), rest
+
+
+@needs_proc
+@needs_cores
+@pytest.mark.parametrize(
+    ("halfway", "outcome"),
+    [
+        ("pass", "10000"),
+        ("os.kill(int(children()[0]), signal.SIGKILL)", "10000"),
+        ("raise KeyboardInterrupt", "interrupted"),
+    ],
+    ids=["undisturbed", "worker killed", "interrupted"],
+)
+def test_an_unguarded_script_runs_once_and_is_left_no_children(tmp_path, large, halfway, outcome):
+    assert load_in_a_script(tmp_path, large, halfway)[1] == [outcome, "[]"]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+@needs_proc
+@needs_cores
+def test_workers_end_when_their_parent_is_killed(tmp_path, large):
+    workers, _ = load_in_a_script(tmp_path, large, "os.kill(os.getpid(), signal.SIGKILL)")
+    deadline = time.monotonic() + 60
+    while any(map(is_running, workers)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
