@@ -30,6 +30,12 @@ def find(keys: Array, rows: Array, wanted: Array) -> Array:
     return found
 
 
+def distinct(values: Array) -> Array:
+    """Like `np.unique`, whose hashing is over ten times slower on millions of nearly sorted times or ids."""
+    ordered = np.sort(values)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
 def sum_by(groups: Array, values: Array, size: int) -> Array:
     totals = np.zeros(size + 1, np.int64)
     np.add.at(totals, groups, values)  # group -1 lands in the spare last place

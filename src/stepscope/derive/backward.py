@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepscope.derive.arrays import find, pick, where_value
+from stepscope.derive.arrays import distinct, find, pick, where_value
 from stepscope.derive.nesting import Tree, thread_slices
 from stepscope.store.recording import Array, EventKind, Recording
 
@@ -29,7 +29,7 @@ def link_backward(recording: Recording, tree: Tree) -> Backward:
         is_node = where_value(names, events.code, _NODE_OF_2021.fullmatch) & (events.kind == EventKind.OPERATOR)
     nodes = np.flatnonzero(is_node)
     forward = np.full(len(events), -1, np.int32)
-    for forward_thread in np.unique(events.forward_thread[nodes]):
+    for forward_thread in distinct(events.forward_thread[nodes]):
         alike = nodes[events.forward_thread[nodes] == forward_thread]
         forward[alike] = _creators(recording, alike, is_node)
     _lend_to_accumulations(recording, nodes, forward)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepscope.derive.arrays import find, pick, where_value
+from stepscope.derive.arrays import distinct, find, pick, where_value
 from stepscope.derive.intervals import containing
 from stepscope.derive.nesting import Tree
 from stepscope.store.recording import Array, EventKind, Events, Intervals, Recording
@@ -84,9 +84,10 @@ def _report_broken_links(recording: Recording, call: Array) -> None:
     launches = np.flatnonzero(where_value(recording.names, events.code, _LAUNCHES_A_KERNEL.search))
     launches = launches[(events.kind[launches] == EventKind.RUNTIME) & (events.correlation[launches] >= 0)]
     launches = launches[containing(_graph_captures(recording), events.start[launches]) < 0]
+    launched = distinct(events.correlation[launches])
     recording.warn(
         "launches_without_kernel",
-        len(np.setdiff1d(events.correlation[launches], work.correlation)),
+        int(np.count_nonzero(find(work.correlation, np.arange(len(work)), launched) < 0)),
         "Kernel launches have no kernel in the capture, so device time is understated.",
     )
 

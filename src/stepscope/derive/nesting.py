@@ -116,13 +116,18 @@ class Tree:
     def innermost(self) -> Track:
         """Which span is the innermost at any moment."""
         spans, ends = self.spans, self._ends_without_overlap()
-        opening = np.flatnonzero(spans.end > spans.start).astype(np.int32)
-        # At one instant, inner spans close before outer ones, and all close before any opens.
-        closing = opening[::-1]
-        time = np.concatenate([ends[closing], spans.start[opening]])
-        thread = np.concatenate([spans.thread[closing], spans.thread[opening]])
-        order = np.lexsort((time, thread))
-        return Track(thread[order], time[order], np.concatenate([self.parent[closing], opening])[order])
+        lasting = np.flatnonzero(spans.end > spans.start).astype(np.int32)
+        threads = spans.thread[lasting]
+        track = Track(threads.repeat(2), np.empty(2 * len(lasting), np.int64), np.empty(2 * len(lasting), np.int32))
+        for _, rows in thread_slices(threads):
+            # At one instant, inner spans close before outer ones, and all close before any opens.
+            opening, closing = lasting[rows], lasting[rows][::-1]
+            time, value = (column[2 * rows.start : 2 * rows.stop] for column in (track.time, track.value))
+            time[: len(closing)], value[: len(closing)] = ends[closing], self.parent[closing]
+            time[len(closing) :], value[len(closing) :] = spans.start[opening], opening
+            value[:] = value[np.argsort(time, kind="stable")]
+            time.sort()
+        return track
 
     def _ends_without_overlap(self) -> Array:
         """Ends, moved back to where the next sibling starts if that comes first."""

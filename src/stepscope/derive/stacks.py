@@ -13,7 +13,7 @@ _FRAMES_AT_A_TIME = 1 << 19
 
 def samples_from_frames(recording: Recording, thread: int, timeline: Timeline) -> Samples:
     """One sample for each stack in each stretch of the timeline, weighing the time it was innermost."""
-    frames = recording.frames.take(recording.frames.thread == thread)
+    frames = recording.frames.take(slice(*np.searchsorted(recording.frames.thread, [thread, thread + 1])))
     if not frames:
         return Samples()
     tree = Tree(frames)

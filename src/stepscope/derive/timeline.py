@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stepscope.derive.arrays import pick
+from stepscope.derive.arrays import distinct, pick
 from stepscope.derive.intervals import containing
 from stepscope.derive.nesting import nest
 from stepscope.store.recording import Array, Intervals, Spans
@@ -34,7 +34,7 @@ def phase_spans(*parts: tuple[Intervals, Array | int]) -> Spans:
 class Timeline:
     def __init__(self, phases: Spans, steps: Steps, start_ns: int, end_ns: int) -> None:
         track = nest(phases).innermost()
-        cuts = np.unique(np.concatenate([track.time, steps.start, steps.end, [start_ns, end_ns]]))
+        cuts = distinct(np.concatenate([track.time, steps.start, steps.end, [start_ns, end_ns]]))
         self.steps = steps
         self.stretches = Intervals(cuts[:-1], cuts[1:])
         innermost = track.at(np.zeros(len(self.stretches), np.int32), self.stretches.start)

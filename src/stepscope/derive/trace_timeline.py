@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from stepscope.derive.arrays import pick, where_value
+from stepscope.derive.arrays import distinct, pick, where_value
 from stepscope.derive.backward import Backward
 from stepscope.derive.intervals import containing
 from stepscope.derive.nesting import Tree
@@ -40,14 +40,14 @@ def trace_steps(recording: Recording, thread: int) -> Steps:
         start, end = events.start[marks], events.end[marks]
         end[:-1] = np.minimum(end[:-1], start[1:])
         number = np.array([int(names[code].partition("#")[2]) for code in events.code[marks]])
-        if len(np.unique(number)) < len(number):
+        if len(distinct(number)) < len(number):
             number = np.arange(len(marks))
         return Steps(start, end, number, np.full(len(marks), -1))
     updates = np.flatnonzero(on_thread & _named(recording, "Optimizer.step#"))
     if len(updates) < 2:
         return Steps()
     last_optimizer = events.code[updates[-1]]
-    end = np.unique(events.end[updates[events.code[updates] == last_optimizer]])
+    end = distinct(events.end[updates[events.code[updates] == last_optimizer]])
     recording.warn(
         "steps_inferred",
         len(end) - 1,
@@ -67,7 +67,7 @@ def trace_phases(recording: Recording, tree: Tree, backward: Backward, thread: i
     outermost = is_work & (pick(tree.nearest(is_work | loading | clearing), tree.parent) < 0)
     # What autograd's own threads run between nodes, such as DDP's last copies, is backward as well.
     in_backward = backward.node >= 0
-    in_backward |= ~on_thread & np.isin(events.thread, np.unique(events.thread[in_backward]))
+    in_backward |= ~on_thread & np.isin(events.thread, distinct(events.thread[in_backward]))
     rows = np.flatnonzero(outermost & (in_backward | (on_thread & (events.kind == EventKind.OPERATOR))))
     rows = rows[np.argsort(events.start[rows], kind="stable")]
 

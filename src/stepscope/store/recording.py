@@ -85,7 +85,7 @@ class Intervals:
     def __len__(self) -> int:
         return len(self.start)
 
-    def take(self, rows: Array) -> Self:
+    def take(self, rows: Array | slice) -> Self:
         return type(self)(**{column.name: getattr(self, column.name)[rows] for column in fields(self)})
 
     def reorder(self, rows: Array) -> None:

@@ -11,12 +11,12 @@ import pyarrow.parquet as pq
 from stepscope.store.recording import Array, Pool
 from stepscope.store.schema import TABLES, Column
 
-_ROWS_PER_GROUP = 1 << 18
+_ROWS_PER_GROUP = 1 << 17
 _ARROW_TYPES = {"integer": pa.int64(), "real": pa.float64(), "boolean": pa.bool_(), "text": pa.string()}
 
 
 class Coded(NamedTuple):
-    """A column given as positions in `values`; -1 is null."""
+    """A text or integer column given as positions in `values`; -1 is null."""
 
     codes: Array
     values: Sequence[Any]
@@ -52,6 +52,8 @@ def write_table(folder: Path, name: str, process: int | None, rank: int | None, 
         head.schema,
         compression="zstd",
         use_dictionary=[column.name for column in declared if column.type == "text"],
+        # Times and ids mostly rise, so their differences leave zstd far less to compress.
+        column_encoding={column.name: "DELTA_BINARY_PACKED" for column in declared if column.type == "integer"},
         write_statistics=False,
         store_schema=False,
     ) as writer:
@@ -61,23 +63,30 @@ def write_table(folder: Path, name: str, process: int | None, rank: int | None, 
 
 
 def _slicer(values: Values, column: Column) -> Callable[[slice], Any]:
-    arrow_type = _ARROW_TYPES[column.type]
     if isinstance(values, Nullable):
-        return lambda rows: _with_nulls(values.numbers[rows]).cast(arrow_type)
+        return lambda rows: _with_nulls(values.numbers[rows].astype(np.int64, copy=False), values.numbers[rows] >= 0)
     if not isinstance(values, Coded):
-        return lambda rows: pa.array(values[rows], arrow_type)
-    if column.type != "text":
-        known = pa.array(values.values, arrow_type)
-        return lambda rows: known.take(_with_nulls(values.codes[rows]))
+        return lambda rows: pa.array(values[rows], _ARROW_TYPES[column.type])
+    known = np.array([value is not None for value in (*values.values, None)])
+    if column.type == "integer":
+        numbers = np.array([value or 0 for value in (*values.values, None)], np.int64)
+        return lambda rows: _decoded(values.codes[rows], numbers, known)
     # A Parquet dictionary may hold neither nulls nor duplicates.
     distinct: Pool[str] = Pool()
-    recode = np.array([-1 if text is None else distinct[text] for text in (*values.values, None)], np.int32)
-    dictionary = pa.array(list(distinct), arrow_type)
-    return lambda rows: pa.DictionaryArray.from_arrays(_with_nulls(recode[values.codes[rows]]), dictionary)
+    recode = np.array([0 if text is None else distinct[text] for text in (*values.values, None)], np.int32)
+    dictionary = pa.array(list(distinct), pa.string())
+    return lambda rows: pa.DictionaryArray.from_arrays(_decoded(values.codes[rows], recode, known), dictionary)
 
 
-def _with_nulls(numbers: Array) -> Any:
-    return pa.array(numbers, mask=numbers < 0)
+def _decoded(codes: Array, numbers: Array, known: Array) -> Any:
+    positions = codes.astype(np.intp)
+    return _with_nulls(numbers.take(positions), known.take(positions))
+
+
+def _with_nulls(numbers: Array, known: Array) -> Any:
+    """Arrow's own handling of a mask goes value by value, and its `take` and `cast` are slow to import."""
+    buffers = np.packbits(known, bitorder="little"), np.ascontiguousarray(numbers)
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), list(map(pa.py_buffer, buffers)))
 
 
 def set_rank(file: Path, rank: int) -> None:
