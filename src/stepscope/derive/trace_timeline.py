@@ -12,6 +12,7 @@ from stepscope.derive.timeline import BACKWARD, FORWARD, INPUT, OPTIMIZER, Steps
 from stepscope.store.recording import Array, EventKind, Intervals, Recording, Spans
 
 _STEP = re.compile(r"ProfilerStep#(\d{1,18})")
+_BACKWARD_LABEL = re.compile(r"\W*(?:loss\.)?backward\W*", re.IGNORECASE)
 
 
 def _named(recording: Recording, prefix: str) -> Array:
@@ -62,11 +63,14 @@ def trace_phases(recording: Recording, tree: Tree, backward: Backward, thread: i
     loading = on_thread & _named(recording, "enumerate(DataLoader)#")
     updating = on_thread & _named(recording, "Optimizer.step#")
     clearing = on_thread & _named(recording, "Optimizer.zero_grad#")
+    # A trace can lack autograd's thread. The program's own label is then the only sign of backward.
+    labelled = on_thread & where_value(recording.names, events.code, _BACKWARD_LABEL.fullmatch)
+    labelled &= not (~on_thread & (backward.node >= 0)).any()
 
-    is_work = events.kind != EventKind.ANNOTATION
+    is_work = labelled | (events.kind != EventKind.ANNOTATION)
     outermost = is_work & (pick(tree.nearest(is_work | loading | clearing), tree.parent) < 0)
     # What autograd's own threads run between nodes, such as DDP's last copies, is backward as well.
-    in_backward = backward.node >= 0
+    in_backward = labelled | (backward.node >= 0)
     in_backward |= ~on_thread & np.isin(events.thread, distinct(events.thread[in_backward]))
     rows = np.flatnonzero(outermost & (in_backward | (on_thread & (events.kind == EventKind.OPERATOR))))
     rows = rows[np.argsort(events.start[rows], kind="stable")]
