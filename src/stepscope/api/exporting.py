@@ -11,6 +11,7 @@ from stepscope.errors import StepscopeError
 from stepscope.render.perfetto import write_perfetto
 from stepscope.render.speedscope import write_speedscope
 from stepscope.store.database import Database, literal
+from stepscope.store.run_folder import is_run_folder
 from stepscope.store.schema import TABLES
 
 FORMATS = ("perfetto", "speedscope", "parquet")
@@ -25,6 +26,8 @@ def export(database: Database, source: Path, output: Path, chosen_format: str | 
     is_folder = chosen_format == "parquet" and table is None and output.suffix != ".parquet"
     if output.exists() and (output.samefile(source) or source.resolve() in output.resolve().parents):
         raise StepscopeError(f"{output} is part of the capture being read; name another")
+    if output.parent.resolve() == source.resolve() and output.suffix in (".json", ".gz") and not is_run_folder(source):
+        raise StepscopeError(f"{output} would be read as one more trace of {source}; write it to another folder")
     if output.is_dir() and (not is_folder or any(output.iterdir())):
         raise StepscopeError(f"{output} is an existing folder; name a new {'one' if is_folder else 'file'}")
     if output.exists() and not output.is_dir() and not output.is_file():

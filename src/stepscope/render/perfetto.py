@@ -2,12 +2,17 @@
 
 from typing import BinaryIO
 
+from stepscope.render.lanes import with_lanes
 from stepscope.store.database import Database
 
 # Each host process gets a block of pids: itself, then its devices. Tracks of our own follow its threads.
 _PID = "process * 1000 + 1"
 _DEVICE_PID = f"{_PID} + 1 + device"
 _STEPS, _PHASES, _MODULES, _COLLECTIONS = range(1_000_001, 1_000_005)
+_MODULE_TID = f"{_MODULES} + 10 * thread"
+_THREAD_TID = "thread + 1 + 10_000_000 * lane"
+_STREAM_TID = "coalesce(stream, -1) + 2 + 10_000_000 * lane"
+_LANE = "CASE WHEN lane > 0 THEN ', overlapping' END"
 _TIME = "(start_ns - getvariable('origin')) / 1000"
 
 
@@ -28,71 +33,77 @@ def _names(kind: str, table: str, name: str, pid: str, tid: object = 0) -> str:
     """
 
 
-def _flows(end: str, table: str, pid: str, tid: str, launch: str) -> str:
+def _flows(end: str, table: str, pid: str, tid: str) -> str:
+    # A flow ends once, so each kernel of a graph needs one of its own.
     return f"""
         SELECT json_object('ph', '{end}', 'cat', 'ac2g', 'name', 'launch', 'bp', 'e', 'pid', {pid}, 'tid', {tid},
-                           'ts', {_TIME}, 'id', process * 4294967296 + {launch})
+                           'ts', {_TIME}, 'id', process * 4294967296 + work)
         FROM {table}
     """
 
 
 _CAUSE = "'module', path, 'line', file || ':' || line, 'phase', phase"
-_OWN_TRACKS = f"(VALUES ({_STEPS}, 'steps'), ({_PHASES}, 'phases'), ({_MODULES}, 'modules'), ({_COLLECTIONS}, 'gc'))"
-_QUERIES = (
-    _names("process", "processes", "'rank ' || rank", _PID),
-    _names("process", "device_events", "'rank ' || rank || ', device ' || device", _DEVICE_PID),
-    _names("thread", "threads", "'thread ' || tid", _PID, "thread + 1"),
-    _names("thread", "device_events", "concat('stream ', stream)", _DEVICE_PID, "coalesce(stream, -1) + 1"),
-    _names("thread", f"processes, {_OWN_TRACKS} AS tracks(tid, title)", "title", _PID, "tid"),
-    _slices(
-        "(SELECT * REPLACE (end_ns - start_ns AS duration_ns) FROM steps)",
-        "'step'",
-        "kind || ' ' || step",
-        _PID,
-        _STEPS,
-    ),
-    _slices("phases WHERE phase != 'other'", "'phase'", "phase", _PID, _PHASES),
-    _slices("collections", "'gc'", "'generation ' || generation", _PID, _COLLECTIONS),
-    _slices(
-        "module_calls JOIN modules USING (process, module) ORDER BY process, start_ns",
-        "'module'",
-        "coalesce(nullif(path, ''), model)",
-        _PID,
-        f"{_MODULES} + 10 * thread",
-        "'type', type",
-    ),
-    _slices(
-        "events",
-        "CASE kind WHEN 'operator' THEN 'cpu_op' WHEN 'runtime' THEN 'cuda_runtime' ELSE 'user_annotation' END",
-        "name",
-        _PID,
-        "thread + 1",
-        f"{_CAUSE}, 'Input Dims', shapes::JSON, 'Input type', types::JSON, "
-        "'correlation', CASE kind WHEN 'runtime' THEN process * 4294967296 + id END",
-    ),
-    _slices(
-        "device_events",
-        "CASE kind WHEN 'copy' THEN 'gpu_memcpy' WHEN 'memset' THEN 'gpu_memset' ELSE kind END",
-        "name",
-        _DEVICE_PID,
-        "coalesce(stream, -1) + 1",
-        f"{_CAUSE}, 'grid', grid::JSON, 'block', block::JSON, 'bytes', bytes, 'stream', stream, "
-        "'correlation', process * 4294967296 + launch",
-    ),
-    _flows(
-        "s",
-        "events SEMI JOIN (SELECT process, launch AS id FROM device_events) USING (process, id)",
-        _PID,
-        "thread + 1",
-        "id",
-    ),
-    _flows("f", "device_events WHERE launch IS NOT NULL", _DEVICE_PID, "coalesce(stream, -1) + 1", "launch"),
-    f"""
-    SELECT json_object('ph', 'C', 'name', measure || ' memory', 'pid', {_PID}, 'ts', {_TIME},
-                       'args', json_object('bytes', bytes))
-    FROM (SELECT *, time_ns AS start_ns FROM memory_readings)
-    """,
-)
+_OWN_TRACKS = f"(VALUES ({_STEPS}, 'steps'), ({_PHASES}, 'phases'), ({_COLLECTIONS}, 'gc'))"
+_LAUNCHED = "(SELECT process, launch AS id, id AS work FROM device_events)"
+
+
+def _queries(events: str, device_events: str) -> list[str]:
+    return [
+        _names("process", "processes", "'rank ' || rank", _PID),
+        _names("process", "device_events", "'rank ' || rank || ', device ' || device", _DEVICE_PID),
+        _names(
+            "thread",
+            f"{events} JOIN threads USING (process, thread)",
+            f"concat('thread ', tid, {_LANE})",
+            _PID,
+            _THREAD_TID,
+        ),
+        _names("thread", device_events, f"concat('stream ', stream, {_LANE})", _DEVICE_PID, _STREAM_TID),
+        _names("thread", f"processes, {_OWN_TRACKS} AS tracks(tid, title)", "title", _PID, "tid"),
+        _names("thread", "module_calls", "'modules'", _PID, _MODULE_TID),
+        _slices(
+            "(SELECT * REPLACE (end_ns - start_ns AS duration_ns) FROM steps)",
+            "'step'",
+            "kind || ' ' || step",
+            _PID,
+            _STEPS,
+        ),
+        _slices("phases WHERE phase != 'other'", "'phase'", "phase", _PID, _PHASES),
+        _slices("collections", "'gc'", "'generation ' || generation", _PID, _COLLECTIONS),
+        _slices(
+            "module_calls JOIN modules USING (process, module) ORDER BY process, start_ns, duration_ns DESC",
+            "'module'",
+            "coalesce(nullif(path, ''), model)",
+            _PID,
+            _MODULE_TID,
+            "'type', type",
+        ),
+        _slices(
+            f"(FROM {events} ORDER BY process, id)",
+            "CASE kind WHEN 'operator' THEN 'cpu_op' WHEN 'runtime' THEN 'cuda_runtime' ELSE 'user_annotation' END",
+            "name",
+            _PID,
+            _THREAD_TID,
+            f"{_CAUSE}, 'Input Dims', shapes::JSON, 'Input type', types::JSON, "
+            "'correlation', CASE kind WHEN 'runtime' THEN process * 4294967296 + id END",
+        ),
+        _slices(
+            f"(FROM {device_events} ORDER BY process, id)",
+            "CASE kind WHEN 'copy' THEN 'gpu_memcpy' WHEN 'memset' THEN 'gpu_memset' ELSE kind END",
+            "name",
+            _DEVICE_PID,
+            _STREAM_TID,
+            f"{_CAUSE}, 'grid', grid::JSON, 'block', block::JSON, 'bytes', bytes, 'device', device, "
+            "'stream', stream, 'correlation', process * 4294967296 + launch",
+        ),
+        _flows("s", f"{events} JOIN {_LAUNCHED} USING (process, id)", _PID, _THREAD_TID),
+        _flows("f", f"(SELECT *, id AS work FROM {device_events} WHERE launch IS NOT NULL)", _DEVICE_PID, _STREAM_TID),
+        f"""
+        SELECT json_object('ph', 'C', 'name', measure || ' memory', 'pid', {_PID}, 'ts', {_TIME},
+                           'args', json_object('bytes', bytes))
+        FROM (SELECT *, time_ns AS start_ns FROM memory_readings)
+        """,
+    ]
 
 
 def write_perfetto(database: Database, file: BinaryIO) -> None:
@@ -101,9 +112,13 @@ def write_perfetto(database: Database, file: BinaryIO) -> None:
     database.connection.execute(f"SET VARIABLE origin = {origin:d}")
     file.write(b'{"displayTimeUnit": "ms", "baseTimeNanoseconds": %d, "traceEvents": [' % origin)
     separator = "\n"
-    for query in _QUERIES:
-        cursor = database.connection.execute(query)
-        while rows := cursor.fetchmany(10_000):
-            file.write((separator + ",\n".join(row[0] for row in rows)).encode())
-            separator = ",\n"
+    with (
+        with_lanes(database, "events", "process, thread", "process, thread, parent") as events,
+        with_lanes(database, "device_events", "process, device, stream", "process, device, stream") as device_events,
+    ):
+        for query in _queries(events, device_events):
+            cursor = database.connection.execute(query)
+            while rows := cursor.fetchmany(10_000):
+                file.write((separator + ",\n".join(row[0] for row in rows)).encode())
+                separator = ",\n"
     file.write(b"\n]}\n")

@@ -42,7 +42,10 @@ def _profiles(database: Database, process: Row) -> Iterator[tuple[str, Weighted]
         ("DataLoader workers", "worker IS NOT NULL"),
     ):
         yield f"{rank}: {title}", _python(database, stacks, f"{own} AND phase != 'profiler' AND {where}")
-    yield f"{rank}: operators", _work(database, "events", "self_ns", f"{own} AND kind != 'annotation'")
+    operators = _work(database, "events", "self_ns", f"{own} AND kind != 'annotation'")
+    yield f"{rank}: operators", operators
+    if not operators:  # speedscope refuses a file without profiles
+        yield f"{rank}: annotations", _work(database, "events", "self_ns", own)
     yield f"{rank}: device work", _work(database, "device_events", "duration_ns", own)
 
 
