@@ -7,7 +7,7 @@ from rich.console import Console
 from stepscope.analyses.table import Data
 from stepscope.render.summary import print_summary
 from stepscope.render.tables import print_rows
-from stepscope.render.terminal import plain_console, print_warnings
+from stepscope.render.terminal import plain_console, print_line, print_warnings
 
 
 class Result(dict[str, Any]):
@@ -33,6 +33,8 @@ class Result(dict[str, Any]):
 def show(result: Result, console: Console, notices: Console) -> None:
     if result._command == "summary":
         print_summary(console, result)
+    elif result._command == "export":
+        print_line(console, f"Wrote {result['output']}")
     else:
         print_rows(console, result._command, result)
     print_warnings(notices, result["warnings"])

@@ -1,6 +1,7 @@
 """Each table command as text: the columns that fit a terminal, of those that JSON and CSV hold."""
 
 from collections.abc import Callable
+from numbers import Number
 
 from rich.console import Console
 
@@ -43,10 +44,10 @@ def _ops(data: Data) -> list[Column]:
     rows = data["rows"]
     columns = [Column("Operator", [row["name"] for row in rows], is_text=True), _counts(rows, "Calls", "calls")]
     if "input_shapes" not in data["columns"]:
-        titles = {"total_cpu_ns": "Total CPU", "self_device_ns": "Self device", "total_device_ns": "Total device"}
+        titles = {"total_cpu_ns": "Total CPU", "self_device_ns": "Self dev.", "total_device_ns": "Total dev."}
         return columns + _times(rows, self_cpu_ns="Self CPU", **titles)
     shapes = Column("Input shapes", [_shapes(row["input_shapes"]) for row in rows], is_text=True)
-    return [columns[0], shapes, columns[1], *_times(rows, self_cpu_ns="Self CPU", self_device_ns="Self device")]
+    return [columns[0], shapes, columns[1], *_times(rows, self_cpu_ns="Self CPU", self_device_ns="Self dev.")]
 
 
 def _shapes(shapes: object) -> str:
@@ -120,7 +121,7 @@ def _sql(data: Data) -> list[Column]:
         Column(
             name,
             ["NULL" if row[name] is None else str(row[name]) for row in data["rows"]],
-            is_text=not all(isinstance(row[name], int | float | None) for row in data["rows"]),
+            is_text=not all(row[name] is None or isinstance(row[name], Number) for row in data["rows"]),
         )
         for name in data["columns"]
     ]

@@ -8,8 +8,6 @@ from typing import NamedTuple, TextIO
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.segment import Segment
-from rich.table import Table
 from rich.text import Text
 
 from stepscope.render.units import printable, shortened
@@ -25,9 +23,14 @@ class Column(NamedTuple):
     style: str = ""
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with status 1, which means a failed gate
+
+
 def console_on(stream: TextIO) -> Console:
     width = min(max(shutil.get_terminal_size().columns, 60), 120) if stream.isatty() else 80
-    return Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
+    return _Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
 
 
 def plain_console() -> Console:
@@ -49,20 +52,19 @@ def print_table(console: Console, columns: Sequence[Column]) -> None:
     if sum(widths) + 2 * (len(widths) - 1) > console.width:
         _print_as_records(console, cells)
         return
-    table = Table(box=None, padding=(0, 1), pad_edge=False, header_style="bold")
-    for column, (title, *_), width in zip(columns, cells, widths, strict=True):
-        justify = "left" if column.is_text else "right"
-        table.add_column(Text(shortened(title, width)), justify=justify, style=column.style, no_wrap=True)  # type: ignore[arg-type]
-    for row in list(zip(*cells, strict=True))[1:]:
-        table.add_row(*(Text(shortened(cell, width)) for cell, width in zip(row, widths, strict=True)))
-    lines = console.render_lines(table, pad=False)
-    console.print(Text("\n").join(_without_padding(line) for line in lines))
-
-
-def _without_padding(line: list[Segment]) -> Text:
-    text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
-    text.rstrip()
-    return text
+    # Laid out here because rich's own tables take seconds for every thousand rows.
+    text = Text()
+    for number, row in enumerate(zip(*cells, strict=True)):
+        line = Text()
+        for column, cell, width in zip(columns, row, widths, strict=True):
+            cell = shortened(cell, width)
+            padding = " " * (width - cell_len(cell))
+            line.append("" if column.is_text else padding)
+            line.append(cell, column.style if number else "bold")
+            line.append(padding + "  " if column.is_text else "  ")
+        line.rstrip()
+        text.append_text(line).append("\n")
+    console.print(text, soft_wrap=True, end="")
 
 
 def _print_as_records(console: Console, cells: list[list[str]]) -> None:

@@ -1,7 +1,6 @@
 """Figures and names as a person reads them."""
 
 import os
-import unicodedata
 
 from rich.cells import cell_len, set_cell_size
 
@@ -44,7 +43,7 @@ def printable(text: str) -> str:
     """A label may hold escape sequences or line breaks, which a terminal would obey."""
     if text.isprintable():
         return text
-    return "".join(ascii(each)[1:-1] if unicodedata.category(each)[0] == "C" else each for each in text)
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def shortened(text: str, width: int) -> str:
