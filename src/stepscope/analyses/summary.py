@@ -25,7 +25,10 @@ def summary(database: Database) -> Data:
     by_line = lines_where(database, scope.steady, scope.recorded, scope)
     on_device = device(database)["rows"]
     measure = "self_device_ns" if on_device else "self_cpu_ns"
-    worked = [row for row in ops["rows"] if on_device or row["kind"] != "annotation"]
+    worked = [row for row in ops["rows"] if on_device or row["kind"] != "annotation"] or ops["rows"]
+    # Shares are of all device work, also what has no operator, module or line.
+    device_ns = database.value(f"SELECT coalesce(sum(duration_ns), 0) FROM device_events WHERE {scope.recorded}")
+    worked_ns = device_ns if on_device else sum(row[measure] or 0 for row in worked)
     has_modules = database.value("SELECT count(*) FROM modules")
     return {
         "steps": sum(kind["steps"] for kind in kinds),
@@ -36,15 +39,15 @@ def summary(database: Database) -> Data:
         "kinds": kinds,
         **_outside_steady_steps(database),
         "recorded_steps": scope.recorded_steps,
-        "ops": _top(worked, lambda row: row[measure], scope.recorded_steps),
+        "ops": _top(worked, lambda row: row[measure], scope.recorded_steps, worked_ns),
         "modules": _top(
             modules(database, scope.recorded)["rows"] if has_modules else [],
             lambda row: row["self_device_ns" if on_device else "self_ns"],
             scope.recorded_steps,
-            sum(row[measure] or 0 for row in worked),
+            worked_ns,
         ),
         "lines": _top(by_line["rows"], lambda row: row["time_ns"], scope.steady_steps, by_line["total_ns"]),
-        "device_lines": _top(by_line["rows"], lambda row: row["device_ns"], scope.recorded_steps),
+        "device_lines": _top(by_line["rows"], lambda row: row["device_ns"], scope.recorded_steps, device_ns),
         "worker_lines": _top(by_line["rows"], lambda row: row["worker_ns"], scope.steady_steps),
         "devices": on_device,
         "processes": processes,

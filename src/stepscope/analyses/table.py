@@ -1,5 +1,6 @@
 """The shape that every table command returns, and its sorting."""
 
+from numbers import Number
 from typing import Any
 
 from stepscope.errors import StepscopeError
@@ -32,15 +33,16 @@ def arrange(table: Data, sort: str | None, limit: int | None) -> Data:
     if limit is not None and limit < 0:
         raise StepscopeError(f"the limit must be 0 or more, not {limit}")
     if sort:
-        name, _, direction = sort.partition(":")
+        name, _, direction = sort.rpartition(":") if sort.endswith((":asc", ":desc")) else (sort, "", "")
         column = name if name in table["columns"] else f"{name}_ns"
-        if column not in table["columns"] or direction not in ("", "asc", "desc"):
-            raise StepscopeError(f"cannot sort by {sort!r}; use one of {', '.join(table['columns'])}")
+        if column not in table["columns"]:
+            choices = ", ".join(table["columns"])
+            raise StepscopeError(f"cannot sort by {sort!r}; use one of {choices}, optionally with :asc or :desc")
         known = [row for row in rows if row[column] is not None]
-        is_amount = bool(known) and isinstance(known[0][column], int | float) and column not in _ASCENDING_NUMBERS
+        is_amount = bool(known) and isinstance(known[0][column], Number) and column not in _ASCENDING_NUMBERS
         try:
             known.sort(key=lambda row: row[column], reverse=direction == "desc" if direction else is_amount)
         except TypeError:
             raise StepscopeError(f"cannot sort by {column!r}: its values have no order") from None
         rows = known + [row for row in rows if row[column] is None]
-    return {**table, "rows": rows[:limit], "total_rows": len(rows)}
+    return {**table, "rows": rows[:limit], "total_rows": table.get("total_rows", len(rows))}

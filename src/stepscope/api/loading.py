@@ -21,6 +21,8 @@ from stepscope.store.database import Database
 
 def load(source: str | os.PathLike[str], *, on_progress: OnProgress | None = None) -> "Profile":
     """Open a run folder, a trace, or a folder of traces. `on_progress` is given the bytes read and in all."""
+    if not os.fspath(source):  # as from an unset shell variable; Path would take it for the working folder
+        raise StepscopeError("the source is an empty string; name a run folder, a trace or a folder of traces")
     path = Path(source).expanduser()
     try:
         return Profile(path, tables_of(path, on_progress).resolve())
@@ -60,7 +62,7 @@ class Profile:
         return self._table("device", device, sort, limit, rank)
 
     def sql(self, text: str, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
-        return self._table("sql", lambda database: query(database, text), sort, limit, rank)
+        return self._table("sql", lambda database: query(database, text, None if sort else limit), sort, limit, rank)
 
     def export(
         self,

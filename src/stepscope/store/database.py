@@ -36,9 +36,10 @@ class Database:
         self.connection.execute("SET enable_progress_bar = false")
         narrowed = "" if rank is None else f"WHERE coalesce(rank = {rank:d}, true)"
         for name in TABLES:
-            files = literal(glob.escape(str(folder / name)) + "/*.parquet")
+            # Listed here because DuckDB's own patterns take a backslash in a folder's name for a separator.
+            files = ", ".join(literal(glob.escape(str(file))) for file in sorted((folder / name).glob("*.parquet")))
             self.connection.execute(
-                f"CREATE VIEW {name} AS FROM read_parquet({files}, hive_partitioning = false) {narrowed}"
+                f"CREATE VIEW {name} AS FROM read_parquet([{files}], hive_partitioning = false) {narrowed}"
             )
 
     def rows(self, query: str, parameters: Sequence[Any] | None = None) -> list[Row]:
