@@ -1,34 +1,21 @@
 """A background thread that samples one thread's Python stack and the process's memory, and flushes the log."""
 
 import _thread
-import gc
 import mmap
-import operator
 import signal
 import sys
 import time
 from types import CodeType, FrameType
-from typing import Any
 
 from stepscope.capture.log import Log, now
-from stepscope.capture.user_code import innermost_user_frame, is_ours, is_users
+from stepscope.capture.other_threads import innermost_frames, with_callers
+from stepscope.capture.user_code import is_ours, is_users
 
 _PERIOD_SECONDS = 0.01
 _FLUSH_NS = 250_000_000
 # The sampler sees a stack only once it has the GIL. At Python's default of 5 ms, shorter stretches of pure
 # Python would all be charged to the next torch call, which is what releases it.
 _SWITCH_SECONDS = 0.00025
-_WITHOUT_COLLECTING = (gc.isenabled, gc.disable, sys._current_frames, gc.enable)
-
-
-def _current_frames() -> dict[int, FrameType]:
-    """Python 3.11 can deadlock if it collects garbage in here. `map` runs the calls with no thread switch."""
-    if not gc.isenabled():
-        return sys._current_frames()
-    results: list[Any] = list(map(operator.call, _WITHOUT_COLLECTING))
-    if not results[0]:
-        gc.disable()
-    return dict(results[2])
 
 
 def resident_bytes() -> int | None:
@@ -63,7 +50,7 @@ class Sampler:
         self._set_switch_interval(short=False)
 
     def thread_is_alive(self) -> bool:
-        return self.thread in _current_frames()
+        return self.thread in innermost_frames()
 
     def read_memory(self) -> None:
         if (size := resident_bytes()) is not None:
@@ -82,14 +69,14 @@ class Sampler:
                 time.sleep(_PERIOD_SECONDS)
                 # The time since the last sample is the weight: a call that holds the GIL delays this thread.
                 moment = now()
-                stack = self._stack(_current_frames().get(self.thread))
+                stack = self._stack(innermost_frames().get(self.thread))
                 if stack >= 0 and self._running is token:
                     self._log.add(("samples", (previous, moment, stack)))
                 previous = moment
 
     def _look_at_other_threads(self) -> None:
-        others = (frame for thread, frame in _current_frames().items() if thread != self.thread)
-        self.others_run_user_code = any(map(innermost_user_frame, others))
+        others = (frame for thread, frame in innermost_frames().items() if thread != self.thread)
+        self.others_run_user_code = any(is_users(frame.f_code.co_filename) for frame in with_callers(others))
         # Threads that compete for the GIL would pay for frequent switches.
         self._set_switch_interval(short=not self.others_run_user_code and self._running is not None)
 
@@ -100,11 +87,10 @@ class Sampler:
         if self._programs_switch_interval == 0.005:  # otherwise the program has chosen its own
             sys.setswitchinterval(_SWITCH_SECONDS if short else 0.005)
 
-    def _stack(self, frame: FrameType | None) -> int:
-        frames = []
-        while frame is not None and frame is not self._outermost:
-            frames.append(frame)
-            frame = frame.f_back
+    def _stack(self, innermost: FrameType | None) -> int:
+        frames = with_callers([innermost])
+        if self._outermost in frames:
+            del frames[frames.index(self._outermost) :]
         stack, known = -1, self._stacks
         for frame in reversed(frames):
             key = (stack, id(frame.f_code), frame.f_lasti)

@@ -59,8 +59,12 @@ class Schedule:
         self._per_thread: Any = threading.local()
 
     def open_at_start(self) -> None:
-        traced_by_another = sys.gettrace() is not None
-        if not self._opened and not traced_by_another and not torch_internals.profiler_would_wake_a_device():
+        if torch_internals.profiler_would_wake_a_device():
+            torch_internals.when_cuda_starts(self.open_at_start)
+        # Without the tracer, a second window could not be opened safely.
+        elif (
+            self._pace[0] == Signal.NONE and not self._opened and not (sys.gettrace() or torch_internals.is_compiling())
+        ):
             self._open(now())
             self._in_opening = self.window is not None
 

@@ -65,7 +65,7 @@ class Lifetime:
         self._recorder, self._is_helper = Recorder(self._recorder.run), True
         if parents_watch:
             with self._recorder.log.guarding("watch"):
-                parents_watch.working = False
+                parents_watch.switch(False)
                 inherited_a_profiler = parents_watch.schedule.abandon()
                 self._start_watch()
                 if current.watch and inherited_a_profiler:

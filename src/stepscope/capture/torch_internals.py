@@ -17,7 +17,6 @@ VERSION = str(torch.__version__)
 Module = torch.nn.Module
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling
 is_grad_enabled: Callable[[], bool] = torch.is_grad_enabled
-cuda_is_in_use: Callable[[], bool] = torch.cuda.is_initialized
 
 Wrap = Callable[[Any], Any]
 
@@ -136,7 +135,7 @@ def on_compiled_call(enter: Callable[[object], Callable[[], None]]) -> None:
 
 def compiled_call_arguments() -> object:
     frame: Any = sys._getframe()
-    while frame and frame.f_globals.get("__name__") != COMPILER_MODULE:
+    while frame and frame.f_code.co_name != "compile_wrapper":
         frame = frame.f_back
     return frame and (frame.f_locals.get("args"), frame.f_locals.get("kwargs"))
 
@@ -174,6 +173,15 @@ def wrap_module_calls(forward: Wrap) -> None:
 
 
 # CUDA
+
+
+def cuda_is_in_use() -> bool:
+    # The second holds while torch runs the actions that waited for CUDA to start.
+    return bool(torch.cuda.is_initialized() or getattr(torch.cuda._tls, "is_initializing", False))
+
+
+def when_cuda_starts(action: Callable[[], None]) -> None:
+    torch.cuda._lazy_call(action)
 
 
 def device_in_use() -> int | None:

@@ -124,12 +124,15 @@ class Watch:
 
         return leave
 
+    def switch(self, on: bool) -> None:
+        self.working = on
+        self._listen()
+
     def finish(self, may_wait: bool) -> None:
         """The process is exiting."""
         if not self.working or not self.recorder.started:
             return
-        self.working = False
-        self._listen()
+        self.switch(False)
         with self.recorder.log.guarding("watch"):
             if torch_internals.device_comes_to_rest(self.schedule.device, 10 if may_wait else 0):
                 self.schedule.close(now(), "exit")
@@ -206,8 +209,7 @@ class Watch:
         if isinstance(error, RecursionError):  # the program is about to meet its own
             return
         self.schedule.close(now(), "exit")
-        self.working = False
-        self._listen()
+        self.switch(False)
         self.recorder.log.failure("watch", error)
 
 

@@ -62,8 +62,8 @@ def _first_start(calls: list[_Seen]) -> int:
     leading = list(takewhile(lambda each: each.call in _INPUT, calls))
     last_fetch = {each.key: position for position, each in enumerate(leading) if each.call == Call.FETCH}
     position = min(last_fetch.values(), default=0)
-    if position == 1 and calls[0].call == Call.LOADER:
-        position = 0
+    if position and calls[position - 1].call == Call.LOADER:  # which started its workers
+        position -= 1
     return min(each.start for each in calls[position:])
 
 

@@ -73,7 +73,8 @@ def _retime_on_device(clock: Array, timeline: Timeline, parts: Array) -> Array:
     host, device = clock[:, 0] - clock[0, 0], np.maximum.accumulate(clock[:, 1])
 
     def reached(times: Array) -> Array:
-        return np.rint(np.interp(times - clock[0, 0], host, device)).astype(np.int64)
+        on_its_clock: Array = np.rint(np.interp(times - clock[0, 0], host, device)).astype(np.int64)
+        return on_its_clock
 
     timed = Intervals(clock[:1, 0], clock[-1:, 0] + 1)
     on_device: Array = (containing(timed, steps.start) >= 0) & (containing(timed, steps.end) >= 0)

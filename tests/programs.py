@@ -1,0 +1,85 @@
+"""Runs small programs under `stepscope run`, and under plain Python to compare."""
+
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import stepscope
+import support
+
+MS = 1_000_000
+
+PRELUDE = """\
+import os, sys, time
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+torch.manual_seed(0)
+torch.set_num_threads(1)
+def batches(count, size=8):
+    return DataLoader(TensorDataset(torch.randn(count * size, 4)), batch_size=size)
+def mlp():
+    return nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 4))
+"""
+
+
+def write(folder, body, prelude=PRELUDE, name="program.py"):
+    script = folder / name
+    script.write_text(prelude + textwrap.dedent(body))
+    return script
+
+
+def plain(script, *arguments, **options):
+    command = [sys.executable, str(script), *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+@dataclass
+class Recorded:
+    script: Path
+    folder: Path
+    process: subprocess.CompletedProcess
+
+    @cached_property
+    def profile(self):
+        return stepscope.load(self.folder)
+
+    @property
+    def warnings(self):
+        return support.warning_counts(self.profile.summary())
+
+    @property
+    def steps(self):
+        return self.profile.steps().rows
+
+    @property
+    def kinds(self):
+        """A letter per step: t for train, e for eval, i for inference, o for other."""
+        return "".join(step["kind"][0] for step in self.steps)
+
+    @property
+    def programs_stderr(self):
+        return self.process.stderr.partition("\nstepscope\n")[0]
+
+    def sql(self, query):
+        return [tuple(row.values()) for row in self.profile.sql(query).rows]
+
+    def calls(self, operator):
+        return sum(row["calls"] for row in self.profile.ops().rows if row["name"] == operator)
+
+    def line(self, marker):
+        """The number of the script's line that ends in `# marker`."""
+        lines = self.script.read_text().splitlines()
+        (number,) = [number for number, text in enumerate(lines, 1) if text.endswith(f"# {marker}")]
+        return number
+
+
+def record(folder, body, *flags, status=0, prelude=PRELUDE, **options):
+    script = write(folder, body, prelude)
+    process = support.stepscope("run", "-o", folder / "run", *flags, script, **options)
+    assert process.returncode == status, process.stderr
+    assert "switched off" not in process.stderr, process.stderr
+    return Recorded(script, folder / "run", process)
