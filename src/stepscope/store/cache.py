@@ -45,7 +45,16 @@ def stamp(tables: Path, source: str) -> None:
 
 
 def _stamp(tables: Path, source: str) -> str:
-    return f"{source} {fingerprint(tables, sorted(tables.glob('*/*.parquet')), portable=True)}"
+    files = sorted(tables.glob("*/*.parquet"))
+    return f"{source} {fingerprint(tables, files, portable=True)} {sum(file.stat().st_size for file in files)}"
+
+
+def _size(tables: Path) -> int:
+    """From the stamp, because measuring every entry would slow each import more as the cache fills."""
+    try:
+        return int((tables / STAMP).read_text().rpartition(" ")[2])
+    except (OSError, ValueError):
+        return 0
 
 
 def trim(cache: Path) -> None:
@@ -53,6 +62,6 @@ def trim(cache: Path) -> None:
     with contextlib.suppress(OSError):  # another process may be trimming too
         kept = 0
         for entry in sorted(cache.iterdir(), key=os.path.getmtime, reverse=True):
-            kept += sum(file.stat().st_size for file in entry.glob("*/*.parquet"))
+            kept += _size(entry)
             if kept > _MAX_BYTES and time.time() - entry.stat().st_mtime > _IN_USE_SECONDS:
                 shutil.rmtree(entry)
