@@ -24,7 +24,8 @@ def samples_from_frames(recording: Recording, thread: int, timeline: Timeline) -
         changes = track.time[first : first + _FRAMES_AT_A_TIME + 1]
         between = stretches.start[slice(*np.searchsorted(stretches.start, changes[[0, -1]]))]
         cuts = np.sort(np.concatenate([changes, between]), kind="stable")
-        stack = pick(stack_of_frame, track.at(np.full(len(cuts) - 1, thread), cuts[:-1]))
+        latest = np.searchsorted(track.time, cuts[:-1], side="right") - 1
+        stack = pick(stack_of_frame, track.value[latest])
         stretch = containing(stretches, cuts[:-1]).astype(np.int64)
         known = (stack >= 0) & (stretch >= 0)
         key, group = np.unique((stretch << 32 | stack)[known], return_inverse=True)

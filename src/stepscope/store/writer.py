@@ -67,20 +67,26 @@ def _slicer(values: Values, column: Column) -> Callable[[slice], Any]:
         return lambda rows: _with_nulls(values.numbers[rows].astype(np.int64, copy=False), values.numbers[rows] >= 0)
     if not isinstance(values, Coded):
         return lambda rows: pa.array(values[rows], _ARROW_TYPES[column.type])
-    known = np.array([value is not None for value in (*values.values, None)])
+    # The code -1 picks the last place.
+    decoded = (*values.values, None)
     if column.type == "integer":
-        numbers = np.array([value or 0 for value in (*values.values, None)], np.int64)
-        return lambda rows: _decoded(values.codes[rows], numbers, known)
+        numbers = np.array([value or 0 for value in decoded], np.int64)
+        known = np.array([value is not None for value in decoded])
+        return lambda rows: _with_nulls(numbers.take(values.codes[rows]), known.take(values.codes[rows]))
     # A Parquet dictionary may hold neither nulls nor duplicates.
-    distinct: Pool[str] = Pool()
-    recode = np.array([0 if text is None else distinct[text] for text in (*values.values, None)], np.int32)
-    dictionary = pa.array(list(distinct), pa.string())
-    return lambda rows: pa.DictionaryArray.from_arrays(_decoded(values.codes[rows], recode, known), dictionary)
+    distinct: Pool[str | None] = Pool({None: 0})
+    recode = np.array([distinct[text] for text in decoded], np.intp)
+    texts = np.array(list(distinct), object)
+    return lambda rows: _with_dictionary(recode.take(values.codes[rows]), texts)
 
 
-def _decoded(codes: Array, numbers: Array, known: Array) -> Any:
-    positions = codes.astype(np.intp)
-    return _with_nulls(numbers.take(positions), known.take(positions))
+def _with_dictionary(codes: Array, texts: Array) -> Any:
+    """Of only the texts in use, because each row group stores its own. The code 0 is null."""
+    used = np.zeros(len(texts), bool)
+    used[codes] = True
+    used[0] = False
+    positions = (np.cumsum(used, dtype=np.int32) - 1).take(codes)
+    return pa.DictionaryArray.from_arrays(_with_nulls(positions, codes > 0), pa.array(texts[used], pa.string()))
 
 
 def _with_nulls(numbers: Array, known: Array) -> Any:
