@@ -1,0 +1,65 @@
+"""Wall time and peak memory of a command and all its child processes. Linux only: it reads /proc."""
+
+import compileall
+import contextlib
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import stepscope
+
+_SAMPLE_SECONDS = 0.02
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+
+
+def median(costs: Sequence[Cost]) -> Cost:
+    return Cost(*map(statistics.median, zip(*costs, strict=True)))
+
+
+def measure(command: Sequence[str | Path], **environment: str) -> Cost:
+    """Memory is the largest sum, over the processes alive at one moment, of each one's peak resident size."""
+    peak, finished = 0, threading.Event()
+
+    def sample() -> None:
+        nonlocal peak
+        while not finished.wait(_SAMPLE_SECONDS):
+            peak = max(peak, sum(_peak_kibibytes(process.pid)))
+
+    before, started = os.times(), time.perf_counter()
+    process = subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    threading.Thread(target=sample, daemon=True).start()
+    errors = process.communicate()[1]
+    seconds, after = time.perf_counter() - started, os.times()
+    finished.set()
+    if process.returncode:
+        sys.exit(f"{command[0]} failed:\n{errors.decode(errors='replace')}")
+    cpu_seconds = after.children_user + after.children_system - before.children_user - before.children_system
+    return Cost(seconds, cpu_seconds, peak * 1024 / 1e6)
+
+
+def first_summary(trace: Path) -> Cost:
+    # pip compiles what it installs, the peers included, but not a checkout.
+    compileall.compile_dir(stepscope.__path__[0], quiet=1)
+    with tempfile.TemporaryDirectory() as cache:
+        return measure([sys.executable, "-m", "stepscope", "summary", trace], STEPSCOPE_CACHE=cache)
+
+
+def _peak_kibibytes(pid: int) -> Iterator[int]:
+    with contextlib.suppress(OSError):  # it may end at any moment
+        yield from map(int, re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()))
+        for task in os.listdir(f"/proc/{pid}/task"):
+            for child in Path(f"/proc/{pid}/task/{task}/children").read_text().split():
+                yield from _peak_kibibytes(int(child))
