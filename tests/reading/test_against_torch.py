@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
-from reading.made_traces import ops_by_name, select
-from support import warning_counts
 
 import stepscope
+from reading.made_traces import ops_by_name, select
+from support import warning_counts
 
 PROGRAM = """
 import json

@@ -4,6 +4,8 @@ import io
 import json
 
 import pytest
+
+import stepscope
 from reading.made_traces import (
     US,
     annotation,
@@ -18,10 +20,8 @@ from reading.made_traces import (
     training_step,
     write,
 )
-from support import warning_counts
-
-import stepscope
 from stepscope.render.data_formats import write_json
+from support import warning_counts
 
 
 @pytest.fixture(scope="module")

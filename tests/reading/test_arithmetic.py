@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reading import made_traces, oracle
 
+from reading import made_traces, oracle
 from stepscope.derive import intervals
 from stepscope.derive.nesting import nest
 from stepscope.importers.kineto.trace import read_trace

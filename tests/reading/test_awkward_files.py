@@ -3,11 +3,11 @@
 import json
 
 import pytest
+
+import stepscope
 from reading.made_traces import US, ops_by_name, select
 from reading.terminal import command, refusal
 from support import TRACES, needs_traces, warning_counts
-
-import stepscope
 
 pytestmark = needs_traces
 

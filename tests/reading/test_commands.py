@@ -10,11 +10,11 @@ import subprocess
 import sys
 
 import pytest
+
+import stepscope
 import support
 from reading.made_traces import annotation, call, frame, kernel, op, training, write
 from reading.terminal import TABLE_COMMANDS, command, refusal, widest
-
-import stepscope
 from stepscope.store.schema import TABLES
 
 KEYS = {

@@ -5,12 +5,12 @@ import json
 import zlib
 
 import pytest
-from reading.made_traces import US, kernel, load, op, ops_by_name, select, write
-from support import warning_counts
 
 import stepscope
+from reading.made_traces import US, kernel, load, op, ops_by_name, select, write
 from stepscope.importers.kineto import stream
 from stepscope.importers.kineto.trace import read_trace
+from support import warning_counts
 
 HEAD = b'{"schemaVersion": 1, "traceEvents": [\n'
 TAIL = b'\n], "baseTimeNanoseconds": 7000, "distributedInfo": {"rank": 3, "note": [{"a": 1}, {"b": 2}]}}'
@@ -161,3 +161,19 @@ def test_one_bad_file_does_not_spoil_a_folder(tmp_path):
     assert list(ops_by_name(profile)) == ["a"]
     (warning,) = profile.ops().warnings
     assert warning["code"] == "file_skipped" and "config.json" in warning["message"]
+
+
+@pytest.mark.parametrize("label", ['[{"a": 1},{"b": 2}]', '{"x": [{"a": 1}], "y": 2}', 'got [{"a": 1}]}'])
+def test_a_label_that_holds_json_costs_no_other_event(label, tmp_path):
+    _, names, notices = read(tmp_path, trace([event(0), event(1, label.encode()), event(2), event(3)]))
+    assert (names, notices) == (["plain", label, "plain", "plain"], {"repaired_events": 1})
+
+
+def test_a_broken_event_with_a_list_of_objects_costs_no_other_event(tmp_path):
+    broken = event(1, b"odd", b'"rate": inf, "list": [{"a": 1}], ')
+    assert read(tmp_path, trace([event(0), broken, event(2), event(3)]))[1] == ["plain", "odd", "plain", "plain"]
+
+
+def test_a_cut_after_a_list_of_objects_is_still_called_a_cut(tmp_path):
+    data = trace([event(0), event(1, b"odd", b'"list": [{"a": 1}], ')])
+    assert "truncated" in read(tmp_path, data[: data.index(b"}], ") + 7])[2]

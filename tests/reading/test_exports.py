@@ -5,13 +5,13 @@ from collections import Counter, defaultdict
 
 import pyarrow.parquet as pq
 import pytest
+
+import stepscope
 from reading import oracle
 from reading.made_traces import US, annotation, call, kernel, load, op, select, training, write
 from reading.terminal import command, refusal
-from support import TRACES, needs_traces
-
-import stepscope
 from stepscope.store.schema import TABLES
+from support import TRACES, needs_traces
 
 
 @pytest.fixture(scope="module")

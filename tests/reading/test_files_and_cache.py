@@ -6,10 +6,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from reading.made_traces import op, ops_by_name, select, training, write
-from reading.terminal import TABLE_COMMANDS, command
 
 import stepscope
+from reading.made_traces import op, ops_by_name, select, training, write
+from reading.terminal import TABLE_COMMANDS, command
 from stepscope.store import cache
 from stepscope.store.schema import TABLES
 
@@ -126,3 +126,8 @@ def test_secrets_in_a_trace_reach_no_table_export_or_output(tmp_path):
         seen.append((tmp_path / name).read_text())
     assert "A100" in "".join(seen)
     assert secret not in "".join(seen)
+
+
+def test_a_file_name_that_is_not_utf8(tmp_path):
+    path = write(tmp_path / os.fsdecode(b"caf\xe9.json"), [op("a", 0, 1)])
+    assert list(ops_by_name(stepscope.load(path))) == ["a"]

@@ -3,12 +3,12 @@
 import gc
 
 import pytest
+
+import stepscope
 from reading import oracle
 from reading.made_traces import select
 from reading.terminal import widest
 from support import TRACES, needs_traces
-
-import stepscope
 
 pytestmark = needs_traces
 

@@ -3,11 +3,11 @@
 import csv
 
 import pytest
+
+import stepscope
 from reading import oracle
 from reading.made_traces import US, ops_by_name, select
 from support import TRACES, needs_traces, warning_counts
-
-import stepscope
 
 pytestmark = needs_traces
 

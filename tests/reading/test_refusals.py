@@ -5,10 +5,10 @@ import json
 import os
 
 import pytest
-from reading.made_traces import op, write
-from reading.terminal import refusal
 
 import stepscope
+from reading.made_traces import op, write
+from reading.terminal import refusal
 from stepscope.derive import nesting
 from stepscope.importers import files
 from stepscope.importers.kineto import stream
@@ -127,3 +127,8 @@ def test_too_many_unreadable_events(tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "MAX_UNREADABLE", 10)
     (tmp_path / "trace.json").write_text("[" + '{"ph": ?},' * 20 + json.dumps(op("a", 0, 1)) + "]")
     assert "over 10 of its events are unreadable" in refusal("ops", tmp_path / "trace.json")
+
+
+def test_an_error_line_does_not_steer_the_terminal(tmp_path):
+    path = write(tmp_path / "trace.json", [op("\x1b[2J", 0, 1)])
+    assert refusal("sql", path, "SELECT name::INT FROM events").rstrip().isprintable()

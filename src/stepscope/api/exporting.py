@@ -13,6 +13,7 @@ from stepscope.render.speedscope import write_speedscope
 from stepscope.store.database import Database, literal
 from stepscope.store.run_folder import is_run_folder
 from stepscope.store.schema import TABLES
+from stepscope.store.writer import as_utf8
 
 FORMATS = ("perfetto", "speedscope", "parquet")
 
@@ -43,7 +44,7 @@ def export(database: Database, source: Path, output: Path, chosen_format: str | 
             elif chosen_format == "parquet":
                 _write_parquet(database, table or "events", draft)
             else:
-                _write_json(database, chosen_format, draft, source.name, compressed=output.suffix == ".gz")
+                _write_json(database, chosen_format, draft, as_utf8(source.name), compressed=output.suffix == ".gz")
             draft.replace(output)
     except (OSError, duckdb.IOException) as error:
         raise StepscopeError(f"cannot write {output}: {getattr(error, 'strerror', error)}") from None

@@ -34,7 +34,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status: int = options.execute(options)
         sys.stdout.flush()
     except StepscopeError as error:
-        print("stepscope:", *str(error).splitlines(), file=sys.stderr)
+        from stepscope.render.units import printable
+
+        print("stepscope:", printable(str(error)), file=sys.stderr)
         return 2
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

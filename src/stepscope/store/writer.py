@@ -65,6 +65,8 @@ def write_table(folder: Path, name: str, process: int | None, rank: int | None, 
 def _slicer(values: Values, column: Column) -> Callable[[slice], Any]:
     if isinstance(values, Nullable):
         return lambda rows: _with_nulls(values.numbers[rows].astype(np.int64, copy=False), values.numbers[rows] >= 0)
+    if isinstance(values, list) and column.type == "text":
+        return lambda rows: pa.array([text and as_utf8(text) for text in values[rows]], pa.string())
     if not isinstance(values, Coded):
         return lambda rows: pa.array(values[rows], _ARROW_TYPES[column.type])
     # The code -1 picks the last place.
@@ -78,6 +80,11 @@ def _slicer(values: Values, column: Column) -> Callable[[slice], Any]:
     recode = np.array([distinct[text] for text in decoded], np.intp)
     texts = np.array(list(distinct), object)
     return lambda rows: _with_dictionary(recode.take(values.codes[rows]), texts)
+
+
+def as_utf8(text: str) -> str:
+    """A file name or a command line can hold bytes that are not text."""
+    return text.encode(errors="replace").decode()
 
 
 def _with_dictionary(codes: Array, texts: Array) -> Any:

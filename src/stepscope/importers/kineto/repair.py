@@ -12,8 +12,23 @@ from stepscope.importers.kineto.events import Args, Event, decode_event
 _NAME = re.compile(r'("name"\s*:\s*")(.*?)("\s*,\s*"(?:pid|tid|ts|cat|ph|dur|args)"\s*:)', re.DOTALL)
 _NOT_FINITE = re.compile(r'(?<=":)\s*-?(?:inf|nan)\b')
 _ARGS = re.compile(r',\s*"args"\s*:.*', re.DOTALL)
+_POSSIBLE_END = re.compile(r'\}(?=\s*(?:\]|,\s*\{\s*"(ph")?))')
+_LONGEST_EVENT = 1 << 20
 # Numbers stay text, which keeps every digit of a timestamp.
 _parse = json.JSONDecoder(strict=False, parse_float=str, parse_constant=lambda _: None).decode
+
+
+def end_of_broken_event(text: str, start: int, fault: int) -> int | None:
+    """The first closing brace that balances the event's brackets or precedes another event; None if none does."""
+    name = _NAME.search(text, start, fault + _LONGEST_EVENT)
+    in_name = name is not None and name.start() <= fault <= name.end()
+    position, depth = (name.end(), 1) if name and in_name else (start, 0)
+    for end in _POSSIBLE_END.finditer(text, position):
+        passed, position = text[position : end.end()], end.end()
+        depth += passed.count("{") - passed.count("}")
+        if position > fault and (depth <= 0 or end[1]):
+            return position
+    return None
 
 
 def repair(broken: bytes) -> Event | None:

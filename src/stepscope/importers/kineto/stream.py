@@ -15,7 +15,7 @@ from stepscope.errors import StepscopeError
 from stepscope.importers.files import Content
 from stepscope.importers.kineto.batch import Batch, batch_of, decode_blocks
 from stepscope.importers.kineto.events import Event, decode_event
-from stepscope.importers.kineto.repair import repair
+from stepscope.importers.kineto.repair import end_of_broken_event, repair
 from stepscope.importers.kineto.workers import Workers
 
 MAX_VALUE_BYTES = 64 << 20
@@ -25,7 +25,7 @@ _BLOCK_BYTES = 256 << 10  # small enough for a block's objects to stay in the pr
 _BLOCKS_IN_A_BATCH = 8
 _ARRAY_START = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BOUNDARY = re.compile(rb'\}\s*,(?=\s*\{\s*")')
-_AFTER_BROKEN_EVENT = re.compile(rb'\}(?=\s*(?:,\s*\{\s*"|\]\s*(?:,\s*"|\}|\Z)))')
+_AN_EVENT = re.compile(rb'"ph"\s*:\s*"X"')
 _SEPARATORS = re.compile(rb"[\s,]*")
 _scan = json.JSONDecoder(strict=False, parse_int=str).raw_decode
 
@@ -41,7 +41,6 @@ class EventStream:
         self._workers = workers
         self._buffer = bytearray()  # what has been read, and is not yet events
         self._retry_at = 0
-        self._exhausted = False
         self._around_events = b""
 
     def __iter__(self) -> Iterator[Batch]:
@@ -70,9 +69,11 @@ class EventStream:
                 yield batch
             else:
                 yield from filter(None, map(self._continue_with, group))
-        self._exhausted = True
         if not self.complete:
             yield batch_of([self._one_by_one()])
+        # If damage made the array seem to end early, the events after it are lost and must be counted.
+        if (self.repaired or self.unreadable) and _AN_EVENT.search(self._buffer):
+            self.complete = False
         if self.complete:
             self._around_events += self._buffer
         else:
@@ -137,8 +138,7 @@ class EventStream:
             return _scan(text, start)[1]
         except json.JSONDecodeError as error:
             ran_out = error.pos > len(text) - 8 or error.msg.startswith("Unterminated")
-            following = None if ran_out and not self._exhausted else _AFTER_BROKEN_EVENT.search(self._buffer, start)
-            return following.end() if following else None
+            return None if ran_out else end_of_broken_event(text, start, error.pos)
 
     def _decode(self, data: bytes) -> Event | None:
         try:
