@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
 from training_step import training_step
 
 # Numbers of one group advance together, because one may refer to another.

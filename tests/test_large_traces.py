@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 
 import pytest
-from support import warning_counts
 
 import stepscope
 from stepscope.importers.kineto import stream, trace
 from stepscope.store.schema import TABLES
+from support import warning_counts
 
 STEPS = 300
 needs_proc = pytest.mark.skipif(not Path("/proc/thread-self/children").exists(), reason="lists processes in /proc")

@@ -38,7 +38,7 @@ def summary(database: Database) -> Data:
         "device_phases": _device_phases(database, scope) if on_device else None,
         "kinds": kinds,
         **_outside_steady_steps(database),
-        "recorded_steps": scope.recorded_steps,
+        "recorded_steps": scope.recorded_steps / len(processes),
         "ops": _top(worked, lambda row: row[measure], scope.recorded_steps, worked_ns),
         "modules": _top(
             modules(database, scope.recorded)["rows"] if has_modules else [],

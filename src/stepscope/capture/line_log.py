@@ -52,8 +52,7 @@ class LineLog:
                 frame.f_trace = None
             frame = innermost_user_frame(frame.f_back)
 
-    def note_event(self) -> None:
-        moment = perf_counter_ns()
+    def note_event(self, moment: int) -> None:
         self.callbacks += 1
         if moment - self._last_event > _NS_PER_EVENT:
             self.estimated_events += min((moment - self._last_event) // _NS_PER_EVENT, _EVENTS_PER_PAUSE)
@@ -90,7 +89,7 @@ class LineLog:
                 moment = perf_counter_ns()
                 if moment - self._since > _TOO_SHORT_FOR_AN_OPERATOR_NS:
                     self._end_stretch(moment)
-                    self.note_event()
+                    self.note_event(moment)
                     moment = self._last_event
                 self.callbacks += 1
                 self._since = self._last_event = moment

@@ -20,7 +20,8 @@ _caller = attrgetter("f_back")
 def _without_collecting(built_in: Callable[[], Any]) -> Any:
     was_enabled: list[bool] = []
     remember = partial(was_enabled.extend, map(call, [gc.isenabled]))
-    return list(map(call, chain([remember, gc.disable, built_in], compress([gc.enable], was_enabled))))[2]
+    in_turn: Iterable[Callable[[], Any]] = chain([remember, gc.disable, built_in], compress([gc.enable], was_enabled))
+    return list(map(call, in_turn))[2]
 
 
 def innermost_frames() -> dict[int, FrameType]:

@@ -54,5 +54,5 @@ class Recorder:
     def on_collection(self, stage: str, details: dict[str, int]) -> None:
         if stage == "start":
             self._collection_start = now()
-        elif self._collection_start and not self.log.broken:
+        elif self._collection_start:
             self.log.add(("collections", (self._collection_start, now(), details["generation"])))

@@ -13,6 +13,7 @@ from stepscope.capture.user_code import is_ours, is_users
 
 _PERIOD_SECONDS = 0.01
 _FLUSH_NS = 250_000_000
+_STACKS_REMEMBERED = 200_000  # deep recursion makes new ones without end
 # The sampler sees a stack only once it has the GIL. At Python's default of 5 ms, shorter stretches of pure
 # Python would all be charged to the next torch call, which is what releases it.
 _SWITCH_SECONDS = 0.00025
@@ -59,20 +60,28 @@ class Sampler:
     def _run(self, token: object) -> None:
         with self._log.guarding("stack sampler"):
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            previous, next_flush = now(), 0
-            while self._running is token and not self._log.broken:
-                if previous >= next_flush:
-                    self._look_at_other_threads()
-                    self.read_memory()
-                    self._log.flush()
-                    next_flush = previous + _FLUSH_NS
-                time.sleep(_PERIOD_SECONDS)
-                # The time since the last sample is the weight: a call that holds the GIL delays this thread.
-                moment = now()
-                stack = self._stack(innermost_frames().get(self.thread))
-                if stack >= 0 and self._running is token:
-                    self._log.add(("samples", (previous, moment, stack)))
-                previous = moment
+            self._sample_while(token)
+        # Others go on adding records, which would pile up in memory.
+        while self._running is token:
+            self._set_switch_interval(short=False)
+            self._log.flush()
+            time.sleep(_FLUSH_NS / 1e9)
+
+    def _sample_while(self, token: object) -> None:
+        previous, next_flush = now(), 0
+        while self._running is token and not self._log.broken:
+            if previous >= next_flush:
+                self._look_at_other_threads()
+                self.read_memory()
+                self._log.flush()
+                next_flush = previous + _FLUSH_NS
+            time.sleep(_PERIOD_SECONDS)
+            # The time since the last sample is the weight: a call that holds the GIL delays this thread.
+            moment = now()
+            stack = self._stack(innermost_frames().get(self.thread))
+            if stack >= 0 and self._running is token:
+                self._log.add(("samples", (previous, moment, stack)))
+            previous = moment
 
     def _look_at_other_threads(self) -> None:
         others = (frame for thread, frame in innermost_frames().items() if thread != self.thread)
@@ -91,6 +100,8 @@ class Sampler:
         frames = with_callers([innermost])
         if self._outermost in frames:
             del frames[frames.index(self._outermost) :]
+        if len(self._stacks) > _STACKS_REMEMBERED:
+            self._stacks, self._code_in_use = {}, []
         stack, known = -1, self._stacks
         for frame in reversed(frames):
             key = (stack, id(frame.f_code), frame.f_lasti)

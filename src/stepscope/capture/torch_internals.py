@@ -113,7 +113,7 @@ def optimizer_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
 
 def wrap_profiler_starts(start: Wrap) -> None:
     for owner in (torch.autograd, torch.autograd.profiler, sys.modules.get("torch.autograd.profiler_legacy")):
-        for name in ("_prepare_profiler", "_enable_profiler", "_enable_profiler_legacy"):
+        for name in ("_run_on_profiler_start", "_prepare_profiler", "_enable_profiler", "_enable_profiler_legacy"):
             if hasattr(owner, name):
                 _replace(owner, name, start)
 

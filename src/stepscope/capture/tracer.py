@@ -110,7 +110,7 @@ class Tracer:
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         try:
-            self.lines.note_event()
+            self.lines.note_event(perf_counter_ns())
             code = frame.f_code
             if id(code) not in self._entries:
                 self._code_in_use.append(code)

@@ -186,6 +186,7 @@ class Watch:
         if not does_more and now() - self._last_end < _ABANDONED_NS:
             return False
         self._thread = self.recorder.sampler.thread = get_ident()
+        self._most_telling_call = -1
         return True
 
     def _follow_device(self, tensor: Any = None, device: int | None = None) -> None:

@@ -57,8 +57,8 @@ class Window:
         if self._log.broken:
             return
         traced = self.tracer.result(EPOCH_NS)
-        with open(self._path(layout.window_python), "w", encoding="utf-8") as file:
-            file.write(json.dumps(traced))
+        with open(self._path(layout.window_python), "w", encoding="utf-8", errors="replace") as file:
+            file.write(json.dumps(traced, ensure_ascii=False))
         self._profiler.save(self._path(layout.window_trace))
         self.note(saved=os.path.exists(self._path(layout.window_trace)))
         self._log.flush()

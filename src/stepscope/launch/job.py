@@ -67,7 +67,8 @@ class _Relay:
 
     @staticmethod
     def _new_witness() -> subprocess.Popen[bytes]:
-        return subprocess.Popen(["cat"], env={}, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+        idle = [sys.executable, "-I", "-S", "-c", "import os; os.read(0, 1)"]
+        return subprocess.Popen(idle, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):

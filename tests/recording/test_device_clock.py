@@ -1,0 +1,84 @@
+"""Timing by CUDA events, against a simulated stream. tests/gpu does the same on a real one."""
+
+import json
+
+import pytest
+
+import stepscope
+from stepscope.capture import torch_internals
+from stepscope.capture.device_clock import DeviceClock
+from stepscope.capture.log import Log
+from stepscope.store.layout import Call
+
+MS = 1_000_000
+START = 1_700_000_000_000 * MS
+
+
+class Stream:
+    """Runs queued work in order. Its events offer no way to wait."""
+
+    def __init__(self):
+        self.host = self.busy_until = START
+
+    def launch(self, host_ms, device_ms):
+        self.busy_until = max(self.busy_until, self.host) + device_ms * MS
+        self.host += host_ms * MS
+
+
+class Event:
+    def record(self, stream):
+        self.stream, self.passed_at = stream, max(stream.host, stream.busy_until)
+
+    def query(self):
+        return self.passed_at <= self.stream.host
+
+    def elapsed_time(self, later):
+        assert self.query() and later.query()
+        return (later.passed_at - self.passed_at) / MS
+
+
+@pytest.fixture
+def stream(monkeypatch):
+    stream = Stream()
+    monkeypatch.setattr(torch_internals, "stream_getter", lambda device: lambda: stream)
+    monkeypatch.setattr(torch_internals, "new_timing_event", Event)
+    monkeypatch.setattr(torch_internals, "device_memory", lambda device: (1 << 20, 2 << 20))
+    return stream
+
+
+def steps_of(stream, folder, blocking_read):
+    """The host spends 5 ms loading and 1 ms on each other phase; the device 20, 40 and 4 ms on those."""
+    (folder / "run.json").write_text(json.dumps({"format": "stepscope-run", "format_version": 1}))
+    log = Log(str(folder / "processes" / "host-1" / "watch.jsonl"))
+    log.add(("facts", {"start_ns": START}))
+    clock = DeviceClock(log, 0)
+    for _ in range(20):
+        for call, *lengths in (
+            (Call.FETCH, 5, 0),
+            (Call.FORWARD, 1, 20),
+            (Call.BACKWARD, 1, 40),
+            (Call.OPTIMIZER, 1, 4),
+        ):
+            clock.mark(start := stream.host)
+            stream.launch(*lengths)
+            clock.mark(stream.host)
+            log.add(("calls", (call, 1, start, stream.host, 3, 8)))
+        if blocking_read:
+            stream.host = stream.busy_until
+    stream.host = stream.busy_until
+    clock.read(stream.host)
+    log.flush()
+    return stepscope.load(folder).summary()
+
+
+@pytest.mark.parametrize(("blocking_read", "input_ms"), [(True, 5), (False, 0)], ids=["synced", "running ahead"])
+def test_phases_last_as_long_as_the_device_took(stream, tmp_path, blocking_read, input_ms):
+    summary = steps_of(stream, tmp_path, blocking_read)
+    assert (summary.clock, summary.step_ns, summary.peak_device_bytes) == ("device", (64 + input_ms) * MS, 2 << 20)
+    assert [time // MS for time in summary.phases.values()] == [input_ms, 20, 40, 4, 0]
+
+
+def test_nothing_is_recorded_into_a_graph_being_captured(stream, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch_internals, "is_capturing_a_graph", lambda: True)
+    summary = steps_of(stream, tmp_path, blocking_read=False)
+    assert (summary.clock, summary.step_ns) == ("host", 8 * MS)
