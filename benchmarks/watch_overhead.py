@@ -25,9 +25,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from stepscope.capture import current
 
 STEP_SECONDS = 0.02  # each workload grows until its step takes this long
-BLOCK_SECONDS = 0.25  # holds one flush of the log, as a real run's would
+BLOCK_SECONDS = 0.45  # holds one flush of the log, a little more than its share
+WATCH = current.watch
 
 Condition = Callable[[], AbstractContextManager[object]]
+bare = contextlib.nullcontext
 
 
 def transformer(layers: int, width: int) -> nn.Module:
@@ -68,31 +70,28 @@ def training_step(model: nn.Module, shape: tuple[int, ...], device: str) -> Call
     return step
 
 
-@contextlib.contextmanager
-def bare() -> Iterator[None]:
-    """Stop the sampler, the collector's callback and every hook. Five wrappers remain, which only pass a call on."""
-    watch = current.watch
-    current.watch = None
-    watch.switch(False)
-    watch.recorder.suspend()
-    try:
-        yield
-    finally:
-        watch.recorder.resume()
-        watch.switch(True)
-        current.watch = watch
+def switch_watch(on: bool) -> None:
+    """Off stops the sampler, the collector's callback and every hook. Five wrappers remain, and only pass calls on."""
+    current.watch = WATCH if on else None
+    WATCH.switch(on)
+    WATCH.recorder.sampler.fresh_since = 0  # sample as in a run that is past its first ten seconds
+    if on:
+        WATCH.recorder.resume()
+    else:
+        WATCH.recorder.suspend()
 
 
 @contextlib.contextmanager
-def torch_profiler() -> Iterator[None]:
-    with bare(), torch.profiler.profile():
-        yield
+def watched() -> Iterator[None]:
+    switch_watch(True)
+    yield
+    switch_watch(False)
 
 
 def time_block(step: Callable[[], None], steps: int, condition: Condition) -> float:
+    """Switching on is counted, and switching off is not."""
+    start = time.perf_counter()
     with condition():
-        step()  # switching is not part of the cost
-        start = time.perf_counter()
         for _ in range(steps):
             step()
         return (time.perf_counter() - start) / steps
@@ -111,6 +110,7 @@ def slowdown(step: Callable[[], None], steps: int, condition: Condition, seconds
 
 
 def measure(device: str, seconds: float) -> None:
+    switch_watch(False)
     prepared = []
     for name, (build, threads) in WORKLOADS[device].items():
         torch.set_num_threads(threads)
@@ -121,13 +121,13 @@ def measure(device: str, seconds: float) -> None:
             length = min(time_block(step, 5, bare) for _ in range(4))
         steps = max(1, round(BLOCK_SECONDS / length))
         print(f"{name}: {length * 1000:.1f} ms a step")
-        print("  watch    ", slowdown(step, steps, contextlib.nullcontext, seconds), flush=True)
+        print("  watch    ", slowdown(step, steps, watched, seconds), flush=True)
         print("  control  ", slowdown(step, steps, bare, seconds / 4), flush=True)
         prepared.append((name, step, steps, threads))
     # Last, because on a GPU it leaves CUPTI attached. Its stop and export are not counted.
     for name, step, steps, threads in prepared:
         torch.set_num_threads(threads)
-        print(f"torch.profiler, {name}:", slowdown(step, steps, torch_profiler, seconds / 12), flush=True)
+        print(f"torch.profiler, {name}:", slowdown(step, steps, torch.profiler.profile, seconds / 12), flush=True)
 
 
 def main() -> None:
@@ -135,7 +135,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=120, help="of alternating blocks, for each workload")
     parser.add_argument("--device", choices=WORKLOADS, default="cpu")
     options = parser.parse_args()
-    if current.watch:
+    if WATCH:
         measure(options.device, options.seconds)
         return
     with tempfile.TemporaryDirectory() as folder:

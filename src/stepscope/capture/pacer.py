@@ -28,16 +28,14 @@ Pace = tuple[Signal, int]
 class Pacer:
     def __init__(self) -> None:
         self.optimizers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
-        self._trains = False
+        self.trains = False
         self._previous: Call | None = None
         self._modules: dict[int, int] = {}
         self._stepped: list[int] = []
         self._closing_optimizer: int | None = None
 
     def before(self, call: Call, key: int, mode: int) -> Pace | None:
-        """Without backward, a step is known to be over only when the next begins."""
-        if self._trains:
-            return None
+        """Until the program trains, a step is known to be over only when the next begins."""
         previous, self._previous = self._previous, call
         if call == Call.FORWARD and mode & Mode.GRAD and self.optimizers:
             self._previous = None  # backward is probably coming
@@ -53,10 +51,10 @@ class Pacer:
 
     def after(self, call: Call, key: int) -> Pace | None:
         if call == Call.BACKWARD:
-            self._trains = True
+            self.trains = True
             return None if self.optimizers else (Signal.BACKWARD, 0)
         if call == Call.OPTIMIZER:
-            self._trains = True
+            self.trains = True
             return (Signal.OPTIMIZER, 0) if self._closes_a_step(key) else None
         return (Signal.MARKED, 0) if call == Call.STEP else None
 

@@ -11,8 +11,10 @@ from stepscope.capture.log import Log, now
 from stepscope.capture.other_threads import innermost_frames, with_callers
 from stepscope.capture.user_code import is_ours, is_users
 
-_PERIOD_SECONDS = 0.01
-_FLUSH_NS = 250_000_000
+# Each sample stops the job briefly. A short run needs many at once; a long one gathers plenty at leisure.
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.01, 0.05
+_PERIOD_PER_SECOND_OF_AGE = 0.005
+_FLUSH_NS = 500_000_000
 _STACKS_REMEMBERED = 200_000  # deep recursion makes new ones without end
 # The sampler sees a stack only once it has the GIL. At Python's default of 5 ms, shorter stretches of pure
 # Python would all be charged to the next torch call, which is what releases it.
@@ -32,6 +34,7 @@ class Sampler:
         """Frames from `outermost` outwards are left out of every stack."""
         self.thread = _thread.get_ident()
         self.others_run_user_code = False
+        self.fresh_since = now()
         self._log = log
         self._outermost = outermost
         self._running: object = None
@@ -75,7 +78,8 @@ class Sampler:
                 self.read_memory()
                 self._log.flush()
                 next_flush = previous + _FLUSH_NS
-            time.sleep(_PERIOD_SECONDS)
+            age = (previous - self.fresh_since) / 1e9
+            time.sleep(min(max(age * _PERIOD_PER_SECOND_OF_AGE, _SHORTEST_PERIOD), _LONGEST_PERIOD))
             # The time since the last sample is the weight: a call that holds the GIL delays this thread.
             moment = now()
             stack = self._stack(innermost_frames().get(self.thread))

@@ -45,6 +45,7 @@ class Schedule:
         self.window: Window | None = None
         self.device: int | None = None
         self.enabled = limits.steps > 0
+        self.is_done = not self.enabled
         self._log = log
         self._limits = limits
         self._on_pause = on_pause
@@ -78,6 +79,7 @@ class Schedule:
             return moment
         if pace > self._pace:
             self._pace, self._steps, self._due = pace, 0, True
+            self.is_done = not self.enabled
             moment = self.close(moment, "loop")
         self._steps += 1
         if window := self.window:
@@ -127,6 +129,8 @@ class Schedule:
             self._fail(error)
         finally:
             self._switching, self.window = False, None
+        # Only stepscope.step() can still ask for another window, and it does not look at this.
+        self.is_done = not self._due and self._pace[0] >= Signal.OPTIMIZER
         return self._on_pause(moment)
 
     def _keep_one(self, window: Window, ended_by: str) -> None:

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -14,11 +15,17 @@ import torch as _torch
 torch: Any = _torch
 
 VERSION = str(torch.__version__)
+HAS_CUDA = bool(torch.version.cuda or torch.version.hip)
 Module = torch.nn.Module
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling
 is_grad_enabled: Callable[[], bool] = torch.is_grad_enabled
 
 Wrap = Callable[[Any], Any]
+
+_Tensor = torch.Tensor
+_is_jit_tracing = torch._C._is_tracing
+_GradScaler = torch.amp.GradScaler
+_CONTAINERS = (dict, list, tuple)
 
 
 # What the program is
@@ -33,29 +40,42 @@ def facts(device: int | None) -> dict[str, Any]:
     return found
 
 
-def first_tensor(value: object, depth: int = 3) -> Any:
+def _first_tensor(value: object, depth: int = 4) -> Any:
     """Subclasses and unknown containers are passed over, since looking into them runs their code."""
-    if type(value) is torch.Tensor:
+    if type(value) is _Tensor:
         return value
-    if depth and isinstance(value, dict | list | tuple):
-        for position, item in enumerate(dict.values(value) if isinstance(value, dict) else value):
-            if (tensor := first_tensor(item, depth - 1)) is not None or position > 8:
+    if depth and isinstance(value, _CONTAINERS):
+        for item in islice(dict.values(value) if isinstance(value, dict) else value, 10):
+            if (tensor := _first_tensor(item, depth - 1)) is not None:
                 return tensor
     return None
 
 
-def batch_size(tensor: Any) -> int:
-    return tensor.shape[0] if tensor is not None and tensor.dim() and not tensor.is_nested else -1
+def device_of(tensors: object) -> int | None:
+    tensor = _first_tensor(tensors)
+    return tensor.device.index if tensor is not None and tensor.is_cuda else None
+
+
+def batch_size(tensors: object) -> int:
+    if _is_jit_tracing():  # which would write the look at a shape into its graph
+        return -1
+    try:
+        size: int = _first_tensor(tensors).shape[0]
+    except (AttributeError, IndexError, RuntimeError):  # no tensor, a scalar, a nested tensor
+        return -1
+    return size if type(size) is int else -1
+
+
+def fetched_batch_size(iterator: Any, batch: object) -> int:
+    """A last batch can be smaller than the loader's size. A first dimension that is larger is not the batch."""
+    seen = batch_size(batch)
+    declared = getattr(getattr(iterator, "_index_sampler", None), "batch_size", None)
+    return declared if type(declared) is int and not 0 < seen <= declared else seen
 
 
 def dataset_of(loader_or_iterator: Any) -> object:
-    attributes = vars(loader_or_iterator)
-    return attributes.get("_dataset", attributes.get("dataset"))
-
-
-def loader_batch_size(iterator: Any) -> int | None:
-    size = getattr(vars(iterator).get("_index_sampler"), "batch_size", None)
-    return size if isinstance(size, int) else None
+    attributes = loader_or_iterator.__dict__
+    return attributes["_dataset"] if "_dataset" in attributes else attributes.get("dataset")
 
 
 def is_tracing_a_graph() -> bool:
@@ -106,7 +126,7 @@ def wrap_optimizers(made: Wrap, step: Wrap, zero_grad: Wrap) -> None:
 
 
 def optimizer_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-    if isinstance(args[0], torch.amp.GradScaler):
+    if isinstance(args[0], _GradScaler):
         return args[1] if len(args) > 1 else kwargs.get("optimizer")
     return args[0]
 
@@ -234,7 +254,7 @@ def profiler_would_wake_a_device() -> bool:
     """Starting the profiler loads the GPU's driver. After that, forks and CUDA_VISIBLE_DEVICES stop working."""
     if cuda_is_in_use():
         return False
-    if torch.version.cuda or torch.version.hip:
+    if HAS_CUDA:
         return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")))
     return bool(getattr(torch.version, "xpu", None))
 

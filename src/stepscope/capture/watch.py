@@ -36,10 +36,14 @@ class Watch:
         self._open: list[Begun] = []
         self._compiled_depth = 0
         self._device_clock: DeviceClock | None = None
+        self._seeking_device = torch_internals.HAS_CUDA
+        self._batch_seen = False
         self._pending_pace: Pace | None = None
         self._most_telling_call = -1
         self._last_end = 0
         self._listen()
+
+    # `begin` and `end` run with caches that the model has just emptied, so they touch as little as they can.
 
     def begin(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Begun | None:
         """Returns what `end` needs, or None if this call is not watched."""
@@ -50,16 +54,20 @@ class Watch:
                 return None
             if self._compiled_depth and torch_internals.is_tracing_a_graph():
                 return None
-            key, mode, batch = self._identify(call, args, kwargs)
             if self._most_telling_call < call <= OPTIMIZER:
                 self._on_first(call)
+            if self._seeking_device and call in (FORWARD, BACKWARD):
+                self._seek_device((args, kwargs))
+            key, mode, batch = self._identify(call, args, kwargs)
             start = now()
-            if not self._open and (pace := self.pacer.before(call, key, mode)):
+            if not (self._open or self.pacer.trains) and (pace := self.pacer.before(call, key, mode)):
                 self._mark_device(start)
                 start = self.schedule.step_ended(pace, start)
-            self._mark_device(start)
-            self._open.append(begun := (call, key, start, mode, batch, args[0] if call == FETCH else None))
-            self._listen()
+            if self._device_clock:
+                self._device_clock.mark(start)
+            self._open.append(begun := (call, key, start, mode, batch, args[0] if call is FETCH else None))
+            if call is not ZERO_GRAD:
+                self._listen()
             return begun
         except Exception as error:
             self._fail(error)
@@ -73,15 +81,19 @@ class Watch:
             call, key, start, mode, batch, iterator = begun
             while self._open and self._open.pop() is not begun:
                 pass
-            self._listen()
-            if call == FETCH:
-                call, batch = (LOADER, -1) if raised else (FETCH, _fetched_batch_size(iterator, result))
-            elif call == FORWARD and self._device_clock is None and torch_internals.cuda_is_in_use():
-                self._follow_device(torch_internals.first_tensor(result))
-            self._mark_device(end)
+            if call is not ZERO_GRAD:
+                self._listen()
+            if call is FETCH:
+                call, batch = (LOADER, -1) if raised else (FETCH, torch_internals.fetched_batch_size(iterator, result))
+                self._batch_seen = batch >= 0
+            elif call is FORWARD and self._seeking_device:
+                self._seek_device(result)
+            if self._device_clock:
+                self._device_clock.mark(end)
             if not raised or call not in (BACKWARD, OPTIMIZER):  # or a step that crashed would look complete
                 self._add(("calls", (call, key, start, end, mode, batch)))
-                self._advance(self.pacer.after(call, key), end)
+                if not self.schedule.is_done:
+                    self._advance(self.pacer.after(call, key), end)
         except Exception as error:
             self._fail(error)
 
@@ -92,8 +104,8 @@ class Watch:
             if get_ident() == self._thread or self._take_over(STEP):
                 if self._most_telling_call < 0:
                     self._on_first(FETCH)
-                if self._device_clock is None:
-                    self._follow_device(device=torch_internals.device_in_use())
+                if self._seeking_device:
+                    self._follow_device(torch_internals.device_in_use())
                 self._last_end = moment = now()
                 self._mark_device(moment)
                 self._add(("calls", (STEP, 0, moment, moment, 0, -1)))
@@ -141,22 +153,19 @@ class Watch:
             self._add(("facts", torch_internals.facts(self.schedule.device)))
 
     def _identify(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
-        if call == FORWARD:
-            tensor = torch_internals.first_tensor((args[1:], kwargs), depth=4)
-            if self._device_clock is None:
-                self._follow_device(tensor)
-            mode = _GRAD * torch_internals.is_grad_enabled()
-            mode |= _TRAINING * bool(getattr(args[0], "training", mode))
-            return id(args[0]), mode, torch_internals.batch_size(tensor)
-        if call == BACKWARD and self._device_clock is None:
-            self._follow_device(torch_internals.first_tensor(args))
-        if call in (FETCH, LOADER):
-            return id(torch_internals.dataset_of(args[0])), 0, -1
-        return id(torch_internals.optimizer_among(args, kwargs)) if call == OPTIMIZER else 0, 0, -1
+        if call is FORWARD:
+            mode = _GRAD if torch_internals.is_grad_enabled() else 0
+            mode |= _TRAINING if getattr(args[0], "training", mode) else 0
+            seen, self._batch_seen = self._batch_seen, False
+            return id(args[0]), mode, -1 if seen else torch_internals.batch_size((args, kwargs))
+        if call is OPTIMIZER:
+            return id(torch_internals.optimizer_among(args, kwargs)), 0, -1
+        return id(torch_internals.dataset_of(args[0])) if call <= LOADER else 0, 0, -1
 
     def _on_first(self, call: Call) -> None:
         self._most_telling_call = call
         self.recorder.start()
+        self.recorder.sampler.fresh_since = now()
         facts = torch_internals.facts(self.schedule.device)
         self._add(("facts", facts | {"trains": True} if call >= BACKWARD else facts))
 
@@ -189,11 +198,13 @@ class Watch:
         self._most_telling_call = -1
         return True
 
-    def _follow_device(self, tensor: Any = None, device: int | None = None) -> None:
-        if tensor is not None and tensor.is_cuda:
-            device = tensor.device.index
+    def _seek_device(self, tensors: object) -> None:
+        if torch_internals.cuda_is_in_use():
+            self._follow_device(torch_internals.device_of(tensors))
+
+    def _follow_device(self, device: int | None) -> None:
         if device is not None:
-            self.schedule.device = device
+            self.schedule.device, self._seeking_device = device, False
             self._device_clock = DeviceClock(self.recorder.log, device)
 
     def _mark_device(self, moment: int) -> None:
@@ -212,10 +223,3 @@ class Watch:
         self.schedule.close(now(), "exit")
         self.switch(False)
         self.recorder.log.failure("watch", error)
-
-
-def _fetched_batch_size(iterator: Any, batch: Any) -> int:
-    """A last batch can be smaller than the loader's size. A first dimension that is larger is not the batch."""
-    seen = torch_internals.batch_size(torch_internals.first_tensor(batch))
-    declared = torch_internals.loader_batch_size(iterator)
-    return seen if declared is None or 0 < seen <= declared else declared
