@@ -176,7 +176,7 @@ def test_a_program_without_a_loop_gets_its_kernels(tmp_path):
         y = x @ x  # product
         print(y.sum().item())
     """
-    recorded = record(tmp_path, body)
+    recorded = record(tmp_path, body, "--window-start", "0")
     assert recorded.profile.summary().device_lines[0]["line"] == recorded.line("product")
 
 

@@ -151,7 +151,7 @@ def test_a_failure_inside_the_watch_costs_one_warning_and_nothing_else(tmp_path)
     under = stepscope("run", "-o", tmp_path / "run", write(tmp_path, body))
     assert (under.returncode, under.stdout) == (0, "finished False None\n")
     assert under.stderr.partition("\nstepscope\n")[0].count("switched off") == 1
-    assert "6 training steps" in under.stderr
+    assert "7 training steps" in under.stderr
 
 
 def test_sampling_survives_constant_garbage_collection_and_leaves_it_as_set(tmp_path):

@@ -42,6 +42,8 @@ CASES = {
     "evaluation after every step": ["model back opt", "eval"] * 3,
     "evaluation without eval()": [TRAIN] * 3 + ["vfetch nograd", "vfetch nograd vend", TRAIN],
     "evaluation without no_grad": [TRAIN] * 3 + ["vfetch frozen", "vfetch frozen vend", TRAIN],
+    "evaluation without either": [TRAIN] * 3 + ["vfetch model", "vfetch model vend", TRAIN],
+    "a second loader in every step": ["vfetch model fetch model back opt"] * 3,
     "eval() never undone": [TRAIN] * 3 + ["vfetch eval", "vfetch eval vend", "fetch frozen back opt"],
     "a target network": ["other model back opt"] * 3,
     "an extra forward in some steps": [

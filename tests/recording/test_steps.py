@@ -137,6 +137,47 @@ for _ in range(11):
         None,
         ("aten::relu", 3),
     ),
+    "optimizers that step in backward hooks": (
+        """
+model = mlp()
+optimizers = {parameter: torch.optim.SGD([parameter], lr=0.01) for parameter in model.parameters()}
+for parameter in optimizers:
+    parameter.register_post_accumulate_grad_hook(lambda parameter: optimizers[parameter].step())
+for _ in range(10):
+    model(torch.randn(8, 4)).sum().backward()
+""",
+        "t" * 10,
+        8,
+        ("aten::relu", 3),
+    ),
+    "acting on one state and learning from many": (
+        TRAINING
+        + """
+for _ in range(10):
+    with torch.no_grad():
+        model(torch.randn(1, 4))
+    model(torch.randn(128, 4)).sum().backward(); optimizer.step()
+""",
+        "t" * 10,
+        128,
+        ("aten::relu", 6),
+    ),
+    "batches with time first": (
+        TRAINING
+        + """
+for x in DataLoader(torch.randn(640, 10, 4), 64, collate_fn=nn.utils.rnn.pad_sequence):
+    model(x).sum().backward(); optimizer.step()
+""",
+        "t" * 10,
+        64,
+        ("aten::relu", 3),
+    ),
+    "a smaller last batch": (
+        "model = mlp()\nfor x in DataLoader(torch.randn(75, 4), 8): model(x).sum().backward()",
+        "t" * 10,
+        3,
+        ("aten::relu", 3),
+    ),
     "a loop on another thread": (
         TRAINING
         + """
@@ -289,3 +330,50 @@ def test_a_slow_collate_shows_as_input_wait_and_inside_the_workers(tmp_path, sta
     assert summary.steps == 20
     assert summary.phases["input_ns"] > 0.5 * summary.step_mean_ns
     assert summary.worker_lines[0]["line"] == recorded.line("collate")
+
+
+def test_work_between_modules_is_forward_and_a_compiled_update_is_not(tmp_path):
+    body = """
+        first, second = mlp(), mlp()
+        @torch.compiler.disable
+        def wait():
+            time.sleep(0.1)
+        @torch.compile(backend="eager")
+        def update(parameter):
+            wait()
+            parameter.add_(parameter.grad, alpha=-0.01)
+        class Optimizer(torch.optim.Optimizer):
+            def step(self, closure):
+                closure()
+                with torch.no_grad():
+                    update(first[0].weight)
+        def closure():
+            time.sleep(0.05)
+            x = first(torch.randn(8, 4))
+            time.sleep(0.05)
+            second(x).sum().backward()
+        optimizer = Optimizer(first.parameters(), {})
+        for _ in range(10):
+            optimizer.step(closure)
+    """
+    steps = record(tmp_path, body).steps
+    assert len(steps) == 10
+    assert all(min(step["forward_ns"], step["optimizer_ns"]) >= 100 * MS for step in steps)
+
+
+def test_a_functional_model_has_a_forward_even_if_a_module_ran_once(tmp_path):
+    body = """
+        weight = nn.Identity()(torch.randn(4, requires_grad=True))
+        for _ in range(6):
+            time.sleep(0.03)
+            weight.sum().backward()
+    """
+    recorded = record(tmp_path, body)
+    assert all(step["forward_ns"] >= 30 * MS for step in recorded.steps)
+    assert recorded.warnings["forward_inferred"] == 5
+
+
+def test_a_last_inference_step_whose_end_was_not_seen_is_not_steady(tmp_path):
+    recorded = record(tmp_path, "model = mlp()\nfor _ in range(3): model(torch.ones(4)); time.sleep(0.2)")
+    assert [step["steady"] for step in recorded.steps] == [False, True, False]
+    assert recorded.profile.summary().step_ns >= 200 * MS

@@ -248,3 +248,24 @@ def test_inference_through_an_inductor_function_has_steps(tmp_path):
     assert recorded.calls("aten::sin") == 0
     regions = recorded.sql("SELECT line, count(*) FROM events WHERE name LIKE 'Torch-Compiled Region%' GROUP BY ALL")
     assert regions == [(recorded.line("call"), 3)]
+
+
+def test_deleted_models_are_freed_and_still_named_though_a_thread_ran_first(tmp_path):
+    body = """
+        import threading, weakref
+        thread = threading.Thread(target=int)
+        thread.start(); thread.join()
+        model = mlp()
+        model(torch.ones(4))
+        reference = weakref.ref(model)
+        del model
+        print(reference())
+    """
+    recorded = record(tmp_path, body)
+    assert recorded.process.stdout == "None\n"
+    assert recorded.sql("SELECT path FROM events WHERE name = 'aten::relu'") == [("1",)]
+
+
+def test_a_window_can_open_with_torchs_import(tmp_path):
+    recorded = record(tmp_path, LOOP + "for _ in range(9): step()", "--window-start", "0")
+    assert (recorded.calls("aten::uniform_"), recorded.calls("aten::relu")) == (4, 3)

@@ -51,7 +51,8 @@ def window_warnings(database: Database) -> list[Row]:
     """What a reader of operator figures should know about the window that they come from."""
     found = []
     if not database.value("SELECT count(*) FROM events") and database.value("SELECT bool_or(watched) FROM processes"):
-        found.append(warning("no_window", "No operators were recorded: no window was saved."))
+        message = "No window recorded operators. For a program with few steps or none, try --window-start 0."
+        return [warning("no_window", message)]
     for limit in ("events", "time"):
         if count := database.value(f"SELECT count(*) FROM windows WHERE state = 'saved' AND ended_by = '{limit}'"):
             flag = "--window-events" if limit == "events" else "--window-seconds"
@@ -65,8 +66,8 @@ def window_warnings(database: Database) -> list[Row]:
     )
     if too_early:
         message = (
-            "Operators come from start-up and the first step, which are not typical, because no later window was "
-            "saved. Run more steps, or lower --window-start."
+            "Operators include start-up or the first step, which are not typical. For steady steps, the program "
+            "must run more of them than --window-start."
         )
         found.append(warning("window_in_warmup", message, too_early))
     return found

@@ -62,7 +62,7 @@ def _sampled(worker_loop: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(worker_loop)
     def sampled(*args: Any, **kwargs: Any) -> None:
         watch, current.watch = current.watch, None  # a worker is not a process that steps
-        with sampling_worker(watch.recorder.run if watch else None, sys._getframe()):
+        with sampling_worker(watch.recorder.run if watch else None, sys._getframe().f_code):
             worker_loop(*args, **kwargs)
 
     return sampled

@@ -4,7 +4,7 @@ import contextlib
 import multiprocessing
 import os
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType
 
 from stepscope.capture.log import Log
 from stepscope.capture.recorder import process_folder
@@ -16,7 +16,7 @@ _MOST_WORKERS = 32
 
 
 @contextlib.contextmanager
-def sampling_worker(run: str | None, worker_loop: FrameType) -> Iterator[None]:
+def sampling_worker(run: str | None, worker_loop: CodeType) -> Iterator[None]:
     log = _log_for_this_worker(run) if run else None
     if log is None:
         yield

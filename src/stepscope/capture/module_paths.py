@@ -1,49 +1,70 @@
-"""Names modules as their model's `named_modules()` does."""
+"""Names modules as their model's `named_modules()` does, without keeping any of them alive."""
 
 import gc
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from stepscope.capture import torch_internals
+from stepscope.capture.torch_internals import Module, children, class_name
 
 Description = tuple[str, str, str]  # model, path, class
 
 
-def describe(called: list[Any]) -> tuple[list[Description], dict[int, int]]:
-    """Describe the models that hold the called modules, and give each module's position by its id.
+class CalledModules:
+    def __init__(self) -> None:
+        self._numbers: dict[int, int] = {}
+        self._references: list[weakref.ref[Any]] = []
+        self._first_seen_as: list[Description] = []
 
-    The program may call `model.encoder` and never `model`, so owners are sought among all live modules.
-    """
+    def number(self, module: Any) -> int:
+        if not self._knows(module):
+            # In case the program deletes it before the window closes.
+            for path, part in _walk(module, "", set()):
+                if not self._knows(part):
+                    self._numbers[id(part)] = len(self._references)
+                    self._references.append(weakref.ref(part))
+                    self._first_seen_as.append((class_name(module), path, class_name(part)))
+        return self._numbers[id(module)]
+
+    def describe(self) -> list[Description]:
+        """A description for each number, followed by those of the containers that were never called."""
+        living = [reference() for reference in self._references]
+        owned = _describe_owners([module for module in living if module is not None])
+        numbered = [owned.get(id(module), first) for module, first in zip(living, self._first_seen_as, strict=True)]
+        return [*numbered, *sorted(set(owned.values()) - set(numbered))]
+
+    def _knows(self, module: Any) -> bool:
+        return id(module) in self._numbers and self._references[self._numbers[id(module)]]() is module
+
+
+def _describe_owners(called: list[Any]) -> dict[int, Description]:
+    """The program may call `model.encoder` and never `model`, so owners are sought among all live modules."""
     if not called:
-        return [], {}
+        return {}
     live = {id(each): each for each in called}
-    live |= {id(each): each for each in gc.get_objects() if issubclass(type(each), torch_internals.Module)}
-    owned = {id(child) for module in live.values() for _, child in torch_internals.children(module)}
-    order = {id(module): position for position, module in enumerate(called)}
+    order = {key: position for position, key in enumerate(live)}
+    live |= {id(each): each for each in gc.get_objects() if issubclass(type(each), Module)}
+    owned = {id(child) for module in live.values() for _, child in children(module)}
     models = [list(_walk(module, "", set())) for key, module in live.items() if key not in owned]
     # A module in two models goes to the one that was itself called, or else to the larger.
     models.sort(key=lambda model: (order.get(id(model[0][1]), len(order)), -len(model)))
 
-    descriptions: list[Description] = []
-    positions: dict[int, int] = {}
+    descriptions: dict[int, Description] = {}
     named: Counter[str] = Counter()
     for model in models:
-        if not any(id(module) in order and id(module) not in positions for _, module in model):
-            continue
-        name = torch_internals.class_name(model[0][1])
-        # A bare module, such as a loss, may be made anew in every step.
-        named[name] += len(model) > 1 or next(model[0][1].parameters(), None) is not None
-        name += f"#{named[name]}" if named[name] > 1 else ""
-        for path, module in model:
-            positions.setdefault(id(module), len(descriptions))
-            descriptions.append((name, path, torch_internals.class_name(module)))
-    return descriptions, positions
+        if any(id(module) in order and id(module) not in descriptions for _, module in model):
+            name = class_name(model[0][1])
+            named[name] += 1
+            name += f"#{named[name]}" if named[name] > 1 else ""
+            for path, module in model:
+                descriptions.setdefault(id(module), (name, path, class_name(module)))
+    return descriptions
 
 
 def _walk(module: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     if id(module) not in seen:
         seen.add(id(module))
         yield path, module
-        for name, child in torch_internals.children(module):
+        for name, child in children(module):
             yield from _walk(child, f"{path}.{name}" if path else name, seen)

@@ -1,8 +1,8 @@
-"""Reads other threads' frames without letting those threads run meanwhile.
+"""Reads other threads' stacks without letting those threads run meanwhile.
 
-On Python 3.11, making a frame object can start a garbage collection, which can hand the GIL to the thread that owns
-the frame. If it then returns from that frame, `f_back` reads freed memory. So collection is held off, and since the
-program must not see that, everything in between is done by built-ins, among which threads never switch.
+A frame that is held while its thread goes on keeps the program's tensors alive. Worse, on Python 3.11 making a frame
+object can start a garbage collection, which can hand over the GIL, and `f_back` then reads freed memory. So collection
+is held off, and every step is done by built-ins, among which threads never switch.
 """
 
 import gc
@@ -11,26 +11,37 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain, compress
 from operator import attrgetter, call
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
+Position = tuple[CodeType, int]  # a function's code, and the offset of the instruction that it is at
+
 _caller = attrgetter("f_back")
+_position = attrgetter("f_code", "f_lasti")
 
 
-def _without_collecting(built_in: Callable[[], Any]) -> Any:
+def positions(is_wanted: Callable[[int], bool]) -> list[Position]:
+    """Of the threads that a built-in picks by their ids. For one thread, this is its stack from the inside out."""
     was_enabled: list[bool] = []
-    remember = partial(was_enabled.extend, map(call, [gc.isenabled]))
-    in_turn: Iterable[Callable[[], Any]] = chain([remember, gc.disable, built_in], compress([gc.enable], was_enabled))
-    return list(map(call, in_turn))[2]
+    innermost: dict[int, FrameType] = {}
+    frames: list[FrameType] = []
+    found: list[Position] = []
+    # Each iterator is lazy, and so sees what the steps before it have filled in.
+    threads = filter(is_wanted, chain.from_iterable([innermost]))
+    steps: list[Callable[[], Any]] = [
+        partial(was_enabled.extend, map(call, [gc.isenabled])),
+        gc.disable,
+        partial(list, map(innermost.update, map(call, [sys._current_frames]))),
+        partial(frames.extend, map(innermost.__getitem__, threads)),
+        partial(frames.extend, filter(None, map(_caller, frames))),
+        partial(found.extend, map(_position, frames)),
+        innermost.clear,
+        frames.clear,
+    ]
+    in_turn: Iterable[Callable[[], Any]] = chain(steps, compress([gc.enable], was_enabled))
+    list(map(call, in_turn))
+    return found
 
 
-def innermost_frames() -> dict[int, FrameType]:
-    frames: dict[int, FrameType] = _without_collecting(sys._current_frames)
-    return frames
-
-
-def with_callers(innermost: Iterable[FrameType | None]) -> list[FrameType]:
-    """For one frame, its stack from the inside out."""
-    frames = list(filter(None, innermost))
-    _without_collecting(partial(frames.extend, filter(None, map(_caller, frames))))  # reads the list as it grows
-    return frames
+def line_at(code: CodeType, offset: int) -> int:
+    return next((line for start, end, line in code.co_lines() if start <= offset < end and line), code.co_firstlineno)

@@ -5,10 +5,10 @@ import mmap
 import signal
 import sys
 import time
-from types import CodeType, FrameType
+from types import CodeType
 
 from stepscope.capture.log import Log, now
-from stepscope.capture.other_threads import innermost_frames, with_callers
+from stepscope.capture.other_threads import Position, line_at, positions
 from stepscope.capture.user_code import is_ours, is_users
 
 # Each sample stops the job briefly. A short run needs many at once; a long one gathers plenty at leisure.
@@ -30,7 +30,7 @@ def resident_bytes() -> int | None:
 
 
 class Sampler:
-    def __init__(self, log: Log, outermost: FrameType | None = None) -> None:
+    def __init__(self, log: Log, outermost: CodeType | None = None) -> None:
         """Frames from `outermost` outwards are left out of every stack."""
         self.thread = _thread.get_ident()
         self.others_run_user_code = False
@@ -54,7 +54,7 @@ class Sampler:
         self._set_switch_interval(short=False)
 
     def thread_is_alive(self) -> bool:
-        return self.thread in innermost_frames()
+        return bool(positions(self.thread.__eq__))
 
     def read_memory(self) -> None:
         if (size := resident_bytes()) is not None:
@@ -82,14 +82,13 @@ class Sampler:
             time.sleep(min(max(age * _PERIOD_PER_SECOND_OF_AGE, _SHORTEST_PERIOD), _LONGEST_PERIOD))
             # The time since the last sample is the weight: a call that holds the GIL delays this thread.
             moment = now()
-            stack = self._stack(innermost_frames().get(self.thread))
+            stack = self._stack(positions(self.thread.__eq__))
             if stack >= 0 and self._running is token:
                 self._log.add(("samples", (previous, moment, stack)))
             previous = moment
 
     def _look_at_other_threads(self) -> None:
-        others = (frame for thread, frame in innermost_frames().items() if thread != self.thread)
-        self.others_run_user_code = any(is_users(frame.f_code.co_filename) for frame in with_callers(others))
+        self.others_run_user_code = any(is_users(code.co_filename) for code, _ in positions(self.thread.__ne__))
         # Threads that compete for the GIL would pay for frequent switches.
         self._set_switch_interval(short=not self.others_run_user_code and self._running is not None)
 
@@ -100,24 +99,22 @@ class Sampler:
         if self._programs_switch_interval == 0.005:  # otherwise the program has chosen its own
             sys.setswitchinterval(_SWITCH_SECONDS if short else 0.005)
 
-    def _stack(self, innermost: FrameType | None) -> int:
-        frames = with_callers([innermost])
-        if self._outermost in frames:
-            del frames[frames.index(self._outermost) :]
+    def _stack(self, from_inside_out: list[Position]) -> int:
         if len(self._stacks) > _STACKS_REMEMBERED:
             self._stacks, self._code_in_use = {}, []
         stack, known = -1, self._stacks
-        for frame in reversed(frames):
-            key = (stack, id(frame.f_code), frame.f_lasti)
-            stack = known[key] if key in known else known.setdefault(key, self._add_stack(stack, frame))
+        for code, offset in reversed(from_inside_out):
+            key = (stack, id(code), offset)
+            if key not in known:
+                known[key] = -1 if code is self._outermost else self._add_stack(stack, code, offset)
+            stack = known[key]
         return stack
 
-    def _add_stack(self, caller: int, frame: FrameType) -> int:
-        code = frame.f_code
+    def _add_stack(self, caller: int, code: CodeType, offset: int) -> int:
         self._code_in_use.append(code)
         if is_ours(code.co_filename):
             return caller
-        site = (code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_qualname)
+        site = (code.co_filename, line_at(code, offset), code.co_qualname)
         if site not in self._sites:
             self._sites[site] = len(self._sites)
             self._log.add(("sites", (*site, is_users(code.co_filename))))

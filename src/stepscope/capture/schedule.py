@@ -15,6 +15,7 @@ from stepscope.capture.window import Window, supersede
 # The opening window distorts start-up and is usually thrown away, so it is kept small.
 _OPENING_EVENTS = 50_000
 _OPENING_CALLBACKS = 300_000
+_WAIT_FOR_DEVICE_SECONDS = 10
 _WAIT_FOR_STEPPING_THREAD_SECONDS = 60
 
 
@@ -60,14 +61,15 @@ class Schedule:
         self._per_thread: Any = threading.local()
 
     def open_at_start(self) -> None:
-        if torch_internals.profiler_would_wake_a_device():
-            torch_internals.when_cuda_starts(self.open_at_start)
-        # Without the tracer, a second window could not be opened safely.
-        elif (
-            self._pace[0] == Signal.NONE and not self._opened and not (sys.gettrace() or torch_internals.is_compiling())
-        ):
+        """Called when torch has been imported, and again at the first forward in case that window is over."""
+        if self.window or self._pace[0] != Signal.NONE:
+            return
+        if self._limits.start == 0:
             self._open(now())
-            self._in_opening = self.window is not None
+        # A GPU job is spared a second round of CUPTI. Without the tracer, a second window would not be safe.
+        elif not (torch_internals.cuda_is_in_use() or torch_internals.profiler_would_wake_a_device() or sys.gettrace()):
+            self._open(now())
+            self._in_opening, self._due = self.window is not None, True
 
     def end_opening(self) -> None:
         if self._in_opening:
@@ -77,7 +79,9 @@ class Schedule:
         """Returns the time, which is later than `moment` if the job was paused."""
         if pace < self._pace:
             return moment
-        if pace > self._pace:
+        if pace > self._pace and self._limits.start == 0 and self._opened:
+            self._pace = pace
+        elif pace > self._pace:
             self._pace, self._steps, self._due = pace, 0, True
             self.is_done = not self.enabled
             moment = self.close(moment, "loop")
@@ -88,7 +92,7 @@ class Schedule:
             reason = self._limit_reached(window, moment, (window.steps + 1) / window.steps)
             if reason or window.steps >= self._limits.steps:
                 return self.close(moment, "steps" if window.steps >= self._limits.steps else reason or "")
-        elif self._due and self._steps >= self._limits.start:
+        elif self._steps >= self._limits.start:
             may_precede_device_set_up = pace[0] == Signal.LOADER_ALONE
             if not (may_precede_device_set_up and torch_internals.profiler_would_wake_a_device()):
                 return self._open(moment)
@@ -121,20 +125,22 @@ class Schedule:
         window = self.window
         if window is None or self._switching or window.thread != _thread.get_ident() or _is_mid_flight():
             return moment
-        self._switching, self._in_opening = True, False
+        self._switching = True
         try:
+            window.tracer.pause()
+            torch_internals.device_comes_to_rest(self.device, _WAIT_FOR_DEVICE_SECONDS)
             window.close(moment, ended_by)
             self._keep_one(window, ended_by)
         except Exception as error:
             self._fail(error)
         finally:
-            self._switching, self.window = False, None
+            self._switching, self._in_opening, self.window = False, False, None
         # Only stepscope.step() can still ask for another window, and it does not look at this.
         self.is_done = not self._due and self._pace[0] >= Signal.OPTIMIZER
         return self._on_pause(moment)
 
     def _keep_one(self, window: Window, ended_by: str) -> None:
-        if self._kept is not None and not window.steps and ended_by not in ("events", "time"):
+        if self._kept is not None and not (window.steps or self._in_opening or ended_by in ("events", "time")):
             supersede(self._log, window.number)  # the loop ended just as it opened
             return
         if self._kept is not None:
@@ -150,14 +156,17 @@ class Schedule:
         return window is not None or self._yielding
 
     def _open(self, moment: int) -> int:
-        if not self.enabled or self._log.broken or _is_mid_flight():
+        if not (self.enabled and self._due) or self._log.broken or _is_mid_flight():
             return moment
         if torch_internals.another_profiler_is_on():
             self.make_way()
             return moment
-        self._switching, self._due = True, self._pace[0] == Signal.NONE
+        self._switching, self._due = True, False
         try:
-            self.window = Window(self._log, self._opened, self.device, self.check_limits, self._thread_started)
+            # Work that was launched earlier is not traced, and would look like idle time.
+            torch_internals.device_comes_to_rest(self.device, _WAIT_FOR_DEVICE_SECONDS)
+            from_start = self._limits.start == 0
+            self.window = Window(self._log, self._opened, from_start, self.check_limits, self._thread_started)
             self._opened += 1
             if not hasattr(self._per_thread, "exit"):
                 self._per_thread.exit = _AtThreadExit(lambda: self.close(now(), "exit"))

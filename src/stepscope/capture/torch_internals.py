@@ -19,6 +19,7 @@ HAS_CUDA = bool(torch.version.cuda or torch.version.hip)
 Module = torch.nn.Module
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling
 is_grad_enabled: Callable[[], bool] = torch.is_grad_enabled
+cuda_is_in_use: Callable[[], bool] = torch.cuda.is_initialized
 
 Wrap = Callable[[Any], Any]
 
@@ -66,11 +67,18 @@ def batch_size(tensors: object) -> int:
     return size if type(size) is int else -1
 
 
-def fetched_batch_size(iterator: Any, batch: object) -> int:
-    """A last batch can be smaller than the loader's size. A first dimension that is larger is not the batch."""
+def fetched_batch_size(iterator: Any, batch: object, batch_first: set[int]) -> int:
+    """The loader's size, or a smaller first dimension where that is known to be the batch, as in a last one.
+
+    `batch_first` remembers the collate functions that have been seen to put the batch first.
+    """
     seen = batch_size(batch)
     declared = getattr(getattr(iterator, "_index_sampler", None), "batch_size", None)
-    return declared if type(declared) is int and not 0 < seen <= declared else seen
+    if type(declared) is not int:
+        return seen
+    if seen == declared or iterator._collate_fn is torch.utils.data.default_collate:
+        batch_first.add(id(iterator._collate_fn))
+    return seen if 0 < seen < declared and id(iterator._collate_fn) in batch_first else declared
 
 
 def dataset_of(loader_or_iterator: Any) -> object:
@@ -195,15 +203,6 @@ def wrap_module_calls(forward: Wrap) -> None:
 # CUDA
 
 
-def cuda_is_in_use() -> bool:
-    # The second holds while torch runs the actions that waited for CUDA to start.
-    return bool(torch.cuda.is_initialized() or getattr(torch.cuda._tls, "is_initializing", False))
-
-
-def when_cuda_starts(action: Callable[[], None]) -> None:
-    torch.cuda._lazy_call(action)
-
-
 def device_in_use() -> int | None:
     """The current device, if the program holds memory there. Using another would create a context on it."""
     if cuda_is_in_use() and torch.cuda.memory_reserved():
@@ -237,10 +236,11 @@ def device_memory(device: int) -> tuple[int, int]:
 
 
 def device_comes_to_rest(device: int | None, seconds: float) -> bool:
-    """Wait for the device, but not for ever: a program that is exiting may be leaving a hung kernel."""
+    """Not a sync, which could last for ever: on a hung kernel, or on a peer that is waiting for this rank."""
     deadline = time.monotonic() + seconds
+    device = device_in_use() if device is None else device
     with contextlib.suppress(RuntimeError):  # a device that has failed is at rest
-        while cuda_is_in_use() and not torch.cuda.current_stream(device).query():
+        while device is not None and not torch.cuda.current_stream(device).query():
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.001)
@@ -275,40 +275,42 @@ def stop_recording_operators() -> None:
     torch.autograd.profiler._set_is_profiler_enabled(False)
 
 
+def _kineto_settings() -> dict[str, str]:
+    # Kineto reads its log level once, on first use, and would otherwise print on the program's stderr.
+    settings = {"KINETO_LOG_LEVEL": "6"}
+    # Before CUDA 12.6, detaching and attaching CUPTI can crash CUDA graphs. torch.profiler guards against it too.
+    if torch.version.cuda and tuple(map(int, torch.version.cuda.split(".")[:2])) < (12, 6):
+        settings |= {"DISABLE_CUPTI_LAZY_REINIT": "1", "TEARDOWN_CUPTI": "0"}
+    return {name: value for name, value in settings.items() if name not in os.environ}
+
+
 @contextlib.contextmanager
-def _kineto_silenced() -> Iterator[None]:
-    """Kineto reads its log level once, on first use, and would otherwise print on the program's stderr."""
-    if "KINETO_LOG_LEVEL" in os.environ:
-        yield
-        return
-    os.putenv("KINETO_LOG_LEVEL", "6")
+def _kineto_configured() -> Iterator[None]:
+    settings = _kineto_settings()
+    for name, value in settings.items():
+        os.putenv(name, value)
     try:
         yield
     finally:
-        os.unsetenv("KINETO_LOG_LEVEL")
+        for name in settings:
+            os.unsetenv(name)
 
 
 class OperatorProfiler:
     """Starts on creation. It must be stopped on the same thread, and never builds torch's Python events."""
 
-    def __init__(self, device: int | None) -> None:
-        on_gpu = cuda_is_in_use()
-        # Syncing the default device when the program uses another would create a context there.
-        self._on_device = torch.cuda.device(device) if on_gpu and device is not None else contextlib.nullcontext()
+    def __init__(self, cuda_may_start: bool) -> None:
+        on_gpu = cuda_is_in_use() or (cuda_may_start and torch.cuda.is_available())
         self._profile = torch.autograd.profiler.profile(
             use_kineto=True, record_shapes=True, use_device="cuda" if on_gpu else None
         )
-        with self._on_device, _kineto_silenced():
-            if on_gpu:
-                torch.cuda.synchronize()  # work launched earlier is not traced, and would look like idle time
+        with _kineto_configured():
             self._profile.__enter__()
 
     def stop(self) -> None:
-        with self._on_device:
-            if self._profile.use_device:
-                with contextlib.suppress(RuntimeError):  # a failed device must not leave the profiler running
-                    torch.cuda.synchronize()
-            self._profile.use_device = None
+        # Or it would sync the default device, and create a context there if the program uses another.
+        self._profile.use_device = None
+        with _kineto_configured():
             self._profile.__exit__(None, None, None)
 
     def save(self, path: str) -> None:

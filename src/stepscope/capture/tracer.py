@@ -13,8 +13,9 @@ from time import perf_counter_ns
 from types import CodeType, FrameType
 from typing import Any
 
-from stepscope.capture import module_paths, torch_internals
+from stepscope.capture import torch_internals
 from stepscope.capture.line_log import LineLog, Trace
+from stepscope.capture.module_paths import CalledModules
 from stepscope.capture.user_code import innermost_user_frame, is_users
 
 _IMPORT_CODE: CodeType = importlib._bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
@@ -39,7 +40,7 @@ class Tracer:
         self._next_check = 0
         self._nodes_at_start = torch_internals.autograd_nodes_made()
         self._installed: Trace | None = None
-        self._called: dict[int, Any] = {}
+        self._called = CalledModules()
         self._calling: list[tuple[int, int]] = []
         self._module_calls: list[tuple[int, int, int, bool]] = []
         self._code_in_use: list[CodeType] = []  # keeps the ids in `_entries` from being reused
@@ -85,15 +86,14 @@ class Tracer:
             self._close_module_call()
 
     def result(self, epoch_ns: int) -> dict[str, Any]:
-        modules, positions = module_paths.describe(list(self._called.values()))
-        # A module made on the fly inside another has no path of its own, so its time is its caller's.
-        placed = {key for key, module in self._called.items() if torch_internals.children(module)}
-        placed |= {key for key, position in positions.items() if modules[position][1]}
+        modules = self._called.describe()
+        models = {model for model, path, _ in modules if path}
         calls = [
             value
-            for start, end, key, nested in self._module_calls
-            if key in positions and (key in placed or not nested)
-            for value in (start + epoch_ns, end + epoch_ns, positions[key])
+            for start, end, number, nested in self._module_calls
+            # A bare module made on the fly inside another has no path of its own, so its time is its caller's.
+            if not nested or modules[number][0] in models
+            for value in (start + epoch_ns, end + epoch_ns, number)
         ]
         thread = {"pid": os.getpid(), "tid": threading.get_native_id()}
         return {**thread, **self.lines.result(epoch_ns), "modules": modules, "module_calls": calls}
@@ -121,9 +121,8 @@ class Tracer:
             return None
 
     def _enter_module(self, frame: FrameType, event: str, argument: Any) -> Trace:
-        module = frame.f_locals["self"]
-        self._called[id(module)] = module
-        self._calling.append((perf_counter_ns(), id(module)))
+        number = self._called.number(frame.f_locals["self"])
+        self._calling.append((perf_counter_ns(), number))
         frame.f_trace_lines = False
         return self._leave_module
 
@@ -132,8 +131,8 @@ class Tracer:
             self._close_module_call()
 
     def _close_module_call(self) -> None:
-        start, key = self._calling.pop()
-        self._module_calls.append((start, perf_counter_ns(), key, bool(self._calling)))
+        start, number = self._calling.pop()
+        self._module_calls.append((start, perf_counter_ns(), number, bool(self._calling)))
 
     def _enter_import(self, frame: FrameType, event: str, argument: Any) -> Trace:
         """An import makes millions of calls and hardly an operator."""

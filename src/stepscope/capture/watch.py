@@ -38,6 +38,7 @@ class Watch:
         self._device_clock: DeviceClock | None = None
         self._seeking_device = torch_internals.HAS_CUDA
         self._batch_seen = False
+        self._batch_first: set[int] = set()
         self._pending_pace: Pace | None = None
         self._most_telling_call = -1
         self._last_end = 0
@@ -48,16 +49,18 @@ class Watch:
     def begin(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Begun | None:
         """Returns what `end` needs, or None if this call is not watched."""
         try:
+            if self._open and call is OPTIMIZER and self._open[-1][0] is BACKWARD:
+                self.pacer.optimizers.clear()  # they step from hooks, so backward is what ends a step
             if not self.working or (get_ident() != self._thread and not self._take_over(call)):
                 return None
             if self._open and call not in _SEEN_INSIDE.get(self._open[-1][0], ()):
                 return None
             if self._compiled_depth and torch_internals.is_tracing_a_graph():
                 return None
-            if self._most_telling_call < call <= OPTIMIZER:
-                self._on_first(call)
             if self._seeking_device and call in (FORWARD, BACKWARD):
                 self._seek_device((args, kwargs))
+            if self._most_telling_call < call <= OPTIMIZER:
+                self._on_first(call)
             key, mode, batch = self._identify(call, args, kwargs)
             start = now()
             if not (self._open or self.pacer.trains) and (pace := self.pacer.before(call, key, mode)):
@@ -84,13 +87,14 @@ class Watch:
             if call is not ZERO_GRAD:
                 self._listen()
             if call is FETCH:
-                call, batch = (LOADER, -1) if raised else (FETCH, torch_internals.fetched_batch_size(iterator, result))
+                call = LOADER if raised else FETCH
+                batch = -1 if raised else torch_internals.fetched_batch_size(iterator, result, self._batch_first)
                 self._batch_seen = batch >= 0
             elif call is FORWARD and self._seeking_device:
                 self._seek_device(result)
             if self._device_clock:
                 self._device_clock.mark(end)
-            if not raised or call not in (BACKWARD, OPTIMIZER):  # or a step that crashed would look complete
+            if not raised or call is LOADER:  # or a step that crashed would look complete
                 self._add(("calls", (call, key, start, end, mode, batch)))
                 if not self.schedule.is_done:
                     self._advance(self.pacer.after(call, key), end)
@@ -119,16 +123,19 @@ class Watch:
             return lambda: None
         begun = None
         with self.recorder.log.guarding("watch"):
+            # Inside an optimizer it is a closure's forward only with gradients on; otherwise it is the update.
+            if not self._open or (self._open[-1][0] is OPTIMIZER and torch_internals.is_grad_enabled()):
+                begun = self.begin(FORWARD, (region, torch_internals.compiled_call_arguments()), {})
             if not self._compiled_depth:
                 self.schedule.end_opening()  # compiling floods the profiler with operators that never ran
-            if not self._open or self._open[-1][0] == OPTIMIZER:
-                begun = self.begin(FORWARD, (region, torch_internals.compiled_call_arguments()), {})
         self._compiled_depth += 1
+        self._listen()
         if self.schedule.window:
             self.schedule.window.tracer.pause()
 
         def leave() -> None:
             self._compiled_depth -= 1
+            self._listen()
             if self.schedule.window and not self._compiled_depth:
                 self.schedule.window.tracer.resume()
             if begun:
@@ -168,6 +175,8 @@ class Watch:
         self.recorder.sampler.fresh_since = now()
         facts = torch_internals.facts(self.schedule.device)
         self._add(("facts", facts | {"trains": True} if call >= BACKWARD else facts))
+        if call is FORWARD and not (self._open or self.recorder.sampler.others_run_user_code):
+            self.schedule.open_at_start()
 
     def _advance(self, pace: Pace | None, moment: int) -> None:
         """Windows open and close only outside every call, where none of torch's own ranges is open."""

@@ -26,7 +26,7 @@ class Window:
         self,
         log: Log,
         number: int,
-        device: int | None,
+        cuda_may_start: bool,
         check_limits: Callable[[], None],
         on_thread_start: Callable[[], None],
     ) -> None:
@@ -42,7 +42,7 @@ class Window:
         # Written at once, so that a kill in the next instant still shows that a window was lost.
         self.note(start_ns=now(), shift_ns=_ahead_of_wall_clock())
         log.flush()
-        self._profiler = torch_internals.OperatorProfiler(device)
+        self._profiler = torch_internals.OperatorProfiler(cuda_may_start)
         self.start_ns = now()
 
     def close(self, moment: int, ended_by: str) -> None:

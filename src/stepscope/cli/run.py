@@ -28,7 +28,7 @@ def _at_least(least: float, kind: Callable[[str], float]) -> Callable[[str], flo
 
 
 _WINDOW_OPTIONS = {
-    "start": (5, _at_least(1, int), "steps to let pass before the window opens"),
+    "start": (5, _at_least(0, int), "steps to let pass first; 0 opens it when torch is imported"),
     "steps": (3, _at_least(0, int), "steps that it covers; 0 turns windows off"),
     "events": (200_000, _at_least(1, int), "close it early at about this many events"),
     "seconds": (30, _at_least(0.001, float), "close it early after this long"),

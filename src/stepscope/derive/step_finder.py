@@ -33,6 +33,7 @@ class _Step(NamedTuple):
     start: int
     end: int
     calls: list[_Seen]
+    cut_short: bool = False
 
 
 def find_steps(calls: Calls, torch_ready_ns: int) -> Steps:
@@ -48,8 +49,9 @@ def find_steps(calls: Calls, torch_ready_ns: int) -> Steps:
         steps = _forward_steps(seen)
     columns = np.array([(step.start, step.end, _samples(step.calls)) for step in steps], np.int64).reshape(-1, 3)
     start, end, samples = columns.T
+    cut_short = np.array([at for at, step in enumerate(steps) if step.cut_short], np.int64)
     start[1:] = np.maximum(start[1:], end[:-1])
-    return Steps(start, np.maximum(start, end), np.arange(len(steps)), samples)
+    return Steps(start, np.maximum(start, end), np.arange(len(steps)), samples, cut_short)
 
 
 def _split_after(seen: list[_Seen], ends: list[int]) -> list[list[_Seen]]:
@@ -106,6 +108,7 @@ def _backward_ends(seen: list[_Seen]) -> list[int]:
 
 
 def _training_steps(stretches: list[list[_Seen]]) -> list[_Step]:
+    _mark_other_loaders(stretches)
     evaluates = _evaluation_test(stretches[:-1])
     steps: list[_Step] = []
     for stretch in stretches:
@@ -118,6 +121,29 @@ def _training_steps(stretches: list[list[_Seen]]) -> list[_Step]:
             start = steps[-1].end if steps else _first_start(stretch[stop:])
             steps.append(_Step(start, stretch[-1].end, stretch[stop:]))
     return steps
+
+
+def _mark_other_loaders(stretches: list[list[_Seen]]) -> None:
+    """A forward on a batch from a loader that training never uses is evaluation, whatever mode it ran in."""
+    steps_with: Counter[int] = Counter()
+    trained_on: set[int | None] = {None}
+    for stretch in stretches[:-1]:
+        steps_with.update({each.key for each in stretch if each.call == Call.FETCH})
+        trained_on.update(loader for loader, each in _with_loader(stretch) if each.call == Call.BACKWARD)
+    trained_on.update(loader for loader, steps in steps_with.items() if steps > (len(stretches) - 1) / 2)
+    for stretch in stretches:
+        for at, (loader, each) in enumerate(_with_loader(stretch)):
+            if each.call == Call.FORWARD and loader not in trained_on:
+                stretch[at] = each._replace(mode=0)
+
+
+def _with_loader(stretch: list[_Seen]) -> Iterator[tuple[int | None, _Seen]]:
+    """Each call with the loader whose batch is in hand."""
+    loader = None
+    for each in stretch:
+        if each.call in _INPUT:
+            loader = each.key if each.call == Call.FETCH else None
+        yield loader, each
 
 
 def _evaluation_test(stretches: list[list[_Seen]]) -> Callable[[_Seen], bool]:
@@ -189,7 +215,9 @@ def _forward_steps(calls: list[_Seen]) -> list[_Step]:
     if not groups:
         return []
     starts = [_first_start(groups[0]), *(group[0].start for group in groups[1:])]
-    return list(map(_Step, starts, [*starts[1:], calls[-1].end], groups))
+    *whole, last = map(_Step, starts, [*starts[1:], calls[-1].end], groups)
+    # Unless a loader ran out after it, nothing shows how long the last one went on after its forward.
+    return [*whole, last._replace(cut_short=calls[-1].call == Call.FORWARD)]
 
 
 def _samples(calls: list[_Seen]) -> int:
@@ -199,6 +227,8 @@ def _samples(calls: list[_Seen]) -> int:
         sizes = [each.batch for each in fetches if each.key == fetches[0].key]
     else:
         forwards: list[_Seen] = []
+        if any(each.mode & Mode.GRAD for each in calls):  # then a forward without gradients is not the batch
+            calls = [each for each in calls if each.call != Call.FORWARD or each.mode & Mode.GRAD]
         for at, each in enumerate(takewhile(lambda each: each.call != Call.OPTIMIZER, calls)):
             if each.call == Call.FORWARD and (not forwards or calls[at - 1].call == Call.BACKWARD):
                 forwards.append(each)

@@ -33,7 +33,7 @@ def step_table(recording: Recording, timeline: Timeline) -> Columns:
         "kind": Coded(kind, STEP_KINDS),
         "warmup": warmup,
         "recorded": recorded,
-        "steady": _steady(kind, ~warmup, recorded == 0, on_device),
+        "steady": _steady(kind, ~np.isin(np.arange(len(steps)), steps.cut_short), ~warmup, recorded == 0, on_device),
         "clock": Coded(on_device.astype(np.int8), ("host", "device")),
         "start_ns": steps.start,
         "end_ns": steps.end,
@@ -48,7 +48,7 @@ def step_table(recording: Recording, timeline: Timeline) -> Columns:
 def _kinds(parts: Array) -> Array:
     trains = (parts[:, BACKWARD] > 0) | (parts[:, OPTIMIZER] > 0)
     if parts[:, BACKWARD].any():  # then a stray zero_grad does not make a step a training step
-        trains = (parts[:, BACKWARD] > 0) | (trains & (parts[:, OPTIMIZER] > parts[:, FORWARD]))
+        trains = (parts[:, BACKWARD] > 0) | (trains & (parts[:, FORWARD] == 0))
     forward_only = _EVAL if trains.any() else _INFERENCE
     kinds: Array = np.select([trains, parts[:, FORWARD] > 0], [_TRAIN, forward_only], _OTHER)
     return kinds

@@ -65,7 +65,9 @@ def _timeline_and_samples(recording: Recording, tree: Tree, backward: Backward) 
     if watch:
         assert process.start_ns is not None and process.end_ns is not None
         steps = find_steps(watch.calls, watch.torch_ready_ns or process.start_ns)
-        return Timeline(watch_phases(recording, watch.calls), steps, process.start_ns, process.end_ns), watch.samples
+        return Timeline(
+            watch_phases(recording, watch.calls, steps), steps, process.start_ns, process.end_ns
+        ), watch.samples
     everything = [each for each in (recording.events, recording.device_events, recording.frames) if each]
     process.start_ns = min(int(each.start.min()) for each in everything)
     process.end_ns = max(int(each.end.max()) for each in everything)

@@ -18,6 +18,7 @@ INPUT, FORWARD, BACKWARD, OPTIMIZER, OTHER, PROFILER = range(len(PHASE_NAMES))
 class Steps(Intervals):
     number: Array = field(default_factory=lambda: np.empty(0, np.int64))
     samples: Array = field(default_factory=lambda: np.empty(0, np.int64))
+    cut_short: Array = field(default_factory=lambda: np.empty(0, np.int64))  # rows whose end was not seen
 
 
 def phase_spans(*parts: tuple[Intervals, Array | int]) -> Spans:

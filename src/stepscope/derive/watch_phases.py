@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from stepscope.derive.timeline import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER, PROFILER, phase_spans
+from stepscope.derive.intervals import containing
+from stepscope.derive.timeline import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER, PROFILER, Steps, phase_spans
 from stepscope.store.layout import Call
-from stepscope.store.recording import Calls, Intervals, Recording, Spans
+from stepscope.store.recording import Array, Calls, Intervals, Recording, Spans
 
 _PHASE_OF = {
     Call.FETCH: INPUT,
@@ -18,19 +19,37 @@ _PHASE_OF = {
 }
 
 
-def watch_phases(recording: Recording, calls: Calls) -> Spans:
+def watch_phases(recording: Recording, calls: Calls, steps: Steps) -> Spans:
+    """Besides the calls themselves, some of the gaps between them are forward: not all of it is in modules."""
     phases = np.array([_PHASE_OF[call] for call in Call])[calls.call]
     work = calls.take(np.flatnonzero(~np.isin(calls.call, (Call.ZERO_GRAD, Call.PAUSE))))
+    if not work:
+        return phase_spans((calls, phases))
     work.reorder(np.argsort(work.start, kind="stable"))
-    gaps = Intervals(work.end[:-1], work.start[1:])
-    # The loss is usually computed outside any module, between the last forward call and backward.
-    is_forward = (work.call[1:] == Call.BACKWARD) & (gaps.end > gaps.start)
-    if Call.FORWARD in work.call:
-        is_forward &= work.call[:-1] == Call.FORWARD
-    else:
-        recording.warn(
-            "forward_inferred",
-            int(np.count_nonzero(is_forward)),
-            "No nn.Module ran, so forward is all the time leading up to backward, hand-written updates included.",
-        )
-    return phase_spans((calls, phases), (gaps.take(is_forward), FORWARD))
+    step = containing(steps, work.start)
+    before, after = work.call[:-1], work.call[1:]
+    opens_closure = (before == Call.OPTIMIZER) & (work.start[1:] < work.end[:-1]) & (after != Call.FETCH)
+    gaps = Intervals(np.where(opens_closure, work.start[:-1], work.end[:-1]), work.start[1:])
+    has_no_module = (after == Call.BACKWARD) & ~np.isin(step[1:], step[work.call == Call.FORWARD])
+    recording.warn(
+        "forward_inferred",
+        int(np.count_nonzero(has_no_module & (step[1:] >= 0))),
+        "In steps that call no nn.Module, forward is all the time before backward, hand-written updates included.",
+    )
+    is_forward = opens_closure | has_no_module | _within_a_forward_pass(work, step)
+    return phase_spans((calls, phases), (gaps.take(is_forward & (gaps.end > gaps.start)), FORWARD))
+
+
+def _within_a_forward_pass(work: Calls, step: Array) -> Array:
+    """For each gap, whether it is between modules that lead to backward, or is the loss after the last of them.
+
+    A gap before the first module runs again is the rest of a loop, such as an environment's step, and is not.
+    """
+    is_module = work.call == Call.FORWARD
+    continues = np.append(False, is_module[:-1] & (step[1:] == step[:-1]))
+    continues &= is_module | (work.call == Call.BACKWARD)
+    firsts = np.flatnonzero(~continues)
+    run = np.cumsum(~continues) - 1
+    ends_in_backward = work.call[np.append(firsts[1:], len(work)) - 1] == Call.BACKWARD
+    within: Array = continues & ends_in_backward[run] & (work.key != work.key[firsts][run])
+    return within[1:]
