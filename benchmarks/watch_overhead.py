@@ -74,7 +74,7 @@ def switch_watch(on: bool) -> None:
     """Off stops the sampler, the collector's callback and every hook. Five wrappers remain, and only pass calls on."""
     current.watch = WATCH if on else None
     WATCH.switch(on)
-    WATCH.recorder.sampler.fresh_since = 0  # sample as in a run that is past its first ten seconds
+    WATCH.recorder.sampler.fresh_since = 0  # sample as in a run that is past its first twenty seconds
     if on:
         WATCH.recorder.resume()
     else:
@@ -89,7 +89,7 @@ def watched() -> Iterator[None]:
 
 
 def time_block(step: Callable[[], None], steps: int, condition: Condition) -> float:
-    """Switching on is counted, and switching off is not."""
+    """The sampler's start is counted, because it flushes the log as it starts. Switching off is not."""
     start = time.perf_counter()
     with condition():
         for _ in range(steps):

@@ -22,7 +22,7 @@ RATE = cycles_per_ms()
 class Spin(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        torch.cuda._sleep(int(20 * RATE))
+        torch.cuda._sleep(int(20 * RATE))  # launch
         return x.clone()
     @staticmethod
     def backward(ctx, gradient):
@@ -64,7 +64,10 @@ def test_kernels_get_their_module_and_line_in_both_directions(spinning):
     kernels = spinning.sql(
         "SELECT phase, path, line, count(*) FROM device_events WHERE name LIKE '%spin%' GROUP BY ALL"
     )
-    assert sorted(kernels) == [("backward", "1", spinning.line("spin"), 3), ("forward", "1", spinning.line("spin"), 3)]
+    assert sorted(kernels) == [
+        ("backward", "1", spinning.line("spin"), 3),
+        ("forward", "1", spinning.line("launch"), 3),
+    ]
     (slow,) = [row for row in spinning.profile.modules().rows if row["path"] == "1"]
     assert slow["backward_device_ns"] == pytest.approx(3 * 40 * MS, rel=0.15)
     assert not {"launches_without_kernel", "kernels_without_launch"} & spinning.warnings.keys()
@@ -190,4 +193,5 @@ def test_a_device_side_assert_ends_the_program_as_it_would_alone(tmp_path):
     """
     recorded = record(tmp_path, body, status=1)
     assert "device-side assert" in recorded.programs_stderr
+    assert "~CUDAEvent" not in recorded.programs_stderr
     assert recorded.kinds == "t" * 6

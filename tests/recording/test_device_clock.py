@@ -46,13 +46,16 @@ def stream(monkeypatch):
     return stream
 
 
-def steps_of(stream, folder, blocking_read):
+def steps_of(stream, folder, blocking_read, slower_from=None):
     """The host spends 5 ms loading and 1 ms on each other phase; the device 20, 40 and 4 ms on those."""
     (folder / "run.json").write_text(json.dumps({"format": "stepscope-run", "format_version": 1}))
     log = Log(str(folder / "processes" / "host-1" / "watch.jsonl"))
     log.add(("facts", {"start_ns": START}))
     clock = DeviceClock(log, 0)
-    for _ in range(20):
+    for step in range(20):
+        if step == slower_from:
+            log.add(("windows", {"window": 0, "start_ns": stream.host, "end_ns": stream.host + 1, "superseded": True}))
+        stream.launch(10 * (step >= (slower_from or 20)), 0)
         for call, *lengths in (
             (Call.FETCH, 5, 0),
             (Call.FORWARD, 1, 20),
@@ -82,3 +85,11 @@ def test_nothing_is_recorded_into_a_graph_being_captured(stream, monkeypatch, tm
     monkeypatch.setattr(torch_internals, "is_capturing_a_graph", lambda: True)
     summary = steps_of(stream, tmp_path, blocking_read=False)
     assert (summary.clock, summary.step_ns) == ("host", 8 * MS)
+
+
+@pytest.mark.parametrize("slower_from", [None, 8])
+def test_steps_that_stay_slower_after_a_window_are_reported(stream, tmp_path, slower_from):
+    summary = steps_of(stream, tmp_path, blocking_read=True, slower_from=slower_from)
+    messages = [each["message"] for each in summary.warnings if each["code"] == "slower_after_window"]
+    expected = ["Steps took 69.0 ms before the window and 79.0 ms after it"] if slower_from else []
+    assert [message.partition(". torch")[0] for message in messages] == expected

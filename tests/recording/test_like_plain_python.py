@@ -87,8 +87,9 @@ def test_tracebacks_gain_no_frames(tmp_path):
         model = nn.Sequential(Model(4, 4))
         model[0].weight.register_hook(lambda gradient: fail_in("backward"))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        loader = DataLoader(Data())
         def step():
-            for x in DataLoader(Data()):
+            for x in loader:
                 model(x).sum().backward()
                 optimizer.step(lambda: fail_in("optimizer"))
         for _ in range(10):

@@ -51,7 +51,10 @@ def summary(database: Database) -> Data:
         "worker_lines": _top(by_line["rows"], lambda row: row["worker_ns"], scope.steady_steps),
         "devices": on_device,
         "processes": processes,
-        "warnings": _step_warnings(database, scope) + ops["warnings"] + by_line["warnings"],
+        "warnings": _step_warnings(database, scope)
+        + _slower_after_window(database, scope)
+        + ops["warnings"]
+        + by_line["warnings"],
     }
 
 
@@ -131,3 +134,25 @@ def _step_warnings(database: Database, scope: Scope) -> list[Row]:
     )
     message = "Every step was warm-up or ran under a window, so the step time is higher than a longer run's would be."
     return [warning("no_steady_steps", message, distorted)] if distorted else []
+
+
+def _slower_after_window(database: Database, scope: Scope) -> list[Row]:
+    """torch leaves CUPTI attached after a window on a GPU, and every later launch pays for it."""
+    (steps,) = database.rows(
+        f"""
+        SELECT median(duration_ns) FILTER (is_before) AS before, max(duration_ns) FILTER (is_before) AS slowest_before,
+               count(*) FILTER (is_before) AS steps_before, median(duration_ns) FILTER (NOT is_before) AS after
+        FROM (
+            SELECT duration_ns, steps.start_ns < opened AS is_before
+            FROM steps JOIN (SELECT process, min(start_ns) AS opened FROM windows GROUP BY process) USING (process)
+            WHERE clock = 'device' AND recorded = 0 AND {scope.steady}
+        )
+        """
+    )
+    if steps["steps_before"] < 2 or (steps["after"] or 0) <= max(1.05 * steps["before"], steps["slowest_before"]):
+        return []
+    message = (
+        f"Steps took {steps['before'] / 1e6:,.1f} ms before the window and {steps['after'] / 1e6:,.1f} ms after it. "
+        "torch's profiler can leave launches slower; for the undisturbed step time, use --window-steps 0."
+    )
+    return [warning("slower_after_window", message)]

@@ -1,5 +1,6 @@
 """Times the GPU with events that are read only once they have passed, so that nothing waits for it."""
 
+import ctypes
 from collections import deque
 from typing import Any
 
@@ -31,12 +32,26 @@ class DeviceClock:
                 if moment >= self._next_read:
                     self.read(moment)
         except Exception as error:
-            self._working = False
-            self._log.failure("GPU timer", error)
+            self._fail(error)
 
     def read(self, moment: int) -> None:
+        try:
+            if self._working:
+                self._read(moment)
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self._working = False
+        if torch_internals.is_device_failure(error):  # which the program will meet and report itself
+            # Never freed, because torch prints a warning for each event that it destroys on a failed device.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        else:
+            self._log.failure("GPU timer", error)
+
+    def _read(self, moment: int) -> None:
         self._next_read = moment + _READ_EVERY_NS
-        while self._working and self._pending and self._pending[0][1].query():
+        while self._pending and self._pending[0][1].query():
             marked, event = self._pending.popleft()
             if self._last_read is not None:
                 # From neighbour to neighbour, because CUDA answers in a 32-bit float.

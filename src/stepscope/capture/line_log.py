@@ -31,6 +31,10 @@ class LineLog:
         self._since = self._last_event = perf_counter_ns()
         self._stretches = array("q")
 
+    @property
+    def stretches(self) -> int:
+        return len(self._stretches) // 3
+
     def tracer_for(self, code: CodeType) -> Trace:
         return self._function(code)[1]
 
@@ -71,7 +75,9 @@ class LineLog:
         return {"sites": [(code.co_filename, line, code.co_qualname) for code, line in functions], "lines": lines}
 
     def _end_stretch(self, moment: int) -> None:
-        if self._place >= 0:
+        if self._stretches and self._stretches[-1] == self._place:  # a loop on one line
+            self._stretches[-2] = moment
+        elif self._place >= 0:
             self._stretches.extend((self._since, moment, self._place))
         self._since = moment
 

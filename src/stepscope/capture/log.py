@@ -12,6 +12,8 @@ from typing import Any
 # The wall clock can jump, so it is read once and the monotonic clock does the rest.
 EPOCH_NS = time.time_ns() - time.perf_counter_ns()
 
+_encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
+
 
 def now() -> int:
     return time.perf_counter_ns() + EPOCH_NS
@@ -30,6 +32,7 @@ class Log:
         self.path = path
         self.folder = os.path.dirname(path)
         self.broken = False
+        self._created = False
         self._waiting: deque[tuple[str, Any]] = deque()
         self.add = self._waiting.append
         self._writing = _thread.RLock()
@@ -63,14 +66,21 @@ class Log:
                 kind, record = self._waiting.popleft()
                 batch.setdefault(kind, []).append(record)
             if batch and not self.broken:
-                self._append(json.dumps(batch, separators=(",", ":"), ensure_ascii=False) + "\n")
+                self._append(_encode(batch).encode(errors="replace") + b"\n")
 
-    def _append(self, line: str) -> None:
+    def _append(self, line: bytes) -> None:
         try:
-            os.makedirs(self.folder, exist_ok=True)
+            if not self._created:
+                os.makedirs(self.folder, exist_ok=True)
+                self._created = True
             # Opened anew each time: a program that closes every descriptor could reuse ours for its own file.
-            with open(self.path, "a", encoding="utf-8", errors="replace") as file:
-                file.write(line)
+            # Not `open`, each of whose extra system calls takes the GIL from the job once more.
+            file = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            try:
+                while line:
+                    line = line[os.write(file, line) :]
+            finally:
+                os.close(file)
         except OSError as error:
             self.broken = True
             tell_user(f"cannot write {self.path} ({error.strerror}); recording stops and the program goes on")

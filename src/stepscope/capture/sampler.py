@@ -2,6 +2,7 @@
 
 import _thread
 import mmap
+import os
 import signal
 import sys
 import time
@@ -12,7 +13,7 @@ from stepscope.capture.other_threads import Position, line_at, positions
 from stepscope.capture.user_code import is_ours, is_users
 
 # Each sample stops the job briefly. A short run needs many at once; a long one gathers plenty at leisure.
-_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.01, 0.05
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 0.01, 0.1
 _PERIOD_PER_SECOND_OF_AGE = 0.005
 _FLUSH_NS = 500_000_000
 _STACKS_REMEMBERED = 200_000  # deep recursion makes new ones without end
@@ -23,10 +24,13 @@ _SWITCH_SECONDS = 0.00025
 
 def resident_bytes() -> int | None:
     try:
-        with open("/proc/self/statm", "rb", buffering=0) as status:
-            return int(status.read(128).split()[1]) * mmap.PAGESIZE
+        status = os.open("/proc/self/statm", os.O_RDONLY)
     except OSError:
         return None
+    try:
+        return int(os.read(status, 128).split()[1]) * mmap.PAGESIZE
+    finally:
+        os.close(status)
 
 
 class Sampler:

@@ -211,7 +211,14 @@ def device_in_use() -> int | None:
 
 
 def is_capturing_a_graph() -> bool:
-    return cuda_is_in_use() and bool(torch._C._cuda_isCurrentStreamCapturing())
+    try:
+        return cuda_is_in_use() and bool(torch._C._cuda_isCurrentStreamCapturing())
+    except RuntimeError:  # the device has failed; a profiler left running would then crash the exit
+        return False
+
+
+def is_device_failure(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and str(error).startswith(("CUDA error", "HIP error"))
 
 
 def new_timing_event() -> Any:

@@ -20,6 +20,7 @@ from stepscope.capture.user_code import innermost_user_frame, is_users
 
 _IMPORT_CODE: CodeType = importlib._bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
 _EVENTS_PER_AUTOGRAD_NODE = 8
+_STRETCHES_PER_EVENT = 8  # the log of lines counts towards the limit too, by its size
 _CHECK_EVERY_NS = 2_000_000
 
 
@@ -56,7 +57,8 @@ class Tracer:
     @property
     def estimated_events(self) -> int:
         nodes = torch_internals.autograd_nodes_made() - self._nodes_at_start
-        return self.lines.estimated_events + nodes * _EVENTS_PER_AUTOGRAD_NODE
+        logged = self.lines.stretches // _STRETCHES_PER_EVENT
+        return self.lines.estimated_events + nodes * _EVENTS_PER_AUTOGRAD_NODE + logged
 
     def start(self) -> None:
         if sys.gettrace() is not None:

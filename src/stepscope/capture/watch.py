@@ -2,11 +2,12 @@
 
 from _thread import get_ident
 from collections.abc import Callable
+from time import perf_counter_ns
 from typing import Any
 
 from stepscope.capture import torch_internals
 from stepscope.capture.device_clock import DeviceClock
-from stepscope.capture.log import now
+from stepscope.capture.log import EPOCH_NS, now
 from stepscope.capture.pacer import Pace, Pacer
 from stepscope.capture.recorder import Recorder
 from stepscope.capture.schedule import Limits, Schedule
@@ -18,6 +19,7 @@ _GRAD, _TRAINING = int(Mode.GRAD), int(Mode.TRAINING)
 # An optimizer runs its closure, and a compiled function can hold a whole step. Anything else inside a call, such
 # as a transform in a loader or recomputation in backward, is part of that call.
 _SEEN_INSIDE = {OPTIMIZER: {FETCH, FORWARD, BACKWARD, ZERO_GRAD}, FORWARD: {FETCH, BACKWARD, OPTIMIZER, ZERO_GRAD}}
+_ANONYMOUS = (BACKWARD, ZERO_GRAD)
 _ABANDONED_NS = 5_000_000_000
 
 Begun = tuple[Call, int, int, int, int, Any]  # call, key, start, mode, batch size, the object called
@@ -61,16 +63,16 @@ class Watch:
                 self._seek_device((args, kwargs))
             if self._most_telling_call < call <= OPTIMIZER:
                 self._on_first(call)
-            key, mode, batch = self._identify(call, args, kwargs)
-            start = now()
+            key, mode, batch = (0, 0, -1) if call in _ANONYMOUS else self._identify(call, args, kwargs)
+            start = perf_counter_ns() + EPOCH_NS
             if not (self._open or self.pacer.trains) and (pace := self.pacer.before(call, key, mode)):
                 self._mark_device(start)
                 start = self.schedule.step_ended(pace, start)
             if self._device_clock:
                 self._device_clock.mark(start)
             self._open.append(begun := (call, key, start, mode, batch, args[0] if call is FETCH else None))
-            if call is not ZERO_GRAD:
-                self._listen()
+            if call < OPTIMIZER:  # an optimizer changes nothing: its closure's modules are still to be heard
+                MODULE_CALL.__code__ = MODULE_CALL_CODE
             return begun
         except Exception as error:
             self._fail(error)
@@ -80,11 +82,11 @@ class Watch:
         try:
             if not self.working:
                 return
-            self._last_end = end = now()
+            self._last_end = end = perf_counter_ns() + EPOCH_NS
             call, key, start, mode, batch, iterator = begun
             while self._open and self._open.pop() is not begun:
                 pass
-            if call is not ZERO_GRAD:
+            if call < OPTIMIZER:
                 self._listen()
             if call is FETCH:
                 call = LOADER if raised else FETCH
@@ -156,6 +158,7 @@ class Watch:
             if torch_internals.device_comes_to_rest(self.schedule.device, 10 if may_wait else 0):
                 self.schedule.close(now(), "exit")
                 if self._device_clock:
+                    self._device_clock.mark(now())
                     self._device_clock.read(now())
             self._add(("facts", torch_internals.facts(self.schedule.device)))
 
@@ -167,7 +170,7 @@ class Watch:
             return id(args[0]), mode, -1 if seen else torch_internals.batch_size((args, kwargs))
         if call is OPTIMIZER:
             return id(torch_internals.optimizer_among(args, kwargs)), 0, -1
-        return id(torch_internals.dataset_of(args[0])) if call <= LOADER else 0, 0, -1
+        return id(torch_internals.dataset_of(args[0])), 0, -1
 
     def _on_first(self, call: Call) -> None:
         self._most_telling_call = call
