@@ -6,7 +6,7 @@ or for backward, whose samples all show one line, to the time of the operators t
 
 from collections import Counter, defaultdict
 
-from stepscope.analyses.scope import EVERYTHING, Scope, main_scope, steps_where
+from stepscope.analyses.scope import EVERYTHING, Scope, is_watched, main_scope, steps_where
 from stepscope.analyses.table import Data, warning
 from stepscope.store.database import Database, Row
 
@@ -34,7 +34,7 @@ def lines(database: Database, whole_run: bool = False) -> Data:
 
 
 def lines_where(database: Database, timed: str, recorded: str, scope: Scope) -> Data:
-    watched = database.value("SELECT bool_or(watched) FROM processes")
+    watched = is_watched(database)
     on_thread = f"worker IS NULL AND {timed}"
     sampled = _by_phase(database, _SAMPLES, "weight_ns", on_thread)
     counts = _totals(database, "samples", "1", on_thread)

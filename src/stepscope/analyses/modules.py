@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from stepscope.analyses.scope import EVERYTHING, window_warnings
+from stepscope.analyses.scope import EVERYTHING, is_watched, window_warnings
 from stepscope.analyses.table import Data, warning
 from stepscope.store.database import Database, Row
 
@@ -62,7 +62,7 @@ def _own_figures(database: Database, where: str) -> list[Row]:
 
 
 def _limits(database: Database, rows: list[Row]) -> list[Row]:
-    if database.value("SELECT bool_or(watched) FROM processes"):
+    if is_watched(database):
         return []
     if rows:
         message = "A trace names modules by class and counter, so paths show who called whom, not attribute names."

@@ -30,6 +30,11 @@ class Scope:
         return steps_where(f"kind = {literal(self.kind or '')} AND {condition}")
 
 
+def is_watched(database: Database) -> bool:
+    """Whether `stepscope run` recorded the source, as opposed to another tool."""
+    return bool(database.value("SELECT bool_or(watched) FROM processes"))
+
+
 def steps_where(condition: str) -> str:
     return f"process * 4294967296 + step IN (SELECT process * 4294967296 + step FROM steps WHERE {condition})"
 
@@ -50,7 +55,7 @@ def main_scope(database: Database) -> Scope:
 def window_warnings(database: Database) -> list[Row]:
     """What a reader of operator figures should know about the window that they come from."""
     found = []
-    if not database.value("SELECT count(*) FROM events") and database.value("SELECT bool_or(watched) FROM processes"):
+    if not database.value("SELECT count(*) FROM events") and is_watched(database):
         message = "No window recorded operators. For a program with few steps or none, try --window-start 0."
         return [warning("no_window", message)]
     for limit in ("events", "time"):

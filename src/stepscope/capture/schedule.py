@@ -88,10 +88,11 @@ class Schedule:
         self._steps += 1
         if window := self.window:
             window.steps += 1
+            if window.steps >= self._limits.steps:
+                return self.close(moment, "steps")
             # Better to stop at a step's end than to be cut off inside the next.
-            reason = self._limit_reached(window, moment, (window.steps + 1) / window.steps)
-            if reason or window.steps >= self._limits.steps:
-                return self.close(moment, "steps" if window.steps >= self._limits.steps else reason or "")
+            if reason := self._limit_reached(window, moment, (window.steps + 1) / window.steps):
+                return self.close(moment, reason)
         elif self._steps >= self._limits.start:
             may_precede_device_set_up = pace[0] == Signal.LOADER_ALONE
             if not (may_precede_device_set_up and torch_internals.profiler_would_wake_a_device()):

@@ -23,7 +23,6 @@ class Database:
     """Each table of the schema as a view, narrowed to one rank if asked."""
 
     def __init__(self, folder: Path, rank: int | None = None) -> None:
-        self.folder = folder
         # DuckDB would otherwise spill into the working directory.
         self._spill = tempfile.TemporaryDirectory(prefix="stepscope-")
         self.connection = duckdb.connect(
@@ -54,7 +53,3 @@ class Database:
 
     def arrays(self, query: str, parameters: Sequence[Any] | None = None) -> dict[str, Array]:
         return dict(self.connection.execute(query, parameters).fetchnumpy())
-
-    def close(self) -> None:
-        self.connection.close()
-        self._spill.cleanup()
