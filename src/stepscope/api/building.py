@@ -23,8 +23,8 @@ from stepscope.store.writer import set_rank, write_table
 OnProgress = Callable[[int, int], None]
 
 
-def tables_of(path: Path, on_progress: OnProgress | None = None) -> Path:
-    source = recognise(path)
+def tables_of(path: Path, on_progress: OnProgress | None = None, graph_capture: Path | None = None) -> Path:
+    source = recognise(path, graph_capture)
     if REGISTERED:  # a function has no fingerprint, so tables that depend on one cannot be kept
         return _build_for_now(source, on_progress)
     stored = path / layout.TABLES

@@ -31,13 +31,19 @@ from stepscope.store.database import Database
 from stepscope.store.schema import TABLES
 
 
-def load(source: str | os.PathLike[str], *, on_progress: OnProgress | None = None) -> "Profile":
+def load(
+    source: str | os.PathLike[str],
+    *,
+    graph_capture: str | os.PathLike[str] | None = None,
+    on_progress: OnProgress | None = None,
+) -> "Profile":
     """Open a run folder, a trace, or a folder of traces. `on_progress` is given the bytes read and in all."""
     if not os.fspath(source):  # as from an unset shell variable; Path would take it for the working folder
         raise StepscopeError("the source is an empty string; name a run folder, a trace or a folder of traces")
     path = Path(source).expanduser()
     try:
-        return Profile(path, tables_of(path, on_progress).resolve())
+        captured = None if graph_capture is None else Path(graph_capture).expanduser()
+        return Profile(path, tables_of(path, on_progress, captured).resolve())
     except OSError as error:
         raise StepscopeError(f"{error.filename or path}: {error.strerror or error}") from None
 

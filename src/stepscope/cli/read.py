@@ -24,7 +24,7 @@ _COMMANDS = {
     "report": "write one HTML page that explains the run, and opens offline",
     "export": "write a file for Perfetto or speedscope, or Parquet",
 }
-_NOT_ARGUMENTS = ("command", "execute", "program", "source", "printed_as", "formulas")
+_NOT_ARGUMENTS = ("command", "execute", "program", "source", "printed_as", "formulas", "graph_capture")
 
 
 def add_commands(commands: Any) -> None:
@@ -33,6 +33,9 @@ def add_commands(commands: Any) -> None:
         parser.set_defaults(execute=_execute)
         parser.add_argument("source", metavar="SOURCE", help="a run folder, a capture file, or a folder of those")
         parser.add_argument("--rank", type=int, metavar="N", help="only this rank")
+        parser.add_argument(
+            "--graph-capture", metavar="FILE", help="a trace of the CUDA graphs' capture, to name their operators"
+        )
         if name not in ("report", "export"):
             parser.add_argument("--format", dest="printed_as", choices=("text", "json", "csv"), default="text")
         if name not in ("summary", "report", "export"):
@@ -91,7 +94,7 @@ def _execute(options: argparse.Namespace) -> int:
     if formulas := getattr(options, "formulas", None):
         _run_formulas(formulas)
     with progress(options.source) as on_progress:
-        profile = load(options.source, on_progress=on_progress)
+        profile = load(options.source, graph_capture=options.graph_capture, on_progress=on_progress)
     result = getattr(profile, options.command)(**arguments)
 
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -51,7 +51,7 @@ def find_steps(calls: Calls, torch_ready_ns: int) -> Steps:
     start, end, samples = columns.T
     cut_short = np.array([step.cut_short for step in steps], bool)
     start[1:] = np.maximum(start[1:], end[:-1])
-    return Steps(start, np.maximum(start, end), np.arange(len(steps)), samples, cut_short)
+    return Steps(start, np.maximum(start, end), np.arange(len(steps)), samples, cut_short, np.full(len(steps), -1))
 
 
 def _marks_to_pass_over(calls: Calls) -> Array:

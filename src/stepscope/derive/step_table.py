@@ -17,7 +17,7 @@ _EARLY_STEPS = 5
 def step_table(recording: Recording, timeline: Timeline) -> Columns:
     steps, watch = timeline.steps, recording.watch
     parts = timeline.split_steps(timeline.stretches.end - timeline.stretches.start)
-    kind = _kinds(parts)
+    kind = np.where(steps.kind >= 0, steps.kind, _kinds(parts))
     unknown = np.full(len(steps), -1)
     on_device, warmup, recorded = np.zeros(len(steps), bool), np.zeros(len(steps), bool), np.ones(len(steps))
     collecting = resident = on_cpu = in_graphs = unknown

@@ -19,6 +19,7 @@ class Steps(Intervals):
     number: Array = field(default_factory=lambda: np.empty(0, np.int64))
     samples: Array = field(default_factory=lambda: np.empty(0, np.int64))
     cut_short: Array = field(default_factory=lambda: np.empty(0, bool))  # not seen from start to end
+    kind: Array = field(default_factory=lambda: np.empty(0, np.int64))  # into STEP_KINDS; -1 leaves it to the phases
 
 
 def phase_spans(*parts: tuple[Intervals, Array | int]) -> Spans:

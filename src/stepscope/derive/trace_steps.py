@@ -36,7 +36,7 @@ def _spans(spans: Spans, chosen: Array) -> Spans:
 
 
 def _steps(start: Array, end: Array, number: Array) -> Steps:
-    return Steps(start, end, number, np.full(len(start), -1), np.zeros(len(start), bool))
+    return Steps(start, end, number, np.full(len(start), -1), np.zeros(len(start), bool), np.full(len(start), -1))
 
 
 def _marked(recording: Recording, marks: Spans) -> Steps:

@@ -32,7 +32,7 @@ class Source:
     read: Callable[[Path, Progress | None], Iterator[Recording]]
 
 
-def recognise(path: Path) -> Source:
+def recognise(path: Path, graph_capture: Path | None = None) -> Source:
     if not path.exists():
         raise StepscopeError(f"{path}: no such file or folder")
     if path.is_file():

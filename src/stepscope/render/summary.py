@@ -14,6 +14,7 @@ from stepscope.store.schema import PHASES
 
 _BAR_CELLS = 24
 KIND_NAMES = {"train": "training step", "eval": "evaluation step", "inference": "inference step", "other": "step"}
+KIND_NAMES |= {kind: f"{kind} step" for kind in ("prefill", "decode", "mixed")}
 
 
 def print_summary(console: Console, data: Data) -> None:

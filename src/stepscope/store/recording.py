@@ -277,6 +277,7 @@ class Recording:
     given_costs: dict[str, dict[str, GivenCost]] = field(default_factory=dict)  # by name, and inputs as JSON
     needless_nodes: dict[str, list[int]] = field(default_factory=dict)  # sequence numbers, by how needless
     memory: Memory | None = None  # what is known of memory besides `allocations`
+    graph_capture: Recording | None = None  # a trace of the time when its CUDA graphs were captured
     watch: Watch | None = None
     notices: list[Notice] = field(default_factory=list)
 

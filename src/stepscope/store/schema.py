@@ -2,15 +2,16 @@
 
 from stepscope.store.columns import CAUSE, INTERVAL, SITE, WHEN, Column, boolean, integer, table, text
 from stepscope.store.memory_schema import MEMORY_TABLES
+from stepscope.store.rank_schema import RANK_TABLES
 
 # Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
-TABLES_VERSION = 8
+TABLES_VERSION = 9
 
 PHASES = ("input", "forward", "backward", "optimizer", "other")
 # Time in these belongs to no step and no figure: stepscope's own pauses, and the program's `pause()`.
 UNCOUNTED_PHASES = ("profiler", "paused")
 # A capture is summarised by the first of these kinds that it has.
-STEP_KINDS = ("train", "inference", "eval", "other")
+STEP_KINDS = ("train", "decode", "mixed", "prefill", "inference", "eval", "other")
 
 
 TABLES = {
@@ -49,7 +50,11 @@ TABLES = {
     "steps": table(
         "One row per step. The five parts add up to `duration_ns`.",
         integer("step", "Counted from 0, or a trace's own `ProfilerStep` number"),
-        text("kind", "`train`, `eval`, `inference`, or `other` if no model was seen to run"),
+        text(
+            "kind",
+            "`train`, `eval`, `inference`; `prefill`, `decode` or `mixed` in text generation; `other` if no model "
+            "was seen to run",
+        ),
         boolean("warmup", "Part of warm-up"),
         Column("recorded", "real", "The share of it that a window covers, 0 to 1"),
         boolean("steady", "Counts towards the quoted step time of its kind"),
@@ -257,6 +262,7 @@ TABLES = {
         integer("bytes", "How much"),
     ),
     **MEMORY_TABLES,
+    **RANK_TABLES,
     "warnings": table(
         "What was dropped, repaired or left unknown.",
         text("code", "A stable name"),
