@@ -19,6 +19,7 @@ from stepscope.derive.memory.origins import Operators, placed_operators
 from stepscope.derive.memory.tables import memory_tables
 from stepscope.derive.nesting import Track, Tree, nest, sort_outermost_first
 from stepscope.derive.pauses import drop_paused, unpaused_steps
+from stepscope.derive.rank_tables import rank_tables
 from stepscope.derive.setting_tables import setting_tables, traced_line_columns
 from stepscope.derive.stacks import samples_from_stacks, stack_track, user_stacks
 from stepscope.derive.step_finder import find_steps
@@ -65,6 +66,7 @@ def derive_tables(recording: Recording) -> NamedTables:
     apart = recording.memory and recording.memory.apart
     operators = placed_operators(apart) if apart else Operators(recording, tree, backward, attribution, is_recomputed)
     yield from memory_tables(recording, operators, timeline, modules)
+    yield from rank_tables(recording, tree, launches, timeline)
     yield "annotations", annotation_columns(recording, timeline)
     yield "counters", counter_columns(recording, timeline)
     yield "steps", step_table(recording, timeline)
