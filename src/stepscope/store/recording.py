@@ -151,6 +151,7 @@ class DeviceEvents(Intervals):
     bytes: Array = column_of(np.int64)
     external_id: Array = column_of(np.int64)
     correlation: Array = column_of(np.int64)
+    node: Array = column_of(np.int64)  # the id of the CUDA graph's node that it replays, or 0
 
 
 @dataclass
@@ -277,7 +278,8 @@ class Recording:
     given_costs: dict[str, dict[str, GivenCost]] = field(default_factory=dict)  # by name, and inputs as JSON
     needless_nodes: dict[str, list[int]] = field(default_factory=dict)  # sequence numbers, by how needless
     memory: Memory | None = None  # what is known of memory besides `allocations`
-    graph_capture: Recording | None = None  # a trace of the time when its CUDA graphs were captured
+    named_launches: list[Array] = field(default_factory=list)  # rows of correlation, graph node, kernel in `names`
+    graph_captures: list[Recording] | None = None  # traces of its CUDA graphs' capture, with the same names and inputs
     watch: Watch | None = None
     notices: list[Notice] = field(default_factory=list)
 

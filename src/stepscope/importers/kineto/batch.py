@@ -30,6 +30,7 @@ _INPUTS = attrgetter("shapes", "shapes_2021", "types", "strides", "values", "cal
 _NO_INPUTS = b"\0".join(_INPUTS(Args()))
 _HOST_DEVICE_TYPES = (0, 2, 5)  # torch's CPU, MKLDNN and IDEEP
 _NO_TIME = Raw(b"0")
+_NO_KERNEL = Args().kernel
 
 
 @dataclass
@@ -41,11 +42,13 @@ class Batch:
     inputs: list[bytes]
     places: list[Place]
     geometries: list[bytes]
+    kernels: list[bytes]
     identity: Array
     start: Array
     length: Array
     host: Array  # host events only: External id, external id, correlation, sequence, forward thread, inputs
-    device: Array  # device events only: External id, external id, correlation, bytes, place, geometry
+    device: Array  # device events only: External id, external id, correlation, bytes, place, geometry, node
+    named_launches: Array  # calls that say what they launch: correlation, node, kernel
     allocations: Array  # allocations only: device, bytes, address, allocated, reserved
 
 
@@ -64,7 +67,7 @@ def batch_of(blocks: Iterable[list[Event]]) -> Batch:
     sorter = _Sorter()
     columns = [np.concatenate(parts) for parts in zip(*map(sorter.columns, blocks), strict=True)]
     pools = list(sorter.identities), list(sorter.inputs), list(sorter.places), list(sorter.geometries)
-    return Batch(sorter.read, *pools, *columns)
+    return Batch(sorter.read, *pools, list(sorter.kernels), *columns)
 
 
 class _Identities(dict[Identity, tuple[int, Destination]]):
@@ -85,6 +88,7 @@ class _Sorter:
         self.inputs: Pool[bytes] = Pool({_NO_INPUTS: 0})
         self.places: Pool[Place] = Pool()
         self.geometries: Pool[bytes] = Pool()
+        self.kernels: Pool[bytes] = Pool()
 
     def columns(self, block: list[Event]) -> tuple[Array, ...]:
         self.read += len(block)
@@ -93,6 +97,7 @@ class _Sorter:
         codes, starts, lengths = [], [], []
         host: list[int] = []
         device: list[int] = []
+        named: list[int] = []
         allocations: list[int] = []
         for event in block:
             if event.ph != "X":
@@ -113,13 +118,16 @@ class _Sorter:
                 given = 0 if bare else inputs[join(_INPUTS(args))]
                 host += args.external_id, args.external_id_2021, args.correlation, args.sequence, args.forward_thread
                 host.append(given)
+                if args.kernel is not _NO_KERNEL or args.graph_node:
+                    named += args.correlation, args.graph_node, self.kernels[bytes(args.kernel)]
             elif destination is on_device:
                 place = self.places[event.pid, event.tid, args.device, args.stream]
                 geometry = self.geometries[join((args.grid, args.block))]
                 device += args.external_id, args.external_id_2021, args.correlation, args.bytes, place, geometry
+                device.append(args.graph_node)
         times = nanoseconds(starts), nanoseconds(lengths)
-        details = _array(host).reshape(-1, 6), _array(device).reshape(-1, 6), _array(allocations).reshape(-1, 5)
-        return _array(codes), *times, *details
+        details = _array(host).reshape(-1, 6), _array(device).reshape(-1, 7), _array(named).reshape(-1, 3)
+        return _array(codes), *times, *details, _array(allocations).reshape(-1, 5)
 
 
 def _allocation(args: Args, has_failed: bool) -> tuple[int, ...]:

@@ -73,6 +73,7 @@ class Columns:
         self._inputs = _Memo(self._read_inputs, 2)
         self._places = _Memo(_read_place, 2)
         self._geometries = _Memo(self._read_geometry, 1)
+        self._kernels = _Memo(self._read_kernel, 1)
 
     def add(self, batch: Batch) -> None:
         destination, kind, code, thread = self._identities.columns(batch.identities, batch.identity)
@@ -85,6 +86,7 @@ class Columns:
         host, device = destination == Destination.HOST, destination == Destination.DEVICE
         self.events.append(**chosen(host, kind=kind, thread=thread), **self._host_columns(batch))
         self.device_events.append(**chosen(device, kind=kind), **self._device_columns(batch))
+        self._add_named_launches(batch)
         rows = destination == Destination.ALLOCATION
         details = dict(zip(("device", "bytes", "address", "allocated", "reserved"), batch.allocations.T, strict=True))
         moment = batch.start[rows]
@@ -107,10 +109,20 @@ class Columns:
         return _links(*links) | {"sequence": sequence, "forward_thread": forward_thread, "inputs": inputs, "site": site}
 
     def _device_columns(self, batch: Batch) -> dict[str, Array]:
-        *links, size, place, given = batch.device.T
+        *links, size, place, given, node = batch.device.T
         device, stream = self._places.columns(batch.places, place)
         (geometry,) = self._geometries.columns(batch.geometries, given)
-        return _links(*links) | {"bytes": size, "device": device, "stream": stream, "geometry": geometry}
+        return _links(*links) | {"bytes": size, "device": device, "stream": stream, "geometry": geometry, "node": node}
+
+    def _add_named_launches(self, batch: Batch) -> None:
+        if len(batch.named_launches):
+            correlation, node, given = batch.named_launches.T
+            (kernel,) = self._kernels.columns(batch.kernels, given)
+            self._recording.named_launches.append(np.stack([correlation, node, kernel], axis=1))
+
+    def _read_kernel(self, given: bytes) -> tuple[int, ...]:
+        name = msgspec.json.decode(given.decode(errors="replace")) if given.startswith(b'"') else None
+        return (self._recording.names[name] if name else -1,)
 
     def _identify(self, identity: Identity) -> tuple[int, ...]:
         category, name, pid, tid = identity

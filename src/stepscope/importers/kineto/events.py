@@ -35,6 +35,8 @@ class Args(Struct, gc=False, frozen=True):
     grid: Raw = _ABSENT
     block: Raw = _ABSENT
     bytes: _Id = -1
+    kernel: Raw = _ABSENT
+    graph_node: _Id = field(name="graph node id", default=0)
     allocation: _Id = field(name="Bytes", default=0)
     device_type: _Id = field(name="Device Type", default=0)
     device_id: _Id = field(name="Device Id", default=-1)

@@ -103,6 +103,7 @@ def _work(recording: Recording, rows: Rows, kind: DeviceKind, name: Callable[...
         bytes=none(count, np.int64),
         external_id=none(count, np.int64),
         correlation=correlation,
+        node=np.zeros(count, np.int64),
     )
 
 
