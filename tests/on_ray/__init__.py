@@ -1,0 +1,1 @@
+"""A package, so that its tests can share one cluster, which ends with them."""
