@@ -9,7 +9,7 @@ from stepscope.store.recording import Array, Intervals, Recording, Watch
 from stepscope.store.schema import PHASES, STEP_KINDS
 from stepscope.store.writer import Coded, Columns, Nullable
 
-_TRAIN, _INFERENCE, _EVAL, _OTHER = map(STEP_KINDS.index, ("train", "inference", "eval", "other"))
+_TRAIN, _PREFILL, _INFERENCE, _EVAL, _OTHER = map(STEP_KINDS.index, ("train", "prefill", "inference", "eval", "other"))
 _SLOW = 1.5  # an early step that takes this many times the usual is still warming up
 _EARLY_STEPS = 5
 
@@ -30,6 +30,9 @@ def step_table(recording: Recording, timeline: Timeline) -> Columns:
         on_device = _retime_on_device(watch.device_clock, timeline, parts)
         main = np.flatnonzero(kind == kind.min(initial=_OTHER))
         warmup[main[: _warmup_length(parts[main].sum(axis=1), recorded[main] > 0)]] = True
+        warmup[:1] |= kind[:1] == _PREFILL  # the model's first call of all
+    elif timeline.device_clock is not None:
+        on_device = _retime_on_device(timeline.device_clock, timeline, parts)
     return {
         "step": steps.number,
         "kind": Coded(kind, STEP_KINDS),

@@ -12,14 +12,16 @@ from stepscope.derive.charging import charge, recomputed
 from stepscope.derive.cost_tables import CostTables
 from stepscope.derive.device_work import report_impossible_durations, sort_device_events
 from stepscope.derive.event_tables import EventTables, interval_columns, site_columns, when_columns
+from stepscope.derive.generation_steps import split_generation
 from stepscope.derive.graph_use import GRAPH_USES, graph_use
 from stepscope.derive.kernel_context import kernel_context
-from stepscope.derive.launches import link_launches, move_calls_to_their_operators
+from stepscope.derive.launches import Launches, link_launches, move_calls_to_their_operators
 from stepscope.derive.memory.origins import Operators, placed_operators
 from stepscope.derive.memory.tables import memory_tables
 from stepscope.derive.nesting import Track, Tree, nest, sort_outermost_first
 from stepscope.derive.pauses import drop_paused, unpaused_steps
 from stepscope.derive.rank_tables import rank_tables
+from stepscope.derive.serving_steps import device_clock
 from stepscope.derive.setting_tables import setting_tables, traced_line_columns
 from stepscope.derive.stacks import samples_from_stacks, stack_track, user_stacks
 from stepscope.derive.step_finder import find_steps
@@ -54,7 +56,7 @@ def derive_tables(recording: Recording) -> NamedTables:
     context = kernel_context(recording, tree, backward, launches, stacks)
     graph = Coded(graph_use(recording, backward), GRAPH_USES)
     _drop_links(recording)
-    timeline, samples = _timeline_and_samples(recording, tree, backward, stacks)
+    timeline, samples = _timeline_and_samples(recording, tree, backward, launches, stacks)
     modules = placed_modules(recording, module_calls)
 
     attribution = attribute(recording, tree, module_calls, backward)
@@ -66,7 +68,7 @@ def derive_tables(recording: Recording) -> NamedTables:
     apart = recording.memory and recording.memory.apart
     operators = placed_operators(apart) if apart else Operators(recording, tree, backward, attribution, is_recomputed)
     yield from memory_tables(recording, operators, timeline, modules)
-    yield from rank_tables(recording, tree, launches, timeline)
+    yield from rank_tables(recording, tree, launches, attribution, timeline, samples)
     yield "annotations", annotation_columns(recording, timeline)
     yield "counters", counter_columns(recording, timeline)
     yield "steps", step_table(recording, timeline)
@@ -88,13 +90,14 @@ def _drop_links(recording: Recording) -> None:
 
 
 def _timeline_and_samples(
-    recording: Recording, tree: Tree, backward: Backward, stacks: Track
+    recording: Recording, tree: Tree, backward: Backward, launches: Launches, stacks: Track
 ) -> tuple[Timeline, Samples]:
     process, watch = recording.process, recording.watch
     if watch:
         assert process.start_ns is not None and process.end_ns is not None
         drop_paused(recording, watch)
-        steps = unpaused_steps(recording, watch, find_steps(watch.calls, watch.torch_ready_ns or process.start_ns))
+        steps = find_steps(watch.calls, watch.torch_ready_ns or process.start_ns)
+        steps = unpaused_steps(recording, watch, split_generation(steps, watch))
         phases = watch_phases(recording, watch.calls, steps)
         return Timeline(phases, steps, process.start_ns, process.end_ns, watch.pauses), watch.samples
     timed: tuple[Intervals, ...]
@@ -105,9 +108,11 @@ def _timeline_and_samples(
     process.start_ns = min((int(each.start.min()) for each in everything), default=process.start_ns or 0)
     process.end_ns = max((int(each.end.max()) for each in everything), default=process.start_ns)
     thread = stepping_thread(recording, backward)
-    steps = trace_steps(recording, backward, thread)
+    steps = trace_steps(recording, backward, launches, thread)
     phases = trace_phases(recording, tree, backward, thread, steps)
     timeline = Timeline(phases, steps, process.start_ns, process.end_ns, Intervals())
+    if (steps.kind >= 0).any():
+        timeline.device_clock = device_clock(recording, launches, timeline)
     # Stacks that are known only during marked calls would overstate those calls.
     return timeline, samples_from_stacks(stacks, thread, timeline) if recording.frames else Samples()
 

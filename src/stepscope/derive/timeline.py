@@ -45,6 +45,7 @@ class Timeline:
         self.phase = pick(phases.code, innermost, OTHER).astype(np.int8)
         self.phase[containing(pauses, self.stretches.start) >= 0] = PAUSED
         self.step_row = containing(steps, self.stretches.start)
+        self.device_clock: Array | None = None  # as `Watch.device_clock`, for a trace that is timed on the device
 
     def at(self, times: Array) -> tuple[Array, Array]:
         """The row of `steps` (-1 if none) and the phase at each time."""

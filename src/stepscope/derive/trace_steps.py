@@ -8,6 +8,8 @@ from stepscope.derive.arrays import distinct, pick, where_value
 from stepscope.derive.backward import Backward
 from stepscope.derive.intervals import containing, reached_before
 from stepscope.derive.labels import BACKWARD_LABEL, FORWARD_LABEL, STEP_LABEL, labelled, named
+from stepscope.derive.launches import Launches
+from stepscope.derive.serving_steps import served_steps, tell_tokens_apart
 from stepscope.derive.timeline import Steps
 from stepscope.store.layout import AnnotationKind
 from stepscope.store.recording import Array, EventKind, Recording, Spans, joined
@@ -16,7 +18,17 @@ _PROFILER_STEP = re.compile(r"ProfilerStep#\d{1,18}")
 _NUMBER = re.compile(r"\d{1,18}")
 
 
-def trace_steps(recording: Recording, backward: Backward, thread: int) -> Steps:
+def trace_steps(recording: Recording, backward: Backward, launches: Launches, thread: int) -> Steps:
+    if (backward.node >= 0).any() or named(recording, "Optimizer.step#").any():  # generation is then part of a step
+        return _found_steps(recording, backward, thread)
+    if steps := served_steps(recording, launches, thread):
+        return steps
+    steps = _found_steps(recording, backward, thread)
+    tell_tokens_apart(recording, steps)
+    return steps
+
+
+def _found_steps(recording: Recording, backward: Backward, thread: int) -> Steps:
     events = recording.events
     on_thread = events.thread == thread
     marks = on_thread & where_value(recording.names, events.code, _PROFILER_STEP.fullmatch)

@@ -7,6 +7,7 @@ from stepscope.derive.backward import Backward
 from stepscope.derive.intervals import containing
 from stepscope.derive.labels import BACKWARD_LABEL, FORWARD_LABEL, INPUT_LABEL, OPTIMIZER_LABEL, labelled, named
 from stepscope.derive.nesting import Tree
+from stepscope.derive.serving_steps import is_served
 from stepscope.derive.timeline import BACKWARD, FORWARD, INPUT, OPTIMIZER, Steps, phase_spans
 from stepscope.store.recording import Array, EventKind, Intervals, Recording, Spans
 
@@ -17,6 +18,7 @@ def stepping_thread(recording: Recording, backward: Backward) -> int:
     for marked in (
         named(recording, "ProfilerStep#"),
         named(recording, "Optimizer.step#"),
+        is_served(recording),
         (events.kind == EventKind.OPERATOR) & (backward.node < 0),
         labelled(recording, FORWARD_LABEL) | labelled(recording, BACKWARD_LABEL),
         events.kind == EventKind.ANNOTATION,
@@ -33,6 +35,7 @@ def trace_phases(recording: Recording, tree: Tree, backward: Backward, thread: i
     loading = on_thread & named(recording, "enumerate(DataLoader)#")
     updating = on_thread & named(recording, "Optimizer.step#")
     clearing = on_thread & named(recording, "Optimizer.zero_grad#")
+    serving = on_thread & is_served(recording)
 
     def intervals(chosen: Array) -> Intervals:
         return Intervals(events.start[chosen], events.end[chosen])
@@ -44,7 +47,7 @@ def trace_phases(recording: Recording, tree: Tree, backward: Backward, thread: i
             (intervals(loading | (on_thread & labelled(recording, INPUT_LABEL))), INPUT),
             (intervals(updating | clearing | (on_thread & labelled(recording, OPTIMIZER_LABEL))), OPTIMIZER),
             (intervals(on_thread & labelled(recording, BACKWARD_LABEL)), BACKWARD),
-            (intervals(on_thread & labelled(recording, FORWARD_LABEL)), FORWARD),
+            (intervals(serving | (on_thread & labelled(recording, FORWARD_LABEL))), FORWARD),
         )
     # A trace can lack autograd's thread. The program's own label is then the only sign of backward.
     said_backward = on_thread & where_value(recording.names, events.code, BACKWARD_LABEL.fullmatch)
@@ -69,6 +72,7 @@ def trace_phases(recording: Recording, tree: Tree, backward: Backward, thread: i
         (intervals(updating | clearing), OPTIMIZER),
         (runs.take(is_backward), BACKWARD),
         (runs.take(is_forward), FORWARD),
+        (intervals(serving), FORWARD),  # a replayed graph has no operators to show it
     )
 
 
