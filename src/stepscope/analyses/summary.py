@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from stepscope.analyses.device import device
+from stepscope.analyses.generation import generation
 from stepscope.analyses.lines import lines_where
 from stepscope.analyses.memory.answer import memory_summary
 from stepscope.analyses.modules import module_times
@@ -43,6 +44,7 @@ def summary(database: Database, peaks: Peaks) -> Data:
         "phases": main.get("phases") or _whole_capture_phases(database),
         "device_phases": _device_phases(database, scope) if on_device else None,
         "kinds": kinds,
+        "generation": generation(database, kinds),
         **used,
         **_outside_steady_steps(database),
         "recorded_steps": scope.recorded_steps / len(processes),

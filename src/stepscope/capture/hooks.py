@@ -7,6 +7,7 @@ from typing import Any
 
 from stepscope.capture import current
 from stepscope.capture.after_import import after_import
+from stepscope.capture.frameworks import wrap_frameworks
 from stepscope.capture.loader_worker import sampling_worker
 from stepscope.capture.log import Log
 from stepscope.capture.patches import Patches, Wrap, drop_own_frame
@@ -46,6 +47,7 @@ def _install(patches: Patches, log: Log) -> None:
     entry_points.wrap_module_calls(_watched(Call.FORWARD))
     entry_points.wrap_backward(patches, _watched(Call.BACKWARD))
     entry_points.wrap_scaled_steps(patches, _watched(Call.OPTIMIZER))
+    wrap_frameworks(patches, log)
 
     def hook_the_compiler() -> None:
         with log.guarding("compiler hook"):

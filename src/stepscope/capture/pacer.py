@@ -17,9 +17,10 @@ class Signal(IntEnum):
     LOADER_ALONE = 1
     MODULE = 2
     LOADER = 3
-    BACKWARD = 4
-    OPTIMIZER = 5
-    MARKED = 6
+    TOKEN = 4
+    BACKWARD = 5
+    OPTIMIZER = 6
+    MARKED = 7
 
 
 # A signal and a tie-breaker. A greater pace is more trusted, and takes over from a lesser one.

@@ -9,11 +9,12 @@ from typing import Any
 from stepscope.capture.annotation_log import AnnotationLog
 from stepscope.capture.auto_windows import AutoWindows, Limits
 from stepscope.capture.device_clock import DeviceClock
+from stepscope.capture.generation import Generation
 from stepscope.capture.log import EPOCH_NS, Log, now
 from stepscope.capture.memory import out_of_memory
 from stepscope.capture.memory.gauge import Gauge
 from stepscope.capture.memory.ledger import Ledger
-from stepscope.capture.pacer import Pace, Pacer
+from stepscope.capture.pacer import Pace, Pacer, Signal
 from stepscope.capture.recorder import Recorder
 from stepscope.capture.torch_internals import allocators, compiler, cuda, entry_points, program
 from stepscope.capture.torch_internals.entry_points import ANNOUNCED_MODULE_CALL_CODE, MODULE_CALL, MODULE_CALL_CODE
@@ -44,6 +45,7 @@ class Watch:
         self.working = True
         self.paused = False
         self._gauge = Gauge(recorder.log)
+        self._generation = Generation(recorder.log)
         self._out_of_memory = out_of_memory.OutOfMemory()
         self._add = recorder.log.add
         self._thread = get_ident()
@@ -151,6 +153,37 @@ class Watch:
         except Exception as error:
             self._fail(error)
 
+    def begin_generation(self, inputs: object) -> bool:
+        """Says whether this call of `generate()` is watched, and needs `end_generation`."""
+        with self.recorder.log.guarding("record of generation"):
+            if self.paused or not self.working or not (get_ident() == self._thread or self._take_over(FORWARD)):
+                return False
+            if self._open:
+                return False
+            if not self._generation.depth:
+                self.windows.end_opening()  # which would slow the first token
+                if self._seeking_device:
+                    self._seek_device(inputs)
+                self._mark_device(moment := now())
+                self._generation.begin(inputs, moment)
+            self._generation.depth += 1
+            return True
+        return False
+
+    def mark_token(self, text_so_far: object) -> None:
+        generation = self._generation
+        if generation.depth != 1 or not (generation.has_run_model and self.working) or get_ident() != self._thread:
+            return
+        try:
+            self._mark_device(moment := now())
+            generation.add_token(text_so_far, moment)
+            self._advance((Signal.TOKEN, 0), moment)
+        except Exception as error:
+            self._fail(error)
+
+    def end_generation(self, result: object, raised: BaseException | None) -> None:
+        self._generation.depth -= 1
+
     def pause(self) -> None:
         if not self.paused:
             self.annotations.paused_since = self.note_pause_boundary(self.recorder.log)
@@ -255,6 +288,8 @@ class Watch:
         if call is FORWARD:
             mode = _GRAD if program.is_grad_enabled() else 0
             mode |= _TRAINING if getattr(args[0], "training", mode) else 0
+            if not (mode & _GRAD and self.pacer.trains):
+                self._generation.model_called(args, kwargs)
             seen, self._batch_seen = self._batch_seen, False
             return id(args[0]), mode, -1 if seen else program.batch_size((args, kwargs))
         if call is OPTIMIZER:
@@ -267,7 +302,7 @@ class Watch:
         self.recorder.sampler.fresh_since = now()
         facts = program.facts(self.windows.device)
         self._add(("facts", facts | {"trains": True} if call >= BACKWARD else facts))
-        if call is FORWARD and not (self._open or self.recorder.sampler.others_run_user_code):
+        if call is FORWARD and not (self._open or self._generation.depth or self.recorder.sampler.others_run_user_code):
             self.windows.open_at_start()
 
     def _advance(self, pace: Pace | None, moment: int) -> None:
@@ -287,7 +322,8 @@ class Watch:
     def _step_ended(self, pace: Pace, moment: int) -> int:
         """Returns the time, which is later than `moment` if the job was paused."""
         windows, was_open = self.windows, self.windows.window
-        self._gauge.step_ended(pace, windows.device)
+        if not (self._generation.depth and self._generation.is_decoding):  # its cache grows, and is no leak
+            self._gauge.step_ended(pace, windows.device)
         self._steps_ended += 1
         if self._steps_ended.bit_count() == 1:  # ever more rarely, as these seldom change
             self.recorder.settings.look(is_traced_by_us=self.open_window is not None)

@@ -56,7 +56,7 @@ def find_steps(calls: Calls, torch_ready_ns: int) -> Steps:
 
 def _marks_to_pass_over(calls: Calls) -> Array:
     """A profile inside a run often covers a few steps of it, so its marks are for want of a better signal."""
-    of_a_profile: Array = (calls.call == Call.STEP) & (calls.key == Marker.PROFILE)
+    of_a_profile: Array = (calls.call == Call.STEP) & (calls.key != Marker.PROGRAM)
     better = np.isin(calls.call, (Call.STEP, Call.BACKWARD, Call.OPTIMIZER)) & ~of_a_profile
     return of_a_profile & bool(better.any())
 
@@ -69,8 +69,13 @@ def _split_after(seen: list[_Seen], ends: list[int]) -> list[list[_Seen]]:
 def _first_start(calls: list[_Seen]) -> int:
     """Where work begins, leaving out an earlier pass over the data, such as one to find its mean."""
     leading = list(takewhile(lambda each: each.call in _INPUT, calls))
-    last_fetch = {each.key: position for position, each in enumerate(leading) if each.call == Call.FETCH}
-    position = min(last_fetch.values(), default=0)
+    accumulated = max(sum(each.call == Call.BACKWARD for each in calls), 1)  # their batches may be fetched together
+    fetches: dict[int, list[int]] = {}
+    for at, each in enumerate(leading):
+        if each.call == Call.FETCH:
+            fetches[each.key] = fetches.get(each.key, []) if at and leading[at - 1].call == Call.FETCH else []
+            fetches[each.key].append(at)
+    position = min((own[-accumulated:][0] for own in fetches.values()), default=0)
     if position and calls[position - 1].call == Call.LOADER:  # which started its workers
         position -= 1
     return min(each.start for each in calls[position:])
@@ -123,6 +128,9 @@ def _training_steps(stretches: list[list[_Seen]]) -> list[_Step]:
         if evaluation := _forward_steps(stretch[first:stop]):
             if steps and not any(each.call == Call.BACKWARD for each in stretch[:first]):
                 evaluation[0] = evaluation[0]._replace(start=steps[-1].end)
+            if stop < len(stretch) and stretch[stop].call in _INPUT and stretch[first].call in _INPUT:
+                # Metrics are computed after the last batch, and are no part of the training step that follows.
+                evaluation[-1] = evaluation[-1]._replace(end=stretch[stop].start, cut_short=False)
             steps += evaluation
         if stretch is not stretches[-1]:
             start = steps[-1].end if steps else _first_start(stretch[stop:])

@@ -18,6 +18,7 @@ from stepscope.store.memory_recording import memory_of
 from stepscope.store.recording import (
     Array,
     Calls,
+    Crash,
     GivenCost,
     Intervals,
     Module,
@@ -71,7 +72,7 @@ def read_process(folder: Path, progress: Progress | None = None, only_window: in
         samples = joined(samples, worker.samples(recording, worker.facts.get("pid", 0)))
     call, key, start, end, mode, batch = log.rows("calls").T
     if process.command is None:  # the folder is a profile's own, so its steps are the ones that count
-        key[call == layout.Call.STEP] = layout.Marker.PROGRAM
+        key[(call == layout.Call.STEP) & (key == layout.Marker.PROFILE)] = layout.Marker.PROGRAM
     last_seen = (log.facts["start_ns"], end.max(initial=0), log.rows("samples")[:, 1].max(initial=0))
     window_ends = (news.get("end_ns", 0) for news in log.windows.values())
     process.end_ns = process.end_ns or int(max(*last_seen, log.rows("pauses").max(initial=0), *window_ends))
@@ -91,7 +92,11 @@ def read_process(folder: Path, progress: Progress | None = None, only_window: in
         pauses=log.pauses(process.end_ns),
         graphs=Intervals(*log.rows("graphs").T),
         cpu_time=log.rows("cpu_time"),
+        tokens=log.rows("tokens"),
+        input_lengths=log.rows("input_lengths"),
         described=log.described,
+        is_finished="end_ns" in log.facts,
+        crash=Crash(*log.facts["crash"]) if "crash" in log.facts else None,
     )
     if "time_ns" in log.out_of_memory:
         went_on = (start[call == layout.Call.FORWARD] > log.out_of_memory["time_ns"]).any()

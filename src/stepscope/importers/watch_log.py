@@ -22,6 +22,8 @@ _WIDTHS = {
     "step_memory": 5,
     "device_clock": 2,
     "graphs": 2,
+    "tokens": 4,
+    "input_lengths": 2,
     "cpu_time": 2,
 }
 _Values = tuple[list[Any], list[str], list[Any]]  # shapes, types, and scalars or strings
@@ -48,6 +50,8 @@ class _Batch(msgspec.Struct):
     counters: list[_Reading] = []
     callees: list[tuple[int, str | None]] = []
     graphs: list[_Pair] = []
+    tokens: list[tuple[int, int, int, int]] = []
+    input_lengths: list[_Pair] = []
     cpu_time: list[_Pair] = []
     settings: list[tuple[str, str | None, int | None, str | None]] = []
     compilations: list[tuple[int, int, int, str, int | None, str | None, str | None]] = []

@@ -63,6 +63,8 @@ def _print_headline(console: Console, data: Data) -> None:
         print_line(console, f"{duration(data['total_ns'])} in all, with no steps", "bold")
     for position, sentence in enumerate(kind_sentences(data)):
         print_line(console, sentence, "" if position else "bold", indent="  ")
+    if text := generation_sentence(data):
+        print_line(console, text, indent="  ")
     if text := setting(data):
         print_line(console, text, "dim")
 
@@ -74,8 +76,30 @@ def kind_sentences(data: Data) -> Iterator[str]:
         if kind["steps"] > 1:
             text += f" each (mean {duration(kind['step_mean_ns'])}, p95 {duration(kind['step_p95_ns'])})"
         if kind["samples_per_second"]:
-            text += f", {rate(kind['samples_per_second'])} samples/s"
+            text += f", {throughput(kind)}"
         yield text
+
+
+def throughput(kind: Row) -> str:
+    unit = {"decode": "tokens", "prefill": "prompts"}.get(kind["kind"], "samples")
+    return f"{rate(kind['samples_per_second'])} {unit}/s"
+
+
+def generation_sentence(data: Data) -> str:
+    if not (generation := data["generation"]):
+        return ""
+    parts = []
+    if generation["time_to_first_token_ns"] is not None:
+        caveats = {
+            "the model's first call": generation["first_token_is_cold"],
+            "slowed by the profiler": generation["first_token_is_profiled"],
+            "one prefill step, without queueing": not data["processes"][0]["watched"],
+        }
+        remark = "; ".join(text for text, applies in caveats.items() if applies)
+        parts.append(f"to first token {duration(generation['time_to_first_token_ns'])}" + f" ({remark})" * bool(remark))
+    if generation["time_per_token_ns"] is not None:
+        parts.append(f"per token {duration(generation['time_per_token_ns'])}")
+    return f"Time {', '.join(parts)}"
 
 
 def setting(data: Data) -> str:
@@ -180,6 +204,8 @@ def facts(data: Data) -> list[str]:
             )
     if (slowdown := (data["findings_basis"] or {}).get("window_slowdown")) and slowdown >= 1.2:
         found.append(f"Those ran {slowdown:.1f} times slower than the rest, which findings allow for.")
+    if data["generation"] and (data["generation"]["between_ns"] or 0) > data["step_mean_ns"]:
+        found.append(f"Between generations {duration(data['generation']['between_ns'])} passed, which is in no step.")
     if data["user_paused_ns"]:
         found.append(f"The program paused the recording for {duration(data['user_paused_ns'])}, which is not counted.")
     if data["gc_ns"] and data["gc_ns"] > data["step_mean_ns"] / 200:

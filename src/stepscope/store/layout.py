@@ -83,6 +83,7 @@ class Marker(IntEnum):
 
     PROGRAM = 0
     PROFILE = 1
+    CALLBACK = 2  # a framework's, which moves the schedule and leaves steps to be found
 
 
 class AnnotationKind(IntEnum):

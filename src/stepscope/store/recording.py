@@ -65,6 +65,25 @@ class Inputs(NamedTuple):
     values: str | None
 
 
+class Message(NamedTuple):
+    """What a trace says of a collective. `elements` is of its larger buffer."""
+
+    name: str
+    elements: int
+    dtype: str
+    group: str
+    group_size: int
+
+
+class Crash(NamedTuple):
+    """The exception that ended a process, and the user's line that it came from."""
+
+    error: str
+    file: str | None
+    line: int | None
+    function: str | None
+
+
 class GivenCost(NamedTuple):
     """What one of the program's own formulas gave."""
 
@@ -112,10 +131,12 @@ Table = TypeVar("Table", bound=Intervals)
 
 
 def joined(earlier: Table, later: Table) -> Table:
-    if not earlier:
-        return later
-    names = [column.name for column in fields(later)]
-    return type(later)(**{name: np.concatenate([getattr(earlier, name), getattr(later, name)]) for name in names})
+    return concatenated([earlier, later]) if earlier else later
+
+
+def concatenated(parts: list[Table]) -> Table:
+    names = [column.name for column in fields(parts[-1])]
+    return type(parts[-1])(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names})
 
 
 @dataclass
@@ -230,7 +251,11 @@ class Watch:
     pauses: Intervals = field(default_factory=Intervals)  # the program's own
     graphs: Intervals = field(default_factory=Intervals)  # forward calls outside training that recorded one
     cpu_time: Array = field(default_factory=lambda: np.empty((0, 2), np.int64))  # time, the thread's CPU time
+    tokens: Array = field(default_factory=lambda: np.empty((0, 4), np.int64))  # start, end, is the first, how many
+    input_lengths: Array = field(default_factory=lambda: np.empty((0, 2), np.int64))  # time, length from then on
     described: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)  # whole rows, by table
+    is_finished: bool = True  # the process wrote the end of its log
+    crash: Crash | None = None
 
 
 @dataclass
@@ -275,6 +300,8 @@ class Recording:
     module_calls: Spans = field(default_factory=Spans)  # codes into `modules`
     tensor_lists: Pool[tuple[int, int, str]] = field(default_factory=Pool)  # length, elements and their type
     list_calls: Spans = field(default_factory=Spans)  # when operators were passed those; codes into `tensor_lists`
+    messages: Pool[Message] = field(default_factory=Pool)
+    message_events: Spans = field(default_factory=Spans)  # operators and kernels; codes into `messages`
     given_costs: dict[str, dict[str, GivenCost]] = field(default_factory=dict)  # by name, and inputs as JSON
     needless_nodes: dict[str, list[int]] = field(default_factory=dict)  # sequence numbers, by how needless
     memory: Memory | None = None  # what is known of memory besides `allocations`

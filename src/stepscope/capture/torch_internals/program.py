@@ -1,7 +1,9 @@
 """What the program is doing: its tensors, loaders, modules and autograd."""
 
+from collections import UserDict
 from collections.abc import Callable, Iterable
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
 import torch as _torch
@@ -19,6 +21,7 @@ is_grad_enabled: Callable[[], bool] = torch.is_grad_enabled
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 
 _CONTAINERS = (dict, list, tuple)
+_TOKEN_ARGUMENTS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 
 
 def facts(device: int | None) -> dict[str, Any]:
@@ -40,6 +43,8 @@ def _first_tensor(value: object, depth: int = 4) -> Any:
     """Subclasses and unknown containers are passed over, since looking into them runs their code."""
     if type(value) is Tensor:
         return value
+    if UserDict in type(value).__mro__:  # as a tokenizer's batches are
+        value = vars(value).get("data")
     if depth and isinstance(value, _CONTAINERS):
         for item in islice(dict.values(value) if isinstance(value, dict) else value, 10):
             if (tensor := _first_tensor(item, depth - 1)) is not None:
@@ -65,6 +70,27 @@ def batch_size(tensors: object) -> int:
     except (AttributeError, IndexError, RuntimeError):  # no tensor, a scalar, a nested tensor
         return -1
     return size if type(size) is int else -1
+
+
+def sequence_length(args: object, kwargs: dict[str, Any]) -> int:
+    """Of an input like a batch of token ids, or of their embeddings; otherwise -1."""
+    tensor = _first_tensor(([*map(kwargs.get, _TOKEN_ARGUMENTS)], args, kwargs) if kwargs else args)
+    if tensor is None or tensor.is_nested or is_jit_tracing():
+        return -1
+    length = tensor.shape[1] if tensor.ndim == (3 if tensor.dtype.is_floating_point else 2) else -1
+    return length if type(length) is int else -1
+
+
+class LoaderStandIn:
+    """Has what is read here of a loader's iterator, for another library's iterator over that loader."""
+
+    def __init__(self, loader: Any, is_split: bool) -> None:
+        """`is_split` says that ranks share each batch, so that its declared size is not this rank's."""
+        attributes = vars(loader)
+        sampler = attributes.get("batch_sampler")
+        is_split = is_split or getattr(sampler, "split_batches", False)
+        self._dataset, self._collate_fn = attributes.get("dataset"), attributes.get("collate_fn")
+        self._index_sampler = SimpleNamespace(batch_size=None if is_split else getattr(sampler, "batch_size", None))
 
 
 def fetched_batch_size(iterator: Any, batch: object, batch_first: set[int]) -> int:

@@ -7,12 +7,14 @@ from stepscope.render import summary as wording
 from stepscope.render.findings import nothing_found
 from stepscope.render.memory import peak_sentence, print_trouble
 from stepscope.render.terminal import Line, Transcript
-from stepscope.render.units import counted, duration, module_name, percent, rate, size
+from stepscope.render.units import counted, duration, module_name, percent, size
 from stepscope.report.notes import EVERYTHING, notes_on
 from stepscope.report.subject import Subject, place
 from stepscope.report.views.findings import finding_cards
 from stepscope.store.database import Row
 from stepscope.store.schema import PHASES
+
+_AVERAGED_IN = {"eval": "evaluation", "other": ""}
 
 
 def overview(subject: Subject, views: dict[str, Data], absent: list[Row]) -> Data:
@@ -60,7 +62,7 @@ def _step(summary: Data) -> Row:
         main, noun = summary["kinds"][0], wording.KIND_NAMES[summary["kind"]]
         title = f"Median {noun}"
         spread = f"mean {duration(main['step_mean_ns'])}, p95 {duration(main['step_p95_ns'])}"
-        speed = f", {rate(main['samples_per_second'])} samples/s" if main["samples_per_second"] else ""
+        speed = f", {wording.throughput(main)}" if main["samples_per_second"] else ""
         details = [spread] * (main["steps"] > 1) + [counted(main["steps"], "step") + speed]
     by_clock = ", by the GPU's clock" * (summary["clock"] == "device")
     ranks = len({process["rank"] for process in summary["processes"]})
@@ -82,7 +84,9 @@ def _verdict(summary: Data) -> str:
         return f"{nothing_found(summary)} The largest parts are below."
     whole = "the mean step" if summary["kinds"] else "the capture"
     whole += f" of rank {basis['rank']}" * (len(summary["processes"]) > 1)
-    whole += " with evaluation" * any(kind["kind"] == "eval" for kind in summary["kinds"][1:])
+    others = [_AVERAGED_IN.get(kind["kind"], f"{kind['kind']} steps") for kind in summary["kinds"][1:]]
+    if others := [name for name in others if name]:
+        whole += f" with {' and '.join(others)}"
     return f"Savings are estimates that do not overlap. Shares are of {whole}, {duration(basis['step_ns'])}."
 
 
@@ -91,6 +95,9 @@ def _figures(summary: Data, views: dict[str, Data]) -> Iterator[Row]:
         notes = notes_on(summary["warnings"], topic)
         return {"title": title, "value": value, "text": text, "notes": notes, "view": view if view in views else None}
 
+    if (generation := summary["generation"]) and generation["time_to_first_token_ns"] is not None:
+        first_token = duration(generation["time_to_first_token_ns"])
+        yield figure("Time to first token", first_token, f"{wording.generation_sentence(summary)}.", "", "steps")
     if devices := summary["devices"]:
         device = wording.least_busy_of(devices)
         busy = percent(device["busy_ns"], device["span_ns"])

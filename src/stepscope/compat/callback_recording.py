@@ -1,0 +1,103 @@
+"""What the Trainer callback and the Lightning profiler share: a profile that never raises into the job."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from stepscope.api.profiling import profile
+from stepscope.capture import current
+from stepscope.capture.collectors import Operators, Trace
+from stepscope.capture.log import now, tell_user
+from stepscope.capture.schedules import always, cycle, schedule_of
+from stepscope.capture.session import warn
+from stepscope.capture.torch_internals.program import place_among_ranks
+from stepscope.store import layout
+
+Output = str | os.PathLike[str] | None
+
+
+class _Memory(Trace):
+    name = "Memory"
+
+
+# The windows of `stepscope run`.
+_MOST_EVENTS = 200_000
+_OPERATORS = Operators(max_events=_MOST_EVENTS)
+_MEMORY = _Memory(device=False, memory=True, lines=True, owners=True, only_memory=True, max_events=_MOST_EVENTS)
+
+
+class _Profile(profile):
+    def refuse_another_profiler(self) -> None:
+        """The job's own profiler comes first. Steps are still watched."""
+        self._schedule, self._turn = always(()), None
+        self._follow_schedule(now())
+
+
+class CallbackRecording:
+    def __init__(self, output: Output, collectors: Any, schedule: Any) -> None:
+        if schedule is None and collectors is None:
+            schedule = [(_MEMORY, 2, 3), (_OPERATORS, 5, 8)]
+        elif schedule is None:
+            schedule = cycle(skip=5, active=3)
+        elif isinstance(schedule, Iterator):
+            schedule = list(schedule)
+        schedule_of(schedule, collectors)  # a mistake shows here, and not once training has begun
+        self.folder: Path | None = None
+        self._output, self._collectors, self._schedule = output, collectors, schedule
+        self._profile: _Profile | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Trainers are pickled to start ranks, and copied."""
+        return vars(self) | {"_profile": None}
+
+    def start(self, parent: Output) -> None:
+        """Does nothing if the job is being recorded already."""
+        with self._guarding():
+            if isinstance(current.session, _Profile):  # whose training ended in an exception
+                current.session.stop()
+            if current.watch is None:
+                wanted = Path(self._output or Path(parent or ".", "stepscope")).expanduser().resolve()
+                self._profile = _Profile(_first_free(wanted), collectors=self._collectors, schedule=self._schedule)
+                self._profile.gives_way = True
+                self.folder = self._profile.start().folder
+                if not place_among_ranks().get("rank"):
+                    tell_user(f"recording to {self.folder}")
+
+    def step(self) -> None:
+        if self._profile:
+            with self._guarding():
+                self._profile.advance(layout.Marker.CALLBACK)
+
+    def stop(self) -> None:
+        with self._guarding():
+            if self._profile:
+                self._profile.stop()
+            self._profile = None
+
+    @contextlib.contextmanager
+    def _guarding(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            failed, self._profile = self._profile, None
+            with contextlib.suppress(Exception):
+                if failed:
+                    failed.stop()
+            warn(f"The recording failed and was switched off ({error}). The program goes on.")
+
+
+def _first_free(wanted: Path) -> Path:
+    """Ranks reach the same answer without talking, since each looks only for its own earlier mark."""
+    place = place_among_ranks()
+
+    def is_free(folder: Path) -> bool:
+        holds_a_run = (folder / layout.MANIFEST).exists()
+        if place.get("world_size", 1) > 1 and (folder / layout.RANKS).is_dir():
+            return not (folder / layout.RANKS / str(place["rank"])).exists()
+        return not holds_a_run
+
+    names = (wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}") for number in count(1))
+    return next(filter(is_free, names))

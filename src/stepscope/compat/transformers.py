@@ -1,0 +1,32 @@
+"""A callback for Hugging Face's `Trainer`, for jobs that `stepscope run` does not start."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from stepscope.compat.callback_recording import CallbackRecording, Output
+
+
+class StepscopeCallback(TrainerCallback):  # type: ignore[misc]
+    """Records `train()` into the run folder `output`, by default `stepscope` in the trainer's `output_dir`.
+
+    `collectors` and `schedule` are those of `stepscope.profile`, counted in optimizer steps from the start of the call.
+    """
+
+    def __init__(self, output: Output = None, *, collectors: Any = None, schedule: Any = None) -> None:
+        self._recording = CallbackRecording(output, collectors, schedule)
+
+    @property
+    def folder(self) -> Path | None:
+        """Of the latest recording."""
+        return self._recording.folder
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._recording.start(args.output_dir)
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._recording.step()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._recording.stop()
