@@ -26,7 +26,7 @@ def default_parent() -> Path:
 
 def create(requested: Path | None, name: str, *, force: bool, manifest: dict[str, Any]) -> Path:
     try:
-        force_flag = "--force" if manifest.get("command") else "force=True"
+        force_flag = "--force" if "launcher_pid" in manifest else "force=True"
         folder = _fresh(name) if requested is None else _emptied(requested, force, force_flag)
         (folder / layout.PROCESSES).mkdir()  # of two launchers that were given one folder, one fails here
         _write_manifest(folder, manifest)

@@ -36,6 +36,14 @@ def wrap_future_optimizers(patches: Patches, made: Wrap, step: Wrap, zero_grad: 
     patches.wrap(optimizer, "profile_hook_step", lambda add_hooks: staticmethod(lambda own: step(add_hooks(own))))
     patches.wrap(optimizer, "_patch_step_function", made)
     patches.wrap(optimizer, "zero_grad", zero_grad)
+    # A Ray worker can be sent an optimizer before it is watched.
+    for kind in _descendants(optimizer):
+        if getattr(vars(kind).get("step"), "hooked", False):
+            patches.wrap(kind, "step", step)
+
+
+def _descendants(kind: type) -> set[type]:
+    return {each for child in kind.__subclasses__() for each in (child, *_descendants(child))}
 
 
 def wrap_scaled_steps(patches: Patches, step: Wrap) -> None:
