@@ -43,7 +43,7 @@ def operator_times(database: Database, by_shape: bool = False, where: str = EVER
                sum(self_device_ns)::BIGINT AS self_device_ns,
                (sum(device_ns) FILTER (repeats IS NULL))::BIGINT AS total_device_ns
         FROM {_WITH_SHAPES if by_shape else "events"}
-        WHERE {COUNTED} AND {where}
+        WHERE {COUNTED} AND NOT (replayed AND kind = 'runtime') AND {where}
         GROUP BY {"1, 2" if by_shape else "1"}
         ORDER BY self_device_ns DESC NULLS LAST, self_cpu_ns DESC, {"1, 2" if by_shape else "1"}
         """,

@@ -101,7 +101,7 @@ def _slices(span: Span) -> str:
         FROM (FROM module_calls WHERE {span.where}) JOIN modules USING (process, module)
         UNION ALL BY NAME
         SELECT 'thread' AS track, thread AS number, id, name, shapes, self_ns, {times}, {cause}
-        FROM events WHERE {span.where}
+        FROM events WHERE {span.where} AND NOT replayed
         UNION ALL BY NAME
         SELECT 'stream' AS track, device AS number, stream, id, name, launch, operator, {times}, {cause}
         FROM device_events WHERE {span.where}

@@ -28,7 +28,7 @@ class CostTables:
         charged_to = self.charges.charged_to
         by_operator = pick(charged_to, self.launches.operator)
         # A collective's range lies between its operator and its launch.
-        owner = np.where(by_operator >= 0, by_operator, pick(charged_to, self.launches.call))
+        owner = np.where(by_operator >= 0, by_operator, pick(charged_to, self.launches.origin))
         self._owner = np.where(pick(self.charges.price, owner) > 0, owner, -1)  # a view explains no kernel
         self.rows = np.flatnonzero(self.charges.price > 0)
 

@@ -17,24 +17,33 @@ def kernel_context(recording: Recording, tree: Tree, backward: Backward, launche
     if not len(origin):
         return {"sequence": origin, "outer_sequence": origin, "labels": Coded(origin, []), "stack": origin}
     origin = np.where(launches.operator >= 0, launches.operator, origin)
-    node, forward = pick(backward.node, origin), pick(backward.forward, origin)
+    node, cause = pick(backward.node, origin), _causes(backward, launches)
     around = tree.nearest(events.sequence >= 0)
     numbered = np.where(node >= 0, node, pick(around, origin))
-    cause = np.where(forward >= 0, forward, origin)
     is_outermost = (events.sequence >= 0) & (pick(around, tree.parent) < 0)
     sequence, outer = pick(events.sequence, numbered), pick(events.sequence, pick(tree.nearest(is_outermost), origin))
     return {
         "sequence": Nullable(sequence),
         "outer_sequence": Nullable(np.where(outer == sequence, -1, outer)),
-        "labels": _labels(recording, tree, cause),
+        "labels": kernel_labels(recording, tree, backward, launches),
         "stack": Nullable(pick(stacks.at(events.thread, events.start), cause)),
     }
 
 
-def _labels(recording: Recording, tree: Tree, rows: Array) -> Coded:
-    """The names of the annotations around each of these events, outermost first."""
+def kernel_labels(recording: Recording, tree: Tree, backward: Backward, launches: Launches) -> Coded:
+    return labels_around(recording, tree, _causes(backward, launches), recording.events.kind == EventKind.ANNOTATION)
+
+
+def _causes(backward: Backward, launches: Launches) -> Array:
+    origin = np.where(launches.operator >= 0, launches.operator, launches.origin)
+    forward = pick(backward.forward, origin)
+    return np.where(forward >= 0, forward, origin)
+
+
+def labels_around(recording: Recording, tree: Tree, rows: Array, is_label: Array) -> Coded:
+    """The names of the labels around each of these events, outermost first."""
     events, names = recording.events, list(recording.names)
-    around = tree.nearest(events.kind == EventKind.ANNOTATION)
+    around = tree.nearest(is_label)
     current = pick(around, rows)
     chain = np.zeros(len(rows), np.int64)
     chains: list[tuple[str, ...]] = [()]

@@ -19,11 +19,13 @@ class Launches:
 
     call: Array
     operator: Array
+    captured: Array | None = None  # for a replayed kernel, the event that stands for its launch in the graph's capture
 
     @property
     def origin(self) -> Array:
         """The host event that says when, and for which module and line, the work was issued."""
-        return np.where(self.call >= 0, self.call, self.operator)
+        origin = np.where(self.call >= 0, self.call, self.operator)
+        return origin if self.captured is None else np.where(self.captured >= 0, self.captured, origin)
 
     @property
     def charged(self) -> Array:
@@ -47,6 +49,12 @@ def move_calls_to_their_operators(events: Events) -> None:
         events.thread[calls[named >= 0]] = events.thread[named[named >= 0]]
 
 
+def operators_of(events: Events, tree: Tree, calls: Array) -> Array:
+    """With times in whole microseconds only the id can tell which of two neighbours made the call."""
+    named = _named_operators(events, calls)
+    return np.where(named >= 0, named, tree.nearest(events.kind == EventKind.OPERATOR)[calls])
+
+
 def link_launches(recording: Recording, tree: Tree) -> Launches:
     events, work = recording.events, recording.device_events
     is_call = events.kind == EventKind.RUNTIME
@@ -54,10 +62,7 @@ def link_launches(recording: Recording, tree: Tree) -> Launches:
     operator = np.full(len(work), -1, np.int32)
     if work:
         launched = call >= 0
-        # With times in whole microseconds only the id can tell which of two neighbours made the call.
-        named = _named_operators(events, call[launched])
-        enclosing = tree.nearest(events.kind == EventKind.OPERATOR)[call[launched]]
-        operator[launched] = np.where(named >= 0, named, enclosing)
+        operator[launched] = operators_of(events, tree, call[launched])
         claimed = find(events.external_id, np.flatnonzero(~is_call), work.external_id)
         checkable = launched & (claimed >= 0)
         if np.count_nonzero(claimed[checkable] != operator[checkable]) <= 0.05 * np.count_nonzero(checkable):
@@ -83,7 +88,7 @@ def _report_broken_links(recording: Recording, call: Array) -> None:
     )
     launches = np.flatnonzero(where_value(recording.names, events.code, _LAUNCHES_A_KERNEL.search))
     launches = launches[(events.kind[launches] == EventKind.RUNTIME) & (events.correlation[launches] >= 0)]
-    launches = launches[containing(_graph_captures(recording), events.start[launches]) < 0]
+    launches = launches[containing(graph_captures(recording), events.start[launches]) < 0]
     launched = distinct(events.correlation[launches])
     recording.warn(
         "launches_without_kernel",
@@ -92,7 +97,7 @@ def _report_broken_links(recording: Recording, call: Array) -> None:
     )
 
 
-def _graph_captures(recording: Recording) -> Intervals:
+def graph_captures(recording: Recording) -> Intervals:
     """While a graph is being captured, launches run nothing."""
     events = recording.events
 

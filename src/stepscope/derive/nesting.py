@@ -70,10 +70,11 @@ class Track:
 class Tree:
     """The nesting of spans that are sorted outermost first."""
 
-    def __init__(self, spans: Spans) -> None:
+    def __init__(self, spans: Spans, parent: Array | None = None) -> None:
+        """With `parent` given, spans of no length may follow the others in any order."""
         self.spans = spans
-        self.parent = np.empty(len(spans), np.int32)
-        for _, rows in thread_slices(spans.thread):
+        self.parent = np.empty(len(spans), np.int32) if parent is None else parent
+        for _, rows in thread_slices(spans.thread) if parent is None else ():
             local = _parents_on_one_thread(spans.start[rows], spans.end[rows])
             self.parent[rows] = np.where(local < 0, -1, local + rows.start)
         self.levels = self._levels()
@@ -136,6 +137,7 @@ class Tree:
             earlier, later = level[:-1], level[1:]
             overlap = (spans.start[later] < ends[earlier]) & (spans.thread[later] == spans.thread[earlier])
             overlap &= self.parent[later] == self.parent[earlier]
+            overlap[overlap] = spans.end[later[overlap]] > spans.start[later[overlap]]
             ends[earlier[overlap]] = spans.start[later[overlap]]
         return ends
 

@@ -14,7 +14,9 @@ from stepscope.derive.device_work import report_impossible_durations, sort_devic
 from stepscope.derive.event_tables import EventTables, interval_columns, site_columns, when_columns
 from stepscope.derive.generation_steps import split_generation
 from stepscope.derive.graph_use import GRAPH_USES, graph_use
-from stepscope.derive.kernel_context import kernel_context
+from stepscope.derive.graphs.captured import Host
+from stepscope.derive.graphs.restoring import restore_operators
+from stepscope.derive.kernel_context import kernel_context, kernel_labels
 from stepscope.derive.launches import Launches, link_launches, move_calls_to_their_operators
 from stepscope.derive.memory.origins import Operators, placed_operators
 from stepscope.derive.memory.tables import memory_tables
@@ -52,16 +54,26 @@ def derive_tables(recording: Recording) -> NamedTables:
     report_impossible_durations(recording)
     charges = charge(recording, tree, backward, launches)
     is_recomputed = recomputed(events, tree, backward)
-    costs = CostTables(recording, charges, launches, is_recomputed)
     context = kernel_context(recording, tree, backward, launches, stacks)
-    graph = Coded(graph_use(recording, backward), GRAPH_USES)
+    uses = graph_use(recording, backward)
     _drop_links(recording)
     timeline, samples = _timeline_and_samples(recording, tree, backward, launches, stacks)
     modules = placed_modules(recording, module_calls)
 
     attribution = attribute(recording, tree, module_calls, backward)
+
+    # Only now, because operators of a graph's capture are no sign of steps or phases.
+    recorded = Host(recording, tree, backward, charges, is_recomputed, attribution, module_calls, modules)
+    host, launches = restore_operators(recorded, launches)
+    _, tree, backward, charges, is_recomputed, attribution, module_calls, modules = host
+    is_replayed = np.repeat([False, True], [len(uses), len(recording.events) - len(uses)])
+    if host is not recorded:
+        context = {**context, "labels": kernel_labels(recording, tree, backward, launches)}
+        uses = np.pad(uses, (0, len(is_replayed) - len(uses)), constant_values=-1)
+
+    costs = CostTables(recording, charges, launches, is_recomputed)
     event_tables = EventTables(recording, tree, backward, launches, attribution, modules, timeline, stacks)
-    yield "events", {**event_tables.host(), **costs.host(), "graph": graph}
+    yield "events", {**event_tables.host(), **costs.host(), "graph": Coded(uses, GRAPH_USES), "replayed": is_replayed}
     yield "device_events", {**event_tables.device(), **context, **costs.device()}
     yield "costs", {**costs.costs(), **event_tables.places(costs.rows)}
     yield "allocations", event_tables.allocations()

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from stepscope.errors import StepscopeError
 from stepscope.importers.files import Progress
+from stepscope.importers.graph_captures import add_captures, capture_files
 from stepscope.importers.kineto.trace import read_trace
 from stepscope.importers.memory.plain_pickle import is_pickle
 from stepscope.importers.memory.snapshot import SNAPSHOT_SUFFIXES, read_snapshot
@@ -22,6 +24,8 @@ from stepscope.store.run_folder import is_run_folder
 
 _SUFFIXES = (".json", ".gz", *DATABASE_SUFFIXES, *REPORT_SUFFIXES)
 
+Reader = Callable[[Path, Progress | None], Iterator[Recording]]
+
 
 @dataclass
 class Source:
@@ -29,10 +33,24 @@ class Source:
 
     parts: list[Path]
     files: list[Path]
-    read: Callable[[Path, Progress | None], Iterator[Recording]]
+    read: Reader
 
 
 def recognise(path: Path, graph_capture: Path | None = None) -> Source:
+    source = _recognise(path)
+    if graph_capture is None:
+        return source
+    captures = capture_files(graph_capture)
+    taken = {file.resolve() for file in captures}
+    # A capture that lies among the traces is not one more rank.
+    parts = [part for part in source.parts if part == path or part.resolve() not in taken]
+    if not parts:
+        raise StepscopeError(f"{path}: all its traces are given as graph captures; name the trace of the replays")
+    files = [*(file for file in source.files if file.resolve() not in taken), *captures]
+    return Source(parts, files, partial(_read_with_captures, source.read, captures))
+
+
+def _recognise(path: Path) -> Source:
     if not path.exists():
         raise StepscopeError(f"{path}: no such file or folder")
     if path.is_file():
@@ -79,6 +97,15 @@ def _without_exported_reports(files: list[Path]) -> list[Path]:
 def _by_numbers(file: Path) -> list[str]:
     """Files that name no rank are numbered in this order, in which `rank2` comes before `rank10`."""
     return [part.zfill(32) if part.isdecimal() else part for part in re.split(r"(\d+)", file.name)]
+
+
+def _read_with_captures(
+    read: Reader, captures: list[Path], part: Path, progress: Progress | None
+) -> Iterator[Recording]:
+    for recording in read(part, progress):
+        add_captures(recording, captures, progress)
+        yield recording
+        del recording  # before the next is read
 
 
 def _read_process(folder: Path, progress: Progress | None) -> Iterator[Recording]:

@@ -116,7 +116,7 @@ def _queries(events: str, device_events: str) -> list[str]:
             "'type', type",
         ),
         _slices(
-            f"(FROM {events} ORDER BY process, id)",
+            f"(FROM {events} WHERE NOT replayed ORDER BY process, id)",
             "CASE kind WHEN 'operator' THEN 'cpu_op' WHEN 'runtime' THEN 'cuda_runtime' ELSE 'user_annotation' END",
             "name",
             _PID,

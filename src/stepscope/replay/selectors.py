@@ -84,7 +84,8 @@ def _selected(database: Database, graph: Graph, selector: Selector) -> tuple[Arr
     if selector.kind == "op":
         named = stretch.named(events, lambda name: _matches(name, pattern) or _matches(name, f"aten::{pattern}"))
         inside = stretch.tree.nearest(named) >= 0
-        return pick(inside, segments.owner, False), pick(inside, stretch.launchers, False), inside[graph.wait_calls]
+        on_device = pick(inside, stretch.launchers, False) | pick(inside, work["operator"], False)  # as in a graph
+        return pick(inside, segments.owner, False), on_device, inside[graph.wait_calls]
     if selector.kind == "phase":
         column, on_host, wanted = "phase", segments.phase, [PHASES.index(pattern)]
     elif selector.kind == "module":

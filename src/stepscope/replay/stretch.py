@@ -87,7 +87,8 @@ def load_stretch(database: Database, scope: Scope, process: Row, events_wanted: 
     cause = f"name, {_PHASE}, coalesce(module, -1) AS module, coalesce(file, '') AS file, coalesce(line, -1) AS line"
     events = database.arrays(
         f"""
-        SELECT id, thread, kind = 'operator' AS is_operator, kind = 'runtime' AS is_runtime, {times}, {cause}
+        SELECT id, thread, kind = 'operator' AND NOT replayed AS is_operator, {times}, {cause},
+               kind = 'runtime' AND NOT replayed AS is_runtime, replayed, coalesce(parent, -1) AS parent
         FROM events WHERE {within} AND NOT {is_too_large} ORDER BY id
         """
     )
@@ -112,9 +113,19 @@ def load_stretch(database: Database, scope: Scope, process: Row, events_wanted: 
     calls = database.arrays(
         f'SELECT {times}, thread, module AS code FROM module_calls WHERE {within} ORDER BY thread, start, "end" DESC'
     )
-    tree = Tree(Spans(events["start"], events["end"], events["thread"], events["name"]))
+    tree = _tree(events)
     labels = Spans(**calls), list(names), list(lines)
     return Stretch(process, origin, steps, is_one_pass, is_too_large, events, tree, work, phases, *labels)
+
+
+def _tree(events: dict[str, Array]) -> Tree:
+    """A replayed graph's operators have no length, so only their table knows how they nest."""
+    spans = Spans(events["start"], events["end"], events["thread"], events["name"])
+    is_replayed, parent = events.pop("replayed"), events.pop("parent")
+    if not is_replayed.any():
+        return Tree(spans)
+    stored = find(events["id"], np.arange(len(spans)), parent[is_replayed])
+    return Tree(spans, np.append(Tree(spans.take(~is_replayed)).parent, stored))
 
 
 def _choose_steps(database: Database, scope: Scope, own: str, events_wanted: int, numbers: Sequence[int]) -> list[Row]:

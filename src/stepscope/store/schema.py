@@ -5,7 +5,7 @@ from stepscope.store.memory_schema import MEMORY_TABLES
 from stepscope.store.rank_schema import RANK_TABLES
 
 # Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
-TABLES_VERSION = 9
+TABLES_VERSION = 10
 
 PHASES = ("input", "forward", "backward", "optimizer", "other")
 # Time in these belongs to no step and no figure: stepscope's own pauses, and the program's `pause()`.
@@ -91,7 +91,7 @@ TABLES = {
     ),
     "events": table(
         "Operators, annotations and device runtime calls on host threads.",
-        integer("id", "Id, in order of thread and start"),
+        integer("id", "Id, in order of thread and start; `replayed` events come last"),
         integer("parent", "The innermost event that contains it"),
         integer("repeats", "The outer event, if this is its only child and has its name: the two are one call"),
         integer("thread", "`threads.thread`"),
@@ -118,6 +118,7 @@ TABLES = {
             "`unused` if it made an autograd node that never ran; `needless` or `partly_needless` in a node that "
             "works for weights which no optimizer updates",
         ),
+        boolean("replayed", "Repeated from a graph's capture inside the call that replayed it; it has no length"),
     ),
     "device_events": table(
         "Kernels, copies and memsets. Step, phase, module and line are those of the launch.",
