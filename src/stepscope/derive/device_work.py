@@ -12,7 +12,7 @@ from stepscope.store.recording import Array, DeviceKind, EventKind, Intervals, R
 
 ROLES = ("compute", "communication", "copy")
 
-_COMMUNICATION = re.compile(r"[nrh]ccl|cross_device_reduce|multimem_all_|_shot_all_reduce|deep_ep::", re.IGNORECASE)
+COMMUNICATION = re.compile(r"[nrh]ccl|cross_device_reduce|multimem_all_|_shot_all_reduce|deep_ep::", re.IGNORECASE)
 _COPY_KERNEL = re.compile(r"MEMORY_COPY_|__amd_rocclr_copyBuffer")
 # An asynchronous copy blocks too when its host memory is pageable, so any copy call may be a wait.
 _MAY_WAIT = re.compile(r"Synchronize|Memcpy|^(?:cuda|hip)Free")
@@ -36,7 +36,7 @@ def sort_device_events(recording: Recording) -> None:
 def roles(recording: Recording) -> Array:
     work = recording.device_events
     role = np.zeros(len(work), np.int8)
-    role[where_value(recording.names, work.code, _COMMUNICATION.search)] = ROLES.index("communication")
+    role[where_value(recording.names, work.code, COMMUNICATION.search)] = ROLES.index("communication")
     copies = (work.kind == DeviceKind.COPY) | where_value(recording.names, work.code, _COPY_KERNEL.match)
     role[copies] = ROLES.index("copy")
     return role

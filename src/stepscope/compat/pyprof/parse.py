@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stepscope.analyses.table import capture_warnings, warning
 from stepscope.api.building import tables_of
-from stepscope.compat.pyprof.reading import command
+from stepscope.compat import command
 from stepscope.compat.pyprof.reading.launches import kernels_in
 from stepscope.compat.pyprof.reading.pipe import as_line
 from stepscope.render.terminal import console_on, print_warnings
@@ -16,7 +16,8 @@ from stepscope.store.database import Database
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog=f"python -m {command.PACKAGE}.parse", description="Print a Python dict for each GPU kernel, for `prof`."
+        prog="python -m stepscope.compat.pyprof.parse",
+        description="Print a Python dict for each GPU kernel, for `prof`.",
     )
     parser.add_argument("file", help="an Nsight Systems or nvprof capture, a trace, a run folder, or a folder of ranks")
     source = parser.parse_args(arguments).file

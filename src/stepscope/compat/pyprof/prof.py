@@ -6,14 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby, islice
 from typing import TextIO
 
-from stepscope.compat.pyprof.reading import command, layouts
+from stepscope.compat import command
+from stepscope.compat.pyprof.reading import layouts
 from stepscope.compat.pyprof.reading.columns import COLUMNS, rows_of
 from stepscope.compat.pyprof.reading.pipe import Kernel, read_lines
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog=f"python -m {command.PACKAGE}.prof", description="Print a row for each GPU kernel that `parse` listed."
+        prog="python -m stepscope.compat.pyprof.prof",
+        description="Print a row for each GPU kernel that `parse` listed.",
     )
     parser.add_argument("file", nargs="?", help="what `parse` printed (default: standard input)")
     parser.add_argument(

@@ -4,8 +4,8 @@ import csv
 from collections.abc import Callable, Iterable
 from typing import TextIO
 
+from stepscope.compat.command import Refused
 from stepscope.compat.pyprof.reading.columns import COLUMNS, NONE, UNKNOWN, Cells
-from stepscope.compat.pyprof.reading.command import Refused
 from stepscope.render.data_formats import csv_cell
 from stepscope.render.units import printable
 

@@ -1,4 +1,4 @@
-"""How both commands end: one line for a mistake, and none for a pipe that was closed."""
+"""How the drop-ins' commands end: one line for a mistake, and none for a pipe that was closed."""
 
 import io
 import os
@@ -8,8 +8,6 @@ from collections.abc import Callable
 
 from stepscope.errors import StepscopeError
 from stepscope.render.units import printable
-
-PACKAGE = "stepscope.compat.pyprof"
 
 
 class Refused(StepscopeError):
