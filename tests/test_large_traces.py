@@ -91,7 +91,7 @@ def test_tables_depend_on_neither_workers_nor_blocks(read, variant):
 
 
 def test_workers_do_the_decoding(read, monkeypatch):
-    monkeypatch.setattr("stepscope.importers.kineto.workers.decode_blocks", lambda _: pytest.fail("decoded here"))
+    monkeypatch.setattr("stepscope.importers.kineto.batch.batch_of", lambda _: pytest.fail("decoded here"))
     assert len(read(trace_text(), workers=2)["device_events"]) == STEPS
 
 

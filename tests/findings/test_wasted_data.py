@@ -10,7 +10,6 @@ from stepscope.analyses.scope import main_scope
 from stepscope.costs.peaks.peak import Peaks
 from stepscope.findings.ledger import Ledger
 from stepscope.findings.wasted_data import wasted_data
-from stepscope.store.database import Database
 
 ROWS, TABLE = torch.randn(256, 64), torch.randn(512, 64)
 TOKENS, LINEAR = torch.randint(512, (256,)), nn.Linear(64, 512)
@@ -59,7 +58,7 @@ def titles(tmp_path_factory):
             case()
             torch.ones(1, requires_grad=True).sum().backward()
             profile.step()
-    database = Database(profile.load()._tables)
+    database = profile.load()._database(None)
     ledger = Ledger(database, main_scope(database), database.rows("FROM processes")[0], Peaks())
     names = [list(CASES)[number - 1] for number in ledger.stretch.steps.number]
     return {

@@ -148,7 +148,7 @@ def test_two_windows_of_one_rank_add_up_without_the_time_between_them(tmp_path):
     (row,) = profile.device().rows
     assert in_us(row, "span", "busy") == (1400, 260)
     assert profile.summary().steps == 2
-    assert warning_counts(profile.device()) == {"rank_repeated": 1}
+    assert warning_counts(profile.device()) == {"windows_of_one_process": 2}
 
 
 def test_a_long_trace_is_read_in_pieces_and_its_summary_stays_small(profile, tmp_path):

@@ -122,6 +122,21 @@ export interface Tables extends Noted {
   tables: TitledTable[];
 }
 
+export interface RankBar {
+  /** The latest of the ranks from `first` to `last`, which the bar is of. */
+  rank: number;
+  first: number;
+  last: number;
+  is_late: boolean;
+  /** Its own work, exposed transfer and exposed waiting. */
+  parts: number[];
+}
+
+export interface Ranks extends Tables {
+  headline: string;
+  bars: RankBar[];
+}
+
 /** Boxes come after their parents, and box 0 is the root. */
 export interface Flame {
   parent: number[];
@@ -208,6 +223,7 @@ export interface Diff extends Noted {
 export interface Views {
   overview: Overview;
   steps: Steps;
+  ranks: Ranks;
   timeline: Timeline;
   modules: Tables;
   operators: Tables;

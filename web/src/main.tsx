@@ -7,6 +7,7 @@ import { DiffView } from "./views/diff";
 import { MemoryView } from "./views/memory";
 import { OverviewView } from "./views/overview";
 import { PythonView } from "./views/python";
+import { RanksView } from "./views/ranks";
 import { RooflineView } from "./views/roofline";
 import { StepsView } from "./views/steps";
 import { TablesView } from "./views/tables";
@@ -15,6 +16,7 @@ import { TimelineView } from "./views/timeline";
 const COMPONENTS: { [Name in ViewName]: ComponentType<{ view: Views[Name]; route: Route }> } = {
   overview: OverviewView,
   steps: StepsView,
+  ranks: RanksView,
   timeline: TimelineView,
   modules: TablesView,
   operators: TablesView,

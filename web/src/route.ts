@@ -5,6 +5,7 @@ import { content, type Parameters, type ViewName } from "./content";
 export const VIEW_TITLES: Record<ViewName, string> = {
   overview: "Overview",
   steps: "Steps",
+  ranks: "Ranks",
   timeline: "Timeline",
   modules: "Modules",
   operators: "Operators",

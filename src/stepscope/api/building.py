@@ -1,125 +1,136 @@
-"""Imports a source into a folder of tables, or finds the tables built from it before."""
+"""Imports a source into folders of tables, or finds the tables built from it before."""
 
 import atexit
 import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
-from itertools import count
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
+from stepscope.api.importing import Task, import_all
+from stepscope.api.rank_identity import settle_ranks
 from stepscope.costs.user import REGISTERED
-from stepscope.derive.tables import derive_tables
-from stepscope.errors import StepscopeError
-from stepscope.importers.nvidia.staging import NotConverted
-from stepscope.importers.sources import Source, recognise
+from stepscope.importers.sources import recognise
 from stepscope.store import cache, layout
-from stepscope.store.recording import Notice, Recording
+from stepscope.store.rank_schema import SMALL_TABLES
+from stepscope.store.recording import Notice
 from stepscope.store.run_folder import is_run_folder
-from stepscope.store.writer import set_rank, write_table
+from stepscope.store.schema import TABLES
+from stepscope.store.writer import from_rows, merge_files, set_rank, write_table
 
 # Called with the bytes read so far and the bytes in all.
 OnProgress = Callable[[int, int], None]
 
-
-def tables_of(path: Path, on_progress: OnProgress | None = None, graph_capture: Path | None = None) -> Path:
-    source = recognise(path, graph_capture)
-    if REGISTERED:  # a function has no fingerprint, so tables that depend on one cannot be kept
-        return _build_for_now(source, on_progress)
-    stored = path / layout.TABLES
-    if is_run_folder(path) and cache.holds(stored, cache.fingerprint(path, source.files, portable=True)):
-        return stored
-    key = cache.fingerprint(path, source.files)
-    tables = cache.cache_folder() / key
-    try:
-        if cache.holds(tables, key):
-            os.utime(tables)
-        else:
-            _build_at(tables, source, key, on_progress)
-            cache.trim(tables.parent)
-    except OSError:  # a read-only or full home folder should cost only the caching
-        return _build_for_now(source, on_progress)
-    return tables
+MOST_PARTS_IN_FULL = 16
 
 
-def _build_for_now(source: Source, on_progress: OnProgress | None) -> Path:
-    scratch = Path(tempfile.mkdtemp(prefix="stepscope-"))
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    _build(scratch, source, on_progress)
-    return scratch
+def tables_of(path: Path, on_progress: OnProgress | None = None) -> Path:
+    return Builder(path, on_progress).whole()
 
 
 def store_tables(run: Path, on_progress: OnProgress | None = None) -> None:
-    """Build a finished run's tables inside its folder."""
-    source = recognise(run)
-    _build_at(run / layout.TABLES, source, cache.fingerprint(run, source.files, portable=True), on_progress)
+    Builder(run, on_progress).store()
 
 
-def _build_at(tables: Path, source: Source, key: str, on_progress: OnProgress | None) -> None:
+class Builder:
+    """A large source gets only its small tables at first, and the rest when they are asked for."""
+
+    def __init__(
+        self, path: Path, on_progress: OnProgress | None = None, capture: Path | None = None, ray: str | None = None
+    ) -> None:
+        if ray is not None:  # its workers have another working folder
+            path, capture = path.absolute(), capture and capture.absolute()
+        self._path, self._source = path, recognise(path, capture)
+        self.on_progress, self._ray = on_progress, ray
+        self.is_large = len(self._source.parts) > MOST_PARTS_IN_FULL
+        self._key = cache.fingerprint(path, self._source.files)
+
+    def first(self) -> Path:
+        """All tables, or of a large source the small ones."""
+        stored = self._path / layout.TABLES
+        if is_run_folder(self._path) and not REGISTERED and cache.holds(stored, self._portable_key()):
+            return stored
+        return self._cached("", partial(self._build, only_small=self.is_large))
+
+    def whole(self) -> Path:
+        return self._cached("-whole", self._build) if self.is_large else self.first()
+
+    def of_processes(self, ranks: Mapping[int, int]) -> Path:
+        """All tables of the parts that hold these processes, which have these ranks."""
+        return self._cached(f"-{min(ranks)}", partial(self._build, ranks=ranks))
+
+    def store(self) -> None:
+        """Build a finished run's first tables inside its folder."""
+        _build_at(self._path / layout.TABLES, self._portable_key(), partial(self._build, only_small=self.is_large))
+
+    def _portable_key(self) -> str:
+        return cache.fingerprint(self._path, self._source.files, portable=True)
+
+    def _cached(self, variant: str, build: Callable[[Path], None]) -> Path:
+        # A function has no fingerprint, so tables that depend on one cannot be kept.
+        if not REGISTERED:
+            tables = cache.cache_folder() / (key := self._key + variant)
+            with contextlib.suppress(OSError):  # a read-only or full home folder should cost only the caching
+                if cache.holds(tables, key):
+                    os.utime(tables)
+                else:
+                    _build_at(tables, key, build)
+                    cache.trim(tables.parent)
+                return tables
+        scratch = Path(tempfile.mkdtemp(prefix="stepscope-"))
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+        build(scratch)
+        return scratch
+
+    def _build(self, folder: Path, only_small: bool = False, ranks: Mapping[int, int] | None = None) -> None:
+        source, stride = self._source, len(self._source.parts)
+        wanted = range(stride) if ranks is None else sorted({process % stride for process in ranks})
+        tables = SMALL_TABLES if only_small else tuple(TABLES)
+        tasks = [Task(source.read, source.parts[at], at, stride, tables) for at in wanted]
+        advance = self._progress() if ranks is None else lambda _: None
+        # One rank is not worth a connection.
+        parts = list(import_all(tasks, folder, advance, self._ray if ranks is None else None))
+        identities = [identity for part in parts for identity in part.identities]
+        failures = [(task.part, part.failure) for task, part in zip(tasks, parts, strict=True) if part.failure]
+        if not identities:
+            raise failures[0][1]
+        assigned, notices = settle_ranks(identities) if ranks is None else (ranks, [])
+        for each in identities:
+            if each.rank is None and (rank := assigned.get(each.process, -1)):
+                for name in tables:
+                    set_rank(folder / name / f"{each.process}.parquet", rank)
+        for part, failure in failures:
+            notices.append(Notice("file_skipped", 1, "Left out: " + str(failure).replace(str(part), part.name)))
+        if notices:
+            write_table(folder, "warnings", None, None, from_rows("warnings", notices))
+        for name in TABLES if only_small else ():
+            if name in tables:
+                merge_files(folder / name)
+            else:
+                write_table(folder, name, None, None, from_rows(name, []))
+
+    def _progress(self) -> Callable[[int], None]:
+        total, done = sum(file.stat().st_size for file in self._source.files), 0
+
+        def advance(size: int) -> None:
+            nonlocal done
+            done += size
+            if self.on_progress:
+                self.on_progress(done, total)
+
+        return advance
+
+
+def _build_at(tables: Path, key: str, build: Callable[[Path], None]) -> None:
     tables.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=tables.parent, prefix=".building-") as scratch:
         built = Path(scratch, "tables")
         built.mkdir()
-        _build(built, source, on_progress)
+        build(built)
         cache.stamp(built, key)
         if not cache.holds(tables, key):  # another process may have been quicker
             shutil.rmtree(tables, ignore_errors=True)
             with contextlib.suppress(FileExistsError):
                 built.rename(tables)
-
-
-def _build(folder: Path, source: Source, on_progress: OnProgress | None) -> None:
-    total, done = sum(file.stat().st_size for file in source.files), 0
-
-    def advance(size: int) -> None:
-        nonlocal done
-        done += size
-        if on_progress:
-            on_progress(done, total)
-
-    declared_ranks: list[int | None] = []
-    failures: list[StepscopeError] = []
-    for part in source.parts:
-        try:
-            for recording in source.read(part, advance):
-                declared_ranks.append(_write_process(folder, len(declared_ranks), part, recording))
-                del recording  # before the next is read
-        except NotConverted:
-            raise
-        except StepscopeError as failure:
-            failures.append(failure)
-    if not declared_ranks:
-        raise failures[0]
-    notices = [Notice("file_skipped", 1, f"Left out: {failure}") for failure in failures]
-    notices += _settle_ranks(folder, declared_ranks)
-    if notices:
-        codes, counts, messages = map(list, zip(*notices, strict=True))
-        columns = {"code": codes, "count": counts, "message": messages}
-        write_table(folder, "warnings", None, None, columns)
-
-
-def _write_process(folder: Path, process: int, part: Path, recording: Recording) -> int | None:
-    try:
-        for name, columns in derive_tables(recording):
-            write_table(folder, name, process, recording.process.rank or 0, columns)
-            del columns  # before the next table is made
-    except StepscopeError as error:
-        raise StepscopeError(f"{part}: {error}") from None
-    return recording.process.rank
-
-
-def _settle_ranks(folder: Path, declared: list[int | None]) -> list[Notice]:
-    """Give each process without a rank one of its own, which is only possible once all are read."""
-    known = [rank for rank in declared if rank is not None]
-    free = (rank for rank in count() if rank not in known)
-    for process, rank in enumerate(declared):
-        if rank is None and (assigned := next(free)):
-            for file in folder.glob(f"*/{process}.parquet"):
-                set_rank(file, assigned)
-    assumed = "Processes that name no rank were numbered in order of file name, then of GPU."
-    notices = [
-        Notice("rank_assumed", len(declared) - len(known), assumed),
-        Notice("rank_repeated", len(known) - len(set(known)), "Captures that name the same rank are added together."),
-    ]
-    return [notice for notice in notices if notice.occurrences and len(declared) > 1]

@@ -1,7 +1,9 @@
 """`load`, and the object that answers each command."""
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,12 @@ from stepscope.analyses.memory.answer import memory
 from stepscope.analyses.modules import modules
 from stepscope.analyses.operators import operators
 from stepscope.analyses.query import query
+from stepscope.analyses.ranks.answer import has_ranks, in_brief, pace_setter, ranks
 from stepscope.analyses.steps import steps
 from stepscope.analyses.summary import summary
-from stepscope.analyses.table import Data, arrange, capture_warnings
-from stepscope.api.building import OnProgress, tables_of
+from stepscope.analyses.table import Data, arrange, capture_warnings, warning
+from stepscope.api.building import Builder, OnProgress
+from stepscope.api.databases import Databases, reading
 from stepscope.api.exporting import export
 from stepscope.api.output import replacing
 from stepscope.api.peaks import peaks_of
@@ -35,32 +39,54 @@ def load(
     source: str | os.PathLike[str],
     *,
     graph_capture: str | os.PathLike[str] | None = None,
+    ray: str | None = None,
     on_progress: OnProgress | None = None,
 ) -> "Profile":
-    """Open a run folder, a trace, or a folder of traces. `on_progress` is given the bytes read and in all."""
+    """Open a run folder, a trace, or a folder of traces.
+
+    `ray` is the address of a cluster that is to read the ranks, or `local`. `on_progress` is given the bytes read
+    and in all.
+    """
     if not os.fspath(source):  # as from an unset shell variable; Path would take it for the working folder
         raise StepscopeError("the source is an empty string; name a run folder, a trace or a folder of traces")
     path = Path(source).expanduser()
-    try:
+    with reading(path):
         captured = None if graph_capture is None else Path(graph_capture).expanduser()
-        return Profile(path, tables_of(path, on_progress, captured).resolve())
-    except OSError as error:
-        raise StepscopeError(f"{error.filename or path}: {error.strerror or error}") from None
+        return Profile(path, Databases(path, Builder(path, on_progress, captured, ray)))
 
 
 class Profile:
     """A method per command, with the command's flags as arguments. Bad input raises `StepscopeError`."""
 
-    def __init__(self, source: Path, tables: Path) -> None:
+    def __init__(self, source: Path, databases: Databases) -> None:
         self.source = source
-        self._tables = tables
-        self._databases: dict[int | None, Database] = {None: Database(tables)}
+        self._databases = databases
 
     def summary(self, *, peak: str | None = None, rank: int | None = None) -> Result:
-        database = self._database(rank)
-        peaks = self._peaks(peak, rank)
-        figures, found = summary(database, peaks), findings(database, peaks)
-        return _result("summary", database, found | figures | {"warnings": figures["warnings"] + found["warnings"]})
+        shown = self._shown(rank)
+        database, peaks = self._database(shown), self._peaks(peak, shown)
+        compared = self._comparison if has_ranks(self._databases.overview) else None
+        figures, found = summary(database, peaks), findings(database, peaks, compared)
+        warnings = figures["warnings"] + found["warnings"]
+        if compared and compared["ranks"] > 1:
+            warnings += compared["warnings"]
+        if shown != rank:
+            message = (
+                f"In a job this large, all but the comparison of ranks is of rank {shown}; --rank chooses another."
+            )
+            warnings.append(warning("one_rank_shown", message))
+        data = found | figures | {"ranks": compared and in_brief(compared), "warnings": warnings}
+        return _result("summary", self._databases.overview if rank is None else database, data)
+
+    def ranks(self, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
+        """All ranks are compared even if only one's row is asked for."""
+        data = copy.deepcopy(self._comparison)
+        if rank is not None:
+            self._databases.check(rank)
+            data["rows"] = [row for row in data["rows"] if row["rank"] == rank]
+        elif not sort and limit is not None and limit < len(data["rows"]):
+            sort = "late_ns"  # or the straggler might be among the rows left out
+        return _result("ranks", self._databases.overview, arrange(data, sort, limit))
 
     def whatif(
         self,
@@ -183,10 +209,15 @@ class Profile:
     ) -> Result:
         from stepscope.api.reporting import report_page  # which no other command should wait for
 
-        database = self._database(rank)
+        database, peaks = self._database(self._shown(rank)), self._peaks(peak, self._shown(rank))
+        compared = self._comparison if has_ranks(self._databases.overview) else None
         with replacing(output, [self.source]) as draft:
-            draft.write_bytes(report_page(self.source, database, self._peaks(peak, rank), summarise(), share))
-        return _result("report", database, {"output": os.fspath(output), "warnings": []})
+            draft.write_bytes(report_page(self.source, database, peaks, summarise(), share, compared))
+        return _result(
+            "report",
+            self._databases.overview if rank is None else database,
+            {"output": os.fspath(output), "warnings": []},
+        )
 
     def __repr__(self) -> str:
         return f"stepscope.load({str(self.source)!r})"
@@ -201,13 +232,15 @@ class Profile:
         return peaks_of(self.source, self._database(rank), given)
 
     def _database(self, rank: int | None) -> Database:
-        if rank not in self._databases:
-            ranks = self._databases[None].value("SELECT list(DISTINCT rank ORDER BY rank) FROM processes")
-            if rank not in ranks:
-                listed = ", ".join(map(str, ranks[:16])) + (", ..." if len(ranks) > 16 else "")
-                raise StepscopeError(f"{self.source}: has no rank {rank}; its ranks are {listed}")
-            self._databases[rank] = Database(self._tables, rank)
-        return self._databases[rank]
+        return self._databases.whole if rank is None else self._databases.of_rank(rank)
+
+    @cached_property
+    def _comparison(self) -> Data:
+        return ranks(self._databases.overview, self._databases.of_rank)
+
+    def _shown(self, rank: int | None) -> int | None:
+        """Of a large job, a summary and a report show the rank that sets the pace."""
+        return pace_setter(self._comparison) if rank is None and self._databases.is_large else rank
 
 
 def _result(command: str, database: Database, data: Data) -> Result:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stepscope import __version__
 from stepscope.analyses.diff.answer import Source, limited
+from stepscope.analyses.table import Data
 from stepscope.api.result import Result
 from stepscope.costs.peaks.peak import Peaks
 from stepscope.report.content import content
@@ -18,9 +19,11 @@ from stepscope.store.database import Database
 _PLAIN_ROWS = 10
 
 
-def report_page(source: Path, database: Database, peaks: Peaks, summary: Result, share: bool) -> bytes:
+def report_page(
+    source: Path, database: Database, peaks: Peaks, summary: Result, share: bool, ranks: Data | None
+) -> bytes:
     scrub: Callable[[str], str] = without_folders([(source, database)]) if share else str
-    subject = Subject(source, database, peaks, without_source(summary) if share else summary, share)
+    subject = Subject(source, database, peaks, without_source(summary) if share else summary, share, ranks)
     plain = Result("summary", with_texts(subject.summary, scrub))._repr_html_()
     return page(partial(content, subject), plain, scrub, __version__)
 

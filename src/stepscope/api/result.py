@@ -11,6 +11,7 @@ from stepscope.findings.answer import FINDING_KEYS
 from stepscope.render.diff import as_one_table, print_diff
 from stepscope.render.frames import arrow_table, pandas_frame
 from stepscope.render.memory import print_overview
+from stepscope.render.ranks import print_collectives, print_verdict
 from stepscope.render.static_html import static_html
 from stepscope.render.summary import print_summary
 from stepscope.render.tables import print_rows
@@ -70,5 +71,9 @@ def show(result: Result, console: Console, notices: Console) -> None:
     else:
         if result._command == "memory":
             print_overview(console, result)
+        if result._command == "ranks":
+            print_verdict(console, result)
         print_rows(console, result._command, result)
+        if result._command == "ranks":
+            print_collectives(console, result)
     print_warnings(notices, result["warnings"])

@@ -19,12 +19,13 @@ _COMMANDS = {
     "lines": "time by line of your own code",
     "device": "how busy each GPU was, and why it was idle",
     "memory": "what is alive at the peak, who owns it, what grows, and why the job ran out",
+    "ranks": "which rank the others wait for and why, and what communication costs",
     "whatif": "the step time with some work removed or made faster, and the critical path",
     "sql": "query the tables; start with SHOW TABLES",
     "report": "write one HTML page that explains the run, and opens offline",
     "export": "write a file for Perfetto or speedscope, or Parquet",
 }
-_NOT_ARGUMENTS = ("command", "execute", "program", "source", "printed_as", "formulas", "graph_capture")
+_NOT_ARGUMENTS = ("command", "execute", "program", "source", "printed_as", "formulas", "graph_capture", "ray")
 
 
 def add_commands(commands: Any) -> None:
@@ -36,6 +37,7 @@ def add_commands(commands: Any) -> None:
         parser.add_argument(
             "--graph-capture", metavar="FILE", help="a trace of the CUDA graphs' capture, to name their operators"
         )
+        parser.add_argument("--ray", metavar="ADDRESS", help="read the ranks on this Ray cluster, or on a `local` one")
         if name not in ("report", "export"):
             parser.add_argument("--format", dest="printed_as", choices=("text", "json", "csv"), default="text")
         if name not in ("summary", "report", "export"):
@@ -94,7 +96,7 @@ def _execute(options: argparse.Namespace) -> int:
     if formulas := getattr(options, "formulas", None):
         _run_formulas(formulas)
     with progress(options.source) as on_progress:
-        profile = load(options.source, graph_capture=options.graph_capture, on_progress=on_progress)
+        profile = load(options.source, graph_capture=options.graph_capture, ray=options.ray, on_progress=on_progress)
     result = getattr(profile, options.command)(**arguments)
 
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -121,6 +121,7 @@ def _summarise(run: Path, may_measure: bool) -> Callable[[], str]:
     """Returns what writes the report from the same summary."""
     from stepscope.api.building import store_tables
     from stepscope.api.loading import load
+    from stepscope.api.peaks import measure_after_job
     from stepscope.api.result import show
     from stepscope.render.terminal import console_on
 
@@ -129,20 +130,12 @@ def _summarise(run: Path, may_measure: bool) -> Callable[[], str]:
             store_tables(run, on_progress)
         profile = load(run, on_progress=on_progress)
     if may_measure:
-        _measure_peaks(run)
+        # The summary says that a peak is missing, and is worth having without it.
+        with contextlib.suppress(Exception, KeyboardInterrupt):
+            measure_after_job(run, profile._database(profile._shown(None)))
     console = console_on(sys.stderr)
     console.print()
     console.print("stepscope", style="bold cyan")
     summary = profile.summary()
     show(summary, console, console)
     return lambda: profile._report(run / layout.REPORT, lambda: summary).output
-
-
-def _measure_peaks(run: Path) -> None:
-    from stepscope.api.building import tables_of
-    from stepscope.api.peaks import measure_after_job
-    from stepscope.store.database import Database
-
-    # The summary says that a peak is missing, and is worth having without it.
-    with contextlib.suppress(Exception, KeyboardInterrupt):
-        measure_after_job(run, Database(tables_of(run).resolve()))

@@ -15,6 +15,14 @@ def union_length(intervals: Intervals) -> int:
     return int((intervals.end - np.maximum(intervals.start, reached_before(intervals))).clip(min=0).sum())
 
 
+def union(intervals: Intervals) -> Intervals:
+    """Intervals that are sorted by start, joined where they touch."""
+    if not intervals:
+        return Intervals()
+    first = np.flatnonzero(np.append(True, (intervals.start > reached_before(intervals))[1:]))
+    return Intervals(intervals.start[first], np.maximum.reduceat(intervals.end, first))
+
+
 def containing(disjoint: Intervals, times: Array) -> Array:
     """The position of the sorted, disjoint interval that holds each time, or -1."""
     if not disjoint:

@@ -26,12 +26,13 @@ FINDING_KEYS = (
 )
 
 
-def findings(database: Database, peaks: Peaks) -> Data:
+def findings(database: Database, peaks: Peaks, ranks: Data | None = None) -> Data:
+    """`ranks` is the comparison of the job's ranks, if it has several."""
     scope = main_scope(database)
-    process = _slowest_process(database, scope)
+    process = _slowest_process(database, scope, ranks["straggler"] if ranks else None)
     if process is None:
         return {"findings": [], "findings_basis": None, "warnings": []}
-    ledger = Ledger(database, scope, process, peaks)
+    ledger = Ledger(database, scope, process, peaks, ranks)
     pricing, least, warnings = Pricing(ledger), _WORTH_FIXING * ledger.times.step_ns, []
     priced: list[tuple[float, Suspect]] = []
     for rule in RULES:
@@ -62,7 +63,7 @@ def findings(database: Database, peaks: Peaks) -> Data:
     return {"findings": sorted(rows, key=lambda row: -row["saving_ns"]), "findings_basis": basis, "warnings": warnings}
 
 
-def _slowest_process(database: Database, scope: Scope) -> Row | None:
+def _slowest_process(database: Database, scope: Scope, straggler: int | None) -> Row | None:
     """Ranks wait for each other in backward, so the one that takes longest outside it sets the pace."""
     rows = database.rows(
         f"""
@@ -70,8 +71,10 @@ def _slowest_process(database: Database, scope: Scope) -> Row | None:
             SELECT process, avg(duration_ns - backward_ns) AS own_ns FROM steps WHERE {scope.steady} GROUP BY process
         ) USING (process)
         WHERE coalesce(tool, '') NOT IN ('mxnet', 'allocator') AND end_ns > start_ns
-        AND {"own_ns IS NOT NULL" if scope.kind else "NOT watched"} ORDER BY own_ns DESC, rank LIMIT 1
-        """
+        AND {"own_ns IS NOT NULL" if scope.kind else "NOT watched"}
+        ORDER BY rank IS DISTINCT FROM ?, own_ns DESC, rank LIMIT 1
+        """,
+        [straggler],
     )
     return rows[0] if rows else None
 

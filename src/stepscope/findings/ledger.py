@@ -15,7 +15,7 @@ from stepscope.costs.peaks.peak import Peak, Peaks
 from stepscope.derive.intervals import containing, reached_before
 from stepscope.findings.activities import may_be_torch
 from stepscope.findings.operations import calls_of_operators, load_operations
-from stepscope.findings.pieces import Activity, Operation, Sampled
+from stepscope.findings.pieces import Activity, Operation, Piece, Sampled
 from stepscope.findings.sampled import Stacks, StepTimes, sampled_pieces, step_times
 from stepscope.replay.stretch import NO_LINE, Line, load_stretch
 from stepscope.store.database import Database, Row
@@ -38,7 +38,8 @@ _MAY_LOAD_DATA = (Activity.PYTHON, Activity.NUMPY, Activity.IO, Activity.SLEEP)
 
 
 class Ledger:
-    def __init__(self, database: Database, scope: Scope, process: Row, peaks: Peaks) -> None:
+    def __init__(self, database: Database, scope: Scope, process: Row, peaks: Peaks, ranks: Row | None = None) -> None:
+        self.ranks = ranks
         self.database, self.scope, self.process, self.id = database, scope, process, process["process"]
         events = _EVENTS_OF_A_RUN if process["watched"] else _EVENTS_OF_A_TRACE
         self.stretch = stretch = load_stretch(database, scope, process, events, ())
@@ -74,6 +75,21 @@ class Ledger:
             for each in self._operations
             if each.phase != "input" and (claimed_too or not (each.is_claimed and each.is_work_claimed))
         ]
+
+    def set_aside(self, phase: str, place: Line, ns: float, *, is_waiting: bool = False) -> None:
+        """Takes time that is explained across ranks out of the pieces that hold it, so that no rule prices it again."""
+        sampled = [each for each in self.all_sampled if each.kind == self.scope.kind or not self.scope.kind]
+        pieces: list[Piece] = [*sampled, *self.operations()]
+        if is_waiting and self.process["watched"]:
+            pieces = [*(each for each in sampled if each.activity is Activity.TORCH), *self.operations()]
+        elif is_waiting:  # a trace's operators have their own lengths
+            pieces = [each for each in sampled if each.activity is Activity.PYTHON and not each.frames]
+        in_phase = [each for each in pieces if each.phase == phase]
+        for chosen in ([each for each in in_phase if each.place == place != NO_LINE], in_phase):
+            if (held := sum(each.ns for each in chosen)) > 0:
+                for each in chosen:
+                    each.ns *= max(1 - ns / held, 0)
+                ns = max(ns - held, 0)
 
     def per_step(self, amounts: Iterable[float]) -> float:
         return sum(amounts) / self.recorded_steps

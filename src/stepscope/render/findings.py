@@ -24,8 +24,9 @@ def print_findings(console: Console, data: Data) -> None:
     if not data["findings"]:
         print_line(console, nothing_found(data), "bold green")
         console.print()
-    on_rank = f" on rank {basis['rank']}" if len(data["processes"]) > 1 else ""
     for number, finding in enumerate(data["findings"], 1):
+        is_of_one_rank = len(data["processes"]) > 1 and finding["kind"] not in ("straggler", "communication")
+        on_rank = f" on rank {basis['rank']}" * is_of_one_rank
         saving, low, high = (duration(finding[f"saving{part}_ns"]) for part in ("", "_low", "_high"))
         amount = f"{saving}{' a step' if data['kinds'] else ''} ({low} to {high}, {percent(finding['share'])})"
         print_line(console, f"{number}. Save about {amount}{on_rank}: {finding['kind']}", "bold", _MARGIN)

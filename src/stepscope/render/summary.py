@@ -7,6 +7,7 @@ from rich.console import Console
 from stepscope.analyses.table import Data
 from stepscope.render.findings import print_findings
 from stepscope.render.memory import peak_sentence, print_trouble
+from stepscope.render.ranks import communication_sentence, print_places
 from stepscope.render.terminal import Column, print_line, print_table
 from stepscope.render.units import amount, counted, covered, duration, location, module_name, percent, rate, size
 from stepscope.store.database import Row
@@ -26,10 +27,12 @@ def print_summary(console: Console, data: Data) -> None:
     _print_headline(console, data)
     console.print()
     print_trouble(console, data["memory"])
+    print_places(console, data["ranks"]["last_places"] if data["ranks"] else [])
     print_findings(console, data)
     _print_phases(console, data)
     peak = peak_sentence(data["memory"]) if data["memory"]["peak_bytes"] else ""
-    for sentence in filter(None, (device_sentence(data["devices"]), utilisation_sentence(data), peak)):
+    on_devices = device_sentence(data["devices"])
+    for sentence in filter(None, (on_devices, communication_sentence(data["ranks"]), utilisation_sentence(data), peak)):
         console.print()
         print_line(console, sentence)
     window = "Per step" if data["recorded_steps"] else "Total"
@@ -103,11 +106,12 @@ def generation_sentence(data: Data) -> str:
 
 
 def setting(data: Data) -> str:
-    first, ranks = data["processes"][0], {process["rank"] for process in data["processes"]}
+    first, ranks = data["processes"][0], (data["ranks"] or {}).get("ranks", 1)
+    shown = {process["rank"] for process in data["processes"]}
     device = first["device_name"]
     parts = [
         f"CPU with {counted(first['threads'], 'thread')}" if device == "CPU" and first["threads"] else device,
-        counted(len(ranks), "rank") if len(ranks) > 1 else None,
+        (f"rank {first['rank']} of " * (len(shown) == 1) + counted(ranks, "rank")) if ranks > 1 else None,
         first["torch_version"] and f"torch {first['torch_version']}",
         first["git_commit"] and f"commit {first['git_commit'][:10]}",
         first["ending"] != "exit status 0" and first["ending"],

@@ -6,7 +6,7 @@ from numbers import Number
 from rich.console import Console
 
 from stepscope.analyses.table import Data
-from stepscope.render import memory_tables, work_tables
+from stepscope.render import memory_tables, ranks, work_tables
 from stepscope.render.terminal import Column, print_line, print_table
 from stepscope.render.units import duration, location, percent
 from stepscope.store.database import Row
@@ -108,6 +108,7 @@ _LAYOUTS: dict[str, Callable[[Data], list[Column]]] = {
     "lines": _lines,
     "device": _device,
     "memory": memory_tables.columns,
+    "ranks": ranks.columns,
     "sql": _sql,
 }
 

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from stepscope.analyses.table import Data
 from stepscope.render.summary import setting
 from stepscope.report.subject import Absent, Budget, Subject
-from stepscope.report.views import memory, modules, operators, python, roofline, steps, timeline
+from stepscope.report.views import memory, modules, operators, python, ranks, roofline, steps, timeline
 from stepscope.report.views.overview import overview
 
 _VIEWS: dict[str, Callable[[Subject, Budget], Data]] = {
     "steps": steps.view,
+    "ranks": ranks.view,
     "timeline": timeline.view,
     "modules": modules.view,
     "operators": operators.view,

@@ -13,6 +13,7 @@ _CODES = {
         mangled_names processes_without_device started_mid_flight""",
     "flops": """flops_unknown fused_kernels costs_assumed flops_without_kernels unknown_peak above_peak peak_disturbed
         formula_failed""",
+    "ranks": "ranks_missing one_rank no_collectives collectives_unmatched few_compared_steps",
     "lines": "few_samples no_lines lines_are_functions lines_not_traced",
     "memory": """memory_rose_later frees_missing frees_repeated census_incomplete memory_file_unreadable no_history
         no_times categories_inferred history_starts_mid_run peak_exceeds_capacity""",

@@ -41,6 +41,7 @@ class Subject:
     peaks: Peaks
     summary: Data
     is_shared: bool
+    ranks: Data | None = None  # their comparison
 
     @cached_property
     def scope(self) -> Scope:
@@ -66,7 +67,7 @@ class Subject:
     @property
     def of_one_process(self) -> str:
         """A sentence for such a view, if there are others."""
-        count = len(self.summary["processes"])
+        count = max(len(self.summary["processes"]), self.ranks["ranks"] if self.ranks else 0)
         return f" This is rank {self.process['rank']}, one of {count:,} processes; --rank chooses." * (count > 1)
 
     @cached_property

@@ -125,3 +125,20 @@ def set_rank(file: Path, rank: int) -> None:
         for batch in old.iter_batches():
             new.write_batch(batch.set_column(1, "rank", pa.repeat(rank, len(batch))))
     renumbered.replace(file)
+
+
+def merge_files(table: Path) -> None:
+    """Into one, since every query would open each of them. Only a row group is in memory at a time."""
+    files = sorted(table.glob("*.parquet"), key=lambda file: file.stem.zfill(20))
+    schema = pa.schema([(column.name, _ARROW_TYPES[column.type]) for column in TABLES[table.name].columns])
+    with pq.ParquetWriter(table / "all.parquet", schema, compression="zstd") as merged:
+        batches: list[Any] = []
+        rows = 0
+        for file in files:
+            with pq.ParquetFile(file) as part:
+                batches += part.iter_batches(use_threads=False)
+                rows += part.metadata.num_rows
+            file.unlink()
+            if rows >= _ROWS_PER_GROUP or file == files[-1]:
+                merged.write_table(pa.Table.from_batches(batches, schema))
+                batches, rows = [], 0

@@ -2,6 +2,7 @@
 import { type ScaleContinuousNumeric, scaleLinear } from "d3-scale";
 import type { ComponentChildren, RefObject } from "preact";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { count } from "../units";
 
 export const MARGIN = { top: 28, right: 14, bottom: 42, left: 56 };
 
@@ -42,6 +43,16 @@ export function linearAxis(
   const label = inUnits.tickFormat(wanted);
   const ticks = inUnits.ticks(wanted).map((value): [number, string] => [value * size, label(value)]);
   return { scale: scaleLinear(domain, range), title: unit ? `${title}, ${unit}` : title, ticks };
+}
+
+/** Positions are bars, and labels the numbers of the first things that they stand for. */
+export function barAxis(title: string, bars: { first: number }[], width: number): Axis {
+  const scale = scaleLinear([0, bars.length], across(width));
+  const ticks = scale.ticks(Math.max(2, width / 110)).flatMap((at): Axis["ticks"] => {
+    const bar = bars[at];
+    return bar ? [[at + 0.5, count(bar.first)]] : [];
+  });
+  return { scale, ticks, title };
 }
 
 interface Props {

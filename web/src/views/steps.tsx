@@ -1,7 +1,6 @@
-import { scaleLinear } from "d3-scale";
 import { useState } from "preact/hooks";
 import { content, type StepBar, type Steps } from "../content";
-import { type Axis, across, Chart, linearAxis, Readout, upwards, useWidth } from "../parts/chart";
+import { type Axis, barAxis, Chart, linearAxis, Readout, upwards, useWidth } from "../parts/chart";
 import { Notes, PhaseLegend, Reduction, Swatch, Switch } from "../parts/controls";
 import { DataTable } from "../parts/table";
 import { phaseColour } from "../parts/theme";
@@ -16,7 +15,7 @@ export function StepsView({ view }: { view: Steps }) {
   const { bars } = view;
   const slowest = Math.max(...bars.map((bar) => bar.slowest_ns));
   const top = 1.04 * (fitsAll ? slowest : view.ceiling_ns) || 1;
-  const x = stepAxis(bars, width);
+  const x = barAxis("Step", bars, width);
   const y = linearAxis("Step time", timeUnit(top), [0, top], upwards(HEIGHT));
   y.scale.clamp(true);
   const cursor = { count: bars.length, position, move, nearest: (at: number) => Math.floor(x.scale.invert(at)) };
@@ -68,16 +67,6 @@ export function StepsView({ view }: { view: Steps }) {
       )}
     </>
   );
-}
-
-/** Positions are bars, and labels the numbers of their first steps. */
-function stepAxis(bars: StepBar[], width: number): Axis {
-  const scale = scaleLinear([0, bars.length], across(width));
-  const ticks = scale.ticks(Math.max(2, width / 110)).flatMap((at): Axis["ticks"] => {
-    const bar = bars[at];
-    return bar ? [[at + 0.5, count(bar.first)]] : [];
-  });
-  return { scale, ticks, title: "Step" };
 }
 
 interface BarProps {

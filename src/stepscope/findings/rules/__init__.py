@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from stepscope.findings.ledger import Ledger
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.rules import (
+    communication,
     copy,
     debug,
     dtype,
@@ -16,6 +17,7 @@ from stepscope.findings.rules import (
     python,
     recompile,
     slow_op,
+    straggler,
     sync,
     threads,
     tiny_ops,
@@ -25,7 +27,7 @@ from stepscope.findings.suspect import Suspect
 RULES: list[Callable[[Ledger, Pricing], Iterable[Suspect]]] = [
     rule.suspects
     for rule in (
-        *(input_wait, recompile, debug, gc, io, python, threads, needless_grad),
+        *(straggler, communication, input_wait, recompile, debug, gc, io, python, threads, needless_grad),
         *(dtype, copy, sync, slow_op, optimizer, tiny_ops),
     )
 ]

@@ -20,13 +20,14 @@ from stepscope.importers.kineto.categories import (
     Destination,
     classify,
 )
-from stepscope.importers.kineto.events import Args, Event, decode_events, nanoseconds
+from stepscope.importers.kineto.events import ABSENT, Args, Event, decode_events, nanoseconds
 from stepscope.store.recording import Array, Pool
 
 Identity = tuple[str, str, int | str, int | str]  # category, name, pid and tid
 Place = tuple[int | str, int | str, int | str | None, int | str | None]  # pid, tid, device and stream
 
 _INPUTS = attrgetter("shapes", "shapes_2021", "types", "strides", "values", "call_stack")
+_MESSAGE = attrgetter("collective", "elements_in", "elements_out", "dtype", "group_name", "group_ranks", "group_size")
 _NO_INPUTS = b"\0".join(_INPUTS(Args()))
 _HOST_DEVICE_TYPES = (0, 2, 5)  # torch's CPU, MKLDNN and IDEEP
 _NO_TIME = Raw(b"0")
@@ -43,6 +44,7 @@ class Batch:
     places: list[Place]
     geometries: list[bytes]
     kernels: list[bytes]
+    messages: list[tuple[int, bytes]]  # the row of each event that describes a collective, and what it says
     identity: Array
     start: Array
     length: Array
@@ -67,7 +69,7 @@ def batch_of(blocks: Iterable[list[Event]]) -> Batch:
     sorter = _Sorter()
     columns = [np.concatenate(parts) for parts in zip(*map(sorter.columns, blocks), strict=True)]
     pools = list(sorter.identities), list(sorter.inputs), list(sorter.places), list(sorter.geometries)
-    return Batch(sorter.read, *pools, list(sorter.kernels), *columns)
+    return Batch(sorter.read, *pools, list(sorter.kernels), sorter.messages, *columns)
 
 
 class _Identities(dict[Identity, tuple[int, Destination]]):
@@ -88,6 +90,8 @@ class _Sorter:
         self.inputs: Pool[bytes] = Pool({_NO_INPUTS: 0})
         self.places: Pool[Place] = Pool()
         self.geometries: Pool[bytes] = Pool()
+        self.messages: list[tuple[int, bytes]] = []
+        self._rows = 0
         self.kernels: Pool[bytes] = Pool()
 
     def columns(self, block: list[Event]) -> tuple[Array, ...]:
@@ -112,6 +116,8 @@ class _Sorter:
             starts.append(event.ts)
             lengths.append(event.dur)
             args = event.args
+            if args.collective is not ABSENT:
+                self.messages.append((self._rows + len(codes) - 1, join(_MESSAGE(args))))
             if destination is on_host:
                 # Absent fields are all one object, and most events have none of these.
                 bare = args.shapes is args.shapes_2021 is args.types is args.strides is args.values is args.call_stack
@@ -125,6 +131,7 @@ class _Sorter:
                 geometry = self.geometries[join((args.grid, args.block))]
                 device += args.external_id, args.external_id_2021, args.correlation, args.bytes, place, geometry
                 device.append(args.graph_node)
+        self._rows += len(codes)
         times = nanoseconds(starts), nanoseconds(lengths)
         details = _array(host).reshape(-1, 6), _array(device).reshape(-1, 7), _array(named).reshape(-1, 3)
         return _array(codes), *times, *details, _array(allocations).reshape(-1, 5)

@@ -13,7 +13,7 @@ from stepscope.importers.kineto import python_names
 from stepscope.importers.kineto.batch import Batch, Identity, Place
 from stepscope.importers.kineto.categories import Destination, classify
 from stepscope.importers.kineto.events import UNREADABLE
-from stepscope.store.recording import Allocations, Array, DeviceEvents, Events, Inputs, Recording, Spans, Table
+from stepscope.store.recording import Allocations, Array, DeviceEvents, Events, Inputs, Message, Recording, Spans, Table
 
 
 class _Memo(dict[Any, int]):
@@ -67,12 +67,14 @@ class Columns:
         self.allocations = _Growing(Allocations)
         self.frames = _Growing(Spans)
         self.module_calls = _Growing(Spans)
+        self.message_events = _Growing(Spans)
         self._recording = recording
         self._with_modules = with_modules
         self._identities = _Memo(self._identify, 4)
         self._inputs = _Memo(self._read_inputs, 2)
         self._places = _Memo(_read_place, 2)
         self._geometries = _Memo(self._read_geometry, 1)
+        self._messages = _Memo(lambda joined: (recording.messages[_read_message(joined)],), 1)
         self._kernels = _Memo(self._read_kernel, 1)
 
     def add(self, batch: Batch) -> None:
@@ -93,6 +95,11 @@ class Columns:
         self.allocations.append(usable[rows], start=moment, end=moment, thread=thread[rows], **details)
         self.frames.append(usable & (destination == Destination.FRAME), **common, thread=thread)
         self.module_calls.append(usable & (destination == Destination.MODULE), **common, thread=thread)
+        if batch.messages:
+            positions, texts = zip(*batch.messages, strict=True)
+            described = chosen(np.array(positions), thread=thread)
+            (described["code"],) = self._messages.columns(texts, np.arange(len(texts)))
+            self.message_events.append(**described)
 
     def _usable(self, destination: Array, start: Array, length: Array) -> Array:
         wanted = destination >= Destination.HOST
@@ -163,6 +170,11 @@ def _links(external_id: Array, external_id_2021: Array, correlation: Array) -> d
 def _compact(value: bytes) -> str | None:
     """The same JSON value has the same text, however the file was indented."""
     return None if value == b"null" else msgspec.json.format(value, indent=0).decode(errors="replace")
+
+
+def _read_message(joined: bytes) -> Message:
+    name, given, taken, dtype, group, ranks, size = ((_compact(part) or "").strip('"') for part in joined.split(b"\0"))
+    return Message(name, max(_number(given), _number(taken)), dtype, f"{group} {ranks}".strip(), _number(size))
 
 
 def _read_place(place: Place) -> tuple[int, ...]:

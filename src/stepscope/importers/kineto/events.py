@@ -11,7 +11,7 @@ from stepscope.store.recording import Array
 
 UNREADABLE = np.iinfo(np.int64).min
 
-_ABSENT = Raw(b"null")
+ABSENT = Raw(b"null")
 _Id = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 # Below this many microseconds, neighbouring doubles are less than a nanosecond apart.
 _EXACT_AS_DOUBLE = 2.0**43
@@ -24,18 +24,18 @@ class Args(Struct, gc=False, frozen=True):
     correlation: _Id = -1
     sequence: _Id = field(name="Sequence number", default=-1)
     forward_thread: _Id = field(name="Fwd thread id", default=-1)
-    shapes: Raw = field(name="Input Dims", default=_ABSENT)
-    shapes_2021: Raw = field(name="Input dims", default=_ABSENT)
-    types: Raw = field(name="Input type", default=_ABSENT)
-    strides: Raw = field(name="Input Strides", default=_ABSENT)
-    values: Raw = field(name="Concrete Inputs", default=_ABSENT)
-    call_stack: Raw = field(name="Call stack", default=_ABSENT)
+    shapes: Raw = field(name="Input Dims", default=ABSENT)
+    shapes_2021: Raw = field(name="Input dims", default=ABSENT)
+    types: Raw = field(name="Input type", default=ABSENT)
+    strides: Raw = field(name="Input Strides", default=ABSENT)
+    values: Raw = field(name="Concrete Inputs", default=ABSENT)
+    call_stack: Raw = field(name="Call stack", default=ABSENT)
     device: int | str | None = None
     stream: int | str | None = None
-    grid: Raw = _ABSENT
-    block: Raw = _ABSENT
+    grid: Raw = ABSENT
+    block: Raw = ABSENT
     bytes: _Id = -1
-    kernel: Raw = _ABSENT
+    kernel: Raw = ABSENT
     graph_node: _Id = field(name="graph node id", default=0)
     allocation: _Id = field(name="Bytes", default=0)
     device_type: _Id = field(name="Device Type", default=0)
@@ -43,6 +43,13 @@ class Args(Struct, gc=False, frozen=True):
     address: int = field(name="Addr", default=-1)
     allocated: _Id = field(name="Total Allocated", default=-1)
     reserved: _Id = field(name="Total Reserved", default=-1)
+    collective: Raw = field(name="Collective name", default=ABSENT)
+    elements_in: Raw = field(name="In msg nelems", default=ABSENT)
+    elements_out: Raw = field(name="Out msg nelems", default=ABSENT)
+    dtype: Raw = ABSENT
+    group_name: Raw = field(name="Process Group Name", default=ABSENT)
+    group_ranks: Raw = field(name="Process Group Ranks", default=ABSENT)
+    group_size: Raw = field(name="Group size", default=ABSENT)
 
 
 class Event(Struct, gc=False):
@@ -51,8 +58,8 @@ class Event(Struct, gc=False):
     name: str = ""
     pid: int | str = ""
     tid: int | str = ""
-    ts: Raw = _ABSENT
-    dur: Raw = _ABSENT
+    ts: Raw = ABSENT
+    dur: Raw = ABSENT
     args: Args = Args()
 
 

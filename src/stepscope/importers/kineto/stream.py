@@ -16,7 +16,7 @@ from stepscope.importers.files import Content
 from stepscope.importers.kineto.batch import Batch, batch_of, decode_blocks
 from stepscope.importers.kineto.events import Event, decode_event
 from stepscope.importers.kineto.repair import end_of_broken_event, repair
-from stepscope.importers.kineto.workers import Workers
+from stepscope.importers.workers import Workers
 
 MAX_VALUE_BYTES = 64 << 20
 MAX_UNREADABLE = 100_000
@@ -63,7 +63,8 @@ class EventStream:
 
     def _batches(self) -> Iterator[Batch]:
         blocks = _cut_into_blocks(self._find_array(), self._content)
-        for group, batch in self._workers.decode(iter(lambda: list(islice(blocks, _BLOCKS_IN_A_BATCH)), [])):
+        groups = iter(lambda: list(islice(blocks, _BLOCKS_IN_A_BATCH)), [])
+        for group, batch in self._workers.map(decode_blocks, groups):
             # The blocks were decoded on the guess that an event starts where they do.
             if batch and not self._buffer:
                 yield batch

@@ -8,9 +8,16 @@ from stepscope.importers.files import Content, Progress
 from stepscope.importers.kineto.categories import FAILED_ADDRESS
 from stepscope.importers.kineto.columns import Columns
 from stepscope.importers.kineto.stream import EventStream
-from stepscope.importers.kineto.workers import Workers, worth_starting
+from stepscope.importers.workers import Workers, possible_workers
 from stepscope.store.memory_recording import Failure, memory_of
 from stepscope.store.recording import Allocations, Device, Process, Recording, joined
+
+_WORTHWHILE_BYTES = 64 << 20  # below this, starting the workers takes about as long as they save
+_MOST_WORKERS = 4  # the parent cannot feed more
+
+
+def worth_starting(trace_bytes: int) -> int:
+    return min(possible_workers(), _MOST_WORKERS) if trace_bytes >= _WORTHWHILE_BYTES else 0
 
 
 def read_trace(path: Path, progress: Progress | None = None) -> Recording:
@@ -21,6 +28,9 @@ def read_trace(path: Path, progress: Progress | None = None) -> Recording:
     distributed = stream.metadata("distributedInfo")
     recording.process.rank = _whole_number(distributed, "rank")
     recording.process.world_size = _whole_number(distributed, "world_size")
+    if recording.events:
+        pid = list(recording.threads)[recording.events.thread[0]][0]
+        recording.process.pid = _whole_number({"pid": pid}, "pid")
     return recording
 
 
@@ -47,6 +57,7 @@ def add_trace(
     _add_allocations(recording, columns.allocations.finish(origin_ns))
     recording.frames = joined(recording.frames, columns.frames.finish(origin_ns))
     recording.module_calls = joined(recording.module_calls, columns.module_calls.finish(origin_ns))
+    recording.message_events = joined(recording.message_events, columns.message_events.finish(origin_ns))
     recording.devices = _devices(stream.metadata("deviceProperties")) or recording.devices
     _report_losses(recording, path.name, stream, columns, content.damage)
     return stream

@@ -8,7 +8,8 @@ from stepscope.report.excerpts import excerpt
 from stepscope.report.subject import place
 from stepscope.store.database import Row
 
-_SEEN_IN_STACKS = ("input_wait", "python", "io", "gc", "recompile", "debug")
+_SEEN_IN_STACKS = ("input_wait", "python", "io", "gc", "recompile", "debug", "straggler")
+_SEEN_ACROSS_RANKS = ("straggler", "communication")
 _SEEN_ACROSS_STEPS = ("input_wait", "io", "gc", "recompile", "threads")
 _SEEN_ON_THE_ROOFLINE = ("dtype", "slow_op")
 
@@ -37,6 +38,8 @@ def _links(finding: Row, views: dict[str, Data]) -> Iterator[Row]:
         found = (number for number, part in enumerate(views.get(view, {}).get(parts, ())) if at in part["places"])
         return next(found, None)
 
+    if kind in _SEEN_ACROSS_RANKS and "ranks" in views:
+        yield link("The ranks side by side", "ranks", by=int(kind == "communication"))
     if kind in _SEEN_IN_STACKS and (graph := holding("python", "graphs")) is not None:
         yield link("This line in the flame graph", "python", at=at, graph=graph)
     if kind not in _SEEN_IN_STACKS and (part := holding("operators", "tables")) is not None:

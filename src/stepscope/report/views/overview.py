@@ -6,6 +6,7 @@ from stepscope.analyses.table import Data
 from stepscope.render import summary as wording
 from stepscope.render.findings import nothing_found
 from stepscope.render.memory import peak_sentence, print_trouble
+from stepscope.render.ranks import communication_sentence, place_sentences, verdict
 from stepscope.render.terminal import Line, Transcript
 from stepscope.render.units import counted, duration, module_name, percent, size
 from stepscope.report.notes import EVERYTHING, notes_on
@@ -22,15 +23,16 @@ def overview(subject: Subject, views: dict[str, Data], absent: list[Row]) -> Dat
     warnings = subject.summary["warnings"] + of_memory
     summary = subject.summary | {"warnings": warnings}
     has_time = any(summary["phases"].values()) and subject.process["tool"] != "allocator"
+    last_places = summary["ranks"]["last_places"] if summary["ranks"] else []
     figures = list(_figures(summary, views))
     largest = list(_largest(summary, views))
     placed = {note for each in (*figures, *largest) for note in each["notes"]}
     beside = {topic: notes_on(warnings, topic) if has_time else [] for topic in ("step", "findings", EVERYTHING)}
     placed.update(*beside.values(), (each["why"] for each in absent))
-    others = notes_on(warnings, EVERYTHING, "operators", "device", "flops", "lines", "memory")
+    others = notes_on(warnings, EVERYTHING, "operators", "device", "flops", "lines", "memory", "ranks")
     return {
         "step": _step(summary) | {"notes": beside["step"] + beside[EVERYTHING]} if has_time else None,
-        "trouble": _bad_ending(summary) + trouble(summary["memory"]),
+        "trouble": _bad_ending(summary) + list(place_sentences(last_places)) + trouble(summary["memory"]),
         "findings": finding_cards(subject.source, summary, subject.is_shared, views),
         "verdict": _verdict(summary) if has_time else None,
         "finding_notes": beside["findings"],
@@ -102,6 +104,9 @@ def _figures(summary: Data, views: dict[str, Data]) -> Iterator[Row]:
         device = wording.least_busy_of(devices)
         busy = percent(device["busy_ns"], device["span_ns"])
         yield figure("GPU busy while profiled", busy, wording.device_sentence(devices), "device", "timeline")
+    if sentence := communication_sentence(ranks := summary["ranks"]):
+        text = f"{verdict(ranks)} {sentence}" if ranks["ranks"] > 1 else sentence
+        yield figure("Exposed communication", duration(ranks["communication"]["exposed_ns"]), text, "ranks", "ranks")
     if summary["mfu"] is not None:
         used = wording.fine_percent(summary["mfu"])
         text = (

@@ -1,0 +1,1 @@
+"""Which rank do the others wait for, and what does communication cost?"""

@@ -1,0 +1,84 @@
+"""Decides which ranks are late, from matrices with a row per rank and a column per step."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.store.recording import Array
+
+_LATE = 0.1  # of the step
+_MOST_STEPS = 0.8
+_STEPS_FOR_A_MEAN = 8
+
+
+@dataclass
+class Lateness:
+    """`excess` is how much longer than its typical peer each rank works in each step."""
+
+    basis: str
+    ranks: Array
+    steps: Array
+    excess: Array
+    step_ns: float
+
+    def __post_init__(self) -> None:
+        """A rank is late if it is so in nearly every step, or by a mean that chance would not give to any rank."""
+        least, count = _LATE * self.step_ns, len(self.steps)
+        self.mean = self.excess.mean(axis=1)
+        is_sure = (self.excess >= least / 2).mean(axis=1) >= _MOST_STEPS
+        if count >= _STEPS_FOR_A_MEAN:
+            error = self.excess.std(axis=1, ddof=1) / math.sqrt(count)
+            is_sure |= self.mean >= (2 + math.sqrt(2 * math.log(len(self.ranks)))) * error
+        self.is_late = is_sure & (self.mean >= least) & (self.mean > 0)
+        if self.is_late.all():
+            self.is_late[:] = False
+
+    @property
+    def late(self) -> list[int]:
+        """The latest first."""
+        return [int(self.ranks[row]) for row in np.argsort(-self.mean, kind="stable") if self.is_late[row]]
+
+    @property
+    def peer(self) -> int:
+        return int(self.ranks[np.abs(np.where(self.is_late, np.inf, self.mean)).argmin()])
+
+    @property
+    def saving_ns(self) -> float:
+        """If the late ranks kept up. Then the slowest of the rest would set the pace."""
+        if not self.is_late.any():
+            return 0
+        latest, next_latest = self.excess[self.is_late].max(axis=0), self.excess[~self.is_late].max(axis=0)
+        return float(min((latest - next_latest.clip(min=0)).clip(min=0).mean(), latest.mean()))
+
+
+def over_peers(values: Array) -> Array:
+    """Each value less the median of the others in its column."""
+    count, order = len(values), np.argsort(values, axis=0, kind="stable")
+    ordered, position = np.take_along_axis(values, order, axis=0), np.argsort(order, axis=0)
+    middle = [np.where(position <= at, ordered[at + 1], ordered[at]) for at in ((count - 2) // 2, (count - 1) // 2)]
+    excess: Array = values - (middle[0] + middle[1]) / 2
+    return excess
+
+
+def agreed(first: Array, second: Array) -> Array:
+    """As much of an excess as two measures both show."""
+    shared: Array = first.clip(np.minimum(second, 0), np.maximum(second, 0))
+    return shared
+
+
+def matrices(rank: Array, step: Array, *values: Array) -> tuple[Array, ...] | None:
+    """The ranks, the steps that they all have, and a matrix of sums for each of `values`."""
+    ranks, row = np.unique(rank, return_inverse=True)
+    steps, column = np.unique(step, return_inverse=True)
+    if len(ranks) < 2:
+        return None
+    is_there = np.zeros((len(ranks), len(steps)), bool)
+    is_there[row, column] = True
+    # A rank that died early would leave the others few steps to be compared in.
+    rows = is_there.sum(axis=1) >= np.median(is_there.sum(axis=1)) / 2
+    columns = is_there[rows].all(axis=0)
+    if np.count_nonzero(rows) < 2 or not columns.any():
+        return None
+    sums = (np.bincount(row * len(steps) + column, each, is_there.size).reshape(is_there.shape) for each in values)
+    return ranks[rows], steps[columns], *(each[rows][:, columns] for each in sums)

@@ -1,0 +1,155 @@
+"""Finds each collective on every rank, aligns the ranks' clocks, and splits waiting from transfer.
+
+No rank can finish a collective before the last has joined it, and then all finish together. So the ends give the
+clocks' offsets, and the time from a rank's start to the last rank's start is waiting.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.derive.arrays import pick
+from stepscope.store.database import Database
+from stepscope.store.recording import Array
+
+_ENDS_AGREE_NS = 1_000_000
+_ENDS_AGREE_SHARE = 0.25  # of the longest member, since a busy host wakes gloo's threads late
+_LOWEST = np.iinfo(np.int64).min
+
+# After a restart, a rank has recorded the same step twice.
+LATEST = """(
+    SELECT * EXCLUDE (began_ns) FROM {table} JOIN (SELECT process, start_ns AS began_ns FROM processes) USING (process)
+    QUALIFY step IS NULL OR process = arg_max(process, (began_ns, process)) OVER (PARTITION BY rank, step)
+)"""
+
+
+@dataclass
+class Matched:
+    """Arrays have a row per collective and rank. `wait` is -1 where no counterpart was found."""
+
+    columns: dict[str, Array]
+    instance: Array
+    wait: Array
+    is_last: Array
+    offsets: dict[int, int]  # by process: how far its clock is ahead of the first that it communicates with
+
+
+def match_collectives(database: Database) -> Matched:
+    columns = _load(database)
+    processes, node = np.unique(columns["process"], return_inverse=True)
+    start, end, ends_together = columns["start"], columns["end"], ~columns["is_rooted"]
+
+    instance = np.where(columns["counts_agree"], columns["place"], -1)
+    offset, _ = _offsets(np.where(ends_together, instance, -1), node, end, len(processes))
+    agrees = _ends_agree(instance, start - offset[node], end - offset[node])
+    checked = (instance >= 0) & ends_together
+    if np.count_nonzero(agrees & checked) < np.count_nonzero(checked) / 2:  # the offsets came from false pairs
+        offset[:], instance[:] = 0, -1
+    instance[~agrees & ends_together] = -1
+    _match_by_ends(columns, instance, start - offset[node], end - offset[node])
+
+    offset, is_aligned = _offsets(np.where(ends_together, instance, -1), node, end, len(processes))
+    arrival = start - offset[node]
+    last_arrival = _largest(instance, arrival)
+    wait = np.where(instance >= 0, (last_arrival - arrival).clip(0, end - start), -1)
+    offsets = dict(zip(processes[is_aligned].tolist(), offset[is_aligned].tolist(), strict=True))
+    return Matched(columns, instance, wait, (instance >= 0) & (arrival == last_arrival), offsets)
+
+
+def _load(database: Database) -> dict[str, Array]:
+    """Ranks issue a group's collectives in one order. gloo's threads may swap two, so sizes are compared as well."""
+    return database.arrays(
+        f"""
+        WITH named AS (
+            SELECT process, rank, coalesce(step, -1) AS step, start_ns, duration_ns, counted_ns, exposed_ns,
+                   name IN ('broadcast', 'reduce', 'gather', 'scatter') AS is_rooted,
+                   hash(process_group) AS team,
+                   hash(process_group, if(name IN ('send', 'recv'), 'send_recv', name),
+                        if(name IN ('all_to_all', 'send_recv', 'dispatch', 'combine'), NULL, bytes)) AS kind,
+                   hash(name, bytes, group_size, phase, file, line) AS description
+            FROM {LATEST.format(table="collectives")}
+        ), counts AS (
+            SELECT kind, step, team, min(calls) = max(calls) AS is_even, count(*) AS members
+            FROM (SELECT kind, step, team, rank, count(*) AS calls FROM named GROUP BY ALL) GROUP BY ALL
+        ), present AS (
+            SELECT team, step, count(DISTINCT rank) AS present FROM named GROUP BY ALL
+        ), placed AS (
+            SELECT *, row_number() OVER (PARTITION BY rank, kind, step ORDER BY start_ns) AS position FROM named
+        )
+        SELECT process, rank, step, start_ns AS start, start_ns + duration_ns AS "end", counted_ns AS counted,
+               exposed_ns AS exposed, is_rooted, kind, description, present,
+               is_even AND members = present AND members > 1 AS counts_agree,
+               (hash(kind, step, position) >> 2)::BIGINT AS place
+        FROM placed JOIN counts USING (kind, step, team) JOIN present USING (team, step) ORDER BY process, start_ns
+        """
+    )
+
+
+def _largest(instance: Array, values: Array) -> Array:
+    """For each row, the largest value among the rows of its instance."""
+    distinct, group = np.unique(instance, return_inverse=True)
+    largest = np.full(len(distinct), _LOWEST)
+    np.maximum.at(largest, group, values)
+    chosen: Array = largest[group]
+    return chosen
+
+
+def medians(groups: Array, values: Array, size: int) -> Array:
+    """Of integers, exactly; 0 for a group that has none."""
+    ordered, counts = np.append(values[np.lexsort((values, groups))], 0), np.bincount(groups, minlength=size)
+    first = np.cumsum(counts) - counts
+    low, high = ordered[first + (counts - 1) // 2], ordered[first + counts // 2]
+    return np.where(counts > 0, low + (high - low) // 2, 0)
+
+
+def _offsets(instance: Array, node: Array, end: Array, nodes: int) -> tuple[Array, Array]:
+    """Spreads from one process to those that share a collective with it, and on from them."""
+    rows = instance >= 0
+    instances, instance = np.unique(instance[rows], return_inverse=True)
+    node, end = node[rows], end[rows]
+    offset, takes_part = np.zeros(nodes, np.int64), np.bincount(node, minlength=nodes) > 0
+    is_known = _first_of_each_island(instance, node, nodes) | ~takes_part
+    while not is_known.all():
+        known = is_known[node]
+        reference = medians(instance[known], (end - offset[node])[known], len(instances))
+        new = ~known & (np.bincount(instance[known], minlength=len(instances)) > 0)[instance]
+        offset += medians(node[new], (end - reference[instance])[new], nodes)
+        is_known[node[new]] = True
+    return offset, takes_part
+
+
+def _first_of_each_island(instance: Array, node: Array, nodes: int) -> Array:
+    first = np.arange(nodes)
+    while True:
+        lowest, reached = np.full(instance.max(initial=0) + 1, nodes), first.copy()
+        np.minimum.at(lowest, instance, first[node])
+        np.minimum.at(reached, node, lowest[instance])
+        if (reached == first).all():
+            is_first: Array = first == np.arange(nodes)
+            return is_first
+        first = reached[reached]
+
+
+def _ends_agree(instance: Array, start: Array, end: Array) -> Array:
+    first_end = -_largest(instance, -end)
+    slack = np.maximum(_ENDS_AGREE_NS, _ENDS_AGREE_SHARE * _largest(instance, end - start))
+    agree: Array = (_largest(instance, end) - first_end <= slack) | (_largest(instance, start) <= first_end)
+    return agree
+
+
+def _match_by_ends(columns: dict[str, Array], instance: Array, start: Array, end: Array) -> None:
+    """For what is left where a capture lost events: each joins the nearest end of one rank, if all ranks then do."""
+    left = np.flatnonzero((instance < 0) & (columns["present"] > 1))
+    left = left[np.lexsort((end[left], columns["kind"][left]))]
+    for rows in filter(len, np.split(left, np.flatnonzero(np.diff(columns["kind"][left])) + 1)):
+        rank = columns["rank"][rows]
+        anchors = rows[rank == rank.min()]
+        anchor = anchors[np.searchsorted(end[anchors[:-1]] + np.diff(end[anchors]) // 2, end[rows])]
+        distance = np.abs(end[rows] - end[anchor])
+        order = np.lexsort((distance, rank, anchor))
+        is_nearest = np.append(True, (np.diff(anchor[order]) != 0) | (np.diff(rank[order]) != 0))
+        overlaps = (start[rows] <= end[anchor]) & (start[anchor] <= end[rows])
+        kept = order[is_nearest & (overlaps & (distance <= _ENDS_AGREE_NS))[order]]
+        _, group, members = np.unique(anchor[kept], return_inverse=True, return_counts=True)
+        kept = kept[members[group] >= pick(columns["present"], anchor[kept])]
+        instance[rows[kept]] = (1 << 62) + anchor[kept]

@@ -1,0 +1,90 @@
+import { useState } from "preact/hooks";
+import type { RankBar, Ranks } from "../content";
+import { barAxis, Chart, linearAxis, Readout, upwards, useWidth } from "../parts/chart";
+import { Swatch } from "../parts/controls";
+import type { Route } from "../route";
+import { count, duration, sum, timeUnit } from "../units";
+import { TablesView } from "./tables";
+
+const HEIGHT = 280;
+const WIDEST_BAR = 90;
+const PARTS = [
+  { name: "own work", colour: "var(--link)" },
+  { name: "exposed transfer", colour: "#e0a030" },
+  { name: "waiting for other ranks", colour: "#9aa1ad" },
+];
+
+export function RanksView({ view, route }: { view: Ranks; route: Route }) {
+  return (
+    <>
+      {view.headline && <h2>{view.headline}</h2>}
+      {view.bars.length > 1 && <RankChart bars={view.bars} />}
+      <TablesView view={view} route={route} />
+    </>
+  );
+}
+
+function RankChart({ bars }: { bars: RankBar[] }) {
+  const [element, width] = useWidth();
+  const [position, move] = useState<number | null>(null);
+  const top = 1.08 * Math.max(...bars.map((bar) => sum(bar.parts))) || 1;
+  const x = barAxis("Rank", bars, width);
+  const y = linearAxis("Mean step", timeUnit(top), [0, top], upwards(HEIGHT));
+  const half = Math.min(0.42 * (x.scale(1) - x.scale(0)), WIDEST_BAR / 2);
+  const cursor = { count: bars.length, position, move, nearest: (at: number) => Math.floor(x.scale.invert(at)) };
+  const pointed = bars[position ?? -1];
+  return (
+    <div class="card">
+      <div class="legend">
+        {PARTS.map(({ name, colour }) => (
+          <Swatch key={name} colour={colour}>
+            {name}
+          </Swatch>
+        ))}
+        {bars.some((bar) => bar.is_late) && <span class="outlier">● late</span>}
+      </div>
+      <div ref={element}>
+        <Chart label="Each rank's step" width={width} height={HEIGHT} x={x} y={y} cursor={cursor}>
+          {bars.map((bar, at) => {
+            const middle = x.scale(at + 0.5);
+            const edge = (parts: number) => y.scale(sum(bar.parts.slice(0, parts)));
+            return (
+              <g key={bar.rank} class="rank-bar">
+                {PARTS.map(({ name, colour }, part) => (
+                  <path
+                    key={name}
+                    fill={colour}
+                    d={`M${middle - half} ${edge(part)}h${2 * half}V${edge(part + 1)}h${-2 * half}Z`}
+                  />
+                ))}
+                {bar.is_late && <circle class="outlier" cx={middle} cy={edge(PARTS.length) - 7} r={4} />}
+              </g>
+            );
+          })}
+          {position !== null && <path class="cursor" d={`M${x.scale(position + 0.5)} ${y.scale(0)}V${y.scale(top)}`} />}
+        </Chart>
+      </div>
+      <Readout hint="Point at a rank, or use the arrow keys.">{pointed && <Described bar={pointed} />}</Readout>
+    </div>
+  );
+}
+
+function Described({ bar }: { bar: RankBar }) {
+  return (
+    <>
+      <b>
+        Rank {count(bar.rank)}: {duration(sum(bar.parts))}
+      </b>
+      {bar.first < bar.last && (
+        <span class="quiet">
+          the latest of ranks {count(bar.first)} to {count(bar.last)}
+        </span>
+      )}
+      {PARTS.map(({ name, colour }, part) => (
+        <Swatch key={name} colour={colour}>
+          {name} {duration(bar.parts[part] ?? 0)}
+        </Swatch>
+      ))}
+    </>
+  );
+}
