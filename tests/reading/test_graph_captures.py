@@ -84,7 +84,7 @@ def test_without_ids_or_names_order_decides_and_says_so(tmp_path):
 @pytest.mark.parametrize(
     ("replay", "capture", "reason"),
     [
-        (replayed(names=(GEMM, RELU)), captured(), "has 2 kernels and copies, and the nearest captured graph has 3"),
+        (replayed(names=(GEMM, RELU)), captured(), "has 2 kernels, and the nearest captured graph has 3"),
         (replayed(names=(RELU, GEMM, GEMM)), captured(), "where the capture has a kernel of aten::"),
         (replayed(names=(GEMM, RELU, "other")), captured(names=True), f"runs other where the capture has {GEMM}"),
         (replayed(names="abc"), captured(), "too few kernels' names"),
@@ -101,6 +101,15 @@ def test_a_capture_that_does_not_fit_matches_nothing(tmp_path, replay, capture, 
     ((count, message),) = select(profile, "SELECT count, message FROM warnings WHERE code = 'graph_kernels_unmatched'")
     assert count == len(kernels)
     assert reason in message
+
+
+def test_fills_that_ran_nothing_are_passed_over_and_a_doubtful_one_is_counted(tmp_path):
+    fills = [call(at, 1, 5000 + at, "cudaMemsetAsync") for at in (112, 212, 312, 314)]
+    replay = [*replayed(), kernel(10_150, 1, 10_000, "memset32"), kernel(10_250, 1, 10_000, "memset32")]
+    profile = load(tmp_path, replay, captured() + fills)
+    operators = [name for name, *_ in select(profile, KERNELS)]
+    assert operators == ["aten::mm", "aten::clamp_min", "aten::clamp_min", None, "aten::mm"]
+    assert warning_counts(profile.ops())["graph_kernels_unmatched"] == 1
 
 
 def test_the_batch_chooses_among_graphs_with_the_same_kernels(tmp_path):

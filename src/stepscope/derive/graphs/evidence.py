@@ -12,8 +12,8 @@ CONTRADICTS, UNKNOWN, CONFIRMS = -1, 0, 1
 
 # Drivers replay some copies and fills as kernels of their own.
 _REPLAYED_AS = {
-    DeviceKind.COPY: re.compile(r"memcpy|MEMORY_COPY_|__amd_rocclr_copyBuffer"),
-    DeviceKind.MEMSET: re.compile(r"memset|__amd_rocclr_fillBuffer"),
+    DeviceKind.COPY: re.compile(r"memcpy\d+(_post)?$|MEMORY_COPY_|__amd_rocclr_copyBuffer"),
+    DeviceKind.MEMSET: re.compile(r"memset\d+$|__amd_rocclr_fillBuffer"),
 }
 _GENERATED = re.compile(r"triton_(?:poi|red|per|tem|for)_")
 _WITHOUT_PRODUCTS = (Family.POINTWISE, Family.COPY, Family.REDUCTION, Family.NORMALISATION)
@@ -21,13 +21,17 @@ _WORD = re.compile(r"[a-z]{3,}")
 _SAYS_NOTHING = {"native", "forward", "backward", "out", "with", "and", "kernel", "cuda", "impl"}
 
 
+def kind_in_disguise(kernel: str) -> DeviceKind:
+    return next((kind for kind, pattern in _REPLAYED_AS.items() if pattern.match(kernel)), DeviceKind.KERNEL)
+
+
 @lru_cache(1 << 14)
 def evidence(launched: int, named: str | None, operator: str | None, replayed: int, name: str) -> int:
     """`launched` and `replayed` are kinds of device work, and `named` is the kernel that the launch call names."""
-    if launched != DeviceKind.KERNEL:
-        return CONFIRMS if replayed == launched or _REPLAYED_AS[DeviceKind(launched)].match(name) else CONTRADICTS
-    if replayed != DeviceKind.KERNEL:
+    if launched != replayed:
         return CONTRADICTS
+    if launched != DeviceKind.KERNEL:
+        return CONFIRMS
     if named:
         return CONFIRMS if named == name else CONTRADICTS
     if not operator:

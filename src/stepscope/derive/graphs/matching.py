@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stepscope.derive.arrays import find, pick, where_value
+from stepscope.derive.arrays import find, per_used_value, pick, where_value
 from stepscope.derive.graphs.captured import Graph, Host
-from stepscope.derive.graphs.evidence import CONFIRMS, CONTRADICTS, evidence
+from stepscope.derive.graphs.evidence import CONFIRMS, CONTRADICTS, evidence, kind_in_disguise
 from stepscope.derive.launches import Launches
 from stepscope.derive.nesting import thread_slices
 from stepscope.derive.server_labels import served_batch
 from stepscope.store.recording import Array, DeviceKind
 
 # Where launches do not name their kernels, this share of the operators must be recognisable in them.
-_LEAST_CONFIRMED = 1 / 3
+_LEAST_CONFIRMED = 0.5
 
 
 @dataclass
@@ -22,7 +22,8 @@ class Match:
     """Replays that ran the same kernels."""
 
     graphs: list[Graph]  # several, if they differ only in modules and labels
-    nodes: Array  # for each kernel of a replay, its position in the graph
+    nodes: Array  # for each matched kernel of a replay, its position in the graph
+    is_matched: Array  # for each kernel of a replay
     is_proven: bool  # by node ids or kernel names, as opposed to order
     is_padded: bool
     calls: list[int] = field(default_factory=list)
@@ -47,6 +48,7 @@ def match_replays(host: Host, launches: Launches, graphs: list[Graph]) -> tuple[
     rows = rows[np.lexsort((work.start[rows], work.node[rows], launches.call[rows]))]
     is_label = where_value(names, host.recording.events.code, served_batch)
     label = pick(host.recording.events.code, host.tree.nearest(is_label))
+    kind = np.where(work.kind == DeviceKind.KERNEL, per_used_value(names, work.code, kind_in_disguise, -1), work.kind)
     outcomes: dict[object, Match | str] = {}
     left: Counter[str] = Counter()
     for call, among in thread_slices(launches.call[rows]):
@@ -56,8 +58,8 @@ def match_replays(host: Host, launches: Launches, graphs: list[Graph]) -> tuple[
         key = work.code[own].tobytes(), work.node[own].tobytes(), size, is_ordered
         if key not in outcomes:
             try:
-                outcomes[key] = _Replay(names, work.code[own], work.kind[own], work.node[own], size, is_ordered).match(
-                    graphs
+                outcomes[key] = _Replay(names, work.code[own], kind[own], work.node[own], size).match(
+                    graphs, is_ordered
                 )
             except NoMatch as reason:
                 outcomes[key] = str(reason)
@@ -65,8 +67,11 @@ def match_replays(host: Host, launches: Launches, graphs: list[Graph]) -> tuple[
             left[outcome] += len(own)
         else:
             outcome.calls.append(call)
-            outcome.work.append(own)
-    return [each for each in outcomes.values() if isinstance(each, Match)], left
+            outcome.work.append(own[outcome.is_matched])
+            left["fewer copies or fills ran than were captured, so it is unknown which"] += len(own) - len(
+                outcome.nodes
+            )
+    return [each for each in outcomes.values() if isinstance(each, Match)], +left
 
 
 @dataclass
@@ -76,39 +81,57 @@ class _Replay:
     kind: Array
     node: Array
     size: int | None
-    is_ordered: bool
 
-    def match(self, graphs: list[Graph]) -> Match:
+    def match(self, graphs: list[Graph], is_ordered: bool) -> Match:
         for graph in graphs if self.node.all() else ():
             nodes = find(graph.node, np.arange(len(graph.node)), self.node)
             if (nodes >= 0).all():
                 self._confirmed(graph, nodes)
-                return Match([graph], nodes, is_proven=True, is_padded=False)
-        if not self.is_ordered:
+                return Match([graph], nodes, np.ones(len(nodes), bool), is_proven=True, is_padded=False)
+        if not is_ordered:
             raise NoMatch("a replay runs on several streams and has no node ids, so its order is not the capture's")
-        fitting = self._of_its_size(self._in_order(graphs))
-        if any(not _same_work(fitting[0], other) for other in fitting[1:]):
+        aligned = self._in_order(graphs)
+        first, *others = fitting = self._of_its_size(list(aligned))
+        if not all(_same_work(first, other) for other in others):
             raise NoMatch("several captured graphs fit a replay, with different operators or shapes; give only its own")
-        first = fitting[0]
         is_proven = bool(((first.kernel >= 0) | (first.kind != DeviceKind.KERNEL)).all())
         is_padded = None not in (first.size, self.size) and first.size != self.size
-        return Match(fitting, np.arange(len(self.code)), is_proven, is_padded)
+        nodes = aligned[first]
+        return Match(fitting, nodes[nodes >= 0], nodes >= 0, is_proven, is_padded)
 
-    def _in_order(self, graphs: list[Graph]) -> list[Graph]:
-        count, fitting = len(self.code), []
-        nearest = min((len(graph.call) for graph in graphs), key=lambda each: abs(each - count))
-        reason = NoMatch(f"a replay has {count:,} kernels and copies, and the nearest captured graph has {nearest:,}")
-        for graph in graphs:
+    def _in_order(self, graphs: list[Graph]) -> dict[Graph, Array]:
+        count, *counts = (np.count_nonzero(each.kind == DeviceKind.KERNEL) for each in (self, *graphs))
+        nearest = min(counts, key=lambda each: abs(each - count))
+        reason = NoMatch(f"a replay has {count:,} kernels, and the nearest captured graph has {nearest:,}")
+        aligned = {}
+        for graph in (graph for graph, its in zip(graphs, counts, strict=True) if its == count):
             try:
-                if len(graph.call) == count:
-                    if self._confirmed(graph, np.arange(count)) < _LEAST_CONFIRMED:
-                        raise NoMatch("too few kernels' names tell of their operators to confirm a match by order")
-                    fitting.append(graph)
+                nodes = self._aligned(graph)
+                if self._confirmed(graph, nodes) < _LEAST_CONFIRMED:
+                    raise NoMatch("too few kernels' names tell of their operators to confirm a match by order")
+                aligned[graph] = nodes
             except NoMatch as found:
                 reason = found
-        if not fitting:
+        if not aligned:
             raise reason
-        return fitting
+        return aligned
+
+    def _aligned(self, graph: Graph) -> Array:
+        """cuBLAS asks for many empty fills, which run nothing. Where only some ran, it is unknown which: -1."""
+        own, captured = (
+            np.cumsum(each.kind == DeviceKind.KERNEL) * len(DeviceKind) + each.kind for each in (self, graph)
+        )
+        order, ordered = np.argsort(own, kind="stable"), np.argsort(captured, kind="stable")
+        own, captured = own[order], captured[ordered]
+        first, own_first = np.searchsorted(captured, own), np.searchsorted(own, own)
+        missing = (np.searchsorted(captured, own, "right") - first) - (np.searchsorted(own, own, "right") - own_first)
+        if (missing < 0).any():
+            raise NoMatch(
+                f"a replay runs {self.names[self.code[order[missing.argmin()]]][:60]} where the capture has none"
+            )
+        nodes = np.empty(len(own), np.int64)
+        nodes[order] = np.where(missing == 0, ordered[first + np.arange(len(own)) - own_first], -1)
+        return nodes
 
     def _of_its_size(self, graphs: list[Graph]) -> list[Graph]:
         """A server pads a batch to the next size that it captured, and those lie at most a factor of two apart."""
@@ -126,7 +149,7 @@ class _Replay:
         names = self.names
         operator = pick(graph.host.recording.events.code, graph.operator[nodes])
         pairs = np.stack([graph.kind[nodes], graph.kernel[nodes], operator, self.kind, self.code], axis=1)
-        distinct, counts = np.unique(pairs, axis=0, return_counts=True)
+        distinct, counts = np.unique(pairs[nodes >= 0], axis=0, return_counts=True)
         confirmed = 0
         for (launched, named, by, replayed, code), count in zip(distinct.tolist(), counts.tolist(), strict=True):
             kernel, caller = (names[each] if each >= 0 else None for each in (named, by))
@@ -144,4 +167,4 @@ def _same_work(one: Graph, other: Graph) -> bool:
         rows = np.concatenate([graph.operator, pick(charges.charged_to, graph.operator)])
         return np.stack([pick(events.code, rows), pick(events.inputs, rows)])
 
-    return np.array_equal(described(one), described(other))
+    return np.array_equal(one.kind, other.kind) and np.array_equal(described(one), described(other))
