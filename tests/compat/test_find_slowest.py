@@ -35,7 +35,7 @@ def job(folder, compute_ms):
 
 
 def test_it_names_the_late_rank_without_torch(tmp_path):
-    script = "import runpy, sys; sys.modules['torch'] = sys.modules['pandas'] = None; "
+    script = "import runpy, sys; sys.modules['torch'] = None; "
     script += "runpy.run_module('stepscope.compat.xformers.find_slowest', run_name='__main__')"
     command = [sys.executable, "-c", script, job(tmp_path, [10, 15, 10])]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=240)

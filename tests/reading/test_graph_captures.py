@@ -76,9 +76,10 @@ def test_node_ids_join_replays_to_their_capture_in_any_order(tmp_path):
 
 
 def test_without_ids_or_names_order_decides_and_says_so(tmp_path):
-    profile = load(tmp_path, replayed(), captured())
-    assert select(profile, KERNELS) == restored()
-    assert warning_counts(profile.ops())["graph_matched_by_order"] == 3
+    replay, capture = write(tmp_path / "replay.json", replayed()), write(tmp_path / "capture.json", captured())
+    result = stepscope_json("kernels", replay, "--by-launch", "--graph-capture", capture)
+    assert [(row["operator"], row["path"], row["flops"]) for row in result["rows"]] == restored()
+    assert warning_counts(result)["graph_matched_by_order"] == 3
 
 
 @pytest.mark.parametrize(
@@ -194,7 +195,7 @@ def public(name):
 @needs_traces
 @pytest.mark.parametrize("name", ["tl-sglang-decode", "tl-vllm-decode-fullgraph"])
 def test_public_replays_agree_with_tracelens(name):
-    result = stepscope_json("ops", public(name), "--graph-capture", public(f"{name}-capture"))
+    result = stepscope.load(public(name), graph_capture=public(f"{name}-capture")).ops()
     assert not [code for code in warning_counts(result) if code.startswith("graph")]
     # TraceLens drops the counter that SGLang's patch puts after an operator's name.
     ours = Counter()

@@ -58,7 +58,7 @@ TABLES = {
         boolean("warmup", "Part of warm-up"),
         Column("recorded", "real", "The share of it that a window covers, 0 to 1"),
         boolean("steady", "Counts towards the quoted step time of its kind"),
-        text("clock", "`device` where CUDA events timed it, otherwise `host`"),
+        text("clock", "`device` where CUDA events or a server's kernels timed it, otherwise `host`"),
         integer("start_ns", "Start on the host"),
         integer("end_ns", "End on the host"),
         integer("duration_ns", "Length by `clock`, without pauses"),

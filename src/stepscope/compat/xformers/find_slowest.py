@@ -13,6 +13,7 @@ from stepscope.api.loading import load
 from stepscope.compat.command import run
 from stepscope.compat.xformers import kernel_totals
 from stepscope.compat.xformers.kernel_totals import Totals
+from stepscope.costs.kernel_names import short_name
 from stepscope.render.terminal import Column, console_on, print_line, print_table, print_warnings
 
 _AT_EACH_END = 3
@@ -71,7 +72,7 @@ def _print_kernels(console: Console, title: str, kernels: dict[str, Counter[str]
         for heading, figure in (("Std", stdev), ("Mean", fmean), ("Min", min), ("Max", max))
     ]
     most = Column("At rank", [ranks[times[name].index(max(times[name]))] for name in names])
-    print_table(console, [Column(title, names, is_text=True), *figures, most])
+    print_table(console, [Column(title, list(map(short_name, names)), is_text=True), *figures, most])
 
 
 def _milliseconds(nanoseconds: float) -> str:
