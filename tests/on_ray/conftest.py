@@ -27,6 +27,12 @@ def cluster():
             yield address
 
 
+@pytest.fixture(scope="package")
+def ray_train(cluster):
+    """Imported only now, since that changes the process."""
+    return pytest.importorskip("ray.train")
+
+
 @contextlib.contextmanager
 def _process_kept():
     """Undoes what importing Ray and running a trainer leave behind."""

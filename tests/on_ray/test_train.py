@@ -1,9 +1,7 @@
-"""Real Ray Train jobs with two workers. Each takes seconds to start, so tests share them."""
+"""A real Ray Train job with two workers, which fails once. It takes long to start, so the tests share it."""
 
 import gzip
 import json
-import os
-import signal
 import sys
 import tempfile
 import time
@@ -14,6 +12,7 @@ import pytest
 import torch
 
 import stepscope
+from stepscope.api import ray_training
 from support import stepscope_json, warning_counts
 
 STEPS = 12
@@ -33,12 +32,23 @@ def train_step(model, optimizer, batch):
     optimizer.step()
 
 
+def fail_once_rank_0_is_on_the_driver(rank, run):
+    model = make_model()
+    for batch in examples(rank).split(4):
+        model(batch).sum().backward()
+    while rank == 0 or sum(b'"ended_by":"steps"' in log.read_bytes() for log in run.glob("processes/*/*.jsonl")) < 2:
+        time.sleep(0.05)
+    raise ValueError("a bad batch")
+
+
 def train_then_profile(config):
     import ray.train.torch
 
     from stepscope.compat.ray import TorchWorkerProfiler
 
     rank = ray.train.get_context().get_world_rank()
+    if not (config["folder"] / "error").exists():
+        fail_once_rank_0_is_on_the_driver(rank, config["folder"] / "run")
     model, optimizer = ray.train.torch.prepare_model(config["model"]), config["optimizer"]
     for batch in torch.utils.data.DataLoader(examples(rank), batch_size=4, num_workers=1):
         train_step(model, optimizer, batch)
@@ -72,28 +82,27 @@ def make_trainer(function, folder, config=None, **run_options):
 
 
 @pytest.fixture(scope="module")
-def ray_train(cluster):
-    import ray.train
+def job(ray_train, tmp_path_factory):
+    import ray
 
-    # Workers cannot import this module.
-    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    from stepscope.compat.ray import TorchTensorboardProfilerCallback, fit
+
+    class KeepError(ray_train.UserCallback):
+        def after_exception(self, run_context, worker_exceptions):
+            (folder / "error").write_text(repr(worker_exceptions))
+
+    folder, model = tmp_path_factory.mktemp("job"), make_model()
+    config = {"folder": folder, "model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=0.1)}
+    callbacks = [TorchTensorboardProfilerCallback(), KeepError()]
+    retry = ray_train.FailureConfig(max_failures=1)
+    trainer = make_trainer(train_then_profile, folder, config, callbacks=callbacks, failure_config=retry)
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # workers cannot import this module
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.1")
         patch.setenv("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
-        yield ray.train
-    ray.cloudpickle.unregister_pickle_by_value(sys.modules[__name__])
-
-
-@pytest.fixture(scope="module")
-def job(ray_train, tmp_path_factory):
-    from stepscope.compat.ray import TorchTensorboardProfilerCallback, fit
-
-    folder, model = tmp_path_factory.mktemp("job"), make_model()
-    config = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=0.1)}
-    trainer = make_trainer(train_then_profile, folder, config, callbacks=[TorchTensorboardProfilerCallback()])
-    result = fit(trainer, folder / "run")
+        result = fit(trainer, folder / "run", window_start=4, memory_steps=0)
     traces = folder / "storage" / "job" / "pytorch_profiler"
-    return SimpleNamespace(folder=folder, run=folder / "run", traces=traces, trainer=trainer, result=result, **config)
+    return SimpleNamespace(run=folder / "run", traces=traces, trainer=trainer, result=result, **config)
 
 
 def test_each_trace_is_delivered_once_and_the_one_at_exit_replaces_nothing(job):
@@ -135,40 +144,47 @@ def test_fit_changes_neither_the_weights_nor_the_trainer_and_leaves_nothing_on_w
         train_step(job.model, job.optimizer, torch.cat(batches))
     torch.testing.assert_close(torch.tensor(job.result.metrics["weights"]), job.model[0].weight.detach())
     assert job.trainer.train_loop_per_worker is train_then_profile
-    assert [file for file in (job.folder / "workers").rglob("*") if file.is_file()] == []
+    left = {file.parent.name for file in (job.folder / "workers").rglob("*") if file.is_file()}
+    assert not left & {"pytorch_profiler_worker_traces", *(each.name for each in job.run.glob("processes/*"))}
+    assert len(list(job.folder.glob("workers/stepscope-*"))) == 1  # of the worker that was killed
 
 
-def test_a_killed_worker_and_a_failed_restart_leave_both_attempts_readable(ray_train, tmp_path):
+def test_the_attempt_that_failed_is_readable_with_the_rank_that_ray_killed(job):
+    assert (job.folder / "error").read_text() == "{1: ValueError('a bad batch')}"
+    profile = stepscope.load(job.run / "attempt-1")
+    for rank in (0, 1):
+        assert len(profile.steps(rank=rank)["rows"]) == STEPS
+        assert {row["name"]: row["calls"] for row in profile.ops(rank=rank)["rows"]}["aten::addmm"] == 2 * 3
+    killed = profile.sql("SELECT rank FROM warnings WHERE code = 'unfinished'")["rows"]
+    assert killed == [{"rank": 0}]
+    assert not (job.run / "attempt-2").exists()
+
+
+def test_a_worker_with_another_stepscope_trains_unrecorded_and_its_traceback_is_its_own(monkeypatch, capfd):
+    def train(config):
+        return 1 / config
+
+    recorded = ray_training._recording(train, None, {})
+    monkeypatch.setattr(stepscope, "__version__", "0.0")
+    assert recorded(2) == 0.5
+    assert "this worker is not recorded: it has stepscope 0.0" in capfd.readouterr().err
+    with pytest.raises(ZeroDivisionError) as raised:
+        recorded(0)
+    assert {entry.path for entry in raised.traceback} == {Path(__file__)}
+
+
+def test_fit_raises_what_the_trainer_does_and_notes_it(ray_train, tmp_path, capfd):
     from stepscope.compat.ray import fit
 
-    run, was_killed = tmp_path / "run", tmp_path / "killed"
+    trainer = make_trainer(lambda one, too_many: None, tmp_path)
+    with pytest.raises(ValueError, match="0 or 1 required arguments"):
+        fit(trainer, tmp_path / "run")
+    assert json.loads((tmp_path / "run" / "ending.json").read_text())["description"] == "failed with ValueError"
+    assert "no report: no worker sent anything" in capfd.readouterr().err
 
-    def train():
-        rank, model = ray_train.get_context().get_world_rank(), make_model()
-        is_first_attempt = not was_killed.exists()
-        for _ in range(STEPS):
-            model(examples(rank)).sum().backward()
-        torch.distributed.barrier()
-        if rank == 1 and is_first_attempt:
-            # Which also shows that the driver has the data while the job runs.
-            while sum(b'"ended_by":"steps"' in log.read_bytes() for log in run.glob("processes/*/watch.jsonl")) < 2:
-                time.sleep(0.05)
-            was_killed.touch()
-            os.kill(os.getpid(), signal.SIGKILL)
-        if rank == 1:
-            raise ValueError("a bad batch")
-        time.sleep(600)
-
-    trainer = make_trainer(train, tmp_path, failure_config=ray_train.FailureConfig(max_failures=1))
-    with pytest.raises(ray_train.TrainingFailedError, match="a bad batch") as raised:
-        fit(trainer, run, window_start=2, memory_steps=0)
-    assert str(Path(stepscope.__file__).parent) not in str(raised.value)
-
-    for folder, unfinished in ((run / "attempt-1", 2), (run, 1)):
-        profile = stepscope.load(folder)
-        assert warning_counts(profile.summary())["unfinished"] == unfinished
-        for rank in (0, 1):
-            assert len(profile.steps(rank=rank)["rows"]) >= (STEPS if folder == run else 5)
-            assert "aten::addmm" in {row["name"] for row in profile.ops(rank=rank)["rows"]}
-    assert json.loads((run / "ending.json").read_text())["description"] == "failed with WorkerGroupError"
-    assert (run / "report.html").is_file()
+    with pytest.raises(stepscope.StepscopeError, match="holds a run; name another, or replace it with force=True"):
+        fit(trainer, tmp_path / "run")
+    with pytest.raises(stepscope.StepscopeError, match="window_steps must be 0 or more, not -1"):
+        fit(trainer, window_steps=-1)
+    with pytest.raises(TypeError, match="takes a trainer of Ray Train V2, such as a TorchTrainer, not a function"):
+        fit(train_then_profile)

@@ -34,7 +34,7 @@ class Mirror:
         self._copied: dict[str, tuple[int, int]] = {}  # size and time of the last change
 
     def changes(self) -> Iterator[Change]:
-        """Those since the last call. The copy can be cut off after any, and its log names no file that it lacks."""
+        """Those since the last call. Logs come after the files that they name, so the copy can stop anywhere."""
         logs = self._look(f"*{_LOG_SUFFIX}")  # first, as a window's files are complete before the log says so
         others = {name: state for name, state in self._look("*").items() if not name.endswith(_LOG_SUFFIX)}
         for name, state in (others | logs).items():

@@ -138,13 +138,13 @@ def _conclude(run: Path, inbox: Inbox, failure: str | None) -> None:
 
 
 def _summarise(run: Path) -> None:
-    from stepscope.api.building import store_tables
+    from stepscope.api.building import Builder
     from stepscope.api.loading import load
     from stepscope.api.result import show
     from stepscope.render.terminal import console_on
 
     with contextlib.suppress(OSError):  # on a full disk the tables go to the cache instead
-        store_tables(run)
+        Builder(run).store()
     profile = load(run)
     summary = profile.summary()
     report = profile._report(run / layout.REPORT, lambda: summary).output
