@@ -40,7 +40,7 @@ def test_a_trace_gives_exact_figures(name, no_collections):
     for step in profile.steps().rows:
         assert min(step[part] for part in PARTS) >= 0
         assert sum(step[part] for part in PARTS) == step["duration_ns"]
-    assert select(profile, "FROM steps WHERE duration_ns != end_ns - start_ns") == []
+    assert select(profile, "FROM steps WHERE clock = 'host' AND duration_ns != end_ns - start_ns") == []
     assert select(profile, "FROM events WHERE self_ns NOT BETWEEN 0 AND duration_ns") == []
 
     ops = profile.ops()

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from stepscope.analyses import roofline
+from stepscope.analyses.graph_replays import without_capture
 from stepscope.analyses.scope import COUNTED
 from stepscope.analyses.table import Data, warning
 from stepscope.costs.cost import MATRIX_FAMILIES
@@ -64,6 +65,7 @@ def kernels(database: Database, peaks: Peaks, by_launch: bool = False, limit: in
     columns = ["name", "short_name", *own, *_OF_A_LAUNCH, *_RATES, "fused"]
     rows = _described(database, database.rows(query), columns)
     table = {"columns": columns, "rows": rows, **roofline.totals(database, peaks)}
+    table["warnings"] = [*table["warnings"], *without_capture(database)]
     count = database.value(f"SELECT count(*) FROM device_events WHERE {_IS_KERNEL}")
     if not count:
         table["warnings"] = [warning("no_kernels", "The capture has no GPU kernels. `ops` shows work on the CPU.")]

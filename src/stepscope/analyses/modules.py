@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 from stepscope.analyses import roofline
+from stepscope.analyses.graph_replays import without_capture
 from stepscope.analyses.scope import (
     COUNTED,
     EVERYTHING,
@@ -33,7 +34,7 @@ def modules(database: Database, peaks: Peaks) -> Data:
         sums = work[row["model"], row["path"]]
         row |= {key: sums.get(key) for key in (*_BY_DIRECTION, "flops", "bytes")}
         row |= roofline.rates(sums) | roofline.coverage(sums)
-    warnings = table["warnings"] + (overall["warnings"] if table["rows"] else [])
+    warnings = table["warnings"] + (overall["warnings"] if table["rows"] else []) + without_capture(database)
     return {**table, **overall, "columns": [*_COLUMNS, *_BY_DIRECTION, *roofline.COLUMNS], "warnings": warnings}
 
 

@@ -3,6 +3,7 @@
 import json
 
 from stepscope.analyses import roofline
+from stepscope.analyses.graph_replays import without_capture
 from stepscope.analyses.scope import COUNTED, EVERYTHING, window_warnings
 from stepscope.analyses.table import Data, query_table
 from stepscope.costs.peaks.peak import Peaks
@@ -26,7 +27,7 @@ def operators(database: Database, peaks: Peaks, by_shape: bool = False) -> Data:
         row |= {key: sums.get(key) for key in ("flops", "bytes")} | roofline.rates(sums) | roofline.coverage(sums)
         if by_shape:
             row["input_shapes"] = json.loads(row["input_shapes"] or "null")
-    warnings = table["warnings"] + overall["warnings"]
+    warnings = table["warnings"] + overall["warnings"] + without_capture(database)
     return {**table, **overall, "columns": table["columns"] + roofline.COLUMNS, "warnings": warnings}
 
 

@@ -100,7 +100,8 @@ class _Replay:
         return Match(fitting, nodes[nodes >= 0], nodes >= 0, is_proven, is_padded)
 
     def _in_order(self, graphs: list[Graph]) -> dict[Graph, Array]:
-        count, *counts = (np.count_nonzero(each.kind == DeviceKind.KERNEL) for each in (self, *graphs))
+        kinds = self.kind, *(graph.kind for graph in graphs)
+        count, *counts = (np.count_nonzero(kind == DeviceKind.KERNEL) for kind in kinds)
         nearest = min(counts, key=lambda each: abs(each - count))
         reason = NoMatch(f"a replay has {count:,} kernels, and the nearest captured graph has {nearest:,}")
         aligned = {}

@@ -8,11 +8,9 @@ from stepscope.derive.launches import Launches
 
 def restore_operators(host: Host, launches: Launches) -> tuple[Host, Launches]:
     recording = host.recording
-    replayed = len(replayed_work(host, launches))
     if recording.graph_captures is None:
-        message = "Kernels replayed from a graph have no operator. --graph-capture takes a trace of its capture."
-        recording.warn("graph_without_capture", replayed * (recording.process.tool is None), message)
         return host, launches
+    replayed = len(replayed_work(host, launches))
     if not replayed:
         message = "A graph capture was given, but no kernel here is recorded as part of a graph's replay."
         recording.warn("graph_capture_unused", 1, message)
