@@ -45,10 +45,10 @@ def check_phases(profile, has_metrics=True):
 
 
 def check_windows(profile):
-    summary = profile.summary()
-    assert summary["recorded_steps"] == pytest.approx(3, abs=0.9)
-    assert summary["memory"]["peak_bytes"]
-    assert any(row["backward_ns"] for row in profile.modules().rows)
+    query = "SELECT step FROM events WHERE phase = 'backward' AND module IS NOT NULL GROUP BY step ORDER BY step"
+    training = [row["step"] for row in profile.steps().rows if row["kind"] == "train"]
+    assert [row["step"] for row in profile.sql(query).rows] == training[5:8]
+    assert profile.memory()["peak_bytes"]
 
 
 def test_an_unchanged_trainer(tmp_path):
@@ -155,7 +155,7 @@ def test_the_lightning_profiler_records_each_stage(tmp_path):
     trainer.test(trainer.lightning_module, torch.utils.data.DataLoader(jobs.Tokens(20, "eval"), 2), verbose=False)
     assert profiler.folder == tmp_path / "run-2"
     assert steps_of(stepscope.load(profiler.folder)).split() == ["i2"] * 10
-    assert "aten::embedding" in {row["name"] for row in stepscope.load(profiler.folder).ops().rows}
+    assert len(stepscope.load(profiler.folder).sql("FROM events WHERE name = 'aten::embedding'").rows) == 3
 
 
 def test_the_lightning_profiler_stops_when_training_fails(tmp_path):

@@ -38,6 +38,8 @@ CASES = {
         "vfetch eval vend",
         "end fetch model back opt",
     ],
+    "accumulated batches fetched together": ["end fetch fetch model back model back opt"] * 2,
+    "a pass over the data before those": ["[end fetch fetch end]", "end fetch fetch model back model back opt"],
     "a pass over the data first": ["[end fetch fetch fetch end]", f"end {TRAIN}", TRAIN],
     "evaluation after every step": ["model back opt", "eval"] * 3,
     "evaluation without eval()": [TRAIN] * 3 + ["vfetch nograd", "vfetch nograd vend", TRAIN],

@@ -1,6 +1,5 @@
 """The measured peaks that a run folder keeps, so that it has them on any machine."""
 
-import contextlib
 import os
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from stepscope.costs.peaks.hardware import Hardware, NoPeak
 from stepscope.costs.peaks.measurement import Measurement
 from stepscope.costs.peaks.override import LOCAL
 from stepscope.costs.peaks.peak import Peak
+from stepscope.launch.folder import is_alive
 from stepscope.store import layout
 from stepscope.store.database import Database, Row
 from stepscope.store.run_folder import read_ending, read_interpreter, read_manifest
@@ -33,7 +33,7 @@ class RunPeaks:
         found = measuring.cached(hardware, process["torch_version"] or "")
         if not found:
             # The launcher measures before it summarises, or has a reason not to.
-            is_launcher = read_manifest(self._run).get("launcher_pid") == os.getpid()
+            is_launcher = layout.is_launcher(str(self._run), read_manifest(self._run), os.getpid())
             if hardware.kind == "gpu" or not is_needed or is_launcher:
                 raise NoPeak("it has not been measured", LOCAL)
             found = measurement_here(hardware, may_measure=self.has_ended())
@@ -54,7 +54,7 @@ class RunPeaks:
         # One rank's profile can stop while the others still compute.
         ranks = self._database.rows("SELECT pid, origin FROM processes WHERE world_size > 1")
         is_unfinished = self._database.value("SELECT count(*) FROM warnings WHERE code = 'unfinished'")
-        return not is_unfinished and not any(_ran_here(rank) and _is_alive(rank["pid"]) for rank in ranks)
+        return not is_unfinished and not any(_ran_here(rank) and is_alive(rank["pid"]) for rank in ranks)
 
     def _stored(self, hardware: Hardware) -> Measurement | None:
         return next((each for each in measurement.read(self._run / layout.PEAKS) if each.hardware == hardware), None)
@@ -75,10 +75,3 @@ def _check_is_alike(cpu: Hardware, process: Row) -> None:
 
 def _ran_here(process: Row) -> bool:
     return f"{process['origin']}-".startswith(layout.process_name(process["pid"]) + "-")
-
-
-def _is_alive(pid: int) -> bool:
-    with contextlib.suppress(ProcessLookupError, PermissionError, OverflowError):
-        os.kill(pid, 0)
-        return True
-    return False

@@ -13,7 +13,7 @@ from stepscope.capture.log import Log, now
 from stepscope.capture.memory.plan import MemoryPlan
 from stepscope.capture.pacer import Pace, Signal
 from stepscope.capture.thread_exit import AtThreadExit
-from stepscope.capture.torch_internals import cuda, profiler
+from stepscope.capture.torch_internals import cuda, profiler, program
 from stepscope.capture.window import Window, is_mid_flight
 
 # The opening window distorts start-up and is usually thrown away, so it is kept small.
@@ -112,6 +112,8 @@ class AutoWindows:
         if self._state is _State.DUE and self._steps >= self._limits.start:
             return self._open(moment, _State.RECORDING)
         is_between_windows = self._state in (_State.DUE, _State.SPENT) and pace[0] > Signal.LOADER_ALONE
+        if growing_bytes_per_step and program.place_among_ranks().get("world_size", 1) > 1:
+            growing_bytes_per_step = 0  # only this rank would open the window, and the others would wait for it
         if is_between_windows and (settings := self._memory.due(self._steps, growing_bytes_per_step)):
             return self._open(moment, self._state, settings)
         return moment

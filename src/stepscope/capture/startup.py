@@ -10,6 +10,7 @@ from stepscope.capture import current
 from stepscope.capture.after_import import after_import
 from stepscope.capture.log import now
 from stepscope.capture.recorder import Recorder, process_folder
+from stepscope.capture.user_code import crash_of
 from stepscope.store import layout
 
 
@@ -29,7 +30,7 @@ class Lifetime:
             self._manifest = json.load(file)
         self._recorder = Recorder(run)
         self._is_helper = os.path.exists(process_folder(run, os.getppid()))
-        if os.getppid() == self._manifest["launcher_pid"]:
+        if layout.is_launcher(run, self._manifest, os.getppid()):
             self._recorder.start()
         atexit.register(self._finish, may_wait=True)  # registered first, so it runs after the program's own
         os.register_at_fork(after_in_child=self._after_fork)
@@ -69,7 +70,11 @@ class Lifetime:
     def _finish(self, may_wait: bool) -> None:
         if current.watch:
             # Python keeps the error that ended the program, and its traceback keeps the tensors.
-            current.watch.note_error(getattr(sys, "last_value", None), is_fatal=True)
+            error = getattr(sys, "last_value", None)
+            current.watch.note_error(error, is_fatal=True)
+            if error is not None:
+                with self._recorder.log.guarding("record of the error"):
+                    self._recorder.log.add(("facts", {"crash": crash_of(error)}))
             current.watch.finish(may_wait)
         self._recorder.finish()
 

@@ -38,3 +38,14 @@ def innermost_user_frame(frame: FrameType | None) -> FrameType | None:
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
+
+
+def crash_of(error: BaseException) -> tuple[str, str | None, int | None, str | None]:
+    """Its class, and the user's innermost line. Its message is left out, since it can hold data."""
+    place: tuple[str | None, int | None, str | None] = None, None, None
+    entry = error.__traceback__
+    while entry is not None:
+        if is_users((code := entry.tb_frame.f_code).co_filename):
+            place = code.co_filename, entry.tb_lineno, code.co_qualname
+        entry = entry.tb_next
+    return type(error).__name__, *place

@@ -44,6 +44,9 @@ def add_command(commands: Any) -> None:
     parser.set_defaults(execute=_execute)
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: stepscope-runs/NAME-DATE-TIME")
     parser.add_argument("--force", action="store_true", help="replace the run that DIR holds")
+    parser.add_argument(
+        "--join", action="store_true", help="share DIR with the job's other hosts (assumed under torchrun, Slurm, MPI)"
+    )
     parser.add_argument("--no-report", action="store_true", help="do not write report.html")
     window = parser.add_argument_group("the window that records operators")
     for name, (default, kind, meaning) in _WINDOW_OPTIONS.items():
@@ -83,7 +86,7 @@ def _command(program: list[str]) -> tuple[list[str], str, Path]:
 
 
 def _execute(options: argparse.Namespace) -> int:
-    from stepscope.launch import folder, job
+    from stepscope.launch import folder, job, sharing
 
     command, name, place = _command(options.program)
     manifest: dict[str, Any] = {
@@ -93,14 +96,27 @@ def _execute(options: argparse.Namespace) -> int:
         "window": {name: getattr(options, f"window_{name}") for name in _WINDOW_OPTIONS},
     }
     manifest["window"]["memory_steps"] = options.memory_steps
-    run = folder.create(options.output, name, force=options.force, manifest=manifest)
-    status, was_interrupted = job.run(command, run)
+    is_shared = options.join or sharing.has_peers(command, os.environ)
+    if is_shared and (shared := options.output or sharing.agreed_folder(name, os.environ)):
+        seat = sharing.Seat(shared, force=options.force, manifest=manifest)
+        run = seat.run
+    elif options.join:
+        raise StepscopeError("--join needs -o DIR, a folder that all hosts share")
+    else:
+        seat, run = None, folder.create(options.output, name, force=options.force, manifest=manifest)
+        if is_shared:
+            print("stepscope: to record all hosts together, give each the same -o DIR", file=sys.stderr)
+    status, was_interrupted = job.run(command, run, seat.keep_fresh if seat else None)
     # From here on nothing may cost the program its exit status, not even a closed stderr.
     with contextlib.suppress(OSError, KeyboardInterrupt, SystemExit):
         write_report: Callable[[], str] | None = None
         with _told_if_it_fails("summary"):
-            folder.close(run, status, job.describe(status))
-            write_report = _summarise(run, may_measure=not was_interrupted)
+            if not seat:
+                folder.close(run, status, job.describe(status))
+            if not seat or seat.leave(status, job.describe(status)):
+                write_report = _summarise(run, may_measure=not was_interrupted)
+            else:
+                print("stepscope: other hosts are still running; the last to end prints the summary", file=sys.stderr)
         print(f"Saved in {run}", file=sys.stderr)
         print(f"Next: stepscope steps|ops|modules|lines|memory|whatif {shlex.quote(str(run))}", file=sys.stderr)
         if write_report is not None and not options.no_report:

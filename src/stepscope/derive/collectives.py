@@ -11,7 +11,7 @@ import numpy as np
 from stepscope.costs import dtypes
 from stepscope.derive.arrays import find, pick, where_value
 from stepscope.derive.device_work import ROLES, roles
-from stepscope.derive.intervals import containing, covered, reached_before, union
+from stepscope.derive.intervals import covered, reached_before, union
 from stepscope.derive.launches import Launches
 from stepscope.derive.nesting import Tree, thread_slices
 from stepscope.store.recording import Array, EventKind, Inputs, Intervals, Recording, Spans, column_of, joined
@@ -20,6 +20,7 @@ _LABEL = re.compile(r"([a-z]ccl|gloo|mpi|ucc):\w|symm_mem::")
 _RUNS_ON_THE_HOST = re.compile(r"(gloo|mpi):\w")
 _ISSUES = re.compile(r"c10d::")
 _COMPUTES = re.compile(r"(?!c10d::|_c10d_functional|autograd::|torch::(autograd|distributed))\w+::")
+_LATE_END_NS = 10_000_000
 # As they are spelled once underscores and case are gone. Where one contains another, the longer comes first.
 _NAMES = (
     *("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "send_recv", "broadcast", "barrier"),
@@ -107,8 +108,11 @@ def _stalls(recording: Recording, collectives: Spans) -> Intervals:
     rows = _in_order(events, computes & ~np.isin(events.thread, np.setdiff1d(collectives.thread, callers)))
     busy = union(Intervals(events.start[rows], events.end[rows]))
     gaps = Intervals(np.append(0, busy.end), np.append(busy.start, np.iinfo(np.int64).max // 2))
-    ending_in = containing(gaps, collectives.end - 1)
-    return gaps.take(np.unique(ending_in[ending_in >= 0]))
+    # On a busy host the waiter takes the core of gloo's thread, which then notes the end late.
+    noted_by = gaps.end + np.minimum(gaps.end - gaps.start, _LATE_END_NS)
+    ends = np.sort(collectives.end)
+    next_end = np.append(ends, np.iinfo(np.int64).max)[np.searchsorted(ends, gaps.start, side="right")]
+    return gaps.take(next_end <= noted_by)
 
 
 def _describe(recording: Recording, kinds: list[Kind], code: Array, label: Array, message: Array) -> Array:

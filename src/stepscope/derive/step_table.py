@@ -38,7 +38,7 @@ def step_table(recording: Recording, timeline: Timeline) -> Columns:
         "kind": Coded(kind, STEP_KINDS),
         "warmup": warmup,
         "recorded": recorded,
-        "steady": _steady(kind, ~steps.cut_short, ~warmup, recorded == 0, on_device),
+        "steady": _steady(kind, ~steps.cut_short, ~warmup, recorded == 0, on_device, ~_follows_a_window(recording, recorded)),
         "clock": Coded(on_device.astype(np.int8), ("host", "device")),
         "start_ns": steps.start,
         "end_ns": steps.end,
@@ -108,6 +108,13 @@ def _warmup_length(durations: Array, in_window: Array) -> int:
     while length < half and slow[length]:
         length += 1
     return length
+
+
+def _follows_a_window(recording: Recording, recorded: Array) -> Array:
+    """In such a step a rank waits for the peers that took longer to save theirs."""
+    has_peers = bool(recording.watch and (recording.process.world_size or 0) > 1)
+    follows: Array = np.append(False, recorded > 0)[:-1] & has_peers
+    return follows
 
 
 def _steady(kind: Array, *preferences: Array) -> Array:

@@ -24,10 +24,11 @@ def default_parent() -> Path:
     return Path(os.environ.get(PARENT_VARIABLE) or "stepscope-runs")
 
 
-def create(requested: Path | None, name: str, *, force: bool, manifest: dict[str, Any]) -> Path:
+def create(requested: Path | None, name: str, *, force: bool, manifest: dict[str, Any], spared: str = "") -> Path:
+    """A folder that holds only `spared` counts as empty."""
     try:
         force_flag = "--force" if "launcher_pid" in manifest else "force=True"
-        folder = _fresh(name) if requested is None else _emptied(requested, force, force_flag)
+        folder = _fresh(name) if requested is None else _emptied(requested, force, force_flag, spared)
         (folder / layout.PROCESSES).mkdir()  # of two launchers that were given one folder, one fails here
         _write_manifest(folder, manifest)
     except OSError as error:
@@ -68,8 +69,12 @@ def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     draft.replace(folder / layout.MANIFEST)
 
 
+def safe_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", name)
+
+
 def _fresh(name: str) -> Path:
-    stem = re.sub(r"[^\w.-]+", "_", name)[:60] + time.strftime("-%Y%m%d-%H%M%S")
+    stem = safe_name(name)[:60] + time.strftime("-%Y%m%d-%H%M%S")
     default_parent().mkdir(parents=True, exist_ok=True)
     for attempt in count(1):
         folder = default_parent() / (stem if attempt == 1 else f"{stem}-{attempt}")
@@ -79,19 +84,26 @@ def _fresh(name: str) -> Path:
     return folder
 
 
-def _emptied(folder: Path, force: bool, force_flag: str) -> Path:
+def _emptied(folder: Path, force: bool, force_flag: str, spared: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    if not any(folder.iterdir()):
+    if all(entry.name == spared for entry in folder.iterdir()):
         return folder
     if not is_run_folder(folder):
         raise StepscopeError(f"{folder} already exists and is not a run folder; name a new or empty one")
     if not force:
         raise StepscopeError(f"{folder} already exists and holds a run; name another, or replace it with {force_flag}")
-    for name in (layout.PROCESSES, layout.TABLES, layout.RANKS):
+    for name in (layout.PROCESSES, layout.TABLES, layout.RANKS, layout.LAUNCHERS):
         shutil.rmtree(folder / name, ignore_errors=True)
     for name in (layout.ENDING, layout.PEAKS, layout.REPORT):
         (folder / name).unlink(missing_ok=True)
     return folder
+
+
+def is_alive(pid: int) -> bool:
+    with contextlib.suppress(ProcessLookupError, PermissionError, OverflowError):
+        os.kill(pid, 0)
+        return True
+    return False
 
 
 def git_commit(place: Path) -> str | None:

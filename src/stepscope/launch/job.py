@@ -7,7 +7,7 @@ import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -31,7 +31,8 @@ def environment(run: Path) -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": search_path, layout.RUN_FOLDER_VARIABLE: str(run.resolve())}
 
 
-def run(command: Sequence[str], folder: Path) -> Outcome:
+def run(command: Sequence[str], folder: Path, on_start: Callable[[], None] | None = None) -> Outcome:
+    """`on_start` may start threads, which would be unsafe before the fork."""
     with _Relay() as relay:
         try:
             relay.child = subprocess.Popen(
@@ -39,6 +40,8 @@ def run(command: Sequence[str], folder: Path) -> Outcome:
             )
         except OSError as error:
             raise StepscopeError(f"cannot start {command[0]}: {error.strerror}") from None
+        if on_start:
+            on_start()
         status = relay.child.wait()
     # A shell reports its child's signal as 128 more.
     return Outcome(status, relay.was_interrupted or -status in _INTERRUPTS or status - 128 in _INTERRUPTS)

@@ -28,7 +28,8 @@ def verdict(data: Data) -> str:
     if not (late := data["late"]):
         if not data["compared_steps"]:
             return "The ranks have no steps or collectives in common, so no straggler can be named."
-        return f"No rank is a straggler, over {counted(data['compared_steps'], 'step') if data['kind'] else 'the capture'}."
+        span = counted(data["compared_steps"], "step") if data["kind"] else "the capture"
+        return f"No rank is a straggler, over {span}."
     text = (
         f"Rank {data['straggler']} is the straggler: {duration(late['late_ns'])} late{' a step' * bool(data['kind'])}"
     )

@@ -18,6 +18,7 @@ LOG = "watch.jsonl"
 WORKERS = "workers"
 TABLES = "tables"
 RANKS = "ranks"
+LAUNCHERS = "launchers"
 LAST_STATE = "out-of-memory.json"
 LAST_SNAPSHOT = "out-of-memory.snapshot.pickle"
 
@@ -27,6 +28,15 @@ RUN_FOLDER_VARIABLE = "STEPSCOPE_RUN_FOLDER"
 
 def process_name(pid: int) -> str:
     return f"{os.uname().nodename}-{pid}"
+
+
+def launcher_file(run: str, pid: int) -> str:
+    """Only a run that several launchers share has these."""
+    return os.path.join(run, LAUNCHERS, process_name(pid))
+
+
+def is_launcher(run: str, manifest: dict[str, object], pid: int) -> bool:
+    return manifest.get("launcher_pid") == pid or os.path.exists(launcher_file(run, pid))
 
 
 def window_trace(window: int) -> str:

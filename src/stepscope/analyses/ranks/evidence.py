@@ -21,8 +21,9 @@ def own_work(database: Database, kind: str) -> str:
     else:  # a GPU waits where the collective is, which no stack shows
         busy = database.value("SELECT list(DISTINCT phase) FROM collectives WHERE step IS NOT NULL") or PHASES[1:]
         parts = {phase: "0" if phase in (*busy, "backward") else f"{phase}_ns" for phase in PHASES}
+    phases = ", ".join(f"({part})::BIGINT AS {phase}" for phase, part in parts.items())
     return f"""(
-        SELECT rank, step, duration_ns, cpu_ns, {", ".join(f"({part})::BIGINT AS {phase}" for phase, part in parts.items())}
+        SELECT rank, step, duration_ns, cpu_ns, {phases}
         FROM {LATEST.format(table="steps")} LEFT JOIN (SELECT * EXCLUDE (rank) FROM step_samples) USING (process, step)
         WHERE steady AND kind = {literal(kind)}
         GROUP BY rank, step, duration_ns, cpu_ns, {", ".join(f"{phase}_ns" for phase in PHASES)}

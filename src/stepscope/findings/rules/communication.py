@@ -22,6 +22,9 @@ _FIXES = {
     "all_gather": "Gather less, or earlier: use a 16-bit param_dtype, reshard_after_forward=False, or prefetching.",
     "broadcast": "If these are DDP's buffers, pass broadcast_buffers=False. Otherwise broadcast less often.",
 }
+_WHILE_ACCUMULATING = (
+    "While accumulating, run all but the last batch under DDP's no_sync() or FSDP's set_requires_gradient_sync(False)."
+)
 _IN_GENERAL = "Send less or less often, or start it with async_op=True and compute while it runs."
 
 
@@ -40,9 +43,9 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     worst = max(
         ledger.ranks["collectives"], key=lambda row: min(row["exposed_ns"], row["time_ns"] - (row["wait_ns"] or 0))
     )
+    hidden = f", and hides another {ms(pace['overlapped_ns'])}" * (pace["overlapped_ns"] >= exposed / 100)
     evidence = [
-        f"Rank {pace['rank']} computes nothing for {ms(exposed)} a step while data moves, and hides another "
-        f"{ms(pace['overlapped_ns'])}.",
+        f"Rank {pace['rank']} computes nothing for {ms(exposed)} a step while data moves{hidden}.",
         f"The largest part is {worst['name']} in {worst['phase']}.",
     ]
     is_split = pace["wait_ns"] is not None and not ledger.ranks["missing_ranks"]
@@ -52,7 +55,7 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     fix = _FIXES.get(worst["name"], _IN_GENERAL) if worst["phase"] in ("forward", "backward") else _IN_GENERAL
     if worst["phase"] == "backward" and (rounds := _rounds_of_reduction(ledger)) > 1:
         title, share, spread = f"Gradients are reduced {rounds} times in each step", 1 - 1 / rounds, (0.6, 1.2)
-        fix = "While accumulating, run all but the last batch under DDP's no_sync() or FSDP's set_requires_gradient_sync(False)."
+        fix = _WHILE_ACCUMULATING
     elif _is_latency(worst):
         fix = "These are small, so their number is the cost. Join them into one tensor, or run them every few steps."
     elif worst["phase"] == "forward" and worst["name"] == "all_reduce":

@@ -13,7 +13,7 @@ _IN_THE_MODEL = (
     "device or host is slower: check its clocks and what else runs there, or move the rank."
 )
 _FIXES = {
-    "input": "Give this rank's data the same size, storage and number of workers as the others', or load further ahead.",
+    "input": "Give this rank the same data sizes, storage and loader workers as the others, or load further ahead.",
     "forward": _IN_THE_MODEL,
     "backward": _IN_THE_MODEL,
     "optimizer": "Spread the optimizer's state evenly over the ranks, and do nothing there on one rank alone.",
