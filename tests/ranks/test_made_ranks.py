@@ -1,0 +1,137 @@
+"""`ranks` and its findings on hand-made traces, where every figure is known."""
+
+import pytest
+
+import stepscope
+from ranks import made_ranks as made
+from ranks.made_ranks import COMPUTE, column
+from reading import made_traces
+from reading.made_traces import US, op
+from reading.terminal import command
+from support import warning_counts
+
+
+def findings_of(source):
+    return {finding["kind"]: finding for finding in stepscope.load(source).summary().findings}
+
+
+@pytest.mark.parametrize("clock", [0, 500, -500, 900_000])
+def test_ten_milliseconds_of_nccl_hold_thirty_microseconds_of_transfer(tmp_path, clock):
+    compared = stepscope.load(made.job(tmp_path, [COMPUTE, COMPUTE + 10_000], [0, clock])).ranks()
+    assert column(compared, "clock_offset_ns") == [0, clock * US]
+    assert column(compared, "wait_ns") == [10_000 * US, 0]
+    assert column(compared, "transfer_ns") == [30 * US, 30 * US]
+    assert column(compared, "exposed_ns") == [10_030 * US, 30 * US]
+    assert column(compared, "step_ns") == [made.STEP * US] * 2
+    assert (compared.straggler, compared.warnings) == (1, [])
+
+
+def test_a_clock_that_is_ahead_makes_no_rank_late(tmp_path):
+    compared = stepscope.load(made.job(tmp_path, [COMPUTE] * 3, [0, 9_000, 0])).ranks()
+    assert compared.straggler is None
+    assert column(compared, "wait_ns") == [0, 0, 0]
+    assert not findings_of(tmp_path).keys() & {"straggler", "communication"}
+
+
+def test_the_straggler_is_followed_to_its_line_and_priced_up_to_the_next_slowest(tmp_path):
+    made.job(tmp_path, [COMPUTE, COMPUTE + 1_000, COMPUTE + 10_000, COMPUTE, COMPUTE])
+    late = stepscope.load(tmp_path).ranks().late
+    assert (late["ranks"], late["phase"], late["on_device"]) == ([2], "forward", True)
+    assert (late["late_ns"], late["line_ns"]) == (10_000 * US, 10_000 * US)
+    finding = findings_of(tmp_path)["straggler"]
+    assert (finding["file"], finding["line"], finding["saving_ns"]) == ("model.py", 20, 9_000 * US)
+
+
+def test_ranks_that_take_turns_at_being_slow_have_no_straggler(tmp_path):
+    for rank in range(4):
+        steps = (made.step(at, COMPUTE + 10_000 * (at % 4 == rank), COMPUTE + 10_000, size=4) for at in range(12))
+        made.save(tmp_path, rank, [event for events in steps for event in events], 4)
+    compared = stepscope.load(tmp_path).ranks()
+    assert compared.straggler is None
+    assert column(compared, "wait_ns") == [7_500 * US] * 4
+    assert column(compared, "last_share") == [0.25] * 4
+
+
+@pytest.mark.parametrize(("name", "factor"), [("allreduce", 1.5), ("_reduce_scatter_base", 0.75), ("broadcast", 1)])
+def test_bandwidth_leaves_out_the_wait(tmp_path, name, factor):
+    (row,) = stepscope.load(made.job(tmp_path, [COMPUTE] * 3 + [COMPUTE + 5_000], name=name)).ranks().collectives
+    assert (row["bytes"], row["calls"], row["includes_waiting"]) == (3_000_000, 1, False)
+    if name != "broadcast":  # whose ends say nothing of the clocks
+        assert row["wait_ns"] == 3_750 * US
+    assert (row["bandwidth"], row["bus_bandwidth"]) == (100e9, factor * 100e9)
+
+
+def test_only_exposed_transfer_is_a_finding(tmp_path):
+    exposed = made.job(tmp_path / "exposed", [COMPUTE] * 2, transfer=10_000, hidden=2_000)
+    compared = stepscope.load(exposed).ranks()
+    assert (column(compared, "exposed_ns"), column(compared, "overlapped_ns")) == ([8_000 * US] * 2, [2_000 * US] * 2)
+    assert findings_of(exposed)["communication"]["saving_ns"] == 4_000 * US
+    assert "communication" not in findings_of(made.job(tmp_path / "hidden", [COMPUTE] * 2, transfer=9000, hidden=8500))
+    assert "communication" not in findings_of(made.late_job(tmp_path / "waiting", 2, 1))
+
+
+def test_clocks_are_aligned_across_groups_that_share_only_one_rank(tmp_path):
+    for rank, (groups, clock) in enumerate([("a", 0), ("ab", 300), ("b", -4_000)]):
+        events = [made_traces.annotation("ProfilerStep#0", 0, 20_000)]
+        for group in groups:
+            at, link = (1_000, 1) if group == "a" else (9_000, 2)
+            events += [made_traces.call(at - 500, 10, link), made.collective(at + 100 * rank, at + 900, link, group=group)]
+        made.save(tmp_path, rank, events, 3, clock)
+    compared = stepscope.load(tmp_path).ranks()
+    assert column(compared, "clock_offset_ns") == [0, 300 * US, -4_000 * US]
+    assert column(compared, "wait_ns") == [100 * US, 100 * US, 0]
+
+
+def test_a_collective_that_one_capture_lost_does_not_shift_the_others(tmp_path):
+    for rank in range(2):
+        events = [made_traces.annotation("ProfilerStep#0", 0, 20_000)]
+        for link in range(1 + rank, 4):
+            start, end = 5_000 * link + 700 * rank, 5_000 * link + 1_000
+            events += [made_traces.call(link * 100, 10, link), made.collective(start, end, link)]
+        made.save(tmp_path, rank, events)
+    compared = stepscope.load(tmp_path).ranks()
+    assert column(compared, "wait_ns") == [1_400 * US, 0]
+    assert "1 of 5 collectives" in compared.warnings[0]["message"]
+
+
+@pytest.mark.parametrize("noted_late", [0, 2_000])
+def test_a_wait_for_gloo_is_exposed_even_if_its_end_is_noted_late(tmp_path, noted_late):
+    gloo = made_traces.host("user_annotation", "gloo:all_reduce", 1_000, 11_000 + noted_late, tid=9)
+    events = [op("c10d::allreduce_", 900, 50), gloo, op("aten::mm", 1_000, 3_000), op("aten::add_", 12_000, 6_000)]
+    assert made_traces.select(made_traces.load(tmp_path, events), "SELECT exposed_ns FROM collectives") == [(8_000 * US,)]
+
+
+def test_missing_ranks_are_named_and_bandwidth_becomes_a_bound(tmp_path):
+    made.late_job(tmp_path, 6, 3)
+    for rank in (2, 3, 5):
+        (tmp_path / f"rank{rank}.json").unlink()
+    compared = stepscope.load(tmp_path).ranks()
+    assert (compared.straggler, compared.missing_ranks, column(compared, "rank")) == (None, [2, 3, 5], [0, 1, 4])
+    assert list(warning_counts(compared)) == ["ranks_missing"]
+    assert "missing: 2-3, 5" in compared.warnings[0]["message"]
+    assert compared.collectives[0]["includes_waiting"]
+
+
+@pytest.mark.parametrize(
+    ("pids", "first_steps", "ranks", "note"),
+    [
+        ((1, 2), (0, 0), [0, 1], "rank_assumed"),
+        ((1, 1), (0, 0), [0, 1], "rank_assumed"),  # containers on two hosts
+        ((1, 2), (0, 8), [0, 1], "rank_assumed"),
+        ((1, 1), (0, 8), [0], "windows_of_one_process"),
+    ],
+)
+def test_files_without_a_rank_are_two_ranks_or_two_windows(tmp_path, pids, first_steps, ranks, note):
+    for name, pid, first in zip("ab", pids, first_steps, strict=True):
+        events = [event for at in range(first, first + 3) for event in made.step(at, COMPUTE, COMPUTE)]
+        made_traces.write(tmp_path / f"{name}.json", [each | {"pid": each["pid"] and pid} for each in events])
+    compared = stepscope.load(tmp_path).ranks()
+    assert (column(compared, "rank"), sum(column(compared, "steps"))) == (ranks, 6)
+    assert warning_counts(compared).keys() & {"rank_assumed", "windows_of_one_process", "ranks_missing"} == {note}
+
+
+def test_the_text_names_the_straggler_even_if_its_row_would_be_cut(tmp_path):
+    text = command("ranks", made.late_job(tmp_path, 5, 4), "--limit", "2").stdout
+    assert text.startswith("Rank 4 is the straggler: 10.0 ms late a step, in forward on the device at")
+    assert "\n   4 " in text and "all_reduce" in text
+    assert max(map(len, text.splitlines())) <= 80
