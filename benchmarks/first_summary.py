@@ -34,7 +34,7 @@ print(profile.avg_costs.costs, len(profile.op_list_groupby_name), profile.kernel
 }
 
 
-def _peers_python() -> Path:
+def peers_python() -> Path:
     python = _PEERS_ENVIRONMENT / "bin" / "python"
     if not python.exists():
         venv.create(_PEERS_ENVIRONMENT, with_pip=True)
@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--peers-python", type=Path, help="a Python that has the peers (default: make one)")
     add_tile_argument(parser)
     options = parser.parse_args()
-    python = options.peers_python or _peers_python()
+    python = options.peers_python or peers_python()
 
     costs: dict[str, list[Cost]] = {tool: [] for tool in ("stepscope", *_PEERS)}
     with tempfile.TemporaryDirectory() as folder:

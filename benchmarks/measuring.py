@@ -23,6 +23,7 @@ class Cost(NamedTuple):
     seconds: float
     cpu_seconds: float
     megabytes: float
+    own_megabytes: float  # without its children
 
 
 def median(costs: Sequence[Cost]) -> Cost:
@@ -31,12 +32,13 @@ def median(costs: Sequence[Cost]) -> Cost:
 
 def measure(command: Sequence[str | Path], **environment: str) -> Cost:
     """Memory is the largest sum, over the processes alive at one moment, of each one's peak resident size."""
-    peak, finished = 0, threading.Event()
+    peak, own_peak, finished = 0, 0, threading.Event()
 
     def sample() -> None:
-        nonlocal peak
+        nonlocal peak, own_peak
         while not finished.wait(_SAMPLE_SECONDS):
-            peak = max(peak, sum(_peak_kibibytes(process.pid)))
+            peaks = list(_peak_kibibytes(process.pid)) or [0]
+            peak, own_peak = max(peak, sum(peaks)), max(own_peak, peaks[0])
 
     before, started = os.times(), time.perf_counter()
     process = subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
@@ -47,7 +49,7 @@ def measure(command: Sequence[str | Path], **environment: str) -> Cost:
     if process.returncode:
         sys.exit(f"{command[0]} failed:\n{errors.decode(errors='replace')}")
     cpu_seconds = after.children_user + after.children_system - before.children_user - before.children_system
-    return Cost(seconds, cpu_seconds, peak * 1024 / 1e6)
+    return Cost(seconds, cpu_seconds, peak * 1024 / 1e6, own_peak * 1024 / 1e6)
 
 
 def first_summary(trace: Path) -> Cost:

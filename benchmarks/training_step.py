@@ -58,7 +58,8 @@ _KERNEL = (
 
 
 class _Trace:
-    def __init__(self) -> None:
+    def __init__(self, wait_ns: int) -> None:
+        self.wait_ns = wait_ns
         self.events: list[str] = []
         self.thread = _MAIN
         self.now = 4458676416431_397
@@ -66,6 +67,7 @@ class _Trace:
         self._random = random.Random(0)
         self._ids = count(1)
         self._open: list[int] = []
+        self._reduced_at = 0
 
     @contextmanager
     def span(self, name: str, *shapes: Shape, category: str = "cpu_op", links: dict | None = None) -> Iterator[None]:
@@ -116,6 +118,9 @@ class _Trace:
             args |= {"est. achieved occupancy %": 75}
         else:
             args |= {"bytes": 4 * elements, "memory bandwidth (GB/s)": 4 * elements / (end - start)}
+        if stream == _COMMUNICATION:  # it ends when the late rank's does, and so holds up the next
+            start, end = max(start, self._reduced_at), end + self.wait_ns
+            self._reduced_at = end
         self.events.append(_complete(category, name, 0, stream, start, end, args))
         self.flow("ac2g", "f", correlation, start, stream)
 
@@ -182,17 +187,19 @@ def _backward(trace: _Trace, layers: list[Layer]) -> None:
         if sequence % 32 == 1:
             with trace.span("nccl:all_reduce", [6_000_000], category="user_annotation"):
                 trace.launch("kernel", "ncclKernel_AllReduce_RING_LL_Sum_float(ncclWorkElem)", 60**4, _COMMUNICATION)
+    trace.now += trace.wait_ns
+    trace.free_at = {stream: time + trace.wait_ns for stream, time in trace.free_at.items()}
     for parameter in (parameter for _, _, parameters in layers for parameter in parameters):
         with trace.span("torch.distributed.ddp.reducer::copy_bucket_to_grad"), trace.span("aten::copy_", parameter):
             trace.launch("gpu_memcpy", "Memcpy DtoD (Device -> Device)", math.prod(parameter))
     trace.thread = _MAIN
 
 
-def training_step() -> str:
-    trace, layers, batch = _Trace(), list(_resnet50()), [32, 3, 224, 224]
-    with trace.span("ProfilerStep#1", category="user_annotation"):
+def _step(trace: _Trace, number: int, late_ns: int) -> None:
+    layers, batch = list(_resnet50()), [32, 3, 224, 224]
+    with trace.span(f"ProfilerStep#{number}", category="user_annotation"):
         with trace.span("enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__", category="user_annotation"):
-            trace.now += 2_000_000
+            trace.now += 2_000_000 + late_ns
         with trace.span("aten::to", batch), trace.span("aten::copy_", batch, batch):
             trace.launch("gpu_memcpy", "Memcpy HtoD (Pinned -> Device)", math.prod(batch))
         _forward(trace, layers)
@@ -202,5 +209,12 @@ def training_step() -> str:
                 for parameter in parameters:
                     trace.operator(("add_",), parameter, parameter)
         trace.now = max(trace.now, *trace.free_at.values())
+
+
+def training_step(steps: int = 1, late_ns: int = 0, wait_ns: int = 0) -> str:
+    """A late rank's loader takes `late_ns` longer, and the other ranks have as much `wait_ns`."""
+    trace = _Trace(wait_ns)
+    for number in range(1, steps + 1):
+        _step(trace, number, late_ns)
     header = json.dumps(_HEADER, indent=2).removesuffix("\n}")
     return f'{header},\n  "traceEvents": [{",".join(trace.events)}\n  ]\n}}'

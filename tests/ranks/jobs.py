@@ -73,7 +73,11 @@ def under_torchrun(folder, body, *flags):
     script = write(folder, JOB + 'dist.init_process_group("gloo")\n' + body)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
     command = [*launcher, "--master-port", free_port(), script]
-    return Recorded(script, folder / "run", support.stepscope("run", "-o", folder / "run", *flags, "--", *command, env=environment()))
+    return Recorded(
+        script,
+        folder / "run",
+        support.stepscope("run", "-o", folder / "run", *flags, "--", *command, env=environment()),
+    )
 
 
 def spawning(folder, call):

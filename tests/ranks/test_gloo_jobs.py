@@ -29,7 +29,9 @@ def check_straggler(run, phase):
     waits, transfers = column(compared, "wait_ns"), column(compared, "transfer_ns")
     assert waits[0] > 0.5 * LATE_MS * MS and waits[0] > waits[1] and waits[0] > min(transfers)
     assert compared.rows[0]["exposed_ns"] > 0.7 * waits[0]
-    assert run.sql("SELECT list(step ORDER BY step) FROM steps WHERE recorded > 0.5 GROUP BY rank") == [([5, 6, 7],)] * 2
+    assert (
+        run.sql("SELECT list(step ORDER BY step) FROM steps WHERE recorded > 0.5 GROUP BY rank") == [([5, 6, 7],)] * 2
+    )
 
 
 @pytest.mark.parametrize("phase", ["input", "backward"])

@@ -75,7 +75,10 @@ def test_clocks_are_aligned_across_groups_that_share_only_one_rank(tmp_path):
         events = [made_traces.annotation("ProfilerStep#0", 0, 20_000)]
         for group in groups:
             at, link = (1_000, 1) if group == "a" else (9_000, 2)
-            events += [made_traces.call(at - 500, 10, link), made.collective(at + 100 * rank, at + 900, link, group=group)]
+            events += [
+                made_traces.call(at - 500, 10, link),
+                made.collective(at + 100 * rank, at + 900, link, group=group),
+            ]
         made.save(tmp_path, rank, events, 3, clock)
     compared = stepscope.load(tmp_path).ranks()
     assert column(compared, "clock_offset_ns") == [0, 300 * US, -4_000 * US]
@@ -98,7 +101,9 @@ def test_a_collective_that_one_capture_lost_does_not_shift_the_others(tmp_path):
 def test_a_wait_for_gloo_is_exposed_even_if_its_end_is_noted_late(tmp_path, noted_late):
     gloo = made_traces.host("user_annotation", "gloo:all_reduce", 1_000, 11_000 + noted_late, tid=9)
     events = [op("c10d::allreduce_", 900, 50), gloo, op("aten::mm", 1_000, 3_000), op("aten::add_", 12_000, 6_000)]
-    assert made_traces.select(made_traces.load(tmp_path, events), "SELECT exposed_ns FROM collectives") == [(8_000 * US,)]
+    assert made_traces.select(made_traces.load(tmp_path, events), "SELECT exposed_ns FROM collectives") == [
+        (8_000 * US,)
+    ]
 
 
 def test_missing_ranks_are_named_and_bandwidth_becomes_a_bound(tmp_path):
@@ -131,7 +136,7 @@ def test_files_without_a_rank_are_two_ranks_or_two_windows(tmp_path, pids, first
 
 
 def test_the_text_names_the_straggler_even_if_its_row_would_be_cut(tmp_path):
-    text = command("ranks", made.late_job(tmp_path, 5, 4), "--limit", "2").stdout
+    text = command("ranks", made.late_job(tmp_path, 5, 4), "--limit", "2").out
     assert text.startswith("Rank 4 is the straggler: 10.0 ms late a step, in forward on the device at")
     assert "\n   4 " in text and "all_reduce" in text
     assert max(map(len, text.splitlines())) <= 80

@@ -38,7 +38,9 @@ def step_table(recording: Recording, timeline: Timeline) -> Columns:
         "kind": Coded(kind, STEP_KINDS),
         "warmup": warmup,
         "recorded": recorded,
-        "steady": _steady(kind, ~steps.cut_short, ~warmup, recorded == 0, on_device, ~_follows_a_window(recording, recorded)),
+        "steady": _steady(
+            kind, ~steps.cut_short, ~warmup, recorded == 0, on_device, ~_follows_a_window(recording, recorded)
+        ),
         "clock": Coded(on_device.astype(np.int8), ("host", "device")),
         "start_ns": steps.start,
         "end_ns": steps.end,
