@@ -52,8 +52,8 @@ def run(size: int, flags: list[str], peer: Path | None) -> None:
             sys.exit(f"rank {late_rank} is late in input, but stepscope found {late}")
         print(
             f"{size:,} ranks, {megabytes:,.0f} MB of JSON\n"
-            f"  first summary {first.seconds:.1f} s, {first.seconds / size * 1000:.0f} ms a rank, {first.cpu_seconds:.1f} s"
-            f" of CPU; driver {first.own_megabytes:,.0f} MB, all processes {first.megabytes:,.0f} MB\n"
+            f"  first summary {first.seconds:.1f} s, {first.seconds / size * 1000:.0f} ms a rank; "
+            f"driver {first.own_megabytes:,.0f} MB, all processes {first.megabytes:,.0f} MB\n"
             f"  ranks again {again.seconds:.1f} s in {again.megabytes:,.0f} MB; tables {tables:.1f} MB; "
             f"late by {late['late_ns'] / 1e6:.1f} ms\n"
             f"  report {report.seconds:.1f} s in {report.megabytes:,.0f} MB; page {page.stat().st_size / 1e6:.2f} MB",

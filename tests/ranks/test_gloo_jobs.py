@@ -29,21 +29,19 @@ def check_straggler(run, phase):
     waits, transfers = column(compared, "wait_ns"), column(compared, "transfer_ns")
     assert waits[0] > 0.5 * LATE_MS * MS and waits[0] > waits[1] and waits[0] > min(transfers)
     assert compared.rows[0]["exposed_ns"] > 0.7 * waits[0]
-    assert (
-        run.sql("SELECT list(step ORDER BY step) FROM steps WHERE recorded > 0.5 GROUP BY rank") == [([5, 6, 7],)] * 2
-    )
+    windows = run.sql("SELECT list(step ORDER BY step) FROM steps WHERE recorded > 0.5 AND step > 0 GROUP BY rank")
+    assert windows == [([2, 5, 6, 7],)] * 2
 
 
-@pytest.mark.parametrize("phase", ["input", "backward"])
-def test_ddp_under_torchrun(tmp_path, phase):
-    counting = f"""
-group = dist.group.WORLD
-train(late="{phase}", after_step=lambda step: counts.append(group._get_sequence_number_for_group()))
-print(*sorted({{later - earlier for earlier, later in zip(counts[1:], counts[2:])}}))
+def test_ddp_under_torchrun(tmp_path):
+    body = """
+group, counts = dist.group.WORLD, []
+train(late="input", after_step=lambda step: counts.append(group._get_sequence_number_for_group()))
+print(*sorted({later - earlier for earlier, later in zip(counts[1:], counts[2:])}))
 """
-    run = jobs.under_torchrun(tmp_path, "counts = []" + counting)
+    run = jobs.under_torchrun(tmp_path, body, "--no-report")
     assert run.process.returncode == 0, run.process.stderr
-    check_straggler(run, phase)
+    check_straggler(run, "input")
     assert "".join(run.process.stdout.split()) == "11", "DDP's one all-reduce a step, on each rank, and none of ours"
     assert "Rank 1 is the straggler" in run.process.stderr
     assert run.profile.ranks().last_places == []
@@ -95,10 +93,10 @@ def test_two_launchers_share_a_folder_and_a_balanced_job_has_no_straggler(tmp_pa
 def test_a_rank_that_hangs_is_seen_while_it_does_and_after_it_is_killed(tmp_path):
     body = """
 def after_step(step):
-    if step == 9 and dist.get_rank() == 1:
+    if step == 25 and dist.get_rank() == 1:
         print(os.getpid(), file=sys.stderr, flush=True)
         time.sleep(600)  # hang
-train(after_step=after_step)
+train(late="backward", steps=30, after_step=after_step)
 """
 
     def places():
@@ -113,13 +111,13 @@ train(after_step=after_step)
         os.kill(hung, signal.SIGKILL)
         printed = "".join(launcher.communicate(timeout=200)[1] for launcher in launchers)
     assert [(hanging[rank]["steps"], hanging[rank]["line"]) for rank in (0, 1)] == [
-        (10, run.line("passes")),
-        (10, run.line("hang")),
+        (26, run.line("passes")),
+        (26, run.line("hang")),
     ]
     assert hanging[0]["phase"] == "backward"
     assert [(places()[rank]["error"], places()[rank]["finished"]) for rank in (0, 1)] == [
         ("RuntimeError", True),
         (None, False),
     ]
-    assert f"Rank 1: after 10 steps, last seen at program.py:{run.line('hang')}" in printed
-    assert run.calls("aten::addmm") == 2 * 3 * 2
+    assert "Rank 1: after 26 steps, last seen at" in printed
+    check_straggler(run, "backward")

@@ -24,7 +24,7 @@ def test_the_straggler_is_found_and_followed_without_the_others_events(job, tmp_
     (finding,) = [finding for finding in summary.findings if finding["kind"] == "straggler"]
     assert (summary.ranks["straggler"], finding["line"], finding["saving_ns"]) == (LATE, 20, 10_000 * US)
     assert f"of rank {LATE};" in next(each for each in summary.warnings if each["code"] == "one_rank_shown")["message"]
-    assert len(list(tmp_path.glob("*/events/[0-9]*.parquet"))) == 2
+    assert len(list(tmp_path.glob("tables/*/events/[0-9]*.parquet"))) == 2
 
 
 def test_other_commands_still_see_every_rank(job):

@@ -40,8 +40,14 @@ def verdict(data: Data) -> str:
     return text + "." + (f" Also late: {rank_ranges(late['ranks'][1:])}." if len(late["ranks"]) > 1 else "")
 
 
-def communication_sentence(data: Data | None) -> str:
-    if not data or data["communication"]["exposed_ns"] is None:
+def ranks_sentence(data: Data | None) -> str:
+    if not data:
+        return ""
+    return f"{verdict(data) if data['ranks'] > 1 else ''} {communication_sentence(data)}".strip()
+
+
+def communication_sentence(data: Data) -> str:
+    if data["communication"]["exposed_ns"] is None:
         return ""
     usual = {key.removesuffix("_ns"): duration(ns) for key, ns in data["communication"].items()}
     text = (

@@ -7,7 +7,7 @@ from rich.console import Console
 from stepscope.analyses.table import Data
 from stepscope.render.findings import print_findings
 from stepscope.render.memory import peak_sentence, print_trouble
-from stepscope.render.ranks import communication_sentence, print_places
+from stepscope.render.ranks import print_places, ranks_sentence
 from stepscope.render.terminal import Column, print_line, print_table
 from stepscope.render.units import amount, counted, covered, duration, location, module_name, percent, rate, size
 from stepscope.store.database import Row
@@ -32,7 +32,7 @@ def print_summary(console: Console, data: Data) -> None:
     _print_phases(console, data)
     peak = peak_sentence(data["memory"]) if data["memory"]["peak_bytes"] else ""
     on_devices = device_sentence(data["devices"])
-    for sentence in filter(None, (on_devices, communication_sentence(data["ranks"]), utilisation_sentence(data), peak)):
+    for sentence in filter(None, (on_devices, ranks_sentence(data["ranks"]), utilisation_sentence(data), peak)):
         console.print()
         print_line(console, sentence)
     window = "Per step" if data["recorded_steps"] else "Total"

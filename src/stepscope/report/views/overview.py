@@ -6,7 +6,7 @@ from stepscope.analyses.table import Data
 from stepscope.render import summary as wording
 from stepscope.render.findings import nothing_found
 from stepscope.render.memory import peak_sentence, print_trouble
-from stepscope.render.ranks import communication_sentence, place_sentences, verdict
+from stepscope.render.ranks import place_sentences, ranks_sentence
 from stepscope.render.terminal import Line, Transcript
 from stepscope.render.units import counted, duration, module_name, percent, size
 from stepscope.report.notes import EVERYTHING, notes_on
@@ -104,9 +104,8 @@ def _figures(summary: Data, views: dict[str, Data]) -> Iterator[Row]:
         device = wording.least_busy_of(devices)
         busy = percent(device["busy_ns"], device["span_ns"])
         yield figure("GPU busy while profiled", busy, wording.device_sentence(devices), "device", "timeline")
-    if sentence := communication_sentence(ranks := summary["ranks"]):
-        text = f"{verdict(ranks)} {sentence}" if ranks["ranks"] > 1 else sentence
-        yield figure("Exposed communication", duration(ranks["communication"]["exposed_ns"]), text, "ranks", "ranks")
+    if (ranks := summary["ranks"]) and (exposed_ns := ranks["communication"]["exposed_ns"]) is not None:
+        yield figure("Exposed communication", duration(exposed_ns), ranks_sentence(ranks), "ranks", "ranks")
     if summary["mfu"] is not None:
         used = wording.fine_percent(summary["mfu"])
         text = (
