@@ -43,7 +43,7 @@ def test_local_workers_give_what_one_process_does(job, tmp_path, monkeypatch):
     assert profile.ranks() == alone
 
 
-@pytest.mark.parametrize("content", [b'{"traceEvents": 7}', gzip.compress(b"{}")[:-12], b"\0" * 5000])
+@pytest.mark.parametrize("content", [b'{"traceEvents": 7}', gzip.compress(b"{}")[:-12], b"\0" * 5000], ids=len)
 def test_one_corrupt_rank_is_reported_and_the_rest_are_compared(tmp_path, content):
     (made.late_job(tmp_path, 4, 2) / "rank1.json").write_bytes(content)
     compared = stepscope.load(tmp_path).ranks()

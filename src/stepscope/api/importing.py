@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from stepscope.api.rank_identity import Identity, identity_of
 from stepscope.costs.user import REGISTERED
@@ -14,7 +14,7 @@ from stepscope.errors import StepscopeError
 from stepscope.importers.files import Progress
 from stepscope.importers.nvidia.staging import NotConverted
 from stepscope.importers.workers import Workers, possible_workers
-from stepscope.store.recording import Recording
+from stepscope.store.recording import Array, Recording
 from stepscope.store.writer import write_table
 
 _WORTHWHILE_BYTES = 48 << 20  # of plain text; below this, starting the workers takes about as long as they save
@@ -110,7 +110,7 @@ def _write_process(task: Task, folder: Path, process: int, recording: Recording)
             if name in task.tables:
                 write_table(folder, name, process, recording.process.rank or 0, columns)
             if name == "steps":
-                steps = list(columns["step"])
+                steps = cast(Array, columns["step"]).tolist()
             del columns  # before the next table is made
     except StepscopeError as error:
         raise StepscopeError(f"{task.part}: {error}") from None

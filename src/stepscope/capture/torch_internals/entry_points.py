@@ -43,7 +43,8 @@ def wrap_future_optimizers(patches: Patches, made: Wrap, step: Wrap, zero_grad: 
 
 
 def _descendants(kind: type) -> set[type]:
-    return {each for child in kind.__subclasses__() for each in (child, *_descendants(child))}
+    children: list[type] = kind.__subclasses__()
+    return {each for child in children for each in (child, *_descendants(child))}
 
 
 def wrap_scaled_steps(patches: Patches, step: Wrap) -> None:
