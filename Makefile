@@ -2,7 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
-# Or each of the tests' hundreds of processes would compile stepscope again.
+# Modules are compiled when first imported, which is far sooner done than all of them by pip, and must then be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
@@ -34,6 +34,6 @@ $(WEB_INSTALLED): web/package-lock.json
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)' --editable '.[dev]'
 	rm -f .venv/installed-*
 	touch $@

@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# Tests run two at a time, so threads that spin while idle would take each other's cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(autouse=True, scope="session")

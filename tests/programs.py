@@ -1,5 +1,6 @@
 """Runs small programs under `stepscope run`, and under plain Python to compare."""
 
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import stepscope
 import support
+import warm_python
 
 MS = 1_000_000
 
@@ -77,9 +79,14 @@ class Recorded:
         return number
 
 
-def record(folder, body, *flags, status=0, prelude=PRELUDE, may_fail=False, report=False, **options):
+def record(folder, body, *flags, status=0, prelude=PRELUDE, may_fail=False, report=False, fresh=False, **options):
+    """`fresh` starts real processes, for tests of how stepscope gets into a job and out of it."""
     script = write(folder, body, prelude)
-    process = support.stepscope("run", "-o", folder / "run", *["--no-report"] * (not report), *flags, script, **options)
+    arguments = "-o", folder / "run", *["--no-report"] * (not report), *flags, script
+    if fresh or not prelude.startswith(PRELUDE) or "env" in options or shutil.which("nvidia-smi"):
+        process = support.stepscope("run", *arguments, **options)
+    else:
+        process = warm_python.stepscope_run(*arguments, **options)
     assert process.returncode == status, process.stderr
     assert may_fail or "switched off" not in process.stderr, process.stderr
     return Recorded(script, folder / "run", process)

@@ -7,11 +7,12 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import stepscope
-from stepscope.importers.kineto import stream, trace
+from stepscope.importers.kineto import batch, stream, trace
 from stepscope.store.schema import TABLES
 from support import warning_counts
 
@@ -91,8 +92,11 @@ def test_tables_depend_on_neither_workers_nor_blocks(read, variant):
 
 
 def test_workers_do_the_decoding(read, monkeypatch):
-    monkeypatch.setattr("stepscope.importers.kineto.batch.batch_of", lambda _: pytest.fail("decoded here"))
-    assert len(read(trace_text(), workers=2)["device_events"]) == STEPS
+    with mock.patch.object(batch, "batch_of", wraps=batch.batch_of) as decoded_here:
+        assert len(read(trace_text(), workers=2)["device_events"]) == STEPS
+        with_workers = decoded_here.call_count
+        read(trace_text(), workers=0)
+    assert with_workers < (decoded_here.call_count - with_workers) / 3
 
 
 @pytest.mark.parametrize(

@@ -26,13 +26,13 @@ PARAMETERS = 4 * (64 * 1024 + 1024 + 1024 * 4096 + 4096)
 HUGE = 40_000  # rows, for which the hidden layer fits twice and the last does not
 
 
-def failing(tmp_path, body, *flags):
-    run = programs.record(tmp_path, LIMITED + body, *flags, status=1)
+def failing(tmp_path, body, *flags, fresh=False):
+    run = programs.record(tmp_path, LIMITED + body, *flags, status=1, fresh=fresh)
     return run, run.profile.summary().memory["out_of_memory"]
 
 
 def test_the_error_is_unchanged_and_the_summary_says_what_was_alive(tmp_path):
-    run, failure = failing(tmp_path, f"for batch in [8] * 10 + [{HUGE}]:\n    step(batch)\n")
+    run, failure = failing(tmp_path, f"for batch in [8] * 10 + [{HUGE}]:\n    step(batch)\n", fresh=True)
     assert run.programs_stderr == programs.plain(run.script).stderr
     assert (failure["requested_bytes"], failure["is_fatal"], failure["step"]) == (HUGE * 4096 * 4, True, 10)
     assert (failure["module"], failure["line"], failure["device"]) == ("2", run.line("forward"), None)

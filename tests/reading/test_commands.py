@@ -125,7 +125,8 @@ def test_rank_narrows_every_command(tmp_path):
     together = stepscope.load(tmp_path)
     for name in ("summary", *TABLE_COMMANDS):
         narrowed, expected = getattr(together, name)(rank=7), getattr(alone, name)()
-        assert narrowed | {"processes": None} == expected | {"processes": None}
+        of_the_job = dict.fromkeys(("processes", "ranks", "warnings") if name == "summary" else ["processes"])
+        assert narrowed | of_the_job == expected | of_the_job
     assert as_json("sql", tmp_path, "SELECT count(*) AS n FROM steps", "--rank", 4)["rows"] == [{"n": 2}]
     assert "no rank 0; its ranks are 4, 7" in refusal("ops", tmp_path, "--rank", 0)
 

@@ -68,7 +68,7 @@ def test_results_random_numbers_pickles_and_fused_paths_are_unchanged(tmp_path):
         print(hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in model.parameters())).hexdigest())
         print(random.random(), numpy.random.rand(), torch.rand(1).item())
     """
-    recorded = record(tmp_path, body)
+    recorded = record(tmp_path, body, fresh=True)
     alone = plain(recorded.script)
     assert (recorded.process.stdout, recorded.programs_stderr) == (alone.stdout, alone.stderr)
     assert recorded.calls("aten::_transformer_encoder_layer_fwd") == 1
@@ -102,7 +102,7 @@ def test_tracebacks_gain_no_frames(tmp_path):
         failing = "forward"
         step()
     """
-    recorded = record(tmp_path, body, status=1)
+    recorded = record(tmp_path, body, status=1, fresh=True)
     assert recorded.programs_stderr == plain(recorded.script).stderr
     assert recorded.programs_stderr.count("Traceback") == 41
     assert recorded.kinds == "t" * 10

@@ -293,7 +293,7 @@ def test_a_program_with_no_loop_gets_lines_and_operators(tmp_path):
         y = x @ x  # product
         time.sleep(0.4)  # sleep
     """
-    recorded = record(tmp_path, body)
+    recorded = record(tmp_path, body, fresh=True)
     summary = recorded.profile.summary()
     assert (summary.steps, summary.step_ns) == (0, None)
     assert "no_steps" in recorded.warnings

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+import warm_python
 from programs import plain, record
 
 LOOP = """
@@ -226,8 +227,9 @@ WAYS_TO_COMPILE = {
 
 @pytest.mark.parametrize(("how", "path", "marker"), WAYS_TO_COMPILE.values(), ids=WAYS_TO_COMPILE)
 def test_compiled_code_stays_compiled_even_when_it_recompiles_in_the_window(tmp_path, how, path, marker):
-    recorded = record(tmp_path, COMPILED.format(how=how))
-    alone = plain(recorded.script)
+    # In a fresh process Dynamo is imported after stepscope's hooks are in place, and otherwise before.
+    recorded = record(tmp_path, COMPILED.format(how=how), fresh=marker == "loop")
+    alone = warm_python.run(recorded.script)
     assert json.loads(recorded.process.stdout) == json.loads(alone.stdout)
     assert json.loads(alone.stdout)[2] >= 12
     assert recorded.programs_stderr.count("\n") == alone.stderr.count("\n")

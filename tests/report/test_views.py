@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 import stepscope
 from programs import MS
+from ranks.made_ranks import late_job
 from reading.terminal import command
 from report.pages import MARKUP, nanoseconds, report_of
 from support import ROOT, TRACES, needs_traces
@@ -18,6 +19,7 @@ DRAWN = {
     "Steps": ".step-bar",
     "Timeline": "canvas[data-to]",
     "Python": ".flame button, tbody tr",
+    "Ranks": ".rank-bar",
     "Roofline": ".dot",
     "Memory": ".chart",
     **dict.fromkeys(("Modules", "Operators", "Kernels"), "tbody tr"),
@@ -61,10 +63,22 @@ def test_a_gpu_run_has_every_view(show, tmp_path):
 )
 def test_public_captures_have_the_views_that_their_data_allows(show, tmp_path, name, lacks):
     report = show(report_of(TRACES / name, tmp_path), 375)
-    assert report.views == [view for view in ALL if view not in lacks.split()]
+    assert ("Ranks" in report.views) == name.endswith("rank")
+    assert [view for view in report.views if view != "Ranks"] == [view for view in ALL if view not in lacks.split()]
     if name.startswith("kineto") and lacks:
         expect(report.page.get_by_label("Not recorded")).to_contain_text("Record it with with_stack=True")
     visit_every_view(report, 375)
+
+
+def test_the_ranks_view_marks_the_straggler_and_splits_each_step(show, tmp_path):
+    report = show(report_of(late_job(tmp_path / "job", 4, 2), tmp_path))
+    expect(report.page.locator(".finding").first).to_contain_text("The other ranks wait for rank 2")
+    main = report.go("Ranks")
+    expect(main.locator("h2").first).to_contain_text("Rank 2 is the straggler: 10.0 ms late")
+    assert [bar.locator(".outlier").count() for bar in main.locator(".rank-bar").all()] == [0, 0, 1, 0]
+    assert [nanoseconds(text) for text in report.column("wait_ns")] == [10 * MS, 10 * MS, 0, 10 * MS]
+    main.locator(".chart").press("Home")
+    expect(main).to_contain_text("waiting for other ranks 10.0 ms")
 
 
 def test_the_first_screen_says_what_to_fix_and_shows_the_line_as_text(run, show):

@@ -1,0 +1,86 @@
+"""`stepscope run`, without the seconds that a new process takes to import torch.
+
+The launcher runs in the test's process, and the job is forked from an interpreter that has imported only torch.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from reading.terminal import command
+from stepscope.launch import job
+
+# Given with -c, so that its frames are not taken for the program's.
+_SERVER = """
+import atexit, json, os, signal, sys, threading, types
+import torch._dynamo
+
+for line in sys.stdin:
+    if not (child := os.fork()):
+        break
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+else:
+    os._exit(0)
+
+script, folder, environment, streams = json.loads(line)
+for number, path in enumerate(streams):
+    os.dup2(os.open(path, os.O_RDWR), number)
+signal.alarm(240)
+os.chdir(folder)
+os.environ.clear()
+os.environ.update(environment)
+sys.argv[:], sys.path[0], status = [script], os.path.dirname(script), 0
+sys.modules["__main__"] = main = types.ModuleType("__main__")
+main.__file__ = script
+
+if "STEPSCOPE_RUN_FOLDER" in environment:
+    from stepscope.capture.startup import start
+    start()
+try:
+    with open(script, "rb") as file:
+        exec(compile(file.read(), script, "exec"), vars(main))
+except SystemExit as request:
+    status = request.code or 0
+except BaseException as error:
+    status, sys.last_value = 1, error
+    sys.excepthook(type(error), error, error.__traceback__)
+threading._shutdown()
+atexit._run_exitfuncs()
+sys.stdout.flush()
+os._exit(status)
+"""
+
+
+@functools.cache
+def _server():
+    """It ends with this process, when its input does."""
+    return subprocess.Popen([sys.executable, "-c", _SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def run(script, environment=os.environ):
+    with tempfile.NamedTemporaryFile() as out, tempfile.NamedTemporaryFile() as err:
+        request = [str(script), os.getcwd(), dict(environment), [os.devnull, out.name, err.name]]
+        try:
+            print(json.dumps(request), file=_server().stdin, flush=True)
+            status = int(_server().stdout.readline())
+        except BaseException:  # as on a test's timeout; the next test must not get this job's status
+            _server.cache_clear()
+            raise
+        return subprocess.CompletedProcess(script, status, *(Path(file.name).read_text() for file in (out, err)))
+
+
+def stepscope_run(*arguments, cwd="."):
+    def run_job(words, folder, _):
+        ended = run(words[-1], job.environment(folder))
+        sys.stdout.write(ended.stdout)
+        sys.stderr.write(ended.stderr)
+        return job.Outcome(ended.returncode, was_interrupted=False)
+
+    with contextlib.chdir(cwd), mock.patch.multiple(job, run=run_job, exit_like=int):
+        return subprocess.CompletedProcess(arguments, *command("run", *arguments))
