@@ -1,5 +1,6 @@
 """Prefill and decode, from `generate()` and from loops of the program's own."""
 
+import threading
 import time
 
 import pytest
@@ -73,6 +74,28 @@ def test_the_first_token_counts_neither_the_loader_nor_the_time_between_calls(mo
     assert 3 * programs.MS <= generation["time_per_token_ns"] < max(calls)
     assert generation["between_ns"] >= 20 * programs.MS
     assert not generation["first_token_is_cold"]
+
+
+def test_every_returned_sequence_counts_as_tokens(model):
+    profile = watched(lambda: model.generate(PROMPTS, max_new_tokens=3, do_sample=True, num_return_sequences=4))
+    assert {row["samples"] for row in profile.steps().rows} == {8}
+
+
+def test_a_generation_that_overlaps_another_is_left_out_whole_and_noted(model):
+    def meet(*_):
+        if threading.current_thread() is second:
+            has_begun.set()
+            first.join()
+        elif not has_begun.is_set():
+            second.start()
+            has_begun.wait()
+
+    has_begun = threading.Event()
+    first, second = (threading.Thread(target=lambda: model.generate(PROMPTS, max_new_tokens=4)) for _ in range(2))
+    model.transformer.register_forward_pre_hook(meet)
+    profile = watched(lambda: (first.start(), first.join(), second.join()))
+    assert kinds(profile) == "pddd"
+    assert "concurrent_generation" in support.warning_counts(profile.summary())
 
 
 def test_an_encoder_is_part_of_prefill():

@@ -12,6 +12,7 @@ import programs
 import stepscope
 import support
 from stepscope.capture import current
+from stepscope.launch import folder
 
 PRELUDE = programs.PRELUDE + f"sys.path.insert(0, {str(support.ROOT / 'tests')!r})\nimport framework_jobs as jobs\n"
 EPOCH, EVALUATION = "t12 t12 t6", "e2 e2 e1"
@@ -135,6 +136,24 @@ def test_the_jobs_own_profiler_comes_first(tmp_path):
     assert steps_of(stepscope.load(callback.folder)) == f"{EPOCH} {EVALUATION}"
 
 
+def test_steps_are_watched_under_a_profiler_that_was_on_first(tmp_path):
+    from stepscope.compat.transformers import StepscopeCallback
+
+    with torch.profiler.profile() as own:
+        jobs.hugging_face(tmp_path, callback := StepscopeCallback(), epochs=1)
+    assert "aten::embedding" in {event.name for event in own.events()}
+    assert steps_of(stepscope.load(callback.folder)) == f"{EPOCH} {EVALUATION}"
+
+
+def test_all_ranks_leave_the_folder_of_a_smaller_job_alone(tmp_path):
+    for rank in range(2):
+        assert folder.is_free_for(tmp_path, rank, 2)
+        folder.join(tmp_path, rank, 2, force=False, manifest={})
+    assert not any(folder.is_free_for(tmp_path, rank, size) for size in (1, 2, 3) for rank in range(size))
+    with pytest.raises(stepscope.StepscopeError, match="a run of another job"):
+        folder.join(tmp_path, 2, 3, force=False, manifest={})
+
+
 def test_a_wrong_schedule_is_refused_before_training():
     from stepscope.compat.transformers import StepscopeCallback
 
@@ -156,6 +175,10 @@ def test_the_lightning_profiler_records_each_stage(tmp_path):
     assert profiler.folder == tmp_path / "run-2"
     assert steps_of(stepscope.load(profiler.folder)).split() == ["i2"] * 10
     assert len(stepscope.load(profiler.folder).sql("FROM events WHERE name = 'aten::embedding'").rows) == 3
+
+    trainer.lightning_module.predict_step = lambda *_: jobs.plant("predict", 0.001)
+    trainer.predict(trainer.lightning_module, torch.utils.data.DataLoader(range(3)))
+    assert places_of_sleeps(stepscope.load(profiler.folder)) == {"predict": {("inference", "forward")}}
 
 
 def test_the_lightning_profiler_stops_when_training_fails(tmp_path):

@@ -56,6 +56,11 @@ def test_a_prefill_keeps_its_time_when_the_host_waits_for_it_in_the_next_step(tm
     assert profile.summary()["step_ns"] == 300 * US
 
 
+def test_the_first_step_does_not_wait_for_work_that_the_trace_lacks(tmp_path):
+    events = [annotation("step[DECODE bs=1]", 0, 100), call(10, 10, 1, "cudaGraphLaunch"), kernel(400_000, 9000, 1)]
+    assert steps_of(load(tmp_path, events)) == [("decode", 9000)]
+
+
 def test_generation_inside_training_leaves_the_training_steps(tmp_path):
     events = [*training(3), annotation("step[DECODE bs=1]", 975, 20)]
     assert steps_of(load(tmp_path, events)) == [("train", 1000)] * 3
@@ -87,8 +92,7 @@ def test_a_marked_loop_is_told_apart_by_the_tokens_that_it_embeds(tmp_path, leng
 )
 def test_public_traces_have_one_step_that_holds_all_their_kernels(name, kind, requests):
     profile = stepscope.load(TRACES / "kineto" / f"{name}.json.gz")
-    query = """
-        SELECT kind, samples, start_ns + duration_ns >= (SELECT max(start_ns + duration_ns) FROM device_events
-        WHERE kind = 'kernel'), (SELECT count(*) FROM device_events WHERE step IS NULL) FROM steps
-    """
-    assert select(profile, query) == [(kind, requests, True, 0)]
+    assert select(profile, "SELECT kind, samples FROM steps") == [(kind, requests)]
+    query = "SELECT max(start_ns + duration_ns) - min(start_ns), count(*) - count(step) FROM device_events"
+    ((on_the_device, outside),) = select(profile, f"{query} WHERE kind = 'kernel'")
+    assert (profile.summary().step_ns, outside) == (pytest.approx(on_the_device, rel=0.05), 0)

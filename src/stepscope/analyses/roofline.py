@@ -152,8 +152,9 @@ def _unexplained(database: Database, times: str, where: str) -> list[Row]:
     )
     found, others = [], [row for row in unknown if not row["is_compiled"]]
     if compiled := sum(row["share"] for row in unknown if row["is_compiled"]):
+        amount = f"{compiled:.0%}" if compiled >= 0.01 else "Under 1%"
         message = (
-            f"{compiled:.0%} of the time is in code that torch.compile generated. Its FLOPs are unknown, and its bytes "
+            f"{amount} of the time is in code that torch.compile generated. Its FLOPs are unknown, and its bytes "
             "are those of its arguments, where they are recorded."
         )
         found.append(warning("fused_kernels", message))

@@ -44,7 +44,7 @@ class SavedSession(Session):
         place = place_among_ranks()
         is_one_of_many = place.get("world_size", 1) > 1
         if self._output and is_one_of_many:
-            return folders.join(self._output, place["rank"], force=self._force, manifest=manifest).resolve()
+            return folders.join(self._output, **place, force=self._force, manifest=manifest).resolve()
         name = script.stem.strip("_") + (f"-rank{place['rank']}" if is_one_of_many else "")
         try:
             folder = folders.create(self._output, name, force=self._force, manifest=manifest)

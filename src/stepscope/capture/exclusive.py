@@ -10,7 +10,7 @@ from stepscope.errors import ProfilerBusy
 _claim = threading.Lock()
 
 
-def claim() -> None:
+def claim(only_watches: bool = False) -> None:
     """Take the profiler, from `stepscope run` too, or raise `ProfilerBusy`."""
     if current.session and current.session.gives_way:
         current.session.stop()
@@ -18,7 +18,7 @@ def claim() -> None:
         raise ProfilerBusy("a stepscope profile or benchmark is already running in this process; stop it first")
     if current.watch:
         current.watch.windows.hold("profiler")
-    if profiler.is_on() and not profiler.only_emits_nvtx():
+    if profiler.is_on() and not (only_watches or profiler.only_emits_nvtx()):
         release()
         raise ProfilerBusy("torch's profiler is already running in this process; stop it first")
 

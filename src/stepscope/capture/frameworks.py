@@ -70,7 +70,9 @@ def _wrap_generate(patches: Patches, module: Any) -> None:
 
 
 def _generation_begins(watch: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _End | None:
-    return watch.end_generation if watch.begin_generation((args, kwargs)) else None
+    settings = kwargs.get("generation_config"), getattr(args[0], "generation_config", None)
+    asked = kwargs.get("num_return_sequences"), *(getattr(each, "num_return_sequences", None) for each in settings)
+    return watch.begin_generation((args, kwargs), next((count for count in asked if type(count) is int), 1))
 
 
 def _token_made(watch: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -79,14 +81,19 @@ def _token_made(watch: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def _wrap_lightning_steps(patches: Patches, module: Any) -> None:
     """Lightning calls these methods and not the model, which would leave all but its submodules out of forward."""
-    for name in ("training_step", "validation_step", "test_step"):
+    patches.wrap(module.Strategy, "training_step", _around(_training_step_begins))
+    for name in ("validation_step", "test_step", "predict_step"):
         patches.wrap(module.Strategy, name, _around(_lightning_step_begins))
+
+
+def _training_step_begins(watch: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _End | None:
+    is_only_forward = getattr(getattr(args[0], "lightning_module", None), "automatic_optimization", False)
+    return _lightning_step_begins(watch, args, kwargs) if is_only_forward else None
 
 
 def _lightning_step_begins(watch: Watch, args: tuple[Any, ...], _: object) -> _End | None:
     model = getattr(args[0], "lightning_module", None)
-    is_only_forward = getattr(model, "automatic_optimization", False)
-    return _as_call(watch, Call.FORWARD, model, *args[1:]) if is_only_forward else None
+    return None if model is None else _as_call(watch, Call.FORWARD, model, *args[1:])
 
 
 class _Batches:

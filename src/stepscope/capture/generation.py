@@ -1,5 +1,6 @@
 """Logs what splits text generation into steps: each token of `generate()`, and how long a model's input is."""
 
+from collections.abc import Callable
 from typing import Any
 
 from stepscope.capture.log import Log, now
@@ -11,13 +12,26 @@ class Generation:
         self.depth = 0  # an assistant model generates inside the main one's call
         self.has_run_model = False  # since the last token
         self.is_decoding = False  # the last token was not a generation's first
+        self.passed_over: set[int] = set()  # threads
         self._log = log
         self._since = 0
         self._sequences = self._written = self._input_length = -1
 
-    def begin(self, inputs: object, moment: int) -> None:
-        self._since, self._sequences, self._written = moment, program.batch_size(inputs), -1
+    def begin(self, inputs: object, texts_per_prompt: int, moment: int) -> None:
+        self._since, self._sequences, self._written = moment, program.batch_size(inputs) * texts_per_prompt, -1
         self.has_run_model = False
+
+    def end(self, *_: object) -> None:
+        self.depth -= 1
+
+    def pass_over(self, thread: int) -> Callable[..., None] | None:
+        """Returns what to call when that generation ends. Its second half alone would look like other steps."""
+        if thread in self.passed_over:
+            return None
+        message = "generate() ran on several threads at once. Only one call at a time is counted in steps and rates."
+        self._log.notice("concurrent_generation", message)
+        self.passed_over.add(thread)
+        return lambda *_: self.passed_over.discard(thread)
 
     def add_token(self, text_so_far: object, moment: int) -> None:
         written, is_first = max(program.sequence_length(text_so_far, {}), 0), self._written < 0

@@ -48,6 +48,7 @@ class Session:
         self.windows: list[Window] = []
         self.is_paused = False
         self.gives_way = False  # to another profile that starts, which then stops this one
+        self.only_watches = False  # so it can start beside torch's own profiler
         self._schedule = schedule
         self._turn: Turn | None = None
         self._turn_is_over = False  # its window has ended, or is to end as soon as it can
@@ -79,7 +80,7 @@ class Session:
         return self._using is not None
 
     def start(self) -> Self:
-        exclusive.claim()
+        exclusive.claim(self.only_watches)
         try:
             turn = self._schedule(self.step_number)
             self.folder = self._make_folder()

@@ -153,22 +153,24 @@ class Watch:
         except Exception as error:
             self._fail(error)
 
-    def begin_generation(self, inputs: object) -> bool:
-        """Says whether this call of `generate()` is watched, and needs `end_generation`."""
+    def begin_generation(self, inputs: object, texts_per_prompt: int) -> Callable[..., None] | None:
+        """Returns what to call when this `generate()` ends, if anything."""
         with self.recorder.log.guarding("record of generation"):
-            if self.paused or not self.working or not (get_ident() == self._thread or self._take_over(FORWARD)):
-                return False
+            if self.paused or not self.working:
+                return None
+            if get_ident() != self._thread and not self._take_over(FORWARD):
+                return self._generation.pass_over(get_ident())
             if self._open:
-                return False
+                return None
             if not self._generation.depth:
                 self.windows.end_opening()  # which would slow the first token
                 if self._seeking_device:
                     self._seek_device(inputs)
                 self._mark_device(moment := now())
-                self._generation.begin(inputs, moment)
+                self._generation.begin(inputs, texts_per_prompt, moment)
             self._generation.depth += 1
-            return True
-        return False
+            return self._generation.end
+        return None
 
     def mark_token(self, text_so_far: object) -> None:
         generation = self._generation
@@ -180,9 +182,6 @@ class Watch:
             self._advance((Signal.TOKEN, 0), moment)
         except Exception as error:
             self._fail(error)
-
-    def end_generation(self, result: object, raised: BaseException | None) -> None:
-        self._generation.depth -= 1
 
     def pause(self) -> None:
         if not self.paused:
@@ -340,7 +339,9 @@ class Watch:
 
     def _take_over(self, call: Call) -> bool:
         """Another thread becomes the stepping thread if it does more than that one has, or that one has quit."""
-        if self._open or call in (FETCH, LOADER, ZERO_GRAD):
+        if self._open or call in (FETCH, LOADER, ZERO_GRAD) or get_ident() in self._generation.passed_over:
+            return False
+        if self._generation.depth and call is FORWARD:
             return False
         does_more = self._most_telling_call < min(call, BACKWARD) or not self.recorder.sampler.thread_is_alive()
         if not does_more and now() - self._last_end < _ABANDONED_NS:

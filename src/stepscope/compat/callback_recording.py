@@ -13,7 +13,9 @@ from stepscope.capture.collectors import Operators, Trace
 from stepscope.capture.log import now, tell_user
 from stepscope.capture.schedules import always, cycle, schedule_of
 from stepscope.capture.session import warn
+from stepscope.capture.torch_internals import profiler
 from stepscope.capture.torch_internals.program import place_among_ranks
+from stepscope.launch.folder import is_free_for
 from stepscope.store import layout
 
 Output = str | os.PathLike[str] | None
@@ -30,6 +32,11 @@ _MEMORY = _Memory(device=False, memory=True, lines=True, owners=True, only_memor
 
 
 class _Profile(profile):
+    def start(self) -> profile:
+        if profiler.is_on():
+            self._schedule, self.only_watches = always(()), True
+        return super().start()
+
     def refuse_another_profiler(self) -> None:
         """The job's own profiler comes first. Steps are still watched."""
         self._schedule, self._turn = always(()), None
@@ -90,14 +97,6 @@ class CallbackRecording:
 
 
 def _first_free(wanted: Path) -> Path:
-    """Ranks reach the same answer without talking, since each looks only for its own earlier mark."""
-    place = place_among_ranks()
-
-    def is_free(folder: Path) -> bool:
-        holds_a_run = (folder / layout.MANIFEST).exists()
-        if place.get("world_size", 1) > 1 and (folder / layout.RANKS).is_dir():
-            return not (folder / layout.RANKS / str(place["rank"])).exists()
-        return not holds_a_run
-
+    place = place_among_ranks() or {"rank": 0, "world_size": 1}
     names = (wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}") for number in count(1))
-    return next(filter(is_free, names))
+    return next(name for name in names if is_free_for(name, **place))

@@ -14,6 +14,7 @@ from stepscope.store.schema import STEP_KINDS
 
 _PREFILL, _DECODE, _MIXED = map(STEP_KINDS.index, ("prefill", "decode", "mixed"))
 _FEWEST_SINGLE_TOKENS = 2
+_QUEUED_NS = 1_000_000
 
 
 def is_served(recording: Recording) -> Array:
@@ -59,6 +60,9 @@ def device_clock(recording: Recording, launches: Launches, timeline: Timeline) -
     rows = rows[np.argsort(launched[rows], kind="stable")]
     cuts = np.append(timeline.stretches.start, timeline.stretches.end[-1:])
     finished = pick(np.maximum.accumulate(work.end[rows]), np.searchsorted(launched[rows], cuts) - 1)
+    first = rows[is_launched[rows]][work.start[rows[is_launched[rows]]].argmin()]
+    if work.start[first] - recording.events.end[launches.call[first]] > _QUEUED_NS:  # behind work that the trace lacks
+        finished = np.maximum(finished, work.start[first])
     return np.stack([cuts, np.maximum(cuts, finished) - cuts[:1]], axis=1) if len(cuts) else None
 
 

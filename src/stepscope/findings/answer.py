@@ -1,6 +1,8 @@
 """Runs the rules, prices what they suspect, and keeps what is worth fixing."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 from stepscope.analyses.lines import FUNCTION_OF_A_LINE
 from stepscope.analyses.scope import Scope, main_scope
@@ -12,6 +14,7 @@ from stepscope.findings.pricing import Pricing
 from stepscope.findings.rules import RULES
 from stepscope.findings.suspect import Suspect, heaviest
 from stepscope.findings.unexamined import unexamined
+from stepscope.findings.wording import at, ms
 from stepscope.replay.stretch import NO_LINE, Line
 from stepscope.store.database import Database, Row
 
@@ -19,6 +22,7 @@ _WORTH_FIXING = 0.05  # of the step
 _FEWEST_SAMPLES = 4
 _NINETY_PERCENT = 1.64
 _DRIFT = 0.1  # between one run and the next
+_A_LARGE_PART = 0.25
 _MOST_LINES = 5
 FINDING_KEYS = (
     *("kind", "title", "fix", "evidence", "file", "line", "function"),
@@ -122,7 +126,7 @@ def _finding(ledger: Ledger, suspect: Suspect, saving: float) -> Row:
         "kind": suspect.kind,
         "title": suspect.title,
         "fix": suspect.fix,
-        "evidence": suspect.evidence,
+        "evidence": [*suspect.evidence, *_remarks(ledger, place, lines)],
         **_site(ledger, place),
         "saving_ns": round(saving),
         "saving_low_ns": round(saving * max(1 - math.hypot(1 - low, error), 0)),
@@ -130,6 +134,17 @@ def _finding(ledger: Ledger, suspect: Suspect, saving: float) -> Row:
         "share": min(saving / step_ns, 1),
         "lines": [_site(ledger, line) | {"time_ns": ns} for line, ns in lines[:_MOST_LINES]],
     }
+
+
+def _remarks(ledger: Ledger, place: Line, lines: list[tuple[Line, Any]]) -> Iterator[str]:
+    """What a reader needs in order to square the finding with the tables below it."""
+    total = sum(ns for _, ns in lines)
+    if others := [at(line) for line, ns in lines if line not in (place, NO_LINE) and ns > _A_LARGE_PART * total]:
+        yield f"Much of it is at {' and '.join(others)}."
+    own_ns = sum(ns for (kind, _), ns in ledger.times.phases.items() if kind == ledger.scope.kind)
+    others_ns = sum(ledger.times.phases.values()) - own_ns
+    if ledger.scope.kind and others_ns > _A_LARGE_PART * own_ns:
+        yield f"A step here is {ms(ledger.times.step_ns)}, with the steps of other kinds averaged in."
 
 
 def _site(ledger: Ledger, place: Line) -> Row:

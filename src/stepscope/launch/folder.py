@@ -15,7 +15,7 @@ from typing import Any
 from stepscope import __version__
 from stepscope.errors import StepscopeError
 from stepscope.store import layout
-from stepscope.store.run_folder import is_run_folder
+from stepscope.store.run_folder import is_run_folder, read_manifest
 
 PARENT_VARIABLE = "STEPSCOPE_RUNS"
 
@@ -38,27 +38,48 @@ def create(requested: Path | None, name: str, *, force: bool, manifest: dict[str
     return folder
 
 
-def join(folder: Path, rank: int, *, force: bool, manifest: dict[str, Any]) -> Path:
+def join(folder: Path, rank: int, world_size: int, *, force: bool, manifest: dict[str, Any]) -> Path:
     """Ranks share a folder without talking. Each leaves a file of its number, by which a second run is noticed."""
-    own = {layout.MANIFEST, layout.PEAKS, layout.PROCESSES, layout.RANKS, layout.REPORT}
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if any(entry.name not in own for entry in folder.iterdir()):
+        if _holds_other_files(folder):
             raise StepscopeError(f"{folder} already exists and holds other files; name a new or empty one")
+        if not force and not is_free_for(folder, rank, world_size):
+            held = f"rank {rank}" if (folder / layout.RANKS / str(rank)).exists() else "another job"
+            raise StepscopeError(f"{folder} already holds a run of {held}; name another, or pass force=True")
         for name in (layout.PROCESSES, layout.RANKS):
             (folder / name).mkdir(exist_ok=True)
-        claim = folder / layout.RANKS / str(rank)
-        if claim.exists() and not force:
-            raise StepscopeError(f"{folder} already holds a run of rank {rank}; name another, or pass force=True")
-        if claim.exists() and (earlier := Path(claim.read_text()).name):
-            shutil.rmtree(folder / layout.PROCESSES / earlier, ignore_errors=True)
-            for name in (layout.PEAKS, layout.REPORT):
-                (folder / name).unlink(missing_ok=True)
-        claim.write_text(layout.process_name(os.getpid()))
-        _write_manifest(folder, manifest)
+        for claim in (folder / layout.RANKS).iterdir():
+            is_surplus = rank == 0 and claim.name.isdecimal() and int(claim.name) >= world_size
+            if claim.name == str(rank) or is_surplus:
+                _forget_rank(folder, claim)
+        (folder / layout.RANKS / str(rank)).write_text(layout.process_name(os.getpid()))
+        _write_manifest(folder, manifest | {"world_size": world_size})
     except OSError as error:
         raise StepscopeError(f"cannot create the run folder {folder}: {error.strerror}") from None
     return folder
+
+
+def is_free_for(folder: Path, rank: int, world_size: int) -> bool:
+    """All ranks of a job get the same answer, whichever of them have joined it already."""
+    if not folder.exists():
+        return True
+    if not folder.is_dir() or world_size == 1:
+        return folder.is_dir() and not any(folder.iterdir())
+    is_of_another_job = is_run_folder(folder) and read_manifest(folder).get("world_size") != world_size
+    return not (is_of_another_job or _holds_other_files(folder) or (folder / layout.RANKS / str(rank)).exists())
+
+
+def _holds_other_files(folder: Path) -> bool:
+    own = {layout.MANIFEST, layout.PEAKS, layout.PROCESSES, layout.RANKS, layout.REPORT}
+    return any(entry.name not in own for entry in folder.iterdir())
+
+
+def _forget_rank(folder: Path, claim: Path) -> None:
+    if earlier := Path(claim.read_text()).name:
+        shutil.rmtree(folder / layout.PROCESSES / earlier, ignore_errors=True)
+    for file in (claim, folder / layout.PEAKS, folder / layout.REPORT):
+        file.unlink(missing_ok=True)
 
 
 def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
