@@ -61,6 +61,68 @@ def test_bandwidth_leaves_out_the_wait(tmp_path, name, factor):
     assert (row["bandwidth"], row["bus_bandwidth"]) == (100e9, factor * 100e9)
 
 
+def uneven_job(folder, size, steps, is_slow, group_size=None):
+    members = group_size or size
+    for rank in range(size):
+        group, events = range(rank - rank % members, rank - rank % members + members), []
+        for at in range(steps):
+            own, last = (COMPUTE + 14_000 * any(is_slow(each, at) for each in ranks) for ranks in ([rank], group))
+            events += made.step(at, own, last, group=str(group.start), size=members)
+        made.save(folder, rank, events, size)
+    return stepscope.load(folder).ranks()
+
+
+@pytest.mark.parametrize(
+    ("slow_steps", "straggler"), [({4, 9, 14}, 0), ({1, 2, 6, 7, 11, 15}, 0), ({1, 2, 11}, None)], ids=str
+)
+def test_a_rank_that_is_late_now_and_then_is_named_unless_it_may_be_chance(tmp_path, slow_steps, straggler):
+    compared = uneven_job(tmp_path, 2, 16, lambda rank, step: rank == 0 and step in slow_steps)
+    assert compared.straggler == straggler
+    assert compared.rows[0]["late_ns"] == 14_000 * US * len(slow_steps) / 16
+    assert ("rank 0 works" in str(compared)) == (straggler is None)
+
+
+def test_a_rank_is_late_for_its_own_group_though_the_others_never_wait(tmp_path):
+    compared = uneven_job(tmp_path, 4, 4, lambda rank, _: rank == 3, group_size=2)
+    assert (compared.late["ranks"], compared.late["late_ns"]) == ([3], 14_000 * US)
+
+
+def test_where_most_ranks_are_slow_the_difference_is_stated(tmp_path):
+    compared = uneven_job(tmp_path, 4, 4, lambda rank, _: rank > 0)
+    assert (compared.straggler, compared.uneven) == (None, {"slowest": 1, "fastest": 0, "difference_ns": 14_000 * US})
+
+
+def gloo_job(folder, delays, group_size):
+    """Each rank does nothing for its delay, runs a pass, and waits for its group after backward's last operator."""
+    size = len(delays)
+    for rank, delay in enumerate(delays):
+        first, events = rank - rank % group_size, []
+        end = 4_000 + max(delays[first : first + group_size]) + 1_500 * first
+        for at in range(0, 120_000, 30_000):
+            node = "autograd::engine::evaluate_function: MmBackward0"
+            events += [made_traces.annotation(f"ProfilerStep#{at // 30_000}", at, 30_000)]
+            events += [op("aten::mm", at + delay, 1_000), op(node, at + delay + 1_000, 2_000)]
+            events += [op("c10d::allreduce_", at + delay + 2_900, 50)]
+            events += [
+                made_traces.host("user_annotation", "gloo:all_reduce", at + delay + 2_990, end - delay - 2_990, 9)
+            ]
+            events += [made_traces.annotation("Optimizer.step#SGD.step", at + end + 10, 900)]
+            events += [op("aten::add_", at + end + 20, 800)]
+        info = {"rank": rank, "world_size": size, "pg_config": [{"pg_size": size}, {"pg_size": group_size}]}
+        made_traces.write(folder / f"{rank}.json", events, distributedInfo=info)
+    return stepscope.load(folder).ranks()
+
+
+def test_a_peers_wait_after_backward_is_not_taken_for_a_faster_backward(tmp_path):
+    assert (gloo_job(tmp_path, [0, 15_000], 2).late or {}).get("phase") != "backward"
+
+
+def test_gloos_subgroups_are_told_by_their_ends(tmp_path):
+    compared = gloo_job(tmp_path, [0, 0, 0, 15_000], 2)
+    assert (compared.straggler, column(compared, "wait_ns")) == (3, [0, 0, 15_000 * US, 0])
+    assert list(warning_counts(compared)) == ["groups_unknown"]
+
+
 def test_only_exposed_transfer_is_a_finding(tmp_path):
     exposed = made.job(tmp_path / "exposed", [COMPUTE] * 2, transfer=10_000, hidden=2_000)
     compared = stepscope.load(exposed).ranks()
@@ -97,10 +159,10 @@ def test_a_collective_that_one_capture_lost_does_not_shift_the_others(tmp_path):
     assert "1 of 5 collectives" in compared.warnings[0]["message"]
 
 
-@pytest.mark.parametrize("noted_late", [0, 2_000])
+@pytest.mark.parametrize("noted_late", [0, 2_000, 20_000])
 def test_a_wait_for_gloo_is_exposed_even_if_its_end_is_noted_late(tmp_path, noted_late):
     gloo = made_traces.host("user_annotation", "gloo:all_reduce", 1_000, 11_000 + noted_late, tid=9)
-    events = [op("c10d::allreduce_", 900, 50), gloo, op("aten::mm", 1_000, 3_000), op("aten::add_", 12_000, 6_000)]
+    events = [op("c10d::allreduce_", 900, 50), gloo, op("aten::mm", 1_000, 3_000), op("aten::add_", 12_000, 30_000)]
     assert made_traces.select(made_traces.load(tmp_path, events), "SELECT exposed_ns FROM collectives") == [
         (8_000 * US,)
     ]

@@ -39,6 +39,7 @@ def launch(*flags, status=0, **environment):
 
 def test_force_spares_a_running_peer_and_the_first_failure_is_the_runs(tmp_path):
     first, second = (launch("--join", "--force", "-o", tmp_path, status=status) for status in (3, 0))
+    assert "is in use by the launcher" in launch("--force", "-o", tmp_path).communicate(timeout=60)[1]
     assert "other hosts are still running" in first.communicate(timeout=60)[1]
     assert not (tmp_path / "ending.json").exists()
     second.communicate(timeout=60)

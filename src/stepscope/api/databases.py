@@ -50,4 +50,5 @@ class Databases:
         ranks = self.overview.value("SELECT list(DISTINCT rank ORDER BY rank) FROM processes")
         if rank not in ranks:
             listed = ", ".join(map(str, ranks[:_RANKS_LISTED])) + (", ..." if len(ranks) > _RANKS_LISTED else "")
-            raise StepscopeError(f"{self._source}: has no rank {rank}; its ranks are {listed}")
+            skipped = self.overview.value("SELECT '. ' || min(message) FROM warnings WHERE code = 'file_skipped'")
+            raise StepscopeError(f"{self._source}: has no rank {rank}; its ranks are {listed}{skipped or ''}")

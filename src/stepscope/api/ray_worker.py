@@ -59,7 +59,7 @@ class WorkerRecording:
         self._sender.start()
 
     def finish(self, error: BaseException | None) -> None:
-        self._watch.note_error(error, is_fatal=True)
+        self._watch.note_crash(error)
         self._watch.finish(may_wait=True)
         self._watch.recorder.finish()
         self._stopping.set()

@@ -19,6 +19,11 @@ from stepscope.store.layout import Call
 
 _End = Callable[[Any, BaseException | None], object]  # is given the result, or what was raised
 _Begin = Callable[[Watch, tuple[Any, ...], dict[str, Any]], _End | None]
+_evaluating: list[_End] = []  # ends the Lightning step that is open
+
+
+class _Superseded(Exception):
+    """Ends a call without logging it, as when generate() has more to say about the same time."""
 
 
 def wrap_frameworks(patches: Patches, log: Log) -> None:
@@ -70,6 +75,8 @@ def _wrap_generate(patches: Patches, module: Any) -> None:
 
 
 def _generation_begins(watch: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _End | None:
+    if _evaluating:
+        _evaluating.pop()(None, _Superseded())
     settings = kwargs.get("generation_config"), getattr(args[0], "generation_config", None)
     asked = kwargs.get("num_return_sequences"), *(getattr(each, "num_return_sequences", None) for each in settings)
     return watch.begin_generation((args, kwargs), next((count for count in asked if type(count) is int), 1))
@@ -83,12 +90,19 @@ def _wrap_lightning_steps(patches: Patches, module: Any) -> None:
     """Lightning calls these methods and not the model, which would leave all but its submodules out of forward."""
     patches.wrap(module.Strategy, "training_step", _around(_training_step_begins))
     for name in ("validation_step", "test_step", "predict_step"):
-        patches.wrap(module.Strategy, name, _around(_lightning_step_begins))
+        patches.wrap(module.Strategy, name, _around(_evaluation_step_begins))
 
 
 def _training_step_begins(watch: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _End | None:
     is_only_forward = getattr(getattr(args[0], "lightning_module", None), "automatic_optimization", False)
     return _lightning_step_begins(watch, args, kwargs) if is_only_forward else None
+
+
+def _evaluation_step_begins(watch: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _End | None:
+    if not (end := _lightning_step_begins(watch, args, kwargs)):
+        return None
+    _evaluating[:] = [end]
+    return lambda result, error: _evaluating.pop()(result, error) if _evaluating else None
 
 
 def _lightning_step_begins(watch: Watch, args: tuple[Any, ...], _: object) -> _End | None:

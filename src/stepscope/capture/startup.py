@@ -10,7 +10,6 @@ from stepscope.capture import current
 from stepscope.capture.after_import import after_import
 from stepscope.capture.log import now
 from stepscope.capture.recorder import Recorder, process_folder
-from stepscope.capture.user_code import crash_of
 from stepscope.store import layout
 
 
@@ -70,11 +69,7 @@ class Lifetime:
     def _finish(self, may_wait: bool) -> None:
         if current.watch:
             # Python keeps the error that ended the program, and its traceback keeps the tensors.
-            error = getattr(sys, "last_value", None)
-            current.watch.note_error(error, is_fatal=True)
-            if error is not None:
-                with self._recorder.log.guarding("record of the error"):
-                    self._recorder.log.add(("facts", {"crash": crash_of(error)}))
+            current.watch.note_crash(getattr(sys, "last_value", None))
             current.watch.finish(may_wait)
         self._recorder.finish()
 

@@ -19,6 +19,7 @@ from stepscope.capture.recorder import Recorder
 from stepscope.capture.torch_internals import allocators, compiler, cuda, entry_points, program
 from stepscope.capture.torch_internals.entry_points import ANNOUNCED_MODULE_CALL_CODE, MODULE_CALL, MODULE_CALL_CODE
 from stepscope.capture.tracer import Tracer
+from stepscope.capture.user_code import crash_of
 from stepscope.capture.window import Window
 from stepscope.store.layout import Call, Marker, Mode
 
@@ -227,6 +228,13 @@ class Watch:
                 note = partial(self._out_of_memory.note, cause, logs, is_fatal)
                 tracer.unseen(note) if (tracer := self._tracer()) else note()
                 self.held_up_since(start)
+
+    def note_crash(self, error: BaseException | None) -> None:
+        """The error that ends the program, if one does."""
+        self.note_error(error, is_fatal=True)
+        if error is not None:
+            with self.recorder.log.guarding("record of the error"):
+                self._add(("facts", {"crash": crash_of(error)}))
 
     def read_device_clock(self) -> None:
         if self._device_clock:

@@ -112,7 +112,8 @@ class Window:
         self.note(collectors=[name_of(each) for each in (*(self._traces if self._kineto else ()), *self._running)])
         self.ranges = TorchRanges()
         if self._kineto and (place := program.place_among_ranks()):
-            profiler.add_metadata("distributedInfo", place)
+            groups = [{"pg_size": size} for size in program.group_sizes()]
+            profiler.add_metadata("distributedInfo", {**place, "pg_config": groups})
         if self._kineto and self.settings and self.settings.lines:
             if sys.gettrace() is not None:
                 message = "A debugger or coverage tool is tracing, so operators have no module or line."

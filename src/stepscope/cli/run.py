@@ -103,6 +103,8 @@ def _execute(options: argparse.Namespace) -> int:
     elif options.join:
         raise StepscopeError("--join needs -o DIR, a folder that all hosts share")
     else:
+        if options.output:
+            sharing.refuse_if_in_use(options.output)
         seat, run = None, folder.create(options.output, name, force=options.force, manifest=manifest)
         if is_shared:
             print("stepscope: to record all hosts together, give each the same -o DIR", file=sys.stderr)

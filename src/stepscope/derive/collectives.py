@@ -11,7 +11,7 @@ import numpy as np
 from stepscope.costs import dtypes
 from stepscope.derive.arrays import find, pick, where_value
 from stepscope.derive.device_work import ROLES, roles
-from stepscope.derive.intervals import covered, reached_before, union
+from stepscope.derive.intervals import containing, covered, reached_before, union
 from stepscope.derive.launches import Launches
 from stepscope.derive.nesting import Tree, thread_slices
 from stepscope.store.recording import Array, EventKind, Inputs, Intervals, Recording, Spans, column_of, joined
@@ -20,7 +20,7 @@ _LABEL = re.compile(r"([a-z]ccl|gloo|mpi|ucc):\w|symm_mem::")
 _RUNS_ON_THE_HOST = re.compile(r"(gloo|mpi):\w")
 _ISSUES = re.compile(r"c10d::")
 _COMPUTES = re.compile(r"(?!c10d::|_c10d_functional|autograd::|torch::(autograd|distributed))\w+::")
-_LATE_END_NS = 10_000_000
+_LONG_GAP_NS = 1_000_000
 # As they are spelled once underscores and case are gone. Where one contains another, the longer comes first.
 _NAMES = (
     *("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "send_recv", "broadcast", "barrier"),
@@ -100,7 +100,7 @@ def _counted_parts(collectives: Intervals) -> Intervals:
 
 
 def _stalls(recording: Recording, collectives: Spans) -> Intervals:
-    """A wait for gloo leaves no event. It shows as a gap between operators in which a collective ends."""
+    """A wait for gloo leaves no event. It shows as a gap between operators: a long one, or one in which it ends."""
     events = recording.events
     computes = where_value(recording.names, events.code, _COMPUTES.match) & (events.kind == EventKind.OPERATOR)
     # gloo's threads copy its buffers. Point-to-point calls run on the caller's thread, which does compute.
@@ -108,11 +108,11 @@ def _stalls(recording: Recording, collectives: Spans) -> Intervals:
     rows = _in_order(events, computes & ~np.isin(events.thread, np.setdiff1d(collectives.thread, callers)))
     busy = union(Intervals(events.start[rows], events.end[rows]))
     gaps = Intervals(np.append(0, busy.end), np.append(busy.start, np.iinfo(np.int64).max // 2))
-    # On a busy host the waiter takes the core of gloo's thread, which then notes the end late.
-    noted_by = gaps.end + np.minimum(gaps.end - gaps.start, _LATE_END_NS)
-    ends = np.sort(collectives.end)
-    next_end = np.append(ends, np.iinfo(np.int64).max)[np.searchsorted(ends, gaps.start, side="right")]
-    return gaps.take(next_end <= noted_by)
+    # On a busy host the waiter takes the core of gloo's thread, which then notes the end long after the gap.
+    is_stall = gaps.end - gaps.start >= _LONG_GAP_NS
+    ending_in = containing(gaps, collectives.end - 1)
+    is_stall[ending_in[ending_in >= 0]] = True
+    return gaps.take(is_stall)
 
 
 def _describe(recording: Recording, kinds: list[Kind], code: Array, label: Array, message: Array) -> Array:
@@ -120,11 +120,11 @@ def _describe(recording: Recording, kinds: list[Kind], code: Array, label: Array
     names, inputs, messages = list(recording.names), list(recording.inputs), list(recording.messages)
     sources = np.stack([code, pick(recording.events.code, label), pick(recording.events.inputs, label), message], 1)
     distinct, positions = np.unique(sources, axis=0, return_inverse=True)
-    first, world_size = len(kinds), recording.process.world_size
+    first, usual_size = len(kinds), None if recording.has_subgroups else recording.process.world_size
     for own, labelled, given, described in distinct.tolist():
         said = messages[described] if described >= 0 else None
         name = _name(said.name if said else "", names[labelled] if labelled >= 0 else "", names[own])
-        group_size = said.group_size if said and said.group_size > 0 else world_size
+        group_size = said.group_size if said and said.group_size > 0 else usual_size
         size = _bytes(said.elements, said.dtype) if said and said.elements >= 0 else None
         if size is None and given >= 0 and (size := _input_bytes(inputs[given])) and name.endswith("gather"):
             size = size * group_size if group_size else None

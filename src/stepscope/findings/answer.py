@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from stepscope.analyses.lines import FUNCTION_OF_A_LINE
 from stepscope.analyses.scope import Scope, main_scope
@@ -136,7 +135,7 @@ def _finding(ledger: Ledger, suspect: Suspect, saving: float) -> Row:
     }
 
 
-def _remarks(ledger: Ledger, place: Line, lines: list[tuple[Line, Any]]) -> Iterator[str]:
+def _remarks(ledger: Ledger, place: Line, lines: list[tuple[Line, int]]) -> Iterator[str]:
     """What a reader needs in order to square the finding with the tables below it."""
     total = sum(ns for _, ns in lines)
     if others := [at(line) for line, ns in lines if line not in (place, NO_LINE) and ns > _A_LARGE_PART * total]:

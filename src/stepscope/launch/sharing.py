@@ -77,9 +77,7 @@ class Seat:
 
     def _others_at_work(self) -> bool:
         # The lock's time is the file server's, so the hosts' clocks need not agree.
-        now = (self.run / _LOCK).stat().st_mtime
-        others = (file for file in self._file.parent.glob("*") if file != self._file and not _is_dead_here(file))
-        return any(not file.read_text() and now - file.stat().st_mtime < _STALE_SECONDS for file in others)
+        return any(file != self._file for file in _at_work(self.run, (self.run / _LOCK).stat().st_mtime))
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -99,6 +97,19 @@ class Seat:
         finally:
             with contextlib.suppress(OSError):
                 lock.rmdir()
+
+
+def refuse_if_in_use(run: Path) -> None:
+    """For a launcher that is about to replace the run."""
+    with contextlib.suppress(OSError):  # the attempt to replace it will say what is wrong
+        if file := next(_at_work(run, time.time()), None):
+            raise StepscopeError(f"{run} is in use by the launcher {file.name}; name another, or share it with --join")
+
+
+def _at_work(run: Path, now: float) -> Iterator[Path]:
+    for file in (run / layout.LAUNCHERS).glob("*"):
+        if not (_is_dead_here(file) or file.read_text()) and now - file.stat().st_mtime < _STALE_SECONDS:
+            yield file
 
 
 def _is_dead_here(file: Path) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
-from stepscope.analyses.ranks.answer import rank_ranges
+from stepscope.analyses.ranks.doubts import rank_ranges
 from stepscope.analyses.table import Data
 from stepscope.render.terminal import Column, print_line, print_table
 from stepscope.render.units import amount, counted, duration, location, percent, size
@@ -29,6 +29,11 @@ def verdict(data: Data) -> str:
         if not data["compared_steps"]:
             return "The ranks have no steps or collectives in common, so no straggler can be named."
         span = counted(data["compared_steps"], "step") if data["kind"] else "the capture"
+        if uneven := data["uneven"]:
+            return (
+                f"No rank is surely a straggler, over {span}, but on average rank {uneven['slowest']} works "
+                f"{duration(uneven['difference_ns'])} longer than rank {uneven['fastest']}."
+            )
         return f"No rank is a straggler, over {span}."
     text = (
         f"Rank {data['straggler']} is the straggler: {duration(late['late_ns'])} late{' a step' * bool(data['kind'])}"
@@ -73,7 +78,8 @@ def place_sentences(places: list[Row]) -> Iterator[str]:
             text += f" at {location(place['file'], place['line'], place['function'])}"
         if place["still_ns"] >= _STUCK_NS:
             text += f", for {duration(place['still_ns'])}"
-        yield text + ("." if place["finished"] else ". It did not exit by itself.")
+        fate = "It did not exit by itself" if place["run_has_ended"] else "It is still running, or was killed"
+        yield text + ("." if place["finished"] else f". {fate}.")
     if rest := places[_MOST_PLACES:]:
         yield f"{counted(sum(len(place['ranks']) for place in rest), 'other rank')} were at {len(rest):,} more places."
 
@@ -106,7 +112,13 @@ def columns(data: Data) -> list[Column]:
         if any(row[key] is not None for row in rows)
     ]
     if any(row["last_share"] is not None for row in rows):
-        found.append(Column("Last", [percent(row["last_share"] or 0) for row in rows], is_optional=True))
+        found.append(
+            Column(
+                "Last",
+                ["-" if row["last_share"] is None else percent(row["last_share"]) for row in rows],
+                is_optional=True,
+            )
+        )
     return found
 
 

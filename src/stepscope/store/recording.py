@@ -308,6 +308,7 @@ class Recording:
     named_launches: list[Array] = field(default_factory=list)  # rows of correlation, graph node, kernel in `names`
     graph_captures: list[Recording] | None = None  # traces of its CUDA graphs' capture, with the same names and inputs
     watch: Watch | None = None
+    has_subgroups: bool = False  # of ranks
     notices: list[Notice] = field(default_factory=list)
 
     def sharing_pools(self) -> Recording:

@@ -1,19 +1,19 @@
 """The command `ranks`. It reads the small tables of all ranks, and the others of two at most."""
 
 from collections.abc import Callable, Iterable
-from itertools import groupby
 from statistics import median
 
 import numpy as np
 
 from stepscope.analyses.ranks.cause import cause
+from stepscope.analyses.ranks.doubts import doubts
 from stepscope.analyses.ranks.endings import last_places
 from stepscope.analyses.ranks.evidence import by_own_work, by_waits
 from stepscope.analyses.ranks.lateness import Lateness
 from stepscope.analyses.ranks.matching import LATEST, Matched, match_collectives
 from stepscope.analyses.ranks.traffic import traffic
 from stepscope.analyses.scope import is_watched
-from stepscope.analyses.table import Data, warning
+from stepscope.analyses.table import Data
 from stepscope.store.database import Database, Row, literal
 from stepscope.store.recording import Array
 from stepscope.store.schema import PHASES, STEP_KINDS
@@ -23,8 +23,6 @@ _COLUMNS = [
     *("rank", "steps", "step_ns", "step_mean_ns", "late_ns", *_COMMUNICATION, "clock_offset_ns"),
     *(f"{phase}_ns" for phase in PHASES),
 ]
-_FEW_STEPS = 3
-_RANGES_LISTED = 8
 
 
 def ranks(database: Database, of_rank: Callable[[int], Database]) -> Data:
@@ -40,13 +38,14 @@ def ranks(database: Database, of_rank: Callable[[int], Database]) -> Data:
         if process["process"] in matched.offsets:
             rows[process["rank"]]["clock_offset_ns"] = matched.offsets[process["process"]]
     world_size = database.value("SELECT max(world_size) FROM processes")
-    lateness = _lateness(database, kind, columns, step_ns, world_size)
+    lateness = _lateness(database, kind, columns, step_ns, world_size, matched.islands)
     for rank, late_ns in zip(lateness.ranks.tolist(), lateness.mean.tolist(), strict=True) if lateness else ():
         rows[rank]["late_ns"] = round(late_ns)
     late = _followed(lateness, rows, of_rank) if lateness and lateness.late else None
     return {
         "straggler": late and late["ranks"][0],
         "late": late,
+        "uneven": lateness.uneven if lateness and not late else None,
         "ranks": len(rows),
         "communication": _typical(list(rows.values())),
         "compared_steps": len(lateness.steps) if lateness else 0,
@@ -57,7 +56,7 @@ def ranks(database: Database, of_rank: Callable[[int], Database]) -> Data:
         "rows": list(rows.values()),
         "collectives": traffic(database, columns, sum(step_counts.values()), has_all_ranks=not missing),
         "last_places": last_places(database) if len(rows) > 1 or missing else [],
-        "warnings": _warnings(database, len(rows), world_size, missing, columns, lateness),
+        "warnings": doubts(database, list(rows.values()), world_size, missing, columns, lateness),
     }
 
 
@@ -143,13 +142,18 @@ def _communication(columns: dict[str, Array], step_counts: dict[int, int]) -> di
 
 
 def _lateness(
-    database: Database, kind: str | None, columns: dict[str, Array], step_ns: float, world_size: int | None
+    database: Database,
+    kind: str | None,
+    columns: dict[str, Array],
+    step_ns: float,
+    world_size: int | None,
+    islands: dict[int, int],
 ) -> Lateness | None:
     whole_run, more_cpu = None, dict[int, float]()
     if kind and is_watched(database) and (world_size or 0) > 1:
-        whole_run, more_cpu = by_own_work(database, kind, step_ns)
+        whole_run, more_cpu = by_own_work(database, kind, step_ns, islands)
     span = step_ns or database.value("SELECT median(end_ns - start_ns) FROM processes")
-    recorded = by_waits(columns, span, more_cpu) if (columns["wait"] >= 0).any() else None
+    recorded = by_waits(columns, span, islands, more_cpu) if (columns["wait"] >= 0).any() else None
     if whole_run and recorded:  # the whole run is the better witness, unless it misses much of the cause
         return recorded if recorded.saving_ns > 1.5 * whole_run.saving_ns else whole_run
     return whole_run or recorded
@@ -171,42 +175,3 @@ def _followed(lateness: Lateness, rows: dict[int, Row], of_rank: Callable[[int],
 
 def _missing(present: Iterable[int], world_size: int | None) -> list[int]:
     return sorted(set(range(min(world_size or 0, 1 << 20))).difference(present))
-
-
-def rank_ranges(ranks: list[int]) -> str:
-    """As in "0, 2-5"."""
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(sorted(ranks)), lambda at: at[1] - at[0])]
-    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_RANGES_LISTED]]
-    return ", ".join(texts) + (f" and {more:,} more" if (more := sum(map(len, runs[_RANGES_LISTED:]))) else "")
-
-
-def _warnings(
-    database: Database,
-    count: int,
-    world_size: int | None,
-    missing: list[int],
-    columns: dict[str, Array],
-    lateness: Lateness | None,
-) -> list[Row]:
-    found = []
-    if missing:
-        message = (
-            f"Only {count:,} of the job's {world_size:,} ranks {'is' if count == 1 else 'are'} here (missing: "
-            f"{rank_ranges(missing)}). The straggler may be a missing one, and waiting for it counts as transfer."
-        )
-        found.append(warning("ranks_missing", message))
-    elif count == 1:
-        found.append(warning("one_rank", "There is only one rank, so there is nothing to compare."))
-    if count > 1 and not len(columns["rank"]):
-        remedy = "No window covered one." if is_watched(database) else "For NCCL, record with the CUDA activity."
-        found.append(warning("no_collectives", f"No collective was recorded in a step, so waits are unknown. {remedy}"))
-    elif count > 1 and (unmatched := int(np.count_nonzero(columns["wait"] < 0))):
-        message = (
-            f"{unmatched:,} of {len(columns['wait']):,} collectives have no counterpart on the other ranks. They "
-            "count as exposed or overlapped, but not as waiting or transfer."
-        )
-        found.append(warning("collectives_unmatched", message))
-    if lateness and lateness.late and len(lateness.steps) < _FEW_STEPS and not is_watched(database):
-        message = "The straggler was found in so few steps that it may be chance, or a profiler that started late."
-        found.append(warning("few_compared_steps", message))
-    return found

@@ -10,6 +10,12 @@ from stepscope.store.schema import PHASES
 
 _EXPLAINS = 0.25  # of the lateness
 NO_CAUSE = dict.fromkeys(("phase", "phase_ns", "on_device", "file", "line", "function", "line_ns", "in_workers"))
+# A trace's backward ends with its last operator, so DDP's wait for gloo can lie in a later phase than its call.
+HOST_WAITS = """(
+    SELECT sent.* REPLACE (coalesce(phases.phase, sent.phase) AS phase)
+    FROM (FROM collectives WHERE device IS NULL) sent ASOF LEFT JOIN phases
+    ON sent.process = phases.process AND sent.start_ns + sent.duration_ns - exposed_ns // 2 >= phases.start_ns
+)"""
 
 
 def cause(late: Database, peer: Database, late_ns: float, by_own_work: bool) -> Row:
@@ -42,7 +48,7 @@ def _recorded_phases(database: Database) -> dict[tuple[str, bool], float]:
         f"""
         SELECT phase, on_device, sum(ns) AS ns FROM (
             SELECT process, step, phase, false AS on_device, duration_ns AS ns FROM phases
-            UNION ALL SELECT process, step, phase, false, -exposed_ns FROM collectives WHERE device IS NULL
+            UNION ALL SELECT process, step, phase, false, -exposed_ns FROM {HOST_WAITS}
             UNION ALL SELECT process, step, phase, false, -self_ns FROM events
                       WHERE kind = 'runtime' AND regexp_matches(name, 'Synchronize|Memcpy')
             UNION ALL SELECT process, step, phase, true, duration_ns FROM device_events WHERE role != 'communication'

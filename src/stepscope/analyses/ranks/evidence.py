@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stepscope.analyses.ranks.lateness import Lateness, agreed, matrices, over_peers
+from stepscope.analyses.ranks.lateness import Lateness, agreed, among_partners, matrices, over_peers
 from stepscope.analyses.ranks.matching import LATEST
 from stepscope.store.database import Database, literal
 from stepscope.store.recording import Array
@@ -30,7 +30,9 @@ def own_work(database: Database, kind: str) -> str:
     )"""
 
 
-def by_own_work(database: Database, kind: str, step_ns: float) -> tuple[Lateness | None, dict[int, float]]:
+def by_own_work(
+    database: Database, kind: str, step_ns: float, islands: dict[int, int]
+) -> tuple[Lateness | None, dict[int, float]]:
     """And by rank, how much more CPU time it uses than its peers, where that says something."""
     cells = database.value("SELECT count(*) FROM steps WHERE steady")
     # Chosen by hash, since every Nth step could fall in with the program's own rhythm.
@@ -44,18 +46,22 @@ def by_own_work(database: Database, kind: str, step_ns: float) -> tuple[Lateness
         return None, {}
     ranks, steps, own, duration, on_cpu = grid
     # A slow rank that nobody waits for is no straggler.
-    excess = agreed(over_peers(own), -over_peers(duration - own))
+    excess = among_partners(
+        lambda rows: agreed(over_peers(own[rows]), -over_peers((duration - own)[rows])), ranks, islands
+    )
     is_telling = on_cpu.any() and database.value("SELECT bool_and(device_name = 'CPU') FROM processes")
     more_cpu = dict(zip(ranks.tolist(), over_peers(on_cpu).mean(axis=1).tolist(), strict=True)) if is_telling else {}
     return Lateness("steps", ranks, steps, excess, step_ns), more_cpu
 
 
-def by_waits(columns: dict[str, Array], step_ns: float, more_cpu: dict[int, float]) -> Lateness | None:
+def by_waits(
+    columns: dict[str, Array], step_ns: float, islands: dict[int, int], more_cpu: dict[int, float]
+) -> Lateness | None:
     """Waiting that computation hides costs nothing, so the peers must both wait longer and stand idle longer."""
     if not (grid := matrices(columns["rank"], columns["step"], columns["waited"], columns["exposed"])):
         return None
     ranks, steps, waited, exposed = grid
-    excess = agreed(-over_peers(waited), -over_peers(exposed))
+    excess = among_partners(lambda rows: agreed(-over_peers(waited[rows]), -over_peers(exposed[rows])), ranks, islands)
     if more_cpu:  # the few steps of a window are noisy on a CPU, so the whole run must bear them out
         excess = agreed(excess, np.array([[more_cpu.get(rank, 0)] for rank in ranks.tolist()]))
     return Lateness("collectives", ranks, steps, excess, step_ns)

@@ -31,6 +31,7 @@ class Matched:
     instance: Array
     wait: Array
     is_last: Array
+    islands: dict[int, int]  # by rank: a number that it shares with all that it waits for, even through others
     offsets: dict[int, int]  # by process: how far its clock is ahead of the first that it communicates with
 
 
@@ -53,7 +54,15 @@ def match_collectives(database: Database) -> Matched:
     last_arrival = _largest(instance, arrival)
     wait = np.where(instance >= 0, (last_arrival - arrival).clip(0, end - start), -1)
     offsets = dict(zip(processes[is_aligned].tolist(), offset[is_aligned].tolist(), strict=True))
-    return Matched(columns, instance, wait, (instance >= 0) & (arrival == last_arrival), offsets)
+    return Matched(
+        columns, instance, wait, (instance >= 0) & (arrival == last_arrival), _islands(columns, instance), offsets
+    )
+
+
+def _islands(columns: dict[str, Array], instance: Array) -> dict[int, int]:
+    ranks, node = np.unique(columns["rank"][instance >= 0], return_inverse=True)
+    shared = np.unique(instance[instance >= 0], return_inverse=True)[1]
+    return dict(zip(ranks.tolist(), _first_of_island(shared, node, len(ranks)).tolist(), strict=True))
 
 
 def _load(database: Database) -> dict[str, Array]:
@@ -63,11 +72,11 @@ def _load(database: Database) -> dict[str, Array]:
         WITH named AS (
             SELECT process, rank, coalesce(step, -1) AS step, start_ns, duration_ns, counted_ns, exposed_ns,
                    name IN ('broadcast', 'reduce', 'gather', 'scatter') AS is_rooted,
-                   hash(process_group) AS team,
+                   group_size IS NULL AND world_size IS NOT NULL AS has_unknown_members, hash(process_group) AS team,
                    hash(process_group, if(name IN ('send', 'recv'), 'send_recv', name),
                         if(name IN ('all_to_all', 'send_recv', 'dispatch', 'combine'), NULL, bytes)) AS kind,
                    hash(name, bytes, group_size, phase, file, line) AS description
-            FROM {LATEST.format(table="collectives")}
+            FROM {LATEST.format(table="collectives")} JOIN (SELECT process, world_size FROM processes) USING (process)
         ), counts AS (
             SELECT kind, step, team, min(calls) = max(calls) AS is_even, count(*) AS members
             FROM (SELECT kind, step, team, rank, count(*) AS calls FROM named GROUP BY ALL) GROUP BY ALL
@@ -77,8 +86,9 @@ def _load(database: Database) -> dict[str, Array]:
             SELECT *, row_number() OVER (PARTITION BY rank, kind, step ORDER BY start_ns) AS position FROM named
         )
         SELECT process, rank, step, start_ns AS start, start_ns + duration_ns AS "end", counted_ns AS counted,
-               exposed_ns AS exposed, is_rooted, kind, description, present,
-               is_even AND members = present AND members > 1 AS counts_agree,
+               exposed_ns AS exposed, is_rooted, kind, description, has_unknown_members,
+               if(has_unknown_members, least(present, 2), present) AS present,
+               is_even AND members = present AND members > 1 AND NOT has_unknown_members AS counts_agree,
                (hash(kind, step, position) >> 2)::BIGINT AS place
         FROM placed JOIN counts USING (kind, step, team) JOIN present USING (team, step) ORDER BY process, start_ns
         """
@@ -108,7 +118,7 @@ def _offsets(instance: Array, node: Array, end: Array, nodes: int) -> tuple[Arra
     instances, instance = np.unique(instance[rows], return_inverse=True)
     node, end = node[rows], end[rows]
     offset, takes_part = np.zeros(nodes, np.int64), np.bincount(node, minlength=nodes) > 0
-    is_known = _first_of_each_island(instance, node, nodes) | ~takes_part
+    is_known = (_first_of_island(instance, node, nodes) == np.arange(nodes)) | ~takes_part
     while not is_known.all():
         known = is_known[node]
         reference = medians(instance[known], (end - offset[node])[known], len(instances))
@@ -118,15 +128,14 @@ def _offsets(instance: Array, node: Array, end: Array, nodes: int) -> tuple[Arra
     return offset, takes_part
 
 
-def _first_of_each_island(instance: Array, node: Array, nodes: int) -> Array:
+def _first_of_island(instance: Array, node: Array, nodes: int) -> Array:
     first = np.arange(nodes)
     while True:
         lowest, reached = np.full(instance.max(initial=0) + 1, nodes), first.copy()
         np.minimum.at(lowest, instance, first[node])
         np.minimum.at(reached, node, lowest[instance])
         if (reached == first).all():
-            is_first: Array = first == np.arange(nodes)
-            return is_first
+            return first
         first = reached[reached]
 
 
@@ -138,18 +147,28 @@ def _ends_agree(instance: Array, start: Array, end: Array) -> Array:
 
 
 def _match_by_ends(columns: dict[str, Array], instance: Array, start: Array, end: Array) -> None:
-    """For what is left where a capture lost events: each joins the nearest end of one rank, if all ranks then do."""
+    """For what is left where a capture lost events, or does not say which ranks take part."""
     left = np.flatnonzero((instance < 0) & (columns["present"] > 1))
     left = left[np.lexsort((end[left], columns["kind"][left]))]
-    for rows in filter(len, np.split(left, np.flatnonzero(np.diff(columns["kind"][left])) + 1)):
-        rank = columns["rank"][rows]
-        anchors = rows[rank == rank.min()]
-        anchor = anchors[np.searchsorted(end[anchors[:-1]] + np.diff(end[anchors]) // 2, end[rows])]
-        distance = np.abs(end[rows] - end[anchor])
-        order = np.lexsort((distance, rank, anchor))
-        is_nearest = np.append(True, (np.diff(anchor[order]) != 0) | (np.diff(rank[order]) != 0))
-        overlaps = (start[rows] <= end[anchor]) & (start[anchor] <= end[rows])
-        kept = order[is_nearest & (overlaps & (distance <= _ENDS_AGREE_NS))[order]]
-        _, group, members = np.unique(anchor[kept], return_inverse=True, return_counts=True)
-        kept = kept[members[group] >= pick(columns["present"], anchor[kept])]
-        instance[rows[kept]] = (1 << 62) + anchor[kept]
+    for rows in np.split(left, np.flatnonzero(np.diff(columns["kind"][left])) + 1):
+        while len(rows):
+            rank = columns["rank"][rows]
+            kept, anchor = _around_anchors(rows[rank == rank.min()], rows, columns, start, end)
+            instance[kept] = (1 << 62) + anchor
+            rows = rows[(instance[rows] < 0) & (rank > rank.min()) & columns["has_unknown_members"][rows]]
+
+
+def _around_anchors(
+    anchors: Array, rows: Array, columns: dict[str, Array], start: Array, end: Array
+) -> tuple[Array, Array]:
+    """Each row joins the anchor with the nearest end, if enough ranks then do. Gives those rows and their anchors."""
+    rank = columns["rank"][rows]
+    anchor = anchors[np.searchsorted(end[anchors[:-1]] + np.diff(end[anchors]) // 2, end[rows])]
+    distance = np.abs(end[rows] - end[anchor])
+    order = np.lexsort((distance, rank, anchor))
+    is_nearest = np.append(True, (np.diff(anchor[order]) != 0) | (np.diff(rank[order]) != 0))
+    overlaps = (start[rows] <= end[anchor]) & (start[anchor] <= end[rows])
+    kept = order[is_nearest & (overlaps & (distance <= _ENDS_AGREE_NS))[order]]
+    _, group, members = np.unique(anchor[kept], return_inverse=True, return_counts=True)
+    kept = kept[members[group] >= pick(columns["present"], anchor[kept])]
+    return rows[kept], anchor[kept]

@@ -39,6 +39,12 @@ def place_among_ranks() -> dict[str, int]:
     return {}
 
 
+def group_sizes() -> list[int]:
+    """Of the process groups that this rank is in."""
+    groups = getattr(getattr(torch.distributed.distributed_c10d, "_world", None), "pg_group_ranks", {})
+    return sorted({len(ranks) for ranks in list(groups.values())})
+
+
 def _first_tensor(value: object, depth: int = 4) -> Any:
     """Subclasses and unknown containers are passed over, since looking into them runs their code."""
     if type(value) is Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from stepscope.analyses.ranks.cause import HOST_WAITS
 from stepscope.findings.ledger import Ledger
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.suspect import Suspect
@@ -82,8 +83,8 @@ def _set_waits_aside(ledger: Ledger) -> None:
     for row in ledger.rows(
         f"""
         SELECT phase, file, line, median(ns) AS ns FROM (
-            SELECT step, phase, file, line, sum(exposed_ns) AS ns FROM collectives
-            WHERE process = $1 AND device IS NULL AND {ledger.scope.recorded} GROUP BY ALL
+            SELECT step, phase, file, line, sum(exposed_ns) AS ns FROM {HOST_WAITS}
+            WHERE process = $1 AND {ledger.scope.recorded} GROUP BY ALL
         ) GROUP BY ALL ORDER BY ALL
         """
     ):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from stepscope.analyses.ranks.answer import rank_ranges
+from stepscope.analyses.ranks.doubts import rank_ranges
 from stepscope.findings.ledger import Ledger
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.suspect import Suspect

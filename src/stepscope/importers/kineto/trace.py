@@ -59,6 +59,7 @@ def add_trace(
     recording.module_calls = joined(recording.module_calls, columns.module_calls.finish(origin_ns))
     recording.message_events = joined(recording.message_events, columns.message_events.finish(origin_ns))
     recording.devices = _devices(stream.metadata("deviceProperties")) or recording.devices
+    recording.has_subgroups |= _has_subgroups(stream.metadata("distributedInfo"))
     _report_losses(recording, path.name, stream, columns, content.damage)
     return stream
 
@@ -75,6 +76,12 @@ def _add_allocations(recording: Recording, allocations: Allocations) -> None:
 def _whole_number(holder: Any, key: str) -> int | None:
     value = str(holder.get(key)) if isinstance(holder, dict) else ""
     return int(value) if value.isdecimal() and len(value) < 19 else None
+
+
+def _has_subgroups(distributed: Any) -> bool:
+    groups = distributed.get("pg_config") if isinstance(distributed, dict) else None
+    sizes = [_whole_number(group, "pg_size") or 0 for group in groups] if isinstance(groups, list) else []
+    return any(1 < size < (_whole_number(distributed, "world_size") or 0) for size in sizes)
 
 
 def _devices(properties: Any) -> list[Device]:
