@@ -181,7 +181,7 @@ def test_the_lightning_profiler_records_each_stage(tmp_path):
     assert places_of_sleeps(stepscope.load(profiler.folder)) == {"predict": {("inference", "forward")}}
 
     model = jobs.tiny_gpt().eval()
-    trainer.lightning_module.predict_step = lambda batch, _: model.generate(batch, max_new_tokens=3)
+    trainer.lightning_module.predict_step = lambda batch, *_: model.generate(batch, max_new_tokens=3)
     trainer.predict(trainer.lightning_module, torch.utils.data.DataLoader(torch.ones(2, 5, dtype=int)))
     assert steps_of(stepscope.load(profiler.folder)) == "p1 d1 d1 p1 d1 d1"
 

@@ -114,7 +114,7 @@ def gloo_job(folder, delays, group_size):
 
 
 def test_a_peers_wait_after_backward_is_not_taken_for_a_faster_backward(tmp_path):
-    assert (gloo_job(tmp_path, [0, 15_000], 2).late or {}).get("phase") != "backward"
+    assert gloo_job(tmp_path, [0, 15_000], 2).late["phase"] == "other"
 
 
 def test_gloos_subgroups_are_told_by_their_ends(tmp_path):

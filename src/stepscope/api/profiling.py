@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from stepscope.capture.log import tell_user
 from stepscope.capture.schedules import Schedule, cycle, schedule_of
@@ -81,7 +81,7 @@ class profile(SavedSession):
         super().__init__(schedule_of(schedule, collectors), output, force)
         self._on_window = on_window
 
-    def start(self) -> profile:
+    def start(self) -> Self:
         if not self.is_running:
             self.step_number = 0
         return super().start()

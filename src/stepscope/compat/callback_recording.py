@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from stepscope.api.profiling import profile
 from stepscope.capture import current
@@ -32,7 +32,7 @@ _MEMORY = _Memory(device=False, memory=True, lines=True, owners=True, only_memor
 
 
 class _Profile(profile):
-    def start(self) -> profile:
+    def start(self) -> Self:
         if profiler.is_on():
             self._schedule, self.only_watches = always(()), True
         return super().start()

@@ -11,7 +11,8 @@ def last_places(database: Database) -> list[Row]:
     """Ranks at one place share a row. The odd ones out come first, since the others usually wait for them."""
     rows = database.rows(
         """
-        SELECT last_places.*, ending, ending IS NOT NULL AS run_has_ended FROM last_places JOIN processes USING (process)
+        SELECT last_places.*, ending, ending IS NOT NULL AS run_has_ended
+        FROM last_places JOIN processes USING (process)
         QUALIFY process = arg_max(process, (start_ns, process)) OVER (PARTITION BY last_places.rank)
         ORDER BY last_places.rank
         """
