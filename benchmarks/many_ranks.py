@@ -1,6 +1,7 @@
 """Shows how a first summary and the report grow with the number of ranks, beside HolisticTraceAnalysis."""
 
 import argparse
+import compileall
 import gzip
 import json
 import os
@@ -10,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import stepscope
 from first_summary import peers_python
 from measuring import measure
 from training_step import training_step
@@ -41,12 +43,12 @@ def run(size: int, flags: list[str], peer: Path | None) -> None:
         job, cache, page = (Path(scratch, name) for name in ("job", "cache", "page.html"))
         job.mkdir()
         megabytes = size * write_job(job, size, late_rank := 2 * size // 3) / 1e6
-        stepscope, cached = [sys.executable, "-m", "stepscope"], {"STEPSCOPE_CACHE": str(cache)}
-        first = measure([*stepscope, "summary", job, *flags], **cached)
+        program, cached = [sys.executable, "-m", "stepscope"], {"STEPSCOPE_CACHE": str(cache)}
+        first = measure([*program, "summary", job, *flags], **cached)
         tables = sum(file.stat().st_size for file in cache.rglob("*.parquet")) / 1e6
-        again = measure([*stepscope, "ranks", job], **cached)
-        report = measure([*stepscope, "report", job, "-o", page], **cached)
-        answer = subprocess.check_output([*stepscope, "ranks", job, "--format", "json"], env=os.environ | cached)
+        again = measure([*program, "ranks", job], **cached)
+        report = measure([*program, "report", job, "-o", page], **cached)
+        answer = subprocess.check_output([*program, "ranks", job, "--format", "json"], env=os.environ | cached)
         late = json.loads(answer)["late"]
         if not late or (late["ranks"], late["phase"]) != ([late_rank], "input"):
             sys.exit(f"rank {late_rank} is late in input, but stepscope found {late}")
@@ -74,6 +76,7 @@ def main() -> None:
     parser.add_argument("--ray", metavar="ADDRESS", help="read the ranks as Ray tasks")
     parser.add_argument("--peer-up-to", type=int, default=128, metavar="RANKS", help="it holds all ranks in memory")
     options = parser.parse_args()
+    compileall.compile_dir(stepscope.__path__[0], quiet=1)  # as pip does for the peer
     for size in options.ranks:
         run(size, ["--ray", options.ray] if options.ray else [], peers_python() if size <= options.peer_up_to else None)
 

@@ -157,6 +157,7 @@ def test_the_attempt_that_failed_is_readable_with_the_rank_that_ray_killed(job):
         assert {row["name"]: row["calls"] for row in profile.ops(rank=rank)["rows"]}["aten::addmm"] == 2 * 3
     killed = profile.sql("SELECT rank FROM warnings WHERE code = 'unfinished'")["rows"]
     assert killed == [{"rank": 0}]
+    assert {place["ranks"][0]: place["error"] for place in profile.ranks().last_places} == {0: None, 1: "ValueError"}
     assert not (job.run / "attempt-2").exists()
 
 

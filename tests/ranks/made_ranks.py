@@ -14,7 +14,7 @@ def collective(start, end, link, name="allreduce", elements=ELEMENTS, group="0",
 
 
 def step(number, compute, last_compute, transfer=TRANSFER, hidden=0, **message):
-    """A product, then a collective that ends `transfer` after the last rank's product. More products hide its end."""
+    """A product, then a collective that ends `transfer` after the last rank's product. Another hides its start."""
     at, link = number * STEP, 10 * number
     end = at + 200 + last_compute + transfer
     return [
@@ -27,7 +27,7 @@ def step(number, compute, last_compute, transfer=TRANSFER, hidden=0, **message):
         op("c10d::allreduce_", at + 300, 50),
         call(at + 310, 10, link + 2),
         collective(at + 200 + compute, end, link + 2, **message),
-        *[call(at + 360, 10, link + 3), kernel(end - hidden, hidden, link + 3)] * bool(hidden),
+        *[call(at + 360, 10, link + 3), kernel(at + 200 + compute, hidden, link + 3)] * bool(hidden),
         call(at + 400, end - at - 400, link + 4, "cudaDeviceSynchronize"),
     ]
 

@@ -132,6 +132,12 @@ def test_only_exposed_transfer_is_a_finding(tmp_path):
     assert "communication" not in findings_of(made.late_job(tmp_path / "waiting", 2, 1))
 
 
+def test_a_gpu_that_waits_for_its_host_during_a_collective_is_not_blocked_by_it(tmp_path):
+    events = [made.collective(1_000, 9_000, 1), made_traces.kernel(3_000, 100), made_traces.kernel(7_000, 100)]
+    rows = made_traces.select(made_traces.load(tmp_path, events), "SELECT exposed_ns, blocking_ns FROM collectives")
+    assert rows == [(7_800 * US, 1_900 * US)]
+
+
 def test_clocks_are_aligned_across_groups_that_share_only_one_rank(tmp_path):
     for rank, (groups, clock) in enumerate([("a", 0), ("ab", 300), ("b", -4_000)]):
         events = [made_traces.annotation("ProfilerStep#0", 0, 20_000)]

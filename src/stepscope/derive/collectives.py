@@ -21,6 +21,7 @@ _RUNS_ON_THE_HOST = re.compile(r"(gloo|mpi):\w")
 _ISSUES = re.compile(r"c10d::")
 _COMPUTES = re.compile(r"(?!c10d::|_c10d_functional|autograd::|torch::(autograd|distributed))\w+::")
 _LONG_GAP_NS = 1_000_000
+_CLOCK_SLACK_NS = 10_000  # by which a kernel may seem to start before the one that it waited for has ended
 # As they are spelled once underscores and case are gone. Where one contains another, the longer comes first.
 _NAMES = (
     *("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "send_recv", "broadcast", "barrier"),
@@ -45,6 +46,7 @@ class Collectives(Intervals):
     issuer: Array = column_of(np.int32)
     counted: Array = column_of(np.int64)
     exposed: Array = column_of(np.int64)
+    blocking: Array = column_of(np.int64)
 
 
 def find_collectives(recording: Recording, tree: Tree, launches: Launches) -> tuple[Collectives, list[Kind]]:
@@ -66,13 +68,14 @@ def _on_devices(recording: Recording, tree: Tree, launches: Launches, kinds: lis
         for side, start in ((described.thread < 0, own.start), (described.thread >= 0, pick(events.start, operator)))
     )
     kind = _describe(recording, kinds, own.code, label, np.where(of_kernel >= 0, of_kernel, of_operator))
-    counted, exposed = np.zeros((2, len(rows)), np.int64)
+    counted, exposed, blocking = np.zeros((3, len(rows)), np.int64)
     for device, same in thread_slices(own.device):
-        computing = work.take((work.device == device) & (role == ROLES.index("compute")))
+        gaps = _gaps(work.take((work.device == device) & (role == ROLES.index("compute"))))
         parts = _counted_parts(own.take(same))
         counted[same] = parts.end - parts.start
-        exposed[same] = counted[same] - covered(union(computing), parts)
-    return Collectives(own.start, own.end, kind, own.device, origin, counted, exposed)
+        exposed[same] = covered(gaps, parts)
+        blocking[same] = covered(gaps.take(_holds_an_end(gaps, parts)), parts)
+    return Collectives(own.start, own.end, kind, own.device, origin, counted, exposed, blocking)
 
 
 def _on_the_host(recording: Recording, kinds: list[Kind]) -> Collectives:
@@ -86,7 +89,7 @@ def _on_the_host(recording: Recording, kinds: list[Kind]) -> Collectives:
     parts = _counted_parts(own)
     exposed = covered(_stalls(recording, own), parts)
     kind = _describe(recording, kinds, own.code, rows, none)
-    return Collectives(own.start, own.end, kind, none, issuer, parts.end - parts.start, exposed)
+    return Collectives(own.start, own.end, kind, none, issuer, parts.end - parts.start, exposed, exposed)
 
 
 def _in_order(events: Spans, chosen: Array) -> Array:
@@ -106,13 +109,20 @@ def _stalls(recording: Recording, collectives: Spans) -> Intervals:
     # gloo's threads copy its buffers. Point-to-point calls run on the caller's thread, which does compute.
     callers = events.thread[where_value(recording.names, events.code, _ISSUES.match)]
     rows = _in_order(events, computes & ~np.isin(events.thread, np.setdiff1d(collectives.thread, callers)))
-    busy = union(Intervals(events.start[rows], events.end[rows]))
-    gaps = Intervals(np.append(0, busy.end), np.append(busy.start, np.iinfo(np.int64).max // 2))
+    gaps = _gaps(Intervals(events.start[rows], events.end[rows]))
     # On a busy host the waiter takes the core of gloo's thread, which then notes the end long after the gap.
-    is_stall = gaps.end - gaps.start >= _LONG_GAP_NS
-    ending_in = containing(gaps, collectives.end - 1)
-    is_stall[ending_in[ending_in >= 0]] = True
-    return gaps.take(is_stall)
+    return gaps.take((gaps.end - gaps.start >= _LONG_GAP_NS) | _holds_an_end(gaps, collectives))
+
+
+def _gaps(work: Intervals) -> Intervals:
+    busy = union(work)
+    return Intervals(np.append(0, busy.end), np.append(busy.start, np.iinfo(np.int64).max // 2))
+
+
+def _holds_an_end(gaps: Intervals, collectives: Intervals) -> Array:
+    ends = np.append(collectives.end - 1, collectives.end - _CLOCK_SLACK_NS)
+    holds: Array = np.isin(np.arange(len(gaps)), containing(gaps, ends))
+    return holds
 
 
 def _describe(recording: Recording, kinds: list[Kind], code: Array, label: Array, message: Array) -> Array:

@@ -49,6 +49,7 @@ def _collectives(
         **interval_columns(found),
         "counted_ns": found.counted,
         "exposed_ns": found.exposed,
+        "blocking_ns": found.blocking,
         **when_columns(timeline, step_row, phase),
         **site_columns(list(recording.sites), site),
     }

@@ -13,6 +13,7 @@ RANK_TABLES = {
         *INTERVAL,
         integer("counted_ns", "Its last part, in which no earlier collective is still under way; can be summed"),
         integer("exposed_ns", "The part of that in which the rank computes nothing"),
+        integer("blocking_ns", "Of that, in pauses of computation that last until a collective ends"),
         *WHEN,
         *SITE,
     ),

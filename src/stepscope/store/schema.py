@@ -5,7 +5,7 @@ from stepscope.store.memory_schema import MEMORY_TABLES
 from stepscope.store.rank_schema import RANK_TABLES
 
 # Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
-TABLES_VERSION = 11
+TABLES_VERSION = 12
 
 PHASES = ("input", "forward", "backward", "optimizer", "other")
 # Time in these belongs to no step and no figure: stepscope's own pauses, and the program's `pause()`.

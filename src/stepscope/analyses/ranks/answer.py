@@ -18,7 +18,7 @@ from stepscope.store.database import Database, Row, literal
 from stepscope.store.recording import Array
 from stepscope.store.schema import PHASES, STEP_KINDS
 
-_COMMUNICATION = ("wait_ns", "transfer_ns", "exposed_ns", "overlapped_ns", "last_share")
+_COMMUNICATION = ("wait_ns", "transfer_ns", "exposed_ns", "overlapped_ns", "blocking_ns", "last_share")
 _COLUMNS = [
     *("rank", "steps", "step_ns", "step_mean_ns", "late_ns", *_COMMUNICATION, "clock_offset_ns"),
     *(f"{phase}_ns" for phase in PHASES),
@@ -131,12 +131,19 @@ def _in_compared_steps(
 def _communication(columns: dict[str, Array], step_counts: dict[int, int]) -> dict[int, Row]:
     ranks, group = np.unique(columns["rank"], return_inverse=True)
     is_matched = columns["wait"] >= 0
-    amounts = columns["waited"], columns["counted"] * is_matched, columns["counted"], columns["exposed"]
+    amounts = (
+        columns["waited"],
+        columns["counted"] * is_matched,
+        columns["counted"],
+        columns["exposed"],
+        columns["blocking"],
+    )
     sums = (np.bincount(group, each).tolist() for each in (*amounts, is_matched, columns["is_last"]))
     figures = {}
-    for rank, waited, split, counted, exposed, pairs, last in zip(ranks.tolist(), *sums, strict=True):
+    for rank, waited, split, counted, exposed, blocking, pairs, last in zip(ranks.tolist(), *sums, strict=True):
         totals = (waited, split - waited) if pairs else (None, None)
-        per_step = [ns if ns is None else round(ns / step_counts[rank]) for ns in (*totals, exposed, counted - exposed)]
+        times = *totals, exposed, counted - exposed, blocking
+        per_step = [ns if ns is None else round(ns / step_counts[rank]) for ns in times]
         figures[rank] = dict(zip(_COMMUNICATION, (*per_step, last / pairs if pairs else None), strict=True))
     return figures
 

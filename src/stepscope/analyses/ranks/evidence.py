@@ -58,10 +58,10 @@ def by_waits(
     columns: dict[str, Array], step_ns: float, islands: dict[int, int], more_cpu: dict[int, float]
 ) -> Lateness | None:
     """Waiting that computation hides costs nothing, so the peers must both wait longer and stand idle longer."""
-    if not (grid := matrices(columns["rank"], columns["step"], columns["waited"], columns["exposed"])):
+    if not (grid := matrices(columns["rank"], columns["step"], columns["waited"], columns["blocking"])):
         return None
-    ranks, steps, waited, exposed = grid
-    excess = among_partners(lambda rows: agreed(-over_peers(waited[rows]), -over_peers(exposed[rows])), ranks, islands)
+    ranks, steps, waited, blocked = grid
+    excess = among_partners(lambda rows: agreed(-over_peers(waited[rows]), -over_peers(blocked[rows])), ranks, islands)
     if more_cpu:  # the few steps of a window are noisy on a CPU, so the whole run must bear them out
         excess = agreed(excess, np.array([[more_cpu.get(rank, 0)] for rank in ranks.tolist()]))
     return Lateness("collectives", ranks, steps, excess, step_ns)

@@ -71,6 +71,7 @@ def _load(database: Database) -> dict[str, Array]:
         f"""
         WITH named AS (
             SELECT process, rank, coalesce(step, -1) AS step, start_ns, duration_ns, counted_ns, exposed_ns,
+                   blocking_ns,
                    name IN ('broadcast', 'reduce', 'gather', 'scatter') AS is_rooted,
                    group_size IS NULL AND world_size IS NOT NULL AS has_unknown_members, hash(process_group) AS team,
                    hash(process_group, if(name IN ('send', 'recv'), 'send_recv', name),
@@ -86,7 +87,7 @@ def _load(database: Database) -> dict[str, Array]:
             SELECT *, row_number() OVER (PARTITION BY rank, kind, step ORDER BY start_ns) AS position FROM named
         )
         SELECT process, rank, step, start_ns AS start, start_ns + duration_ns AS "end", counted_ns AS counted,
-               exposed_ns AS exposed, is_rooted, kind, description, has_unknown_members,
+               exposed_ns AS exposed, blocking_ns AS blocking, is_rooted, kind, description, has_unknown_members,
                if(has_unknown_members, least(present, 2), present) AS present,
                is_even AND members = present AND members > 1 AND NOT has_unknown_members AS counts_agree,
                (hash(kind, step, position) >> 2)::BIGINT AS place

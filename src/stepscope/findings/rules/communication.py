@@ -37,8 +37,8 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     if not rows or ledger.ranks["world_size"] == 1:
         return
     # The rank that waits least sets the pace, and what it cannot hide is what all pay.
-    pace = min(rows, key=lambda row: row["exposed_ns"])
-    exposed = pace["exposed_ns"] - (pace["wait_ns"] or 0)
+    pace = min(rows, key=lambda row: row["blocking_ns"])
+    exposed = pace["blocking_ns"] - (pace["wait_ns"] or 0)
     if exposed < _WORTH_FIXING * ledger.times.step_ns:
         return
     worst = max(
