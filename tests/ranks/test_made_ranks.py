@@ -42,6 +42,26 @@ def test_the_straggler_is_followed_to_its_line_and_priced_up_to_the_next_slowest
     assert (finding["file"], finding["line"], finding["saving_ns"]) == ("model.py", 20, 9_000 * US)
 
 
+def test_lateness_on_the_host_is_not_priced_again_by_other_findings(tmp_path):
+    def savings(late):
+        for rank in range(2):
+            events = []
+            for step in range(3):
+                at, start = step * (6_000 + late), step * (6_000 + late) + late * rank
+                events += [made_traces.annotation(f"ProfilerStep#{step}", at, 6_000 + late)]
+                events += [made_traces.annotation("enumerate(DataLoader)#Iter.__next__", at, 10 + late * rank)]
+                for each in range(100):
+                    moment, link = start + 20 + 55 * each, 1_000 * step + each + 1
+                    events += [op("aten::add", moment, 50), made_traces.call(moment + 5, 10, link)]
+                    events += [made_traces.kernel(moment + 20, 30, link)]
+                events += [made_traces.call(start + 5_600, 10, link + 1)]
+                events += [made.collective(start + 5_620, at + late + 5_700, link + 1)]
+            made.save(tmp_path / str(late), rank, events)
+        return {kind: finding["saving_ns"] for kind, finding in findings_of(tmp_path / str(late)).items()}
+
+    assert savings(4_000) == pytest.approx(savings(0) | {"straggler": 4_000 * US}, rel=0.1)
+
+
 def test_ranks_that_take_turns_at_being_slow_have_no_straggler(tmp_path):
     for rank in range(4):
         steps = (made.step(at, COMPUTE + 10_000 * (at % 4 == rank), COMPUTE + 10_000, size=4) for at in range(12))

@@ -40,6 +40,7 @@ _MAY_LOAD_DATA = (Activity.PYTHON, Activity.NUMPY, Activity.IO, Activity.SLEEP)
 class Ledger:
     def __init__(self, database: Database, scope: Scope, process: Row, peaks: Peaks, ranks: Row | None = None) -> None:
         self.ranks = ranks
+        self.late_on_host: dict[str, float] = {}  # by phase: what the straggler's finding has priced
         self.database, self.scope, self.process, self.id = database, scope, process, process["process"]
         events = _EVENTS_OF_A_RUN if process["watched"] else _EVENTS_OF_A_TRACE
         self.stretch = stretch = load_stretch(database, scope, process, events, ())

@@ -39,6 +39,10 @@ class Pricing:
             if not is_watched and ledger.rows("FROM samples WHERE process = $1 LIMIT 1"):
                 is_slowed = (pick(ledger.call, graph.segments.owner) < 0) & (graph.segments.phase > 0)
                 graph.weights[is_slowed] *= _LEFT_OF_TRACED_PYTHON
+        for phase, ns in ledger.late_on_host.items():  # which would hide the device's work from later fixes
+            rows = (graph.segments.phase == PHASES.index(phase)) & (graph.segments.step >= 0)
+            if there := graph.weights[rows].sum() / max(len(graph.stretch.steps), 1):
+                graph.weights[rows] *= max(1 - ns / there, 0)
         return graph
 
     def saving(self, suspects: Sequence[Suspect], as_recorded: bool = False) -> float:

@@ -40,6 +40,7 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         evidence.append(f"{at(place)} takes {ms(late['line_ns'])} more{' in its workers' * late['in_workers']}.")
     if late["phase"] and ledger.process["rank"] == straggler:  # other findings then price what every rank would gain
         ledger.set_aside(late["phase"], place, min(late["phase_ns"], late["late_ns"]))
+        ledger.late_on_host[late["phase"]] = min(late["phase_ns"], late["late_ns"]) * (not late["on_device"])
     who = f"ranks {rank_ranges(late['ranks'])}" if len(late["ranks"]) > 1 else f"rank {straggler}"
     spread = (0.8, 1.1) if late["basis"] == "steps" else (0.5 if late["phase"] else 0, 1.2)
     title = f"The other ranks wait for {who}"
