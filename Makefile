@@ -9,12 +9,15 @@ BIN := .venv/bin
 INSTALLED := .venv/installed-$(firstword $(shell echo '$(TORCH)' | cksum))
 WEB_INSTALLED := web/node_modules/.package-lock.json
 
-.PHONY: demo test lint bundle
+.PHONY: demo test test-all lint bundle
 
 demo: $(INSTALLED)
 	$(BIN)/stepscope run examples/train.py
 
 test: $(INSTALLED)
+	$(BIN)/pytest -n 2 --dist worksteal --quick
+
+test-all: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(INSTALLED) $(WEB_INSTALLED)

@@ -1,9 +1,28 @@
 import os
+from itertools import groupby
 
 import pytest
 
 # Tests run two at a time, so threads that spin while idle would take each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--quick"):
+        return
+    slow = []
+    for _, group in groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        cases = list(group)
+        if marker := cases[0].get_closest_marker("slow"):
+            keep = marker.kwargs.get("keep", 0)
+            kept = {len(cases) * at // keep for at in range(keep)}
+            slow += [case for at, case in enumerate(cases) if at not in kept]
+    config.hook.pytest_deselected(items=slow)
+    items[:] = [item for item in items if item not in slow]
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -81,6 +81,7 @@ def read(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow(keep=2)
 def test_tables_depend_on_neither_workers_nor_blocks(read, variant):
     change, warnings = VARIANTS[variant]
     content = change(trace_text())
@@ -168,6 +169,7 @@ print(children())
     ],
     ids=["undisturbed", "worker killed", "interrupted"],
 )
+@pytest.mark.slow(keep=1)
 def test_an_unguarded_script_runs_once_and_is_left_no_children(tmp_path, large, halfway, outcome):
     assert load_in_a_script(tmp_path, large, halfway)[1] == [outcome, "[]"]
 

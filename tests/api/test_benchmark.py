@@ -436,6 +436,7 @@ def test_a_running_profile_is_an_error():
         quick(torch.relu, torch.ones(2))
 
 
+@pytest.mark.slow
 def test_under_stepscope_run(tmp_path):
     run = record(
         tmp_path,

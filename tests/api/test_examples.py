@@ -29,6 +29,7 @@ def test_traced_and_scripted_models(capsys):
         assert name in printed
 
 
+@pytest.mark.slow
 def test_a_compiled_extension(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=":")  # for ninja

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import pytest
 from jupyter_client.manager import KernelManager
 
 import stepscope
@@ -51,6 +52,7 @@ def test_a_profile_inside_a_run_holds_what_it_would_alone_and_the_run_keeps_all(
     assert recorded.warnings.keys() <= {"few_samples"}
 
 
+@pytest.mark.slow
 def test_under_a_run_alone_pauses_and_wrapped_calls_are_recorded(tmp_path):
     body = """
         import math
@@ -68,6 +70,7 @@ def test_under_a_run_alone_pauses_and_wrapped_calls_are_recorded(tmp_path):
     assert recorded.profile.summary().user_paused_ns > 300_000_000
 
 
+@pytest.mark.slow
 def test_a_job_that_forks_never_stops_its_profile_and_fails_ends_as_it_would_have(tmp_path):
     body = """
         heavy = ("duckdb", "pyarrow", "rich", "msgspec")
@@ -110,6 +113,7 @@ def test_ranks_that_name_one_folder_share_it(tmp_path):
     assert [row["rank"] for row in rows] == [0, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_notebook_can_start_in_one_cell_and_stop_in_another(tmp_path, monkeypatch):
     spec = tmp_path / "kernels" / "here" / "kernel.json"
     spec.parent.mkdir(parents=True)

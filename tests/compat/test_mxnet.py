@@ -123,6 +123,7 @@ def test_the_table_the_file_and_the_run_folder_agree(private_runs):
         ("stop", 0, 0),
     ],
 )
+@pytest.mark.slow(keep=3)
 def test_the_two_flags_decide_what_is_recorded(changes, operators, tasks, private_runs):
     profiler.set_config(aggregate_stats=True)
     for change in changes.split():
@@ -240,6 +241,7 @@ def test_both_formats_sort_by_every_key_in_both_directions():
 
 
 @pytest.mark.parametrize("continuous", [True, False])
+@pytest.mark.slow(keep=1)
 def test_results_can_be_had_mid_run_and_reset_leaves_the_file_alone(continuous, private_runs):
     run(continuous_dump=continuous)
     multiply(1)
@@ -311,6 +313,7 @@ NO_OPERATORS = {"profile_symbolic": False, "profile_imperative": False}
         ({**NO_OPERATORS, "profile_memory": False, "profile_all": True}, True, True),
     ],
 )
+@pytest.mark.slow(keep=1)
 def test_the_settings_choose_what_is_recorded(settings, has_operators, has_memory):
     run(**settings)
     multiply()
@@ -468,6 +471,7 @@ def test_the_mode_variable_is_a_mask(mode, wanted, monkeypatch):
     assert (config.wants_operators, config.wants_memory) == wanted
 
 
+@pytest.mark.slow
 def test_autostart_records_under_stepscope_run_and_only_the_parents_exit_writes_the_file(tmp_path, private_runs):
     body = """
         import stepscope.compat.mxnet as mx

@@ -121,6 +121,7 @@ def test_a_disabled_block_saves_nothing(private_runs):
 
 
 @pytest.mark.parametrize("blocks", ["none", "around all", "around each", "inside each"])
+@pytest.mark.slow(keep=1)
 def test_regions_accumulate_in_one_run_that_holds_nothing_else(blocks, the_run, capfd):
     train = Training()
     with pyprof.emit_nvtx(blocks == "around all"):

@@ -66,7 +66,7 @@ def recorded(tmp_path_factory):
         for (x,) in batches(10):
             model(x).sum().backward()
     """
-    return record(tmp_path_factory.mktemp("recorded"), body)
+    return record(tmp_path_factory.mktemp("recorded"), body, fresh=True)
 
 
 @pytest.fixture

@@ -48,6 +48,7 @@ def scaling(folder):
     return made.write(folder / "trace.json", [made.op("my::scale", 0, 10, **inputs)])
 
 
+@pytest.mark.slow
 def test_a_run_keeps_what_the_programs_formulas_gave(tmp_path):
     (tmp_path / "program.py").write_text(FORMULA + PROGRAM)
     assert run_command("run", "-o", tmp_path / "run", "--window-start", "0", tmp_path / "program.py").returncode == 0

@@ -48,12 +48,14 @@ def test_loader_workers_make_resnet_faster_through_input():
 
 
 @needs_traces
+@pytest.mark.slow
 def test_traces_from_other_gpus_are_not_comparable():
     result = stepscope.diff(*(TRACES / "kineto" / "hta-diff" / f"{name}.json.gz" for name in ("control", "test")))
     assert {"different_device", "different_ranks"} <= warning_counts(result).keys()
     assert next(row for row in result.device_ops if row["name"] == "CompiledFunction")["status"] == "new"
 
 
+@pytest.mark.slow
 def test_two_recorded_versions(tmp_path):
     """The pause is about a hundred times the step, and nothing is asserted of the interval."""
     script = programs.write(tmp_path, PROGRAM)

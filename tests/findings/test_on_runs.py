@@ -141,6 +141,7 @@ def test_whatif_removes_a_lines_python_and_says_that_medians_hide_rare_costs(loo
         loops.profile.whatif(speedup="line=program.py:7")
 
 
+@pytest.mark.slow
 def test_workers_that_are_restarted_each_epoch(tmp_path):
     run = record(
         tmp_path,
@@ -158,6 +159,7 @@ def test_workers_that_are_restarted_each_epoch(tmp_path):
     assert finding["line"] == run.line("loop") and "persistent_workers" in finding["fix"]
 
 
+@pytest.mark.slow
 def test_needless_gradients_float64_and_a_loop_of_tiny_operators(tmp_path):
     run = record(
         tmp_path,
@@ -181,6 +183,7 @@ def test_needless_gradients_float64_and_a_loop_of_tiny_operators(tmp_path):
     assert "Sequential" in findings["needless_grad"]["evidence"][0]
 
 
+@pytest.mark.slow
 def test_settings_are_traced_to_the_lines_that_made_them(tmp_path):
     run = record(
         tmp_path,
@@ -201,6 +204,7 @@ def test_settings_are_traced_to_the_lines_that_made_them(tmp_path):
     assert run.sql("SELECT line FROM settings WHERE name = 'threads'")[-1] == (run.line("threads"),)
 
 
+@pytest.mark.slow
 def test_recompilation_is_found_though_it_passes_for_warm_up(tmp_path):
     run = record(
         tmp_path,

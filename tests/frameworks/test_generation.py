@@ -166,6 +166,7 @@ def test_marked_steps_keep_their_bounds(model):
     assert kinds(watched(job)) == "pddi"
 
 
+@pytest.mark.slow
 def test_a_long_input_and_twenty_single_tokens(tmp_path):
     body = """
         model = nn.Sequential(nn.Linear(16, 16), nn.ReLU())

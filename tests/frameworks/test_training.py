@@ -197,6 +197,7 @@ def test_the_lightning_profiler_stops_when_training_fails(tmp_path):
     assert steps_of(stepscope.load(tmp_path / "stepscope")).count("t") == 6
 
 
+@pytest.mark.slow
 def test_ranks_share_one_folder(tmp_path):
     body = """
         import transformers.trainer

@@ -98,6 +98,7 @@ def test_a_dispatch_mode_sees_no_operator_of_ours():
     assert counts[0] == counts[1] != []
 
 
+@pytest.mark.slow
 def test_a_compiled_optimizers_state_is_not_taken_for_parameters():
     model = nn.Linear(37, 41, bias=False)
     optimizer = torch.optim.Adam(model.parameters())

@@ -99,6 +99,7 @@ def test_a_running_total_that_is_not_detached(tmp_path):
     assert leak["bytes_per_step"] == pytest.approx(256 * (1024 + 64) * 4, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_cache_in_another_function(tmp_path):
     cache = """
 class Features:
@@ -137,11 +138,13 @@ for _ in range(24):
     assert leak["bytes_per_step"] == pytest.approx(256 * KIB, rel=0.05)
 
 
+@pytest.mark.slow
 def test_batches_in_order_of_size_are_no_leak(tmp_path):
     run = programs.record(tmp_path, RETURNING + "for index in range(40):\n    result = step(64 + 8 * index)")
     assert run.profile.memory().growth == []
 
 
+@pytest.mark.slow
 def test_a_late_leak_is_not_blamed_on_a_buffer_that_filled_early(tmp_path):
     body = """
 recent, kept = collections.deque(maxlen=20), []
@@ -156,6 +159,7 @@ for index in range(200):
     assert "memory_rose_later" in warning_counts(result)
 
 
+@pytest.mark.slow
 def test_a_list_for_each_epoch_is_no_leak_and_dies_when_the_program_drops_it(tmp_path):
     body = """
 gc.disable()

@@ -240,6 +240,7 @@ def test_torchs_other_timeline_and_a_cut_one_are_refused(tmp_path, capsys):
         "tb-resnet50-2021-06-workers4/span1",
     ],
 )
+@pytest.mark.slow(keep=2)
 def test_public_traces_peak_where_their_own_events_do(name):
     path = TRACES / "kineto" / f"{name}.json.gz"
     events = [

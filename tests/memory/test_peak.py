@@ -177,6 +177,7 @@ def low(x):
     ]
 
 
+@pytest.mark.slow
 def test_checkpointing_shows_the_smaller_peak(tmp_path):
     model = """
 def block():

@@ -31,6 +31,7 @@ def failing(tmp_path, body, *flags, fresh=False):
     return run, run.profile.summary().memory["out_of_memory"]
 
 
+@pytest.mark.slow
 def test_the_error_is_unchanged_and_the_summary_says_what_was_alive(tmp_path):
     run, failure = failing(tmp_path, f"for batch in [8] * 10 + [{HUGE}]:\n    step(batch)\n", fresh=True)
     assert run.programs_stderr == programs.plain(run.script).stderr
@@ -60,6 +61,7 @@ def test_in_the_first_step_the_window_gives_each_block_its_module_and_line(tmp_p
     assert failure["alive_bytes"] == PARAMETERS + HUGE * (1024 + 64) * 4
 
 
+@pytest.mark.slow
 def test_a_leak_that_fills_memory_to_the_last_byte(tmp_path):
     body = """
 kept = []
@@ -107,6 +109,7 @@ def test_a_failure_that_was_handled_is_not_the_cause_of_a_later_error():
     assert profile.load().memory().out_of_memory is None
 
 
+@pytest.mark.slow
 def test_a_program_that_recovers_keeps_nothing_of_the_failure(tmp_path):
     body = f"""
 for batch in [8] * 9 + [{HUGE}] * 4 + [8]:
@@ -122,6 +125,7 @@ for batch in [8] * 9 + [{HUGE}] * 4 + [8]:
     assert result.source == "window" and result.peak_bytes < 150 * MIB
 
 
+@pytest.mark.slow
 def test_in_a_spawned_rank_whose_error_is_passed_on_as_text(tmp_path):
     body = """
 def work(rank):
@@ -136,6 +140,7 @@ if __name__ == "__main__":
     assert (failure["is_fatal"], failure["requested_bytes"], failure["line"]) == (True, 4 << 50, run.line("forward"))
 
 
+@pytest.mark.slow
 def test_inside_a_profile_made_in_python(tmp_path):
     body = "import stepscope\nwith stepscope.profile(sys.argv[1]):\n    torch.empty(1 << 40)\n"
     assert programs.plain(programs.write(tmp_path, LIMITED + body), tmp_path / "profile").returncode == 1
@@ -160,6 +165,7 @@ os.kill(os.getpid(), 9)
     assert "The process was killed" in run.process.stderr and "tensors peak at" in run.process.stderr
 
 
+@pytest.mark.slow
 def test_a_damaged_census_costs_only_the_owners(tmp_path):
     run, _ = failing(tmp_path, f"for batch in [8] * 4 + [{HUGE}]:\n    step(batch)\n")
     for file in (*run.folder.glob("processes/*/*.memory.json"), *run.folder.glob("processes/*/out-of-memory.json")):

@@ -3,6 +3,8 @@
 import os
 import signal
 
+import pytest
+
 import stepscope
 from ranks import made_ranks as made
 from stepscope.api import building, importing
@@ -38,5 +40,6 @@ def test_a_worker_that_is_killed_while_reading_costs_no_rank(cluster, tmp_path, 
     assert (compared.straggler, compared.ranks, compared.warnings) == (2, 4, [])
 
 
+@pytest.mark.slow
 def test_the_flag_starts_a_local_cluster(tmp_path):
     assert stepscope_json("ranks", made.late_job(tmp_path, 3, 1), "--ray", "local")["straggler"] == 1

@@ -76,6 +76,7 @@ def two_hosts(folder, body):
             launcher.communicate(timeout=120)
 
 
+@pytest.mark.slow
 def test_two_launchers_share_a_folder_and_a_balanced_job_has_no_straggler(tmp_path):
     with two_hosts(tmp_path, "train(width=3000, accumulate=2, steps=16)") as (run, launchers):
         printed = [launcher.communicate(timeout=200)[1] for launcher in launchers]
@@ -90,6 +91,7 @@ def test_two_launchers_share_a_folder_and_a_balanced_job_has_no_straggler(tmp_pa
     )
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_is_seen_while_it_does_and_after_it_is_killed(tmp_path):
     body = """
 def after_step(step):

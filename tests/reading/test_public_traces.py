@@ -28,6 +28,7 @@ def no_collections():
 
 
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.slow(keep=13)
 def test_a_trace_gives_exact_figures(name, no_collections):
     trace, profile = oracle.read(KINETO / name), stepscope.load(KINETO / name)
     expected, rows = oracle.device_figures(trace), profile.device().rows
@@ -49,6 +50,7 @@ def test_a_trace_gives_exact_figures(name, no_collections):
 
 
 @pytest.mark.parametrize("name", FOLDERS)
+@pytest.mark.slow(keep=1)
 def test_a_folder_is_the_sum_of_its_files(name):
     files = sorted((KINETO / name).iterdir())
     profile = stepscope.load(KINETO / name)
@@ -89,6 +91,7 @@ def test_backward_is_linked_as_by_the_traces_own_flows(name, no_collections):
         "tl-mi300-resnet-act-checkpoint.json.gz",
     ],
 )
+@pytest.mark.slow(keep=2)
 def test_every_table_fits_80_columns(name):
     profile = stepscope.load(KINETO / name)
     tables = (profile.steps, profile.ops, profile.modules, profile.lines, profile.device)

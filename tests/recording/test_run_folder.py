@@ -42,6 +42,7 @@ def start(folder, steps):
 
 
 @pytest.mark.parametrize("send", [os.killpg, os.kill], ids=["to the group", "to the launcher"])
+@pytest.mark.slow(keep=1)
 def test_ctrl_c_interrupts_the_program_once_and_saves_the_open_window(tmp_path, send):
     process, _ = start(tmp_path, 7)
     send(process.pid, signal.SIGINT)
@@ -56,6 +57,7 @@ def test_ctrl_c_interrupts_the_program_once_and_saves_the_open_window(tmp_path, 
     ("number", "target", "steps"),
     [(signal.SIGTERM, "launcher", 12), (signal.SIGKILL, "program", 7), (signal.SIGKILL, "launcher", 7)],
 )
+@pytest.mark.slow(keep=1)
 def test_a_killed_job_keeps_its_steps_and_says_if_a_window_was_lost(tmp_path, number, target, steps):
     process, program = start(tmp_path, steps)
     assert api.load(tmp_path / "run").summary().steps == steps  # while it is running
@@ -68,6 +70,7 @@ def test_a_killed_job_keeps_its_steps_and_says_if_a_window_was_lost(tmp_path, nu
     assert ("window_lost" in warning_counts(summary)) == (steps == 7)
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_stops_the_recording_but_not_the_program(tmp_path):
     body = """
         import resource
@@ -113,6 +116,7 @@ def test_it_holds_no_environment_variable(finished):
 
 
 @pytest.mark.parametrize("lost", ["tables", "tables/events/0.parquet"])
+@pytest.mark.slow(keep=1)
 def test_tables_are_rebuilt_elsewhere_from_what_the_job_wrote(finished, tmp_path, lost):
     copy = shutil.copytree(finished.folder, tmp_path / "copy")
     shutil.rmtree(copy / lost) if (copy / lost).is_dir() else (copy / lost).unlink()

@@ -196,6 +196,7 @@ thread.start(); thread.join()
 
 
 @pytest.mark.parametrize(("body", "kinds", "samples", "in_window"), LOOPS.values(), ids=LOOPS)
+@pytest.mark.slow(keep=4)
 def test_steps_are_found_and_the_window_covers_three(tmp_path, body, kinds, samples, in_window):
     recorded = record(tmp_path, body)
     assert recorded.kinds == kinds
@@ -311,6 +312,7 @@ def test_a_loop_that_ends_before_the_window_keeps_its_first_step(tmp_path, steps
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
+@pytest.mark.slow(keep=1)
 def test_a_slow_collate_shows_as_input_wait_and_inside_the_workers(tmp_path, start_method):
     body = f"""
         def collate(items):
@@ -332,6 +334,7 @@ def test_a_slow_collate_shows_as_input_wait_and_inside_the_workers(tmp_path, sta
     assert summary.worker_lines[0]["line"] == recorded.line("collate")
 
 
+@pytest.mark.slow
 def test_work_between_modules_is_forward_and_a_compiled_update_is_not(tmp_path):
     body = """
         first, second = mlp(), mlp()

@@ -102,6 +102,7 @@ def test_no_window_leaves_torchs_profiler_untouched(tmp_path):
     assert "no_window" in recorded.warnings
 
 
+@pytest.mark.slow
 def test_a_step_of_very_many_operators_is_cut_off_near_the_limit(tmp_path):
     body = """
 for _ in range(8):
@@ -118,11 +119,13 @@ for _ in range(8):
     assert "window_shortened" in recorded.warnings
 
 
+@pytest.mark.slow
 def test_plain_python_does_not_use_up_the_window(tmp_path):
     body = "for _ in range(9):\n    total = 0\n    for number in range(200_000):\n        total += number\n    step()"
     assert record(tmp_path, LOOP + body).calls("aten::relu") == 3
 
 
+@pytest.mark.slow
 def test_the_time_limit_ends_the_window_at_a_whole_step(tmp_path):
     body = LOOP + "for index in range(9): time.sleep(2 if index == 5 else 0); step()"
     recorded = record(tmp_path, body, "--window-seconds", "3.9")
@@ -147,6 +150,7 @@ for epoch in range(3):
 
 
 @pytest.mark.parametrize("first", [0, 6], ids=["before ours", "during ours"])
+@pytest.mark.slow(keep=1)
 def test_the_programs_own_profiler_keeps_every_event(tmp_path, first):
     body = f"""
 for _ in range({first}): step()
@@ -226,6 +230,7 @@ WAYS_TO_COMPILE = {
 
 
 @pytest.mark.parametrize(("how", "path", "marker"), WAYS_TO_COMPILE.values(), ids=WAYS_TO_COMPILE)
+@pytest.mark.slow(keep=1)
 def test_compiled_code_stays_compiled_even_when_it_recompiles_in_the_window(tmp_path, how, path, marker):
     # In a fresh process Dynamo is imported after stepscope's hooks are in place, and otherwise before.
     recorded = record(tmp_path, COMPILED.format(how=how), fresh=marker == "loop")
@@ -239,6 +244,7 @@ def test_compiled_code_stays_compiled_even_when_it_recompiles_in_the_window(tmp_
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+@pytest.mark.slow
 def test_inference_through_an_inductor_function_has_steps(tmp_path):
     body = """
         function = torch.compile(lambda x: (x.sin() + 1).relu())

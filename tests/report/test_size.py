@@ -10,6 +10,7 @@ from report.pages import content_of, report_of
 EIGHT_MB = 8_000_000
 
 
+@pytest.mark.slow
 def test_a_crowded_step_keeps_its_longest_events_and_the_time_of_the_rest(show, tmp_path):
     def step(timeline):
         for number in range(25_000):
@@ -42,6 +43,7 @@ def test_many_steps_are_averaged_and_a_slow_one_still_shows(show, tmp_path):
     expect(report.go("Timeline").get_by_role("button", name="Slowest step")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_thousands_of_long_names_stay_under_the_limit(tmp_path):
     events = [made.op(f"{number}{'<' * 1500}", 10 * number, 1 + number % 7) for number in range(3000)]
     file = report_of(made.load(tmp_path, events), tmp_path)

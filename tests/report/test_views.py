@@ -61,6 +61,7 @@ def test_a_gpu_run_has_every_view(show, tmp_path):
         ("memory/cs336-wedson-train.pickle", "Steps Timeline Modules Operators Kernels Python Roofline"),
     ],
 )
+@pytest.mark.slow(keep=2)
 def test_public_captures_have_the_views_that_their_data_allows(show, tmp_path, name, lacks):
     report = show(report_of(TRACES / name, tmp_path), 375)
     assert ("Ranks" in report.views) == name.endswith("rank")
@@ -161,6 +162,7 @@ def test_the_module_tree_opens_and_holds_flops_and_memory(run, show):
     expect(main.locator("tbody tr")).to_have_count(1)
 
 
+@pytest.mark.slow
 def test_a_module_is_found_by_its_path_even_inside_one_that_was_closed(show, tmp_path):
     report = show(report_of(H200, tmp_path))
     main = report.go("Modules")
@@ -169,6 +171,7 @@ def test_a_module_is_found_by_its_path_even_inside_one_that_was_closed(show, tmp
     expect(main.locator("td[data-column=name]")).to_have_text(["ByteModel", "encoder", "layers", "3", "norm1"])
 
 
+@pytest.mark.slow
 def test_the_roofline_can_be_narrowed_to_a_line(show, tmp_path):
     report = show(report_of(H200, tmp_path))
     report.page.evaluate("location.hash = 'roofline?at=examples/train.py:44'")
@@ -177,6 +180,7 @@ def test_the_roofline_can_be_narrowed_to_a_line(show, tmp_path):
     assert len(report.column("place")) == dots.and_(report.page.locator(":not(.faded)")).count() < dots.count()
 
 
+@pytest.mark.slow
 def test_the_flame_graph_is_to_scale_and_zooms_by_keyboard(show, tmp_path):
     phases = stepscope.load(H200).summary().phases
     report = show(report_of(H200, tmp_path))
@@ -212,6 +216,7 @@ def test_memory_shows_the_peak_and_its_owners(run, show):
     assert report.column("category") == [row["category"] for row in memory.rows][:15]
 
 
+@pytest.mark.slow
 def test_a_phase_has_one_colour_in_every_view_and_both_themes(show, tmp_path):
     report = show(report_of(H200, tmp_path))
 
@@ -235,6 +240,7 @@ def test_a_phase_has_one_colour_in_every_view_and_both_themes(show, tmp_path):
 
 
 @needs_traces
+@pytest.mark.slow
 def test_warnings_stand_beside_what_they_affect(show, tmp_path):
     page = show(report_of(TRACES / "awkward" / "cut.json", tmp_path)).page
     (cut,) = [
@@ -263,6 +269,7 @@ def test_without_scripts_the_page_still_gives_the_summary(run, show):
 
 @needs_traces
 @pytest.mark.parametrize("width", [1366, 375])
+@pytest.mark.slow(keep=1)
 def test_the_page_of_a_diff(show, tmp_path, width):
     sides = [TRACES / "kineto" / f"tb-resnet50-2021-06-workers{count}" for count in (4, 0)]
     status, out, _ = command("diff", *sides, "--fail-above", "1%", "--limit", 1, "--report", tmp_path / "diff.html")

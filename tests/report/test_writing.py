@@ -38,6 +38,7 @@ def test_a_report_that_cannot_be_written_costs_nothing_else(tmp_path):
     assert not list(recorded.folder.glob(".stepscope-*"))
 
 
+@pytest.mark.slow
 def test_a_replaced_run_does_not_keep_the_earlier_report(tmp_path):
     assert (record(tmp_path, "pass", prelude="", report=True).folder / "report.html").is_file()
     assert not (record(tmp_path, "pass", "--force", prelude="").folder / "report.html").exists()
@@ -61,6 +62,7 @@ def test_sharing_leaves_out_source_and_folders(run, tmp_path):
 
 @needs_traces
 @pytest.mark.parametrize("name", ["kineto/tl-h100-bert.json.gz", "memory/cs336-wedson-train.pickle"])
+@pytest.mark.slow(keep=1)
 def test_no_folder_of_a_public_capture_is_shared(tmp_path, name):
     profile = stepscope.load(TRACES / name)
     files = profile.sql("SELECT file FROM stacks UNION SELECT file FROM blocks").rows
