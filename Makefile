@@ -9,7 +9,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed-$(firstword $(shell echo '$(TORCH)' | cksum))
 WEB_INSTALLED := web/node_modules/.package-lock.json
 
-.PHONY: demo test test-all lint bundle
+.PHONY: install demo test test-all lint bundle
 
 demo: $(INSTALLED)
 	$(BIN)/stepscope run examples/train.py
@@ -20,7 +20,9 @@ test: $(INSTALLED)
 test-all: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist worksteal
 
-lint: $(INSTALLED) $(WEB_INSTALLED)
+install: $(INSTALLED) $(WEB_INSTALLED)
+
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -24,6 +24,7 @@ def train(steps):
 """
 
 
+@pytest.mark.slow
 def test_a_profile_inside_a_run_holds_what_it_would_alone_and_the_run_keeps_all(tmp_path):
     body = """
         list(train(2))

@@ -49,6 +49,7 @@ print(*sorted({later - earlier for earlier, later in zip(counts[1:], counts[2:])
     assert (reduced["name"], reduced["calls"], reduced["bytes"]) == ("all_reduce", 1, 4 * 2 * (64 * 64 + 64))
 
 
+@pytest.mark.slow
 def test_fsdp_under_spawn_with_loader_workers(tmp_path):
     script = jobs.spawning(tmp_path, 'train("fsdp", late="forward", workers=1)')
     process = support.stepscope("run", "-o", tmp_path / "run", "--no-report", script, env=jobs.environment())

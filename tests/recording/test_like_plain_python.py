@@ -49,6 +49,7 @@ def test_a_users_sitecustomize_still_runs(tmp_path):
     assert under.stdout == "customised\n" + plain(script, env=environment).stdout  # the first is the launcher's
 
 
+@pytest.mark.slow
 def test_results_random_numbers_pickles_and_fused_paths_are_unchanged(tmp_path):
     body = """
         import copy, hashlib, io, random, numpy
