@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from stepscope.api.importing import Task, import_all
+from stepscope.api.importing import Task, import_all, size_of
 from stepscope.api.rank_identity import settle_ranks
 from stepscope.costs.user import REGISTERED
-from stepscope.importers.sources import recognise
+from stepscope.importers.sources import Source, recognise
 from stepscope.store import cache, layout
 from stepscope.store.rank_schema import SMALL_TABLES
 from stepscope.store.recording import Notice
@@ -38,19 +38,25 @@ class Builder:
     """A large source gets only its small tables at first, and the rest when they are asked for."""
 
     def __init__(
-        self, path: Path, on_progress: OnProgress | None = None, capture: Path | None = None, ray: str | None = None
+        self,
+        path: Path,
+        on_progress: OnProgress | None = None,
+        capture: Path | None = None,
+        ray: str | None = None,
+        narrow: Callable[[Source], Source] = lambda whole: whole,
     ) -> None:
         if ray is not None:  # its workers have another working folder
             path, capture = path.absolute(), capture and capture.absolute()
-        self._path, self._source = path, recognise(path, capture)
+        self._path, self._source = path, narrow(recognise(path, capture))
         self.on_progress, self._ray = on_progress, ray
         self.is_large = len(self._source.parts) > MOST_PARTS_IN_FULL
-        self._key = cache.fingerprint(path, self._source.files)
+        self._key = cache.fingerprint(path, self._source.files) + self._source.variant
 
     def first(self) -> Path:
         """All tables, or of a large source the small ones."""
         stored = self._path / layout.TABLES
-        if is_run_folder(self._path) and not REGISTERED and cache.holds(stored, self._portable_key()):
+        is_plain = is_run_folder(self._path) and not (REGISTERED or self._source.variant)
+        if is_plain and cache.holds(stored, self._portable_key()):
             return stored
         return self._cached("", partial(self._build, only_small=self.is_large))
 
@@ -69,8 +75,9 @@ class Builder:
         return cache.fingerprint(self._path, self._source.files, portable=True)
 
     def _cached(self, variant: str, build: Callable[[Path], None]) -> Path:
-        # A function has no fingerprint, so tables that depend on one cannot be kept.
-        if not REGISTERED:
+        # A function has no fingerprint, so tables that depend on one cannot be kept. Those of a running job would
+        # never be used again.
+        if not (REGISTERED or self._source.is_growing):
             tables = cache.cache_folder() / (key := self._key + variant)
             with contextlib.suppress(OSError):  # a read-only or full home folder should cost only the caching
                 if cache.holds(tables, key):
@@ -112,7 +119,7 @@ class Builder:
                 write_table(folder, name, None, None, from_rows(name, []))
 
     def _progress(self) -> Callable[[int], None]:
-        total, done = sum(file.stat().st_size for file in self._source.files), 0
+        total, done = sum(map(size_of, self._source.files)), 0
 
         def advance(size: int) -> None:
             nonlocal done

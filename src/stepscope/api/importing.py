@@ -55,7 +55,7 @@ def import_all(tasks: Sequence[Task], folder: Path, advance: Progress, ray: str 
             name, content = imported.files.popitem()
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
-        advance(_size(task.part))
+        advance(size_of(task.part))
         yield imported
 
 
@@ -118,12 +118,12 @@ def _write_process(task: Task, folder: Path, process: int, recording: Recording)
 
 
 def _worth_starting(tasks: Sequence[Task]) -> int:
-    text = sum(_size(task.part) * (_USUAL_COMPRESSION if task.part.suffix == ".gz" else 1) for task in tasks)
+    text = sum(size_of(task.part) * (_USUAL_COMPRESSION if task.part.suffix == ".gz" else 1) for task in tasks)
     is_worthwhile = text + _BYTES_LIKE_ONE_PART * len(tasks) >= _WORTHWHILE_BYTES
     return min(possible_workers(), len(tasks), _MOST_WORKERS) * is_worthwhile
 
 
-def _size(part: Path) -> int:
+def size_of(part: Path) -> int:
     size = 0
     for file in part.rglob("*.*") if part.is_dir() else [part]:
         with contextlib.suppress(FileNotFoundError):  # a run that is ending compresses its windows

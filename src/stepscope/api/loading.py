@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from stepscope.analyses.table import Data, arrange, capture_warnings, warning
 from stepscope.api.building import Builder, OnProgress
 from stepscope.api.databases import Databases, reading
 from stepscope.api.exporting import export
+from stepscope.api.narrowing import narrowing
 from stepscope.api.output import replacing
 from stepscope.api.peaks import peaks_of
 from stepscope.api.result import Result
@@ -38,21 +39,26 @@ from stepscope.store.schema import TABLES
 def load(
     source: str | os.PathLike[str],
     *,
+    stall: int | None = None,
+    trigger: int | None = None,
     graph_capture: str | os.PathLike[str] | None = None,
     ray: str | None = None,
     on_progress: OnProgress | None = None,
 ) -> "Profile":
     """Open a run folder, a trace, or a folder of traces.
 
-    `ray` is the address of a cluster that is to read the ranks, or `local`. `on_progress` is given the bytes read
-    and in all.
+    `stall` narrows a run to the step of that number, as the flight recorder saved it, and `trigger` to the window
+    of that request. `ray` is the address of a cluster that is to read the ranks, or `local`. `on_progress` is given
+    the bytes read and in all.
     """
     if not os.fspath(source):  # as from an unset shell variable; Path would take it for the working folder
         raise StepscopeError("the source is an empty string; name a run folder, a trace or a folder of traces")
     path = Path(source).expanduser()
     with reading(path):
         captured = None if graph_capture is None else Path(graph_capture).expanduser()
-        return Profile(path, Databases(path, Builder(path, on_progress, captured, ray)))
+        builder = partial(Builder, path, on_progress, captured, ray)
+        narrow = narrowing(path, stall, trigger, lambda: Databases(path, builder()).overview)
+        return Profile(path, Databases(path, builder(narrow)))
 
 
 class Profile:
@@ -186,6 +192,13 @@ class Profile:
     ) -> Result:
         """Write one HTML page. `share` leaves out source text, folders and the command line."""
         return self._report(output, lambda: self.summary(peak=peak, rank=rank), share, peak, rank)
+
+    def trigger(self, *, steps: int = 3, timeout: float = 60) -> Result:
+        """Open a window in the running job, and wait for it. `load(run, trigger=result.trigger)` reads it."""
+        from stepscope.launch.triggering import trigger
+
+        with reading(self.source):
+            return Result("trigger", trigger(self.source, steps, timeout))
 
     def to_arrow(self, table: str = "events", *, rank: int | None = None) -> pa.Table:
         """A whole table, of those that `sql` can query."""

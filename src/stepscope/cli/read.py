@@ -25,7 +25,8 @@ _COMMANDS = {
     "report": "write one HTML page that explains the run, and opens offline",
     "export": "write a file for Perfetto or speedscope, or Parquet",
 }
-_NOT_ARGUMENTS = ("command", "execute", "program", "source", "printed_as", "formulas", "graph_capture", "ray")
+_OF_LOADING = ("stall", "trigger", "graph_capture", "ray")
+_NOT_ARGUMENTS = ("command", "execute", "program", "source", "printed_as", "formulas", *_OF_LOADING)
 
 
 def add_commands(commands: Any) -> None:
@@ -34,6 +35,8 @@ def add_commands(commands: Any) -> None:
         parser.set_defaults(execute=_execute)
         parser.add_argument("source", metavar="SOURCE", help="a run folder, a capture file, or a folder of those")
         parser.add_argument("--rank", type=int, metavar="N", help="only this rank")
+        parser.add_argument("--stall", type=int, metavar="STEP", help="only this step, as the flight recorder saved it")
+        parser.add_argument("--trigger", type=int, metavar="N", help="only the window of this `stepscope trigger`")
         parser.add_argument(
             "--graph-capture", metavar="FILE", help="a trace of the CUDA graphs' capture, to name their operators"
         )
@@ -96,7 +99,7 @@ def _execute(options: argparse.Namespace) -> int:
     if formulas := getattr(options, "formulas", None):
         _run_formulas(formulas)
     with progress(options.source) as on_progress:
-        profile = load(options.source, graph_capture=options.graph_capture, ray=options.ray, on_progress=on_progress)
+        profile = load(options.source, on_progress=on_progress, **{name: vars(options)[name] for name in _OF_LOADING})
     result = getattr(profile, options.command)(**arguments)
 
     if isinstance(sys.stdout, io.TextIOWrapper):

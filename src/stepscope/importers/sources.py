@@ -20,7 +20,7 @@ from stepscope.importers.nvidia.recognition import DATABASE_SUFFIXES, REPORT_SUF
 from stepscope.importers.run import read_process, recorded_processes
 from stepscope.store import layout
 from stepscope.store.recording import Recording
-from stepscope.store.run_folder import is_run_folder
+from stepscope.store.run_folder import is_run_folder, is_under_way
 
 _SUFFIXES = (".json", ".gz", *DATABASE_SUFFIXES, *REPORT_SUFFIXES)
 
@@ -34,6 +34,8 @@ class Source:
     parts: list[Path]
     files: list[Path]
     read: Reader
+    variant: str = ""  # tells apart readings of the same files
+    is_growing: bool = False
 
 
 def recognise(path: Path, graph_capture: Path | None = None) -> Source:
@@ -47,7 +49,7 @@ def recognise(path: Path, graph_capture: Path | None = None) -> Source:
     if not parts:
         raise StepscopeError(f"{path}: all its traces are given as graph captures; name the trace of the replays")
     files = [*(file for file in source.files if file.resolve() not in taken), *captures]
-    return Source(parts, files, partial(_read_with_captures, source.read, captures))
+    return replace(source, parts=parts, files=files, read=partial(_read_with_captures, source.read, captures))
 
 
 def _recognise(path: Path) -> Source:
@@ -60,7 +62,8 @@ def _recognise(path: Path) -> Source:
     if is_run_folder(path):
         parts = recorded_processes(path)
         files = [path / layout.MANIFEST, path / layout.ENDING, *(file for part in parts for file in part.rglob("*"))]
-        return Source(parts, sorted(file for file in files if file.is_file()), _read_process)
+        files = sorted(file for file in files if file.is_file())
+        return Source(parts, files, _read_process, is_growing=is_under_way(path))
     entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
     snapshots = [entry for entry in entries if entry.suffix.lower() in SNAPSHOT_SUFFIXES and entry.is_file()]
     if captures := _without_exported_reports([each for each in entries if each not in snapshots and _is_capture(each)]):

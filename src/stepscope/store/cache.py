@@ -30,7 +30,10 @@ def fingerprint(root: Path, files: list[Path], *, portable: bool = False) -> str
     """Changes when the files do. A portable one survives copying, and suits files that only ever grow."""
     facts: list[object] = [TABLES_VERSION, None if portable else root.resolve()]
     for file in files:
-        status = file.stat()
+        try:
+            status = file.stat()
+        except FileNotFoundError:  # a running job replaces some of its files
+            continue
         facts += [Path(os.path.relpath(file, root)), status.st_size]
         facts += [] if portable else [status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

@@ -37,6 +37,11 @@ def read_ending(folder: Path) -> dict[str, Any] | None:
         return None
 
 
+def is_under_way(folder: Path) -> bool:
+    """Whether `stepscope run` has yet to close it."""
+    return "launcher_pid" in read_manifest(folder) and read_ending(folder) is None
+
+
 def read_interpreter(folder: Path, process: str) -> str | None:
     """The Python that a process ran in, from the first line of its log."""
     try:
