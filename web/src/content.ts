@@ -53,6 +53,7 @@ export interface Overview extends Noted {
   findings: Finding[];
   verdict: string | null;
   finding_notes: string[];
+  stalls: { title: string; rows: { text: string; place: string | null }[]; remark: string } | null;
   figures: (Noted & { title: string; value: string; text: string; view: ViewName | null })[];
   largest: (Noted & {
     title: string;

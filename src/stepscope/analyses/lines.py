@@ -13,6 +13,7 @@ from stepscope.analyses.scope import (
     Scope,
     is_beyond_advice,
     is_from_nvtx,
+    is_of_a_ring,
     is_watched,
     main_scope,
     steps_where,
@@ -140,6 +141,8 @@ def _limits(database: Database, watched: bool, any_rows: bool, samples: int) -> 
         return [warning("few_samples", f"Only {samples} stack samples fell here, so times by line are rough.")]
     if is_beyond_advice(database):
         return []
+    if not watched and is_of_a_ring(database):
+        return [warning("no_lines", "A ring has lines only while it lies in its run folder.")]
     if not any_rows and is_from_nvtx(database):
         return [warning("no_lines", "Only PyProf's markers give Nsight and nvprof lines. Or use `stepscope run`.")]
     if not watched and not any_rows:

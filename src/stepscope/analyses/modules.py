@@ -10,6 +10,7 @@ from stepscope.analyses.scope import (
     is_beyond_advice,
     is_from_nvtx,
     is_launched,
+    is_of_a_ring,
     is_watched,
     window_warnings,
 )
@@ -106,6 +107,8 @@ def _own_figures(database: Database, where: str) -> list[Row]:
 
 
 def _limits(database: Database, rows: list[Row]) -> list[Row]:
+    if is_of_a_ring(database):
+        return [_borrowed(rows)]
     if is_watched(database):
         is_untraced = not rows and database.value("SELECT count(*) FROM events") and not is_launched(database)
         message = "No module calls were recorded. The Operators collector records them, and so does with_stack=True."
@@ -118,3 +121,13 @@ def _limits(database: Database, rows: list[Row]) -> list[Row]:
         message = "A trace names modules by class and counter, so paths show who called whom, not attribute names."
         return [warning("module_paths_inferred", message)]
     return [warning("no_modules", "The trace has no modules. Record it with with_stack=True, or use `stepscope run`.")]
+
+
+def _borrowed(rows: list[Row]) -> Row:
+    if not rows:
+        return warning("no_modules", "A ring takes its modules from the run's window, and none has the same operators.")
+    return warning(
+        "modules_borrowed",
+        "A ring takes its modules from the run's window, in forward passes with the same operators. A module lasts "
+        "from its first operator to its last.",
+    )

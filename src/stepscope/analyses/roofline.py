@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from stepscope.analyses.scope import COUNTED, EVERYTHING, is_beyond_advice, is_from_nvtx, is_watched
+from stepscope.analyses.scope import COUNTED, EVERYTHING, is_beyond_advice, is_from_nvtx, is_of_a_ring, is_watched
 from stepscope.analyses.table import Data, warning
 from stepscope.costs.peaks.peak import PRECISIONS, Peaks
 from stepscope.store.database import Database, Row
@@ -134,6 +134,8 @@ def _why_no_work(database: Database) -> str | None:
         return None
     if database.value("SELECT EXISTS (FROM events WHERE shapes IS NOT NULL)"):
         return "No operator here has a formula for its FLOPs and bytes."
+    if is_of_a_ring(database):
+        return "FLOPs and bytes need the operators' shapes, which the flight recorder does not keep."
     remedy = "emit_nvtx(record_shapes=True)" if is_from_nvtx(database) else "record_shapes=True"
     remedy += ", or the Operators collector" * is_watched(database)
     return f"FLOPs and bytes need the operators' shapes. Record them with {remedy}."

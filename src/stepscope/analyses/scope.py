@@ -50,6 +50,11 @@ def is_beyond_advice(database: Database) -> bool:
     return bool(database.value("SELECT bool_or(tool IN ('mxnet', 'allocator')) FROM processes"))
 
 
+def is_of_a_ring(database: Database) -> bool:
+    """Whether its operators are the flight recorder's, which hardly slows them and keeps no shapes."""
+    return bool(database.value("SELECT bool_or(tool = 'ring') FROM processes"))
+
+
 def steps_where(condition: str) -> str:
     return f"{_STEP_KEY} IN (SELECT {_STEP_KEY} FROM steps WHERE {condition})"
 
@@ -88,6 +93,8 @@ def window_remedy(database: Database) -> str:
 
 def window_warnings(database: Database) -> list[Row]:
     """What a reader of operator figures should know about the window that they come from."""
+    if is_of_a_ring(database):
+        return []
     found, launched = [], is_launched(database)
     if not database.value("SELECT count(*) FROM events") and is_watched(database):
         return [warning("no_window", "No window recorded operators." + f" {window_remedy(database)}" * launched)]

@@ -155,7 +155,7 @@ def _step_warnings(database: Database, scope: Scope) -> list[Row]:
         return [no_steps(database)]
     distorted = database.value(
         f"SELECT count(*) FROM steps JOIN processes USING (process) "
-        f"WHERE watched AND (recorded > 0 OR warmup) AND {scope.steady}"
+        f"WHERE watched AND tool IS NULL AND (recorded > 0 OR warmup) AND {scope.steady}"
     )
     message = "Every step was warm-up or ran under a window, so the step time is higher than that of an ordinary step."
     return [warning("no_steady_steps", message, distorted)] if distorted else []

@@ -16,6 +16,7 @@ from stepscope.render.static_html import static_html
 from stepscope.render.summary import print_summary
 from stepscope.render.tables import print_rows
 from stepscope.render.terminal import Transcript, plain_console, print_line, print_warnings
+from stepscope.render.trigger import print_trigger
 from stepscope.render.whatif import print_whatif
 
 
@@ -66,6 +67,8 @@ def show(result: Result, console: Console, notices: Console) -> None:
         print_whatif(console, result)
     elif result._command == "diff":
         print_diff(console, result)
+    elif result._command == "trigger":
+        print_trigger(console, result)
     elif result._command in ("export", "report"):
         print_line(console, f"Wrote {result['output']}")
     else:

@@ -14,7 +14,9 @@ from stepscope.capture.memory.plan import MemoryPlan
 from stepscope.capture.pacer import Pace, Signal
 from stepscope.capture.thread_exit import AtThreadExit
 from stepscope.capture.torch_internals import cuda, profiler, program
+from stepscope.capture.triggers import Request, Triggers
 from stepscope.capture.window import Window, is_mid_flight
+from stepscope.store import layout
 
 # The opening window distorts start-up and is usually thrown away, so it is kept small.
 _OPENING_EVENTS = 50_000
@@ -40,6 +42,7 @@ class _State(Enum):
     OPENING = auto()  # the opening window is under way, and the real one is still due
     RECORDING = auto()
     SPENT = auto()
+    REQUESTED = auto()  # a window that `stepscope trigger` asked for is under way
     OFF = auto()
     YIELDED = auto()  # to the program's own profiler
 
@@ -52,7 +55,7 @@ class AutoWindows:
     """One window after `limits.start` steps. Until a loop shows itself, an opening window stands in for it.
 
     A more trusted pace starts the count again, and its window replaces the earlier one. A hold, for a pause or a
-    profile, cuts a window into parts. Memory windows fit in where no other is open or due.
+    profile, cuts a window into parts. Memory windows and requested ones fit in where no other is open or due.
     """
 
     def __init__(
@@ -61,8 +64,10 @@ class AutoWindows:
         """`on_pause(start)` is told of each pause of the job as it ends, and returns the time."""
         self.window: Window | None = None
         self.device: int | None = None
-        self._state = _State.DUE if limits.steps else _State.OFF
-        self._memory = MemoryPlan(limits.start, limits.memory_steps)
+        self.triggers: Triggers | None = None
+        self._state = _State.DUE if limits.steps else _State.SPENT
+        self._memory = MemoryPlan(limits.start, limits.memory_steps if limits.steps else 0)
+        self._request: Request | None = None  # of the open window
         self._log = log
         self._limits = limits
         self._on_pause = on_pause
@@ -91,10 +96,15 @@ class AutoWindows:
 
     def step_ended(self, pace: Pace, moment: int, growing_bytes_per_step: float) -> int:
         """Returns the time, which is later than `moment` if the job was paused."""
+        request = self.triggers.step_ended(pace, moment) if self.triggers else None
         if pace < self._pace or self._has_ended():
             self.check_limits()
+            if request and not self.window and self._has_ended():
+                has_yielded = self._state is _State.YIELDED
+                self.refuse_request("it runs a profiler of its own" if has_yielded else "its windows are switched off")
             return moment
-        if pace > self._pace and self._limits.start == 0 and self._state is not _State.DUE:
+        is_settled = not self._limits.steps or (self._limits.start == 0 and self._state is not _State.DUE)
+        if pace > self._pace and is_settled:
             self._pace = pace
         elif pace > self._pace:
             moment = self.close(moment, "loop")
@@ -106,9 +116,12 @@ class AutoWindows:
         self._steps += 1
         if window := self.window:
             moment = self._end_step_in(window, moment)
+            request = None  # torch's ranges may be open still, and must not end in another window
         may_precede_device_set_up = pace[0] == Signal.LOADER_ALONE
         if self.window or (may_precede_device_set_up and cuda.profiler_would_wake_a_device()):
             return moment
+        if request and self._state is _State.SPENT:
+            return self._open_for(request, moment)
         if self._state is _State.DUE and self._steps >= self._limits.start:
             return self._open(moment, _State.RECORDING)
         is_between_windows = self._state in (_State.DUE, _State.SPENT) and pace[0] > Signal.LOADER_ALONE
@@ -161,7 +174,9 @@ class AutoWindows:
                 window.tracer.pause()
             cuda.device_comes_to_rest(self.device, _WAIT_FOR_DEVICE_SECONDS)
             window.close(moment, ended_by)
-            if window.is_only_for_memory:
+            if self._request:
+                self._conclude_request(window)
+            elif window.is_only_for_memory:
                 self._memory.closed(window)
             else:
                 self._parts.append(window)
@@ -170,7 +185,7 @@ class AutoWindows:
         except Exception as error:
             self._fail(error)
         finally:
-            self._switching, self.window = False, None
+            self._switching, self.window, self._request = False, None, None
         return self._on_pause(moment)
 
     def abandon(self) -> bool:
@@ -183,6 +198,10 @@ class AutoWindows:
     def switch_off(self) -> None:
         self._state = _State.OFF
 
+    def refuse_request(self, reason: str) -> None:
+        if self.triggers:
+            self.triggers.answer(layout.TRIGGER_FAILED, reason=reason)
+
     def report_other_threads(self) -> None:
         if self.window:
             self.window.note(other_threads=True)
@@ -193,6 +212,7 @@ class AutoWindows:
     def _end_step_in(self, window: Window, moment: int) -> int:
         window.end_step()
         wanted = self._memory.steps if window.is_only_for_memory else self._limits.steps
+        wanted = self._request.steps if self._request else wanted
         if window.steps + sum(part.steps for part in self._parts) >= wanted:
             return self.close(moment, "steps")
         # Better to stop at a step's end than to be cut off inside the next.
@@ -217,6 +237,25 @@ class AutoWindows:
         if self._state in (_State.OPENING, _State.RECORDING):
             self._state = _State.DUE if is_opening else _State.SPENT
 
+    def _open_for(self, request: Request, moment: int) -> int:
+        self._request = request
+        moment = self._open(moment, _State.REQUESTED)
+        if not self.window:
+            self._request = None
+        elif self.triggers:
+            self.triggers.opened(request)
+        return moment
+
+    def _conclude_request(self, window: Window) -> None:
+        self._state = {_State.REQUESTED: _State.SPENT, _State.OPENING: _State.DUE}.get(self._state, self._state)
+        if not (window.steps or window.ended_by in ("events", "time")):
+            window.supersede()
+            self.refuse_request("the program ended or paused just as the window opened")
+        elif not window.trace:
+            self.refuse_request("the window could not be saved")
+        elif self.triggers:
+            self.triggers.answer(layout.TRIGGER_SAVED, steps=window.steps, ended_by=window.ended_by)
+
     def _close_from_any_thread(self) -> None:
         self.check_limits()
         deadline = time.monotonic() + _WAIT_FOR_STEPPING_THREAD_SECONDS
@@ -236,6 +275,8 @@ class AutoWindows:
             failed: set[str] = set()
             self.window = window = Window(self._log, (settings or self._operators(),), failed)
             window.open(self.check_limits, self._thread_started)
+            if self._request:
+                window.note(trigger=self._request.number)
             self._thread_exit.arm()
             moment = self._on_pause(moment)
             self._on_open(window)

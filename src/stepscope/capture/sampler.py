@@ -5,6 +5,7 @@ import contextlib
 import signal
 import sys
 import time
+from collections.abc import Callable
 from types import CodeType
 
 from stepscope.capture.callees import callee_at
@@ -30,6 +31,8 @@ class Sampler:
         self.others_run_user_code = False
         self.fresh_since = now()
         self.paused = False
+        self.sleep: Callable[[float], None] = time.sleep
+        self.before_flush: Callable[[], None] = lambda: None
         self._log = log
         self._outermost = outermost
         self._running: object = None
@@ -61,6 +64,14 @@ class Sampler:
         if (size := resident_bytes()) is not None:
             self._log.add(("resident", (now(), size)))
 
+    def sample_late_step(self) -> int:
+        """From inside `sleep`. It is logged apart, since among the rest it would overstate what makes steps late."""
+        moment = now()
+        if (stack := self._stack(positions(self.thread.__eq__))) >= 0:
+            self._log.add(("late_samples", (moment, stack)))
+            self._read_cpu_time(moment)
+        return stack
+
     def _run(self, token: object) -> None:
         with self._log.guarding("stack sampler"):
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -77,10 +88,11 @@ class Sampler:
             if previous >= next_flush:
                 self._look_at_other_threads()
                 self.read_memory()
+                self.before_flush()
                 self._log.flush()
                 next_flush = previous + _FLUSH_NS
             age = (previous - self.fresh_since) / 1e9
-            time.sleep(min(max(age * _PERIOD_PER_SECOND_OF_AGE, _SHORTEST_PERIOD), _LONGEST_PERIOD))
+            self.sleep(min(max(age * _PERIOD_PER_SECOND_OF_AGE, _SHORTEST_PERIOD), _LONGEST_PERIOD))
             # The time since the last sample is the weight: a call that holds the GIL delays this thread.
             moment = now()
             stack = -1 if self.paused else self._stack(positions(self.thread.__eq__))

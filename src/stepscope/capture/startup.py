@@ -46,13 +46,22 @@ class Lifetime:
             self._start_watch()
             if current.watch and not self._is_helper:
                 self._recorder.start()
-                current.watch.windows.open_at_start()
+                current.watch.prepare()
 
     def _start_watch(self) -> None:
         from stepscope.capture.auto_windows import Limits
+        from stepscope.capture.triggers import Triggers
         from stepscope.capture.watch import Watch
 
-        current.watch = Watch(self._recorder, Limits(**self._manifest["window"]))
+        recorder = self._recorder
+        current.watch = watch = Watch(recorder, Limits(**self._manifest["window"]))
+        watch.windows.triggers = triggers = Triggers(recorder.run, recorder.log)
+        recorder.sampler.before_flush = triggers.look
+        if options := self._manifest.get("flight_recorder"):
+            from stepscope.capture.flight.recorder import FlightRecorder, Options
+            from stepscope.stalling import StallRule
+
+            watch.flight = FlightRecorder(recorder, Options(**options), StallRule(**self._manifest["stall"]))
 
     def _after_fork(self) -> None:
         parents_watch, current.watch = current.watch, None
@@ -65,6 +74,8 @@ class Lifetime:
                 self._start_watch()
                 if current.watch and inherited_a_profiler:
                     current.watch.windows.switch_off()
+                    if flight := current.watch.flight:
+                        flight.obstacle = "this process was forked while a profiler ran; start it by `spawn`"
 
     def _finish(self, may_wait: bool) -> None:
         if current.watch:

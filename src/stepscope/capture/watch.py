@@ -4,7 +4,7 @@ from _thread import get_ident
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter_ns
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stepscope.capture.annotation_log import AnnotationLog
 from stepscope.capture.auto_windows import AutoWindows, Limits
@@ -22,6 +22,9 @@ from stepscope.capture.tracer import Tracer
 from stepscope.capture.user_code import crash_of
 from stepscope.capture.window import Window
 from stepscope.store.layout import Call, Marker, Mode
+
+if TYPE_CHECKING:
+    from stepscope.capture.flight.recorder import FlightRecorder
 
 FETCH, LOADER, FORWARD, BACKWARD, OPTIMIZER, ZERO_GRAD, STEP, PAUSE = Call
 _GRAD, _TRAINING = int(Mode.GRAD), int(Mode.TRAINING)
@@ -43,6 +46,7 @@ class Watch:
         self.annotations = AnnotationLog(recorder.log, lambda: self.open_window)
         self.windows = AutoWindows(recorder.log, limits, self.held_up_since, self.window_opened)
         self.profiles_window: Window | None = None
+        self.flight: FlightRecorder | None = None
         self.working = True
         self.paused = False
         self._gauge = Gauge(recorder.log)
@@ -58,6 +62,7 @@ class Watch:
         self._batch_first: set[int] = set()
         self._pending_pace: Pace | None = None
         self._most_telling_call = -1
+        self._has_crashed = False
         self._last_end = 0
         self._steps_ended = 0
         self._compiled: set[tuple[object, ...]] = set()
@@ -68,6 +73,14 @@ class Watch:
     @property
     def open_window(self) -> Window | None:
         return self.windows.window or self.profiles_window
+
+    def prepare(self) -> None:
+        """For the job's main process, once torch is there."""
+        if self.flight:
+            start = now()
+            self.flight.prepare()
+            self.held_up_since(start)
+        self.windows.open_at_start()
 
     # `begin` and `end` run with caches that the model has just emptied, so they touch as little as they can.
 
@@ -124,6 +137,8 @@ class Watch:
                     self._seek_device(result)
                 if mode & _GRAD and not (mode & _TRAINING and self.pacer.trains) and program.has_graph(result):
                     self._add(("graphs", (start, end)))
+                elif self.flight and self.pacer.trains and not mode & _GRAD:
+                    self.flight.evaluated(end)
             if self._device_clock:
                 self._device_clock.mark(end)
             if raised is None and (window := self.windows.window or self.profiles_window):
@@ -165,6 +180,8 @@ class Watch:
                 return None
             if not self._generation.depth:
                 self.windows.end_opening()  # which would slow the first token
+                if self.flight:
+                    self.flight.restart(None)  # a prompt takes as long as it is
                 if self._seeking_device:
                     self._seek_device(inputs)
                 self._mark_device(moment := now())
@@ -190,6 +207,8 @@ class Watch:
             self.paused = self.recorder.sampler.paused = True
             self._listen()
             self.windows.hold("pause")
+            if self.flight:
+                self.flight.restart(None)
 
     def resume(self) -> None:
         if self.paused:
@@ -210,6 +229,8 @@ class Watch:
         end = now()
         self._mark_device(end)
         self._add(("calls", (PAUSE, 0, start, end, 0, -1)))
+        if self.flight:
+            self.flight.restart(self._undisturbed_from(end))
         return end
 
     def window_opened(self, window: Window) -> None:
@@ -233,6 +254,7 @@ class Watch:
         """The error that ends the program, if one does."""
         self.note_error(error, is_fatal=True)
         if error is not None:
+            self._has_crashed = True
             with self.recorder.log.guarding("record of the error"):
                 self._add(("facts", {"crash": crash_of(error)}))
 
@@ -273,6 +295,8 @@ class Watch:
 
     def finish(self, may_wait: bool) -> None:
         """The process is exiting."""
+        if self.flight:
+            self.flight.finish(self._has_crashed)
         if not self.working or not self.recorder.started:
             return
         self.switch(False)
@@ -280,6 +304,7 @@ class Watch:
             if cuda.device_comes_to_rest(self.windows.device, 10 if may_wait else 0):
                 self.windows.close(now(), "exit")
                 self.read_device_clock()
+            self.windows.refuse_request("the program ended first")
             self.annotations.end_all()
             self._add(("facts", program.facts(self.windows.device)))
             self._log_compilations()
@@ -306,6 +331,8 @@ class Watch:
     def _on_first(self, call: Call) -> None:
         self._most_telling_call = call
         self.recorder.start()
+        if self.flight:
+            self.flight.start()
         self.recorder.sampler.fresh_since = now()
         facts = program.facts(self.windows.device)
         self._add(("facts", facts | {"trains": True} if call >= BACKWARD else facts))
@@ -329,6 +356,8 @@ class Watch:
     def _step_ended(self, pace: Pace, moment: int) -> int:
         """Returns the time, which is later than `moment` if the job was paused."""
         windows, was_open = self.windows, self.windows.window
+        if self.flight:
+            self.flight.step_ended(pace, moment, self._undisturbed_from(moment))
         if not (self._generation.depth and self._generation.is_decoding):  # its cache grows, and is no leak
             self._gauge.step_ended(pace, windows.device)
         self._steps_ended += 1
@@ -338,7 +367,12 @@ class Watch:
         moment = windows.step_ended(pace, moment, self._gauge.bytes_per_step)
         if was_open and not windows.window:
             self._gauge.read(windows.device)
+            if self.flight and program.place_among_ranks():
+                self.flight.restart(None)  # the next step waits for ranks that take longer to save theirs
         return moment
+
+    def _undisturbed_from(self, moment: int) -> int | None:
+        return None if self.open_window or self.paused else moment
 
     def _listen(self) -> None:
         is_outermost = not self._open or self._open[-1][0] == OPTIMIZER
@@ -381,4 +415,6 @@ class Watch:
             return
         self.windows.close(now(), "exit")
         self.switch(False)
+        if self.flight:
+            self.flight.finish(has_crashed=False)
         self.recorder.log.failure("watch", error)

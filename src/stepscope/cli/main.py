@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from stepscope import __version__
-from stepscope.cli import diff, peaks, read, run
+from stepscope.cli import diff, peaks, read, run, trigger
 from stepscope.errors import StepscopeError
 
 
@@ -23,6 +23,7 @@ def _parser() -> _Parser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     run.add_command(commands)
     read.add_commands(commands)
+    trigger.add_command(commands)
     diff.add_command(commands)
     peaks.add_command(commands)
     return parser

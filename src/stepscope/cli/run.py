@@ -7,12 +7,13 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from stepscope.cli.progress import progress
 from stepscope.errors import StepscopeError
+from stepscope.stalling import StallRule
 from stepscope.store import layout
 
 _USAGE = """stepscope run [OPTIONS] SCRIPT [ARGS...]
@@ -35,7 +36,23 @@ _WINDOW_OPTIONS = {
     "events": (200_000, _at_least(1, int), "close it early at about this many events"),
     "seconds": (30, _at_least(0.001, float), "close it early after this long"),
 }
-_TAKE_A_VALUE = ("-o", "--output", "--memory-steps", *(f"--window-{name}" for name in _WINDOW_OPTIONS))
+_FLIGHT_OPTIONS = {
+    "megabytes": (24, _at_least(0.01, float), "size of each thread's ring, and the most that one save takes"),
+    "saves": (8, _at_least(1, int), "saved rings that each process keeps"),
+}
+_STALL_OPTIONS = {
+    "factor": (StallRule().factor, _at_least(1, float), "a stall takes this many times the usual step"),
+    "ms": (StallRule().ms, _at_least(0, float), "and at least this many milliseconds more"),
+}
+_GROUPS: dict[str, Mapping[str, tuple[float, Callable[[str], float], str]]] = {
+    "window": _WINDOW_OPTIONS,
+    "flight": _FLIGHT_OPTIONS,
+    "stall": _STALL_OPTIONS,
+}
+_TAKE_A_VALUE = (
+    *("-o", "--output", "--memory-steps"),
+    *(f"--{prefix}-{name}" for prefix, group in _GROUPS.items() for name in group),
+)
 
 
 def add_command(commands: Any) -> None:
@@ -49,10 +66,14 @@ def add_command(commands: Any) -> None:
     )
     parser.add_argument("--no-report", action="store_true", help="do not write report.html")
     window = parser.add_argument_group("the window that records operators")
-    for name, (default, kind, meaning) in _WINDOW_OPTIONS.items():
-        window.add_argument(
-            f"--window-{name}", type=kind, default=default, metavar="N", help=f"{meaning} ({default:,})"
-        )
+    stalls = parser.add_argument_group("steps that are far slower than usual")
+    meaning = "keep the last seconds of operators, and save them at a stall; needs a C++ compiler"
+    stalls.add_argument("--flight-recorder", action="store_true", help=meaning)
+    for prefix, group in _GROUPS.items():
+        for name, (default, kind, meaning) in group.items():
+            (window if prefix == "window" else stalls).add_argument(
+                f"--{prefix}-{name}", type=kind, default=default, metavar="N", help=f"{meaning} ({default:,g})"
+            )
     meaning = "steps that the memory window covers; 0 turns it off (1)"
     parser.add_argument("--memory-steps", type=_at_least(0, int), default=1, metavar="N", help=meaning)
 
@@ -85,6 +106,10 @@ def _command(program: list[str]) -> tuple[list[str], str, Path]:
     return [sys.executable, *program], script.stem, script.resolve().parent
 
 
+def _chosen(options: argparse.Namespace, prefix: str) -> dict[str, Any]:
+    return {name: getattr(options, f"{prefix}_{name}") for name in _GROUPS[prefix]}
+
+
 def _execute(options: argparse.Namespace) -> int:
     from stepscope.launch import folder, job, sharing
 
@@ -93,9 +118,16 @@ def _execute(options: argparse.Namespace) -> int:
         "command": command,
         "git_commit": folder.git_commit(place),
         "launcher_pid": os.getpid(),
-        "window": {name: getattr(options, f"window_{name}") for name in _WINDOW_OPTIONS},
+        "window": _chosen(options, "window") | {"memory_steps": options.memory_steps},
+        "stall": _chosen(options, "stall"),
     }
-    manifest["window"]["memory_steps"] = options.memory_steps
+    if options.flight_recorder:
+        from stepscope.store.cache import cache_folder
+
+        cache = cache_folder().with_name("flight-recorder").absolute()
+        manifest["flight_recorder"] = _chosen(options, "flight") | {"cache": str(cache)}
+    elif any(value != _FLIGHT_OPTIONS[name][0] for name, value in _chosen(options, "flight").items()):
+        raise StepscopeError("--flight-megabytes and --flight-saves need --flight-recorder")
     is_shared = options.join or sharing.has_peers(command, os.environ)
     if is_shared and (shared := options.output or sharing.agreed_folder(name, os.environ)):
         seat = sharing.Seat(shared, force=options.force, manifest=manifest)

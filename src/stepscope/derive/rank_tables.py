@@ -56,9 +56,14 @@ def _collectives(
 
 
 def _waits(site: Site) -> bool:
-    file = site.file or ""
+    return waits_for_ranks(site.file, site.function)
+
+
+def waits_for_ranks(file: str | None, function: str | None) -> bool:
+    """Of a stack's innermost frame."""
+    file = file or ""
     is_of_ddp = file.endswith(("torch/nn/parallel/distributed.py", "torch/distributed/utils.py"))
-    return bool(_WAITING_FILE.search(file) or (is_of_ddp and _WAITING_IN_DDP.search(site.function or "")))
+    return bool(_WAITING_FILE.search(file) or (is_of_ddp and _WAITING_IN_DDP.search(function or "")))
 
 
 def _is_waiting(recording: Recording, samples: Samples) -> Array:

@@ -28,9 +28,10 @@ def step_table(recording: Recording, timeline: Timeline) -> Columns:
         on_cpu, in_graphs = _cpu_time(watch.cpu_time, steps), covered(watch.graphs, steps)
         resident = pick(watch.resident[:, 1], np.searchsorted(watch.resident[:, 0], steps.end) - 1)
         on_device = _retime_on_device(watch.device_clock, timeline, parts)
-        main = np.flatnonzero(kind == kind.min(initial=_OTHER))
-        warmup[main[: _warmup_length(parts[main].sum(axis=1), recorded[main] > 0)]] = True
-        warmup[:1] |= kind[:1] == _PREFILL  # the model's first call of all
+        if watch.is_whole:
+            main = np.flatnonzero(kind == kind.min(initial=_OTHER))
+            warmup[main[: _warmup_length(parts[main].sum(axis=1), recorded[main] > 0)]] = True
+            warmup[:1] |= kind[:1] == _PREFILL  # the model's first call of all
     elif timeline.device_clock is not None:
         on_device = _retime_on_device(timeline.device_clock, timeline, parts)
     return {

@@ -12,7 +12,6 @@ from stepscope.derive.charging import charge, recomputed
 from stepscope.derive.cost_tables import CostTables
 from stepscope.derive.device_work import report_impossible_durations, sort_device_events
 from stepscope.derive.event_tables import EventTables, interval_columns, site_columns, when_columns
-from stepscope.derive.generation_steps import split_generation
 from stepscope.derive.graph_use import GRAPH_USES, graph_use
 from stepscope.derive.graphs.captured import Host
 from stepscope.derive.graphs.restoring import restore_operators
@@ -21,17 +20,17 @@ from stepscope.derive.launches import Launches, link_launches, move_calls_to_the
 from stepscope.derive.memory.origins import Operators, placed_operators
 from stepscope.derive.memory.tables import memory_tables
 from stepscope.derive.nesting import Track, Tree, nest, sort_outermost_first
-from stepscope.derive.pauses import drop_paused, unpaused_steps
 from stepscope.derive.rank_tables import rank_tables
 from stepscope.derive.serving_steps import device_clock
 from stepscope.derive.setting_tables import setting_tables, traced_line_columns
 from stepscope.derive.stacks import samples_from_stacks, stack_track, user_stacks
-from stepscope.derive.step_finder import find_steps
+from stepscope.derive.stalls.operators import OperatorTimes
+from stepscope.derive.stalls.table import stall_columns
 from stepscope.derive.step_table import step_table
 from stepscope.derive.timeline import Timeline
 from stepscope.derive.trace_steps import trace_steps
 from stepscope.derive.trace_timeline import stepping_thread, trace_phases
-from stepscope.derive.watch_phases import watch_phases
+from stepscope.derive.watched import Watched, watch_timeline, watched_steps
 from stepscope.store.memory_recording import TracedAllocations
 from stepscope.store.recording import Intervals, Recording, Samples
 from stepscope.store.writer import Coded, Columns, Nullable, from_rows
@@ -41,6 +40,7 @@ NamedTables = Iterator[tuple[str, Columns]]
 
 def derive_tables(recording: Recording) -> NamedTables:
     """Yield the tables one at a time, so that the caller can write each and let go of it."""
+    watched = watched_steps(recording, recording.watch) if recording.watch else None
     events = recording.events
     move_calls_to_their_operators(events)
     tree = nest(events, events.kind, events.external_id)
@@ -57,7 +57,7 @@ def derive_tables(recording: Recording) -> NamedTables:
     context = kernel_context(recording, tree, backward, launches, stacks)
     uses = graph_use(recording, backward)
     _drop_links(recording)
-    timeline, samples = _timeline_and_samples(recording, tree, backward, launches, stacks)
+    timeline, samples = _timeline_and_samples(recording, watched, tree, backward, launches, stacks)
     modules = placed_modules(recording, module_calls)
 
     attribution = attribute(recording, tree, module_calls, backward)
@@ -71,6 +71,9 @@ def derive_tables(recording: Recording) -> NamedTables:
         context = {**context, "labels": kernel_labels(recording, tree, backward, launches)}
         uses = np.pad(uses, (0, len(is_replayed) - len(uses)), constant_values=-1)
 
+    def operator_times() -> OperatorTimes:
+        return OperatorTimes(recording, tree, stepping_thread(recording, backward))
+
     costs = CostTables(recording, charges, launches, is_recomputed)
     event_tables = EventTables(recording, tree, backward, launches, attribution, modules, timeline, stacks)
     yield "events", {**event_tables.host(), **costs.host(), "graph": Coded(uses, GRAPH_USES), "replayed": is_replayed}
@@ -83,7 +86,8 @@ def derive_tables(recording: Recording) -> NamedTables:
     yield from rank_tables(recording, tree, launches, attribution, timeline, samples)
     yield "annotations", annotation_columns(recording, timeline)
     yield "counters", counter_columns(recording, timeline)
-    yield "steps", step_table(recording, timeline)
+    yield "steps", (steps := step_table(recording, timeline))
+    yield "stalls", (watched and watched.stalls) or stall_columns(recording, timeline, steps, samples, operator_times)
     stretches = interval_columns(timeline.stretches)
     yield "phases", {**stretches, **when_columns(timeline, timeline.step_row, timeline.phase)}
     yield "modules", from_rows("modules", [(code, *module) for code, module in enumerate(modules)])
@@ -102,16 +106,11 @@ def _drop_links(recording: Recording) -> None:
 
 
 def _timeline_and_samples(
-    recording: Recording, tree: Tree, backward: Backward, launches: Launches, stacks: Track
+    recording: Recording, watched: Watched | None, tree: Tree, backward: Backward, launches: Launches, stacks: Track
 ) -> tuple[Timeline, Samples]:
     process, watch = recording.process, recording.watch
-    if watch:
-        assert process.start_ns is not None and process.end_ns is not None
-        drop_paused(recording, watch)
-        steps = find_steps(watch.calls, watch.torch_ready_ns or process.start_ns)
-        steps = unpaused_steps(recording, watch, split_generation(steps, watch))
-        phases = watch_phases(recording, watch.calls, steps)
-        return Timeline(phases, steps, process.start_ns, process.end_ns, watch.pauses), watch.samples
+    if watch and watched:
+        return watch_timeline(recording, watch, watched.steps), watch.samples
     timed: tuple[Intervals, ...]
     timed = recording.events, recording.device_events, recording.frames, recording.annotations, recording.counters
     if isinstance(recording.allocations, TracedAllocations):  # which are all that such a source has

@@ -11,6 +11,7 @@ from stepscope.findings.ledger import Ledger
 from stepscope.findings.pieces import Operation
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.rules import RULES
+from stepscope.findings.stalls import stalls
 from stepscope.findings.suspect import Suspect, heaviest
 from stepscope.findings.unexamined import unexamined
 from stepscope.findings.wording import at, ms
@@ -31,6 +32,11 @@ FINDING_KEYS = (
 
 def findings(database: Database, peaks: Peaks, ranks: Data | None = None) -> Data:
     """`ranks` is the comparison of the job's ranks, if it has several."""
+    priced, stalled = _priced(database, peaks, ranks), stalls(database)
+    return priced | stalled | {"warnings": priced["warnings"] + stalled["warnings"]}
+
+
+def _priced(database: Database, peaks: Peaks, ranks: Data | None) -> Data:
     scope = main_scope(database)
     process = _slowest_process(database, scope, ranks["straggler"] if ranks else None)
     if process is None:
@@ -73,7 +79,7 @@ def _slowest_process(database: Database, scope: Scope, straggler: int | None) ->
         SELECT processes.* FROM processes LEFT JOIN (
             SELECT process, avg(duration_ns - backward_ns) AS own_ns FROM steps WHERE {scope.steady} GROUP BY process
         ) USING (process)
-        WHERE coalesce(tool, '') NOT IN ('mxnet', 'allocator') AND end_ns > start_ns
+        WHERE coalesce(tool, '') NOT IN ('mxnet', 'allocator', 'ring') AND end_ns > start_ns
         AND {"own_ns IS NOT NULL" if scope.kind else "NOT watched"}
         ORDER BY rank IS DISTINCT FROM ?, own_ns DESC, rank LIMIT 1
         """,

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Callable, Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from stepscope.errors import StepscopeError
 from stepscope.importers.files import Progress
 from stepscope.importers.kineto.trace import add_trace
 from stepscope.importers.memory.run_files import add_failure, add_memory_window
+from stepscope.importers.ring import Ring
 from stepscope.importers.watch_log import WatchLog
+from stepscope.stalling import StallRule
 from stepscope.store import layout
 from stepscope.store.memory_recording import memory_of
 from stepscope.store.recording import (
@@ -24,6 +27,7 @@ from stepscope.store.recording import (
     Module,
     Process,
     Recording,
+    SavedRing,
     Site,
     Spans,
     Watch,
@@ -55,7 +59,10 @@ def _mentions(folder: Path, sign: bytes) -> bool:
         return any(sign in line for line in lines)
 
 
-def read_process(folder: Path, progress: Progress | None = None, only_window: int | None = None) -> Recording:
+def read_process(
+    folder: Path, progress: Progress | None = None, is_wanted: Callable[[dict[str, Any]], bool] = lambda news: True
+) -> Recording:
+    """`is_wanted` chooses, by what the log says of them, the windows whose files are read."""
     run, log = folder.parent.parent, WatchLog(folder / layout.LOG)
     if "start_ns" not in log.facts:
         raise StepscopeError(f"{folder / layout.LOG}: the log is cut short or damaged in its first line")
@@ -78,7 +85,7 @@ def read_process(folder: Path, progress: Progress | None = None, only_window: in
     process.end_ns = process.end_ns or int(max(*last_seen, log.rows("pauses").max(initial=0), *window_ends))
     recording.annotations, recording.counters = log.annotations(recording), log.counters(recording)
     windows = [news for news in log.windows.values() if news.get("collectors") != []]
-    windows = [news for news in windows if only_window in (None, news["window"])]
+    windows = [news if is_wanted(news) else news | {"superseded": True} for news in windows]
     recording.watch = Watch(
         torch_ready_ns=log.facts.get("torch_ready_ns"),
         calls=Calls(start, end, call, key, mode, batch),
@@ -97,6 +104,9 @@ def read_process(folder: Path, progress: Progress | None = None, only_window: in
         described=log.described,
         is_finished="end_ns" in log.facts,
         crash=Crash(*log.facts["crash"]) if "crash" in log.facts else None,
+        stall_rule=_stall_rule(run, manifest),
+        rings=list(_saved_rings(recording, folder, log)),
+        late_samples=log.late_samples(recording),
     )
     if "time_ns" in log.out_of_memory:
         went_on = (start[call == layout.Call.FORWARD] > log.out_of_memory["time_ns"]).any()
@@ -106,6 +116,28 @@ def read_process(folder: Path, progress: Progress | None = None, only_window: in
         recording.memory.failure = None  # a window's trace has those too that cuDNN provokes and handles
     _report_gaps(recording, log, running=ending is None)
     return recording
+
+
+def _stall_rule(run: Path, manifest: dict[str, Any]) -> StallRule:
+    given = manifest.get("stall", {})
+    try:
+        return StallRule(*(float(given.get(name, usual)) for name, usual in StallRule()._asdict().items()))
+    except (AttributeError, TypeError, ValueError):
+        raise StepscopeError(f"{run / layout.MANIFEST}: `stall` must hold the numbers `factor` and `ms`") from None
+
+
+def _saved_rings(recording: Recording, folder: Path, log: WatchLog) -> Iterator[SavedRing]:
+    for number, news in log.rings.items():
+        if news.get("removed"):
+            continue
+        try:
+            ring = Ring(folder / layout.ring_file(number))
+        except (OSError, StepscopeError) as error:
+            recording.warn("ring_unreadable", 1, f"A saved ring could not be read: {error}")
+            continue
+        start, end = news["start_ns"], news["end_ns"]
+        overwritten = max(news["begun"] - ring.begun_between(start, end), 0) if start < ring.since_ns else 0
+        yield SavedRing(ring, start, end, news["usual_ns"], overwritten, news["is_ongoing"])
 
 
 def read_one_window(folder: Path, news: dict[str, Any]) -> Recording:
@@ -139,7 +171,7 @@ def _read_windows(
 
 def _read_window(recording: Recording, folder: Path, news: dict[str, Any], progress: Progress | None) -> Window:
     window = Window(news["window"], news["start_ns"], news.get("end_ns"), news.get("ended_by"))
-    window.only_memory = bool(news.get("only_memory"))
+    window.only_memory, window.trigger = bool(news.get("only_memory")), news.get("trigger")
     window.collectors = ", ".join(news.get("collectors", ())) or None
     if news.get("superseded"):
         window.state = "superseded"
@@ -189,7 +221,7 @@ def _report_gaps(recording: Recording, log: WatchLog, running: bool) -> None:
         recording.warn("unfinished", 1, f"The process's log has no end. {cause}. The last moments may be missing.")
     recording.warn(
         "truncated",
-        log.unreadable_bytes > 0,
+        log.unreadable_bytes > 0 and not (running and log.is_mid_line),
         f"The last {log.unreadable_bytes:,} bytes of the log are cut short or damaged, and were left out.",
     )
     recording.warn(
@@ -197,8 +229,7 @@ def _report_gaps(recording: Recording, log: WatchLog, running: bool) -> None:
         any(news.get("other_threads") and not news.get("superseded") for news in log.windows.values()),
         "Other Python threads ran the program's code during the window. Their operators are not recorded.",
     )
-    recording.warn(
-        "window_lost",
-        sum(not news.get("saved") and not news.get("superseded") for news in log.windows.values()),
-        "A window was open when the recording stopped, or could not be saved. Its operators are lost.",
-    )
+    unsaved = sum(not news.get("saved") and not news.get("superseded") for news in log.windows.values())
+    lost = "A window was open when the recording stopped, or could not be saved. Its operators are lost."
+    still_open = "A window had not been saved where the log ends, so its operators are missing."
+    recording.warn("window_lost", unsaved, still_open if running and "end_ns" not in log.facts else lost)

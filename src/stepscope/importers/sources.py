@@ -13,10 +13,12 @@ from stepscope.importers.kineto.trace import read_trace
 from stepscope.importers.memory.plain_pickle import is_pickle
 from stepscope.importers.memory.snapshot import SNAPSHOT_SUFFIXES, read_snapshot
 from stepscope.importers.memory.timeline import is_memory_timeline, read_memory_timeline
+from stepscope.importers.moments import log_beside, read_ring
 from stepscope.importers.mxnet.profile import read_profile
 from stepscope.importers.mxnet.recognition import is_mxnet_profile
 from stepscope.importers.nvidia.captures import read_capture
 from stepscope.importers.nvidia.recognition import DATABASE_SUFFIXES, REPORT_SUFFIXES, is_database, is_report, journals
+from stepscope.importers.ring import is_ring
 from stepscope.importers.run import read_process, recorded_processes
 from stepscope.store import layout
 from stepscope.store.recording import Recording
@@ -55,6 +57,10 @@ def recognise(path: Path, graph_capture: Path | None = None) -> Source:
 def _recognise(path: Path) -> Source:
     if not path.exists():
         raise StepscopeError(f"{path}: no such file or folder")
+    if path.is_file() and is_ring(path):
+        log = log_beside(path)
+        is_growing = bool(log and is_under_way(log.parents[2]))
+        return Source([path], [path, log] if log else [path], read_ring, is_growing=is_growing)
     if path.is_file():
         return _files([path])
     if not path.is_dir():

@@ -25,6 +25,7 @@ _WIDTHS = {
     "tokens": 4,
     "input_lengths": 2,
     "cpu_time": 2,
+    "late_samples": 2,
 }
 _Values = tuple[list[Any], list[str], list[Any]]  # shapes, types, and scalars or strings
 _Annotation = tuple[int, str, str | None, int, int, int, _Values | None]  # kind, name, domain, tid, start, end
@@ -34,6 +35,8 @@ _Reading = tuple[int, str, str | None, float | None]
 class _Batch(msgspec.Struct):
     facts: list[dict[str, Any]] = []
     windows: list[dict[str, Any]] = []
+    rings: list[dict[str, Any]] = []
+    late_samples: list[_Pair] = []
     notices: list[tuple[str, str]] = []
     sites: list[tuple[str, int, str, bool]] = []
     stacks: list[_Pair] = []
@@ -63,6 +66,8 @@ class WatchLog:
         self.facts: dict[str, Any] = {}
         self.out_of_memory: dict[str, Any] = {}
         self.windows: dict[int, dict[str, Any]] = {}
+        self.rings: dict[int, dict[str, Any]] = {}
+        self.is_mid_line = False  # as a log is while it is being written
         self.notices: list[tuple[str, str]] = []
         self.unreadable_bytes = 0
         self.described: dict[str, list[tuple[Any, ...]]] = {"settings": [], "compilations": [], "graph_breaks": []}
@@ -80,6 +85,7 @@ class WatchLog:
                 except ValueError:
                     # Later lines count on the sites and stacks of this one, so they are lost with it.
                     self.unreadable_bytes = len(line) + sum(map(len, lines))
+                    self.is_mid_line = not line.endswith(b"\n")
 
     def _add(self, batch: _Batch) -> None:
         for facts in batch.facts:
@@ -88,6 +94,8 @@ class WatchLog:
             self.out_of_memory |= facts
         for news in batch.windows:
             self.windows.setdefault(news["window"], {}).update(news)
+        for news in batch.rings:
+            self.rings.setdefault(news["ring"], {}).update(news)
         self.notices += batch.notices
         self._sites += (Site(*site) for site in batch.sites)
         self._stacks += batch.stacks
@@ -104,10 +112,17 @@ class WatchLog:
 
     def samples(self, recording: Recording, worker: int = -1) -> Samples:
         """The samples, with this log's stacks added to the recording's."""
+        start, end, stack = self.rows("samples").T
+        return self._samples(recording, start, end, stack, worker)
+
+    def late_samples(self, recording: Recording) -> Samples:
+        time, stack = self.rows("late_samples").T
+        return self._samples(recording, time, time, stack, -1) if len(time) else Samples()
+
+    def _samples(self, recording: Recording, start: Array, end: Array, stack: Array, worker: int) -> Samples:
         stacks: list[int] = []
         for caller, site in self._stacks:
             stacks.append(recording.stacks[stacks[caller] if caller >= 0 else -1, recording.sites[self._sites[site]]])
-        start, end, stack = self.rows("samples").T
         callees = np.array([_code(recording, self._callees.get(each)) for each in range(len(stacks))], np.int32)
         return Samples(start, end, np.array(stacks, np.int64)[stack], np.full(len(stack), worker), callees[stack])
 

@@ -30,6 +30,8 @@ def create(requested: Path | None, name: str, *, force: bool, manifest: dict[str
         force_flag = "--force" if "launcher_pid" in manifest else "force=True"
         folder = _fresh(name) if requested is None else _emptied(requested, force, force_flag, spared)
         (folder / layout.PROCESSES).mkdir()  # of two launchers that were given one folder, one fails here
+        if "launcher_pid" in manifest:
+            (folder / layout.TRIGGERS).mkdir()  # ahead of need, since NFS remembers that a name was missing
         _write_manifest(folder, manifest)
     except OSError as error:
         raise StepscopeError(
@@ -113,7 +115,7 @@ def _emptied(folder: Path, force: bool, force_flag: str, spared: str) -> Path:
         raise StepscopeError(f"{folder} already exists and is not a run folder; name a new or empty one")
     if not force:
         raise StepscopeError(f"{folder} already exists and holds a run; name another, or replace it with {force_flag}")
-    for name in (layout.PROCESSES, layout.TABLES, layout.RANKS, layout.LAUNCHERS):
+    for name in (layout.PROCESSES, layout.TABLES, layout.RANKS, layout.LAUNCHERS, layout.TRIGGERS):
         shutil.rmtree(folder / name, ignore_errors=True)
     for name in (layout.ENDING, layout.PEAKS, layout.REPORT):
         (folder / name).unlink(missing_ok=True)
@@ -125,6 +127,12 @@ def is_alive(pid: int) -> bool:
         os.kill(pid, 0)
         return True
     return False
+
+
+def has_ended_here(process: str) -> bool:
+    """Of one on another host, there is no telling."""
+    pid = process.rpartition("-")[2]
+    return pid.isdecimal() and process == layout.process_name(int(pid)) and not is_alive(int(pid))
 
 
 def git_commit(place: Path) -> str | None:
@@ -139,6 +147,8 @@ def close(folder: Path, status: int, description: str) -> None:
     """Note how the job ended and compress its windows. On a full disk the folder stays as the job left it."""
     with contextlib.suppress(OSError):
         (folder / layout.ENDING).write_text(json.dumps({"status": status, "description": description}) + "\n")
+    with contextlib.suppress(OSError):  # unless it was used
+        (folder / layout.TRIGGERS).rmdir()
     for trace in folder.glob(f"{layout.PROCESSES}/*/*.trace.json"):
         packed = trace.with_suffix(".json.gz")
         try:

@@ -108,10 +108,5 @@ def refuse_if_in_use(run: Path) -> None:
 
 def _at_work(run: Path, now: float) -> Iterator[Path]:
     for file in (run / layout.LAUNCHERS).glob("*"):
-        if not (_is_dead_here(file) or file.read_text()) and now - file.stat().st_mtime < _STALE_SECONDS:
+        if not (folder.has_ended_here(file.name) or file.read_text()) and now - file.stat().st_mtime < _STALE_SECONDS:
             yield file
-
-
-def _is_dead_here(file: Path) -> bool:
-    pid = file.name.rpartition("-")[2]
-    return pid.isdecimal() and file.name == layout.process_name(int(pid)) and not folder.is_alive(int(pid))

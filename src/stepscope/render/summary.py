@@ -8,6 +8,7 @@ from stepscope.analyses.table import Data
 from stepscope.render.findings import print_findings
 from stepscope.render.memory import peak_sentence, print_trouble
 from stepscope.render.ranks import print_places, ranks_sentence
+from stepscope.render.stalls import print_stalls
 from stepscope.render.terminal import Column, print_line, print_table
 from stepscope.render.units import amount, counted, covered, duration, location, module_name, percent, rate, size
 from stepscope.store.database import Row
@@ -29,6 +30,7 @@ def print_summary(console: Console, data: Data) -> None:
     print_trouble(console, data["memory"])
     print_places(console, data["ranks"]["last_places"] if data["ranks"] else [])
     print_findings(console, data)
+    print_stalls(console, data)
     _print_phases(console, data)
     peak = peak_sentence(data["memory"]) if data["memory"]["peak_bytes"] else ""
     on_devices = device_sentence(data["devices"])

@@ -65,6 +65,10 @@ class Subject:
         return memory(self.database, "module", None)
 
     @property
+    def is_of_a_ring(self) -> bool:
+        return bool(self.process["tool"] == "ring")
+
+    @property
     def of_one_process(self) -> str:
         """A sentence for such a view, if there are others."""
         count = max(len(self.summary["processes"]), self.ranks["ranks"] if self.ranks else 0)
@@ -80,7 +84,7 @@ class Subject:
             return "Totals over the whole capture."
         count = len(self.summary["processes"])
         text = f"Totals over {counted(round(steps, 1), 'recorded step')}" + f" of {count:,} processes" * (count > 1)
-        return text + (", which ran under a profiler." if is_launched(self.database) else ".")
+        return text + (", which ran under a profiler." if is_launched(self.database) and not self.is_of_a_ring else ".")
 
 
 def place(file: str | None, line: int | None) -> str | None:

@@ -4,6 +4,7 @@ The job imports this module, so it must stay free of dependencies.
 """
 
 import os
+import struct
 from enum import IntEnum, IntFlag
 
 FORMAT = "stepscope-run"
@@ -19,8 +20,15 @@ WORKERS = "workers"
 TABLES = "tables"
 RANKS = "ranks"
 LAUNCHERS = "launchers"
+TRIGGERS = "triggers"
+TRIGGER_REQUEST = "request"
+TRIGGER_START = "start"
+TRIGGER_WAITING, TRIGGER_SAVED, TRIGGER_FAILED = "waiting", "saved", "failed"
 LAST_STATE = "out-of-memory.json"
 LAST_SNAPSHOT = "out-of-memory.snapshot.pickle"
+
+RING_FORMAT = "stepscope-ring"
+RING_ENTRY = struct.Struct("<qIIIHBB")  # time, range, sequence, thread, name, forward thread, kind
 
 # Tells the start-up hook of every interpreter in the job which run folder to write to.
 RUN_FOLDER_VARIABLE = "STEPSCOPE_RUN_FOLDER"
@@ -61,6 +69,20 @@ def window_memory(window: int) -> str:
 
 def window_snapshot(window: int) -> str:
     return f"window-{window}.snapshot.pickle"
+
+
+def ring_file(ring: int) -> str:
+    return f"ring-{ring}.bin"
+
+
+def trigger_answer(process: str) -> str:
+    return f"{process}.json"
+
+
+class RingKind(IntEnum):
+    END = 0
+    OPERATOR = 1
+    LABEL = 2
 
 
 class Category(IntEnum):

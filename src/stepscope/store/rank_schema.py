@@ -37,4 +37,4 @@ RANK_TABLES = {
 }
 
 # These are gathered from every rank of a large job; the rest are built only for ranks that are asked about.
-SMALL_TABLES = ("processes", "steps", "warnings", *RANK_TABLES)
+SMALL_TABLES = ("processes", "steps", "stalls", "warnings", *RANK_TABLES)

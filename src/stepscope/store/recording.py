@@ -8,10 +8,12 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+from stepscope.stalling import StallRule
 
 if TYPE_CHECKING:
     from stepscope.store.memory_recording import Memory
@@ -233,6 +235,39 @@ class Window:
     state: str = "lost"
     collectors: str | None = None
     only_memory: bool = False
+    trigger: int | None = None
+
+
+class Ring(Protocol):
+    """A file of the flight recorder. It has every thread's operators from `since_ns` on."""
+
+    name: str
+    since_ns: int
+    until_ns: int
+    operators: int
+    thread: tuple[str, str]  # the one that steps
+
+    def recording(self, start_ns: int, end_ns: int) -> Recording: ...
+
+
+class SavedRing(NamedTuple):
+    """With the stall that the job saved it for."""
+
+    ring: Ring
+    start_ns: int
+    end_ns: int
+    usual_ns: int
+    overwritten: int
+    is_ongoing: bool
+
+
+class Focus(NamedTuple):
+    """The only stretch of a run that is to count, and the window that its events are of."""
+
+    start_ns: int
+    end_ns: int
+    window: Window
+    lender: Recording | None = None  # the window whose modules and lines a ring's operators are to borrow
 
 
 @dataclass
@@ -256,6 +291,11 @@ class Watch:
     described: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)  # whole rows, by table
     is_finished: bool = True  # the process wrote the end of its log
     crash: Crash | None = None
+    stall_rule: StallRule = field(default_factory=StallRule)
+    rings: list[SavedRing] = field(default_factory=list)
+    late_samples: Samples = field(default_factory=Samples)  # taken because a step was late; they have no length
+    focus: Focus | None = None
+    is_whole: bool = True  # until all but the focus has been left out
 
 
 @dataclass
@@ -276,6 +316,7 @@ class Process:
     cores: int | None = None
     git_commit: str | None = None
     tool: str | None = None
+    flight_recorder: bool = False
 
 
 @dataclass

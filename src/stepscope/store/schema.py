@@ -3,9 +3,10 @@
 from stepscope.store.columns import CAUSE, INTERVAL, SITE, WHEN, Column, boolean, integer, table, text
 from stepscope.store.memory_schema import MEMORY_TABLES
 from stepscope.store.rank_schema import RANK_TABLES
+from stepscope.store.stall_schema import STALL_TABLES
 
 # Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
-TABLES_VERSION = 12
+TABLES_VERSION = 13
 
 PHASES = ("input", "forward", "backward", "optimizer", "other")
 # Time in these belongs to no step and no figure: stepscope's own pauses, and the program's `pause()`.
@@ -32,7 +33,12 @@ TABLES = {
         integer("threads", "torch's intra-op threads"),
         integer("cores", "Cores that it may use, by its affinity and its container's quota"),
         text("git_commit", "Commit of the program's checkout"),
-        text("tool", "`nsight`, `nvprof` or `mxnet` for their files, `allocator` for memory alone, otherwise null"),
+        text(
+            "tool",
+            "`nsight`, `nvprof` or `mxnet` for their files, `allocator` for memory alone, `ring` for what the flight "
+            "recorder saved, otherwise null",
+        ),
+        boolean("flight_recorder", "Whether that was running"),
     ),
     "devices": table(
         "The accelerators that the process could see.",
@@ -84,10 +90,11 @@ TABLES = {
         integer("window", "Id"),
         integer("start_ns", "When it opened"),
         integer("end_ns", "When it closed"),
-        text("ended_by", "`steps`, `events`, `time`, `exit`, `pause`, `profiler` (the program's own) or `loop`"),
+        text("ended_by", "`steps`, `events`, `time`, `exit`, `pause`, `loop`, `stall` or the program's `profiler`"),
         text("state", "`saved`, `lost`, or `superseded` by a later one and left out"),
         text("collectors", "Their names, separated by commas"),
         boolean("only_memory", "Its operators only say where memory went, and are not in `events`"),
+        integer("trigger", "The number of the `stepscope trigger` that asked for it"),
     ),
     "events": table(
         "Operators, annotations and device runtime calls on host threads.",
@@ -264,6 +271,7 @@ TABLES = {
     ),
     **MEMORY_TABLES,
     **RANK_TABLES,
+    **STALL_TABLES,
     "warnings": table(
         "What was dropped, repaired or left unknown.",
         text("code", "A stable name"),

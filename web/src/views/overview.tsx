@@ -41,6 +41,7 @@ export function OverviewView({ view }: { view: Overview }) {
           ))}
         </section>
       )}
+      {view.stalls && <Stalls stalls={view.stalls} />}
       <div class="tiles">
         {view.figures.map((figure) => (
           <section key={figure.title} class="card figure" aria-label={figure.title}>
@@ -69,6 +70,22 @@ export function OverviewView({ view }: { view: Overview }) {
         </section>
       )}
     </>
+  );
+}
+
+function Stalls({ stalls }: { stalls: NonNullable<Overview["stalls"]> }) {
+  return (
+    <section class="card stalls" aria-label="Stalls">
+      <h2>{stalls.title}</h2>
+      {stalls.rows.map((row) => (
+        <p key={row}>
+          {row.text} {row.place && <code>{row.place}</code>}
+        </p>
+      ))}
+      <p class="quiet">
+        <Prose text={stalls.remark} />
+      </p>
+    </section>
   );
 }
 

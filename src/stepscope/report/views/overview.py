@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from stepscope.analyses.table import Data
+from stepscope.render import stalls as stall_wording
 from stepscope.render import summary as wording
 from stepscope.render.findings import nothing_found
 from stepscope.render.memory import peak_sentence, print_trouble
@@ -34,8 +35,9 @@ def overview(subject: Subject, views: dict[str, Data], absent: list[Row]) -> Dat
         "step": _step(summary) | {"notes": beside["step"] + beside[EVERYTHING]} if has_time else None,
         "trouble": _bad_ending(summary) + list(place_sentences(last_places)) + trouble(summary["memory"]),
         "findings": finding_cards(subject.source, summary, subject.is_shared, views),
-        "verdict": _verdict(summary) if has_time else None,
+        "verdict": _verdict(summary) if has_time and not subject.is_of_a_ring else None,
         "finding_notes": beside["findings"],
+        "stalls": _stalls(summary),
         "figures": figures,
         "largest": largest,
         "facts": [f"Also {text}." for text in wording.kind_sentences(summary)][1:] + wording.facts(summary),
@@ -90,6 +92,16 @@ def _verdict(summary: Data) -> str:
     if others := [name for name in others if name]:
         whole += f" with {' and '.join(others)}"
     return f"Savings are estimates that do not overlap. Shares are of {whole}, {duration(basis['step_ns'])}."
+
+
+def _stalls(summary: Data) -> Row | None:
+    if not (stalls := summary["stalls"]):
+        return None
+    rows = [
+        {"text": stall_wording.stall_sentence(each, summary), "place": place(each["file"], each["line"])}
+        for each in stall_wording.shown(stalls)
+    ]
+    return {"title": stall_wording.headline(stalls), "rows": rows, "remark": " ".join(stall_wording.remarks(summary))}
 
 
 def _figures(summary: Data, views: dict[str, Data]) -> Iterator[Row]:

@@ -46,7 +46,9 @@ def _chosen(subject: Subject) -> Iterator[tuple[str, Row]]:
     steps.sort(key=lambda step: step["duration_ns"])
     found = {}
     if steps:
-        found["Typical step"] = steps[(len(steps) - 1) // 2]
+        found["Stalled step" if subject.is_of_a_ring and len(steps) == 1 else "Typical step"] = steps[
+            (len(steps) - 1) // 2
+        ]
         found["Slowest recorded" if process["watched"] else "Slowest step"] = steps[-1]
     elif whole := _whole_capture(subject):
         found["Whole capture"] = whole
@@ -86,12 +88,14 @@ def _lead(subject: Subject, step: Row, span: Span) -> str:
         return f"All that was recorded.{subject.of_one_process}"
     text = f"Step {step['step']:,} took {duration(step['duration_ns'])}"
     has_ordinary = all(each["code"] != "no_steady_steps" for each in subject.summary["warnings"])
-    if not (subject.process["watched"] and has_ordinary):
+    if not (subject.process["watched"] and has_ordinary) or subject.is_of_a_ring:
         text += "."
     elif step["recorded"]:
         text += f" under the profiler; an ordinary step takes {duration(subject.summary['step_ns'])}."
     else:
         text += ". No window was open, so it has phases and sampled Python, but no operators."
+        if any(each["step"] == step["step"] and each["ring"] for each in subject.summary["stalls"]):
+            text += f" The flight recorder has them: write the report with --stall {step['step']}."
     paused = subject.database.value(
         f"SELECT sum(duration_ns) FROM phases WHERE process = ? AND step = ? AND NOT {COUNTED}",
         [span.process, step["step"]],

@@ -50,7 +50,7 @@ def _page_of(window: Window) -> str | None:
     from stepscope.importers.run import read_process
     from stepscope.render.memory_page import memory_page
 
-    recording = read_process(window.folder, only_window=window.number)
+    recording = read_process(window.folder, is_wanted=lambda news: news["window"] == window.number)
     if not (recording.memory and recording.memory.apart and recording.memory.apart.allocations):
         return None
     with database_of(recording) as (database, _):

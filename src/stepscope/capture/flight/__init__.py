@@ -1,0 +1,1 @@
+"""The flight recorder: every host operator in fixed-size rings, saved when a step stalls."""

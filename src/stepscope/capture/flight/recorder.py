@@ -1,0 +1,195 @@
+"""Runs the callback in a job, looks closely at a step that is late, and has the rings saved if it stalls."""
+
+import _thread
+import contextlib
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from stepscope.capture.flight.building import proven_library
+from stepscope.capture.flight.native import Native
+from stepscope.capture.flight.saves import Saves, Stall
+from stepscope.capture.flight.step_timer import Lengths, StepTimer
+from stepscope.capture.log import now
+from stepscope.capture.pacer import Pace, Signal
+from stepscope.capture.recorder import Recorder
+from stepscope.errors import CollectorUnavailable
+from stepscope.stalling import StallRule
+from stepscope.store import layout
+
+_CLOSE_SAMPLES = 20  # while a step goes from late to stalled; after that they come ever more rarely
+_SHORTEST_PERIOD_NS = 2_000_000
+# Ordinary samples must fall in a stall that is over before its step is late. That takes a step at least this long.
+_LONG_STEP_NS = 40_000_000
+_MOST_IN_A_ROW = 3
+_HANG_NS = 10_000_000_000
+_WAIT_AT_EXIT_SECONDS = 10
+
+
+class Options(NamedTuple):
+    cache: str
+    megabytes: float
+    saves: int
+
+
+class _Step(NamedTuple):
+    start: int
+    begun: int  # operators before it
+    lengths: Lengths | None
+    stacks: Counter[int]  # seen while it was late
+
+
+class FlightRecorder:
+    """No method raises. `sleep` runs on the sampler's thread, and the rest on the one that steps."""
+
+    def __init__(self, recorder: Recorder, options: Options, rule: StallRule) -> None:
+        self.obstacle: str | None = None
+        self._recorder, self._log, self._options, self._rule = recorder, recorder.log, options, rule
+        self._library: Path | None = None
+        self._running: tuple[Native, Saves] | None = None
+        self._has_failed = False
+        self._pace: Pace = (Signal.NONE, 0)
+        self._timer = StepTimer(rule)
+        self._step: _Step | None = None
+        self._hanging: _Step | None = None
+        self._previous_stall: Stall | None = None
+        self._thread = 0
+        self._evaluations = self._usual_evaluations = self._previous_evaluations = 0
+
+    def prepare(self) -> None:
+        if not (self._library or self._has_failed):
+            with self._guarding():
+                if self.obstacle:
+                    raise CollectorUnavailable(self.obstacle)
+                self._library = proven_library(Path(self._options.cache), self._note("failed"))
+
+    def start(self) -> None:
+        """Called again when another thread takes over the stepping."""
+        self._thread = _thread.get_native_id()
+        self.prepare()
+        if self._library and not (self._running or self._has_failed):
+            with self._guarding():
+                native = Native(str(self._library), round(self._options.megabytes * 1e6))
+                native.start()
+                self._running = native, Saves(self._log, native, self._options.saves)
+                self._recorder.sampler.sleep = self.sleep
+                self._log.add(("facts", {"flight_recorder": True}))
+
+    def step_ended(self, pace: Pace, moment: int, next_start: int | None) -> None:
+        """`next_start` is None if the next step is not to be judged."""
+        if pace < self._pace or not self._running:
+            return
+        if pace > self._pace:
+            self._pace, self._timer, self._step = pace, StepTimer(self._rule), None
+        try:
+            if step := self._step:
+                self._timer.add(moment - step.start)
+            begun = self.restart(next_start)
+            if step and step.lengths and moment - step.start > step.lengths.stalled:
+                self._on_stall(self._stall(step, moment, begun))
+            else:
+                self._previous_stall = None
+            self._usual_evaluations = min(self._evaluations, self._previous_evaluations)
+            self._previous_evaluations, self._evaluations = self._evaluations, 0
+        except Exception as error:
+            self._fail(error)
+
+    def evaluated(self, end: int) -> None:
+        """A forward pass without gradients in a program that trains is a step of its own, unless all steps have it."""
+        self._evaluations += 1
+        if self._step and self._evaluations > self._usual_evaluations:
+            self.restart(end)
+
+    def restart(self, start: int | None) -> int:
+        """The time before `start` is not the current step's. Returns how many operators have begun."""
+        if not self._running:
+            return 0
+        (native, saves), lengths = self._running, self._timer.lengths
+        native.set_deadline(start + lengths.late if start and lengths else None)
+        begun: int = native.begun()
+        self._step = _Step(start, begun, lengths, Counter()) if start else None
+        if self._hanging:
+            self._hanging = None
+            with self._guarding():
+                saves.has_ended()
+        return begun
+
+    def sleep(self, seconds: float) -> None:
+        """In place of the sampler's own."""
+        if not (running := self._running):
+            time.sleep(seconds)
+            return
+        length, lengths, earliest = round(seconds * 1e9), self._timer.lengths, 0
+        until = now() + (min(length, lengths.usual) if lengths and lengths.usual > _LONG_STEP_NS else length)
+        # A stall that holds the GIL can be seen only in the instant after it, so nothing may come before a sample.
+        try:
+            while now() < until and running[0].sleep_until_late(earliest, until):
+                earliest = self._seen_late(self._recorder.sampler.sample_late_step(), *running)
+        except Exception as error:
+            self._fail(error)
+
+    def finish(self, has_crashed: bool) -> None:
+        if self._running:
+            native, saves = self._running
+            if not has_crashed:  # what followed the last step was no step
+                self.restart(None)
+            self._running = None
+            native.stop()
+            saves.finish(_WAIT_AT_EXIT_SECONDS)
+
+    def _seen_late(self, stack: int, native: Native, saves: Saves) -> int:
+        """Returns when to look again."""
+        moment, step = now(), self._step
+        if not (step and (lengths := step.lengths)) or moment - step.start < lengths.late:
+            return moment
+        step.stacks[stack] += 1
+        if moment - step.start > lengths.stalled + _HANG_NS and self._hanging is not step:
+            stall = self._stall(step, moment, native.begun())
+            stall.is_ongoing = True
+            saves.keep_until_it_ends(stall)
+            self._hanging = step
+        lateness = max(moment - step.start, lengths.stalled) - lengths.late
+        return moment + max(lateness // _CLOSE_SAMPLES, _SHORTEST_PERIOD_NS)
+
+    def _stall(self, step: _Step, end: int, begun: int) -> Stall:
+        assert step.lengths
+        place = max(seen := dict(step.stacks), key=seen.__getitem__, default=None)
+        return Stall(step.start, end, step.lengths.usual, begun - step.begun, self._thread, place)
+
+    def _on_stall(self, stall: Stall) -> None:
+        """When a job turns slower for good, every step is a stall until that has become usual."""
+        previous, self._previous_stall = self._previous_stall, stall
+        stall.in_a_row = previous.in_a_row + 1 if previous and not stall.is_much_longer_than(previous) else 1
+        if self._running and stall.in_a_row <= _MOST_IN_A_ROW:
+            self._running[1].offer(stall)
+
+    def _note(self, subject: str) -> Path:
+        """A file that the job's processes on this host share."""
+        return Path(self._recorder.run, layout.PROCESSES, f".flight-recorder-{subject}-{os.uname().nodename}")
+
+    @contextlib.contextmanager
+    def _guarding(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if isinstance(error, RecursionError):  # the program is about to meet its own
+            return
+        running, self._running, self._has_failed = self._running, None, True
+        if running:
+            running[0].stop()
+        cause = str(error) if isinstance(error, CollectorUnavailable) else f"{type(error).__name__}: {error}"
+        message = f"The flight recorder is off: {cause.splitlines()[0]}. Steps, stacks and windows are still recorded."
+        (self._log.warn if self._is_first_to_tell() else self._log.notice)("flight_recorder_off", message)
+
+    def _is_first_to_tell(self) -> bool:
+        try:
+            self._note("told").touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True

@@ -1,0 +1,74 @@
+"""Reads a short stretch of a run: a saved ring, one stalled step of it, or a triggered window."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from stepscope.errors import StepscopeError
+from stepscope.importers.files import Progress
+from stepscope.importers.ring import Ring
+from stepscope.importers.run import read_process
+from stepscope.store import layout
+from stepscope.store.recording import Allocations, DeviceEvents, Focus, Recording, Spans, Window
+from stepscope.store.run_folder import is_run_folder
+
+_BEFORE_A_TRIGGER_NS = 10_000_000_000  # for the step time at that moment, which the window itself distorts
+_WINDOWS_BEFORE = 2
+# They speak of windows, which are here only to lend their modules and lines.
+_OF_WINDOWS = ("threads_not_recorded", "window_lost", "profiler_yielded", "lines_not_traced")
+
+
+def log_beside(ring: Path) -> Path | None:
+    """Of the process that saved it, unless the ring was copied out of its run."""
+    log = ring.absolute().with_name(layout.LOG)
+    return log if log.is_file() and is_run_folder(log.parent.parent.parent) else None
+
+
+def read_ring(path: Path, progress: Progress | None) -> Iterator[Recording]:
+    ring = Ring(path)
+    if log := log_beside(path):
+        yield _with_its_watch(log.parent, ring, None, progress)
+    else:
+        yield ring.recording(ring.since_ns, ring.until_ns)
+
+
+def read_stall(
+    stalls: Mapping[str, tuple[str, int, int]], folder: Path, progress: Progress | None
+) -> Iterator[Recording]:
+    """`stalls` gives each process's ring, and the start and end of the step."""
+    ring, start_ns, end_ns = stalls[folder.name]
+    yield _with_its_watch(folder, Ring(folder / ring), (start_ns, end_ns), progress)
+
+
+def read_triggered(number: int, folder: Path, progress: Progress | None) -> Iterator[Recording]:
+    recording = read_process(folder, progress, lambda news: news.get("trigger") == number)
+    watch = recording.watch
+    assert watch
+    window = next((each for each in watch.windows if each.trigger == number and each.state == "saved"), None)
+    if window is None or window.end_ns is None:
+        raise StepscopeError(f"{folder}: it has no saved window of trigger {number}")
+    before = max(_BEFORE_A_TRIGGER_NS, _WINDOWS_BEFORE * (window.end_ns - window.start_ns))
+    watch.focus = Focus(max(window.start_ns - before, _last_end(watch.windows, window.start_ns)), window.end_ns, window)
+    yield recording
+
+
+def _with_its_watch(folder: Path, ring: Ring, step: tuple[int, int] | None, progress: Progress | None) -> Recording:
+    recording = read_process(folder, progress, lambda news: not news.get("only_memory") and "trigger" not in news)
+    watch = recording.watch
+    assert watch
+    whole = max(ring.since_ns, _last_end(watch.windows, ring.until_ns)), ring.until_ns
+    start_ns, end_ns = step or whole
+    window = Window(0, max(start_ns, ring.since_ns), end_ns, "stall", "saved", "Flight recorder")
+    watch.focus = Focus(start_ns, end_ns, window, lender=replace(recording, watch=None))
+    recording.process.tool, recording.memory = "ring", None
+    recording.lines, recording.module_calls, recording.list_calls = Spans(), Spans(), Spans()
+    recording.device_events, recording.allocations, recording.message_events = DeviceEvents(), Allocations(), Spans()
+    recording.needless_nodes, recording.named_launches = {}, []
+    recording.notices[:] = [notice for notice in recording.notices if notice.code not in _OF_WINDOWS]
+    recording.events = ring.events(recording, start_ns, end_ns)
+    return recording
+
+
+def _last_end(windows: list[Window], before_ns: int) -> int:
+    """Steps in an earlier window were slowed by it."""
+    return max((each.end_ns for each in windows if each.end_ns and each.end_ns < before_ns), default=0)
