@@ -9,27 +9,19 @@ compares two bare blocks in the same way, and should cover zero.
 
 import argparse
 import contextlib
-import math
-import random
-import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from alternating import bare, slowdown, switch_watch, time_block, under_stepscope
 from stepscope.capture import current
 
 STEP_SECONDS = 0.02  # each workload grows until its step takes this long
 BLOCK_SECONDS = 0.45  # holds one flush of the log, a little more than its share
 WATCH = current.watch
-
-Condition = Callable[[], AbstractContextManager[object]]
-bare = contextlib.nullcontext
 
 
 def transformer(layers: int, width: int) -> nn.Module:
@@ -70,47 +62,15 @@ def training_step(model: nn.Module, shape: tuple[int, ...], device: str) -> Call
     return step
 
 
-def switch_watch(on: bool) -> None:
-    """Off stops the sampler, the collector's callback and every hook. Five wrappers remain, and only pass calls on."""
-    current.watch = WATCH if on else None
-    WATCH.switch(on)
-    WATCH.recorder.sampler.fresh_since = 0  # sample as in a run that is past its first twenty seconds
-    if on:
-        WATCH.recorder.resume()
-    else:
-        WATCH.recorder.suspend()
-
-
 @contextlib.contextmanager
 def watched() -> Iterator[None]:
-    switch_watch(True)
+    switch_watch(WATCH, True)
     yield
-    switch_watch(False)
-
-
-def time_block(step: Callable[[], None], steps: int, condition: Condition) -> float:
-    """The sampler's start is counted, because it flushes the log as it starts. Switching off is not."""
-    start = time.perf_counter()
-    with condition():
-        for _ in range(steps):
-            step()
-        return (time.perf_counter() - start) / steps
-
-
-def slowdown(step: Callable[[], None], steps: int, condition: Condition, seconds: float) -> str:
-    ratios, deadline = [], time.monotonic() + seconds
-    while time.monotonic() < deadline or len(ratios) < 8:
-        order = random.sample([0, 1], 2)
-        times = {which: time_block(step, steps, (bare, condition)[which]) for which in order}
-        ratios.append(times[1] / times[0] - 1)
-    ratios.sort()
-    middle, reach = (len(ratios) - 1) / 2, 0.98 * math.sqrt(len(ratios))  # the sign test's interval
-    low, high = ratios[max(0, math.floor(middle - reach))], ratios[min(len(ratios) - 1, math.ceil(middle + reach))]
-    return f"{ratios[round(middle)]:+.2%} ({low:+.2%} to {high:+.2%}, {len(ratios)} pairs)"
+    switch_watch(WATCH, False)
 
 
 def measure(device: str, seconds: float) -> None:
-    switch_watch(False)
+    switch_watch(WATCH, False)
     prepared = []
     for name, (build, threads) in WORKLOADS[device].items():
         torch.set_num_threads(threads)
@@ -137,12 +97,8 @@ def main() -> None:
     options = parser.parse_args()
     if WATCH:
         measure(options.device, options.seconds)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "stepscope", "run", "-o", folder, "--window-steps", "0", *sys.argv]
-        finished = subprocess.run(command, stderr=subprocess.PIPE, text=True)
-    if finished.returncode or "switched off" in finished.stderr:
-        sys.exit(finished.stderr)
+    else:
+        under_stepscope(*sys.argv)
 
 
 if __name__ == "__main__":

@@ -139,6 +139,8 @@ class Watch:
                     self._add(("graphs", (start, end)))
                 elif self.flight and self.pacer.trains and not mode & _GRAD:
                     self.flight.evaluated(end)
+            elif call is BACKWARD and self.flight:
+                self.flight.is_mid_step = True
             if self._device_clock:
                 self._device_clock.mark(end)
             if raised is None and (window := self.windows.window or self.profiles_window):

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from stepscope.errors import StepscopeError
+from stepscope.importers.files import Content
 from stepscope.store import layout
 from stepscope.store.layout import RingKind
 from stepscope.store.recording import Array, EventKind, Events, Process, Recording
@@ -18,7 +19,6 @@ _ENTRY = np.dtype(
     ]
 )
 _BEGINNING = f'{{"format": "{layout.RING_FORMAT}"'.encode()
-_LONGEST_HEADER = 32 << 20
 _EVALUATES = "autograd::engine::evaluate_function: "
 _NOT_KEPT = "(name not kept)"
 
@@ -38,21 +38,21 @@ class _Header(msgspec.Struct):
 
 
 def is_ring(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(_BEGINNING)) == _BEGINNING
+    with Content(path) as content:
+        return content.read(len(_BEGINNING)).startswith(_BEGINNING)
 
 
 class Ring:
     def __init__(self, path: Path) -> None:
         self.name = path.name
-        with path.open("rb") as file:
-            try:
-                self._header = header = msgspec.json.decode(file.readline(_LONGEST_HEADER), type=_Header)
-            except (msgspec.DecodeError, UnicodeError) as error:
-                raise StepscopeError(f"{path}: the ring's first line is damaged ({error})") from None
-            start = file.tell()
-            count = min((file.seek(0, 2) - start) // _ENTRY.itemsize, header.entries)
-            self._entries: Array = np.memmap(file, _ENTRY, "r", start, count) if count else np.empty(0, _ENTRY)
+        with Content(path) as content:
+            data = b"".join(iter(lambda: content.read(64 << 20), b""))
+        start = data.find(b"\n") + 1 or len(data)
+        try:
+            self._header = header = msgspec.json.decode(data[:start], type=_Header)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise StepscopeError(f"{path}: the ring's first line is damaged ({error})") from None
+        self._entries = np.frombuffer(data, _ENTRY, min((len(data) - start) // _ENTRY.itemsize, header.entries), start)
         self.since_ns, self.until_ns = header.since_ns, header.until_ns
         self.thread = str(header.pid), str(header.thread)
         self.operators = self.begun_between(0, self.until_ns)

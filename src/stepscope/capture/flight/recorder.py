@@ -47,6 +47,7 @@ class FlightRecorder:
 
     def __init__(self, recorder: Recorder, options: Options, rule: StallRule) -> None:
         self.obstacle: str | None = None
+        self.is_mid_step = False  # backward has run, and the optimizer has yet to
         self._recorder, self._log, self._options, self._rule = recorder, recorder.log, options, rule
         self._library: Path | None = None
         self._running: tuple[Native, Saves] | None = None
@@ -92,15 +93,16 @@ class FlightRecorder:
                 self._on_stall(self._stall(step, moment, begun))
             else:
                 self._previous_stall = None
+            self.is_mid_step = False
             self._usual_evaluations = min(self._evaluations, self._previous_evaluations)
             self._previous_evaluations, self._evaluations = self._evaluations, 0
         except Exception as error:
             self._fail(error)
 
     def evaluated(self, end: int) -> None:
-        """A forward pass without gradients in a program that trains is a step of its own, unless all steps have it."""
-        self._evaluations += 1
-        if self._step and self._evaluations > self._usual_evaluations:
+        """A forward pass without gradients between training steps is a step of its own, unless all steps have it."""
+        self._evaluations += not self.is_mid_step
+        if self._step and self._evaluations > self._usual_evaluations and not self.is_mid_step:
             self.restart(end)
 
     def restart(self, start: int | None) -> int:
