@@ -30,7 +30,7 @@ static std::string name_of(uint32_t number) { return std::string(number % 40, 'x
 static void write(uint32_t thread) {
   Ring* ring = rings.acquire(kCapacity);
   for (uint32_t number = 0; number < kEntries; ++number) {
-    const int64_t time = now();
+    const int64_t time = ticks();
     const uint16_t name = names.number(name_of(number).c_str(), number % 2);
     ring->append({time, uint32_t(time) ^ number ^ thread, number, thread, name, uint8_t(number), Kind::kOperator});
   }

@@ -74,7 +74,7 @@ def test_a_library_that_crashes_never_enters_the_job(tmp_path, compiler):
 
 @pytest.mark.slow
 def test_one_that_is_built_for_another_layout_fails_its_check(tmp_path, compiler):
-    compiler('exec c++ "$@" -UNDEBUG')
+    compiler('exec c++ "$@" -U_GLIBCXX_USE_CXX11_ABI -D_GLIBCXX_USE_CXX11_ABI=0')
     check_it_went_on(record(tmp_path, LOOP + JOB, *FLAGS), "it failed its check")
 
 

@@ -28,7 +28,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 class _Header(msgspec.Struct):
     pid: _Count
     thread: _Count
-    shift_ns: _Count
+    clock: Annotated[list[tuple[_Count, _Count]], msgspec.Meta(min_length=2)]
     since_ns: _Count
     until_ns: _Count
     entries: _Count
@@ -46,13 +46,16 @@ class Ring:
     def __init__(self, path: Path) -> None:
         self.name = path.name
         with Content(path) as content:
-            data = b"".join(iter(lambda: content.read(64 << 20), b""))
+            data = bytearray().join(iter(lambda: content.read(64 << 20), b""))
         start = data.find(b"\n") + 1 or len(data)
         try:
             self._header = header = msgspec.json.decode(data[:start], type=_Header)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise StepscopeError(f"{path}: the ring's first line is damaged ({error})") from None
         self._entries = np.frombuffer(data, _ENTRY, min((len(data) - start) // _ENTRY.itemsize, header.entries), start)
+        ticks, time = (clock := np.array(header.clock)).T - clock[0, :, None]
+        self._entries["time"] = np.interp(self._entries["time"] - clock[0, 0], ticks, time)  # relative, for precision
+        self._entries["time"] += clock[0, 1]
         self.since_ns, self.until_ns = header.since_ns, header.until_ns
         self.thread = str(header.pid), str(header.thread)
         self.operators = self.begun_between(0, self.until_ns)
@@ -71,7 +74,7 @@ class Ring:
         entries = self._entries[self._between(start_ns, self.until_ns)]
         entries = entries[np.argsort(entries["time"], kind="stable")]
         begins, ends = _pair(entries)
-        begins, ends = (each[entries["time"][begins] <= end_ns - header.shift_ns] for each in (begins, ends))
+        begins, ends = (each[entries["time"][begins] <= end_ns] for each in (begins, ends))
         missing = header.entries - len(self._entries)
         recording.warn("truncated", missing > 0, f"{self.name} is cut short: {missing:,} of its entries are lost.")
         if missing:  # a lost end would pass for an operator that hangs
@@ -87,8 +90,8 @@ class Ring:
         _lend_to_evaluations(begun, np.array([text.startswith(_EVALUATES) for text in texts], bool)[name])
         sequence = begun["sequence"].astype(np.int64) - 1
         return Events(
-            start=begun["time"] + header.shift_ns,
-            end=np.where(ends < 0, end_ns, (entries["time"][ends] + header.shift_ns).clip(max=end_ns)),
+            start=begun["time"].copy(),
+            end=np.where(ends < 0, end_ns, entries["time"][ends].clip(max=end_ns)),
             thread=threads[thread],
             code=np.array([recording.names[text] for text in texts], np.int32)[name],
             kind=np.where(begun["kind"] == RingKind.LABEL, EventKind.ANNOTATION, EventKind.OPERATOR).astype(np.int8),
@@ -101,8 +104,7 @@ class Ring:
         )
 
     def _between(self, start_ns: int, end_ns: int) -> Array:
-        time, shift = self._entries["time"], self._header.shift_ns
-        between: Array = (time >= max(start_ns - shift, 0)) & (time <= end_ns - shift)
+        between: Array = (self._entries["time"] >= start_ns) & (self._entries["time"] <= end_ns)
         return between
 
     def _report(self, recording: Recording, begun: Array, open_count: int) -> None:

@@ -24,7 +24,7 @@ SOURCES = Path(__file__).parent
 _LIBRARY = "callback.so"
 _PROVEN = "proven.sha256"
 _COMPILE_SECONDS, _PROOF_SECONDS = 300, 120
-_FLAGS = ("-O2", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden")
+_FLAGS = ("-O2", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-plt")
 # The job's environment need not have stepscope, and may have changed where torch is found.
 _PROOF = """
 import importlib.util, json, resource, sys

@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "clock.h"
 #include "names.h"
 #include "rings.h"
 
@@ -15,6 +16,7 @@ namespace {
 constexpr int64_t kLongestSleepNs = 20'000'000;
 
 Names names;
+FixedNames fixed_names;
 Rings rings;
 std::atomic<uint64_t> capacity;  // 0 while it is off
 std::atomic<uint64_t> unrecorded;
@@ -56,14 +58,24 @@ inline Owner current_owner() noexcept {
 // Its address stands for a range, so that no context need be allocated for it.
 inline uint32_t range_of(const at::RecordFunction& call) noexcept { return reinterpret_cast<uintptr_t>(&call) >> 3; }
 
+[[gnu::noinline]] uint16_t number_by_text(const at::RecordFunction& call, const char* name, bool is_label) noexcept {
+  const uint16_t number = names.number(name, is_label);
+  // The schemas of torch's own operators are never freed, and those of extensions can be.
+  if (number && !strncmp(name, "aten::", 6) && fixed_names.has_room_for(name) && call.operator_name()) {
+    fixed_names.add(name, number);
+  }
+  return number;
+}
+
 std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& call) noexcept {
   const Owner self = current_owner();
   if (C10_LIKELY(self.ring)) {
     const bool is_label = call.scope() == at::RecordScope::USER_SCOPE;
-    const uint16_t name = names.number(call.name(), is_label);
+    const char* text = call.name();
+    const uint16_t known = fixed_names.find(text), name = known ? known : number_by_text(call, text, is_label);
     const uint8_t forward_thread = call.forwardThreadId() ? (call.forwardThreadId() - 1) % 255 + 1 : 0;
     const Kind kind = is_label ? Kind::kLabel : Kind::kOperator;
-    self.ring->append({now(), range_of(call), uint32_t(call.seqNr() + 1), self.thread, name, forward_thread, kind});
+    self.ring->append({ticks(), range_of(call), uint32_t(call.seqNr() + 1), self.thread, name, forward_thread, kind});
   } else if (self.thread) {
     unrecorded.fetch_add(1, std::memory_order_relaxed);
   }
@@ -72,7 +84,7 @@ std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& call) no
 
 void on_end(const at::RecordFunction& call, at::ObserverContext*) noexcept {
   const Owner self = current_owner();
-  if (C10_LIKELY(self.ring)) self.ring->append({now(), range_of(call), 0, self.thread, 0, 0, Kind::kEnd});
+  if (C10_LIKELY(self.ring)) self.ring->append({ticks(), range_of(call), 0, self.thread, 0, 0, Kind::kEnd});
 }
 
 }  // namespace
@@ -98,6 +110,10 @@ void stepscope_stop() noexcept {
   callback = at::INVALID_CALLBACK_HANDLE;
 }
 
+void stepscope_count_cycles(bool does) noexcept { counts_cycles = does; }
+
+Reading stepscope_read_clocks() noexcept { return read_both_clocks(); }
+
 uint64_t stepscope_begun() noexcept { return rings.begun(); }
 
 void stepscope_set_deadline(int64_t time) noexcept { deadline.store(time, std::memory_order_relaxed); }
@@ -116,12 +132,12 @@ bool stepscope_wait(int64_t earliest, int64_t until) noexcept {
 
 struct Totals {
   uint64_t entries;
-  int64_t whole_since, until;
+  int64_t whole_since, until;  // in ticks
   uint64_t begun, unrecorded, names;
 };
 
 void stepscope_copy(int64_t since, Entry* into, uint64_t room, Totals* totals) noexcept {
-  const int64_t until = now();
+  const int64_t until = ticks();
   const Copied copied = rings.copy(since, into, room);
   *totals = {copied.entries, copied.whole_since, until, rings.begun(), unrecorded, names.count()};
 }

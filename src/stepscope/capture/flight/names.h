@@ -7,6 +7,8 @@
 
 namespace stepscope {
 
+constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+
 // Zeroed memory is an empty table, so a static one needs no constructor and is never destroyed.
 class Names {
  public:
@@ -44,7 +46,6 @@ class Names {
   static constexpr uint32_t kTextBytes = 4 << 20;
 
   static uint32_t hash(const char* name, uint32_t length) noexcept {
-    constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
     uint64_t mixed = length, word = 0;
     if (length < 8) {
       for (uint32_t at = 0; at < length; ++at) word = word << 8 | uint8_t(name[at]);
@@ -75,6 +76,38 @@ class Names {
   std::atomic<uint16_t> slots_[kSlots];
   std::atomic<Place> places_[kMost];
   char text_[kTextBytes];
+};
+
+// Finds a name by its address, which spares reading it. Only for names that stay where they are for good.
+class FixedNames {
+ public:
+  uint16_t find(const char* name) const noexcept {
+    for (uint32_t at = hash(name);; ++at) {
+      const uint64_t known = slots_[at % kSlots].load(std::memory_order_acquire);
+      if (!known || known >> 16 == address(name)) return uint16_t(known);
+    }
+  }
+
+  bool has_room_for(const char* name) const noexcept {
+    return address(name) >> 48 == 0 && used_.load(std::memory_order_relaxed) < kSlots / 2;
+  }
+
+  void add(const char* name, uint16_t number) noexcept {
+    if (used_.fetch_add(1, std::memory_order_relaxed) >= kSlots / 2) return;
+    for (uint32_t at = hash(name);; ++at) {
+      uint64_t empty = 0;
+      if (slots_[at % kSlots].compare_exchange_strong(empty, address(name) << 16 | number)) return;
+    }
+  }
+
+ private:
+  static constexpr uint32_t kSlots = 1 << 12;
+
+  static uint64_t address(const char* name) noexcept { return reinterpret_cast<uintptr_t>(name); }
+  static uint32_t hash(const char* name) noexcept { return address(name) * kGoldenRatio >> 52; }
+
+  std::atomic<uint32_t> used_;
+  std::atomic<uint64_t> slots_[kSlots];
 };
 
 }  // namespace stepscope

@@ -1,13 +1,25 @@
 """The compiled callback, as Python sees it. Times are those of the log."""
 
+import contextlib
 import ctypes
 import mmap
 import os
+from collections import deque
 from ctypes import POINTER, c_bool, c_char, c_char_p, c_int, c_int64, c_uint16, c_uint64, c_void_p
+from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepscope.capture.log import EPOCH_NS
 from stepscope.store.layout import RING_ENTRY
+
+_CLOCK_SOURCE = Path("/sys/devices/system/clocksource/clocksource0/current_clocksource")
+# The system's clock is steered, so one rate of ticks would not do.
+_READINGS, _READ_EVERY_NS = 300, 250_000_000
+
+
+class _Reading(ctypes.Structure):
+    _fields_ = (("ticks", c_int64), ("time", c_int64))
 
 
 class _Totals(ctypes.Structure):
@@ -39,6 +51,11 @@ class Native:
         self._name = _declared(brief.stepscope_name, c_char_p, c_uint16)
         self._wait = _declared(lengthy.stepscope_wait, c_bool, c_int64, c_int64)
         self._copy = _declared(lengthy.stepscope_copy, None, c_int64, c_void_p, c_uint64, POINTER(_Totals))
+        self._read_clocks = _declared(brief.stepscope_read_clocks, _Reading)
+        with contextlib.suppress(OSError):  # the kernel uses the cycle counter only if it is steady on all cores
+            _declared(brief.stepscope_count_cycles, None, c_bool)(_CLOCK_SOURCE.read_text().strip() == "tsc")
+        self._first_reading = self._reading()
+        self._readings: deque[tuple[int, int]] = deque(maxlen=_READINGS)
 
     def start(self) -> None:
         if error := self._start(self._capacity):
@@ -49,6 +66,8 @@ class Native:
 
     def sleep_until_late(self, earliest: int, latest: int) -> bool:
         """Says whether it was the deadline that ended the sleep."""
+        if not self._readings or latest - self._readings[-1][1] > _READ_EVERY_NS:
+            self._readings.append(self._reading())
         has_passed: bool = self._wait(earliest - EPOCH_NS, latest - EPOCH_NS)
         return has_passed
 
@@ -57,12 +76,29 @@ class Native:
         # Unlike the heap, a mapping goes back to the system, and only its used part was ever there.
         memory = mmap.mmap(-1, self._capacity * RING_ENTRY.size)
         totals = _Totals()
-        self._copy(max(since - EPOCH_NS, 0), ctypes.addressof(c_char.from_buffer(memory)), self._capacity, totals)
+        first_ticks = _converted(since, [pair[::-1] for pair in self._clock()])
+        self._copy(first_ticks, ctypes.addressof(c_char.from_buffer(memory)), self._capacity, totals)
+        clock = self._clock()
         header = {
-            "shift_ns": EPOCH_NS,
-            "since_ns": totals.whole_since + EPOCH_NS,
-            "until_ns": totals.until + EPOCH_NS,
+            "clock": clock,
+            "since_ns": _converted(totals.whole_since, clock),
+            "until_ns": _converted(totals.until, clock),
             **{name: getattr(totals, name) for name in ("entries", "begun", "unrecorded")},
             "names": [self._name(number).decode(errors="replace") for number in range(totals.names)],
         }
         return Copy(header, memoryview(memory)[: totals.entries * RING_ENTRY.size])
+
+    def _reading(self) -> tuple[int, int]:
+        reading = self._read_clocks()
+        return reading.ticks, reading.time + EPOCH_NS
+
+    def _clock(self) -> list[tuple[int, int]]:
+        return [self._first_reading, *self._readings.copy(), self._reading()]
+
+
+def _converted(value: int, pairs: list[tuple[int, int]]) -> int:
+    """From the first of each pair's units to the second's. Nothing was recorded outside them."""
+    for (low, low_result), (high, high_result) in pairwise(pairs):
+        if value < high:
+            return low_result + max(value - low, 0) * (high_result - low_result) // max(high - low, 1)
+    return pairs[-1][1]

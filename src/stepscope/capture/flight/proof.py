@@ -22,7 +22,8 @@ def prove(library: str) -> None:
     native.stop()
     header, raw = native.copy(start)
     entries = [_Entry(*each) for each in RING_ENTRY.iter_unpack(raw)]
-    _expect("times", all(start <= each.time + header["shift_ns"] <= header["until_ns"] for each in entries))
+    (first_ticks, _), (last_ticks, last_time) = header["clock"][0], header["clock"][-1]
+    _expect("times", start < last_time <= now() and all(first_ticks < each.time < last_ticks for each in entries))
     for thread, sequence in works:
         begun = _by_path([each for each in entries if each.thread == thread], header["names"])
         label, product = begun.get((_LABEL,)), begun.get((_LABEL, "aten::mm"))

@@ -2,26 +2,21 @@
 #pragma once
 
 #include <sys/mman.h>
-#include <time.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <cstring>
 
-namespace stepscope {
+#include "clock.h"
 
-inline int64_t now() noexcept {  // Python's perf_counter_ns
-  timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
-}
+namespace stepscope {
 
 enum class Kind : uint8_t { kEnd, kOperator, kLabel };
 
 // As docs/run-folder.md describes it. A range is two entries, because it may end on another thread, or never.
 struct Entry {
-  int64_t time;
+  int64_t time;  // in ticks
   uint32_t range;  // the same in both, and unlike that of any range that is open meanwhile
   uint32_t sequence;
   uint32_t thread;
@@ -39,6 +34,7 @@ class alignas(64) Ring {
     // Released, so that whoever reads a new word also sees that the head has come this far.
     for (int word = 0; word < kWords; ++word) slots_[next_].words[word].store(words[word], std::memory_order_release);
     next_ = after(next_);
+    __builtin_prefetch(reinterpret_cast<char*>(slots_ + next_) + kAheadBytes, 1);
     head_.store(head_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
     begun_.store(begun_.load(std::memory_order_relaxed) + (entry.kind != Kind::kEnd), std::memory_order_relaxed);
   }
@@ -48,6 +44,7 @@ class alignas(64) Ring {
  private:
   friend class Rings;
   static constexpr int kWords = sizeof(Entry) / 8;
+  static constexpr int kAheadBytes = 128;  // a slot was last touched a lap ago, and is in no cache
   struct Slot { std::atomic<uint64_t> words[kWords]; };
 
   uint64_t after(uint64_t slot) const noexcept { return slot + 1 == capacity_ ? 0 : slot + 1; }
@@ -138,7 +135,7 @@ class Rings {
       for (int at = 0; at < kMost; ++at) count += heads[at] - rings_[at].first_since(time, heads[at]);
       return count <= room;
     };
-    for (int64_t late = fits(since) ? since : now() + 1; since < late;) {
+    for (int64_t late = fits(since) ? since : ticks() + 1; since < late;) {
       const int64_t middle = since + (late - since) / 2;
       if (fits(middle)) late = middle; else since = middle + 1;
     }
@@ -150,7 +147,7 @@ class Rings {
       const uint64_t first = std::max(wanted, head - std::min(head, room - copied.entries));
       const uint64_t count = ring.copy(first, head, into + copied.entries);
       if (count < head - wanted || (wanted > 0 && wanted == ring.oldest(head))) {
-        copied.whole_since = std::max(copied.whole_since, count ? into[copied.entries].time : now());
+        copied.whole_since = std::max(copied.whole_since, count ? into[copied.entries].time : ticks());
       }
       copied.entries += count;
     }
