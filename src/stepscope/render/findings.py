@@ -7,6 +7,7 @@ from stepscope.render.terminal import print_line
 from stepscope.render.units import duration, location, percent
 
 _MARGIN = " " * 3
+_MUCH_OF_THE_TIME = 0.05
 
 
 def nothing_found(data: Data) -> str:
@@ -14,7 +15,9 @@ def nothing_found(data: Data) -> str:
         return "Nothing worth fixing was found, though no operators were recorded to look into."
     if any(each["code"] == "work_outside_window" for each in data["warnings"]):
         return "Nothing worth fixing was found, but the window missed a large cost; see the note."
-    return "Nothing worth fixing was found."
+    lost = sum(stall["duration_ns"] - stall["usual_ns"] for stall in data["stalls"])
+    is_much = lost > _MUCH_OF_THE_TIME * (data["step_mean_ns"] or 0) * (data["steady_steps"] or 0)
+    return f"Nothing worth fixing was found{', apart from the stalls' * is_much}."
 
 
 def print_findings(console: Console, data: Data) -> None:
