@@ -18,7 +18,7 @@ from stepscope.store.rank_schema import SMALL_TABLES
 from stepscope.store.recording import Notice
 from stepscope.store.run_folder import is_run_folder
 from stepscope.store.schema import TABLES
-from stepscope.store.writer import from_rows, merge_files, set_rank, write_table
+from stepscope.store.writer import from_rows
 
 # Called with the bytes read so far and the bytes in all.
 OnProgress = Callable[[int, int], None]
@@ -103,6 +103,8 @@ class Builder:
         failures = [(task.part, part.failure) for task, part in zip(tasks, parts, strict=True) if part.failure]
         if not identities:
             raise failures[0][1]
+        from stepscope.store.parquet import merge_files, set_rank, write_table  # stored tables need no Arrow
+
         assigned, notices = settle_ranks(identities) if ranks is None else (ranks, [])
         for each in identities:
             if each.rank is None and (rank := assigned.get(each.process, -1)):

@@ -9,13 +9,11 @@ from typing import NamedTuple, cast
 
 from stepscope.api.rank_identity import Identity, identity_of
 from stepscope.costs.user import REGISTERED
-from stepscope.derive.tables import derive_tables
 from stepscope.errors import StepscopeError
 from stepscope.importers.files import Progress
 from stepscope.importers.nvidia.staging import NotConverted
 from stepscope.importers.workers import Workers, possible_workers
 from stepscope.store.recording import Array, Recording
-from stepscope.store.writer import write_table
 
 _WORTHWHILE_BYTES = 48 << 20  # of plain text; below this, starting the workers takes about as long as they save
 _BYTES_LIKE_ONE_PART = 2 << 20  # what deriving and writing a part's tables costs, however small it is
@@ -104,14 +102,19 @@ def import_part(task: Task, folder: Path, advance: Progress | None) -> Imported:
 
 
 def _write_process(task: Task, folder: Path, process: int, recording: Recording) -> Identity:
+    # Late, so that decoding starts sooner and stored tables need neither.
+    from stepscope.derive.tables import derive_tables
+    from stepscope.store.parquet import in_background, write_table
+
     steps: list[int] = []
     try:
-        for name, columns in derive_tables(recording):
-            if name in task.tables:
-                write_table(folder, name, process, recording.process.rank or 0, columns)
-            if name == "steps":
-                steps = cast(Array, columns["step"]).tolist()
-            del columns  # before the next table is made
+        with in_background() as run:
+            for name, columns in derive_tables(recording):
+                if name in task.tables:
+                    write_table(folder, name, process, recording.process.rank or 0, columns, run)
+                if name == "steps":
+                    steps = cast(Array, columns["step"]).tolist()
+                del columns  # before the next table is made
     except StepscopeError as error:
         raise StepscopeError(f"{task.part}: {error}") from None
     return identity_of(process, recording.process, steps)

@@ -3,11 +3,10 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-import pyarrow as pa
+from typing import TYPE_CHECKING, Any
 
 from stepscope.analyses.device import device
 from stepscope.analyses.kernels import kernels
@@ -20,10 +19,8 @@ from stepscope.analyses.ranks.answer import has_ranks, in_brief, pace_setter, ra
 from stepscope.analyses.steps import steps
 from stepscope.analyses.summary import summary
 from stepscope.analyses.table import Data, arrange, capture_warnings, warning
-from stepscope.api.building import Builder, OnProgress
-from stepscope.api.databases import Databases, reading
-from stepscope.api.exporting import export
-from stepscope.api.narrowing import narrowing
+from stepscope.api.building import OnProgress
+from stepscope.api.databases import Databases, open_source, reading
 from stepscope.api.output import replacing
 from stepscope.api.peaks import peaks_of
 from stepscope.api.result import Result
@@ -31,9 +28,11 @@ from stepscope.costs.peaks.peak import Peaks
 from stepscope.errors import StepscopeError
 from stepscope.findings.answer import findings
 from stepscope.render.frames import pandas_frame
-from stepscope.replay.whatif import whatif
 from stepscope.store.database import Database
 from stepscope.store.schema import TABLES
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 def load(
@@ -51,14 +50,8 @@ def load(
     of that request. `ray` is the address of a cluster that is to read the ranks, or `local`. `on_progress` is given
     the bytes read and in all.
     """
-    if not os.fspath(source):  # as from an unset shell variable; Path would take it for the working folder
-        raise StepscopeError("the source is an empty string; name a run folder, a trace or a folder of traces")
-    path = Path(source).expanduser()
-    with reading(path):
-        captured = None if graph_capture is None else Path(graph_capture).expanduser()
-        builder = partial(Builder, path, on_progress, captured, ray)
-        narrow = narrowing(path, stall, trigger, lambda: Databases(path, builder()).overview)
-        return Profile(path, Databases(path, builder(narrow)))
+    databases = open_source(source, stall, trigger, graph_capture, ray, on_progress)
+    return Profile(databases.source, databases)
 
 
 class Profile:
@@ -71,8 +64,11 @@ class Profile:
     def summary(self, *, peak: str | None = None, rank: int | None = None) -> Result:
         shown = self._shown(rank)
         database, peaks = self._database(shown), self._peaks(peak, shown)
-        compared = self._comparison if has_ranks(self._databases.overview) else None
-        figures, found = summary(database, peaks), findings(database, peaks, compared)
+        # The figures are nearly all SQL and the findings half Python, so they overlap well.
+        with database.for_another_thread() as its_own, ThreadPoolExecutor(1) as thread:
+            summarised = thread.submit(summary, its_own, peaks)
+            compared = self._comparison if has_ranks(self._databases.overview) else None
+            found, figures = findings(database, peaks, compared), summarised.result()
         warnings = figures["warnings"] + found["warnings"]
         if compared and compared["ranks"] > 1:
             warnings += compared["warnings"]
@@ -103,6 +99,8 @@ class Profile:
         limit: int | None = None,
         rank: int | None = None,
     ) -> Result:
+        from stepscope.replay.whatif import whatif  # which no other command should wait for
+
         removed, faster = ([each] if isinstance(each, str) else each or () for each in (remove, speedup))
         return self._table("whatif", lambda database: whatif(database, removed, faster), sort, limit, rank)
 
@@ -183,6 +181,8 @@ class Profile:
         table: str | None = None,
         rank: int | None = None,
     ) -> Result:
+        from stepscope.api.exporting import export  # which no other command should wait for
+
         database = self._database(rank)
         export(database, self.source, Path(output).expanduser(), format, table)
         return _result("export", database, {"output": os.fspath(output), "warnings": []})
@@ -200,8 +200,10 @@ class Profile:
         with reading(self.source):
             return Result("trigger", trigger(self.source, steps, timeout))
 
-    def to_arrow(self, table: str = "events", *, rank: int | None = None) -> pa.Table:
+    def to_arrow(self, table: str = "events", *, rank: int | None = None) -> "pa.Table":
         """A whole table, of those that `sql` can query."""
+        import pyarrow as pa
+
         if table not in TABLES:
             raise StepscopeError(f"there is no table {table!r}; use one of {', '.join(TABLES)}")
         return pa.table(self._database(rank).connection.table(table))

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any
 
+from stepscope.cli.own_process import prepare_to_read
 from stepscope.cli.progress import progress
 from stepscope.errors import StepscopeError
 
@@ -34,6 +35,7 @@ def add_command(commands: Any) -> None:
 
 
 def _execute(options: argparse.Namespace) -> int:
+    prepare_to_read()
     from stepscope.api.comparing import diff
     from stepscope.render.data_formats import write_csv, write_json
     from stepscope.render.diff import as_one_table, print_diff

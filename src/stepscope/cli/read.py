@@ -6,6 +6,7 @@ import io
 import sys
 from typing import Any
 
+from stepscope.cli.own_process import prepare_to_read
 from stepscope.cli.progress import progress
 
 _TEXT_ROWS = 30
@@ -87,10 +88,8 @@ def add_commands(commands: Any) -> None:
 
 
 def _execute(options: argparse.Namespace) -> int:
-    from stepscope.api.loading import load
-    from stepscope.api.result import show
-    from stepscope.render.data_formats import write_csv, write_json
-    from stepscope.render.terminal import console_on, print_warnings
+    prepare_to_read()
+    from stepscope.api.databases import open_source
 
     arguments = {name: value for name, value in vars(options).items() if name not in _NOT_ARGUMENTS}
     printed_as = getattr(options, "printed_as", None)
@@ -99,8 +98,16 @@ def _execute(options: argparse.Namespace) -> int:
     if formulas := getattr(options, "formulas", None):
         _run_formulas(formulas)
     with progress(options.source) as on_progress:
-        profile = load(options.source, on_progress=on_progress, **{name: vars(options)[name] for name in _OF_LOADING})
-    result = getattr(profile, options.command)(**arguments)
+        given = {name: vars(options)[name] for name in _OF_LOADING}
+        databases = open_source(options.source, on_progress=on_progress, **given)
+
+    # Only now, because a large source's workers leave time to import these.
+    from stepscope.api.loading import Profile
+    from stepscope.api.result import show
+    from stepscope.render.data_formats import write_csv, write_json
+    from stepscope.render.terminal import console_on, print_warnings
+
+    result = getattr(Profile(databases.source, databases), options.command)(**arguments)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if printed_as == "text" else "utf-8", errors="replace")

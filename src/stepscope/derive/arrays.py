@@ -14,7 +14,7 @@ def pick(values: Array, rows: Array, missing: int = -1) -> Array:
     """`values[rows]`, with `missing` where the row is -1."""
     if not len(values):
         return np.full(len(rows), missing, values.dtype)
-    picked: Array = values[rows]
+    picked: Array = values.take(rows, axis=0)  # twice as fast as indexing, for 32-bit rows
     picked[rows < 0] = missing
     return picked
 
@@ -44,8 +44,8 @@ def sum_by(groups: Array, values: Array, size: int) -> Array:
 
 def where_value(values: Iterable[Value], codes: Array, test: Callable[[Value], object]) -> Array:
     """Test each distinct value of a pool once, and give the answer for every code."""
-    answers: Array = np.array([*(bool(test(value)) for value in values), False])[codes]
-    return answers
+    answers = np.array([*(bool(test(value)) for value in values), False])
+    return answers.take(codes) if answers.any() else np.zeros(np.shape(codes), bool)
 
 
 def per_used_value(values: Iterable[Value], codes: Array, describe: Callable[[Value], int], missing: int) -> Array:

@@ -76,17 +76,19 @@ def _with_tangents_apart(recording: Recording, tree: Tree) -> Tree:
 def _charged_ancestors(recording: Recording, tree: Tree, pricing: Pricing) -> Array:
     """For each event, the outermost one around it that has a formula and does that work itself."""
     price = pricing.price
-    weight = np.array([*(each.family.weight for each in pricing.prices), -1], np.int8)[price]
-    is_wrapper = np.array([*(each.is_wrapper for each in pricing.prices), False])[price]
+    weight = np.array([*(each.family.weight for each in pricing.prices), -1], np.int8).take(price)
+    is_wrapper = np.array([*(each.is_wrapper for each in pricing.prices), False]).take(price)
     heaviest_inside = np.full(len(price), -1, np.int8)
     for level in reversed(tree.levels[1:]):
-        np.maximum.at(heaviest_inside, tree.parent[level], np.maximum(heaviest_inside[level], weight[level]))
+        np.maximum.at(
+            heaviest_inside, tree.parent.take(level), np.maximum(heaviest_inside.take(level), weight.take(level))
+        )
     hands_over = is_wrapper & (heaviest_inside >= np.maximum(weight, 1))
     hands_over[_dispatched_again(recording, tree, pricing)] = True
     charged_to = np.where((price >= 0) & ~hands_over, np.arange(len(price), dtype=np.int32), np.int32(-1))
     for level in tree.levels[1:]:
-        outer = charged_to[tree.parent[level]]
-        charged_to[level] = np.where(outer >= 0, outer, charged_to[level])
+        outer = charged_to.take(tree.parent.take(level))
+        charged_to[level] = np.where(outer >= 0, outer, charged_to.take(level))
     return charged_to
 
 

@@ -101,7 +101,7 @@ class CostTables:
         }
 
     def _per(self, price: Array, value: Callable[[Price], Any], missing: object) -> Array:
-        values: Array = np.array([*map(value, self.charges.prices), missing])[price]
+        values: Array = np.array([*map(value, self.charges.prices), missing]).take(price)
         return values
 
     def _by_kernel_name(self, describe: Callable[[str], int]) -> Array:

@@ -41,10 +41,10 @@ def _parents_on_one_thread(start: Array, end: Array) -> Array:
     # candidate's own candidate, since everything skipped ends earlier still.
     needed_end = np.maximum(end, start + 1)
     candidate = np.arange(-1, len(start) - 1, dtype=np.int32)
-    searching = np.flatnonzero(end[:-1] < needed_end[1:]).astype(np.int32) + 1
+    searching = np.flatnonzero(end[:-1] < needed_end[1:]) + 1
     while len(searching):
-        candidate[searching] = further = candidate[candidate[searching]]
-        searching = searching[(further >= 0) & (end[further] < needed_end[searching])]
+        candidate[searching] = further = candidate.take(candidate[searching])
+        searching = searching.compress((further >= 0) & (end.take(further) < needed_end[searching]))
     return candidate
 
 
@@ -83,8 +83,9 @@ class Tree:
         depth = (self.parent >= 0).astype(np.int32)
         ancestor = self.parent.copy()
         while len(rows := np.flatnonzero(ancestor >= 0)):
-            depth[rows] += depth[ancestor[rows]]
-            ancestor[rows] = ancestor[ancestor[rows]]
+            above = ancestor[rows].astype(np.intp)
+            depth[rows] += depth[above]
+            ancestor[rows] = ancestor[above]
         if depth.max(initial=0) >= MAX_DEPTH:
             raise StepscopeError(f"events are nested over {MAX_DEPTH:,} deep, which is the limit")
         by_depth = np.argsort(depth.astype(np.int16), kind="stable").astype(np.int32)
@@ -92,13 +93,15 @@ class Tree:
 
     def nearest(self, marked: Array) -> Array:
         """For each span, itself if it is marked, otherwise its innermost marked ancestor, or -1."""
+        if not marked.any():
+            return np.full(len(marked), -1, np.int32)
         return self.inherit(np.where(marked, np.arange(len(marked), dtype=np.int32), np.int32(-1)))
 
     def inherit(self, values: Array) -> Array:
         """Replace, in place, each -1 by the parent's value."""
         for level in self.levels[1:]:
-            rows = level[values[level] < 0]
-            values[rows] = values[self.parent[rows]]
+            rows = level.compress(values.take(level) < 0).astype(np.intp)
+            values[rows] = values.take(self.parent[rows])
         return values
 
     def totals(self, own: Array) -> Array:
@@ -135,7 +138,9 @@ class Tree:
         spans, ends = self.spans, self.spans.end.copy()
         for level in self.levels:
             earlier, later = level[:-1], level[1:]
-            overlap = (spans.start[later] < ends[earlier]) & (spans.thread[later] == spans.thread[earlier])
+            overlap = spans.start.take(later) < ends.take(earlier)
+            earlier, later = earlier[overlap], later[overlap]
+            overlap = spans.thread[later] == spans.thread[earlier]
             overlap &= self.parent[later] == self.parent[earlier]
             overlap[overlap] = spans.end[later[overlap]] > spans.start[later[overlap]]
             ends[earlier[overlap]] = spans.start[later[overlap]]
@@ -151,6 +156,6 @@ def nest(spans: Spans, *tie_breakers: Array) -> Tree:
 def repeats(tree: Tree) -> Array:
     """An overload that only forwards to another appears twice, and is one call. Gives the outer span, or -1."""
     parent, code = tree.parent, tree.spans.code
-    only_child = np.bincount(parent + 1, minlength=len(parent) + 1)[parent + 1] == 1
+    only_child = np.bincount(parent + 1, minlength=len(parent) + 1).take(parent + 1) == 1
     repeated = only_child & (pick(code, parent) == code)
     return np.where(repeated, tree.nearest(~repeated), np.int32(-1))

@@ -29,6 +29,14 @@ class Content:
         self._stream = gzip.GzipFile(fileobj=self._file) if self._file.peek(2)[:2] == b"\x1f\x8b" else self._file
         self._delivered = 0
         self._reported = 0
+        # For workers to inherit and read at any place. Their own pipes take the three standard descriptors.
+        can_share = self._stream is self._file and hasattr(os, "pread") and self._file.fileno() > 2
+        self.descriptor = self._file.fileno() if can_share else None
+
+    @property
+    def position(self) -> int:
+        """In the file itself."""
+        return self._file.tell()
 
     @property
     def likely_bytes(self) -> int:
@@ -51,10 +59,18 @@ class Content:
             self.damage = f"the gzip stream is corrupt ({error})"
         data = b"".join(parts)
         self._delivered += len(data)
-        if self._progress:
-            self._progress(self._file.tell() - self._reported)
-            self._reported = self._file.tell()
+        self._report_progress()
         return data
+
+    def skip_to(self, position: int) -> None:
+        """Counts what lies before it as read, through `descriptor`."""
+        self._file.seek(max(position, self.position))
+        self._report_progress()
+
+    def _report_progress(self) -> None:
+        if self._progress:
+            self._progress(self.position - self._reported)
+            self._reported = self.position
 
     def read_all(self) -> bytes:
         """For a format of which no part is of use without the rest."""

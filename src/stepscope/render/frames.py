@@ -1,21 +1,26 @@
 """Results as Arrow tables and pandas frames."""
 
 from collections.abc import Sequence
-from typing import Any
-
-import pyarrow as pa
+from typing import TYPE_CHECKING, Any
 
 from stepscope.errors import StepscopeError
 from stepscope.render.data_formats import json_text
 from stepscope.store.database import Row
 
+if TYPE_CHECKING:  # printing a result should not wait for Arrow
+    import pyarrow as pa
 
-def arrow_table(columns: Sequence[str], rows: Sequence[Row]) -> pa.Table:
+
+def arrow_table(columns: Sequence[str], rows: Sequence[Row]) -> "pa.Table":
+    import pyarrow as pa
+
     return pa.table({column: _array(column, [row[column] for row in rows]) for column in columns})
 
 
-def _array(column: str, values: list[Any]) -> pa.Array:
+def _array(column: str, values: list[Any]) -> "pa.Array":
     """Lists and objects become JSON, as in the stored tables: shapes nest unevenly, which no Arrow type allows."""
+    import pyarrow as pa
+
     if all(value is None for value in values) and column.endswith(("_ns", "bytes", "flops", "calls")):
         return pa.array(values, pa.int64())
     if any(isinstance(value, list | dict) for value in values):
@@ -25,7 +30,9 @@ def _array(column: str, values: list[Any]) -> pa.Array:
     return pa.array(values)
 
 
-def pandas_frame(table: pa.Table) -> Any:
+def pandas_frame(table: "pa.Table") -> Any:
+    import pyarrow as pa
+
     try:
         import pandas
     except ImportError:

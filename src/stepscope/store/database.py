@@ -1,13 +1,12 @@
 """A folder of Parquet tables, opened for SQL."""
 
 import contextlib
+import copy
 import glob
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import duckdb
 
 from stepscope.store.recording import Array
 from stepscope.store.schema import TABLES
@@ -24,6 +23,8 @@ class Database:
     """Each table of the schema as a view, narrowed to one rank if asked."""
 
     def __init__(self, folder: Path, rank: int | None = None) -> None:
+        import duckdb  # late, so that decoding a trace starts sooner
+
         # DuckDB would otherwise spill into the working directory.
         self._spill = tempfile.TemporaryDirectory(prefix="stepscope-")
         self.connection = duckdb.connect(
@@ -33,9 +34,10 @@ class Database:
                 "temp_directory": self._spill.name,
             }
         )
-        # A notebook without ipywidgets refuses the setting, and has no bar.
-        with contextlib.suppress(duckdb.InvalidInputException):
-            self.connection.execute("SET enable_progress_bar = false")
+        self._hide_progress_bar()
+        # The files never change, and each query would parse their footers again. Old versions lack the setting.
+        with contextlib.suppress(duckdb.Error):
+            self.connection.execute("SET GLOBAL parquet_metadata_cache = true")
         narrowed = "" if rank is None else f"WHERE coalesce(rank = {rank:d}, true)"
         for name in TABLES:
             # Listed here because DuckDB's own patterns take a backslash in a folder's name for a separator.
@@ -43,6 +45,21 @@ class Database:
             self.connection.execute(
                 f"CREATE VIEW {name} AS FROM read_parquet([{files}], hive_partitioning = false) {narrowed}"
             )
+
+    @contextlib.contextmanager
+    def for_another_thread(self) -> Iterator["Database"]:
+        """The same views on a connection of their own."""
+        twin = copy.copy(self)
+        with self.connection.cursor() as twin.connection:
+            twin._hide_progress_bar()
+            yield twin
+
+    def _hide_progress_bar(self) -> None:
+        import duckdb
+
+        # A notebook without ipywidgets refuses the setting, and has no bar.
+        with contextlib.suppress(duckdb.InvalidInputException):
+            self.connection.execute("SET enable_progress_bar = false")
 
     def close(self) -> None:
         self.connection.close()

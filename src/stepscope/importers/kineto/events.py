@@ -1,5 +1,7 @@
 """The fields of a trace event that stepscope reads. The decoder skips all others unseen."""
 
+import math
+import struct
 from decimal import Decimal
 from typing import Annotated
 
@@ -19,19 +21,27 @@ _LARGEST_MICROSECONDS = 4e15
 
 
 class Args(Struct, gc=False, frozen=True):
+    """In torch's order, because the decoder looks for each key from where it found the last.
+
+    It compares an unknown key with every field, so the commonest unused ones are listed too.
+    """
+
     external_id: _Id = field(name="External id", default=-1)
-    external_id_2021: _Id = field(name="external id", default=-1)
-    correlation: _Id = -1
+    unused_record: Raw = field(name="Record function id", default=ABSENT)
     sequence: _Id = field(name="Sequence number", default=-1)
     forward_thread: _Id = field(name="Fwd thread id", default=-1)
-    shapes: Raw = field(name="Input Dims", default=ABSENT)
-    shapes_2021: Raw = field(name="Input dims", default=ABSENT)
+    values: Raw = field(name="Concrete Inputs", default=ABSENT)
     types: Raw = field(name="Input type", default=ABSENT)
     strides: Raw = field(name="Input Strides", default=ABSENT)
-    values: Raw = field(name="Concrete Inputs", default=ABSENT)
+    shapes: Raw = field(name="Input Dims", default=ABSENT)
+    unused_index: Raw = field(name="Ev Idx", default=ABSENT)
+    shapes_2021: Raw = field(name="Input dims", default=ABSENT)
     call_stack: Raw = field(name="Call stack", default=ABSENT)
     device: int | str | None = None
     stream: int | str | None = None
+    unused_call: Raw = field(name="cbid", default=ABSENT)
+    correlation: _Id = -1
+    external_id_2021: _Id = field(name="external id", default=-1)
     grid: Raw = ABSENT
     block: Raw = ABSENT
     bytes: _Id = -1
@@ -63,7 +73,15 @@ class Event(Struct, gc=False):
     args: Args = Args()
 
 
+class QuickEvent(Event, gc=False):
+    """Its times are decoded in passing, which suits all but odd or very large ones."""
+
+    ts: int | float = math.nan  # type: ignore[assignment]
+    dur: int | float = math.nan  # type: ignore[assignment]
+
+
 decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
+decode_quick_events = msgspec.json.Decoder(list[QuickEvent], strict=False).decode
 decode_event = msgspec.json.Decoder(Event, strict=False).decode
 _decode_doubles = msgspec.json.Decoder(list[float], strict=False).decode
 _decode_decimals = msgspec.json.Decoder(list[Decimal]).decode
@@ -84,6 +102,22 @@ def nanoseconds(microseconds: list[Raw]) -> Array:
         return np.concatenate([nanoseconds(microseconds[:half]), nanoseconds(microseconds[half:])])
     if largest >= _EXACT_AS_DOUBLE and b"." in array:
         return np.array([round(value * 1000) for value in _decode_decimals(array)], np.int64)
+    return _from_doubles(doubles)
+
+
+def quick_nanoseconds(microseconds: list[int | float]) -> Array:
+    """The same for decoded numbers. Raises ValueError if only their text could give an exact answer."""
+    try:
+        doubles = np.frombuffer(struct.pack(f"{len(microseconds)}d", *microseconds))
+    except struct.error as too_large:
+        raise ValueError from too_large
+    largest = np.abs(doubles).max(initial=0)
+    if not largest < _LARGEST_MICROSECONDS or (largest >= _EXACT_AS_DOUBLE and float in map(type, microseconds)):
+        raise ValueError
+    return _from_doubles(doubles)
+
+
+def _from_doubles(doubles: Array) -> Array:
     whole = np.floor(doubles)
     exact: Array = whole.astype(np.int64) * 1000 + np.rint((doubles - whole) * 1000).astype(np.int64)
     return exact

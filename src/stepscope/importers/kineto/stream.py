@@ -8,12 +8,12 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NoReturn
 
 from stepscope.errors import StepscopeError
 from stepscope.importers.files import Content
 from stepscope.importers.kineto.batch import Batch, batch_of, decode_blocks
+from stepscope.importers.kineto.blocks import groups_of_blocks
 from stepscope.importers.kineto.events import Event, decode_event
 from stepscope.importers.kineto.repair import end_of_broken_event, repair
 from stepscope.importers.workers import Workers
@@ -22,9 +22,8 @@ MAX_VALUE_BYTES = 64 << 20
 MAX_UNREADABLE = 100_000
 
 _BLOCK_BYTES = 256 << 10  # small enough for a block's objects to stay in the processor's cache
-_BLOCKS_IN_A_BATCH = 8
+_PLACES_AHEAD = 4
 _ARRAY_START = re.compile(rb'"traceEvents"\s*:\s*\[')
-_BOUNDARY = re.compile(rb'\}\s*,(?=\s*\{\s*")')
 _AN_EVENT = re.compile(rb'"ph"\s*:\s*"X"')
 _SEPARATORS = re.compile(rb"[\s,]*")
 _scan = json.JSONDecoder(strict=False, parse_int=str).raw_decode
@@ -62,9 +61,9 @@ class EventStream:
             return None
 
     def _batches(self) -> Iterator[Batch]:
-        blocks = _cut_into_blocks(self._find_array(), self._content)
-        groups = iter(lambda: list(islice(blocks, _BLOCKS_IN_A_BATCH)), [])
-        for group, batch in self._workers.map(decode_blocks, groups):
+        groups = groups_of_blocks(self._find_array(), self._content, _BLOCK_BYTES)
+        ahead = 1 if self._content.descriptor is None else _PLACES_AHEAD
+        for group, batch in self._workers.map(decode_blocks, groups, ahead):
             # The blocks were decoded on the guess that an event starts where they do.
             if batch and not self._buffer:
                 yield batch
@@ -154,12 +153,3 @@ class EventStream:
 
     def _refuse(self, cause: str) -> NoReturn:
         raise StepscopeError(f"{self._content.path}: {cause}") from None
-
-
-def _cut_into_blocks(text: bytes, content: Content) -> Iterator[bytes]:
-    """Each block ends with the comma between two events, if its text seems to hold one."""
-    while text := text + content.read(_BLOCK_BYTES):
-        near_end = list(_BOUNDARY.finditer(text, max(0, len(text) - 4096)))
-        cut = max((boundary.end() for boundary in near_end or _BOUNDARY.finditer(text)), default=len(text))
-        yield text[:cut]
-        text = text[cut:]

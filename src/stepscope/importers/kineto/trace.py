@@ -45,7 +45,7 @@ def add_trace(
     columns = Columns(recording, with_modules)
     with (
         Content(path, progress) as content,
-        Workers(0 if in_process else worth_starting(content.likely_bytes)) as workers,
+        Workers(0 if in_process else worth_starting(content.likely_bytes), content.descriptor) as workers,
     ):
         stream = EventStream(content, workers)
         for batch in stream:

@@ -20,8 +20,8 @@ from stepscope.importers.nvidia.database import Key, Rows, gathered
 from stepscope.importers.nvidia.ranges import Origin, add_ranges
 from stepscope.store.database import Database
 from stepscope.store.layout import AnnotationKind
+from stepscope.store.parquet import write_table
 from stepscope.store.recording import Process, Recording
-from stepscope.store.writer import write_table
 
 _NODE = re.compile(r"\w+Backward\d*, ")
 _BARE = re.compile(r"[a-z_]\w*(?:,|$)")

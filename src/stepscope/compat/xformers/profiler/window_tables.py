@@ -12,8 +12,8 @@ from stepscope.api.peaks import peaks_of
 from stepscope.costs.peaks.peak import Peaks
 from stepscope.derive.tables import derive_tables
 from stepscope.store.database import Database
+from stepscope.store.parquet import write_table
 from stepscope.store.recording import Allocations, Recording, Spans
-from stepscope.store.writer import write_table
 
 _PROCESS = 0
 
