@@ -13,6 +13,7 @@ import pytest
 
 import stepscope
 from stepscope.importers.kineto import batch, stream, trace
+from stepscope.importers.kineto.events import decode_event
 from stepscope.store.schema import TABLES
 from support import warning_counts
 
@@ -181,11 +182,89 @@ def is_running(pid):
         return False
 
 
-@needs_proc
-@needs_cores
-def test_workers_end_when_their_parent_is_killed(tmp_path, large):
-    workers, _ = load_in_a_script(tmp_path, large, "os.kill(os.getpid(), signal.SIGKILL)")
+def wait_for_end_of(workers):
     deadline = time.monotonic() + 60
     while any(map(is_running, workers)):
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+@needs_proc
+@needs_cores
+def test_workers_end_when_their_parent_is_killed(tmp_path, large):
+    workers, _ = load_in_a_script(tmp_path, large, "os.kill(os.getpid(), signal.SIGKILL)")
+    wait_for_end_of(workers)
+
+
+def run_as_a_command(folder, source, halfway):
+    """As `load_in_a_script`, but the process is the command's own, so its workers are forks."""
+    program = f"""
+import os, runpy, signal, sys
+from pathlib import Path
+from stepscope.importers.files import Content
+
+def skip_to(content, position, skip_to=Content.skip_to, seen=[]):
+    if position > content.likely_bytes / 2 and not seen:
+        seen.append(True)
+        children = Path("/proc/thread-self/children").read_text().split()
+        own = Path("/proc/self/cmdline").read_bytes()
+        assert all(Path(f"/proc/{{child}}/cmdline").read_bytes() == own for child in children)
+        print(*children, flush=True)
+        {halfway}
+    skip_to(content, position)
+
+Content.skip_to = skip_to
+runpy.run_module("stepscope", run_name="__main__")
+"""
+    finished = subprocess.run(
+        [sys.executable, "-c", program, "summary", source, "--format", "json"],
+        env=os.environ | {"STEPSCOPE_CACHE": str(folder / "cache")},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert "Traceback" not in finished.stderr
+    workers, _, output = finished.stdout.partition("\n")
+    assert 2 <= len(workers.split()) <= 4
+    return workers.split(), finished.returncode, output
+
+
+@needs_proc
+@needs_cores
+@pytest.mark.parametrize(
+    ("halfway", "status"),
+    [
+        ("os.kill(int(children[0]), signal.SIGKILL)", 0),
+        ("os.kill(os.getpid(), signal.SIGKILL)", -9),
+        ("os.unlink(content.path)", 0),
+        ("raise KeyboardInterrupt", 130),
+    ],
+    ids=["worker killed", "parent killed", "trace removed", "interrupted"],
+)
+@pytest.mark.slow(keep=1)
+def test_a_command_forks_its_workers_and_leaves_none(tmp_path, large, halfway, status):
+    os.link(large, tmp_path / "trace.json")
+    workers, ended_with, output = run_as_a_command(tmp_path, tmp_path / "trace.json", halfway)
+    assert ended_with == status
+    assert status or json.loads(output)["steps"] == 10_000
+    wait_for_end_of(workers)
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        "12.345",
+        "7",
+        '"12.5"',
+        "1716423323884257",
+        "1716423323884257.814",
+        "1e15",
+        "1e400",
+        pytest.param("9" * 400, id="huge"),
+        "true",
+    ],
+)
+def test_quickly_decoded_times_are_the_exact_ones(time):
+    events = [f'{{"ph": "X", "cat": "cpu_op", "ts": {each}, "dur": {each}}}'.encode() for each in (time, "3")]
+    quick, exact = batch.decode_blocks([b",".join([*events, b""])]), batch.batch_of([list(map(decode_event, events))])
+    assert (quick.start.tolist(), quick.length.tolist()) == (exact.start.tolist(), exact.length.tolist())
