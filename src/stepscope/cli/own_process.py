@@ -36,7 +36,8 @@ def prepare_to_read() -> None:
     # A thread that comes back from NumPy, Arrow or DuckDB would wait 5 ms each time for one that runs Python.
     sys.setswitchinterval(_SECONDS_BETWEEN_THREADS)
     _import_numpy_without_threads()
-    from stepscope.importers.workers import Workers, keep_freed_memory
+    from stepscope.importers.worker_process import keep_freed_memory
+    from stepscope.importers.workers import Workers
 
     keep_freed_memory()
     Workers.may_fork, Workers.imports_to_come = True, _NEEDED_AFTER_DECODING

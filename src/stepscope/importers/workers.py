@@ -1,35 +1,28 @@
 """Runs a function over items in other processes, since decoding a trace holds the interpreter's lock.
 
-In a user's process they are plain subprocesses: multiprocessing would run the caller's script again, and a fork is
-unsafe beside threads. A worker ends when its input does, so none outlives a parent that is killed. Only our own objects
-are pickled: a trace crosses the pipes as bytes and strings.
+Only our own objects are pickled: a trace crosses the pipes as bytes and strings.
 """
 
 import contextlib
 import importlib
 import os
 import pickle
-import signal
-import subprocess
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, ClassVar, Self, TypeVar, cast
 
+from stepscope.importers.worker_process import IS_A_WORKER, Server, start_server
+
 Item = TypeVar("Item")
 Value = TypeVar("Value")
-
-_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
-_IS_A_WORKER = "STEPSCOPE_IS_WORKER"
-_PIPE_BYTES = 1 << 20
-_KEPT_BYTES = 16 << 20
 
 
 def possible_workers() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # In a frozen application, sys.executable is the application itself.
-    cannot_start = not sys.executable or getattr(sys, "frozen", False) or os.environ.get(_IS_A_WORKER)
+    cannot_start = not sys.executable or getattr(sys, "frozen", False) or os.environ.get(IS_A_WORKER)
     return 0 if cores == 1 or cannot_start else cores
 
 
@@ -54,10 +47,9 @@ class Workers:
 
         A worker holds `ahead` items at a time. Several must fit in a pipe together, or its two pipes could deadlock.
         """
-        start = _Fork if self._count and self.may_fork and _has_one_thread() else _spawn
         with contextlib.suppress(OSError):
             for _ in range(self._count):
-                self._workers.append(_Worker(function, start(self._inherited)))
+                self._workers.append(_Worker(function, start_server(self._inherited, self.may_fork)))
         busy = deque(worker.send(item) for worker, item in zip(self._workers * ahead, items, strict=False))
         if busy and self.imports_to_come:
             self._importing.start()
@@ -87,65 +79,13 @@ def _import_all(modules: Sequence[str]) -> None:
             importlib.import_module(module)
 
 
-def _has_one_thread() -> bool:
-    """Libraries' own threads count too, and only Linux lists them."""
-    try:
-        return len(os.listdir("/proc/self/task")) == 1
-    except OSError:
-        return False
-
-
-def _spawn(inherited: Sequence[int]) -> "subprocess.Popen[bytes]":
-    return subprocess.Popen(
-        # Isolated, so that it runs no start-up hook from PYTHONPATH and nothing from the working directory.
-        [sys.executable, "-I", "-B", "-c", _PROGRAM, *filter(os.path.isabs, sys.path)],
-        env=os.environ | {"OPENBLAS_NUM_THREADS": "1", _IS_A_WORKER: "1"},  # NumPy's threads only slow its start
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        pass_fds=inherited,
-    )
-
-
-class _Fork:
-    """A copy of this process that serves, with as much of `Popen`'s interface as a worker needs."""
-
-    def __init__(self, inherited: Sequence[int]) -> None:
-        (its_input, requests), (replies, its_output) = os.pipe(), os.pipe()
-        self.stdin, self.stdout = open(requests, "wb"), open(replies, "rb")  # noqa: SIM115
-        with open(its_input, "rb") as its_requests, open(its_output, "wb") as its_replies:
-            self._pid = os.fork()
-            if not self._pid:
-                try:
-                    os.environ[_IS_A_WORKER] = "1"
-                    _let_go_of_files_but({its_input, its_output, *inherited})
-                    _serve(its_requests, its_replies)
-                finally:
-                    os._exit(0)  # the parent's buffers and exit handlers are not this copy's
-
-    def kill(self) -> None:
-        os.kill(self._pid, signal.SIGKILL)
-
-    def wait(self) -> None:
-        os.waitpid(self._pid, 0)
-
-
-def _let_go_of_files_but(kept: set[int]) -> None:
-    """A pipe ends only when no process holds it. The numbers stay taken, since file objects still own them."""
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - kept - {nowhere}:
-        os.dup2(nowhere, descriptor)
-
-
 class _Worker:
-    def __init__(self, function: Callable[[Any], Any], process: "subprocess.Popen[bytes] | _Fork") -> None:
+    def __init__(self, function: Callable[[Any], Any], process: Server) -> None:
         self._function = function
         self._items: deque[Any] = deque()
         self._process = process
         self._requests = cast(IO[bytes], process.stdin)
         self._replies = cast(IO[bytes], process.stdout)
-        _widen(self._requests)
-        _widen(self._replies)
 
     def send(self, item: object) -> Self:
         self._items.append(item)
@@ -167,30 +107,3 @@ class _Worker:
             for step in (self._process.kill, self._replies.close, self._requests.close, self._process.wait):
                 with contextlib.suppress(OSError):
                     step()
-
-
-def _widen(pipe: IO[bytes]) -> None:
-    """So that a worker can leave its reply and go on while this process is busy."""
-    if sys.platform == "linux":
-        import fcntl
-
-        with contextlib.suppress(OSError):  # the system's limit may be lower
-            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-
-
-def keep_freed_memory() -> None:
-    """glibc hands a freed block back to the system, and pays for its pages again, unless it has freed a larger one."""
-    bytes(_KEPT_BYTES)
-
-
-def serve() -> None:
-    keep_freed_memory()
-    _serve(sys.stdin.buffer, sys.stdout.buffer)
-
-
-def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
-    with contextlib.suppress(EOFError):
-        while True:
-            function, item = pickle.load(requests)
-            pickle.dump(function(item), replies, pickle.HIGHEST_PROTOCOL)
-            replies.flush()
