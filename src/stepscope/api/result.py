@@ -1,8 +1,7 @@
 """What a question about a profile returns."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pyarrow as pa
 from rich.console import Console
 
 from stepscope.analyses.table import Data
@@ -18,6 +17,9 @@ from stepscope.render.tables import print_rows
 from stepscope.render.terminal import Transcript, plain_console, print_line, print_warnings
 from stepscope.render.trigger import print_trigger
 from stepscope.render.whatif import print_whatif
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class Result(dict[str, Any]):
@@ -47,7 +49,7 @@ class Result(dict[str, Any]):
         show(self, transcript, transcript)
         return static_html(transcript)
 
-    def to_arrow(self) -> pa.Table:
+    def to_arrow(self) -> "pa.Table":
         """Its rows. Those of a summary are its findings, and a diff's tables are joined into one."""
         if self._command == "summary":
             return arrow_table(FINDING_KEYS, self["findings"])

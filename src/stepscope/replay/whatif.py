@@ -6,7 +6,7 @@ from operator import and_
 
 import numpy as np
 
-from stepscope.analyses.scope import Scope, main_scope
+from stepscope.analyses.scope import Scope, is_of_a_ring, main_scope
 from stepscope.analyses.table import Data, warning
 from stepscope.errors import StepscopeError
 from stepscope.replay.critical_path import parts_of_path
@@ -141,7 +141,7 @@ def _warnings(database: Database, scope: Scope, data: Data, before: list[Replay]
         ),
         (
             "profiled_steps_only",
-            not data["is_corrected"] and on_host > _HOST_BOUND * data["replay_ns"],
+            not (data["is_corrected"] or is_of_a_ring(database)) and on_host > _HOST_BOUND * data["replay_ns"],
             "Every step ran under a profiler, which slows the host. Without it the host's part is smaller, and the "
             "gains differ. `stepscope run` measures that and takes it out.",
         ),

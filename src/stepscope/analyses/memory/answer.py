@@ -62,6 +62,8 @@ def _no_memory(database: Database) -> Row:
         remedy = "The allocator held nothing."
     elif tool == "mxnet":
         remedy = "MXNet records only totals, which are in the table `counters`."
+    elif tool == "ring":
+        remedy = "The flight recorder keeps none; the run's own memory window has them."
     elif is_from_nvtx(database):
         remedy = "Nsight and nvprof do not see torch's allocator; use `stepscope run`."
     elif is_launched(database):
