@@ -135,12 +135,10 @@ class FlightRecorder:
 
     def finish(self, has_crashed: bool) -> None:
         if self._running:
-            native, saves = self._running
-            if not has_crashed:  # what followed the last step was no step
-                self.restart(None)
-            self._running = None
+            (native, saves), self._running = self._running, None
             native.stop()
-            saves.finish(_WAIT_AT_EXIT_SECONDS)
+            with self._guarding():
+                saves.finish(_WAIT_AT_EXIT_SECONDS, is_mid_step=has_crashed)  # or what followed the last was no step
 
     def _seen_late(self, stack: int, native: Native, saves: Saves) -> int:
         """Returns when to look again."""

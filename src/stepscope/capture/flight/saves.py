@@ -70,10 +70,16 @@ class Saves:
             self._unwanted.add(ongoing.ring)
             _thread.start_new_thread(self._write_and_tidy, (None,))
 
-    def finish(self, seconds: float) -> None:
+    def finish(self, seconds: float, is_mid_step: bool) -> None:
+        """It starts no thread, which an interpreter that is exiting may refuse."""
         deadline = time.monotonic() + seconds
-        while (self._unwritten or self._unwanted or self._writing.locked()) and time.monotonic() < deadline:
+        while self._unwritten and time.monotonic() < deadline:
             time.sleep(0.005)
+        if self._ongoing and not is_mid_step:
+            self._unwanted.add(self._ongoing.ring)
+        if self._writing.acquire(timeout=max(deadline - time.monotonic(), 0)):
+            self._tidy()
+            self._writing.release()
 
     def _less_telling_than(self, stall: Stall) -> Stall | None:
         """A checkpoint every hundred steps must not crowd out the stall that comes once."""
@@ -103,13 +109,16 @@ class Saves:
                     self._log.warn("ring_not_saved", f"The flight recorder could not save a stall ({error}).")
                 finally:
                     self._unwritten.discard(stall)
-            for ring in self._unwanted - {each.ring for each in self._unwritten.copy()}:
-                self._log.add(("rings", {"ring": ring, "removed": True}))
-                for path in (self._path(ring), self._draft(ring)):
-                    with contextlib.suppress(OSError):
-                        os.remove(path)
-                self._unwanted.discard(ring)
-            self._log.flush()
+            self._tidy()
+
+    def _tidy(self) -> None:
+        for ring in self._unwanted - {each.ring for each in self._unwritten.copy()}:
+            self._log.add(("rings", {"ring": ring, "removed": True}))
+            for path in (self._path(ring), self._draft(ring)):
+                with contextlib.suppress(OSError):
+                    os.remove(path)
+            self._unwanted.discard(ring)
+        self._log.flush()
 
     def _write(self, stall: Stall) -> None:
         header, entries = self._native.copy(stall.start_ns - max(_BEFORE_NS, _STEPS_BEFORE * stall.usual_ns))
