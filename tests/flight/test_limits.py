@@ -52,6 +52,33 @@ def test_a_job_that_turns_slower_for_good_has_not_stalled(tmp_path):
     assert sum(ring.stat().st_size > 0 for ring in rings_of(run)) <= 4
 
 
+def test_varying_rollouts_and_an_unused_optimizer_hide_no_stall(tmp_path):
+    body = """
+    model = mlp()
+    unused = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(110):
+        time.sleep(STALL * (step == 100))
+        with torch.no_grad():
+            [model(torch.ones(1, 4)) for _ in range(3 + step % 3)]
+        model(torch.ones(8, 4)).sum().backward()
+    """
+    assert [stall["operators"] > 0 for stall in stalls_of(fly(tmp_path, body)).values()] == [True]
+
+
+@pytest.mark.slow
+def test_marked_steps_with_no_model_and_a_stopped_process(tmp_path):
+    body = """
+    import stepscope, subprocess
+    for step in range(40):
+        torch.ones(4).sum(), time.sleep(0.002)
+        if step == 30:
+            subprocess.run(f"kill -STOP {os.getpid()}; sleep 0.6; kill -CONT {os.getpid()}", shell=True)
+        stepscope.step()
+    """
+    ((step, stall),) = stalls_of(fly(tmp_path, body)).items()
+    assert (step, stall["kind"]) == (30, "blocked") and stall["operators"] > 0
+
+
 HANG = """
 from stepscope.capture.flight import recorder
 recorder._HANG_NS = 200_000_000

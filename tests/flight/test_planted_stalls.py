@@ -21,6 +21,10 @@ def sized_to_stall(work, size):
     work(size)
     return size * 1.5 * STALL / (time.process_time() - start)
 
+def spin():
+    until = time.thread_time() + STALL
+    while time.thread_time() < until: [number * number for number in range(1000)]  # loop
+
 class Samples(torch.utils.data.Dataset):
     def __len__(self):
         return 170
@@ -50,11 +54,13 @@ def each_step(step):
     elif step == 75:
         sum(range(numbers))  # sum
     elif step == 90:
-        until = time.thread_time() + STALL
-        while time.thread_time() < until: [number * number for number in range(1000)]  # loop
+        spin()
     elif step == 105:
         threading.Timer(STALL, os.write, (writing, b".")).start()
         os.read(reading, 1)  # read
+    elif step == 120:
+        (weight := torch.ones(1, requires_grad=True)).register_hook(lambda _: spin())
+        weight.sum().backward()
     elif step == 135:
         stepscope.pause(); time.sleep(STALL); stepscope.resume()
 
@@ -70,9 +76,10 @@ PLANTED = {
     30: ("input", "load", "DataLoader"),
     45: ("gc", None, "garbage collection"),
     60: ("operator", "multiply", "aten::mm"),
-    75: ("python", "sum", "sum"),
+    75: ("python", "sum", "held the GIL, in or shortly before sum"),
     90: ("python", "loop", "Python"),
     105: ("io", "read", "os.read"),
+    120: ("python", "loop", "Python code inside autograd"),
 }
 
 
@@ -97,7 +104,7 @@ def test_evaluation_pauses_and_windows_are_no_stalls_and_use_up_no_save(run):
 
 def test_the_summary_says_how_to_look_closer(run):
     printed = " ".join(run.process.stderr.split())
-    assert "7 stalls cost" in printed and f"program.py:{run.line('sleep')} in each_step" in printed
+    assert "8 stalls cost" in printed and f"program.py:{run.line('sleep')} in each_step" in printed
     assert "add `--stall " in printed
 
 
@@ -156,23 +163,29 @@ def test_the_timeline_and_the_export_of_a_stall_have_its_operators(run, tmp_path
 
 
 def test_a_step_with_no_ring_is_refused_with_those_that_have_one(run):
-    assert "those of these steps were: 20, 30, 45, 60, 75, 90, 105" in refusal("ops", run.folder, "--stall", 21)
+    assert "these are: 20, 30, 45, 60, 75, 90, 105, 120" in refusal("ops", run.folder, "--stall", 21)
     assert "needs a run folder" in refusal("ops", rings_of(run)[0], "--stall", 20)
     assert "give one of them" in refusal("ops", run.folder, "--stall", 20, "--trigger", 1)
 
 
 def test_damage_to_a_ring_costs_only_that_ring(run, tmp_path):
     copy = shutil.copytree(run.folder, tmp_path / "run")
-    cut, garbled, gone = (copy / stalls_of(run)[step]["ring"] for step in (20, 30, 105))
+    cut, garbled, gone = (copy / stalls_of(run)[step]["ring"] for step in (20, 30, 120))
     cut.write_bytes(cut.read_bytes()[:-1000])
     garbled.write_bytes(garbled.read_bytes().replace(b'"entries": ', b'"entries": -', 1))
     gone.unlink()
     summary = stepscope.load(copy).summary()
     assert [stall["step"] for stall in summary.stalls] == list(PLANTED)
-    assert summary.stalls[-1]["operators"] == 0 and summary.stalls[-1]["line"] == run.line("read")
+    assert summary.stalls[-1]["operators"] == 0 and summary.stalls[-1]["line"] == run.line("loop")
     assert sum(each["code"] == "ring_unreadable" for each in summary.warnings) == 2
     assert "truncated" in warning_counts(stepscope.load(cut).ops())
     assert "first line is damaged" in refusal("ops", garbled)
+
+
+def test_out_of_its_folder_a_ring_has_none_of_our_own_pauses(run, tmp_path):
+    alone = stepscope.load(shutil.copy(run.folder / stalls_of(run)[20]["ring"], tmp_path))
+    ((last_pause,),) = run.sql("SELECT max(start_ns + duration_ns) FROM phases WHERE phase = 'profiler' AND step < 20")
+    assert alone.sql("SELECT min(start_ns) AS first FROM events").rows[0]["first"] >= last_pause
 
 
 def test_a_ring_that_was_compressed_for_sending_reads_the_same(run, tmp_path):

@@ -37,12 +37,12 @@ def _to_stall(run: Path, step: int, database: Database) -> Narrow:
     stalls = {row["origin"]: (row["ring"], row["start_ns"], row["end_ns"]) for row in rows if row["step"] == step}
     if not stalls:
         if rows:
-            others = f"those of these steps were: {_listed({row['step'] for row in rows})}"
+            others = f"these are: {_listed({row['step'] for row in rows})}"
         elif "flight_recorder" in read_manifest(run):
-            others = "nor was any other"
+            others = "there is none"
         else:
             others = "record with --flight-recorder"
-        raise StepscopeError(f"{run}: no ring was saved for step {step}; {others}")
+        raise StepscopeError(f"{run}: step {step} is not a stall with a saved ring; {others}")
     return lambda whole: replace(
         whole,
         parts=[part for part in whole.parts if part.name in stalls],

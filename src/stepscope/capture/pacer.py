@@ -1,6 +1,7 @@
 """Guesses, as the job runs, where steps end, so that a window can cover whole steps.
 
-The steps that are reported are found afterwards, with hindsight. A wrong guess here only misplaces a window.
+The steps that are reported are found afterwards, with hindsight. A wrong guess here only misplaces a window, or
+leaves a stall without its ring.
 """
 
 import weakref
@@ -10,6 +11,7 @@ from stepscope.store.layout import Call, Mode
 
 _MODULES_REMEMBERED = 64
 _FORWARDS_AWAITING_BACKWARD = 64  # after so many, it is rather an evaluation without no_grad
+_BACKWARDS_AWAITING_AN_OPTIMIZER = 64  # after so many, it is rather unused than accumulating
 
 
 class Signal(IntEnum):
@@ -31,6 +33,7 @@ class Pacer:
     def __init__(self) -> None:
         self.optimizers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self.trains = False
+        self._has_stepped, self._backwards = False, 0
         self._patience = _FORWARDS_AWAITING_BACKWARD
         self._previous: Call | None = None
         self._modules: dict[int, int] = {}
@@ -55,9 +58,11 @@ class Pacer:
     def after(self, call: Call, key: int) -> Pace | None:
         if call == Call.BACKWARD:
             self.trains = True
-            return None if self.optimizers else (Signal.BACKWARD, 0)
+            self._backwards += 1
+            is_idle = not self._has_stepped and self._backwards > _BACKWARDS_AWAITING_AN_OPTIMIZER
+            return None if self.optimizers and not is_idle else (Signal.BACKWARD, 0)
         if call == Call.OPTIMIZER:
-            self.trains = True
+            self.trains = self._has_stepped = True
             return (Signal.OPTIMIZER, 0) if self._closes_a_step(key) else None
         return (Signal.MARKED, 0) if call == Call.STEP else None
 

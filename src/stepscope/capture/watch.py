@@ -232,7 +232,7 @@ class Watch:
         self._mark_device(end)
         self._add(("calls", (PAUSE, 0, start, end, 0, -1)))
         if self.flight:
-            self.flight.restart(self._undisturbed_from(end))
+            self.flight.held_up_until(end, self._undisturbed_from(end))
         return end
 
     def window_opened(self, window: Window) -> None:

@@ -14,6 +14,10 @@ from stepscope.store.database import Database, Row
 
 _MOST = 0.5  # of the extra time, which a cause must account for
 _MOSTLY_OFF_THE_CPU = 0.25
+_NEARLY_ALL = 0.75
+# More than the sampler ever sleeps; and with the flight recorder, more than it takes a step to be late.
+_LONG_SILENCE_NS, _STEPS_OF_SILENCE, _LEAST_SILENCE_NS = 160e6, 1.6, 20e6
+_RUNS_PYTHON = re.compile(r"autograd::|torch::autograd::|\w+$")  # a hook's node, or a function of the user's
 _WAITS_FOR_THE_GPU = re.compile(r"aten::(_local_scalar_dense|item|nonzero|copy_)$|cuda\w*Synchronize|cudaMemcpy")
 _BY_ACTIVITY = {
     Activity.COMPILING: ("compile", "torch.compile was compiling"),
@@ -32,7 +36,7 @@ _KEYS = ("step", "duration_ns", "usual_ns", "has_ended", "phase", "rank", "opera
 def stalls(database: Database) -> Data:
     rows = database.rows(
         """
-        SELECT stalls.*, origin, coalesce(world_size, 1) > 1 AS has_peers,
+        SELECT stalls.*, origin, watched, flight_recorder, coalesce(world_size, 1) > 1 AS has_peers,
                coalesce(device_name, 'CPU') != 'CPU' AS on_gpu, (
                    SELECT coalesce(sum(duration_ns), 0) FROM compilations AS each
                    WHERE each.process = stalls.process AND each.start_ns BETWEEN stalls.start_ns AND stalls.end_ns
@@ -91,7 +95,13 @@ def _cause(stall: Row, frames: Sequence[Frame], callee: str | None) -> tuple[str
         return "gpu", f"the GPU's work in {stall['phase']}, while the host ran as usual"
     if stall["has_peers"] and _waits_for_ranks(frames, callee):
         return "communication", "waiting for other ranks"
-    if frames and (activity := evident_activity(frames, callee)):
+    activity = evident_activity(frames, callee) if frames else None
+    if _kept_the_sampler_out(stall) and activity not in (Activity.COMPILING, Activity.IMPORTING):
+        if _is_off_cpu(stall, extra):
+            return "blocked", "the whole process was held up (stopped, swapping, or blocked with the GIL)"
+        if not explains("in_operators_ns"):
+            return "python", f"Python held the GIL, in or shortly before {_called(frames, callee) or 'this line'}"
+    if activity:
         kind, text = _BY_ACTIVITY[activity]
         is_named = activity not in (Activity.COMPILING, Activity.IMPORTING) and (name := _called(frames, callee))
         return kind, f"{text} in {name}" if is_named else text
@@ -102,19 +112,33 @@ def _cause(stall: Row, frames: Sequence[Frame], callee: str | None) -> tuple[str
     return _in_torch_or_python(stall, frames, callee, extra)
 
 
+def _kept_the_sampler_out(stall: Row) -> bool:
+    """Then its one sample shows where Python next let go of the GIL, and says little of what came before."""
+    silence, least = stall["unsampled_ns"] or 0, _LONG_SILENCE_NS
+    if stall["flight_recorder"]:
+        least = min(least, _STEPS_OF_SILENCE * stall["usual_ns"] + _LEAST_SILENCE_NS)
+    return bool(stall["watched"] and silence > max(least, _NEARLY_ALL * (stall["duration_ns"] - stall["usual_ns"])))
+
+
+def _is_off_cpu(stall: Row, extra: int) -> bool:
+    # On a GPU, the stepping thread always sleeps through backward.
+    is_known = stall["on_cpu_ns"] is not None and not (stall["on_gpu"] and stall["phase"] == "backward")
+    return is_known and bool(stall["on_cpu_ns"] < _MOSTLY_OFF_THE_CPU * extra)
+
+
 def _in_torch_or_python(stall: Row, frames: Sequence[Frame], callee: str | None, extra: int) -> tuple[str, str]:
     in_operators = (stall["in_operators_ns"] or 0) >= _MOST * extra
     in_one = in_operators and stall["operator_ns"] - (stall["operator_usual_ns"] or 0) >= _MOST * extra
     if in_one and stall["on_gpu"] and _WAITS_FOR_THE_GPU.match(stall["operator"]):
         return "gpu", f"waiting for the GPU in {stall['operator']}"
-    # On a GPU, the stepping thread always sleeps through backward.
-    is_off_cpu = stall["on_cpu_ns"] is not None and stall["on_cpu_ns"] < _MOSTLY_OFF_THE_CPU * extra
-    if is_off_cpu and not (stall["on_gpu"] and stall["phase"] == "backward"):
+    if _is_off_cpu(stall, extra):
         if stall["has_peers"] and stall["phase"] == "backward" and not (in_operators or _is_in_a_hook(frames)):
             return "communication", "waiting for other ranks"
         inside = stall["operator"] if in_one else _called(frames, callee)
         where = f" in {inside}" * bool(inside)
         return "blocked", f"off the CPU{where} (blocked, stopped, or kept from a core or the GIL)"
+    if in_one and _RUNS_PYTHON.match(stall["operator"]) and frames and frames[-1].is_users:
+        return "python", f"Python code inside {stall['operator']}"
     if in_one:
         return "operator", _slow_operator(stall)
     if in_operators:

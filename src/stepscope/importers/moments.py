@@ -56,8 +56,7 @@ def _with_its_watch(folder: Path, ring: Ring, step: tuple[int, int] | None, prog
     recording = read_process(folder, progress, lambda news: not news.get("only_memory") and "trigger" not in news)
     watch = recording.watch
     assert watch
-    whole = max(ring.since_ns, _last_end(watch.windows, ring.until_ns)), ring.until_ns
-    start_ns, end_ns = step or whole
+    start_ns, end_ns = step or (ring.since_ns, ring.until_ns)
     window = Window(0, max(start_ns, ring.since_ns), end_ns, "stall", "saved", "Flight recorder")
     watch.focus = Focus(start_ns, end_ns, window, lender=replace(recording, watch=None))
     recording.process.tool, recording.memory = "ring", None

@@ -19,6 +19,7 @@ STALL_TABLES = {
         integer("stack", "`stacks.stack` that was sampled most on the line with the most extra time"),
         text("callee", "As `samples.callee`"),
         integer("sampled_ns", "That line's extra time"),
+        integer("unsampled_ns", "The most of it that one sample stands for, as when the sampler could not run"),
         integer("worker_stack", "The same stack in DataLoader workers, if the step waited for them"),
         text("ring", "The flight recorder's file that holds it"),
         integer("operators", "Operators in that ring, or else those of the step in a window or trace"),

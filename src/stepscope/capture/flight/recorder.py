@@ -4,7 +4,7 @@ import _thread
 import contextlib
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +24,7 @@ _CLOSE_SAMPLES = 20  # while a step goes from late to stalled; after that they c
 _SHORTEST_PERIOD_NS = 2_000_000
 # Ordinary samples must fall in a stall that is over before its step is late. That takes a step at least this long.
 _LONG_STEP_NS = 40_000_000
+_STEPS_OF_EVALUATIONS = 9
 _MOST_IN_A_ROW = 3
 _HANG_NS = 10_000_000_000
 _WAIT_AT_EXIT_SECONDS = 10
@@ -57,8 +58,9 @@ class FlightRecorder:
         self._step: _Step | None = None
         self._hanging: _Step | None = None
         self._previous_stall: Stall | None = None
-        self._thread = 0
-        self._evaluations = self._usual_evaluations = self._previous_evaluations = 0
+        self._thread = self._undisturbed_since = 0
+        self._evaluations = 0
+        self._recent_evaluations = deque([0], maxlen=_STEPS_OF_EVALUATIONS)
 
     def prepare(self) -> None:
         if not (self._library or self._has_failed):
@@ -94,16 +96,21 @@ class FlightRecorder:
             else:
                 self._previous_stall = None
             self.is_mid_step = False
-            self._usual_evaluations = min(self._evaluations, self._previous_evaluations)
-            self._previous_evaluations, self._evaluations = self._evaluations, 0
+            self._recent_evaluations.append(self._evaluations)
+            self._evaluations = 0
         except Exception as error:
             self._fail(error)
 
     def evaluated(self, end: int) -> None:
-        """A forward pass without gradients between training steps is a step of its own, unless all steps have it."""
-        self._evaluations += not self.is_mid_step
-        if self._step and self._evaluations > self._usual_evaluations and not self.is_mid_step:
-            self.restart(end)
+        """A forward pass without gradients between training steps is a step of its own, unless most steps have it."""
+        if self._step and not self.is_mid_step:
+            self._evaluations += 1
+            if self._evaluations > 2 * sorted(self._recent_evaluations)[len(self._recent_evaluations) // 2]:
+                self.restart(end)
+
+    def held_up_until(self, end: int, next_start: int | None) -> None:
+        self._undisturbed_since = end
+        self.restart(next_start)
 
     def restart(self, start: int | None) -> int:
         """The time before `start` is not the current step's. Returns how many operators have begun."""
@@ -157,7 +164,9 @@ class FlightRecorder:
     def _stall(self, step: _Step, end: int, begun: int) -> Stall:
         assert step.lengths
         place = max(seen := dict(step.stacks), key=seen.__getitem__, default=None)
-        return Stall(step.start, end, step.lengths.usual, begun - step.begun, self._thread, place)
+        return Stall(
+            step.start, end, step.lengths.usual, begun - step.begun, self._thread, self._undisturbed_since, place
+        )
 
     def _on_stall(self, stall: Stall) -> None:
         """When a job turns slower for good, every step is a stall until that has become usual."""

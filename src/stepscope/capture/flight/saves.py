@@ -27,6 +27,7 @@ class Stall:
     usual_ns: int
     begun: int  # operators in it
     thread: int
+    undisturbed_since: int  # before it, a window or a pause of ours would pass for a stall
     place: Hashable = None  # the same for stalls that were seen at the same stack
     is_ongoing: bool = False
     in_a_row: int = 1
@@ -121,7 +122,8 @@ class Saves:
         self._log.flush()
 
     def _write(self, stall: Stall) -> None:
-        header, entries = self._native.copy(stall.start_ns - max(_BEFORE_NS, _STEPS_BEFORE * stall.usual_ns))
+        since = stall.start_ns - max(_BEFORE_NS, _STEPS_BEFORE * stall.usual_ns)
+        header, entries = self._native.copy(max(since, stall.undisturbed_since))
         header = {"format": layout.RING_FORMAT, "pid": os.getpid(), "thread": stall.thread, **header}
         with open(self._draft(stall.ring), "wb") as file:
             line = json.dumps(header).encode()

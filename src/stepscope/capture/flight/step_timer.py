@@ -32,6 +32,8 @@ class StepTimer:
         if is_due and self._steps >= stalling.FEWEST_NEIGHBOURS:
             ordered = sorted(self._recent)
             lower, usual, upper = (ordered[(len(ordered) - 1) * quarters // 4] for quarters in (1, 2, 3))
+            if len(ordered) < stalling.NEIGHBOURS // 2:  # among so few, two stalls would be the upper quartile
+                upper = min(upper, 2 * usual - lower)
             stalled = usual + _MARGIN * (self._rule.longest_ordinary(lower, usual, upper) - usual)
             late = min(max(_LATE * upper, usual + _LEAST_LATENESS_NS), (usual + stalled) / 2)
             self.lengths = Lengths(usual, round(late), round(stalled))

@@ -10,6 +10,7 @@ from stepscope.stalling import FEWEST_NEIGHBOURS, NEIGHBOURS, StallRule
 from stepscope.store.recording import Array
 
 _STRIDE = 8  # steps that share their neighbours
+_STRETCHES_A_SIDE = 3  # the quickest counts, so that a burst of slow steps is not its own measure
 
 
 class Stalled(NamedTuple):
@@ -23,11 +24,14 @@ def stalled(rows: Array, durations: Array, rule: StallRule) -> Iterator[Stalled]
         return
     own, size = durations[rows], min(NEIGHBOURS, len(rows))
     blocks = np.arange(0, len(rows), _STRIDE)
-    firsts = np.stack([blocks - size, blocks + _STRIDE]).clip(0, len(rows) - size)
-    quartiles = np.quantile(sliding_window_view(own, size)[firsts], (0.25, 0.5, 0.75), axis=-1, method="lower")
-    longest = np.vectorize(rule.longest_ordinary, otypes=[float])(*quartiles).max(axis=0)
+    further = np.arange(_STRETCHES_A_SIDE)[:, None] * size
+    firsts = np.stack([blocks - size - further, blocks + _STRIDE + further]).clip(0, len(rows) - size)
+    starts, which = np.unique(firsts, return_inverse=True)
+    quartiles = np.quantile(sliding_window_view(own, size)[starts], (0.25, 0.5, 0.75), axis=-1, method="lower")
+    by_stretch = np.vectorize(rule.longest_ordinary, otypes=[float])(*quartiles)[which.reshape(firsts.shape)]
+    longest = by_stretch.min(axis=1).max(axis=0)
     is_stall = own > longest.repeat(_STRIDE)[: len(rows)]
-    for at in np.flatnonzero(is_stall).tolist():
-        near = slice(max(at - NEIGHBOURS // 2, 0), at + NEIGHBOURS // 2 + 1)
-        if len(usual := rows[near][~is_stall[near]]):
-            yield Stalled(int(rows[at]), usual)
+    ordinary = rows[~is_stall]
+    for row in rows[is_stall].tolist():
+        at = int(np.searchsorted(ordinary, row))
+        yield Stalled(row, ordinary[max(at - NEIGHBOURS // 2, 0) : at + NEIGHBOURS // 2])

@@ -17,6 +17,7 @@ class Place(NamedTuple):
     stack: int | None = None
     callee: str | None = None
     sampled_ns: int | None = None
+    unsampled_ns: int | None = None
 
 
 class Places:
@@ -48,7 +49,9 @@ class Places:
         row = _heaviest(rows[on_it], self._samples.stack[rows[on_it]], weights[on_it])
         callee = self._samples.callee[row]
         named = self._names[callee] if callee >= 0 else None
-        return Place(int(self._samples.stack[row]), named, min(round(beyond_usual.max()), extra_ns))
+        return Place(
+            int(self._samples.stack[row]), named, min(round(beyond_usual.max()), extra_ns), int(weights[on_it].max())
+        )
 
 
 def _heaviest(rows: Array, stacks: Array, weights: Array) -> int:

@@ -18,8 +18,9 @@ from stepscope.store.recording import Array, Intervals, Recording, Samples, Save
 from stepscope.store.schema import PHASES, STEP_KINDS, TABLES
 from stepscope.store.writer import Coded, Columns, Nullable
 
-# Other kinds take as long as their prompts are.
+# Not those with a prompt, which take as long as it is.
 _KINDS_THAT_REPEAT = [STEP_KINDS.index(kind) for kind in ("train", "decode", "inference", "eval")]
+_OTHER = STEP_KINDS.index("other")  # beside steps that run a model, these are what is left over
 _MOST = 1_000
 _STEPS_TO_COMPARE = 4
 
@@ -34,7 +35,8 @@ def stall_columns(
     watch = recording.watch
     rule, durations = watch.stall_rule if watch else StallRule(), cast(Array, steps["duration_ns"])
     kind, steady = cast(Coded, steps["kind"]).codes, cast(Array, steps["steady"]) & ~timeline.steps.cut_short
-    alike = (np.flatnonzero(steady & (kind == code)) for code in _KINDS_THAT_REPEAT)
+    judged = _KINDS_THAT_REPEAT if (kind != _OTHER).any() else [_OTHER]
+    alike = (np.flatnonzero(steady & (kind == code)) for code in judged)
     found = [each for rows in alike for each in stalled(rows, durations, rule)]
     steady[[each.row for each in found]] = False
     unended = [each for each in watch.rings if each.is_ongoing] if watch else []
@@ -129,7 +131,7 @@ class _Evidence:
         usual = steps.take(before[steps.start[before] >= ring.since_ns][-_STEPS_TO_COMPARE:])
         near = ring.recording(int(usual.start.min(initial=start)), end)
         excess = Excess()
-        if start >= ring.since_ns or ring.since_ns - start < (end - start) / 2:
+        if not saved.overwritten or ring.since_ns - start < (end - start) / 2:
             times = OperatorTimes(near, nest(near.events, near.events.external_id), near.threads[ring.thread])
             excess = times.excess(Intervals(np.array([start]), np.array([end])), usual)
         overwritten = saved.overwritten if start < ring.since_ns else 0
