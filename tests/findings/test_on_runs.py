@@ -115,7 +115,7 @@ def loops(tmp_path_factory):
             optimizer.step()
             if step % 10 == 9:
                 with torch.no_grad():
-                    for row in batch.repeat(2, 1).split(1): model(row)  # evaluation
+                    for row in batch.repeat(4, 1).split(1): model(row)  # evaluation
         """,
     )
 
