@@ -57,7 +57,7 @@ def resnet18() -> Step:
         def forward(self, images: torch.Tensor) -> torch.Tensor:
             return self.model(images).logits
 
-    return training_step(Logits(), (4, 3, 224, 224), "cpu")
+    return training_step(Logits(), (2, 3, 224, 224), "cpu")
 
 
 WORKLOADS: dict[str, Callable[[], Step]] = {
@@ -82,6 +82,15 @@ def recorded() -> Iterator[None]:
     switch(False)
 
 
+@contextlib.contextmanager
+def only_called() -> Iterator[None]:
+    """Without a ring the callback returns at once, which leaves what torch spends on calling any."""
+    native, _ = WATCH.flight._running
+    native._start(0)
+    yield
+    native.stop()
+
+
 def operators_in(step: Step) -> int:
     """The recorder must be on."""
     native, _ = WATCH.flight._running
@@ -100,8 +109,9 @@ def measure_slowdown(options: argparse.Namespace) -> None:
         with recorded():
             print(f"{name}: {length * 1000:.1f} ms and {operators_in(step):,} operators a step")
         print("  flight recorder", slowdown(step, steps, recorded, options.seconds), flush=True)
-        print("  control        ", slowdown(step, steps, bare, options.seconds / 3), flush=True)
-        print("  torch.profiler ", slowdown(step, steps, torch.profiler.profile, options.seconds / 3), flush=True)
+        print("  empty callback ", slowdown(step, steps, only_called, options.seconds / 3), flush=True)
+        print("  control        ", slowdown(step, steps, bare, options.seconds / 6), flush=True)
+        print("  torch.profiler ", slowdown(step, steps, torch.profiler.profile, options.seconds / 4), flush=True)
 
 
 def longest_pause(step: Step, steps: int) -> float:

@@ -4,7 +4,7 @@ import _thread
 import contextlib
 import os
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -40,7 +40,7 @@ class _Step(NamedTuple):
     start: int
     begun: int  # operators before it
     lengths: Lengths | None
-    stacks: Counter[int]  # seen while it was late
+    stacks: dict[int, int]  # how often each was seen while it was late
 
 
 class FlightRecorder:
@@ -119,7 +119,7 @@ class FlightRecorder:
         (native, saves), lengths = self._running, self._timer.lengths
         native.set_deadline(start + lengths.late if start and lengths else None)
         begun: int = native.begun()
-        self._step = _Step(start, begun, lengths, Counter()) if start else None
+        self._step = _Step(start, begun, lengths, {}) if start else None
         if self._hanging:
             self._hanging = None
             with self._guarding():
@@ -152,7 +152,7 @@ class FlightRecorder:
         moment, step = now(), self._step
         if not (step and (lengths := step.lengths)) or moment - step.start < lengths.late:
             return moment
-        step.stacks[stack] += 1
+        step.stacks[stack] = step.stacks.get(stack, 0) + 1
         if moment - step.start > lengths.stalled + _HANG_NS and self._hanging is not step:
             stall = self._stall(step, moment, native.begun())
             stall.is_ongoing = True
