@@ -1,7 +1,6 @@
 """`stepscope peaks`."""
 
 import argparse
-import sys
 from typing import Any
 
 from stepscope.errors import StepscopeError
@@ -18,21 +17,13 @@ def add_command(commands: Any) -> None:
 
 def _execute(options: argparse.Namespace) -> int:
     from stepscope.api.peak_lists import measured_list, published_list
-    from stepscope.render.data_formats import write_csv, write_json
+    from stepscope.cli.printing import print_as
     from stepscope.render.peaks import print_peaks
-    from stepscope.render.terminal import console_on, print_warnings
 
     if options.threads is not None and not options.measure:
         raise StepscopeError("--threads needs --measure")
     if options.threads is not None and not 1 <= options.threads <= 4096:
         raise StepscopeError(f"--threads must be from 1 to 4096, not {options.threads}")
     data = measured_list(options.threads) if options.measure else published_list()
-    if options.printed_as == "json":
-        write_json(sys.stdout, data)
-        return 0
-    if options.printed_as == "csv":
-        write_csv(sys.stdout, data)
-    else:
-        print_peaks(console_on(sys.stdout), data)
-    print_warnings(console_on(sys.stderr), data["warnings"])
+    print_as(options.printed_as, data, print_peaks)
     return 0

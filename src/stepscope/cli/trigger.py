@@ -1,7 +1,6 @@
 """`stepscope trigger`."""
 
 import argparse
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +20,13 @@ def add_command(commands: Any) -> None:
 
 
 def _execute(options: argparse.Namespace) -> int:
+    from stepscope.cli.printing import print_as
     from stepscope.launch.triggering import trigger
-    from stepscope.render.data_formats import write_csv, write_json
-    from stepscope.render.terminal import console_on, print_warnings
     from stepscope.render.trigger import print_trigger
 
     try:
         outcome = trigger(options.run, options.steps, options.timeout)
     except OSError as error:
         raise StepscopeError(f"{error.filename or options.run}: {error.strerror}") from None
-    if options.printed_as == "json":
-        write_json(sys.stdout, outcome)
-        return 0
-    if options.printed_as == "csv":
-        write_csv(sys.stdout, outcome)
-    else:
-        print_trigger(console_on(sys.stdout), outcome)
-    print_warnings(console_on(sys.stderr), outcome["warnings"])
+    print_as(options.printed_as, outcome, print_trigger)
     return 0

@@ -7,9 +7,8 @@ import numpy as np
 
 from stepscope.derive.arrays import distinct, find, pick, where_value
 from stepscope.derive.nesting import Tree, thread_slices
-from stepscope.store.recording import Array, EventKind, Recording
+from stepscope.store.recording import EVALUATES_A_NODE, Array, EventKind, Recording
 
-_EVALUATE = "autograd::engine::evaluate_function: "
 _ACCUMULATE = "torch::autograd::AccumulateGrad"
 _NODE_OF_2021 = re.compile(r"\w+Backward\d*|torch::autograd::\w+")
 
@@ -24,7 +23,7 @@ class Backward:
 
 def link_backward(recording: Recording, tree: Tree) -> Backward:
     events, names = recording.events, recording.names
-    is_node = where_value(names, events.code, lambda name: name.startswith(_EVALUATE))
+    is_node = where_value(names, events.code, lambda name: name.startswith(EVALUATES_A_NODE))
     if not is_node.any():
         is_node = where_value(names, events.code, _NODE_OF_2021.fullmatch) & (events.kind == EventKind.OPERATOR)
     nodes = np.flatnonzero(is_node)

@@ -17,7 +17,7 @@ from stepscope.derive.nesting import Tree, thread_slices
 from stepscope.store.recording import Array, EventKind, Inputs, Intervals, Recording, Spans, column_of, joined
 
 _LABEL = re.compile(r"([a-z]ccl|gloo|mpi|ucc):\w|symm_mem::")
-_RUNS_ON_THE_HOST = re.compile(r"(gloo|mpi):\w")
+RUNS_ON_THE_HOST = re.compile(r"(gloo|mpi):\w")
 _ISSUES = re.compile(r"c10d::")
 _COMPUTES = re.compile(r"(?!c10d::|_c10d_functional|autograd::|torch::(autograd|distributed))\w+::")
 _LONG_GAP_NS = 1_000_000
@@ -80,7 +80,7 @@ def _on_devices(recording: Recording, tree: Tree, launches: Launches, kinds: lis
 
 def _on_the_host(recording: Recording, kinds: list[Kind]) -> Collectives:
     events = recording.events
-    rows = _in_order(events, where_value(recording.names, events.code, _RUNS_ON_THE_HOST.match))
+    rows = _in_order(events, where_value(recording.names, events.code, RUNS_ON_THE_HOST.match))
     if not len(rows):
         return Collectives()
     own, none = events.take(rows), np.full(len(rows), -1, np.int32)

@@ -14,10 +14,9 @@ from stepscope.findings.pieces import Operation
 from stepscope.replay.overhead import USUAL_NS_PER_SEGMENT, less_per_event
 from stepscope.replay.stretch import Stretch
 from stepscope.store.database import Database
-from stepscope.store.recording import Array
+from stepscope.store.recording import EVALUATES_A_NODE, Array
 from stepscope.store.schema import PHASES
 
-_NODE = "autograd::engine::evaluate_function: "
 _OPERATOR = re.compile(r"(?!autograd::|torch::autograd::)\w+::|triton_")
 _COMPILED = re.compile(r"Torch-Compiled Region|CompiledFunction|## Call CompiledFxGraph")
 _MOST_OPERATIONS = 100_000
@@ -43,7 +42,7 @@ def load_operations(database: Database, stretch: Stretch, peaks: Peaks, call: Ar
     host_ns = less_per_event(events["end"] - events["start"], 2 * USUAL_NS_PER_SEGMENT * inside)
     launcher = pick(call, stretch.launchers)
     work_ns = sum_by(launcher, work["end"] - work["start"], count) if stretch.has_device else host_ns
-    node = tree.nearest(stretch.named(events, lambda name: name.startswith(_NODE) or "Backward" in name))
+    node = tree.nearest(stretch.named(events, lambda name: name.startswith(EVALUATES_A_NODE) or "Backward" in name))
     is_compiled = tree.nearest(stretch.named(events, _COMPILED.match)) >= 0
 
     details = database.arrays(
@@ -90,7 +89,7 @@ def load_operations(database: Database, stretch: Stretch, peaks: Peaks, call: Ar
             events=nested,
             host_ns=host,
             work_ns=worked,
-            node=stretch.names[its_node].removeprefix(_NODE) if its_node >= 0 else None,
+            node=stretch.names[its_node].removeprefix(EVALUATES_A_NODE) if its_node >= 0 else None,
             forward=operations.get(forward),
             graph="unused" if row in has_unused_node else graph or None,
             is_compiled=bool(is_compiled[row]),

@@ -10,7 +10,7 @@ from stepscope.errors import StepscopeError
 from stepscope.importers.files import Content
 from stepscope.store import layout
 from stepscope.store.layout import RingKind
-from stepscope.store.recording import Array, EventKind, Events, Process, Recording
+from stepscope.store.recording import EVALUATES_A_NODE, Array, EventKind, Events, Process, Recording
 
 _ENTRY = np.dtype(
     [
@@ -19,7 +19,6 @@ _ENTRY = np.dtype(
     ]
 )
 _BEGINNING = f'{{"format": "{layout.RING_FORMAT}"'.encode()
-_EVALUATES = "autograd::engine::evaluate_function: "
 _NOT_KEPT = "(name not kept)"
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
@@ -87,7 +86,7 @@ class Ring:
         threads = np.array([recording.threads[str(header.pid), str(tid)] for tid in tids], np.int32)
         numbers, name = np.unique(begun["name"], return_inverse=True)
         texts = [header.names[number] if 0 < number < len(header.names) else _NOT_KEPT for number in numbers]
-        _lend_to_evaluations(begun, np.array([text.startswith(_EVALUATES) for text in texts], bool)[name])
+        _lend_to_evaluations(begun, np.array([text.startswith(EVALUATES_A_NODE) for text in texts], bool)[name])
         sequence = begun["sequence"].astype(np.int64) - 1
         return Events(
             start=begun["time"].copy(),

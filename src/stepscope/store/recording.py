@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 Array = NDArray[Any]
 Key = TypeVar("Key", bound=Hashable)
 
+# The start of the name of the range in which autograd runs a node and its hooks.
+EVALUATES_A_NODE = "autograd::engine::evaluate_function: "
+
 
 class Pool(dict[Key, int], Generic[Key]):
     """Gives each distinct value a code; `list(pool)` has the values in code order."""

@@ -1,17 +1,14 @@
 """Which operators took the extra time of a stall."""
 
-import re
 from typing import NamedTuple
 
 import numpy as np
 
 from stepscope.derive.arrays import sum_by, where_value
+from stepscope.derive.collectives import RUNS_ON_THE_HOST
 from stepscope.derive.intervals import containing
 from stepscope.derive.nesting import Tree
-from stepscope.store.recording import Array, EventKind, Intervals, Recording
-
-_COMMUNICATES = re.compile(r"(gloo|mpi):\w")
-_OF_AUTOGRAD = "autograd::engine::evaluate_function: "
+from stepscope.store.recording import EVALUATES_A_NODE, Array, EventKind, Intervals, Recording
 
 
 class Excess(NamedTuple):
@@ -30,9 +27,9 @@ class OperatorTimes:
     def __init__(self, recording: Recording, tree: Tree, thread: int) -> None:
         self._events, self._names = recording.events, list(recording.names)
         events = self._events
-        is_node = where_value(self._names, events.code, lambda name: name.startswith(_OF_AUTOGRAD))
+        is_node = where_value(self._names, events.code, lambda name: name.startswith(EVALUATES_A_NODE))
         works = np.isin(events.thread, np.append(np.unique(events.thread[is_node]), thread))
-        communicates = where_value(self._names, events.code, _COMMUNICATES.match)
+        communicates = where_value(self._names, events.code, RUNS_ON_THE_HOST.match)
         self._working = np.flatnonzero(works & (events.kind != EventKind.ANNOTATION))
         self._waiting = np.flatnonzero(communicates)
         self._self_time = tree.self_time()

@@ -12,7 +12,7 @@ from stepscope.derive.stalls.finding import Stalled, stalled
 from stepscope.derive.stalls.operators import Excess, OperatorTimes
 from stepscope.derive.stalls.places import Places
 from stepscope.derive.timeline import INPUT, Timeline
-from stepscope.stalling import NEIGHBOURS, StallRule
+from stepscope.stalling import StallRule
 from stepscope.store.columns import OWNER
 from stepscope.store.recording import Array, Intervals, Recording, Samples, SavedRing
 from stepscope.store.schema import PHASES, STEP_KINDS, TABLES
@@ -127,11 +127,11 @@ class _Evidence:
 
     def _in_ring(self, saved: SavedRing, start: int, end: int) -> _Row:
         ring, steps = saved.ring, self._steps
-        before = self._ordinary[: np.searchsorted(steps.start[self._ordinary], start)][-NEIGHBOURS:]
-        usual = steps.take(before[steps.start[before] >= ring.since_ns][-_STEPS_TO_COMPARE:])
-        near = ring.recording(int(usual.start.min(initial=start)), end)
+        before = self._ordinary[: np.searchsorted(steps.start[self._ordinary], start)][-_STEPS_TO_COMPARE:]
+        usual = steps.take(before[steps.start[before] >= ring.since_ns])
         excess = Excess()
         if not saved.overwritten or ring.since_ns - start < (end - start) / 2:
+            near = ring.recording(int(usual.start.min(initial=start)), end)
             times = OperatorTimes(near, nest(near.events, near.events.external_id), near.threads[ring.thread])
             excess = times.excess(Intervals(np.array([start]), np.array([end])), usual)
         overwritten = saved.overwritten if start < ring.since_ns else 0

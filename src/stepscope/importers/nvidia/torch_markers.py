@@ -7,15 +7,14 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from stepscope.store.recording import Array, EventKind, Events
+from stepscope.store.recording import EVALUATES_A_NODE, Array, EventKind, Events
 
 _SUFFIX = re.compile(
     rb", (?=s|op_id)(?:(?:stashed )?seq ?= ?(0|[1-9]\d{0,17})(?:, |\Z))?(op_id = \d+(?:, |\Z))?"
     rb"(?:sizes = (\[[-\d, \[\]]*\])(?:, |\Z))?(?:input_op_ids = \[[-\d,() ]*\])?\Z"
 )
-_EVALUATE = "autograd::engine::evaluate_function: "
 _NODE = re.compile(r"\w+Backward\d*|torch::autograd::\w+")
-_TORCHS_OWN = re.compile(rf"(?:aten|prims?|c10d|quantized|torch::autograd)::\w+|{_EVALUATE}.+")
+_TORCHS_OWN = re.compile(rf"(?:aten|prims?|c10d|quantized|torch::autograd)::\w+|{EVALUATES_A_NODE}.+")
 # NVTX does not tell an operator from a `record_function` label, so without a sequence number the name must.
 _LIKE_AN_OPERATOR = re.compile(
     r"[a-z_][\w.]*(?:::\w+)+|triton_\w*|detach_?|record_param_comms|Torch-Compiled Region.*|TorchDynamo Cache Lookup"
@@ -86,7 +85,7 @@ def shapes(marker: Marker) -> str | None:
 
 def mark_autograd_nodes(events: Events, names: list[str]) -> None:
     """Markers do not name a node's forward thread, and the engine's range around a node lacks its number."""
-    evaluated = {name.removeprefix(_EVALUATE) for name in names if name.startswith(_EVALUATE)}
+    evaluated = {name.removeprefix(EVALUATES_A_NODE) for name in names if name.startswith(EVALUATES_A_NODE)}
 
     def operators(chosen: Iterable[object]) -> Array:
         rows = np.flatnonzero(np.array(list(map(bool, chosen)), bool)[events.code] & is_operator)
@@ -94,7 +93,7 @@ def mark_autograd_nodes(events: Events, names: list[str]) -> None:
 
     is_operator = events.kind == EventKind.OPERATOR
     nodes = operators(name in evaluated or _NODE.fullmatch(name) for name in names)
-    around = operators(name.startswith(_EVALUATE) for name in names)
+    around = operators(name.startswith(EVALUATES_A_NODE) for name in names)
     events.forward_thread[nodes] = events.forward_thread[around] = 1
     for thread in np.unique(events.thread[around]):
         outer, inner = around[events.thread[around] == thread], nodes[events.thread[nodes] == thread]
