@@ -32,14 +32,14 @@ def test_a_crowded_step_keeps_its_longest_events_and_the_time_of_the_rest(show, 
 
 
 def test_many_steps_are_averaged_and_a_slow_one_still_shows(show, tmp_path):
-    lengths = iter([9000 if number == 7777 else 1000 for number in range(10_000)])
+    lengths = iter([{7777: 90_000, 5555: 9000}.get(number, 1000) for number in range(10_000)])
     file = report_of(profile_of(tmp_path, lambda timeline: timeline.host(next(lengths), "aten::mm"), 10_000), tmp_path)
     assert file.stat().st_size < 300_000
     report = show(file)
     main = report.go("Steps")
     expect(main).to_contain_text("10,000 steps do not fit, so each bar is the mean of 25")
-    expect(main.locator("circle.outlier")).to_have_count(1)
-    assert (report.column("step"), report.column("ratio")) == (["7,777"], ["9.0\N{MULTIPLICATION SIGN}"])
+    expect(main.locator("circle.marked")).to_have_count(1)
+    assert (report.column("step"), report.column("ratio")) == (["7,777"], ["90.0\N{MULTIPLICATION SIGN}"])
     expect(report.go("Timeline").get_by_role("button", name="Slowest step")).to_be_visible()
 
 

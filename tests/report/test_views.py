@@ -76,7 +76,7 @@ def test_the_ranks_view_marks_the_straggler_and_splits_each_step(show, tmp_path)
     expect(report.page.locator(".finding").first).to_contain_text("The other ranks wait for rank 2")
     main = report.go("Ranks")
     expect(main.locator("h2").first).to_contain_text("Rank 2 is the straggler: 10.0 ms late")
-    assert [bar.locator(".outlier").count() for bar in main.locator(".rank-bar").all()] == [0, 0, 1, 0]
+    assert [bar.locator(".marked").count() for bar in main.locator(".rank-bar").all()] == [0, 0, 1, 0]
     assert [nanoseconds(text) for text in report.column("wait_ns")] == [10 * MS, 10 * MS, 0, 10 * MS]
     main.locator(".chart").press("Home")
     expect(main).to_contain_text("waiting for other ranks 10.0 ms")
@@ -114,7 +114,7 @@ def test_a_finding_links_to_its_evidence(show, tmp_path):
     expect(report.at("Timeline").locator("output")).to_have_text(re.compile(r"^[1-9][\d,]* events"))
 
 
-def test_steps_mark_the_windows_and_explain_an_outlier(run, show):
+def test_steps_mark_the_windows_and_list_the_stalls_of_the_summary(run, show):
     report = show(run.folder / "report.html")
     main = report.go("Steps")
     bars = main.locator(".step-bar")
@@ -123,8 +123,10 @@ def test_steps_mark_the_windows_and_explain_an_outlier(run, show):
     assert shaded == [1, 1, 1, 0] and main.locator(".window").count() == sum(
         step["recorded"] > 0 and not step["warmup"] for step in run.steps
     )
-    assert bars.nth(20).locator(".outlier").count() == 1
+    assert bars.nth(20).locator(".marked").count() == 1
+    assert sorted(map(int, report.column("step"))) == [stall["step"] for stall in run.profile.summary().stalls]
     row = report.column("step").index("20")
+    assert "sleep" in report.column("cause")[row]
     assert nanoseconds(report.column("duration_ns")[row]) >= 420 * MS
     assert report.column("place")[row].endswith(f"program.py:{run.line('stall')}")
     main.locator(".chart").press("End")

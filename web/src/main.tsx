@@ -1,39 +1,19 @@
 import { type ComponentType, render } from "preact";
 import { useEffect, useLayoutEffect, useState } from "preact/hooks";
-import { content, type ViewName, type Views } from "./content";
+import { content } from "./content";
 import { Theme } from "./parts/theme";
-import { href, type Route, useRoute, VIEW_TITLES, viewNames } from "./route";
-import { DiffView } from "./views/diff";
-import { MemoryView } from "./views/memory";
-import { OverviewView } from "./views/overview";
-import { PythonView } from "./views/python";
-import { RanksView } from "./views/ranks";
-import { RooflineView } from "./views/roofline";
-import { StepsView } from "./views/steps";
+import { href, type Route, titleOf, useRoute, viewNames } from "./route";
+import * as drawn from "./views";
 import { TablesView } from "./views/tables";
-import { TimelineView } from "./views/timeline";
 
-const COMPONENTS: { [Name in ViewName]: ComponentType<{ view: Views[Name]; route: Route }> } = {
-  overview: OverviewView,
-  steps: StepsView,
-  ranks: RanksView,
-  timeline: TimelineView,
-  modules: TablesView,
-  operators: TablesView,
-  kernels: TablesView,
-  python: PythonView,
-  roofline: RooflineView,
-  memory: MemoryView,
-  diff: DiffView,
-};
-
-function View<Name extends ViewName>({ name, route }: { name: Name; route: Route }) {
-  const Component: ComponentType<{ view: Views[Name]; route: Route }> = COMPONENTS[name];
-  return <Component view={content.views[name] as Views[Name]} route={route} />;
+function View({ route }: { route: Route }) {
+  const components: Record<string, ComponentType<{ view: never; route: Route }>> = drawn;
+  const Component = components[route.view] ?? TablesView;
+  return <Component view={content.views[route.view] as never} route={route} />;
 }
 
 const systemTheme = matchMedia("(prefers-color-scheme: dark)");
-const scrolled = new Map<ViewName, number>();
+const scrolled = new Map<string, number>();
 
 function App() {
   const route = useRoute();
@@ -68,14 +48,14 @@ function App() {
           <nav aria-label="Views">
             {viewNames.map((name) => (
               <a key={name} href={href(name)} aria-current={name === route.view ? "page" : undefined}>
-                {VIEW_TITLES[name]}
+                {titleOf(name)}
               </a>
             ))}
           </nav>
         )}
       </header>
-      <main data-view={route.view} aria-label={VIEW_TITLES[route.view]}>
-        <View key={route.view} name={route.view} route={route} />
+      <main data-view={route.view} aria-label={titleOf(route.view)}>
+        <View key={route.view} route={route} />
       </main>
       <footer class="quiet">
         {content.command && <code>{content.command}</code>}

@@ -1,29 +1,17 @@
 // The view and its state live in the address, so that Back works and a view can be linked to.
 import { useEffect, useState } from "preact/hooks";
-import { content, type Parameters, type ViewName } from "./content";
+import { content, type Parameters } from "./content";
 
-export const VIEW_TITLES: Record<ViewName, string> = {
-  overview: "Overview",
-  steps: "Steps",
-  ranks: "Ranks",
-  timeline: "Timeline",
-  modules: "Modules",
-  operators: "Operators",
-  kernels: "Kernels",
-  python: "Python",
-  roofline: "Roofline",
-  memory: "Memory",
-  diff: "Before and after",
-};
+export const titleOf = (view: string) => view.charAt(0).toUpperCase() + view.slice(1).replaceAll("_", " ");
 
-export const viewNames = Object.keys(content.views) as [ViewName, ...ViewName[]];
+export const viewNames = Object.keys(content.views) as [string, ...string[]];
 
 export interface Route {
-  view: ViewName;
+  view: string;
   parameters: Parameters;
 }
 
-export function href(view: ViewName, parameters: Parameters = {}): string {
+export function href(view: string, parameters: Parameters = {}): string {
   const query = new URLSearchParams(Object.entries(parameters).filter(([, value]) => value)).toString();
   return `#${view}${query && `?${query}`}`;
 }

@@ -57,7 +57,7 @@ def shorter_slices(database: Database, span: Span, last_kept: Row) -> list[Row]:
     )
 
 
-def sampled_slices(database: Database, span: Span) -> list[Row]:
+def sampled_slices(database: Database, span: Span, stacks: Stacks) -> list[Row]:
     """The user's frames, each for as long as samples in a row showed it. A long span uses every Nth sample."""
     samples = database.rows(
         f"""
@@ -68,7 +68,7 @@ def sampled_slices(database: Database, span: Span) -> list[Row]:
         """,
         span,
     )
-    stacks, since = Stacks(database, span.process), span.start_ns
+    since = span.start_ns
     slices: list[Row] = []
     running: list[tuple[Frame, Row]] = []
     for sample in samples:

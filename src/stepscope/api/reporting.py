@@ -10,10 +10,10 @@ from stepscope.analyses.table import Data
 from stepscope.api.result import Result
 from stepscope.costs.peaks.peak import Peaks
 from stepscope.report.content import content
+from stepscope.report.diff_content import diff_content
 from stepscope.report.page import page, with_texts
 from stepscope.report.privacy import without_folders, without_source
 from stepscope.report.subject import Subject
-from stepscope.report.views.diff import diff_content
 from stepscope.store.database import Database
 
 _PLAIN_ROWS = 10

@@ -2,32 +2,19 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Callable
 
 from stepscope.analyses.table import Data
 from stepscope.render.summary import setting
+from stepscope.report.overview import overview
 from stepscope.report.subject import Absent, Budget, Subject
-from stepscope.report.views import memory, modules, operators, python, ranks, roofline, steps, timeline
-from stepscope.report.views.overview import overview
-
-_VIEWS: dict[str, Callable[[Subject, Budget], Data]] = {
-    "steps": steps.view,
-    "ranks": ranks.view,
-    "timeline": timeline.view,
-    "modules": modules.view,
-    "operators": operators.view,
-    "kernels": operators.kernels_view,
-    "python": python.view,
-    "roofline": roofline.view,
-    "memory": memory.view,
-}
+from stepscope.report.views import VIEWS
 
 
 def content(subject: Subject, budget: Budget) -> Data:
     views, lacking = {}, defaultdict[str, list[str]](list)
-    for name in ["memory"] if subject.process["tool"] == "allocator" else _VIEWS:
+    for name in ["memory"] if subject.process["tool"] == "allocator" else VIEWS:
         try:
-            views[name] = _VIEWS[name](subject, budget)
+            views[name] = VIEWS[name](subject, budget)
         except Absent as reason:
             lacking[str(reason)].append(name)
     absent = [{"views": names, "why": why} for why, names in lacking.items() if why]

@@ -1,22 +1,23 @@
 """What a report is about, and how much of it fits."""
 
-import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from stepscope.analyses.call_tree import Stacks
 from stepscope.analyses.memory.answer import memory
 from stepscope.analyses.scope import Scope, is_launched, main_scope
 from stepscope.analyses.step_series import step_series
 from stepscope.analyses.table import Data
 from stepscope.costs.peaks.peak import Peaks
-from stepscope.render.units import counted, location
+from stepscope.render.units import counted
+from stepscope.report.notes import EVERYTHING, as_notes, notes_on
 from stepscope.store.database import Database, Row
 
 _MOST_BARS = 400
 _SHORTEST_CUT = 250
-_INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|lib/python[\d.]+)/")
 
 
 class Absent(Exception):
@@ -61,8 +62,16 @@ class Subject:
         return step_series(self.database, self.process, _MOST_BARS)
 
     @cached_property
-    def memory_by_module(self) -> Data:
-        return memory(self.database, "module", None)
+    def memory(self) -> Data:
+        return memory(self.database, "owner", None)
+
+    @cached_property
+    def stacks(self) -> Stacks:
+        return Stacks(self.database, self.process["process"])
+
+    def notes(self, *topics: str, own: Iterable[Row] = ()) -> list[str]:
+        """For a view: the warnings of its `own` analysis, and the summary's on these topics or on the whole capture."""
+        return list(dict.fromkeys(as_notes(own) + notes_on(self.summary["warnings"], *topics, EVERYTHING)))
 
     @property
     def is_of_a_ring(self) -> bool:
@@ -85,10 +94,3 @@ class Subject:
         count = len(self.summary["processes"])
         text = f"Totals over {counted(round(steps, 1), 'recorded step')}" + f" of {count:,} processes" * (count > 1)
         return text + (", which ran under a profiler." if is_launched(self.database) and not self.is_of_a_ring else ".")
-
-
-def place(file: str | None, line: int | None) -> str | None:
-    """The same in every view, because links find their evidence by it."""
-    if not file:
-        return None
-    return _INSTALLED.sub("", location(file, line or 0, None)).removesuffix(":0")

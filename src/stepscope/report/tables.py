@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from stepscope.analyses.table import Data
-from stepscope.report.subject import place
+from stepscope.report.places import place
 from stepscope.store.database import Row
 
 # `place` is a source line, `detail` is shown only when its row is opened, and `hidden` is only searched.
@@ -27,13 +27,11 @@ PHASE = Column("phase", "Phase", "phase")
 CALLS = Column("calls", "Calls", "count")
 FLOPS = Column("flops", "FLOPs", "flops", "From formulas; a multiply-add is 2")
 BYTES = Column("bytes", "Moved", "bytes", "Each input read once, and each result written once")
-RATES = (
-    Column("flops_per_second", "FLOP/s", "flops/s"),
-    Column("bytes_per_second", "Bytes/s", "bytes/s"),
-    Column("bound", "Bound by", "text", "Which of the device's limits this work would reach first"),
-    Column("efficiency", "Of peak", "share", "The fastest possible time, as a share of the time taken"),
-    Column("lost_ns", "Lost", "ns", "The time taken beyond the fastest possible"),
-)
+FLOP_RATE = Column("flops_per_second", "FLOP/s", "flops/s")
+BOUND = Column("bound", "Bound by", "text", "Which of the device's limits this work would reach first")
+EFFICIENCY = Column("efficiency", "Of peak", "share", "The fastest possible time, as a share of the time taken")
+LOST = Column("lost_ns", "Lost", "ns", "The time taken beyond the fastest possible")
+RATES = (FLOP_RATE, Column("bytes_per_second", "Bytes/s", "bytes/s"), BOUND, EFFICIENCY, LOST)
 
 
 def table(rows: Sequence[Row], columns: Sequence[Column], most: int) -> Data:

@@ -11,7 +11,8 @@ from stepscope.analyses.slices import BINS, Span, longest_slices, sampled_slices
 from stepscope.analyses.table import Data
 from stepscope.costs.kernel_names import short_name
 from stepscope.render.work_tables import shapes_text
-from stepscope.report.subject import Subject, place
+from stepscope.report.places import place
+from stepscope.report.subject import Subject
 from stepscope.store.database import Row
 from stepscope.store.recording import Intervals, Pool
 from stepscope.store.schema import PHASES
@@ -53,7 +54,7 @@ def tracks(subject: Subject, span: Span, path: Path | None, most: int, texts: Po
     shorter = shorter_slices(subject.database, span, kept[-1]) if len(kept) == most else []
     settle_phases(kept)
     by_track: dict[Track, list[Row]] = defaultdict(list)
-    sampled = sampled_slices(subject.database, span) if subject.process["watched"] else []
+    sampled = sampled_slices(subject.database, span, subject.stacks) if subject.process["watched"] else []
     for row in (*kept, *sampled, *_on_the_path(path, kept)):
         by_track[_track_of(row)].append(row)
     densities: dict[Track, list[float]] = defaultdict(lambda: [0.0] * BINS)

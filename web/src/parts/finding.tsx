@@ -1,7 +1,22 @@
-import type { Finding } from "../content";
+import type { Parameters } from "../content";
 import { href } from "../route";
 import { duration, percent } from "../units";
 import { Prose } from "./controls";
+
+export interface Finding {
+  kind: string;
+  title: string;
+  fix: string;
+  evidence: string[];
+  place: string | null;
+  function: string | null;
+  saving_ns: number;
+  saving_low_ns: number;
+  saving_high_ns: number;
+  share: number;
+  excerpt: { first: number; line: number; lines: string[] } | { missing: string } | null;
+  links: { text: string; view: string; parameters: Parameters }[];
+}
 
 export function FindingCard({ finding, isPerStep }: { finding: Finding; isPerStep: boolean }) {
   return (

@@ -1,8 +1,17 @@
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
-import type { Flame } from "../content";
 import { duration, percent } from "../units";
 import { Readout, useWidth } from "./chart";
 import { phaseColour } from "./theme";
+
+/** Boxes come after their parents, and box 0 is the root. */
+export interface Flame {
+  parent: number[];
+  name: string[];
+  place: (string | null)[];
+  is_users: number[];
+  ns: number[];
+  left_out_below_ns: number | null;
+}
 
 const ROW = 22;
 const NARROWEST = 1.5;

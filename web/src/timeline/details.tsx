@@ -1,7 +1,8 @@
-import { content, type Look } from "../content";
+import { content } from "../content";
 import { Swatch } from "../parts/controls";
 import { phaseColour } from "../parts/theme";
 import { count, duration, sum } from "../units";
+import type { Look } from "./data";
 import type { Layout } from "./layout";
 
 interface Props {

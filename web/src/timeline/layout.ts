@@ -1,5 +1,5 @@
 // Where a step's rows lie, and which slice is where.
-import type { TimelineStep, Track } from "../content";
+import type { TimelineStep, Track } from "./data";
 
 export const ROW = 18;
 export const HEADER = 24;

@@ -1,7 +1,8 @@
 // Draws what is in view. The work follows the number of pixels, not of slices.
-import { content, type Look } from "../content";
+import { content } from "../content";
 import { linearAxis } from "../parts/chart";
 import { timeUnit } from "../units";
+import type { Look } from "./data";
 import { HEADER, type Layout, ROW, type Row } from "./layout";
 
 export const RULER = 24;

@@ -1,10 +1,33 @@
-import type { Diff } from "../content";
+import type { Noted, TitledTable } from "../content";
 import { across, Chart, linearAxis, useWidth } from "../parts/chart";
 import { Notes, PhaseLegend } from "../parts/controls";
-import { FindingCard } from "../parts/finding";
+import { type Finding, FindingCard } from "../parts/finding";
 import { PhaseBar } from "../parts/phase-bar";
 import { DataTable } from "../parts/table";
 import { duration, percent, sum } from "../units";
+
+interface Side {
+  title: string;
+  name: string;
+  phases: number[];
+  run_means_ns: number[];
+  findings: Finding[];
+}
+
+interface Diff extends Noted {
+  verdict: "slower" | "faster" | "no_change" | "unknown";
+  headline: string;
+  details: string[];
+  change: number | null;
+  change_low: number | null;
+  change_high: number | null;
+  confidence: number;
+  threshold: number | null;
+  per_step: boolean;
+  sides: Side[];
+  tables: TitledTable[];
+  caveat: string;
+}
 
 const INTERVAL_HEIGHT = 96;
 const TONES = { slower: "worse", faster: "better", no_change: "", unknown: "" };

@@ -1,11 +1,35 @@
 import { area, curveStepAfter, line } from "d3-shape";
 import { useState } from "preact/hooks";
-import type { History, Memory, Readings } from "../content";
+import type { Noted, Table } from "../content";
 import { across, Chart, linearAxis, MARGIN, Readout, upwards, useWidth } from "../parts/chart";
 import { Notes, PhaseLegend, Swatch } from "../parts/controls";
 import { DataTable } from "../parts/table";
 import { categoryColour, phaseColour } from "../parts/theme";
 import { duration, percent, size, sizeUnit, sum, timeUnit } from "../units";
+
+interface History {
+  title: string;
+  ns: number[];
+  phase: (string | null)[];
+  categories: { name: string; bytes: number[]; at_peak: number }[];
+  reserved: number[] | null;
+  peak_ns: number;
+  peak_bytes: number;
+}
+
+interface Readings {
+  name: string;
+  ns: number[];
+  bytes: number[];
+}
+
+interface Memory extends Noted {
+  lead: string;
+  trouble: string[];
+  history: History | null;
+  owners: Table;
+  over_the_run: Readings[];
+}
 
 const HISTORY_HEIGHT = 340;
 const READINGS_HEIGHT = 220;

@@ -1,9 +1,27 @@
-import type { Overview } from "../content";
+import type { Noted } from "../content";
 import { Notes, Prose } from "../parts/controls";
-import { FindingCard } from "../parts/finding";
+import { type Finding, FindingCard } from "../parts/finding";
 import { PhaseBar, PhaseFigures } from "../parts/phase-bar";
-import { href, VIEW_TITLES } from "../route";
+import { href, titleOf } from "../route";
 import { duration, percent } from "../units";
+
+interface Overview extends Noted {
+  step: (Noted & { title: string; ns: number; details: string[]; caption: string; phases: number[] }) | null;
+  trouble: string[];
+  findings: Finding[];
+  verdict: string | null;
+  finding_notes: string[];
+  stalls: { title: string; rows: { text: string; place: string | null }[]; remark: string } | null;
+  figures: (Noted & { title: string; value: string; text: string; view: string | null })[];
+  largest: (Noted & {
+    title: string;
+    unit: string;
+    view: string;
+    rows: { name: string; ns: number; share: number }[];
+  })[];
+  facts: string[];
+  absent: { views: string[]; why: string }[];
+}
 
 export function OverviewView({ view }: { view: Overview }) {
   const { step } = view;
@@ -64,7 +82,7 @@ export function OverviewView({ view }: { view: Overview }) {
           <h2>Not in this report</h2>
           {view.absent.map((absent) => (
             <p key={absent.why} class="quiet">
-              <b>{absent.views.map((name) => VIEW_TITLES[name]).join(", ")}.</b> <Prose text={absent.why} />
+              <b>{absent.views.map(titleOf).join(", ")}.</b> <Prose text={absent.why} />
             </p>
           ))}
         </section>

@@ -1,10 +1,16 @@
 import { useState } from "preact/hooks";
-import type { Python } from "../content";
+import type { Noted, Table } from "../content";
 import { Choice, LineFilter, Notes, Prose, Reduction, Search, Switch } from "../parts/controls";
-import { FlameGraph } from "../parts/flame-graph";
+import { type Flame, FlameGraph } from "../parts/flame-graph";
 import { DataTable } from "../parts/table";
 import { chosen, go, type Route } from "../route";
 import { duration } from "../units";
+
+interface Python extends Noted {
+  lead: string;
+  graphs: { title: string; unit: string; own: Flame | null; all: Flame }[];
+  lines: Table;
+}
 
 export function PythonView({ view, route }: { view: Python; route: Route }) {
   const [graph, position] = chosen(view.graphs, route.parameters.graph);

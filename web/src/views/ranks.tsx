@@ -1,10 +1,24 @@
 import { useState } from "preact/hooks";
-import type { RankBar, Ranks } from "../content";
 import { barAxis, Chart, linearAxis, Readout, upwards, useWidth } from "../parts/chart";
 import { Swatch } from "../parts/controls";
 import type { Route } from "../route";
 import { count, duration, sum, timeUnit } from "../units";
-import { TablesView } from "./tables";
+import { type Tables, TablesView } from "./tables";
+
+interface RankBar {
+  /** The latest of the ranks from `first` to `last`, which the bar is of. */
+  rank: number;
+  first: number;
+  last: number;
+  is_late: boolean;
+  /** Its own work, exposed transfer and exposed waiting. */
+  parts: number[];
+}
+
+interface Ranks extends Tables {
+  headline: string;
+  bars: RankBar[];
+}
 
 const HEIGHT = 280;
 const WIDEST_BAR = 90;
@@ -41,7 +55,7 @@ function RankChart({ bars }: { bars: RankBar[] }) {
             {name}
           </Swatch>
         ))}
-        {bars.some((bar) => bar.is_late) && <span class="outlier">● late</span>}
+        {bars.some((bar) => bar.is_late) && <span class="marked">● late</span>}
       </div>
       <div ref={element}>
         <Chart label="Each rank's step" width={width} height={HEIGHT} x={x} y={y} cursor={cursor}>
@@ -57,7 +71,7 @@ function RankChart({ bars }: { bars: RankBar[] }) {
                     d={`M${middle - half} ${edge(part)}h${2 * half}V${edge(part + 1)}h${-2 * half}Z`}
                   />
                 ))}
-                {bar.is_late && <circle class="outlier" cx={middle} cy={edge(PARTS.length) - 7} r={4} />}
+                {bar.is_late && <circle class="marked" cx={middle} cy={edge(PARTS.length) - 7} r={4} />}
               </g>
             );
           })}

@@ -1,12 +1,32 @@
 import { scaleLog } from "d3-scale";
 import { useState } from "preact/hooks";
-import type { Point, Roofline } from "../content";
+import type { Noted, Table } from "../content";
 import { type Axis, across, Chart, Readout, upwards, useWidth } from "../parts/chart";
 import { LineFilter, Notes, PhaseLegend } from "../parts/controls";
 import { DataTable } from "../parts/table";
 import { phaseColour } from "../parts/theme";
 import type { Route } from "../route";
 import { amount, duration, percent } from "../units";
+
+interface Point {
+  name: string;
+  shapes: string;
+  place: string | null;
+  phase: string | null;
+  precision: string | null;
+  duration_ns: number;
+  intensity: number;
+  flops_per_second: number;
+  efficiency: number | null;
+}
+
+interface Roofline extends Noted {
+  lead: string;
+  points: Point[];
+  bandwidth: number | null;
+  roofs: { precision: string; flops: number }[];
+  table: Table;
+}
 
 const HEIGHT = 440;
 

@@ -1,10 +1,31 @@
 import { useState } from "preact/hooks";
-import { content, type StepBar, type Steps } from "../content";
+import { content, type Noted, type Table } from "../content";
 import { type Axis, barAxis, Chart, linearAxis, Readout, upwards, useWidth } from "../parts/chart";
 import { Notes, PhaseLegend, Reduction, Swatch, Switch } from "../parts/controls";
 import { DataTable } from "../parts/table";
 import { phaseColour } from "../parts/theme";
 import { count, duration, sum, timeUnit } from "../units";
+
+interface StepBar {
+  first: number;
+  last: number;
+  kind: string;
+  phases: number[];
+  slowest_ns: number;
+  warmup: boolean;
+  window: boolean;
+  stalls: number;
+}
+
+interface Steps extends Noted {
+  lead: string;
+  is_reduced: boolean;
+  bars: StepBar[];
+  kind: string;
+  median_ns: number | null;
+  ceiling_ns: number;
+  stalls: Table;
+}
 
 const HEIGHT = 340;
 
@@ -34,7 +55,7 @@ export function StepsView({ view }: { view: Steps }) {
           {has((bar) => bar.window && !bar.warmup) && (
             <Swatch colour="var(--window)">window: slowed by the profiler</Swatch>
           )}
-          {has((bar) => bar.outliers) && <span class="outlier">● outlier</span>}
+          {has((bar) => bar.stalls) && <span class="marked">● stall</span>}
           {has((bar) => bar.slowest_ns > top) && <span>▲ off the scale</span>}
           {has((bar) => bar.kind !== view.kind) && (
             <span>
@@ -59,11 +80,11 @@ export function StepsView({ view }: { view: Steps }) {
         <Readout hint="Point at a step, or use the arrow keys.">{pointed && <Described bar={pointed} />}</Readout>
       </div>
       {view.is_reduced && <Reduction file="steps.parquet --table steps">Steps were averaged.</Reduction>}
-      <h2>Outliers</h2>
-      {view.outliers.rows.length ? (
-        <DataTable table={view.outliers} label="Outliers" firstRows={10} />
+      <h2>Stalls</h2>
+      {view.stalls.rows.length ? (
+        <DataTable table={view.stalls} label="Stalls" firstRows={10} />
       ) : (
-        <p class="quiet">No step stands out from the others of its kind.</p>
+        <p class="quiet">No step was far slower than those around it.</p>
       )}
     </>
   );
@@ -97,15 +118,15 @@ function Bar({ bar, left, right, y, top, view }: BarProps) {
       ))}
       {view.is_reduced && <path class="axis" d={`M${left} ${tip}H${right}`} />}
       {bar.slowest_ns > top && <path class="beyond" d={`M${middle - 4} ${tip - 1}h8l-4 -7Z`} shape-rendering="auto" />}
-      {bar.outliers > 0 && (
-        <circle class="outlier" cx={middle} cy={tip - (bar.slowest_ns > top ? -6 : 6)} r={3.5} shape-rendering="auto" />
+      {bar.stalls > 0 && (
+        <circle class="marked" cx={middle} cy={tip - (bar.slowest_ns > top ? -6 : 6)} r={3.5} shape-rendering="auto" />
       )}
     </g>
   );
 }
 
 function Described({ bar }: { bar: StepBar }) {
-  const marks = [bar.kind, bar.warmup && "warm-up", bar.window && "in a window", bar.outliers > 0 && "outlier"];
+  const marks = [bar.kind, bar.warmup && "warm-up", bar.window && "in a window", bar.stalls > 0 && "stall"];
   const isOne = bar.first === bar.last;
   return (
     <>

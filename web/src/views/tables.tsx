@@ -1,7 +1,12 @@
-import type { Tables } from "../content";
+import type { Noted, TitledTable } from "../content";
 import { Choice, LineFilter, Notes } from "../parts/controls";
 import { DataTable } from "../parts/table";
-import { chosen, go, type Route, VIEW_TITLES } from "../route";
+import { chosen, go, type Route, titleOf } from "../route";
+
+export interface Tables extends Noted {
+  lead: string;
+  tables: TitledTable[];
+}
 
 export function TablesView({ view, route }: { view: Tables; route: Route }) {
   const [part, position] = chosen(view.tables, route.parameters.by);
@@ -14,7 +19,7 @@ export function TablesView({ view, route }: { view: Tables; route: Route }) {
       </div>
       <Notes notes={view.notes} />
       {part && (
-        <DataTable key={position} table={part.table} label={VIEW_TITLES[route.view]} at={route.parameters.at}>
+        <DataTable key={position} table={part.table} label={titleOf(route.view)} at={route.parameters.at}>
           <LineFilter route={route} />
         </DataTable>
       )}

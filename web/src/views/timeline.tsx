@@ -1,14 +1,20 @@
 import { useContext, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
-import type { Timeline, TimelineStep } from "../content";
+import type { Noted } from "../content";
 import { Readout } from "../parts/chart";
 import { Choice, LineFilter, Notes, PhaseLegend, Reduction, Search, Switch } from "../parts/controls";
 import { Theme } from "../parts/theme";
 import { chosen, go, type Route } from "../route";
+import type { TimelineStep } from "../timeline/data";
 import { SliceDetails } from "../timeline/details";
 import { Layout } from "../timeline/layout";
 import { RULER, type Scene } from "../timeline/paint";
 import { Stage } from "../timeline/stage";
 import { count, counted, duration, sum } from "../units";
+
+interface Timeline extends Noted {
+  steps: TimelineStep[];
+  texts: string[];
+}
 
 const HINT =
   "Scroll or pinch to zoom, drag to move, click to select. Keys: W and S zoom, A and D move, arrows select, F fits " +

@@ -19,7 +19,7 @@ from stepscope.analyses.scope import Scope, main_scope
 from stepscope.analyses.table import Data, warning
 from stepscope.store.database import Database, Row
 
-_SIDES = ("before", "after")
+SIDES = ("before", "after")
 _NO_STEPS = Scope(None, 0, 0)
 _SHARE_OF_A_CAUSE = 0.25
 _NOUNS = {"modules": "modules", "ops": "operators", "lines": "lines"}
@@ -49,7 +49,7 @@ def diff(before: Sequence[Source], after: Sequence[Source], threshold: float | N
         "gate": None if threshold is None else gate(change, threshold),
         "comparable": not unlike,
         "per_step": per_step,
-        **dict(zip(_SIDES, described, strict=True)),
+        **dict(zip(SIDES, described, strict=True)),
         "causes": _causes(verdict, tables),
         **tables,
         "memory": memory,
@@ -141,14 +141,14 @@ def _one_sided(before: list[Run], after: list[Run]) -> list[Row]:
     for table, noun in _NOUNS.items():
         had, has = (any(getattr(run, table) for run in side) for side in (before, after))
         if had != has:
-            message = f"Only the runs {_SIDES[has]} recorded {noun}, so those are not compared."
+            message = f"Only the runs {SIDES[has]} recorded {noun}, so those are not compared."
             found.append(warning(f"no_{table}_to_compare", message))
     return found
 
 
 def _of_the_runs(before: list[Run], after: list[Run]) -> list[Row]:
     counts: Counter[tuple[str, str]] = Counter()
-    for name, side in zip(_SIDES, (before, after), strict=True):
+    for name, side in zip(SIDES, (before, after), strict=True):
         for row in (row for run in side for row in run.warnings):
             counts[row["code"], f"{name.title()}: {row['message']}"] += row["count"]
     return [warning(code, message, count) for (code, message), count in counts.items()]

@@ -6,7 +6,7 @@ from typing import Any
 
 from stepscope.analyses.diff.verdict import Part, Timing
 from stepscope.analyses.lines import lines_where
-from stepscope.analyses.memory.history import histories, owners
+from stepscope.analyses.memory.history import main_history, owners
 from stepscope.analyses.modules import module_times
 from stepscope.analyses.operators import operator_times
 from stepscope.analyses.scope import COUNTED, Scope, is_watched
@@ -112,7 +112,7 @@ def _module_shares(database: Database, scope: Scope) -> dict[str, dict[tuple[str
 
 
 def _memory(database: Database) -> Row:
-    history = next(iter(histories(database)), None)
+    history = main_history(database)
     return {
         "peak_bytes": history["peak_bytes"] if history else None,
         "owners": owners(database, history)["rows"] if history else None,

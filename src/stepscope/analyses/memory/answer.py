@@ -1,7 +1,7 @@
 """The command `memory`, and its part of the summary."""
 
 from stepscope.analyses.memory.ending import last_sample, out_of_memory
-from stepscope.analyses.memory.history import device_name, histories, on_device, peak
+from stepscope.analyses.memory.history import device_name, histories, main_history, on_device, peak
 from stepscope.analyses.memory.leaks import leaks
 from stepscope.analyses.memory.views import VIEWS, timeline
 from stepscope.analyses.scope import is_from_nvtx, is_launched, is_watched, window_remedy
@@ -40,7 +40,7 @@ def memory(database: Database, by: str, device: int | str | None) -> Data:
 
 
 def memory_summary(database: Database) -> Row:
-    history = next(iter(histories(database)), None)
+    history = main_history(database)
     warnings = _later_rise(database, history) if history and history["source"] == "window" else []
     return _overview(database, history) | {"warnings": warnings}
 

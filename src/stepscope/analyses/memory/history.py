@@ -31,6 +31,11 @@ def histories(database: Database) -> list[Row]:
     )
 
 
+def main_history(database: Database) -> Row | None:
+    """The one that is shown unless another is asked for."""
+    return next(iter(histories(database)), None)
+
+
 def on_device(found: list[Row], device: int | str | None) -> list[Row]:
     if device is None:
         return found

@@ -29,7 +29,7 @@ def _ranges(kind: str, database: Database, history: Row) -> Data:
     )
 
 
-def _modules(database: Database, history: Row) -> Data:
+def by_module(database: Database, history: Row) -> Data:
     """A container that is never called, such as a ModuleList, has only what its children hold at the peak."""
     held: dict[str, Counter[str]] = defaultdict(Counter)
     for row in owners(database, history)["rows"]:
@@ -70,7 +70,7 @@ VIEWS: dict[str, Callable[[Database, Row], Data]] = {
     "category": categories,
     "block": _blocks,
     "operator": partial(_ranges, "operator"),
-    "module": _modules,
+    "module": by_module,
     "annotation": partial(_ranges, "annotation"),
     "time": timeline,
 }

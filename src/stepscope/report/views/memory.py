@@ -3,12 +3,12 @@
 from stepscope.analyses.memory.answer import memory
 from stepscope.analyses.memory.views import readings
 from stepscope.analyses.table import Data
-from stepscope.render.memory import headline, reserved_text
+from stepscope.render.memory import headline, print_trouble, reserved_text
 from stepscope.render.memory_tables import module_of
-from stepscope.report.notes import EVERYTHING, as_notes, notes_on
+from stepscope.report.notes import as_notes
+from stepscope.report.sentences import printed_by
 from stepscope.report.subject import Absent, Budget, Subject
 from stepscope.report.tables import LINE, Column, table
-from stepscope.report.views.overview import trouble
 from stepscope.store.memory_schema import CATEGORIES
 
 _OWNERS = (
@@ -25,7 +25,7 @@ _MOST_READINGS = 500
 
 
 def view(subject: Subject, budget: Budget) -> Data:
-    found, process = memory(subject.database, "owner", None), subject.process
+    found, process = subject.memory, subject.process
     over_the_run = [
         {
             "name": name,
@@ -45,14 +45,13 @@ def view(subject: Subject, budget: Budget) -> Data:
     ]
     # The moment of running out has no course of its own, so the chart is of the last window before it.
     course = memory(subject.database, "time", None) if found["source"] == "out_of_memory" else found
-    notes = as_notes(found["warnings"]) + notes_on(subject.summary["warnings"], "memory", EVERYTHING)
     return {
         "lead": f"{headline(found)} {reserved_text(found)}" if found["peak_bytes"] else "",
-        "trouble": trouble(found),
+        "trouble": printed_by(print_trouble, found),
         "history": _history(course, found) if found["peak_bytes"] else None,
         "owners": table(owners, _OWNERS, budget.rows),
         "over_the_run": over_the_run,
-        "notes": list(dict.fromkeys(notes)),
+        "notes": subject.notes("memory", own=found["warnings"]),
     }
 
 

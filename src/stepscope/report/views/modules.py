@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from stepscope.analyses.memory.history import main_history
+from stepscope.analyses.memory.views import by_module
 from stepscope.analyses.modules import modules
 from stepscope.analyses.table import Data
 from stepscope.render.units import module_name
-from stepscope.report.notes import EVERYTHING, as_notes, notes_on
+from stepscope.report.notes import as_notes
 from stepscope.report.subject import Absent, Budget, Subject
-from stepscope.report.tables import CALLS, FLOPS, RATES, Column, table
+from stepscope.report.tables import CALLS, EFFICIENCY, FLOPS, Column, table
 from stepscope.store.database import Row
 
 _COLUMNS = (
@@ -21,7 +23,7 @@ _COLUMNS = (
     Column("forward_ns", "Forward CPU", "ns", has_bar=True),
     Column("backward_ns", "Backward CPU", "ns", has_bar=True),
     FLOPS,
-    RATES[3],
+    EFFICIENCY,
     Column("at_peak_bytes", "Held at the peak", "bytes", "Its weights, gradients, state and activations alive then"),
     Column("peak_bytes", "Rise in a call", "bytes", "The most that one call raised live memory"),
 )
@@ -32,7 +34,9 @@ def view(subject: Subject, budget: Budget) -> Data:
     found = modules(subject.database, subject.peaks)
     if not found["rows"]:
         raise Absent(" ".join(as_notes(found["warnings"])))
-    held = {(row["model"], row["module"]): row for row in subject.memory_by_module["rows"]}
+    history = main_history(subject.database)
+    holders = by_module(subject.database, history)["rows"] if history else []
+    held = {(row["model"], row["module"]): row for row in holders}
     children: dict[Key | None, list[Row]] = defaultdict(list)
     # Rows come largest first, and a container is as large as any of its children.
     for row in found["rows"][: budget.rows]:
@@ -51,8 +55,6 @@ def view(subject: Subject, budget: Budget) -> Data:
     tree = table(rows, _COLUMNS, budget.rows) | {"total": len(found["rows"]), "depths": [row["depth"] for row in rows]}
     return {
         "lead": f"Each module with all that it holds, the largest first. {subject.totals}",
-        "tables": [{"title": "Tree", "table": tree, "places": []}],
-        "notes": list(
-            dict.fromkeys(as_notes(found["warnings"]) + notes_on(subject.summary["warnings"], "operators", EVERYTHING))
-        ),
+        "tables": [{"title": "Tree", "table": tree}],
+        "notes": subject.notes("operators", own=found["warnings"]),
     }

@@ -1,37 +1,20 @@
-"""The tables of operators and of kernels."""
+"""The tables of operators."""
 
 from collections.abc import Sequence
 
-from stepscope.analyses.kernels import kernels
 from stepscope.analyses.operators import operators
 from stepscope.analyses.scope import window_warnings
 from stepscope.analyses.table import Data
 from stepscope.analyses.work_points import operators_by_line
 from stepscope.render.work_tables import shapes_text
-from stepscope.report.notes import EVERYTHING, as_notes, notes_on
-from stepscope.report.subject import Absent, Budget, Subject, place
+from stepscope.report.notes import as_notes
+from stepscope.report.places import place
+from stepscope.report.subject import Absent, Budget, Subject
 from stepscope.report.tables import BYTES, CALLS, FLOPS, LINE, PHASE, RATES, Column, table
 from stepscope.store.database import Row
 
 _NAME = Column("name", "Operator", "code")
 _OWN = "Without the operators that it calls"
-_RATES_OF_KERNELS = (
-    "An operator's FLOPs and bytes go to its main kernels, so helpers have none, and an algorithm that saves work, "
-    "such as Winograd's, can pass the peak."
-)
-_KERNELS = (
-    Column("short_name", "Kernel", "code"),
-    Column("duration_ns", "Time", "ns", has_bar=True),
-    Column("called_by", "Operator", "code"),
-    CALLS,
-    Column("share", "Share", "share", "Of all kernels' time"),
-    Column("mean_ns", "Mean", "ns"),
-    Column("tensor_cores", "Tensor Cores", "yes", "As far as its name tells"),
-    *RATES,
-    Column("name", "Full name", "detail"),
-    Column("place", "Line", "detail"),
-    Column("path", "Module", "detail"),
-)
 
 
 def view(subject: Subject, budget: Budget) -> Data:
@@ -62,20 +45,5 @@ def view(subject: Subject, budget: Budget) -> Data:
     return {
         "lead": f"What torch was asked to do. {subject.totals} {by_name['no_work'] or ''}",
         "tables": tables,
-        "notes": notes_on(subject.summary["warnings"] + by_name["warnings"], "operators", "flops", EVERYTHING),
-    }
-
-
-def kernels_view(subject: Subject, budget: Budget) -> Data:
-    found = kernels(subject.database, subject.peaks) if subject.summary["devices"] else {"rows": []}
-    if not found["rows"]:
-        raise Absent("")
-    rows = [row | {"called_by": ", ".join((row["operators"] or ())[:3])} for row in found["rows"]]
-    for row in rows:
-        row |= {} if row["flops"] or row["bytes"] else {column.key: None for column in RATES}
-    of_rates = _RATES_OF_KERNELS if found["total_flops"] else found["no_work"] or ""
-    return {
-        "lead": f"What the GPU ran. {subject.totals} {of_rates}",
-        "tables": [{"title": "By name", "table": table(rows, _KERNELS, budget.rows), "places": []}],
-        "notes": notes_on(subject.summary["warnings"] + found["warnings"], "device", "flops", EVERYTHING),
+        "notes": subject.notes("operators", "flops", own=by_name["warnings"]),
     }

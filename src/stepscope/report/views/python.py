@@ -3,12 +3,13 @@
 import heapq
 from collections.abc import Iterator
 
-from stepscope.analyses.call_tree import Frame, Node, Stacks, call_tree, weighed_stacks
+from stepscope.analyses.call_tree import Frame, Node, call_tree, weighed_stacks
 from stepscope.analyses.lines import lines
-from stepscope.analyses.scope import EVERYTHING as ALL_STEPS
+from stepscope.analyses.scope import EVERYTHING
 from stepscope.analyses.table import Data
-from stepscope.report.notes import EVERYTHING, as_notes, notes_on
-from stepscope.report.subject import Absent, Budget, Subject, place
+from stepscope.report.notes import as_notes
+from stepscope.report.places import place
+from stepscope.report.subject import Absent, Budget, Subject
 from stepscope.report.tables import LINE, Column, table
 
 _OF_A_GRAPH = "Width is time, and each box was called by the one above it."
@@ -35,21 +36,21 @@ def view(subject: Subject, budget: Budget) -> Data:
         "lead": _OF_A_GRAPH + subject.of_one_process if graphs else _NO_GRAPH,
         "graphs": graphs,
         "lines": table(rows, _LINES, budget.rows),
-        "notes": notes_on(by_line["warnings"] + subject.summary["warnings"], "lines", EVERYTHING),
+        "notes": subject.notes("lines", own=by_line["warnings"]),
     }
 
 
 def _graphs(subject: Subject, budget: Budget) -> Iterator[Data]:
     database, scope, process = subject.database, subject.scope, subject.process["process"]
     steps = scope.kind and database.value(f"SELECT count(*) FROM steps WHERE process = ? AND {scope.steady}", [process])
-    stacks = Stacks(database, process)
     parts = [("Steps", scope.steady, False, steps)] if steps else []
     parts.append(("DataLoader workers", scope.steady, True, steps))
     if not steps or subject.process["watched"]:
-        parts.append(("Whole run", ALL_STEPS, False, 0))
+        parts.append(("Whole run", EVERYTHING, False, 0))
     for title, where, in_workers, count in parts:
         if weighed := weighed_stacks(database, process, where, in_workers):
-            own, whole = (_flat(call_tree(stacks, weighed, only), count or 1, budget.frames) for only in (True, False))
+            trees = (call_tree(subject.stacks, weighed, only_users) for only_users in (True, False))
+            own, whole = (_flat(tree, count or 1, budget.frames) for tree in trees)
             yield {
                 "title": title,
                 "unit": "per step" if count else "in all",

@@ -2,7 +2,6 @@
 
 from stepscope.analyses.table import Data
 from stepscope.render.ranks import communication_sentence, verdict
-from stepscope.report.notes import EVERYTHING, as_notes, notes_on
 from stepscope.report.subject import Absent, Budget, Subject
 from stepscope.report.tables import LINE, PHASE, Column, table
 from stepscope.store.database import Row
@@ -52,7 +51,7 @@ def view(subject: Subject, budget: Budget) -> Data:
             [row for row in data["rows"] if row["step_mean_ns"] and row["exposed_ns"] is not None], set(late)
         ),
         "tables": tables,
-        "notes": list(dict.fromkeys(as_notes(data["warnings"]) + notes_on(subject.summary["warnings"], EVERYTHING))),
+        "notes": subject.notes(own=data["warnings"]),
     }
 
 

@@ -7,9 +7,9 @@ from stepscope.analyses.scope import is_beyond_advice
 from stepscope.analyses.table import Data
 from stepscope.analyses.work_points import work_points
 from stepscope.render.work_tables import shapes_text
-from stepscope.report.notes import EVERYTHING, notes_on
-from stepscope.report.subject import Absent, Budget, Subject, place
-from stepscope.report.tables import LINE, PHASE, RATES, Column, table
+from stepscope.report.places import place
+from stepscope.report.subject import Absent, Budget, Subject
+from stepscope.report.tables import BOUND, EFFICIENCY, FLOP_RATE, LINE, LOST, PHASE, Column, table
 from stepscope.store.database import Row
 
 _MOST_POINTS = 400
@@ -22,8 +22,10 @@ _COLUMNS = (
     PHASE,
     Column("precision", "Precision", "text"),
     Column("intensity", "FLOP/byte", "flops"),
-    RATES[0],
-    *RATES[2:],
+    FLOP_RATE,
+    BOUND,
+    EFFICIENCY,
+    LOST,
 )
 _OF_A_POINT = ("name", "shapes", "phase", "precision", "duration_ns", "intensity", "flops_per_second", "efficiency")
 
@@ -53,5 +55,5 @@ def view(subject: Subject, budget: Budget) -> Data:
             {"precision": key, "flops": rate} for key, rate in (peak.flops if peak else {}).items() if key in used
         ],
         "table": table(shown, _COLUMNS, most) | {"total": len(points)},
-        "notes": notes_on(subject.summary["warnings"] + subject.peaks.warnings, "flops", "operators", EVERYTHING),
+        "notes": subject.notes("flops", "operators", own=subject.peaks.warnings),
     }

@@ -2,18 +2,18 @@
 
 from stepscope.analyses.steps import no_steps
 from stepscope.analyses.table import Data
-from stepscope.report.notes import EVERYTHING, notes_on
 from stepscope.report.subject import Absent, Budget, Subject
 from stepscope.report.tables import LINE, Column, table
+from stepscope.store.database import Row
 
-_OUTLIERS = (
+_STALLS = (
     Column("step", "Step", "count"),
-    Column("kind", "Kind", "text"),
+    Column("on_rank", "Rank", "count"),
     Column("duration_ns", "Time", "ns", has_bar=True),
-    Column("ratio", "Of usual", "ratio", "Against the median step of its kind"),
+    Column("ratio", "Of usual", "ratio", "Against the median of the steps around it"),
     Column("phase", "Grew most", "phase"),
-    Column("gc_ns", "Garbage collection", "ns"),
-    LINE._replace(help="The line of your code in that phase that is furthest above its usual time"),
+    Column("cause", "Cause", "text"),
+    LINE._replace(help="The line of your code that is furthest above its usual time"),
 )
 _HEADROOM = 3
 
@@ -23,7 +23,6 @@ def view(subject: Subject, budget: Budget) -> Data:
     if not series["steps"]:
         raise Absent(no_steps(subject.database)["message"])
     slowest = max(bar["slowest_ns"] for bar in series["bars"])
-    outliers = [row | {"ratio": row["duration_ns"] / (row["usual_ns"] or 1)} for row in series["outliers"]]
     lead = "Each bar is one step, split by phase."
     if series["steps_per_bar"] > 1:
         lead = (
@@ -38,6 +37,16 @@ def view(subject: Subject, budget: Budget) -> Data:
         "median_ns": summary["step_ns"],
         # A first step can take a hundred times as long as the rest, and would flatten them.
         "ceiling_ns": min(slowest, _HEADROOM * (series["usual_top_ns"] or slowest)),
-        "outliers": table(outliers, _OUTLIERS, budget.rows) | {"total": series["outlier_count"]},
-        "notes": notes_on(summary["warnings"], "step", EVERYTHING),
+        "stalls": table(_stalls(summary), _STALLS, budget.rows),
+        "notes": subject.notes("step"),
     }
+
+
+def _stalls(summary: Data) -> list[Row]:
+    """The longest first."""
+    has_peers = len({process["rank"] for process in summary["processes"]}) > 1
+    return [
+        stall
+        | {"ratio": stall["duration_ns"] / (stall["usual_ns"] or 1), "on_rank": stall["rank"] if has_peers else None}
+        for stall in sorted(summary["stalls"], key=lambda stall: -stall["duration_ns"])
+    ]

@@ -8,7 +8,6 @@ from stepscope.analyses.table import Data
 from stepscope.render.units import duration
 from stepscope.replay.critical_path import path_as_recorded
 from stepscope.replay.graph import load_graph
-from stepscope.report.notes import EVERYTHING, notes_on
 from stepscope.report.subject import Absent, Budget, Subject
 from stepscope.report.tracks import Path, tracks
 from stepscope.store.database import Row
@@ -30,7 +29,7 @@ def view(subject: Subject, budget: Budget) -> Data:
     return {
         "steps": steps,
         "texts": list(texts),
-        "notes": notes_on(subject.summary["warnings"], "operators", "device", EVERYTHING),
+        "notes": subject.notes("operators", "device"),
     }
 
 

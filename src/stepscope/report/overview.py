@@ -8,11 +8,12 @@ from stepscope.render import summary as wording
 from stepscope.render.findings import nothing_found
 from stepscope.render.memory import peak_sentence, print_trouble
 from stepscope.render.ranks import place_sentences, ranks_sentence
-from stepscope.render.terminal import Line, Transcript
 from stepscope.render.units import counted, duration, module_name, percent, size
+from stepscope.report.finding_cards import finding_cards
 from stepscope.report.notes import EVERYTHING, notes_on
-from stepscope.report.subject import Subject, place
-from stepscope.report.views.findings import finding_cards
+from stepscope.report.places import place
+from stepscope.report.sentences import printed_by
+from stepscope.report.subject import Subject
 from stepscope.store.database import Row
 from stepscope.store.schema import PHASES
 
@@ -20,7 +21,7 @@ _AVERAGED_IN = {"eval": "evaluation", "other": ""}
 
 
 def overview(subject: Subject, views: dict[str, Data], absent: list[Row]) -> Data:
-    of_memory = subject.memory_by_module["warnings"] if subject.summary["memory"]["peak_bytes"] else []
+    of_memory = subject.memory["warnings"] if subject.summary["memory"]["peak_bytes"] else []
     warnings = subject.summary["warnings"] + of_memory
     summary = subject.summary | {"warnings": warnings}
     has_time = any(summary["phases"].values()) and subject.process["tool"] != "allocator"
@@ -33,7 +34,9 @@ def overview(subject: Subject, views: dict[str, Data], absent: list[Row]) -> Dat
     others = notes_on(warnings, EVERYTHING, "operators", "device", "flops", "lines", "memory", "ranks")
     return {
         "step": _step(summary) | {"notes": beside["step"] + beside[EVERYTHING]} if has_time else None,
-        "trouble": _bad_ending(summary) + list(place_sentences(last_places)) + trouble(summary["memory"]),
+        "trouble": _bad_ending(summary)
+        + list(place_sentences(last_places))
+        + printed_by(print_trouble, summary["memory"]),
         "findings": finding_cards(subject.source, summary, subject.is_shared, views),
         "verdict": _verdict(summary) if has_time and not subject.is_of_a_ring else None,
         "finding_notes": beside["findings"],
@@ -44,12 +47,6 @@ def overview(subject: Subject, views: dict[str, Data], absent: list[Row]) -> Dat
         "notes": [note for note in others if note not in placed],
         "absent": absent,
     }
-
-
-def trouble(memory: Row) -> list[str]:
-    transcript = Transcript()
-    print_trouble(transcript, memory)
-    return [block.text for block in transcript.blocks if isinstance(block, Line) and block.text]
 
 
 def _bad_ending(summary: Data) -> list[str]:

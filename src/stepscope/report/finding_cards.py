@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stepscope.analyses.table import Data
 from stepscope.report.excerpts import excerpt
-from stepscope.report.subject import place
+from stepscope.report.places import place
 from stepscope.store.database import Row
 
 _SEEN_IN_STACKS = ("input_wait", "python", "io", "gc", "recompile", "debug", "straggler")

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from stepscope.analyses.diff.answer import SIDES
 from stepscope.analyses.table import Data
 from stepscope.render import diff as wording
-from stepscope.render.terminal import Line, Transcript
+from stepscope.report.finding_cards import finding_cards
 from stepscope.report.notes import as_notes
+from stepscope.report.sentences import printed_by
 from stepscope.report.subject import Budget
 from stepscope.report.tables import Column, table
-from stepscope.report.views.findings import finding_cards
 from stepscope.store.database import Row
 from stepscope.store.schema import PHASES
 
-_SIDES = ("before", "after")
 _OF_A_PART = (
     Column("before_ns", "Before", "ns"),
     Column("after_ns", "After", "ns"),
@@ -31,10 +31,8 @@ _OF_THE_CHANGE = ("verdict", "change", "change_low", "change_high", "confidence"
 
 
 def diff_content(result: Data, summaries: Sequence[Data], is_shared: bool, budget: Budget) -> Data:
-    transcript = Transcript()
-    wording.print_verdict(transcript, result)
-    headline, *details = (block.text for block in transcript.blocks if isinstance(block, Line))
-    sides = [_side(result, name, summary, is_shared) for name, summary in zip(_SIDES, summaries, strict=True)]
+    headline, *details = printed_by(wording.print_verdict, result)
+    sides = [_side(result, name, summary, is_shared) for name, summary in zip(SIDES, summaries, strict=True)]
     tables = [_parts(result, key, title, budget) for key, title in wording.TITLES.items() if result[key]]
     if rows := wording.memory_rows(result["memory"]):
         tables.append({"title": "Memory", "table": table(rows, _MEMORY, budget.rows)})
