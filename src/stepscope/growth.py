@@ -6,6 +6,7 @@ from operator import sub
 from statistics import median
 from typing import NamedTuple
 
+MEASURES = ("heap", "resident", "device")  # in the order of the log
 FEWEST_READINGS = 9
 # Less than this, over all the readings, is never growth. The system counts resident memory coarsely.
 LEAST_RISE = {"device": 16 << 10, "heap": 16 << 10, "resident": 16 << 20}

@@ -18,6 +18,7 @@ ITEM_SIZES = {
     **dict.fromkeys(("int64", "uint64", "float64", "complex64"), 8),
     "complex128": 16,
 }
+INDEX_BYTES = ITEM_SIZES["int64"]
 _IN_CPP = {
     "float": "float32",
     "double": "float64",

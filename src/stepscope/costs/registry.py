@@ -48,7 +48,9 @@ def costs(
 
     def register(function: Function) -> Function:
         formula = Formula(function, family, wrappers, tuple(parameters.split()) if parameters else None, fixed)
-        BUILT_IN.update(dict.fromkeys(qualified(names), formula))
+        for name in qualified(names):
+            if BUILT_IN.setdefault(name, formula) is not formula:
+                raise ValueError(f"{name} already has a formula, in {BUILT_IN[name].function.__module__}")
         return function
 
     return register

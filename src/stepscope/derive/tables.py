@@ -13,8 +13,8 @@ from stepscope.derive.cost_tables import CostTables
 from stepscope.derive.device_work import report_impossible_durations, sort_device_events
 from stepscope.derive.event_tables import EventTables, interval_columns, site_columns, when_columns
 from stepscope.derive.graph_use import GRAPH_USES, graph_use
-from stepscope.derive.graphs.captured import Host
 from stepscope.derive.graphs.restoring import restore_operators
+from stepscope.derive.host import Host
 from stepscope.derive.kernel_context import kernel_context, kernel_labels
 from stepscope.derive.launches import Launches, link_launches, move_calls_to_their_operators
 from stepscope.derive.memory.origins import Operators, placed_operators

@@ -12,8 +12,9 @@ from stepscope.store.recording import Array, Intervals
 from stepscope.store.schema import PHASES
 
 Part = tuple[str, str | None, str]  # host or device, phase, name
+_PHASE_CODES = len(PHASES) + 1
 _BETWEEN_OPERATORS = "(between operators)"
-_STALL = "(idle, for no recorded reason)"
+_UNEXPLAINED = "(idle, for no recorded reason)"
 
 
 def critical_path(run: Replay) -> tuple[Array, Array]:
@@ -27,7 +28,7 @@ def critical_path(run: Replay) -> tuple[Array, Array]:
     while True:
         while row != HOST:
             cause = int(run.held_by[row])
-            delay = graph.dependencies.latency_ns + graph.dependencies.stalls.get(row, 0)
+            delay = graph.dependencies.latency_ns + graph.dependencies.unexplained.get(row, 0)
             since = run.start[row] - delay if cause == HOST else run.end[cause]
             on_device[row] = max((run.start if until_start else run.end)[row] - max(since, 0), 0)
             row, position, until_start = cause, int(issued_at[row]), False
@@ -62,16 +63,18 @@ def parts_of_path(run: Replay) -> Counter[Part]:
     outermost = is_called & (pick(stretch.tree.nearest(is_called), stretch.tree.parent) < 0)
     name = pick(events["name"], pick(stretch.tree.nearest(outermost), segments.owner))
     parts: Counter[Part] = Counter()
-    for row, stall in run.graph.dependencies.stalls.items():
-        on_device[row] -= (waited := min(stall, on_device[row]))
-        parts["device", None, _STALL] += round(waited / len(stretch.steps))
+    for row, length in run.graph.dependencies.unexplained.items():
+        on_device[row] -= (waited := min(length, on_device[row]))
+        parts["device", None, _UNEXPLAINED] += round(waited / len(stretch.steps))
     for place, phase, code, time in (
         ("host", segments.phase, name, run.weights * on_host * (segments.step >= 0)),
         ("device", stretch.work["phase"], stretch.work["name"], on_device),
     ):
-        keys, group = np.unique((code.astype(np.int64) + 1) * 8 + phase + 1, return_inverse=True)
+        # One number for each pair of name and phase, either of which may be -1.
+        keys, group = np.unique((code.astype(np.int64) + 1) * _PHASE_CODES + phase + 1, return_inverse=True)
         for key, total in zip(keys.tolist(), np.bincount(group, time).tolist(), strict=True):
-            text = stretch.names[key // 8 - 1] if key >= 8 else _BETWEEN_OPERATORS
-            part = (place, PHASES[key % 8 - 1] if key % 8 else None, short_name(text) if place == "device" else text)
+            of_name, of_phase = divmod(key, _PHASE_CODES)
+            text = stretch.names[of_name - 1] if of_name else _BETWEEN_OPERATORS
+            part = (place, PHASES[of_phase - 1] if of_phase else None, short_name(text) if place == "device" else text)
             parts[part] += round(total / len(stretch.steps))
     return +parts

@@ -20,7 +20,7 @@ _WAITS_FOR_ONE = re.compile(r"(?:Stream|Event)Synchronize")
 _PROMPT_NS = 30_000  # what follows this soon was waiting for it
 _SLOW_COPY_CALL_NS = 100_000
 _STAGED_BYTES = 65_536  # a smaller pageable copy to the device is queued with its data
-_STALL_NS = 1_000_000
+_UNEXPLAINED_NS = 1_000_000
 _FULL_QUEUE = 256
 _MOSTLY = 0.9
 _BEFORE_THE_CAPTURE = -(2**60)
@@ -44,7 +44,7 @@ class Dependencies:
     previous: Array
     others: dict[int, list[int]] = field(default_factory=dict)
     not_before: dict[int, int] = field(default_factory=dict)  # where a stream's backlog begins
-    stalls: dict[int, int] = field(default_factory=dict)  # how long it was held up by work that the capture lacks
+    unexplained: dict[int, int] = field(default_factory=dict)  # how long it waited for work that the capture lacks
     waits: list[Wait] = field(default_factory=list)
     latency_ns: float = 0  # from being issued to starting, on an idle stream
     gap_ns: float = 0  # between two that are queued
@@ -74,7 +74,7 @@ def find_dependencies(stretch: Stretch, threads: list[int]) -> Dependencies:
     found.gap_ns = _typical(gap[was_queued & (abs(gap) < _PROMPT_NS)])
     found.latency_ns = _typical((start - issued)[~was_queued & (launch >= 0) & (start - issued < _PROMPT_NS)])
     _link_streams(stretch, found, streams)
-    _note_stalls(stretch, found)
+    _note_unexplained_waits(stretch, found)
     found.waits = own_waits + _syncs(stretch, found, streams, threads)
     found.waits += _full_queue(stretch, found, threads)
     return found
@@ -143,16 +143,16 @@ def _link_streams(stretch: Stretch, found: Dependencies, streams: list[slice]) -
         link(late, np.where(end[earlier] > ready[late], earlier, -1))
 
 
-def _note_stalls(stretch: Stretch, found: Dependencies) -> None:
+def _note_unexplained_waits(stretch: Stretch, found: Dependencies) -> None:
     start, end = stretch.work["start"], stretch.work["end"]
     ready = np.maximum(found.issued, pick(end, found.previous, _BEFORE_THE_CAPTURE))
     for row, others in found.others.items():
         ready[row] = max(ready[row], end[others].max())
-    for row in np.flatnonzero(start - ready > _STALL_NS).tolist():
+    for row in np.flatnonzero(start - ready > _UNEXPLAINED_NS).tolist():
         if ready[row] == _BEFORE_THE_CAPTURE:
             found.not_before[row] = int(start[row])
         else:
-            found.stalls[row] = int(start[row] - ready[row])
+            found.unexplained[row] = int(start[row] - ready[row])
 
 
 def _syncs(stretch: Stretch, found: Dependencies, streams: list[slice], threads: list[int]) -> list[Wait]:

@@ -108,7 +108,7 @@ def _run(graph: Graph, change: Change, as_recorded: bool) -> Generator[float, fl
         for row in (previous[node], *others.get(node, ())):
             if row >= 0 and end[row] + gaps[node] > ready:
                 ready, cause = end[row] + gaps[node], row
-        ready += found.stalls.get(node, 0)
+        ready += found.unexplained.get(node, 0)
         start[node], held_by[node] = ready, cause
         end[node] = (yield ready) if node in meets else ready + durations[node]
     yield 0

@@ -15,7 +15,7 @@ from stepscope.store.schema import PHASES
 
 _MOST_EVENTS = 1_000_000
 _MOST_STEPS = 50
-_WHOLE = 0.99
+WHOLE_STEP = 0.99  # a step counts as whole if this share of it was recorded
 
 Line = tuple[str | None, int | None]
 NO_LINE: Line = (None, None)
@@ -140,7 +140,7 @@ def _choose_steps(database: Database, scope: Scope, own: str, events_wanted: int
     )
     for is_preferred in (
         lambda step: step["events"] and step["recorded"] > 0,
-        lambda step: step["recorded"] >= _WHOLE if step["events"] else step["steady"],
+        lambda step: step["recorded"] >= WHOLE_STEP if step["events"] else step["steady"],
         lambda step: not step["warmup"],
         lambda step: step["step"] in numbers,
     ):

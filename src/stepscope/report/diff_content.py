@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from stepscope.analyses.diff.answer import SIDES
+from stepscope.analyses.diff.runs import SIDES
 from stepscope.analyses.table import Data
 from stepscope.render import diff as wording
 from stepscope.report.finding_cards import finding_cards

@@ -1,6 +1,5 @@
 """The command `diff`."""
 
-from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -8,21 +7,20 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.analyses.diff.comparability import differences, read_setting
+from stepscope.analyses.diff.doubts import missing_steps, of_the_runs, one_sided, uneven_steps
 from stepscope.analyses.diff.gate import gate, gate_warnings
 from stepscope.analyses.diff.matching import renamed
 from stepscope.analyses.diff.memory import memory_change
 from stepscope.analyses.diff.noise import CONFIDENCE
 from stepscope.analyses.diff.parts import part_tables
-from stepscope.analyses.diff.runs import Run, has_timed_steps, read_run
+from stepscope.analyses.diff.runs import SIDES, has_timed_steps, read_run
 from stepscope.analyses.diff.verdict import Change, Timing, step_change
 from stepscope.analyses.scope import Scope, main_scope
-from stepscope.analyses.table import Data, warning
+from stepscope.analyses.table import Data
 from stepscope.store.database import Database, Row
 
-SIDES = ("before", "after")
 _NO_STEPS = Scope(None, 0, 0)
 _SHARE_OF_A_CAUSE = 0.25
-_NOUNS = {"modules": "modules", "ops": "operators", "lines": "lines"}
 
 
 class Source(NamedTuple):
@@ -55,11 +53,11 @@ def diff(before: Sequence[Source], after: Sequence[Source], threshold: float | N
         "memory": memory,
         "total_rows": {name: len(rows) for name, rows in tables.items()},
         "warnings": unlike
-        + _step_warnings(change, stepless, per_step)
-        + _uneven_steps(change, *described)
-        + _one_sided(old, new)
+        + missing_steps(change, stepless, per_step)
+        + uneven_steps(change, *described)
+        + one_sided(old, new)
         + ([] if threshold is None else gate_warnings(change, threshold))
-        + _of_the_runs(old, new),
+        + of_the_runs(old, new),
     }
 
 
@@ -107,48 +105,3 @@ def _causes(verdict: Row, tables: dict[str, list[Row]]) -> Row:
         return bool(row["stands_out"] and row["change_ns"] / (verdict["change_ns"] or 1) >= _SHARE_OF_A_CAUSE)
 
     return {name: next(filter(explains, rows), None) for name, rows in tables.items()}
-
-
-def _step_warnings(change: Change | None, stepless: list[str], per_step: bool) -> list[Row]:
-    names = ", ".join(dict.fromkeys(stepless))
-    if not per_step:
-        message = (
-            f"No steps were found in {names}. Figures are totals over each whole capture, and nothing tells a change "
-            "from noise or from a longer capture. Mark steps with stepscope.step(), or the profiler's step()."
-        )
-        return [warning("no_steps", message)]
-    found = [warning("run_left_out", f"Left out, for having no steps: {names}.", len(stepless))] if stepless else []
-    if change is None:
-        message = "A side has one step, which does not show how much steps vary. Record more steps, or more runs."
-        found.append(warning("too_few_steps", message))
-    return found
-
-
-def _uneven_steps(change: Change | None, before: Row, after: Row) -> list[Row]:
-    if change is None or change.verdict == "no_change":
-        return []
-    if (after["step_ns"] / before["step_ns"] - 1) / change.measured > 0.5:
-        return []
-    message = (
-        "The mean moved much more than the median, so the change is in a few steps, as with a cost that comes every "
-        "Nth. A window may have missed those."
-    )
-    return [warning("few_steps_changed", message)]
-
-
-def _one_sided(before: list[Run], after: list[Run]) -> list[Row]:
-    found = []
-    for table, noun in _NOUNS.items():
-        had, has = (any(getattr(run, table) for run in side) for side in (before, after))
-        if had != has:
-            message = f"Only the runs {SIDES[has]} recorded {noun}, so those are not compared."
-            found.append(warning(f"no_{table}_to_compare", message))
-    return found
-
-
-def _of_the_runs(before: list[Run], after: list[Run]) -> list[Row]:
-    counts: Counter[tuple[str, str]] = Counter()
-    for name, side in zip(SIDES, (before, after), strict=True):
-        for row in (row for run in side for row in run.warnings):
-            counts[row["code"], f"{name.title()}: {row['message']}"] += row["count"]
-    return [warning(code, message, count) for (code, message), count in counts.items()]

@@ -14,6 +14,8 @@ from stepscope.analyses.table import capture_warnings, warning
 from stepscope.store.database import Database, Row, literal
 from stepscope.store.schema import PHASES
 
+SIDES = ("before", "after")
+
 
 @dataclass
 class Run:

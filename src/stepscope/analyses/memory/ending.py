@@ -1,6 +1,6 @@
 """Did the job run out of memory, and what was alive then?"""
 
-from stepscope.analyses.memory.history import named, of, owners, peak
+from stepscope.analyses.memory.history import owners, peak, rows_of, with_module_paths
 from stepscope.store.database import Database, Row
 
 _LARGEST = 10
@@ -8,15 +8,14 @@ _LARGEST = 10
 
 def out_of_memory(database: Database) -> Row | None:
     """Of several ranks, the first that it ended."""
-    failures = database.rows(
-        f"SELECT * EXCLUDE (path) FROM {named('failed_allocations')} ORDER BY is_fatal DESC, time_ns LIMIT 1"
-    )
+    failed = with_module_paths("failed_allocations")
+    failures = database.rows(f"SELECT * EXCLUDE (path) FROM {failed} ORDER BY is_fatal DESC, time_ns LIMIT 1")
     if not failures:
         return None
     failure = failures[0]
     alive: Row = dict.fromkeys(("alive_bytes", "reserved_bytes", "categories", "fragmentation")) | {"largest": []}
     if failure["history"] is not None:
-        (history,) = database.rows(f"FROM {named('memory_histories')} WHERE {of(failure)}")
+        (history,) = database.rows(f"FROM {with_module_paths('memory_histories')} WHERE {rows_of(failure)}")
         state = peak(database, history)
         state |= {"alive_bytes": state["peak_bytes"], "largest": owners(database, history)["rows"][:_LARGEST]}
         alive = {key: state[key] for key in alive}

@@ -8,7 +8,7 @@ from stepscope.store.memory_schema import CATEGORIES
 _OF_THE_PEAK = ("step", "phase", "operator", "model", "module", "file", "line", "function")
 
 
-def named(table: str) -> str:
+def with_module_paths(table: str) -> str:
     """The table with its modules' paths as `module`, and their `model`."""
     return f"""(
         SELECT own.* EXCLUDE (module), model, modules.path AS module
@@ -16,7 +16,8 @@ def named(table: str) -> str:
     )"""
 
 
-def of(history: Row) -> str:
+def rows_of(history: Row) -> str:
+    """A condition on any table of memory."""
     return f"process = {history['process']:d} AND history = {history['history']:d}"
 
 
@@ -24,7 +25,7 @@ def histories(database: Database) -> list[Row]:
     """The largest first, and a GPU's before the host's. A failure that the program got over is no peak."""
     return database.rows(
         f"""
-        SELECT * EXCLUDE (path) FROM {named("memory_histories")}
+        SELECT * EXCLUDE (path) FROM {with_module_paths("memory_histories")}
         ANTI JOIN (FROM failed_allocations WHERE NOT coalesce(is_fatal, false)) USING (process, history)
         ORDER BY device IS NULL OR peak_bytes = 0, peak_bytes DESC, rank, history
         """
@@ -70,7 +71,7 @@ def categories(database: Database, history: Row) -> Data:
         database,
         f"""
         SELECT category, sum(bytes)::BIGINT AS bytes, count(*) AS blocks
-        FROM blocks WHERE {of(history)} AND at_peak GROUP BY 1 ORDER BY 2 DESC, 1
+        FROM blocks WHERE {rows_of(history)} AND at_peak GROUP BY 1 ORDER BY 2 DESC, 1
         """,
     )
 
@@ -81,7 +82,7 @@ def owners(database: Database, history: Row) -> Data:
         f"""
         SELECT category, model, module, file, line, function, sum(bytes)::BIGINT AS bytes, count(*) AS blocks,
                first(name ORDER BY bytes DESC, name) AS name, first(operator ORDER BY bytes DESC, operator) AS operator
-        FROM {named("blocks")} WHERE {of(history)} AND at_peak
+        FROM {with_module_paths("blocks")} WHERE {rows_of(history)} AND at_peak
         GROUP BY category, model, module, file, line, function ORDER BY bytes DESC, 1, 2, 3, 4, 5, 6
         """,
     )
@@ -96,7 +97,7 @@ def _fragmentation(database: Database, history: Row) -> Row | None:
                sum((bytes - used_bytes) * (used_bytes > 0)::INT)::BIGINT AS stranded_bytes,
                sum(bytes * (used_bytes = 0)::INT)::BIGINT AS releasable_bytes,
                max(largest_free_bytes) AS largest_free_bytes, count(*) AS segments
-        FROM segments WHERE {of(history)}
+        FROM segments WHERE {rows_of(history)}
         """
     )
     return sums | {"share": sums["stranded_bytes"] / sums["reserved_bytes"]} if sums["reserved_bytes"] else None

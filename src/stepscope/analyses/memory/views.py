@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 
-from stepscope.analyses.memory.history import categories, named, of, owners
+from stepscope.analyses.memory.history import categories, owners, rows_of, with_module_paths
 from stepscope.analyses.modules import enclosing
 from stepscope.analyses.table import Data, query_table
 from stepscope.store.database import Database, Row
@@ -17,16 +17,14 @@ def _blocks(database: Database, history: Row) -> Data:
         database,
         f"""
         SELECT category, model, module, file, line, function, bytes, name, operator, phase, start_ns, end_ns, address
-        FROM {named("blocks")} WHERE {of(history)} AND at_peak ORDER BY bytes DESC, start_ns, address
+        FROM {with_module_paths("blocks")} WHERE {rows_of(history)} AND at_peak ORDER BY bytes DESC, start_ns, address
         """,
     )
 
 
 def _ranges(kind: str, database: Database, history: Row) -> Data:
-    return query_table(
-        database,
-        f"SELECT name, {_FLOWS} FROM memory_ranges WHERE {of(history)} AND kind = '{kind}' ORDER BY peak_bytes DESC, 1",
-    )
+    own = f"{rows_of(history)} AND kind = '{kind}'"
+    return query_table(database, f"SELECT name, {_FLOWS} FROM memory_ranges WHERE {own} ORDER BY peak_bytes DESC, 1")
 
 
 def by_module(database: Database, history: Row) -> Data:
@@ -40,7 +38,7 @@ def by_module(database: Database, history: Row) -> Data:
         f"""
         SELECT model, path AS module, type, {_FLOWS}, 0 AS at_peak_bytes
         FROM (FROM modules WHERE process = {history["process"]:d})
-        LEFT JOIN (FROM memory_ranges WHERE {of(history)}) USING (module)
+        LEFT JOIN (FROM memory_ranges WHERE {rows_of(history)}) USING (module)
         """,
     )
     rows = [row | {"at_peak_bytes": held[row["model"]][row["module"]]} for row in table["rows"]]
@@ -49,7 +47,9 @@ def by_module(database: Database, history: Row) -> Data:
 
 
 def timeline(database: Database, history: Row) -> Data:
-    return query_table(database, f"SELECT * EXCLUDE (process, rank, history) FROM memory_timeline WHERE {of(history)}")
+    return query_table(
+        database, f"SELECT * EXCLUDE (process, rank, history) FROM memory_timeline WHERE {rows_of(history)}"
+    )
 
 
 def readings(database: Database, process: int, measure: str, most: int) -> list[Row]:

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from stepscope.api.benchmarking.answers import Answer, Gradient, answer_of, given_gradients, numpy_answer_of
 from stepscope.api.benchmarking.closeness import Tolerances, compare, default_rtol, typical_size, unlike
+from stepscope.api.benchmarking.result import Row, Warn
 from stepscope.api.benchmarking.variants import Variant
 from stepscope.errors import StepscopeError
-
-Row = dict[str, Any]
 
 
 @dataclass
@@ -22,7 +21,7 @@ class Checker:
     numpy: bool
     tolerances: Tolerances
     start_afresh: Callable[[], None]
-    warn: Callable[[str, str], None]
+    warn: Warn
 
     def expected(self, variants: Sequence[Variant]) -> Answer:
         reference, needs_gradients = self.reference, any(each.runs_backward for each in variants)

@@ -11,6 +11,7 @@ import torch
 
 from stepscope.api.benchmarking.accelerators import Accelerators
 from stepscope.api.benchmarking.nesting import tensors
+from stepscope.api.benchmarking.result import Row, Warn
 from stepscope.api.benchmarking.timing import Timer
 from stepscope.capture.collectors import Trace
 from stepscope.capture.log import Log, now
@@ -21,7 +22,6 @@ _MOST_CALLS = 10
 _DURATION_NS = 50_000_000
 _LABEL = "stepscope.benchmark "
 
-Row = dict[str, Any]
 Key = tuple[int, str]  # a variant's position, and a direction
 
 
@@ -34,7 +34,7 @@ def operator_tables(
     by_shape: bool,
     accelerators: Accelerators,
     seed: Callable[[int], None],
-    warn: Callable[[str, str], None],
+    warn: Warn,
 ) -> dict[Key, list[Row]]:
     """One window serves all variants, since starting the profiler and reading its trace are what is slow."""
     with tempfile.TemporaryDirectory(prefix="stepscope-") as folder:
@@ -77,7 +77,7 @@ def _record(position: int, timer: Timer, synchronize: Callable[[], None]) -> Non
             run(is_counted=True)
 
 
-def _read(folder: Path, by_shape: bool, warn: Callable[[str, str], None]) -> dict[Key, list[Row]]:
+def _read(folder: Path, by_shape: bool, warn: Warn) -> dict[Key, list[Row]]:
     from stepscope.analyses.operators import operator_times
     from stepscope.analyses.table import capture_warnings
     from stepscope.api.building import store_tables
@@ -86,7 +86,7 @@ def _read(folder: Path, by_shape: bool, warn: Callable[[str, str], None]) -> dic
     store_tables(folder)
     database, tables = Database(folder / layout.TABLES), {}
     is_ours = f"starts_with(name, '{_LABEL}')"
-    with contextlib.closing(database.connection):
+    with contextlib.closing(database):
         spans = "list([start_ns, start_ns + duration_ns]) AS spans"
         for row in database.rows(f"SELECT name, {spans} FROM events WHERE {is_ours} GROUP BY name"):
             # By time, not by nesting: on an accelerator, backward runs on threads of its own.

@@ -1,6 +1,10 @@
 """What a benchmark returns."""
 
+from collections.abc import Callable
 from typing import Any, Self
+
+Row = dict[str, Any]
+Warn = Callable[[str, str], None]  # adds a code and a message to the result's warnings
 
 
 class Record(dict[str, Any]):

@@ -11,9 +11,9 @@ import torch
 from stepscope.api.benchmarking.accelerators import Accelerators
 from stepscope.api.benchmarking.checking import Checker
 from stepscope.api.benchmarking.closeness import Tolerances
-from stepscope.api.benchmarking.figures import Rounds, ratio_figures, time_figures
-from stepscope.api.benchmarking.operators import Key, Row, operator_tables
-from stepscope.api.benchmarking.result import BenchmarkResult, as_records
+from stepscope.api.benchmarking.description import described_variant, warn_of_slow_tables
+from stepscope.api.benchmarking.operators import operator_tables
+from stepscope.api.benchmarking.result import BenchmarkResult, Row, Warn, as_records
 from stepscope.api.benchmarking.state import Contents, Randomness
 from stepscope.api.benchmarking.timing import Timer, time_in_rounds
 from stepscope.api.benchmarking.variants import Given, Variant, variants_of
@@ -21,8 +21,6 @@ from stepscope.capture import current, exclusive
 from stepscope.errors import StepscopeError
 
 _WARMUP_SHARE = 0.1
-
-Warn = Callable[[str, str], None]
 
 
 def benchmark(
@@ -111,10 +109,10 @@ def benchmark(
         tables = operator_tables(timers, by_shape, accelerators, randomness.seed, warn) if operators else {}
 
     described = {
-        variant.name: _described(timers, position, items, tables) | {"check": checks.get(variant.name)}
+        variant.name: described_variant(timers, position, items, tables) | {"check": checks.get(variant.name)}
         for position, variant in enumerate(variants)
     }
-    _warn_of_slow_tables(described, warn)
+    warn_of_slow_tables(described, warn)
     data = {
         "variants": described,
         "reference": standard and standard.name,
@@ -165,35 +163,3 @@ def _warn_of_surprises(variant: Variant, changed: set[int], warn: Warn) -> None:
     if variant.is_differentiable and not variant.runs_backward:
         message = f"The forward of {variant.name!r} records a graph. To time inference, use torch.no_grad()."
         warn("graph_recorded", message)
-
-
-def _warn_of_slow_tables(described: dict[str, Row], warn: Warn) -> None:
-    slowed = [
-        f"{name} {direction}"
-        for name, variant in described.items()
-        for direction in ("forward", "backward")
-        if (figures := variant[direction])
-        and sum(row["self_cpu_ns"] for row in figures["operators"] or ()) > 2 * figures["median_ns"]
-    ]
-    if slowed:
-        cause = "The profiler or a busy machine made operators take over twice the timed median"
-        warn("operators_slowed", f"{cause}: {', '.join(slowed)}.")
-
-
-def _described(timers: Sequence[Timer], position: int, items: float | None, tables: dict[Key, list[Row]]) -> Row:
-    timer = timers[position]
-    items = timer.variant.batch_size if items is None else int(items) if items == int(items) else float(items)
-    described: Row = {"items_per_call": items, "calls_per_sample": timer.calls_per_sample}
-    for direction in ("forward", "backward", "total"):
-        described[direction] = None
-        if rounds := _rounds(timer, direction):
-            baseline = _rounds(timers[0], direction) if position else None
-            figures = time_figures(rounds, items) | ratio_figures(rounds, baseline)
-            described[direction] = figures | {"operators": tables.get((position, direction))}
-    return described
-
-
-def _rounds(timer: Timer, direction: str) -> Rounds | None:
-    if direction != "forward" and not timer.variant.runs_backward:
-        return None
-    return [[getattr(sample, direction) for sample in samples] for samples in timer.rounds]

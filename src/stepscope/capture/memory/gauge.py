@@ -8,7 +8,6 @@ from stepscope.capture.pacer import Pace, Signal
 from stepscope.capture.process_size import heap_bytes, private_resident_bytes
 from stepscope.capture.torch_internals import cuda, profiler
 
-_MEASURES = ("heap", "resident", "device")
 _REMEMBERED = 48
 _LEAST_BYTES_PER_STEP = 2048  # a list of a number a step grows more slowly
 _PERIOD_NS = 250_000_000
@@ -57,11 +56,11 @@ class Gauge:
         self._log.add(("step_memory", (moment, *sizes, int(self._follows_window))))
         self._recent.append((self._steps, sizes, self._follows_window))
         self._cost_ns = min(now() - moment, 2 * self._cost_ns + 10_000)  # one slow reading is the machine's doing
-        self.bytes_per_step = max(map(self._growth_of, range(len(_MEASURES))))
+        self.bytes_per_step = max(map(self._growth_of, range(len(growth.MEASURES))))
         self._follows_window, self._last_ns, self._next_step = False, now(), self._steps + 1 + self._steps // 32
 
     def _growth_of(self, measure: int) -> float:
-        least = growth.LEAST_RISE[_MEASURES[measure]]
+        least = growth.LEAST_RISE[growth.MEASURES[measure]]
         recent = self._recent
         if (
             len(recent) < growth.FEWEST_READINGS

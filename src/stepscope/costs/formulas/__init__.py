@@ -1,23 +1,7 @@
-"""The built-in formulas, a family to a module. Importing a module registers its formulas."""
+"""The built-in formulas, a family to a module. Every module here is imported, which registers its formulas."""
 
-from stepscope.costs.formulas import (
-    attention,
-    collectives,
-    convolution,
-    copies,
-    embedding,
-    free,
-    losses,
-    matmul,
-    normalisation,
-    optimizers,
-    pointwise,
-    pooling,
-    recurrent,
-    reductions,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "attention", "collectives", "convolution", "copies", "embedding", "free", "losses", "matmul", "normalisation",
-    "optimizers", "pointwise", "pooling", "recurrent", "reductions",
-]  # fmt: skip
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

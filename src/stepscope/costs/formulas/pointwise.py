@@ -71,18 +71,14 @@ for _name in OPERATIONS:
     costs(Family.POINTWISE, f"{_name}_", wrappers=True, name=_name, in_place=True)(pointwise)
 
 
-@costs(Family.POINTWISE, "elu_backward", "gradient _ _ _ _ input")
-def elu_backward(gradient: Tensor, input: Tensor) -> Cost:
-    return Cost(4 * input.numel(), bytes_of(gradient, input) + input.dense_bytes)
-
-
 @costs(Family.POINTWISE, "glu", "input")
 def glu(input: Tensor) -> Cost:
     return Cost(2 * input.numel(), input.nbytes + input.dense_bytes / 2)
 
 
+@costs(Family.POINTWISE, "elu_backward", "gradient _ _ _ _ input")
 @costs(Family.POINTWISE, "glu_backward", "gradient input")
-def glu_backward(gradient: Tensor, input: Tensor) -> Cost:
+def linear_unit_backward(gradient: Tensor, input: Tensor) -> Cost:
     return Cost(4 * input.numel(), bytes_of(gradient, input) + input.dense_bytes)
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from stepscope.costs.arguments import Tensor, bytes_of, per_dimension
 from stepscope.costs.cost import Cost, Family
+from stepscope.costs.dtypes import INDEX_BYTES
 from stepscope.costs.registry import costs
 
 _pooling = partial(costs, Family.POOLING)
-_INDEX_BYTES = 8
 # The spatial dimensions of each kind, and the inputs that are blended into one output.
 _RESAMPLINGS = {
     **{f"{kind}{d}d": (d, 0) for kind in ("upsample_nearest", "_upsample_nearest_exact") for d in (1, 2, 3)},
@@ -36,12 +36,12 @@ def pool(
     for size, window, step, pad, gap in zip(input.shape[-dimensions:], *settings, strict=True):
         last = (size + 2 * pad - gap * (window - 1) - 1 + (step - 1) * ceil_mode) // step
         results *= last + (last * step < size + pad)  # a window may not start in the padding
-    return Cost(results * prod(settings[0]), input.nbytes + results * (input.itemsize + _INDEX_BYTES * with_indices))
+    return Cost(results * prod(settings[0]), input.nbytes + results * (input.itemsize + INDEX_BYTES * with_indices))
 
 
 def adaptive_pool(input: Tensor, output_size: Any, *, dimensions: int, with_indices: bool = False) -> Cost:
     results = prod(input.shape[:-dimensions]) * prod(per_dimension(output_size, dimensions))
-    return Cost(max(input.numel(), results), input.nbytes + results * (input.itemsize + _INDEX_BYTES * with_indices))
+    return Cost(max(input.numel(), results), input.nbytes + results * (input.itemsize + INDEX_BYTES * with_indices))
 
 
 def max_pool_backward(gradient: Tensor, input: Tensor, indices: Tensor) -> Cost:

@@ -6,10 +6,10 @@ from typing import Any
 
 from stepscope.costs.arguments import UNRECORDED, NotRecorded, Tensor, bytes_of, per_dimension
 from stepscope.costs.cost import Cost, Family
+from stepscope.costs.dtypes import INDEX_BYTES
 from stepscope.costs.registry import costs
 
 _reduction = partial(costs, Family.REDUCTION, wrappers=True)
-_INDEX_BYTES = 8
 
 
 @_reduction("sum nansum mean prod amax amin any all count_nonzero", "input dim")
@@ -30,7 +30,7 @@ def reduce(input: Tensor, dim: Any = None, each: int = 1, values: int = 1, with_
         reduced = {dimension % input.ndim for dimension in per_dimension(dim, 1)}
         results = prod(size for dimension, size in enumerate(input.shape) if dimension not in reduced)
     has_indices = with_indices and (dim is not None or not values)
-    moved = input.nbytes + results * (values * input.itemsize + has_indices * _INDEX_BYTES)
+    moved = input.nbytes + results * (values * input.itemsize + has_indices * INDEX_BYTES)
     return Cost(each * input.numel(), moved)
 
 

@@ -2,38 +2,21 @@
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from stepscope.derive.arrays import distinct, find, pick, where_value
-from stepscope.derive.attribution import Attribution, attribute, placed_modules
-from stepscope.derive.backward import Backward, link_backward
-from stepscope.derive.charging import Charges, charge, recomputed
+from stepscope.derive.host import Host, host_alone
 from stepscope.derive.intervals import containing
-from stepscope.derive.launches import graph_captures, move_calls_to_their_operators, operators_of
-from stepscope.derive.nesting import Tree, nest, sort_outermost_first
+from stepscope.derive.launches import graph_captures, operators_of
 from stepscope.derive.server_labels import captured_size
-from stepscope.store.recording import Array, DeviceKind, EventKind, Module, Recording
+from stepscope.store.recording import Array, DeviceKind, EventKind, Recording
 
 _ADDS_A_NODE = {
     DeviceKind.KERNEL: re.compile(r"Launch\w*Kernel"),
     DeviceKind.COPY: re.compile(r"Memcpy"),
     DeviceKind.MEMSET: re.compile(r"Memset"),
 }
-
-
-class Host(NamedTuple):
-    """What is derived about a recording's host events."""
-
-    recording: Recording
-    tree: Tree
-    backward: Backward
-    charges: Charges
-    is_recomputed: Array
-    attribution: Attribution
-    module_calls: Tree
-    modules: list[Module]
 
 
 @dataclass(eq=False)
@@ -51,7 +34,7 @@ class Graph:
 
 
 def captured_graphs(capture: Recording) -> list[Graph]:
-    host = _derive(capture)
+    host = host_alone(capture)
     events, work = capture.events, capture.device_events
     kind = np.full(len(events), -1, np.int8)
     for each, pattern in _ADDS_A_NODE.items():
@@ -80,21 +63,3 @@ def captured_graphs(capture: Recording) -> list[Graph]:
         inside = np.where(pick(events.start, operator[own]) >= begun, operator[own], -1)
         graphs.append(Graph(host, begun, size, calls[own], inside, kind[calls[own]], kernel[own], node[own]))
     return graphs
-
-
-def _derive(capture: Recording) -> Host:
-    events = capture.events
-    move_calls_to_their_operators(events)
-    tree = nest(events, events.kind, events.external_id)
-    sort_outermost_first(capture.frames)
-    module_calls, backward = nest(capture.module_calls), link_backward(capture, tree)
-    return Host(
-        capture,
-        tree,
-        backward,
-        charge(capture, tree, backward, None),
-        recomputed(events, tree, backward),
-        attribute(capture, tree, module_calls, backward),
-        module_calls,
-        placed_modules(capture, module_calls),
-    )

@@ -8,8 +8,9 @@ from stepscope.derive.arrays import distinct, find, pick
 from stepscope.derive.attribution import Attribution
 from stepscope.derive.backward import Backward
 from stepscope.derive.charging import Charges
-from stepscope.derive.graphs.captured import Graph, Host
+from stepscope.derive.graphs.captured import Graph
 from stepscope.derive.graphs.matching import Match
+from stepscope.derive.host import Host
 from stepscope.derive.kernel_context import labels_around
 from stepscope.derive.launches import Launches
 from stepscope.derive.nesting import Tree

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stepscope.derive.arrays import find, per_used_value, pick, where_value
-from stepscope.derive.graphs.captured import Graph, Host
+from stepscope.derive.graphs.captured import Graph
 from stepscope.derive.graphs.evidence import CONFIRMS, CONTRADICTS, evidence, kind_in_disguise
+from stepscope.derive.host import Host
 from stepscope.derive.launches import Launches
 from stepscope.derive.nesting import thread_slices
 from stepscope.derive.server_labels import served_batch

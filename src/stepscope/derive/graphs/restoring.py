@@ -1,8 +1,9 @@
 """Matches a recording's replays with its graph captures, and says what was left unmatched."""
 
-from stepscope.derive.graphs.captured import Host, captured_graphs
+from stepscope.derive.graphs.captured import captured_graphs
 from stepscope.derive.graphs.grafting import graft
 from stepscope.derive.graphs.matching import Match, match_replays, replayed_work
+from stepscope.derive.host import Host
 from stepscope.derive.launches import Launches
 
 

@@ -3,11 +3,10 @@
 import numpy as np
 
 from stepscope.derive.timeline import BACKWARD, OPTIMIZER, Timeline
-from stepscope.growth import LEAST_RISE, growth, undisturbed
+from stepscope.growth import LEAST_RISE, MEASURES, growth, undisturbed
 from stepscope.store.recording import Recording
 from stepscope.store.writer import Columns, from_rows
 
-_MEASURES = ("heap", "resident", "device")  # in the order of the log
 _MOST_READINGS = 2000
 
 
@@ -19,7 +18,7 @@ def growth_table(recording: Recording, timeline: Timeline) -> Columns:
     trains = parts[:, [BACKWARD, OPTIMIZER]].any(axis=1)
     steps = np.searchsorted(timeline.steps.end[trains if trains.any() else slice(None)], time, "right")
     rows = []
-    for measure, size in zip(_MEASURES, sizes, strict=True):
+    for measure, size in zip(MEASURES, sizes, strict=True):
         readings = undisturbed(np.stack([steps, size, follows_window], axis=1)[size >= 0].tolist())
         if found := growth(readings[:: -1 - len(readings) // _MOST_READINGS][::-1], LEAST_RISE[measure]):
             # Going back by the steps that it grew, with those of the windows between.

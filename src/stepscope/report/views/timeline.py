@@ -8,6 +8,7 @@ from stepscope.analyses.table import Data
 from stepscope.render.units import duration
 from stepscope.replay.critical_path import path_as_recorded
 from stepscope.replay.graph import load_graph
+from stepscope.replay.stretch import WHOLE_STEP
 from stepscope.report.subject import Absent, Budget, Subject
 from stepscope.report.tracks import Path, tracks
 from stepscope.store.database import Row
@@ -40,7 +41,7 @@ def _chosen(subject: Subject) -> Iterator[tuple[str, Row]]:
         f"FROM steps WHERE {own} AND kind = ? AND recorded > 0 AND step IN (SELECT step FROM events WHERE {own})",
         [subject.scope.kind],
     )
-    for is_preferred in (lambda step: step["recorded"] >= 0.99, lambda step: not step["warmup"]):
+    for is_preferred in (lambda step: step["recorded"] >= WHOLE_STEP, lambda step: not step["warmup"]):
         steps = list(filter(is_preferred, steps)) or steps
     steps.sort(key=lambda step: step["duration_ns"])
     found = {}
