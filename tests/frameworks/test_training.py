@@ -111,6 +111,22 @@ def test_the_callback_gives_the_same_steps_and_changes_no_weight(tmp_path):
     )
 
 
+def test_the_callback_stops_when_training_fails(tmp_path):
+    from transformers import TrainerCallback
+
+    from stepscope.compat.transformers import StepscopeCallback
+
+    class Failing(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            1 / (2 - state.global_step)
+
+    with pytest.raises(ZeroDivisionError) as raised:
+        jobs.hugging_face(tmp_path, callback := StepscopeCallback(), Failing())
+    assert current.watch is None and not torch.autograd._profiler_enabled()
+    assert "stopping" not in [entry.name for entry in raised.traceback]
+    assert steps_of(stepscope.load(callback.folder)) == "t12 t12"
+
+
 def test_training_goes_on_if_the_folder_cannot_be_made(tmp_path):
     from stepscope.compat.transformers import StepscopeCallback
 

@@ -43,6 +43,12 @@ class _Profile(profile):
         self._follow_schedule(now())
 
 
+def stop_unfinished() -> None:
+    """That of a training which ended in an exception, if there is one."""
+    if isinstance(current.session, _Profile):
+        current.session.stop()
+
+
 class CallbackRecording:
     def __init__(self, output: Output, collectors: Any, schedule: Any) -> None:
         if schedule is None and collectors is None:
@@ -63,8 +69,7 @@ class CallbackRecording:
     def start(self, parent: Output) -> None:
         """Does nothing if the job is being recorded already."""
         with self._guarding():
-            if isinstance(current.session, _Profile):  # whose training ended in an exception
-                current.session.stop()
+            stop_unfinished()
             if current.watch is None:
                 wanted = Path(self._output or Path(parent or ".", "stepscope")).expanduser().resolve()
                 self._profile = _Profile(_first_free(wanted), collectors=self._collectors, schedule=self._schedule)
