@@ -1,15 +1,18 @@
-# Use another torch with, for example, `make test TORCH=torch==2.9.1`.
+# Use another torch beside the default one with, for example, `make test-capture TORCH=torch==2.9.1 VENV=.venv-2.9`.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+VENV ?= .venv
 
 # Modules are compiled when first imported, which is far sooner done than all of them by pip, and must then be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-BIN := .venv/bin
-INSTALLED := .venv/installed-$(firstword $(shell echo '$(TORCH)' | cksum))
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(TORCH)' | cksum))
 WEB_INSTALLED := web/node_modules/.package-lock.json
+CAPTURE_TESTS := $(addprefix tests/,recording api compat memory flight frameworks on_ray ranks/test_gloo_jobs.py \
+	findings/test_on_runs.py costs/test_against_torch.py reading/test_against_torch.py)
 
-.PHONY: install demo test test-all lint bundle
+.PHONY: install demo test test-all test-capture test-gpu lint bundle
 
 demo: $(INSTALLED)
 	$(BIN)/stepscope run examples/train.py
@@ -19,6 +22,18 @@ test: $(INSTALLED)
 
 test-all: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# The tests that record with torch, which are those that another version of it can break.
+test-capture: $(INSTALLED)
+	$(BIN)/pytest -n 2 --dist worksteal --quick $(CAPTURE_TESTS)
+	$(BIN)/pytest -m slow tests/flight/test_against_profiler.py tests/recording/test_untried_torch.py -k 'compiled or every'
+
+# One test at a time, since each expects to have the GPU to itself.
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest tests/gpu
+	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
+		$(BIN)/python benchmarks/watch_overhead.py --device cuda --seconds 40; \
+	else echo 'SKIPPED benchmarks/watch_overhead.py: needs a CUDA GPU'; fi
 
 install: $(INSTALLED) $(WEB_INSTALLED)
 
@@ -38,7 +53,7 @@ $(WEB_INSTALLED): web/package-lock.json
 	npm --prefix web ci --ignore-scripts --no-audit --no-fund
 
 $(INSTALLED): pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)' --editable '.[dev]'
-	rm -f .venv/installed-*
+	rm -f $(VENV)/installed-*
 	touch $@
