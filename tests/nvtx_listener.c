@@ -11,8 +11,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { CALLBACK_EXPORTS = 1, DOMAIN_MODULE = 5 };
+enum { CALLBACK_EXPORTS = 1, CORE_MODULE = 1, DOMAIN_MODULE = 5 };
 enum { MARK = 1, START = 2, END = 3, PUSH = 4, POP = 5, REGISTER_STRING = 10 };
+enum { CORE_PUSH = 9, CORE_POP = 11 }; /* torch calls these, and the nvtx package those with a domain */
 
 typedef void (*Function)(void);
 
@@ -62,6 +63,10 @@ static int pop(void *domain) {
     return 0;
 }
 
+static int core_push(const char *text) { return push(NULL, &(struct Event){.text_kind = 1, .text = text}); }
+
+static int core_pop(void) { return pop(NULL); }
+
 static const char *register_string(void *domain, const char *text) { return strdup(text); }
 
 /* Called once by each library that holds a copy of NVTX. */
@@ -79,5 +84,9 @@ int InitializeInjectionNvtx2(const void *(*exports_of)(uint32_t kind)) {
     *slots[PUSH] = (Function)push;
     *slots[POP] = (Function)pop;
     *slots[REGISTER_STRING] = (Function)register_string;
+    if (!exports->function_table(CORE_MODULE, &slots, &count) || count < CORE_POP)
+        return 0;
+    *slots[CORE_PUSH] = (Function)core_push;
+    *slots[CORE_POP] = (Function)core_pop;
     return 1;
 }

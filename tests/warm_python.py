@@ -35,6 +35,7 @@ signal.alarm(240)
 os.chdir(folder)
 os.environ.clear()
 os.environ.update(environment)
+sys.path[1:1] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
 sys.argv[:], sys.path[0], status = [script], os.path.dirname(script), 0
 sys.modules["__main__"] = main = types.ModuleType("__main__")
 main.__file__ = script

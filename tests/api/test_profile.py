@@ -520,3 +520,20 @@ def test_a_collection_while_a_callback_holds_the_job_up_is_in_no_step():
             profile.step()
     assert sql(profile, "SELECT count(*) > 0 FROM collections WHERE phase = 'profiler'") == [(True,)]
     assert all(step["gc_ns"] <= step["duration_ns"] for step in profile.load().steps().rows)
+
+
+def test_custom_operators_are_recorded_whenever_they_were_defined():
+    def doubling(name):
+        @torch.library.custom_op(f"profile_test::{name}", mutates_args=())
+        def double(x: torch.Tensor) -> torch.Tensor:
+            return x + x
+
+        return double
+
+    earlier = doubling("earlier")
+    called_before = earlier._opoverload._op
+    with stepscope.profile() as profile:
+        result = doubling("later")(earlier(torch.ones(1)))
+    assert result.item() == 4
+    assert (calls(profile)["profile_test::earlier"], calls(profile)["profile_test::later"]) == (1, 1)
+    assert type(earlier._opoverload._op) is type(called_before), "torch's shortcut is back"

@@ -360,7 +360,8 @@ def test_an_autograd_function_has_markers_in_both_directions(heard):
 
 def test_compiling_scripting_and_tracing_work_and_make_no_markers(heard):
     assert heard.parts["compiled"] == []
-    assert "Warning" not in heard.program.process.stderr
+    warned = [line for line in heard.program.process.stderr.splitlines() if "Warning" in line]
+    assert [line for line in warned if "FutureWarning: `torch.jit." not in line] == []  # from torch 2.14 on
 
 
 def test_under_nsight_a_region_is_a_range_and_no_run_is_saved(heard):

@@ -45,6 +45,8 @@ print(*sorted({later - earlier for earlier, later in zip(counts[1:], counts[2:])
     assert "".join(run.process.stdout.split()) == "11", "DDP's one all-reduce a step, on each rank, and none of ours"
     assert "Rank 1 is the straggler" in run.process.stderr
     assert run.profile.ranks().last_places == []
+    with_windows = {file.parent for file in run.folder.glob("processes/*/window-*")}
+    assert len(with_windows) == 2, "torchrun's own process needs none"
     (reduced,) = run.profile.ranks().collectives
     assert (reduced["name"], reduced["calls"], reduced["bytes"]) == ("all_reduce", 1, 4 * 2 * (64 * 64 + 64))
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 import stepscope
 from stepscope.capture.device_clock import DeviceClock
@@ -12,6 +13,7 @@ from stepscope.store.layout import Call
 
 MS = 1_000_000
 START = 1_700_000_000_000 * MS
+DEVICE_MEMORY = cuda.device_memory
 
 
 class Stream:
@@ -90,6 +92,32 @@ def test_nothing_is_recorded_into_a_graph_being_captured(stream, monkeypatch, tm
     monkeypatch.setattr(cuda, "is_capturing_a_graph", lambda: True)
     summary = steps_of(stream, tmp_path, blocking_read=False)
     assert (summary.clock, summary.step_ns) == ("host", 8 * MS)
+
+
+def test_a_capture_is_not_spoilt_by_a_query(stream, monkeypatch, tmp_path):
+    clock = DeviceClock(log := Log(str(tmp_path / "watch.jsonl")), 0)
+    stream.launch(0, 5)
+    clock.mark(stream.host)
+    monkeypatch.setattr(cuda, "is_capturing_a_graph", lambda: True)
+    monkeypatch.setattr(Event, "query", lambda _: pytest.fail("an event was queried"))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: pytest.fail("the stream was queried"))
+    clock.read(stream.host)
+    assert not cuda.device_comes_to_rest(0, 1)
+    log.flush()
+    assert "notices" not in (tmp_path / "watch.jsonl").read_text()
+
+
+def test_an_allocator_without_figures_costs_only_the_figures(stream, monkeypatch, tmp_path):
+    def refuse(device):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats.")
+
+    monkeypatch.setattr(cuda, "device_memory", DEVICE_MEMORY)
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", refuse)
+    summary = steps_of(stream, tmp_path, blocking_read=True)
+    assert (summary.clock, summary.step_ns, summary.peak_device_bytes) == ("device", 69 * MS, None)
+    monkeypatch.setattr(cuda, "is_in_use", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    assert cuda.device_in_use() == 1
 
 
 @pytest.mark.parametrize("slower_from", [None, 8])

@@ -13,9 +13,9 @@ from stepscope.capture.log import Log, now
 from stepscope.capture.memory.plan import MemoryPlan
 from stepscope.capture.pacer import Pace, Signal
 from stepscope.capture.thread_exit import AtThreadExit
-from stepscope.capture.torch_internals import cuda, profiler, program
+from stepscope.capture.torch_internals import cuda, features, profiler, program
 from stepscope.capture.triggers import Request, Triggers
-from stepscope.capture.window import Window, is_mid_flight
+from stepscope.capture.window import Window, can_trace_lines, is_mid_flight
 from stepscope.store import layout
 
 # The opening window distorts start-up and is usually thrown away, so it is kept small.
@@ -87,7 +87,9 @@ class AutoWindows:
         if self._limits.start == 0:
             self._open(now(), _State.RECORDING)
         # A GPU job is spared a second round of CUPTI, and without the tracer nothing would limit this window.
-        elif not (cuda.is_in_use() or cuda.profiler_would_wake_a_device() or sys.gettrace()):
+        elif not (cuda.is_in_use() or cuda.profiler_would_wake_a_device() or sys.gettrace()) and can_trace_lines(
+            self._log
+        ):
             self._open(now(), _State.OPENING)
 
     def end_opening(self) -> None:
@@ -264,6 +266,9 @@ class AutoWindows:
 
     def _open(self, moment: int, state: _State, settings: Trace | None = None) -> int:
         if self._holds or self._switching or self._log.broken or is_mid_flight():
+            return moment
+        if not features.PROFILER.is_usable(self._log):
+            self.switch_off()
             return moment
         if profiler.is_on() or nvtx_ranges.nsight_traces_the_gpu():
             self.make_way()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from stepscope.capture import nvtx_ranges
 from stepscope.capture.labels import restore_labels
-from stepscope.capture.torch_internals import cuda, profiler
+from stepscope.capture.torch_internals import cuda, features, profiler
 from stepscope.errors import CollectorUnavailable, ScheduleError
 from stepscope.store import layout
 
@@ -140,7 +140,7 @@ class Nsight(_WhileOpen):
             if cuda.is_available():
                 cuda.set_nsight_capture(True)
                 ending.callback(cuda.set_nsight_capture, False)
-                if self._operators and not profiler.is_on():
+                if self._operators and not (features.PROFILER.missing() or profiler.is_on()):
                     ending.enter_context(profiler.operators_as_nvtx())
             if nvtx:
                 ending.callback(nvtx.end_range, nvtx.start_range("stepscope"))

@@ -36,7 +36,7 @@ class DeviceClock:
 
     def read(self, moment: int) -> None:
         try:
-            if self._working:
+            if self._working and not cuda.is_capturing_a_graph():
                 self._read(moment)
         except Exception as error:
             self._fail(error)
@@ -59,4 +59,5 @@ class DeviceClock:
                 self._spare.append(self._last_read)
             self._last_read = event
             self._log.add(("device_clock", (marked, self._elapsed_ns)))
-        self._log.add(("device_memory", (moment, *cuda.device_memory(self.device))))
+        if memory := cuda.device_memory(self.device):
+            self._log.add(("device_memory", (moment, *memory)))

@@ -12,7 +12,7 @@ from stepscope.capture.loader_worker import sampling_worker
 from stepscope.capture.log import Log
 from stepscope.capture.patches import Patches, Wrap, drop_own_frame
 from stepscope.capture.recorder import Recorder
-from stepscope.capture.torch_internals import entry_points, profiler
+from stepscope.capture.torch_internals import entry_points, features, profiler
 from stepscope.capture.torch_internals.entry_points import hide_from_compiler
 from stepscope.capture.torch_internals.program import is_compiling
 from stepscope.capture.watch import Begun, Watch
@@ -25,12 +25,14 @@ def install_for_good(log: Log) -> None:
     """For a process that has only just imported torch."""
     patches = Patches()
     _install(patches, log)
-    entry_points.wrap_loader_workers(patches, _sampled)
+    if features.LOADER_WORKERS.is_usable(log):
+        entry_points.wrap_loader_workers(patches, _sampled)
     entry_points.wrap_settings(
         patches, lambda name: _preceded_by(lambda watch, _: watch.recorder.settings.made_here(name))
     )
     made = _preceded_by(lambda watch, args: watch.pacer.optimizers.setdefault(id(args[0]), args[0]))
-    entry_points.wrap_future_optimizers(patches, made, _watched(Call.OPTIMIZER), _watched(Call.ZERO_GRAD))
+    if features.OPTIMIZERS.is_usable(log):
+        entry_points.wrap_future_optimizers(patches, made, _watched(Call.OPTIMIZER), _watched(Call.ZERO_GRAD))
 
 
 def install_for_now(patches: Patches, log: Log) -> None:
@@ -43,15 +45,20 @@ def _install(patches: Patches, log: Log) -> None:
     for entry in (Watch.begin, Watch.end, Recorder.on_collection, current.step, current.pause, current.resume):
         hide_from_compiler(entry, callees_too=True)
     entry_points.wrap_profiler_starts(patches, _preceded_by(_make_way))
-    entry_points.wrap_loaders(patches, _watched(Call.LOADER), _watched(Call.FETCH))
+    if features.LOADERS.is_usable(log):
+        entry_points.wrap_loaders(patches, _watched(Call.LOADER), _watched(Call.FETCH))
     entry_points.wrap_module_calls(_watched(Call.FORWARD))
-    entry_points.wrap_backward(patches, _watched(Call.BACKWARD))
+    if features.BACKWARD.is_usable(log):
+        entry_points.wrap_backward(patches, _watched(Call.BACKWARD))
     entry_points.wrap_scaled_steps(patches, _watched(Call.OPTIMIZER))
     wrap_frameworks(patches, log)
 
     def hook_the_compiler() -> None:
         with log.guarding("compiler hook"):
-            entry_points.on_compiled_call(patches, _enter_compiled)
+            if features.COMPILER.is_usable(log):
+                entry_points.on_compiled_call(patches, _enter_compiled)
+            elif current.watch:
+                current.watch.stop_following_modules()
 
     patches.on_undo(after_import(entry_points.COMPILER_MODULE, hook_the_compiler))
 

@@ -5,7 +5,7 @@ from importlib import import_module, util
 from typing import Any
 
 _LISTENER = "NVTX_INJECTION64_PATH"  # how NVTX finds its tool, so without it every call is wasted
-_GPU_TRACER = "CUDA_INJECTION64_PATH"
+_GPU_TRACERS = ("CUDA_INJECTION64_PATH", "NV_NSIGHT_INJECTION_TRANSPORT_TYPE")  # nsys and nvprof; ncu
 
 # The package, or None if nothing would come of calling it.
 nvtx: Any = import_module("nvtx") if os.environ.get(_LISTENER) and util.find_spec("nvtx") else None
@@ -13,8 +13,8 @@ nvtx: Any = import_module("nvtx") if os.environ.get(_LISTENER) and util.find_spe
 
 def nsight_traces_the_gpu() -> bool:
     """CUPTI serves one tool at a time."""
-    return bool(os.environ.get(_GPU_TRACER))
+    return any(map(os.environ.get, _GPU_TRACERS))
 
 
 def is_under_nsight() -> bool:
-    return any(map(os.environ.get, (_LISTENER, _GPU_TRACER, "NSYS_PROFILING_SESSION_ID")))
+    return any(map(os.environ.get, (_LISTENER, *_GPU_TRACERS, "NSYS_PROFILING_SESSION_ID")))

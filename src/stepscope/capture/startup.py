@@ -12,10 +12,18 @@ from stepscope.capture.log import now
 from stepscope.capture.recorder import Recorder, process_folder
 from stepscope.store import layout
 
+_STARTERS_OF_RANKS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed")
+
 
 def start() -> None:
     if run := os.environ.get(layout.RUN_FOLDER_VARIABLE):
         Lifetime(run)
+
+
+def _program_name() -> str:
+    """The script's or the module's. Under `-m`, `sys.argv` lacks it while the module's packages are imported."""
+    place = len(sys.orig_argv) - len(sys.argv)
+    return os.path.basename(sys.orig_argv[place]) if 0 <= place < len(sys.orig_argv) else ""
 
 
 class Lifetime:
@@ -46,7 +54,7 @@ class Lifetime:
             self._start_watch()
             if current.watch and not self._is_helper:
                 self._recorder.start()
-                current.watch.prepare()
+                current.watch.prepare(runs_a_model=_program_name() not in _STARTERS_OF_RANKS)
 
     def _start_watch(self) -> None:
         from stepscope.capture.auto_windows import Limits

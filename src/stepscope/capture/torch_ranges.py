@@ -10,13 +10,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stepscope.capture.labels import disguise
+from stepscope.capture.log import Log
 from stepscope.capture.patches import Patches, drop_own_frame
-from stepscope.capture.torch_internals import entry_points, profiler
+from stepscope.capture.torch_internals import entry_points, features, profiler
 
 
 class TorchRanges:
-    def __init__(self) -> None:
+    def __init__(self, log: Log) -> None:
         self.has_disguised = False
+        self._log = log
         self._handles: list[weakref.ref[Any]] = []
         self._record_functions: weakref.WeakSet[Any] = weakref.WeakSet()
         self._patches = Patches()
@@ -25,7 +27,8 @@ class TorchRanges:
     def begin(self, label: str, values: Sequence[object] = ()) -> Any:
         """Returns a handle for `profiler.end_range`."""
         handle = profiler.begin_range(self._disguise(label), values)
-        self._handles.append(weakref.ref(handle))  # inside the range, so it must be quick
+        if handle is not None or features.RANGES.is_usable(self._log):
+            self._handles.append(weakref.ref(handle))  # inside the range, so it must be quick
         return handle
 
     def end_all(self) -> None:

@@ -40,6 +40,7 @@ class Tracer:
         self._next_check = 0
         self._nodes_at_start = program.autograd_nodes_made()
         self._installed: Trace | None = None
+        self._is_off = False
         self.called = CalledModules()
         self._lists = TensorLists()
         self._calling: list[tuple[int, int]] = []
@@ -60,7 +61,7 @@ class Tracer:
         return self.lines.estimated_events + nodes * _EVENTS_PER_AUTOGRAD_NODE + logged
 
     def start(self) -> None:
-        if sys.gettrace() is not None:
+        if self._is_off or sys.gettrace() is not None:
             return
         self.lines.follow_running_frames()
         frame: FrameType | None = sys._getframe()
@@ -79,6 +80,10 @@ class Tracer:
 
     def resume(self) -> None:
         self._install(self._on_call)
+
+    def switch_off(self) -> None:
+        self.stop()
+        self._is_off = True
 
     def unseen(self, action: Callable[[], object]) -> None:
         """For lengthy work of our own."""
@@ -110,7 +115,7 @@ class Tracer:
         return {**thread, **self.lines.result(epoch_ns), **called}
 
     def _install(self, trace: Trace | None) -> None:
-        if sys.gettrace() in (None, self._installed):  # never displace a debugger
+        if not self._is_off and sys.gettrace() in (None, self._installed):  # never displace a debugger
             self._installed = trace
             sys.settrace(trace)
 

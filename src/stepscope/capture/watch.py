@@ -16,7 +16,7 @@ from stepscope.capture.memory.gauge import Gauge
 from stepscope.capture.memory.ledger import Ledger
 from stepscope.capture.pacer import Pace, Pacer, Signal
 from stepscope.capture.recorder import Recorder
-from stepscope.capture.torch_internals import allocators, compiler, cuda, entry_points, program
+from stepscope.capture.torch_internals import allocators, compiler, cuda, entry_points, features, program
 from stepscope.capture.torch_internals.entry_points import ANNOUNCED_MODULE_CALL_CODE, MODULE_CALL, MODULE_CALL_CODE
 from stepscope.capture.tracer import Tracer
 from stepscope.capture.user_code import crash_of
@@ -66,6 +66,7 @@ class Watch:
         self._last_end = 0
         self._steps_ended = 0
         self._compiled: set[tuple[object, ...]] = set()
+        self._follows_modules = features.COMPILER.is_usable(recorder.log)
         self._listen()
 
     is_being_compiled = staticmethod(program.is_compiling)
@@ -74,13 +75,14 @@ class Watch:
     def open_window(self) -> Window | None:
         return self.windows.window or self.profiles_window
 
-    def prepare(self) -> None:
+    def prepare(self, runs_a_model: bool) -> None:
         """For the job's main process, once torch is there."""
         if self.flight:
             start = now()
             self.flight.prepare()
             self.held_up_since(start)
-        self.windows.open_at_start()
+        if runs_a_model:
+            self.windows.open_at_start()
 
     # `begin` and `end` run with caches that the model has just emptied, so they touch as little as they can.
 
@@ -291,6 +293,12 @@ class Watch:
 
         return leave
 
+    def stop_following_modules(self) -> None:
+        self._follows_modules = False
+        self._listen()
+        if tracer := self._tracer():
+            tracer.switch_off()
+
     def switch(self, on: bool) -> None:
         self.working = on
         self._listen()
@@ -312,6 +320,8 @@ class Watch:
             self._log_compilations()
 
     def _log_compilations(self) -> None:
+        if not features.COMPILATIONS.is_usable(self.recorder.log):
+            return
         with self.recorder.log.guarding("record of compilations"):
             for kind, records in (("compilations", compiler.compilations()), ("graph_breaks", compiler.graph_breaks())):
                 for record in set(records) - self._compiled:
@@ -378,7 +388,9 @@ class Watch:
 
     def _listen(self) -> None:
         is_outermost = not self._open or self._open[-1][0] == OPTIMIZER
-        announced = self.working and is_outermost and not (self.paused or self._compiled_depth)
+        announced = (
+            self.working and self._follows_modules and is_outermost and not (self.paused or self._compiled_depth)
+        )
         MODULE_CALL.__code__ = ANNOUNCED_MODULE_CALL_CODE if announced else MODULE_CALL_CODE
 
     def _take_over(self, call: Call) -> bool:
@@ -402,7 +414,8 @@ class Watch:
     def _follow_device(self, device: int | None) -> None:
         if device is not None:
             self.windows.device, self._seeking_device = device, False
-            self._device_clock = DeviceClock(self.recorder.log, device)
+            if features.GPU_TIMER.is_usable(self.recorder.log):
+                self._device_clock = DeviceClock(self.recorder.log, device)
 
     def _mark_device(self, moment: int) -> None:
         if self._device_clock:

@@ -19,7 +19,7 @@ from stepscope.capture.labels import restore_labels
 from stepscope.capture.log import EPOCH_NS, Log, now
 from stepscope.capture.memory.ledger import Ledger
 from stepscope.capture.needless_nodes import NeedlessNodes
-from stepscope.capture.torch_internals import cuda, profiler, program
+from stepscope.capture.torch_internals import allocators, cuda, features, profiler, program
 from stepscope.capture.torch_ranges import TorchRanges
 from stepscope.capture.tracer import Tracer
 from stepscope.errors import CollectorUnavailable
@@ -56,6 +56,7 @@ class Window:
         self.tracer: Tracer | None = None
         self.ran_out_of_memory = False
         self._ledger: Ledger | None = None
+        self._quiet_allocator = contextlib.ExitStack()
         self._needless: NeedlessNodes | None = None
         self._log = log
         self._failed = failed
@@ -104,13 +105,15 @@ class Window:
         self._running = [each for each in others if self._attempt([each], each.start, self)]
         if self._kineto and self.settings and self.settings.memory:
             self.note(has_memory=True)
-            with self._log.guarding(_LEDGER):
-                self._ledger = Ledger(self.settings.keepers)
+            self._quiet_allocator.enter_context(allocators.without_native_warnings())
+            if features.TENSORS.is_usable(self._log):
+                with self._log.guarding(_LEDGER):
+                    self._ledger = Ledger(self._log, self.settings.keepers and can_trace_lines(self._log))
         if self._kineto and not self._attempt(self._traces, self._kineto.start):
             self._kineto = None
             self._end_ledger()
         self.note(collectors=[name_of(each) for each in (*(self._traces if self._kineto else ()), *self._running)])
-        self.ranges = TorchRanges()
+        self.ranges = TorchRanges(self._log)
         if self._kineto and (place := program.place_among_ranks()):
             groups = [{"pg_size": size} for size in program.group_sizes()]
             profiler.add_metadata("distributedInfo", {**place, "pg_config": groups})
@@ -119,7 +122,10 @@ class Window:
                 message = "A debugger or coverage tool is tracing, so operators have no module or line."
                 self._log.notice("lines_not_traced", message)
             self.tracer = Tracer(check_limits, on_thread_start)
-            self._needless = None if self.is_only_for_memory else NeedlessNodes()
+            if not can_trace_lines(self._log):
+                self.tracer.switch_off()
+            if not self.is_only_for_memory and features.TENSORS.is_usable(self._log):
+                self._needless = NeedlessNodes()
 
     def begin(self, moment: int) -> None:
         """The job goes on now."""
@@ -214,12 +220,15 @@ class Window:
         return f"<Window {self.number}: {self.steps} steps from step {self.first_step}>"
 
     def _end_ledger(self) -> None:
+        self._quiet_allocator.close()
         ledger, self._ledger = self._ledger, None
         if ledger:
             with self._log.guarding(_LEDGER):
                 ledger.end()
 
     def _can_trace(self, settings: Trace) -> bool:
+        if not features.PROFILER.is_usable(self._log):
+            return False
         return _identity(settings) not in self._failed and self._attempt([settings], _check_device, settings)
 
     def _prepare_kineto(self, settings: Trace) -> None:
@@ -286,6 +295,10 @@ def _link_or_copy(source: Path, target: Path) -> None:
         os.link(source, target)
     except OSError:
         shutil.copyfile(source, target)
+
+
+def can_trace_lines(log: Log) -> bool:
+    return features.LINES.is_usable(log) and features.COMPILER.is_usable(log)
 
 
 def is_mid_flight() -> bool:

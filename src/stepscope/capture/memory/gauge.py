@@ -17,10 +17,8 @@ _CHEAP_NS = 500_000
 
 
 def _allocated_on(device: int | None) -> int:
-    try:
-        return -1 if device is None else cuda.device_memory(device)[0]
-    except (RuntimeError, KeyError):  # an allocator of the program's own keeps no figures
-        return -1
+    memory = None if device is None else cuda.device_memory(device)
+    return memory[0] if memory else -1
 
 
 class Gauge:

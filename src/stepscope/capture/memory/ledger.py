@@ -1,37 +1,37 @@
 """Says whose the blocks of a memory window are. torch's profiler only says when they come and go."""
 
-import contextlib
 import json
 import weakref
 from pathlib import Path
 from typing import Any
 
 from stepscope.capture.line_log import LineLog
+from stepscope.capture.log import Log
 from stepscope.capture.memory.census import note_training_state, take_census
 from stepscope.capture.memory.keepers import Keepers
 from stepscope.capture.memory.sightings import Sightings
 from stepscope.capture.module_paths import walk
 from stepscope.capture.reaching import tensors_in
-from stepscope.capture.torch_internals import allocators, cuda, entry_points, tensors
+from stepscope.capture.torch_internals import allocators, cuda, entry_points, features, tensors
 from stepscope.capture.torch_internals.program import Module
 from stepscope.store import layout
 from stepscope.store.layout import Call, Category
 
 
 class Ledger:
-    def __init__(self, seeks_keepers: bool) -> None:
+    def __init__(self, log: Log, seeks_keepers: bool) -> None:
         """Made just before torch's profiler starts."""
+        self._log = log
         self._sightings = Sightings()
         self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.count(is_last=False)
         self._keepers = Keepers(self._sightings) if seeks_keepers else None
-        with contextlib.ExitStack() as ending:
-            ending.enter_context(allocators.without_native_warnings())
-            self._history = allocators.History() if cuda.is_in_use() else None
-            if self._history:
-                ending.callback(self._history.stop)
-            self.end = ending.pop_all().close
+        self._history = allocators.History() if self._has_snapshots() else None
+
+    def end(self) -> None:
+        if self._history:
+            self._history.stop()
 
     def count(self, is_last: bool) -> None:
         with tensors.unobserved():
@@ -72,8 +72,11 @@ class Ledger:
         text = json.dumps(self._sightings.result(called, list(self._modules.values())) | found, ensure_ascii=False)
         (folder / layout.window_memory(window)).write_text(text, "utf-8", "replace")
         # The program's own history can be gigabytes.
-        if cuda.is_in_use() and (self._history is None or self._history.is_ours):
+        if self._has_snapshots() and (self._history is None or self._history.is_ours):
             allocators.save_snapshot(folder / layout.window_snapshot(window))
+
+    def _has_snapshots(self) -> bool:
+        return cuda.is_in_use() and features.GPU_HISTORY.is_usable(self._log)
 
     def _note_inputs(self, *values: object) -> None:
         with tensors.unobserved():

@@ -13,7 +13,7 @@ from stepscope.capture.memory.sightings import Sightings
 from stepscope.capture.module_paths import describe_owners
 from stepscope.capture.process_size import resident_bytes
 from stepscope.capture.reaching import tensors_in
-from stepscope.capture.torch_internals import allocators, cuda, entry_points, tensors
+from stepscope.capture.torch_internals import allocators, cuda, entry_points, features, tensors
 from stepscope.capture.user_code import innermost_user_frame, is_users
 from stepscope.store import layout
 
@@ -62,13 +62,13 @@ class OutOfMemory:
         for log in logs:  # first, since all that follows needs memory
             log.add(("out_of_memory", facts))
             log.flush()
-        if is_new:
+        if is_new and features.TENSORS.is_usable(logs[0]):
             for log in logs:
                 Path(log.folder, layout.LAST_STATE).unlink(missing_ok=True)
             state = json.dumps(_state_at(error), ensure_ascii=False)
             for log in logs:
                 Path(log.folder, layout.LAST_STATE).write_text(state, "utf-8", "replace")
-                if cuda.is_in_use():
+                if cuda.is_in_use() and features.GPU_HISTORY.is_usable(log):
                     allocators.save_snapshot(Path(log.folder, layout.LAST_SNAPSHOT))
 
 
@@ -94,5 +94,5 @@ def _state_at(error: BaseException) -> dict[str, Any]:
     devices = {each.device for each in sightings.all} - {tensors.HOST}
     return sightings.result(modules, live) | {
         "module": describe_owners(modules, live).get(id(modules[-1])) if modules else None,
-        "devices": [(device, *cuda.device_memory(device)) for device in sorted(devices)],
+        "devices": [(device, *memory) for device in sorted(devices) if (memory := cuda.device_memory(device))],
     }

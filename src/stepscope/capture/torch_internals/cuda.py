@@ -20,14 +20,16 @@ def is_available() -> bool:
 
 def device_in_use() -> int | None:
     """The current device, if the program holds memory there. Using another would create a context on it."""
-    if is_in_use() and torch.cuda.memory_reserved():
-        return int(torch.cuda.current_device())
-    return None
+    if not is_in_use():
+        return None
+    device = int(torch.cuda.current_device())
+    memory = device_memory(device)
+    return device if memory is None or memory[1] else None
 
 
 def is_capturing_a_graph() -> bool:
     try:
-        return is_in_use() and bool(torch._C._cuda_isCurrentStreamCapturing())
+        return is_in_use() and bool(torch.cuda.is_current_stream_capturing())
     except RuntimeError:  # the device has failed; a profiler left running would then crash the exit
         return False
 
@@ -52,16 +54,22 @@ def stream_getter(device: int) -> Callable[[], Any]:
     return current
 
 
-def device_memory(device: int) -> tuple[int, int]:
-    statistics = torch.cuda.memory_stats_as_nested_dict(device)
-    return statistics["allocated_bytes"]["all"]["current"], statistics["reserved_bytes"]["all"]["current"]
+def device_memory(device: int) -> tuple[int, int] | None:
+    """Allocated and reserved bytes."""
+    try:
+        statistics = torch.cuda.memory_stats_as_nested_dict(device)
+        return statistics["allocated_bytes"]["all"]["current"], statistics["reserved_bytes"]["all"]["current"]
+    except (RuntimeError, KeyError):  # an allocator of the program's own keeps no figures
+        return None
 
 
 def device_comes_to_rest(device: int | None, seconds: float) -> bool:
     """Not a sync, which could last for ever: on a hung kernel, or on a peer that is waiting for this rank."""
+    if is_capturing_a_graph():  # which a query would spoil
+        return False
     deadline = time.monotonic() + seconds
-    device = device_in_use() if device is None else device
     with contextlib.suppress(RuntimeError):  # a device that has failed is at rest
+        device = device_in_use() if device is None else device
         while device is not None and not torch.cuda.current_stream(device).query():
             if time.monotonic() > deadline:
                 return False
@@ -71,8 +79,8 @@ def device_comes_to_rest(device: int | None, seconds: float) -> bool:
 
 def synchronize(device: int | None) -> None:
     """Wait for every stream of the device that the program uses, if it uses one."""
-    device = device_in_use() if device is None else device
     with contextlib.suppress(RuntimeError):  # the program will meet the failure itself
+        device = device_in_use() if device is None else device
         if device is not None:
             torch.cuda.synchronize(device)
 

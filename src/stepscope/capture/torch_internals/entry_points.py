@@ -1,5 +1,6 @@
 """Where in torch the program can be watched."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
@@ -116,9 +117,10 @@ def compiled_call_arguments() -> object:
 
 
 def hide_from_compiler(function: Any, *, callees_too: bool) -> None:
-    frames = torch._C._dynamo.eval_frame
-    callees = frames._FrameAction.SKIP if callees_too else frames._FrameAction.DEFAULT
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
+    with contextlib.suppress(AttributeError):  # which `features.COMPILER` reports
+        frames = torch._C._dynamo.eval_frame
+        callees = frames._FrameAction.SKIP if callees_too else frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
 
 
 def _announced_module_call(self: Any, *args: Any, **kwargs: Any) -> Any:

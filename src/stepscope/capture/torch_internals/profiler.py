@@ -12,11 +12,13 @@ from typing import Any
 
 import torch as _torch
 
+from stepscope.capture.patches import Patches
 from stepscope.capture.torch_internals.entry_points import MODULE_CALL, MODULE_CALL_CODE
+from stepscope.capture.torch_internals.features import PROFILER, RANGES
 
 torch: Any = _torch  # much of what follows has no type stubs
 
-_ExperimentalConfig = torch._C._profiler._ExperimentalConfig
+_ExperimentalConfig: Any = getattr(getattr(torch._C, "_profiler", None), "_ExperimentalConfig", None)
 _starting_on: set[int] = set()
 
 
@@ -24,11 +26,13 @@ def is_ours_starting() -> bool:
     return get_ident() in _starting_on
 
 
+@PROFILER.otherwise(False)
 def is_on() -> bool:
     """On any thread."""
     return is_recording() or _is_warming_up()
 
 
+@PROFILER.otherwise(False)
 def is_recording() -> bool:
     return bool(torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled)
 
@@ -46,6 +50,7 @@ def only_emits_nvtx() -> bool:
     return bool(torch._C._autograd._profiler_type() == torch._C._profiler.ActiveProfilerType.NVTX)
 
 
+@RANGES.otherwise(None)
 def begin_range(label: str, values: Sequence[object]) -> Any:
     try:
         return torch.autograd._record_function_with_args_enter(label, *values)
@@ -53,17 +58,20 @@ def begin_range(label: str, values: Sequence[object]) -> Any:
         return torch.autograd._record_function_with_args_enter(label)
 
 
+@RANGES.otherwise(None)
 def end_range(handle: Any) -> None:
     """Ending a range twice is harmless."""
     torch.autograd._record_function_with_args_exit(handle)
 
 
+@PROFILER.otherwise(None)
 def end_record_function(user_range: Any) -> None:
     if user_range.record is not None:
         with torch._C.DisableTorchFunctionSubclass():
             torch.ops.profiler._record_function_exit._RecordFunction(user_range.record)
 
 
+@PROFILER.otherwise(None)
 def stop_recording_operators() -> None:
     """For a forked child, which inherits a profiler that it cannot safely stop."""
     torch._C._autograd._enable_record_function(False)
@@ -109,6 +117,21 @@ def _as_our_own() -> Iterator[None]:
             os.unsetenv(name)
 
 
+def _dispatch_custom_operators(patches: Patches) -> None:
+    """From 2.14 on, torch calls what `custom_op` made past its dispatcher, where the profiler cannot see it."""
+    with contextlib.suppress(AttributeError):  # before 2.14
+        enable_shortcut = torch._ops.OpOverload._enable_pyobj_dispatch
+
+        def put_off(operator: Any, enabled: bool = True) -> None:
+            enable_shortcut(operator, False)
+            if enabled:
+                patches.on_undo(lambda: enable_shortcut(operator, True))
+
+        for each in list(torch._library.custom_ops.OPDEFS.values()):
+            put_off(each._opoverload, each._opoverload._is_pyobj_dispatcher_enabled())
+        patches.set(torch._ops.OpOverload, "_enable_pyobj_dispatch", put_off)
+
+
 class Kineto:
     """Prepared on creation. It must be stopped on the thread that starts it, and never builds Python events."""
 
@@ -119,6 +142,7 @@ class Kineto:
             with contextlib.suppress(TypeError):  # before torch 2.13, which stops a third sooner this way
                 options["experimental_config"] = _ExperimentalConfig(trace_only=True)
         self._profile = torch.autograd.profiler.profile(**options)
+        self._patches = Patches()
         _spare_forks_kinetos_teardown()
         with _as_our_own():
             self._profile._prepare_trace()
@@ -131,10 +155,12 @@ class Kineto:
                 self._profile._start_trace()
         finally:
             MODULE_CALL.__code__ = watched
+        _dispatch_custom_operators(self._patches)
 
     def stop(self) -> None:
         # Or it would sync the default device, and create a context there if the program uses another.
         self._profile.use_device = None
+        self._patches.undo()
         with _as_our_own():
             self._profile.__exit__(None, None, None)
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch as _torch
 
+from stepscope.capture.torch_internals.features import LINES, PROFILER
+
 torch: Any = _torch  # much of what follows has no type stubs
 
 VERSION = str(torch.__version__)
@@ -18,7 +20,7 @@ ScriptFunction = torch.jit.ScriptFunction
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling
 is_dynamo_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
 is_grad_enabled: Callable[[], bool] = torch.is_grad_enabled
-is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing
 
 _CONTAINERS = (dict, list, tuple)
 _TOKEN_ARGUMENTS = ("decoder_input_ids", "input_ids", "inputs_embeds")
@@ -108,9 +110,10 @@ def fetched_batch_size(iterator: Any, batch: object, batch_first: set[int]) -> i
     declared = getattr(getattr(iterator, "_index_sampler", None), "batch_size", None)
     if type(declared) is not int:
         return seen
-    if seen == declared or iterator._collate_fn is torch.utils.data.default_collate:
-        batch_first.add(id(iterator._collate_fn))
-    return seen if 0 < seen < declared and id(iterator._collate_fn) in batch_first else declared
+    collate = getattr(iterator, "_collate_fn", None)
+    if seen == declared or collate is torch.utils.data.default_collate:
+        batch_first.add(id(collate))
+    return seen if 0 < seen < declared and id(collate) in batch_first else declared
 
 
 def dataset_of(loader_or_iterator: Any) -> object:
@@ -122,10 +125,12 @@ def is_tracing_a_graph() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
+@LINES.otherwise(0)
 def autograd_nodes_made() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
 
+@PROFILER.otherwise(False)
 def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() >= 0)
 
@@ -142,7 +147,7 @@ def script_method_of(owner: Any, name: str) -> Callable[..., Any] | None:
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.__getattr__(name)(*args, **kwargs)
 
-    return method if name in vars(owner)["_methods"] else None
+    return method if name in vars(owner).get("_methods", ()) else None
 
 
 def class_name(module: Any) -> str:

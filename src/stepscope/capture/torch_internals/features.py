@@ -1,0 +1,147 @@
+"""The private names of torch that each part of a recording needs. On a torch that lacks one, that part is left out.
+
+A part asks before it starts, since a failure halfway could leave torch's profiler running or a range open. Private
+names that only refine a result are not here: they are read with a default.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+
+from stepscope.capture.log import Log
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_told: set[str] = set()  # a later profile, or a forked child, has a log of its own
+
+
+@dataclass(frozen=True)
+class Feature:
+    code: str
+    without: str  # what the user then goes without
+    names: tuple[str, ...]  # from `torch`, or `module:name` for a module that the program may never import
+
+    def missing(self) -> str | None:
+        return next((name for name in self.names if not _exists(name)), None)
+
+    def is_usable(self, log: Log) -> bool:
+        """Warns once if it is not."""
+        if name := self.missing():
+            name = name.replace(":", ".") if ":" in name else f"torch.{name}"
+            message = f"torch {torch.__version__} has no {name}, so stepscope switched off {self.without}."
+            report = log.notice if self.code in _told else log.warn
+            _told.add(self.code)
+            report(f"{self.code}_unsupported", f"{message} The program goes on.")
+        return name is None
+
+    def otherwise(self, answer: object) -> Callable[[Function], Function]:
+        """For a function that other parts call too. Without the feature, it only returns `answer`."""
+
+        def decorate(function: Function) -> Function:
+            return cast(Function, lambda *_: answer) if self.missing() else function
+
+        return decorate
+
+
+def _exists(name: str) -> bool:
+    module, _, path = name.rpartition(":")
+    if (owner := sys.modules.get(module or "torch")) is None:
+        return True
+    *owners, last = path.split(".")
+    for each in owners:
+        owner = getattr(owner, each, None)
+    return hasattr(owner, last) or (isinstance(owner, type) and any(_gives(kind, last) for kind in owner.__mro__))
+
+
+def _gives(kind: type, attribute: str) -> bool:
+    """To its instances."""
+    code = getattr(vars(kind).get("__init__"), "__code__", None)
+    return attribute in (*getattr(kind, "__annotations__", ()), *(code.co_names if code else ()))
+
+
+LOADERS = Feature("loaders", "the timing of loaders", ("utils.data.dataloader._BaseDataLoaderIter",))
+LOADER_WORKERS = Feature(
+    "loader_workers", "the sampling of loaders' workers", ("utils.data._utils.worker._worker_loop",)
+)
+BACKWARD = Feature("backward", "the timing of backward", ("autograd._engine_run_backward",))
+OPTIMIZERS = Feature(
+    "optimizers",
+    "the timing of optimizers",
+    ("optim.Optimizer.profile_hook_step", "optim.Optimizer._patch_step_function"),
+)
+PROFILER = Feature(
+    "profiler",
+    "the recording of operators, kernels and allocations",
+    (
+        "autograd.profiler.profile._prepare_trace",
+        "autograd.profiler.profile._start_trace",
+        "autograd._add_metadata_json",
+        # To know of another profiler.
+        "autograd._profiler_enabled",
+        "autograd.profiler._is_profiler_enabled",
+        "autograd.profiler.KinetoStepTracker._step_dict",
+        "autograd.profiler._prepare_profiler",
+        "autograd.profiler._enable_profiler",
+        "_C._autograd._profiler_type",
+        "_C._profiler.ActiveProfilerType",
+        # To stop safely.
+        "_C._current_graph_task_id",
+        "_C.DisableTorchFunctionSubclass",
+        "ops.profiler._record_function_exit._RecordFunction",
+        "_C._autograd._enable_record_function",
+        "autograd.profiler._set_is_profiler_enabled",
+    ),
+)
+RANGES = Feature(
+    "ranges",
+    "the annotations among operators",
+    ("autograd._record_function_with_args_enter", "autograd._record_function_with_args_exit"),
+)
+LINES = Feature("lines", "the modules and lines of operators", ("_C._autograd._get_sequence_nr", "nn.Module._modules"))
+# Dynamo would otherwise compile the tracer, and the code that announces a module's call.
+COMPILER = Feature(
+    "compiler",
+    "the timing of modules, and the modules and lines of operators",
+    (
+        "_C._dynamo.eval_frame.set_code_exec_strategy",
+        "_C._dynamo.eval_frame._FrameAction",
+        "_C._dynamo.eval_frame._FrameExecStrategy",
+        "_guards.TracingContext.try_get",
+        "torch._dynamo.eval_frame:OptimizeContext.enter_exit_hooks",
+    ),
+)
+COMPILATIONS = Feature(
+    "compilations",
+    "the record of compilations",
+    ("torch._dynamo.utils:_compilation_metrics", "torch._dynamo.utils:graph_break_reasons"),
+)
+TENSORS = Feature(
+    "tensors",
+    "the census of tensors and the search for needless gradients",
+    (
+        "_C.DisableTorchFunction",
+        "_C._DisableTorchDispatch",
+        "_C._data_address",
+        "_C._functions.MulBackward0._sequence_nr",
+        "_C._functions.MulBackward0._raw_saved_self",
+        "Tensor._version",
+        "nn.Module._parameters",
+        "nn.Module._buffers",
+    ),
+)
+GPU_TIMER = Feature(
+    "gpu_timer", "the timing of phases on the GPU", ("_C._CudaEventBase", "_C._cuda_getCurrentRawStream")
+)
+GPU_HISTORY = Feature(
+    "gpu_history",
+    "the snapshots of GPU memory",
+    (
+        "_C._cuda_isHistoryEnabled",
+        "cuda.memory._record_memory_history",
+        "cuda.memory._record_memory_history_impl",
+        "cuda.memory._record_memory_history_legacy",
+        "cuda.memory._snapshot",
+    ),
+)
