@@ -9,11 +9,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from stepscope.analyses.stacks import Frame
 from stepscope.capture.callees import callee_at
 from stepscope.capture.needless_nodes import NeedlessNodes
 from stepscope.capture.other_threads import line_at
 from stepscope.findings.activities import evident_activity
-from stepscope.findings.pieces import Activity, Frame
+from stepscope.findings.pieces import Activity
 
 
 def test_calls_are_named_as_the_source_spells_them():
@@ -59,7 +60,7 @@ def test_the_jump_that_ends_a_loop_has_a_line_of_the_loop():
     ],
 )
 def test_what_a_stack_is_doing(files, callee, activity):
-    frames = [Frame("/home/json/train.py", 1, "main", True), *(Frame(file, 1, "f", False) for file in files)]
+    frames = [Frame("main", "/home/json/train.py", 1, True), *(Frame("f", file, 1) for file in files)]
     assert evident_activity(frames, callee) is activity
 
 

@@ -1,5 +1,7 @@
 """Findings on a GPU, where the price comes from the replay. Savings are worked by hand, in microseconds."""
 
+from itertools import count
+
 import pytest
 
 from made_steps import US, profile_of
@@ -175,3 +177,56 @@ def test_long_gaps_in_a_trace_without_stacks_are_python_with_no_line(tmp_path):
 
     (finding,) = profile_of(tmp_path, step).summary().findings
     assert (finding["kind"], finding["file"], finding["saving_ns"] / US) == ("python", None, about(4600))
+
+
+def elementwise(t, name, device):
+    t.launch(name, 10, device, **{"Input Dims": [[8000, 8000]] * 2, "Input type": ["c10::BFloat16"] * 2})
+
+
+def test_a_chain_of_elementwise_kernels_could_take_as_long_as_its_slowest(tmp_path):
+    def step(t):
+        for _ in range(3):
+            t.launch("aten::mm", 10, 150, **product())
+            for name, device in (("aten::mul", 400), ("aten::add", 600), ("aten::mul", 400)):
+                elementwise(t, name, device)
+        t.backward()
+
+    assert found(tmp_path, step) == [("unfused", about(3 * 800))]
+
+
+def test_elementwise_kernels_between_products_cannot_be_fused_with_each_other(tmp_path):
+    def step(t):
+        for _ in range(9):
+            t.launch("aten::mm", 10, 150, **product())
+            elementwise(t, "aten::mul", 400)
+        t.backward()
+
+    assert found(tmp_path, step) == []
+
+
+@pytest.mark.parametrize(("growth", "kinds"), [(1, ["kv_cache"]), (0, []), (3, [])])
+def test_only_a_text_that_grows_by_one_token_a_step_lacks_a_cache(tmp_path, growth, kinds):
+    lengths = count(4001, growth)
+
+    def step(t):
+        tokens = next(lengths)
+        t.launch(
+            "aten::embedding", 10, 10, **{"Input Dims": [[500, 2000], [1, tokens]], "Input type": ["float", "long"]}
+        )
+        t.launch("aten::mm", 10, 400, **product() | {"Input Dims": [[tokens, 2000], [2000, 2000]]})
+
+    assert [kind for kind, _ in found(tmp_path, step)] == kinds
+
+
+@pytest.mark.parametrize(("waits_at_the_end", "notes"), [(True, 1), (False, 0)])
+def test_a_backlog_from_before_the_trace_is_noted_unless_as_much_is_left_behind(tmp_path, waits_at_the_end, notes):
+    def step(t):
+        t.events.append(made.kernel(0, 9000, 999))
+        t.busy_until[7] = 9000
+        t.synchronize()
+        t.launch("aten::mm", 10, 9000)
+        if waits_at_the_end:
+            t.synchronize()
+
+    found = [each for each in profile_of(tmp_path, step, steps=1).summary().warnings if each["code"] == "earlier_work"]
+    assert ["adds about 9.0 ms" in each["message"] for each in found] == [True] * notes

@@ -118,7 +118,7 @@ def test_text_csv_and_the_summary(sgd):
     assert text.startswith("Peak: 8.01 MiB on the host, in backward of step 2")
     assert max(map(len, text.splitlines())) <= 80
     assert f"program.py:{sgd.line('forward')}" in text
-    assert "In step 2, tensors peak at 8.01 MiB on the host: temporary 50%, activations 25%" in sgd.process.stderr
+    assert "In step 2, tensors reach 8.01 MiB on the host: temporary 50%, activations 25%" in sgd.process.stderr
     csv = support.stepscope("memory", sgd.folder, "--by", "category", "--format", "csv").stdout.splitlines()
     assert csv[:2] == ["category,bytes,blocks", f"temporary,{2 * 1024 * 512 * FLOAT},2"]
     refused = support.stepscope("memory", sgd.folder, "--device", "3")

@@ -162,7 +162,7 @@ os.kill(os.getpid(), 9)
     assert result.last_sample["resident_bytes"] > before + 150 * MIB  # the windows' memory may have gone back
     assert result.categories["optimizer"] == 2 * PARAMETERS + 4 * 4
     assert result.out_of_memory is None
-    assert "The process was killed" in run.process.stderr and "tensors peak at" in run.process.stderr
+    assert "The process was killed" in run.process.stderr and "tensors reach" in run.process.stderr
 
 
 @pytest.mark.slow

@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 from stepscope.analyses.device import device
 from stepscope.analyses.generation import generation
+from stepscope.analyses.library_calls import library_calls
 from stepscope.analyses.lines import lines_where
 from stepscope.analyses.memory.answer import memory_summary
 from stepscope.analyses.modules import module_times
 from stepscope.analyses.operators import operator_times
-from stepscope.analyses.scope import COUNTED, Scope, is_launched, main_scope
-from stepscope.analyses.steps import no_steps
-from stepscope.analyses.table import Data, warning
+from stepscope.analyses.scope import COUNTED, Scope, main_scope
+from stepscope.analyses.step_doubts import step_doubts
+from stepscope.analyses.table import Data
 from stepscope.analyses.utilisation import utilisation
 from stepscope.costs.kernel_names import short_name
 from stepscope.costs.peaks.peak import Peaks
@@ -18,6 +19,7 @@ from stepscope.store.database import Database, Row
 from stepscope.store.schema import PHASES, STEP_KINDS
 
 _TOP = 5
+_NEARLY_ALL, _WORTH_EXPLAINING = 0.8, 0.05  # of a step
 _OF_THE_MAIN_KIND = ("step_ns", "step_mean_ns", "step_p95_ns", "steady_steps", "samples_per_second", "gc_ns", "clock")
 
 
@@ -37,11 +39,15 @@ def summary(database: Database, peaks: Peaks) -> Data:
     worked_ns = device_ns if on_device else sum(row[measure] or 0 for row in worked)
     memory = memory_summary(database)
     has_modules = database.value("SELECT count(*) FROM module_calls")
+    phases = main.get("phases") or _whole_capture_phases(database)
+    is_one_line = any(row["time_ns"] > _NEARLY_ALL * by_line["total_ns"] for row in by_line["rows"][:1])
+    is_unexplained = is_one_line and phases["other_ns"] > _WORTH_EXPLAINING * sum(phases.values())
+    in_libraries = library_calls(database, scope) if is_unexplained else []
     return {
         "steps": sum(kind["steps"] for kind in kinds),
         "kind": scope.kind,
         **{key: main.get(key) for key in _OF_THE_MAIN_KIND},
-        "phases": main.get("phases") or _whole_capture_phases(database),
+        "phases": phases,
         "device_phases": _device_phases(database, scope) if on_device else None,
         "kinds": kinds,
         "generation": generation(database, kinds),
@@ -59,11 +65,11 @@ def summary(database: Database, peaks: Peaks) -> Data:
         "lines": _top(by_line["rows"], lambda row: row["time_ns"], scope.steady_steps, by_line["total_ns"]),
         "device_lines": _top(by_line["rows"], lambda row: row["device_ns"], scope.recorded_steps, device_ns),
         "worker_lines": _top(by_line["rows"], lambda row: row["worker_ns"], scope.steady_steps),
+        "library_calls": _top(in_libraries, lambda row: row["time_ns"], scope.steady_steps, by_line["total_ns"]),
         "devices": on_device,
         "memory": memory,
         "processes": processes,
-        "warnings": _step_warnings(database, scope)
-        + slower_after_window(database, scope)
+        "warnings": step_doubts(database, scope)
         + ops["warnings"]
         + used["warnings"]
         + by_line["warnings"]
@@ -148,38 +154,3 @@ def _top(rows: list[Row], amount: Callable[[Row], int | None], steps: float, who
     ranked = sorted(((size, row) for row in rows if (size := amount(row))), key=lambda pair: -pair[0])
     whole = max(whole, sum(size for size, _ in ranked))
     return [row | {"amount_ns": round(size / (steps or 1)), "share": size / whole} for size, row in ranked[:_TOP]]
-
-
-def _step_warnings(database: Database, scope: Scope) -> list[Row]:
-    if not scope.kind:
-        return [no_steps(database)]
-    distorted = database.value(
-        f"SELECT count(*) FROM steps JOIN processes USING (process) "
-        f"WHERE watched AND tool IS NULL AND (recorded > 0 OR warmup) AND {scope.steady}"
-    )
-    message = "Every step was warm-up or ran under a window, so the step time is higher than that of an ordinary step."
-    return [warning("no_steady_steps", message, distorted)] if distorted else []
-
-
-def slower_after_window(database: Database, scope: Scope) -> list[Row]:
-    """torch leaves CUPTI attached after a window on a GPU, and every later launch pays for it."""
-    (steps,) = database.rows(
-        f"""
-        SELECT median(duration_ns) FILTER (is_before) AS before, max(duration_ns) FILTER (is_before) AS slowest_before,
-               count(*) FILTER (is_before) AS steps_before, median(duration_ns) FILTER (NOT is_before) AS after
-        FROM (
-            SELECT duration_ns, steps.start_ns < opened AS is_before
-            FROM steps JOIN (SELECT process, min(start_ns) AS opened FROM windows WHERE NOT only_memory GROUP BY 1)
-            USING (process)
-            WHERE clock = 'device' AND recorded = 0 AND {scope.steady}
-        )
-        """
-    )
-    if steps["steps_before"] < 2 or (steps["after"] or 0) <= max(1.05 * steps["before"], steps["slowest_before"]):
-        return []
-    remedy = "--window-steps 0" if is_launched(database) else "collectors=[]"
-    message = (
-        f"Steps took {steps['before'] / 1e6:,.1f} ms before the window and {steps['after'] / 1e6:,.1f} ms after it. "
-        f"torch's profiler can leave launches slower; for the undisturbed step time, use {remedy}."
-    )
-    return [warning("slower_after_window", message)]

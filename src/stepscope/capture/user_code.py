@@ -1,13 +1,16 @@
 """Tells the user's own code from libraries, and from stepscope."""
 
 import os
+import re
 import sys
 from functools import cache
 from types import FrameType
 
+from stepscope.library_paths import INSTALLED_OR_GENERATED
+
 _STEPSCOPE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_NOT_WRITTEN_BY_THE_USER = ("site-packages", "dist-packages", f"{os.sep}torchinductor_")
+_NOT_WRITTEN_BY_THE_USER = re.compile(INSTALLED_OR_GENERATED)
 
 
 def is_ours(file: str) -> bool:
@@ -22,7 +25,7 @@ def is_users(file: str) -> bool:
         return True
     torch_folder = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or _STANDARD_LIBRARY)
     is_library = file.startswith((_STANDARD_LIBRARY, torch_folder + os.sep))
-    return not is_library and not any(sign in file for sign in _NOT_WRITTEN_BY_THE_USER)
+    return not is_library and not _NOT_WRITTEN_BY_THE_USER.search(file)
 
 
 def _package_run_as_main() -> tuple[str, ...]:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
 
+from stepscope.analyses.stacks import Frame, below_the_user
 from stepscope.costs import formulas  # noqa: F401  (registers the operators' names)
 from stepscope.costs.registry import BUILT_IN
-from stepscope.findings.pieces import Activity, Frame
+from stepscope.findings.pieces import Activity
 
 _BY_LIBRARY = {
     **dict.fromkeys(
@@ -28,7 +28,6 @@ _BY_PATH = (
     (re.compile(r"torch/fx/traceback"), Activity.TRACEBACKS),
 )
 _COMPILER = re.compile(r"torch/_dynamo/convert_frame|torch/_inductor/compile_fx")
-_LIBRARY = re.compile(r"(?:.*-packages/|.*/lib/python[\d.]+t?/|)([^/.]*)")
 _WAITING = ("threading", "queue", "concurrent", "multiprocessing", "selectors")
 _IO_CALLS = {
     *("open", "print", "write", "writelines", "writerow", "writerows", "flush", "fsync", "fdatasync", "close"),
@@ -38,16 +37,6 @@ _IO_CALLS = {
 _TORCH_NAMES = ("torch", "F", "nn", "dist")
 _TENSOR_METHODS = {"item", "cpu", "cuda", "float", "double", "half", "long", "tolist", "backward", "operator", "apply"}
 _BUILT_IN_FRAME = re.compile(r"<built-in (?:function|method) (\w+)(?: of (\S+))?.*")
-
-
-@lru_cache(maxsize=4096)
-def library_of(file: str | None) -> str:
-    found = _LIBRARY.match((file or "").replace("\\", "/"))
-    return found[1] if found else ""
-
-
-def below_the_user(frames: Sequence[Frame]) -> Sequence[Frame]:
-    return frames[max((at + 1 for at, frame in enumerate(frames) if frame.is_users), default=0) :]
 
 
 def built_in_callee(frames: Sequence[Frame]) -> str | None:
@@ -63,7 +52,7 @@ def evident_activity(frames: Sequence[Frame], callee: str | None) -> Activity | 
     if any((frame.file or "").startswith("<frozen importlib") for frame in frames):
         return Activity.IMPORTING
     inner = below_the_user(frames)
-    libraries = [library_of(frame.file) for frame in inner if frame.file]
+    libraries = [frame.library for frame in inner if frame.file]
     by_path = next((activity for frame in inner for path, activity in _BY_PATH if path.search(frame.file or "")), None)
     if activity := by_path or next(filter(None, map(_BY_LIBRARY.get, libraries)), None):
         return activity

@@ -7,6 +7,7 @@ from stepscope.analyses.lines import FUNCTION_OF_A_LINE
 from stepscope.analyses.scope import Scope, main_scope
 from stepscope.analyses.table import Data, warning
 from stepscope.costs.peaks.peak import Peaks
+from stepscope.findings.contention import busy_machine
 from stepscope.findings.ledger import Ledger
 from stepscope.findings.pieces import Operation
 from stepscope.findings.pricing import Pricing
@@ -62,7 +63,7 @@ def _priced(database: Database, peaks: Peaks, ranks: Data | None) -> Data:
             kept.append(suspect)
             so_far += added
             rows.append(_finding(ledger, suspect, added))
-    warnings += unexamined(ledger)
+    warnings += unexamined(ledger) + busy_machine(ledger)
     basis = {
         "rank": process["rank"],
         "step_ns": round(ledger.times.step_ns),
@@ -150,6 +151,12 @@ def _remarks(ledger: Ledger, place: Line, lines: list[tuple[Line, int]]) -> Iter
     others_ns = sum(ledger.times.phases.values()) - own_ns
     if ledger.scope.kind and others_ns > _A_LARGE_PART * own_ns:
         yield f"A step here is {ms(ledger.times.step_ns)}, with the steps of other kinds averaged in."
+    elif ledger.ranks and ledger.scope.kind and abs(ledger.times.step_ns / _mean_of_all_ranks(ledger) - 1) > _DRIFT:
+        yield f"A step of rank {ledger.process['rank']} is {ms(ledger.times.step_ns)}."
+
+
+def _mean_of_all_ranks(ledger: Ledger) -> float:
+    return float(ledger.database.value(f"SELECT avg(duration_ns) FROM steps WHERE {ledger.scope.steady}") or 1)
 
 
 def _site(ledger: Ledger, place: Line) -> Row:

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from stepscope.findings.pieces import Frame, Sampled
+from stepscope.analyses.stacks import Frame
+from stepscope.findings.pieces import Sampled
 from stepscope.findings.suspect import Some
 from stepscope.replay.stretch import Line
 
@@ -29,7 +30,7 @@ def by_cause(pieces: list[Sampled], everything: Iterable[Sampled]) -> list[list[
 
     by_entry = defaultdict(list)
     for each in pieces:
-        users = [frame for frame in each.frames if frame.is_users] or [Frame(None, None, "", True)]
+        users = [frame for frame in each.frames if frame.is_users] or [Frame("", is_users=True)]
         entry = next((frame for frame in users if ours[frame.place] >= _MOSTLY * whole[frame.place]), users[-1])
         by_entry[(entry.file or "", entry.function.partition(".<locals>.<")[0]), entry.line or 0].append(each)
     groups: list[list[Sampled]] = []

@@ -11,12 +11,13 @@ from collections.abc import Iterable
 import numpy as np
 
 from stepscope.analyses.scope import Scope
+from stepscope.analyses.stacks import Stacks
 from stepscope.costs.peaks.peak import Peak, Peaks
 from stepscope.derive.intervals import containing, reached_before
 from stepscope.findings.activities import may_be_torch
 from stepscope.findings.operations import calls_of_operators, load_operations
 from stepscope.findings.pieces import Activity, Operation, Piece, Sampled
-from stepscope.findings.sampled import Stacks, StepTimes, sampled_pieces, step_times
+from stepscope.findings.sampled import StepTimes, sampled_pieces, step_times
 from stepscope.replay.stretch import NO_LINE, Line, load_stretch
 from stepscope.store.database import Database, Row
 from stepscope.store.recording import Intervals
@@ -76,6 +77,16 @@ class Ledger:
             for each in self._operations
             if each.phase != "input" and (claimed_too or not (each.is_claimed and each.is_work_claimed))
         ]
+
+    def loading_operations(self) -> list[Operation]:
+        return [each for each in self._operations if each.phase == "input"]
+
+    def workers_at_once(self) -> int:
+        (workers,) = self.rows(
+            "SELECT coalesce(median(count), 0)::INT AS count FROM (SELECT count(DISTINCT worker) AS count "
+            "FROM samples WHERE process = $1 AND worker IS NOT NULL GROUP BY step)"
+        )
+        return int(workers["count"])
 
     def set_aside(self, phase: str, place: Line, ns: float, *, is_waiting: bool = False) -> None:
         """Takes time that is explained across ranks out of the pieces that hold it, so that no rule prices it again."""

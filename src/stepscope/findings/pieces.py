@@ -7,6 +7,7 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
 
+from stepscope.analyses.stacks import Frame
 from stepscope.replay.stretch import Line
 
 Shape = tuple[int, ...]
@@ -24,18 +25,6 @@ class Activity(Enum):
     COMPILING = auto()
     IMPORTING = auto()
     TRACEBACKS = auto()
-
-
-@dataclass(frozen=True)
-class Frame:
-    file: str | None
-    line: int | None
-    function: str
-    is_users: bool
-
-    @property
-    def place(self) -> Line:
-        return self.file, self.line
 
 
 @dataclass(eq=False, kw_only=True)

@@ -2,35 +2,15 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from functools import cached_property
 
+from stepscope.analyses.stacks import Frame, Stacks
 from stepscope.findings.activities import built_in_callee, evident_activity
-from stepscope.findings.pieces import Activity, Frame, Sampled
+from stepscope.findings.pieces import Activity, Sampled
 from stepscope.replay.stretch import NO_LINE, Line
 from stepscope.store.database import Database, Row
 from stepscope.store.schema import PHASES
 
 _JUST_AFTER_NS = 500_000  # a collection holds the GIL, so the sample that it delayed comes as it ends
-
-
-class Stacks:
-    def __init__(self, database: Database, process: int) -> None:
-        self._database, self._process = database, process
-        self._known: dict[int | None, tuple[Frame, ...]] = {None: ()}
-
-    @cached_property
-    def _rows(self) -> dict[int, Row]:
-        return {row["stack"]: row for row in self._database.rows("FROM stacks WHERE process = ?", [self._process])}
-
-    def __getitem__(self, stack: int | None) -> tuple[Frame, ...]:
-        unknown, known = [], stack
-        while known not in self._known:
-            unknown.append(row := self._rows[known])  # type: ignore[index]
-            known = row["parent"]
-        for row in reversed(unknown):
-            frame = Frame(row["file"], row["line"], row["function"] or "", row["user_stack"] == row["stack"])
-            self._known[row["stack"]] = (*self._known[row["parent"]], frame)
-        return self._known[stack]
 
 
 def place_of(frames: tuple[Frame, ...]) -> Line:

@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from stepscope.analyses.stacks import Frame, Stacks, library_call
 from stepscope.analyses.table import Data, warning
 from stepscope.derive.rank_tables import waits_for_ranks
-from stepscope.findings.activities import below_the_user, built_in_callee, evident_activity, may_be_torch
-from stepscope.findings.pieces import Activity, Frame
-from stepscope.findings.sampled import Stacks
+from stepscope.findings.activities import built_in_callee, evident_activity, may_be_torch
+from stepscope.findings.pieces import Activity
 from stepscope.findings.wording import ms
 from stepscope.store.database import Database, Row
 
@@ -107,7 +107,7 @@ def _cause(stall: Row, frames: Sequence[Frame], callee: str | None) -> tuple[str
         return kind, f"{text} in {name}" if is_named else text
     if not stall["has_ended"]:  # the ring was saved early in it
         extra = min(extra, max(stall["in_operators_ns"] or 0, stall["in_collectives_ns"] or 0, 1e10))
-    if explains("in_collectives_ns") and not explains("in_operators_ns") and not _is_in_a_hook(frames):
+    if explains("in_collectives_ns") and not explains("in_operators_ns") and not _is_called_by_autograd(frames):
         return "communication", "waiting for other ranks"
     return _in_torch_or_python(stall, frames, callee, extra)
 
@@ -132,7 +132,7 @@ def _in_torch_or_python(stall: Row, frames: Sequence[Frame], callee: str | None,
     if in_one and stall["on_gpu"] and _WAITS_FOR_THE_GPU.match(stall["operator"]):
         return "gpu", f"waiting for the GPU in {stall['operator']}"
     if _is_off_cpu(stall, extra):
-        if stall["has_peers"] and stall["phase"] == "backward" and not (in_operators or _is_in_a_hook(frames)):
+        if stall["has_peers"] and stall["phase"] == "backward" and not (in_operators or _is_called_by_autograd(frames)):
             return "communication", "waiting for other ranks"
         inside = stall["operator"] if in_one else _called(frames, callee)
         where = f" in {inside}" * bool(inside)
@@ -164,9 +164,9 @@ def _slow_operator(stall: Row) -> str:
 
 def _called(frames: Sequence[Frame], callee: str | None) -> str | None:
     """What the user's line called."""
-    if inner := [frame for frame in below_the_user(frames) if frame.file]:
-        library = (inner[0].file or "").removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
-        return None if library == "module" else f"{library}.{inner[0].function}"
+    if called := library_call(frames):
+        library = (called.file or "").removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
+        return None if library == "module" else f"{library}.{called.function}"
     return None if callee == "operator" else callee
 
 
@@ -174,5 +174,5 @@ def _waits_for_ranks(frames: Sequence[Frame], callee: str | None) -> bool:
     return bool(frames) and (waits_for_ranks(frames[-1].file, frames[-1].function) or (callee or "").endswith(".wait"))
 
 
-def _is_in_a_hook(frames: Sequence[Frame]) -> bool:
+def _is_called_by_autograd(frames: Sequence[Frame]) -> bool:
     return any(frame.function == "_engine_run_backward" for frame in frames[:-1])

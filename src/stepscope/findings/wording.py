@@ -4,7 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 
-from stepscope.findings.pieces import Operation, Shape
+from stepscope.analyses.stacks import library_call
+from stepscope.findings.pieces import Operation, Sampled, Shape
 from stepscope.replay.stretch import Line
 
 
@@ -26,3 +27,12 @@ def main_operators(operations: Iterable[Operation], count: int = 3) -> str:
     for each in operations:
         times[each.name] += round(each.work_ns)
     return ", ".join(name for name, _ in times.most_common(count))
+
+
+def main_callee(pieces: list[Sampled]) -> str | None:
+    times: Counter[str | None] = Counter()
+    for each in pieces:
+        called = library_call(each.frames)
+        times[called.in_words if called else each.callee] += round(each.ns)
+    name, ns = times.most_common(1)[0]
+    return name if ns > times.total() / 2 and name != "operator" else None

@@ -38,7 +38,7 @@ def headline(data: Data) -> str:
 def peak_sentence(data: Data) -> str:
     step = data["reached"]["step"]
     subject = "Tensors" if step is None else f"In step {step}, tensors"
-    return f"{subject} peak at {_peak_text(data)}: {_shares(data['categories'])}."
+    return f"{subject} reach {_peak_text(data)}: {_shares(data['categories'])}."
 
 
 def print_trouble(console: Console, data: Data) -> None:

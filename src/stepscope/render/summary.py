@@ -14,7 +14,7 @@ from stepscope.render.units import amount, counted, covered, duration, location,
 from stepscope.store.database import Row
 from stepscope.store.schema import PHASES
 
-_BAR_CELLS = 24
+_BAR_CELLS, _NAME_CELLS = 24, 62
 KIND_NAMES = {"train": "training step", "eval": "evaluation step", "inference": "inference step", "other": "step"}
 KIND_NAMES |= {kind: f"{kind} step" for kind in ("prefill", "decode", "mixed")}
 
@@ -41,22 +41,26 @@ def print_summary(console: Console, data: Data) -> None:
     watched = "Per step" if data["steady_steps"] else "Total"
     where = "device time" if data["devices"] else "self time"
 
+    models = {row["model"] for row in data["modules"]}
+
     def line(row: Row) -> str:
         return location(row["file"], row["line"], row["function"])
+
+    def function(row: Row) -> str:
+        return f"{row['function']} ({row['library']})"
+
+    def module(row: Row) -> str:
+        name, is_only_model = module_name(row["model"], row["path"], row["type"]), len(models) == 1
+        return name.removeprefix(f"{row['model']}.") if is_only_model and len(name) > _NAME_CELLS else name
 
     if data["kernels"] and all(row["kind"] == "runtime" for row in data["ops"][:1]):  # as for graph replays
         _print_top(console, "Kernels", window, data["kernels"], lambda row: row["short_name"])
     else:
         _print_top(console, f"Operators, by {where}", window, data["ops"], lambda row: row["name"])
-    _print_top(
-        console,
-        f"Modules, by {where}",
-        window,
-        data["modules"],
-        lambda row: module_name(row["model"], row["path"], row["type"]),
-    )
+    _print_top(console, f"Modules, by {where}", window, data["modules"], module)
     _print_top(console, "Lines, by device time", window, data["device_lines"], line)
     _print_top(console, "Lines, by host time" if data["devices"] else "Lines", watched, data["lines"], line)
+    _print_top(console, "Library functions in the phase `other`", watched, data["library_calls"], function)
     _print_top(console, "Lines in DataLoader workers", watched, data["worker_lines"], line)
     if sentences := facts(data):
         console.print()
@@ -172,8 +176,8 @@ def utilisation_sentence(data: Data) -> str:
     text += ("at least " if (data["flops_coverage"] or 0) < 0.95 else "") + amount(data["flops_per_step"], "FLOP")
     text += f" (a multiply-add is 2), at {amount(data['flops_per_second'], 'FLOP/s')}."
     if data["mfu"] is not None:
-        peak = data["peaks"][0]
-        text += f" MFU {fine_percent(data['mfu'])} and HFU {fine_percent(data['hfu'])} of the {peak['source']} peak."
+        peak, mfu, hfu = data["peaks"][0], fine_percent(data["mfu"]), fine_percent(data["hfu"])
+        text += f" MFU {mfu}{f' and HFU {hfu}' * (hfu != mfu)} of the {peak['source']} peak."
     text += f" Formulas cover {covered(data['flops_coverage'])} of {'device' if data['devices'] else 'operator'} time."
     return text
 
@@ -188,7 +192,7 @@ def _print_top(console: Console, title: str, unit: str, rows: list[Row], name: C
         print_table(
             console,
             [
-                Column(title.ljust(62), [name(row) for row in rows], is_text=True),
+                Column(title.ljust(_NAME_CELLS), [name(row) for row in rows], is_text=True),
                 Column(unit.rjust(8), [duration(row["amount_ns"]) for row in rows]),
                 Column("Share", [percent(row["share"]) for row in rows]),
             ],

@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 
 from stepscope.analyses.scope import Scope
-from stepscope.analyses.summary import slower_after_window
+from stepscope.analyses.step_doubts import slower_after_window
 from stepscope.derive.arrays import pick
 from stepscope.replay.host import Segments
 from stepscope.replay.stretch import Stretch

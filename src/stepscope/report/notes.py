@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from stepscope.store.database import Row
 
 _CODES = {
-    "step": "no_steps no_steady_steps slower_after_window steps_inferred step_on_other_thread several_tokens_a_step",
+    "step": "no_steps no_steady_steps slower_after_window steps_inferred step_on_other_thread several_tokens_a_step"
+    " earlier_work busy_machine",
     "findings": "host_bound_by_profiling no_window gradients_unchecked work_outside_window window_in_warmup",
     "operators": """no_window window_shortened window_in_warmup window_lost window_unreadable window_full
         threads_not_recorded profiler_yielded profiler_busy no_operators forward_inferred unreadable_markers

@@ -12,6 +12,7 @@ from stepscope.findings.rules import (
     gc,
     input_wait,
     io,
+    kv_cache,
     needless_grad,
     optimizer,
     python,
@@ -21,13 +22,14 @@ from stepscope.findings.rules import (
     sync,
     threads,
     tiny_ops,
+    unfused,
 )
 from stepscope.findings.suspect import Suspect
 
 RULES: list[Callable[[Ledger, Pricing], Iterable[Suspect]]] = [
     rule.suspects
     for rule in (
-        *(straggler, communication, input_wait, recompile, debug, gc, io, python, threads, needless_grad),
-        *(dtype, copy, sync, slow_op, optimizer, tiny_ops),
+        *(straggler, communication, input_wait, recompile, debug, gc, io, python, threads, kv_cache),
+        *(needless_grad, dtype, copy, sync, slow_op, optimizer, tiny_ops, unfused),
     )
 ]

@@ -5,9 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from stepscope.findings.activities import below_the_user, library_of
+from stepscope.analyses.stacks import Frame, below_the_user
+from stepscope.findings.frameworks import WORKER_SETTINGS, framework_of
 from stepscope.findings.ledger import Ledger
-from stepscope.findings.pieces import Activity, Frame, Sampled
+from stepscope.findings.pieces import Activity, Sampled
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.sampled import place_of
 from stepscope.findings.suspect import Suspect, cut, heaviest, total
@@ -36,11 +37,8 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     evidence = [f"The host spends {ms(waited)} a step on input."]
     if steps["usual_ns"] < steps["mean_ns"] / 2:
         evidence.append(f"Most steps wait only {ms(steps['usual_ns'])}, so the median step hides it.")
+    num_workers = WORKER_SETTINGS.get(framework_of(pieces), "num_workers")
     restarting = total(_under(pieces, _STARTS_OR_STOPS_WORKERS))
-    (workers,) = ledger.rows(
-        "SELECT median(count)::INT AS together FROM (SELECT count(DISTINCT worker) AS count "
-        "FROM samples WHERE process = $1 AND worker IS NOT NULL GROUP BY step)"
-    )
     has_workers = total(_under(pieces, _WAITS_FOR_WORKERS)) > waited / 2
     has_workers |= any("_MultiProcessingDataLoaderIter" in name for name in ledger.stretch.names)
     if restarting > 0.3 * waited or (restarting and steps["usual_ns"] < steps["mean_ns"] / 4):
@@ -54,8 +52,8 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         )
     elif has_workers:
         lines, busiest = _inside_workers(ledger)
-        count = workers["together"]
-        more = "" if count and count + 1 >= (ledger.process["cores"] or math.inf) else ", or raise num_workers"
+        count = ledger.workers_at_once()
+        more = "" if count and count + 1 >= (ledger.process["cores"] or math.inf) else f", or raise {num_workers}"
         yield Suspect(
             "input_wait",
             f"Waiting for {count} DataLoader worker{'s' * (count > 1)}" if count else "Waiting for DataLoader workers",
@@ -74,11 +72,19 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
             if not any("torch/utils/data" in (frame.file or "") for frame in below_the_user(each.frames))
         ]
         lines = heaviest((each.place, each.ns) for each in inside) if total(inside) > waited / 4 else []
-        in_parallel = "set num_workers" if is_loader else "make batches in a DataLoader with workers"
+        if not any(each.frames for each in pieces):  # a trace can have lines for its operators alone
+            lines = heaviest((each.place, each.host_ns) for each in ledger.loading_operations())
+        in_parallel = f"set {num_workers}" if is_loader else "make batches in a DataLoader with workers"
+        fix = f"Do this work once and cache it, do it for a whole batch at a time, or {in_parallel}."
+        if not ledger.on_gpu and (ledger.process["threads"] or 0) >= (ledger.process["cores"] or math.inf):
+            fix = (
+                "Do this work once and cache it, or do it for a whole batch at a time. Workers would save less, since "
+                "the model uses every core."
+            )
         yield Suspect(
             "input_wait",
             "Waiting for data that is made in the same process",
-            f"Do this work once and cache it, do it for a whole batch at a time, or {in_parallel}.",
+            fix,
             evidence + _busiest([(each.frames, each.ns) for each in pieces], "loading"),
             cut(pieces, 0.95 * avoidable),
             (0.6, 1.05),
@@ -107,7 +113,7 @@ def _busiest(stacks: list[tuple[tuple[Frame, ...], float]], whole: str) -> list[
         is_in_library = any(frame.function.endswith(".fetch") for frame in inner)
         named = [frame for frame in inner if frame.file]
         if is_in_library and named:
-            times[f"{library_of(named[-1].file)}'s {named[-1].function}"] += round(ns)
+            times[named[-1].in_words] += round(ns)
         elif place_of(frames) != NO_LINE:
             times[at(place_of(frames))] += round(ns)
     return [

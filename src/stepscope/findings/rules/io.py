@@ -3,21 +3,25 @@
 import re
 from collections.abc import Iterator
 
-from stepscope.findings.activities import below_the_user, library_of
+from stepscope.analyses.stacks import below_the_user
+from stepscope.findings.frameworks import CHECKPOINT_FIXES, framework_of
 from stepscope.findings.grouping import by_cause
 from stepscope.findings.ledger import Ledger
 from stepscope.findings.pieces import Activity
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.suspect import Suspect, cut, total
-from stepscope.findings.wording import ms
+from stepscope.findings.wording import main_callee, ms
 
 _CHECKPOINTS = re.compile(r"torch/serialization|distributed/checkpoint|safetensors")
+_SAVE_LESS = "Save less often or less, or write in the background, as torch.distributed.checkpoint.async_save does."
 _LOGGERS = ("logging", "tqdm", "rich", "wandb", "mlflow", "tensorboard", "tensorboardX")
 
 
 def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     for pieces in by_cause(ledger.sampled(Activity.IO, Activity.SLEEP), ledger.all_sampled):
         evidence = [f"It takes {ms(total(pieces))} a step, averaged over all steps."]
+        if called := main_callee(pieces):
+            evidence.append(f"Most of it is in {called}.")
         main = max(pieces, key=lambda each: each.ns)
         inner = below_the_user(main.frames)
         share = 0.92
@@ -26,10 +30,8 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
             fix = "Remove the sleep, or let another thread do the waiting."
         elif any(_CHECKPOINTS.search(frame.file or "") for frame in inner):
             title = "Saving or loading checkpoints"
-            fix = (
-                "Save less often or less, or write in the background, as torch.distributed.checkpoint.async_save does."
-            )
-        elif main.callee == "print" or any(library_of(frame.file) in _LOGGERS for frame in inner):
+            fix = CHECKPOINT_FIXES.get(framework_of(pieces), _SAVE_LESS)
+        elif main.callee == "print" or any(frame.library in _LOGGERS for frame in inner):
             title, fix = "Logging", "Log every hundredth step or so, and only summaries."
         else:
             title = "Reading, writing or serialising files"

@@ -1,15 +1,13 @@
 """Plain Python or NumPy work in the step."""
 
-from collections import Counter
 from collections.abc import Iterator
 
-from stepscope.findings.activities import below_the_user, library_of
 from stepscope.findings.grouping import by_cause
 from stepscope.findings.ledger import Ledger
-from stepscope.findings.pieces import Activity, Sampled
+from stepscope.findings.pieces import Activity
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.suspect import Suspect, cut, total
-from stepscope.findings.wording import ms
+from stepscope.findings.wording import main_callee, ms
 
 
 def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
@@ -26,18 +24,9 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         else:
             title = "Plain Python work in the step"
             fix = "Replace the loop by tensor operations, compute it once outside the step, or do it less often."
-        if calls := _main_callee(pieces):
+        if calls := main_callee(pieces):
             evidence.append(f"Most of it is in {calls}.")
         # torch's own tracing of stacks slows Python, by how much is unknown.
         is_traced = not is_watched and any(each.frames for each in pieces)
         share, spread = (0.6, (0.3, 1.6)) if is_traced else (0.92, (0.6, 1.1))
         yield Suspect("python", title, fix, evidence, cut(pieces, share), spread)
-
-
-def _main_callee(pieces: list[Sampled]) -> str | None:
-    times: Counter[str | None] = Counter()
-    for each in pieces:
-        inner = [frame for frame in below_the_user(each.frames) if frame.file]
-        times[f"{library_of(inner[0].file)}'s {inner[0].function}" if inner else each.callee] += round(each.ns)
-    name, ns = times.most_common(1)[0]
-    return name if ns > times.total() / 2 and name != "operator" else None

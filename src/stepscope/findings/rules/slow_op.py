@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from stepscope.findings.contention import share_off_the_cpu
 from stepscope.findings.ledger import Ledger
 from stepscope.findings.pieces import Operation
 from stepscope.findings.pricing import Pricing
@@ -32,7 +33,9 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
             "slow_op", waste.title, waste.fix, evidence, cut(affected, waste.share), (0.65, 1.15), "work", waste.place
         )
 
-    slow = [each for each in operations if _is_far_from_its_roofline(each, ledger.on_gpu)]
+    # A thread that waits for a core also holds up the others of its operator.
+    leeway = 1 / max(1 - share_off_the_cpu(ledger), 0.1) ** 2
+    slow = [each for each in operations if _is_far_from_its_roofline(each, ledger.on_gpu, leeway)]
     groups = defaultdict(list)
     for each in slow:
         groups[(each.forward or each).name, each.place].append(each)
@@ -54,12 +57,12 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         )
 
 
-def _is_far_from_its_roofline(operation: Operation, on_gpu: bool) -> bool:
+def _is_far_from_its_roofline(operation: Operation, on_gpu: bool, leeway: float) -> bool:
     usual, times = usual_ns(operation), _FAR.get(operation.family or "")
     if not (usual and times) or not (is_matrix_work(operation) or _PLAIN.fullmatch(operation.short_name)):
         return False
     shortest, times = (_SHORTEST_ON_A_GPU_NS, _FAR_ON_A_GPU) if on_gpu else (_SHORTEST_NS, times)
-    return operation.work_ns > max(shortest, times * usual)
+    return operation.work_ns > max(shortest, leeway * times * usual)
 
 
 def _fix(operation: Operation) -> str:

@@ -33,13 +33,13 @@ def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
     name = longest[2].name if longest[2] else stretch.names[events["name"][longest[1].call]]
     lines = heaviest((stretch.lines[events["place"][wait.call]], ns + 1) for wait, ns in waited)
     calls = len({operation or wait.call for _, wait, operation in found}) / ledger.recorded_steps
-    often = "once" if calls == 1 else f"{calls:,.3g} times"
+    often = ("once" if calls == 1 else f"{calls:,.3g} times") + " a step" * bool(ledger.scope.kind)
     yield Suspect(
         "sync",
         f"Waiting for the GPU in {name} leaves it idle afterwards",
         "Keep values on the GPU and read them every hundredth step, and avoid shapes that depend on the data.",
         [
-            f"The host blocks {often} a step, for {ms(ledger.per_step(ns for _, ns in waited))}.",
+            f"The host blocks {often}, for {ms(ledger.per_step(ns for _, ns in waited))}.",
             "That waiting is the GPU's own work. The saving is only the time for which it then stands idle.",
             *([f"It also blocks at {', '.join(at(place) for place, _ in lines[1:4])}."] if lines[1:] else []),
         ],

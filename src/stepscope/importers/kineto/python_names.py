@@ -3,12 +3,13 @@
 import re
 import sys
 
+from stepscope.library_paths import INSTALLED_OR_GENERATED
 from stepscope.store.recording import Module, Site
 
 MODULE_PREFIX = "nn.Module: "
 
 _FRAME = re.compile(r"(.*)\((\d{1,9})\): (.*)")
-_INSTALLED = re.compile(r"(?:site|dist)-packages|(?:^|/)lib/python\d|torchinductor_|^<(?!ipython)")
+_INSTALLED = re.compile(rf"{INSTALLED_OR_GENERATED}|(?:^|/)lib/python\d|^<(?!ipython)")
 # torch strips the entries of sys.path from file names, so only its name gives a library away.
 _LIBRARIES = sys.stdlib_module_names | {
     *("torch", "torchvision", "torchaudio", "torchrec", "torchmetrics", "functorch", "triton", "apex"),

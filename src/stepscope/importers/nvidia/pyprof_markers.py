@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from stepscope.library_paths import INSTALLED_OR_GENERATED
 from stepscope.store.recording import Inputs, Site
 from stepscope.store.writer import as_utf8
 
@@ -14,7 +15,7 @@ _BEGINNINGS = ("{'traceMarker': ", "{'funcStack': ", "{'mod': ")
 _CALLED = re.compile(r"\{'mod': '([^']*)', 'op': '([^']*)', ")
 _FRAME = re.compile(r"(.*):(\d{1,9})", re.DOTALL)
 _NOT_THE_USERS = re.compile(
-    r"(?:site|dist)-packages|/lib/python\d|torchinductor_|/pyprof/nvtx/|^<(?!ipython|stdin|string)", re.IGNORECASE
+    rf"{INSTALLED_OR_GENERATED}|/lib/python\d|/pyprof/nvtx/|^<(?!ipython|stdin|string)", re.IGNORECASE
 )
 _ARRAYS = ("tensor", "ndarray")
 _TYPES = {"int": "Scalar", "float": "Scalar", "bool": "Scalar", "list": "ScalarList", "tuple": "ScalarList"}
