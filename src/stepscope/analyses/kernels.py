@@ -74,6 +74,20 @@ def kernels(database: Database, peaks: Peaks, by_launch: bool = False, limit: in
 
 
 _IS_KERNEL = f"kind IN ('kernel', 'graph') AND coalesce({COUNTED}, true)"
+# Found from ids alone, because each join and window holds its columns in memory, and kernels' names are long.
+_CAUSES = f"""(
+    SELECT kernel.process, kernel.id, sub, tid, CASE WHEN operator IS NOT NULL THEN caller.name END AS operator,
+           coalesce(charged.shapes, caller.shapes) AS input_shapes, dtype, sizes, aligned, family, precision
+    FROM (
+        SELECT process, id, operator, launch, charged_to, row_number() OVER (
+            PARTITION BY process, coalesce(operator, launch, -1 - id) ORDER BY start_ns, id
+        ) - 1 AS sub FROM device_events WHERE {_IS_KERNEL}
+    ) kernel
+    LEFT JOIN events caller ON (caller.process, caller.id) = (kernel.process, coalesce(operator, launch))
+    LEFT JOIN events charged ON (charged.process, charged.id) = (kernel.process, charged_to)
+    LEFT JOIN costs ON (costs.process, costs.event) = (kernel.process, charged_to)
+    LEFT JOIN threads ON (threads.process, threads.thread) = (kernel.process, caller.thread)
+)"""
 
 
 def _launches(peaks: Peaks) -> str:
@@ -87,23 +101,13 @@ def _launches(peaks: Peaks) -> str:
         SELECT row_number() OVER (ORDER BY kernel.rank, kernel.process, kernel.start_ns, kernel.id) AS "index",
                kernel.* EXCLUDE (operator, bytes), traffic_bytes AS bytes, kernel.duration_ns AS time_ns,
                CASE WHEN kernel.phase IN ('forward', 'backward', 'optimizer') THEN kernel.phase END AS direction,
-               sub, tid, CASE WHEN kernel.operator IS NOT NULL THEN caller.name END AS operator,
-               modules.type AS module_type,
-               coalesce(charged.shapes, caller.shapes) AS input_shapes, dtype, sizes, aligned, family, precision,
+               cause.* EXCLUDE (process, id), modules.type AS module_type,
                CASE WHEN tensor_cores THEN true
                     WHEN family IS NULL OR family IN ('fused', 'user') THEN NULL
                     WHEN family NOT IN {tuple(map(str, MATRIX_FAMILIES))} OR kernel.flops = 0 THEN false
                     ELSE is_taken END AS tensor_core_eligible
         FROM (FROM device_events WHERE {_IS_KERNEL}) kernel
-        JOIN (  -- numbered apart, because a window holds all its columns in memory, and names are long
-            SELECT process, id, row_number() OVER (
-                PARTITION BY process, coalesce(operator, launch, -1 - id) ORDER BY start_ns, id
-            ) - 1 AS sub FROM device_events WHERE {_IS_KERNEL}
-        ) numbered ON (numbered.process, numbered.id) = (kernel.process, kernel.id)
-        LEFT JOIN events caller ON (caller.process, caller.id) = (kernel.process, coalesce(kernel.operator, launch))
-        LEFT JOIN events charged ON (charged.process, charged.id) = (kernel.process, charged_to)
-        LEFT JOIN costs ON (costs.process, costs.event) = (kernel.process, charged_to)
-        LEFT JOIN threads ON (threads.process, threads.thread) = (kernel.process, caller.thread)
+        JOIN {_CAUSES} cause ON (cause.process, cause.id) = (kernel.process, kernel.id)
         LEFT JOIN modules ON (modules.process, modules.module) = (kernel.process, kernel.module)
         LEFT JOIN (VALUES {taken or "(-1, -1, '', false)"}) cores(process, device, taken, is_taken)
         ON (cores.process, cores.device, taken) = (kernel.process, kernel.device, precision)
