@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from stepscope.capture.annotations import annotate, counter, mark, task
     from stepscope.capture.collectors import Collector, DeviceOnly, ExecutionGraph, Memory, Nsight, Operators, Stacks
     from stepscope.capture.schedules import cycle
-    from stepscope.capture.window import Window
     from stepscope.capture.wrapping import wrap
     from stepscope.costs.cost import Cost
     from stepscope.costs.user import formula
+    from stepscope.protocols import Window
 
 from stepscope.capture.current import pause, resume, step
 from stepscope.errors import CollectorUnavailable, ProfilerBusy, ScheduleError, StepscopeError, StepscopeWarning
@@ -31,12 +31,11 @@ __all__ = [
 
 # Analysis needs DuckDB and Arrow, and recording needs torch. Neither should have to load the other.
 _READING = {"load": "api.loading", "Profile": "api.loading", "Result": "api.result"}
-_READING |= {"diff": "api.comparing", "formula": "costs.user", "Cost": "costs.cost"}
+_READING |= {"diff": "api.comparing", "formula": "costs.user", "Cost": "costs.cost", "Window": "protocols"}
 _RECORDING = {
     "benchmark": "api.benchmarking.running",
     "profile": "api.profiling",
     "cycle": "capture.schedules",
-    "Window": "capture.window",
     "wrap": "capture.wrapping",
     **dict.fromkeys(("annotate", "counter", "mark", "task"), "capture.annotations"),
     **dict.fromkeys(
@@ -57,4 +56,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return [*__all__, "__version__"]

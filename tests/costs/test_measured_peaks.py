@@ -174,7 +174,7 @@ def test_a_profile_is_measured_once_it_has_stopped_and_keeps_the_result(probe, t
     with stepscope.profile(tmp_path / "run", schedule=[(stepscope.Operators(), 0, 1)]) as profile:
         torch.ones(4).sum()
         profile.step()
-        profile.flush()
+        profile.load()
         assert "while the job runs" in reason(profile.folder)
         assert "while the job runs" in reason(profile.folder, "local")
         with pytest.warns(stepscope.StepscopeWarning, match="while the job runs"):

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
-from stepscope.api.profiling import profile
+from stepscope.api.sessions import ScheduledSession
 from stepscope.capture import current
 from stepscope.capture.collectors import Operators, Trace
 from stepscope.capture.log import now, tell_user
@@ -31,7 +31,7 @@ _OPERATORS = Operators(max_events=_MOST_EVENTS)
 _MEMORY = _Memory(device=False, memory=True, lines=True, owners=True, only_memory=True, max_events=_MOST_EVENTS)
 
 
-class _Profile(profile):
+class _Profile(ScheduledSession):
     def start(self) -> Self:
         if profiler.is_on():
             self._schedule, self.only_watches = always(()), True
@@ -72,7 +72,7 @@ class CallbackRecording:
             stop_unfinished()
             if current.watch is None:
                 wanted = Path(self._output or Path(parent or ".", "stepscope")).expanduser().resolve()
-                self._profile = _Profile(_first_free(wanted), collectors=self._collectors, schedule=self._schedule)
+                self._profile = _Profile(schedule_of(self._schedule, self._collectors), _first_free(wanted))
                 self._profile.gives_way = True
                 self.folder = self._profile.start().folder
                 if not place_among_ranks().get("rank"):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from stepscope.analyses.stacks import Frame
-from stepscope.findings.pieces import Sampled
+from stepscope.findings.pieces import Operation, Sampled
 from stepscope.findings.suspect import Some
 from stepscope.replay.stretch import Line
 
@@ -17,6 +17,14 @@ def by_line(pieces: Iterable[Some]) -> dict[Line, list[Some]]:
     for each in pieces:
         groups[each.place].append(each)
     return groups
+
+
+def repeated_calls(operations: Iterable[Operation]) -> Iterable[list[Operation]]:
+    """Those that should take equally long."""
+    alike = defaultdict(list)
+    for each in operations:
+        alike[each.name, each.inputs, each.place, each.module, each.node].append(each)
+    return alike.values()
 
 
 def by_cause(pieces: list[Sampled], everything: Iterable[Sampled]) -> list[list[Sampled]]:

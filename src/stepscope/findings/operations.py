@@ -1,7 +1,6 @@
 """The operators that the program and autograd called in the recorded steps, with their work."""
 
 import re
-from collections import defaultdict
 from statistics import median
 
 import numpy as np
@@ -10,6 +9,7 @@ from stepscope.analyses.roofline import rated
 from stepscope.costs.peaks.peak import Peaks
 from stepscope.derive.arrays import find, pick, sum_by
 from stepscope.derive.intervals import containing
+from stepscope.findings.grouping import repeated_calls
 from stepscope.findings.pieces import Operation
 from stepscope.replay.overhead import USUAL_NS_PER_SEGMENT, less_per_event
 from stepscope.replay.stretch import Stretch
@@ -124,10 +124,7 @@ def _add_work(database: Database, stretch: Stretch, peaks: Peaks, call: Array, b
 
 def _trim_outliers(operations: list[Operation], has_device: bool) -> None:
     """In so few steps, one call that the system interrupted would pass for a slow operator."""
-    alike = defaultdict(list)
-    for each in operations:
-        alike[each.name, each.inputs, each.place, each.module, each.node].append(each)
-    for calls in alike.values():
+    for calls in repeated_calls(operations):
         if len(calls) > 2:
             most = _OUTLIER * median(each.host_ns for each in calls)
             for each in calls:

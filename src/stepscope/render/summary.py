@@ -14,6 +14,7 @@ from stepscope.render.units import amount, counted, covered, duration, location,
 from stepscope.store.database import Row
 from stepscope.store.schema import PHASES
 
+_NOTICEABLE_NS = 10_000_000
 _BAR_CELLS, _NAME_CELLS = 24, 62
 KIND_NAMES = {"train": "training step", "eval": "evaluation step", "inference": "inference step", "other": "step"}
 KIND_NAMES |= {kind: f"{kind} step" for kind in ("prefill", "decode", "mixed")}
@@ -203,7 +204,7 @@ def facts(data: Data) -> list[str]:
     found = []
     if data["startup_ns"] is not None:
         warmup = f"{duration(data['warmup_ns'])} ({counted(data['warmup_steps'], 'step')})"
-        if data["startup_ns"]:
+        if data["startup_ns"] >= _NOTICEABLE_NS:
             found.append(f"Start-up took {duration(data['startup_ns'])}")
             found[0] += f" and warm-up {warmup}." if data["warmup_steps"] else "."
         elif data["warmup_steps"]:

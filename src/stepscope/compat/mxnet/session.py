@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stepscope.api.profiling import SavedSession
+from stepscope.api.sessions import SavedSession
 from stepscope.capture.annotation_log import AnnotationLog
 from stepscope.capture.log import now
 from stepscope.capture.schedules import Turn

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from stepscope.api.profiling import SavedSession
+from stepscope.api.sessions import SavedSession
 from stepscope.capture import current
 from stepscope.capture.collectors import Operators
 from stepscope.capture.schedules import always

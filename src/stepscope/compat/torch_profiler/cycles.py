@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.profiler import ProfilerAction, ProfilerActivity
 
-from stepscope.api.profiling import SavedSession
+from stepscope.api.sessions import SavedSession
 from stepscope.capture.collectors import Collectors, Trace
 from stepscope.capture.log import now
 from stepscope.capture.schedules import Turn

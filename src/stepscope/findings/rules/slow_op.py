@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from stepscope.findings.contention import share_off_the_cpu
+from stepscope.findings.grouping import repeated_calls
 from stepscope.findings.ledger import Ledger
 from stepscope.findings.pieces import Operation
 from stepscope.findings.pricing import Pricing
@@ -35,7 +36,13 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
 
     # A thread that waits for a core also holds up the others of its operator.
     leeway = 1 / max(1 - share_off_the_cpu(ledger), 0.1) ** 2
-    slow = [each for each in operations if _is_far_from_its_roofline(each, ledger.on_gpu, leeway)]
+    # An operator that is slow by its nature is so in every call, and one that was interrupted only in some.
+    slow = [
+        each
+        for calls in repeated_calls(operations)
+        if _is_far_from_its_roofline(min(calls, key=lambda each: each.work_ns), ledger.on_gpu, leeway)
+        for each in calls
+    ]
     groups = defaultdict(list)
     for each in slow:
         groups[(each.forward or each).name, each.place].append(each)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from stepscope.api.profiling import SavedSession
+from stepscope.api.sessions import SavedSession
 from stepscope.capture.collectors import Collector, Trace
 from stepscope.capture.log import now
 from stepscope.capture.schedules import Turn

@@ -1,0 +1,92 @@
+"""The base of `stepscope.profile` and of the drop-ins: a session with a run folder."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from stepscope.capture.log import tell_user
+from stepscope.capture.schedules import Schedule
+from stepscope.capture.session import Session, warn
+from stepscope.capture.torch_internals.program import place_among_ranks
+from stepscope.capture.window import Window
+from stepscope.errors import StepscopeError
+from stepscope.launch import folder as folders
+
+if TYPE_CHECKING:
+    from stepscope.api.loading import Profile
+
+_SMALL_TRACE_BYTES = 1 << 16
+
+
+class SavedSession(Session):
+    def __init__(self, schedule: Schedule, output: str | os.PathLike[str] | None = None, force: bool = False) -> None:
+        super().__init__(schedule)
+        self._output = None if output is None else Path(output).expanduser()
+        self._force = force
+
+    def load(self) -> Profile:
+        """The results so far, as `stepscope.load` gives them. A window that is still open is not among them."""
+        if self.folder is None:
+            raise StepscopeError("the profile has not been started, so it has no results")
+        from stepscope.api.loading import load
+
+        self.flush()
+        return load(self.folder)
+
+    def _make_folder(self) -> Path:
+        script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "profile")
+        manifest = {"git_commit": folders.git_commit(script.parent)}
+        place = place_among_ranks()
+        is_one_of_many = place.get("world_size", 1) > 1
+        if self._output and is_one_of_many:
+            return folders.join(self._output, **place, force=self._force, manifest=manifest).resolve()
+        name = script.stem.strip("_") + (f"-rank{place['rank']}" if is_one_of_many else "")
+        try:
+            folder = folders.create(self._output, name, force=self._force, manifest=manifest)
+        except StepscopeError as error:
+            if self._output:
+                raise
+            warn(f"{error}; a temporary one is used")
+            folder = folders.create(Path(tempfile.mkdtemp(prefix="stepscope-")), name, force=False, manifest=manifest)
+        if self._output is None:
+            tell_user(f"recording to {folder}")
+        return folder.resolve()
+
+
+class ScheduledSession(SavedSession):
+    def __init__(
+        self,
+        schedule: Schedule,
+        output: str | os.PathLike[str] | None = None,
+        force: bool = False,
+        on_window: Callable[[Window], object] | None = None,
+    ) -> None:
+        super().__init__(schedule, output, force)
+        self._on_window = on_window
+
+    def start(self) -> Self:
+        if not self.is_running:
+            self.step_number = 0
+        return super().start()
+
+    def _window_closed(self, window: Window) -> None:
+        if _opened_in_vain(window):
+            self.windows.remove(window)
+            window.supersede()
+        elif self._on_window:
+            self._on_window(window)
+
+
+def _opened_in_vain(window: Window) -> bool:
+    """Nothing tells that a loop's last `step()` is the last, so it may open a window that gets no work."""
+    if window.steps or window.ended_by != "exit" or not window.first_step or not window.trace:
+        return False
+    if window.trace.stat().st_size > _SMALL_TRACE_BYTES:
+        return False
+    text = window.trace.read_bytes()
+    return not any(category in text for category in (b'"cpu_op"', b'"kernel"'))
