@@ -101,7 +101,10 @@ def _python(steps):
 
 
 def _census(moment):
-    storages = [[moment, -1, 0, 8192, 1024, 0, 1, 0, "weight"], [moment, moment + 700 * US, 0, 4096, 512, 3, -1, 2, None]]
+    storages = [
+        [moment, -1, 0, 8192, 1024, 0, 1, 0, "weight"],
+        [moment, moment + 700 * US, 0, 4096, 512, 3, -1, 2, None],
+    ]
     keeper = {"site": _SITES[0], "holder": "losses", "bytes": 512, "on_gpu": True, "has_graph": True}
     census = {"storages": storages, "modules": _MODULES, "sites": _SITES, "is_whole": True, "keepers": [keeper]}
     return census | {"last_step_ns": moment, "module": _MODULES[1], "devices": [[0, 1536, 1 << 21]]}

@@ -5,7 +5,7 @@ import pytest
 
 from stepscope.derive.step_finder import find_steps
 from stepscope.store.layout import Call, Mode
-from stepscope.store.recording import Calls
+from stepscope.store.watch_recording import Calls
 
 LEARNING = Mode.GRAD | Mode.TRAINING
 WORDS = {

@@ -6,10 +6,13 @@ from stepscope.analyses.table import Data
 from stepscope.errors import StepscopeError
 from stepscope.store.database import Database
 from stepscope.store.schema import TABLES
+from stepscope.store.writer import as_utf8
 
 
 def query(database: Database, text: str, limit: int | None = None) -> Data:
     """Rows beyond `limit` are counted but not fetched: `FROM events` can have millions."""
+    if as_utf8(text) != text:
+        raise StepscopeError("SQL: the query is not valid UTF-8")
     try:
         statements = database.connection.extract_statements(text)
         # Anything else could write into the run folder, or redefine the tables for the next question.

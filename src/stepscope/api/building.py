@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
+from stepscope import __version__
 from stepscope.api.importing import Task, import_all, size_of
 from stepscope.api.rank_identity import settle_ranks
 from stepscope.costs.user import REGISTERED
@@ -50,13 +51,13 @@ class Builder:
         self._path, self._source = path, narrow(recognise(path, capture))
         self.on_progress, self._ray = on_progress, ray
         self.is_large = len(self._source.parts) > MOST_PARTS_IN_FULL
-        self._key = cache.fingerprint(path, self._source.files) + self._source.variant
+        self._key = self._fingerprint(portable=False) + self._source.variant
 
     def first(self) -> Path:
         """All tables, or of a large source the small ones."""
         stored = self._path / layout.TABLES
         is_plain = is_run_folder(self._path) and not (REGISTERED or self._source.variant)
-        if is_plain and cache.holds(stored, self._portable_key()):
+        if is_plain and cache.holds(stored, self._fingerprint(portable=True)):
             return stored
         return self._cached("", partial(self._build, only_small=self.is_large))
 
@@ -69,22 +70,26 @@ class Builder:
 
     def store(self) -> None:
         """Build a finished run's first tables inside its folder."""
-        _build_at(self._path / layout.TABLES, self._portable_key(), partial(self._build, only_small=self.is_large))
+        _build_at(
+            self._path / layout.TABLES, self._fingerprint(portable=True), partial(self._build, only_small=self.is_large)
+        )
 
-    def _portable_key(self) -> str:
-        return cache.fingerprint(self._path, self._source.files, portable=True)
+    def _fingerprint(self, portable: bool) -> str:
+        """Another release may read or price the same files differently."""
+        return f"{__version__}-{cache.fingerprint(self._path, self._source.files, portable=portable)}"
 
     def _cached(self, variant: str, build: Callable[[Path], None]) -> Path:
         # A function has no fingerprint, so tables that depend on one cannot be kept. Those of a running job would
         # never be used again.
         if not (REGISTERED or self._source.is_growing):
             tables = cache.cache_folder() / (key := self._key + variant)
-            with contextlib.suppress(OSError):  # a read-only or full home folder should cost only the caching
-                if cache.holds(tables, key):
+            if cache.holds(tables, key):
+                with contextlib.suppress(OSError):
                     os.utime(tables)
-                else:
-                    _build_at(tables, key, build)
-                    cache.trim(tables.parent)
+                return tables
+            with contextlib.suppress(OSError):  # a read-only or full home folder should cost only the caching
+                _build_at(tables, key, build)
+                cache.trim(tables.parent)
                 return tables
         scratch = Path(tempfile.mkdtemp(prefix="stepscope-"))
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)

@@ -42,7 +42,8 @@ def _format_by_name(output: Path) -> str:
 
 
 def _write_parquet(database: Database, table: str, path: Path) -> None:
-    database.connection.execute(f"COPY {table} TO {literal(str(path))} (FORMAT parquet, COMPRESSION zstd)")
+    file = database.reachable(path.parent) / path.name
+    database.connection.execute(f"COPY {table} TO {literal(str(file))} (FORMAT parquet, COMPRESSION zstd)")
 
 
 def _write_json(database: Database, chosen_format: str, path: Path, name: str, compressed: bool) -> None:

@@ -9,9 +9,10 @@ from stepscope.analyses.diff.answer import Source, limited
 from stepscope.analyses.table import Data
 from stepscope.api.result import Result
 from stepscope.costs.peaks.peak import Peaks
+from stepscope.render.data_formats import with_texts
 from stepscope.report.content import content
 from stepscope.report.diff_content import diff_content
-from stepscope.report.page import page, with_texts
+from stepscope.report.page import page
 from stepscope.report.privacy import without_folders, without_source
 from stepscope.report.subject import Subject
 from stepscope.store.database import Database

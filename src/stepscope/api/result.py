@@ -63,6 +63,11 @@ class Result(dict[str, Any]):
 
 
 def show(result: Result, console: Console, notices: Console) -> None:
+    print_result(console, result)
+    print_warnings(notices, result["warnings"])
+
+
+def print_result(console: Console, result: Result) -> None:
     if result._command == "summary":
         print_summary(console, result)
     elif result._command == "whatif":
@@ -81,4 +86,3 @@ def show(result: Result, console: Console, notices: Console) -> None:
         print_rows(console, result._command, result)
         if result._command == "ranks":
             print_collectives(console, result)
-    print_warnings(notices, result["warnings"])

@@ -1,8 +1,6 @@
 """`stepscope diff`."""
 
 import argparse
-import io
-import os
 import sys
 from typing import Any
 
@@ -37,34 +35,18 @@ def add_command(commands: Any) -> None:
 def _execute(options: argparse.Namespace) -> int:
     prepare_to_read()
     from stepscope.api.comparing import diff
-    from stepscope.render.data_formats import write_csv, write_json
+    from stepscope.cli.printing import print_as
     from stepscope.render.diff import as_one_table, print_diff
-    from stepscope.render.terminal import console_on, print_warnings
 
     before, after = _sides(options)
-    as_text = options.printed_as == "text"
-    limit = _TEXT_ROWS if as_text and options.limit is None else options.limit
+    limit = _TEXT_ROWS if options.printed_as == "text" and options.limit is None else options.limit
     given = {name: getattr(options, name) for name in ("fail_above", "rank", "report", "share")}
     with progress("the runs") as on_progress:
         result = diff(before, after, limit=limit, on_progress=on_progress, **given)
     if options.report:
         print(f"Wrote {options.report}", file=sys.stderr)
+    print_as(options.printed_as, result, print_diff, as_one_table)
     status = result["gate"] and result["gate"]["status"]
-
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding=None if as_text else "utf-8", errors="replace")
-    try:
-        if options.printed_as == "json":
-            write_json(sys.stdout, result)
-        else:
-            if as_text:
-                print_diff(console_on(sys.stdout), result)
-            else:
-                write_csv(sys.stdout, as_one_table(result))
-            print_warnings(console_on(sys.stderr), result["warnings"])
-        sys.stdout.flush()
-    except BrokenPipeError:  # under `| head`, the gate must still decide the status
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if status == "not_judged":
         raise StepscopeError("--fail-above cannot be judged: each side needs at least two steps")
     return 1 if status == "failed" else 0

@@ -1,7 +1,6 @@
 """Parses the command line and turns errors into one line. Heavy imports wait until a command needs them."""
 
 import argparse
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -30,20 +29,30 @@ def _parser() -> _Parser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        return _execute(list(sys.argv[1:] if arguments is None else arguments))
+    except StepscopeError as error:
+        return _refuse(str(error))
+    except OSError as error:  # the machine's, such as a full or missing folder for temporary files
+        return _refuse(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
+    except MemoryError:
+        return _refuse("this machine has too little free memory to read the source")
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _execute(arguments: list[str]) -> int:
     try:
         ours, program = run.split_off_program(arguments) if arguments[:1] == ["run"] else (arguments, [])
         options = _parser().parse_args(ours, argparse.Namespace(program=program))
         status: int = options.execute(options)
+        return status
+    finally:
         sys.stdout.flush()
-    except StepscopeError as error:
-        from stepscope.render.units import printable
 
-        print("stepscope:", printable(str(error)), file=sys.stderr)
-        return 2
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    return status
+
+def _refuse(cause: str) -> int:
+    from stepscope.render.units import printable
+
+    print("stepscope:", printable(cause), file=sys.stderr)
+    return 2

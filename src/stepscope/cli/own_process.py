@@ -5,6 +5,8 @@ import os
 import sys
 from collections.abc import Callable
 
+from stepscope.cli.streams import forgiving_streams
+
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _SECONDS_BETWEEN_THREADS = 0.0002
 _BLAS_THREADS = "OPENBLAS_NUM_THREADS"
@@ -25,7 +27,8 @@ def as_whole_process(command: Callable[[], int]) -> int:
     _is_ours = True
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # imports make many objects and almost no garbage
     try:
-        return command()
+        with forgiving_streams():
+            return command()
     finally:
         gc.freeze()  # or the interpreter would search all of them several times as it exits
 

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import io
 import sys
 from typing import Any
 
@@ -103,24 +102,15 @@ def _execute(options: argparse.Namespace) -> int:
 
     # Only now, because a large source's workers leave time to import these.
     from stepscope.api.loading import Profile
-    from stepscope.api.result import show
-    from stepscope.render.data_formats import write_csv, write_json
-    from stepscope.render.terminal import console_on, print_warnings
+    from stepscope.api.result import print_result
+    from stepscope.cli.printing import print_as, print_notes
 
     result = getattr(Profile(databases.source, databases), options.command)(**arguments)
-
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding=None if printed_as == "text" else "utf-8", errors="replace")
-    if printed_as == "text":
-        show(result, console_on(sys.stdout), console_on(sys.stderr))
-    elif printed_as == "json":
-        write_json(sys.stdout, result)
+    if printed_as:
+        print_as(printed_as, result, print_result)
     else:
-        print_warnings(console_on(sys.stderr), result["warnings"])
-        if printed_as == "csv":
-            write_csv(sys.stdout, result)
-        else:
-            print(f"Wrote {options.output}", file=sys.stderr)
+        print_notes(result)
+        print(f"Wrote {options.output}", file=sys.stderr)
     return 0
 
 

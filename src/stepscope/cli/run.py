@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import math
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -19,6 +20,8 @@ from stepscope.store import layout
 _USAGE = """stepscope run [OPTIONS] SCRIPT [ARGS...]
        stepscope run [OPTIONS] -m MODULE [ARGS...]
        stepscope run [OPTIONS] -- COMMAND [ARGS...]"""
+# As `env`, `sh -c`, `srun --export` and `mpirun -x` take one. Its value may be a secret.
+_VARIABLE = re.compile(r"""(?<![\w.-])([A-Z_][A-Z0-9_]*)=(?:"[^"]*"|'[^']*'|\S)+""")
 
 
 def _at_least(least: float, kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -115,7 +118,7 @@ def _execute(options: argparse.Namespace) -> int:
 
     command, name, place = _command(options.program)
     manifest: dict[str, Any] = {
-        "command": command,
+        "command": [_VARIABLE.sub(r"\1=...", word) for word in command],
         "git_commit": folder.git_commit(place),
         "launcher_pid": os.getpid(),
         "window": _chosen(options, "window") | {"memory_steps": options.memory_steps},

@@ -4,8 +4,6 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from stepscope.errors import StepscopeError
-
 
 def add_command(commands: Any) -> None:
     text = "record a window now, on every rank of a running job"
@@ -24,9 +22,5 @@ def _execute(options: argparse.Namespace) -> int:
     from stepscope.launch.triggering import trigger
     from stepscope.render.trigger import print_trigger
 
-    try:
-        outcome = trigger(options.run, options.steps, options.timeout)
-    except OSError as error:
-        raise StepscopeError(f"{error.filename or options.run}: {error.strerror}") from None
-    print_as(options.printed_as, outcome, print_trigger)
+    print_as(options.printed_as, trigger(options.run, options.steps, options.timeout), print_trigger)
     return 0

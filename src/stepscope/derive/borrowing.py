@@ -12,7 +12,8 @@ import numpy as np
 from stepscope.derive.arrays import pick, where_value
 from stepscope.derive.nesting import Tree, sort_outermost_first
 from stepscope.store.layout import Call
-from stepscope.store.recording import Array, Calls, EventKind, Recording, Spans, concatenated
+from stepscope.store.recording import Array, EventKind, Recording, Spans, concatenated
+from stepscope.store.watch_recording import Calls
 
 _Key = tuple[int, int, bytes]  # what began or ended at its start, which module that was, and its operators
 

@@ -3,7 +3,8 @@
 import numpy as np
 
 from stepscope.derive.timeline import Steps
-from stepscope.store.recording import Array, Recording, Samples, Table, Watch, joined
+from stepscope.store.recording import Array, Recording, Samples, Table, joined
+from stepscope.store.watch_recording import Watch
 
 _SLACK_NS = 1_000  # a window opens at the moment when a step ends
 

@@ -8,8 +8,9 @@ from stepscope.derive.arrays import distinct, pick
 from stepscope.derive.intervals import containing
 from stepscope.derive.timeline import Steps
 from stepscope.store.layout import Call, Marker
-from stepscope.store.recording import Array, Calls, Intervals, Watch, joined
+from stepscope.store.recording import Array, Intervals, joined
 from stepscope.store.schema import STEP_KINDS
+from stepscope.store.watch_recording import Calls, Watch
 
 _PREFILL, _DECODE = map(STEP_KINDS.index, ("prefill", "decode"))
 # Inputs of other programs can be like this by chance, but not so many times in a row.

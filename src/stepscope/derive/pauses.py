@@ -5,7 +5,8 @@ import numpy as np
 from stepscope.derive.intervals import containing, covered
 from stepscope.derive.timeline import Steps
 from stepscope.store.layout import Call
-from stepscope.store.recording import Array, EventKind, Recording, Watch
+from stepscope.store.recording import Array, EventKind, Recording
+from stepscope.store.watch_recording import Watch
 
 
 def drop_paused(recording: Recording, watch: Watch) -> None:

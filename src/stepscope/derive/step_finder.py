@@ -14,7 +14,8 @@ import numpy as np
 
 from stepscope.derive.timeline import Steps
 from stepscope.store.layout import Call, Marker, Mode
-from stepscope.store.recording import Array, Calls
+from stepscope.store.recording import Array
+from stepscope.store.watch_recording import Calls
 
 _INPUT = (Call.FETCH, Call.LOADER)
 _LEARNING = Mode.GRAD | Mode.TRAINING

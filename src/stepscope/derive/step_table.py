@@ -5,8 +5,9 @@ import numpy as np
 from stepscope.derive.arrays import pick
 from stepscope.derive.intervals import containing, covered
 from stepscope.derive.timeline import BACKWARD, FORWARD, OPTIMIZER, Timeline
-from stepscope.store.recording import Array, Intervals, Recording, Watch
+from stepscope.store.recording import Array, Intervals, Recording
 from stepscope.store.schema import PHASES, STEP_KINDS
+from stepscope.store.watch_recording import Watch
 from stepscope.store.writer import Coded, Columns, Nullable
 
 _TRAIN, _PREFILL, _INFERENCE, _EVAL, _OTHER = map(STEP_KINDS.index, ("train", "prefill", "inference", "eval", "other"))

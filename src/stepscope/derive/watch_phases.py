@@ -5,7 +5,8 @@ import numpy as np
 from stepscope.derive.intervals import containing
 from stepscope.derive.timeline import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER, PROFILER, Steps, phase_spans
 from stepscope.store.layout import Call
-from stepscope.store.recording import Array, Calls, Intervals, Recording, Spans
+from stepscope.store.recording import Array, Intervals, Recording, Spans
+from stepscope.store.watch_recording import Calls
 
 _PHASE_OF = {
     Call.FETCH: INPUT,

@@ -12,7 +12,8 @@ from stepscope.derive.step_finder import find_steps
 from stepscope.derive.step_table import step_table
 from stepscope.derive.timeline import Steps, Timeline
 from stepscope.derive.watch_phases import watch_phases
-from stepscope.store.recording import Recording, Watch
+from stepscope.store.recording import Recording
+from stepscope.store.watch_recording import Watch
 from stepscope.store.writer import Columns
 
 

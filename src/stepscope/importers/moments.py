@@ -9,8 +9,9 @@ from stepscope.importers.files import Progress
 from stepscope.importers.ring import Ring
 from stepscope.importers.run import read_process
 from stepscope.store import layout
-from stepscope.store.recording import Allocations, DeviceEvents, Focus, Recording, Spans, Window
+from stepscope.store.recording import Recording
 from stepscope.store.run_folder import is_run_folder
+from stepscope.store.watch_recording import Focus, Window
 
 _BEFORE_A_TRIGGER_NS = 10_000_000_000  # for the step time at that moment, which the window itself distorts
 _WINDOWS_BEFORE = 2
@@ -25,10 +26,10 @@ def log_beside(ring: Path) -> Path | None:
 
 
 def read_ring(path: Path, progress: Progress | None) -> Iterator[Recording]:
-    ring = Ring(path)
     if log := log_beside(path):
-        yield _with_its_watch(log.parent, ring, None, progress)
+        yield _with_its_watch(log.parent, path, None, progress)
     else:
+        ring = Ring(path)
         yield ring.recording(ring.since_ns, ring.until_ns)
 
 
@@ -37,7 +38,7 @@ def read_stall(
 ) -> Iterator[Recording]:
     """`stalls` gives each process's ring, and the start and end of the step."""
     ring, start_ns, end_ns = stalls[folder.name]
-    yield _with_its_watch(folder, Ring(folder / ring), (start_ns, end_ns), progress)
+    yield _with_its_watch(folder, folder / ring, (start_ns, end_ns), progress)
 
 
 def read_triggered(number: int, folder: Path, progress: Progress | None) -> Iterator[Recording]:
@@ -52,18 +53,25 @@ def read_triggered(number: int, folder: Path, progress: Progress | None) -> Iter
     yield recording
 
 
-def _with_its_watch(folder: Path, ring: Ring, step: tuple[int, int] | None, progress: Progress | None) -> Recording:
-    recording = read_process(folder, progress, lambda news: not news.get("only_memory") and "trigger" not in news)
-    watch = recording.watch
+def _with_its_watch(folder: Path, file: Path, step: tuple[int, int] | None, progress: Progress | None) -> Recording:
+    lender = read_process(folder, progress, lambda news: not news.get("only_memory") and "trigger" not in news)
+    watch, lender.watch = lender.watch, None
     assert watch
+    ring = next((saved.ring for saved in watch.rings if saved.ring.name == file.name), None) or Ring(file)
     start_ns, end_ns = step or (ring.since_ns, ring.until_ns)
     window = Window(0, max(start_ns, ring.since_ns), end_ns, "stall", "saved", "Flight recorder")
-    watch.focus = Focus(start_ns, end_ns, window, lender=replace(recording, watch=None))
-    recording.process.tool, recording.memory = "ring", None
-    recording.lines, recording.module_calls, recording.list_calls = Spans(), Spans(), Spans()
-    recording.device_events, recording.allocations, recording.message_events = DeviceEvents(), Allocations(), Spans()
-    recording.needless_nodes, recording.named_launches = {}, []
-    recording.notices[:] = [notice for notice in recording.notices if notice.code not in _OF_WINDOWS]
+    watch.focus = Focus(start_ns, end_ns, window, lender)
+    recording = replace(
+        lender.sharing_pools(),
+        process=replace(lender.process, tool="ring"),
+        devices=lender.devices,
+        annotations=lender.annotations,
+        counters=lender.counters,
+        given_costs=lender.given_costs,
+        has_subgroups=lender.has_subgroups,
+        watch=watch,
+        notices=[notice for notice in lender.notices if notice.code not in _OF_WINDOWS],
+    )
     recording.events = ring.events(recording, start_ns, end_ns)
     return recording
 

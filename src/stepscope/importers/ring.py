@@ -49,7 +49,7 @@ class Ring:
         start = data.find(b"\n") + 1 or len(data)
         try:
             self._header = header = msgspec.json.decode(data[:start], type=_Header)
-        except (msgspec.DecodeError, UnicodeError) as error:
+        except (ValueError, RecursionError) as error:
             raise StepscopeError(f"{path}: the ring's first line is damaged ({error})") from None
         self._entries = np.frombuffer(data, _ENTRY, min((len(data) - start) // _ENTRY.itemsize, header.entries), start)
         ticks, time = (clock := np.array(header.clock)).T - clock[0, :, None]
@@ -88,16 +88,13 @@ class Ring:
         texts = [header.names[number] if 0 < number < len(header.names) else _NOT_KEPT for number in numbers]
         _lend_to_evaluations(begun, np.array([text.startswith(EVALUATES_A_NODE) for text in texts], bool)[name])
         sequence = begun["sequence"].astype(np.int64) - 1
-        return Events(
-            start=begun["time"].copy(),
+        return Events.of(
+            start=begun["time"],
             end=np.where(ends < 0, end_ns, entries["time"][ends].clip(max=end_ns)),
             thread=threads[thread],
             code=np.array([recording.names[text] for text in texts], np.int32)[name],
-            kind=np.where(begun["kind"] == RingKind.LABEL, EventKind.ANNOTATION, EventKind.OPERATOR).astype(np.int8),
-            inputs=np.full(len(begun), -1, np.int32),
-            site=np.full(len(begun), -1, np.int32),
-            external_id=begins.astype(np.int64),  # which orders those that start in the same nanosecond
-            correlation=np.full(len(begun), -1, np.int64),
+            kind=np.where(begun["kind"] == RingKind.LABEL, EventKind.ANNOTATION, EventKind.OPERATOR),
+            external_id=begins,  # which orders those that start in the same nanosecond
             sequence=sequence,
             forward_thread=np.where(sequence < 0, -1, begun["forward_thread"].astype(np.int32)),
         )

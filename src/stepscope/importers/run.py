@@ -1,40 +1,25 @@
 """Reads one process of a run folder: its watch, its windows and its loader workers."""
 
-import json
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import msgspec
 
 from stepscope.errors import StepscopeError
 from stepscope.importers.files import Progress
-from stepscope.importers.kineto.trace import add_trace
-from stepscope.importers.memory.run_files import add_failure, add_memory_window
+from stepscope.importers.memory.run_files import add_failure
 from stepscope.importers.ring import Ring
+from stepscope.importers.run_records import Manifest
+from stepscope.importers.run_windows import IsWanted, read_windows
 from stepscope.importers.watch_log import WatchLog
 from stepscope.stalling import StallRule
 from stepscope.store import layout
-from stepscope.store.memory_recording import memory_of
-from stepscope.store.recording import (
-    Array,
-    Calls,
-    Crash,
-    GivenCost,
-    Intervals,
-    Module,
-    Process,
-    Recording,
-    SavedRing,
-    Site,
-    Spans,
-    Watch,
-    Window,
-    joined,
-)
+from stepscope.store.recording import Intervals, Process, Recording, joined
 from stepscope.store.run_folder import read_ending, read_manifest
+from stepscope.store.watch_recording import Calls, Crash, SavedRing, Watch
 
 _PROCESS_FACTS = {field.name for field in fields(Process)}
 
@@ -59,23 +44,26 @@ def _mentions(folder: Path, sign: bytes) -> bool:
         return any(sign in line for line in lines)
 
 
-def read_process(
-    folder: Path, progress: Progress | None = None, is_wanted: Callable[[dict[str, Any]], bool] = lambda news: True
-) -> Recording:
+def read_process(folder: Path, progress: Progress | None = None, is_wanted: IsWanted = lambda news: True) -> Recording:
     """`is_wanted` chooses, by what the log says of them, the windows whose files are read."""
     run, log = folder.parent.parent, WatchLog(folder / layout.LOG)
     if "start_ns" not in log.facts:
         raise StepscopeError(f"{folder / layout.LOG}: the log is cut short or damaged in its first line")
-    manifest, ending = read_manifest(run), read_ending(run)
-    process = Process(folder.name, **{key: value for key, value in log.facts.items() if key in _PROCESS_FACTS})
-    process.command = shlex.join(manifest.get("command", [])) or None
-    process.git_commit = manifest.get("git_commit")
+    manifest, ending = _manifest(run), read_ending(run)
+    facts: dict[str, Any] = {key: value for key, value in log.facts.items() if key in _PROCESS_FACTS}
+    process = Process(
+        folder.name, command=shlex.join(manifest.command) or None, git_commit=manifest.git_commit, **facts
+    )
     process.ending = ending.get("description") if ending else None
     recording = Recording(process)
 
     samples = log.samples(recording)
     for path in sorted((folder / layout.WORKERS).glob("*.jsonl")):
-        worker = WatchLog(path)
+        try:
+            worker = WatchLog(path)
+        except OSError as error:
+            recording.warn("worker_unreadable", 1, f"A DataLoader worker's samples could not be read: {error}")
+            continue
         samples = joined(samples, worker.samples(recording, worker.facts.get("pid", 0)))
     call, key, start, end, mode, batch = log.rows("calls").T
     if process.command is None:  # the folder is a profile's own, so its steps are the ones that count
@@ -84,8 +72,7 @@ def read_process(
     window_ends = (news.get("end_ns", 0) for news in log.windows.values())
     process.end_ns = process.end_ns or int(max(*last_seen, log.rows("pauses").max(initial=0), *window_ends))
     recording.annotations, recording.counters = log.annotations(recording), log.counters(recording)
-    windows = [news for news in log.windows.values() if news.get("collectors") != []]
-    windows = [news if is_wanted(news) else news | {"superseded": True} for news in windows]
+    windows = [news for news in log.windows.values() if "start_ns" in news and news.get("collectors") != []]
     recording.watch = Watch(
         torch_ready_ns=log.facts.get("torch_ready_ns"),
         calls=Calls(start, end, call, key, mode, batch),
@@ -95,7 +82,7 @@ def read_process(
         device_memory=log.rows("device_memory"),
         step_memory=log.rows("step_memory"),
         device_clock=log.rows("device_clock"),
-        windows=_read_windows(recording, folder, windows, progress),
+        windows=read_windows(recording, folder, windows, is_wanted, progress),
         pauses=log.pauses(process.end_ns),
         graphs=Intervals(*log.rows("graphs").T),
         cpu_time=log.rows("cpu_time"),
@@ -104,7 +91,7 @@ def read_process(
         described=log.described,
         is_finished="end_ns" in log.facts,
         crash=Crash(*log.facts["crash"]) if "crash" in log.facts else None,
-        stall_rule=_stall_rule(run, manifest),
+        stall_rule=StallRule(manifest.stall.factor, manifest.stall.ms),
         rings=list(_saved_rings(recording, folder, log)),
         late_samples=log.late_samples(recording),
     )
@@ -118,17 +105,19 @@ def read_process(
     return recording
 
 
-def _stall_rule(run: Path, manifest: dict[str, Any]) -> StallRule:
-    given = manifest.get("stall", {})
+def _manifest(run: Path) -> Manifest:
     try:
-        return StallRule(*(float(given.get(name, usual)) for name, usual in StallRule()._asdict().items()))
-    except (AttributeError, TypeError, ValueError):
-        raise StepscopeError(f"{run / layout.MANIFEST}: `stall` must hold the numbers `factor` and `ms`") from None
+        return msgspec.convert(read_manifest(run), Manifest)
+    except ValueError as error:
+        raise StepscopeError(f"{run / layout.MANIFEST}: the run's manifest is damaged ({error})") from None
 
 
 def _saved_rings(recording: Recording, folder: Path, log: WatchLog) -> Iterator[SavedRing]:
     for number, news in log.rings.items():
         if news.get("removed"):
+            continue
+        if not news.keys() >= {"start_ns", "end_ns", "usual_ns", "begun", "is_ongoing"}:
+            recording.warn("ring_unreadable", 1, f"The log does not say which stall ring {number} was saved for.")
             continue
         try:
             ring = Ring(folder / layout.ring_file(number))
@@ -138,79 +127,6 @@ def _saved_rings(recording: Recording, folder: Path, log: WatchLog) -> Iterator[
         start, end = news["start_ns"], news["end_ns"]
         overwritten = max(news["begun"] - ring.begun_between(start, end), 0) if start < ring.since_ns else 0
         yield SavedRing(ring, start, end, news["usual_ns"], overwritten, news["is_ongoing"])
-
-
-def read_one_window(folder: Path, news: dict[str, Any]) -> Recording:
-    """Without the watch, like a trace that has modules and lines. `news` is what the log says of the window."""
-    recording = Recording(Process(folder.name))
-    _read_window(recording, folder, news, None)
-    if failures := [each.message for each in recording.notices if each.code in ("window_unreadable", "truncated")]:
-        raise StepscopeError(failures[0])
-    return recording
-
-
-def _read_windows(
-    recording: Recording, folder: Path, all_news: list[dict[str, Any]], progress: Progress | None
-) -> list[Window]:
-    """The operators of a window that only served memory ran more slowly, so they are kept apart from the rest."""
-    is_apart = any(news.get("only_memory") and news.get("saved") and not news.get("superseded") for news in all_news)
-    apart = recording.sharing_pools() if is_apart else recording
-    windows = []
-    for news in all_news:
-        window = _read_window(apart if news.get("only_memory") else recording, folder, news, progress)
-        windows.append(window)
-        # The opening window has memory only in case no later one does.
-        if window.state == "saved" and news.get("has_memory") and not (is_apart and window.collectors == "Operators"):
-            if is_apart and not window.only_memory:
-                _read_window(apart, folder, news, None)
-            add_memory_window(recording, folder, window)
-    if is_apart:
-        memory_of(recording).apart = apart
-    return windows
-
-
-def _read_window(recording: Recording, folder: Path, news: dict[str, Any], progress: Progress | None) -> Window:
-    window = Window(news["window"], news["start_ns"], news.get("end_ns"), news.get("ended_by"))
-    window.only_memory, window.trigger = bool(news.get("only_memory")), news.get("trigger")
-    window.collectors = ", ".join(news.get("collectors", ())) or None
-    if news.get("superseded"):
-        window.state = "superseded"
-    elif news.get("saved"):
-        trace, has_lines = folder / layout.window_trace(window.window), news.get("has_lines", True)
-        try:
-            if news.get("has_trace", True):
-                trace = trace if trace.exists() else trace.with_suffix(".json.gz")
-                add_trace(recording, trace, progress, news["shift_ns"], with_modules=not has_lines)
-            window.state = "saved"
-            if has_lines:
-                _add_python(recording, json.loads((folder / layout.window_python(window.window)).read_bytes()))
-            if (costs := folder / layout.window_costs(window.window)).exists():
-                for name, inputs, *cost in json.loads(costs.read_bytes()):
-                    recording.given_costs.setdefault(name, {})[json.dumps(inputs)] = GivenCost(*cost)
-        except (OSError, ValueError, StepscopeError) as error:
-            recording.warn("window_unreadable", 1, f"A window's file could not be read: {error}")
-    return window
-
-
-def _add_python(recording: Recording, traced: dict[str, Any]) -> None:
-    thread = recording.threads[str(traced["pid"]), str(traced["tid"])]
-
-    def spans(flat: list[int], codes: list[int]) -> Spans:
-        rows: Array = np.array(flat, np.int64).reshape(-1, 3)
-        code = np.array(codes, np.int32)[rows[:, 2]]
-        return Spans(rows[:, 0].copy(), rows[:, 1].copy(), np.full(len(rows), thread, np.int32), code)
-
-    sites = [recording.sites[Site(file, line, function, user=True)] for file, line, function in traced["sites"]]
-    modules = [recording.modules[Module(*module)] for module in traced["modules"]]
-    recording.lines = joined(recording.lines, spans(traced["lines"], sites))
-    recording.module_calls = joined(recording.module_calls, spans(traced["module_calls"], modules))
-    for use in ("needless", "partly_needless"):
-        if numbers := traced.get(f"{use}_nodes"):
-            recording.needless_nodes.setdefault(use, []).extend(numbers)
-    list_calls = traced.get("tensor_lists", [])
-    lists = [recording.tensor_lists[length, elements, dtype] for _, _, length, elements, dtype in list_calls]
-    times = [value for row, (start, end, *_) in enumerate(list_calls) for value in (start, end, row)]
-    recording.list_calls = joined(recording.list_calls, spans(times, lists))
 
 
 def _report_gaps(recording: Recording, log: WatchLog, running: bool) -> None:
@@ -223,6 +139,11 @@ def _report_gaps(recording: Recording, log: WatchLog, running: bool) -> None:
         "truncated",
         log.unreadable_bytes > 0 and not (running and log.is_mid_line),
         f"The last {log.unreadable_bytes:,} bytes of the log are cut short or damaged, and were left out.",
+    )
+    recording.warn(
+        "unreadable_events",
+        log.impossible + sum("start_ns" not in news for news in log.windows.values()),
+        "Entries of the log that end before they start, or lack a start or a stack, were left out.",
     )
     recording.warn(
         "threads_not_recorded",

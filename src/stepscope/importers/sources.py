@@ -8,23 +8,16 @@ from pathlib import Path
 
 from stepscope.errors import StepscopeError
 from stepscope.importers.files import Progress
+from stepscope.importers.formats import is_capture, read_file
 from stepscope.importers.graph_captures import add_captures, capture_files
-from stepscope.importers.kineto.trace import read_trace
-from stepscope.importers.memory.plain_pickle import is_pickle
-from stepscope.importers.memory.snapshot import SNAPSHOT_SUFFIXES, read_snapshot
-from stepscope.importers.memory.timeline import is_memory_timeline, read_memory_timeline
+from stepscope.importers.memory.snapshot import SNAPSHOT_SUFFIXES
 from stepscope.importers.moments import log_beside, read_ring
-from stepscope.importers.mxnet.profile import read_profile
-from stepscope.importers.mxnet.recognition import is_mxnet_profile
-from stepscope.importers.nvidia.captures import read_capture
-from stepscope.importers.nvidia.recognition import DATABASE_SUFFIXES, REPORT_SUFFIXES, is_database, is_report, journals
+from stepscope.importers.nvidia.recognition import REPORT_SUFFIXES, journals
 from stepscope.importers.ring import is_ring
 from stepscope.importers.run import read_process, recorded_processes
 from stepscope.store import layout
 from stepscope.store.recording import Recording
 from stepscope.store.run_folder import is_run_folder, is_under_way
-
-_SUFFIXES = (".json", ".gz", *DATABASE_SUFFIXES, *REPORT_SUFFIXES)
 
 Reader = Callable[[Path, Progress | None], Iterator[Recording]]
 
@@ -72,7 +65,7 @@ def _recognise(path: Path) -> Source:
         return Source(parts, files, _read_process, is_growing=is_under_way(path))
     entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
     snapshots = [entry for entry in entries if entry.suffix.lower() in SNAPSHOT_SUFFIXES and entry.is_file()]
-    if captures := _without_exported_reports([each for each in entries if each not in snapshots and _is_capture(each)]):
+    if captures := _without_exported_reports([each for each in entries if each not in snapshots and is_capture(each)]):
         return replace(_files([*sorted(captures, key=_by_numbers), *snapshots]), read=_read_unless_a_snapshot)
     if snapshots:
         return _files(sorted(snapshots, key=_by_numbers))
@@ -86,15 +79,7 @@ def _recognise(path: Path) -> Source:
 
 
 def _files(captures: list[Path]) -> Source:
-    return Source(captures, [*captures, *(journal for file in captures for journal in journals(file))], _read_file)
-
-
-def _is_capture(entry: Path) -> bool:
-    """A file that is named like one counts even if it is damaged, so that its loss is reported."""
-    try:
-        return entry.is_file() and (entry.suffix.lower() in _SUFFIXES or is_database(entry) or is_report(entry))
-    except (OSError, StepscopeError):
-        return False
+    return Source(captures, [*captures, *(journal for file in captures for journal in journals(file))], read_file)
 
 
 def _without_exported_reports(files: list[Path]) -> list[Path]:
@@ -124,15 +109,4 @@ def _read_process(folder: Path, progress: Progress | None) -> Iterator[Recording
 def _read_unless_a_snapshot(path: Path, progress: Progress | None) -> Iterator[Recording]:
     if path.suffix.lower() in SNAPSHOT_SUFFIXES:
         raise StepscopeError(f"{path}: beside traces it would be taken for one more rank; name it alone to read it")
-    return _read_file(path, progress)
-
-
-def _read_file(path: Path, progress: Progress | None) -> Iterator[Recording]:
-    if is_database(path) or is_report(path):
-        yield from read_capture(path, progress)
-    elif is_pickle(path):
-        yield read_snapshot(path, progress)
-    elif is_memory_timeline(path):
-        yield read_memory_timeline(path, progress)
-    else:
-        yield (read_profile if is_mxnet_profile(path) else read_trace)(path, progress)
+    return read_file(path, progress)

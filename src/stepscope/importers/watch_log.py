@@ -1,6 +1,7 @@
 """Reads the log that a recorded process appends to as it goes: one JSON object of lists per line."""
 
 from array import array
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,18 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from stepscope.importers.run_records import (
+    Annotation,
+    Facts,
+    FailureNews,
+    LogLine,
+    Reading,
+    RingNews,
+    Values,
+    WindowNews,
+)
 from stepscope.store.recording import Annotations, Array, Counters, Inputs, Intervals, Recording, Samples, Site
 
-_Pair = tuple[int, int]
-_Triple = tuple[int, int, int]
 _WIDTHS = {
     "calls": 6,
     "samples": 3,
@@ -27,75 +36,47 @@ _WIDTHS = {
     "cpu_time": 2,
     "late_samples": 2,
 }
-_Values = tuple[list[Any], list[str], list[Any]]  # shapes, types, and scalars or strings
-_Annotation = tuple[int, str, str | None, int, int, int, _Values | None]  # kind, name, domain, tid, start, end
-_Reading = tuple[int, str, str | None, float | None]
-
-
-class _Batch(msgspec.Struct):
-    facts: list[dict[str, Any]] = []
-    windows: list[dict[str, Any]] = []
-    rings: list[dict[str, Any]] = []
-    late_samples: list[_Pair] = []
-    notices: list[tuple[str, str]] = []
-    sites: list[tuple[str, int, str, bool]] = []
-    stacks: list[_Pair] = []
-    calls: list[tuple[int, int, int, int, int, int]] = []
-    samples: list[_Triple] = []
-    collections: list[_Triple] = []
-    resident: list[_Pair] = []
-    device_memory: list[_Triple] = []
-    step_memory: list[tuple[int, int, int, int, int]] = []
-    out_of_memory: list[dict[str, Any]] = []
-    device_clock: list[_Pair] = []
-    pauses: list[tuple[int]] = []
-    annotations: list[_Annotation] = []
-    counters: list[_Reading] = []
-    callees: list[tuple[int, str | None]] = []
-    graphs: list[_Pair] = []
-    tokens: list[tuple[int, int, int, int]] = []
-    input_lengths: list[_Pair] = []
-    cpu_time: list[_Pair] = []
-    settings: list[tuple[str, str | None, int | None, str | None]] = []
-    compilations: list[tuple[int, int, int, str, int | None, str | None, str | None]] = []
-    graph_breaks: list[tuple[str, int | None, str | None, str | None]] = []
+_STARTS_AT = {"calls": 2, "samples": 0, "collections": 0, "graphs": 0, "tokens": 0}  # the end follows
 
 
 class WatchLog:
     def __init__(self, path: Path) -> None:
-        self.facts: dict[str, Any] = {}
-        self.out_of_memory: dict[str, Any] = {}
-        self.windows: dict[int, dict[str, Any]] = {}
-        self.rings: dict[int, dict[str, Any]] = {}
+        self.facts: Facts = {}
+        self.out_of_memory: FailureNews = {}
+        self.windows: dict[int, WindowNews] = {}
+        self.rings: dict[int, RingNews] = {}
         self.is_mid_line = False  # as a log is while it is being written
         self.notices: list[tuple[str, str]] = []
         self.unreadable_bytes = 0
+        self.impossible = 0  # entries that end before they start, or name a stack that is not there
         self.described: dict[str, list[tuple[Any, ...]]] = {"settings": [], "compilations": [], "graph_breaks": []}
         self._callees: dict[int, str | None] = {}
         self._sites: list[Site] = []
-        self._stacks: list[_Pair] = []
-        self._annotations: list[_Annotation] = []
-        self._readings: list[_Reading] = []
+        self._stacks: list[tuple[int, int]] = []
+        self._annotations: list[Annotation] = []
+        self._readings: list[Reading] = []
         self._numbers = {name: array("q") for name in _WIDTHS}
-        decode = msgspec.json.Decoder(_Batch).decode
+        decode = msgspec.json.Decoder(LogLine).decode
         with path.open("rb") as lines:
             for line in lines:
                 try:
                     self._add(decode(line))
-                except ValueError:
+                except (ValueError, RecursionError):
                     # Later lines count on the sites and stacks of this one, so they are lost with it.
                     self.unreadable_bytes = len(line) + sum(map(len, lines))
                     self.is_mid_line = not line.endswith(b"\n")
+        self._rows = {name: self._possible_rows(name) for name in _WIDTHS}
+        self.impossible += sum(end < start for *_, start, end, _ in self._annotations)
 
-    def _add(self, batch: _Batch) -> None:
+    def _add(self, batch: LogLine) -> None:
         for facts in batch.facts:
             self.facts |= facts
-        for facts in batch.out_of_memory:
-            self.out_of_memory |= facts
-        for news in batch.windows:
-            self.windows.setdefault(news["window"], {}).update(news)
-        for news in batch.rings:
-            self.rings.setdefault(news["ring"], {}).update(news)
+        for failure in batch.out_of_memory:
+            self.out_of_memory |= failure
+        for window in batch.windows:
+            self.windows.setdefault(window["window"], window).update(window)
+        for ring in batch.rings:
+            self.rings.setdefault(ring["ring"], ring).update(ring)
         self.notices += batch.notices
         self._sites += (Site(*site) for site in batch.sites)
         self._stacks += batch.stacks
@@ -107,8 +88,27 @@ class WatchLog:
         for name, numbers in self._numbers.items():
             numbers.extend(chain.from_iterable(getattr(batch, name)))
 
+    def _possible_rows(self, name: str) -> Array:
+        rows = np.frombuffer(self._numbers[name], np.int64).reshape(-1, _WIDTHS[name])
+        is_possible = np.ones(len(rows), bool)
+        if (start := _STARTS_AT.get(name)) is not None:
+            is_possible &= rows[:, start] <= rows[:, start + 1]
+        if name in ("samples", "late_samples"):
+            is_possible &= np.isin(rows[:, -1], list(self._whole_stacks))
+        self.impossible += int(np.count_nonzero(~is_possible))
+        return rows if is_possible.all() else rows[is_possible]
+
+    @cached_property
+    def _whole_stacks(self) -> dict[int, tuple[int, Site]]:
+        """The caller and the site of each stack that has both."""
+        whole: dict[int, tuple[int, Site]] = {}
+        for number, (caller, site) in enumerate(self._stacks):
+            if (caller < 0 or caller in whole) and 0 <= site < len(self._sites):
+                whole[number] = caller, self._sites[site]
+        return whole
+
     def rows(self, name: str) -> Array:
-        return np.array(self._numbers[name], np.int64).reshape(-1, _WIDTHS[name])
+        return self._rows[name]
 
     def samples(self, recording: Recording, worker: int = -1) -> Samples:
         """The samples, with this log's stacks added to the recording's."""
@@ -120,15 +120,15 @@ class WatchLog:
         return self._samples(recording, time, time, stack, -1) if len(time) else Samples()
 
     def _samples(self, recording: Recording, start: Array, end: Array, stack: Array, worker: int) -> Samples:
-        stacks: list[int] = []
-        for caller, site in self._stacks:
-            stacks.append(recording.stacks[stacks[caller] if caller >= 0 else -1, recording.sites[self._sites[site]]])
+        stacks = [-1] * len(self._stacks)
+        for number, (caller, site) in self._whole_stacks.items():
+            stacks[number] = recording.stacks[stacks[caller] if caller >= 0 else -1, recording.sites[site]]
         callees = np.array([_code(recording, self._callees.get(each)) for each in range(len(stacks))], np.int32)
         return Samples(start, end, np.array(stacks, np.int64)[stack], np.full(len(stack), worker), callees[stack])
 
     def pauses(self, end_ns: int) -> Intervals:
         """Pauses and resumptions alternate, and the last pause may run to the end."""
-        times = np.append(self.rows("pauses")[:, 0], end_ns)
+        times = np.maximum.accumulate(np.append(self.rows("pauses")[:, 0], end_ns))
         return Intervals(times[:-1:2], times[1::2])
 
     def annotations(self, recording: Recording) -> Annotations:
@@ -140,6 +140,7 @@ class WatchLog:
                 recording.inputs[_inputs(values)] if values else -1,
             )
             for kind, name, domain, tid, start, end, values in self._annotations
+            if start <= end
         ]
         return Annotations(*np.array(rows, np.int64).reshape(-1, 7).T)
 
@@ -155,6 +156,6 @@ def _code(recording: Recording, name: str | None) -> int:
     return -1 if name is None else recording.names[name]
 
 
-def _inputs(values: _Values) -> Inputs:
+def _inputs(values: Values) -> Inputs:
     shapes, types, scalars = (msgspec.json.format(msgspec.json.encode(each), indent=0).decode() for each in values)
     return Inputs(shapes, types, None, scalars)

@@ -1,15 +1,18 @@
 """Results as JSON and CSV."""
 
 import csv
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 import msgspec
 
 from stepscope.analyses.table import Data
+from stepscope.store.writer import as_utf8
 
-_encode = msgspec.json.Encoder(enc_hook=str, decimal_format="number").encode
-_STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+_encoder = msgspec.json.Encoder(enc_hook=str, decimal_format="number")
+# Where a spreadsheet would see a formula begin. Some trim a cell first, and many cut cells at semicolons or tabs.
+_BEFORE_A_FORMULA = re.compile(r'^(?=[\t\r]|\s*[=+\-@])|(?<=[;\t\r\n])(?="*[=+\-@])')
 
 
 def write_json(stream: TextIO, data: Data) -> None:
@@ -32,10 +35,24 @@ def write_csv(stream: TextIO, data: Data) -> None:
 
 
 def csv_cell(value: Any) -> Any:
-    if isinstance(value, list | dict | bool):
-        return json_text(value)
+    text = json_text(value) if isinstance(value, list | dict | bool) else value
     # The apostrophe keeps a spreadsheet from running a label.
-    return f"'{value}" if isinstance(value, str) and value.startswith(_STARTS_A_FORMULA) else value
+    return _BEFORE_A_FORMULA.sub("'", text) if isinstance(text, str) else text
+
+
+def _encode(value: Any) -> bytes:
+    try:
+        return _encoder.encode(value)
+    except UnicodeEncodeError:  # a file's name need not be text
+        return _encoder.encode(with_texts(value, as_utf8))
+
+
+def with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: with_texts(each, change) for key, each in value.items()}
+    return [with_texts(each, change) for each in value] if isinstance(value, list | tuple) else value
 
 
 def _flattened(prefix: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from html import escape
 from importlib.resources import files
-from typing import Any
 
 import msgspec
 
 from stepscope.analyses.table import Data
+from stepscope.render.data_formats import with_texts
 from stepscope.render.palette import CATEGORY_COLOURS, PHASE_COLOURS
 from stepscope.render.units import printable, shortened
 from stepscope.report.subject import Budget
@@ -27,14 +27,6 @@ def page(content_within: Callable[[Budget], Data], plain: str, scrub: Callable[[
         if len(html) <= MOST_BYTES or budget == budget.halved():
             return html
         budget = budget.halved()
-
-
-def with_texts(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, dict):
-        return {key: with_texts(each, change) for key, each in value.items()}
-    return [with_texts(each, change) for each in value] if isinstance(value, list | tuple) else value
 
 
 def _fit(scrub: Callable[[str], str], budget: Budget, text: str) -> str:

@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import time
+import zlib
 from pathlib import Path
 
 import platformdirs
@@ -16,6 +17,7 @@ STAMP = "fingerprint"
 
 _MAX_BYTES = 2 << 30
 _IN_USE_SECONDS = 24 * 3600
+_CHECKED_BYTES = 1 << 20  # of each table's end: all of a small one, and the footer of any
 
 
 def cache_folder() -> Path:
@@ -40,7 +42,7 @@ def fingerprint(root: Path, files: list[Path], *, portable: bool = False) -> str
 
 
 def holds(tables: Path, expected: str) -> bool:
-    """Whether these tables were built from those files, and have lost none of their own since."""
+    """Whether these tables were built from those files, and are as they were written."""
     try:
         return (tables / STAMP).read_text() == _stamp(tables, expected)
     except (OSError, ValueError):
@@ -53,7 +55,17 @@ def stamp(tables: Path, source: str) -> None:
 
 def _stamp(tables: Path, source: str) -> str:
     files = sorted(tables.glob("*/*.parquet"))
-    return f"{source} {fingerprint(tables, files, portable=True)} {sum(file.stat().st_size for file in files)}"
+    names, size = fingerprint(tables, files, portable=True), sum(file.stat().st_size for file in files)
+    return f"{source} {names} {_checksum(files):08x} {size}"
+
+
+def _checksum(files: list[Path]) -> int:
+    checksum = 0
+    for file in files:
+        with file.open("rb") as content:
+            content.seek(max(file.stat().st_size - _CHECKED_BYTES, 0))
+            checksum = zlib.crc32(content.read(), checksum)
+    return checksum
 
 
 def _size(tables: Path) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 from stepscope.store.recording import Array
 from stepscope.store.schema import TABLES
+from stepscope.store.writer import as_utf8
 
 Row = dict[str, Any]
 
@@ -39,12 +40,22 @@ class Database:
         with contextlib.suppress(duckdb.Error):
             self.connection.execute("SET GLOBAL parquet_metadata_cache = true")
         narrowed = "" if rank is None else f"WHERE coalesce(rank = {rank:d}, true)"
+        folder = self.reachable(folder)
         for name in TABLES:
             # Listed here because DuckDB's own patterns take a backslash in a folder's name for a separator.
             files = ", ".join(literal(glob.escape(str(file))) for file in sorted((folder / name).glob("*.parquet")))
             self.connection.execute(
                 f"CREATE VIEW {name} AS FROM read_parquet([{files}], hive_partitioning = false) {narrowed}"
             )
+
+    def reachable(self, folder: Path) -> Path:
+        """A name for it that DuckDB can take: in UTF-8, and with no start that looks like a URL or a home folder."""
+        folder = folder.absolute()
+        if as_utf8(str(folder)) == str(folder):
+            return folder
+        link = Path(tempfile.mkdtemp(dir=self._spill.name), "folder")
+        link.symlink_to(folder)
+        return link
 
     @contextlib.contextmanager
     def for_another_thread(self) -> Iterator["Database"]:

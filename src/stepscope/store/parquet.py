@@ -1,5 +1,6 @@
 """Writes one process's columns as Parquet, a slice at a time."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -65,9 +66,15 @@ def write_table(
         del group  # before the next is made
 
 
+def _opened(path: Path, mode: str) -> Any:
+    """Given a name, Arrow would need it to be UTF-8, and could take it for a URL."""
+    return pa.OSFile(os.fsencode(path), mode)
+
+
 class _File:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._sink: Any = None
         self._writer: Any = None
 
     def write(self, group: Any, is_last: bool) -> None:
@@ -75,12 +82,14 @@ class _File:
         self._writer.write_table(group)
         if is_last:
             self._writer.close()
+            self._sink.close()
 
     def _open(self, schema: Any) -> Any:
         self._path.parent.mkdir(exist_ok=True)
         declared = TABLES[self._path.parent.name].columns
+        self._sink = _opened(self._path, "wb")
         return pq.ParquetWriter(
-            self._path,
+            self._sink,
             schema,
             compression="zstd",
             use_dictionary=[column.name for column in declared if column.type == "text"],
@@ -94,7 +103,12 @@ class _File:
 
 def set_rank(file: Path, rank: int) -> None:
     renumbered = file.with_suffix(".new")
-    with pq.ParquetFile(file) as old, pq.ParquetWriter(renumbered, old.schema_arrow, compression="zstd") as new:
+    with (
+        _opened(file, "rb") as source,
+        _opened(renumbered, "wb") as sink,
+        pq.ParquetFile(source) as old,
+        pq.ParquetWriter(sink, old.schema_arrow, compression="zstd") as new,
+    ):
         for batch in old.iter_batches():
             new.write_batch(batch.set_column(1, "rank", with_nulls(np.full(len(batch), rank, np.int64))))
     renumbered.replace(file)
@@ -104,11 +118,11 @@ def merge_files(table: Path) -> None:
     """Into one, since every query would open each of them. Only a row group is in memory at a time."""
     files = sorted(table.glob("*.parquet"), key=lambda file: file.stem.zfill(20))
     schema = pa.schema([(column.name, ARROW_TYPES[column.type]) for column in TABLES[table.name].columns])
-    with pq.ParquetWriter(table / "all.parquet", schema, compression="zstd") as merged:
+    with _opened(table / "all.parquet", "wb") as sink, pq.ParquetWriter(sink, schema, compression="zstd") as merged:
         batches: list[Any] = []
         rows = 0
         for file in files:
-            with pq.ParquetFile(file) as part:
+            with _opened(file, "rb") as source, pq.ParquetFile(source) as part:
                 batches += part.iter_batches(use_threads=False)
                 rows += part.metadata.num_rows
             file.unlink()

@@ -8,15 +8,14 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
-
-from stepscope.stalling import StallRule
+from numpy.typing import ArrayLike, NDArray
 
 if TYPE_CHECKING:
     from stepscope.store.memory_recording import Memory
+    from stepscope.store.watch_recording import Watch
 
 Array = NDArray[Any]
 Key = TypeVar("Key", bound=Hashable)
@@ -78,15 +77,6 @@ class Message(NamedTuple):
     dtype: str
     group: str
     group_size: int
-
-
-class Crash(NamedTuple):
-    """The exception that ended a process, and the user's line that it came from."""
-
-    error: str
-    file: str | None
-    line: int | None
-    function: str | None
 
 
 class GivenCost(NamedTuple):
@@ -164,6 +154,13 @@ class Events(Spans):
     sequence: Array = column_of(np.int64)
     forward_thread: Array = column_of(np.int32)
 
+    @classmethod
+    def of(cls, start: ArrayLike, end: ArrayLike, **known: ArrayLike) -> Self:
+        """A single value stands for a whole column, and a column that is left out is -1."""
+        empty, count, given = cls(), np.size(start), {"start": start, "end": end, **known}
+        columns = dict.fromkeys(vars(empty), -1) | given
+        return cls(**{name: np.full(count, values, getattr(empty, name).dtype) for name, values in columns.items()})
+
 
 @dataclass
 class DeviceEvents(Intervals):
@@ -211,94 +208,12 @@ class Counters(Intervals):
 
 
 @dataclass
-class Calls(Intervals):
-    """What the watch saw. `key` tells one loader, module or optimizer from another."""
-
-    call: Array = column_of(np.int64)
-    key: Array = column_of(np.int64)
-    mode: Array = column_of(np.int64)
-    batch: Array = column_of(np.int64)
-
-
-@dataclass
 class Samples(Intervals):
     """Each stack was seen at `end` and stands for the time since `start`."""
 
     stack: Array = column_of(np.int64)
     worker: Array = column_of(np.int64)
     callee: Array = column_of(np.int32)  # into `Recording.names`
-
-
-@dataclass
-class Window:
-    window: int
-    start_ns: int
-    end_ns: int | None = None
-    ended_by: str | None = None
-    state: str = "lost"
-    collectors: str | None = None
-    only_memory: bool = False
-    trigger: int | None = None
-
-
-class Ring(Protocol):
-    """A file of the flight recorder. It has every thread's operators from `since_ns` on."""
-
-    name: str
-    since_ns: int
-    until_ns: int
-    operators: int
-    thread: tuple[str, str]  # the one that steps
-
-    def recording(self, start_ns: int, end_ns: int) -> Recording: ...
-
-
-class SavedRing(NamedTuple):
-    """With the stall that the job saved it for."""
-
-    ring: Ring
-    start_ns: int
-    end_ns: int
-    usual_ns: int
-    overwritten: int
-    is_ongoing: bool
-
-
-class Focus(NamedTuple):
-    """The only stretch of a run that is to count, and the window that its events are of."""
-
-    start_ns: int
-    end_ns: int
-    window: Window
-    lender: Recording | None = None  # the window whose modules and lines a ring's operators are to borrow
-
-
-@dataclass
-class Watch:
-    """The part of a run that covers every step. Two-dimensional arrays have a row per reading."""
-
-    torch_ready_ns: int | None
-    calls: Calls
-    samples: Samples
-    collections: Array  # start, end, generation
-    resident: Array  # time, bytes
-    device_memory: Array  # time, allocated bytes, reserved bytes
-    step_memory: Array  # time, heap, private resident and device bytes, whether it follows a window
-    device_clock: Array  # host time, the device's time on reaching the same point of the program
-    windows: list[Window]
-    pauses: Intervals = field(default_factory=Intervals)  # the program's own
-    graphs: Intervals = field(default_factory=Intervals)  # forward calls outside training that recorded one
-    cpu_time: Array = field(default_factory=lambda: np.empty((0, 2), np.int64))  # time, the thread's CPU time
-    tokens: Array = field(default_factory=lambda: np.empty((0, 4), np.int64))  # start, end, is the first, how many
-    input_lengths: Array = field(default_factory=lambda: np.empty((0, 2), np.int64))  # time, length from then on
-    described: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)  # whole rows, by table
-    is_finished: bool = True  # the process wrote the end of its log
-    crash: Crash | None = None
-    stall_rule: StallRule = field(default_factory=StallRule)
-    rings: list[SavedRing] = field(default_factory=list)
-    late_samples: Samples = field(default_factory=Samples)  # taken because a step was late; they have no length
-    focus: Focus | None = None
-    is_whole: bool = True  # until all but the focus has been left out
 
 
 @dataclass

@@ -16,7 +16,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / layout.MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise StepscopeError(f"{path}: the run's manifest is not valid JSON ({error})") from None
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
     if not isinstance(version, int) or manifest.get("format") != layout.FORMAT:
@@ -32,9 +32,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def read_ending(folder: Path) -> dict[str, Any] | None:
     """How the program ended, unless it is still running or the launcher could not say."""
     try:
-        return dict(json.loads((folder / layout.ENDING).read_bytes()))
-    except (OSError, ValueError, TypeError):
+        ending = json.loads((folder / layout.ENDING).read_bytes())
+    except (OSError, ValueError, RecursionError):
         return None
+    return ending if isinstance(ending, dict) and isinstance(ending.get("description"), str | None) else None
 
 
 def is_under_way(folder: Path) -> bool:
@@ -47,5 +48,5 @@ def read_interpreter(folder: Path, process: str) -> str | None:
     try:
         with (folder / layout.PROCESSES / process / layout.LOG).open("rb") as lines:
             return str(json.loads(lines.readline())["facts"][0]["executable"] or "") or None
-    except (OSError, ValueError, LookupError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return None

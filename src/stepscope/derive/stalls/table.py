@@ -14,8 +14,9 @@ from stepscope.derive.stalls.places import Places
 from stepscope.derive.timeline import INPUT, Timeline
 from stepscope.stalling import StallRule
 from stepscope.store.columns import OWNER
-from stepscope.store.recording import Array, Intervals, Recording, Samples, SavedRing
+from stepscope.store.recording import Array, Intervals, Recording, Samples
 from stepscope.store.schema import PHASES, STEP_KINDS, TABLES
+from stepscope.store.watch_recording import SavedRing
 from stepscope.store.writer import Coded, Columns, Nullable
 
 # Not those with a prompt, which take as long as it is.

@@ -37,8 +37,8 @@ def repair(broken: bytes) -> Event | None:
     for attempt in (text, quoted, _ARGS.sub("}", quoted)):
         try:
             event = _parse(attempt)
-            return decode_event(msgspec.json.encode(_usable_fields(event)))
-        except (ValueError, AttributeError):
+            return decode_event(msgspec.json.encode(_usable_fields(event))) if isinstance(event, dict) else None
+        except ValueError:
             continue
     return None
 

@@ -4,41 +4,39 @@ import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
 
 from stepscope.errors import StepscopeError
 from stepscope.importers.memory.snapshot import read_segments
+from stepscope.importers.run_records import Bytes, FailureNews, Id, ModuleName, Number, Place, Small, Time
 from stepscope.store import layout
 from stepscope.store.memory_recording import HOST, Failure, History, Keeper, Storages, memory_of
-from stepscope.store.recording import Module, Recording, Site, Window
+from stepscope.store.recording import Module, Recording, Site
+from stepscope.store.watch_recording import Window
 
-_REQUEST = re.compile(r"allocate (\d+(?:\.\d+)?) ?(?:([KMGTPE])i?B|bytes)")
-_ON_A_GPU = re.compile(r"(?:CUDA|HIP|CUBLAS|CUDNN)(?:.*?GPU (\d+))?")
-
-_Site = tuple[str, int, str]
-_Module = tuple[str, str, str]
+_REQUEST = re.compile(r"allocate (\d{1,19}(?:\.\d+)?) ?(?:([KMGTPE])i?B|bytes)")
+_ON_A_GPU = re.compile(r"(?:CUDA|HIP|CUBLAS|CUDNN)(?:.*?GPU (\d{1,4}))?")
 
 
 class _Keeper(msgspec.Struct):
-    site: _Site | None
+    site: Place | None
     holder: str
-    bytes: int
+    bytes: Bytes
     on_gpu: bool
     has_graph: bool
 
 
 class _Census(msgspec.Struct):
-    storages: list[tuple[int, int, int, int, int, layout.Category, int, int, str | None]]
-    modules: list[_Module]
-    sites: list[_Site]
+    storages: list[tuple[Time, Number, Small, Id, Bytes, layout.Category, Small, Small, str | None]]
+    modules: list[ModuleName]
+    sites: list[Place]
     is_whole: bool
     keepers: list[_Keeper] = []
-    last_step_ns: int = -1
-    module: _Module | None = None
-    devices: list[tuple[int, int, int]] = []
+    last_step_ns: Number = -1
+    module: ModuleName | None = None
+    devices: list[tuple[Small, Bytes, Bytes]] = []
 
 
 def add_memory_window(recording: Recording, folder: Path, window: Window) -> None:
@@ -56,19 +54,19 @@ def add_memory_window(recording: Recording, folder: Path, window: Window) -> Non
             history.segments = read_segments(snapshot)
 
 
-def add_failure(recording: Recording, folder: Path, facts: dict[str, Any], job_failed_there: bool) -> None:
+def add_failure(recording: Recording, folder: Path, facts: FailureNews, job_failed_there: bool) -> None:
     """`facts` are the log's. A launcher may have caught the error, and only then ended the job."""
-    moment, message = facts["time_ns"], facts["message"]
-    on_a_gpu, request = _ON_A_GPU.search(message), _REQUEST.search(message)
+    moment, message = facts["time_ns"], facts.get("message", "")
+    on_a_gpu = _ON_A_GPU.search(message)
     memory_of(recording).failure = failure = Failure(
         time_ns=moment,
-        count=facts["count"],
-        is_fatal=facts["is_fatal"] or job_failed_there,
+        count=facts.get("count", 1),
+        is_fatal=facts.get("is_fatal") or job_failed_there,
         device=int(on_a_gpu[1] or facts.get("device") or 0) if on_a_gpu else HOST,
-        requested_bytes=round(float(request[1]) * 1024 ** " KMGTPE".index(request[2] or " ")) if request else None,
-        resident_bytes=facts["resident_bytes"],
+        requested_bytes=_requested_bytes(message),
+        resident_bytes=facts.get("resident_bytes"),
         message=message,
-        site=_site(recording, facts["site"]),
+        site=_site(recording, facts.get("site")),
     )
     with _reporting_damage(recording):
         state = History("out_of_memory", moment, moment)
@@ -79,11 +77,17 @@ def add_failure(recording: Recording, folder: Path, facts: dict[str, Any], job_f
             state.segments = read_segments(snapshot)
 
 
+def _requested_bytes(message: str) -> int | None:
+    request = _REQUEST.search(message)
+    size = round(float(request[1]) * 1024 ** " KMGTPE".index(request[2] or " ")) if request else None
+    return size and min(size, np.iinfo(np.int64).max)  # a size that wrapped around below zero asks for more
+
+
 @contextlib.contextmanager
 def _reporting_damage(recording: Recording) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, LookupError, OverflowError, StepscopeError) as error:
+    except (OSError, ValueError, LookupError, RecursionError, StepscopeError) as error:
         recording.warn("memory_file_unreadable", 1, f"A record of live tensors could not be read: {error}")
 
 
@@ -101,5 +105,5 @@ def _add_census(recording: Recording, history: History, path: Path) -> _Census:
     return census
 
 
-def _site(recording: Recording, site: _Site | None) -> int:
+def _site(recording: Recording, site: Place | None) -> int:
     return recording.sites[Site(*site, user=True)] if site else -1

@@ -191,6 +191,6 @@ def _annotations(recording: Recording, snapshot: Any) -> Events:
         if mark["stage"] == "START":
             opened.setdefault(name, []).append(moment)
         elif opened.get(name) and (began := opened[name].pop()) <= moment:
-            rows.append((began, moment, recording.threads["", ""], recording.names[name], EventKind.ANNOTATION))
-    start, end, *codes = np.array(rows, np.int64).reshape(-1, 5).T
-    return Events(start, end, *(each.astype(np.int32) for each in codes), *np.full((6, len(rows)), -1, np.int32))
+            rows.append((began, moment, recording.threads["", ""], recording.names[name]))
+    start, end, thread, code = np.array(rows, np.int64).reshape(-1, 4).T
+    return Events.of(start, end, thread=thread, code=code, kind=EventKind.ANNOTATION)

@@ -67,10 +67,7 @@ class Columns:
         code, domain, thread, kind = np.array(described, np.int32).reshape(-1, 4).T
 
         source, start, end = _columns_of(self._operators)
-        none = {name: np.full(len(source), -1, np.int32) for name in ("inputs", "site", "forward_thread")}
-        no_ids = {name: np.full(len(source), -1) for name in ("external_id", "correlation", "sequence")}
-        kinds = np.full(len(source), EventKind.OPERATOR, np.int8)
-        recording.events = Events(start, end, thread[source], code[source], kinds, **none, **no_ids)
+        recording.events = Events.of(start, end, thread=thread[source], code=code[source], kind=EventKind.OPERATOR)
 
         source, start, end = _columns_of(self._annotations)
         kinds, no_inputs = kind[source].astype(np.int8), np.full(len(source), -1, np.int32)

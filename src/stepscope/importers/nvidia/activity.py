@@ -10,7 +10,6 @@ from stepscope.importers.nvidia.database import Key, Rows, text
 from stepscope.importers.nvidia.demangling import demangled, is_mangled
 from stepscope.store.layout import AnnotationKind
 from stepscope.store.recording import (
-    Array,
     Device,
     DeviceEvents,
     DeviceKind,
@@ -40,26 +39,16 @@ def memset_name(memory: int) -> str:
     return f"Memset ({_MEMORIES.get(memory, 'Unknown')})"
 
 
-def none(count: int, dtype: type[np.int32 | np.int64]) -> Array:
-    return np.full(count, -1, dtype)
-
-
 def add_calls(recording: Recording, rows: Rows, name: Callable[[int], str]) -> None:
     """Rows of start, end and correlation, with keys of pid, tid and what `name` takes."""
     start, end, correlation = rows.numbers
-    count = len(start)
-    calls = Events(
+    calls = Events.of(
         start,
         end,
         thread=rows.described(lambda pid, tid, _: recording.threads[str(pid), str(tid)]),
         code=rows.described(lambda _pid, _tid, call: recording.names[name(call)]),
-        kind=np.full(count, EventKind.RUNTIME, np.int8),
-        inputs=none(count, np.int32),
-        site=none(count, np.int32),
-        external_id=none(count, np.int64),
+        kind=EventKind.RUNTIME,
         correlation=correlation,
-        sequence=none(count, np.int64),
-        forward_thread=none(count, np.int32),
     )
     recording.events = joined(recording.events, calls)
 
@@ -99,9 +88,9 @@ def _work(recording: Recording, rows: Rows, kind: DeviceKind, name: Callable[...
         kind=np.full(count, kind, np.int8),
         device=rows.described(lambda device, *_: max(device, 0)),
         stream=rows.described(lambda _device, stream, *_: max(stream, -1), np.int64),
-        geometry=none(count, np.int32),
-        bytes=none(count, np.int64),
-        external_id=none(count, np.int64),
+        geometry=np.full(count, -1, np.int32),
+        bytes=np.full(count, -1, np.int64),
+        external_id=np.full(count, -1, np.int64),
         correlation=correlation,
         node=np.zeros(count, np.int64),
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.importers.nvidia import pyprof_markers, torch_markers
-from stepscope.importers.nvidia.activity import UNNAMED, none
+from stepscope.importers.nvidia.activity import UNNAMED
 from stepscope.importers.nvidia.database import Block, gathered, text
 from stepscope.importers.nvidia.torch_markers import Dialect, Marker
 from stepscope.store.layout import AnnotationKind
@@ -66,19 +66,14 @@ def add_ranges(recording: Recording, blocks: Iterator[Block], origin_of: Callabl
     )
 
     nested = np.flatnonzero((how == AnnotationKind.RANGE) & (code >= 0))
-    count = len(nested)
-    events = Events(
+    events = Events.of(
         start[nested],
         end[nested],
-        thread[nested],
-        code[nested],
-        kind=kind[nested].astype(np.int8),
+        thread=thread[nested],
+        code=code[nested],
+        kind=kind[nested],
         inputs=inputs[nested],
-        site=none(count, np.int32),
-        external_id=none(count, np.int64),
-        correlation=none(count, np.int64),
         sequence=np.where(kind[nested] == EventKind.OPERATOR, sequence[nested], -1),
-        forward_thread=none(count, np.int32),
     )
     torch_markers.mark_autograd_nodes(events, list(recording.names))
     recording.events = joined(recording.events, events)

@@ -36,7 +36,7 @@ class _Unfinished(NamedTuple):
 
 def read(window: Window) -> Recording:
     """Alone, so that the job's pause does not grow with the run."""
-    from stepscope.importers.run import read_one_window  # late, since it loads NumPy and msgspec into the job
+    from stepscope.importers.run_windows import read_one_window  # late, since it loads NumPy and msgspec into the job
 
     return read_one_window(window.folder, window.news)
 
