@@ -1,29 +1,20 @@
 """Nesting, self time, unions and times, on generated input, against plain loops."""
 
 from decimal import Decimal
-from itertools import pairwise
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from properties.generated import as_intervals, disjoint, repeatable, span, spans
 from reading import made_traces, oracle
 from stepscope.derive import intervals
 from stepscope.derive.nesting import nest
 from stepscope.importers.kineto.trace import read_trace
-from stepscope.store.recording import Intervals, Spans
+from stepscope.store.recording import Spans
 
-repeatable = settings(derandomize=True, database=None, deadline=None, max_examples=100)
-
-# Few distinct times, so that ties, empty spans and partial overlaps are the usual case.
-span = st.tuples(st.integers(0, 20), st.integers(0, 12)).map(lambda pair: (pair[0], sum(pair)))
-spans = st.lists(span, min_size=1, max_size=25)
 threaded = st.lists(st.tuples(st.integers(0, 1), span), min_size=1, max_size=25)
-disjoint = st.lists(st.integers(0, 32), max_size=12).map(lambda times: list(pairwise(sorted(times)))[::2])
-
-
-def as_intervals(pairs):
-    return Intervals(*np.array(pairs, np.int64).reshape(-1, 2).T)
 
 
 def nested(rows):
@@ -64,11 +55,28 @@ def test_totals_include_every_descendant(rows):
     assert tree.totals(1 << np.arange(len(rows), dtype=np.int64)).tolist() == expected
 
 
+@pytest.mark.xfail(run=False, reason="the child of a span that its sibling cuts short outlives it")
+@repeatable
+@given(threaded)
+def test_the_innermost_span_at_each_instant_is_the_last_to_have_begun(rows):
+    tree, ordered = nested(rows)
+    moments = [(thread, time) for thread in (0, 1) for time in range(34)]
+    assert tree.innermost().at(*np.array(moments).T).tolist() == [
+        max((at for at, (its, start, end) in enumerate(ordered) if its == thread and start <= time < end), default=-1)
+        for thread, time in moments
+    ]
+
+
 @repeatable
 @given(spans)
 def test_a_union_counts_each_instant_once(pairs):
     instants = {instant for start, end in pairs for instant in range(start, end)}
     assert intervals.union_length(as_intervals(sorted(pairs))) == oracle.union(pairs) == len(instants)
+    joined = intervals.union(as_intervals(sorted(pairs)))
+    assert [instant for pair in zip(joined.start, joined.end, strict=True) for instant in range(*pair)] == sorted(
+        instants
+    )
+    assert (joined.start[1:] > joined.end[:-1]).all()
 
 
 @repeatable
