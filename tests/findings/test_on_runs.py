@@ -92,6 +92,24 @@ def test_the_slow_line_is_found_inside_loader_workers(tmp_path):
     assert (finding["line"], finding["title"]) == (run.line("slow"), "Waiting for 1 DataLoader worker")
 
 
+@pytest.mark.slow
+def test_idle_workers_are_not_blamed_for_the_cost_of_handing_over(tmp_path):
+    run = record(
+        tmp_path,
+        """
+        class SlowToArrive:
+            __reduce__ = lambda self: (time.sleep, (0.02,))
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in DataLoader(range(40), num_workers=1, collate_fn=lambda samples: SlowToArrive()):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+        """,
+    )
+    finding = by_kind(run)["input_wait"]
+    assert "num_workers=0" in finding["fix"] and 15 * MS < finding["saving_ns"] < 30 * MS
+
+
 @pytest.fixture(scope="module")
 def loops(tmp_path_factory):
     return record(

@@ -138,7 +138,7 @@ def _shared(length: int, weights: Counter[Line]) -> Counter[Line]:
 
 def _limits(database: Database, watched: bool, any_rows: bool, samples: int) -> list[Row]:
     if watched and samples < _ENOUGH_IN_ALL:
-        return [warning("few_samples", f"Only {samples} stack samples fell here, so times by line are rough.")]
+        return [warning("few_samples", f"Few stack samples fell here ({samples}), so times by line are rough.")]
     if is_beyond_advice(database):
         return []
     if not watched and is_of_a_ring(database):

@@ -49,9 +49,11 @@ def print_trouble(console: Console, data: Data) -> None:
     if sample := data["last_sample"]:
         print_line(console, _last_sample_text(sample), "bold red")
         console.print()
-    for leak in data["growth"]:
-        print_line(console, _leak_text(leak), "bold yellow")
-        console.print()
+    for on_gpu in (True, False):
+        if leaks := [leak for leak in data["growth"] if (leak["measure"] == "device") == on_gpu]:
+            others = f" It grows on {counted(len(leaks) - 1, 'other rank')} too." * (len(leaks) > 1)
+            print_line(console, _leak_text(leaks[0]) + others, "bold yellow")
+            console.print()
 
 
 def _place(row: Row) -> str:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from stepscope.analyses.stacks import Frame, below_the_user
 from stepscope.findings.frameworks import WORKER_SETTINGS, framework_of
@@ -18,6 +18,7 @@ from stepscope.replay.stretch import NO_LINE, Line
 # What handing over a batch takes even where the samples are ready.
 _NS_PER_BATCH = 300_000
 _NS_PER_SAMPLE = 12_000
+_MOSTLY_IDLE = 0.1
 _STARTS_OR_STOPS_WORKERS = re.compile(r"_MultiProcessingDataLoaderIter\.(__init__|_shutdown_workers|__del__)")
 _WAITS_FOR_WORKERS = re.compile(r"_MultiProcessingDataLoaderIter|_try_get_data")
 
@@ -49,6 +50,16 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
             [*evidence, f"Starting and stopping workers takes {ms(restarting)} of that; the rest waits for them."],
             cut(pieces, avoidable * (restarting + 0.7 * (waited - restarting)) / waited),
             (0.7, 1.2),
+        )
+    elif has_workers and (loading := _share_loading(ledger)) < _MOSTLY_IDLE:
+        own_ns = loading * ledger.workers_at_once() * ledger.times.step_ns
+        yield Suspect(
+            "input_wait",
+            "Batches take longer to hand over from the workers than to make",
+            f"Set {num_workers}=0, or return fewer and smaller tensors from the dataset.",
+            [*evidence, f"The workers are loading for only {loading:.0%} of their time."],
+            cut(pieces, avoidable - own_ns / waited),
+            (0.6, 1.05),
         )
     elif has_workers:
         lines, busiest = _inside_workers(ledger)
@@ -96,12 +107,27 @@ def _under(pieces: list[Sampled], function: re.Pattern[str]) -> list[Sampled]:
     return [each for each in pieces if any(function.search(frame.function) for frame in each.frames)]
 
 
-def _inside_workers(ledger: Ledger) -> tuple[list[tuple[Line, int]], list[str]]:
+def _in_workers(ledger: Ledger) -> list[tuple[tuple[Frame, ...], float]]:
     rows = ledger.rows(
-        "SELECT stack, sum(weight_ns) AS ns FROM samples WHERE process = $1 AND worker IS NOT NULL GROUP BY stack"
+        "SELECT stack, sum(weight_ns) AS ns FROM samples "
+        f"WHERE process = $1 AND worker IS NOT NULL AND {ledger.scope.steady} GROUP BY stack"
     )
-    stacks = [(ledger.stacks[row["stack"]], float(row["ns"])) for row in rows]
-    busy = [(frames, ns) for frames, ns in stacks if any(frame.function.endswith(".fetch") for frame in frames)]
+    return [(ledger.stacks[row["stack"]], float(row["ns"])) for row in rows]
+
+
+def _is_loading(frames: Sequence[Frame]) -> bool:
+    return any(frame.function.endswith(".fetch") for frame in frames)
+
+
+def _share_loading(ledger: Ledger) -> float:
+    """All of it, where the workers were not sampled."""
+    stacks = _in_workers(ledger)
+    whole = sum(ns for _, ns in stacks)
+    return sum(ns for frames, ns in stacks if _is_loading(frames)) / whole if whole else 1
+
+
+def _inside_workers(ledger: Ledger) -> tuple[list[tuple[Line, int]], list[str]]:
+    busy = [(frames, ns) for frames, ns in _in_workers(ledger) if _is_loading(frames)]
     return heaviest((place_of(frames), ns) for frames, ns in busy), _busiest(busy, "the workers' time")
 
 
@@ -110,9 +136,8 @@ def _busiest(stacks: list[tuple[tuple[Frame, ...], float]], whole: str) -> list[
     times: Counter[str] = Counter()
     for frames, ns in stacks:
         inner = below_the_user(frames)
-        is_in_library = any(frame.function.endswith(".fetch") for frame in inner)
         named = [frame for frame in inner if frame.file]
-        if is_in_library and named:
+        if _is_loading(inner) and named:
             times[named[-1].in_words] += round(ns)
         elif place_of(frames) != NO_LINE:
             times[at(place_of(frames))] += round(ns)
