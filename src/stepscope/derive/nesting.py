@@ -120,6 +120,8 @@ class Tree:
     def innermost(self) -> Track:
         """Which span is the innermost at any moment."""
         spans, ends = self.spans, self._ends_without_overlap()
+        for level in self.levels[1:] if (ends < spans.end).any() else ():  # a span that is cut ends its children too
+            ends[level] = np.minimum(ends[level], ends[self.parent[level]])
         lasting = np.flatnonzero(spans.end > spans.start).astype(np.int32)
         threads = spans.thread[lasting]
         track = Track(threads.repeat(2), np.empty(2 * len(lasting), np.int64), np.empty(2 * len(lasting), np.int32))
