@@ -7,6 +7,7 @@ import torch
 
 import stepscope
 from profiles import calls, sql
+from stepscope.compat import torch_profiler
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -59,3 +60,16 @@ def test_the_memory_collector_sees_the_device(x):
     with stepscope.profile(collectors=stepscope.Memory()) as profile:
         x.sin()
     assert sql(profile, "SELECT bytes FROM allocations WHERE device = 0 ORDER BY time_ns") == [(1 << 20,), (-1 << 20,)]
+
+
+def test_the_drop_in_has_torchs_kernels_and_calls(x):
+    def rows(make_profile):
+        with make_profile() as profile:
+            for _ in range(3):
+                x.sin()
+            torch.cuda.synchronize()
+        averages = profile.key_averages()
+        return {(row.key, row.count, row.self_device_time_total > 0) for row in averages if "sin" in row.key}
+
+    assert rows(torch_profiler.profile) == rows(torch.profiler.profile)
+    assert [row[1:] for row in rows(torch_profiler.profile)] == [(3, True)] * 2  # the operator and its kernel

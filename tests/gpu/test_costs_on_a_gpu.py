@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import stepscope
+from programs import record
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -34,3 +35,23 @@ def test_training_with_a_foreach_optimizer_is_covered():
     summary = profile.load().summary(peak="local")
     assert summary.flops_coverage > 0.95
     assert 0 < summary.mfu < summary.hfu < 1
+
+
+def test_mfu_is_the_known_work_over_the_programs_own_step_time_and_the_peak(tmp_path):
+    body = """
+        model = nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(4))).to("cuda", torch.half)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+        x, ends = torch.ones(8192, 4096, device="cuda", dtype=torch.half), []
+        for _ in range(60):
+            optimizer.zero_grad()
+            model(x).float().mean().backward()
+            optimizer.step()
+            torch.cuda.synchronize()
+            ends.append(time.perf_counter())
+        print((ends[-1] - ends[9]) / 50)
+    """
+    run = record(tmp_path, body)
+    flops = 11 * 2 * 8192 * 4096 * 4096  # three products a layer, less the gradient of the first layer's input
+    summary = run.profile.summary(peak="fp16=1e15")
+    assert summary.matrix_flops_per_step == flops
+    assert summary.mfu == summary.hfu == pytest.approx(flops / float(run.process.stdout) / 1e15, rel=0.15)

@@ -53,3 +53,45 @@ step(1 << 30)
     failure = result.out_of_memory
     assert (failure["requested_bytes"], failure["device"], failure["line"]) == (4 << 40, 0, run.line("forward"))
     assert failure["categories"]["parameters"] == PARAMETERS
+
+
+KNOWN_BLOCKS = """
+def allocate():
+    first = torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+    second = torch.empty(32 << 20, dtype=torch.uint8, device="cuda")  # second
+    del first
+    return torch.empty(128 << 20, dtype=torch.uint8, device="cuda"), second  # third
+"""
+
+
+def large_blocks_at_the_peak(profile):
+    query = "SELECT bytes >> 20 AS mib, line FROM blocks WHERE at_peak AND bytes >= 1 << 24 ORDER BY bytes"
+    return [(row["mib"], row["line"]) for row in profile.sql(query).rows]
+
+
+def test_the_history_that_a_window_saves_has_each_block_with_its_line(tmp_path):
+    body = """
+import stepscope
+torch.zeros(1, device="cuda")
+with stepscope.profile(collectors=stepscope.Memory()):
+    kept = allocate()
+"""
+    run = record(tmp_path, KNOWN_BLOCKS + body)
+    (path,) = run.folder.glob("processes/*/*.snapshot.pickle")
+    expected = [(32, run.line("second")), (128, run.line("third"))]
+    assert large_blocks_at_the_peak(run.profile) == large_blocks_at_the_peak(stepscope.load(path)) == expected
+
+
+def test_the_programs_own_history_outlives_the_windows_and_its_snapshot_is_read(tmp_path):
+    body = """
+torch.cuda.memory._record_memory_history()
+model = mlp().cuda()
+for _ in range(10):
+    model(torch.ones(8, 4, device="cuda")).sum().backward()
+kept = allocate()
+torch.cuda.memory._dump_snapshot(os.path.join(os.path.dirname(__file__), "own.pickle"))
+"""
+    run = record(tmp_path, KNOWN_BLOCKS + body)
+    assert list(run.folder.glob("processes/*/*.snapshot.pickle")) == []
+    blocks = large_blocks_at_the_peak(stepscope.load(tmp_path / "own.pickle"))
+    assert {(32, run.line("second")), (128, run.line("third"))} <= set(blocks)  # cuBLAS has a workspace too

@@ -8,14 +8,21 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from stepscope.capture.log import Log, now
+from stepscope.capture.nvtx_ranges import nvtx
 from stepscope.capture.torch_internals import profiler
 from stepscope.capture.values import Described, describe, for_torch
 from stepscope.store.layout import AnnotationKind
 
 if TYPE_CHECKING:
+    from stepscope.capture.torch_ranges import TorchRanges
     from stepscope.capture.window import Window
 
 MOST_RECORDS = 500_000  # of annotations, and of counter readings: about 50 MB of log
+
+
+def _ranges_of(window: Window | None) -> TorchRanges | None:
+    """None where torch would only repeat to Nsight what it has heard from the annotation itself."""
+    return window.ranges if window and not (nvtx and profiler.only_emits_nvtx()) else None
 
 
 class OpenSpan:
@@ -46,8 +53,8 @@ class AnnotationLog:
     def begin(self, kind: AnnotationKind, label: str, domain: str | None, values: Sequence[object]) -> OpenSpan:
         span = OpenSpan(self, kind, label, domain, describe(values))
         self._open[id(span)] = span
-        if kind is AnnotationKind.RANGE and (window := self._open_window()) and window.ranges:
-            span.handle = window.ranges.begin(label, for_torch(values))
+        if kind is AnnotationKind.RANGE and (ranges := _ranges_of(self._open_window())):
+            span.handle = ranges.begin(label, for_torch(values))
         return span
 
     def ended(self, span: OpenSpan) -> None:
@@ -72,8 +79,8 @@ class AnnotationLog:
         """Ranges that are open as a window opens are in it from its start."""
         thread = threading.get_native_id()
         for span in self._open_spans():
-            if window.ranges and span.kind is AnnotationKind.RANGE and span.thread == thread:
-                span.handle = window.ranges.begin(span.label)
+            if span.kind is AnnotationKind.RANGE and span.thread == thread and (ranges := _ranges_of(window)):
+                span.handle = ranges.begin(span.label)
 
     def end_all(self) -> None:
         for span in self._open_spans():

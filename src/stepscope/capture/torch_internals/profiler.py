@@ -46,6 +46,7 @@ def _is_warming_up() -> bool:
     return any(each._stats.profiler_prepare_call_duration_us and each.kineto_results is None for each in profiles)
 
 
+@PROFILER.otherwise(False)
 def only_emits_nvtx() -> bool:
     return bool(torch._C._autograd._profiler_type() == torch._C._profiler.ActiveProfilerType.NVTX)
 

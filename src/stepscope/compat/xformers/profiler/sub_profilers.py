@@ -33,7 +33,7 @@ class WindowProfiler:
 
 
 class NsightProfiler(WindowProfiler):
-    """Nsight's capture range. Run the program under `nsys profile --capture-range=cudaProfilerApi`."""
+    """Nsight's capture range, for `nsys profile --capture-range=cudaProfilerApi --capture-range-end=stop`."""
 
     def __enter__(self) -> Self:
         entry = self.main_profiler.entry
