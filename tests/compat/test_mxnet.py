@@ -339,7 +339,7 @@ def test_scopes_label_the_blocks_that_are_alive_at_the_dump():
         with profiler.scope("dense:"):
             kept.append(torch.zeros(20))
             torch.zeros(25)
-        with profiler.scope("alone", append_mode=False):
+        with profiler.scope("=alone", append_mode=False):
             kept.append(torch.zeros(30))
     kept.append(torch.zeros(40))
     profiler.dump()
@@ -348,7 +348,7 @@ def test_scopes_label_the_blocks_that_are_alive_at_the_dump():
     assert rows == {
         "net:aten::ones": "40",
         "net:dense:aten::zeros": "80",
-        "alone:aten::zeros": "120",
+        "'=alone:aten::zeros": "120",
         "<unk>:aten::zeros": "160",
     }
 

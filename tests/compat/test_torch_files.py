@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import runpy
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -186,7 +187,7 @@ def test_the_memory_timeline_has_torchs_totals():
         changes = [(action, size) for _, action, size, _ in read("timeline.raw.json.gz") if action in (2, 4)]
         return prof, (len(sizes[0]), max(map(sum, sizes)), sum(sizes[-1]), changes)
 
-    with pytest.warns(FutureWarning):
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch has deprecated its own
         _, expected = written(torch.profiler)
     prof, found = written(ours)
     assert found == expected

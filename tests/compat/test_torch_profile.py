@@ -1,5 +1,6 @@
 """The drop-in's arguments, schedules and pauses."""
 
+import inspect
 import json
 import warnings
 
@@ -13,8 +14,13 @@ from stepscope.compat.torch_profiler import ProfilerAction, ProfilerActivity, pr
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(using warmup|clears events)")
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+needs_filters = pytest.mark.skipif(
+    "activity_filters" not in inspect.signature(torch.autograd.profiler.profile).parameters,
+    reason="this torch cannot filter activities",
+)
 
 CPU, CUDA = ProfilerActivity.CPU, ProfilerActivity.CUDA
+TRACE_ONLY = {"trace_only": True} if torch.__version__ >= "2.13" else {}
 
 
 def counts(prof):
@@ -152,10 +158,10 @@ def test_a_second_profiler_is_refused_and_the_first_goes_on():
         {"activities": []},
         {"activities": ours.supported_activities()},
         {"activities": iter([CPU])},
-        {"activities": [{CPU: ["CPU_OP"]}]},
+        pytest.param({"activities": [{CPU: ["CPU_OP"]}]}, marks=needs_filters),
         {"use_cuda": False, "use_kineto": False},
         {"use_cpu": True, "use_device": None, "use_kineto": ours.kineto_available()},
-        {"post_processing_timeout_s": 0, "experimental_config": ours._ExperimentalConfig(trace_only=True)},
+        {"post_processing_timeout_s": 0, "experimental_config": ours._ExperimentalConfig(**TRACE_ONLY)},
     ],
 )
 def test_old_and_new_arguments_record_the_cpu_without_a_warning(options):

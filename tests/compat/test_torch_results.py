@@ -2,6 +2,7 @@
 
 import gc
 import gzip
+import inspect
 import json
 import pickle
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd.profiler_util import EventList as TorchsEventList
+from torch.autograd.profiler_util import MemRecordsAcc
 from torch.utils.data import DataLoader
 from torch.utils.data.datapipes.iter import IterableWrapper
 
@@ -24,7 +26,9 @@ from support import TRACES, needs_traces
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
-MEMORY = ("cpu_memory_usage", "self_cpu_memory_usage")
+# Older versions round an event to microseconds before they look for its allocations.
+TORCH_PLACES_ALLOCATIONS_EXACTLY = "start_ns" in inspect.signature(MemRecordsAcc.in_interval).parameters
+MEMORY = ("cpu_memory_usage", "self_cpu_memory_usage") * TORCH_PLACES_ALLOCATIONS_EXACTLY
 VERBOSE = {"experimental_config": ours._ExperimentalConfig(verbose=True)}
 
 
@@ -82,9 +86,11 @@ def test_averages_have_torchs_rows_in_torchs_order(both, by_shape):
 
 
 def test_events_have_torchs_arguments_and_nesting(both):
+    newer = [name for name in ("input_dtypes", "structured_input_shapes") if hasattr(both[1].events()[0], name)]
+
     def described(event):
         children = [child.name for child in event.cpu_children if child.name != "[memory]"]
-        plain = ("name", "input_shapes", "concrete_inputs", "input_dtypes", "structured_input_shapes", "scope", *MEMORY)
+        plain = ("name", "input_shapes", "concrete_inputs", *newer, "scope", *MEMORY)
         parent = event.cpu_parent and event.cpu_parent.name
         return figures([event], *plain, "is_async"), parent, children, event.sequence_nr >= 0
 

@@ -103,13 +103,13 @@ def test_ranks_that_start_together_build_once_and_a_damaged_library_is_built_aga
 
 def test_another_torch_gets_another_library(monkeypatch):
     from stepscope.capture.flight import building
-    from stepscope.capture.torch_internals import extension
+    from stepscope.capture.torch_internals import program
 
     keys = {building._key()}
     for name, value in (("compiled_with_cxx11_abi", lambda: False), ("version.git_version", "0" * 40)):
         monkeypatch.setattr(f"torch.{name}", value)
         keys.add(building._key())
-    monkeypatch.setattr(extension, "VERSION", "2.99.0")
+    monkeypatch.setattr(program, "VERSION", "2.99.0")
     assert len({*keys, building._key()}) == 4
 
 

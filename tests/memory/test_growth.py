@@ -5,6 +5,7 @@ import random
 import pytest
 
 import programs
+from memory.saved_tensors import SHOWS_SAVED_TENSORS, needs_saved_tensors
 from stepscope.growth import growth, undisturbed
 from support import warning_counts
 
@@ -77,6 +78,7 @@ main()
     return run, run.profile.memory().growth
 
 
+@needs_saved_tensors
 def test_a_list_of_losses_that_never_went_through_backward(tmp_path):
     run, (leak,) = train(tmp_path, "check = model(x).sum()  # makes\n        kept.append(check)  # keeps")
     assert leak["bytes_per_step"] == pytest.approx(256 * (1024 + 64) * 4, rel=0.02)  # the hidden layer, and x
@@ -87,12 +89,20 @@ def test_a_list_of_losses_that_never_went_through_backward(tmp_path):
     assert run.sql("SELECT max(step) < 20 FROM steps WHERE recorded > 0") == [(True,)]
 
 
+@pytest.mark.skipif(SHOWS_SAVED_TENSORS, reason="this torch shows what autograd has saved")
+def test_an_older_torch_gives_the_allocating_line_and_says_why(tmp_path):
+    run, (leak,) = train(tmp_path, "check = model(x).sum()  # makes\n        kept.append(check)")
+    assert (leak["line"], leak["holder"]) == (run.line("makes"), None)
+    assert "saved_tensors_unsupported" in run.warnings
+
+
 def test_a_list_of_losses_after_backward_keeps_only_the_graphs_nodes(tmp_path):
     run, (leak,) = train(tmp_path, "kept.append(loss)  # keeps", steps=60)
     assert (leak["line"], leak["has_graph"]) == (run.line("keeps"), True)
     assert 2 * KIB < leak["bytes_per_step"] < 20 * KIB
 
 
+@needs_saved_tensors
 def test_a_running_total_that_is_not_detached(tmp_path):
     run, (leak,) = train(tmp_path, "check = model(x).sum()\n        total += check  # keeps\n        mean = total / 9")
     assert (leak["line"], leak["holder"]) == (run.line("keeps"), "graph")

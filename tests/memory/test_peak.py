@@ -10,6 +10,7 @@ import torch
 
 import programs
 import support
+from memory.saved_tensors import needs_saved_tensors
 
 FLOAT = 4
 FIRST, SECOND = (256 * 512 + 512) * FLOAT, (512 * 128 + 128) * FLOAT  # the two layers' weights and biases
@@ -58,6 +59,7 @@ def sgd(tmp_path_factory):
     return programs.record(tmp_path_factory.mktemp("sgd"), loop(steps=10, before="table = torch.zeros(1000)  # table"))
 
 
+@needs_saved_tensors
 def test_an_mlp_under_sgd_peaks_in_the_backward_of_its_relu(sgd):
     result, hidden = support.stepscope_json("memory", sgd.folder), 1024 * 512 * FLOAT
     assert bytes_by(result, "category") == {
@@ -73,6 +75,7 @@ def test_an_mlp_under_sgd_peaks_in_the_backward_of_its_relu(sgd):
     assert result["warnings"] == []
 
 
+@needs_saved_tensors
 def test_rows_name_the_module_the_line_and_the_variable(sgd):
     result = sgd.profile.memory()
     assert bytes_by(result, "module", category="parameters") == {"0": FIRST, "2": SECOND}
@@ -138,6 +141,7 @@ def test_adams_state_is_optimizer_and_its_scratch_is_temporary(tmp_path):
     assert result.peak_bytes == torchs_peak(tmp_path, body)
 
 
+@needs_saved_tensors
 def test_tied_weights_and_views_are_counted_once(tmp_path):
     model = """
 model = nn.Sequential(nn.Linear(256, 256, bias=False), nn.ReLU(), nn.Linear(256, 256, bias=False))

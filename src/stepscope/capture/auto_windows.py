@@ -11,6 +11,7 @@ from stepscope.capture import nvtx_ranges
 from stepscope.capture.collectors import Trace
 from stepscope.capture.log import Log, now
 from stepscope.capture.memory.plan import MemoryPlan
+from stepscope.capture.model_device import ModelDevice
 from stepscope.capture.pacer import Pace, Signal
 from stepscope.capture.thread_exit import AtThreadExit
 from stepscope.capture.torch_internals import cuda, features, profiler, program
@@ -59,17 +60,22 @@ class AutoWindows:
     """
 
     def __init__(
-        self, log: Log, limits: Limits, on_pause: Callable[[int], int], on_open: Callable[[Window], None]
+        self,
+        log: Log,
+        limits: Limits,
+        device: ModelDevice,
+        on_pause: Callable[[int], int],
+        on_open: Callable[[Window], None],
     ) -> None:
         """`on_pause(start)` is told of each pause of the job as it ends, and returns the time."""
         self.window: Window | None = None
-        self.device: int | None = None
         self.triggers: Triggers | None = None
         self._state = _State.DUE if limits.steps else _State.SPENT
         self._memory = MemoryPlan(limits.start, limits.memory_steps if limits.steps else 0)
         self._request: Request | None = None  # of the open window
         self._log = log
         self._limits = limits
+        self._device = device
         self._on_pause = on_pause
         self._on_open = on_open
         self._pace: Pace = (Signal.NONE, 0)
@@ -174,7 +180,7 @@ class AutoWindows:
         try:
             if window.tracer:
                 window.tracer.pause()
-            cuda.device_comes_to_rest(self.device, _WAIT_FOR_DEVICE_SECONDS)
+            cuda.device_comes_to_rest(self._device.index, _WAIT_FOR_DEVICE_SECONDS)
             window.close(moment, ended_by)
             if self._request:
                 self._conclude_request(window)
@@ -276,7 +282,7 @@ class AutoWindows:
         self._switching, self._state = True, state
         try:
             # Work that was launched earlier is not traced, and would look like idle time.
-            cuda.device_comes_to_rest(self.device, _WAIT_FOR_DEVICE_SECONDS)
+            cuda.device_comes_to_rest(self._device.index, _WAIT_FOR_DEVICE_SECONDS)
             failed: set[str] = set()
             self.window = window = Window(self._log, (settings or self._operators(),), failed)
             window.open(self.check_limits, self._thread_started)

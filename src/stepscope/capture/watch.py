@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from stepscope.capture.annotation_log import AnnotationLog
 from stepscope.capture.auto_windows import AutoWindows, Limits
-from stepscope.capture.device_clock import DeviceClock
+from stepscope.capture.compilation_log import CompilationLog
 from stepscope.capture.generation import Generation
 from stepscope.capture.log import EPOCH_NS, Log, now
 from stepscope.capture.memory import out_of_memory
 from stepscope.capture.memory.gauge import Gauge
 from stepscope.capture.memory.ledger import Ledger
+from stepscope.capture.model_device import ModelDevice
 from stepscope.capture.pacer import Pace, Pacer, Signal
 from stepscope.capture.recorder import Recorder
-from stepscope.capture.torch_internals import allocators, compiler, cuda, entry_points, features, program
+from stepscope.capture.torch_internals import allocators, cuda, entry_points, features, program
 from stepscope.capture.torch_internals.entry_points import ANNOUNCED_MODULE_CALL_CODE, MODULE_CALL, MODULE_CALL_CODE
 from stepscope.capture.tracer import Tracer
 from stepscope.capture.user_code import crash_of
@@ -44,20 +45,20 @@ class Watch:
         self.recorder = recorder
         self.pacer = Pacer()
         self.annotations = AnnotationLog(recorder.log, lambda: self.open_window)
-        self.windows = AutoWindows(recorder.log, limits, self.held_up_since, self.window_opened)
+        self.device = ModelDevice(recorder.log)
+        self.windows = AutoWindows(recorder.log, limits, self.device, self.held_up_since, self.window_opened)
         self.profiles_window: Window | None = None
         self.flight: FlightRecorder | None = None
         self.working = True
         self.paused = False
         self._gauge = Gauge(recorder.log)
         self._generation = Generation(recorder.log)
+        self._compilations = CompilationLog(recorder.log)
         self._out_of_memory = out_of_memory.OutOfMemory()
         self._add = recorder.log.add
         self._thread = get_ident()
         self._open: list[Begun] = []
         self._compiled_depth = 0
-        self._device_clock: DeviceClock | None = None
-        self._seeking_device = cuda.IS_BUILT
         self._batch_seen = False
         self._batch_first: set[int] = set()
         self._pending_pace: Pace | None = None
@@ -65,7 +66,6 @@ class Watch:
         self._has_crashed = False
         self._last_end = 0
         self._steps_ended = 0
-        self._compiled: set[tuple[object, ...]] = set()
         self._follows_modules = features.COMPILER.is_usable(recorder.log)
         self._listen()
 
@@ -97,21 +97,21 @@ class Watch:
                 return None
             if self._compiled_depth and program.is_tracing_a_graph():
                 return None
-            if self._seeking_device and call in (FORWARD, BACKWARD):
-                self._seek_device((args, kwargs))
+            if self.device.is_sought and call in (FORWARD, BACKWARD):
+                self.device.seek_among((args, kwargs))
             if self._most_telling_call < call <= OPTIMIZER:
                 self._on_first(call)
             key, mode, batch = (0, 0, -1) if call in _ANONYMOUS else self._identify(call, args, kwargs)
             start = perf_counter_ns() + EPOCH_NS
             if not (self._open or self.pacer.trains) and (pace := self.pacer.before(call, key, mode)):
-                self._mark_device(start)
+                self.device.mark(start)
                 start = self._step_ended(pace, start)
             if window := self.windows.window or self.profiles_window:
                 window.tell_ledger(Ledger.call_begins, call, args, kwargs)
                 if call is BACKWARD:
                     window.backward_begins(args, kwargs, self.pacer.optimizers.values())
-            if self._device_clock:
-                self._device_clock.mark(start)
+            if self.device.clock:
+                self.device.clock.mark(start)
             self._open.append(begun := (call, key, start, mode, batch, args[0] if call is FETCH else None))
             if call < OPTIMIZER:  # an optimizer changes nothing: its closure's modules are still to be heard
                 MODULE_CALL.__code__ = MODULE_CALL_CODE
@@ -135,16 +135,16 @@ class Watch:
                 batch = -1 if call is LOADER else program.fetched_batch_size(iterator, result, self._batch_first)
                 self._batch_seen = batch >= 0
             elif call is FORWARD:
-                if self._seeking_device:
-                    self._seek_device(result)
+                if self.device.is_sought:
+                    self.device.seek_among(result)
                 if mode & _GRAD and not (mode & _TRAINING and self.pacer.trains) and program.has_graph(result):
                     self._add(("graphs", (start, end)))
                 elif self.flight and self.pacer.trains and not mode & _GRAD:
                     self.flight.evaluated(end)
             elif call is BACKWARD and self.flight:
                 self.flight.is_mid_step = True
-            if self._device_clock:
-                self._device_clock.mark(end)
+            if self.device.clock:
+                self.device.clock.mark(end)
             if raised is None and (window := self.windows.window or self.profiles_window):
                 window.tell_ledger(Ledger.call_ended, call, result)
             elif raised is not None and not self._open and allocators.is_out_of_memory(raised):
@@ -163,10 +163,9 @@ class Watch:
             if get_ident() == self._thread or self._take_over(STEP):
                 if self._most_telling_call < 0:
                     self._on_first(FETCH)
-                if self._seeking_device:
-                    self._follow_device(cuda.device_in_use())
+                self.device.seek_by_memory()
                 self._last_end = moment
-                self._mark_device(moment)
+                self.device.mark(moment)
                 self._add(("calls", (STEP, marker, moment, moment, 0, -1)))
                 if marker is Marker.PROGRAM and not self.paused:
                     self._advance(self.pacer.after(STEP, 0), moment)
@@ -186,9 +185,8 @@ class Watch:
                 self.windows.end_opening()  # which would slow the first token
                 if self.flight:
                     self.flight.restart(None)  # a prompt takes as long as it is
-                if self._seeking_device:
-                    self._seek_device(inputs)
-                self._mark_device(moment := now())
+                self.device.seek_among(inputs)
+                self.device.mark(moment := now())
                 self._generation.begin(inputs, texts_per_prompt, moment)
             self._generation.depth += 1
             return self._generation.end
@@ -199,7 +197,7 @@ class Watch:
         if generation.depth != 1 or not (generation.has_run_model and self.working) or get_ident() != self._thread:
             return
         try:
-            self._mark_device(moment := now())
+            self.device.mark(moment := now())
             generation.add_token(text_so_far, moment)
             self._advance((Signal.TOKEN, 0), moment)
         except Exception as error:
@@ -224,14 +222,14 @@ class Watch:
 
     def note_pause_boundary(self, log: Log) -> int:
         moment = now()
-        self._mark_device(moment)
+        self.device.mark(moment)
         log.add(("pauses", (moment,)))
         return moment
 
     def held_up_since(self, start: int) -> int:
         """Log that stepscope has kept the job waiting, and return the time."""
         end = now()
-        self._mark_device(end)
+        self.device.mark(end)
         self._add(("calls", (PAUSE, 0, start, end, 0, -1)))
         if self.flight:
             self.flight.held_up_until(end, self._undisturbed_from(end))
@@ -261,11 +259,6 @@ class Watch:
             self._has_crashed = True
             with self.recorder.log.guarding("record of the error"):
                 self._add(("facts", {"crash": crash_of(error)}))
-
-    def read_device_clock(self) -> None:
-        if self._device_clock:
-            self._device_clock.mark(now())
-            self._device_clock.read(now())
 
     def enter_compiled(self, region: object) -> Callable[[], None]:
         """Compiled code counts as forward, and is neither traced nor announced: Dynamo would see that."""
@@ -311,22 +304,13 @@ class Watch:
             return
         self.switch(False)
         with self.recorder.log.guarding("watch"):
-            if cuda.device_comes_to_rest(self.windows.device, 10 if may_wait else 0):
+            if cuda.device_comes_to_rest(self.device.index, 10 if may_wait else 0):
                 self.windows.close(now(), "exit")
-                self.read_device_clock()
+                self.device.read_clock()
             self.windows.refuse_request("the program ended first")
             self.annotations.end_all()
-            self._add(("facts", program.facts(self.windows.device)))
-            self._log_compilations()
-
-    def _log_compilations(self) -> None:
-        if not features.COMPILATIONS.is_usable(self.recorder.log):
-            return
-        with self.recorder.log.guarding("record of compilations"):
-            for kind, records in (("compilations", compiler.compilations()), ("graph_breaks", compiler.graph_breaks())):
-                for record in set(records) - self._compiled:
-                    self._compiled.add(record)
-                    self._add((kind, record))
+            self._add(("facts", program.facts(self.device.index)))
+            self._compilations.catch_up()
 
     def _identify(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
         if call is FORWARD:
@@ -346,7 +330,7 @@ class Watch:
         if self.flight:
             self.flight.start()
         self.recorder.sampler.fresh_since = now()
-        facts = program.facts(self.windows.device)
+        facts = program.facts(self.device.index)
         self._add(("facts", facts | {"trains": True} if call >= BACKWARD else facts))
         if call is FORWARD and not (self._open or self._generation.depth or self.recorder.sampler.others_run_user_code):
             self.windows.open_at_start()
@@ -371,14 +355,14 @@ class Watch:
         if self.flight:
             self.flight.step_ended(pace, moment, self._undisturbed_from(moment))
         if not (self._generation.depth and self._generation.is_decoding):  # its cache grows, and is no leak
-            self._gauge.step_ended(pace, windows.device)
+            self._gauge.step_ended(pace, self.device.index)
         self._steps_ended += 1
         if self._steps_ended.bit_count() == 1:  # ever more rarely, as these seldom change
             self.recorder.settings.look(is_traced_by_us=self.open_window is not None)
-            self._log_compilations()
+            self._compilations.catch_up()
         moment = windows.step_ended(pace, moment, self._gauge.bytes_per_step)
         if was_open and not windows.window:
-            self._gauge.read(windows.device)
+            self._gauge.read(self.device.index)
             if self.flight and program.place_among_ranks():
                 self.flight.restart(None)  # the next step waits for ranks that take longer to save theirs
         return moment
@@ -406,20 +390,6 @@ class Watch:
         self.recorder.sampler.follow_this_thread()
         self._most_telling_call = -1
         return True
-
-    def _seek_device(self, tensors: object) -> None:
-        if cuda.is_in_use():
-            self._follow_device(program.device_of(tensors))
-
-    def _follow_device(self, device: int | None) -> None:
-        if device is not None:
-            self.windows.device, self._seeking_device = device, False
-            if features.GPU_TIMER.is_usable(self.recorder.log):
-                self._device_clock = DeviceClock(self.recorder.log, device)
-
-    def _mark_device(self, moment: int) -> None:
-        if self._device_clock:
-            self._device_clock.mark(moment)
 
     def _tracer(self) -> Tracer | None:
         window = self.open_window

@@ -31,7 +31,7 @@ class WatchInUse:
 
     @property
     def device(self) -> int | None:
-        return self.watch.windows.device
+        return self.watch.device.index
 
     def pause(self) -> None:
         if self._is_own:
@@ -58,7 +58,7 @@ class WatchInUse:
             self.watch.finish(may_wait=True)
             self._remove_own_watch()
         else:
-            self.watch.read_device_clock()
+            self.watch.device.read_clock()
             self.watch.recorder.log.flush()
             self.watch.recorder.log.follower = None
             self.log.add(("facts", program.facts(self.device)))

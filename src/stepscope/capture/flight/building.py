@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from stepscope.capture.log import tell_user
-from stepscope.capture.torch_internals import extension
+from stepscope.capture.torch_internals import extension, program
 from stepscope.errors import CollectorUnavailable
 from stepscope.store import layout
 
@@ -41,7 +41,7 @@ print("proven")
 
 def proven_library(cache: Path, failure_note: Path) -> Path:
     """A process that fails leaves its reason in `failure_note`, so that the job's others do not try as well."""
-    folder = cache / f"torch-{extension.VERSION}-{_key()}"
+    folder = cache / f"torch-{program.VERSION}-{_key()}"
     if not _is_proven(folder):
         with _locked(folder):
             if failure_note.exists() and (reason := failure_note.read_text()):
@@ -108,7 +108,7 @@ def _build(folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         library = Path(scratch, _LIBRARY)
         command = compile_command(library)
-        tell_user(f"building the flight recorder for torch {extension.VERSION}, this once")
+        tell_user(f"building the flight recorder for torch {program.VERSION}, this once")
         _run("it did not compile", command, _COMPILE_SECONDS, folder / "compile.log")
         places = json.dumps([str(SOURCES.parent.parent / "__init__.py"), str(library), list(map(str, sys.path))])
         _run("it failed its check", [sys.executable, "-c", _PROOF, places], _PROOF_SECONDS, folder / "check.log")

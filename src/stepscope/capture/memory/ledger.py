@@ -27,6 +27,9 @@ class Ledger:
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.count(is_last=False)
         self._keepers = Keepers(self._sightings) if seeks_keepers else None
+        if seeks_keepers and not features.SHOWS_SAVED_TENSORS:
+            message = "This torch hides what autograd has saved, so a leak of graphs may have only its allocating line."
+            log.notice("saved_tensors_unsupported", message)
         self._history = allocators.History() if self._has_snapshots() else None
 
     def end(self) -> None:

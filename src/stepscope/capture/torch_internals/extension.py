@@ -8,14 +8,15 @@ from typing import Any
 
 import torch as _torch
 
+from stepscope.capture.torch_internals import program
+
 torch: Any = _torch  # much of what follows has no type stubs
 
-VERSION = str(torch.__version__)
 _FOLDER = os.path.dirname(torch.__file__)
 
 
 def abi() -> tuple[object, ...]:
-    return VERSION, torch.version.git_version, torch.version.debug, torch.compiled_with_cxx11_abi()
+    return program.VERSION, torch.version.git_version, torch.version.debug, torch.compiled_with_cxx11_abi()
 
 
 def compile_flags() -> list[str]:

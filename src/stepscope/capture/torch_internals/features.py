@@ -131,6 +131,8 @@ TENSORS = Feature(
         "nn.Module._buffers",
     ),
 )
+# Not on torch 2.9, where the only way to a saved tensor would run checkpointing's recomputation.
+SHOWS_SAVED_TENSORS = _exists("_C._autograd.SavedTensor.data")
 GPU_TIMER = Feature(
     "gpu_timer", "the timing of phases on the GPU", ("_C._CudaEventBase", "_C._cuda_getCurrentRawStream")
 )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from stepscope.render.data_formats import csv_cell
 from stepscope.store.recording import Allocations, Array, Pool
 
 _HEADINGS = ("Attribute Name", "Requested Size", "Device", "Actual Size", "Reuse?")
@@ -46,4 +47,6 @@ class Storage:
             with path.open("w", encoding="utf-8", newline="") as file:
                 writer = csv.writer(file, quoting=csv.QUOTE_ALL, lineterminator="\n")
                 writer.writerow(_HEADINGS)
-                writer.writerows((name, size, "cpu" if at < 0 else at, size, 0) for name, size, at in sorted(rows))
+                writer.writerows(
+                    (csv_cell(name), size, "cpu" if at < 0 else at, size, 0) for name, size, at in sorted(rows)
+                )

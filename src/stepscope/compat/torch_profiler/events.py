@@ -11,6 +11,7 @@ from torch.profiler import DeviceType
 
 from stepscope.compat.torch_profiler import inputs
 from stepscope.compat.torch_profiler.units import time_text
+from stepscope.store.recording import EVALUATES_A_NODE
 
 if TYPE_CHECKING:
     from stepscope.compat.torch_profiler.event_columns import EventColumns
@@ -30,7 +31,6 @@ SIZES = {
 }
 
 _A_DEVICE = re.compile(r"cuda|xpu|privateuse1")
-_EVALUATE = "autograd::engine::evaluate_function: "
 _FUNCTION_SCOPE, _BACKWARD_SCOPE, _USER_SCOPE = 0, 1, 7  # torch's RecordScope
 
 
@@ -155,7 +155,7 @@ class FunctionEvent(_Figures):
         if self._kind in (Kind.ANNOTATION, Kind.COLLECTIVE):
             return _USER_SCOPE
         parent = self.cpu_parent
-        return _BACKWARD_SCOPE if parent and parent.name == _EVALUATE + self.name else _FUNCTION_SCOPE
+        return _BACKWARD_SCOPE if parent and parent.name == EVALUATES_A_NODE + self.name else _FUNCTION_SCOPE
 
     @property
     def cpu_parent(self) -> FunctionEvent | None:

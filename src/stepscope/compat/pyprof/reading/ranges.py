@@ -5,7 +5,9 @@ import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-_NODE = re.compile(r"autograd::engine::evaluate_function: .*|\w+Backward\d*|torch::autograd::\w+")
+from stepscope.store.recording import EVALUATES_A_NODE
+
+_NODE = re.compile(rf"{EVALUATES_A_NODE}.*|\w+Backward\d*|torch::autograd::\w+")
 _NAMED_BACKWARD = re.compile(r"(?:[bB]ackward|Backward\d+)$|^autograd::engine::")
 _DISPATCHED = re.compile(r"(?!torch::)[\w.]+::")
 _BACKWARD_SUFFIX = re.compile(r"_backward$|Backward\d*$")
@@ -30,7 +32,7 @@ class Range(NamedTuple):
 
     @property
     def own_name(self) -> str:
-        return self.name.removeprefix("autograd::engine::evaluate_function: ")
+        return self.name.removeprefix(EVALUATES_A_NODE)
 
 
 class Around:
