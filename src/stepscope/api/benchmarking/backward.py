@@ -57,13 +57,17 @@ class Backward:
         They are marked, not kept, since two graphs at once may not fit in memory.
         """
 
-        def nodes() -> set[Any]:
+        def nodes() -> Iterator[Any]:
+            # On torch 2.9 a custom function's node lives only as long as the outputs.
             outputs = list(filter(is_differentiable, forward()))
-            return {node for node, _ in _edges(outputs) if not hasattr(node, "variable")}
+            yield from {node for node, _ in _edges(outputs) if not hasattr(node, "variable")}
 
-        mark, first = object(), nodes()
-        while first:
-            first.pop().metadata[mark] = True
+        def mark_all() -> None:
+            for node in nodes():
+                node.metadata[mark] = True
+
+        mark = object()
+        mark_all()
         self._older_nodes = {node for node in nodes() if node.metadata.pop(mark, False)}
 
     def prepare(self, outputs: Sequence[object]) -> tuple[list[Any], Callable[[], Sequence[Tensor | None]]]:
