@@ -195,6 +195,21 @@ for _ in range(100):
     assert [leak["line"] for leak in run.profile.memory().growth] == [run.line("keeps")]
 
 
+@pytest.mark.parametrize(("texts", "tokens", "leaks"), [(1, 40, 0), (8, 5, 1)])
+@pytest.mark.slow(keep=1)
+def test_a_cache_may_grow_within_one_generated_text_only(tmp_path, texts, tokens, leaks):
+    body = f"""
+model, cache = nn.Linear(16, 16), []
+with torch.no_grad():
+    for length in ([32] + [1] * {tokens}) * {texts}:
+        model(torch.ones(1, length, 16))
+        cache.append(torch.ones(1 << 18))
+"""
+    run = programs.record(tmp_path, body)
+    assert run.kinds == ("p" + "d" * tokens) * texts and run.sql("FROM growth")
+    assert len(run.profile.memory().growth) == leaks
+
+
 def test_without_windows_the_watch_still_gives_the_rate(tmp_path):
     _, (leak,) = train(tmp_path, "kept.append(torch.ones(1 << 18))", flags=("--window-steps", "0"))
     assert leak["bytes_per_step"] == pytest.approx(MIB, rel=0.05)

@@ -57,6 +57,8 @@ def _explained(database: Database, grown: Row) -> Row | None:
     )
     blamed = next((each for each in (*keepers, *makers) if each["file"]), {})
     has_graph = any(each["has_graph"] for each in keepers)
+    if not has_graph and _is_within_one_generation(database, grown):
+        return None
     is_notable = has_graph or (rate >= _HARMLESS_BYTES_PER_STEP and (keepers or makers))
     if not (is_notable or rate * grown["steps"] >= LARGE_RISE or (window is None and rate >= _TOO_FAST_TO_IGNORE)):
         return None
@@ -69,3 +71,14 @@ def _explained(database: Database, grown: Row) -> Row | None:
         "keepers": keepers,
         "allocated_at": makers,
     }
+
+
+def _is_within_one_generation(database: Database, grown: Row) -> bool:
+    """Each token then adds to the context or its cache, which is freed when the text is done."""
+    query = """
+        SELECT bool_and(kind = 'decode') FROM steps
+        WHERE process = $1 AND start_ns > $2 AND start_ns <= (
+            SELECT max(start_ns) FROM steps WHERE process = $1 AND kind != 'other'
+        )
+    """
+    return bool(database.value(query, (grown["process"], grown["start_ns"])))
