@@ -12,7 +12,8 @@ import stepscope
 from diff.made_runs import made
 from reading.made_traces import US, op, write
 from reading.terminal import command, refusal, widest
-from stepscope.analyses.diff.matching import paired_names
+from stepscope.analyses.diff.matching import paired_names, renamed
+from stepscope.analyses.diff.runs import Run
 from support import STEPSCOPE, warning_counts
 
 
@@ -137,6 +138,16 @@ def test_without_steps_totals_are_compared(plain, tmp_path):
     assert {"no_steps", "no_modules_to_compare"} <= warning_counts(result).keys()
     assert str(result).startswith("Cannot tell")
     assert warning_counts(plain.diff([stepless, plain])) == {"run_left_out": 1}
+
+
+def test_a_function_is_followed_into_the_cell_that_defined_it_again():
+    def run(*places):
+        lines = [{"file": file, "function": function} for file, function in places]
+        return Run(None, {}, [], [], lines, {"owners": None}, [])
+
+    before = run(("In[1]", "forward"), ("In[2]", "load"), ("In[2]", "collate"), ("In[3]", "<module>"))
+    after = run(("In[1]", "forward"), ("In[7]", "load"), ("In[2]", "collate"), ("In[8]", "<module>"))
+    assert renamed([before], [after])[0].lines == after.lines
 
 
 def test_files_are_matched_across_checkouts():

@@ -1,5 +1,6 @@
 """Gives the files and models of the runs before the names that they have after."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import PurePath
@@ -7,12 +8,31 @@ from pathlib import PurePath
 from stepscope.analyses.diff.runs import Run
 from stepscope.store.database import Row
 
+_CELL = re.compile(r"In\[\d+\]")
+
 
 def renamed(before: list[Run], after: list[Run]) -> list[Run]:
     """Two versions often lie in different checkouts, or are two scripts with a class each."""
+    before = _in_later_cells(before, after)
     files = paired_names(*({row["file"] for run in side for row in run.lines} for side in (before, after)))
     models = paired_names(*({row["model"] for run in side for row in run.modules} for side in (before, after)))
     return [_with_names(run, files, models) for run in before]
+
+
+def _in_later_cells(before: list[Run], after: list[Run]) -> list[Run]:
+    """A notebook's cell gets a new number each time that it runs, so there a function is known by its name alone."""
+    old, new = (
+        {(row["function"], row["file"]) for run in side for row in run.lines if _CELL.fullmatch(row["file"] or "")}
+        for side in (before, after)
+    )
+    gone, come = (Counter(function for function, _ in each) for each in (old - new, new - old))
+    cells = {function: cell for function, cell in new - old if gone[function] == come[function] == 1}
+    moved = {(function, cell): cells[function] for function, cell in old - new if function in cells}
+
+    def in_its_cell(row: Row) -> Row:
+        return row | {"file": moved.get((row["function"], row["file"]), row["file"])}
+
+    return [replace(run, lines=list(map(in_its_cell, run.lines))) for run in before]
 
 
 def paired_names(before: set[str], after: set[str]) -> dict[str, str]:
