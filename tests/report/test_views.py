@@ -9,7 +9,7 @@ import stepscope
 from programs import MS
 from ranks.made_ranks import late_job
 from reading.terminal import command
-from report.pages import MARKUP, nanoseconds, report_of
+from report.pages import MARKUP, content_of, nanoseconds, report_of
 from support import ROOT, TRACES, needs_traces
 
 H200 = ROOT / "tests" / "fixtures" / "demo-on-h200"
@@ -80,6 +80,13 @@ def test_the_ranks_view_marks_the_straggler_and_splits_each_step(show, tmp_path)
     assert [nanoseconds(text) for text in report.column("wait_ns")] == [10 * MS, 10 * MS, 0, 10 * MS]
     main.locator(".chart").press("Home")
     expect(main).to_contain_text("waiting for other ranks 10.0 ms")
+
+
+@needs_traces
+@pytest.mark.slow
+def test_the_median_among_one_ranks_steps_is_that_ranks(tmp_path):
+    steps = content_of(report_of(TRACES / "kineto" / "param-dlrm-8rank", tmp_path))["views"]["steps"]
+    assert [bar["slowest_ns"] for bar in steps["bars"]] == [steps["median_ns"]]
 
 
 def test_the_first_screen_says_what_to_fix_and_shows_the_line_as_text(run, show):

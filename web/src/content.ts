@@ -1,6 +1,6 @@
 // What stepscope/report puts into the page. Times are nanoseconds, and unknown is null.
 
-export type TextUnit = "text" | "code" | "place" | "detail" | "hidden" | "phase" | "category";
+export type TextUnit = "text" | "code" | "place" | "module" | "detail" | "hidden" | "phase" | "category";
 export type NumberUnit =
   "ns" | "bytes" | "count" | "flops" | "flops/s" | "bytes/s" | "share" | "ratio" | "+ns" | "+bytes";
 export type Cell = string | number | boolean | null;

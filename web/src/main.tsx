@@ -63,7 +63,7 @@ function App() {
           Made by stepscope {content.version}.{" "}
           {content.is_shared
             ? "Source text, folders and the command line were left out."
-            : "It can hold paths and source; --share makes one without."}
+            : "This page can hold paths and source text, which --share leaves out."}
         </p>
       </footer>
     </Theme.Provider>

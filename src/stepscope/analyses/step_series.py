@@ -7,8 +7,8 @@ from stepscope.store.database import Database, Row
 from stepscope.store.schema import PHASES
 
 
-def step_series(database: Database, process: Row, most_bars: int) -> Data:
-    """A bar is the mean of `steps_per_bar` consecutive steps, and keeps the length of its slowest."""
+def step_series(database: Database, process: Row, kind: str | None, most_bars: int) -> Data:
+    """A bar is the mean of `steps_per_bar` steps in a row, and keeps its slowest's length. The median is of `kind`."""
     own = f"process = {process['process']:d}"
     count = database.value(f"SELECT count(*) FROM steps WHERE {own}")
     per_bar = math.ceil(count / most_bars) or 1
@@ -28,5 +28,8 @@ def step_series(database: Database, process: Row, most_bars: int) -> Data:
         "steps_per_bar": per_bar,
         "bars": bars,
         "slowest": database.rows(f"FROM steps WHERE {own} AND steady ORDER BY duration_ns DESC, step LIMIT 1"),
+        "median_ns": database.value(
+            f"SELECT median(duration_ns) FROM steps WHERE {own} AND steady AND kind = ?", [kind]
+        ),
         "usual_top_ns": database.value(f"SELECT max(ns) FROM ({tops})"),
     }

@@ -69,7 +69,7 @@ def _step(summary: Data) -> Row:
     ranks = len({process["rank"] for process in summary["processes"]})
     by_clock += f", over all {ranks:,} ranks" * (ranks > 1)
     return {
-        "title": title + f" of {ranks:,} ranks" * (ranks > 1),
+        "title": title,
         "ns": summary["step_ns"] if summary["kinds"] else summary["total_ns"],
         "details": details,
         "caption": f"Where {'a mean step' if summary['kinds'] else 'the time'} goes{by_clock}",
@@ -117,9 +117,8 @@ def _figures(summary: Data, views: dict[str, Data]) -> Iterator[Row]:
         yield figure("Exposed communication", duration(exposed_ns), ranks_sentence(ranks), "ranks", "ranks")
     if summary["mfu"] is not None:
         used = wording.fine_percent(summary["mfu"])
-        text = (
-            f"{wording.utilisation_sentence(summary)} MFU counts the model's matrix work; HFU adds what is recomputed."
-        )
+        text = f"{wording.utilisation_sentence(summary)} MFU counts the model's matrix work."
+        text += " HFU adds what is recomputed." * (wording.fine_percent(summary["hfu"]) != used)
         yield figure("Computing power used (MFU)", used, text, "flops", "roofline")
     if (memory := summary["memory"])["peak_bytes"]:
         yield figure("Peak tensor memory", size(memory["peak_bytes"]), peak_sentence(memory), "memory", "memory")
@@ -130,22 +129,29 @@ def _largest(summary: Data, views: dict[str, Data]) -> Iterator[Row]:
         function = row["function"]
         return f"{place(row['file'], row['line'])}" + f" in {function}" * (bool(function) and function[0] != "<")
 
-    by = "device time" if summary["devices"] else "own time"
+    def library_call(row: Row) -> str:
+        return f"{row['function']} ({row['library']})"
+
+    def module(row: Row) -> str:
+        name, is_only_model = module_name(row["model"], row["path"], row["type"]), len(models) == 1
+        return name.removeprefix(f"{row['model']}.") if is_only_model else name
+
+    def kernel(row: Row) -> str:
+        """Many share a short name, such as `elementwise_kernel`."""
+        caller = views["kernels"]["callers"][summary["kernels"].index(row)]
+        return f"{row['short_name']}" + f" ({caller})" * bool(caller)
+
+    models, by = {row["model"] for row in summary["modules"]}, "device time" if summary["devices"] else "own time"
     lists: list[tuple[str, str, str, str, Callable[[Row], str]]] = [
         ("lines", "Lines of your code", "python", "lines", line),
+        ("library_calls", "Library functions in the phase other", "python", "", library_call),
         ("ops", f"Operators, by {by}", "operators", "operators", lambda row: row["name"]),
-        ("kernels", "Kernels", "kernels", "", lambda row: row["short_name"]),
-        (
-            "modules",
-            f"Modules, by {by}",
-            "modules",
-            "",
-            lambda row: module_name(row["model"], row["path"], row["type"]),
-        ),
+        ("kernels", "Kernels", "kernels", "", kernel),
+        ("modules", f"Modules, by {by}", "modules", "", module),
     ]
     for key, title, view, topic, name in lists:
         if summary[key] and view in views:
-            is_per_step = summary["steady_steps" if key == "lines" else "recorded_steps"]
+            is_per_step = summary["steady_steps" if view == "python" else "recorded_steps"]
             yield {
                 "title": title,
                 "unit": "per step" if is_per_step else "in all",

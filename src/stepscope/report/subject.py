@@ -59,7 +59,7 @@ class Subject:
 
     @cached_property
     def series(self) -> Data:
-        return step_series(self.database, self.process, _MOST_BARS)
+        return step_series(self.database, self.process, self.scope.kind, _MOST_BARS)
 
     @cached_property
     def memory(self) -> Data:
@@ -81,7 +81,8 @@ class Subject:
     def of_one_process(self) -> str:
         """A sentence for such a view, if there are others."""
         count = max(len(self.summary["processes"]), self.ranks["ranks"] if self.ranks else 0)
-        return f" This is rank {self.process['rank']}, one of {count:,} processes; --rank chooses." * (count > 1)
+        text = f" This is rank {self.process['rank']}, one of {count:,} processes; `--rank` writes another's report."
+        return text * (count > 1)
 
     @cached_property
     def totals(self) -> str:
@@ -92,5 +93,6 @@ class Subject:
         if not steps:
             return "Totals over the whole capture."
         count = len(self.summary["processes"])
-        text = f"Totals over {counted(round(steps, 1), 'recorded step')}" + f" of {count:,} processes" * (count > 1)
+        text = "Totals over " + f"{count:,} processes, with " * (count > 1) + counted(round(steps, 1), "recorded step")
+        text += " in all" * (count > 1)
         return text + (", which ran under a profiler." if is_launched(self.database) and not self.is_of_a_ring else ".")

@@ -9,7 +9,7 @@ from stepscope.store.database import Row
 
 # `place` is a source line, `detail` is shown only when its row is opened, and `hidden` is only searched.
 Unit = Literal[
-    "text", "code", "place", "detail", "hidden", "phase", "category", "yes",
+    "text", "code", "place", "module", "detail", "hidden", "phase", "category", "yes",
     "ns", "bytes", "count", "flops", "flops/s", "bytes/s", "share", "ratio", "+ns", "+bytes",
 ]  # fmt: skip
 

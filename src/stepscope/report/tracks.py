@@ -95,7 +95,7 @@ def tracks(subject: Subject, span: Span, path: Path | None, most: int, texts: Po
 
 def _on_the_path(path: Path | None, kept: list[Row]) -> Iterator[Row]:
     """The host's stretches, cut where the phase changes, and the device's work."""
-    if not path:
+    if not path or not any(row["track"] == "stream" for row in kept):  # with no device, it would repeat the phases
         return
     for phase in (row for row in kept if row["track"] == "phases"):
         starts = path.on_host.start.clip(min=phase["start_ns"])

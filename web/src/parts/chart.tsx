@@ -5,6 +5,7 @@ import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { count } from "../units";
 
 export const MARGIN = { top: 28, right: 14, bottom: 42, left: 56 };
+export const WIDEST_BAR = 90;
 
 export interface Axis {
   scale: ScaleContinuousNumeric<number, number>;

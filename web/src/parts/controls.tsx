@@ -9,6 +9,14 @@ export function Prose({ text }: { text: string }) {
   return <>{text.split(/`([^`]+)`/).map((part, position) => (position % 2 ? <code key={part}>{part}</code> : part))}</>;
 }
 
+export function Lead({ text }: { text: string }) {
+  return (
+    <p class="lead">
+      <Prose text={text} />
+    </p>
+  );
+}
+
 export function Notes({ notes, isTrouble }: { notes: string[]; isTrouble?: boolean }) {
   return notes.length ? (
     <ul class={isTrouble ? "notes trouble" : "notes"} aria-label="Notes">
@@ -30,9 +38,10 @@ export function Swatch({ colour, children }: { colour: string; children: Compone
   );
 }
 
-export function PhaseLegend({ children }: { children?: ComponentChildren }) {
+export function PhaseLegend({ title, children }: { title?: string; children?: ComponentChildren }) {
   return (
     <div class="legend">
+      {title && <span class="quiet">{title}</span>}
       {content.phases.map((phase) => (
         <Swatch key={phase} colour={phaseColour(phase)}>
           {phase}

@@ -97,7 +97,9 @@ export function FlameGraph({ flame, unit, text, at }: Props) {
   };
   return (
     <div class="card">
-      <Readout hint="Click a box, or press Enter, to zoom; the top box zooms out. Your own code has the stronger colour.">
+      <Readout
+        hint={`Times are ${unit}. Click a box to zoom, and the top one to zoom out. Your own code has the stronger colour.`}
+      >
         {current && (
           <>
             <b>{current.name}</b>

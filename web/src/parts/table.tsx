@@ -58,7 +58,7 @@ export function DataTable({ table, label, firstRows = 50, at, children }: Props)
     ([, column]) => column.unit !== "detail" && column.unit !== "hidden",
   );
   const details = [...table.columns.entries()].filter(([, column]) => column.unit === "detail");
-  const names = columns.filter(([, column]) => column.unit === "code" || column.unit === "place").length;
+  const names = columns.filter(([, column]) => ["code", "place", "module"].includes(column.unit)).length;
   return (
     <section aria-label={label}>
       <div class="controls">

@@ -63,15 +63,19 @@ export function DiffView({ view }: { view: Diff }) {
           ))}
         </section>
       )}
+      <section class="aligned">
+        {view.tables.map(({ title, table }) => (
+          <DataTable key={title} table={table} label={title} firstRows={8} />
+        ))}
+      </section>
       <p class="quiet">{view.caveat}</p>
-      {view.tables.map(({ title, table }) => (
-        <DataTable key={title} table={table} label={title} firstRows={8} />
-      ))}
       {view.sides.toReversed().map((side) => (
         <section key={side.title} aria-label={`Findings ${side.title.toLowerCase()}`}>
           <div class="heading">
             <h2>Findings {side.title.toLowerCase()}</h2>
-            <p class="quiet">{side.findings.length ? "Of this side's first run." : "None."}</p>
+            <p class="quiet">
+              {side.findings.length ? side.run_means_ns.length > 1 && "Of this side's first run." : "None."}
+            </p>
           </div>
           {side.findings.map((finding) => (
             <FindingCard key={finding} finding={finding} isPerStep={view.per_step} />

@@ -2,7 +2,7 @@ import { area, curveStepAfter, line } from "d3-shape";
 import { useState } from "preact/hooks";
 import type { Noted, Table } from "../content";
 import { across, Chart, linearAxis, MARGIN, Readout, upwards, useWidth } from "../parts/chart";
-import { Notes, PhaseLegend, Swatch } from "../parts/controls";
+import { Lead, Notes, PhaseLegend, Swatch } from "../parts/controls";
 import { DataTable } from "../parts/table";
 import { categoryColour, phaseColour } from "../parts/theme";
 import { duration, percent, size, sizeUnit, sum, timeUnit } from "../units";
@@ -40,7 +40,7 @@ export function MemoryView({ view }: { view: Memory }) {
   return (
     <>
       <Notes notes={view.trouble} isTrouble />
-      <p class="lead">{view.lead}</p>
+      <Lead text={view.lead} />
       <Notes notes={view.notes} />
       {history && (
         <div class="card">
@@ -48,7 +48,8 @@ export function MemoryView({ view }: { view: Memory }) {
             <b>{history.title}</b>
             {history.categories.map(({ name, at_peak }) => (
               <Swatch key={name} colour={categoryColour(name)}>
-                {name} {size(at_peak)} <span class="quiet">{at_peak > 0 && percent(at_peak / history.peak_bytes)}</span>
+                {name} {at_peak > 0 && size(at_peak)}{" "}
+                <span class="quiet">{at_peak > 0 ? percent(at_peak / history.peak_bytes) : "none"}</span>
               </Swatch>
             ))}
             {history.reserved && <span>─ reserved by the allocator</span>}
@@ -116,7 +117,7 @@ function HistoryChart({ history }: { history: History }) {
         </text>
         {position !== null && <path class="cursor" d={`M${left(position)} ${y.scale(0)}V${y.scale(top)}`} />}
       </Chart>
-      {history.phase.some(Boolean) && <PhaseLegend />}
+      {history.phase.some(Boolean) && <PhaseLegend title="The strip at the top is the phase:" />}
       <Readout hint="Point at a moment, or use the arrow keys. Of many changes, the highest and lowest are kept.">
         {position !== null && (
           <>

@@ -1,6 +1,6 @@
 import { useState } from "preact/hooks";
 import type { Noted, Table } from "../content";
-import { Choice, LineFilter, Notes, Prose, Reduction, Search, Switch } from "../parts/controls";
+import { Choice, Lead, LineFilter, Notes, Reduction, Search, Switch } from "../parts/controls";
 import { type Flame, FlameGraph } from "../parts/flame-graph";
 import { DataTable } from "../parts/table";
 import { chosen, go, type Route } from "../route";
@@ -20,9 +20,7 @@ export function PythonView({ view, route }: { view: Python; route: Route }) {
   const choose = (next: number) => go(route, { graph: String(next) });
   return (
     <>
-      <p class="lead">
-        <Prose text={view.lead} />
-      </p>
+      <Lead text={view.lead} />
       <Notes notes={view.notes} />
       {graph && flame && (
         <>

@@ -1,6 +1,6 @@
 import { useState } from "preact/hooks";
-import { barAxis, Chart, linearAxis, Readout, upwards, useWidth } from "../parts/chart";
-import { Swatch } from "../parts/controls";
+import { barAxis, Chart, linearAxis, Readout, upwards, useWidth, WIDEST_BAR } from "../parts/chart";
+import { Notes, Swatch } from "../parts/controls";
 import type { Route } from "../route";
 import { count, duration, sum, timeUnit } from "../units";
 import { type Tables, TablesView } from "./tables";
@@ -21,7 +21,6 @@ interface Ranks extends Tables {
 }
 
 const HEIGHT = 280;
-const WIDEST_BAR = 90;
 const PARTS = [
   { name: "own work", colour: "var(--link)" },
   { name: "exposed transfer", colour: "#e0a030" },
@@ -32,8 +31,9 @@ export function RanksView({ view, route }: { view: Ranks; route: Route }) {
   return (
     <>
       {view.headline && <h2>{view.headline}</h2>}
+      <Notes notes={view.notes} />
       {view.bars.length > 1 && <RankChart bars={view.bars} />}
-      <TablesView view={view} route={route} />
+      <TablesView view={{ ...view, notes: [] }} route={route} />
     </>
   );
 }
@@ -55,7 +55,7 @@ function RankChart({ bars }: { bars: RankBar[] }) {
             {name}
           </Swatch>
         ))}
-        {bars.some((bar) => bar.is_late) && <span class="marked">● late</span>}
+        {bars.some((bar) => bar.is_late) && <span class="marked">● late: the others wait for it</span>}
       </div>
       <div ref={element}>
         <Chart label="Each rank's step" width={width} height={HEIGHT} x={x} y={y} cursor={cursor}>

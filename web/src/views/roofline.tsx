@@ -2,7 +2,7 @@ import { scaleLog } from "d3-scale";
 import { useState } from "preact/hooks";
 import type { Noted, Table } from "../content";
 import { type Axis, across, Chart, Readout, upwards, useWidth } from "../parts/chart";
-import { LineFilter, Notes, PhaseLegend } from "../parts/controls";
+import { Lead, LineFilter, Notes, PhaseLegend } from "../parts/controls";
 import { DataTable } from "../parts/table";
 import { phaseColour } from "../parts/theme";
 import type { Route } from "../route";
@@ -58,7 +58,7 @@ export function RooflineView({ view, route }: { view: Roofline; route: Route }) 
   const pointed = points[position ?? -1];
   return (
     <>
-      <p class="lead">{view.lead}</p>
+      <Lead text={view.lead} />
       <Notes notes={view.notes} />
       <div class="card">
         <PhaseLegend>

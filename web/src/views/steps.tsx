@@ -1,7 +1,7 @@
 import { useState } from "preact/hooks";
 import { content, type Noted, type Table } from "../content";
-import { type Axis, barAxis, Chart, linearAxis, Readout, upwards, useWidth } from "../parts/chart";
-import { Notes, PhaseLegend, Reduction, Swatch, Switch } from "../parts/controls";
+import { type Axis, barAxis, Chart, linearAxis, Readout, upwards, useWidth, WIDEST_BAR } from "../parts/chart";
+import { Lead, Notes, PhaseLegend, Reduction, Swatch, Switch } from "../parts/controls";
 import { DataTable } from "../parts/table";
 import { phaseColour } from "../parts/theme";
 import { count, duration, sum, timeUnit } from "../units";
@@ -24,7 +24,8 @@ interface Steps extends Noted {
   kind: string;
   median_ns: number | null;
   ceiling_ns: number;
-  stalls: Table;
+  /** Null if there are too few steps to tell. */
+  stalls: Table | null;
 }
 
 const HEIGHT = 340;
@@ -45,7 +46,7 @@ export function StepsView({ view }: { view: Steps }) {
   return (
     <>
       <div class="controls">
-        <p class="lead">{view.lead}</p>
+        <Lead text={view.lead} />
         {slowest > view.ceiling_ns && <Switch label="Fit the slowest step" isOn={fitsAll} set={setFitsAll} />}
       </div>
       <Notes notes={view.notes} />
@@ -80,12 +81,9 @@ export function StepsView({ view }: { view: Steps }) {
         <Readout hint="Point at a step, or use the arrow keys.">{pointed && <Described bar={pointed} />}</Readout>
       </div>
       {view.is_reduced && <Reduction file="steps.parquet --table steps">Steps were averaged.</Reduction>}
-      <h2>Stalls</h2>
-      {view.stalls.rows.length ? (
-        <DataTable table={view.stalls} label="Stalls" firstRows={10} />
-      ) : (
-        <p class="quiet">No step was far slower than those around it.</p>
-      )}
+      {view.stalls && <h2>Stalls</h2>}
+      {view.stalls?.total === 0 && <p class="quiet">No step was far slower than those around it.</p>}
+      {!!view.stalls?.total && <DataTable table={view.stalls} label="Stalls" firstRows={10} />}
     </>
   );
 }
@@ -100,7 +98,7 @@ interface BarProps {
 }
 
 function Bar({ bar, left, right, y, top, view }: BarProps) {
-  const inset = right - left > 5 ? (right - left) * 0.08 : 0;
+  const inset = right - left > 5 ? Math.max((right - left) * 0.08, (right - left - WIDEST_BAR) / 2) : 0;
   const box = (low: number, high: number, gap = inset) =>
     `M${left + gap} ${y.scale(low)}H${right - gap}V${y.scale(high)}H${left + gap}Z`;
   const [middle, tip] = [(left + right) / 2, y.scale(bar.slowest_ns)];

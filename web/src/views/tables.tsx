@@ -1,5 +1,5 @@
 import type { Noted, TitledTable } from "../content";
-import { Choice, LineFilter, Notes } from "../parts/controls";
+import { Choice, Lead, LineFilter, Notes } from "../parts/controls";
 import { DataTable } from "../parts/table";
 import { chosen, go, type Route, titleOf } from "../route";
 
@@ -14,7 +14,7 @@ export function TablesView({ view, route }: { view: Tables; route: Route }) {
   return (
     <>
       <div class="controls">
-        <p class="lead">{view.lead}</p>
+        <Lead text={view.lead} />
         <Choice label="Group" options={view.tables} chosen={position} choose={choose} />
       </div>
       <Notes notes={view.notes} />

@@ -1,7 +1,7 @@
 import { useContext, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import type { Noted } from "../content";
 import { Readout } from "../parts/chart";
-import { Choice, LineFilter, Notes, PhaseLegend, Reduction, Search, Switch } from "../parts/controls";
+import { Choice, Lead, LineFilter, Notes, PhaseLegend, Reduction, Search, Switch } from "../parts/controls";
 import { Theme } from "../parts/theme";
 import { chosen, go, type Route } from "../route";
 import type { TimelineStep } from "../timeline/data";
@@ -27,7 +27,7 @@ export function TimelineView({ view, route }: { view: Timeline; route: Route }) 
     <>
       <div class="controls">
         <Choice label="Step" options={view.steps} chosen={position} choose={choose} />
-        <p class="lead">{step.lead}</p>
+        <Lead text={step.lead} />
       </div>
       <Notes notes={view.notes} />
       <StepTimeline key={position} step={step} texts={view.texts} route={route} />

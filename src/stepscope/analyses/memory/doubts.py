@@ -37,14 +37,14 @@ def limits(database: Database, history: Row, overview: Row) -> list[Row]:
         message = "The history starts mid-run, and what was alive before it is not recorded. The true peak is higher."
         found.append(warning("history_starts_mid_run", message))
     elif history["earlier_bytes"] and not is_counted and history["end_ns"] > history["start_ns"]:
-        message = f"The history starts mid-run: {history['earlier_bytes']:,} bytes were allocated before it."
+        message = f"The history starts mid-run: {_size(history['earlier_bytes'])} were allocated before it."
         found.append(
             warning("history_starts_mid_run", message + (" Their owners may be unknown." * (source != "timeline")))
         )
     for bound, name in (("capacity_bytes", "has"), ("peak_reserved_bytes", "had reserved")):
         if overview[bound] and overview["peak_bytes"] > overview[bound]:
             message = (
-                f"The peak is more than the {overview[bound]:,} bytes that device {device_name(history)} {name}, so "
+                f"The peak is more than the {_size(overview[bound])} that device {device_name(history)} {name}, so "
                 "frees are missing from the history, and the peak is overstated."
             )
             found.append(warning("peak_exceeds_capacity", message))
@@ -78,5 +78,9 @@ def later_rise(database: Database, history: Row) -> list[Row]:
     )
     if (rise or 0) < max(_NOTABLE_RISE, history["peak_bytes"] / 4):
         return []
-    message = f"Later steps held {rise >> 20:,} MiB more than this window, so the peak of the whole run is higher."
+    message = f"Later steps held {_size(rise)} more than this window, so the peak of the whole run is higher."
     return [warning("memory_rose_later", message)]
+
+
+def _size(size: int) -> str:
+    return f"{round(size / 2**20):,} MiB" if size >= 10 << 20 else f"{size:,} bytes"

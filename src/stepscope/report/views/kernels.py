@@ -31,9 +31,11 @@ def view(subject: Subject, budget: Budget) -> Data:
     rows = [row | {"called_by": ", ".join((row["operators"] or ())[:3])} for row in found["rows"]]
     for row in rows:
         row |= {} if row["flops"] or row["bytes"] else {column.key: None for column in RATES}
+    callers = {row["name"]: row["called_by"] for row in rows}
     of_rates = _OF_RATES if found["total_flops"] else found["no_work"] or ""
     return {
         "lead": f"What the GPU ran. {subject.totals} {of_rates}",
         "tables": [{"title": "By name", "table": table(rows, _COLUMNS, budget.rows)}],
+        "callers": [callers.get(row["name"]) for row in subject.summary["kernels"]],  # for the overview
         "notes": subject.notes("device", "flops", own=found["warnings"]),
     }

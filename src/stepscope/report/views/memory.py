@@ -16,7 +16,7 @@ _OWNERS = (
     Column("bytes", "Alive", "bytes", has_bar=True),
     Column("share", "Share", "share"),
     Column("blocks", "Blocks", "count"),
-    Column("owner", "Module", "code"),
+    Column("owner", "Module", "module"),
     LINE,
     Column("largest", "Largest block", "code", "What holds it, or the operator that made it"),
 )

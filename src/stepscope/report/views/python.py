@@ -30,7 +30,8 @@ def view(subject: Subject, budget: Budget) -> Data:
     by_line, graphs = lines(subject.database), list(_graphs(subject, budget))
     if not graphs and not by_line["rows"]:
         raise Absent(" ".join(as_notes(by_line["warnings"])))
-    rows = [row | {"share": row["time_ns"] / (by_line["total_ns"] or 1)} for row in by_line["rows"]]
+    timed = (row for row in by_line["rows"] if row["time_ns"] or row["device_ns"] or row["worker_ns"])
+    rows = [row | {"share": row["time_ns"] / (by_line["total_ns"] or 1)} for row in timed]
     rows.sort(key=lambda row: -max(row["time_ns"], row["worker_ns"] or 0))
     return {
         "lead": _OF_A_GRAPH + subject.of_one_process if graphs else _NO_GRAPH,

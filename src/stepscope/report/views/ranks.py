@@ -10,7 +10,7 @@ _MOST_BARS = 128
 _RANK_COLUMNS = (
     Column("rank", "Rank", "count"),
     Column("step_ns", "Step", "ns", "The median"),
-    Column("late_ns", "Late by", "+ns", "How much longer than a typical rank it works in a step"),
+    Column("late_ns", "Late by", "+ns", "How much longer than a typical rank it keeps the others waiting, in a step"),
     Column("wait_ns", "Waiting", "ns", "In collectives, until the last rank joins them", has_bar=True),
     Column("transfer_ns", "Transfer", "ns", "In collectives, once all ranks have joined"),
     Column("exposed_ns", "Exposed", "ns", "Waiting and transfer in which it computes nothing", has_bar=True),
@@ -24,7 +24,7 @@ _COLLECTIVE_COLUMNS = (
     LINE,
     Column("bytes", "Size", "bytes", "The larger of its input and its output"),
     Column("group_size", "Ranks", "count"),
-    Column("calls", "Calls", "ratio"),
+    Column("calls", "Calls", "ratio", "Per rank and step"),
     Column("exposed_ns", "Exposed", "ns", has_bar=True),
     Column("wait_ns", "Waiting", "ns"),
     Column("transfer_call_ns", "One transfer", "ns", "The median"),
@@ -43,7 +43,8 @@ def view(subject: Subject, budget: Budget) -> Data:
         rows = sorted(rows, key=lambda row: -(row["late_ns"] or 0))
     tables = [{"title": "Ranks", "table": table(rows, _RANK_COLUMNS, budget.rows)}]
     if data["collectives"]:
-        tables.append({"title": "Collectives", "table": table(data["collectives"], _COLLECTIVE_COLUMNS, budget.rows)})
+        collectives = [row | {"includes_waiting": row["includes_waiting"] or None} for row in data["collectives"]]
+        tables.append({"title": "Collectives", "table": table(collectives, _COLLECTIVE_COLUMNS, budget.rows)})
     return {
         "headline": verdict(data) if data["ranks"] > 1 else "",
         "lead": communication_sentence(data),

@@ -20,7 +20,7 @@ _COLUMNS = (
     Column("shapes", "Input shapes", "code"),
     LINE,
     PHASE,
-    Column("precision", "Precision", "text"),
+    Column("precision", "Roof", "text", "The type that it computes in: outside matrix units, narrow types use fp32"),
     Column("intensity", "FLOP/byte", "flops"),
     FLOP_RATE,
     BOUND,
@@ -45,6 +45,8 @@ def view(subject: Subject, budget: Budget) -> Data:
     lead = "Each dot is an operator at one shape and line, and its area is its time. "
     if peak:
         lead += f"The roof is the {peak.source} peak of {peak.name}: a large dot far below it is worth a look."
+        is_above = peak.bandwidth and any((row["bytes_per_second"] or 0) > peak.bandwidth for row in shown)
+        lead += " One above the slope found its data in a cache." * bool(is_above)
     return {
         "lead": lead + subject.of_one_process,
         "points": [

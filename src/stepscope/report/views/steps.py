@@ -4,6 +4,7 @@ from stepscope.analyses.steps import no_steps
 from stepscope.analyses.table import Data
 from stepscope.report.subject import Absent, Budget, Subject
 from stepscope.report.tables import LINE, Column, table
+from stepscope.stalling import FEWEST_NEIGHBOURS
 from stepscope.store.database import Row
 
 _STALLS = (
@@ -23,6 +24,7 @@ def view(subject: Subject, budget: Budget) -> Data:
     if not series["steps"]:
         raise Absent(no_steps(subject.database)["message"])
     slowest = max(bar["slowest_ns"] for bar in series["bars"])
+    is_judged = summary["stalls"] or series["steps"] > FEWEST_NEIGHBOURS
     lead = "Each bar is one step, split by phase."
     if series["steps_per_bar"] > 1:
         lead = (
@@ -34,10 +36,10 @@ def view(subject: Subject, budget: Budget) -> Data:
         "is_reduced": series["steps_per_bar"] > 1,
         "bars": series["bars"],
         "kind": summary["kind"],
-        "median_ns": summary["step_ns"],
+        "median_ns": series["median_ns"],
         # A first step can take a hundred times as long as the rest, and would flatten them.
         "ceiling_ns": min(slowest, _HEADROOM * (series["usual_top_ns"] or slowest)),
-        "stalls": table(_stalls(summary), _STALLS, budget.rows),
+        "stalls": table(_stalls(summary), _STALLS, budget.rows) if is_judged else None,
         "notes": subject.notes("step"),
     }
 
