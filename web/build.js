@@ -15,6 +15,7 @@ const { outputFiles, metafile } = await build({
   target: "es2022",
   write: false,
   metafile: true,
+  preserveSymlinks: true, // or libraries behind a linked node_modules would not be recognised below
 });
 
 // Every report holds these libraries, so every report carries their licences.
