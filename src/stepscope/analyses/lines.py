@@ -26,7 +26,7 @@ _ENOUGH_IN_A_PHASE = 5
 _ENOUGH_IN_ALL = 30
 
 Line = tuple[str | None, int | None]
-_NO_LINE: Line = (None, None)
+NO_LINE: Line = (None, None)
 ByPhase = dict[str, Counter[Line]]
 
 SAMPLES_WITH_LINES = """(
@@ -63,7 +63,7 @@ def lines_where(database: Database, timed: str, recorded: str, scope: Scope) -> 
     time: ByPhase = {}
     for phase, length in _totals(database, "phases", "duration_ns", timed).items():
         too_few = counts.get(phase, 0) < (_ENOUGH_IN_A_PHASE if watched and phase != "other" else 1)
-        by_operators = (phase == "backward" or too_few) and operated[phase].keys() - {_NO_LINE}
+        by_operators = (phase == "backward" or too_few) and operated[phase].keys() - {NO_LINE}
         time[phase] = _shared(length, operated[phase] if by_operators else sampled[phase])
         if phase == "backward" and by_operators:
             in_hooks = _by_phase(
@@ -89,14 +89,14 @@ def lines_where(database: Database, timed: str, recorded: str, scope: Scope) -> 
         | {name: amounts[line] for name, amounts in figures.items()}
         | {"per_step_ns": figures["time_ns"][line] // scope.steady_steps if scope.steady_steps else None}
         | unknown
-        for line in set().union(*figures.values()) - {_NO_LINE}
+        for line in set().union(*figures.values()) - {NO_LINE}
     ]
     rows.sort(key=lambda row: (-row["time_ns"], -(row["worker_ns"] or 0), row["file"], row["line"]))
     return {
         "columns": _COLUMNS,
         "rows": rows,
         "total_ns": figures["time_ns"].total(),
-        "unattributed_ns": figures["time_ns"][_NO_LINE],
+        "unattributed_ns": figures["time_ns"][NO_LINE],
         "warnings": _limits(database, watched, bool(rows), sum(counts.values())),
     }
 
@@ -132,7 +132,7 @@ def _in_all(amounts: ByPhase) -> Counter[Line]:
 def _shared(length: int, weights: Counter[Line]) -> Counter[Line]:
     total = weights.total() or 1
     shares = Counter({line: length * weight // total for line, weight in weights.items()})
-    shares[_NO_LINE] += length - shares.total()
+    shares[NO_LINE] += length - shares.total()
     return shares
 
 

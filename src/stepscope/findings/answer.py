@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from stepscope.analyses.lines import FUNCTION_OF_A_LINE
+from stepscope.analyses.lines import FUNCTION_OF_A_LINE, NO_LINE, Line
 from stepscope.analyses.scope import Scope, main_scope
 from stepscope.analyses.table import Data, warning
 from stepscope.costs.peaks.peak import Peaks
@@ -16,7 +16,6 @@ from stepscope.findings.stalls import stalls
 from stepscope.findings.suspect import Suspect, heaviest
 from stepscope.findings.unexamined import unexamined
 from stepscope.findings.wording import at, ms
-from stepscope.replay.stretch import NO_LINE, Line
 from stepscope.store.database import Database, Row
 
 _WORTH_FIXING = 0.05  # of the step

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from stepscope.analyses.lines import Line
 from stepscope.analyses.stacks import Frame
 from stepscope.findings.pieces import Operation, Sampled
 from stepscope.findings.suspect import Some
-from stepscope.replay.stretch import Line
 
 _NEIGHBOURING_LINES = 4
 _MOSTLY = 0.8

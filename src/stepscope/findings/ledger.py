@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from stepscope.analyses.lines import NO_LINE, Line
 from stepscope.analyses.scope import Scope
 from stepscope.analyses.stacks import Stacks
 from stepscope.costs.peaks.peak import Peak, Peaks
@@ -18,7 +19,7 @@ from stepscope.findings.activities import may_be_torch
 from stepscope.findings.operations import calls_of_operators, load_operations
 from stepscope.findings.pieces import Activity, Operation, Piece, Sampled
 from stepscope.findings.sampled import StepTimes, sampled_pieces, step_times
-from stepscope.replay.stretch import NO_LINE, Line, load_stretch
+from stepscope.replay.stretch import load_stretch
 from stepscope.store.database import Database, Row
 from stepscope.store.recording import Intervals
 from stepscope.store.schema import PHASES

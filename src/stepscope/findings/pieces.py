@@ -7,8 +7,8 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
 
+from stepscope.analyses.lines import Line
 from stepscope.analyses.stacks import Frame
-from stepscope.replay.stretch import Line
 
 Shape = tuple[int, ...]
 

@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from stepscope.analyses.lines import NO_LINE, Line
 from stepscope.analyses.stacks import Frame, Stacks
 from stepscope.findings.activities import built_in_callee, evident_activity
 from stepscope.findings.pieces import Activity, Sampled
-from stepscope.replay.stretch import NO_LINE, Line
 from stepscope.store.database import Database, Row
 from stepscope.store.schema import PHASES
 

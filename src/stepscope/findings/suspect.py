@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
+from stepscope.analyses.lines import NO_LINE, Line
 from stepscope.findings.pieces import Operation, Piece
-from stepscope.replay.stretch import NO_LINE, Line
 
 Some = TypeVar("Some", bound=Piece)
 

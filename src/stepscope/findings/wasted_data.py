@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
+from stepscope.analyses.lines import Line
 from stepscope.findings.grouping import by_line
 from stepscope.findings.pieces import Operation
 from stepscope.findings.usual import is_matrix_work
 from stepscope.findings.wording import sized
-from stepscope.replay.stretch import Line
 
 _FAR_MORE = 8
 _NEARBY = 12  # operators

@@ -4,9 +4,9 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 
+from stepscope.analyses.lines import Line
 from stepscope.analyses.stacks import library_call
 from stepscope.findings.pieces import Operation, Sampled, Shape
-from stepscope.replay.stretch import Line
 
 
 def ms(nanoseconds: float) -> str:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from stepscope.analyses.lines import NO_LINE, Line
 from stepscope.analyses.scope import Scope
 from stepscope.derive.arrays import find
 from stepscope.derive.nesting import Tree
@@ -17,8 +18,6 @@ _MOST_EVENTS = 1_000_000
 _MOST_STEPS = 50
 WHOLE_STEP = 0.99  # a step counts as whole if this share of it was recorded
 
-Line = tuple[str | None, int | None]
-NO_LINE: Line = (None, None)
 _PHASE = f"coalesce(list_position({list(PHASES)}, phase) - 1, -1) AS phase"
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from stepscope.analyses.lines import NO_LINE
 from stepscope.analyses.ranks.cause import HOST_WAITS
 from stepscope.findings.ledger import Ledger
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.suspect import Suspect
 from stepscope.findings.wording import ms
-from stepscope.replay.stretch import NO_LINE
 from stepscope.store.database import Row
 
 _SMALL_BYTES = 64 << 10

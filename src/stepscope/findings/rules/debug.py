@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from stepscope.analyses.lines import NO_LINE
 from stepscope.findings.ledger import Ledger
 from stepscope.findings.pieces import Activity, Operation
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.suspect import Suspect, cut, total
 from stepscope.findings.wording import ms
-from stepscope.replay.stretch import NO_LINE
 
 _CHECKS = {"isnan", "isinf", "isfinite"}
 _READS_A_CHECK = {"any", "all", "_is_any_true", "_is_all_true", "item", "is_nonzero", "logical_or", "__or__"}

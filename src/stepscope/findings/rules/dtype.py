@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
+from stepscope.analyses.lines import NO_LINE
 from stepscope.derive.arrays import pick
 from stepscope.findings.ledger import Ledger
 from stepscope.findings.pieces import Operation
@@ -11,7 +12,6 @@ from stepscope.findings.pricing import Pricing
 from stepscope.findings.suspect import Suspect, cut
 from stepscope.findings.usual import is_matrix_work, usual_ns
 from stepscope.findings.wording import at, main_operators, ms, sized
-from stepscope.replay.stretch import NO_LINE
 
 _MUCH_FASTER = 3
 _SINGLE_PRECISION_KERNEL = re.compile(r"sgemm|scudnn|f32f32_f32f32_f32")

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from stepscope.analyses.lines import NO_LINE, Line
 from stepscope.analyses.stacks import Frame, below_the_user
 from stepscope.findings.frameworks import WORKER_SETTINGS, framework_of
 from stepscope.findings.ledger import Ledger
@@ -13,7 +14,6 @@ from stepscope.findings.pricing import Pricing
 from stepscope.findings.sampled import place_of
 from stepscope.findings.suspect import Suspect, cut, heaviest, total
 from stepscope.findings.wording import at, ms
-from stepscope.replay.stretch import NO_LINE, Line
 
 # What handing over a batch takes even where the samples are ready.
 _NS_PER_BATCH = 300_000

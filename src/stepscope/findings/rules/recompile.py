@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from stepscope.analyses.lines import Line
 from stepscope.findings.activities import evident_activity
 from stepscope.findings.ledger import Ledger
 from stepscope.findings.pieces import Activity
@@ -9,7 +10,6 @@ from stepscope.findings.pricing import Pricing
 from stepscope.findings.sampled import place_of
 from stepscope.findings.suspect import Suspect, cut, heaviest, total
 from stepscope.findings.wording import at, ms
-from stepscope.replay.stretch import Line
 
 # A second compilation makes sizes dynamic, and a third is often for evaluation.
 _USUAL_COMPILATIONS = 3

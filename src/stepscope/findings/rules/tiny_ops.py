@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import median
 
+from stepscope.analyses.lines import NO_LINE
 from stepscope.findings.grouping import by_line
 from stepscope.findings.ledger import CALL_NS, Ledger
 from stepscope.findings.pieces import Activity, Operation
@@ -12,7 +13,6 @@ from stepscope.findings.pricing import Pricing
 from stepscope.findings.suspect import Suspect, cut, total, with_backward
 from stepscope.findings.usual import is_matrix_work, usual_ns
 from stepscope.findings.wording import main_operators, ms
-from stepscope.replay.stretch import NO_LINE
 
 _LOOP = 12  # calls of one operator from one line and module in a step
 _LOOP_OVER_MODULES = 32
