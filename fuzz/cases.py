@@ -15,6 +15,9 @@ from stepscope.derive.tables import derive_tables
 from stepscope.errors import StepscopeError
 from stepscope.importers.sources import recognise
 from stepscope.render.data_formats import write_csv, write_json
+from stepscope.store.arrow_columns import slicer
+from stepscope.store.columns import OWNER
+from stepscope.store.schema import TABLES
 
 _TABLES = ("summary", "steps", "ops", "modules", "kernels", "lines", "device", "memory", "ranks", "whatif")
 
@@ -27,8 +30,7 @@ class Target(NamedTuple):
 
 _MOMENTS = ({}, {}, {"stall": made_run.STALLED}, {"trigger": made_run.TRIGGER})
 TARGETS = {
-    **{kind: Target(samples.SAMPLES[kind][0]) for kind in ("kineto", "mxnet", "nsight", "nvprof", "snapshot")},
-    **{kind: Target(samples.SAMPLES[kind][0]) for kind in ("timeline", "ring")},
+    **{kind: Target(name) for kind, (name, _) in samples.SAMPLES.items() if kind not in ("gzip", "ranks", "run")},
     "ranks": Target("traces", "*.json"),
     "graphs": Target("graphs", "*.json"),
     "run-manifest": Target("run", "*.json"),
@@ -61,8 +63,9 @@ class Case:
         source = recognise(self.source, self.options.get("graph_capture"))
         for part in source.parts:
             for recording in source.read(part, None):
-                for _ in derive_tables(recording):
-                    pass
+                for name, columns in derive_tables(recording):
+                    for column in TABLES[name].columns[len(OWNER) :]:
+                        slicer(columns[column.name], column)(slice(None))
 
     def ask_everything(self) -> None:
         profile = stepscope.load(self.source, **self.options)

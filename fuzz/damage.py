@@ -8,23 +8,31 @@ import sqlite3
 from collections.abc import Callable
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
-from fuzz.values import NUMBERS, TEXTS, mutate, nearby
+from fuzz.values import NUMBERS, TEXTS, mutate, nearby, shifted
 from stepscope.importers.memory.plain_pickle import load_plain_data
 from stepscope.store.layout import RING_ENTRY
 
-_SHARE_OF_BYTE_DAMAGE = 0.2
+_SHARE_OF_BYTE_DAMAGE = 0.3
 _RING_FIELD_BITS = (63, 32, 32, 32, 16, 8, 8)
+
+
+class Changes(NamedTuple):
+    """Gentle ones keep every type, so that many of them reach the analyses together."""
+
+    number: int
+    are_gentle: bool
 
 
 def damage(file: Path, random: Random) -> None:
     if is_packed := file.suffix == ".gz" and random.random() < 0.9:
         file.write_bytes(gzip.decompress(file.read_bytes()))
-    content, changes = file.read_bytes(), random.choice((1, 1, 2, 3, 6))
+    content, gently = file.read_bytes(), random.random() < 0.4
+    changes = Changes(random.choice((5, 15, 40) if gently else (1, 1, 2, 3, 6)), gently)
     by_format = next((change for start, change in _BY_FIRST_BYTES.items() if content.startswith(start)), None)
-    if by_format is None or random.random() < _SHARE_OF_BYTE_DAMAGE:
-        for _ in range(changes):
+    if by_format is None or (not gently and random.random() < _SHARE_OF_BYTE_DAMAGE):
+        for _ in range(changes.number):
             content = _damaged_bytes(content, random)
         file.write_bytes(content)
     else:
@@ -43,53 +51,56 @@ def _damaged_bytes(content: bytes, random: Random) -> bytes:
     return content[:at] + random.choice((*fillings, token)) + content[at + random.choice((0, length, length)) :]
 
 
-def _mutated(data: Any, random: Random, changes: int) -> Any:
-    for _ in range(changes):
-        data = mutate(data, random)
+def _mutated(data: Any, random: Random, changes: Changes) -> Any:
+    for _ in range(changes.number):
+        data = mutate(data, random, changes.are_gentle)
     return data
 
 
-def _json(file: Path, random: Random, changes: int) -> None:
+def _json(file: Path, random: Random, changes: Changes) -> None:
     file.write_text(json.dumps(_mutated(json.loads(file.read_bytes()), random, changes)))
 
 
-def _json_lines(file: Path, random: Random, changes: int) -> None:
+def _json_lines(file: Path, random: Random, changes: Changes) -> None:
     lines = _mutated(list(map(json.loads, file.read_bytes().splitlines())), random, changes)
     file.write_text("".join(json.dumps(line) + "\n" for line in (lines if isinstance(lines, list) else [lines])))
 
 
-def _pickle(file: Path, random: Random, changes: int) -> None:
+def _pickle(file: Path, random: Random, changes: Changes) -> None:
     file.write_bytes(pickle.dumps(_mutated(load_plain_data(file, None), random, changes), 4))
 
 
-def _ring(file: Path, random: Random, changes: int) -> None:
+def _ring(file: Path, random: Random, changes: Changes) -> None:
     first_line, _, packed = file.read_bytes().partition(b"\n")
     header, entries = json.loads(first_line), list(map(list, RING_ENTRY.iter_unpack(packed)))
     if random.random() < 0.5:
         header = _mutated(header, random, changes)
     else:
-        for _ in range(changes):
+        for _ in range(changes.number):
             field, seed = random.randrange(len(_RING_FIELD_BITS)), random.random()
             for entry in entries if random.random() < 0.2 else [random.choice(entries)]:
                 entry[field] = nearby(entry[field], Random(seed)) % (1 << _RING_FIELD_BITS[field])
     file.write_bytes(json.dumps(header).encode() + b"\n" + b"".join(RING_ENTRY.pack(*entry) for entry in entries))
 
 
-def _database(file: Path, random: Random, changes: int) -> None:
+def _database(file: Path, random: Random, changes: Changes) -> None:
     with contextlib.closing(sqlite3.connect(file, isolation_level=None)) as connection:
         connection.execute("PRAGMA synchronous = OFF")
-        for _ in range(changes):
+        for _ in range(changes.number):
             # The change may be one that SQLite forbids, such as dropping a table's last column.
             with contextlib.suppress(sqlite3.Error, OverflowError, UnicodeError):
-                _change_a_table(connection, random)
+                _change_a_table(connection, random, changes.are_gentle)
 
 
-def _change_a_table(connection: sqlite3.Connection, random: Random) -> None:
+def _change_a_table(connection: sqlite3.Connection, random: Random, gently: bool) -> None:
     columns = "SELECT m.name, c.name FROM sqlite_master m, pragma_table_info(m.name) c WHERE m.type = 'table'"
     table, column = random.choice(connection.execute(columns).fetchall())
     row, value = random.choice(connection.execute(f"SELECT rowid, [{column}] FROM {table}").fetchall() or [(0, 0)])
     rows = "1" if random.random() < 0.3 else f"rowid = {row}"
-    if random.random() < 0.15:
+    if gently:
+        value = shifted(value, random) if isinstance(value, int) else value
+        connection.execute(f"UPDATE {table} SET [{column}] = ? WHERE rowid = {row}", [value])
+    elif random.random() < 0.15:
         statements = f"DROP TABLE {table}", f"ALTER TABLE {table} DROP [{column}]", f"DELETE FROM {table} WHERE {rows}"
         connection.execute(random.choice((*statements, f"INSERT INTO {table} SELECT * FROM {table} WHERE {rows}")))
     else:
@@ -98,7 +109,7 @@ def _change_a_table(connection: sqlite3.Connection, random: Random) -> None:
         connection.execute(f"UPDATE {table} SET [{column}] = ? WHERE {rows}", [value])
 
 
-_BY_FIRST_BYTES: dict[bytes, Callable[[Path, Random, int], None]] = {
+_BY_FIRST_BYTES: dict[bytes, Callable[[Path, Random, Changes], None]] = {
     b"SQLite": _database,
     b"\x80": _pickle,
     b'{"format": "stepscope-ring"': _ring,

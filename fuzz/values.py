@@ -17,15 +17,15 @@ _LONGEST_ROW = 9
 Place = tuple[Any, Any]  # a container and a key of it
 
 
-def mutate(data: Any, random: Random) -> Any:
+def mutate(data: Any, random: Random, gently: bool) -> Any:
     """Changes a place or a whole column. Kinds of place are drawn alike, or long lists would take every draw."""
     holder = [data]
     columns = defaultdict(list)
     for path, place in _places(holder, ()):
         columns[path].append(place)
     column = random.choice(list(columns.values()))
-    places = column if random.random() < 0.2 else [random.choice(column)]
-    change, seed = random.choice(_CHANGES), random.random()
+    places = column if random.random() < (0.05 if gently else 0.2) else [random.choice(column)]
+    change, seed = random.choice(_GENTLE_CHANGES if gently else _CHANGES), random.random()
     peer = copy.deepcopy(_value_at(random.choice(column)))
     for container, key in reversed(places):
         change(container, key, Random(seed), peer)
@@ -46,6 +46,12 @@ def nearby(value: Any, random: Random) -> Any:
     if isinstance(value, list):
         return random.choice(([], value[::-1], value[:1], value[1:], value + copy.deepcopy(value[:50])))
     return {} if isinstance(value, dict) else random.choice(NUMBERS)
+
+
+def shifted(number: Any, random: Random) -> Any:
+    """Another that most readers will accept in its place."""
+    step = min(random.choice((1, -1)) * 10 ** random.randrange(10), 1000 * abs(number) + 1)
+    return random.choice((max(number + step, 0), max(number + step, 0), 0, 1))
 
 
 def _places(container: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Place]]:
@@ -85,9 +91,15 @@ def _nudge(container: Any, key: Any, random: Random, peer: Any) -> None:
         container[key] = nearby(container[key], random)
 
 
+def _shift(container: Any, key: Any, random: Random, peer: Any) -> None:
+    if _has(container, key) and type(container[key]) in (int, float):
+        container[key] = shifted(container[key], random)
+
+
 def _copy_peer(container: Any, key: Any, random: Random, peer: Any) -> None:
     if _has(container, key):
         container[key] = copy.deepcopy(peer)
 
 
 _CHANGES = (_remove, _retype, _retype, _nudge, _nudge, _nudge, _nudge, _copy_peer)
+_GENTLE_CHANGES = (_shift, _shift, _copy_peer)
