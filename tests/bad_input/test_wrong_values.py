@@ -12,6 +12,7 @@ from stepscope.derive.tables import derive_tables
 from stepscope.importers.formats import read_file
 from stepscope.importers.run import read_process
 from stepscope.store import layout
+from stepscope.store.recording import LONGEST_EVENT_NS
 
 
 @pytest.fixture
@@ -91,6 +92,24 @@ def test_a_wrong_value_in_the_manifest_is_named(wrong, process):
     assert f"$.{next(iter(wrong))}" in refusal("summary", process.parents[1])
 
 
-def test_a_list_in_place_of_an_event(tmp_path):
-    (recording,) = read_file(made.write(tmp_path / "trace.json", [[1], made.op("a", 0, 1)]), None)
-    assert (len(recording.events), recording.notices[0][:2]) == (1, ("unreadable_events", 1))
+@pytest.mark.parametrize(
+    "event",
+    [made.op("a", 0, 1_700_000_000_000_000), made.kernel(0, 39 * 10**14), made_run.allocation(0, -(2**63), 64), [1]],
+    ids=["operator from the epoch", "endless kernel", "impossible free", "list"],
+)
+def test_an_impossible_event_is_counted_and_left_out(event, tmp_path):
+    (recording,) = read_file(made.write(tmp_path / "trace.json", [event, made.op("b", 0, 1)]), None)
+    assert (len(recording.events), len(recording.device_events), len(recording.allocations)) == (1, 0, 0)
+    assert [notice[:2] for notice in recording.notices] == [("unreadable_events", 1)]
+
+
+def test_a_time_base_of_endless_digits_is_ignored(tmp_path):
+    (recording,) = read_file(
+        made.write(tmp_path / "t.json", [made.op("a", 1, 1)], baseTimeNanoseconds="9" * 5000), None
+    )
+    assert recording.events.start.tolist() == [1000]
+
+
+def test_times_that_add_up_to_too_much(tmp_path):
+    events = [made.op("a", 0, LONGEST_EVENT_NS // 1000, tid) for tid in range(4000)]
+    assert "more than 64 bits" in refusal("ops", made.write(tmp_path / "trace.json", events))

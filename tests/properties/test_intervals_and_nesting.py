@@ -3,7 +3,6 @@
 from decimal import Decimal
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -55,7 +54,6 @@ def test_totals_include_every_descendant(rows):
     assert tree.totals(1 << np.arange(len(rows), dtype=np.int64)).tolist() == expected
 
 
-@pytest.mark.xfail(run=False, reason="the child of a span that its sibling cuts short outlives it")
 @repeatable
 @given(threaded)
 def test_the_innermost_span_at_each_instant_is_the_last_to_have_begun(rows):

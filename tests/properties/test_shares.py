@@ -22,7 +22,6 @@ through_tables = pytest.mark.parametrize("examples", [2, 40])
 quick_and_thorough = pytest.mark.slow(keep=1)
 
 
-@pytest.mark.xfail(run=False, reason="the child of a span that its sibling cuts short outlives it")
 @repeatable
 @given(st.lists(st.tuples(span, st.integers(0, PROFILER)), min_size=1, max_size=12), disjoint, disjoint)
 def test_each_instant_of_a_step_is_in_one_phase_unless_it_is_paused(marked, steps, pauses):

@@ -13,7 +13,7 @@ _TEXT_ROWS = 5
 
 def add_command(commands: Any) -> None:
     text = "whether step time changed beyond noise, and what explains it"
-    parser = commands.add_parser("diff", help=text, description=text, allow_abbrev=False)
+    parser = commands.add_parser("diff", help=text, description=text)
     parser.set_defaults(execute=_execute)
     parser.add_argument("sides", nargs="*", metavar="BEFORE AFTER", help="each a source, or a folder of run folders")
     for side in ("before", "after"):

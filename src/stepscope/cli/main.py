@@ -4,7 +4,7 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from stepscope import __version__
 from stepscope.cli import diff, peaks, read, run, trigger
@@ -12,12 +12,15 @@ from stepscope.errors import StepscopeError
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # any new flag could break a script that abbreviates
+
     def error(self, message: str) -> NoReturn:
         raise StepscopeError(f"{message} (see `{self.prog} --help`)")
 
 
 def _parser() -> _Parser:
-    parser = _Parser(prog="stepscope", description="Says where a PyTorch step's time goes.", allow_abbrev=False)
+    parser = _Parser(prog="stepscope", description="Says where a PyTorch step's time goes.")
     parser.add_argument("--version", action="version", version=f"stepscope {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     run.add_command(commands)

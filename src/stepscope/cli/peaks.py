@@ -8,7 +8,7 @@ from stepscope.errors import StepscopeError
 
 def add_command(commands: Any) -> None:
     text = "list the devices that --peak knows, or measure this machine"
-    parser = commands.add_parser("peaks", help=text, description=text, allow_abbrev=False)
+    parser = commands.add_parser("peaks", help=text, description=text)
     parser.set_defaults(execute=_execute)
     parser.add_argument("--measure", action="store_true", help="measure the CPU and the first GPU afresh")
     parser.add_argument("--threads", type=int, metavar="N", help="for measuring the CPU (default: torch's own)")

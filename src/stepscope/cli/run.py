@@ -60,7 +60,7 @@ _TAKE_A_VALUE = (
 
 def add_command(commands: Any) -> None:
     text = "record a program, unchanged, print its summary and write its report"
-    parser = commands.add_parser("run", help=text, description=text, usage=_USAGE, allow_abbrev=False)
+    parser = commands.add_parser("run", help=text, description=text, usage=_USAGE)
     parser.set_defaults(execute=_execute)
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: stepscope-runs/NAME-DATE-TIME")
     parser.add_argument("--force", action="store_true", help="replace the run that DIR holds")

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from stepscope.errors import StepscopeError
 from stepscope.store.recording import Array
 from stepscope.store.schema import TABLES
 from stepscope.store.writer import as_utf8
@@ -77,15 +78,31 @@ class Database:
         self._spill.cleanup()
 
     def rows(self, query: str, parameters: Sequence[Any] | Row | None = None) -> list[Row]:
-        cursor = self.connection.execute(query, parameters)
-        names = [column[0] for column in cursor.description]
-        return [dict(zip(names, values, strict=True)) for values in cursor.fetchall()]
+        with _refusing_overflow():
+            cursor = self.connection.execute(query, parameters)
+            names = [column[0] for column in cursor.description]
+            return [dict(zip(names, values, strict=True)) for values in cursor.fetchall()]
 
     def value(self, query: str, parameters: Sequence[Any] | None = None) -> Any:
         """The first value of the first row, or None if there is no row."""
-        # A result that is not fetched to its end keeps the connection busy.
-        rows = self.connection.execute(query, parameters).fetchall()
+        with _refusing_overflow():
+            # A result that is not fetched to its end keeps the connection busy.
+            rows = self.connection.execute(query, parameters).fetchall()
         return rows[0][0] if rows else None
 
     def arrays(self, query: str, parameters: Sequence[Any] | None = None) -> dict[str, Array]:
-        return dict(self.connection.execute(query, parameters).fetchnumpy())
+        with _refusing_overflow():
+            return dict(self.connection.execute(query, parameters).fetchnumpy())
+
+
+@contextlib.contextmanager
+def _refusing_overflow() -> Iterator[None]:
+    """Importers bound each value, which cannot rule out that very many add up to too much."""
+    import duckdb
+
+    try:
+        yield
+    except (duckdb.OutOfRangeException, duckdb.ConversionException) as error:
+        if "Overflow in" not in str(error) and "out of range for" not in str(error):
+            raise
+        raise StepscopeError("the capture is damaged: its times or sizes add up to more than 64 bits hold") from None

@@ -22,6 +22,8 @@ Key = TypeVar("Key", bound=Hashable)
 
 # The start of the name of the range in which autograd runs a node and its hooks.
 EVALUATES_A_NODE = "autograd::engine::evaluate_function: "
+# A longer event has lost its start or its end, as when a profiler writes 0 for a time that it could not take.
+LONGEST_EVENT_NS = 30 * 24 * 3600 * 10**9
 
 
 class Pool(dict[Key, int], Generic[Key]):

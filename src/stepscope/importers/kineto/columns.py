@@ -11,9 +11,22 @@ import numpy as np
 
 from stepscope.importers.kineto import python_names
 from stepscope.importers.kineto.batch import Batch, Identity, Place
-from stepscope.importers.kineto.categories import Destination, classify
+from stepscope.importers.kineto.categories import FAILED_ADDRESS, Destination, classify
 from stepscope.importers.kineto.events import UNREADABLE
-from stepscope.store.recording import Allocations, Array, DeviceEvents, Events, Inputs, Message, Recording, Spans, Table
+from stepscope.store.recording import (
+    LONGEST_EVENT_NS,
+    Allocations,
+    Array,
+    DeviceEvents,
+    Events,
+    Inputs,
+    Message,
+    Recording,
+    Spans,
+    Table,
+)
+
+_LARGEST_BLOCK = 1 << 52  # bytes; only a request that fails can be larger
 
 
 class _Memo(dict[Any, int]):
@@ -58,7 +71,7 @@ class _Growing(Generic[Table]):
 
 class Columns:
     def __init__(self, recording: Recording, with_modules: bool) -> None:
-        self.untimed = 0
+        self.unusable = 0
         self.backwards = 0
         self.unknown = 0
         self.unknown_categories: set[str] = set()
@@ -91,8 +104,10 @@ class Columns:
         self._add_named_launches(batch)
         rows = destination == Destination.ALLOCATION
         details = dict(zip(("device", "bytes", "address", "allocated", "reserved"), batch.allocations.T, strict=True))
-        moment = batch.start[rows]
-        self.allocations.append(usable[rows], start=moment, end=moment, thread=thread[rows], **details)
+        moment, size = batch.start[rows], details["bytes"]
+        is_sized = ((size > -_LARGEST_BLOCK) & (size < _LARGEST_BLOCK)) | (details["address"] == FAILED_ADDRESS)
+        self.unusable += int(np.count_nonzero(usable[rows] & ~is_sized))
+        self.allocations.append(usable[rows] & is_sized, start=moment, end=moment, thread=thread[rows], **details)
         self.frames.append(usable & (destination == Destination.FRAME), **common, thread=thread)
         self.module_calls.append(usable & (destination == Destination.MODULE), **common, thread=thread)
         if batch.messages:
@@ -103,9 +118,9 @@ class Columns:
 
     def _usable(self, destination: Array, start: Array, length: Array) -> Array:
         wanted = destination >= Destination.HOST
-        timed = (start != UNREADABLE) & (length != UNREADABLE)
+        timed = (start != UNREADABLE) & (length != UNREADABLE) & (length <= LONGEST_EVENT_NS)
         self.unknown += int(np.count_nonzero(destination == Destination.UNKNOWN))
-        self.untimed += int(np.count_nonzero(wanted & ~timed))
+        self.unusable += int(np.count_nonzero(wanted & ~timed))
         self.backwards += int(np.count_nonzero(wanted & timed & (length < 0)))
         usable: Array = timed & (length >= 0)
         return usable

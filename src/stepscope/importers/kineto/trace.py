@@ -50,8 +50,8 @@ def add_trace(
         stream = EventStream(content, workers)
         for batch in stream:
             columns.add(batch)
-    base = stream.metadata("baseTimeNanoseconds")
-    origin_ns = shift_ns + (int(base) if str(base).isdecimal() and int(base) < 1 << 62 else 0)
+    base = str(stream.metadata("baseTimeNanoseconds"))
+    origin_ns = shift_ns + (int(base) if base.isdecimal() and len(base) < 20 and int(base) < 1 << 62 else 0)
     recording.events = joined(recording.events, columns.events.finish(origin_ns))
     recording.device_events = joined(recording.device_events, columns.device_events.finish(origin_ns))
     _add_allocations(recording, columns.allocations.finish(origin_ns))
@@ -122,8 +122,8 @@ def _report_losses(recording: Recording, name: str, stream: EventStream, columns
     )
     recording.warn(
         "unreadable_events",
-        stream.unreadable + columns.untimed,
-        "Events that were beyond repair, or had no usable time, were left out.",
+        stream.unreadable + columns.unusable,
+        "Events that were beyond repair, or had no usable time or size, were left out.",
     )
     recording.warn("negative_durations", columns.backwards, "Events that end before they start were left out.")
     categories = ", ".join(repr(category[:40]) for category in sorted(columns.unknown_categories)[:5])

@@ -10,6 +10,7 @@ from stepscope.importers.nvidia.database import Key, Rows, text
 from stepscope.importers.nvidia.demangling import demangled, is_mangled
 from stepscope.store.layout import AnnotationKind
 from stepscope.store.recording import (
+    LONGEST_EVENT_NS,
     Device,
     DeviceEvents,
     DeviceKind,
@@ -115,6 +116,7 @@ def settle_times(recording: Recording, origin_ns: int, earliest: int = -_FARTHES
 
     def settled(table: Table) -> Table:
         usable = (table.start >= earliest) & (table.start <= table.end) & (table.end < _FARTHEST)
+        usable &= table.end - table.start <= LONGEST_EVENT_NS
         table = table if usable.all() else table.take(usable)
         table.start += origin_ns
         table.end += origin_ns
