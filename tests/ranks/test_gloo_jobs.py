@@ -37,12 +37,12 @@ def test_ddp_under_torchrun(tmp_path):
     body = """
 group, counts = dist.group.WORLD, []
 train(late="input", after_step=lambda step: counts.append(group._get_sequence_number_for_group()))
-print(*sorted({later - earlier for earlier, later in zip(counts[1:], counts[2:])}))
+print(str(sorted({later - earlier for earlier, later in zip(counts[1:], counts[2:])})))
 """
     run = jobs.under_torchrun(tmp_path, body, "--no-report")
     assert run.process.returncode == 0, run.process.stderr
     check_straggler(run, "input")
-    assert "".join(run.process.stdout.split()) == "11", "DDP's one all-reduce a step, on each rank, and none of ours"
+    assert run.process.stdout.count("[1]") == 2, "DDP's one all-reduce a step, on each rank, and none of ours"
     assert "Rank 1 is the straggler" in run.process.stderr
     assert run.profile.ranks().last_places == []
     with_windows = {file.parent for file in run.folder.glob("processes/*/window-*")}
