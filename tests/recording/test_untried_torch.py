@@ -20,7 +20,7 @@ PACKAGE = Path(stepscope.__file__).parent
 INTERNALS = Path("capture", "torch_internals")
 FEATURES = [each for each in vars(features).values() if isinstance(each, features.Feature)]
 ON_A_GPU = (features.GPU_TIMER, features.GPU_HISTORY)
-NAMESPACES = {"_C", "_autograd", "_profiler", "_guards", "_utils", "_dynamo"}
+NAMESPACES = {"_C", "_autograd", "_profiler", "_guards", "_utils", "_dynamo", "_record_function_exit"}
 
 LOOP = """
 import stepscope

@@ -7,7 +7,7 @@ from time import perf_counter_ns
 from types import CodeType, FrameType
 from typing import Any
 
-from stepscope.capture.user_code import innermost_user_frame
+from stepscope.capture.user_code import innermost_user_frame, site_of
 
 Trace = Callable[[FrameType, str, Any], Any]
 
@@ -77,8 +77,7 @@ class LineLog:
         return {"sites": list(map(self.site_of, places)), "lines": lines}
 
     def site_of(self, place: int) -> tuple[str, int, str]:
-        code = self._code[place >> _LINE_BITS]
-        return code.co_filename, place % (1 << _LINE_BITS), code.co_qualname
+        return site_of(self._code[place >> _LINE_BITS], place % (1 << _LINE_BITS))
 
     def _end_stretch(self, moment: int) -> None:
         if self._stretches and self._stretches[-1] == self._place:  # a loop on one line

@@ -12,7 +12,7 @@ from stepscope.capture.callees import callee_at
 from stepscope.capture.log import Log, now
 from stepscope.capture.other_threads import Position, line_at, positions
 from stepscope.capture.process_size import resident_bytes
-from stepscope.capture.user_code import is_ours, is_users
+from stepscope.capture.user_code import is_ours, is_users, site_of
 
 # Each sample stops the job briefly. A short run needs many at once; a long one gathers plenty at leisure.
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 0.01, 0.1
@@ -138,7 +138,7 @@ class Sampler:
         self._code_in_use.append(code)
         if is_ours(code.co_filename):
             return caller
-        site = (code.co_filename, line_at(code, offset), code.co_qualname)
+        site = site_of(code, line_at(code, offset))
         if site not in self._sites:
             self._sites[site] = len(self._sites)
             self._log.add(("sites", (*site, is_users(code.co_filename))))

@@ -4,7 +4,7 @@ import sys
 from _tracemalloc import is_tracing
 
 from stepscope.capture.log import Log
-from stepscope.capture.user_code import innermost_user_frame
+from stepscope.capture.user_code import innermost_user_frame, site_of
 
 
 class Settings:
@@ -14,7 +14,7 @@ class Settings:
 
     def made_here(self, name: str) -> None:
         if frame := innermost_user_frame(sys._getframe()):
-            self._log_once(name, frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname)
+            self._log_once(name, *site_of(frame.f_code, frame.f_lineno))
 
     def look(self, is_traced_by_us: bool) -> None:
         """On the stepping thread, as a step ends."""

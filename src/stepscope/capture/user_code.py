@@ -4,9 +4,11 @@ import os
 import re
 import sys
 from functools import cache
-from types import FrameType
+from types import CodeType, FrameType
 
 from stepscope.library_paths import INSTALLED_OR_GENERATED
+
+Site = tuple[str, int, str]  # file, line, function
 
 _STEPSCOPE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -37,6 +39,18 @@ def _package_run_as_main() -> tuple[str, ...]:
     return tuple(folder + os.sep for folder in getattr(sys.modules.get(package), "__path__", ()))
 
 
+def site_of(code: CodeType, line: int) -> Site:
+    return file_name(code.co_filename), line, code.co_qualname
+
+
+def file_name(file: str) -> str:
+    """A notebook's cell has the path of a temporary file, and is known to its user as `In[2]`."""
+    try:
+        return str(sys.modules["IPython"].get_ipython().compile.format_code_name(file)[1])
+    except (KeyError, AttributeError, TypeError):  # no IPython, none running, or not a cell
+        return file
+
+
 def innermost_user_frame(frame: FrameType | None) -> FrameType | None:
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
@@ -49,6 +63,6 @@ def crash_of(error: BaseException) -> tuple[str, str | None, int | None, str | N
     entry = error.__traceback__
     while entry is not None:
         if is_users((code := entry.tb_frame.f_code).co_filename):
-            place = code.co_filename, entry.tb_lineno, code.co_qualname
+            place = site_of(code, entry.tb_lineno)
         entry = entry.tb_next
     return type(error).__name__, *place

@@ -14,7 +14,7 @@ from stepscope.capture.module_paths import describe_owners
 from stepscope.capture.process_size import resident_bytes
 from stepscope.capture.reaching import tensors_in
 from stepscope.capture.torch_internals import allocators, cuda, entry_points, features, tensors
-from stepscope.capture.user_code import innermost_user_frame, is_users
+from stepscope.capture.user_code import innermost_user_frame, is_users, site_of
 from stepscope.store import layout
 
 _MESSAGE_LENGTH = 1000
@@ -78,7 +78,7 @@ def _site_of(error: BaseException) -> tuple[str, int, str] | None:
     ]
     if not steps and (frame := innermost_user_frame(sys._getframe())):
         steps = [(frame, frame.f_lineno)]
-    return next(((frame.f_code.co_filename, line, frame.f_code.co_qualname) for frame, line in reversed(steps)), None)
+    return next((site_of(frame.f_code, line) for frame, line in reversed(steps)), None)
 
 
 def _state_at(error: BaseException) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from time import perf_counter_ns
 from typing import Any
 
 from stepscope.capture.log import EPOCH_NS, now
-from stepscope.capture.memory.variables import Site
 from stepscope.capture.module_paths import describe_owners
 from stepscope.capture.torch_internals.entry_points import hide_from_compiler
 from stepscope.capture.torch_internals.tensors import Place, storages_of
+from stepscope.capture.user_code import Site
 from stepscope.store.layout import Category
 
 MOST_STORAGES = 500_000

@@ -8,9 +8,7 @@ from types import FrameType
 from typing import Any
 
 from stepscope.capture.reaching import tensors_in
-from stepscope.capture.user_code import is_users
-
-Site = tuple[str, int, str]  # file, line, function
+from stepscope.capture.user_code import Site, is_users, site_of
 
 
 def held_by_globals(ended: Iterable[FrameType]) -> Iterator[tuple[Any, str, Site | None]]:
@@ -37,4 +35,4 @@ def _assignments(frame: FrameType) -> dict[str, Site]:
     for each in dis.get_instructions(code):
         if each.opname in ("STORE_NAME", "STORE_GLOBAL") and each.positions and each.positions.lineno:
             lines.setdefault(each.argval, set()).add(each.positions.lineno)
-    return {name: (code.co_filename, min(found), code.co_qualname) for name, found in lines.items() if len(found) == 1}
+    return {name: site_of(code, min(found)) for name, found in lines.items() if len(found) == 1}

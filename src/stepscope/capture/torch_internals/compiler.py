@@ -3,13 +3,15 @@
 import sys
 from typing import Any
 
+from stepscope.capture.user_code import file_name
+
 
 def compilations() -> list[tuple[int, int, int, str, int, str, str | None]]:
     """Start, length, how often it had been compiled before, file, line, function and the guard that failed."""
     return [
         (
             *(1000 * each.start_time_us, 1000 * each.duration_us, int(each.compile_id.split("/")[-1].split("_")[0])),
-            *(each.co_filename, each.co_firstlineno, each.co_name, _first_words(each.recompile_reason)),
+            *(file_name(each.co_filename), each.co_firstlineno, each.co_name, _first_words(each.recompile_reason)),
         )
         for each in list(getattr(_utilities(), "_compilation_metrics", ()))
         if each.compile_id and each.co_filename and each.start_time_us and each.duration_us
@@ -19,7 +21,7 @@ def compilations() -> list[tuple[int, int, int, str, int, str, str | None]]:
 def graph_breaks() -> list[tuple[str, int, str, str | None]]:
     """File, line, function and reason."""
     return [
-        (place.filename, place.lineno, place.name, _first_words(each.reason))
+        (file_name(place.filename), place.lineno, place.name, _first_words(each.reason))
         for each in list(getattr(_utilities(), "graph_break_reasons", ()))
         for place in each.user_stack[-1:]
         if each.graph_break
