@@ -284,6 +284,13 @@ def test_a_source_without_kernels_says_so(tmp_path, capsys):
     assert not out and "Found 0 kernels" in err
 
 
+def test_a_closed_stdout_is_no_error(tmp_path, monkeypatch):
+    (tmp_path / "net.dict").touch()
+    monkeypatch.setattr(sys, "stdout", None)
+    assert prof.main([str(tmp_path / "net.dict"), "--csv"]) == 0
+    sys.stdout.close()
+
+
 def test_the_pipe_needs_no_torch_and_ends_quietly_when_closed(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
 

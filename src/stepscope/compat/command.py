@@ -15,6 +15,8 @@ class Refused(StepscopeError):
 
 
 def run(name: str, work: Callable[[], None]) -> int:
+    if sys.stdout is None:  # it was closed when Python started
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     try:
