@@ -1,9 +1,10 @@
 """Does the top finding name a planted fault, and is its price what the fix really saves?
 
-    python benchmarks/findings.py [open | blind | PROGRAM ...] [--rounds 3] [--keep DIR [--rescore]]
+    python benchmarks/findings.py [open | blind | libraries | PROGRAM ...] [--rounds 3] [--keep DIR [--rescore]]
 
 Each folder of benchmarks/faults is a part of the suite, scored apart. A program there has one fault, on the lines
-that end in `# planted: KIND`, and runs without it when given `--fixed`. One named healthy_* has none.
+that end in `# planted: KIND`, and runs without it when given `--fixed`. One named healthy_* has none. The part
+`libraries` needs torchvision and downloads two models, so it runs only when named.
 
 A round runs the bare program, the program under `stepscope run`, and the bare fixed twin, one after the other,
 because a machine's speed drifts. The true saving is the difference between the mean steps of the bare twins.
@@ -150,7 +151,7 @@ def mean_step_ns(program: Program, *arguments: str) -> float:
 def run_round(program: Program, folder: Path) -> None:
     folder.mkdir(parents=True)
     step_ns = mean_step_ns(program)
-    execute("-m", "stepscope", "run", "-o", folder / "run", program.path)
+    execute("-m", "stepscope", "run", "--no-report", "-o", folder / "run", program.path)
     fixed_step_ns = None if program.healthy else mean_step_ns(program, "--fixed")
     (folder / _TRUTH).write_text(json.dumps({"step_ns": step_ns, "fixed_step_ns": fixed_step_ns}))
 
@@ -242,7 +243,7 @@ def names_of(path: Path) -> set[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help="parts or programs to include (all)")
+    parser.add_argument("names", nargs="*", default=["blind", "open"], metavar="NAME", help="parts or programs")
     parser.add_argument("--rounds", type=int, default=3, metavar="N")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the run folders and measured truths here")
     parser.add_argument("--rescore", action="store_true", help="run nothing, and summarize the kept runs again")
@@ -254,7 +255,7 @@ def main() -> None:
     paths = sorted(FAULTS.glob("*/*.py"))
     if unknown := set(options.names).difference(*map(names_of, paths)):
         parser.error(f"no part or program is named {', '.join(sorted(unknown))}")
-    programs = [read_program(path) for path in paths if not options.names or names_of(path) & set(options.names)]
+    programs = [read_program(path) for path in paths if names_of(path) & set(options.names)]
     if options.rescore:
         programs = [program for program in programs if any((options.keep / program.name).glob(f"round-*/{_TRUTH}"))]
         if not programs:

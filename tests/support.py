@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 TRACES = ROOT.parent / "shared" / "traces"
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 STEPSCOPE = [sys.executable, "-m", "stepscope"]
 
 needs_traces = pytest.mark.skipif(not TRACES.is_dir(), reason="the public traces are not in ../shared/traces")

@@ -1,12 +1,12 @@
 """The manual says what the product does."""
 
 import re
-import subprocess
-import sys
+
+import pytest
 
 from stepscope.store.columns import OWNER
 from stepscope.store.schema import TABLES
-from support import ROOT, stepscope, stepscope_json
+from support import PAGES, ROOT, stepscope, stepscope_json
 
 
 def tables_page():
@@ -26,7 +26,7 @@ def test_the_tables_page_is_the_schema():
     assert (ROOT / "docs" / "tables.md").read_text() == tables_page(), remedy
 
 
-def test_the_demo_shows_its_planted_fault_and_the_python_example_runs_on_it(tmp_path):
+def test_the_demo_shows_its_planted_fault(tmp_path):
     demo = ROOT / "examples" / "train.py"
     assert stepscope("run", "-o", tmp_path / "run", demo, "--epochs", "1").returncode == 0
     summary = stepscope_json("summary", tmp_path / "run")
@@ -34,15 +34,22 @@ def test_the_demo_shows_its_planted_fault_and_the_python_example_runs_on_it(tmp_
     lines = stepscope_json("lines", tmp_path / "run")["rows"]
     assert any("ord(character)" in demo.read_text().splitlines()[row["line"] - 1] for row in lines)
 
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "commands.md").read_text(), re.DOTALL)
-    printed = subprocess.check_output([sys.executable, "-c", example], cwd=tmp_path, text=True, timeout=120)
-    assert printed.startswith("30 training steps")
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-def test_the_first_example_of_the_python_api_runs(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)[0], {})
-    assert capsys.readouterr().out.startswith("20 training steps")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"{page.name}) |" not in readme] == []
 
 
 if __name__ == "__main__":

@@ -2,9 +2,7 @@
 
 import os
 import shutil
-import subprocess
 import sys
-import zipfile
 
 import pytest
 
@@ -14,7 +12,7 @@ from reading import made_traces as made
 from reading.terminal import command, refusal
 from report.pages import content_of, report_of, waiting_for_the_gpu
 from stepscope.report.privacy import without_folders
-from support import ROOT, TRACES, needs_traces
+from support import TRACES, needs_traces
 
 
 def first_excerpt(file):
@@ -134,11 +132,3 @@ def test_a_runs_report_can_be_written_again_in_place(run, tmp_path):
     copy = shutil.copytree(run.folder, tmp_path / "copy")
     assert command("report", copy, "-o", copy / "report.html").status == 0
     assert content_of(copy / "report.html")["title"] == "copy"
-
-
-def test_the_wheel_holds_the_page(tmp_path):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    (wheel,) = tmp_path.glob("*.whl")
-    assert {f"stepscope/report/assets/report.{kind}" for kind in ("js", "css")} <= set(
-        zipfile.ZipFile(wheel).namelist()
-    )

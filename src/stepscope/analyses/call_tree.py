@@ -1,23 +1,15 @@
 """Where was Python? Stacks merged into a tree under each phase, for a flame graph."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from stepscope.analyses.scope import COUNTED
+from stepscope.analyses.stacks import Frame, Stacks, below_the_user
 from stepscope.store.database import Database, Row
 from stepscope.store.schema import PHASES
 
 _MOST_STACKS = 50_000
-
-
-class Frame(NamedTuple):
-    """A library's frames have no line, so that one function is one box."""
-
-    function: str
-    file: str | None = None
-    line: int | None = None
-    is_users: bool = False
 
 
 @dataclass(slots=True)
@@ -26,27 +18,17 @@ class Node:
     children: dict[Frame, "Node"] = field(default_factory=dict)
 
 
-class Stacks:
-    def __init__(self, database: Database, process: int) -> None:
-        query = "SELECT stack, parent, function, file, line, user_stack = stack FROM stacks WHERE process = ?"
-        self._frames = {
-            stack: (parent, Frame(function, file, line if is_users else None, bool(is_users)))
-            for stack, parent, function, file, line, is_users in database.connection.execute(
-                query, [process]
-            ).fetchall()
-        }
+def boxes(frames: Sequence[Frame], callee: str | None, only_users: bool) -> list[Frame]:
+    """`only_users` keeps the user's frames, and what the innermost of them called.
 
-    def frames(self, stack: int | None, callee: str | None, only_users: bool) -> list[Frame]:
-        """Outermost first. `only_users` keeps the user's frames, and what the innermost of them called."""
-        frames = [Frame(callee)] if callee and callee != "operator" else []
-        while stack is not None:
-            stack, frame = self._frames[stack]
-            frames.append(frame)
-        frames.reverse()
-        if not only_users:
-            return frames
-        own = [depth for depth, frame in enumerate(frames) if frame.is_users]
-        return [frames[depth] for depth in own] + (frames[own[-1] + 1 :][:1] if own else [])
+    A library's frames lose their line, so that one function is one box.
+    """
+    shown = [frame if frame.is_users else frame._replace(line=None) for frame in frames]
+    shown += [Frame(callee)] if callee and callee != "operator" else []
+    if not only_users:
+        return shown
+    own = [frame for frame in shown if frame.is_users]
+    return [*own, *below_the_user(shown)[:1]] if own else []
 
 
 def weighed_stacks(database: Database, process: int, where: str, in_workers: bool) -> list[Row]:
@@ -73,7 +55,7 @@ def call_tree(stacks: Stacks, weighed: list[Row], only_users: bool) -> Node:
     root = Node(lengths.total(), {Frame(phase): Node(lengths[phase]) for phase in PHASES if lengths[phase]})
     for row in filter(lambda row: row["ns"], weighed[:_MOST_STACKS]):
         node = root.children[Frame(row["phase"])]
-        for frame in stacks.frames(row["stack"], row["callee"], only_users):
+        for frame in boxes(stacks[row["stack"]], row["callee"], only_users):
             node = node.children.get(frame) or node.children.setdefault(frame, Node())
             node.ns += row["ns"]
     return root

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from functools import cache, partial
 
 from stepscope.analyses import roofline
 from stepscope.analyses.graph_replays import without_capture
 from stepscope.analyses.scope import COUNTED
+from stepscope.analyses.stacks import Stacks
 from stepscope.analyses.table import Data, warning
 from stepscope.costs.cost import MATRIX_FAMILIES
 from stepscope.costs.formulas.fused import fused_operators
@@ -128,16 +128,10 @@ def _described(database: Database, rows: list[Row], columns: list[str]) -> list[
 
 def _user_frames(database: Database) -> Callable[[int, int], list[str]]:
     """A stack as "file:line" for each frame of the user's own code, outermost first."""
-    query = "FROM stacks WHERE EXISTS (FROM device_events WHERE device_events.stack IS NOT NULL)"
-    stacks: dict[Any, Row] = {(row["process"], row["stack"]): row for row in database.rows(query)}
+    stacks_of = cache(partial(Stacks, database))
 
     @cache
     def frames_of(process: int, stack: int | None) -> list[str]:
-        frames = []
-        while stack is not None and (stack := stacks[process, stack]["user_stack"]) is not None:
-            frame = stacks[process, stack]
-            frames.append(f"{frame['file']}:{frame['line']}")
-            stack = frame["parent"]
-        return frames[::-1]
+        return [f"{frame.file}:{frame.line}" for frame in stacks_of(process)[stack] if frame.is_users]
 
     return frames_of

@@ -5,7 +5,8 @@ from collections import Counter
 from operator import itemgetter
 from typing import NamedTuple
 
-from stepscope.analyses.call_tree import Frame, Stacks
+from stepscope.analyses.call_tree import boxes
+from stepscope.analyses.stacks import Frame, Stacks
 from stepscope.store.database import Database, Row
 
 BINS = 500
@@ -72,7 +73,7 @@ def sampled_slices(database: Database, span: Span, stacks: Stacks) -> list[Row]:
     slices: list[Row] = []
     running: list[tuple[Frame, Row]] = []
     for sample in samples:
-        frames = stacks.frames(sample["stack"], sample["callee"], only_users=True)
+        frames = boxes(stacks[sample["stack"]], sample["callee"], only_users=True)
         if sample["phase_start_ns"] > since:  # which is known exactly, so no slice reaches back over it
             since, running = sample["phase_start_ns"], []
         for depth, frame in enumerate(frames):

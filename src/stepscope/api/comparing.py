@@ -14,6 +14,8 @@ from stepscope.api.result import Result
 from stepscope.errors import StepscopeError
 from stepscope.store.run_folder import is_run_folder
 
+_PRINTED_ROWS = 5
+
 Source = str | os.PathLike[str] | Profile
 Sources = Source | Iterable[Source]
 
@@ -45,7 +47,7 @@ def diff(
     if report is not None:
         with replacing(report, [run.source for side in sides for run in side]) as draft:
             draft.write_bytes(diff_page(whole, (old, new), [side[0].summary(rank=rank) for side in sides], share))
-    return Result("diff", answer.limited(whole, limit))
+    return Result("diff", answer.limited(whole, limit), answer.limited(whole, _PRINTED_ROWS) if limit is None else None)
 
 
 def _runs(name: str, side: Sources, on_progress: OnProgress | None) -> list[Profile]:

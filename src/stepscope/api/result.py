@@ -6,7 +6,7 @@ from rich.console import Console
 
 from stepscope.analyses.table import Data
 from stepscope.errors import StepscopeError
-from stepscope.findings.answer import FINDING_KEYS
+from stepscope.findings.row import FINDING_KEYS
 from stepscope.render.diff import as_one_table, print_diff
 from stepscope.render.frames import arrow_table, pandas_frame
 from stepscope.render.memory import print_overview
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 class Result(dict[str, Any]):
     """The command's JSON object. Its keys are attributes too, and printing it gives the command's text."""
 
-    def __init__(self, command: str, data: Data) -> None:
+    def __init__(self, command: str, data: Data, printed: Data | None = None) -> None:
         super().__init__(data)
-        self._command = command
+        self._command, self._printed = command, printed
 
     def __getattr__(self, key: str) -> Any:
         try:
@@ -73,7 +73,7 @@ def print_result(console: Console, result: Result) -> None:
     elif result._command == "whatif":
         print_whatif(console, result)
     elif result._command == "diff":
-        print_diff(console, result)
+        print_diff(console, result._printed or result)
     elif result._command == "trigger":
         print_trigger(console, result)
     elif result._command in ("export", "report"):

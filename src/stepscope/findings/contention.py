@@ -31,6 +31,6 @@ def busy_machine(ledger: Ledger) -> list[Row]:
         return []
     message = (
         f"The stepping thread had no core for {share:.0%} of its time in operators. Other processes or a CPU quota "
-        "slowed this run, so its times and savings are too high."
+        "slowed this run, so its times and savings are too high, and no operator is held to its roofline."
     )
     return [warning("busy_machine", message)]

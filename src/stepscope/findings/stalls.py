@@ -166,7 +166,8 @@ def _called(frames: Sequence[Frame], callee: str | None) -> str | None:
     """What the user's line called."""
     if called := library_call(frames):
         library = (called.file or "").removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
-        return None if library == "module" else f"{library}.{called.function}"
+        is_method = "." in called.function  # whose class says enough
+        return None if library == "module" else called.function if is_method else f"{library}.{called.function}"
     return None if callee == "operator" else callee
 
 

@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from stepscope.analyses.call_tree import Stacks
 from stepscope.analyses.memory.answer import memory
 from stepscope.analyses.scope import Scope, is_launched, main_scope
+from stepscope.analyses.stacks import Stacks
 from stepscope.analyses.step_series import step_series
 from stepscope.analyses.table import Data
 from stepscope.costs.peaks.peak import Peaks

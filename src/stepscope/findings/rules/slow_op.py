@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from stepscope.findings.contention import share_off_the_cpu
+from stepscope.findings.contention import MUCH_OF_THE_TIME, share_off_the_cpu
 from stepscope.findings.grouping import repeated_calls
 from stepscope.findings.ledger import Ledger
 from stepscope.findings.pieces import Operation
@@ -34,13 +34,13 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
             "slow_op", waste.title, waste.fix, evidence, cut(affected, waste.share), (0.65, 1.15), "work", waste.place
         )
 
-    # A thread that waits for a core also holds up the others of its operator.
-    leeway = 1 / max(1 - share_off_the_cpu(ledger), 0.1) ** 2
+    if share_off_the_cpu(ledger) >= MUCH_OF_THE_TIME:  # without its cores any operator is far from the roofline
+        return
     # An operator that is slow by its nature is so in every call, and one that was interrupted only in some.
     slow = [
         each
         for calls in repeated_calls(operations)
-        if _is_far_from_its_roofline(min(calls, key=lambda each: each.work_ns), ledger.on_gpu, leeway)
+        if _is_far_from_its_roofline(min(calls, key=lambda each: each.work_ns), ledger.on_gpu)
         for each in calls
     ]
     groups = defaultdict(list)
@@ -64,12 +64,12 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         )
 
 
-def _is_far_from_its_roofline(operation: Operation, on_gpu: bool, leeway: float) -> bool:
+def _is_far_from_its_roofline(operation: Operation, on_gpu: bool) -> bool:
     usual, times = usual_ns(operation), _FAR.get(operation.family or "")
     if not (usual and times) or not (is_matrix_work(operation) or _PLAIN.fullmatch(operation.short_name)):
         return False
     shortest, times = (_SHORTEST_ON_A_GPU_NS, _FAR_ON_A_GPU) if on_gpu else (_SHORTEST_NS, times)
-    return operation.work_ns > max(shortest, leeway * times * usual)
+    return operation.work_ns > max(shortest, times * usual)
 
 
 def _fix(operation: Operation) -> str:

@@ -27,7 +27,7 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         return
     straggler, steps = ledger.ranks["straggler"], ledger.ranks["compared_steps"]
     evidence = [
-        f"Rank {straggler} works {ms(late['late_ns'])} a step longer than a typical rank, and is late in "
+        f"Rank {straggler} arrives {ms(late['late_ns'])} a step later than a typical rank, and is late in "
         f"{late['late_steps']:,} of {steps:,} step{'s' * (steps > 1)}."
     ]
     place = (late["file"], late["line"])

@@ -3,9 +3,10 @@
 import heapq
 from collections.abc import Iterator
 
-from stepscope.analyses.call_tree import Frame, Node, call_tree, weighed_stacks
+from stepscope.analyses.call_tree import Node, call_tree, weighed_stacks
 from stepscope.analyses.lines import lines
 from stepscope.analyses.scope import EVERYTHING
+from stepscope.analyses.stacks import Frame
 from stepscope.analyses.table import Data
 from stepscope.report.notes import as_notes
 from stepscope.report.places import place
