@@ -1,4 +1,4 @@
-"""Well-formed files with values that no writer gives. Each of these once ended in a traceback."""
+"""Well-formed files with values that no writer gives. Each once ended in a traceback, or was misread."""
 
 import json
 
@@ -113,3 +113,17 @@ def test_a_time_base_of_endless_digits_is_ignored(tmp_path):
 def test_times_that_add_up_to_too_much(tmp_path):
     events = [made.op("a", 0, LONGEST_EVENT_NS // 1000, tid) for tid in range(4000)]
     assert "more than 64 bits" in refusal("ops", made.write(tmp_path / "trace.json", events))
+
+
+def test_whole_numbers_that_another_tool_saved_with_a_point(tmp_path):
+    (trace,) = read_file(made.write(tmp_path / "t.json", [made.op("a", 1, 1)], distributedInfo={"rank": 30.0}), None)
+    (tmp_path / "timeline.json").write_text("[[1000.0, 2.0, 512.0, 4.0]]")
+    (timeline,) = read_file(tmp_path / "timeline.json", None)
+    assert (trace.process.rank, timeline.allocations.bytes.tolist()) == (30, [512])
+
+
+def test_blank_lines_do_not_end_a_log(process):
+    before, log = read_process(process), process / layout.LOG
+    log.write_text(log.read_text().replace("\n", "\n \n"))
+    after = read_process(process)
+    assert (len(after.watch.calls), after.notices) == (len(before.watch.calls), before.notices)

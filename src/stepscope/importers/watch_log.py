@@ -2,7 +2,7 @@
 
 from array import array
 from functools import cached_property
-from itertools import chain
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,7 @@ class WatchLog:
         self._numbers = {name: array("q") for name in _WIDTHS}
         decode = msgspec.json.Decoder(LogLine).decode
         with path.open("rb") as lines:
-            for line in lines:
+            for line in filterfalse(bytes.isspace, lines):
                 try:
                     self._add(decode(line))
                 except (ValueError, RecursionError):

@@ -74,7 +74,7 @@ def _add_allocations(recording: Recording, allocations: Allocations) -> None:
 
 
 def _whole_number(holder: Any, key: str) -> int | None:
-    value = str(holder.get(key)) if isinstance(holder, dict) else ""
+    value = str(holder.get(key)).removesuffix(".0") if isinstance(holder, dict) else ""
     return int(value) if value.isdecimal() and len(value) < 19 else None
 
 

@@ -36,7 +36,7 @@ def read_memory_timeline(path: Path, progress: Progress | None) -> Recording:
     with Content(path, progress) as content:
         data = content.read_all()
     try:
-        rows = msgspec.json.decode(data.decode("utf-8-sig"), type=list[_Row])
+        rows = msgspec.json.decode(data.decode("utf-8-sig"), type=list[_Row], strict=False)
     except msgspec.ValidationError as error:
         remedy = "torch writes the raw form to a name that ends in raw.json.gz"
         raise StepscopeError(f"{path}: not a raw memory timeline ({error}); {remedy}") from None
