@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from stepscope.capture.collectors import Collector, DeviceOnly, ExecutionGraph, Memory, Nsight, Operators, Stacks
     from stepscope.capture.schedules import cycle
     from stepscope.capture.wrapping import wrap
-    from stepscope.costs.cost import Cost
-    from stepscope.costs.user import formula
+    from stepscope.costs.user import Cost, formula
     from stepscope.protocols import Window
 
 from stepscope.capture.current import pause, resume, step
@@ -31,7 +30,7 @@ __all__ = [
 
 # Analysis needs DuckDB and Arrow, and recording needs torch. Neither should have to load the other.
 _READING = {"load": "api.loading", "Profile": "api.loading", "Result": "api.result"}
-_READING |= {"diff": "api.comparing", "formula": "costs.user", "Cost": "costs.cost", "Window": "protocols"}
+_READING |= {"diff": "api.comparing", "formula": "costs.user", "Cost": "costs.user", "Window": "protocols"}
 _RECORDING = {
     "benchmark": "api.benchmarking.running",
     "profile": "api.profiling",

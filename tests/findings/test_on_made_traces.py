@@ -204,8 +204,11 @@ def test_elementwise_kernels_between_products_cannot_be_fused_with_each_other(tm
     assert found(tmp_path, step) == []
 
 
-@pytest.mark.parametrize(("growth", "kinds"), [(1, ["kv_cache"]), (0, []), (3, [])])
-def test_only_a_text_that_grows_by_one_token_a_step_lacks_a_cache(tmp_path, growth, kinds):
+@pytest.mark.parametrize(
+    ("growth", "last", "kinds"),
+    [(1, "aten::argmax", ["kv_cache"]), (1, "aten::mean", []), (0, "aten::argmax", []), (3, "aten::argmax", [])],
+)
+def test_only_a_text_that_grows_by_one_token_a_step_lacks_a_cache(tmp_path, growth, last, kinds):
     lengths = count(4001, growth)
 
     def step(t):
@@ -214,8 +217,26 @@ def test_only_a_text_that_grows_by_one_token_a_step_lacks_a_cache(tmp_path, grow
             "aten::embedding", 10, 10, **{"Input Dims": [[500, 2000], [1, tokens]], "Input type": ["float", "long"]}
         )
         t.launch("aten::mm", 10, 400, **product() | {"Input Dims": [[tokens, 2000], [2000, 2000]]})
+        t.launch(last, 10, 10)
 
     assert [kind for kind, _ in found(tmp_path, step)] == kinds
+
+
+def test_a_table_of_positions_grows_even_with_a_cache(tmp_path):
+    lengths = count(4001)
+
+    def step(t):
+        tokens = next(lengths)
+        for table, indices in (([500, 2000], [1, 1]), ([32, 8], [1, tokens])):
+            t.launch("aten::embedding", 10, 10, **{"Input Dims": [table, indices], "Input type": ["float", "long"]})
+        t.launch("aten::mm", 10, 400, **product() | {"Input Dims": [[tokens, 2000], [2000, 2000]]})
+        t.launch("aten::argmax", 10, 10)
+
+    assert found(tmp_path, step) == []
+
+
+def test_one_operator_on_many_tensors_is_no_chain(tmp_path):
+    assert found(tmp_path, lambda t: [elementwise(t, "aten::mul", 400) for _ in range(8)]) == []
 
 
 @pytest.mark.parametrize(("waits_at_the_end", "notes"), [(True, 1), (False, 0)])

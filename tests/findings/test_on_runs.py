@@ -110,6 +110,25 @@ def test_idle_workers_are_not_blamed_for_the_cost_of_handing_over(tmp_path):
     assert "num_workers=0" in finding["fix"] and 15 * MS < finding["saving_ns"] < 30 * MS
 
 
+@pytest.mark.slow
+def test_a_slow_sampler_is_told_from_slow_workers_and_those_from_idle_ones(tmp_path):
+    def finding(in_sampler, in_worker):
+        (folder := tmp_path / str(in_sampler)).mkdir()
+        body = f"""
+        def indices():
+            for _ in range(40):
+                yield [time.sleep({in_sampler}) or 0]
+        idle = iter(DataLoader(range(4), num_workers=12))
+        model = mlp()
+        for _ in DataLoader([0], batch_sampler=indices(), num_workers=1, collate_fn=lambda _: time.sleep({in_worker})):
+            model(torch.ones(4)).sum().backward()
+        """
+        return by_kind(record(folder, body))["input_wait"]
+
+    assert "sampler" in finding(0.03, 0)["title"]
+    assert "cannot keep up" in finding(0, 0.03)["fix"]
+
+
 @pytest.fixture(scope="module")
 def loops(tmp_path_factory):
     return record(

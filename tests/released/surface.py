@@ -3,23 +3,36 @@
 import argparse
 import importlib
 import inspect
+import tempfile
 from pathlib import Path
 
 import torch
 
 import stepscope
+from bad_input import samples
+from stepscope.capture.wrapping import Wrapping
 from stepscope.cli.main import _parser
+from stepscope.findings.rules import RULES
+from stepscope.launch import folder
+from stepscope.launch.triggering import _outcome
+from stepscope.store import cache
 from stepscope.store.schema import TABLES
 from support import ROOT, stepscope_json
 
 HERE = Path(__file__).resolve().parent
 TABLE_COMMANDS = ("steps", "ops", "modules", "kernels", "lines", "device", "memory", "ranks", "whatif")
 DROP_INS = ("torch_profiler", "xformers", "mxnet.profiler", "pyprof", "ray")
-OF_DROP_INS = (
-    *("transformers.StepscopeCallback", "lightning.StepscopeProfiler"),
-    *("ray.fit", "ray.TorchWorkerProfiler", "ray.TorchTensorboardProfilerCallback"),
+OF_DROP_INS = ("transformers.StepscopeCallback", "lightning.StepscopeProfiler")
+MADE_BY_STEPSCOPE = (
+    "Profile",
+    "Result",
+    "Window",
+    "Collector",
+    "EventList",
+    "FunctionEvent",
+    "FunctionEventAvg",
+    "MXNetError",
 )
-MADE_BY_STEPSCOPE = ("Profile", "Result", "Window", "Collector")
 # Their attributes are settings, which only stepscope reads.
 OPAQUE = ("Operators", "DeviceOnly", "Stacks", "Memory", "Nsight", "ExecutionGraph", "cycle")
 # The keys of these are the user's data.
@@ -30,7 +43,9 @@ def parameters(name, function):
     for position, each in enumerate(
         each for each in inspect.signature(function).parameters.values() if each.name != "self"
     ):
-        written = str(each.replace(annotation=each.empty))
+        is_tuned = type(each.default) in (int, float) and each.default > 1  # so its value may change
+        written = str(each.replace(annotation=each.empty, default=... if is_tuned else each.default))
+        written = written.replace("Ellipsis", "...")
         is_positional = each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
         yield f"{name}({written})" + f" at {position}" * is_positional
 
@@ -55,8 +70,13 @@ def python_names():
             yield from parameters(whole, value)
         if inspect.isclass(value) and name not in OPAQUE:
             yield from members(whole, value)
+    yield from (f"stepscope.wrap().{name}" for name in ("undo", "__enter__") if hasattr(Wrapping, name))
     for module in DROP_INS:
-        yield from (f"stepscope.compat.{module}.{name}" for name in _compat(module).__all__)
+        for name in _compat(module).__all__:
+            yield (whole := f"stepscope.compat.{module}.{name}")
+            value = getattr(_compat(module), name)
+            if callable(value) and value.__module__.startswith("stepscope") and name not in MADE_BY_STEPSCOPE:
+                yield from parameters(whole, value)
     for path in OF_DROP_INS:
         module, name = path.split(".")
         yield from parameters(f"stepscope.compat.{path}", getattr(_compat(module), name))
@@ -87,7 +107,7 @@ def keys(path, value):
 
 
 def json_keys():
-    """As far as the stored runs bring them out."""
+    """As far as these sources bring them out."""
     ranks, generating = (stepscope.load(HERE / "format-1" / name) for name in ("two_ranks", "in_python"))
     on_a_gpu = stepscope.load(ROOT / "tests" / "fixtures" / "demo-on-h200")
     yield from keys("json summary ", generating.summary(peak="fp32=1T,bandwidth=1T"))
@@ -106,6 +126,20 @@ def json_keys():
         "json benchmark ", stepscope.benchmark(torch.sin, weights, reference=torch.sin, backward=True, repeats=5)
     )
     yield from keys("json peaks ", stepscope_json("peaks"))
+    yield from keys("json diff ", stepscope.diff(on_a_gpu, on_a_gpu))
+    yield from keys("json diff ", stepscope.diff(ranks, ranks))
+    yield from keys("json trigger ", _outcome(HERE, 1, [{"state": "saved", "start": 1}]))
+    with tempfile.TemporaryDirectory() as scratch:
+        for kind in ("run", "snapshot", "ranks"):
+            made = stepscope.load(samples.sample(kind, Path(scratch)))
+            yield from keys("json summary ", made.summary(peak="fp32=1T,bandwidth=1T"))
+            yield from keys("json memory ", made.memory())
+            yield from keys("json ranks ", made.ranks())
+
+
+def others():
+    yield from (f"finding {rule.__module__.rpartition('.')[2]}" for rule in RULES)
+    yield from (f"variable {name}" for name in (cache.FOLDER_VARIABLE, folder.PARENT_VARIABLE))
 
 
 def columns():
@@ -113,7 +147,7 @@ def columns():
 
 
 def surface():
-    return sorted({*python_names(), *flags(), *json_keys(), *columns()})
+    return sorted({*python_names(), *flags(), *json_keys(), *columns(), *others()})
 
 
 if __name__ == "__main__":

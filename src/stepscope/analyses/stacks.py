@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stepscope.store.database import Database
 
-_LIBRARY = re.compile(r"(?:.*-packages/|.*/lib/python[\d.]+t?/|)([^/.]*)")
+_LIBRARY = re.compile(r"(?:.*-packages/|.*/lib(?:64)?/python[\d.]+t?/|)([^/.]*)")
 _RUN_THE_LOOP = ("transformers", "lightning", "pytorch_lightning", "trl", "diffusers", "ignite", "fastai", "composer")
 
 
@@ -27,7 +27,8 @@ class Frame(NamedTuple):
 
     @property
     def in_words(self) -> str:
-        return f"{self.library}'{'s' * (not self.library.endswith('s'))} {self.function}"
+        owner = f"{self.library}'{'s' * (not self.library.endswith('s'))} " * self.library.isidentifier()
+        return owner + self.function
 
 
 class Stacks:

@@ -1,4 +1,4 @@
-"""`stepscope.profile`. It holds its session and is none itself, so that only what is documented can be reached."""
+"""`stepscope.profile`. It holds its session and is none itself, so that it shows only what is documented."""
 
 from __future__ import annotations
 

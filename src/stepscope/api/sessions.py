@@ -70,9 +70,14 @@ class ScheduledSession(SavedSession):
         self._on_window = on_window
 
     def start(self) -> Self:
+        ended = self.step_number
         if not self.is_running:
             self.step_number = 0
-        return super().start()
+        try:
+            return super().start()
+        except StepscopeError:
+            self.step_number = ended
+            raise
 
     def _window_closed(self, window: Window) -> None:
         if _opened_in_vain(window):

@@ -6,11 +6,7 @@ from typing import NamedTuple
 
 
 class Cost(NamedTuple):
-    """The least work that one call needs. A multiply-add is 2 FLOPs, and None is unknown.
-
-    `bytes` counts each input read once and each result written once. `dtype` is what the arithmetic runs in, if not
-    the first tensor's.
-    """
+    """The fields of the public `Cost` in user.py, and what only built-in formulas know."""
 
     flops: float | None
     bytes: float | None = None

@@ -2,14 +2,27 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepscope.costs import dtypes
 from stepscope.costs.arguments import NotRecorded, Recorded, Tensor, rebuild
-from stepscope.costs.cost import Cost, Family
+from stepscope.costs.cost import Cost as Priced
+from stepscope.costs.cost import Family
 from stepscope.costs.registry import Formula, Function
 
 REGISTERED: dict[str, Formula] = {}
+
+
+class Cost(NamedTuple):
+    """The least work that one call needs. A multiply-add is 2 FLOPs, and None is unknown.
+
+    `bytes` counts each input read once and each result written once. `dtype` is what the arithmetic runs in, if not
+    the first tensor's.
+    """
+
+    flops: float | None
+    bytes: float | None = None
+    dtype: str | None = None
 
 
 def formula(*names: str, matrix: bool = False) -> Callable[[Function], Function]:
@@ -28,7 +41,7 @@ def formula(*names: str, matrix: bool = False) -> Callable[[Function], Function]
     return register
 
 
-def apply(own: Formula, recorded: Recorded) -> Cost | str | None:
+def apply(own: Formula, recorded: Recorded) -> Priced | str | None:
     """The cost; or what went wrong; or None if the capture lacks what the formula needs."""
     try:
         positional, keywords = rebuild(recorded)
@@ -37,10 +50,10 @@ def apply(own: Formula, recorded: Recorded) -> Cost | str | None:
             return None
         if not isinstance(cost, tuple):
             return f"it returned {type(cost).__name__}, not a stepscope.Cost"
-        flops, moved, dtype, *_ = Cost(*cost)
+        flops, moved, dtype = Cost(*cost)
         first = next((each.dtype for each in positional if isinstance(each, Tensor)), None)
         named = dtypes.named(str(dtype).removeprefix("torch.")) if dtype else first
-        return Cost(_amount(flops), _amount(moved), named)
+        return Priced(_amount(flops), _amount(moved), named)
     except NotRecorded:
         return None
     except Exception as error:

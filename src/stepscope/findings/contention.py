@@ -30,7 +30,8 @@ def busy_machine(ledger: Ledger) -> list[Row]:
     if share < MUCH_OF_THE_TIME or (ledger.process["world_size"] or 1) > 1 or in_operators < ledger.times.step_ns / 2:
         return []
     message = (
-        f"The stepping thread had no core for {share:.0%} of its time in operators. Other processes or a CPU quota "
-        "slowed this run, so its times and savings are too high, and no operator is held to its roofline."
+        f"The stepping thread was kept from running for {share:.0%} of its time in operators: by other processes, a "
+        "CPU quota, or a thread that holds the GIL. That is in its times and savings, so no operator is held to its "
+        "roofline."
     )
     return [warning("busy_machine", message)]

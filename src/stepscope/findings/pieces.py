@@ -11,6 +11,7 @@ from stepscope.analyses.lines import Line
 from stepscope.analyses.stacks import Frame
 
 Shape = tuple[int, ...]
+PICKS_A_TOKEN = {"argmax", "multinomial", "topk"}
 
 
 class Activity(Enum):

@@ -1,6 +1,7 @@
 """The host's time over all steady steps, from stack samples. Costs that come every Nth step are averaged in."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stepscope.analyses.lines import NO_LINE, Line
@@ -13,7 +14,7 @@ from stepscope.store.schema import PHASES
 _JUST_AFTER_NS = 500_000  # a collection holds the GIL, so the sample that it delayed comes as it ends
 
 
-def place_of(frames: tuple[Frame, ...]) -> Line:
+def place_of(frames: Sequence[Frame]) -> Line:
     return next((frame.place for frame in reversed(frames) if frame.is_users), NO_LINE)
 
 

@@ -1,26 +1,41 @@
 """The step waits for its data."""
 
 import math
-import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from stepscope.analyses.lines import NO_LINE, Line
-from stepscope.analyses.stacks import Frame, below_the_user
+from stepscope.analyses.lines import Line
+from stepscope.analyses.stacks import below_the_user
 from stepscope.findings.frameworks import WORKER_SETTINGS, framework_of
 from stepscope.findings.ledger import Ledger
+from stepscope.findings.loader_stacks import (
+    ASKS_THE_SAMPLER,
+    HAS_WORKERS,
+    RECEIVES,
+    STARTS_OR_STOPS_WORKERS,
+    Workers,
+    busiest,
+    under,
+)
 from stepscope.findings.pieces import Activity, Sampled
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.sampled import place_of
 from stepscope.findings.suspect import Suspect, cut, heaviest, total
-from stepscope.findings.wording import at, ms
+from stepscope.findings.wording import ms
 
 # What handing over a batch takes even where the samples are ready.
 _NS_PER_BATCH = 300_000
 _NS_PER_SAMPLE = 12_000
 _MOSTLY_IDLE = 0.1
-_STARTS_OR_STOPS_WORKERS = re.compile(r"_MultiProcessingDataLoaderIter\.(__init__|_shutdown_workers|__del__)")
-_WAITS_FOR_WORKERS = re.compile(r"_MultiProcessingDataLoaderIter|_try_get_data")
+
+
+class _Cause(NamedTuple):
+    title: str
+    fix: str
+    evidence: list[str]
+    place: Line | None = None
+    saved: float = 0.95  # of the avoidable wait
+    spread: tuple[float, float] = (0.6, 1.05)
 
 
 def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
@@ -33,114 +48,89 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         FROM steps WHERE process = $1 AND {ledger.scope.steady}
         """
     )
-    waited = total(pieces)
+    waited, restarting = total(pieces), total(under(pieces, STARTS_OR_STOPS_WORKERS))
     avoidable = 1 - (_NS_PER_BATCH + _NS_PER_SAMPLE * steps["samples"]) / waited
     evidence = [f"The host spends {ms(waited)} a step on input."]
     if steps["usual_ns"] < steps["mean_ns"] / 2:
         evidence.append(f"Most steps wait only {ms(steps['usual_ns'])}, so the median step hides it.")
-    num_workers = WORKER_SETTINGS.get(framework_of(pieces), "num_workers")
-    restarting = total(_under(pieces, _STARTS_OR_STOPS_WORKERS))
-    has_workers = total(_under(pieces, _WAITS_FOR_WORKERS)) > waited / 2
+    has_workers = total(under(pieces, HAS_WORKERS)) > waited / 2
     has_workers |= any("_MultiProcessingDataLoaderIter" in name for name in ledger.stretch.names)
     if restarting > 0.3 * waited or (restarting and steps["usual_ns"] < steps["mean_ns"] / 4):
-        yield Suspect(
-            "input_wait",
-            "DataLoader workers are restarted every epoch",
-            "Pass persistent_workers=True to the DataLoader.",
-            [*evidence, f"Starting and stopping workers takes {ms(restarting)} of that; the rest waits for them."],
-            cut(pieces, avoidable * (restarting + 0.7 * (waited - restarting)) / waited),
-            (0.7, 1.2),
-        )
-    elif has_workers and (loading := _share_loading(ledger)) < _MOSTLY_IDLE:
-        own_ns = loading * ledger.workers_at_once() * ledger.times.step_ns
-        yield Suspect(
-            "input_wait",
-            "Batches take longer to hand over from the workers than to make",
-            f"Set {num_workers}=0, or return fewer and smaller tensors from the dataset.",
-            [*evidence, f"The workers are loading for only {loading:.0%} of their time."],
-            cut(pieces, avoidable - own_ns / waited),
-            (0.6, 1.05),
-        )
-    elif has_workers:
-        lines, busiest = _inside_workers(ledger)
-        count = ledger.workers_at_once()
-        more = "" if count and count + 1 >= (ledger.process["cores"] or math.inf) else f", or raise {num_workers}"
-        yield Suspect(
-            "input_wait",
-            f"Waiting for {count} DataLoader worker{'s' * (count > 1)}" if count else "Waiting for DataLoader workers",
-            f"The workers cannot keep up. Make this work cheaper, or do it once and cache it{more}.",
-            evidence + busiest,
-            cut(pieces, 0.95 * avoidable),
-            (0.6, 1.05),
-            place=lines[0][0] if lines else None,
-        )
+        cause = _restarts(restarting, waited)
+    elif total(in_sampler := under(pieces, ASKS_THE_SAMPLER)) > waited / 2:
+        pieces, cause = in_sampler, _sampler(in_sampler)
     else:
-        is_loader = any(each.phase == "input" for each in pieces)
-        # The loop's own line holds torch's collating, which matters less than any of the user's code in the loader.
-        inside = [
-            each
-            for each in pieces
-            if not any("torch/utils/data" in (frame.file or "") for frame in below_the_user(each.frames))
-        ]
-        lines = heaviest((each.place, each.ns) for each in inside) if total(inside) > waited / 4 else []
-        if not any(each.frames for each in pieces):  # a trace can have lines for its operators alone
-            lines = heaviest((each.place, each.host_ns) for each in ledger.loading_operations())
-        in_parallel = f"set {num_workers}" if is_loader else "make batches in a DataLoader with workers"
-        fix = f"Do this work once and cache it, do it for a whole batch at a time, or {in_parallel}."
-        if not ledger.on_gpu and (ledger.process["threads"] or 0) >= (ledger.process["cores"] or math.inf):
-            fix = (
-                "Do this work once and cache it, or do it for a whole batch at a time. Workers would save less, since "
-                "the model uses every core."
-            )
-        yield Suspect(
-            "input_wait",
-            "Waiting for data that is made in the same process",
-            fix,
-            evidence + _busiest([(each.frames, each.ns) for each in pieces], "loading"),
-            cut(pieces, 0.95 * avoidable),
-            (0.6, 1.05),
-            place=lines[0][0] if lines else None,
-        )
-
-
-def _under(pieces: list[Sampled], function: re.Pattern[str]) -> list[Sampled]:
-    return [each for each in pieces if any(function.search(frame.function) for frame in each.frames)]
-
-
-def _in_workers(ledger: Ledger) -> list[tuple[tuple[Frame, ...], float]]:
-    rows = ledger.rows(
-        "SELECT stack, sum(weight_ns) AS ns FROM samples "
-        f"WHERE process = $1 AND worker IS NOT NULL AND {ledger.scope.steady} GROUP BY stack"
+        cause = _workers(ledger, pieces) if has_workers else _same_process(ledger, pieces)
+    cuts = cut(pieces, avoidable * cause.saved)
+    yield Suspect(
+        "input_wait", cause.title, cause.fix, evidence + cause.evidence, cuts, cause.spread, place=cause.place
     )
-    return [(ledger.stacks[row["stack"]], float(row["ns"])) for row in rows]
 
 
-def _is_loading(frames: Sequence[Frame]) -> bool:
-    return any(frame.function.endswith(".fetch") for frame in frames)
+def _restarts(restarting: float, waited: float) -> _Cause:
+    return _Cause(
+        "DataLoader workers are restarted every epoch",
+        "Pass persistent_workers=True to the DataLoader.",
+        [f"Starting and stopping workers takes {ms(restarting)} of that; the rest waits for them."],
+        saved=(restarting + 0.7 * (waited - restarting)) / waited,
+        spread=(0.7, 1.2),
+    )
 
 
-def _share_loading(ledger: Ledger) -> float:
-    """All of it, where the workers were not sampled."""
-    stacks = _in_workers(ledger)
-    whole = sum(ns for _, ns in stacks)
-    return sum(ns for frames, ns in stacks if _is_loading(frames)) / whole if whole else 1
+def _sampler(pieces: list[Sampled]) -> _Cause:
+    return _Cause(
+        "Waiting for the DataLoader's sampler",
+        "Work out the batches' indices once an epoch, or cache them. Workers cannot help, since they do not run it.",
+        [f"The sampler takes {ms(total(pieces))} of that."],
+    )
 
 
-def _inside_workers(ledger: Ledger) -> tuple[list[tuple[Line, int]], list[str]]:
-    busy = [(frames, ns) for frames, ns in _in_workers(ledger) if _is_loading(frames)]
-    return heaviest((place_of(frames), ns) for frames, ns in busy), _busiest(busy, "the workers' time")
+def _workers(ledger: Ledger, pieces: list[Sampled]) -> _Cause:
+    workers, count, waited = Workers(ledger), ledger.workers_at_once(), total(pieces)
+    if workers.share_loading < _MOSTLY_IDLE and total(under(pieces, RECEIVES)) > waited / 2:
+        return _Cause(
+            "Batches take longer to hand over from the workers than to make",
+            f"Set {_workers_setting(pieces)}=0, or return fewer and smaller tensors from the dataset.",
+            [f"No worker is loading for more than {max(workers.share_loading, 0.01):.0%} of its time."],
+            saved=1 - workers.share_loading * count * ledger.times.step_ns / waited,
+        )
+    has_spare_core = not count or count + 1 < (ledger.process["cores"] or math.inf)
+    more = f", or raise {_workers_setting(pieces)}" * has_spare_core
+    return _Cause(
+        f"Waiting for {count} DataLoader worker{'s' * (count > 1)}" if count else "Waiting for DataLoader workers",
+        f"The workers cannot keep up. Make this work cheaper, or do it once and cache it{more}.",
+        busiest(workers.loading, "the workers' time"),
+        _first(heaviest((place_of(frames), ns) for frames, ns in workers.loading)),
+    )
 
 
-def _busiest(stacks: list[tuple[tuple[Frame, ...], float]], whole: str) -> list[str]:
-    """The user's line, or where there is none inside the loader, the library's function."""
-    times: Counter[str] = Counter()
-    for frames, ns in stacks:
-        inner = below_the_user(frames)
-        named = [frame for frame in inner if frame.file]
-        if _is_loading(inner) and named:
-            times[named[-1].in_words] += round(ns)
-        elif place_of(frames) != NO_LINE:
-            times[at(place_of(frames))] += round(ns)
-    return [
-        f"{ns / sum(ns for _, ns in stacks):.0%} of {whole} is in {name}." for name, ns in times.most_common(1) if ns
+def _same_process(ledger: Ledger, pieces: list[Sampled]) -> _Cause:
+    # The loop's own line holds torch's collating, which matters less than any of the user's code in the loader.
+    inside = [
+        each
+        for each in pieces
+        if not any("torch/utils/data" in (frame.file or "") for frame in below_the_user(each.frames))
     ]
+    lines = heaviest((each.place, each.ns) for each in inside) if total(inside) > total(pieces) / 4 else []
+    if not any(each.frames for each in pieces):  # a trace can have lines for its operators alone
+        lines = heaviest((each.place, each.host_ns) for each in ledger.loading_operations())
+    if not ledger.on_gpu and (ledger.process["threads"] or 0) >= (ledger.process["cores"] or math.inf):
+        otherwise = " or do it for a whole batch at a time. Workers would save less, since the model uses every core"
+    elif any(each.phase == "input" for each in pieces):
+        otherwise = f" do it for a whole batch at a time, or set {_workers_setting(pieces)}"
+    else:
+        otherwise = " do it for a whole batch at a time, or make batches in a DataLoader with workers"
+    return _Cause(
+        "Waiting for data that is made in the same process",
+        f"Do this work once and cache it,{otherwise}.",
+        busiest([(each.frames, each.ns) for each in pieces], "loading"),
+        _first(lines),
+    )
+
+
+def _workers_setting(pieces: list[Sampled]) -> str:
+    return WORKER_SETTINGS.get(framework_of(pieces), "num_workers")
+
+
+def _first(lines: list[tuple[Line, int]]) -> Line | None:
+    return lines[0][0] if lines else None

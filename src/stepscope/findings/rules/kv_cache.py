@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from stepscope.findings.ledger import CALL_NS, Ledger
-from stepscope.findings.pieces import Operation, Shape
+from stepscope.findings.pieces import PICKS_A_TOKEN, Operation, Shape
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.suspect import Suspect, cut
 from stepscope.findings.usual import is_matrix_work, usual_ns
@@ -18,7 +18,7 @@ _DISPATCH_NS = 3_000  # for each event of a call, however little it computes
 def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     operations = [each for each in ledger.operations() if each.phase == "forward"]
     tokens = _growing_tokens(operations) if ledger.scope.kind in ("decode", "inference") else {}
-    if not tokens:
+    if not (tokens and any(each.short_name in PICKS_A_TOKEN for each in ledger.operations(claimed_too=True))):
         return
     repeated = [each for each in operations if each.step in tokens and _spans_the_text(each, tokens[each.step])]
 
@@ -50,11 +50,10 @@ def _growing_tokens(operations: list[Operation]) -> dict[int, Shape]:
     for each in operations:
         if each.short_name == "embedding" and len(each.shapes) > 1:
             by_table[each.shapes[0]][each.step] = each.shapes[1]  # the last, since an encoder may share the table
-    for by_step in by_table.values():
-        pairs = list(pairwise(by_step.values()))
-        if pairs and all(later == (*earlier[:-1], earlier[-1] + 1) for earlier, later in pairs):
-            return by_step
-    return {}
+    # The largest is the vocabulary. Tables of positions are looked up for the whole text even with a cache.
+    by_step = by_table[max(by_table, key=math.prod, default=())]
+    pairs = list(pairwise(by_step.values()))
+    return by_step if pairs and all(later == (*earlier[:-1], earlier[-1] + 1) for earlier, later in pairs) else {}
 
 
 def _spans_the_text(operation: Operation, tokens: Shape) -> bool:

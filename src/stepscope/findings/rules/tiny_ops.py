@@ -8,7 +8,7 @@ from statistics import median
 from stepscope.analyses.lines import NO_LINE
 from stepscope.findings.grouping import by_line
 from stepscope.findings.ledger import CALL_NS, Ledger
-from stepscope.findings.pieces import Activity, Operation
+from stepscope.findings.pieces import PICKS_A_TOKEN, Activity, Operation
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.suspect import Suspect, cut, total, with_backward
 from stepscope.findings.usual import is_matrix_work, usual_ns
@@ -23,7 +23,6 @@ _LEFT_BY_GRAPHS = 0.15
 _SAVED_OF_A_SEQUENCE = 0.5  # its steps still run one after another
 _NEARBY = 4
 _RECURRENT = re.compile(r"^(lstm|gru|rnn_\w+?)(_cell)?$")
-_PICKS_A_TOKEN = {"argmax", "multinomial", "topk"}
 _SPLITS = {"unbind", "split", "chunk", "split_with_sizes"}
 _TAKES = {"select", "slice", "index", "index_select", "narrow", "unsqueeze", "lift_fresh"}
 _GATHERS = {"cat", "stack", "concat", "vstack", "hstack"}
@@ -75,7 +74,7 @@ def _loops(operations: list[Operation], has_lines: bool) -> list[list[Operation]
 def _feeds_on_itself(loop: list[Operation], called: list[Operation]) -> bool:
     """Whether each pass needs the last one's result, so that no batching is possible. Traces record no data flow."""
     names = {each.short_name for each in loop}
-    if "embedding" in names and names & _PICKS_A_TOKEN:
+    if "embedding" in names and names & PICKS_A_TOKEN:
         return True
     step, own = loop[0].step, set(loop)
     in_step = [each for each in called if each.step == step]

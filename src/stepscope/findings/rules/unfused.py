@@ -17,7 +17,8 @@ _LARGE_PART = 0.2
 
 def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     cuts: dict[Piece, float] = {}
-    chains = [chain for chain in _chains(ledger.operations(claimed_too=True)) if len(chain) > 1]
+    # One operator over and over is a loop over separate tensors, each of which must be read anyway.
+    chains = [own for own in _chains(ledger.operations(claimed_too=True)) if len({each.name for each in own}) > 1]
     for chain in chains:
         spent = sum(each.work_ns for each in chain)
         fused = max(spent / _OPERATORS_PER_PASS, *(each.work_ns for each in chain))
@@ -25,13 +26,13 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     chained = [each for chain in chains for each in chain]
     if sum(ledger.work_per_step([each]) * cuts[each] for each in chained) < _LARGE_PART * ledger.times.step_ns:
         return
+    spent = ledger.work_per_step(chained)
     yield Suspect(
         "unfused",
         "Elementwise operators pass large tensors through memory one at a time",
         "Fuse them with torch.compile, or call a fused operator such as F.rms_norm.",
         [
-            f"A step has {len(chained) / ledger.recorded_steps:,.0f} of them in "
-            f"{len(chains) / ledger.recorded_steps:,.0f} chains, which take {ms(ledger.work_per_step(chained))}.",
+            f"A step has {len(chained) / ledger.recorded_steps:,.0f} of them in chains, which take {ms(spent)}.",
             f"The main ones are {main_operators(chained)}.",
         ],
         cuts,

@@ -1,0 +1,60 @@
+"""What the stacks of a DataLoader and of its workers tell."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from stepscope.analyses.lines import NO_LINE
+from stepscope.analyses.stacks import Frame, below_the_user
+from stepscope.findings.ledger import Ledger
+from stepscope.findings.pieces import Sampled
+from stepscope.findings.sampled import place_of
+from stepscope.findings.wording import at
+
+STARTS_OR_STOPS_WORKERS = re.compile(r"_MultiProcessingDataLoaderIter\.(__init__|_shutdown_workers|__del__)")
+HAS_WORKERS = re.compile(r"_MultiProcessingDataLoaderIter|_try_get_data")
+RECEIVES = re.compile(r"_try_get_data")
+ASKS_THE_SAMPLER = re.compile(r"_BaseDataLoaderIter\._next_index")
+
+Weighed = list[tuple[Sequence[Frame], float]]
+
+
+def under(pieces: list[Sampled], function: re.Pattern[str]) -> list[Sampled]:
+    return [each for each in pieces if any(function.search(frame.function) for frame in each.frames)]
+
+
+class Workers:
+    """Over the steady steps."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.loading: Weighed = []
+        loading, sampled = Counter[int](), Counter[int]()
+        for row in ledger.rows(
+            "SELECT worker, stack, sum(weight_ns)::BIGINT AS ns FROM samples "
+            f"WHERE process = $1 AND worker IS NOT NULL AND {ledger.scope.steady} GROUP BY ALL"
+        ):
+            sampled[row["worker"]] += row["ns"]
+            if _is_loading(frames := ledger.stacks[row["stack"]]):
+                loading[row["worker"]] += row["ns"]
+                self.loading.append((frames, row["ns"]))
+        # Of the busiest, since those of another loader may be idle. Workers that were not sampled count as busy.
+        self.share_loading = max((loading[worker] / ns for worker, ns in sampled.items() if ns), default=1)
+
+
+def busiest(stacks: Weighed, whole: str) -> list[str]:
+    """A sentence on the user's line, or where there is none inside the loader, on the library's function."""
+    times: Counter[str] = Counter()
+    for frames, ns in stacks:
+        inner = below_the_user(frames)
+        named = [frame for frame in inner if frame.file]
+        if _is_loading(inner) and named:
+            times[named[-1].in_words] += round(ns)
+        elif place_of(frames) != NO_LINE:
+            times[at(place_of(frames))] += round(ns)
+    return [
+        f"{ns / sum(ns for _, ns in stacks):.0%} of {whole} is in {name}." for name, ns in times.most_common(1) if ns
+    ]
+
+
+def _is_loading(frames: Sequence[Frame]) -> bool:
+    return any(frame.function.endswith(".fetch") for frame in frames)
