@@ -75,7 +75,7 @@ def unpacked(*folders):
     return b"".join(texts).decode(errors="replace")
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["nsight", "nvprof", "kineto", "gzip", "ranks", "mxnet", "snapshot", "run"])
 def test_a_captures_environment_reaches_no_table_export_report_or_output(kind, tmp_path, monkeypatch):
     for name in ("in", "out"):
