@@ -16,10 +16,11 @@ from reading.terminal import command
 from stepscope.compat import torch_profiler
 from support import ROOT
 
+pytestmark = pytest.mark.slow
+
 PAGE = (ROOT / "docs" / "migrating.md").read_text()
 
 
-@pytest.mark.slow
 def test_each_new_import_works():
     pytest.importorskip("ray.train")
     imports = re.findall(r"`(from stepscope\.[^`]+)`", PAGE)
@@ -42,7 +43,6 @@ def test_each_command_reads_the_folder_of_a_drop_in(tmp_path, monkeypatch):
         assert finished.status == 0 and (finished.out or Path("NAME.json").exists()), (text, finished.err)
 
 
-@pytest.mark.slow
 def test_pyprofs_pipe(tmp_path):
     made = Nsight()
     made.range("aten::mm, seq = 3, op_id = 9, sizes = [[2, 3], [3, 4]]", 0, 100)
