@@ -69,11 +69,12 @@ def test_a_name_that_begins_with_a_dash_follows_two_dashes(tmp_path, monkeypatch
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", list(NAMES)[1:])  # torch saves a trace only under a name that is UTF-8
+@pytest.mark.parametrize("name", ['it\'s "my" run; $HOME %s', "a[0]*?{x,y}", "前向き é🔥", "s3:"])
 def test_recording_in_an_awkward_folder(name, tmp_path):
-    (folder := tmp_path / NAMES[name]).mkdir()
+    """torch saves no trace under a path that holds a backslash or a line break, or is not UTF-8."""
+    (folder := tmp_path / name).mkdir()
     body = "model = mlp()\nfor (x,) in batches(12): model(x).sum().backward()"
-    run = record(folder, body, report=True, fresh=True, errors="replace")
+    run = record(folder, body, report=True, fresh=True)
     assert "stepscope: no" not in run.process.stderr
     assert len(run.steps) == 12 and run.calls("aten::addmm") and (run.folder / "report.html").exists()
 
