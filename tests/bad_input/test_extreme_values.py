@@ -42,7 +42,6 @@ OF_RUNS = {
     "clocks stand still": {"device_clock": {1: 0}, "cpu_time": {0: 0}, "tokens": {3: 0}, "facts": {"end_ns": 1}},
     "largest amounts": {"calls": {5: 2**62 - 1}, "resident": {1: 2**56 - 1}, "facts": {"world_size": 2**31 - 1}},
 }
-_DIVIDES_BY_ZERO = pytest.mark.xfail(raises=ZeroDivisionError, reason="whatif, of steps that take no time")
 
 
 def with_values(data, values):
@@ -52,7 +51,7 @@ def with_values(data, values):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [pytest.param("no lengths", marks=_DIVIDES_BY_ZERO), *list(OF_TRACES)[1:]])
+@pytest.mark.parametrize("case", OF_TRACES)
 def test_in_the_traces_of_two_ranks(case, tmp_path):
     folder = samples.sample("ranks", tmp_path)
     for file in folder.iterdir():

@@ -134,23 +134,9 @@ def _conclude(run: Path, inbox: Inbox, failure: str | None) -> None:
         folders.close(run, 1 if failure else 0, failure or describe(0))
         if not any((run / layout.PROCESSES).iterdir()):
             raise StepscopeError(f"no worker sent anything; each node needs stepscope {__version__} and torch")
-        _summarise(run)
+        from stepscope.api.after_job import load_finished, summarise
 
-
-def _summarise(run: Path) -> None:
-    from stepscope.api.building import Builder
-    from stepscope.api.loading import load
-    from stepscope.api.result import show
-    from stepscope.render.terminal import console_on
-
-    with contextlib.suppress(OSError):  # on a full disk the tables go to the cache instead
-        Builder(run).store()
-    profile = load(run)
-    summary = profile.summary()
-    report = profile._report(run / layout.REPORT, lambda: summary).output
-    console = console_on(sys.stderr)
-    show(summary, console, console)
-    print(f"Report: {report}", file=sys.stderr)
+        print(f"Report: {summarise(load_finished(run), may_measure=False)()}", file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,6 @@ from typing import Any
 from stepscope.cli.progress import progress
 from stepscope.errors import StepscopeError
 from stepscope.stalling import StallRule
-from stepscope.store import layout
 
 _USAGE = """stepscope run [OPTIONS] SCRIPT [ARGS...]
        stepscope run [OPTIONS] -m MODULE [ARGS...]
@@ -172,23 +171,8 @@ def _told_if_it_fails(what: str) -> Iterator[None]:
 
 def _summarise(run: Path, may_measure: bool) -> Callable[[], str]:
     """Returns what writes the report from the same summary."""
-    from stepscope.api.building import store_tables
-    from stepscope.api.loading import load
-    from stepscope.api.peaks import measure_after_job
-    from stepscope.api.result import show
-    from stepscope.render.terminal import console_on
+    from stepscope.api.after_job import load_finished, summarise
 
     with progress(str(run)) as on_progress:
-        with contextlib.suppress(OSError):  # on a full disk the tables go to the cache instead
-            store_tables(run, on_progress)
-        profile = load(run, on_progress=on_progress)
-    if may_measure:
-        # The summary says that a peak is missing, and is worth having without it.
-        with contextlib.suppress(Exception, KeyboardInterrupt):
-            measure_after_job(run, profile._database(profile._shown(None)))
-    console = console_on(sys.stderr)
-    console.print()
-    console.print("stepscope", style="bold cyan")
-    summary = profile.summary()
-    show(summary, console, console)
-    return lambda: profile._report(run / layout.REPORT, lambda: summary).output
+        profile = load_finished(run, on_progress)
+    return summarise(profile, may_measure=may_measure)

@@ -40,6 +40,8 @@ def whatif(database: Database, remove: Sequence[str], speedup: Sequence[str]) ->
     recorded_ns = _median([_recorded_steps(run) for run in as_recorded])
     is_corrected = all(graph.is_corrected for graph in graphs)
     step_ns = _watched_step(database, scope, graphs) if is_corrected else recorded_ns
+    if not step_ns:
+        raise StepscopeError("the recorded steps take no time, so there is nothing to predict")
     replay_ns, predicted_ns = (_median([run.steps for run in runs]) for runs in (before, after))
     path_before, path_after = parts_of_path(before[0]), parts_of_path(after[0])
     rows = [
