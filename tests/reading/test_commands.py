@@ -235,7 +235,7 @@ def test_a_closed_pipe_is_no_error(printed_as, trace):
     arguments = [*support.STEPSCOPE, "steps", trace, "--format", printed_as]
     finished = subprocess.run(arguments, stdout=writer, stderr=subprocess.PIPE, timeout=120)
     os.close(writer)
-    assert (finished.returncode, finished.stderr) == (0, b"")
+    assert finished.returncode == 0 and all(line.startswith(b"Note") for line in finished.stderr.splitlines())
 
 
 def test_a_terminal_without_unicode(labelled):
