@@ -137,6 +137,21 @@ def test_a_peers_wait_after_backward_is_not_taken_for_a_faster_backward(tmp_path
     assert gloo_job(tmp_path, [0, 15_000], 2).late["phase"] == "other"
 
 
+@pytest.mark.parametrize("clock", [0, 50_000])
+def test_ends_that_are_noted_late_are_not_taken_for_a_clock_that_differs(tmp_path, clock):
+    noted_late = [(0, 0), (8_000, 0), (0, 700), (0, 1_100), (1_400, 0), (1_200, 0)]
+    for rank in range(2):
+        events = []
+        for number, late in enumerate(noted_late):
+            at = 30_000 * number
+            events += [made_traces.annotation(f"ProfilerStep#{number}", at, 30_000), op("c10d::allreduce_", at + 9, 50)]
+            events += [made_traces.host("user_annotation", "gloo:all_reduce", at + 100, 400 + late[rank], 9)]
+        made.save(tmp_path, rank, events, clock=rank * clock)
+    compared = stepscope.load(tmp_path).ranks()
+    assert column(compared, "clock_offset_ns") == [0, clock and pytest.approx(clock * US, abs=1_400 * US)]
+    assert clock or "collectives_unmatched" not in warning_counts(compared)
+
+
 def test_gloos_subgroups_are_told_by_their_ends(tmp_path):
     compared = gloo_job(tmp_path, [0, 0, 0, 15_000], 2)
     assert (compared.straggler, column(compared, "wait_ns")) == (3, [0, 0, 15_000 * US, 0])

@@ -124,9 +124,15 @@ def _offsets(instance: Array, node: Array, end: Array, nodes: int) -> tuple[Arra
         known = is_known[node]
         reference = medians(instance[known], (end - offset[node])[known], len(instances))
         new = ~known & (np.bincount(instance[known], minlength=len(instances)) > 0)[instance]
-        offset += medians(node[new], (end - reference[instance])[new], nodes)
+        offset += _beyond_scatter(node[new], (end - reference[instance])[new], nodes)
         is_known[node[new]] = True
     return offset, takes_part
+
+
+def _beyond_scatter(node: Array, gaps: Array, nodes: int) -> Array:
+    """Each node's median gap, or 0 if its gaps scatter by more, as they do when a busy host notes gloo's ends late."""
+    usual = medians(node, gaps, nodes)
+    return np.where(np.abs(usual) > medians(node, np.abs(gaps - usual[node]), nodes), usual, 0)
 
 
 def _first_of_island(instance: Array, node: Array, nodes: int) -> Array:
