@@ -144,7 +144,8 @@ def test_adams_state_is_optimizer_and_its_scratch_is_temporary(tmp_path):
 @needs_saved_tensors
 def test_tied_weights_and_views_are_counted_once(tmp_path):
     model = """
-model = nn.Sequential(nn.Linear(256, 256, bias=False), nn.ReLU(), nn.Linear(256, 256, bias=False))
+head = nn.Linear(256, 256, bias=False)  # the older object, but the later in its model
+model = nn.Sequential(nn.Linear(256, 256, bias=False), nn.ReLU(), head)
 model[2].weight = model[0].weight
 views = [model[0].weight.detach()[:10], model[0].weight.t()]
 array = torch.zeros(5000).numpy().copy()

@@ -8,9 +8,10 @@ from typing import Any
 
 from stepscope.capture.memory.sightings import Sightings
 from stepscope.capture.memory.variables import held_by_globals
+from stepscope.capture.module_paths import walk
 from stepscope.capture.reaching import instances, tensors_in
 from stepscope.capture.torch_internals import tensors
-from stepscope.capture.torch_internals.program import Module, Parameter, Tensor
+from stepscope.capture.torch_internals.program import Module, Parameter, Tensor, children
 from stepscope.store.layout import Category
 
 PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, INPUTS, _, UNKNOWN = Category
@@ -22,7 +23,7 @@ _surfaced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 def take_census(sightings: Sightings, is_last: bool, ended: Iterable[FrameType] = ()) -> tuple[list[Any], list[Any]]:
     """Gives the live modules and optimizers. The last census guesses at what no call has explained."""
     live, modules, optimizers, datasets = instances(Tensor, Module, tensors.Optimizer, tensors.Dataset)
-    modules = [module for module in modules if not tensors.is_dynamos(module)]
+    modules = [module for module in _in_their_models_order(modules) if not tensors.is_dynamos(module)]
     note_training_state(sightings, modules, optimizers)
     for tensor in tensors_in(*datasets):
         sightings.note(tensor, INPUTS)
@@ -37,6 +38,13 @@ def take_census(sightings: Sightings, is_last: bool, ended: Iterable[FrameType] 
     _note_the_rest(sightings, [tensor for tensor in live if id(tensor) not in _surfaced], is_last)
     _forget_mapped_files(sightings)
     return modules, optimizers
+
+
+def _in_their_models_order(modules: list[Any]) -> list[Any]:
+    """A tied weight goes to the first module that holds it, and the collector's order differs from run to run."""
+    owned = {id(child) for module in modules for _, child in children(module)}
+    seen: set[int] = set()
+    return [part for top in sorted(modules, key=lambda each: id(each) in owned) for _, part in walk(top, seen=seen)]
 
 
 def note_training_state(sightings: Sightings, modules: Iterable[Any], optimizers: Iterable[Any]) -> None:
