@@ -108,6 +108,12 @@ def test_a_rare_cost_moves_the_mean_and_says_so(tmp_path):
     assert result.causes["phases"]["name"] == "other" and "few_steps_changed" in warning_counts(result)
 
 
+def test_a_change_in_all_parts_is_put_down_to_the_machine_only_if_the_work_is_the_same(plain, tmp_path):
+    same, larger = (str(plain.diff(made(tmp_path / f"{batch}.json", speed=2, batch=batch))) for batch in (8, 16))
+    assert same.startswith("Slower") and "A machine that changed its speed" in same and "differ in input" not in same
+    assert larger.startswith("Slower") and "A machine" not in larger and "differ in input" in larger
+
+
 def test_a_folder_of_ranks_is_one_run(plain, tmp_path):
     for rank in (0, 1):
         made(tmp_path / f"{rank}.json", speed=1 + rank, batch=16, distributedInfo={"rank": rank, "world_size": 2})

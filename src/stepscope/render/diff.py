@@ -64,10 +64,10 @@ def print_verdict(console: Console, data: Data) -> None:
         print_line(console, f"{moved} fell on all parts alike and is taken for drift.")
     if causes := [part_label(table, row) for table, row in data["causes"].items() if row]:
         print_line(console, f"Look at: {'; '.join(dict.fromkeys(causes))}", indent="  ")
-    elif data["verdict"] in ("slower", "faster"):
+    elif data["verdict"] in ("slower", "faster") and data["comparable"]:
         print_line(console, "No part stands out. A machine that changed its speed would look the same.")
     if not data["comparable"]:
-        print_line(console, "The runs are not comparable; see the notes.", "yellow")
+        print_line(console, "The runs differ in input or set-up; see the notes.", "yellow")
 
 
 def _print_parts(console: Console, data: Data, table: str) -> None:
