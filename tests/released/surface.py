@@ -102,8 +102,9 @@ def keys(path, value):
             yield named
             yield from keys(named, inner)
     elif isinstance(value, list | tuple):
+        # All warnings have one shape, and whether a timed result has any depends on the machine's load.
         for inner in value:
-            yield from keys(f"{path}[]", inner)
+            yield from keys("json any .warnings[]" if path.endswith(" .warnings") else f"{path}[]", inner)
 
 
 def json_keys():
