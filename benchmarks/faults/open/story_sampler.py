@@ -12,8 +12,8 @@ text = new = torch.randint(4096, (1, 32))
 cache = None
 with torch.inference_mode():
     for _ in range(100):
-        output = model(new if FIXED else text, past_key_values=cache, use_cache=FIXED)  # planted: kv_cache
-        cache = output.past_key_values
+        output = model(new if FIXED else text, cache=cache, use_cache=FIXED)  # planted: kv_cache
+        cache = output.cache
         new = torch.multinomial(output.logits[:, -1].softmax(-1), 1)
         text = torch.cat([text, new], 1)
         tick()

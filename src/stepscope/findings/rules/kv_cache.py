@@ -33,7 +33,7 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     yield Suspect(
         "kv_cache",
         "Each token recomputes the whole text",
-        "Keep the keys and values, and pass only the new token: past_key_values, or generate() with use_cache=True.",
+        "Pass the model only the new token and its cache of keys and values, or call generate() with use_cache=True.",
         [
             f"The model gets {lengths[0]:,} tokens in one step and {lengths[1]:,} in the next.",
             f"Work on all of them takes {ms(ledger.work_per_step(repeated))} a step.",
