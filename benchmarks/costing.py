@@ -14,6 +14,8 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+
 from stepscope.api.building import tables_of
 from stepscope.derive import tables
 from stepscope.store.schema import TABLES
@@ -31,7 +33,12 @@ def _take_costing_out() -> None:
         TABLES[name] = TABLES[name]._replace(columns=kept)
     nothing = {column.name: [] for column in TABLES["costs"].columns[2:]}
     empty = mock.Mock(host=dict, device=dict, costs=lambda: nothing, rows=slice(0))
-    mock.patch.multiple(tables, charge=mock.Mock(), recomputed=mock.Mock(), CostTables=lambda *_: empty).start()
+    mock.patch.multiple(
+        tables,
+        charge=mock.Mock(),
+        recomputed=lambda events, *_: np.zeros(len(events), bool),
+        CostTables=lambda *_: empty,
+    ).start()
 
 
 def _seconds(trace: Path, *flags: str) -> float:
