@@ -1,5 +1,6 @@
 """Jobs with so many ranks that only their small tables are merged."""
 
+import gc
 import gzip
 
 import pytest
@@ -8,6 +9,7 @@ import stepscope
 from ranks import made_ranks as made
 from reading.made_traces import US, select
 from stepscope.api import building, importing
+from stepscope.store.recording import Recording
 from support import warning_counts
 
 RANKS, LATE = building.MOST_PARTS_IN_FULL + 2, 11
@@ -41,6 +43,23 @@ def test_local_workers_give_what_one_process_does(job, tmp_path, monkeypatch):
     profile = stepscope.load(job)
     monkeypatch.undo()
     assert profile.ranks() == alone
+
+
+def test_each_ranks_recording_is_freed_without_a_collection(tmp_path):
+    """Our commands collect seldom, so a cycle would make memory grow with the ranks."""
+
+    def alive():
+        return sum(type(each) is Recording for each in gc.get_objects())
+
+    job = made.late_job(tmp_path, 4, 2)
+    gc.collect()
+    gc.disable()
+    try:
+        before = alive()
+        assert stepscope.load(job).ranks().straggler == 2
+        assert alive() == before
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("content", [b'{"traceEvents": 7}', gzip.compress(b"{}")[:-12], b"\0" * 5000], ids=len)

@@ -116,6 +116,10 @@ class Columns:
             (described["code"],) = self._messages.columns(texts, np.arange(len(texts)))
             self.message_events.append(**described)
 
+    def close(self) -> None:
+        """These refer back to this object, and the cycle would keep a rank's recording until the next collection."""
+        del self._identities, self._inputs, self._geometries, self._kernels
+
     def _usable(self, destination: Array, start: Array, length: Array) -> Array:
         wanted = destination >= Destination.HOST
         timed = (start != UNREADABLE) & (length != UNREADABLE) & (length <= LONGEST_EVENT_NS)

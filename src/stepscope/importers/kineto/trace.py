@@ -1,5 +1,6 @@
 """Adds one trace file to a recording, and says what had to be left out or mended."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,8 @@ def add_trace(
     with_modules: bool = True,
     in_process: bool = False,
 ) -> EventStream:
-    columns = Columns(recording, with_modules)
     with (
+        closing(Columns(recording, with_modules)) as columns,
         Content(path, progress) as content,
         Workers(0 if in_process else worth_starting(content.likely_bytes), content.descriptor) as workers,
     ):
