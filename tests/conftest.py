@@ -1,3 +1,4 @@
+import gc
 import os
 from itertools import groupby
 
@@ -37,3 +38,10 @@ def private_runs(tmp_path, monkeypatch):
     """Where profiles go that name no folder. Tests of the default itself remove the variable."""
     monkeypatch.setenv("STEPSCOPE_RUNS", str(tmp_path / "stepscope-runs"))
     return tmp_path / "stepscope-runs"
+
+
+@pytest.fixture
+def no_collections():
+    gc.disable()
+    yield
+    gc.enable()

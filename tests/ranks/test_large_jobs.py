@@ -45,7 +45,7 @@ def test_local_workers_give_what_one_process_does(job, tmp_path, monkeypatch):
     assert profile.ranks() == alone
 
 
-def test_each_ranks_recording_is_freed_without_a_collection(tmp_path):
+def test_each_ranks_recording_is_freed_without_a_collection(tmp_path, no_collections):
     """Our commands collect seldom, so a cycle would make memory grow with the ranks."""
 
     def alive():
@@ -53,13 +53,9 @@ def test_each_ranks_recording_is_freed_without_a_collection(tmp_path):
 
     job = made.late_job(tmp_path, 4, 2)
     gc.collect()
-    gc.disable()
-    try:
-        before = alive()
-        assert stepscope.load(job).ranks().straggler == 2
-        assert alive() == before
-    finally:
-        gc.enable()
+    before = alive()
+    assert stepscope.load(job).ranks().straggler == 2
+    assert alive() == before
 
 
 @pytest.mark.parametrize("content", [b'{"traceEvents": 7}', gzip.compress(b"{}")[:-12], b"\0" * 5000], ids=len)

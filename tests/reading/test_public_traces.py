@@ -1,7 +1,5 @@
 """Every public trace opens, and gives exactly what a plain calculation from the file gives."""
 
-import gc
-
 import pytest
 
 import stepscope
@@ -19,17 +17,10 @@ PARTS = ("input_ns", "forward_ns", "backward_ns", "optimizer_ns", "other_ns")
 CAUSES = ("idle_host_ns", "idle_sync_ns", "idle_launch_ns", "idle_unknown_ns")
 
 
-@pytest.fixture
-def no_collections():
-    """Collections over millions of parsed objects would take longer than the parsing."""
-    gc.disable()
-    yield
-    gc.enable()
-
-
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.slow(keep=13)
 def test_a_trace_gives_exact_figures(name, no_collections):
+    """Collections over millions of parsed objects would take longer than the parsing."""
     trace, profile = oracle.read(KINETO / name), stepscope.load(KINETO / name)
     expected, rows = oracle.device_figures(trace), profile.device().rows
     assert [row["device"] for row in rows] == sorted(expected)
