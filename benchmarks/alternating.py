@@ -46,10 +46,14 @@ def time_block(step: Callable[[], None], steps: int, condition: Condition) -> fl
 
 
 def slowdown(step: Callable[[], None], steps: int, condition: Condition, seconds: float) -> str:
+    return median_slowdown(lambda: time_block(step, steps, bare), lambda: time_block(step, steps, condition), seconds)
+
+
+def median_slowdown(time_base: Callable[[], float], time_other: Callable[[], float], seconds: float) -> str:
     ratios, deadline = [], time.monotonic() + seconds
     while time.monotonic() < deadline or len(ratios) < 8:
         order = random.sample([0, 1], 2)
-        times = {which: time_block(step, steps, (bare, condition)[which]) for which in order}
+        times = {which: (time_base, time_other)[which]() for which in order}
         ratios.append(times[1] / times[0] - 1)
     ratios.sort()
     middle, reach = (len(ratios) - 1) / 2, 0.98 * math.sqrt(len(ratios))  # the sign test's interval

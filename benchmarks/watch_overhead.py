@@ -2,25 +2,28 @@
 
     python benchmarks/watch_overhead.py [--seconds 120] [--device cuda]
 
-The machine's noise is larger than the effect, so one process alternates short blocks with the watch on and off,
-in random order, and the result is the median ratio of neighbouring blocks with its 95% interval. A control
-compares two bare blocks in the same way, and should cover zero.
+The machine's noise is larger than the effect, so one process takes single steps with and without the watch's hooks,
+in random order, and the result is the median ratio of neighbours with its 95% interval. A control compares two bare
+steps in the same way, and should cover zero. The sampler runs too rarely to move a median, so all of its thread's CPU
+time is added, as if the job stood still meanwhile.
 """
 
 import argparse
-import contextlib
+import resource
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from alternating import bare, slowdown, switch_watch, time_block, under_stepscope
+from alternating import bare, median_slowdown, slowdown, switch_watch, time_block, under_stepscope
 from stepscope.capture import current
+from stepscope.capture.patches import patch_of
 
 STEP_SECONDS = 0.02  # each workload grows until its step takes this long
-BLOCK_SECONDS = 0.45  # holds one flush of the log, a little more than its share
 WATCH = current.watch
 
 
@@ -62,16 +65,52 @@ def training_step(model: nn.Module, shape: tuple[int, ...], device: str) -> Call
     return step
 
 
-@contextlib.contextmanager
-def watched() -> Iterator[None]:
+def hooks_switch() -> Callable[[bool], None]:
+    """Off puts torch's own functions back. Either way sets them all, since that costs the next step something."""
+    places = [
+        (torch.utils.data.DataLoader, "__iter__"),
+        (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__"),
+        (torch.autograd, "_engine_run_backward"),
+        (torch.optim.Optimizer, "zero_grad"),
+        (torch.optim.SGD, "step"),
+    ]
+    wrappers = [getattr(*place) for place in places]
+    assert all(map(patch_of, wrappers))
+
+    def switch(on: bool) -> None:
+        WATCH.switch(on)
+        for place, wrapper in zip(places, wrappers, strict=True):
+            setattr(*place, wrapper if on else wrapper.__wrapped__)
+
+    return switch
+
+
+def time_step(step: Callable[[], None], switch: Callable[[bool], None], on: bool) -> float:
+    switch(on)
+    return time_block(step, 1, bare)
+
+
+def samplers_share(step: Callable[[], None], seconds: float) -> float:
+    """torch's other threads sleep while it has one, so the rest of the process's CPU time is the sampler's."""
+
+    def others() -> float:
+        process, thread = (resource.getrusage(whose) for whose in (resource.RUSAGE_SELF, resource.RUSAGE_THREAD))
+        return process.ru_utime + process.ru_stime - thread.ru_utime - thread.ru_stime
+
+    WATCH.recorder.log.flush()  # what has gathered while the sampler was off
     switch_watch(WATCH, True)
-    yield
+    start, before = time.monotonic(), others()
+    while time.monotonic() < start + seconds:
+        step()
+    share = (others() - before) / (time.monotonic() - start)
     switch_watch(WATCH, False)
+    current.watch = WATCH
+    return share
 
 
 def measure(device: str, seconds: float) -> None:
-    switch_watch(WATCH, False)
-    prepared = []
+    WATCH.recorder.suspend()
+    prepared, switch = [], None
     for name, (build, threads) in WORKLOADS[device].items():
         torch.set_num_threads(threads)
         size, length = 3, 0.0
@@ -79,20 +118,26 @@ def measure(device: str, seconds: float) -> None:
             size += 1 + size // 10
             step = training_step(*build(size), device)
             length = min(time_block(step, 5, bare) for _ in range(4))
-        steps = max(1, round(BLOCK_SECONDS / length))
+        switch = switch or hooks_switch()
+        watched, unwatched = (partial(time_step, step, switch, on) for on in (True, False))
         print(f"{name}: {length * 1000:.1f} ms a step")
-        print("  watch    ", slowdown(step, steps, watched, seconds), flush=True)
-        print("  control  ", slowdown(step, steps, bare, seconds / 4), flush=True)
-        prepared.append((name, step, steps, threads))
+        print("  hooks    ", median_slowdown(unwatched, watched, seconds), flush=True)
+        print("  control  ", median_slowdown(unwatched, unwatched, seconds / 4), flush=True)
+        switch(True)
+        if threads == 1 and device == "cpu":
+            print(f"  sampler   {samplers_share(step, seconds / 6):+.2%}", flush=True)
+        WATCH.switch(True)
+        prepared.append((name, step, threads))
+    switch(False)
     # Last, because on a GPU it leaves CUPTI attached. Its stop and export are not counted.
-    for name, step, steps, threads in prepared:
+    for name, step, threads in prepared:
         torch.set_num_threads(threads)
-        print(f"torch.profiler, {name}:", slowdown(step, steps, torch.profiler.profile, seconds / 12), flush=True)
+        print(f"torch.profiler, {name}:", slowdown(step, 10, torch.profiler.profile, seconds / 12), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=120, help="of alternating blocks, for each workload")
+    parser.add_argument("--seconds", type=float, default=120, help="of alternating steps, for each workload")
     parser.add_argument("--device", choices=WORKLOADS, default="cpu")
     options = parser.parse_args()
     if WATCH:

@@ -10,9 +10,10 @@ import pytest
 import programs
 import stepscope
 import support
+from stepscope.capture.device_clock import DeviceClock
 from stepscope.capture.log import Log
 from stepscope.capture.memory import gauge
-from stepscope.capture.pacer import Signal
+from stepscope.capture.pacer import Progress, Signal
 from stepscope.store.layout import Call
 
 MS, MIB, PAGE = 1_000_000, 1 << 20, os.sysconf("SC_PAGESIZE")
@@ -136,11 +137,14 @@ def test_undisturbed_steps_are_asked_for_only_where_pages_are_given_back(
     monkeypatch.setattr(gauge, "thread_time_ns", lambda: step * step_ms * MS)
     monkeypatch.setattr(gauge, "page_faults", lambda: step * faults)
     monkeypatch.setattr(gauge, "private_resident_bytes", lambda: step * kept * PAGE)
-    monkeypatch.setattr(gauge, "_allocated_on", lambda device: -1)
-    gauged = gauge.Gauge(Log(str(tmp_path / "watch.jsonl")))
+    monkeypatch.setattr(gauge.cuda, "device_memory", lambda device: None)
+    log, progress = Log(str(tmp_path / "watch.jsonl")), Progress()
+    gauged = gauge.Gauge(log, progress, clock := DeviceClock(log))
+    clock.index = device
     for step in range(1, 30):
-        gauged.step_ended((Signal.OPTIMIZER, 0), step * step_ms * MS, device)
-        wanted += gauged.gives_pages_back
+        progress.count((Signal.OPTIMIZER, 0), step * step_ms * MS)
+        gauged.step_ended(step * step_ms * MS)
+        wanted += progress.gives_pages_back
     assert wanted == asked
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import pytest
 
 from stepscope.capture.collectors import Trace
-from stepscope.capture.pacer import Signal
+from stepscope.capture.pacer import Progress, Signal
 from stepscope.capture.schedules import Turn, cycle
-from stepscope.capture.window_policies import Automatic, Limits, Request, Scheduled, Step, Triggered, limit_reached
+from stepscope.capture.window_policies import Automatic, Limits, Request, Scheduled, Triggered, limit_reached
 
 MS = 1_000_000
 DEFAULTS = Limits(start=5, steps=3, events=200_000, seconds=30, memory_steps=1)
@@ -30,14 +30,19 @@ class Window:
 class Job:
     """Does at once whatever the policy asks."""
 
-    def __init__(self, policy):
-        self.policy, self.window, self.kept, self.warm_ups = policy, None, [], []
+    def __init__(self, kind, *settings):
+        self.progress = Progress()
+        self.policy = kind(*settings, self.progress) if settings else kind()
+        self.window, self.kept, self.warm_ups = None, [], []
         self.clock = self.number = 0
 
-    def steps(self, count, pace=OPTIMIZER, length=20 * MS, **details):
+    def steps(self, count, pace=OPTIMIZER, length=20 * MS, growing_bytes=0, gives_pages_back=False, is_on_a_gpu=False):
+        self.progress.growing_bytes, self.progress.gives_pages_back = growing_bytes, gives_pages_back
+        self.progress.is_on_a_gpu = is_on_a_gpu
         for _ in range(count):
             self.clock, self.number = self.clock + length, self.number + 1
-            if self.policy.step_ended(Step(pace, self.clock, **details)) and self.window and self.window.is_open:
+            assert self.progress.count(pace, self.clock)
+            if self.policy.step_ended() and self.window and self.window.is_open:
                 self.window.steps += 1
             self.follow(is_step_end=True)
         return self
@@ -64,7 +69,7 @@ class Job:
 
 
 def started(limits=DEFAULTS):
-    job = Job(Automatic(limits))
+    job = Job(Automatic, limits)
     job.policy.offer_start(True)
     job.follow().policy.offer_start(False)
     return job
@@ -122,6 +127,19 @@ def test_growing_memory_gets_a_window_again_only_if_it_grows_much_faster():
     assert job.windows[2:] == [("Memory", 11, 3), ("Memory", 51, 3)]
 
 
+def test_a_policy_is_content_only_once_no_step_can_change_its_mind():
+    job = started()
+    assert [number for number in range(1, 13) if job.steps(1).policy.is_content] == [9, 10, 11, 12]
+    assert not job.steps(9, growing_bytes=1000).policy.is_content
+    assert job.steps(9).policy.is_content
+
+
+def test_a_step_at_a_less_trusted_pace_is_not_counted():
+    progress = Progress()
+    counted = [progress.count(pace, end) for end, pace in enumerate([MODULE, MODULE, OPTIMIZER, MODULE, OPTIMIZER])]
+    assert (counted, progress.steps, progress.ends) == ([True, True, True, False, True], 2, (1, 2, 4))
+
+
 def test_cupti_is_wanted_only_within_ten_steps_of_the_window():
     job = started(DEFAULTS._replace(start=30))
     assert [number for number in range(1, 50) if job.steps(1).policy.is_due_soon] == list(range(20, 33))
@@ -129,7 +147,7 @@ def test_cupti_is_wanted_only_within_ten_steps_of_the_window():
 
 @pytest.mark.parametrize(("is_on_a_gpu", "first"), [(False, 11), (True, 12)])
 def test_a_request_opens_at_the_next_steps_end(is_on_a_gpu, first):
-    job = Job(Triggered(DEFAULTS)).steps(10)
+    job = Job(Triggered, DEFAULTS).steps(10)
     job.policy.request = request = Request(1, steps=2, start=job.policy.start_for(ranks=1))
     job.steps(first - 10, is_on_a_gpu=is_on_a_gpu)
     assert request.start == first
@@ -138,7 +156,7 @@ def test_a_request_opens_at_the_next_steps_end(is_on_a_gpu, first):
 
 @pytest.mark.parametrize(("length", "start"), [(20 * MS, 111), (700 * MS, 14), (5000 * MS, 12)])
 def test_ranks_name_a_step_that_is_two_seconds_ahead(length, start):
-    assert Job(Triggered(DEFAULTS)).steps(10, length=length).policy.start_for(ranks=8) == start
+    assert Job(Triggered, DEFAULTS).steps(10, length=length).policy.start_for(ranks=8) == start
 
 
 class Named(Trace):
@@ -150,7 +168,7 @@ def test_a_cycles_windows_are_its_active_steps(seed):
     chance = random.Random(seed)
     skip, wait, warmup, active, repeat = (chance.randint(least, 3) for least in (0, 0, 0, 1, 1))
     schedule = cycle(skip=skip, wait=wait, warmup=warmup, active=active, repeat=repeat).of((Named(),))
-    job = Job(policy := Scheduled())
+    policy = (job := Job(Scheduled)).policy
     for job.number in range(40):
         policy.take_turn(turn := schedule(job.number))
         job.follow()
@@ -164,7 +182,7 @@ def test_a_cycles_windows_are_its_active_steps(seed):
 
 
 def test_a_full_window_stays_closed_until_the_schedule_has_a_gap():
-    job, turn = Job(policy := Scheduled()), Turn((Named(),))
+    policy, turn = (job := Job(Scheduled)).policy, Turn((Named(),))
     policy.take_turn(turn)
     job.follow().close("events")
     policy.take_turn(turn)

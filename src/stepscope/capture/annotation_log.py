@@ -61,8 +61,7 @@ class AnnotationLog:
         return span
 
     def ended(self, span: OpenSpan) -> None:
-        if span in self._open:
-            self._open.discard(span)
+        if self._open.pop(id(span), None):
             self._add_span(span)
 
     @shielded

@@ -45,8 +45,7 @@ def _as(call: Call) -> Listener:
     """Written out, since it runs for every batch, forward, backward and optimizer step."""
 
     def listen(args: Arguments, kwargs: Keywords) -> End | None:
-        begun = (watch := current.watch) and not is_compiling() and watch.begin(call, args, kwargs)
-        return partial(watch.end, begun) if watch and begun else None
+        return watch.begin(call, args, kwargs) if (watch := current.watch) and not is_compiling() else None
 
     return listen
 

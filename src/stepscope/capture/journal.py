@@ -9,30 +9,14 @@ import os
 import time
 
 from stepscope.store import layout
-from stepscope.store.layout import JOURNAL_CALL, JOURNAL_CALLS, JOURNAL_HEADER, JOURNAL_PATH_AT, JOURNAL_ROWS_AT
+from stepscope.store.layout import JOURNAL_PATH_AT, JOURNAL_ROWS_AT
 
 _MADV_REMOVE = 9
 
 
-class Journal:
-    def __init__(self, memory: ctypes.Array[ctypes.c_char], log_path: str) -> None:
-        self._memory = memory
-        self._added = self._written = 0
-        path = os.fsencode(log_path)
-        memory[JOURNAL_PATH_AT : JOURNAL_PATH_AT + len(path)] = path  # type: ignore[call-overload]
-        self._header = (ctypes.c_int64 * 4).from_buffer(memory)
-
-    def add(self, call: tuple[int, ...]) -> None:
-        JOURNAL_CALL.pack_into(self._memory, JOURNAL_ROWS_AT + self._added % JOURNAL_CALLS * JOURNAL_CALL.size, *call)
-        self._header[0] = self._added = self._added + 1
-
-    def note_written(self, calls: int, log_bytes: int) -> None:
-        self._written += calls
-        JOURNAL_HEADER.pack_into(self._memory, 0, self._added, self._written, log_bytes, os.getpid())
-
-    def close(self) -> None:
-        """Gives its memory back, since a job can start thousands of processes."""
-        ctypes.PyDLL(None).madvise(self._memory, ctypes.c_size_t(layout.JOURNAL_BYTES), _MADV_REMOVE)
+def release(journal: memoryview) -> None:
+    """Gives its memory back, since a job can start thousands of processes."""
+    ctypes.PyDLL(None).madvise(journal.obj, ctypes.c_size_t(layout.JOURNAL_BYTES), _MADV_REMOVE)
 
 
 class Launcher:
@@ -44,9 +28,14 @@ class Launcher:
         self._descriptor, _, self._name = rest.partition(":")
         self._arrivals: ctypes.Array[ctypes.c_int64] | None = None
 
-    def new_journal(self, log_path: str) -> Journal | None:
-        memory = self._map(is_new=True) if len(os.fsencode(log_path)) < JOURNAL_ROWS_AT - JOURNAL_PATH_AT else None
-        return None if memory is None else Journal(memory, log_path)
+    def new_journal(self, log_path: str) -> memoryview | None:
+        """As 64-bit words, which a log fills."""
+        path = os.fsencode(log_path)
+        if JOURNAL_PATH_AT + len(path) >= JOURNAL_ROWS_AT or (memory := self._map(is_new=True)) is None:
+            return None
+        journal = memoryview(memory).cast("B")
+        journal[JOURNAL_PATH_AT : JOURNAL_PATH_AT + len(path)] = path
+        return journal.cast("q")
 
     def listens_for_signals(self) -> bool:
         """To its own child only, which is where it sends them."""

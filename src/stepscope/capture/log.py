@@ -9,12 +9,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from stepscope.store.layout import PROCESSES
-
-if TYPE_CHECKING:
-    from stepscope.capture.journal import Journal
+from stepscope.store.layout import JOURNAL_CALLS, JOURNAL_ROWS_AT, PROCESSES
 
 # The wall clock can jump, so it is read once and the monotonic clock does the rest.
 EPOCH_NS = time.time_ns() - time.perf_counter_ns()
@@ -26,6 +23,7 @@ _FOLLOWED = (
 )
 
 _BYTES_BETWEEN_LOOKS_AT_THE_DISK = 1 << 17
+_FIRST_ROW = JOURNAL_ROWS_AT // 8
 
 _encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 
@@ -54,7 +52,7 @@ class Log:
         self.folder = os.path.dirname(path)
         self.broken = False
         self.follower: Log | None = None
-        self.journal: Journal | None = None
+        self.journal: memoryview | None = None  # in 64-bit words
         self.ending: str | None = None  # a file whose existence means that the run is over
         self.share = 0.1  # of the free disk and memory that a recording may take; the job may need the rest
         self.sharers = 1  # ranks, which split that share
@@ -70,8 +68,10 @@ class Log:
     def add_call(self, call: tuple[int, ...]) -> None:
         """Calls make the steps, so they are kept even if the process is killed before the next flush."""
         self.add(("calls", call))
-        if self.journal:
-            self.journal.add(call)
+        if (words := self.journal) is not None:
+            at = _FIRST_ROW + words[0] % JOURNAL_CALLS * 6
+            words[at], words[at + 1], words[at + 2], words[at + 3], words[at + 4], words[at + 5] = call
+            words[0] += 1
 
     def room(self) -> float:
         """How many more bytes this process may write. Its share is of the space that would be free without them."""
@@ -125,8 +125,8 @@ class Log:
                 kind, record = self._waiting.popleft()
                 batch.setdefault(kind, []).append(record)
             self._write(batch)
-            if (journal := self.journal) and not self.broken:
-                journal.note_written(len(batch.get("calls", ())), self._bytes)
+            if (words := self.journal) and not self.broken:
+                words[1], words[2], words[3] = words[1] + len(batch.get("calls", ())), self._bytes, os.getpid()
             if self.follower:
                 self.follower._write({kind: batch[kind] for kind in _FOLLOWED if kind in batch})
 

@@ -4,6 +4,7 @@ The steps that are reported are found afterwards, with hindsight. A wrong guess 
 leaves a stall without its ring.
 """
 
+from dataclasses import dataclass
 from enum import IntEnum
 
 from stepscope.capture.weak import WeakObjects
@@ -28,6 +29,32 @@ class Signal(IntEnum):
 # A signal and a tie-breaker. A greater pace is more trusted, and takes over from a lesser one.
 Pace = tuple[Signal, int]
 
+# A member of an enum is slow to look up, and these are needed in every step.
+_FETCH, _FORWARD, _BACKWARD = Call.FETCH, Call.FORWARD, Call.BACKWARD
+_GRAD, _BY_OPTIMIZER = int(Mode.GRAD), (Signal.OPTIMIZER, 0)
+
+
+@dataclass(slots=True)
+class Progress:
+    """How far the job's loop has come. The watch keeps it, and all that acts on steps reads it."""
+
+    pace: Pace = (Signal.NONE, 0)
+    steps: int = 0  # that have ended at that pace, so 1 means that it has just taken over
+    ends: tuple[int, int, int] = (0, 0, 0)  # of the last ones
+    is_on_a_gpu: bool = False
+    growing_bytes: float = 0  # by which memory has been growing with each step
+    gives_pages_back: bool = False  # which any window may end, so steps before the first are precious
+
+    def count(self, pace: Pace, end: int) -> bool:
+        """Says whether that was a step. One at a less trusted pace is only a part of one."""
+        if pace != self.pace:
+            if pace < self.pace:
+                return False
+            self.pace, self.steps = pace, 0
+        self.steps += 1
+        self.ends = (self.ends[1], self.ends[2], end)
+        return True
+
 
 class Pacer:
     def __init__(self) -> None:
@@ -43,35 +70,31 @@ class Pacer:
     def before(self, call: Call, key: int, mode: int) -> Pace | None:
         """Until the program trains, a step is known to be over only when the next begins."""
         previous, self._previous = self._previous, call
-        if call == Call.FORWARD and mode & Mode.GRAD and self.optimizers and self._patience:
+        if call is _FORWARD and mode & _GRAD and self.optimizers and self._patience:
             self._previous, self._patience = None, self._patience - 1  # backward is probably coming
-        elif call == Call.FORWARD and key in self._modules:
+        elif call is _FORWARD and key in self._modules:
             return Signal.MODULE, -self._modules[key]
-        elif call == Call.FORWARD and len(self._modules) < _MODULES_REMEMBERED:
+        elif call is _FORWARD and len(self._modules) < _MODULES_REMEMBERED:
             self._modules[key] = len(self._modules)
-        elif call == Call.FETCH and previous == Call.FORWARD:
+        elif call is _FETCH and previous is _FORWARD:
             return Signal.LOADER, 0
-        elif call == Call.FETCH and previous == Call.FETCH and not self.optimizers:
+        elif call is _FETCH and previous is _FETCH and not self.optimizers:
             return Signal.LOADER_ALONE, 0
         return None
 
     def after(self, call: Call, key: int) -> Pace | None:
-        if call == Call.BACKWARD:
+        """For backward, or an optimizer's step."""
+        if call is _BACKWARD:
             self.trains = True
             self._backwards += 1
             is_idle = not self._has_stepped and self._backwards > _BACKWARDS_AWAITING_AN_OPTIMIZER
             return None if self.optimizers and not is_idle else (Signal.BACKWARD, 0)
-        if call == Call.OPTIMIZER:
-            self.trains = self._has_stepped = True
-            return (Signal.OPTIMIZER, 0) if self._closes_a_step(key) else None
-        return (Signal.MARKED, 0) if call == Call.STEP else None
-
-    def _closes_a_step(self, optimizer: int) -> bool:
-        if optimizer in self._stepped:
+        self.trains = self._has_stepped = True
+        if key in self._stepped:
             self._closing_optimizer = self._stepped[-1]
-            self._stepped.clear()
-        self._stepped.append(optimizer)
-        if optimizer != self._closing_optimizer and len(self._stepped) < len(self.optimizers):
-            return False
-        self._stepped.clear()
-        return True
+            self._stepped = []
+        if key != self._closing_optimizer and len(self._stepped) + 1 < len(self.optimizers):
+            self._stepped.append(key)
+            return None
+        self._stepped = []
+        return _BY_OPTIMIZER

@@ -14,7 +14,7 @@ from typing import Any
 
 from stepscope.capture import footprint
 from stepscope.capture.gil import SwitchInterval
-from stepscope.capture.journal import Launcher
+from stepscope.capture.journal import Launcher, release
 from stepscope.capture.log import EPOCH_NS, Log, now, tell_user
 from stepscope.capture.processor import cpu_name, granted_cores
 from stepscope.capture.sampler import Sampler
@@ -83,7 +83,7 @@ class Recorder:
             self.log.flush()
             journal, self.log.journal = self.log.journal, None
             if journal:
-                journal.close()
+                release(journal)
 
     def abandon(self) -> None:
         """In a forked child, the log and its journal are still the parent's."""

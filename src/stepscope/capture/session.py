@@ -234,7 +234,7 @@ class Session:
                 if self._window:
                     using.watch.windows.close(now(), "exit")
                 if using.is_in_a_job:
-                    using.watch.device.read_clock()
+                    using.watch.device.catch_up()
                     using.log.add(("facts", program.facts(using.watch.device.index)))
             finally:
                 self._using, self._policy.is_paused, using.watch.windows.profile = None, False, None

@@ -10,15 +10,15 @@ import os
 from stepscope.capture.log import Log
 from stepscope.capture.torch_internals import program
 from stepscope.capture.window import Window
-from stepscope.capture.window_policies import Limits, Request, Triggered
+from stepscope.capture.window_policies import Request, Triggered
 from stepscope.store import layout
 
 
 class Triggers:
     """`look` runs on the sampler's thread, and the rest on the one that steps."""
 
-    def __init__(self, run: str, log: Log, limits: Limits) -> None:
-        self.policy = Triggered(limits)
+    def __init__(self, run: str, log: Log, policy: Triggered) -> None:
+        self.policy = policy
         self._folder, self._log = os.path.join(run, layout.TRIGGERS), log
         self._passed: set[str] | None = None
 
@@ -44,7 +44,7 @@ class Triggers:
             return
         if self._passed is None:  # those that an earlier process of the job has answered
             self._passed = {name for name in names if os.path.exists(self._path(name, layout.TRIGGER_START))}
-        if names - self._passed and self.policy.steps > 1 and not self.policy.request:
+        if names - self._passed and self.policy.progress.steps > 1 and not self.policy.request:
             name = min(names - self._passed, key=int)
             try:
                 self._accept(name)

@@ -5,18 +5,20 @@ from _tracemalloc import is_tracing
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter_ns
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from stepscope.capture import gpu_tracing
 from stepscope.capture.annotation_log import AnnotationLog
 from stepscope.capture.compilation_log import CompilationLog
+from stepscope.capture.device_clock import DeviceClock
 from stepscope.capture.generation import Generation
 from stepscope.capture.log import EPOCH_NS, Log, now
 from stepscope.capture.memory import out_of_memory
 from stepscope.capture.memory.gauge import Gauge
 from stepscope.capture.memory.ledger import Ledger
-from stepscope.capture.model_device import ModelDevice
-from stepscope.capture.pacer import Pace, Pacer, Signal
+from stepscope.capture.pacer import Pace, Pacer, Progress, Signal
+from stepscope.capture.patches import End
 from stepscope.capture.recorder import Recorder
 from stepscope.capture.signals import Errand, get_ident, held, holding, is_main_thread, raise_held_soon, shielded
 from stepscope.capture.torch_internals import allocators, cuda, entry_points, features, graph_captures, program
@@ -25,7 +27,7 @@ from stepscope.capture.tracer import Tracer
 from stepscope.capture.user_code import crash_of
 from stepscope.capture.window import Window, is_mid_flight
 from stepscope.capture.window_control import SWITCHED_OFF, YIELDED, WindowController
-from stepscope.capture.window_policies import Limits, Step
+from stepscope.capture.window_policies import Limits
 from stepscope.stalling import StallRule
 from stepscope.store.layout import Call, Marker, Mode
 
@@ -49,15 +51,15 @@ class Watch:
     def __init__(self, recorder: Recorder, manifest: dict[str, Any] | None) -> None:
         """`manifest` is a job's. Without one, only a profile opens windows."""
         self.recorder = recorder
-        self.pacer = Pacer()
+        self.pacer, self.progress = Pacer(), Progress()
         self.annotations = AnnotationLog(recorder.log, lambda: self.windows.window)
-        self.device = ModelDevice(recorder.log)
+        self.device = DeviceClock(recorder.log)
         limits = Limits(**manifest["window"]) if manifest else None
         self.windows = WindowController(recorder.log, self, limits, recorder.run)
         self.flight: FlightRecorder | None = None
         self.working = True
         self.paused = False
-        self._gauge = Gauge(recorder.log)
+        self._gauge = Gauge(recorder.log, self.progress, self.device)
         self._generation = Generation(recorder.log)
         self._compilations = CompilationLog(recorder.log)
         self._out_of_memory = out_of_memory.OutOfMemory()
@@ -71,7 +73,6 @@ class Watch:
         self._most_telling_call = -1
         self._has_crashed = False
         self._last_end = 0
-        self._steps_ended = 0
         self._follows_modules = features.COMPILER.is_usable(recorder.log)
         self._giving_up_cupti = Errand(self._give_up_idle_cupti)
         recorder.sampler.after_sample = self.windows.look_from_sampler
@@ -104,10 +105,10 @@ class Watch:
             if cuda.IS_BUILT and not cuda.is_in_use():
                 cuda.on_first_use(self._on_first_use_of_cuda)
 
-    # `begin` and `end` run with caches that the model has just emptied, so they touch as little as they can.
+    # `begin` and `_end` run with caches that the model has just emptied, so they touch as little as they can.
 
-    def begin(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Begun | None:
-        """Returns what `end` needs, or None if this call is not watched."""
+    def begin(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        """Returns what to call as it ends, if it is watched."""
         try:
             if self._open and call is OPTIMIZER and self._open[-1][0] is BACKWARD:
                 self.pacer.optimizers.clear()  # they step from hooks, so backward is what ends a step
@@ -118,7 +119,7 @@ class Watch:
             if self._compiled_depth and program.is_tracing_a_graph():
                 return None
             if self.device.is_sought and call in (FORWARD, BACKWARD):
-                self.device.seek_among((args, kwargs))
+                self.device.follow(program.device_of((args, kwargs)))
             if self._most_telling_call < call <= OPTIMIZER:
                 self._on_first(call)
             key, mode, batch = (0, 0, -1) if call in _ANONYMOUS else self._identify(call, args, kwargs)
@@ -131,17 +132,17 @@ class Watch:
                 window.tell_ledger(Ledger.call_begins, call, args, kwargs)
                 if call is BACKWARD:
                     window.backward_begins(args, kwargs, self.pacer.optimizers.living())
-            if self.device.clock:
-                self.device.clock.mark(start)
+            if self.device.is_running:
+                self.device.mark(start)
             self._open.append(begun := (call, key, start, mode, batch, args[0] if call is FETCH else None))
             if call < OPTIMIZER:  # an optimizer changes nothing: its closure's modules are still to be heard
                 MODULE_CALL.__code__ = MODULE_CALL_CODE
-            return begun
+            return MethodType(self._end, begun)  # which is quicker to make and call than a partial
         except Exception as error:
             self._fail(error)
             return None
 
-    def end(self, begun: Begun, result: Any, raised: BaseException | None = None) -> None:
+    def _end(self, begun: Begun, result: Any, raised: BaseException | None) -> None:
         try:
             if not self.working:
                 return
@@ -157,23 +158,24 @@ class Watch:
                 self._batch_seen = batch >= 0
             elif call is FORWARD:
                 if self.device.is_sought:
-                    self.device.seek_among(result)
+                    self.device.follow(program.device_of(result))
                 if mode & _GRAD and not (mode & _TRAINING and self.pacer.trains) and program.has_graph(result):
                     self._add(("graphs", (start, end)))
                 elif self.flight and self.pacer.trains and not mode & _GRAD:
                     self.flight.evaluated(end)
             elif call is BACKWARD and self.flight:
                 self.flight.is_mid_step = True
-            if self.device.clock:
-                self.device.clock.mark(end)
+            if self.device.is_running:
+                self.device.mark(end)
             if raised is None and (window := self.windows.window):
                 window.tell_ledger(Ledger.call_ended, call, result)
             elif raised is not None and not self._open and allocators.is_out_of_memory(raised):
                 self.note_error(raised, is_fatal=False)
             if raised is None or call is LOADER:  # or a step that crashed would look complete
                 self._add_call((call, key, start, end, mode, batch))
-                if call >= BACKWARD or self.windows.window or self._pending_pace:
-                    self._advance(self.pacer.after(call, key), end)
+                pace = self.pacer.after(call, key) if call is BACKWARD or call is OPTIMIZER else None
+                if pace or self.windows.window or self._pending_pace:
+                    self._advance(pace, end)
         except Exception as error:
             self._fail(error)
 
@@ -185,12 +187,13 @@ class Watch:
             if get_ident() == self._thread or self._take_over(STEP):
                 if self._most_telling_call < 0:
                     self._on_first(FETCH)
-                self.device.seek_by_memory()
+                if self.device.is_sought:  # a program that marks its steps may call no module
+                    self.device.follow(cuda.device_in_use())
                 self._last_end = moment
                 self.device.mark(moment)
                 self._add_call((STEP, marker, moment, moment, 0, -1))
                 if marker is Marker.PROGRAM and not self.paused:
-                    self._advance(self.pacer.after(STEP, 0), moment)
+                    self._advance((Signal.MARKED, 0), moment)
         except Exception as error:
             self._fail(error)
 
@@ -207,7 +210,7 @@ class Watch:
                 self.windows.end_opening()  # which would slow the first token
                 if self.flight:
                     self.flight.restart(None)  # a prompt takes as long as it is
-                self.device.seek_among(inputs)
+                self.device.follow(program.device_of(inputs))
                 self.device.mark(moment := now())
                 self._generation.begin(inputs, texts_per_prompt, moment)
             self._generation.depth += 1
@@ -262,7 +265,7 @@ class Watch:
         return end
 
     def window_opened(self, window: Window) -> None:
-        self._gauge.window_opened()
+        self._gauge.follows_window = True
         self.annotations.continue_in(window)
 
     @shielded
@@ -292,11 +295,11 @@ class Watch:
         """Compiled code counts as forward, and is neither traced nor announced: Dynamo would see that."""
         if not self.working or (get_ident() != self._thread and not self._take_over(FORWARD)):
             return lambda: None
-        begun = None
+        end = None
         with self.recorder.log.guarding("watch"):
             # Inside an optimizer it is a closure's forward only with gradients on; otherwise it is the update.
             if not self._open or (self._open[-1][0] is OPTIMIZER and program.is_grad_enabled()):
-                begun = self.begin(FORWARD, (region, entry_points.compiled_call_arguments()), {})
+                end = self.begin(FORWARD, (region, entry_points.compiled_call_arguments()), {})
             if not self._compiled_depth:
                 self.windows.end_opening()  # compiling floods the profiler with operators that never ran
         self._compiled_depth += 1
@@ -310,8 +313,8 @@ class Watch:
             self._listen()
             if not self._compiled_depth and (tracer := self._tracer()):
                 tracer.resume()
-            if begun:
-                self.end(begun, None)
+            if end:
+                end(None, None)
             if held:
                 raise_held_soon()
 
@@ -336,13 +339,11 @@ class Watch:
             return
         self.switch(False)
         with self.recorder.log.guarding("watch"):
-            if self.device.clock and not self.windows.window:
+            if self.device.is_running and not self.windows.window:
                 with graph_captures.held_off():
                     cuda.comes_to_rest()
             self.windows.finish()
-            self.device.read_clock()
-            if self.device.clock:
-                self.device.clock.close()
+            self.device.close()
             self._add(("facts", program.facts(self.device.index)))
             self.annotations.end_all()
             self._compilations.catch_up()
@@ -411,21 +412,21 @@ class Watch:
 
     def _step_ended(self, pace: Pace, moment: int) -> int:
         """Returns the time, which is later than `moment` if the job was paused."""
-        windows, was_open = self.windows, self.windows.window
+        windows, progress, was_open = self.windows, self.progress, self.windows.window
+        if not progress.count(pace, moment):
+            windows.check()
+            return moment
         if self.flight:
-            self.flight.step_ended(pace, moment, self._undisturbed_from(moment))
-        if not (self._generation.depth and self._generation.is_decoding):  # its cache grows, and is no leak
-            self._gauge.step_ended(pace, moment, self.device.index)
-        self._steps_ended += 1
-        if self._steps_ended.bit_count() == 1:  # ever more rarely, as these seldom change
+            self.flight.step_ended(progress.steps == 1, moment, self._undisturbed_from(moment))
+        # A decoder's cache grows, and is no leak.
+        if progress.steps == 1 or not (self._generation.depth and self._generation.is_decoding):
+            self._gauge.step_ended(moment)
+        if progress.steps.bit_count() == 1:  # ever more rarely, as these seldom change
             self._look_at_settings()
             self._compilations.catch_up()
-        growth, churns = self._gauge.bytes_per_step, self._gauge.gives_pages_back
-        if (growth or churns) and program.place_among_ranks().get("world_size", 1) > 1:
-            growth, churns = 0, False  # only this rank would open a window then, and the others would wait
-        moment = windows.step_ended(Step(pace, moment, growth, cuda.is_in_use(), churns))
+        moment = windows.step_ended(moment)
         if was_open and not windows.window:
-            self._gauge.window_closed(self.device.index)
+            self._gauge.window_closed()
             if self.flight and program.place_among_ranks():
                 self.flight.restart(None)  # the next step waits for ranks that take longer to save theirs
         return moment

@@ -11,14 +11,14 @@ from typing import Protocol, cast
 
 from stepscope.capture import gpu_tracing, nvtx_ranges
 from stepscope.capture.log import Log, now
-from stepscope.capture.pacer import Pace, Signal
+from stepscope.capture.pacer import Progress, Signal
 from stepscope.capture.schedules import Turn
 from stepscope.capture.signals import get_ident, gettrace, shielded
 from stepscope.capture.torch_internals import cuda, features, graph_captures, kineto, profiler
 from stepscope.capture.torch_internals.program import is_in_backward
 from stepscope.capture.triggers import Triggers
 from stepscope.capture.window import Window, can_trace_lines, has_room_for_a_window, is_mid_flight
-from stepscope.capture.window_policies import CLOSE_STEPS, Automatic, Limits, Policy, Step, limit_reached
+from stepscope.capture.window_policies import CLOSE_STEPS, Automatic, Limits, Policy, Triggered, limit_reached
 
 YIELDED, SWITCHED_OFF = "it runs a profiler of its own", "its windows are switched off"
 
@@ -27,6 +27,8 @@ _WAIT_FOR_ITS_THREAD_SECONDS = 0.5
 
 
 class Timeline(Protocol):
+    progress: Progress
+
     def held_up_since(self, start: int) -> int:
         """Is told of each pause of the job as it ends, and returns the time."""
 
@@ -55,9 +57,9 @@ class WindowController:
         self.profile: Client | None = None
         self.why_off: str | None = None  # the job's windows
         self.is_switching = False
-        self._log, self._timeline = log, timeline
-        self._automatic = Automatic(limits or Limits(0, 0, 1, 0))
-        self.triggers = Triggers(run, log, limits) if limits else None
+        self._log, self._timeline, self._progress = log, timeline, timeline.progress
+        self._automatic = Automatic(limits or Limits(0, 0, 1, 0), self._progress)
+        self.triggers = Triggers(run, log, Triggered(limits, self._progress)) if limits else None
         self._jobs = [Client(self._automatic, log)] if limits else []
         if self.triggers:
             self._jobs.append(Client(self.triggers.policy, log, self.triggers.opened, self.triggers.closed))
@@ -65,7 +67,6 @@ class WindowController:
         self._abandoned: dict[int, Window] = {}  # by the thread that has yet to let go of it
         self._holds: set[str] = set()
         self._withheld_with_cuda: bool | None = None
-        self._pace: Pace = (Signal.NONE, 0)
         self._steps_since_off = 0
         self._per_thread = threading.local()
 
@@ -77,7 +78,7 @@ class WindowController:
 
     def open_at_start(self, is_importing: bool = False) -> None:
         """Called when torch has been imported, when CUDA starts, and at the first forward in case that one is over."""
-        if self._automatic.has_stepped or not self._automatic.is_due:
+        if self._progress.steps or not self._automatic.is_due:
             return
         # Without the tracer nothing would limit an opening window.
         is_allowed = gpu_tracing.allows_opening(is_importing) and not gettrace() and can_trace_lines(self._log)
@@ -89,15 +90,15 @@ class WindowController:
         if self._automatic.end_opening():
             self.close_if_due(now())
 
-    def step_ended(self, step: Step) -> int:
+    def step_ended(self, moment: int) -> int:
         """For a step of the pacer's. Returns the time, which is later than the step's end if the job was paused."""
-        moment, owner, growth = step.end_ns, self._owned and self._owned[1], 1.0
-        if step.pace < self._pace:
-            self.check()
-            return moment
-        self._pace = step.pace
+        progress = self._progress
+        has_work = self._owned or kineto.cupti.is_attached or (self.triggers and self.triggers.policy.request)
+        if self._automatic.is_content and progress.steps > 1 and not (has_work or progress.growing_bytes):
+            return moment  # as nearly all steps of a job do
+        progress.is_on_a_gpu, owner, growth = cuda.is_in_use(), self._owned and self._owned[1], 1.0
         for client in self._jobs:
-            if client.policy.step_ended(step) and client is owner and (window := self.window):
+            if client.policy.step_ended() and client is owner and (window := self.window):
                 window.end_step()
                 growth = (window.steps + 1) / window.steps
                 if client.policy is self._automatic and window.may_keep_tensors:
@@ -109,7 +110,7 @@ class WindowController:
         if owner:
             moment = self.close_if_due(moment, growth)
         # The program may not have chosen its GPUs while only a loader runs.
-        if not (self.window or (step.pace[0] == Signal.LOADER_ALONE and cuda.may_have_a_sleeping_device())):
+        if not (self.window or (progress.pace[0] == Signal.LOADER_ALONE and cuda.may_have_a_sleeping_device())):
             moment = self.open_if_due(moment, is_step_end=True, only_first=is_own_ahead)
         if self.why_off and not self.window:
             self._steps_since_off += 1
@@ -205,7 +206,7 @@ class WindowController:
         window, owner = self._owned or (None, None)
         has_shapes = bool(window and window.settings and window.settings.shapes)
         # A swap in setting a model up says nothing of the steps.
-        jobs = self._jobs if self._automatic.has_stepped else []
+        jobs = self._jobs if self._progress.steps else []
         for client in [*jobs, self.profile] if self.profile and has_shapes else jobs:
             client.why_no_shapes = "the program calls swap_tensors, which they would make raise"
         if window and has_shapes:

@@ -1,4 +1,4 @@
-"""When windows open and close. A policy is told of steps and answers questions: it reads no clock and does nothing.
+"""When windows open and close. A policy answers from the job's progress: it reads no clock and does nothing.
 
 `window_control.py` acts on the answers.
 """
@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from stepscope.capture.collectors import Collectors, Trace
 from stepscope.capture.memory import keepers
-from stepscope.capture.pacer import Pace, Signal
+from stepscope.capture.pacer import Progress, Signal
 from stepscope.capture.schedules import Turn
 
 CLOSE_STEPS = 10  # CUPTI stays attached for a window that is no further off
@@ -35,16 +35,6 @@ class Limits(NamedTuple):
     seconds: float
     memory_steps: int = 0
     kernels: bool = False  # the user wants windows even where they leave a mark on the job
-
-
-class Step(NamedTuple):
-    """One that has just ended, at a pace that is at least as trusted as those before."""
-
-    pace: Pace
-    end_ns: int
-    growing_bytes: float = 0  # by which memory has been growing with each
-    is_on_a_gpu: bool = False
-    gives_pages_back: bool = False  # which any window may end, so steps before the first are precious
 
 
 class Window(Protocol):
@@ -78,7 +68,7 @@ class Policy:
     is_paused = False
     is_due_soon = False
 
-    def step_ended(self, step: Step) -> bool:
+    def step_ended(self) -> bool:
         """Says whether the step is one of its open window's."""
         return False
 
@@ -143,13 +133,12 @@ class Automatic(Policy):
     its windows replace the earlier ones. A pause or a profile cuts a window of operators into parts.
     """
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, progress: Progress) -> None:
         self.is_asked_for = limits.kernels or limits.start == 0
         self.is_due = limits.steps > 0
         self.starts_at_once = limits.start == 0
-        self._limits = limits
-        self._step = Step((Signal.NONE, 0), 0)
-        self._steps = 0
+        self.is_content = False  # later steps do not concern it, unless their pace changes or memory grows
+        self._limits, self._progress = limits, progress
         self._is_starting = False
         self._offered = _Kind.OPENING
         self._kind: _Kind | None = None  # of the window that is under way
@@ -163,57 +152,59 @@ class Automatic(Policy):
 
     @property
     def is_due_soon(self) -> bool:  # type: ignore[override]
-        return self.is_due and self._limits.start - self._steps <= CLOSE_STEPS
+        return self._steps_to_go <= CLOSE_STEPS
 
     @property
     def is_about_to_open(self) -> bool:
-        return self.is_due and 0 <= self._limits.start - self._steps <= CLOSE_STEPS
+        return 0 <= self._steps_to_go <= CLOSE_STEPS
 
     @property
-    def has_stepped(self) -> bool:
-        return self._step.pace[0] != Signal.NONE
+    def _steps_to_go(self) -> float:
+        return self._limits.start - self._progress.steps if self.is_due else math.inf
 
     def offer_start(self, is_offered: bool) -> None:
-        self._is_starting = is_offered and self.is_due and not self.has_stepped
+        self._is_starting = is_offered and self.is_due and not self._progress.steps
 
     def end_opening(self) -> bool:
         self._is_outdated |= self._kind is _Kind.OPENING
         return self._kind is _Kind.OPENING
 
-    def step_ended(self, step: Step) -> bool:
+    def step_ended(self) -> bool:
+        progress = self._progress
         is_settled = not self._limits.steps or (self._limits.start == 0 and bool(self._kind or not self.is_due))
-        if step.pace > self._step.pace and not is_settled:
-            self._steps, self.is_due, self._is_outdated, self._explained_bytes = 0, True, self._kind is not None, 0
+        if progress.steps == 1 and not is_settled:
+            self.is_due, self._is_outdated, self._explained_bytes = True, self._kind is not None, 0
             self._outdated_memory, self._kept_memory = self._outdated_memory + self._kept_memory, []
-        self._step, self._steps = step, self._steps + 1
-        if not step.growing_bytes and self._steps > 2 * self._explained_at:  # any growth from now on is another
+        if not progress.growing_bytes and progress.steps > 2 * self._explained_at:  # any growth from now on is another
             self._explained_bytes = 0
+        owes_memory = self._memory_windows_left and not self._kept_memory
+        self.is_content = not (self.is_due or self._kind or owes_memory or self._explained_bytes)
         return not self._is_outdated
 
     def turn_to_open(self, is_step_end: bool) -> Turn | None:
-        steps_to_go = self._limits.start - self._steps if self.is_due else math.inf
         if self._kind and not self._is_outdated:
             return self._offer(self._kind)
         if self._is_starting:
             return self._offer(_Kind.OPENING if self._limits.start else _Kind.OPERATORS)
         if not is_step_end:
             return None
-        if steps_to_go <= 0:
+        if self._steps_to_go <= 0:
             return self._offer(_Kind.OPERATORS)
         if kind := self._memory_due():
             return self._offer(kind)
-        return self._offer(_Kind.OPERATORS, is_warmup=True) if steps_to_go == 1 and self._step.is_on_a_gpu else None
+        is_cold = self._steps_to_go == 1 and self._progress.is_on_a_gpu
+        return self._offer(_Kind.OPERATORS, is_warmup=True) if is_cold else None
 
     def opened(self) -> None:
         if self._is_outdated:  # the rest of those parts never came
             self._kept, self._parts = self._kept + self._parts, []
-        self._kind, self._is_outdated = self._offered, False
+        self._kind, self._is_outdated, self.is_content = self._offered, False, False
         if self._kind is _Kind.LEAK:
-            self._explained_bytes, self._explained_at = self._step.growing_bytes, self._steps
+            self._explained_bytes, self._explained_at = self._progress.growing_bytes, self._progress.steps
 
     def reason_to_close(self, window: Window) -> str | None:
         if not window.is_open:
-            return None if self._limits.start - self._steps <= 1 else "loop"
+            return None if self._limits.start - self._progress.steps <= 1 else "loop"
         if self._is_outdated:
             return "loop"
         wanted = {_Kind.MEMORY: self._limits.memory_steps, _Kind.LEAK: keepers.STEPS}.get(self._offered)
@@ -248,16 +239,16 @@ class Automatic(Policy):
             return Turn((_Memory(**bounds | settings),))  # type: ignore[arg-type]
         if kind is _Kind.OPENING:
             bounds |= {"max_events": min(limits.events, _OPENING_EVENTS), "max_lines": _OPENING_CALLBACKS}
-        memory = not self.has_stepped and limits.memory_steps > 0  # it may never get as far as its memory window
+        memory = not self._progress.steps and limits.memory_steps > 0  # it may never get as far as its memory window
         return Turn((_Operators(shapes=True, memory=memory, owners=memory, **bounds),), is_warmup)  # type: ignore[arg-type]
 
     def _memory_due(self) -> _Kind | None:
-        start = max(_EARLIEST_MEMORY_STEP, self._limits.start - _MEMORY_STEPS_AHEAD)
-        if not self._memory_windows_left or self._steps < start or self._step.pace[0] <= Signal.LOADER_ALONE:
+        progress, start = self._progress, max(_EARLIEST_MEMORY_STEP, self._limits.start - _MEMORY_STEPS_AHEAD)
+        if not self._memory_windows_left or progress.steps < start or progress.pace[0] <= Signal.LOADER_ALONE:
             return None
         if not self._kept_memory:
-            return None if self.is_due and self._step.gives_pages_back else _Kind.MEMORY
-        return _Kind.LEAK if self._step.growing_bytes > 4 * self._explained_bytes else None
+            return None if self.is_due and progress.gives_pages_back else _Kind.MEMORY
+        return _Kind.LEAK if progress.growing_bytes > 4 * self._explained_bytes else None
 
     def _memory_closed(self, window: Window) -> list[Window]:
         self._kind, self._memory_windows_left = None, self._memory_windows_left - 1
@@ -281,11 +272,9 @@ class Request:
 class Triggered(Policy):
     """The window that `stepscope trigger` asks for. On a GPU it is prepared a step ahead."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, progress: Progress) -> None:
         self.request: Request | None = None
-        self.steps = 0
-        self._step = Step((Signal.NONE, 0), 0)
-        self._ends = (0, 0, 0)  # of the last steps
+        self.progress = progress
         self._collectors = (_Operators(shapes=True, lines=True, max_events=limits.events, max_seconds=limits.seconds),)
         self._warmed_up_at = -1
         self._is_outdated = False
@@ -296,29 +285,28 @@ class Triggered(Policy):
 
     def start_for(self, ranks: int) -> int:
         """A step that every rank has yet to reach by the time that it sees a request."""
-        first, second, third = self._ends
+        first, second, third = self.progress.ends
         notice = math.ceil(_NOTICE_NS / max(min(second - first, third - second), 1)) if ranks > 1 else 0
-        return self.steps + 1 + notice
+        return self.progress.steps + 1 + notice
 
-    def step_ended(self, step: Step) -> bool:
-        if step.pace > self._step.pace:
-            self.steps, self._is_outdated = 0, True
+    def step_ended(self) -> bool:
+        if self.progress.steps == 1:
+            self._is_outdated = True
             if self.request:
                 self.request.start = 0
-        self._step, self.steps, self._ends = step, self.steps + 1, (*self._ends[1:], step.end_ns)
         return not self._is_outdated
 
     def turn_to_open(self, is_step_end: bool) -> Turn | None:
-        if not (is_step_end and self.request and self.steps >= self.request.start):
+        if not (is_step_end and self.request and self.progress.steps >= self.request.start):
             return None
-        if is_cold := self._step.is_on_a_gpu and self._warmed_up_at != self.request.number:
+        if is_cold := self.progress.is_on_a_gpu and self._warmed_up_at != self.request.number:
             self._warmed_up_at = self.request.number
         return Turn(self._collectors, is_warmup=is_cold)
 
     def opened(self) -> None:
         self._is_outdated = False
         if self.request:
-            self.request.start = self.steps
+            self.request.start = self.progress.steps
 
     def reason_to_close(self, window: Window) -> str | None:
         if window.is_open and self._is_outdated:

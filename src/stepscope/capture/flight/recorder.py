@@ -13,7 +13,6 @@ from stepscope.capture.flight.native import Native
 from stepscope.capture.flight.saves import Saves, Stall
 from stepscope.capture.flight.step_timer import Lengths, StepTimer
 from stepscope.capture.log import now
-from stepscope.capture.pacer import Pace, Signal
 from stepscope.capture.recorder import Recorder
 from stepscope.errors import CollectorUnavailable
 from stepscope.stalling import StallRule
@@ -52,7 +51,6 @@ class FlightRecorder:
         self._library: Path | None = None
         self._running: tuple[Native, Saves] | None = None
         self._has_failed = False
-        self._pace: Pace = (Signal.NONE, 0)
         self._timer = StepTimer(rule)
         self._step: _Step | None = None
         self._hanging: _Step | None = None
@@ -80,12 +78,12 @@ class FlightRecorder:
                 self._recorder.sampler.sleep = self.sleep
                 self._log.add(("facts", {"flight_recorder": True}))
 
-    def step_ended(self, pace: Pace, moment: int, next_start: int | None) -> None:
-        """`next_start` is None if the next step is not to be judged."""
-        if pace < self._pace or not self._running:
+    def step_ended(self, is_first: bool, moment: int, next_start: int | None) -> None:
+        """The first step of a pace is not compared with those before. Without `next_start`, the next is not judged."""
+        if not self._running:
             return
-        if pace > self._pace:
-            self._pace, self._timer, self._step = pace, StepTimer(self._rule), None
+        if is_first:
+            self._timer, self._step = StepTimer(self._rule), None
         try:
             if step := self._step:
                 self._timer.add(moment - step.start)

@@ -35,7 +35,7 @@ def take_census(sightings: Sightings, is_last: bool, ended: Iterable[FrameType] 
                     sightings.note(tensor, UNKNOWN, module, name)
     for tensor, name, site in held_by_globals(ended):
         sightings.note(tensor, UNKNOWN, None, name, site)
-    _note_the_rest(sightings, [tensor for tensor in live if tensor not in _surfaced], is_last)
+    _note_the_rest(sightings, [tensor for tensor in live if id(tensor) not in _surfaced], is_last)
     _forget_mapped_files(sightings)
     return modules, optimizers
 

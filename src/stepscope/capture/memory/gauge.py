@@ -5,10 +5,11 @@ from collections import deque
 from time import thread_time_ns
 
 from stepscope import growth
+from stepscope.capture.device_clock import DeviceClock
 from stepscope.capture.log import Log, now
-from stepscope.capture.pacer import Pace, Signal
+from stepscope.capture.pacer import Progress
 from stepscope.capture.process_size import heap_bytes, page_faults, private_resident_bytes
-from stepscope.capture.torch_internals import cuda, profiler
+from stepscope.capture.torch_internals import cuda, profiler, program
 
 _REMEMBERED = 48
 _LEAST_BYTES_PER_STEP = 2048  # a list of a number a step grows more slowly
@@ -20,68 +21,69 @@ _CHEAP_NS = 500_000
 _NS_PER_PAGE, _SHARE_OF_A_STEP, _FEWEST_PAGES = 2_000, 0.03, 128
 
 
-def _allocated_on(device: int | None) -> int:
-    memory = None if device is None else cuda.device_memory(device)
-    return memory[0] if memory else -1
-
-
 def _pages_gone() -> int:
     """Those that were fetched and are no longer there. A heap that is only growing adds none."""
     return page_faults() - private_resident_bytes() // mmap.PAGESIZE
 
 
+def _is_alone() -> bool:
+    """Among ranks, only this one would open a window for what is found here, and the others would wait."""
+    return program.place_among_ranks().get("world_size", 1) == 1
+
+
 class Gauge:
-    def __init__(self, log: Log) -> None:
-        self.bytes_per_step = 0.0  # of the growth that is under way
-        self._log = log
-        self._pace: Pace = (Signal.NONE, 0)
-        self._steps = self._next_step = self._last_ns = self._cost_ns = 0
-        self._follows_window = False
+    """What it finds goes into `progress`."""
+
+    def __init__(self, log: Log, progress: Progress, device: DeviceClock) -> None:
+        self.follows_window = False
+        self._log, self._progress, self._device = log, progress, device
+        self._steps = 0  # fewer than the job's, if it is not told of each token
+        self._next_step = self._earliest_ns = self._latest_ns = self._cost_ns = 0  # of the next reading
         self._recent: deque[tuple[int, tuple[int, ...], bool]] = deque(maxlen=_REMEMBERED)
         self._first_step_end = (0, 0)  # the thread's CPU time, and the pages gone
-        # If so, fetching them is part of every step. A window's holes in malloc's heap can end that for good.
-        self.gives_pages_back = False
 
-    def step_ended(self, pace: Pace, moment: int, device: int | None) -> None:
-        if pace < self._pace:
-            return
+    def step_ended(self, moment: int) -> None:
         self._log.add(("page_faults", (moment, page_faults())))
-        if pace > self._pace:
-            self._pace, self._steps, self._next_step, self._follows_window = pace, 0, 0, True
+        self._steps = steps = 1 if self._progress.steps == 1 else self._steps + 1
+        if steps <= 2:
+            self._look_at_pages()
+        if steps == 1:
+            self._next_step, self.follows_window, self._progress.growing_bytes = 0, True, 0
             self._recent.clear()
-        self._steps += 1
-        self._note_first_step_end()
-        if self._steps == 2 and device is None and private_resident_bytes() >= 0:
-            worked_ns, gone = thread_time_ns() - self._first_step_end[0], _pages_gone() - self._first_step_end[1]
-            self.gives_pages_back = gone >= max(_FEWEST_PAGES, _SHARE_OF_A_STEP * worked_ns / _NS_PER_PAGE)
-        waited = now() - self._last_ns
-        is_due = self._steps >= self._next_step and self._cost_ns <= max(waited * _EARLY_SHARE, _CHEAP_NS)
-        if is_due or waited >= max(_PERIOD_NS, self._cost_ns / _LATER_SHARE):
-            self.read(device)
+        if moment >= (self._earliest_ns if steps >= self._next_step else self._latest_ns):
+            self.read()
 
-    def window_opened(self) -> None:
-        self._follows_window = True
-
-    def window_closed(self, device: int | None) -> None:
+    def window_closed(self) -> None:
         """At the end of a step."""
-        self._note_first_step_end()
-        self.read(device)
-
-    def _note_first_step_end(self) -> None:
         if self._steps == 1:
-            self._first_step_end, self.gives_pages_back = (thread_time_ns(), _pages_gone()), False
+            self._look_at_pages()
+        self.read()
 
-    def read(self, device: int | None) -> None:
+    def read(self) -> None:
         if profiler.is_recording():  # whose own buffers grow
-            self._follows_window = True
+            self.follows_window = True
             return
-        moment = now()
-        sizes = heap_bytes(), private_resident_bytes(), _allocated_on(device)
-        self._log.add(("step_memory", (moment, *sizes, int(self._follows_window))))
-        self._recent.append((self._steps, sizes, self._follows_window))
-        self._cost_ns = min(now() - moment, 2 * self._cost_ns + 10_000)  # one slow reading is the machine's doing
-        self.bytes_per_step = max(map(self._growth_of, range(len(growth.MEASURES))))
-        self._follows_window, self._last_ns, self._next_step = False, now(), self._steps + 1 + self._steps // 32
+        moment, steps, device = now(), self._steps, self._device
+        device.read(moment)  # which frees its events for reuse, or making ever more of them would look like a leak
+        on_device = None if device.index is None else cuda.device_memory(device.index)
+        start = now()
+        sizes = heap_bytes(), private_resident_bytes(), on_device[0] if on_device else -1
+        self._log.add(("step_memory", (moment, *sizes, int(self.follows_window))))
+        self._recent.append((steps, sizes, self.follows_window))
+        self._cost_ns = cost = min(now() - start, 2 * self._cost_ns + 10_000)  # one slow reading is the machine's doing
+        growing = max(map(self._growth_of, range(len(growth.MEASURES))))
+        self._progress.growing_bytes = growing if growing and _is_alone() else 0
+        self.follows_window, self._next_step = False, steps + 1 + steps // 32
+        self._earliest_ns = now() + round(cost / _EARLY_SHARE) if cost > _CHEAP_NS else 0
+        self._latest_ns = now() + max(_PERIOD_NS, round(cost / _LATER_SHARE))
+
+    def _look_at_pages(self) -> None:
+        """Whether the second step fetches many again. A window's holes in malloc's heap can end that for good."""
+        if self._steps == 1:
+            self._first_step_end, self._progress.gives_pages_back = (thread_time_ns(), _pages_gone()), False
+        elif self._device.index is None and private_resident_bytes() >= 0 and _is_alone():
+            worked_ns, gone = thread_time_ns() - self._first_step_end[0], _pages_gone() - self._first_step_end[1]
+            self._progress.gives_pages_back = gone >= max(_FEWEST_PAGES, _SHARE_OF_A_STEP * worked_ns / _NS_PER_PAGE)
 
     def _growth_of(self, measure: int) -> float:
         least = growth.LEAST_RISE[growth.MEASURES[measure]]

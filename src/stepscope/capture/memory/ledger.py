@@ -43,7 +43,7 @@ class Ledger:
 
     def call_begins(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if call is Call.FORWARD:
-            if issubclass(type(args[0]), Module) and args[0] not in self._modules:
+            if issubclass(type(args[0]), Module) and id(args[0]) not in self._modules:
                 self._modules.add(*(each for _, each in walk(args[0])))
             self._note_inputs(args[1:], kwargs)
         elif call is Call.BACKWARD:

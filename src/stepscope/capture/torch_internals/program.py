@@ -20,9 +20,10 @@ ScriptFunction = torch.jit.ScriptFunction
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling
 is_dynamo_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
 is_grad_enabled: Callable[[], bool] = torch.is_grad_enabled
-is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing
+is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
 
-_CONTAINERS = (dict, list, tuple)
+_SEQUENCES = (list, tuple)
+_CONTAINERS = (dict, *_SEQUENCES)
 _TOKEN_ARGUMENTS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 
 
@@ -47,10 +48,12 @@ def group_sizes() -> list[int]:
     return sorted({len(ranks) for ranks in list(groups.values())})
 
 
-def _first_tensor(value: object, depth: int = 4) -> Any:
+def _first_tensor(value: Any, depth: int = 4) -> Any:
     """Subclasses and unknown containers are passed over, since looking into them runs their code."""
     if type(value) is Tensor:
         return value
+    if type(value) in _SEQUENCES and value and type(value[0]) is Tensor:  # as most batches and arguments are
+        return value[0]
     if UserDict in type(value).__mro__:  # as a tokenizer's batches are
         value = vars(value).get("data")
     if depth and isinstance(value, _CONTAINERS):
@@ -61,7 +64,7 @@ def _first_tensor(value: object, depth: int = 4) -> Any:
 
 
 def device_of(tensors: object) -> int | None:
-    tensor = _first_tensor(tensors)
+    tensor = _first_tensor(tensors) if torch.cuda.is_initialized() else None
     return tensor.device.index if tensor is not None and tensor.is_cuda else None
 
 
