@@ -60,6 +60,20 @@ _WORD = re.compile(
 )
 _WORD_OF_A_NAME = re.compile(r"(?:[A-Z]?[a-z]{1,20}(?:[A-Z][a-z]{2,15}){0,3}|[A-Z]{1,15})?(?:\d{1,4}[a-z]?)?")
 _LONGEST_SEGMENT = 24
+# A lone word could be a password, so it is kept only if it is a well-known one, or the value of a well-known setting.
+_PATH_OR_NUMBERS = re.compile(r".*/.*|.*\.[a-z][a-z\d]{1,10}|.*:\d+|[-\d.,\[\]]*[kKMBG]?")
+_KNOWN_WORD = re.compile(
+    r"true|false|yes|no|on|off|none|null|auto|all|cpu|gpu|cuda|nccl|gloo|[bft][fp]\d\d|localhost"
+    r"|python[\d.]*|(?:ba|da|z|k)?sh|torchrun|accelerate|deepspeed|srun|mpirun|uv|poetry|conda|pytest"
+    r"|run|launch|fit|train|test|eval|evaluate|validate|predict|serve|generate",
+    re.IGNORECASE,
+)
+_KNOWN_SETTING = re.compile(
+    r"(?:^|[-_.=+])(?:model|arch|architecture|backbone|net|encoder|decoder|tokenizer|activation|norm|loss|opt|optim"
+    r"|optimizer|sched|scheduler|schedule|dataset|data|split|task|config|recipe|preset|mode|method|algo|algorithm"
+    r"|backend|device|accelerator|strategy|precision|dtype|amp|attn|attention|implementation|quantization|format"
+    r"|size|level|dir|path|out|output)s?(?:[-_.](?:name|type))?=?$"
+)
 
 
 def redact_text(text: str, cover: Callable[[str], str] = lambda secret: HIDDEN) -> str:
@@ -105,7 +119,7 @@ def redact_command(words: Sequence[str]) -> list[str]:
         elif word in _SETS_VARIABLES or (before == "-m" and _MODULE.fullmatch(word)):
             shown = word
         else:
-            shown = _argument(word, sets_variables and "=" in word)
+            shown = _argument(word, sets_variables and "=" in word, before if before.startswith("--") else "")
             is_hinted = "=" not in word and bool(_HINT.search(word))
         has_shell |= bool(_SHELL.fullmatch(word))
         sets_variables = word.rpartition("/")[2] in _SETS_VARIABLES or (sets_variables and "=" in word)
@@ -113,7 +127,7 @@ def redact_command(words: Sequence[str]) -> list[str]:
     return kept
 
 
-def _argument(word: str, hides_value: bool) -> str:
+def _argument(word: str, hides_value: bool, flag: str = "") -> str:
     """A value, behind any number of names, as in `--set=optimizer.lr=0.1`."""
     names = ""
     while "=" in word and not _URL.match(word):
@@ -125,7 +139,9 @@ def _argument(word: str, hides_value: bool) -> str:
             return names + HIDDEN
     if url := _URL.fullmatch(redacted := redact_text(word)):
         return names + (redacted if _is_plain(url["place"]) else HIDDEN)
-    return names + (word if _NUMBER.fullmatch(word) or _is_plain(word) else HIDDEN)
+    setting = names or ("" if "=" in flag else flag)
+    is_known = _PATH_OR_NUMBERS.fullmatch(word) or _KNOWN_WORD.fullmatch(word) or _KNOWN_SETTING.search(setting)
+    return names + (word if _NUMBER.fullmatch(word) or (is_known and _is_plain(word)) else HIDDEN)
 
 
 def _is_name(name: str) -> bool:

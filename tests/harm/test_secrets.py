@@ -40,8 +40,10 @@ TELLING = [
     *("sh -c 'echo {} | login'", "sh -c 'login <<< {}'", """sh -c 'a "{}'""", "sh -c 'export a={}'"),
     """sh -c "sh -c 'train --token {}'" """,
 ]
+# Nothing says what stands here, so only a number is harmless.
+SILENT = ["--lr 1 {}", "--name {}", "--db={}", "name={}", "-n {}", "-n{}", "--lr 1 a,{}", "{}==", "--model=a {}"]
 # Here only a secret's own looks give it away.
-SILENT = ["{}", "--name {}", "--name={}", "name={}", "-n {}", "-n{}", "--to https://host/hook/{}", "a,{}", "{}=="]
+DISGUISED = ["--to https://host/hook/{}", "--model {}", "--out runs/{}"]
 HARMLESS = [
     *("--lr 3e-4", "--epochs=10", "--bias -0.5", "--compile", "--amp true", "-n 4", "-j8", "-np 2", "optimizer=AdamW"),
     *("--data /data/sets/train-00001.parquet", "--out ~/runs/a", "--model meta-llama/Llama-3.1-8B", "model.depth=12"),
@@ -63,10 +65,12 @@ def generated_key(chance):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_secret_is_dropped_wherever_it_stands(seed):
     chance = random.Random(seed)
-    for form in (TELLING + SILENT) * 10:
+    for form in (TELLING + SILENT + DISGUISED) * 10:
         secret = generated_key(chance)
         if form in TELLING:
             secret = chance.choice([secret, FAKE, str(chance.randrange(700_000, 800_000))])
+        elif form in SILENT:
+            secret = chance.choice([secret, FAKE, "Hunter2", "open-sesame"])
         before, after = (" ".join(chance.sample(HARMLESS, chance.randrange(3))) for _ in range(2))
         words = shlex.split(f"python train.py {before} {form.format(secret, secret)} {after}")
         redacted = redact_command(words)
