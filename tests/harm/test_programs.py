@@ -18,29 +18,28 @@ def shapes_of_relu(run):
 
 
 SWAPS = {
-    "in every step": ("True", [(None, 3)]),
-    "first inside the window": ("number == 6", [(None, 3)]),
-    "only in setting up": ("number == 0", [("[[8, 16]]", 3)]),
+    "in every step": "swap(); model.double().float()",
+    "in backward": "number == 6 and model[0].weight.register_hook(lambda _: swap())",
+    "on a thread that is waited for": "number == 6 and pool.submit(swap).result()",
 }
 
 
-@pytest.mark.parametrize(("when", "shapes"), SWAPS.values(), ids=SWAPS)
-def test_tensors_can_be_swapped(tmp_path, when, shapes):
+@pytest.mark.parametrize("swap", SWAPS.values(), ids=SWAPS)
+def test_tensors_can_be_swapped_and_shapes_are_kept(tmp_path, swap):
     body = f"""
-        from torch.utils import swap_tensors
+        from concurrent.futures import ThreadPoolExecutor
         torch.__future__.set_swap_module_params_on_conversion(True)
-        a, b = torch.zeros(4), torch.ones(4)
+        a, b, pool = torch.zeros(4), torch.ones(4), ThreadPoolExecutor(1)
+        swap = lambda: torch.utils.swap_tensors(a, b)
         for number in range(14):
             a.add_(b)
-            if {when}:
-                swap_tensors(a, b)
-                model.double().float()
+            {swap}
             step()
+        torch.utils.swap_tensors(a, b)  # past the window, so it raises if a count was left wrong
         print(a, b)
     """
     run = compare(tmp_path, body)
-    assert shapes_of_relu(run) == shapes
-    assert ("shapes_withheld" in run.warnings) == (shapes[0][0] is None)
+    assert shapes_of_relu(run) == [("[[8, 16]]", 3)] and "shapes_withheld" not in run.warnings
 
 
 def test_tensors_can_be_swapped_inside_a_profile(tmp_path):

@@ -60,6 +60,7 @@ EVIDENCE = {
     "annotations": "FROM annotations",
     "compilations": "FROM compilations",
     "operators": "FROM events WHERE name = 'aten::addmm'",
+    "shapes": "FROM events WHERE name = 'aten::addmm' AND shapes IS NOT NULL",
     "ranges": "FROM events WHERE name = 'pass'",
     "lines": "FROM events WHERE name = 'aten::addmm' AND line IS NOT NULL AND path = '0'",
     "census": "FROM blocks WHERE category = 'parameters' AND name = 'weight'",
@@ -69,12 +70,13 @@ LOST_WITH = {
     features.LOADER_WORKERS: {"workers"},
     features.BACKWARD: {"backward"},
     features.OPTIMIZERS: {"optimizers"},
-    features.PROFILER: {"operators", "ranges", "lines", "census"},
+    features.PROFILER: {"operators", "shapes", "ranges", "lines", "census"},
+    features.SHAPES: {"shapes"},
     features.RANGES: {"ranges"},
     features.LINES: {"lines"},
     features.COMPILER: {"lines"},
     features.COMPILATIONS: {"compilations"},
-    features.TENSORS: {"census"},
+    features.TENSORS: {"census", "shapes"},
 }
 FEATURE_OF = {re.split("[.:]", name)[-1]: feature for feature in FEATURES for name in feature.names}
 

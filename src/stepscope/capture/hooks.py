@@ -10,7 +10,15 @@ from stepscope.capture import current, gpu_tracing, patches, signals
 from stepscope.capture.log import Log
 from stepscope.capture.patch_table import Scope
 from stepscope.capture.patches import Applied, End, Instead, Listener, Patches, patch_of
-from stepscope.capture.torch_internals import entry_points, features, graph_captures, kineto, profiler, program
+from stepscope.capture.torch_internals import (
+    entry_points,
+    features,
+    graph_captures,
+    kineto,
+    profiler,
+    program,
+    swapping,
+)
 from stepscope.capture.torch_internals.entry_points import hide_from_compiler
 from stepscope.capture.torch_internals.program import LoaderStandIn, is_compiling
 from stepscope.capture.watch import Watch
@@ -41,7 +49,7 @@ def _watched(listener: Callable[[Watch, Arguments, Keywords], End | None]) -> Li
     return listen
 
 
-def _as(call: Call) -> Listener:
+def _as(call: Call) -> Callable[[Arguments, Keywords], End | None]:
     """Written out, since it runs for every batch, forward, backward and optimizer step."""
 
     def listen(args: Arguments, kwargs: Keywords) -> End | None:
@@ -69,7 +77,7 @@ class _Hooks:
             "scaler_steps": _as(Call.OPTIMIZER),
             "compiled_code_called": Applied(self._hook_the_compiler),
             "profiler_starts": _profiler_starts,
-            "tensors_swapped": _watched(lambda watch, *_: watch.windows.release_tensors()),
+            "tensors_swapped": _tensors_swapped,
             "capture_begins": graph_captures.begins,
             "capture_ends": graph_captures.ends,
             "generation_begins": _watched(self._generation_begins),
@@ -183,6 +191,13 @@ def _profiler_starts(args: Arguments, _: Keywords) -> None:
         kineto.end_abandoned()
         if activities := profiler.activities_among(args):
             gpu_tracing.note_programs_profiler(watch.recorder.log, traces_gpu="CUDA" in activities)
+
+
+def _tensors_swapped(args: Arguments, _: Keywords) -> Instead | None:
+    if not ((watch := current.watch) and watch.windows.may_refer_to_tensors and len(args) == 2):
+        return None
+    with graph_captures.held_off():  # as it is while a window closes
+        return Instead(None) if swapping.swap(*args) else None
 
 
 def _enter_compiled(region: object) -> Callable[[], None]:

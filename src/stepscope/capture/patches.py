@@ -12,16 +12,17 @@ from stepscope.capture.patch_table import PATCHES, Scope
 from stepscope.capture.signals import held, holding, shielded, take_held
 from stepscope.errors import ProfilerBusy
 
-# Is given a call's result, or what it raised. It may return `Instead`.
-End = Callable[[Any, BaseException | None], object]
-# Is given a call's arguments before it runs.
-Listener = Callable[[tuple[Any, ...], dict[str, Any]], End | None]
-
-is_dynamo_compiling: Callable[[], bool] = bool  # until torch has been imported
-
 
 class Instead(NamedTuple):
     result: object
+
+
+# Is given a call's result, or what it raised. It may return `Instead`.
+End = Callable[[Any, BaseException | None], object]
+# Is given a call's arguments before it runs. If it returns `Instead`, the call is not made.
+Listener = Callable[[tuple[Any, ...], dict[str, Any]], End | Instead | None]
+
+is_dynamo_compiling: Callable[[], bool] = bool  # until torch has been imported
 
 
 class Applied(NamedTuple):
@@ -58,9 +59,12 @@ def wrapped(original: Callable[..., Any], patch: _Patch) -> Callable[..., Any]:
         end = None
         try:
             end = hear(patch, patch.listener, args, kwargs)
-            if held and (interruption := take_held()):
+            if type(end) is Instead:
+                result, end = end.result, None
+            elif held and (interruption := take_held()):
                 raise interruption
-            result = original(*args, **kwargs)
+            else:
+                result = original(*args, **kwargs)
             if end:
                 instead, end = hear(patch, end, result, None), None
                 result = instead.result if type(instead) is Instead else result

@@ -225,7 +225,7 @@ def _listeners_that_hide(interval: SwitchInterval) -> dict[str, Listener]:
         "handler_read": lambda *_: without_gate,
         "trace_function_read": lambda *_: without_our_tracer,
         "switch_interval_set": interval_set,
-        "switch_interval_read": lambda *_: lambda *_: Instead(1e-6 * interval.microseconds),
+        "switch_interval_read": lambda *_: Instead(1e-6 * interval.microseconds),
     }
 
 

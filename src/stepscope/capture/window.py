@@ -23,7 +23,7 @@ from stepscope.capture.needless_nodes import NeedlessNodes
 from stepscope.capture.processor import free_memory
 from stepscope.capture.retention import MOST_BYTES, Transforms, live_bytes
 from stepscope.capture.signals import get_ident, gettrace
-from stepscope.capture.torch_internals import allocators, cuda, features, graph_captures, profiler, program
+from stepscope.capture.torch_internals import allocators, cuda, features, graph_captures, profiler, program, swapping
 from stepscope.capture.torch_internals.kineto import Kineto, cupti
 from stepscope.capture.torch_ranges import TorchRanges
 from stepscope.capture.tracer import Tracer
@@ -314,6 +314,8 @@ class Window:
         wanted = functools.reduce(Trace.merged_with, self._traces)
         if wanted.shapes and wanted.lines and not (why_no_shapes or wanted.is_as_torchs) and gettrace() is not None:
             why_no_shapes = "under a debugger nothing would keep them out of torch.func's transforms"
+        if wanted.shapes and not (features.SHAPES.is_usable(self._log) and swapping.is_possible()):
+            why_no_shapes = "on this torch they would make swap_tensors raise"
         if wanted.shapes and why_no_shapes:
             self._log.notice("shapes_withheld", f"Operators have no shapes, and so no FLOPs, since {why_no_shapes}.")
         on_disk = self._log.room() / _TRACE_BYTES_PER_EVENT / 2

@@ -22,7 +22,7 @@ from stepscope.capture.window_policies import CLOSE_STEPS, Automatic, Limits, Po
 
 YIELDED, SWITCHED_OFF = "it runs a profiler of its own", "its windows are switched off"
 
-_CANNOT_WAIT = ("exit", "profiler", "shapes")
+_CANNOT_WAIT = ("exit", "profiler")
 _WAIT_FOR_ITS_THREAD_SECONDS = 0.5
 
 
@@ -75,6 +75,10 @@ class WindowController:
         """Open or prepared."""
         owned = self._owned
         return owned[0] if owned and owned[1] is self.profile else None
+
+    @property
+    def may_refer_to_tensors(self) -> bool:
+        return bool(self.window or self._abandoned)
 
     def open_at_start(self, is_importing: bool = False) -> None:
         """Called when torch has been imported, when CUDA starts, and at the first forward in case that one is over."""
@@ -141,7 +145,8 @@ class WindowController:
     def check(self) -> None:
         """From the middle of a step, as often as one likes."""
         if self._abandoned and not is_mid_flight() and (abandoned := self._abandoned.pop(get_ident(), None)):
-            abandoned.let_go()
+            with graph_captures.held_off():  # or a swap of tensors could be under way
+                abandoned.let_go()
         if (owned := self._owned) and (reason := self._reason_to_cut_short(*owned, moment := now(), 1)):
             self.close(moment, reason)
 
@@ -199,21 +204,6 @@ class WindowController:
                 window.leave_this_node()
             kineto.end_abandoned()
         _supersede(self._automatic.conclude())
-
-    def release_tensors(self) -> None:
-        """The program is about to swap two, which raises while torch's profiler holds the shape of either."""
-        kineto.end_abandoned()
-        window, owner = self._owned or (None, None)
-        has_shapes = bool(window and window.settings and window.settings.shapes)
-        # A swap in setting a model up says nothing of the steps.
-        jobs = self._jobs if self._progress.steps else []
-        for client in [*jobs, self.profile] if self.profile and has_shapes else jobs:
-            client.why_no_shapes = "the program calls swap_tensors, which they would make raise"
-        if window and has_shapes:
-            window.must_end_by = "shapes"
-            self._close_from_any_thread(must_be_gone=False)
-            if owner is self.profile and window.thread == get_ident():
-                self.open_if_due(now())
 
     def abandon(self) -> None:
         """In a forked child, let go of the parent's windows."""
@@ -322,7 +312,7 @@ class WindowController:
         self.check()
         deadline = time.monotonic() + _WAIT_FOR_ITS_THREAD_SECONDS
         while (window := self.window) and window.thread != get_ident():
-            if self.profiles_window and not window.must_end_by:
+            if self.profiles_window:
                 break
             if time.monotonic() > deadline and not self.is_switching:
                 if must_be_gone:

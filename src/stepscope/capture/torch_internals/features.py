@@ -97,6 +97,8 @@ RANGES = Feature(
     "the annotations among operators",
     ("autograd._record_function_with_args_enter", "autograd._record_function_with_args_exit"),
 )
+# Recorded shapes would otherwise make `swap_tensors` raise.
+SHAPES = Feature("shapes", "the shapes of operators", ("_C._swap_tensor_impl", "_C._WeakTensorRef", "Tensor._cdata"))
 LINES = Feature("lines", "the modules and lines of operators", ("_C._autograd._get_sequence_nr", "nn.Module._modules"))
 # Dynamo would otherwise compile the tracer, and the code that announces a module's call.
 COMPILER = Feature(
