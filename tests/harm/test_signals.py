@@ -97,6 +97,28 @@ verdict()
     assert places & {"kineto.py", "window.py"} and len(places) > 4
 
 
+def test_a_handler_may_stop_a_profile_while_its_window_opens_or_closes(tmp_path):
+    body = """
+        import itertools, signal, stepscope
+        class Interrupting:
+            def start(self, window): when == "start" and signal.raise_signal(signal.SIGUSR1)
+            def stop(self, window): when == "stop" and signal.raise_signal(signal.SIGUSR1)
+        signal.signal(signal.SIGUSR1, lambda *_: profile.stop())
+        for when, skip, active in itertools.product(("start", "stop"), (0, 1), (2, 9)):
+            collectors, schedule = [stepscope.Operators(), Interrupting()], stepscope.cycle(skip=skip, active=active)
+            profile = stepscope.profile(__file__ + "-own", force=True, collectors=collectors, schedule=schedule)
+            with profile:
+                for _ in range(4):
+                    step()
+                    profile.step()
+                is_on = torch.autograd._profiler_enabled()
+            calls = sum(row["calls"] for row in profile.load().ops().rows if row["name"] == "aten::relu")
+            print(calls, int(is_on), int(torch.autograd._profiler_enabled()), end=", ")
+    """
+    printed = compare(tmp_path, body, "--window-steps", 0).process.stdout
+    assert printed.startswith("0 0 0, " * 4 + "2 0 0, 4 1 0, 2 0 0, 3 1 0, ")
+
+
 def test_an_exception_in_a_collection_or_in_the_tracer_meets_the_programs_own_handlers(tmp_path):
     body = """
         import gc, signal

@@ -11,7 +11,8 @@ from stepscope.capture.process_size import heap_bytes, private_resident_bytes
 from stepscope.capture.torch_internals import cuda, profiler
 from stepscope.capture.torch_ranges import TorchRanges
 
-MOST_BYTES = 32 << 20
+_MOST_BYTES = 32 << 20
+MEMORY_BYTES_PER_EVENT = 3000  # at the moment that torch stops
 _MOST_TIME_HIDDEN = 0.1
 _LABEL = "torch.func transform"
 
@@ -21,22 +22,28 @@ def live_bytes() -> int:
     return on_host + sum(memory[0] for memory in map(cuda.device_memory, cuda.devices_in_use()) if memory)
 
 
-class Transforms:
-    """Once they have added too much to memory, each call of one becomes one range, without the operators inside."""
+class Retention:
+    """Of one window with shapes.
+
+    Once transforms have added too much to memory, each call of one becomes one range, without the operators inside.
+    """
 
     def __init__(self, ranges: TorchRanges) -> None:
         self.hidden_ns = self.first_ns = 0
         self.is_inside = False
         self._ranges = ranges
-        self._added = self._at_entry = 0
+        self._at_start, self._added, self._at_entry = live_bytes(), 0, 0
         self._hidden: tuple[int, Any] | None = None  # since when, and the range's handle
 
-    def hides_much(self, moment: int) -> bool:
-        return self.hidden_ns > _MOST_TIME_HIDDEN * max(moment - self.first_ns, 0)
+    def is_too_much(self, events: int, moment: int, bytes_before_closing: int | None = None) -> bool:
+        """Only what closing frees tells kept tensors from growth of the program's own."""
+        kept = live_bytes() - self._at_start if bytes_before_closing is None else bytes_before_closing - live_bytes()
+        hides_much = self.hidden_ns > _MOST_TIME_HIDDEN * max(moment - self.first_ns, 0)
+        return hides_much or kept - events * MEMORY_BYTES_PER_EVENT > 2 * _MOST_BYTES
 
     def enter(self) -> None:
         self.is_inside, self.first_ns = True, self.first_ns or now()
-        if self._added > MOST_BYTES:
+        if self._added > _MOST_BYTES:
             self._hidden = now(), self._ranges.begin(_LABEL)
             profiler.record_operators(False)
         else:
@@ -44,8 +51,8 @@ class Transforms:
 
     def check(self) -> None:
         """One call can be too much."""
-        if self.is_inside and not self._hidden and self._added + live_bytes() - self._at_entry > MOST_BYTES:
-            self._added, self._hidden = MOST_BYTES + 1, (now(), None)
+        if self.is_inside and not self._hidden and self._added + live_bytes() - self._at_entry > _MOST_BYTES:
+            self._added, self._hidden = _MOST_BYTES + 1, (now(), None)
             profiler.record_operators(False)
 
     def leave(self, *_: object) -> None:

@@ -5,6 +5,7 @@ import threading
 import time
 import traceback
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -71,6 +72,8 @@ class Session:
         self._using: _Running | None = None
         self._last_step_with_window = 0
         self._lock = threading.RLock()
+        self._starting_or_stopping: int | None = None  # the thread that is
+        self._is_stop_due = False
 
     def _make_folder(self) -> Path:
         raise NotImplementedError
@@ -104,19 +107,26 @@ class Session:
     def start(self) -> Self:
         was_running = self.is_running
         try:
-            self._start()
+            self._alone(self._start)
         except BaseException:  # a signal's, after which `with` would never stop it
             if not was_running:
                 self.stop()
             raise
+        if self._is_stop_due:
+            self.stop()
         return self
 
     def stop(self) -> None:
         """Does nothing unless it is running."""
         if not (using := self._using):
             return
+        # A signal's handler or a collector can ask while torch's profiler is half started or half stopped.
+        is_switching = using.watch.windows.is_switching and not self._is_another_threads()
+        self._is_stop_due = is_switching or self._starting_or_stopping == get_ident()
+        if self._is_stop_due:
+            return
         try:
-            self._stop()
+            self._alone(self._stop)
         finally:
             if not self._using:
                 try:
@@ -190,7 +200,16 @@ class Session:
             self.stop()
 
     @shielded
+    def _alone(self, start_or_stop: Callable[[], None]) -> None:
+        with self._lock:
+            before, self._starting_or_stopping = self._starting_or_stopping, get_ident()
+            try:
+                start_or_stop()
+            finally:
+                self._starting_or_stopping = before
+
     def _start(self) -> None:
+        self._is_stop_due = False
         runtime.claim_profiler(self.only_watches)
         try:
             turn = self._schedule(self.step_number)
@@ -218,28 +237,26 @@ class Session:
             message = "No window can open during backward or CUDA graph capture, so it waits for the next step()."
             using.log.warn("started_mid_flight", message)
 
-    @shielded
     def _stop(self) -> None:
-        with self._lock:
-            if not (using := self._using):
-                return
-            if self._is_another_threads():
-                raise StepscopeError("a profile with an open window must be stopped on the thread that opened it")
-            if self._window and is_mid_flight():
-                raise StepscopeError("a profile cannot be stopped during backward, or while a CUDA graph is captured")
-            if id(error := sys.exception()) != self._error_at_start:
-                using.watch.note_error(error, is_fatal=True)
-            try:
-                self._policy.take_turn(None)
-                if self._window:
-                    using.watch.windows.close(now(), "exit")
-                if using.is_in_a_job:
-                    using.watch.device.catch_up()
-                    using.log.add(("facts", program.facts(using.watch.device.index)))
-            finally:
-                self._using, self._policy.is_paused, using.watch.windows.profile = None, False, None
-                using.runtime.leave()
-                runtime.release_profiler()
+        if not (using := self._using):
+            return
+        if self._is_another_threads():
+            raise StepscopeError("a profile with an open window must be stopped on the thread that opened it")
+        if self._window and is_mid_flight():
+            raise StepscopeError("a profile cannot be stopped during backward, or while a CUDA graph is captured")
+        if id(error := sys.exception()) != self._error_at_start:
+            using.watch.note_error(error, is_fatal=True)
+        try:
+            self._policy.take_turn(None)
+            if self._window:
+                using.watch.windows.close(now(), "exit")
+            if using.is_in_a_job:
+                using.watch.device.catch_up()
+                using.log.add(("facts", program.facts(using.watch.device.index)))
+        finally:
+            self._using, self._policy.is_paused, using.watch.windows.profile = None, False, None
+            using.runtime.leave()
+            runtime.release_profiler()
 
     @shielded
     def _set_paused(self, is_paused: bool) -> None:
@@ -270,7 +287,7 @@ class Session:
     def _detach_between_windows(self, using: _Running, moment: int) -> None:
         if self._window:
             self._last_step_with_window = self.step_number
-        elif gpu_tracing.is_attached() and not self._may_open_a_window_soon():
+        elif self._using and gpu_tracing.is_attached() and not self._may_open_a_window_soon():
             using.watch.windows.detach(moment)
 
     def _follow_schedule(self, moment: int) -> None:
@@ -283,6 +300,8 @@ class Session:
             if self._using:
                 using.watch.windows.open_if_due(moment)
             self._begin_step_range()
+            if self._is_stop_due:
+                self.stop()
 
     def _closed(self, window: Window) -> None:
         self._step_range = None

@@ -14,7 +14,7 @@ from typing import Any
 
 from stepscope.capture.line_log import LineLog, Trace
 from stepscope.capture.module_paths import CalledModules
-from stepscope.capture.retention import Transforms
+from stepscope.capture.retention import Retention
 from stepscope.capture.signals import gettrace, held, holding, raise_held_soon
 from stepscope.capture.tensor_lists import LIST_OF, TensorLists
 from stepscope.capture.torch_internals import entry_points
@@ -55,7 +55,7 @@ def _may_run_user_code(thread: threading.Thread) -> bool:
 
 class Tracer:
     def __init__(
-        self, check_limits: Callable[[], None], on_thread_start: Callable[[], None], transforms: Transforms | None
+        self, check_limits: Callable[[], None], on_thread_start: Callable[[], None], transforms: Retention | None
     ) -> None:
         self.lines = LineLog(self._check)
         self._check_limits, self._transforms = check_limits, transforms

@@ -55,7 +55,7 @@ class Watch:
         self.annotations = AnnotationLog(recorder.log, lambda: self.windows.window)
         self.device = DeviceClock(recorder.log)
         limits = Limits(**manifest["window"]) if manifest else None
-        self.windows = WindowController(recorder.log, self, limits, recorder.run)
+        self.windows = WindowController(recorder.log, self, self.progress, limits, recorder.run)
         self.flight: FlightRecorder | None = None
         self.working = True
         self.paused = False

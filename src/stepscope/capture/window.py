@@ -21,7 +21,7 @@ from stepscope.capture.log import EPOCH_NS, Log, now
 from stepscope.capture.memory.ledger import Ledger
 from stepscope.capture.needless_nodes import NeedlessNodes
 from stepscope.capture.processor import free_memory
-from stepscope.capture.retention import MOST_BYTES, Transforms, live_bytes
+from stepscope.capture.retention import MEMORY_BYTES_PER_EVENT, Retention, live_bytes
 from stepscope.capture.signals import get_ident, gettrace
 from stepscope.capture.torch_internals import allocators, cuda, features, graph_captures, profiler, program, swapping
 from stepscope.capture.torch_internals.kineto import Kineto, cupti
@@ -36,7 +36,6 @@ _FILES = (
 )
 _LEDGER = "census of tensors"
 _TRACE_BYTES_PER_EVENT = 1500  # with shapes, allocations and a kernel
-_MEMORY_BYTES_PER_EVENT = 3000  # at the moment that torch stops
 _FEWEST_EVENTS = 1000
 _OVERFULL = 1.1  # of its limit, at which a window that has not closed stops recording
 
@@ -77,8 +76,7 @@ class Window:
         self._traces = [each for each in collectors if isinstance(each, Trace) and self._can_trace(each)]
         self.settings = self._settle(may_trace_gpu, why_no_shapes) if self._traces else None
         self._muted_ns: int | None = None
-        self._transforms: Transforms | None = None
-        self._live_bytes: int | None = None  # as it began, if it has shapes that it can do without
+        self._retention: Retention | None = None  # if it has shapes that it can do without
         self._kineto: Kineto | None = None
         self._attached_ns: int | None = None
         self._running: list[Any] = []
@@ -105,10 +103,7 @@ class Window:
 
     @property
     def may_keep_tensors(self) -> bool:
-        """At a step's end. Only closing it tells that from growth of the program's own."""
-        own = self.events * _MEMORY_BYTES_PER_EVENT
-        has_grown = self._live_bytes is not None and live_bytes() - self._live_bytes - own > 2 * MOST_BYTES
-        return has_grown or bool(self._transforms and self._transforms.hides_much(now()))
+        return bool(self._retention and self._retention.is_too_much(self.events, now()))
 
     @property
     def has_collected(self) -> bool:
@@ -166,8 +161,8 @@ class Window:
                 message = "A debugger or coverage tool is tracing, so operators have no module or line."
                 self._log.notice("lines_not_traced", message)
             if self.settings.shapes and not self.settings.is_as_torchs:
-                self._transforms, self._live_bytes = Transforms(self.ranges), live_bytes()
-            self.tracer = Tracer(check_limits, on_thread_start, self._transforms)
+                self._retention = Retention(self.ranges)
+            self.tracer = Tracer(check_limits, on_thread_start, self._retention)
             if not can_trace_lines(self._log):
                 self.tracer.switch_off()
             if not self.is_only_for_memory and features.TENSORS.is_usable(self._log):
@@ -218,7 +213,7 @@ class Window:
         if self.tracer:
             self.tracer.pause()
         events, kineto, self._kineto, self.ended_by = self.events, self._kineto, None, ended_by
-        before = 0 if self._live_bytes is None else live_bytes()
+        before = live_bytes() if self._retention else 0
         if self._muted_ns:
             moment, self.ended_by = min(moment, self._muted_ns), "events"
         try:
@@ -234,7 +229,10 @@ class Window:
         saved = not self._log.broken and (not kineto or (stopped and self._save_if_it_fits(kineto, events)))
         if kineto:
             kineto.release()
-            self._note_kept_tensors(before, events, moment)
+        if kineto and self._retention:
+            self.has_kept_tensors = self._retention.is_too_much(events, moment, before)
+            if self._retention.hidden_ns:
+                self.note(hides_transforms=True)
         if self._ledger and self.trace:
             with self._log.guarding(_LEDGER):
                 self._ledger.save(self.folder, self.number, self.tracer.called.living() if self.tracer else [])
@@ -319,18 +317,11 @@ class Window:
         if wanted.shapes and why_no_shapes:
             self._log.notice("shapes_withheld", f"Operators have no shapes, and so no FLOPs, since {why_no_shapes}.")
         on_disk = self._log.room() / _TRACE_BYTES_PER_EVENT / 2
-        in_memory = free_memory() * self._log.share / _MEMORY_BYTES_PER_EVENT
+        in_memory = free_memory() * self._log.share / MEMORY_BYTES_PER_EVENT
         limit = min(wanted.max_events or math.inf, max(min(on_disk, in_memory), _FEWEST_EVENTS))
         settings = {each.name: getattr(wanted, each.name) for each in dataclasses.fields(Trace)}
         device, shapes = wanted.device and may_trace_gpu, wanted.shapes and not why_no_shapes
         return dataclasses.replace(Trace(**settings), device=device, shapes=shapes, max_events=limit)
-
-    def _note_kept_tensors(self, bytes_before: int, events: int, end: int) -> None:
-        if self._transforms:
-            freed = bytes_before - live_bytes() - events * _MEMORY_BYTES_PER_EVENT
-            self.has_kept_tensors = freed > 2 * MOST_BYTES or self._transforms.hides_much(end)
-            if self._transforms.hidden_ns:
-                self.note(hides_transforms=True)
 
     def _save_if_it_fits(self, kineto: Kineto, events: int) -> bool:
         fits = self._log.has_room_for(events * _TRACE_BYTES_PER_EVENT, "A window's trace")

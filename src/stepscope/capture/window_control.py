@@ -27,8 +27,6 @@ _WAIT_FOR_ITS_THREAD_SECONDS = 0.5
 
 
 class Timeline(Protocol):
-    progress: Progress
-
     def held_up_since(self, start: int) -> int:
         """Is told of each pause of the job as it ends, and returns the time."""
 
@@ -51,13 +49,15 @@ class Client:
 class WindowController:
     """There is one window at a time. While a profile runs it is that one's, and otherwise it is one of the job's."""
 
-    def __init__(self, log: Log, timeline: Timeline, limits: Limits | None = None, run: str = "") -> None:
+    def __init__(
+        self, log: Log, timeline: Timeline, progress: Progress, limits: Limits | None = None, run: str = ""
+    ) -> None:
         """Without `limits` there is no job, and only a profile gets windows."""
         self.window: Window | None = None  # that is open
         self.profile: Client | None = None
         self.why_off: str | None = None  # the job's windows
         self.is_switching = False
-        self._log, self._timeline, self._progress = log, timeline, timeline.progress
+        self._log, self._timeline, self._progress = log, timeline, progress
         self._automatic = Automatic(limits or Limits(0, 0, 1, 0), self._progress)
         self.triggers = Triggers(run, log, Triggered(limits, self._progress)) if limits else None
         self._jobs = [Client(self._automatic, log)] if limits else []

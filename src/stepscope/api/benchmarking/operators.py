@@ -16,6 +16,7 @@ from stepscope.api.benchmarking.timing import Timer
 from stepscope.capture import gpu_tracing
 from stepscope.capture.collectors import Trace
 from stepscope.capture.log import Log, now
+from stepscope.capture.pacer import Progress
 from stepscope.capture.schedules import Turn
 from stepscope.capture.window import Window
 from stepscope.capture.window_control import Client, WindowController
@@ -63,7 +64,7 @@ class _Untimed:
 
 @contextlib.contextmanager
 def _open_window(log: Log, settings: Trace) -> Iterator[Window | None]:
-    controller, policy = WindowController(log, _Untimed()), Scheduled()
+    controller, policy = WindowController(log, _Untimed(), Progress()), Scheduled()
     controller.profile = Client(policy, log)
     policy.take_turn(Turn((settings,)))
     try:
