@@ -5,6 +5,7 @@ import pytest
 
 from stepscope.derive.step_finder import find_steps
 from stepscope.store.layout import Call, Mode
+from stepscope.store.recording import Process, Recording
 from stepscope.store.watch_recording import Calls
 
 LEARNING = Mode.GRAD | Mode.TRAINING
@@ -71,7 +72,7 @@ def test_steps_hold_the_calls_they_should(expected):
     words = " ".join(expected).replace("[", "").replace("]", "").split()
     call, key, mode = np.array([WORDS[word] for word in words]).T
     start = 10 * np.arange(len(words))
-    steps = find_steps(Calls(start, start + 5, call, key, mode, np.full(len(words), 8)), 0)
+    steps = find_steps(Recording(Process("")), Calls(start, start + 5, call, key, mode, np.full(len(words), 8)), 0)
     found = [
         " ".join(word for word, at in zip(words, start, strict=True) if first <= at < last)
         for first, last in zip(steps.start, steps.end, strict=True)

@@ -7,6 +7,7 @@ Hooks and custom backwards have samples of their own.
 
 from collections import Counter, defaultdict
 
+from stepscope.analyses.per_step import Tables, recorded_tables, share_of_host_time
 from stepscope.analyses.scope import (
     COUNTED,
     EVERYTHING,
@@ -50,18 +51,31 @@ def lines(database: Database, whole_run: bool = False) -> Data:
     """Over the steady steps of every kind, unless `whole_run` adds start-up, warm-up and the rest."""
     scope = main_scope(database)
     if whole_run or not scope.kind:
-        return lines_where(database, EVERYTHING, EVERYTHING, Scope(None, 0, 0))
-    return lines_where(database, steps_where("steady"), EVERYTHING, scope)
+        return lines_where(database, EVERYTHING, Tables())
+    table = lines_where(database, steps_where("steady"), Tables())
+    main = lines_of_a_step(database, scope, recorded_tables(database, scope))["rows"]
+    per_step = {(row["file"], row["line"]): row["per_step_ns"] for row in main}
+    rows = [row | {"per_step_ns": per_step.get((row["file"], row["line"]), 0)} for row in table["rows"]]
+    return table | {"rows": rows}
 
 
-def lines_where(database: Database, timed: str, recorded: str, scope: Scope) -> Data:
+def lines_of_a_step(database: Database, scope: Scope, recorded: Tables) -> Data:
+    """Over the steady steps of the main kind, whose time the headline quotes."""
+    table = lines_where(database, scope.steady, recorded, share_of_host_time(database, scope))
+    for row in table["rows"] if scope.steady_steps else ():
+        row["per_step_ns"] = round(row["time_ns"] / scope.steady_steps)
+    return table
+
+
+def lines_where(database: Database, timed: str, recorded: Tables, own_share: float = 1) -> Data:
     watched = is_watched(database)
     on_thread = f"worker IS NULL AND {timed}"
     sampled = _by_phase(database, SAMPLES_WITH_LINES, "weight_ns", on_thread)
     counts = _totals(database, "samples", "1", on_thread)
-    operated = _by_phase(database, "events", "self_ns", f"kind != 'annotation' AND {recorded}")
+    operated = _by_phase(database, recorded.events, "self_ns", "kind != 'annotation'")
     time: ByPhase = {}
-    for phase, length in _totals(database, "phases", "duration_ns", timed).items():
+    for phase, on_host in _totals(database, "phases", "duration_ns", timed).items():
+        length = round(on_host * own_share)
         too_few = counts.get(phase, 0) < (_ENOUGH_IN_A_PHASE if watched and phase != "other" else 1)
         by_operators = (phase == "backward" or too_few) and operated[phase].keys() - {NO_LINE}
         time[phase] = _shared(length, operated[phase] if by_operators else sampled[phase])
@@ -78,7 +92,7 @@ def lines_where(database: Database, timed: str, recorded: str, scope: Scope) -> 
         "time_ns": _in_all(time),
         "backward_ns": time.get("backward", Counter()),
         "op_cpu_ns": _in_all(operated),
-        "device_ns": _in_all(_by_phase(database, "device_events", "duration_ns", recorded)),
+        "device_ns": _in_all(_by_phase(database, recorded.device_events, "duration_ns", EVERYTHING)),
         "worker_ns": _in_all(_by_phase(database, SAMPLES_WITH_LINES, "weight_ns", f"worker IS NOT NULL AND {timed}")),
     }
     functions = _functions(database)
@@ -87,7 +101,6 @@ def lines_where(database: Database, timed: str, recorded: str, scope: Scope) -> 
         dict.fromkeys(_COLUMNS)
         | {"file": line[0], "line": line[1], "function": functions[line]}
         | {name: amounts[line] for name, amounts in figures.items()}
-        | {"per_step_ns": figures["time_ns"][line] // scope.steady_steps if scope.steady_steps else None}
         | unknown
         for line in set().union(*figures.values()) - {NO_LINE}
     ]

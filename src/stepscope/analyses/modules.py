@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 
 from stepscope.analyses import roofline
 from stepscope.analyses.graph_replays import without_capture
+from stepscope.analyses.per_step import Tables
 from stepscope.analyses.scope import (
     COUNTED,
-    EVERYTHING,
     is_beyond_advice,
     is_from_nvtx,
     is_launched,
@@ -25,7 +25,7 @@ _COLUMNS = ["model", "path", "type", "calls", *_HOST, "self_ns", *_DEVICE, "self
 
 
 def modules(database: Database, peaks: Peaks) -> Data:
-    table, overall = module_times(database), roofline.totals(database, peaks)
+    table, overall = module_times(database, Tables()), roofline.totals(database, peaks)
     work: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for row in _own_work(database, peaks) if overall["flops_coverage"] is not None else ():
         amounts = {key: amount for key, amount in row.items() if key not in ("model", "path") and amount is not None}
@@ -39,11 +39,11 @@ def modules(database: Database, peaks: Peaks) -> Data:
     return {**table, **overall, "columns": [*_COLUMNS, *_BY_DIRECTION, *roofline.COLUMNS], "warnings": warnings}
 
 
-def module_times(database: Database, where: str = EVERYTHING) -> Data:
+def module_times(database: Database, tables: Tables) -> Data:
     has_device = bool(database.value("SELECT count(*) FROM device_events"))
     own: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     total: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for row in _own_figures(database, where):
+    for row in _own_figures(database, tables):
         own[row["model"], row["path"]][row["measure"]] += row["amount"]
         for path in enclosing(row["path"]):
             total[row["model"], path][row["measure"]] += row["amount"]
@@ -84,24 +84,25 @@ def _own_work(database: Database, peaks: Peaks) -> list[Row]:
     ) + database.rows(f"SELECT model, path, {roofline.SELECT_COVERED} FROM {roofline.spent(database)} {by_module}")
 
 
-def _own_figures(database: Database, where: str) -> list[Row]:
+def _own_figures(database: Database, tables: Tables) -> list[Row]:
     """Forward is the time inside a module's calls. Backward has no calls, so it is the time of its operators."""
     return database.rows(
         f"""
         WITH figures AS (
-            SELECT process, module, step, 'calls' AS measure, 1 AS amount FROM module_calls WHERE phase != 'backward'
+            SELECT process, module, step, 'calls' AS measure, 1 AS amount
+            FROM {tables.module_calls} WHERE phase != 'backward'
             UNION ALL
-            SELECT process, module, step, 'forward_ns', self_ns FROM module_calls WHERE phase != 'backward'
+            SELECT process, module, step, 'forward_ns', self_ns FROM {tables.module_calls} WHERE phase != 'backward'
             UNION ALL
-            SELECT process, module, step, 'backward_ns', self_ns FROM events
+            SELECT process, module, step, 'backward_ns', self_ns FROM {tables.events}
             WHERE phase = 'backward' AND module IS NOT NULL
             UNION ALL
             SELECT process, module, step,
                    CASE phase WHEN 'backward' THEN 'backward_device_ns' ELSE 'forward_device_ns' END, duration_ns
-            FROM device_events WHERE module IS NOT NULL
+            FROM {tables.device_events} WHERE module IS NOT NULL
         )
         SELECT model, path, measure, sum(amount)::BIGINT AS amount
-        FROM (FROM figures WHERE {where}) JOIN modules USING (process, module) GROUP BY ALL ORDER BY ALL
+        FROM figures JOIN modules USING (process, module) GROUP BY ALL ORDER BY ALL
         """
     )
 

@@ -75,6 +75,8 @@ def main_scope(database: Database) -> Scope:
     has_operators = database.value("SELECT EXISTS (FROM events WHERE kind = 'operator')")
     evidence = "kind = 'operator'" if has_operators and is_watched(database) else EVERYTHING
     recorded = f"recorded > 0 AND {_STEP_KEY} IN (SELECT {_STEP_KEY} FROM events WHERE {evidence})"
+    if evidence == EVERYTHING:  # a trace has all of its steps recorded, so the steady ones speak for it
+        recorded = "recorded > 0" if is_watched(database) else "steady"
     kinds = database.rows(
         f"""
         SELECT kind, count(*) FILTER (steady) AS steady_steps,
@@ -85,7 +87,13 @@ def main_scope(database: Database) -> Scope:
     if not kinds:
         return Scope(None, 0, 0)
     main = min(kinds, key=lambda row: STEP_KINDS.index(row["kind"]))
-    return Scope(**main, is_recorded=recorded if evidence != EVERYTHING else "recorded > 0")
+    return Scope(**main, is_recorded=recorded)
+
+
+def step_time(database: Database, scope: Scope, average: str = "median") -> int:
+    """The one that every command quotes. Tables of a step's parts add up to its `avg`."""
+    query = f"SELECT {average}(duration_ns)::BIGINT FROM steps WHERE steady AND kind = ?"
+    return int(database.value(query, [scope.kind]) or 0)
 
 
 def window_remedy(database: Database) -> str:

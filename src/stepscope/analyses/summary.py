@@ -5,11 +5,12 @@ from collections.abc import Callable
 from stepscope.analyses.device import device
 from stepscope.analyses.generation import generation
 from stepscope.analyses.library_calls import library_calls
-from stepscope.analyses.lines import lines_where
+from stepscope.analyses.lines import lines_of_a_step
 from stepscope.analyses.memory.answer import memory_summary
 from stepscope.analyses.modules import module_times
 from stepscope.analyses.operators import operator_times
-from stepscope.analyses.scope import COUNTED, Scope, main_scope
+from stepscope.analyses.per_step import Tables, recorded_tables
+from stepscope.analyses.scope import COUNTED, main_scope
 from stepscope.analyses.step_doubts import step_doubts
 from stepscope.analyses.table import Data
 from stepscope.analyses.utilisation import utilisation
@@ -20,7 +21,16 @@ from stepscope.store.schema import PHASES, STEP_KINDS
 
 _TOP = 5
 _NEARLY_ALL, _WORTH_EXPLAINING = 0.8, 0.05  # of a step
-_OF_THE_MAIN_KIND = ("step_ns", "step_mean_ns", "step_p95_ns", "steady_steps", "samples_per_second", "gc_ns", "clock")
+_OF_THE_MAIN_KIND = (
+    "step_ns",
+    "step_mean_ns",
+    "step_p95_ns",
+    "step_p99_ns",
+    "steady_steps",
+    "samples_per_second",
+    "gc_ns",
+    "clock",
+)
 
 
 def summary(database: Database, peaks: Peaks) -> Data:
@@ -28,14 +38,18 @@ def summary(database: Database, peaks: Peaks) -> Data:
     kinds = _kinds(database)
     main = kinds[0] if kinds else {}
     processes = database.rows("FROM processes ORDER BY rank, process")
-    ops = operator_times(database, where=scope.recorded)
+    recorded = recorded_tables(database, scope)
+    ops = operator_times(database, events=recorded.events)
     used = utilisation(database, scope, peaks)
-    by_line = lines_where(database, scope.steady, scope.recorded, scope)
+    by_line = lines_of_a_step(database, scope, recorded)
     on_device = device(database)["rows"]
     measure = "self_device_ns" if on_device else "self_cpu_ns"
     worked = [row for row in ops["rows"] if on_device or row["kind"] != "annotation"] or ops["rows"]
     # Shares are of all device work, also what has no operator, module or line.
-    device_ns = database.value(f"SELECT coalesce(sum(duration_ns), 0) FROM device_events WHERE {scope.recorded}")
+    device_ns, placed_ns = database.rows(
+        "SELECT coalesce(sum(duration_ns), 0) AS everything, "
+        f"coalesce(sum(duration_ns) FILTER (phase IS NOT NULL), 0) AS placed FROM {recorded.device_events}"
+    )[0].values()
     worked_ns = device_ns if on_device else sum(row[measure] or 0 for row in worked)
     memory = memory_summary(database)
     has_modules = database.value("SELECT count(*) FROM module_calls")
@@ -48,16 +62,17 @@ def summary(database: Database, peaks: Peaks) -> Data:
         "kind": scope.kind,
         **{key: main.get(key) for key in _OF_THE_MAIN_KIND},
         "phases": phases,
-        "device_phases": _device_phases(database, scope) if on_device else None,
+        "device_phases": _by_phase(database, recorded.device_events, scope.recorded_steps or 1) if on_device else None,
+        "device_coverage": placed_ns / device_ns if device_ns else None,
         "kinds": kinds,
         "generation": generation(database, kinds),
         **used,
         **_outside_steady_steps(database),
         "recorded_steps": scope.recorded_steps / len(processes),
         "ops": _top(worked, lambda row: row[measure], scope.recorded_steps, worked_ns),
-        "kernels": _top(_kernels(database, scope), lambda row: row["duration_ns"], scope.recorded_steps, device_ns),
+        "kernels": _top(_kernels(database, recorded), lambda row: row["duration_ns"], scope.recorded_steps, device_ns),
         "modules": _top(
-            module_times(database, scope.recorded)["rows"] if has_modules else [],
+            module_times(database, recorded)["rows"] if has_modules else [],
             lambda row: row["self_device_ns" if on_device else "self_ns"],
             scope.recorded_steps,
             worked_ns,
@@ -86,7 +101,11 @@ def _kinds(database: Database) -> list[Row]:
                (median(duration_ns) FILTER (steady))::BIGINT AS step_ns,
                (avg(duration_ns) FILTER (steady))::BIGINT AS step_mean_ns,
                (quantile_cont(duration_ns, 0.95) FILTER (steady))::BIGINT AS step_p95_ns,
-               CASE WHEN bool_and(samples IS NOT NULL) FILTER (steady)
+               (quantile_cont(duration_ns, 0.99) FILTER (steady))::BIGINT AS step_p99_ns,
+               -- A server's calls overlap or leave gaps, so its rate goes by the wall clock.
+               CASE WHEN kind = 'call' AND bool_and(samples IS NOT NULL) THEN 1e9 * sum(samples) FILTER (NOT warmup)
+                         / nullif(max(end_ns) - min(start_ns) FILTER (NOT warmup), 0) / count(DISTINCT process)
+                    WHEN bool_and(samples IS NOT NULL) FILTER (steady)
                     THEN 1e9 * sum(samples) FILTER (steady) / nullif(sum(duration_ns) FILTER (steady), 0)
                END AS samples_per_second,
                (avg(gc_ns) FILTER (steady))::BIGINT AS gc_ns,
@@ -98,28 +117,24 @@ def _kinds(database: Database) -> list[Row]:
     return sorted(rows, key=lambda row: STEP_KINDS.index(row["kind"]))
 
 
-def _kernels(database: Database, scope: Scope) -> list[Row]:
+def _kernels(database: Database, recorded: Tables) -> list[Row]:
     rows = database.rows(
         f"""
-        SELECT name, sum(duration_ns) AS duration_ns FROM device_events WHERE {scope.recorded}
+        SELECT name, sum(duration_ns) AS duration_ns FROM {recorded.device_events}
         GROUP BY name ORDER BY 2 DESC, 1 LIMIT {_TOP}
         """
     )
     return [row | {"short_name": short_name(row["name"])} for row in rows]
 
 
-def _by_phase(database: Database, table: str, where: str, divisor: float) -> Row:
-    query = f"SELECT phase, sum(duration_ns) AS amount FROM {table} WHERE {where} GROUP BY phase"
+def _by_phase(database: Database, table: str, divisor: float) -> Row:
+    query = f"SELECT phase, sum(duration_ns) AS amount FROM {table} GROUP BY phase"
     amounts = {row["phase"]: row["amount"] for row in database.rows(query)}
     return {f"{phase}_ns": round(amounts.get(phase, 0) / divisor) for phase in PHASES}
 
 
 def _whole_capture_phases(database: Database) -> Row:
-    return _by_phase(database, "phases", "true", database.value("SELECT count(*) FROM processes"))
-
-
-def _device_phases(database: Database, scope: Scope) -> Row:
-    return _by_phase(database, "device_events", scope.recorded, scope.recorded_steps or 1)
+    return _by_phase(database, "phases", database.value("SELECT count(*) FROM processes"))
 
 
 def _outside_steady_steps(database: Database) -> Row:
@@ -137,14 +152,18 @@ def _outside_steady_steps(database: Database) -> Row:
             FROM phases LEFT JOIN stepped USING (process) WHERE NOT {COUNTED} GROUP BY process
         )
         SELECT max(end_ns - start_ns) AS total_ns,
-               (max(first_ns - start_ns - coalesce(paused_at_start_ns, 0)) FILTER (watched))::BIGINT AS startup_ns,
-               max(warmup_steps) FILTER (watched) AS warmup_steps,
-               (max(warmup_ns) FILTER (watched))::BIGINT AS warmup_ns,
+               (max(first_ns - start_ns - coalesce(paused_at_start_ns, 0)) FILTER (is_whole))::BIGINT AS startup_ns,
+               max(warmup_steps) FILTER (is_whole OR warmup_steps > 0) AS warmup_steps,
+               (max(warmup_ns) FILTER (is_whole OR warmup_steps > 0))::BIGINT AS warmup_ns,
                (max(coalesce(paused_ns, 0)) FILTER (watched))::BIGINT AS paused_ns,
                max(user_paused_ns)::BIGINT AS user_paused_ns,
                (SELECT max(bytes) FROM memory_readings WHERE measure = 'resident') AS peak_resident_bytes,
                (SELECT max(bytes) FROM memory_readings WHERE measure = 'device_reserved') AS peak_device_bytes
-        FROM processes LEFT JOIN stepped USING (process) LEFT JOIN paused USING (process)
+        FROM (
+            -- What comes before a trace's first mark is only the rest of an earlier step.
+            SELECT *, watched OR process IN (SELECT process FROM warnings WHERE code = 'steps_inferred') AS is_whole
+            FROM processes
+        ) LEFT JOIN stepped USING (process) LEFT JOIN paused USING (process)
         """
     )[0]
 

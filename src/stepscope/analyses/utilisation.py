@@ -7,7 +7,7 @@ work would take at the peak of its own precision, over the time of a step.
 from statistics import fmean
 
 from stepscope.analyses.roofline import rated, totals
-from stepscope.analyses.scope import COUNTED, EVERYTHING, Scope, steps_where
+from stepscope.analyses.scope import COUNTED, EVERYTHING, Scope, step_time, steps_where
 from stepscope.analyses.table import Data, warning
 from stepscope.costs.cost import MATRIX_FAMILIES
 from stepscope.costs.peaks.peak import Peaks
@@ -21,7 +21,7 @@ _NEGLIGIBLE = 0.01
 def utilisation(database: Database, scope: Scope, peaks: Peaks) -> Data:
     """Each figure is the mean over the processes, and is of the whole capture if it has no steps."""
     # A step that is recorded only in part says nothing about the work of a whole one.
-    whole_steps = f"kind = {literal(scope.kind or '')} AND recorded > 0.99"
+    whole_steps = f"kind = {literal(scope.kind or '')} AND recorded > 0.99 AND {scope.is_recorded}"
     whole_steps += " AND EXISTS (FROM costs WHERE costs.process = steps.process AND costs.step = steps.step)"
     where = steps_where(whole_steps) if scope.kind else EVERYTHING
     overall = totals(database, peaks, where)
@@ -29,7 +29,7 @@ def utilisation(database: Database, scope: Scope, peaks: Peaks) -> Data:
     if overall["total_flops"] is None:
         return {**dict.fromkeys(_FIGURES), **described, "warnings": found}
     work = {row["process"]: row for row in _work(database, peaks, where)}
-    spans = _steps(database, scope, whole_steps, where) if scope.kind else _captures(database)
+    spans = _steps(database, scope, whole_steps) if scope.kind else _captures(database)
     each = [_of_process(work[span["process"]], span) for span in spans if span["process"] in work and span["step_ns"]]
     figures = {
         key: fmean(values) if (values := [one[key] for one in each]) and None not in values else None
@@ -61,26 +61,10 @@ def _work(database: Database, peaks: Peaks, where: str) -> list[Row]:
     )
 
 
-def _steps(database: Database, scope: Scope, whole_steps: str, where: str) -> list[Row]:
-    """A run has steps that no window slowed. A trace has only the host's ranges, which a device can fall behind."""
-    return database.rows(
-        f"""
-        WITH recorded AS (
-            SELECT process, count(*) AS steps, avg(duration_ns) AS host_ns
-            FROM steps WHERE {whole_steps} GROUP BY process
-        ), steady AS (
-            SELECT process, avg(duration_ns) AS steady_ns FROM steps JOIN processes USING (process)
-            WHERE watched AND {scope.steady} GROUP BY process
-        ), on_device AS (
-            SELECT process, avg(span_ns) AS device_ns FROM (
-                SELECT process, max(start_ns + duration_ns) - min(start_ns) AS span_ns
-                FROM device_events WHERE {where} GROUP BY process, step
-            ) GROUP BY process
-        )
-        SELECT process, steps, coalesce(steady_ns, greatest(host_ns, device_ns)) AS step_ns
-        FROM recorded LEFT JOIN steady USING (process) LEFT JOIN on_device USING (process)
-        """
-    )
+def _steps(database: Database, scope: Scope, whole_steps: str) -> list[Row]:
+    """The work is that of the recorded steps, and the time that of the headline's mean step."""
+    query = f"SELECT process, count(*) AS steps, ? AS step_ns FROM steps WHERE {whole_steps} GROUP BY process"
+    return database.rows(query, [step_time(database, scope, "avg")])
 
 
 def _captures(database: Database) -> list[Row]:

@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from typing import Any
 
 from stepscope.capture.log import Log, now
+from stepscope.capture.signals import allocate_lock
 from stepscope.capture.torch_internals import cuda, features, graph_captures
 
 _READ_EVERY_NS = 250_000_000
@@ -20,6 +21,7 @@ class DeviceClock:
         self._pending: deque[tuple[int, Any]] = deque()
         self._spare: list[Any] = []
         self._last_read: Any = None
+        self._reading = allocate_lock()  # a server's threads all mark it
         self._elapsed_ns = self._next_read = 0
 
     def follow(self, index: int | None) -> None:
@@ -55,9 +57,12 @@ class DeviceClock:
 
     def read(self, moment: int) -> None:
         try:
-            if self.is_running and not graph_captures.is_any_under_way():
-                with graph_captures.left_unspoiled():
-                    self._read(moment)
+            if self.is_running and not graph_captures.is_any_under_way() and self._reading.acquire(blocking=False):
+                try:
+                    with graph_captures.left_unspoiled():
+                        self._read(moment)
+                finally:
+                    self._reading.release()
         except Exception as error:
             self._fail(error)
 

@@ -27,6 +27,7 @@ from stepscope.store.layout import Call
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
+_FORWARD = Call.FORWARD
 _CALL_OF_RANGE = {"Optimizer.step": Call.OPTIMIZER, "Optimizer.zero_grad": Call.ZERO_GRAD}
 
 
@@ -58,6 +59,12 @@ def _as(call: Call) -> Callable[[Arguments, Keywords], End | None]:
     return listen
 
 
+def _module_called(args: Arguments, kwargs: Keywords) -> End | None:
+    if not (watch := current.watch) or is_compiling():
+        return None
+    return watch.begin(_FORWARD, args, kwargs) if watch.pacer.trains else watch.serving.module_called(args, kwargs)
+
+
 class _Superseded(Exception):
     """Ends a call without logging it, as when generate() has more to say about the same time."""
 
@@ -73,7 +80,7 @@ class _Hooks:
 
     def always(self) -> dict[str, Listener | Applied]:
         listeners: dict[str, Listener | Applied] = {
-            "module_called": Applied(partial(entry_points.announce_module_calls, _as(Call.FORWARD))),
+            "module_called": Applied(partial(entry_points.announce_module_calls, _module_called)),
             "scaler_steps": _as(Call.OPTIMIZER),
             "compiled_code_called": Applied(self._hook_the_compiler),
             "profiler_starts": _profiler_starts,

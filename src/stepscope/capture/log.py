@@ -20,6 +20,7 @@ EPOCH_NS = time.time_ns() - time.perf_counter_ns()
 _FOLLOWED = (
     *("calls", "device_clock", "device_memory", "annotations", "counters"),
     *("graphs", "compilations", "graph_breaks", "tokens", "input_lengths", "cupti_releases", "page_faults"),
+    "concurrent_calls",
 )
 
 _BYTES_BETWEEN_LOOKS_AT_THE_DISK = 1 << 17

@@ -7,6 +7,7 @@ leaves a stall without its ring.
 from dataclasses import dataclass
 from enum import IntEnum
 
+from stepscope import alternating
 from stepscope.capture.weak import WeakObjects
 from stepscope.store.layout import Call, Mode
 
@@ -21,9 +22,11 @@ class Signal(IntEnum):
     MODULE = 2
     LOADER = 3
     TOKEN = 4
-    BACKWARD = 5
-    OPTIMIZER = 6
-    MARKED = 7
+    CALL = 5  # in a server
+    BACKWARD = 6
+    OPTIMIZER = 7
+    CYCLE = 8
+    MARKED = 9
 
 
 # A signal and a tie-breaker. A greater pace is more trusted, and takes over from a lesser one.
@@ -59,16 +62,25 @@ class Progress:
 class Pacer:
     def __init__(self) -> None:
         self.optimizers = WeakObjects()
-        self.trains = False
+        self.trains = self.is_settled = False  # once it is settled, only `after` ends steps
         self._has_stepped, self._backwards = False, 0
         self._patience = _FORWARDS_AWAITING_BACKWARD
         self._previous: Call | None = None
         self._modules: dict[int, int] = {}
         self._stepped: list[int] = []
         self._closing_optimizer: int | None = None
+        self._updates = 0
+        self._turns: dict[int, tuple[int, int]] = {}  # by optimizer: its last update, and how far apart those are
+        self._actions: int | None = 0  # forward calls without gradients since the last update, until it learns
+        self._acting = (0, 0, 0)  # since when, and the batch and mode of the last action
+        self._last_rollout_end = 0
 
-    def before(self, call: Call, key: int, mode: int) -> Pace | None:
+    def before(self, call: Call, key: int, mode: int, batch: int, moment: int) -> Pace | None:
         """Until the program trains, a step is known to be over only when the next begins."""
+        if self._ends_a_rollout(call, mode, batch, moment):
+            return Signal.CYCLE, 0
+        if self.trains:
+            return None
         previous, self._previous = self._previous, call
         if call is _FORWARD and mode & _GRAD and self.optimizers and self._patience:
             self._previous, self._patience = None, self._patience - 1  # backward is probably coming
@@ -84,12 +96,14 @@ class Pacer:
 
     def after(self, call: Call, key: int) -> Pace | None:
         """For backward, or an optimizer's step."""
+        self.trains, self.is_settled = True, not self._last_rollout_end
         if call is _BACKWARD:
-            self.trains = True
             self._backwards += 1
             is_idle = not self._has_stepped and self._backwards > _BACKWARDS_AWAITING_AN_OPTIMIZER
             return None if self.optimizers and not is_idle else (Signal.BACKWARD, 0)
-        self.trains = self._has_stepped = True
+        self._has_stepped, self._actions = True, 0
+        if len(self.optimizers) > 1 and self._has_waited_its_turn(key):
+            return Signal.CYCLE, 0
         if key in self._stepped:
             self._closing_optimizer = self._stepped[-1]
             self._stepped = []
@@ -98,3 +112,24 @@ class Pacer:
             return None
         self._stepped = []
         return _BY_OPTIMIZER
+
+    def _ends_a_rollout(self, call: Call, mode: int, batch: int, moment: int) -> bool:
+        """Other than the first, which may be an evaluation that never comes again."""
+        if self._actions is None or call not in (_FETCH, _FORWARD):
+            return False
+        if call is _FORWARD and not mode & _GRAD:
+            self._acting, self._actions = (self._acting[0] if self._actions else moment, batch, mode), self._actions + 1
+            return False
+        actions, self._actions, before = self._actions, None, self._last_rollout_end
+        if actions < alternating.FEWEST_ACTIONS:
+            return False
+        (start, acted_on, its_mode), self._last_rollout_end = self._acting, moment
+        share = (moment - start) / max(moment - before, 1)
+        return bool(before) and alternating.is_acting(acted_on, batch, bool(its_mode), share)
+
+    def _has_waited_its_turn(self, optimizer: int) -> bool:
+        """For as many updates as last time, and more than there are optimizers."""
+        self._updates += 1
+        last, stride = self._turns.get(optimizer, (self._updates, 0))
+        self._turns[optimizer] = self._updates, (waited := self._updates - last)
+        return waited == stride and len(self.optimizers) < waited <= alternating.MOST_TURNS + 1

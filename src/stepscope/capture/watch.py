@@ -20,6 +20,7 @@ from stepscope.capture.memory.ledger import Ledger
 from stepscope.capture.pacer import Pace, Pacer, Progress, Signal
 from stepscope.capture.patches import End
 from stepscope.capture.recorder import Recorder
+from stepscope.capture.serving import Serving
 from stepscope.capture.signals import Errand, get_ident, held, holding, is_main_thread, raise_held_soon, shielded
 from stepscope.capture.torch_internals import allocators, cuda, entry_points, features, graph_captures, program
 from stepscope.capture.torch_internals.entry_points import ANNOUNCED_MODULE_CALL_CODE, MODULE_CALL, MODULE_CALL_CODE
@@ -56,6 +57,7 @@ class Watch:
         self.device = DeviceClock(recorder.log)
         limits = Limits(**manifest["window"]) if manifest else None
         self.windows = WindowController(recorder.log, self, self.progress, limits, recorder.run)
+        self.serving = Serving(self)
         self.flight: FlightRecorder | None = None
         self.working = True
         self.paused = False
@@ -124,7 +126,7 @@ class Watch:
                 self._on_first(call)
             key, mode, batch = (0, 0, -1) if call in _ANONYMOUS else self._identify(call, args, kwargs)
             start = perf_counter_ns() + EPOCH_NS
-            if not (self._open or self.pacer.trains) and (pace := self.pacer.before(call, key, mode)):
+            if not (self._open or self.pacer.is_settled) and (pace := self.pacer.before(call, key, mode, batch, start)):
                 self.device.mark(start)
                 start = self._step_ended(pace, start)
             if window := self.windows.window:
@@ -135,7 +137,7 @@ class Watch:
             if self.device.is_running:
                 self.device.mark(start)
             self._open.append(begun := (call, key, start, mode, batch, args[0] if call is FETCH else None))
-            if call < OPTIMIZER:  # an optimizer changes nothing: its closure's modules are still to be heard
+            if call < OPTIMIZER and not self.serving.is_on:  # a closure's modules, or other threads', are to be heard
                 MODULE_CALL.__code__ = MODULE_CALL_CODE
             return MethodType(self._end, begun)  # which is quicker to make and call than a partial
         except Exception as error:
@@ -196,6 +198,30 @@ class Watch:
                     self._advance((Signal.MARKED, 0), moment)
         except Exception as error:
             self._fail(error)
+
+    @property
+    def is_between_calls(self) -> bool:
+        return not (self._open or self._compiled_depth)
+
+    @property
+    def is_open_to_calls(self) -> bool:
+        generates = self._generation.depth or get_ident() in self._generation.passed_over
+        return self.working and not (self.paused or generates)
+
+    def call_begins(self, is_a_step: bool) -> None:
+        """In a server, on the thread whose call is to be followed."""
+        self._follow_this_thread()
+        if is_a_step:
+            self.windows.call_begins()
+        if self.flight:
+            self.flight.start()
+            self.flight.restart(self._undisturbed_from(now()))
+
+    def call_ended(self, is_a_step: bool) -> None:
+        self.windows.call_ends()
+        self._advance((Signal.CALL, 0), self._last_end) if is_a_step else self.windows.check()
+        if self.flight:
+            self.flight.restart(None)  # the wait for the next is no stall
 
     def begin_generation(self, inputs: object, texts_per_prompt: int) -> Callable[..., None] | None:
         """Returns what to call when this `generate()` ends, if anything."""
@@ -293,13 +319,15 @@ class Watch:
     @holding
     def enter_compiled(self, region: object) -> Callable[[], None]:
         """Compiled code counts as forward, and is neither traced nor announced: Dynamo would see that."""
-        if not self.working or (get_ident() != self._thread and not self._take_over(FORWARD)):
-            return lambda: None
         end = None
         with self.recorder.log.guarding("watch"):
+            if not self.pacer.trains and (self.serving.is_on or not self._open):
+                end = self.serving.module_called((region, entry_points.compiled_call_arguments()), {})
             # Inside an optimizer it is a closure's forward only with gradients on; otherwise it is the update.
-            if not self._open or (self._open[-1][0] is OPTIMIZER and program.is_grad_enabled()):
+            elif not self._open or (self._open[-1][0] is OPTIMIZER and program.is_grad_enabled()):
                 end = self.begin(FORWARD, (region, entry_points.compiled_call_arguments()), {})
+            if not (self.working and (self.serving.is_on or get_ident() == self._thread)):
+                return lambda: None
             if not self._compiled_depth:
                 self.windows.end_opening()  # compiling floods the profiler with operators that never ran
         self._compiled_depth += 1
@@ -353,7 +381,7 @@ class Watch:
     @shielded
     def _on_first_use_of_cuda(self) -> None:
         with self.recorder.log.guarding("watch"):
-            if self.working and get_ident() == self._thread and not (self._open or self._compiled_depth):
+            if self.working and get_ident() == self._thread and self.is_between_calls:
                 self.windows.open_at_start()
 
     def _look_for_idle_cupti(self) -> None:
@@ -368,8 +396,9 @@ class Watch:
                 self.windows.give_up_idle_cupti()
 
     def _has_idle_cupti(self) -> bool:
-        is_between_calls = not (self._open or self._compiled_depth or graph_captures.is_held_off())
-        return self.working and is_between_calls and self.windows.has_idle_cupti
+        return (
+            self.working and self.is_between_calls and not graph_captures.is_held_off() and self.windows.has_idle_cupti
+        )
 
     def _identify(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
         if call is FORWARD:
@@ -385,6 +414,9 @@ class Watch:
 
     def _on_first(self, call: Call) -> None:
         self._most_telling_call = call
+        if call >= BACKWARD and self.serving.is_on:  # those threads were only acting for it
+            self.serving.is_on = False
+            self.windows.release("call")
         self.recorder.start()
         if self.flight:
             self.flight.start()
@@ -402,7 +434,7 @@ class Watch:
             self._pending_pace = pace
         if self._open:
             return
-        if self.windows.window and self.recorder.sampler.others_run_user_code:
+        if self.windows.window and self.recorder.sampler.others_run_user_code and not self.serving.is_on:
             self.windows.window.note(other_threads=True)
         pace, self._pending_pace = self._pending_pace, None
         if pace:
@@ -441,7 +473,7 @@ class Watch:
         return None if self.windows.window or self.paused else moment
 
     def _listen(self) -> None:
-        is_outermost = not self._open or self._open[-1][0] == OPTIMIZER
+        is_outermost = not self._open or self._open[-1][0] is OPTIMIZER or self.serving.is_on
         announced = (
             self.working and self._follows_modules and is_outermost and not (self.paused or self._compiled_depth)
         )
@@ -456,10 +488,13 @@ class Watch:
         does_more = self._most_telling_call < min(call, BACKWARD) or not self.recorder.sampler.thread_is_alive()
         if not does_more and now() - self._last_end < _ABANDONED_NS:
             return False
-        self._thread, self._is_on_main_thread = get_ident(), is_main_thread()
-        self.recorder.sampler.follow_this_thread()
+        self._follow_this_thread()
         self._most_telling_call = -1
         return True
+
+    def _follow_this_thread(self) -> None:
+        self._thread, self._is_on_main_thread = get_ident(), is_main_thread()
+        self.recorder.sampler.follow_this_thread()
 
     def _tracer(self) -> Tracer | None:
         window = self.windows.window

@@ -187,6 +187,15 @@ class WindowController:
         if not self.profile:
             self.open_if_due(now())
 
+    def call_begins(self) -> None:
+        """In a server. A call's thread may end with it, so a window opens as the call begins and closes as it ends."""
+        self._holds.discard("call")
+        if not self.profile:
+            self.open_if_due(now(), is_step_end=True)
+
+    def call_ends(self) -> None:
+        self._holds.add("call")
+
     def make_way(self) -> None:
         """The program is starting a profiler of its own. Two at once lose events and crash."""
         if self._automatic.is_due and not self.why_off:

@@ -23,7 +23,7 @@ _EARLIEST_MEMORY_STEP = 2  # by then the optimizer has its state, and DDP has re
 _MEMORY_STEPS_AHEAD = 3  # of the window of operators
 _MOST_MEMORY_WINDOWS = 6
 _NOTICE_NS = 2_000_000_000  # each rank looks for triggers twice a second, perhaps through a network file system
-_LIMITS, _INTERRUPTIONS = ("events", "time"), ("pause", "profiler", "memory")
+_LIMITS, _INTERRUPTIONS = ("events", "time"), ("pause", "profiler", "memory", "call")
 
 
 class Limits(NamedTuple):

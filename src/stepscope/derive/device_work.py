@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.derive.arrays import pick, where_value
-from stepscope.derive.intervals import reached_before
+from stepscope.derive.intervals import covered, reached_before, union
 from stepscope.derive.nesting import thread_slices
 from stepscope.store.recording import Array, DeviceKind, EventKind, Intervals, Recording
 
@@ -40,6 +40,17 @@ def roles(recording: Recording) -> Array:
     copies = (work.kind == DeviceKind.COPY) | where_value(recording.names, work.code, _COPY_KERNEL.match)
     role[copies] = ROLES.index("copy")
     return role
+
+
+def exposed_times(work: Intervals, role: Array) -> Array:
+    """Each instant goes to one piece of work: by the order of `ROLES`, and among equals to the first to start."""
+    exposed, order = np.zeros(len(work), np.int64), np.argsort(work.start, kind="stable")
+    for code in range(len(ROLES)):
+        rows, ahead = order[role[order] == code], order[role[order] < code]
+        own = Intervals(work.start[rows], work.end[rows])
+        own.start = np.clip(reached_before(own), own.start, own.end)
+        exposed[rows] = own.end - own.start - covered(union(Intervals(work.start[ahead], work.end[ahead])), own)
+    return exposed
 
 
 def idle_causes(recording: Recording, launch_calls: Array) -> Idle:

@@ -7,7 +7,8 @@ import numpy as np
 from stepscope.derive.arrays import pick, sum_by
 from stepscope.derive.attribution import Attribution, allocating_events
 from stepscope.derive.backward import Backward
-from stepscope.derive.device_work import ROLES, idle_causes, roles
+from stepscope.derive.device_clock import issue_times
+from stepscope.derive.device_work import ROLES, exposed_times, idle_causes, roles
 from stepscope.derive.launches import Launches
 from stepscope.derive.nesting import Track, Tree, repeats
 from stepscope.derive.timeline import BACKWARD, PAUSED, PHASE_NAMES, Timeline
@@ -82,6 +83,9 @@ class EventTables:
         idle, role, phase = idle_causes(recording, self.launches.call), roles(recording), pick(self._phase, origin)
         # A bucket of gradients is reduced when its last is ready, but it is not that one module's work.
         cause = np.where((role == ROLES.index("communication")) & (phase == BACKWARD), -1, origin)
+        step_row = pick(self._step_row, origin)
+        if (origin < 0).any():  # or shares of a step would leave such work out
+            step_row[origin < 0] = self.timeline.at(issue_times(recording, self.launches)[origin < 0])[0]
         return {
             "id": np.arange(len(work), dtype=np.int32),
             "device": work.device,
@@ -92,8 +96,9 @@ class EventTables:
             **interval_columns(work),
             "launch": Nullable(self.launches.call),
             "operator": Nullable(self.launches.operator),
-            **when_columns(self.timeline, pick(self._step_row, origin), phase),
+            **when_columns(self.timeline, step_row, phase),
             **self._cause_columns(pick(self.attribution.module, cause), pick(self.attribution.site, cause)),
+            "exposed_ns": exposed_times(recording.device_events, role),
             "idle_ns": idle.total,
             "idle_host_ns": idle.host,
             "idle_sync_ns": idle.sync,

@@ -21,6 +21,7 @@ def focused(recording: Recording, watch: Watch, steps: Steps) -> Steps:
     assert watch.focus and recording.process.end_ns
     start, end = watch.focus.start_ns, min(watch.focus.end_ns, recording.process.end_ns)
     watch.windows, watch.is_whole = [watch.focus.window], False
+    watch.concurrent = watch.concurrent.take(slice(0))
     steps = steps.take((steps.start >= start - _SLACK_NS) & (steps.end <= end + _SLACK_NS))
     if steps:
         start, end = int(steps.start[0]), int(steps.end[-1])

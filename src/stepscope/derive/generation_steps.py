@@ -59,13 +59,19 @@ def _tokens_of_own_loop(steps: Steps, calls: Calls, changes: Array) -> Steps:
     repeats = counts > _FEWEST_SINGLE_TOKENS
     for key in keys[repeats][np.argsort(firsts[repeats])]:
         is_own = (calls.key == key) | (calls.call == Call.FETCH)
-        kind = np.full(np.count_nonzero(is_own), -1)
-        for first, stop in _generations(lengths[is_own].tolist()):
-            kind[first], kind[first + 1 : stop] = _PREFILL, _DECODE
+        kind = generation_kinds(lengths[is_own])
         if (kind >= 0).any():
             is_forward = calls.call[is_own] == Call.FORWARD
             return _cut_at(steps, calls.take(is_own).take(is_forward), kind[is_forward])
     return Steps()
+
+
+def generation_kinds(lengths: Array) -> Array:
+    """For the lengths of a model's inputs, call by call: prefill, decode, or -1."""
+    kind = np.full(len(lengths), -1)
+    for first, stop in _generations(lengths.tolist()):
+        kind[first], kind[first + 1 : stop] = _PREFILL, _DECODE
+    return kind
 
 
 def _generations(lengths: list[int]) -> Iterator[tuple[int, int]]:

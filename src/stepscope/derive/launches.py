@@ -10,7 +10,7 @@ from stepscope.derive.intervals import containing
 from stepscope.derive.nesting import Tree
 from stepscope.store.recording import Array, EventKind, Events, Intervals, Recording
 
-_LAUNCHES_A_KERNEL = re.compile(r"Launch\w*Kernel|GraphLaunch")
+LAUNCHES_A_KERNEL = re.compile(r"Launch\w*Kernel|GraphLaunch")
 
 
 @dataclass
@@ -86,7 +86,7 @@ def _report_broken_links(recording: Recording, call: Array) -> None:
         f"Device events start up to {lead.max(initial=0) / 1000:.1f} us before their launch: the host and "
         "device clocks are skewed. The links are kept.",
     )
-    launches = np.flatnonzero(where_value(recording.names, events.code, _LAUNCHES_A_KERNEL.search))
+    launches = np.flatnonzero(where_value(recording.names, events.code, LAUNCHES_A_KERNEL.search))
     launches = launches[(events.kind[launches] == EventKind.RUNTIME) & (events.correlation[launches] >= 0)]
     launches = launches[containing(graph_captures(recording), events.start[launches]) < 0]
     launched = distinct(events.correlation[launches])

@@ -4,17 +4,16 @@ import json
 
 import numpy as np
 
-from stepscope.derive.arrays import per_used_value, pick, where_value
+from stepscope.derive.arrays import where_value
+from stepscope.derive.generation_steps import generation_kinds
 from stepscope.derive.intervals import containing, reached_before
 from stepscope.derive.launches import Launches
 from stepscope.derive.server_labels import served_batch
-from stepscope.derive.timeline import Steps, Timeline
-from stepscope.store.recording import Array, DeviceKind, EventKind, Inputs, Recording
+from stepscope.derive.timeline import Steps
+from stepscope.store.recording import Array, EventKind, Inputs, Recording
 from stepscope.store.schema import STEP_KINDS
 
 _PREFILL, _DECODE, _MIXED = map(STEP_KINDS.index, ("prefill", "decode", "mixed"))
-_FEWEST_SINGLE_TOKENS = 2
-_QUEUED_NS = 1_000_000
 
 
 def is_served(recording: Recording) -> Array:
@@ -45,45 +44,25 @@ def served_steps(recording: Recording, launches: Launches, thread: int) -> Steps
     return Steps(labels.start, end, np.arange(len(kind)), requests, np.zeros(len(kind), bool), kind)
 
 
-def device_clock(recording: Recording, launches: Launches, timeline: Timeline) -> Array | None:
-    """For each cut of the timeline, when the device had finished what was launched before it.
-
-    A server prepares a step while the device runs the one before, so the host waits for a prefill in the next step.
-    """
-    work = recording.device_events
-    is_computing, is_launched = work.kind != DeviceKind.COPY, launches.call >= 0
-    if not (is_computing & is_launched).any():
-        return None
-    is_queued = ~is_launched & (work.start < work.start[is_launched].min())  # before the trace began
-    launched = pick(recording.events.start, launches.call)
-    rows = np.flatnonzero(is_computing & (is_launched | is_queued))
-    rows = rows[np.argsort(launched[rows], kind="stable")]
-    cuts = np.append(timeline.stretches.start, timeline.stretches.end[-1:])
-    finished = pick(np.maximum.accumulate(work.end[rows]), np.searchsorted(launched[rows], cuts) - 1)
-    first = rows[is_launched[rows]][work.start[rows[is_launched[rows]]].argmin()]
-    if work.start[first] - recording.events.end[launches.call[first]] > _QUEUED_NS:  # behind work that the trace lacks
-        finished = np.maximum(finished, work.start[first])
-    return np.stack([cuts, np.maximum(cuts, finished) - cuts[:1]], axis=1) if len(cuts) else None
-
-
 def tell_tokens_apart(recording: Recording, steps: Steps) -> None:
-    """Give kinds to steps that a program marked itself, if they embed whole prompts and then single tokens."""
+    """Give kinds to the steps of a program's own loop, if the tokens that they embed are those of generation."""
     events = recording.events
     lookups = np.flatnonzero(where_value(recording.names, events.code, "aten::embedding".__eq__))
     if not (steps and len(lookups)):
         return
-    step = containing(steps, events.start[lookups])
-    tokens = per_used_value(recording.inputs, events.inputs[lookups], _one_or_more_tokens, 0)
-    most = np.zeros(len(steps) + 1, np.int8)  # the spare place is for look-ups outside any step
-    np.maximum.at(most, step, tokens)
-    is_prompt, is_token = most[:-1] > 1, most[:-1] == 1
-    if (is_prompt[:-1] & is_token[1:]).any() and np.count_nonzero(is_token) >= _FEWEST_SINGLE_TOKENS:
-        steps.kind = np.select([is_prompt, is_token], [_PREFILL, _DECODE], -1)
+    used, which = np.unique(events.inputs[lookups], return_inverse=True)
+    inputs = list(recording.inputs)
+    tokens = np.array([_tokens(inputs[code]) if code >= 0 else 0 for code in used.tolist()])[which]
+    most = np.zeros(len(steps) + 1, np.int64)  # the spare place is for look-ups outside any step
+    np.maximum.at(most, containing(steps, events.start[lookups]), tokens)
+    steps.kind = generation_kinds(most[:-1])
+    if (steps.kind >= 0).any():  # a trace can begin or end in the middle of a text
+        steps.kind = np.select([steps.kind >= 0, most[:-1] > 1, most[:-1] == 1], [steps.kind, _PREFILL, _DECODE], -1)
 
 
-def _one_or_more_tokens(inputs: Inputs) -> int:
-    """1, 2 for more, or 0 if the indices are not laid out as sequences by tokens."""
+def _tokens(inputs: Inputs) -> int:
+    """0 if the indices are not laid out as sequences by tokens."""
     match json.loads(inputs.shapes or "null"):
-        case [_, [_, int(tokens)], *_] if tokens > 0:
-            return min(tokens, 2)
+        case [_, [_, int(tokens)], *_] if 0 < tokens < 1 << 32:
+            return tokens
     return 0

@@ -1,4 +1,4 @@
-"""Finds a run's steps from the calls that the watch saw.
+"""Finds steps from the calls that the watch saw, or that a trace shows.
 
 No one signal serves every loop. In order of trust: `stepscope.step()`, an optimizer's step, a backward pass, a
 batch from a DataLoader, a call of the first module that repeats. This runs after the job because the right
@@ -12,46 +12,43 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepscope.derive.cycles import Seen, acting_in, rollouts, turns
 from stepscope.derive.timeline import Steps
 from stepscope.store.layout import Call, Marker, Mode
-from stepscope.store.recording import Array
+from stepscope.store.recording import Array, Recording
 from stepscope.store.watch_recording import Calls
 
 _INPUT = (Call.FETCH, Call.LOADER)
 _LEARNING = Mode.GRAD | Mode.TRAINING
 
 
-class _Seen(NamedTuple):
-    call: int
-    key: int
-    start: int
-    end: int
-    mode: int
-    batch: int
-
-
 class _Step(NamedTuple):
     start: int
     end: int
-    calls: list[_Seen]
+    calls: list[Seen]
     cut_short: bool = False
+    samples: int | None = None  # if its calls do not say
+    updates: int = 1
 
 
-def find_steps(calls: Calls, torch_ready_ns: int) -> Steps:
+def find_steps(recording: Recording, calls: Calls, torch_ready_ns: int = 0) -> Steps:
     # An optimizer counts at its end, so that it follows the closure it ran.
     calls = calls.take(np.argsort(np.where(calls.call == Call.OPTIMIZER, calls.end, calls.start), kind="stable"))
     calls = calls.take((calls.call != Call.PAUSE) & ~_marks_to_pass_over(calls))
-    seen = list(map(_Seen, *(getattr(calls, name).tolist() for name in _Seen._fields)))
+    seen = list(map(Seen, *(getattr(calls, name).tolist() for name in Seen._fields)))
     if Call.STEP in calls.call:
         steps = _marked_steps(seen, torch_ready_ns)
     elif ends := _optimizer_ends(seen) or _backward_ends(seen):
-        steps = _training_steps(_split_after(seen, ends))
+        steps = _cycles(stretches := _split_after(seen, ends)) or _training_steps(stretches)
     else:
         steps = _forward_steps(seen)
-    columns = np.array([(step.start, step.end, _samples(step.calls)) for step in steps], np.int64).reshape(-1, 3)
-    start, end, samples = columns.T
+    rows = [(step.start, step.end, step.samples or _samples(step.calls), step.updates) for step in steps]
+    start, end, samples, updates = np.array(rows, np.int64).reshape(-1, 4).T
     cut_short = np.array([step.cut_short for step in steps], bool)
     start[1:] = np.maximum(start[1:], end[:-1])
+    if (most := np.bincount(updates, minlength=1)[2:]).any():
+        message = f"The loop's parts take turns, so a step is their whole cycle, with {most.argmax() + 2:,} updates."
+        recording.warn("steps_are_cycles", 1, message)
     return Steps(start, np.maximum(start, end), np.arange(len(steps)), samples, cut_short, np.full(len(steps), -1))
 
 
@@ -62,12 +59,12 @@ def _marks_to_pass_over(calls: Calls) -> Array:
     return of_a_profile & bool(better.any())
 
 
-def _split_after(seen: list[_Seen], ends: list[int]) -> list[list[_Seen]]:
+def _split_after(seen: list[Seen], ends: list[int]) -> list[list[Seen]]:
     """A stretch of calls up to each end, and a last one with whatever follows."""
     return [seen[after + 1 : last + 1] for after, last in pairwise([-1, *ends, len(seen)])]
 
 
-def _first_start(calls: list[_Seen]) -> int:
+def _first_start(calls: list[Seen]) -> int:
     """Where work begins, leaving out an earlier pass over the data, such as one to find its mean."""
     leading = list(takewhile(lambda each: each.call in _INPUT, calls))
     accumulated = max(sum(each.call == Call.BACKWARD for each in calls), 1)  # their batches may be fetched together
@@ -82,10 +79,10 @@ def _first_start(calls: list[_Seen]) -> int:
     return min(each.start for each in calls[position:])
 
 
-def _marked_steps(seen: list[_Seen], torch_ready_ns: int) -> list[_Step]:
+def _marked_steps(seen: list[Seen], torch_ready_ns: int) -> list[_Step]:
     *stretches, tail = _split_after(seen, [at for at, each in enumerate(seen) if each.call == Call.STEP])
 
-    def has_work(calls: list[_Seen]) -> bool:
+    def has_work(calls: list[Seen]) -> bool:
         return any(each.call in (Call.FORWARD, Call.BACKWARD, Call.OPTIMIZER) for each in calls)
 
     first = stretches[0]
@@ -97,7 +94,7 @@ def _marked_steps(seen: list[_Seen], torch_ready_ns: int) -> list[_Step]:
     return steps
 
 
-def _optimizer_ends(seen: list[_Seen]) -> list[int]:
+def _optimizer_ends(seen: list[Seen]) -> list[int]:
     """A step ends before an optimizer steps again, or before one that replaces the others for good."""
     updates = [at for at, each in enumerate(seen) if each.call == Call.OPTIMIZER]
     last_use = {seen[at].key: at for at in updates}
@@ -113,18 +110,37 @@ def _optimizer_ends(seen: list[_Seen]) -> list[int]:
     return ends + updates[-1:]
 
 
-def _backward_ends(seen: list[_Seen]) -> list[int]:
+def _backward_ends(seen: list[Seen]) -> list[int]:
     ends = [at for at, each in enumerate(seen) if each.call == Call.BACKWARD]
     # Several losses of one forward make one step, where forwards can be seen at all.
     last_of_their_run = [at for at, following in pairwise([*ends, -1]) if following != at + 1]
     return last_of_their_run if len(last_of_their_run) > 1 else ends
 
 
-def _training_steps(stretches: list[list[_Seen]]) -> list[_Step]:
+def _cycles(stretches: list[list[Seen]]) -> list[_Step]:
+    """The steps of a loop that acts and learns by turns. Its samples are those that it acts on."""
+    *updates, tail = stretches
+    steps: list[_Step] = []
+    for first, stop in pairwise([*rollouts(updates), len(updates)]):
+        acted = [each.batch for each in acting_in(updates[first])]
+        start = steps[-1].end if steps else _first_start(updates[first])
+        steps.append(
+            _Step(start, updates[stop - 1][-1].end, [], False, sum(acted) if min(acted) > 0 else -1, stop - first)
+        )
+    return _with_last_unfinished(steps) + (_forward_steps(tail) if steps else [])
+
+
+def _with_last_unfinished(cycles: list[_Step]) -> list[_Step]:
+    is_short = len(cycles) > 1 and cycles[-1].updates < min(each.updates for each in cycles[-3:-1])
+    return [*cycles[:-1], cycles[-1]._replace(cut_short=True)] if is_short else cycles
+
+
+def _training_steps(stretches: list[list[Seen]]) -> list[_Step]:
     _mark_other_loaders(stretches)
     evaluates = _evaluation_test(stretches[:-1])
     steps: list[_Step] = []
-    for stretch in stretches:
+    firsts = set(turns(stretches[:-1]))
+    for at, stretch in enumerate(stretches):
         first, stop = _evaluation_within(stretch, evaluates)
         if evaluation := _forward_steps(stretch[first:stop]):
             if steps and not any(each.call == Call.BACKWARD for each in stretch[:first]):
@@ -135,11 +151,18 @@ def _training_steps(stretches: list[list[_Seen]]) -> list[_Step]:
             steps += evaluation
         if stretch is not stretches[-1]:
             start = steps[-1].end if steps else _first_start(stretch[stop:])
-            steps.append(_Step(start, stretch[-1].end, stretch[stop:]))
-    return steps
+            step = _Step(start, stretch[-1].end, stretch[stop:])
+            if firsts and at not in firsts and not evaluation:  # the other optimizer's turn has yet to come
+                before = steps.pop()
+                sizes = before.samples or _samples(before.calls), _samples(step.calls)
+                step = _Step(
+                    before.start, step.end, [], False, sum(sizes) if min(sizes) >= 0 else -1, before.updates + 1
+                )
+            steps.append(step)
+    return _with_last_unfinished(steps) if firsts else steps
 
 
-def _mark_other_loaders(stretches: list[list[_Seen]]) -> None:
+def _mark_other_loaders(stretches: list[list[Seen]]) -> None:
     """A forward on a batch from a loader that training never uses is evaluation, whatever mode it ran in."""
     steps_with: Counter[int] = Counter()
     trained_on: set[int | None] = {None}
@@ -153,7 +176,7 @@ def _mark_other_loaders(stretches: list[list[_Seen]]) -> None:
                 stretch[at] = each._replace(mode=0)
 
 
-def _with_loader(stretch: list[_Seen]) -> Iterator[tuple[int | None, _Seen]]:
+def _with_loader(stretch: list[Seen]) -> Iterator[tuple[int | None, Seen]]:
     """Each call with the loader whose batch is in hand."""
     loader = None
     for each in stretch:
@@ -162,7 +185,7 @@ def _with_loader(stretch: list[_Seen]) -> Iterator[tuple[int | None, _Seen]]:
         yield loader, each
 
 
-def _evaluation_test(stretches: list[list[_Seen]]) -> Callable[[_Seen], bool]:
+def _evaluation_test(stretches: list[list[Seen]]) -> Callable[[Seen], bool]:
     """Tell evaluation from forward calls that belong to training, such as a teacher's under no_grad."""
     steps_with: Counter[tuple[int, int]] = Counter()
     feeds_backward: set[tuple[int, int]] = set()
@@ -177,7 +200,7 @@ def _evaluation_test(stretches: list[list[_Seen]]) -> Callable[[_Seen], bool]:
             elif each.call in _INPUT:
                 latest_mode.clear()
 
-    def evaluates(each: _Seen) -> bool:
+    def evaluates(each: Seen) -> bool:
         if each.call != Call.FORWARD or each.mode == _LEARNING or (each.key, each.mode) in feeds_backward:
             return False
         is_trained_model_in_eval_mode = not each.mode & Mode.TRAINING and (each.key, _LEARNING) in steps_with
@@ -186,7 +209,7 @@ def _evaluation_test(stretches: list[list[_Seen]]) -> Callable[[_Seen], bool]:
     return evaluates
 
 
-def _evaluation_within(stretch: list[_Seen], evaluates: Callable[[_Seen], bool]) -> tuple[int, int]:
+def _evaluation_within(stretch: list[Seen], evaluates: Callable[[Seen], bool]) -> tuple[int, int]:
     """The slice of a stretch that is evaluation, with its loader's calls; (0, 0) if there is none."""
     found = list(_evaluation_calls(stretch, evaluates))
     if not found:
@@ -204,7 +227,7 @@ def _evaluation_within(stretch: list[_Seen], evaluates: Callable[[_Seen], bool])
     return (0, 0) if trains_on_that_batch else (first, stop)
 
 
-def _evaluation_calls(stretch: list[_Seen], evaluates: Callable[[_Seen], bool]) -> Iterator[int]:
+def _evaluation_calls(stretch: list[Seen], evaluates: Callable[[Seen], bool]) -> Iterator[int]:
     mid_step = False
     for at, each in enumerate(stretch):
         if not evaluates(each):
@@ -214,7 +237,7 @@ def _evaluation_calls(stretch: list[_Seen], evaluates: Callable[[_Seen], bool]) 
             yield at
 
 
-def _forward_steps(calls: list[_Seen]) -> list[_Step]:
+def _forward_steps(calls: list[Seen]) -> list[_Step]:
     """Steps with no backward run from one batch to the next, or else from one call of a module to the next."""
     forwards = [at for at, each in enumerate(calls) if each.call == Call.FORWARD]
     fetches = [at for at, each in enumerate(calls) if each.call == Call.FETCH]
@@ -236,13 +259,13 @@ def _forward_steps(calls: list[_Seen]) -> list[_Step]:
     return [*whole, last._replace(cut_short=calls[-1].call == Call.FORWARD)]
 
 
-def _samples(calls: list[_Seen]) -> int:
+def _samples(calls: list[Seen]) -> int:
     """The first loader's batches, or else what the first module was given for each backward; -1 if unseen."""
     fetches = [each for each in calls if each.call == Call.FETCH]
     if fetches:
         sizes = [each.batch for each in fetches if each.key == fetches[0].key]
     else:
-        forwards: list[_Seen] = []
+        forwards: list[Seen] = []
         if any(each.mode & Mode.GRAD for each in calls):  # then a forward without gradients is not the batch
             calls = [each for each in calls if each.call != Call.FORWARD or each.mode & Mode.GRAD]
         for at, each in enumerate(takewhile(lambda each: each.call != Call.OPTIMIZER, calls)):

@@ -4,9 +4,10 @@ import numpy as np
 
 from stepscope.derive.after_window import Timed, openings, report_change
 from stepscope.derive.arrays import pick
+from stepscope.derive.device_clock import on_the_clock
 from stepscope.derive.intervals import containing, covered, union
 from stepscope.derive.timeline import BACKWARD, FORWARD, OPTIMIZER, Timeline
-from stepscope.store.recording import Array, Intervals, Recording
+from stepscope.store.recording import Array, EventKind, Intervals, Recording
 from stepscope.store.schema import PHASES, STEP_KINDS
 from stepscope.store.watch_recording import Watch
 from stepscope.store.writer import Coded, Columns, Nullable
@@ -24,23 +25,32 @@ def step_table(recording: Recording, timeline: Timeline) -> Columns:
     unknown = np.full(len(steps), -1)
     on_device, warmup, recorded = np.zeros(len(steps), bool), np.zeros(len(steps), bool), np.ones(len(steps))
     under_cupti = np.zeros(len(steps), bool)
-    collecting = resident = on_cpu = in_graphs = faults = unknown
+    collecting = resident = on_cpu = in_graphs = faults = lag = unknown
     if watch:
         recorded = (covered(_windows(watch), steps) / parts.sum(axis=1).clip(min=1)).clip(max=1)
         under_cupti = covered(union(watch.attached), steps) > 0
         collections = Intervals(watch.collections[:, 0], watch.collections[:, 1])
         collecting = timeline.split_steps(covered(collections, timeline.stretches)).sum(axis=1)
-        on_cpu, in_graphs = _cpu_time(watch.cpu_time, steps), covered(watch.graphs, steps)
+        on_cpu = unknown if watch.serves else _cpu_time(watch.cpu_time, steps)  # whose readings are of many threads
+        in_graphs = covered(watch.graphs, steps)
         resident = pick(watch.resident[:, 1], np.searchsorted(watch.resident[:, 0], steps.end) - 1)
         is_near_a_window = np.append(0, recorded)[:-1] + recorded > 0
         faults = np.where(is_near_a_window, -1, _page_faults(watch.page_faults, steps, parts.sum(axis=1)))
         on_device = _retime_on_device(watch.device_clock, timeline, parts)
     elif timeline.device_clock is not None:
-        on_device = _retime_on_device(timeline.device_clock, timeline, parts)
+        on_device, (moment, reached) = (
+            _retime_on_device(timeline.device_clock, timeline, parts),
+            timeline.device_clock.T,
+        )
+        lag = reached[np.searchsorted(moment, steps.start)] + moment[0] - steps.start
     durations, is_main = parts.sum(axis=1), kind == kind.min(initial=_OTHER)
     undisturbed = recorded == 0, ~under_cupti, on_device, ~_follows_a_window(recording, steps, recorded)
     after_change = np.zeros(len(steps), bool)
-    if watch and watch.is_whole:
+    preferences = ~steps.cut_short, ~warmup
+    if not watch:
+        warmup = _one_time_work(recording, steps, durations, is_main)
+        preferences = ~warmup, ~steps.cut_short
+    elif watch.is_whole:
         warmup = _warmup(kind, durations, recorded, is_main)
         for opened in openings(watch, steps.start[is_main]):
             # Next to faster later steps, all those before the window would pass for warm-up.
@@ -52,7 +62,8 @@ def step_table(recording: Recording, timeline: Timeline) -> Columns:
             if report_change(recording, timed, opened):
                 warmup, after_change = early_warmup, usable & ~_steady(kind, usable, is_before)
                 break
-    steady = _steady(kind, ~steps.cut_short, ~warmup, *undisturbed) & ~after_change
+        preferences = ~steps.cut_short, ~warmup
+    steady = _steady(kind, *preferences, *undisturbed) & ~after_change
     recording.warn(
         "steps_under_cupti",
         (steady & under_cupti & (recorded == 0) & is_main).any(),
@@ -65,9 +76,11 @@ def step_table(recording: Recording, timeline: Timeline) -> Columns:
         "recorded": recorded,
         "steady": steady,
         "after_change": after_change,
+        "concurrent": np.zeros(len(steps), bool),
         "clock": Coded(on_device.astype(np.int8), ("host", "device")),
         "start_ns": steps.start,
         "end_ns": steps.end,
+        "lag_ns": Nullable(lag),
         "duration_ns": durations,
         **{f"{phase}_ns": parts[:, column].copy() for column, phase in enumerate(PHASES)},
         "gc_ns": Nullable(collecting),
@@ -116,23 +129,9 @@ def _windows(watch: Watch) -> Intervals:
 
 
 def _retime_on_device(clock: Array, timeline: Timeline, parts: Array) -> Array:
-    """Replace the parts of the steps that CUDA events cover, and say which those are.
-
-    The host runs ahead of the device and then waits wherever it first reads a result, so its own times blame
-    the wrong phase. An event at each boundary tells when the device got there.
-    """
-    steps, stretches = timeline.steps, timeline.stretches
-    if len(clock) < 2:
-        return np.zeros(len(steps), bool)
-    host, device = clock[:, 0] - clock[0, 0], np.maximum.accumulate(clock[:, 1])
-
-    def reached(times: Array) -> Array:
-        on_its_clock: Array = np.rint(np.interp(times - clock[0, 0], host, device)).astype(np.int64)
-        return on_its_clock
-
-    timed = Intervals(clock[:1, 0], clock[-1:, 0] + 1)
-    on_device: Array = (containing(timed, steps.start) >= 0) & (containing(timed, steps.end) >= 0)
-    parts[on_device] = timeline.split_steps(reached(stretches.end) - reached(stretches.start))[on_device]
+    """Replace the parts of the steps that the device's clock covers, and say which those are."""
+    on_device, _ = on_the_clock(clock, timeline.steps)
+    parts[on_device] = timeline.split_steps(on_the_clock(clock, timeline.stretches)[1])[on_device]
     return on_device
 
 
@@ -140,6 +139,19 @@ def _warmup(kind: Array, durations: Array, recorded: Array, among: Array) -> Arr
     warmup, rows = np.zeros(len(kind), bool), np.flatnonzero(among)
     warmup[rows[: _warmup_length(durations[rows], recorded[rows] > 0)]] = True
     warmup[:1] |= kind[:1] == _PREFILL  # the model's first call of all
+    return warmup
+
+
+def _one_time_work(recording: Recording, steps: Intervals, durations: Array, among: Array) -> Array:
+    """A trace mostly begins after warm-up. Its first steps count as that only if no later one is nearly as slow."""
+    warmup, rows = np.zeros(len(steps), bool), np.flatnonzero(among)
+    slowest_later = np.maximum.accumulate(durations[rows][::-1])[::-1][1:]
+    is_slow = (durations[rows[:-1]] > _SLOW * slowest_later)[: min(_EARLY_STEPS, len(rows) // 2)]
+    if len(rows) == 2 and is_slow.any():  # the second may be only a part of one
+        called = recording.events.start[recording.events.kind != EventKind.RUNTIME]
+        first, second = np.bincount(containing(steps, called) + 1, minlength=len(steps) + 1)[rows + 1]
+        is_slow &= second >= first / 2
+    warmup[rows[: np.flatnonzero(is_slow).max(initial=-1) + 1]] = True
     return warmup
 
 

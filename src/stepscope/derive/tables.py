@@ -10,6 +10,7 @@ from stepscope.derive.attribution import attribute, placed_modules
 from stepscope.derive.backward import Backward, link_backward
 from stepscope.derive.charging import charge, recomputed
 from stepscope.derive.cost_tables import CostTables
+from stepscope.derive.device_clock import device_clock, unfinished
 from stepscope.derive.device_work import report_impossible_durations, sort_device_events
 from stepscope.derive.event_tables import EventTables, interval_columns, site_columns, when_columns
 from stepscope.derive.graph_use import GRAPH_USES, graph_use
@@ -21,7 +22,7 @@ from stepscope.derive.memory.origins import Operators, placed_operators
 from stepscope.derive.memory.tables import memory_tables
 from stepscope.derive.nesting import Track, Tree, nest, sort_outermost_first
 from stepscope.derive.rank_tables import rank_tables
-from stepscope.derive.serving_steps import device_clock
+from stepscope.derive.served_calls import with_concurrent_calls
 from stepscope.derive.setting_tables import setting_tables, traced_line_columns
 from stepscope.derive.stacks import samples_from_stacks, stack_track, user_stacks
 from stepscope.derive.stalls.operators import OperatorTimes
@@ -29,8 +30,8 @@ from stepscope.derive.stalls.table import stall_columns
 from stepscope.derive.step_table import step_table
 from stepscope.derive.syncs import sync_columns
 from stepscope.derive.timeline import Timeline
-from stepscope.derive.trace_steps import trace_steps
-from stepscope.derive.trace_timeline import stepping_thread, trace_phases
+from stepscope.derive.trace_calls import stepping_thread
+from stepscope.derive.trace_steps import steps_and_phases
 from stepscope.derive.watched import Watched, watch_timeline, watched_steps
 from stepscope.store.memory_recording import TracedAllocations
 from stepscope.store.recording import Intervals, Recording, Samples
@@ -58,8 +59,8 @@ def derive_tables(recording: Recording) -> NamedTables:
     context = kernel_context(recording, tree, backward, launches, stacks)
     uses = graph_use(recording, backward)
     yield "syncs", sync_columns(recording)
-    _drop_links(recording)
     timeline, samples = _timeline_and_samples(recording, watched, tree, backward, launches, stacks)
+    _drop_links(recording)
     modules = placed_modules(recording, module_calls)
 
     attribution = attribute(recording, tree, module_calls, backward)
@@ -88,10 +89,16 @@ def derive_tables(recording: Recording) -> NamedTables:
     yield from rank_tables(recording, tree, launches, attribution, timeline, samples)
     yield "annotations", annotation_columns(recording, timeline)
     yield "counters", counter_columns(recording, timeline)
-    yield "steps", (steps := step_table(recording, timeline))
+    steps = step_table(recording, timeline)
     yield "stalls", (watched and watched.stalls) or stall_columns(recording, timeline, steps, samples, operator_times)
-    stretches = interval_columns(timeline.stretches)
-    yield "phases", {**stretches, **when_columns(timeline, timeline.step_row, timeline.phase)}
+    phases: Columns = {
+        **interval_columns(timeline.stretches),
+        **when_columns(timeline, timeline.step_row, timeline.phase),
+    }
+    if recording.watch and recording.watch.concurrent and timeline.steps:
+        steps, phases = with_concurrent_calls(recording.watch, timeline, steps, phases)
+    yield "steps", steps
+    yield "phases", phases
     yield "modules", from_rows("modules", [(code, *module) for code, module in enumerate(modules)])
     yield "module_calls", _module_calls(module_calls, timeline)
     yield from _python_tables(recording, samples, timeline)
@@ -121,11 +128,11 @@ def _timeline_and_samples(
     process.start_ns = min((int(each.start.min()) for each in everything), default=process.start_ns or 0)
     process.end_ns = max((int(each.end.max()) for each in everything), default=process.start_ns)
     thread = stepping_thread(recording, backward)
-    steps = trace_steps(recording, backward, launches, thread)
-    phases = trace_phases(recording, tree, backward, thread, steps)
+    steps, phases = steps_and_phases(recording, tree, backward, launches, thread)
     timeline = Timeline(phases, steps, process.start_ns, process.end_ns, Intervals())
-    if (steps.kind >= 0).any():
+    if steps:
         timeline.device_clock = device_clock(recording, launches, timeline)
+        steps.cut_short |= unfinished(recording, launches, steps)
     # Stacks that are known only during marked calls would overstate those calls.
     return timeline, samples_from_stacks(stacks, thread, timeline) if recording.frames else Samples()
 

@@ -7,11 +7,12 @@ from stepscope.derive.borrowing import borrow_modules_and_lines
 from stepscope.derive.focus import focused
 from stepscope.derive.generation_steps import split_generation
 from stepscope.derive.pauses import drop_paused, unpaused_steps
+from stepscope.derive.phases import phases_of
+from stepscope.derive.served_calls import served_calls
 from stepscope.derive.stalls.table import stall_columns
 from stepscope.derive.step_finder import find_steps
 from stepscope.derive.step_table import step_table
 from stepscope.derive.timeline import Steps, Timeline
-from stepscope.derive.watch_phases import watch_phases
 from stepscope.store.recording import Recording
 from stepscope.store.watch_recording import Watch
 from stepscope.store.writer import Columns
@@ -26,8 +27,9 @@ def watched_steps(recording: Recording, watch: Watch) -> Watched:
     """Also leaves out of the recording what is paused, or outside the focus."""
     assert recording.process.start_ns is not None
     drop_paused(recording, watch)
-    steps = find_steps(watch.calls, watch.torch_ready_ns or recording.process.start_ns)
-    steps, calls = unpaused_steps(recording, watch, split_generation(steps, watch)), watch.calls
+    ready = watch.torch_ready_ns or recording.process.start_ns
+    steps = served_calls(watch) or split_generation(find_steps(recording, watch.calls, ready), watch)
+    steps, calls = unpaused_steps(recording, watch, steps), watch.calls
     if not watch.focus:
         return Watched(steps)
     whole = replace(recording, notices=[])
@@ -42,4 +44,4 @@ def watched_steps(recording: Recording, watch: Watch) -> Watched:
 def watch_timeline(recording: Recording, watch: Watch, steps: Steps) -> Timeline:
     process = recording.process
     assert process.start_ns is not None and process.end_ns is not None
-    return Timeline(watch_phases(recording, watch.calls, steps), steps, process.start_ns, process.end_ns, watch.pauses)
+    return Timeline(phases_of(recording, watch.calls, steps), steps, process.start_ns, process.end_ns, watch.pauses)

@@ -83,7 +83,7 @@ class Pricing:
         return self._steps(self.graph.unchanged(), False)
 
     def _steps(self, change: Change, as_recorded: bool) -> Array:
-        return replay([self.graph], [change], as_recorded)[0].finished_steps
+        return replay([self.graph], [change], as_recorded)[0].steps
 
     @cached_property
     def _call_of_segment(self) -> Array:

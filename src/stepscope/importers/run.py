@@ -102,6 +102,8 @@ def read_process(folder: Path, progress: Progress | None = None, is_wanted: IsWa
         stall_rule=StallRule(manifest.stall.factor, manifest.stall.ms),
         rings=list(_saved_rings(recording, folder, log)),
         late_samples=log.late_samples(recording),
+        serves=log.facts.get("serves", False),
+        concurrent=_concurrent_calls(log),
     )
     if "time_ns" in log.out_of_memory:
         went_on = (start[call == layout.Call.FORWARD] > log.out_of_memory["time_ns"]).any()
@@ -111,6 +113,11 @@ def read_process(folder: Path, progress: Progress | None = None, is_wanted: IsWa
         recording.memory.failure = None  # a window's trace has those too that cuDNN provokes and handles
     _report_gaps(recording, log, running=ending is None)
     return recording
+
+
+def _concurrent_calls(log: WatchLog) -> Calls:
+    start, end, key, batch = log.rows("concurrent_calls").T
+    return Calls(start, end, 0 * key + layout.Call.FORWARD, key, 0 * key, batch)
 
 
 def _manifest(run: Path) -> Manifest:

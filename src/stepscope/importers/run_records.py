@@ -51,6 +51,7 @@ class Facts(TypedDict, total=False):
     rank: Annotated[int, Meta(ge=0, lt=1 << 31)] | None
     world_size: Small | None
     flight_recorder: bool
+    serves: bool
     own_memory: tuple[Time, Bytes]
     crash: tuple[str, str | None, Small | None, str | None]
 
@@ -112,6 +113,7 @@ class LogLine(Struct):
     calls: list[tuple[Annotated[int, Meta(ge=0, le=7)], Id, Time, Time, Small, Number]] = []
     samples: list[tuple[Time, Time, Small]] = []
     late_samples: list[tuple[Time, Small]] = []
+    concurrent_calls: list[tuple[Time, Time, Id, Number]] = []
     collections: list[tuple[Time, Time, Small]] = []
     resident: list[tuple[Time, Bytes]] = []
     resident_peak: list[tuple[Time, Bytes]] = []

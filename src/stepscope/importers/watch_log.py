@@ -38,8 +38,16 @@ _WIDTHS = {
     "cpu_time": 2,
     "page_faults": 2,
     "late_samples": 2,
+    "concurrent_calls": 4,
 }
-_STARTS_AT = {"calls": 2, "samples": 0, "collections": 0, "graphs": 0, "tokens": 0}  # the end follows
+_STARTS_AT = {
+    "calls": 2,
+    "samples": 0,
+    "collections": 0,
+    "graphs": 0,
+    "tokens": 0,
+    "concurrent_calls": 0,
+}  # the end follows
 
 
 class WatchLog:

@@ -17,7 +17,8 @@ from stepscope.store.schema import PHASES
 _NOTICEABLE_NS = 10_000_000
 _BAR_CELLS, _NAME_CELLS = 24, 62
 KIND_NAMES = {"train": "training step", "eval": "evaluation step", "inference": "inference step", "other": "step"}
-KIND_NAMES |= {kind: f"{kind} step" for kind in ("prefill", "decode", "mixed")}
+KIND_NAMES |= {kind: f"{kind} step" for kind in ("prefill", "decode", "mixed")} | {"call": "call"}
+_NEARLY_ALL = 0.95
 
 
 def print_summary(console: Console, data: Data) -> None:
@@ -40,7 +41,7 @@ def print_summary(console: Console, data: Data) -> None:
         print_line(console, sentence)
     window = "Per step" if data["recorded_steps"] else "Total"
     watched = "Per step" if data["steady_steps"] else "Total"
-    where = "device time" if data["devices"] else "self time"
+    where = f"device time{at_least(data)}" if data["devices"] else "self time"
 
     models = {row["model"] for row in data["modules"]}
 
@@ -54,12 +55,13 @@ def print_summary(console: Console, data: Data) -> None:
         name, is_only_model = module_name(row["model"], row["path"], row["type"]), len(models) == 1
         return name.removeprefix(f"{row['model']}.") if is_only_model and len(name) > _NAME_CELLS else name
 
-    if data["kernels"] and all(row["kind"] == "runtime" for row in data["ops"][:1]):  # as for graph replays
+    are_launches = all(row["kind"] == "runtime" for row in data["ops"][:1])  # as for graph replays
+    if data["kernels"] and (are_launches or at_least(data)):
         _print_top(console, "Kernels", window, data["kernels"], lambda row: row["short_name"])
-    else:
+    if not (data["kernels"] and are_launches):
         _print_top(console, f"Operators, by {where}", window, data["ops"], lambda row: row["name"])
     _print_top(console, f"Modules, by {where}", window, data["modules"], module)
-    _print_top(console, "Lines, by device time", window, data["device_lines"], line)
+    _print_top(console, f"Lines, by {where}", window, data["device_lines"], line)
     _print_top(console, "Lines, by host time" if data["devices"] else "Lines", watched, data["lines"], line)
     _print_top(console, "Library functions in the phase `other`", watched, data["library_calls"], function)
     _print_top(console, "Lines in DataLoader workers", watched, data["worker_lines"], line)
@@ -84,10 +86,20 @@ def kind_sentences(data: Data) -> Iterator[str]:
         noun = "empty step" if position and kind["kind"] == "other" else KIND_NAMES[kind["kind"]]
         text = f"{counted(kind['steps'], noun)}, {duration(kind['step_ns'])}"
         if kind["steps"] > 1:
-            text += f" each (mean {duration(kind['step_mean_ns'])}, p95 {duration(kind['step_p95_ns'])})"
+            text += f" {'at p50' if kind['kind'] == 'call' else 'each'} ({spread(kind)})"
         if kind["samples_per_second"]:
             text += f", {throughput(kind)}"
         yield text
+
+
+def spread(kind: Row) -> str:
+    tail = "p99" if kind["kind"] == "call" else "p95"
+    return f"mean {duration(kind['step_mean_ns'])}, {tail} {duration(kind[f'step_{tail}_ns'])}"
+
+
+def at_least(data: Data) -> str:
+    """For the title of device time that is given by its launches, if some of it has none."""
+    return ", at least" if data["device_coverage"] is not None and data["device_coverage"] < _NEARLY_ALL else ""
 
 
 def throughput(kind: Row) -> str:
@@ -138,7 +150,7 @@ def _print_phases(console: Console, data: Data) -> None:
         Column("", [block * round(_BAR_CELLS * time / (whole or 1)) for time in times], is_text=True, style="cyan"),
     ]
     if launched := data["device_phases"]:
-        columns.append(Column("Device work", [duration(launched[f"{phase}_ns"]) for phase in PHASES]))
+        columns.append(Column(f"Device work{at_least(data)}", [duration(launched[f"{phase}_ns"]) for phase in PHASES]))
     print_table(console, columns)
 
 
@@ -200,6 +212,13 @@ def _print_top(console: Console, title: str, unit: str, rows: list[Row], name: C
         )
 
 
+def _recorded(data: Data) -> str:
+    noun, steps = "call" if data["kind"] == "call" else "step", float(data["recorded_steps"])
+    if steps < _NEARLY_ALL:
+        return f"{percent(steps)} of one {noun}"
+    return "about " * (abs(steps - round(steps)) > 1 - _NEARLY_ALL) + counted(round(steps), f"recorded {noun}")
+
+
 def facts(data: Data) -> list[str]:
     found = []
     if data["startup_ns"] is not None:
@@ -209,12 +228,12 @@ def facts(data: Data) -> list[str]:
             found[0] += f" and warm-up {warmup}." if data["warmup_steps"] else "."
         elif data["warmup_steps"]:
             found.append(f"Warm-up took {warmup}.")
-        if data["recorded_steps"]:
-            found.append(
-                f"Operators and modules are from {counted(round(data['recorded_steps'], 1), 'recorded step')}."
-            )
+        if data["recorded_steps"] and data["processes"][0]["watched"]:
+            found.append(f"Operators and modules are from {_recorded(data)}.")
     if (slowdown := (data["findings_basis"] or {}).get("window_slowdown")) and slowdown >= 1.2:
-        found.append(f"Those ran {slowdown:.1f} times slower than the rest, which findings allow for.")
+        found.append(f"Those ran {slowdown:.1f} times slower than the rest, which the figures allow for.")
+    if at_least(data):
+        found.append(f"{percent(1 - data['device_coverage'])} of device time has no launch call in the capture.")
     if data["generation"] and (data["generation"]["between_ns"] or 0) > data["step_mean_ns"]:
         found.append(f"Between generations {duration(data['generation']['between_ns'])} passed, which is in no step.")
     if data["user_paused_ns"]:

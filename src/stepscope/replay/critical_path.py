@@ -23,14 +23,14 @@ def critical_path(run: Replay) -> tuple[Array, Array]:
     issued_at = graph.segments.before(graph.dependencies.issued)
     on_host, on_device = np.zeros(len(graph.segments), bool), np.zeros(len(run.end))
     blocking = np.flatnonzero(run.released_by != HOST)
-    row, position, waits_left = run.last_work if run.is_device_behind else HOST, len(on_host), len(blocking)
+    row, position, waits_left = run.last_work, len(on_host), len(blocking)
     until_start = False
     while True:
         while row != HOST:
             cause = int(run.held_by[row])
             delay = graph.dependencies.latency_ns + graph.dependencies.unexplained.get(row, 0)
             since = run.start[row] - delay if cause == HOST else run.end[cause]
-            on_device[row] = max((run.start if until_start else run.end)[row] - max(since, 0), 0)
+            on_device[row] = max((run.start if until_start else run.end)[row] - max(since, run.first_moment), 0)
             row, position, until_start = cause, int(issued_at[row]), False
         waits_left = min(waits_left, int(np.searchsorted(run.wait_positions[blocking], position, side="right")))
         if not waits_left:
@@ -63,11 +63,13 @@ def parts_of_path(run: Replay) -> Counter[Part]:
     outermost = is_called & (pick(stretch.tree.nearest(is_called), stretch.tree.parent) < 0)
     name = pick(events["name"], pick(stretch.tree.nearest(outermost), segments.owner))
     parts: Counter[Part] = Counter()
+    # What the host did while the device finished earlier work is in no step.
+    weights = np.minimum(run.weights, (np.cumsum(run.weights) - run.first_moment * on_host[:1].sum()).clip(min=0))
     for row, length in run.graph.dependencies.unexplained.items():
         on_device[row] -= (waited := min(length, on_device[row]))
         parts["device", None, _UNEXPLAINED] += round(waited / len(stretch.steps))
     for place, phase, code, time in (
-        ("host", segments.phase, name, run.weights * on_host * (segments.step >= 0)),
+        ("host", segments.phase, name, weights * on_host * (segments.step >= 0)),
         ("device", stretch.work["phase"], stretch.work["name"], on_device),
     ):
         # One number for each pair of name and phase, either of which may be -1.

@@ -7,6 +7,7 @@ import numpy as np
 
 from stepscope.analyses.scope import Scope
 from stepscope.derive.arrays import pick
+from stepscope.derive.device_clock import sets_the_pace
 from stepscope.derive.intervals import containing
 from stepscope.replay.dependencies import find_dependencies
 from stepscope.replay.host import cut_segments, host_threads
@@ -55,6 +56,10 @@ class Graph:
 
         self.durations: Array = (work["end"] - work["start"]).astype(float)
         self.step_of_work = np.where(work["launch"] >= 0, containing(stretch.steps, found.issued), -1)
+        self.sets_the_pace = sets_the_pace(work["stream"], work["role"] == "compute") | stretch.is_one_pass
+        # Earlier work that is in the capture is replayed, and so can be made faster.
+        earlier = work["end"][self.sets_the_pace & (found.issued < 0)]
+        self.unseen_backlog_ns = stretch.backlog_ns * (stretch.backlog_ns > earlier.max(initial=0))
         self.collectives = np.flatnonzero((work["role"] == "communication") & (self.step_of_work >= 0))
         self.collectives = self.collectives[np.argsort(found.issued[self.collectives], kind="stable")]
 

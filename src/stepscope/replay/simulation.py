@@ -29,17 +29,14 @@ class Replay:
     wait_positions: Array
     released_by: Array
     host_steps: Array
-    finished_steps: Array  # from one step's last device work to the next's
+    steps: Array  # from one step's last device work to the next's
+    first_moment: float  # of the first step, by the same clock
     last_work: int
 
     @property
     def is_device_behind(self) -> bool:
-        """The host runs further and further ahead, so its steps are shorter than the job can keep up."""
-        return bool(np.median(self.finished_steps) > _FALLS_BEHIND * np.median(self.host_steps))
-
-    @property
-    def steps(self) -> Array:
-        return self.finished_steps if self.is_device_behind else self.host_steps
+        """The host runs further and further ahead, so its own steps are shorter than the job can keep up."""
+        return bool(np.median(self.steps) > _FALLS_BEHIND * np.median(self.host_steps))
 
 
 def replay(graphs: Sequence[Graph], changes: Sequence[Change], as_recorded: bool = False) -> list[Replay]:
@@ -122,20 +119,29 @@ def _run(graph: Graph, change: Change, as_recorded: bool) -> Generator[float, fl
         return clock
 
     began, ended = host_at(steps.start), host_at(steps.end)
-    finished = finished_steps(graph, began, ended, ends)
-    last = np.flatnonzero((graph.step_of_work >= 0) & (ends > ended[-1]))
+    first, finished = reached_by_all(graph, steps.start, began, ends), reached_by_all(graph, steps.end, ended, ends)
+    last = np.flatnonzero((graph.step_of_work >= 0) & graph.sets_the_pace & (ends > ended[-1]))
     return Replay(
         *(graph, weights, np.array(start), ends, np.array(held_by, np.int64)),
-        *(wait_order - count, positions[wait_order], np.array(released_by, np.int64), ended - began, finished),
+        *(wait_order - count, positions[wait_order], np.array(released_by, np.int64), ended - began),
+        finished - first,
+        float(first[0]),
         int(last[ends[last].argmax()]) if len(last) else HOST,
     )
 
 
-def finished_steps(graph: Graph, began: Array, ended: Array, work_ends: Array) -> Array:
-    """Each step's length if it lasts until its device work is done, and begins when the earlier work is."""
-    steps, issued = graph.stretch.steps, graph.dependencies.issued
+def reached_by_all(graph: Graph, moments: Array, on_host: Array, work_ends: Array) -> Array:
+    """When the host had reached each recorded moment, and the device had done what was issued before it."""
+    issued, work_ends = graph.dependencies.issued[graph.sets_the_pace], work_ends[graph.sets_the_pace]
     order = np.argsort(issued, kind="stable")
-    done = np.append(-np.inf, np.maximum.accumulate(work_ends[order]))
-    before, after = (done[np.searchsorted(issued[order], each)] for each in (steps.start, steps.end))
-    lengths: Array = np.maximum(ended, after) - np.maximum(began, before)
+    done = np.append(-np.inf, np.maximum.accumulate(work_ends[order]))[np.searchsorted(issued[order], moments)]
+    reached: Array = np.maximum(on_host, done).clip(min=graph.unseen_backlog_ns)
+    return reached
+
+
+def recorded_steps(graph: Graph) -> Array:
+    segments, steps, ends = graph.segments, graph.stretch.steps, graph.stretch.work["end"]
+    paused = np.bincount(segments.step + 1, (segments.end - segments.start) * (segments.phase < 0))[1:]
+    first, last = (reached_by_all(graph, moments, moments, ends) for moments in (steps.start, steps.end))
+    lengths: Array = last - first - paused
     return lengths

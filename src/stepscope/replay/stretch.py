@@ -36,6 +36,7 @@ class Stretch:
 
     process: Row
     origin_ns: int
+    backlog_ns: int  # for how long the device was still busy with earlier work then
     steps: Steps
     is_one_pass: bool  # the capture has no steps, and stands as one
     is_too_large: bool  # so its events were left out
@@ -111,14 +112,18 @@ def load_stretch(database: Database, scope: Scope, process: Row, events_wanted: 
         columns["place"] = np.array([lines[place] if place[0] else 0 for place in places], np.int32)
     for link in ("launch", "operator", "charged_to"):
         work[link] = find(events["id"], np.arange(len(events["id"])), work[link])
-    phases = database.arrays(f"SELECT {times}, {_PHASE} FROM phases WHERE {within} ORDER BY start")
+    alone = f"coalesce(step, -1) NOT IN (SELECT step FROM steps WHERE {own} AND concurrent)"
+    phases = database.arrays(f"SELECT {times}, {_PHASE} FROM phases WHERE {within} AND {alone} ORDER BY start")
     calls = database.arrays(
         f'SELECT {times}, thread, module AS code FROM module_calls WHERE {within} ORDER BY thread, start, "end" DESC'
     )
     tree = _tree(events)
     syncs = _syncs(database, own, origin, events)
+    backlog = 0 if process["watched"] else chosen[0]["lag_ns"]  # a window opens with the device at rest
     labels = Spans(**calls), list(names), list(lines)
-    return Stretch(process, origin, steps, is_one_pass, is_too_large, events, tree, work, syncs, phases, *labels)
+    return Stretch(
+        process, origin, backlog, steps, is_one_pass, is_too_large, events, tree, work, syncs, phases, *labels
+    )
 
 
 def _stream(device: str, stream: str) -> str:
@@ -157,9 +162,10 @@ def _choose_steps(database: Database, scope: Scope, own: str, events_wanted: int
     """Whole recorded steps if there are any, or else parts of them, or else steps that were only watched."""
     steps = database.rows(
         f"""
-        SELECT step, start_ns, end_ns, recorded, warmup, steady, coalesce(events, 0) AS events
+        SELECT step, start_ns, end_ns, coalesce(lag_ns, 0) AS lag_ns, recorded, warmup, steady,
+               coalesce(events, 0) AS events
         FROM steps LEFT JOIN (SELECT step, count(*) AS events FROM events WHERE {own} GROUP BY step) USING (step)
-        WHERE {own} AND kind = ? ORDER BY start_ns
+        WHERE {own} AND kind = ? AND NOT concurrent ORDER BY start_ns
         """,
         [scope.kind],
     )
@@ -167,6 +173,7 @@ def _choose_steps(database: Database, scope: Scope, own: str, events_wanted: int
         lambda step: step["events"] and step["recorded"] > 0,
         lambda step: step["recorded"] >= WHOLE_STEP if step["events"] else step["steady"],
         lambda step: not step["warmup"],
+        lambda step: step["steady"],
         lambda step: step["step"] in numbers,
     ):
         steps = list(filter(is_preferred, steps)) or steps
@@ -178,4 +185,5 @@ def _choose_steps(database: Database, scope: Scope, own: str, events_wanted: int
 
 def _whole_capture(database: Database, process: Row) -> Row:
     events = database.value("SELECT count(*) FROM events WHERE process = ?", [process["process"]])
-    return {"step": 0, "start_ns": process["start_ns"], "end_ns": process["end_ns"], "recorded": 1.0, "events": events}
+    times = {"start_ns": process["start_ns"], "end_ns": process["end_ns"], "lag_ns": 0}
+    return {"step": 0, **times, "recorded": 1.0, "events": events}

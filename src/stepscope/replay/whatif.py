@@ -6,7 +6,7 @@ from operator import and_
 
 import numpy as np
 
-from stepscope.analyses.scope import Scope, main_scope
+from stepscope.analyses.scope import Scope, main_scope, step_time
 from stepscope.analyses.table import Data
 from stepscope.errors import StepscopeError
 from stepscope.replay.critical_path import parts_of_path
@@ -14,7 +14,7 @@ from stepscope.replay.doubts import doubts
 from stepscope.replay.graph import Graph, load_graph
 from stepscope.replay.selection import change_for, nothing_named
 from stepscope.replay.selectors import parse
-from stepscope.replay.simulation import Replay, finished_steps, replay
+from stepscope.replay.simulation import recorded_steps, replay
 from stepscope.store.database import Database
 from stepscope.store.recording import Array
 
@@ -37,9 +37,9 @@ def whatif(database: Database, remove: Sequence[str], speedup: Sequence[str]) ->
     unchanged = [listed[0] for listed in changes]
     before, as_recorded = replay(graphs, unchanged), replay(graphs, unchanged, as_recorded=True)
     after = replay(graphs, [reduce(and_, listed) for listed in changes])
-    recorded_ns = _median([_recorded_steps(run) for run in as_recorded])
+    recorded_ns = _median([recorded_steps(graph) for graph in graphs])
     is_corrected = all(graph.is_corrected for graph in graphs)
-    step_ns = _watched_step(database, scope, graphs) if is_corrected else recorded_ns
+    step_ns = step_time(database, scope) if scope.kind else recorded_ns
     if not step_ns:
         raise StepscopeError("the recorded steps take no time, so there is nothing to predict")
     replay_ns, predicted_ns = (_median([run.steps for run in runs]) for runs in (before, after))
@@ -90,19 +90,3 @@ def _graphs(database: Database, scope: Scope) -> list[Graph]:
 
 def _median(steps: list[Array]) -> int:
     return round(float(np.median(np.concatenate(steps))))
-
-
-def _recorded_steps(run: Replay) -> Array:
-    """By the same clock as the replay."""
-    graph = run.graph
-    segments, steps = graph.segments, graph.stretch.steps
-    paused = np.bincount(segments.step + 1, (segments.end - segments.start) * (segments.phase < 0))[1:]
-    finished = finished_steps(graph, steps.start, steps.end, graph.stretch.work["end"])
-    lengths: Array = (finished if run.is_device_behind else steps.end - steps.start) - paused
-    return lengths
-
-
-def _watched_step(database: Database, scope: Scope, graphs: list[Graph]) -> int:
-    processes = [graph.stretch.process["process"] for graph in graphs]
-    query = f"SELECT median(duration_ns)::BIGINT FROM steps WHERE {scope.steady} AND list_contains(?, process)"
-    return int(database.value(query, [processes]))

@@ -62,9 +62,8 @@ def _step(summary: Data) -> Row:
     else:
         main, noun = summary["kinds"][0], wording.KIND_NAMES[summary["kind"]]
         title = f"Median {noun}"
-        spread = f"mean {duration(main['step_mean_ns'])}, p95 {duration(main['step_p95_ns'])}"
         speed = f", {wording.throughput(main)}" if main["samples_per_second"] else ""
-        details = [spread] * (main["steps"] > 1) + [counted(main["steps"], "step") + speed]
+        details = [wording.spread(main)] * (main["steps"] > 1) + [counted(main["steps"], noun.split()[-1]) + speed]
     by_clock = ", by the GPU's clock" * (summary["clock"] == "device")
     ranks = len({process["rank"] for process in summary["processes"]})
     by_clock += f", over all {ranks:,} ranks" * (ranks > 1)
@@ -141,7 +140,8 @@ def _largest(summary: Data, views: dict[str, Data]) -> Iterator[Row]:
         caller = views["kernels"]["callers"][summary["kernels"].index(row)]
         return f"{row['short_name']}" + f" ({caller})" * bool(caller)
 
-    models, by = {row["model"] for row in summary["modules"]}, "device time" if summary["devices"] else "own time"
+    models = {row["model"] for row in summary["modules"]}
+    by = f"device time{wording.at_least(summary)}" if summary["devices"] else "own time"
     lists: list[tuple[str, str, str, str, Callable[[Row], str]]] = [
         ("lines", "Lines of your code", "python", "lines", line),
         ("library_calls", "Library functions in the phase other", "python", "", library_call),

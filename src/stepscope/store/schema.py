@@ -6,13 +6,13 @@ from stepscope.store.rank_schema import RANK_TABLES
 from stepscope.store.stall_schema import STALL_TABLES
 
 # Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
-TABLES_VERSION = 16
+TABLES_VERSION = 20
 
 PHASES = ("input", "forward", "backward", "optimizer", "other")
 # Time in these belongs to no step and no figure: stepscope's own pauses, and the program's `pause()`.
 UNCOUNTED_PHASES = ("profiler", "paused")
 # A capture is summarised by the first of these kinds that it has.
-STEP_KINDS = ("train", "decode", "mixed", "prefill", "inference", "eval", "other")
+STEP_KINDS = ("train", "decode", "mixed", "prefill", "call", "inference", "eval", "other")
 SYNC_KINDS = ("device", "stream", "event", "stream_wait")
 
 
@@ -59,16 +59,18 @@ TABLES = {
         integer("step", "Counted from 0, or a trace's own `ProfilerStep` number"),
         text(
             "kind",
-            "`train`, `eval`, `inference`; `prefill`, `decode` or `mixed` in text generation; `other` if no model "
-            "was seen to run",
+            "`train`, `eval`, `inference`; `prefill`, `decode` or `mixed` in text generation; `call` for a model "
+            "that many threads call; `other` if no model was seen to run",
         ),
         boolean("warmup", "Part of warm-up"),
         Column("recorded", "real", "The share of it that a window covers, 0 to 1"),
         boolean("steady", "Counts towards the quoted step time of its kind"),
         boolean("after_change", "Would be steady, but came after a window that changed the job's speed"),
-        text("clock", "`device` where CUDA events or a server's kernels timed it, otherwise `host`"),
+        boolean("concurrent", "A `call` that ran beside the one that was followed, and was only timed"),
+        text("clock", "`device` where CUDA events or a trace's kernels timed it, otherwise `host`"),
         integer("start_ns", "Start on the host"),
         integer("end_ns", "End on the host"),
+        integer("lag_ns", "How far the device was behind the host at the start, where a trace shows that"),
         integer("duration_ns", "Length by `clock`, without pauses"),
         *(integer(f"{phase}_ns", f"Time in the phase `{phase}`, by `clock`") for phase in PHASES),
         integer("gc_ns", "Garbage collection, which is part of the phases"),
@@ -79,7 +81,7 @@ TABLES = {
         integer("page_faults", "Minor page faults of the process; null in and just after a window"),
     ),
     "phases": table(
-        "The stepping thread's whole time, cut into stretches that do not overlap.",
+        "The stepping thread's whole time, cut into stretches. Only those of concurrent calls overlap others.",
         WHEN[0],
         text(
             "phase",
@@ -95,7 +97,7 @@ TABLES = {
         integer("end_ns", "When it closed"),
         text(
             "ended_by",
-            "`steps`, `events`, `time`, `exit`, `pause`, `loop`, `shapes`, `memory`, `stall` or `profiler`",
+            "`steps`, `events`, `time`, `exit`, `pause`, `call`, `loop`, `shapes`, `memory`, `stall` or `profiler`",
         ),
         text("state", "`saved`, `lost`, or `superseded` by a later one and left out"),
         text("collectors", "Their names, separated by commas"),
@@ -134,7 +136,8 @@ TABLES = {
         boolean("replayed", "Repeated from a graph's capture inside the call that replayed it; it has no length"),
     ),
     "device_events": table(
-        "Kernels, copies and memsets. Step, phase, module and line are those of the launch.",
+        "Kernels, copies and memsets. Step, phase, module and line are those of the launch. Without one, the step "
+        "is told from its neighbours.",
         integer("id", "Id, in order of device and start"),
         integer("device", "Device number"),
         integer("stream", "Stream"),
@@ -146,6 +149,9 @@ TABLES = {
         integer("operator", "`events.id` of the operator that it is charged to"),
         *WHEN,
         *CAUSE,
+        integer(
+            "exposed_ns", "Its part of the busy time. Overlaps go to computing, then communicating, then the earlier"
+        ),
         integer("idle_ns", "How long the whole device was idle just before it"),
         integer("idle_host_ns", "The part in which the host had not launched it yet"),
         integer("idle_sync_ns", "The part that the host lost by waiting for the device"),

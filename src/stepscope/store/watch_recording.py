@@ -101,5 +101,7 @@ class Watch:
     stall_rule: StallRule = field(default_factory=StallRule)
     rings: list[SavedRing] = field(default_factory=list)
     late_samples: Samples = field(default_factory=Samples)  # taken because a step was late; they have no length
+    serves: bool = False  # its model was called from many threads
+    concurrent: Calls = field(default_factory=Calls)  # forward calls that ran beside the one that was followed
     focus: Focus | None = None
     is_whole: bool = True  # until all but the focus has been left out

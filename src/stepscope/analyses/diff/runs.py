@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepscope.analyses.diff.verdict import Part, Timing
-from stepscope.analyses.lines import lines_where
+from stepscope.analyses.lines import lines_of_a_step
 from stepscope.analyses.memory.history import main_history, owners
 from stepscope.analyses.modules import module_times
 from stepscope.analyses.operators import operator_times
+from stepscope.analyses.per_step import Tables, recorded_tables
 from stepscope.analyses.scope import COUNTED, Scope, is_watched
 from stepscope.analyses.table import capture_warnings, warning
 from stepscope.store.database import Database, Row, literal
@@ -35,9 +36,10 @@ def read_run(database: Database, scope: Scope) -> Run:
     windowed = scope.recorded_steps if scope.kind else processes
     phases = _phases(database, scope, processes)
     # A window that holds no step of this kind has nothing to say per step.
-    ops = operator_times(database, where=scope.recorded if windowed else "false")
-    modules = module_times(database, scope.recorded)["rows"] if windowed else []
-    lines = lines_where(database, scope.steady, scope.recorded, scope)
+    recorded = recorded_tables(database, scope) if windowed else Tables.where("false")
+    ops = operator_times(database, events=recorded.events)
+    modules = module_times(database, recorded)["rows"]
+    lines = lines_of_a_step(database, scope, recorded if windowed else Tables())
     on_host_and_device = ("calls", "self_ns", "self_cpu_ns", "self_device_ns")
     return Run(
         _timing(database, scope, phases) if scope.kind else None,

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from stepscope.analyses.lines import lines_where
+from stepscope.analyses.per_step import Tables
 from stepscope.analyses.ranks.evidence import own_work
 from stepscope.analyses.scope import is_watched, main_scope
 from stepscope.store.database import Database, Row
@@ -61,9 +62,9 @@ def _recorded_phases(database: Database) -> dict[tuple[str, bool], float]:
 
 def _lines(database: Database, phase: str) -> dict[str, Counter[tuple[str, int, str]]]:
     scope, in_phase = main_scope(database), f" AND phase = '{phase}'"
+    rows = lines_where(database, scope.steady + in_phase, Tables.where(scope.recorded + in_phase))["rows"]
     # Workers load ahead in whichever phase the loop is.
-    rows = lines_where(database, scope.steady + in_phase, scope.recorded + in_phase, scope)["rows"]
-    loading = lines_where(database, scope.steady, "false", scope)["rows"] if is_watched(database) else []
+    loading = lines_where(database, scope.steady, Tables.where("false"))["rows"] if is_watched(database) else []
     recorded = scope.recorded_steps or 1
     sources = {
         "time_ns": (rows, scope.steady_steps or 1),

@@ -124,6 +124,11 @@ def dataset_of(loader_or_iterator: Any) -> object:
     return attributes["_dataset"] if "_dataset" in attributes else attributes.get("dataset")
 
 
+def compiled_region_of(module: Any) -> object:
+    """What Dynamo's hooks know a compiled module by, or else the module."""
+    return vars(module).get("dynamo_ctx", module)
+
+
 def is_tracing_a_graph() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 

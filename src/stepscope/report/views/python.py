@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from stepscope.analyses.call_tree import Node, call_tree, weighed_stacks
 from stepscope.analyses.lines import lines
+from stepscope.analyses.per_step import share_of_host_time
 from stepscope.analyses.scope import EVERYTHING
 from stepscope.analyses.stacks import Frame
 from stepscope.analyses.table import Data
@@ -20,7 +21,7 @@ _LINES = (
     Column("function", "Function", "code"),
     Column("time_ns", "Time", "ns", "Backward counts for the line of its forward", has_bar=True),
     Column("share", "Share", "share"),
-    Column("per_step_ns", "Per step", "ns", "With evaluation between the steps averaged in"),
+    Column("per_step_ns", "Per step", "ns", "In a mean step of the kind that the overview quotes"),
     Column("backward_ns", "In backward", "ns"),
     Column("device_ns", "GPU", "ns", "Of the recorded steps only"),
     Column("worker_ns", "In workers", "ns", "Sampled in DataLoader workers, beside the step"),
@@ -45,7 +46,7 @@ def view(subject: Subject, budget: Budget) -> Data:
 def _graphs(subject: Subject, budget: Budget) -> Iterator[Data]:
     database, scope, process = subject.database, subject.scope, subject.process["process"]
     steps = scope.kind and database.value(f"SELECT count(*) FROM steps WHERE process = ? AND {scope.steady}", [process])
-    parts = [("Steps", scope.steady, False, steps)] if steps else []
+    parts = [("Steps", scope.steady, False, steps / (share_of_host_time(database, scope) or 1))] if steps else []
     parts.append(("DataLoader workers", scope.steady, True, steps))
     if not steps or subject.process["watched"]:
         parts.append(("Whole run", EVERYTHING, False, 0))
@@ -62,7 +63,7 @@ def _graphs(subject: Subject, budget: Budget) -> Iterator[Data]:
             }
 
 
-def _flat(root: Node, steps: int, most: int) -> Data:
+def _flat(root: Node, steps: float, most: int) -> Data:
     """The widest boxes, each after its parent and its wider siblings. Box 0 is the root."""
     boxes: list[tuple[int, Frame, Node]] = []
     waiting, seen = [(-root.ns, 0, -1, Frame("all"), root)], 1

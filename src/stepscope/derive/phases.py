@@ -1,4 +1,4 @@
-"""Phases of a run, from the calls that the watch saw."""
+"""Phases, from the calls that the watch saw or that a trace shows."""
 
 import numpy as np
 
@@ -20,7 +20,7 @@ _PHASE_OF = {
 }
 
 
-def watch_phases(recording: Recording, calls: Calls, steps: Steps) -> Spans:
+def phases_of(recording: Recording, calls: Calls, steps: Steps) -> Spans:
     """Besides the calls themselves, some of the gaps between them are forward: not all of it is in modules."""
     phases = np.array([_PHASE_OF[call] for call in Call])[calls.call]
     work = calls.take(np.flatnonzero(~np.isin(calls.call, (Call.ZERO_GRAD, Call.PAUSE))))
@@ -32,6 +32,7 @@ def watch_phases(recording: Recording, calls: Calls, steps: Steps) -> Spans:
     opens_closure = (before == Call.OPTIMIZER) & (work.start[1:] < work.end[:-1]) & (after != Call.FETCH)
     gaps = Intervals(np.where(opens_closure, work.start[:-1], work.end[:-1]), work.start[1:])
     has_no_module = (after == Call.BACKWARD) & ~np.isin(step[1:], step[work.call == Call.FORWARD])
+    has_no_module &= recording.watch is not None  # a trace shows all operators, in modules or not
     recording.warn(
         "forward_inferred",
         int(np.count_nonzero(has_no_module & (step[1:] >= 0))),
