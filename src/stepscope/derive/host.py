@@ -6,7 +6,7 @@ from stepscope.derive.attribution import Attribution, attribute, placed_modules
 from stepscope.derive.backward import Backward, link_backward
 from stepscope.derive.charging import Charges, charge, recomputed
 from stepscope.derive.launches import move_calls_to_their_operators
-from stepscope.derive.nesting import Tree, nest, sort_outermost_first
+from stepscope.derive.nesting import Tree, nest_measured, sort_outermost_first
 from stepscope.store.recording import Array, Module, Recording
 
 
@@ -25,9 +25,9 @@ def host_alone(recording: Recording) -> Host:
     """Without regard to device work, as for a graph's capture."""
     events = recording.events
     move_calls_to_their_operators(events)
-    tree = nest(events, events.kind, events.external_id)
+    tree = nest_measured(events, "kind", "external_id")
     sort_outermost_first(recording.frames)
-    module_calls, backward = nest(recording.module_calls), link_backward(recording, tree)
+    module_calls, backward = nest_measured(recording.module_calls), link_backward(recording, tree)
     return Host(
         recording,
         tree,

@@ -1,7 +1,7 @@
 """Which span lies inside which, for millions of spans, without a loop over them.
 
 A span's parent is the last span to start on its thread that wholly contains it. Spans that overlap only in
-part are siblings. This is torch's rule too.
+part are siblings. This is torch's rule too, which `nest_measured` eases for times that were rounded.
 """
 
 from collections.abc import Iterator
@@ -15,6 +15,10 @@ from stepscope.errors import StepscopeError
 from stepscope.store.recording import Array, Spans
 
 MAX_DEPTH = 20_000
+
+_ROUNDING_NS = 2000  # a start and a length, each in whole microseconds
+_CLOCK_ERROR = 0.01  # of the time that two spans share
+_MOST_TRIMS = 4
 
 
 def thread_slices(thread: Array) -> Iterator[tuple[int, slice]]:
@@ -137,22 +141,53 @@ class Tree:
 
     def _ends_without_overlap(self) -> Array:
         """Ends, moved back to where the next sibling starts if that comes first."""
-        spans, ends = self.spans, self.spans.end.copy()
+        ends = self.spans.end.copy()
+        for earlier, later in self.overlapping_siblings():
+            ends[earlier] = self.spans.start[later]
+        return ends
+
+    def overlapping_siblings(self) -> Iterator[tuple[Array, Array]]:
+        """Yield, for each level, the spans whose next sibling starts before they end, and those siblings."""
+        spans = self.spans
         for level in self.levels:
             earlier, later = level[:-1], level[1:]
-            overlap = spans.start.take(later) < ends.take(earlier)
+            overlap = spans.start.take(later) < spans.end.take(earlier)
             earlier, later = earlier[overlap], later[overlap]
             overlap = spans.thread[later] == spans.thread[earlier]
             overlap &= self.parent[later] == self.parent[earlier]
             overlap[overlap] = spans.end[later[overlap]] > spans.start[later[overlap]]
-            ends[earlier[overlap]] = spans.start[later[overlap]]
-        return ends
+            yield earlier[overlap], later[overlap]
 
 
 def nest(spans: Spans, *tie_breakers: Array) -> Tree:
     """Sort the spans in place and find their nesting. Of equal spans, the lower tie-breaker is outside."""
     sort_outermost_first(spans, *tie_breakers)
     return Tree(spans)
+
+
+def nest_measured(spans: Spans, *tie_breakers: str) -> Tree:
+    """Like `nest`, but first trims each span that barely sticks out of its parent, or both would claim its time.
+
+    The tie-breakers are the names of columns, because the rows move between one attempt and the next.
+    """
+    tree = nest(spans, *(getattr(spans, name) for name in tie_breakers))
+    for _ in range(_MOST_TRIMS):  # a trimmed span can leave its own children sticking out
+        if not _trim_overhangs(tree):
+            break
+        tree = nest(spans, *(getattr(spans, name) for name in tie_breakers))
+    return tree
+
+
+def _trim_overhangs(tree: Tree) -> bool:
+    start, end = tree.spans.start, tree.spans.end
+    earlier, later = map(np.concatenate, zip(*tree.overlapping_siblings(), strict=True))
+    shared, before, after = end[earlier] - start[later], start[later] - start[earlier], end[later] - end[earlier]
+    is_slight = np.minimum(before, after) <= np.clip(shared * _CLOCK_ERROR, _ROUNDING_NS, None)
+    is_slight &= np.minimum(before, after) < shared
+    ends_late, starts_early = is_slight & (after <= before), is_slight & (after > before)
+    end[later[ends_late]] = end[earlier[ends_late]]
+    start[earlier[starts_early]] = start[later[starts_early]]
+    return bool(is_slight.any())
 
 
 def repeats(tree: Tree) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 
 from stepscope.derive.arrays import pick, sum_by
 from stepscope.derive.intervals import containing
-from stepscope.derive.nesting import Track, Tree, nest
+from stepscope.derive.nesting import Track, Tree, nest, nest_measured
 from stepscope.derive.timeline import Timeline
 from stepscope.store.recording import Array, Recording, Samples
 
@@ -12,11 +12,11 @@ _FRAMES_AT_A_TIME = 1 << 19
 
 
 def stack_track(recording: Recording) -> Track:
-    """Each thread's stack over time, from frames that are sorted outermost first."""
+    """Each thread's stack over time. It leaves the frames sorted outermost first."""
     if recording.whole_stacks:
         track = nest(recording.whole_stacks).innermost()
         return Track(track.thread, track.time, pick(recording.whole_stacks.code, track.value))
-    tree = Tree(recording.frames)
+    tree = nest_measured(recording.frames)
     track = tree.innermost()
     track.value = pick(_intern_stacks(recording, tree), track.value)
     return track

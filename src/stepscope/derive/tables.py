@@ -20,7 +20,7 @@ from stepscope.derive.kernel_context import kernel_context, kernel_labels
 from stepscope.derive.launches import Launches, link_launches, move_calls_to_their_operators
 from stepscope.derive.memory.origins import Operators, placed_operators
 from stepscope.derive.memory.tables import memory_tables
-from stepscope.derive.nesting import Track, Tree, nest, sort_outermost_first
+from stepscope.derive.nesting import Track, Tree, nest_measured, sort_outermost_first
 from stepscope.derive.rank_tables import rank_tables
 from stepscope.derive.served_calls import with_concurrent_calls
 from stepscope.derive.setting_tables import setting_tables, traced_line_columns
@@ -45,12 +45,11 @@ def derive_tables(recording: Recording) -> NamedTables:
     watched = watched_steps(recording, recording.watch) if recording.watch else None
     events = recording.events
     move_calls_to_their_operators(events)
-    tree = nest(events, events.kind, events.external_id)
+    tree = nest_measured(events, "kind", "external_id")
     sort_device_events(recording)
-    sort_outermost_first(recording.frames)
     sort_outermost_first(recording.lines)
     stacks = stack_track(recording)
-    module_calls = nest(recording.module_calls)
+    module_calls = nest_measured(recording.module_calls)
     backward = link_backward(recording, tree)
     launches = link_launches(recording, tree)
     report_impossible_durations(recording)
