@@ -87,7 +87,7 @@ def test_coverage_and_containment(pairs, queries):
 
 
 @repeatable
-@given(st.lists(st.integers(0, 61).flatmap(lambda bits: st.integers(2**bits // 2, 2**bits)), min_size=1, max_size=4))
+@given(st.lists(st.integers(1, 61).flatmap(lambda bits: st.integers(2**bits // 2, 2**bits)), min_size=1, max_size=4))
 def test_every_nanosecond_of_a_time_survives(tmp_path_factory, times):
     template = '{{"ph": "X", "cat": "cpu_op", "name": "a", "pid": 1, "tid": 1, "ts": {0}, "dur": 2.240}}'
     path = tmp_path_factory.getbasetemp() / "times.json"

@@ -27,6 +27,8 @@ from stepscope.store.recording import (
 )
 
 _LARGEST_BLOCK = 1 << 52  # bytes; only a request that fails can be larger
+_LONG_BEFORE_NS = 3600 * 10**9
+_NEVER = np.iinfo(np.int64).max
 
 
 class _Memo(dict[Any, int]):
@@ -61,11 +63,9 @@ class _Growing(Generic[Table]):
         for name, values in columns.items():
             self._bytes[name] += values[kept].astype(self._types[name], copy=False).data
 
-    def finish(self, origin_ns: int) -> Table:
+    def finish(self) -> Table:
         table = self._table(**{name: np.frombuffer(data, self._types[name]) for name, data in self._bytes.items()})
         self._bytes = {}
-        table.start += origin_ns
-        table.end += origin_ns
         return table
 
 
@@ -73,6 +73,7 @@ class Columns:
     def __init__(self, recording: Recording, with_modules: bool) -> None:
         self.unusable = 0
         self.backwards = 0
+        self.unstamped = 0
         self.unknown = 0
         self.unknown_categories: set[str] = set()
         self.events = _Growing(Events)
@@ -81,6 +82,7 @@ class Columns:
         self.frames = _Growing(Spans)
         self.module_calls = _Growing(Spans)
         self.message_events = _Growing(Spans)
+        self._first_ns, self._last_ns = _NEVER, 0  # of the starts after 0
         self._recording = recording
         self._with_modules = with_modules
         self._identities = _Memo(self._identify, 4)
@@ -118,6 +120,20 @@ class Columns:
             (described["code"],) = self._messages.columns(texts, np.arange(len(texts)))
             self.message_events.append(**described)
 
+    def finish(self, growing: _Growing[Table], origin_ns: int) -> Table:
+        """Count times from the epoch, and leave out the events that have none.
+
+        A profiler writes 0 for a time that it could not take. Only its distance from all others tells it from a
+        real 0.
+        """
+        table, span = growing.finish(), self._last_ns - self._first_ns
+        if span >= 0 and (lost := table.start <= min(0, self._first_ns - max(_LONG_BEFORE_NS, 10 * span))).any():
+            self.unstamped += int(np.count_nonzero(lost)) * (growing is not self.message_events)
+            table.reorder(~lost)
+        table.start += origin_ns
+        table.end += origin_ns
+        return table
+
     def close(self) -> None:
         """These refer back to this object, and the cycle would keep a rank's recording until the next collection."""
         del self._identities, self._inputs, self._geometries, self._kernels
@@ -129,6 +145,8 @@ class Columns:
         self.unusable += int(np.count_nonzero(wanted & ~timed))
         self.backwards += int(np.count_nonzero(wanted & timed & (length < 0)))
         usable: Array = timed & (length >= 0)
+        stamps = start[wanted & usable & (start > 0)]
+        self._first_ns, self._last_ns = int(stamps.min(initial=self._first_ns)), int(stamps.max(initial=self._last_ns))
         return usable
 
     def _host_columns(self, batch: Batch) -> dict[str, Array]:

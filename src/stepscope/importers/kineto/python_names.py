@@ -8,7 +8,9 @@ from stepscope.store.recording import Module, Site
 
 MODULE_PREFIX = "nn.Module: "
 
-_FRAME = re.compile(r"(.*)\((\d{1,9})\): (.*)")
+_FRAME = re.compile(r"(.*)\((\d{1,9})\): (.*)", re.DOTALL)
+# torch does not escape a Windows path, so JSON takes the `\t` of `nets\tower.py` for a tab.
+_AS_WRITTEN = str.maketrans({"\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 _INSTALLED = re.compile(rf"{INSTALLED_OR_GENERATED}|(?:^|/)lib/python\d|^<(?!ipython)")
 # torch strips the entries of sys.path from file names, so only its name gives a library away.
 _LIBRARIES = sys.stdlib_module_names | {
@@ -25,7 +27,8 @@ def parse_frame(name: str) -> Site:
     frame = _FRAME.fullmatch(name)
     if not frame:
         return Site(None, None, re.sub(r" at 0x\w+", "", name), user=False)
-    return Site(frame[1], int(frame[2]), frame[3], user=not is_library(frame[1]))
+    file = frame[1].translate(_AS_WRITTEN)
+    return Site(file, int(frame[2]), frame[3], user=not is_library(file))
 
 
 def is_library(file: str) -> bool:

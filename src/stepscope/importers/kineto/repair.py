@@ -10,6 +10,8 @@ from stepscope.importers.kineto.events import Args, Event, decode_event
 
 # torch copies a label into the file as it is. The field that follows tells where the label ends.
 _NAME = re.compile(r'("name"\s*:\s*")(.*?)("\s*,\s*"(?:pid|tid|ts|cat|ph|dur|args)"\s*:)', re.DOTALL)
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
+_VALID_ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _NOT_FINITE = re.compile(r'(?<=":)\s*-?(?:inf|nan)\b')
 _ARGS = re.compile(r',\s*"args"\s*:.*', re.DOTALL)
 _POSSIBLE_END = re.compile(r'\}(?=\s*(?:\]|,\s*\{\s*"(ph")?))')
@@ -34,13 +36,18 @@ def end_of_broken_event(text: str, start: int, fault: int) -> int | None:
 def repair(broken: bytes) -> Event | None:
     text = _NOT_FINITE.sub("null", broken.decode(errors="replace"))
     quoted = _NAME.sub(lambda name: name[1] + json.dumps(name[2])[1:-1] + name[3], text, count=1)
-    for attempt in (text, quoted, _ARGS.sub("}", quoted)):
+    for attempt in (text, _STRING.sub(_with_backslashes_escaped, quoted), _ARGS.sub("}", quoted)):
         try:
             event = _parse(attempt)
             return decode_event(msgspec.json.encode(_usable_fields(event))) if isinstance(event, dict) else None
         except ValueError:
             continue
     return None
+
+
+def _with_backslashes_escaped(string: re.Match[str]) -> str:
+    """One backslash that escapes nothing shows that none of them does, as in a Windows path."""
+    return json.dumps(string[0][1:-1]) if "\\" in _VALID_ESCAPE.sub("", string[0]) else string[0]
 
 
 def _usable_fields(event: dict[str, Any]) -> dict[str, Any]:

@@ -53,12 +53,12 @@ def add_trace(
             columns.add(batch)
     base = str(stream.metadata("baseTimeNanoseconds"))
     origin_ns = shift_ns + (int(base) if base.isdecimal() and len(base) < 20 and int(base) < 1 << 62 else 0)
-    recording.events = joined(recording.events, columns.events.finish(origin_ns))
-    recording.device_events = joined(recording.device_events, columns.device_events.finish(origin_ns))
-    _add_allocations(recording, columns.allocations.finish(origin_ns))
-    recording.frames = joined(recording.frames, columns.frames.finish(origin_ns))
-    recording.module_calls = joined(recording.module_calls, columns.module_calls.finish(origin_ns))
-    recording.message_events = joined(recording.message_events, columns.message_events.finish(origin_ns))
+    recording.events = joined(recording.events, columns.finish(columns.events, origin_ns))
+    recording.device_events = joined(recording.device_events, columns.finish(columns.device_events, origin_ns))
+    _add_allocations(recording, columns.finish(columns.allocations, origin_ns))
+    recording.frames = joined(recording.frames, columns.finish(columns.frames, origin_ns))
+    recording.module_calls = joined(recording.module_calls, columns.finish(columns.module_calls, origin_ns))
+    recording.message_events = joined(recording.message_events, columns.finish(columns.message_events, origin_ns))
     recording.devices = _devices(stream.metadata("deviceProperties")) or recording.devices
     recording.has_subgroups |= _has_subgroups(stream.metadata("distributedInfo"))
     _report_losses(recording, path.name, stream, columns, content.damage)
@@ -125,6 +125,11 @@ def _report_losses(recording: Recording, name: str, stream: EventStream, columns
         "unreadable_events",
         stream.unreadable + columns.unusable,
         "Events that were beyond repair, or had no usable time or size, were left out.",
+    )
+    recording.warn(
+        "events_without_time",
+        columns.unstamped,
+        "Events that are stamped 0, because the profiler could not take their time, were left out.",
     )
     recording.warn("negative_durations", columns.backwards, "Events that end before they start were left out.")
     categories = ", ".join(repr(category[:40]) for category in sorted(columns.unknown_categories)[:5])
