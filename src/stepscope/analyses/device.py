@@ -20,8 +20,12 @@ def device(database: Database) -> Data:
         row = rows.setdefault((part["rank"], part["device"]), {})
         for column in _COLUMNS:
             row[column] = part[column] + row.get(column, 0) if column in _COLUMNS[3:] else part[column]
-    found = [] if rows else [warning("no_device", "The capture has no device work.")]
+    found = [] if rows or has_unseen_device(database) else [warning("no_device", "The capture has no device work.")]
     return {"columns": _COLUMNS, "rows": list(rows.values()), "warnings": found}
+
+
+def has_unseen_device(database: Database) -> bool:
+    return bool(database.value("SELECT count(*) FROM warnings WHERE code = 'unsupported_device'"))
 
 
 def _per_process(database: Database) -> list[Row]:

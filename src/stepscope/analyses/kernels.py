@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from stepscope.analyses import roofline
+from stepscope.analyses.device import has_unseen_device
 from stepscope.analyses.graph_replays import without_capture
 from stepscope.analyses.scope import COUNTED
 from stepscope.analyses.stacks import Stacks
@@ -68,7 +69,8 @@ def kernels(database: Database, peaks: Peaks, by_launch: bool = False, limit: in
     table["warnings"] = [*table["warnings"], *without_capture(database)]
     count = database.value(f"SELECT count(*) FROM device_events WHERE {_IS_KERNEL}")
     if not count:
-        table["warnings"] = [warning("no_kernels", "The capture has no GPU kernels. `ops` shows work on the CPU.")]
+        message = "The capture has no GPU kernels. `ops` shows work on the CPU."
+        table["warnings"] = [] if has_unseen_device(database) else [warning("no_kernels", message)]
         table["no_work"] = None
     return table | ({"total_rows": count} if by_launch else {})
 

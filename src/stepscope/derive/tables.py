@@ -32,6 +32,7 @@ from stepscope.derive.syncs import sync_columns
 from stepscope.derive.timeline import Timeline
 from stepscope.derive.trace_calls import stepping_thread
 from stepscope.derive.trace_steps import steps_and_phases
+from stepscope.derive.unseen_devices import report_unseen_device
 from stepscope.derive.watched import Watched, watch_timeline, watched_steps
 from stepscope.store.memory_recording import TracedAllocations
 from stepscope.store.recording import Intervals, Recording, Samples
@@ -53,6 +54,7 @@ def derive_tables(recording: Recording) -> NamedTables:
     backward = link_backward(recording, tree)
     launches = link_launches(recording, tree)
     report_impossible_durations(recording)
+    report_unseen_device(recording)
     charges = charge(recording, tree, backward, launches)
     is_recomputed = recomputed(events, tree, backward)
     context = kernel_context(recording, tree, backward, launches, stacks)
