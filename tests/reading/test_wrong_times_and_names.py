@@ -111,3 +111,8 @@ def reads(long, short):
 def test_apples_gpu_is_named(events, is_named, tmp_path):
     report_unseen_device(recording := recorded(tmp_path, events))
     assert ["MPS" in notice.message for notice in recording.notices] == [True] * is_named
+
+
+def test_sizes_in_quotes_are_still_sizes(tmp_path):
+    profile = load(tmp_path, [op("aten::mm", 0, 5, **{"Input Dims": [["8", "4"], ["4", "2"]]})])
+    assert ops_by_name(profile)["aten::mm"]["flops"] == 128

@@ -193,7 +193,7 @@ class Columns:
 
     def _read_inputs(self, joined: bytes) -> tuple[int, ...]:
         shapes, shapes_2021, types, strides, values, call_stack = map(_compact, joined.split(b"\0"))
-        inputs = Inputs(shapes or shapes_2021, types, strides, values)
+        inputs = Inputs(_as_numbers(shapes or shapes_2021), types, _as_numbers(strides), values)
         site = python_names.innermost_user_frame(str(msgspec.json.decode(call_stack))) if call_stack else None
         return self._recording.inputs[inputs], self._recording.sites[site] if site else -1
 
@@ -209,6 +209,11 @@ def _links(external_id: Array, external_id_2021: Array, correlation: Array) -> d
 def _compact(value: bytes) -> str | None:
     """The same JSON value has the same text, however the file was indented."""
     return None if value == b"null" else msgspec.json.format(value, indent=0).decode(errors="replace")
+
+
+def _as_numbers(sizes: str | None) -> str | None:
+    """A tool that saves a trace again may put its numbers in quotes."""
+    return sizes and re.sub(r'"(-?\d+)"', r"\1", sizes)
 
 
 def _read_message(joined: bytes) -> Message:

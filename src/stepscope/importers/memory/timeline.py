@@ -13,7 +13,7 @@ from stepscope.store.layout import Category
 from stepscope.store.memory_recording import History, TracedAllocations, memory_of
 from stepscope.store.recording import Process, Recording
 
-_ARRAY_OF_NUMBERS = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[\s*\[\s*-?\d")
+_ARRAY_OF_ROWS = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[\s*\[\s*[^\s\[\]{]")
 # By torch's index. Its "autograd detail" is the gradients of activations.
 _CATEGORIES = (
     *(Category.PARAMETERS, Category.OPTIMIZER, Category.INPUTS, Category.TEMPORARY, Category.ACTIVATIONS),
@@ -29,7 +29,7 @@ _Row = tuple[
 
 def is_memory_timeline(path: Path) -> bool:
     with Content(path) as content:
-        return bool(_ARRAY_OF_NUMBERS.match(content.read(256)))
+        return bool(_ARRAY_OF_ROWS.match(content.read(256)))
 
 
 def read_memory_timeline(path: Path, progress: Progress | None) -> Recording:
