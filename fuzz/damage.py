@@ -67,7 +67,7 @@ def _json_lines(file: Path, random: Random, changes: Changes) -> None:
 
 
 def _pickle(file: Path, random: Random, changes: Changes) -> None:
-    file.write_bytes(pickle.dumps(_mutated(load_plain_data(file, None), random, changes), 4))
+    file.write_bytes(pickle.dumps(_mutated(load_plain_data(file, None)[0], random, changes), 4))
 
 
 def _ring(file: Path, random: Random, changes: Changes) -> None:

@@ -31,8 +31,8 @@ def traces(tmp_path):
         for category, name, length in [("user_annotation", f"ProfilerStep#{step}", 100), ("cpu_op", "aten::mm", 50)]
     ]
     (tmp_path / "traces").mkdir()
-    for name in ("a.json", "b.json"):
-        (tmp_path / "traces" / name).write_text(json.dumps({"traceEvents": events}))
+    for pid, name in enumerate(("a.json", "b.json")):
+        (tmp_path / "traces" / name).write_text(json.dumps({"traceEvents": [each | {"pid": pid} for each in events]}))
     return tmp_path / "traces"
 
 

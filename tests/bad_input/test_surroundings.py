@@ -57,7 +57,7 @@ def test_a_large_job_in_a_cache_whose_name_is_not_utf8(tmp_path, monkeypatch):
     folder = awkward_folder("all at once", tmp_path, monkeypatch)
     monkeypatch.setattr(building, "MOST_PARTS_IN_FULL", 1)
     for rank in range(2):
-        made.write(folder / f"{rank}.json", made.training())
+        made.write(folder / f"{rank}.json", made.training(3 + rank))
     assert made.select(stepscope.load(folder), "SELECT DISTINCT rank FROM steps ORDER BY rank") == [(0,), (1,)]
 
 

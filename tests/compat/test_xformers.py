@@ -18,10 +18,10 @@ from torch.profiler import ProfilerActivity
 import stepscope
 import stepscope.compat.xformers as xprof
 from profiles import Training, calls, multiply, sql
+from reading.made_traces import read_trace
 from stepscope.capture.torch_internals.kineto import Kineto
 from stepscope.cli.main import main
 from stepscope.compat.xformers.profiler import trace_files
-from stepscope.importers.kineto.trace import read_trace
 
 WORKER = f"{socket.gethostname()}_{os.getpid()}"
 (GPU_TRACE,) = (Path(__file__).parent.parent / "fixtures").glob("demo-on-h200/processes/*/window-0.trace.json.gz")

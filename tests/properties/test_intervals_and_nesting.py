@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from properties.generated import as_intervals, disjoint, repeatable, span, spans
 from reading import made_traces, oracle
+from reading.made_traces import read_trace
 from stepscope.derive import intervals
 from stepscope.derive.nesting import nest
-from stepscope.importers.kineto.trace import read_trace
 from stepscope.store.recording import Spans
 
 threaded = st.lists(st.tuples(st.integers(0, 1), span), min_size=1, max_size=25)

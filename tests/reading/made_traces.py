@@ -3,6 +3,7 @@
 import json
 
 import stepscope
+from stepscope.importers.kineto.trace import read_traces
 
 US = 1000
 PID = 4100
@@ -81,6 +82,13 @@ def write(path, events, **metadata):
 
 def load(folder, events, **metadata):
     return stepscope.load(write(folder / "trace.json", events, **metadata))
+
+
+def read_trace(path):
+    (read,) = read_traces(path)
+    if isinstance(read, stepscope.StepscopeError):
+        raise read
+    return read
 
 
 def ops_by_name(profile):

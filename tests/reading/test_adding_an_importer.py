@@ -13,7 +13,7 @@ def test_a_registered_format_is_read_alone_and_as_ranks(tmp_path, monkeypatch):
     registered = formats.Format(op_log.is_op_log, op_log.read_op_log, (".oplog",))
     monkeypatch.setattr(formats, "FORMATS", [registered, *formats.FORMATS])
     for rank in range(2):
-        (tmp_path / f"rank{rank}.oplog").write_text(SAMPLE)
+        (tmp_path / f"rank{rank}.oplog").write_text(SAMPLE.replace("1500", str(1500 + rank)))
     rows = load(tmp_path / "rank0.oplog").ops().rows
     assert [(row["name"], row["self_cpu_ns"]) for row in rows] == [("aten::mm", 1100), ("aten::copy_", 300)]
     assert select(load(tmp_path), "SELECT rank, count(*) FROM events GROUP BY 1 ORDER BY 1") == [(0, 3), (1, 3)]

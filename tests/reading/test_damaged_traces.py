@@ -7,9 +7,8 @@ import zlib
 import pytest
 
 import stepscope
-from reading.made_traces import US, kernel, load, op, ops_by_name, select, write
+from reading.made_traces import US, kernel, load, op, ops_by_name, read_trace, select, write
 from stepscope.importers.kineto import stream
-from stepscope.importers.kineto.trace import read_trace
 from support import warning_counts
 
 HEAD = b'{"schemaVersion": 1, "traceEvents": [\n'

@@ -136,6 +136,12 @@ def test_a_report_is_converted_once_and_elsewhere(tmp_path, install_nsys, name, 
     assert contents(report.parent) == {name: content}
 
 
+def test_nsys_is_given_a_compressed_report_unpacked(tmp_path, install_nsys):
+    log = install_nsys()
+    (tmp_path / "a.nsys-rep.gz").write_bytes(gzip.compress(REPORT))
+    assert kernels(tmp_path / "a.nsys-rep.gz") == ["k"] and log.read_text().endswith("/a.nsys-rep\n")
+
+
 def test_without_nsys_the_command_is_given_and_nothing_is_cached(tmp_path, install_nsys):
     report = tmp_path / "my run.nsys-rep"
     report.write_bytes(REPORT)

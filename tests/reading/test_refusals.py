@@ -64,12 +64,13 @@ def test_a_folder_of_runs_suggests_one(tmp_path):
         (b"SQLite format 3\0" + bytes(100), "the database is damaged"),
         (b"\x80\x04\x95pickle", "the pickle is cut short"),
         (b"[[1, 2, 3]]", "not a raw memory timeline"),
+        (b"[[null, 2, 3, 4]]", "not a raw memory timeline"),
         (b" \n", "not a torch.profiler trace"),
         (b'{"traceEvents": null}', "no traceEvents"),
         (b'{"traceEvents": [1, 2, 3]}', "readable"),
         (b'{"traceEvents": [{"ph": "M", "name": "process_name"}]}', "none of its 1 events"),
         (b'{"traceEvents": [{"ph": "X", "na', "cut short"),
-        (b"\x1f\x8b", "gzip"),
+        (b"\x1f\x8b\x08", "gzip"),
         (gzip.compress(b"{}", mtime=0)[:10] + b"\xff" * 50, "gzip"),
     ],
 )
@@ -91,7 +92,7 @@ def test_a_file_over_the_size_limit_is_refused_unread(tmp_path):
 def test_gzip_that_inflates_past_the_size_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_BYTES", 1 << 20)
     (tmp_path / "trace.json.gz").write_bytes(gzip.compress(json.dumps([op("a", 0, 1)] * 40_000).encode()))
-    assert "the limit for one trace" in refusal("summary", tmp_path / "trace.json.gz")
+    assert "the limit for one such file" in refusal("summary", tmp_path / "trace.json.gz")
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from stepscope import __version__
-from stepscope.api.importing import Task, import_all, size_of
-from stepscope.api.rank_identity import settle_ranks
+from stepscope.api.importing import Task, import_all, remove_process, size_of
+from stepscope.api.rank_identity import settle_ranks, surplus
 from stepscope.costs.user import REGISTERED
 from stepscope.importers.sources import Source, recognise
 from stepscope.store import cache, layout
@@ -51,7 +51,7 @@ class Builder:
         self._path, self._source = path, narrow(recognise(path, capture))
         self.on_progress, self._ray = on_progress, ray
         self.is_large = len(self._source.parts) > MOST_PARTS_IN_FULL
-        self._key = self._fingerprint(portable=False) + self._source.variant
+        self._key = self._fingerprint(portable=False) + self._source.mark
 
     def first(self) -> Path:
         """All tables, or of a large source the small ones."""
@@ -105,9 +105,12 @@ class Builder:
         # One rank is not worth a connection.
         parts = list(import_all(tasks, folder, advance, self._ray if ranks is None else None))
         identities = [identity for part in parts for identity in part.identities]
-        failures = [(task.part, part.failure) for task, part in zip(tasks, parts, strict=True) if part.failure]
+        failures = [failure for part in parts for failure in part.failures] + source.losses
         if not identities:
-            raise failures[0][1]
+            raise failures[0]
+        for process in (uncounted := surplus(identities)):
+            remove_process(folder, process)
+        identities = [each for each in identities if each.process not in uncounted]
         from stepscope.store.parquet import merge_files, set_rank, write_table  # stored tables need no Arrow
 
         assigned, notices = settle_ranks(identities) if ranks is None else (ranks, [])
@@ -115,8 +118,9 @@ class Builder:
             if each.rank is None and (rank := assigned.get(each.process, -1)):
                 for name in tables:
                     set_rank(folder / name / f"{each.process}.parquet", rank)
-        for part, failure in failures:
-            notices.append(Notice("file_skipped", 1, "Left out: " + str(failure).replace(str(part), part.name)))
+        around = os.path.join(source.parts[0].parent, "")
+        for loss in (*(str(failure).removeprefix(around) for failure in failures), *uncounted.values()):
+            notices.append(Notice("file_skipped", 1, f"Left out: {loss}"))
         if notices:
             write_table(folder, "warnings", None, None, from_rows("warnings", notices))
         for name in TABLES if only_small else ():

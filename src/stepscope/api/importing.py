@@ -2,29 +2,29 @@
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from stepscope.api.rank_identity import Identity, identity_of
+from stepscope.api.rank_identity import Identity, contents_of, identity_of
 from stepscope.costs.user import REGISTERED
 from stepscope.errors import StepscopeError
-from stepscope.importers.files import Progress
+from stepscope.importers.files import USUAL_RATIO, Progress, unpacked_name
 from stepscope.importers.nvidia.staging import NotConverted
+from stepscope.importers.sources import Reader
 from stepscope.importers.workers import Workers, possible_workers
 from stepscope.store.recording import Array, Recording
 
 _WORTHWHILE_BYTES = 48 << 20  # of plain text; below this, starting the workers takes about as long as they save
 _BYTES_LIKE_ONE_PART = 2 << 20  # what deriving and writing a part's tables costs, however small it is
-_USUAL_COMPRESSION = 12
 _MOST_WORKERS = 16
 
 
 class Task(NamedTuple):
     """A part's processes are numbered from `first` in steps of `stride`, so no part needs to know of another."""
 
-    read: Callable[[Path, Progress | None], Iterator[Recording]]
+    read: Reader
     part: Path
     first: int
     stride: int
@@ -34,7 +34,7 @@ class Task(NamedTuple):
 @dataclass
 class Imported:
     identities: list[Identity] = field(default_factory=list)
-    failure: StepscopeError | None = None
+    failures: list[StepscopeError] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)  # by their paths in a folder of tables
 
 
@@ -48,7 +48,7 @@ def import_all(tasks: Sequence[Task], folder: Path, advance: Progress, ray: str 
         return
     for task, imported in zip(tasks, _locally(tasks, workers) if ray is None else _on_ray(tasks, ray), strict=True):
         if isinstance(imported, StepscopeError):
-            imported = Imported(failure=StepscopeError(f"{task.part}: {imported}"))
+            imported = Imported(failures=[StepscopeError(f"{task.part}: {imported}")])
         while imported.files:
             name, content = imported.files.popitem()
             (folder / name).parent.mkdir(exist_ok=True)
@@ -72,7 +72,7 @@ def import_elsewhere(task: Task) -> Imported:
     """For a worker, which may share nothing with its caller but the source."""
     if not task.part.exists():
         return Imported(
-            failure=StepscopeError(f"{task.part}: a worker cannot see it; use storage that all nodes share")
+            failures=[StepscopeError(f"{task.part}: a worker cannot see it; use storage that all nodes share")]
         )
     with tempfile.TemporaryDirectory(prefix="stepscope-") as scratch:
         imported = import_part(task, Path(scratch), None)
@@ -82,23 +82,37 @@ def import_elsewhere(task: Task) -> Imported:
 
 def import_part(task: Task, folder: Path, advance: Progress | None) -> Imported:
     imported, process = Imported(), task.first
+    with _noting_failure(task, imported):
+        for read in task.read(task.part, advance):
+            with _noting_failure(task, imported):
+                if isinstance(read, StepscopeError):
+                    raise read
+                imported.identities.append(_write_process(task, folder, process, read))
+                process += task.stride
+            if imported.failures:
+                remove_process(folder, process)  # it may be half written
+            del read  # before the next is read
+    return imported
+
+
+def remove_process(folder: Path, process: int) -> None:
+    for file in folder.glob(f"*/{process}.parquet"):
+        file.unlink()
+
+
+@contextlib.contextmanager
+def _noting_failure(task: Task, imported: Imported) -> Iterator[None]:
     try:
-        for recording in task.read(task.part, advance):
-            imported.identities.append(_write_process(task, folder, process, recording))
-            process += task.stride
-            del recording  # before the next is read
+        yield
     except (NotConverted, OSError, MemoryError):
         raise
     except StepscopeError as failure:
-        imported.failure = failure
+        imported.failures.append(failure.with_traceback(None))
     except Exception as error:
         if task.stride == 1:
             raise
         # Damage that no reader foresaw must not cost the other ranks.
-        imported.failure = StepscopeError(f"{task.part}: it could not be read ({type(error).__name__}: {error})")
-    for unfinished in folder.glob(f"*/{process}.parquet") if imported.failure else ():
-        unfinished.unlink()
-    return imported
+        imported.failures.append(StepscopeError(f"{task.part}: it could not be read ({type(error).__name__}: {error})"))
 
 
 def _write_process(task: Task, folder: Path, process: int, recording: Recording) -> Identity:
@@ -107,6 +121,7 @@ def _write_process(task: Task, folder: Path, process: int, recording: Recording)
     from stepscope.store.parquet import in_background, write_table
 
     steps: list[int] = []
+    contents = contents_of(recording)  # before deriving adds to it
     try:
         with in_background() as run:
             for name, columns in derive_tables(recording):
@@ -117,11 +132,12 @@ def _write_process(task: Task, folder: Path, process: int, recording: Recording)
                 del columns  # before the next table is made
     except StepscopeError as error:
         raise StepscopeError(f"{task.part}: {error}") from None
-    return identity_of(process, recording.process, steps)
+    return identity_of(process, task.part, recording.process, steps, contents)
 
 
 def _worth_starting(tasks: Sequence[Task]) -> int:
-    text = sum(size_of(task.part) * (_USUAL_COMPRESSION if task.part.suffix == ".gz" else 1) for task in tasks)
+    parts = [task.part for task in tasks]
+    text = sum(size_of(part) * (1 if unpacked_name(part.name) == part.name else USUAL_RATIO) for part in parts)
     is_worthwhile = text + _BYTES_LIKE_ONE_PART * len(tasks) >= _WORTHWHILE_BYTES
     return min(possible_workers(), len(tasks), _MOST_WORKERS) * is_worthwhile
 

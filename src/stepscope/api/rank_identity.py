@@ -1,11 +1,21 @@
-"""Decides which captures are different ranks, and which are one rank seen twice."""
+"""Decides which captures are different ranks, which are one rank seen twice, and which are no rank at all."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import count, pairwise
+from pathlib import Path
 from typing import NamedTuple
 
-from stepscope.store.recording import Notice, Process
+from stepscope.importers.files import unpacked_name
+from stepscope.store.recording import Notice, Process, Recording
+
+
+class Contents(NamedTuple):
+    digest: bytes  # the same for every copy of a capture, however it is packed
+    events: int
+    is_cut: bool
+    is_of_a_run: bool
 
 
 class Identity(NamedTuple):
@@ -15,11 +25,51 @@ class Identity(NamedTuple):
     start_ns: int
     end_ns: int
     steps: tuple[int, int] | None  # its first and its last
+    name: str  # of its file, after that of the archive around it
+    world_size: int | None
+    contents: Contents
 
 
-def identity_of(number: int, process: Process, steps: Sequence[int]) -> Identity:
+def contents_of(recording: Recording) -> Contents:
+    tables = (recording.events, recording.device_events, recording.frames, recording.allocations, recording.counters)
+    process, events = recording.process, sum(map(len, tables))
+    # Two processes of a run, or two snapshots, can be alike in having no events.
+    name = unpacked_name(process.origin) if recording.watch or not events else None
+    digest = hashlib.sha256(ascii([process.rank, process.pid, name, sorted(recording.names)]).encode())
+    for table in tables:
+        digest.update(table.start.tobytes())
+        digest.update(table.end.tobytes())
+    is_cut = not recording.watch and any(notice.code == "truncated" for notice in recording.notices)
+    return Contents(digest.digest(), events, is_cut, bool(recording.watch))
+
+
+def identity_of(number: int, part: Path, process: Process, steps: Sequence[int], contents: Contents) -> Identity:
     span = (int(min(steps)), int(max(steps))) if steps else None
-    return Identity(number, process.rank, process.pid, process.start_ns or 0, process.end_ns or 0, span)
+    name = part.name if process.origin == part.name else f"{part.name}/{process.origin}"
+    times = process.start_ns or 0, process.end_ns or 0
+    return Identity(number, process.rank, process.pid, *times, span, name, process.world_size, contents)
+
+
+def surplus(identities: Sequence[Identity]) -> dict[int, str]:
+    """The processes that must not be counted, each with its name and the reason."""
+    reasons: dict[int, str] = {}
+    by_digest: dict[bytes, Identity] = {}
+    by_name: dict[str, Identity] = {}
+    for each in sorted(identities, key=lambda each: (each.contents.is_cut, -each.contents.events, len(each.name))):
+        same = by_digest.setdefault(each.contents.digest, each)
+        fullest = by_name.setdefault(unpacked_name(each.name), each)
+        if same is not each:
+            whose = "an earlier trace in the same file" if same.name == each.name else same.name
+            reasons[each.process] = f"{each.name}: it holds the same events as {whose}, which are counted once"
+        elif each.contents.is_cut and fullest.name != each.name and each.rank in (None, fullest.rank):
+            reasons[each.process] = f"{each.name}: it is cut short, and is taken for a copy of {fullest.name}"
+    named = [each for each in identities if each.rank is not None]
+    world_size = max((each.world_size or 0 for each in named), default=0)
+    if 0 < world_size <= len({each.rank for each in named}):
+        for each in identities:
+            if each.rank is None and each.process not in reasons and not each.contents.is_of_a_run:
+                reasons[each.process] = f"{each.name}: it names no rank, and all {world_size} of the job's are there"
+    return reasons
 
 
 def settle_ranks(identities: Sequence[Identity]) -> tuple[dict[int, int], list[Notice]]:

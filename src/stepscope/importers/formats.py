@@ -1,12 +1,12 @@
 """Every format of a single file. An importer is a module that has these two functions, and a line in `FORMATS`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from stepscope.errors import StepscopeError
-from stepscope.importers.files import Progress
-from stepscope.importers.kineto.trace import read_trace
+from stepscope.importers.files import COMPRESSED_SUFFIXES, Progress
+from stepscope.importers.kineto.trace import is_trace, read_traces
 from stepscope.importers.memory.plain_pickle import is_pickle
 from stepscope.importers.memory.snapshot import read_snapshot
 from stepscope.importers.memory.timeline import is_memory_timeline, read_memory_timeline
@@ -14,38 +14,51 @@ from stepscope.importers.mxnet.profile import read_profile
 from stepscope.importers.mxnet.recognition import is_mxnet_profile
 from stepscope.importers.nvidia.captures import read_capture
 from stepscope.importers.nvidia.recognition import DATABASE_SUFFIXES, REPORT_SUFFIXES, is_database, is_report
-from stepscope.store.recording import Recording
+from stepscope.store.recording import Readings, Recording
 
 
 class Format(NamedTuple):
     recognises: Callable[[Path], bool]  # by the file's first bytes
-    read: Callable[[Path, Progress | None], Recording | Iterator[Recording]]  # its process, or each in turn
+    read: Callable[[Path, Progress | None], Recording | Readings]  # its process, or each in turn
     suffixes: tuple[str, ...] = ()  # by which its files are picked from a folder
     has_any_name: bool = False  # its first bytes are sure enough to pick it whatever its suffix
 
 
-# The first that recognises a file reads it. The last takes all that are left, and says what they lack.
+# The first that recognises a file reads it. The last also takes all that are left, and says what they are.
 FORMATS = [
     Format(is_database, read_capture, DATABASE_SUFFIXES, has_any_name=True),
     Format(is_report, read_capture, REPORT_SUFFIXES, has_any_name=True),
     Format(is_pickle, read_snapshot),
     Format(is_memory_timeline, read_memory_timeline),
     Format(is_mxnet_profile, read_profile),
-    Format(lambda path: True, read_trace, (".json", ".gz")),
+    Format(is_trace, read_traces, (".json",), has_any_name=True),
 ]
 
 
-def read_file(path: Path, progress: Progress | None) -> Iterator[Recording]:
-    read = next(each for each in FORMATS if each.recognises(path)).read(path, progress)
+def read_file(path: Path, progress: Progress | None) -> Readings:
+    read = next((each for each in FORMATS if each.recognises(path)), FORMATS[-1]).read(path, progress)
     yield from [read] if isinstance(read, Recording) else read
 
 
 def is_capture(entry: Path) -> bool:
     """Of a folder's entry. One that is named like a capture counts even if it is damaged, so its loss is reported."""
     try:
-        return entry.is_file() and (
-            any(entry.suffix.lower() in each.suffixes for each in FORMATS)
+        return (
+            has_capture_suffix(entry.name)
+            or entry.suffix.lower() in COMPRESSED_SUFFIXES
             or any(each.has_any_name and each.recognises(entry) for each in FORMATS)
         )
     except (OSError, StepscopeError):
+        return False
+
+
+def has_capture_suffix(name: str) -> bool:
+    """One more suffix may follow it, as in `t.json.zst` or `t.json.1`."""
+    return any(suffix in each.suffixes for suffix in Path(name.lower()).suffixes[-2:] for each in FORMATS)
+
+
+def is_only_memory(entry: Path) -> bool:
+    try:
+        return is_pickle(entry) or is_memory_timeline(entry)
+    except (OSError, StepscopeError):  # reading it will report that
         return False

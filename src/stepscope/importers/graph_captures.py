@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stepscope.errors import StepscopeError
-from stepscope.importers.files import Content, Progress
+from stepscope.importers.files import Content, Progress, unpacked_name
 from stepscope.importers.kineto.trace import add_trace
 from stepscope.store.recording import Pool, Process, Recording
 
@@ -19,10 +19,14 @@ def capture_files(path: Path) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise StepscopeError(f"{path}: the graph capture is no file or folder")
-    files = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in (".json", ".gz") and file.is_file())
+    files = sorted(file for file in path.glob("[!.]*") if _is_named_like_a_trace(file.name) and file.is_file())
     if not files:
         raise StepscopeError(f"{path}: the folder of graph captures has no .json or .json.gz traces")
     return files
+
+
+def _is_named_like_a_trace(name: str) -> bool:
+    return name.lower().endswith(".json") or unpacked_name(name) != name
 
 
 def add_captures(recording: Recording, files: list[Path], progress: Progress | None) -> None:

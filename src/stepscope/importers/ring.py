@@ -45,7 +45,7 @@ class Ring:
     def __init__(self, path: Path) -> None:
         self.name = path.name
         with Content(path) as content:
-            data = bytearray().join(iter(lambda: content.read(64 << 20), b""))
+            data = content.read_rest()
         start = data.find(b"\n") + 1 or len(data)
         try:
             self._header = header = msgspec.json.decode(data[:start], type=_Header)

@@ -69,6 +69,9 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         for worker in self._workers:
             worker.stop()
+        self.finish_imports()
+
+    def finish_imports(self) -> None:
         if self._importing.is_alive():  # two threads that import one package can each get half of it
             self._importing.join()
 

@@ -5,13 +5,15 @@ Times are int64 nanoseconds since the Unix epoch. In a column of codes or ids, -
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from stepscope.errors import StepscopeError
 
 if TYPE_CHECKING:
     from stepscope.store.memory_recording import Memory
@@ -283,3 +285,7 @@ class Recording:
         """Note something that was dropped, repaired or left unknown, unless it never happened."""
         if count:
             self.notices.append(Notice(code, int(count), message))
+
+
+# What a reader gives: each process in turn, and an error for each piece that it had to leave out.
+Readings = Iterator[Recording | StepscopeError]

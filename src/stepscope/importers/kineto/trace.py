@@ -1,31 +1,50 @@
-"""Adds one trace file to a recording, and says what had to be left out or mended."""
+"""Turns a trace into a recording or adds it to one, and says what had to be left out or mended."""
 
+import re
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from stepscope.errors import StepscopeError
-from stepscope.importers.files import Content, Progress
+from stepscope.importers.files import Content, Progress, head_of
 from stepscope.importers.kineto.categories import FAILED_ADDRESS
 from stepscope.importers.kineto.columns import Columns
 from stepscope.importers.kineto.stream import EventStream
 from stepscope.importers.workers import Workers, possible_workers
 from stepscope.store.memory_recording import Failure, memory_of
-from stepscope.store.recording import Allocations, Device, Process, Recording, joined
+from stepscope.store.recording import Allocations, Device, Process, Readings, Recording, joined
 
 _WORTHWHILE_BYTES = 64 << 20  # below this, starting the workers takes about as long as they save
 _MOST_WORKERS = 4  # the parent cannot feed more
+_BEGINNING = re.compile(rb'(?:\xef\xbb\xbf)?\s*[\[{].*?"(?:traceEvents|deviceProperties|ph)"\s*:', re.DOTALL)
 
 
 def worth_starting(trace_bytes: int) -> int:
     return min(possible_workers(), _MOST_WORKERS) if trace_bytes >= _WORTHWHILE_BYTES else 0
 
 
-def read_trace(path: Path, progress: Progress | None = None) -> Recording:
-    recording = Recording(Process(origin=path.name))
-    stream = add_trace(recording, path, progress)
+def is_trace(path: Path) -> bool:
+    return bool(_BEGINNING.match(head_of(path)))
+
+
+def read_traces(path: Path, progress: Progress | None = None) -> Readings:
+    """Each trace in the file. There are several if files were joined."""
+    with Content(path, progress) as content, _workers_for(content) as workers:
+        stream = EventStream(content, workers)
+        read = _next_process(stream, content)
+        while stream.is_followed:
+            workers.finish_imports()
+            yield read
+            del read  # before the next is read
+            read = _next_process(stream, content)
+    yield read  # once the workers have gone, so that their memory is free
+
+
+def _next_process(stream: EventStream, content: Content) -> Recording | StepscopeError:
+    recording = Recording(Process(origin=content.path.name))
+    _add_next(recording, stream, content, 0, True)
     if not (recording.events or recording.device_events or recording.frames):
-        raise StepscopeError(f"{path}: {_why_empty(stream)}")
+        return stream.error(_why_empty(stream))
     distributed = stream.metadata("distributedInfo")
     recording.process.rank = _whole_number(distributed, "rank")
     recording.process.world_size = _whole_number(distributed, "world_size")
@@ -42,13 +61,19 @@ def add_trace(
     shift_ns: int = 0,
     with_modules: bool = True,
     in_process: bool = False,
-) -> EventStream:
-    with (
-        closing(Columns(recording, with_modules)) as columns,
-        Content(path, progress) as content,
-        Workers(0 if in_process else worth_starting(content.likely_bytes), content.descriptor) as workers,
-    ):
+) -> None:
+    with Content(path, progress) as content, Workers(0) if in_process else _workers_for(content) as workers:
         stream = EventStream(content, workers)
+        _add_next(recording, stream, content, shift_ns, with_modules)
+    recording.warn("joined_files", stream.is_followed, f"Only the first of the traces in {path.name} was read.")
+
+
+def _workers_for(content: Content) -> Workers:
+    return Workers(worth_starting(content.likely_bytes), content.descriptor)
+
+
+def _add_next(recording: Recording, stream: EventStream, content: Content, shift_ns: int, with_modules: bool) -> None:
+    with closing(Columns(recording, with_modules)) as columns:
         for batch in stream:
             columns.add(batch)
     base = str(stream.metadata("baseTimeNanoseconds"))
@@ -61,8 +86,7 @@ def add_trace(
     recording.message_events = joined(recording.message_events, columns.finish(columns.message_events, origin_ns))
     recording.devices = _devices(stream.metadata("deviceProperties")) or recording.devices
     recording.has_subgroups |= _has_subgroups(stream.metadata("distributedInfo"))
-    _report_losses(recording, path.name, stream, columns, content.damage)
-    return stream
+    _report_losses(recording, content.path.name, stream, columns, None if stream.is_followed else content.damage)
 
 
 def _add_allocations(recording: Recording, allocations: Allocations) -> None:

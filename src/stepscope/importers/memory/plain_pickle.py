@@ -16,6 +16,10 @@ class _NamesCode(Exception):
     pass
 
 
+class _TooLarge(StepscopeError, MemoryError):
+    """The fault may be this machine's, so tables built without the file must not be kept."""
+
+
 class _PlainData(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
         raise _NamesCode(f"{module}.{name}"[:100])
@@ -27,11 +31,16 @@ def is_pickle(path: Path) -> bool:
     return head[:1] == pickle.PROTO and head[1:2] in (b"\2", b"\3", b"\4", b"\5", b"")
 
 
-def load_plain_data(path: Path, progress: Progress | None) -> Any:
-    with Content(path, progress) as content:
-        data = content.read_all()
+def load_plain_data(path: Path, progress: Progress | None) -> tuple[Any, int]:
+    """The first pickle in the file, and how many bytes follow it."""
     try:
-        return _PlainData(io.BytesIO(data)).load()
+        with Content(path, progress) as content:
+            data = io.BytesIO(content.read_all())
+        return _PlainData(data).load(), len(data.read().strip(b"\0\r\n"))
+    except MemoryError:
+        raise _TooLarge(f"{path}: the pickle asks for more memory than this machine has free") from None
+    except (StepscopeError, OSError):
+        raise
     except _NamesCode as code:
         raise StepscopeError(f"{path}: the pickle names code ({code}), which a memory snapshot never does") from None
     except Exception as error:  # damage shows as nearly any of them

@@ -42,7 +42,10 @@ _LARGEST = 1 << 52  # of sizes, addresses and microseconds, whose sums and multi
 
 @without_collection()
 def read_snapshot(path: Path, progress: Progress | None) -> Recording:
-    snapshot, recording = load_plain_data(path, progress), Recording(Process(origin=path.name, tool="allocator"))
+    snapshot, unread = load_plain_data(path, progress)
+    recording = Recording(Process(origin=path.name, tool="allocator"))
+    message = f"Only the first pickle in {path.name} was read, and not the {unread:,} bytes after it."
+    recording.warn("joined_files", bool(unread), message)
     with _as_snapshot(path):
         segments, traces = _parts(snapshot)
         history, stacks = History("snapshot", 0, 0, is_whole=True, segments=_segments(segments)), Stacks(recording)
@@ -64,7 +67,7 @@ def read_snapshot(path: Path, progress: Progress | None) -> Recording:
 
 
 def read_segments(path: Path) -> list[Segment]:
-    snapshot = load_plain_data(path, None)
+    snapshot, _ = load_plain_data(path, None)
     with _as_snapshot(path):
         return _segments(_parts(snapshot)[0])
 

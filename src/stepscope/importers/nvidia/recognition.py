@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stepscope.importers.files import Content
+from stepscope.importers.files import head_of
 from stepscope.importers.nvidia.database import MAGIC
 
 REPORT_SUFFIXES = (".nsys-rep", ".qdrep")
@@ -12,11 +12,11 @@ _REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
 
 
 def is_database(path: Path) -> bool:
-    return _head(path).startswith(MAGIC)
+    return head_of(path).startswith(MAGIC)
 
 
 def is_report(path: Path) -> bool:
-    head = _head(path)
+    head = head_of(path)
     if head.startswith(_REPORT_MAGIC):
         return True
     # The format is not published, so its first bytes may change.
@@ -27,8 +27,3 @@ def journals(path: Path) -> list[Path]:
     """A database that was not closed has its last changes in one of these."""
     beside = (Path(f"{path.resolve()}-{ending}") for ending in ("wal", "journal"))
     return [file for file in beside if len(file.name) < 256 and file.is_file() and file.stat().st_size]
-
-
-def _head(path: Path) -> bytes:
-    with Content(path) as content:
-        return content.read(64)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stepscope.errors import StepscopeError
-from stepscope.importers.files import Content
+from stepscope.importers.files import Content, unpacked_name
 from stepscope.importers.nvidia.database import MAGIC, Database, opened
 from stepscope.importers.nvidia.recognition import is_database, is_report, journals
 
@@ -47,7 +47,11 @@ def _export(report: Path, database: Path) -> None:
     nsys = shutil.which("nsys")
     if nsys is None:
         raise NotConverted(f"{report}: only nsys can read a report, and it is not on the PATH; {_remedy(report)}")
-    command = [nsys, "export", "--type", "sqlite", "--output", str(database), str(report.absolute())]
+    with Content(report) as content:
+        plain = database.with_name(unpacked_name(report.name)) if content.compression else report.absolute()
+    if content.compression:
+        _copy(report, plain)
+    command = [nsys, "export", "--type", "sqlite", "--output", str(database), str(plain)]
     try:
         finished = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     except OSError as error:
