@@ -236,6 +236,12 @@ def test_copies_are_counted_once(tmp_path):
     assert [line.split(": ")[1] for line in said] == ["t (1).json", "t (1).json", "t.json.gz", "t.json.xz"]
 
 
+def test_an_export_beside_its_trace_is_no_rank(tmp_path):
+    stepscope.load(saved(tmp_path, {"t.json": trace()})).export(tmp_path / "timeline.json.gz")
+    processes, (said,) = read(tmp_path)
+    assert processes == [(None, 3)] and "timeline.json.gz: beside captures" in said
+
+
 def test_a_stray_trace_is_no_rank_of_a_complete_job(tmp_path):
     saved(tmp_path, {"r0.json": trace(0), "r1.json": trace(1), "stray.json": trace(events=5)})
     processes, (said,) = counted(tmp_path)

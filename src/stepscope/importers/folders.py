@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stepscope.importers.archives import ARCHIVE_SUFFIXES
 from stepscope.importers.files import unpacked_name
-from stepscope.importers.formats import has_capture_suffix, is_capture, is_only_memory
+from stepscope.importers.formats import has_capture_suffix, is_capture, is_companion
 from stepscope.importers.memory.snapshot import SNAPSHOT_SUFFIXES
 from stepscope.importers.nvidia.recognition import REPORT_SUFFIXES
 
@@ -28,7 +28,7 @@ def choose(entries: list[Path]) -> tuple[list[Path], dict[Path, str]]:
     more likely a copy, a checkpoint or a data set.
     """
     captures: list[Path] = []
-    timelines: list[Path] = []
+    companions: list[Path] = []
     snapshots: list[Path] = []
     archives: list[Path] = []
     left_out = {}
@@ -45,8 +45,8 @@ def choose(entries: list[Path]) -> tuple[list[Path], dict[Path, str]]:
         elif not has_capture_suffix(entry.name) and {suffix, entry.suffix.lower()} & {*ARCHIVE_SUFFIXES}:
             archives.append(entry)
         elif is_capture(entry):
-            (timelines if is_only_memory(entry) else captures).append(entry)
-    chosen, *others = [kind for kind in (captures, timelines, snapshots, archives) if kind] or [[]]
+            (companions if is_companion(entry) else captures).append(entry)
+    chosen, *others = [kind for kind in (captures, companions, snapshots, archives) if kind] or [[]]
     reason = "beside captures of another kind it would be taken for more ranks; name it alone to read it"
     return _without_exported_reports(chosen), left_out | {file: reason for kind in others for file in kind}
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stepscope.errors import StepscopeError
 from stepscope.importers.files import COMPRESSED_SUFFIXES, Progress
-from stepscope.importers.kineto.trace import is_trace, read_traces
+from stepscope.importers.kineto.trace import is_our_export, is_trace, read_traces
 from stepscope.importers.memory.plain_pickle import is_pickle
 from stepscope.importers.memory.snapshot import read_snapshot
 from stepscope.importers.memory.timeline import is_memory_timeline, read_memory_timeline
@@ -57,8 +57,9 @@ def has_capture_suffix(name: str) -> bool:
     return any(suffix in each.suffixes for suffix in Path(name.lower()).suffixes[-2:] for each in FORMATS)
 
 
-def is_only_memory(entry: Path) -> bool:
+def is_companion(entry: Path) -> bool:
+    """Whether it is a kind of file that is saved beside a process's trace, and so is no process of its own."""
     try:
-        return is_pickle(entry) or is_memory_timeline(entry)
+        return is_pickle(entry) or is_memory_timeline(entry) or is_our_export(entry)
     except (OSError, StepscopeError):  # reading it will report that
         return False

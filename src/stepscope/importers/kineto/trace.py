@@ -17,6 +17,7 @@ from stepscope.store.recording import Allocations, Device, Process, Readings, Re
 _WORTHWHILE_BYTES = 64 << 20  # below this, starting the workers takes about as long as they save
 _MOST_WORKERS = 4  # the parent cannot feed more
 _BEGINNING = re.compile(rb'(?:\xef\xbb\xbf)?\s*[\[{].*?"(?:traceEvents|deviceProperties|ph)"\s*:', re.DOTALL)
+_OUR_EXPORT = re.compile(rb'\{"displayTimeUnit": "ms", "baseTimeNanoseconds": -?\d+, "traceEvents": \[\n\{"ph":"M",')
 
 
 def worth_starting(trace_bytes: int) -> int:
@@ -25,6 +26,10 @@ def worth_starting(trace_bytes: int) -> int:
 
 def is_trace(path: Path) -> bool:
     return bool(_BEGINNING.match(head_of(path)))
+
+
+def is_our_export(path: Path) -> bool:
+    return bool(_OUR_EXPORT.match(head_of(path)))
 
 
 def read_traces(path: Path, progress: Progress | None = None) -> Readings:
