@@ -36,7 +36,7 @@ def _execute(options: argparse.Namespace) -> int:
     prepare_to_read()
     from stepscope.api.comparing import diff
     from stepscope.cli.printing import print_as
-    from stepscope.render.diff import as_one_table, print_diff
+    from stepscope.render.diff import as_one_table, print_diff, why_not_judged
 
     before, after = _sides(options)
     limit = _TEXT_ROWS if options.printed_as == "text" and options.limit is None else options.limit
@@ -48,7 +48,7 @@ def _execute(options: argparse.Namespace) -> int:
     print_as(options.printed_as, result, print_diff, as_one_table)
     status = result["gate"] and result["gate"]["status"]
     if status == "not_judged":
-        raise StepscopeError("--fail-above cannot be judged: each side needs at least two steps")
+        raise StepscopeError(f"--fail-above cannot be judged: {why_not_judged(result)}")
     return 1 if status == "failed" else 0
 
 

@@ -45,7 +45,9 @@ def print_diff(console: Console, data: Data) -> None:
 
 
 def print_verdict(console: Console, data: Data) -> None:
-    if data["verdict"] == "unknown":
+    if _was_busy(data):
+        print_line(console, "No verdict: the machine was busy, so these times are not the program's own.", "bold")
+    elif data["verdict"] == "unknown":
         print_line(console, "Cannot tell whether step time changed beyond noise.", "bold")
     else:
         word = {"slower": "Slower", "faster": "Faster", "no_change": "No change beyond noise"}[data["verdict"]]
@@ -129,6 +131,14 @@ def gate_sentence(data: Data) -> str:
         "passed": f"Gate passed: no slowdown above {threshold} is established.",
         "not_judged": f"Gate not judged: there is no interval to hold against {threshold}.",
     }[data["gate"]["status"]]
+
+
+def why_not_judged(data: Data) -> str:
+    return "the machine was busy during a side's runs" if _was_busy(data) else "each side needs at least two steps"
+
+
+def _was_busy(data: Data) -> bool:
+    return any(each["code"] == "busy_machine" for each in data["warnings"])
 
 
 def _share(share: float) -> str:

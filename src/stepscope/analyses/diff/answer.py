@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepscope.analyses.contention import share_taken_by_others
 from stepscope.analyses.diff.comparability import differences, read_setting
-from stepscope.analyses.diff.doubts import missing_steps, of_the_runs, one_sided, uneven_steps
+from stepscope.analyses.diff.doubts import busy_runs, missing_steps, of_the_runs, one_sided, uneven_steps
 from stepscope.analyses.diff.gate import gate, gate_warnings
 from stepscope.analyses.diff.matching import renamed
 from stepscope.analyses.diff.memory import memory_change
@@ -32,13 +33,19 @@ def diff(before: Sequence[Source], after: Sequence[Source], threshold: float | N
     sides = [[(source, _scope(source.database)) for source in side] for side in (before, after)]
     stepless = [source.name for side in sides for source, scope in side if not scope.kind]
     per_step = all(any(scope.kind for _, scope in side) for side in sides)
+    busy: dict[str, float] = {}
     if per_step:
         sides = [[(source, scope) for source, scope in side if scope.kind] for side in sides]
+        busy = {each.name: share for side in sides for each, scope in side if (share := _taken(each.database, scope))}
+    undisturbed = [[(source, scope) for source, scope in side if source.name not in busy] for side in sides]
+    is_judged = all(undisturbed)
+    sides = undisturbed if is_judged else sides
     settings = [[read_setting(source.database, scope) for source, scope in side] for side in sides]
     old, new = ([read_run(each.database, scope if per_step else _NO_STEPS) for each, scope in side] for side in sides)
     old = renamed(old, new)
     timings = [[run.timing for run in side if run.timing] for side in (old, new)]
-    change = step_change(*timings)
+    measured = step_change(*timings)
+    change = measured if is_judged else None
     described = [_side([source for source, _ in side], timed) for side, timed in zip(sides, timings, strict=True)]
     tables, memory = part_tables(old, new), memory_change(old, new)
     verdict, unlike = _verdict(change, described[0]["step_mean_ns"]), differences(*settings)
@@ -52,8 +59,9 @@ def diff(before: Sequence[Source], after: Sequence[Source], threshold: float | N
         **tables,
         "memory": memory,
         "total_rows": {name: len(rows) for name, rows in tables.items()},
-        "warnings": unlike
-        + missing_steps(change, stepless, per_step)
+        "warnings": busy_runs(busy, is_judged)
+        + unlike
+        + missing_steps(measured, stepless, per_step)
         + uneven_steps(change, *described)
         + one_sided(old, new)
         + ([] if threshold is None else gate_warnings(change, threshold))
@@ -69,6 +77,11 @@ def limited(result: Data, limit: int | None) -> Data:
 def _scope(database: Database) -> Scope:
     scope = main_scope(database)
     return scope if has_timed_steps(database, scope) else _NO_STEPS
+
+
+def _taken(database: Database, scope: Scope) -> float:
+    """The most that a busy machine took from any of a run's processes, or 0."""
+    return max(share_taken_by_others(database, scope, each) or 0 for each in database.rows("FROM processes"))
 
 
 def _side(sources: list[Source], timings: list[Timing]) -> Row:

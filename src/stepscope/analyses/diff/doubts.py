@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from stepscope.analyses.contention import kept_from_running
 from stepscope.analyses.diff.runs import SIDES, Run
 from stepscope.analyses.diff.verdict import Change
 from stepscope.analyses.table import warning
@@ -23,6 +24,17 @@ def missing_steps(change: Change | None, stepless: list[str], per_step: bool) ->
         message = "A side has one step, which does not show how much steps vary. Record more steps, or more runs."
         found.append(warning("too_few_steps", message))
     return found
+
+
+def busy_runs(shares: dict[str, float], is_judged: bool) -> list[Row]:
+    """`shares` has, by the name of each run on a busy machine, how much of its computing time was taken."""
+    if not shares:
+        return []
+    names, reason = ", ".join(shares), kept_from_running(max(shares.values()))
+    if is_judged:
+        return [warning("busy_run_left_out", f"Left out, for a busy machine: {names}. {reason}", len(shares))]
+    message = f"The machine was busy during {names}. {reason} Record again when it is quiet."
+    return [warning("busy_machine", message, len(shares))]
 
 
 def uneven_steps(change: Change | None, before: Row, after: Row) -> list[Row]:
