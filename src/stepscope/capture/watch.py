@@ -407,7 +407,7 @@ class Watch:
             if not (mode & _GRAD and self.pacer.trains):
                 self._generation.model_called(args, kwargs)
             seen, self._batch_seen = self._batch_seen, False
-            return id(args[0]), mode, -1 if seen else program.batch_size((args, kwargs))
+            return id(args[0]), mode, program.given_batch_size(args, kwargs, seen)
         if call is OPTIMIZER:
             return id(entry_points.optimizer_among(args, kwargs)), 0, -1
         return id(program.dataset_of(args[0])), 0, -1
