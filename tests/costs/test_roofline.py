@@ -141,7 +141,8 @@ def test_the_peak_comes_from_the_trace_and_is_never_guessed(tmp_path):
     for summary in (profile.summary(), profile.summary(peak="fp32=1T")):
         assert (summary.mfu, summary.hfu, summary.flops_per_step) == (None, None, 8e9)
         assert any("--peak" in each["message"] for each in summary.warnings)
-    assert "above_peak" in warning_counts(profile.summary(peak="bf16=1T"))
+    impossible = profile.summary(peak="bf16=1T")
+    assert "above_peak" in warning_counts(impossible) and (impossible.mfu, impossible.hfu) == (None, None)
     assert {row["lost_ns"] for row in profile.ops().rows} == {None}
 
 

@@ -120,8 +120,13 @@ def totals(database: Database, peaks: Peaks, where: str = EVERYTHING) -> Data:
         found.append(warning("costs_assumed", message, work["assumed"]))
     if work["untimed_flops"] > (1 - _ALL_BUT_TRACES) * (work["total_flops"] or 0):
         message = (
-            f"{work['untimed_flops'] / work['total_flops']:.0%} of the FLOPs are of operators that ran nothing on a "
-            "device, such as those captured into a graph or run on the host. Coverage, rates and MFU leave them out."
+            f"{work['untimed_flops'] / work['total_flops']:.0%} of the FLOPs are of operators that "
+            + (
+                "ran nothing on a device, such as those captured into a graph or run on the host. Coverage, rates "
+                if database.value("SELECT EXISTS (FROM device_events)")
+                else "computed nothing, because their tensors were meta or fake. A step's FLOPs, rates "
+            )
+            + "and MFU leave them out."
         )
         found.append(warning("flops_without_kernels", message))
     distinct = {repr(peak): asdict(peak) for peak in peaks.of.values()}

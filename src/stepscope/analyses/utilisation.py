@@ -40,7 +40,12 @@ def utilisation(database: Database, scope: Scope, peaks: Peaks) -> Data:
         message = f"MFU needs the device's peak for {', '.join(lacking)}. Give --peak {lacking[0]}=FLOPS."
         found.append(warning("unknown_peak", message))
     if (figures["hfu"] or 0) > 1:
-        found.append(warning("above_peak", "The work ran faster than the peak, so the peak is too low. Give --peak."))
+        message = (
+            "There is no MFU, because the work would have run faster than the peak. Either the peak is too low, and "
+            "--peak corrects it, or the work ran on a device that was not recorded, or on tensors without data."
+        )
+        found.append(warning("above_peak", message))
+        figures |= {"mfu": None, "hfu": None}
     return {**figures, **described, "warnings": found}
 
 

@@ -1,11 +1,13 @@
 """Decides which of the nested operators is charged with a piece of work, so that it counts once."""
 
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
 
 from stepscope.costs.cost import Family
+from stepscope.costs.evaluation import formula_for
 from stepscope.costs.formulas.free import only_delegates
 from stepscope.costs.registry import Price
 from stepscope.derive.arrays import distinct, pick, where_value
@@ -24,6 +26,8 @@ _PRODUCTS = ("aten::mm", "aten::bmm", "aten::matmul")
 _PRIMAL = "aten::_fw_primal"
 _DISPATCH_MODE = "PythonDispatchMode"
 _SAVING = ("aten::detach", "detach", _DISPATCH_MODE)  # all that shows of saving a tensor, or of reusing a saved result
+_IN_PYTHON = {_DISPATCH_MODE, "PythonSubclass"}
+_ALLOCATING = ("aten::empty", "aten::empty_strided", "aten::empty_permuted", "aten::as_strided")
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Charges:
     price: Array  # into `prices`, for the events that are charged
     charged_to: Array  # the charged event whose formula includes this one
     delegates: Array  # whether it is known to leave all work to the events inside it
+    without_data: Array  # the rows of charged events whose tensors held no data, so that their work never ran
 
 
 def charge(recording: Recording, tree: Tree, backward: Backward, launches: Launches | None) -> Charges:
@@ -42,7 +47,7 @@ def charge(recording: Recording, tree: Tree, backward: Backward, launches: Launc
     if _COMPILING & recording.names.keys():  # the compiler traces operators on tensors that hold no data
         price[tree.nearest(where_value(recording.names, recording.events.code, _COMPILING.__contains__)) >= 0] = -1
     if len(pricing.prices) == 1:
-        return Charges([], price, price, np.zeros(len(price), bool))
+        return Charges([], price, price, np.zeros(len(price), bool), np.empty(0, np.intp))
     tree = _with_tangents_apart(recording, tree)
     charged_to = _charged_ancestors(recording, tree, pricing)
     if pricing.price_like_forward(pick(charged_to, backward.forward)):
@@ -50,7 +55,42 @@ def charge(recording: Recording, tree: Tree, backward: Backward, launches: Launc
     delegates = (price >= 0) | where_value(recording.names, recording.events.code, only_delegates)
     price[charged_to != np.arange(len(price), dtype=np.int32)] = -1
     price[_never_computed(recording, tree, backward, price > 0)] = 0  # only now, or their wrappers would be charged
-    return Charges(pricing.prices, price, charged_to, delegates & (charged_to < 0))
+    without_data = _without_data(recording, tree, charged_to)
+    return Charges(pricing.prices, price, charged_to, delegates & (charged_to < 0), without_data)
+
+
+def _without_data(recording: Recording, tree: Tree, charged_to: Array) -> Array:
+    """A trace has no tensor's device, but an operator on meta or fake tensors shows that it only made a result.
+
+    On the meta device a product calls `new_empty`, and other operators call primitives that do nothing but allocate.
+    For fake tensors, the Python that takes the call itself allocates the result and detaches it.
+    """
+    names, code = recording.names, recording.events.code
+
+    def called(test: Callable[[str], bool]) -> Array:
+        return where_value(names, code, test)
+
+    def callers_of(name: str) -> Array:
+        return distinct(tree.parent[called(name.__eq__) & (tree.parent >= 0)])
+
+    signs = [np.empty(0, np.intp)]
+    if "aten::new_empty" in names:
+        callers = callers_of("aten::new_empty")
+        products = {name for name in names if (formula := formula_for(name)) and formula.family.is_matrix_work}
+        signs.append(callers[where_value(names, code[callers], products.__contains__)])
+    if any(name.startswith("prims::") for name in names):
+        does_no_more = tree.totals((~called(_ALLOCATING.__contains__)).astype(np.int32)) == 1
+        signs.append(np.flatnonzero(called(lambda name: name.startswith("prims::")) & does_no_more))
+    if _IN_PYTHON & names.keys():
+        callers = np.intersect1d(callers_of("aten::empty_strided"), callers_of("aten::detach"))
+        is_faking = np.zeros(len(code), bool)
+        is_faking[callers[where_value(names, code[callers], _IN_PYTHON.__contains__)]] = True
+        signs.append(np.flatnonzero(tree.nearest(is_faking) >= 0))
+    owners = distinct(charged_to[np.concatenate(signs)])
+    owners = owners[owners >= 0]
+    # A range with a formula of the user's can hold real work beside such a call.
+    rows: Array = owners[where_value(names, code[owners], lambda name: name.startswith("aten::"))]
+    return rows
 
 
 def _with_tangents_apart(recording: Recording, tree: Tree) -> Tree:

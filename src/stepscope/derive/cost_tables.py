@@ -62,6 +62,7 @@ class CostTables:
         events, work, rows, prices = self.recording.events, self.recording.device_events, self.rows, self.charges.prices
         price = self.charges.price[rows]
         time, device = events.end[rows] - events.start[rows], np.full(len(rows), -1)
+        time[np.isin(rows, self.charges.without_data)] = -1
         precisions = [dtypes.precision(each.cost.dtype, each.family.is_matrix_work) for each in prices]
         precision, family = price.copy(), price.copy()  # the place after the last price is for what kernels correct
         if work:

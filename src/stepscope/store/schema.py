@@ -192,7 +192,7 @@ TABLES = {
         integer("recomputed_flops", "The part of them that redoes forward work during backward"),
         integer("bytes", "Each input read once, and each result written once"),
         integer("device", "The device that did the work; null for the host"),
-        integer("time_ns", "Its length, or in a process with device work the length of what it launched"),
+        integer("time_ns", "Its length, or in a process with device work that of what it launched; null if none ran"),
         *WHEN,
         CAUSE[0],
     ),

@@ -47,7 +47,7 @@ def graft(host: Host, launches: Launches, matches: list[Match]) -> tuple[Host, L
         recording,
         Tree(recording.events, parent),
         Backward(node, forward),
-        Charges(prices, price, charged_to, delegates),
+        Charges(prices, price, charged_to, delegates, charges.without_data),
         is_recomputed,
         Attribution(module, site),
         Tree(recording.module_calls, np.append(host.module_calls.parent, outside)),
