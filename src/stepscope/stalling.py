@@ -13,5 +13,13 @@ class StallRule(NamedTuple):
 
     def longest_ordinary(self, lower_quartile: float, median: float, upper_quartile: float) -> float:
         """In nanoseconds, as the arguments are."""
-        spread = upper_quartile + _SPREADS * (upper_quartile - lower_quartile)
-        return max(self.factor * median, median + self.ms * 1e6, spread)
+        return max(median + self.least_extra(median), longest_usual(lower_quartile, upper_quartile))
+
+    def least_extra(self, median: float) -> float:
+        """By how much a step must be longer than the median to pass both options."""
+        return max((self.factor - 1) * median, self.ms * 1e6)
+
+
+def longest_usual(lower_quartile: float, upper_quartile: float) -> float:
+    """The longest that the usual variation of a step, or of one of its phases, explains."""
+    return upper_quartile + _SPREADS * (upper_quartile - lower_quartile)

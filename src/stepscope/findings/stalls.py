@@ -4,6 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from stepscope.analyses.contention import is_computing, share_taken_by_others
+from stepscope.analyses.scope import main_scope
 from stepscope.analyses.stacks import Frame, Stacks, library_call
 from stepscope.analyses.table import Data, warning
 from stepscope.derive.rank_tables import waits_for_ranks
@@ -15,6 +17,8 @@ from stepscope.store.database import Database, Row
 _MOST = 0.5  # of the extra time, which a cause must account for
 _MOSTLY_OFF_THE_CPU = 0.25
 _NEARLY_ALL = 0.75
+_BEYOND_NOISE = 4  # times the usual step, from which it is a stall whatever the cause, on a quiet machine
+_STEPS_NAMED = 5
 # More than the sampler ever sleeps; and with the flight recorder, more than it takes a step to be late.
 _LONG_SILENCE_NS, _STEPS_OF_SILENCE, _LEAST_SILENCE_NS = 160e6, 1.6, 20e6
 _RUNS_PYTHON = re.compile(r"autograd::|torch::autograd::|\w+$")  # a hook's node, or a function of the user's
@@ -28,15 +32,17 @@ _BY_ACTIVITY = {
     Activity.PYTHON: ("python", "Python code"),
     Activity.TRACEBACKS: ("python", "Python, formatting a traceback"),
 }
+_NOISE = "noise"
+_OF_THE_MODEL = ("forward", "backward", "optimizer")
 # When ranks stall together, the cause is on the one that was not merely waiting.
-_LEAST_TELLING = ("communication", "unknown", "blocked", "gpu")
+_LEAST_TELLING = ("communication", _NOISE, "unknown", "blocked", "gpu")
 _KEYS = ("step", "duration_ns", "usual_ns", "has_ended", "phase", "rank", "operators", "overwritten")
 
 
 def stalls(database: Database) -> Data:
     rows = database.rows(
         """
-        SELECT stalls.*, origin, watched, flight_recorder, coalesce(world_size, 1) > 1 AS has_peers,
+        SELECT stalls.*, origin, watched, flight_recorder, threads, coalesce(world_size, 1) > 1 AS has_peers,
                coalesce(device_name, 'CPU') != 'CPU' AS on_gpu, (
                    SELECT coalesce(sum(duration_ns), 0) FROM compilations AS each
                    WHERE each.process = stalls.process AND each.start_ns BETWEEN stalls.start_ns AND stalls.end_ns
@@ -46,13 +52,34 @@ def stalls(database: Database) -> Data:
     )
     stacks = {process: Stacks(database, process) for process in {row["process"] for row in rows}}
     runs_of_a_rank = len({row["process"] for row in rows}) > len({row["rank"] for row in rows})
+    taken = _taken_by_others(database) if rows else {}
     by_step = defaultdict(list)
     for row in rows:
+        row["share_of_a_core"] = 1 - (taken[row["process"]] or 0)
         by_step[row["process"] * runs_of_a_rank, row["step"]].append(_described(row, stacks[row["process"]]))
     found = [max(alike, key=_how_telling) | {"ranks": len(alike)} for _, alike in sorted(by_step.items())]
+    noisy = [each["step"] for each in found if each["kind"] == _NOISE]
+    found = [each for each in found if each["kind"] != _NOISE]
     lost = sum(each["overwritten"] or 0 for each in found)
     message = "A stall's first operators were overwritten; a larger --flight-megabytes would have kept them."
-    return {"stalls": found, "warnings": [warning("ring_overwritten", message, lost)] if lost else []}
+    warnings = [warning("ring_overwritten", message, lost)] if lost else []
+    return {"stalls": found, "warnings": warnings + _noise_warnings(noisy)}
+
+
+def _taken_by_others(database: Database) -> dict[int, float | None]:
+    scope, processes = main_scope(database), database.rows("FROM processes SEMI JOIN stalls USING (process)")
+    return {each["process"]: share_taken_by_others(database, scope, each) for each in processes}
+
+
+def _noise_warnings(steps: list[int]) -> list[Row]:
+    if not steps:
+        return []
+    named = ", ".join(map(str, steps[:_STEPS_NAMED])) + " and others" * (len(steps) > _STEPS_NAMED)
+    message = (
+        f"Step{'s' * (len(steps) > 1)} {named} took longer than usual, with no sign of a cause in the program. A busy "
+        "machine does that, so it is not counted as a stall."
+    )
+    return [warning("noisy_steps", message, len(steps))]
 
 
 def _how_telling(stall: Row) -> tuple[int, int]:
@@ -63,6 +90,8 @@ def _how_telling(stall: Row) -> tuple[int, int]:
 def _described(stall: Row, stacks: Stacks) -> Row:
     frames = stacks[stall["stack"]]
     kind, cause = _cause(stall, frames, stall["callee"] or built_in_callee(frames))
+    if _is_noise(stall, kind, frames):
+        kind = _NOISE
     if kind == "input" and stall["worker_stack"] is not None:
         frames, cause = stacks[stall["worker_stack"]], f"{cause}, whose worker was slow"
     own = next((frame for frame in reversed(frames) if frame.is_users and kind != "gpu"), None)
@@ -76,6 +105,21 @@ def _described(stall: Row, stacks: Stacks) -> Row:
         "operator": stall["operator"] if kind == "operator" else None,
         "ring": stall["ring"] and f"processes/{stall['origin']}/{stall['ring']}",
     }
+
+
+def _is_noise(stall: Row, kind: str, frames: Sequence[Frame]) -> bool:
+    """Whether a step that was only a few times too long did nothing but its usual work, with fewer cores."""
+    is_slight = (
+        stall["has_ended"] and stall["duration_ns"] * stall["share_of_a_core"] < _BEYOND_NOISE * stall["usual_ns"]
+    )
+    if not (stall["watched"] and is_slight) or stall["ring"] or kind in ("gc", "compile", "gpu", "communication"):
+        return False
+    # An operator's thread spins while it waits for another that has no core, so its CPU time grows too.
+    may_have_spun = kind in ("operator", "unknown") and (stall["threads"] or 1) > 1 and not stall["on_gpu"]
+    extra = stall["duration_ns"] - stall["usual_ns"]
+    lacked_a_core = stall["on_cpu_ns"] is not None and stall["on_cpu_ns"] < _MOST * extra and not stall["on_gpu"]
+    computed = is_computing(frames, stall["callee"], stall["phase"]) if frames else stall["phase"] in _OF_THE_MODEL
+    return bool(may_have_spun or lacked_a_core) and computed
 
 
 def _cause(stall: Row, frames: Sequence[Frame], callee: str | None) -> tuple[str, str]:

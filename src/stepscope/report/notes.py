@@ -6,7 +6,7 @@ from stepscope.store.database import Row
 
 _CODES = {
     "step": "no_steps no_steady_steps slower_after_window steps_inferred step_on_other_thread several_tokens_a_step"
-    " faster_after_window steps_are_cycles busy_machine steps_under_cupti cupti_attached",
+    " faster_after_window steps_are_cycles busy_machine steps_under_cupti cupti_attached noisy_steps",
     "findings": "host_bound_by_profiling no_window gradients_unchecked work_outside_window window_in_warmup"
     " kernels_lost",
     "operators": """no_window window_shortened window_in_warmup window_lost window_unreadable window_full

@@ -39,7 +39,8 @@ def stall_columns(
     steady = (cast(Array, steps["steady"]) | cast(Array, steps["after_change"])) & ~timeline.steps.cut_short
     judged = _KINDS_THAT_REPEAT if (kind != _OTHER).any() else [_OTHER]
     alike = (np.flatnonzero(steady & (kind == code)) for code in judged)
-    found = [each for rows in alike for each in stalled(rows, durations, rule)]
+    phases = [cast(Array, steps[f"{phase}_ns"]) for phase in PHASES]
+    found = [each for rows in alike for each in stalled(rows, durations, phases, rule)]
     steady[[each.row for each in found]] = False
     unended = [each for each in watch.rings if each.is_ongoing] if watch else []
     if watch and (focus := watch.focus):

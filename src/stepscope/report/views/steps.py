@@ -4,7 +4,7 @@ from stepscope.analyses.steps import no_steps
 from stepscope.analyses.table import Data
 from stepscope.report.subject import Absent, Budget, Subject
 from stepscope.report.tables import LINE, Column, table
-from stepscope.stalling import FEWEST_NEIGHBOURS
+from stepscope.stalling import FEWEST_NEIGHBOURS, StallRule
 from stepscope.store.database import Row
 
 _STALLS = (
@@ -24,7 +24,10 @@ def view(subject: Subject, budget: Budget) -> Data:
     if not series["steps"]:
         raise Absent(no_steps(subject.database)["message"])
     slowest = max(bar["slowest_ns"] for bar in series["bars"])
-    is_judged = summary["stalls"] or series["steps"] > FEWEST_NEIGHBOURS
+    # An empty table says that no step was far slower, which is untrue of those that passed for variation or noise.
+    usual = series["median_ns"] or 0
+    has_slow_steps = any(step["duration_ns"] > usual + StallRule().least_extra(usual) for step in series["slowest"])
+    is_judged = summary["stalls"] or (series["steps"] > FEWEST_NEIGHBOURS and not has_slow_steps)
     lead = "Each bar is one step, split by phase."
     if series["steps_per_bar"] > 1:
         lead = (
