@@ -1,5 +1,6 @@
 """Tells the user's own code from libraries, and from stepscope."""
 
+import contextlib
 import os
 import re
 import sys
@@ -13,6 +14,7 @@ Site = tuple[str, int, str]  # file, line, function
 _STEPSCOPE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _NOT_WRITTEN_BY_THE_USER = re.compile(INSTALLED_OR_GENERATED)
+_TOP_LEVEL = re.compile(rb"^[^/,\n]+", re.MULTILINE)
 
 
 def is_ours(file: str) -> bool:
@@ -27,7 +29,31 @@ def is_users(file: str) -> bool:
         return True
     torch_folder = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or _STANDARD_LIBRARY)
     is_library = file.startswith((_STANDARD_LIBRARY, torch_folder + os.sep))
-    return not is_library and not _NOT_WRITTEN_BY_THE_USER.search(file)
+    return not (is_library or _NOT_WRITTEN_BY_THE_USER.search(file) or _within_target(file))
+
+
+@cache
+def _within_target(file: str) -> str | None:
+    """Its path below a folder of `sys.path` into which it was installed, as by `pip install --target`."""
+    if file.startswith(("<", _STANDARD_LIBRARY)) or _NOT_WRITTEN_BY_THE_USER.search(file):
+        return None
+    with contextlib.suppress(OSError):  # the working folder has been removed
+        whole = os.path.abspath(file)
+        for folder in [os.path.abspath(entry) + os.sep for entry in sys.path if type(entry) is str]:
+            if whole.startswith(folder) and whole[len(folder) :].partition(os.sep)[0] in _installed_in(folder):
+                return whole[len(folder) :]
+    return None
+
+
+@cache
+def _installed_in(folder: str) -> set[str]:
+    """The top-level files and folders that an installer put there. The user's own may lie beside them."""
+    names: set[str] = set()
+    with contextlib.suppress(OSError):
+        for name in [name for name in os.listdir(folder) if name.endswith(".dist-info")]:
+            with contextlib.suppress(OSError), open(os.path.join(folder, name, "RECORD"), "rb") as record:
+                names.update(map(os.fsdecode, set(_TOP_LEVEL.findall(record.read()))))
+    return names
 
 
 def _package_run_as_main() -> tuple[str, ...]:
@@ -44,7 +70,12 @@ def site_of(code: CodeType, line: int) -> Site:
 
 
 def file_name(file: str) -> str:
-    """A notebook's cell has the path of a temporary file, and is known to its user as `In[2]`."""
+    """A notebook's cell has the path of a temporary file, and is known to its user as `In[2]`.
+
+    A library outside `site-packages` is named from its package on, as in torch's traces, so that readers know it.
+    """
+    if not is_users(file):
+        return _within_target(file) or file
     try:
         return str(sys.modules["IPython"].get_ipython().compile.format_code_name(file)[1])
     except (KeyError, AttributeError, TypeError):  # no IPython, none running, or not a cell

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepscope.importers.kineto.python_names import is_library
+from stepscope.importers.kineto.python_names import installed_beside_torch, is_library
 from stepscope.store.layout import Category
 from stepscope.store.recording import Array, Pool, Recording, Site
 from stepscope.store.schema import PHASES
@@ -36,6 +36,7 @@ class Stacks:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._of_frame: dict[tuple[str, int, str], Origin] = {}
+        self._installed: tuple[str, ...] = ()
 
     def origins(self, stacks: list[Any]) -> Array:
         """A row for each field of `Origin`, and a column for each stack."""
@@ -48,6 +49,10 @@ class Stacks:
 
     def origin(self, frames: list[dict[str, Any]]) -> Origin:
         """The frames are innermost first."""
+        if not self._installed:
+            self._installed = installed_beside_torch({(frame["filename"], frame["name"]) for frame in frames})
+            if self._installed:
+                self._of_frame.clear()
         told = [self._frame(frame["filename"], frame["line"], frame["name"]) for frame in frames]
         site = next((each.site for each in told if each.site >= 0), -1)
         _, phase, category = next((each for each in told if each.phase >= 0), Origin(phase=OTHER if told else -1))
@@ -55,7 +60,7 @@ class Stacks:
 
     def _frame(self, file: str, line: int, function: str) -> Origin:
         if (found := self._of_frame.get((file, line, function))) is None:
-            is_users = (file.endswith(".py") or file.startswith("<ipython")) and not is_library(file)
+            is_users = (file.endswith(".py") or file.startswith("<ipython")) and not is_library(file, self._installed)
             site = (
                 self._recording.sites[Site(file, line, str(function), user=True)]
                 if is_users and 0 <= line < 1 << 31
