@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 import stepscope
 from bad_input import made_run
 from properties.generated import as_intervals, disjoint, repeatable, span
+from properties.one_clock import assert_one_clock
 from reading import made_traces as made
 from stepscope.derive.timeline import OTHER, PROFILER, Steps, Timeline, phase_spans
 from stepscope.store import layout
 from stepscope.store.layout import Call
 from stepscope.store.schema import PHASES
+from support import TRACES, needs_traces
 
 # Each example writes tables and queries them.
 through_tables = pytest.mark.parametrize("examples", [2, 40])
@@ -68,6 +70,7 @@ def test_any_order_of_calls_in_a_run(examples, tmp_path_factory):
         (run / layout.PROCESSES / made_run.PROCESS / layout.LOG).write_text(json.dumps(log) + "\n")
         profile = stepscope.load(run)
         steps = assert_steps_and_lines_add_up(profile)
+        assert_one_clock(profile)
         ours = {instant for kind, _, start, end, *_ in calls if kind == Call.PAUSE for instant in range(start, end)}
         instants = [
             set(range(*pair)) for pair in made.select(profile, "SELECT start_ns, end_ns FROM steps ORDER BY step")
@@ -87,7 +90,7 @@ def test_any_operators_and_kernels_in_a_trace(examples, tmp_path_factory):
     @settings(repeatable, max_examples=examples)
     @given(st.lists(st.lists(launch, min_size=1, max_size=6), min_size=2, max_size=5))
     def check(drawn):
-        now, events, lengths, host, device, busy = 0, [], [], Counter(), Counter(), set()
+        now, events, ends, host, device, busy = 0, [], [0], Counter(), Counter(), set()
         for number, launches in enumerate(drawn):
             began = now
             for name, length, (start, end), stream, line in launches:
@@ -102,11 +105,12 @@ def test_any_operators_and_kernels_in_a_trace(examples, tmp_path_factory):
                 busy |= set(range(now + 1 + start, now + 1 + end))
                 now += length + 2
             events.append(made.annotation(f"ProfilerStep#{number}", began, now - began))
-            lengths.append((now - began) * made.US)
+            ends.append(max(now, *(event["ts"] + event["dur"] for event in events)))
         profile = made.load(tmp_path_factory.mktemp("trace"), events)
-        assert [step["duration_ns"] for step in assert_steps_and_lines_add_up(profile)] == lengths
+        assert [step["duration_ns"] for step in profile.steps().rows] == (np.diff(ends) * made.US).tolist()
+        assert_one_clock(profile)
         ops = made.ops_by_name(profile)
-        assert sum(row["self_cpu_ns"] for row in ops.values()) == sum(lengths)
+        assert sum(row["self_cpu_ns"] for row in ops.values()) == now * made.US
         assert {name: (ops[name]["self_cpu_ns"], ops[name]["self_device_ns"]) for name in host} == {
             name: (host[name], device[name]) for name in host
         }
@@ -115,3 +119,17 @@ def test_any_operators_and_kernels_in_a_trace(examples, tmp_path_factory):
         assert min(idle) >= 0 and sum(idle) == gpu["idle_ns"] == gpu["span_ns"] - len(busy) * made.US
 
     check()
+
+
+PUBLIC = sorted(
+    path
+    for pattern in ("kineto/*", "pairs/*", "nsys/*", "nvprof/*.*", "nvprof/*/*.sql*", "mxnet/*", "other/*")
+    for path in TRACES.glob(pattern)
+)
+
+
+@needs_traces
+@pytest.mark.slow(keep=8)
+@pytest.mark.parametrize("path", PUBLIC, ids=lambda path: path.name)
+def test_every_figure_of_a_public_capture_is_on_one_clock(path):
+    assert_one_clock(stepscope.load(path))

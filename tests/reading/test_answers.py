@@ -68,7 +68,8 @@ def test_step_time_is_the_median(tmp_path):
 
 def test_steps_are_inferred_from_the_optimizer_where_none_is_marked(tmp_path):
     result = load(tmp_path, [each for each in training(3) if "ProfilerStep" not in each["name"]]).steps()
-    assert [in_us(row, "duration", "forward", "backward") for row in result.rows] == [(1000, 200, 400)] * 2
+    assert [in_us(row, "duration", "forward", "backward") for row in result.rows[1:]] == [(1000, 200, 400)] * 2
+    assert [row["steady"] for row in result.rows] == [False, True, True]  # the trace may have begun in the first
     assert "steps_inferred" in warning_counts(result)
 
 

@@ -212,18 +212,19 @@ OPERATORS = (("aten::mm, seq = {}, op_id = 1", 10, 30), ("MmBackward0, seq = {},
         (loop(("iteration{}", 0, 95), *LABELS), [5, 6, 7], (0, 10, 20, 40, 20, 5)),
         (loop(("step {}", 0, 100), *OPERATORS, how=STARTED), [5, 6, 7], (0, 0, 20, 40, 0, 40)),
         (loop(("train_step", 0, 95), ("step", 70, 90), *OPERATORS), [0, 1, 2], (0, 0, 20, 40, 0, 35)),
-        (loop(*OPERATORS, ("Optimizer.step#SGD.step, op_id = 3", 70, 90)), [0, 1], (90, 0, 20, 40, 20, 20)),
-        (loop(("aten::linear, op_id = 3", 8, 30), *OPERATORS, ("step", 70, 90)), [0, 1], (8, 0, 22, 40, 0, 38)),
-        (loop(*LABELS, ("batch {}", 2, 8)), [0, 1], (10, 10, 20, 40, 20, 10)),
+        (loop(*OPERATORS, ("Optimizer.step#SGD.step, op_id = 3", 70, 90)), None, (90, 0, 20, 40, 20, 20)),
+        (loop(("aten::linear, op_id = 3", 8, 30), *OPERATORS, ("step", 70, 90)), None, (70, 0, 22, 40, 0, 38)),
+        (loop(*LABELS, ("batch {}", 2, 8)), None, (90, 10, 20, 40, 20, 10)),
     ],
     ids=["numbered", "our own", "unnumbered", "optimizer", "backward", "forward"],
 )
 def test_steps_come_from_the_best_sign(load, made, numbers, first):
     steps = load(made).steps()
-    assert [(row["step"], row["kind"]) for row in steps.rows] == [(number, "train") for number in numbers]
-    parts = (steps.rows[0][f"{phase}_ns"] for phase in ("input", "forward", "backward", "optimizer", "other"))
-    assert (steps.rows[0]["start_ns"] - EPOCH, *parts) == first
-    assert ("steps_inferred" in warning_counts(steps)) == (len(numbers) == 2)
+    assert [(row["step"], row["kind"]) for row in steps.rows] == [(number, "train") for number in numbers or range(3)]
+    steady = next(row for row in steps.rows if row["steady"])
+    parts = (steady[f"{phase}_ns"] for phase in ("input", "forward", "backward", "optimizer", "other"))
+    assert (steady["start_ns"] - EPOCH, *parts) == first
+    assert ("steps_inferred" in warning_counts(steps)) == (numbers is None)
 
 
 def two_processes():

@@ -93,6 +93,8 @@ def test_a_marked_loop_is_told_apart_by_the_tokens_that_it_embeds(tmp_path, leng
 def test_public_traces_have_one_step_that_holds_all_their_kernels(name, kind, requests):
     profile = stepscope.load(TRACES / "kineto" / f"{name}.json.gz")
     assert select(profile, "SELECT kind, samples FROM steps") == [(kind, requests)]
-    query = "SELECT max(start_ns + duration_ns) - min(start_ns), count(*) - count(step) FROM device_events"
-    ((on_the_device, outside),) = select(profile, f"{query} WHERE kind = 'kernel'")
+    # SGLang's two begin by waiting 0.5 s for the step before, on the stream that does most of the work.
+    main = "SELECT stream FROM device_events GROUP BY stream ORDER BY sum(duration_ns) DESC LIMIT 1"
+    span = f"SELECT max(start_ns + duration_ns) - min(start_ns) FROM device_events WHERE stream = ({main})"
+    ((on_the_device, outside),) = select(profile, f"SELECT ({span}), count(*) - count(step) FROM device_events")
     assert (profile.summary().step_ns, outside) == (pytest.approx(on_the_device, rel=0.05), 0)

@@ -10,7 +10,7 @@ import stepscope
 from stepscope.capture import device_clock
 from stepscope.capture.device_clock import DeviceClock
 from stepscope.capture.log import Log
-from stepscope.capture.torch_internals import cuda, graph_captures
+from stepscope.capture.torch_internals import cuda, features, graph_captures
 from stepscope.store.layout import Call
 
 MS = 1_000_000
@@ -47,8 +47,16 @@ def stream(monkeypatch):
     monkeypatch.setattr(cuda, "stream_getter", lambda device: lambda: stream)
     monkeypatch.setattr(device_clock, "_spare_by_device", defaultdict(list))
     monkeypatch.setattr(cuda, "new_timing_event", Event)
+    monkeypatch.setattr(features, "GPU_TIMER", features.Feature("gpu_timer", "", ()))
     monkeypatch.setattr(cuda, "device_memory", lambda device: (1 << 20, 2 << 20))
     return stream
+
+
+def clock_of(log):
+    clock = DeviceClock(log)
+    clock.is_sought = True
+    clock.follow(0)
+    return clock
 
 
 def steps_of(stream, folder, blocking_read, slower_from=None, only_memory=False):
@@ -56,7 +64,7 @@ def steps_of(stream, folder, blocking_read, slower_from=None, only_memory=False)
     (folder / "run.json").write_text(json.dumps({"format": "stepscope-run", "format_version": 1}))
     log = Log(str(folder / "processes" / "host-1" / "watch.jsonl"))
     log.add(("facts", {"start_ns": START, "device_name": "NVIDIA H200"}))
-    clock = DeviceClock(log, 0)
+    clock = clock_of(log)
     for step in range(20):
         if step == slower_from:
             news = {"start_ns": stream.host, "end_ns": stream.host + 1, "saved": True, "only_memory": only_memory}
@@ -99,7 +107,7 @@ def test_nothing_is_recorded_into_a_graph_being_captured(stream, monkeypatch, tm
 
 
 def test_a_capture_is_not_spoilt_by_a_query(stream, monkeypatch, tmp_path):
-    clock = DeviceClock(log := Log(str(tmp_path / "watch.jsonl")), 0)
+    clock = clock_of(log := Log(str(tmp_path / "watch.jsonl")))
     stream.launch(0, 5)
     clock.mark(stream.host)
     monkeypatch.setattr(graph_captures, "is_on_this_stream", lambda: True)

@@ -17,6 +17,7 @@ WORDS = {
     "model": (Call.FORWARD, 3, LEARNING),
     "eval": (Call.FORWARD, 3, 0),
     "nograd": (Call.FORWARD, 3, Mode.TRAINING),
+    "act": (Call.FORWARD, 3, 0),
     "frozen": (Call.FORWARD, 3, Mode.GRAD),
     "other": (Call.FORWARD, 4, 0),
     "back": (Call.BACKWARD, 0, 0),
@@ -28,7 +29,15 @@ TRAIN = "fetch model back opt"
 
 # Each case lists its steps; calls in brackets belong to none.
 CASES = {
-    "a critic that steps more often": ["model back opt", "model back opt model back opt2", "model back opt"],
+    "a second optimizer that steps once": ["model back opt", "model back opt model back opt2", "model back opt"],
+    "a critic that steps more often": ["model back opt " * 3 + "model back opt2"] * 3 + ["model back opt"],
+    "acting and learning by turns": ["act " * 8 + "model back opt model back opt"] * 3,
+    "the same, learning from a loader": [
+        "act " * 8 + f"end {TRAIN} {TRAIN}",
+        *["end " + "act " * 8 + f"end {TRAIN} {TRAIN}"] * 2,
+    ],
+    "evaluation from the start, in full batches": (["eval"] * 8 + ["model back opt"] * 2) * 2,
+    "evaluation in small batches, after training": (["model back opt"] * 2 + ["act"] * 8) * 2,
     "one optimizer replaces another": ["model back opt"] * 2 + ["model back opt2"] * 2,
     "two optimizers after one backward": ["model back opt opt2"] * 3,
     "accumulation left unfinished": ["fetch model back fetch model back opt"] * 2 + ["[fetch model back]"],
@@ -72,7 +81,11 @@ def test_steps_hold_the_calls_they_should(expected):
     words = " ".join(expected).replace("[", "").replace("]", "").split()
     call, key, mode = np.array([WORDS[word] for word in words]).T
     start = 10 * np.arange(len(words))
-    steps = find_steps(Recording(Process("")), Calls(start, start + 5, call, key, mode, np.full(len(words), 8)), 0)
+    steps = find_steps(
+        Recording(Process("")),
+        Calls(start, start + 5, call, key, mode, np.array([1 if word == "act" else 8 for word in words])),
+        0,
+    )
     found = [
         " ".join(word for word, at in zip(words, start, strict=True) if first <= at < last)
         for first, last in zip(steps.start, steps.end, strict=True)

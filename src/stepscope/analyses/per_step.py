@@ -58,11 +58,13 @@ def _slowdowns(database: Database, scope: Scope) -> str:
         found = database.rows(f"SELECT phase, sum({amount})::DOUBLE AS ns FROM {rows} WHERE {where} GROUP BY phase")
         return dict.fromkeys(PHASES, 0) | {row["phase"]: row["ns"] for row in found}
 
+    has_work = database.value(f"SELECT EXISTS (FROM events WHERE kind != 'annotation' AND {scope.recorded})")
+    shown = "kind != 'annotation'" if has_work else "true"
     usual = by_phase("duration_ns", "phases", scope.steady)
     wanted = share_of_host_time(database, scope) * scope.recorded_steps / scope.steady_steps
     recorded = (
         by_phase("phases.duration_ns * recorded", "phases JOIN steps USING (process, step)", scope.recorded),
-        by_phase("self_ns", "events", f"kind != 'annotation' AND {scope.recorded}"),
+        by_phase("self_ns", "events", f"{shown} AND {scope.recorded}"),
         by_phase("self_ns", "module_calls", scope.recorded),
     )
     factors = {phase: min(usual[phase] * wanted / max(1, *(each[phase] for each in recorded)), 1) for phase in PHASES}

@@ -201,7 +201,8 @@ def _profiler_starts(args: Arguments, _: Keywords) -> None:
 
 
 def _tensors_swapped(args: Arguments, _: Keywords) -> Instead | None:
-    if not ((watch := current.watch) and watch.windows.may_refer_to_tensors and len(args) == 2):
+    is_recording = current.watch and current.watch.windows.may_refer_to_tensors
+    if len(args) != 2 or not (is_recording or kineto.has_abandoned()):
         return None
     with graph_captures.held_off():  # as it is while a window closes
         return Instead(None) if swapping.swap(*args) else None

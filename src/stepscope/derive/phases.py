@@ -24,7 +24,7 @@ def phases_of(recording: Recording, calls: Calls, steps: Steps) -> Spans:
     """Besides the calls themselves, some of the gaps between them are forward: not all of it is in modules."""
     phases = np.array([_PHASE_OF[call] for call in Call])[calls.call]
     work = calls.take(np.flatnonzero(~np.isin(calls.call, (Call.ZERO_GRAD, Call.PAUSE))))
-    if not work:
+    if not (work and recording.watch):  # a trace's calls hold all of its operators, in modules or not
         return phase_spans((calls, phases))
     work.reorder(np.argsort(work.start, kind="stable"))
     step = containing(steps, work.start)
@@ -32,7 +32,6 @@ def phases_of(recording: Recording, calls: Calls, steps: Steps) -> Spans:
     opens_closure = (before == Call.OPTIMIZER) & (work.start[1:] < work.end[:-1]) & (after != Call.FETCH)
     gaps = Intervals(np.where(opens_closure, work.start[:-1], work.end[:-1]), work.start[1:])
     has_no_module = (after == Call.BACKWARD) & ~np.isin(step[1:], step[work.call == Call.FORWARD])
-    has_no_module &= recording.watch is not None  # a trace shows all operators, in modules or not
     recording.warn(
         "forward_inferred",
         int(np.count_nonzero(has_no_module & (step[1:] >= 0))),

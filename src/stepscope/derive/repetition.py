@@ -102,9 +102,9 @@ class _Work:
             where_value(names, code, pattern.search) for pattern in (MODEL_WORK, _ONCE_IN_A_PASS, _LOOKUP, _ATTENDS)
         )
         self._model_before = np.cumsum(self.is_model) - self.is_model
-        # Sums of random weights are equal where two stretches have the same names equally often.
+        # Sums of random weights are equal where two stretches have the same names in the same places.
         weights = np.random.default_rng(0).integers(1, 1 << 30, len(names))[code] * self.is_model
-        self._sum_before = np.cumsum(weights) - weights
+        self._sums_before = [np.cumsum(each) - each for each in (weights, weights * self._model_before)]
 
     def first_of_each_pass(self) -> Array:
         """Positions among the model's work. The shortest repetition counts."""
@@ -134,7 +134,9 @@ class _Work:
                 yield places[breaks], True
 
     def _usual_stretches(self, cuts: Array) -> Array:
-        _, which, alike = np.unique(np.diff(self._sum_before[cuts]), return_inverse=True, return_counts=True)
+        plain, placed = (np.diff(sums[cuts]) for sums in self._sums_before)
+        marks = placed - plain * (self._model_before[cuts[:-1]] - 1)
+        _, which, alike = np.unique(marks, return_inverse=True, return_counts=True)
         is_usual: Array = which == alike.argmax()
         return is_usual
 

@@ -20,8 +20,14 @@ def served_calls(watch: Watch) -> Steps:
     if not (watch.serves and followed) or np.isin(watch.calls.call, (Call.BACKWARD, Call.OPTIMIZER, Call.STEP)).any():
         watch.concurrent = watch.concurrent.take(slice(0))
         return Steps()
-    keys, which = np.unique(followed.key, return_inverse=True)
-    key = keys[np.bincount(which, followed.end - followed.start).argmax()]
+    keys, counts = np.unique(followed.key, return_counts=True)
+    lengths = followed.end - followed.start
+    # Not by the sum, which one call that compiles would decide. Modules that are made for each request never repeat.
+    usual = [
+        np.sort(lengths[followed.key == key])[(count - 1) // 2] if count > 1 else 0
+        for key, count in zip(keys, counts, strict=True)
+    ]
+    key = keys[(counts * usual).argmax()]
     followed, watch.concurrent = followed.take(followed.key == key), watch.concurrent.take(watch.concurrent.key == key)
     followed.reorder(np.argsort(followed.start, kind="stable"))
     followed.end[:-1] = np.minimum(followed.end[:-1], followed.start[1:])

@@ -262,7 +262,7 @@ def _forward_steps(calls: list[Seen]) -> list[_Step]:
 def _samples(calls: list[Seen]) -> int:
     """The first loader's batches, or else what the first module was given for each backward; -1 if unseen."""
     fetches = [each for each in calls if each.call == Call.FETCH]
-    if fetches:
+    if any(each.batch >= 0 for each in fetches):
         sizes = [each.batch for each in fetches if each.key == fetches[0].key]
     else:
         forwards: list[Seen] = []

@@ -46,10 +46,10 @@ def step_table(recording: Recording, timeline: Timeline) -> Columns:
     durations, is_main = parts.sum(axis=1), kind == kind.min(initial=_OTHER)
     undisturbed = recorded == 0, ~under_cupti, on_device, ~_follows_a_window(recording, steps, recorded)
     after_change = np.zeros(len(steps), bool)
-    preferences = ~steps.cut_short, ~warmup
+    preferences = [~steps.cut_short]
     if not watch:
-        warmup = _one_time_work(recording, steps, durations, is_main)
-        preferences = ~warmup, ~steps.cut_short
+        warmup = _one_time_work(recording, steps, durations, is_main & ~timeline.is_unfinished)
+        preferences = [~timeline.is_unfinished, ~warmup, ~steps.cut_short]
     elif watch.is_whole:
         warmup = _warmup(kind, durations, recorded, is_main)
         for opened in openings(watch, steps.start[is_main]):
@@ -62,7 +62,7 @@ def step_table(recording: Recording, timeline: Timeline) -> Columns:
             if report_change(recording, timed, opened):
                 warmup, after_change = early_warmup, usable & ~_steady(kind, usable, is_before)
                 break
-        preferences = ~steps.cut_short, ~warmup
+        preferences.append(~warmup)
     steady = _steady(kind, *preferences, *undisturbed) & ~after_change
     recording.warn(
         "steps_under_cupti",

@@ -133,7 +133,7 @@ def _timeline_and_samples(
     timeline = Timeline(phases, steps, process.start_ns, process.end_ns, Intervals())
     if steps:
         timeline.device_clock = device_clock(recording, launches, timeline)
-        steps.cut_short |= unfinished(recording, launches, steps)
+        timeline.is_unfinished = unfinished(recording, launches, steps)
     # Stacks that are known only during marked calls would overstate those calls.
     return timeline, samples_from_stacks(stacks, thread, timeline) if recording.frames else Samples()
 

@@ -45,6 +45,7 @@ class Timeline:
         self.phase = pick(phases.code, innermost, OTHER).astype(np.int8)
         self.phase[containing(pauses, self.stretches.start) >= 0] = PAUSED
         self.step_row = containing(steps, self.stretches.start)
+        self.is_unfinished = np.zeros(len(steps), bool)  # by step: the trace ended before its kernels ran
         self.device_clock: Array | None = None  # as `Watch.device_clock`, for a trace that is timed on the device
 
     def at(self, times: Array) -> tuple[Array, Array]:

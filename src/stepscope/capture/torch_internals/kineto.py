@@ -180,6 +180,11 @@ class Kineto:
                 os.remove(f"{path}.tmp")
 
 
+def has_abandoned() -> bool:
+    """As in a child that was forked inside a window. Such a session still refers to the tensors that it recorded."""
+    return bool(_abandoned)
+
+
 def end_abandoned() -> None:
     """Before any profiler starts. A new session that is not prepared takes over Kineto's half, and ends it."""
     if _abandoned and not torch.autograd._profiler_enabled():
