@@ -159,7 +159,14 @@ def run_round(program: Program, folder: Path) -> None:
 def read_round(folder: Path) -> Round:
     truth = json.loads((folder / _TRUTH).read_text())
     summary = json.loads(execute("-m", "stepscope", "summary", folder / "run", "--format", "json"))
-    return Round(truth["step_ns"], truth["fixed_step_ns"], summary.get("step_mean_ns"), summary.get("findings", []))
+    findings = [per_step(each, summary["kinds"][0]["steps"]) for each in summary.get("findings", [])]
+    return Round(truth["step_ns"], truth["fixed_step_ns"], summary.get("step_mean_ns"), findings)
+
+
+def per_step(finding: Finding, steps: int) -> Finding:
+    """The truth is a difference of mean steps, so a one-off cost is spread over them."""
+    keys = ("saving_ns", "saving_low_ns", "saving_high_ns")
+    return finding | {key: finding[key] + finding["one_off_ns"] / steps for key in keys}
 
 
 def score(program: Program, folder: Path, rounds: int, rescore: bool) -> Score:

@@ -16,8 +16,7 @@ from stepscope.capture.needless_nodes import NeedlessNodes
 from stepscope.capture.other_threads import line_at
 from stepscope.findings.activities import evident_activity
 from stepscope.findings.pieces import Activity, Piece
-from stepscope.findings.row import sample_count
-from stepscope.findings.suspect import Suspect
+from stepscope.findings.suspect import Suspect, sample_count
 
 
 def test_calls_are_named_as_the_source_spells_them():

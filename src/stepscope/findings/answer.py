@@ -7,10 +7,10 @@ from stepscope.findings.contention import busy_machine
 from stepscope.findings.ledger import Ledger
 from stepscope.findings.pieces import Operation
 from stepscope.findings.pricing import Pricing
-from stepscope.findings.row import finding_row, sample_count
+from stepscope.findings.row import finding_row
 from stepscope.findings.rules import RULES
 from stepscope.findings.stalls import stalls
-from stepscope.findings.suspect import Suspect
+from stepscope.findings.suspect import Suspect, sample_count
 from stepscope.findings.unexamined import unexamined
 from stepscope.store.database import Database, Row
 
@@ -31,25 +31,21 @@ def _priced(database: Database, peaks: Peaks, ranks: Data | None) -> Data:
         return {"findings": [], "findings_basis": None, "warnings": []}
     ledger = Ledger(database, scope, process, peaks, ranks)
     pricing, least, warnings = Pricing(ledger), _WORTH_FIXING * ledger.times.step_ns, []
-    priced: list[tuple[float, Suspect]] = []
+    worth_it: list[Suspect] = []
     for rule in RULES if least else ():  # a step of no length has nothing to save
         for suspect in list(rule(ledger, pricing)):
             if _is_claimed(suspect, ledger) or 0 < sample_count(suspect) < _FEWEST_SAMPLES:
                 continue
-            if (alone := pricing.saving([suspect])) >= least:
+            if pricing.over_the_run(suspect, pricing.saving([suspect])) >= least:
                 _claim(suspect, ledger)
-                priced.append((alone, suspect))
+                worth_it.append(suspect)
             elif suspect.is_host_bound_verdict and pricing.saving([suspect], as_recorded=True) >= 2 * least:
                 message = "The recorded steps wait for the host, but without the profiler's cost they would not."
                 warnings.append(warning("host_bound_by_profiling", message))
 
-    # Fixes overlap on a GPU, so each gets only what it adds to those of the earlier rules.
-    rows, kept, so_far = [], list[Suspect](), 0.0
-    for alone, suspect in priced:
-        if (added := min(pricing.saving([*kept, suspect]) - so_far, alone)) >= least:
-            kept.append(suspect)
-            so_far += added
-            rows.append(finding_row(ledger, suspect, added))
+    prices = pricing.prices(worth_it, least) if worth_it else {}
+    ranked = sorted(prices, key=lambda each: -pricing.over_the_run(each, prices[each].saving_ns))
+    rows = [finding_row(ledger, each, prices[each]) for each in ranked]
     warnings += unexamined(ledger) + busy_machine(ledger)
     basis = {
         "rank": process["rank"],
@@ -57,7 +53,7 @@ def _priced(database: Database, peaks: Peaks, ranks: Data | None) -> Data:
         "has_operators": bool(ledger.operations(claimed_too=True)),
         "window_slowdown": _window_slowdown(ledger),
     }
-    return {"findings": sorted(rows, key=lambda row: -row["saving_ns"]), "findings_basis": basis, "warnings": warnings}
+    return {"findings": rows, "findings_basis": basis, "warnings": warnings}
 
 
 def _slowest_process(database: Database, scope: Scope, straggler: int | None) -> Row | None:
@@ -90,7 +86,7 @@ def _is_claimed(suspect: Suspect, ledger: Ledger) -> bool:
         for piece, share in suspect.cuts.items()
         if not any(getattr(piece, side, piece.is_claimed) for side in sides)
     }
-    return not (suspect.cuts or suspect.extra_ns or suspect.waits)
+    return not (suspect.cuts or suspect.extra_ns or suspect.warmup_ns or suspect.waits)
 
 
 def _claim(suspect: Suspect, ledger: Ledger) -> None:

@@ -6,7 +6,7 @@ consists of: which operators, in what proportion.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from stepscope.findings.activities import may_be_torch
 from stepscope.findings.operations import calls_of_operators, load_operations
 from stepscope.findings.pieces import Activity, Operation, Piece, Sampled
 from stepscope.findings.sampled import StepTimes, sampled_pieces, step_times
+from stepscope.findings.wording import ms, seconds
 from stepscope.replay.stretch import load_stretch
 from stepscope.store.database import Database, Row
 from stepscope.store.recording import Intervals
@@ -30,6 +31,8 @@ _EVENTS_OF_A_TRACE = 30_000
 _EVENTS_OF_A_RUN = 250_000  # all of a default window, since a fault may be in only one of its steps
 _MOSTLY_NOT = 0.25
 _SAMPLES_WORTH_A_WINDOW = 6
+_STEPS_TO_COME_AGAIN = 10
+_NEARLY_ALL = 0.9
 _LONG_GAP_NS = 1_000_000
 _LOADS_DATA = re.compile(
     r"__getitems?__|__next__|__iter__|collate|(get|next|load|read|fetch|make|sample)_?batch|batches$|loader|dataset"
@@ -106,6 +109,20 @@ class Ledger:
 
     def per_step(self, amounts: Iterable[float]) -> float:
         return sum(amounts) / self.recorded_steps
+
+    def came_once(self, pieces: Sequence[Sampled]) -> bool:
+        """Whether nearly all of their time lies in one step, of so many that a regular cost would have come again."""
+        by_step: Counter[frozenset[int]] = Counter()
+        for each in pieces:
+            by_step[each.steps] += round(each.ns)
+        in_one = max((ns for steps, ns in by_step.items() if len(steps) == 1), default=0)
+        return self.times.steps >= _STEPS_TO_COME_AGAIN and in_one > _NEARLY_ALL * by_step.total()
+
+    def cost(self, pieces: Sequence[Sampled]) -> str:
+        if self.came_once(pieces):
+            (step,) = max(pieces, key=lambda each: each.ns * (len(each.steps) == 1)).steps
+            return f"{seconds(sum(each.seen_ns for each in pieces))} in step {step} alone"
+        return f"{ms(sum(each.ns for each in pieces))} a step on average"
 
     def work_per_step(self, operations: Iterable[Operation]) -> float:
         return sum(each.work_ns / self.recorded_steps if self.on_gpu else each.ns for each in operations)

@@ -47,6 +47,8 @@ class Sampled(Piece):
     kind: str | None  # of its steps
     frames: tuple[Frame, ...] = ()  # outermost first
     callee: str | None = None
+    steps: frozenset[int] = frozenset()  # in which it was seen
+    seen_ns: float = 0  # in all of those
     sampled_ns: float = field(init=False)  # `ns`, before operators took their part of it
     comes_in_bursts: bool = False  # in few steps, so a device's backlog cannot hide it
 

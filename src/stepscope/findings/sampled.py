@@ -69,7 +69,8 @@ def sampled_pieces(database: Database, process: Row, times: StepTimes, stacks: S
     seen = defaultdict(list)
     for row in database.rows(
         f"""
-        SELECT kind, sample.phase, stack, callee, sum(weight_ns) AS ns, count(*) AS samples
+        SELECT kind, sample.phase, stack, callee, sum(weight_ns) AS ns, count(*) AS samples,
+               list(DISTINCT step) AS steps
         FROM (FROM samples WHERE process = $1 AND worker IS NULL) sample JOIN steps USING (process, step)
         ASOF LEFT JOIN (
             SELECT start_ns AS began_ns, start_ns + duration_ns AS ended_ns FROM collections WHERE process = $1
@@ -88,7 +89,7 @@ def sampled_pieces(database: Database, process: Row, times: StepTimes, stacks: S
         seen[row["kind"], row["phase"]].append(row)
     pieces = []
     for (kind, phase), length in times.phases.items():
-        rows = seen[kind, phase] or [{"stack": None, "callee": None, "ns": 1, "samples": 0}]
+        rows = seen[kind, phase] or [{"stack": None, "callee": None, "ns": 1, "samples": 0, "steps": []}]
         scale = max(length - collected[kind, phase], 0) / max(sum(row["ns"] for row in rows), 1)
         for row in rows:
             frames = stacks[row["stack"]]
@@ -105,6 +106,8 @@ def sampled_pieces(database: Database, process: Row, times: StepTimes, stacks: S
                     kind=kind,
                     frames=frames,
                     callee=callee,
+                    steps=frozenset(row["steps"]),
+                    seen_ns=row["ns"],
                 )
             )
     return pieces + collections
@@ -116,7 +119,7 @@ def _collections(
     """Their time is exact. It is shared among the stacks that were seen as collections ended."""
     rows = database.rows(
         f"""
-        SELECT kind, collection.phase, sum(collection.duration_ns) AS ns,
+        SELECT kind, collection.phase, sum(collection.duration_ns) AS ns, list(DISTINCT step) AS steps,
                CASE WHEN time_ns <= collection.start_ns + collection.duration_ns + 10 * {_JUST_AFTER_NS}
                     THEN {{'stack': stack, 'callee': callee}} END AS seen
         FROM (FROM collections WHERE process = $1 AND phase != 'input') collection JOIN steps USING (process, step)
@@ -141,6 +144,8 @@ def _collections(
                     kind=row["kind"],
                     activity=Activity.CALLED_COLLECTION if is_called else Activity.COLLECTION,
                     frames=frames,
+                    steps=frozenset(row["steps"]),
+                    seen_ns=row["ns"],
                     comes_in_bursts=True,
                 )
             )

@@ -14,6 +14,17 @@ def ms(nanoseconds: float) -> str:
     return f"{value:,.0f} ms" if value >= 99.95 else f"{value:.1f} ms" if value >= 0.995 else f"{1000 * value:,.0f} us"
 
 
+def seconds(nanoseconds: float) -> str:
+    value = nanoseconds / 1e9
+    return f"{value:,.1f} s" if value >= 0.995 else f"{value:.2f} s" if value >= 0.095 else ms(nanoseconds)
+
+
+def counted(count: float, noun: str, plural: str = "") -> str:
+    """A mean over steps need not be whole, and no count has an exponent."""
+    number = f"{count:,.0f}" if count >= 9.95 else f"{count:.{1 if count >= 0.95 else 2}f}".rstrip("0").rstrip(".")
+    return f"{number} {noun if number == '1' else plural or noun + 's'}"
+
+
 def at(place: Line) -> str:
     return f"{os.path.basename(place[0] or '?')}:{place[1]}"
 

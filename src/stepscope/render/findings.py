@@ -26,6 +26,15 @@ def nothing_found(data: Data) -> str:
     return f"Nothing worth fixing was found{', apart from the stalls' * is_much}."
 
 
+def _amount(finding: Data, is_per_step: bool) -> str:
+    saving, low, high = (duration(finding[f"saving{part}_ns"]) for part in ("", "_low", "_high"))
+    saving, share = saving + " a step" * is_per_step, percent(finding["share"])
+    if not finding["one_off_ns"]:
+        return f"{saving} ({low} to {high}, {share})"
+    once = f"{duration(finding['one_off_ns'])} once ({share} of all steps' time)"
+    return f"{saving} ({low} to {high}) and {once}" if finding["saving_ns"] else once
+
+
 def print_findings(console: Console, data: Data) -> None:
     basis = data["findings_basis"]
     if basis is None:
@@ -36,8 +45,7 @@ def print_findings(console: Console, data: Data) -> None:
     for number, finding in enumerate(data["findings"], 1):
         is_of_one_rank = len(data["processes"]) > 1 and finding["kind"] not in ("straggler", "communication")
         on_rank = f" on rank {basis['rank']}" * is_of_one_rank
-        saving, low, high = (duration(finding[f"saving{part}_ns"]) for part in ("", "_low", "_high"))
-        amount = f"{saving}{' a step' if data['kinds'] else ''} ({low} to {high}, {percent(finding['share'])})"
+        amount = _amount(finding, is_per_step=bool(data["kinds"]))
         print_line(console, f"{number}. Save about {amount}{on_rank}: {finding['kind']}", "bold", _MARGIN)
         print_line(console, f"{_MARGIN}{finding['title']}.", "bold", _MARGIN)
         if finding["file"]:

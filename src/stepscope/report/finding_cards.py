@@ -15,9 +15,10 @@ _SEEN_ON_THE_ROOFLINE = ("dtype", "slow_op")
 
 
 def finding_cards(source: Path, summary: Data, is_shared: bool, views: dict[str, Data]) -> list[Row]:
-    same = ("kind", "title", "fix", "evidence", "function", "saving_ns", "saving_low_ns", "saving_high_ns", "share")
+    same = ("kind", "title", "fix", "evidence", "function")
+    amounts = ("saving_ns", "saving_low_ns", "saving_high_ns", "one_off_ns", "share")
     return [
-        {key: finding[key] for key in same}
+        {key: finding[key] for key in (*same, *amounts)}
         | {
             "place": place(finding["file"], finding["line"]),
             "excerpt": None if is_shared else excerpt(source, summary, finding),

@@ -63,8 +63,8 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         fix = "Keep tensor parallelism within one host, or lower its degree. " + _IN_GENERAL
     place = (worst["file"], worst["line"]) if worst["file"] else _where_sampled(ledger, worst["phase"])
     spread = spread if is_split else (0.1, spread[1])
-    saving = share * min(exposed, ledger.times.step_ns)
-    yield Suspect("communication", title, fix, evidence, {}, spread, place=place, extra_ns=saving)
+    cause = min(exposed, ledger.times.step_ns)
+    yield Suspect("communication", title, fix, evidence, {}, spread, place=place, extra_ns=cause, extra_share=share)
 
 
 def _is_latency(collective: Row) -> bool:

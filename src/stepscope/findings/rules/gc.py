@@ -23,18 +23,18 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         """
     )
     evidence = [
-        f"Collections take {ms(total(pieces))} a step on average.",
+        f"Collections take {ledger.cost(pieces)}.",
         f"{seen['full']:,} in {seen['steps']} steps went through every object, in up to {ms(seen['longest_ns'])}.",
     ]
     if total(called) > total(automatic):
+        title, share, spread = "The program calls the garbage collector", 0.98, (0.9, 1.2)
         fix = "Remove gc.collect(), or call it once in hundreds of steps. Tensors are freed without it."
-        place = heaviest((each.place, each.ns) for each in called)[0][0]
-        yield Suspect(
-            "gc", "The program calls the garbage collector", fix, evidence, cut(pieces, 0.98), (0.9, 1.2), place=place
-        )
+        place = next((place for place, _ in heaviest((each.place, each.ns) for each in called)), None)
     else:
+        title, share, spread, place = "Automatic garbage collection", 0.95, (0.7, 1.3), None
         fix = (
             "Call gc.freeze() after set-up, or raise gc.set_threshold(). Or keep fewer small objects: this line was "
             "allocating when collections began."
         )
-        yield Suspect("gc", "Automatic garbage collection", fix, evidence, cut(pieces, 0.95), (0.7, 1.3))
+    cuts = cut(pieces, share)
+    yield Suspect("gc", title, fix, evidence, cuts, spread, place=place, is_one_off=ledger.came_once(pieces))

@@ -10,7 +10,7 @@ from stepscope.findings.ledger import Ledger
 from stepscope.findings.pieces import Activity
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.suspect import Suspect, cut, total
-from stepscope.findings.wording import main_callee, ms
+from stepscope.findings.wording import main_callee
 
 _CHECKPOINTS = re.compile(r"torch/serialization|distributed/checkpoint|safetensors")
 _SAVE_LESS = "Save less often or less, or write in the background, as torch.distributed.checkpoint.async_save does."
@@ -19,7 +19,7 @@ _LOGGERS = ("logging", "tqdm", "rich", "wandb", "mlflow", "tensorboard", "tensor
 
 def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     for pieces in by_cause(ledger.sampled(Activity.IO, Activity.SLEEP), ledger.all_sampled):
-        evidence = [f"It takes {ms(total(pieces))} a step, averaged over all steps."]
+        evidence = [f"It takes {ledger.cost(pieces)}."]
         if called := main_callee(pieces):
             evidence.append(f"Most of it is in {called}.")
         main = max(pieces, key=lambda each: each.ns)
@@ -36,4 +36,4 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         else:
             title = "Reading, writing or serialising files"
             fix = "Do it less often, keep files open and buffered, or hand it to another thread."
-        yield Suspect("io", title, fix, evidence, cut(pieces, share), (0.65, 1.15))
+        yield Suspect("io", title, fix, evidence, cut(pieces, share), (0.65, 1.15), is_one_off=ledger.came_once(pieces))

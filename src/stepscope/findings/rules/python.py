@@ -7,14 +7,14 @@ from stepscope.findings.ledger import Ledger
 from stepscope.findings.pieces import Activity
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.suspect import Suspect, cut, total
-from stepscope.findings.wording import main_callee, ms
+from stepscope.findings.wording import main_callee
 
 
 def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     for pieces in by_cause(ledger.sampled(Activity.PYTHON, Activity.NUMPY), ledger.all_sampled):
         spent, is_watched = total(pieces), ledger.process["watched"]
         is_numpy = total(each for each in pieces if each.activity is Activity.NUMPY) > spent / 2
-        evidence = [f"{ms(spent)} a step is spent here outside torch's operators."]
+        evidence = [f"Outside torch's operators, this takes {ledger.cost(pieces)}."]
         if not any(each.frames for each in pieces):
             title = "The host runs no operator for long stretches"
             fix = "Find the line with `stepscope run`, or with_stack=True. It may be Python, files or waiting."
@@ -29,4 +29,4 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         # torch's own tracing of stacks slows Python, by how much is unknown.
         is_traced = not is_watched and any(each.frames for each in pieces)
         share, spread = (0.6, (0.3, 1.6)) if is_traced else (0.92, (0.6, 1.1))
-        yield Suspect("python", title, fix, evidence, cut(pieces, share), spread)
+        yield Suspect("python", title, fix, evidence, cut(pieces, share), spread, is_one_off=ledger.came_once(pieces))

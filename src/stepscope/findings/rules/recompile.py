@@ -10,10 +10,12 @@ from stepscope.findings.pieces import Activity
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.sampled import place_of
 from stepscope.findings.suspect import Suspect, cut, heaviest, total
-from stepscope.findings.wording import at, ms
+from stepscope.findings.wording import at, counted, ms, seconds
+from stepscope.store.database import literal
 
 # A second compilation makes sizes dynamic, and a third is often for evaluation.
 _USUAL_COMPILATIONS = 3
+_SETTLED = 0.5  # of the steps: after so many without a compilation, it has stopped
 # How the sentences begin that can quote the program, which a shared report leaves out.
 QUOTING_SOURCE = _GUARD, _BREAK = "The last guard to fail was", "Here:"
 _NS_PER_REGION = 60_000  # guards and wrappers, each time compiled code is entered
@@ -38,31 +40,35 @@ def _recompilations(ledger: Ledger) -> Iterator[Suspect]:
     pieces = ledger.sampled(Activity.COMPILING)
     if not repeats and (ledger.process["watched"] or not pieces):
         return
-    evidence, extra_ns, place = [f"Compiling takes {ms(total(pieces))} a step."], 0.0, None
+    evidence, place = [f"Compiling takes {ledger.cost(pieces)}."], None
+    warmup_ns, is_one_off = 0, ledger.came_once(pieces)
     if repeats:
         # Steps that compile early in a run pass for warm-up, and are in no mean.
-        unsteady_ns = sum(each["duration_ns"] for each in repeats if each["steady"] is False)
-        (steps,) = ledger.rows(f"SELECT count(*) AS steady FROM steps WHERE process = $1 AND {ledger.scope.ordinary}")
-        extra_ns = (unsteady_ns + total(pieces) * steps["steady"]) / ledger.times.steps - total(pieces)
+        warmup_ns = sum(each["duration_ns"] for each in repeats if each["steady"] is False)
         last = repeats[-1]
-        evidence = [
-            f"{last['function']} at {at((last['file'], last['line']))} was compiled {last['earlier'] + 1} times, "
-            f"which averages {ms(total(pieces) + extra_ns)} over the run's {ledger.times.steps:,} steps.",
-            *([f"{_GUARD} {last['reason']}."] if last["reason"] else []),
-        ]
-        if extra_ns > 0.1 * total(pieces):
-            evidence.insert(1, f"{ms(extra_ns)} of that falls in warm-up, which the quoted step time leaves out.")
+        (since,) = ledger.rows(
+            f"SELECT count(*) AS steps FROM steps WHERE process = $1 AND start_ns > {last['start_ns']:d} "
+            f"AND kind = {literal(ledger.scope.kind or '')}"
+        )
+        is_one_off = since["steps"] >= _SETTLED * ledger.times.steps or not pieces
+        compiled = f"{last['function']} at {at((last['file'], last['line']))} was compiled {last['earlier'] + 1} times"
+        if is_one_off:
+            evidence = [f"{compiled}, and not again in the last {counted(since['steps'], 'step')}."]
+        else:
+            evidence = [f"{compiled}, which takes {ms(total(pieces))} a step on average."]
+            evidence += [f"It took {seconds(warmup_ns)} more in warm-up."] * bool(warmup_ns)
+        evidence += [f"{_GUARD} {last['reason']}."] * bool(last["reason"])
         place = None if pieces else _calling_line(ledger) or (last["file"], last["line"])
     yield Suspect(
         "recompile",
-        "torch.compile keeps recompiling",
+        "torch.compile compiled the same code again and again" if is_one_off else "torch.compile keeps recompiling",
         "Pad inputs to a few fixed shapes or pass dynamic=True, and pass changing numbers as tensors.",
         evidence,
         cut(pieces, 1),
         (0.7, 1.15),
         place=place,
-        extra_ns=extra_ns,
-        warmup_ns=max(extra_ns, 0),
+        warmup_ns=warmup_ns,
+        is_one_off=is_one_off,
     )
 
 

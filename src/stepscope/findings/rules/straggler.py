@@ -44,6 +44,16 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     who = f"ranks {rank_ranges(late['ranks'])}" if len(late["ranks"]) > 1 else f"rank {straggler}"
     spread = (0.8, 1.1) if late["basis"] == "steps" else (0.5 if late["phase"] else 0, 1.2)
     title = f"The other ranks wait for {who}"
+    cause = max(late["late_ns"], late["saving_ns"], 1)  # ranks that take turns are later together than any alone
     yield Suspect(
-        "straggler", title, _FIXES[late["phase"]], evidence, {}, spread, place=place, extra_ns=late["saving_ns"]
+        "straggler",
+        title,
+        _FIXES[late["phase"]],
+        evidence,
+        {},
+        spread,
+        of="host" if late["phase"] and not late["on_device"] else "both",
+        place=place,
+        extra_ns=cause,
+        extra_share=late["saving_ns"] / cause,
     )
