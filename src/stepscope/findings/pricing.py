@@ -92,6 +92,11 @@ class Pricing:
         """For how long a step's host is blocked in these waits of the replay."""
         return float(self._waited[waits].sum()) / self._ledger.recorded_steps
 
+    def on_host(self, operations: Iterable[Operation]) -> float:
+        """The host's own work for them in a step of the replay, without their waits."""
+        inside = np.isin(self._call_of_segment, [each.row for each in operations])
+        return float(self.graph.weights[inside].sum()) / self._ledger.recorded_steps
+
     def waits_in(self, operations: Iterable[Operation]) -> list[int]:
         """The numbers of the replay's waits that lie inside them."""
         if not self._ledger.stretch.has_device:
@@ -115,12 +120,10 @@ class Pricing:
         ledger, pieces = self._ledger, _recurring(suspect)
         if not ledger.stretch.has_device:
             return suspect.extra_ns + sum(piece.ns for piece in pieces)
-        graph, rows = self.graph, [piece.row for piece in pieces if isinstance(piece, Operation)]
-        on_host = graph.weights[np.isin(self._call_of_segment, rows)].sum() * (suspect.of != "work")
-        on_device = graph.durations[self._change(suspect)[0].device < 1].sum()
+        on_host = self.on_host(piece for piece in pieces if isinstance(piece, Operation)) * (suspect.of != "work")
+        on_device = float(self.graph.durations[self._change(suspect)[0].device < 1].sum()) / ledger.recorded_steps
         sampled = sum(piece.ns for piece in pieces if not isinstance(piece, Operation))
-        in_operators = float(on_host + on_device) / ledger.recorded_steps
-        return suspect.extra_ns + sampled + in_operators + self.waited(suspect.waits)
+        return suspect.extra_ns + sampled + on_host + on_device + self.waited(suspect.waits)
 
     def _room(self, suspects: Sequence[Suspect], at_best: bool = False) -> float:
         """The step, less the device's work that their fixes leave. At best they remove all that they touch."""

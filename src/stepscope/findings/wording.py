@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from stepscope.analyses.lines import Line
 from stepscope.analyses.stacks import library_call
@@ -33,10 +33,11 @@ def sized(shape: Shape) -> str:
     return " x ".join(map(str, shape))
 
 
-def main_operators(operations: Iterable[Operation], count: int = 3) -> str:
+def main_operators(operations: Sequence[Operation], count: int = 3) -> str:
     times: Counter[str] = Counter()
+    all_on_host = not any(each.work_ns for each in operations)
     for each in operations:
-        times[each.name] += round(each.work_ns)
+        times[each.name] += round(each.work_ns or each.host_ns * all_on_host)
     return ", ".join(name for name, _ in times.most_common(count))
 
 

@@ -10,6 +10,7 @@ from stepscope.findings.rules import (
     debug,
     dtype,
     gc,
+    host_op,
     input_wait,
     io,
     kv_cache,
@@ -30,6 +31,6 @@ RULES: list[Callable[[Ledger, Pricing], Iterable[Suspect]]] = [
     rule.suspects
     for rule in (
         *(straggler, communication, input_wait, recompile, debug, gc, io, python, threads, kv_cache),
-        *(needless_grad, dtype, copy, sync, slow_op, optimizer, tiny_ops, unfused),
+        *(needless_grad, dtype, copy, sync, host_op, slow_op, optimizer, tiny_ops, unfused),
     )
 ]
