@@ -149,6 +149,13 @@ def _shared(length: int, weights: Counter[Line]) -> Counter[Line]:
     return shares
 
 
+def has_stacks(database: Database) -> bool:
+    """Whether torch's profiler recorded Python's stacks, so that `with_stack=True` is no remedy."""
+    return bool(database.value("SELECT EXISTS (FROM events WHERE stack IS NOT NULL)")) or (
+        not is_watched(database) and bool(database.value("SELECT EXISTS (FROM stacks)"))
+    )
+
+
 def _limits(database: Database, watched: bool, any_rows: bool, samples: int) -> list[Row]:
     if watched and samples < _ENOUGH_IN_ALL:
         return [warning("few_samples", f"Few stack samples fell here ({samples}), so times by line are rough.")]
@@ -158,6 +165,9 @@ def _limits(database: Database, watched: bool, any_rows: bool, samples: int) -> 
         return [warning("no_lines", "A ring has lines only while it lies in its run folder.")]
     if not any_rows and is_from_nvtx(database):
         return [warning("no_lines", "Only PyProf's markers give Nsight and nvprof lines. Or use `stepscope run`.")]
+    if not watched and not any_rows and has_stacks(database):
+        message = "The trace's stacks hold only Python's and installed packages' frames here, and none of your code."
+        return [warning("no_lines", message)]
     if not watched and not any_rows:
         message = "The trace has no frames of the user's code. Record it with with_stack=True, or use `stepscope run`."
         return [warning("no_lines", message)]

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 from stepscope.analyses import roofline
 from stepscope.analyses.graph_replays import without_capture
+from stepscope.analyses.lines import has_stacks
 from stepscope.analyses.per_step import Tables
 from stepscope.analyses.scope import (
     COUNTED,
@@ -112,7 +113,8 @@ def _limits(database: Database, rows: list[Row]) -> list[Row]:
         return [_borrowed(rows)]
     if is_watched(database):
         is_untraced = not rows and database.value("SELECT count(*) FROM events") and not is_launched(database)
-        message = "No module calls were recorded. The Operators collector records them, and so does with_stack=True."
+        also = "" if has_stacks(database) else ", and so does with_stack=True"
+        message = f"No module calls were recorded. The Operators collector records them{also}."
         return [warning("no_modules", message)] if is_untraced else []
     if is_beyond_advice(database):
         return []
@@ -121,6 +123,9 @@ def _limits(database: Database, rows: list[Row]) -> list[Row]:
     if rows:
         message = "A trace names modules by class and counter, so paths show who called whom, not attribute names."
         return [warning("module_paths_inferred", message)]
+    if has_stacks(database):
+        message = "The trace's stacks name no module. If the program calls any, `stepscope run` records them."
+        return [warning("no_modules", message)]
     return [warning("no_modules", "The trace has no modules. Record it with with_stack=True, or use `stepscope run`.")]
 
 

@@ -85,13 +85,6 @@ class Ledger:
     def loading_operations(self) -> list[Operation]:
         return [each for each in self._operations if each.phase == "input"]
 
-    def workers_at_once(self) -> int:
-        (workers,) = self.rows(
-            "SELECT coalesce(median(count), 0)::INT AS count FROM (SELECT count(DISTINCT worker) AS count "
-            "FROM samples WHERE process = $1 AND worker IS NOT NULL GROUP BY step)"
-        )
-        return int(workers["count"])
-
     def set_aside(self, phase: str, place: Line, ns: float, *, is_waiting: bool = False) -> None:
         """Takes time that is explained across ranks out of the pieces that hold it, so that no rule prices it again."""
         sampled = [each for each in self.all_sampled if each.kind == self.scope.kind or not self.scope.kind]

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from statistics import median_high
 
 from stepscope.analyses.lines import NO_LINE
 from stepscope.analyses.stacks import Frame, below_the_user
@@ -15,6 +16,7 @@ STARTS_OR_STOPS_WORKERS = re.compile(r"_MultiProcessingDataLoaderIter\.(__init__
 HAS_WORKERS = re.compile(r"_MultiProcessingDataLoaderIter|_try_get_data")
 RECEIVES = re.compile(r"_try_get_data")
 ASKS_THE_SAMPLER = re.compile(r"_BaseDataLoaderIter\._next_index")
+_OF_THE_BUSIEST = 0.1
 
 Weighed = list[tuple[Sequence[Frame], float]]
 
@@ -24,21 +26,26 @@ def under(pieces: list[Sampled], function: re.Pattern[str]) -> list[Sampled]:
 
 
 class Workers:
-    """Over the ordinary steps."""
+    """Those that serve the ordinary steps. The workers of another loader, such as evaluation's, are idle in them."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self.loading: Weighed = []
-        loading, sampled = Counter[int](), Counter[int]()
-        for row in ledger.rows(
-            "SELECT worker, stack, sum(weight_ns)::BIGINT AS ns FROM samples "
+        rows = ledger.rows(
+            "SELECT worker, stack, sum(weight_ns)::BIGINT AS ns, list(DISTINCT step) AS steps FROM samples "
             f"WHERE process = $1 AND worker IS NOT NULL AND {ledger.scope.ordinary} GROUP BY ALL"
-        ):
+        )
+        loads = [(row, frames) for row in rows if _is_loading(frames := ledger.stacks[row["stack"]])]
+        loading, sampled = Counter[int](), Counter[int]()
+        for row in rows:
             sampled[row["worker"]] += row["ns"]
-            if _is_loading(frames := ledger.stacks[row["stack"]]):
-                loading[row["worker"]] += row["ns"]
-                self.loading.append((frames, row["ns"]))
-        # Of the busiest, since those of another loader may be idle. Workers that were not sampled count as busy.
-        self.share_loading = max((loading[worker] / ns for worker, ns in sampled.items() if ns), default=1)
+        for row, _ in loads:
+            loading[row["worker"]] += row["ns"]
+        shares = {worker: loading[worker] / ns for worker, ns in sampled.items() if ns}
+        self.share_loading = max(shares.values(), default=1)  # of the busiest; unsampled ones count as busy
+        serving = {worker for worker, share in shares.items() if share >= _OF_THE_BUSIEST * self.share_loading}
+        self.loading: Weighed = [(frames, row["ns"]) for row, frames in loads if row["worker"] in serving]
+        seen = {(step, row["worker"]) for row in rows if row["worker"] in serving for step in row["steps"]}
+        # At once, since each epoch may start new ones.
+        self.count = median_high(Counter(step for step, _ in seen).values()) if seen else 0
 
 
 def busiest(stacks: Weighed, whole: str) -> list[str]:

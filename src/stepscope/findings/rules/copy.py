@@ -12,6 +12,7 @@ from stepscope.findings.ledger import Ledger
 from stepscope.findings.pieces import Operation
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.suspect import Suspect, cut
+from stepscope.findings.wording import counted
 
 _MANY = 8
 _SMALL_NS = 200_000  # larger ones are data that has to move, as in offloading
@@ -44,7 +45,7 @@ def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
             "copy",
             "Many separate copies to the GPU",
             "Move constants there once, as buffers, and join what changes into one tensor before copying it.",
-            [f"A step makes {len(repeated) / ledger.recorded_steps:,.0f} copies{_bytes(ledger, uploads, repeated)}."],
+            [_how_many(ledger, uploads, repeated)],
             cut(repeated, 0.85),
             (0.5, 1.15),
             of="both",
@@ -57,7 +58,7 @@ def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
             "copy",
             "Copies to the GPU from pageable memory block the host",
             "Pass pin_memory=True to the DataLoader, and non_blocking=True to .to().",
-            [f"A step makes {len(pageable) / ledger.recorded_steps:,.3g} of them{_bytes(ledger, uploads, pageable)}."],
+            [_how_many(ledger, uploads, pageable)],
             cut(pageable, 0.6),
             (0.6, 1.3),
             of="both",
@@ -65,6 +66,7 @@ def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
         )
 
 
-def _bytes(ledger: Ledger, uploads: dict[Operation, list[int]], chosen: list[Operation]) -> str:
+def _how_many(ledger: Ledger, uploads: dict[Operation, list[int]], chosen: list[Operation]) -> str:
     sizes = ledger.stretch.work["bytes"][[row for each in chosen for row in uploads[each]]]
-    return f", of {ledger.per_step(sizes.tolist()) / 2**20:,.2f} MiB in all" if (sizes >= 0).all() else ""
+    in_all = f", of {ledger.per_step(sizes.tolist()) / 2**20:,.2f} MiB in all" if (sizes >= 0).all() else ""
+    return f"A step makes {counted(len(chosen) / ledger.recorded_steps, 'copy', 'copies')}{in_all}."

@@ -7,7 +7,7 @@ from stepscope.findings.ledger import Ledger
 from stepscope.findings.pieces import Activity, Operation
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.suspect import Suspect, cut, total
-from stepscope.findings.wording import ms
+from stepscope.findings.wording import counted, ms
 
 _CHECKS = {"isnan", "isinf", "isfinite"}
 _READS_A_CHECK = {"any", "all", "_is_any_true", "_is_all_true", "item", "is_nonzero", "logical_or", "__or__"}
@@ -46,7 +46,7 @@ def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
             "debug",
             "Tensors are checked for NaN or infinity in every step",
             "Check only the loss, or only every hundredth step.",
-            [f"The checks call {ledger.per_step(1 for _ in checks):,.0f} operators a step."],
+            [f"The checks call {counted(len(checks) / ledger.recorded_steps, 'operator')} a step."],
             cut(checks, 0.98),
             (0.8, 1.2),
             of="both",

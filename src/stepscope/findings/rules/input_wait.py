@@ -86,7 +86,8 @@ def _sampler(pieces: list[Sampled]) -> _Cause:
 
 
 def _workers(ledger: Ledger, pieces: list[Sampled]) -> _Cause:
-    workers, count, waited = Workers(ledger), ledger.workers_at_once(), total(pieces)
+    workers, waited = Workers(ledger), total(pieces)
+    count = workers.count
     if workers.share_loading < _MOSTLY_IDLE and total(under(pieces, RECEIVES)) > waited / 2:
         return _Cause(
             "Batches take longer to hand over from the workers than to make",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from stepscope.findings.ledger import Ledger
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.suspect import Suspect, cut, total
-from stepscope.findings.wording import ms
+from stepscope.findings.wording import counted, ms
 
 _STEP_RANGE = re.compile(r"Optimizer\.step#(\w+)\.step")
 _SAVED_BY_FUSING = {"Adam": 0.72, "AdamW": 0.72, "Adagrad": 0.6, "SGD": 0.5}
@@ -41,7 +41,7 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         "optimizer",
         f"{name} updates {'one term' if is_foreach else 'one tensor'} at a time",
         f"{option}.",
-        [f"It calls {count:,.0f} operators a step, which take {ms(ledger.work_per_step(operations))}."],
+        [f"It calls {counted(count, 'operator')} a step, which take {ms(ledger.work_per_step(operations))}."],
         cut(operations, share),
         (0.6, 1.2),
         of="both",

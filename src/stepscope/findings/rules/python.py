@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from stepscope.analyses.lines import has_stacks
+from stepscope.analyses.scope import is_from_nvtx
 from stepscope.findings.grouping import by_cause
 from stepscope.findings.ledger import Ledger
 from stepscope.findings.pieces import Activity
@@ -17,7 +19,9 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         evidence = [f"Outside torch's operators, this takes {ledger.cost(pieces)}."]
         if not any(each.frames for each in pieces):
             title = "The host runs no operator for long stretches"
-            fix = "Find the line with `stepscope run`, or with_stack=True. It may be Python, files or waiting."
+            has_no_use = has_stacks(ledger.database) or is_from_nvtx(ledger.database)
+            also = "" if has_no_use else ", or with_stack=True"
+            fix = f"Find the line with `stepscope run`{also}. It may be Python, files or waiting."
         elif is_numpy:
             title = "NumPy or another library computes in the step"
             fix = "Compute this once or less often, or for the whole batch in one call, with torch where the data is."

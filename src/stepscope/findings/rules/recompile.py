@@ -101,7 +101,10 @@ def _graph_breaks(ledger: Ledger) -> Iterator[Suspect]:
         "recompile",
         "Graph breaks split the compiled code",
         "Move this out of the compiled function, or write it with tensors; fullgraph=True shows each break.",
-        [f"A step enters {regions / ledger.recorded_steps:,.0f} compiled regions.", f"{_BREAK} {first['reason']}."],
+        [
+            f"A step enters {counted(regions / ledger.recorded_steps, 'compiled region')}.",
+            f"{_BREAK} {first['reason']}.",
+        ],
         cut(affected, min(lost / max(total(affected), 1), 0.8)),
         (0.4, 2.5),
         place=(first["file"], first["line"]),

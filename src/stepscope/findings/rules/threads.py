@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from stepscope.findings.contention import MUCH_OF_THE_TIME, share_off_the_cpu
 from stepscope.findings.ledger import Ledger
+from stepscope.findings.loader_stacks import Workers
 from stepscope.findings.pieces import Activity
 from stepscope.findings.pricing import Pricing
 from stepscope.findings.suspect import Suspect, cut
@@ -17,7 +18,7 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         return
     host = ledger.process["origin"].removesuffix(f"-{ledger.process['pid']}")
     ranks = ledger.database.value("SELECT count(*) FROM processes WHERE origin = ? || '-' || pid", [host]) or 1
-    workers = ledger.workers_at_once()
+    workers = Workers(ledger).count
     share = share_off_the_cpu(ledger)
     if ranks * (threads + workers) <= cores or share < MUCH_OF_THE_TIME:
         return
