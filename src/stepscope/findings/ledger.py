@@ -122,9 +122,12 @@ class Ledger:
 
     def _tell_python_from_torch(self) -> None:
         """A line is plain Python if a window saw it run, with operators in little of its time."""
-        in_operators: Counter[tuple[str, Line]] = Counter()
+        usual: Counter[tuple[str, Line]] = Counter()
+        recorded: Counter[tuple[str, Line]] = Counter()
+        lengths = (self.stretch.events["end"] - self.stretch.events["start"]).tolist()
         for called in self._operations:
-            in_operators[called.phase, called.place] += round((called.host_ns + CALL_NS) / self.recorded_steps)
+            usual[called.phase, called.place] += round((called.host_ns + CALL_NS) / self.recorded_steps)
+            recorded[called.phase, called.place] += round((lengths[called.row] + CALL_NS) / self.recorded_steps)
         traced = {
             (row["phase"], (row["file"], row["line"])): row["ns"] / self.recorded_steps
             for row in self.rows(
@@ -147,7 +150,9 @@ class Ledger:
             sampled = sum(each.ns for each in pieces)
             in_window = traced.get((phase, place)) if self.process["watched"] else sampled
             is_known = in_window and self._operations and kind == self.scope.kind and place != NO_LINE
-            is_plain = is_known and in_operators[phase, place] < _MOSTLY_NOT * min(sampled, in_window or 0)
+            # The window's time for a line holds every interruption, so it is compared with operators that do too.
+            is_plain = is_known and recorded[phase, place] < _MOSTLY_NOT * (in_window or 0)
+            is_plain = is_plain and usual[phase, place] < _MOSTLY_NOT * sampled
             is_plain = is_plain and (phase, place) not in waits
             for each in pieces:
                 # Compiled code, collectives and autograd work without operators, but under torch's frames.
@@ -200,7 +205,10 @@ class Ledger:
         for each in self.operations():
             each.ns = (each.host_ns + CALL_NS) / self.recorded_steps
             cells[each.phase, each.place].append(each)
-        in_python = {(each.phase, each.place) for each in self.sampled(Activity.PYTHON)}
+        in_python = defaultdict(list)
+        for piece in self.sampled(Activity.PYTHON):
+            if piece.kind == self.scope.kind:
+                in_python[piece.phase, piece.place].append(piece)
         for phase in {phase for phase, _ in cells}:
             own = {place: each for (its_phase, place), each in cells.items() if its_phase == phase}
             is_by_line = phase in ("forward", "other") and self.process["watched"]
@@ -212,7 +220,7 @@ class Ledger:
             ]
             for place in [place for place in own if is_by_line and (phase, place) in in_python]:
                 if not any(each.place == place for each in pieces):
-                    _scale(own.pop(place), 0)
+                    _take_from(in_python[phase, place], own.pop(place))
             if self.process["watched"]:
                 _share_out(pieces, own, is_by_line)
             for piece in pieces:
@@ -237,7 +245,15 @@ def _share_out(pieces: list[Sampled], by_line: dict[Line, list[Operation]], is_b
         _scale(operations, total * shares[place] / whole)
 
 
-def _scale(operations: list[Operation], ns: float) -> None:
-    factor = ns / sum(each.ns for each in operations)
-    for each in operations:
+def _take_from(python: list[Sampled], operations: list[Operation]) -> None:
+    """A line of plain Python still spends a little of its time in the operators that it calls."""
+    whole = sum(each.ns for each in python)
+    ns = min(sum(each.ns for each in operations), _MOSTLY_NOT * whole)
+    _scale(operations, ns)
+    _scale(python, whole - ns)
+
+
+def _scale(pieces: Sequence[Piece], ns: float) -> None:
+    factor = ns / sum(each.ns for each in pieces)
+    for each in pieces:
         each.ns *= factor
