@@ -1,30 +1,62 @@
 """Finds the work that a selector names."""
 
 import difflib
+from collections.abc import Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import numpy as np
 
-from stepscope.analyses.lines import SAMPLES_WITH_LINES
+from stepscope.analyses.table import Data, warning
 from stepscope.costs.cost import Family
 from stepscope.derive.arrays import pick
 from stepscope.derive.device_work import ROLES
 from stepscope.errors import StepscopeError
 from stepscope.replay.graph import Change, Graph
+from stepscope.replay.line_shares import LineShares, is_recorded
 from stepscope.replay.selectors import Selector
 from stepscope.store.database import Database
 from stepscope.store.recording import Array
 from stepscope.store.schema import PHASES
 
+_NOTICEABLE = 0.02  # of the step
 _LISTED_BY = {"op": "ops", "module": "modules", "kernel": "kernels", "line": "lines"}
 
 
 def change_for(database: Database, graph: Graph, selector: Selector) -> tuple[Change, bool]:
-    """Also says whether it names anything."""
+    """Also says whether it names anything. A line does if it ran at all, even outside the replayed steps."""
     on_host, on_device, waits = _selected(database, graph, selector)
-    factor = 1 / selector.speedup if selector.speedup else 0
-    change = Change(1 - on_host * (1.0 - factor), np.where(on_device, factor, 1), ~waits | bool(selector.speedup))
-    return change, bool(selector.kind == "phase" or on_host.any() or on_device.any())
+    factor = selector.factor
+    if selector.kind == "line":
+        on_host = LineShares(database, graph, selector.name).of_segments(on_host, 1 - factor)
+    change = Change(
+        (1 - on_host * (1.0 - factor)).clip(min=0), np.where(on_device, factor, 1), ~waits | bool(selector.speedup)
+    )
+    is_named = selector.kind == "phase" or on_host.any() or on_device.any()
+    return change, bool(is_named or (selector.kind == "line" and is_recorded(database, selector.name)))
+
+
+def beyond_the_median(database: Database, graph: Graph, selectors: Sequence[Selector], step_ns: int) -> Data:
+    """What lines take in only some steps, which a median misses, and notes on the lines that the replay cannot show."""
+    saving, notes = 0.0, []
+    for selector in (each for each in selectors if each.kind == "line"):
+        ns = LineShares(database, graph, selector.name).occasional_ns()
+        saving += ns * (1 - selector.factor)
+        change, _ = change_for(database, graph, replace(selector, speedup=None))
+        is_replayed = (change.host < 1).any() or (change.device < 1).any()
+        if ns > _NOTICEABLE * step_ns:
+            message = (
+                f"{selector.name} takes time in only some steps, which the median leaves out. Averaged over all steps, "
+                f"that is {ns / 1e6:,.1f} ms."
+            )
+            notes.append(warning("occasional_line", message))
+        elif not is_replayed:
+            message = (
+                f"{selector.name} has no time in this rank's replayed steps. If it makes a setting or is compiled in "
+                "warm-up, `summary` prices that."
+            )
+            notes.append(warning("line_not_replayed", message))
+    return {"occasional_saving_ns": round(saving), "warnings": notes}
 
 
 def nothing_named(graph: Graph, selector: Selector) -> StepscopeError:
@@ -33,9 +65,8 @@ def nothing_named(graph: Graph, selector: Selector) -> StepscopeError:
         return StepscopeError(f"{selector}: the replayed steps have no device work")
     near = difflib.get_close_matches(selector.name, stretch.names, 1) if selector.kind == "op" else []
     hint = f"did you mean {near[0]}?" if near else f"see `stepscope {_LISTED_BY[selector.kind]}`"
-    if selector.kind == "line" and stretch.process["watched"]:
-        hint += ". Only the window's steps are replayed; `summary` prices what runs in others"
-    return StepscopeError(f"{selector}: matches nothing in the replayed steps; {hint}")
+    where = "that was recorded" if selector.kind == "line" else "in the replayed steps"
+    return StepscopeError(f"{selector}: matches nothing {where}; {hint}")
 
 
 def _matches(name: str | None, pattern: str) -> bool:
@@ -60,30 +91,7 @@ def _selected(database: Database, graph: Graph, selector: Selector) -> tuple[Arr
     else:
         column, on_host = "place", pick(events["place"], segments.owner)
         wanted = [at for at, (file, line) in enumerate(stretch.lines) if f"/{file}:{line}".endswith(f"/{pattern}")]
-    shares = np.isin(on_host, wanted)
-    if selector.kind == "line":
-        shares = _with_python(database, graph, pattern, shares)
-    return shares, np.isin(work[column], wanted), np.isin(events[column][graph.wait_calls], wanted)
-
-
-def _with_python(database: Database, graph: Graph, pattern: str, in_events: Array) -> Array:
-    """A line's Python is known only as a total, so it is taken evenly from its phase's time between operators."""
-    stretch, segments = graph.stretch, graph.segments
-    timed, amount = ("traced_lines", "time_ns") if stretch.process["watched"] else (SAMPLES_WITH_LINES, "weight_ns")
-    rows = database.rows(
-        f"""
-        SELECT phase, sum({amount}) AS ns FROM {timed} WHERE process = $1 AND ($2 OR list_contains($3, step))
-        AND ends_with('/' || file || ':' || line, '/' || $4) AND list_contains($5, phase) GROUP BY phase
-        """,
-        [stretch.process["process"], stretch.is_one_pass, stretch.steps.number.tolist(), pattern, PHASES],
-    )
-    is_python, lengths = ~pick(stretch.in_work, segments.owner, False), segments.end - segments.start
-    shares = in_events.astype(float)
-    for row in rows:
-        in_phase = (segments.phase == PHASES.index(row["phase"])) & (segments.step >= 0)
-        python_ns = row["ns"] - lengths[in_phase & in_events & ~is_python].sum()
-        shares[in_phase & is_python] = np.clip(python_ns / max(lengths[in_phase & is_python].sum(), 1), 0, 1)
-    return shares
+    return np.isin(on_host, wanted), np.isin(work[column], wanted), np.isin(events[column][graph.wait_calls], wanted)
 
 
 def _modules(database: Database, process: int, pattern: str) -> list[int]:

@@ -15,6 +15,11 @@ class Selector:
     name: str
     speedup: float | None  # None removes it
 
+    @property
+    def factor(self) -> float:
+        """On the time of what it names."""
+        return 1 / self.speedup if self.speedup else 0
+
     def __str__(self) -> str:
         return f"{self.kind}={self.name}"
 
