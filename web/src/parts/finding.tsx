@@ -13,6 +13,7 @@ export interface Finding {
   saving_ns: number;
   saving_low_ns: number;
   saving_high_ns: number;
+  one_off_ns: number;
   share: number;
   excerpt: { first: number; line: number; lines: string[] } | { missing: string } | null;
   links: { text: string; view: string; parameters: Parameters }[];
@@ -21,16 +22,7 @@ export interface Finding {
 export function FindingCard({ finding, isPerStep }: { finding: Finding; isPerStep: boolean }) {
   return (
     <article class="card finding" data-kind={finding.kind}>
-      <div class="saving">
-        <span class="quiet">Save about</span>
-        <b>{duration(finding.saving_ns)}</b>
-        <span>
-          {percent(finding.share)} of {isPerStep ? "a mean step" : "the capture"}
-        </span>
-        <span class="quiet">
-          {duration(finding.saving_low_ns)} to {duration(finding.saving_high_ns)}
-        </span>
-      </div>
+      <Saving finding={finding} isPerStep={isPerStep} />
       <div class="cause">
         <h3>
           {finding.title} <code class="kind">{finding.kind}</code>
@@ -51,6 +43,27 @@ export function FindingCard({ finding, isPerStep }: { finding: Finding; isPerSte
         </p>
       </div>
     </article>
+  );
+}
+
+function Saving({ finding, isPerStep }: { finding: Finding; isPerStep: boolean }) {
+  const once = finding.one_off_ns > 0 && `${duration(finding.one_off_ns)} once`;
+  const isOnlyOnce = once && !finding.saving_ns;
+  const whole = isPerStep ? "a mean step" : "the capture";
+  return (
+    <div class="saving">
+      <span class="quiet">Save about</span>
+      <b>{isOnlyOnce ? once : duration(finding.saving_ns)}</b>
+      {once && !isOnlyOnce && <span>a step, and {once}</span>}
+      <span>
+        {percent(finding.share)} of {once ? "all steps' time" : whole}
+      </span>
+      {!isOnlyOnce && (
+        <span class="quiet">
+          {duration(finding.saving_low_ns)} to {duration(finding.saving_high_ns)}
+        </span>
+      )}
+    </div>
   );
 }
 
