@@ -4,8 +4,10 @@ from itertools import count
 
 import pytest
 
-from made_steps import US, profile_of
+from findings.promises import occasional_ns
+from made_steps import US, Timeline, profile_of
 from reading import made_traces as made
+from stepscope.findings.wording import counted
 from support import warning_counts
 
 PEAK = "fp64=5T,fp32=10T,bf16=150T,bandwidth=1T"
@@ -251,3 +253,105 @@ def test_a_backlog_from_before_the_trace_is_noted_unless_as_much_is_left_behind(
 
     found = [each for each in profile_of(tmp_path, step, steps=1).summary().warnings if each["code"] == "earlier_work"]
     assert ["adds about 9.0 ms" in each["message"] for each in found] == [True] * notes
+
+
+def test_a_saving_is_no_more_than_its_cause_where_the_first_step_lacks_it(tmp_path):
+    lengths = iter([100, 30_000, 30_000])
+
+    def step(t):
+        t.load(next(lengths))
+        t.launch("aten::mm", 10, 1000)
+        t.synchronize()
+
+    (finding,) = profile_of(tmp_path, step, steps=3).summary().findings
+    assert (
+        finding["saving_ns"] / US == about(0.95 * (20_033 - 300), within=0.02)
+        and finding["saving_high_ns"] / US <= 20_034
+    )
+
+
+def random_numbers(t):
+    t.host(610_000, "aten::randn")
+    t.launch("aten::mm", 10, 48_000)
+    t.synchronize()
+
+
+def test_a_host_operator_that_starves_the_device(tmp_path):
+    assert found(tmp_path, random_numbers) == [("host_op", about(579_500, within=0.01))]
+
+
+def test_a_host_operator_in_a_trace_without_steps(tmp_path):
+    random_numbers(t := Timeline())
+    (finding,) = made.load(tmp_path, t.events).summary().findings
+    assert "aten::randn" in finding["title"] and "device=" in finding["fix"]
+    assert 579_000 < finding["saving_ns"] / US < finding["saving_high_ns"] / US <= 610_000
+
+
+def test_a_host_operator_behind_the_devices_work_is_free(tmp_path):
+    def step(t):
+        t.launch("aten::mm", 10, 48_000)
+        t.host(40_000, "aten::randn")
+        t.synchronize()
+
+    assert found(tmp_path, step) == []
+
+
+def test_an_operator_that_only_makes_many_views_computes_nothing(tmp_path):
+    def step(t):
+        t.events += [made.op("aten::narrow", t.now + at, 15) for at in range(1, 4000, 20)]
+        t.host(4000, "aten::unflatten_dense_tensors")
+        t.launch("aten::mm", 10, 4000)
+        t.synchronize()
+
+    assert found(tmp_path, step) == []
+
+
+def test_values_that_are_read_one_at_a_time_go_with_their_calls(tmp_path):
+    def step(t):
+        for _ in range(1200):
+            began = t.now
+            t.host(20)
+            t.copy("aten::copy_", 3)
+            t.events.append(made.op("aten::to", began, t.now - began))
+        t.launch("aten::mm", 10, 10)
+        t.backward()
+
+    (finding,) = profile_of(tmp_path, step, steps=2).summary().findings
+    assert finding["title"] == "Values are read from the GPU one at a time, in aten::to"
+    assert "blocks 1,200 times a step" in finding["evidence"][0]
+    assert 28 - 3 * 1.4 < finding["saving_ns"] / US / 1200 < 28  # less the profiler's cost for up to three events
+
+
+@pytest.mark.parametrize("has_stacks", [False, True])
+def test_stacks_are_advised_only_where_there_are_none(tmp_path, has_stacks):
+    def step(t):
+        t.events += [made.frame("torch/functional.py(5): einsum", t.now, 1000)] * has_stacks
+        t.host(1000, "aten::mm")
+
+    profile = profile_of(tmp_path, step)
+    notes = [each for result in (profile.lines(), profile.modules()) for each in result.warnings]
+    advice = {each["code"]: "with_stack" in each["message"] for each in notes}
+    assert (advice["no_lines"], advice["no_modules"]) == (not has_stacks, not has_stacks)
+
+
+def test_a_line_in_a_minority_of_steps_does_not_shorten_the_median(tmp_path):
+    lengths = iter([0, 0, 50_000, 0, 0])
+
+    def step(t):
+        t.host(1000, "aten::mm")
+        t.host(2000)
+        if length := next(lengths):
+            t.events.append(made.frame("train.py(7): save", t.now, length))
+            t.host(length)
+
+    profile = profile_of(tmp_path, step)
+    assert profile.whatif(remove="line=train.py:7").saving_ns == 0
+    assert occasional_ns(profile, "train.py:7") / US == about(10_000)
+
+
+@pytest.mark.parametrize(
+    ("count", "words"),
+    [(4096, "4,096 times"), (10, "10 times"), (2.5, "2.5 times"), (1, "1 time"), (1 / 3, "0.33 times")],
+)
+def test_counts_have_no_exponent(count, words):
+    assert counted(count, "time") == words

@@ -4,13 +4,15 @@ import re
 
 import pytest
 
+from findings.promises import check_promises, occasional_ns
 from programs import MS, record
 from stepscope import StepscopeError
 
 
 def by_kind(run):
     findings = run.profile.summary().findings
-    assert [each["saving_ns"] for each in findings] == sorted((each["saving_ns"] for each in findings), reverse=True)
+    savings = [each["saving_ns"] for each in findings if not each["one_off_ns"]]
+    assert savings == sorted(savings, reverse=True)
     assert all(each["file"] == str(run.script) for each in findings if each["kind"] != "tiny_ops")
     return {each["kind"]: each for each in reversed(findings)}
 
@@ -61,6 +63,15 @@ def test_no_time_is_claimed_twice(many_faults):
     assert 0.7 < sum(each["saving_ns"] for each in summary.findings) / summary.step_mean_ns < 1
 
 
+def test_a_line_that_the_window_missed_leaves_the_median_step_and_shortens_the_mean(many_faults):
+    check_promises(many_faults.profile)
+    place = f"program.py:{many_faults.line('io')}"
+    assert many_faults.profile.whatif(remove=f"line={place}").saving_ns < 2 * MS
+    assert 15 * MS < occasional_ns(many_faults.profile, place) < 35 * MS
+    with pytest.raises(StepscopeError, match="matches nothing that was recorded"):
+        many_faults.profile.whatif(remove="line=program.py:999")
+
+
 def test_the_summary_leads_with_findings(many_faults):
     text = many_faults.process.stderr
     assert text.index("1. Save about") < text.index("Phase")
@@ -83,6 +94,7 @@ def test_the_slow_line_is_found_inside_loader_workers(tmp_path):
             return torch.stack([sample for sample, in samples])
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        idle = iter(DataLoader(range(4), num_workers=2))
         for batch in DataLoader(TensorDataset(torch.randn(100, 4)), batch_size=4, num_workers=1, collate_fn=collate):
             model(batch).sum().backward()
             optimizer.step()
@@ -90,6 +102,14 @@ def test_the_slow_line_is_found_inside_loader_workers(tmp_path):
     )
     finding = by_kind(run)["input_wait"]
     assert (finding["line"], finding["title"]) == (run.line("slow"), "Waiting for 1 DataLoader worker")
+    check_promises(run.profile)
+    waited = run.profile.whatif(remove="phase=input").saving_ns
+    removed, halved = (run.profile.whatif(**change).saving_ns for change in changes(f"program.py:{run.line('slow')}"))
+    assert 15 * MS < removed <= waited + 1 and halved == pytest.approx(15 * MS, rel=0.4)
+
+
+def changes(place):
+    return {"remove": f"line={place}"}, {"speedup": f"line={place}:2"}
 
 
 @pytest.mark.slow
@@ -259,7 +279,52 @@ def test_recompilation_is_found_though_it_passes_for_warm_up(tmp_path):
     finding = by_kind(run)["recompile"]
     assert finding["line"] == run.line("call")
     assert "compiled 5 times" in finding["evidence"][0] and "size mismatch" in finding["evidence"][-1]
-    assert "falls in warm-up" in finding["evidence"][1] and finding["share"] < 1
+    ((repeated,),) = run.sql("SELECT sum(duration_ns) FROM compilations WHERE earlier > 0")
+    assert (finding["saving_high_ns"], finding["one_off_ns"]) == (0, pytest.approx(repeated, rel=0.2))
+    assert re.search(r"Save about [\d.]+ m?s once \(\d+% of all steps' time\): recompile", run.process.stderr)
+    check_promises(run.profile)
+
+
+def test_a_sleep_in_one_step_is_no_cost_per_step(tmp_path):
+    run = record(
+        tmp_path,
+        """
+        model = mlp()
+        for step in range(30):
+            time.sleep(0.02)  # always
+            batch = torch.ones(4)
+            output = model(batch)
+            loss = output.sum()
+            loss.backward()
+            if step == 20:
+                time.sleep(0.6)  # once
+        """,
+    )
+    findings = {each["line"]: each for each in check_promises(run.profile)}
+    once, always = findings[run.line("once")], findings[run.line("always")]
+    assert (once["saving_ns"], once["one_off_ns"]) == (0, pytest.approx(600 * MS, rel=0.2))
+    assert re.match(r"It takes 0\.\d\d s in step 2[01] alone", once["evidence"][0])
+    assert always["one_off_ns"] == 0 < always["saving_ns"]
+
+
+def test_a_loop_whose_operators_are_now_and_then_interrupted_is_not_plain_python(tmp_path):
+    run = record(
+        tmp_path,
+        """
+        import functools, itertools
+        library = torch.library.Library("busy", "DEF")
+        library.define("touch(Tensor x) -> ()")
+        # Made of built-ins, so that the pauses have no line of their own, like those of a busy machine.
+        waits = map(time.sleep, itertools.cycle([0.05] + [0] * 99))
+        library.impl("touch", functools.partial(next, waits), "CPU")
+        model, x, touch = mlp(), torch.ones(4), torch.ops.busy.touch.default._op
+        for step in range(20):
+            model(x).sum().backward()
+            for _ in range(200): touch(x)  # loop
+        """,
+    )
+    kinds = [each["kind"] for each in run.profile.summary().findings if each["line"] == run.line("loop")]
+    assert "python" not in kinds and kinds
 
 
 def test_necessary_work_is_no_finding_however_large(tmp_path):

@@ -1,0 +1,38 @@
+"""What holds for the findings of any capture."""
+
+from stepscope.analyses.scope import main_scope
+from stepscope.replay.graph import load_graph
+from stepscope.replay.selection import beyond_the_median
+from stepscope.replay.selectors import parse
+
+ROUNDING = 1.001
+
+
+def check_promises(profile, step_ns=None, **options):
+    """Returns the findings. `step_ns` is the pace of the job, where the test knows it."""
+    summary = profile.summary(**options)
+    if not summary.findings:
+        return []
+    for each in summary.findings:
+        assert 0 <= each["saving_low_ns"] <= each["saving_ns"] <= each["saving_high_ns"]
+        assert 0 < each["share"] <= 1 and each["saving_ns"] + each["one_off_ns"] > 0
+        assert "e+0" not in " ".join(each["evidence"]) and " 0 us" not in " ".join(each["evidence"])
+    step_ns = step_ns or summary.findings_basis["step_ns"]
+    assert sum(each["saving_high_ns"] for each in summary.findings) <= step_ns * ROUNDING
+    for place in places(summary.findings):
+        result = profile.whatif(remove=f"line={place}")
+        assert 0 <= result.predicted_ns <= result.replay_ns * ROUNDING, place
+    return summary.findings
+
+
+def places(findings):
+    sites = [site for each in findings for site in (each, *each["lines"])]
+    return sorted({f"{site['file']}:{site['line']}" for site in sites if site["file"]})
+
+
+def occasional_ns(profile, place):
+    database = profile._database(None)
+    graph = load_graph(database, main_scope(database), database.rows("FROM processes")[0], 100_000)
+    beyond = beyond_the_median(database, graph, [parse(f"line={place}", False)], profile.summary().step_ns)
+    assert [each["code"] for each in beyond["warnings"]] == ["occasional_line"]
+    return beyond["occasional_saving_ns"]
