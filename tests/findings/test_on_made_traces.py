@@ -241,8 +241,8 @@ def test_one_operator_on_many_tensors_is_no_chain(tmp_path):
     assert found(tmp_path, lambda t: [elementwise(t, "aten::mul", 400) for _ in range(8)]) == []
 
 
-@pytest.mark.parametrize(("waits_at_the_end", "notes"), [(True, 1), (False, 0)])
-def test_a_backlog_from_before_the_trace_is_noted_unless_as_much_is_left_behind(tmp_path, waits_at_the_end, notes):
+@pytest.mark.parametrize("waits_at_the_end", [True, False])
+def test_a_backlog_from_before_the_trace_is_not_in_the_step(tmp_path, waits_at_the_end):
     def step(t):
         t.events.append(made.kernel(0, 9000, 999))
         t.busy_until[7] = 9000
@@ -251,8 +251,7 @@ def test_a_backlog_from_before_the_trace_is_noted_unless_as_much_is_left_behind(
         if waits_at_the_end:
             t.synchronize()
 
-    found = [each for each in profile_of(tmp_path, step, steps=1).summary().warnings if each["code"] == "earlier_work"]
-    assert ["adds about 9.0 ms" in each["message"] for each in found] == [True] * notes
+    assert profile_of(tmp_path, step, steps=1).summary().step_ns == pytest.approx(9_000_000, rel=0.02)
 
 
 def test_a_saving_is_no_more_than_its_cause_where_the_first_step_lacks_it(tmp_path):

@@ -13,7 +13,7 @@ def test_acting_and_learning_are_one_step_and_the_window_holds_both(tmp_path):
         optimizer = torch.optim.SGD([*actor.parameters(), *critic.parameters()], lr=0.01)
         for _ in range(12):
             with torch.no_grad():
-                for _ in range(10):
+                for _ in range(16):
                     actor(torch.randn(2, 4)).argmax(1), critic(torch.randn(2, 4))
                     time.sleep(0.001)
                 critic(torch.randn(2, 4))
@@ -22,10 +22,11 @@ def test_acting_and_learning_are_one_step_and_the_window_holds_both(tmp_path):
                 optimizer.step()
     """
     run = record(tmp_path, body)
-    assert run.kinds == "t" * 12 and {step["samples"] for step in run.steps} == {20}
-    assert min(step["other_ns"] for step in run.steps) > 9_000_000 and "steps_are_cycles" in run.warnings
+    assert run.kinds == "t" * 12 and {step["samples"] for step in run.steps} == {32}
+    assert min(step["other_ns"] for step in run.steps) > 15_000_000 and "steps_are_cycles" in run.warnings
     whole = "SELECT count(*) FROM events JOIN steps USING (step) WHERE name = 'aten::argmax' AND recorded > 0.99"
-    assert run.sql(f"{whole} GROUP BY step") == [(10,), (10,)]
+    assert run.sql(f"{whole} GROUP BY step") == [(16,), (16,)]
+    assert "tiny_ops" not in {finding["kind"] for finding in run.profile.summary().findings}
     assert_one_clock(run.profile)
 
 

@@ -144,9 +144,7 @@ class Pricing:
     def _step_ns(self) -> float:
         """A trace's last step can end before the device work that it launched, which is counted all the same."""
         step_ns = self._ledger.times.step_ns
-        return (
-            step_ns if self._ledger.process["watched"] else max(step_ns, float(self._unchanged.finished_steps.mean()))
-        )
+        return step_ns if self._ledger.process["watched"] else max(step_ns, float(self._unchanged.steps.mean()))
 
     def _held_up(self, suspects: Sequence[Suspect]) -> float:
         """With no kernels to replay, host work counts only as far as CUDA events show the device held up by it."""
@@ -173,7 +171,7 @@ class Pricing:
             return sum(by_phase.values()) + sum(each.extra_ns * each.extra_share for each in suspects)
         changes = [self._change(each) for each in suspects]
         changed = reduce(and_, (change for change, _ in changes), self.graph.unchanged())
-        unchanged = self._steps(self.graph.unchanged(), True) if as_recorded else self._unchanged.finished_steps
+        unchanged = self._steps(self.graph.unchanged(), True) if as_recorded else self._unchanged.steps
         saved = unchanged - self._steps(changed, as_recorded)
         if len(saved) > 2:  # the first step has none before it to overlap with
             saved[0] = max(saved[0], min(np.median(saved[1:]), self._removed_from_the_first(changed)))

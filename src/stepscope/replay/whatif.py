@@ -12,7 +12,7 @@ from stepscope.errors import StepscopeError
 from stepscope.replay.critical_path import parts_of_path
 from stepscope.replay.doubts import doubts
 from stepscope.replay.graph import Graph, load_graph
-from stepscope.replay.selection import change_for, nothing_named
+from stepscope.replay.selection import beyond_the_median, change_for, nothing_named
 from stepscope.replay.selectors import parse
 from stepscope.replay.simulation import recorded_steps, replay
 from stepscope.store.database import Database
@@ -66,7 +66,8 @@ def whatif(database: Database, remove: Sequence[str], speedup: Sequence[str]) ->
         "columns": ["on", "phase", "name", "replay_ns", "predicted_ns"],
         "rows": rows,
     }
-    return data | {"warnings": doubts(database, scope, data, before, after)}
+    beyond = beyond_the_median(database, graphs[0], selectors, step_ns)
+    return data | beyond | {"warnings": beyond["warnings"] + doubts(database, scope, data, before, after)}
 
 
 def _graphs(database: Database, scope: Scope) -> list[Graph]:

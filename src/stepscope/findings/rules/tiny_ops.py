@@ -32,7 +32,7 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     operations = [each for each in ledger.operations() if not each.is_claimed and each.phase != "optimizer"]
     has_lines = ledger.process["watched"]  # a trace has at most functions, in which a model looks like a loop
     called = [each for each in operations if not each.is_compiled and (not each.node or _is_in_a_hook(each))]
-    for loop in _loops(called, has_lines) if has_lines or not ledger.on_gpu else ():
+    for loop in _loops(called, _turns(ledger, called), has_lines) if has_lines or not ledger.on_gpu else ():
         if not _feeds_on_itself(loop, called):
             yield from _in_a_loop(ledger, loop, with_backward(loop, operations))
     yield from _evaluation_in_small_batches(ledger)
@@ -47,16 +47,24 @@ def _is_in_a_hook(operation: Operation) -> bool:
     return operation.place not in (operation.forward.place, NO_LINE)
 
 
-def _loops(operations: list[Operation], has_lines: bool) -> list[list[Operation]]:
+def _turns(ledger: Ledger, operations: list[Operation]) -> dict[Operation, int]:
+    """Within which an operator must repeat. A cycle's actions and updates each need the one before, and are no loop."""
+    if not ledger.rows("FROM warnings WHERE process = $1 AND code = 'steps_are_cycles'"):
+        return {each: each.step for each in operations}
+    started = ledger.stretch.events["start"][[each.row for each in operations]]
+    return dict(zip(operations, ledger.stretch.phases["start"].searchsorted(started, "right").tolist(), strict=True))
+
+
+def _loops(operations: list[Operation], turn: dict[Operation, int], has_lines: bool) -> list[list[Operation]]:
     """Lines that repeat their operators. Those that take turns are one loop."""
-    in_module = Counter((each.step, each.place, each.module, each.name) for each in operations)
-    on_line = Counter((each.step, each.place, each.name, each.inputs) for each in operations)
+    in_module = Counter((turn[each], each.place, each.module, each.name) for each in operations)
+    on_line = Counter((turn[each], each.place, each.name, each.inputs) for each in operations)
 
     def repeats(each: Operation) -> bool:
-        if has_lines and each.place != NO_LINE and in_module[each.step, each.place, each.module, each.name] >= _LOOP:
+        if has_lines and each.place != NO_LINE and in_module[turn[each], each.place, each.module, each.name] >= _LOOP:
             return True
         needed = _LOOP_OVER_MODULES if each.inputs[0] else _LOOP_WITHOUT_SHAPES
-        return on_line[each.step, each.place, each.name, each.inputs] >= needed
+        return on_line[turn[each], each.place, each.name, each.inputs] >= needed
 
     lines = [own for own in by_line(operations).values() if 2 * sum(map(repeats, own)) > len(own)]
     if not has_lines:
