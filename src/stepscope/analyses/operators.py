@@ -4,7 +4,7 @@ import json
 
 from stepscope.analyses import roofline
 from stepscope.analyses.graph_replays import without_capture
-from stepscope.analyses.scope import COUNTED, window_warnings
+from stepscope.analyses.scope import COUNTED, EVERYTHING, window_warnings
 from stepscope.analyses.table import Data, query_table
 from stepscope.costs.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
@@ -31,7 +31,7 @@ def operators(database: Database, peaks: Peaks, by_shape: bool = False) -> Data:
     return {**table, **overall, "columns": table["columns"] + roofline.COLUMNS, "warnings": warnings}
 
 
-def operator_times(database: Database, by_shape: bool = False, events: str = "events") -> Data:
+def operator_times(database: Database, by_shape: bool = False, where: str = EVERYTHING, events: str = "events") -> Data:
     table = query_table(
         database,
         f"""
@@ -44,7 +44,7 @@ def operator_times(database: Database, by_shape: bool = False, events: str = "ev
                sum(self_device_ns)::BIGINT AS self_device_ns,
                (sum(device_ns) FILTER (repeats IS NULL))::BIGINT AS total_device_ns
         FROM {_WITH_SHAPES if by_shape else events}
-        WHERE {COUNTED} AND NOT (replayed AND kind = 'runtime')
+        WHERE {COUNTED} AND NOT (replayed AND kind = 'runtime') AND {where}
         GROUP BY {"1, 2" if by_shape else "1"}
         ORDER BY self_device_ns DESC NULLS LAST, self_cpu_ns DESC, {"1, 2" if by_shape else "1"}
         """,

@@ -138,13 +138,7 @@ class Pricing:
         busiest = np.bincount(streams, graph.durations * is_own * (left == 1 if at_best else left)).max()
         removed = sum(each.extra_ns * (1 if at_best else each.extra_share) for each in suspects if each.of != "host")
         own_ns = max(float(busiest) / ledger.recorded_steps - removed, 0)
-        return max(self._step_ns - own_ns, 0)
-
-    @cached_property
-    def _step_ns(self) -> float:
-        """A trace's last step can end before the device work that it launched, which is counted all the same."""
-        step_ns = self._ledger.times.step_ns
-        return step_ns if self._ledger.process["watched"] else max(step_ns, float(self._unchanged.steps.mean()))
+        return max(self._ledger.times.step_ns - own_ns, 0)
 
     def _held_up(self, suspects: Sequence[Suspect]) -> float:
         """With no kernels to replay, host work counts only as far as CUDA events show the device held up by it."""
