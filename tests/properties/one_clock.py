@@ -25,6 +25,9 @@ def assert_one_clock(profile):
     for name in _LISTS:
         assert sum(row["amount_ns"] for row in summary[name]) <= most, name
 
+    for device in summary.devices_per_step:
+        assert device["busy_ns"] + device["idle_ns"] == pytest.approx(summary.step_mean_ns, abs=_ROUNDING_NS)
+
     per_step = {(row["file"], row["line"]): row["per_step_ns"] for row in profile.lines().rows}
     assert sum(per_step.values()) <= most + len(per_step)
     assert all(per_step[row["file"], row["line"]] == row["amount_ns"] for row in summary.lines)

@@ -68,6 +68,7 @@ LAYER = "layer_norm linear scaled_dot_product_attention linear add linear gelu l
 PASSES = {
     "tokens": ("arange embedding embedding " + f"{LAYER} " * 2 + "linear argmax cat", 12),
     "an encoder": ("embedding embedding embedding " + f"{LAYER} " * 12 + "tanh", 5),
+    "tables": ("embedding " * 8 + "cat linear relu linear", 5),
     "images": ("conv2d relu max_pool2d conv2d relu max_pool2d flatten linear", 3),
     "only a head between rows of layers": (f"{LAYER} " * 12 + "linear", 4),
 }
@@ -93,10 +94,23 @@ def test_without_marks_the_repetition_gives_the_steps(tmp_path, words, count):
         f"{LAYER} " * 24,
         f"embedding {LAYER} " * 24,
         "conv2d max_pool2d " * 5 + "linear",
+        "conv2d relu max_pool2d " * 4,
+        "conv2d " + "conv2d adaptive_avg_pool2d linear linear mul " * 8,
+        "embedding " * 8 + "cat linear relu linear",
         "matmul " * 50,
         "select item add_ " * 50,
     ],
-    ids=["one pass", "only layers", "positions in each layer", "one image", "a product", "reading elements"],
+    ids=[
+        "one pass",
+        "only layers",
+        "positions in each layer",
+        "one image",
+        "no head",
+        "squeezing",
+        "tables",
+        "a product",
+        "reading elements",
+    ],
 )
 def test_layers_and_inner_loops_are_not_steps(tmp_path, words):
     assert made.load(tmp_path, one_after_another(words)).summary().steps == 0

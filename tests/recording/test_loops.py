@@ -78,5 +78,6 @@ def test_a_thread_per_request_gives_calls_and_their_operators(tmp_path, at_once,
     assert summary.kind == "call" and 20 * at_once < summary.steps <= 20 * at_once + 3
     assert run.sql("SELECT count(*) FROM steps WHERE concurrent") == [(20 * (at_once - 1),)]
     assert run.calls("aten::relu") == round(summary.recorded_steps) == 3
+    assert run.profile.whatif(remove=["op=aten::linear"]).saving_ns > 0
     assert "at p50" in run.process.stderr and "p99" in run.process.stderr and "3 recorded calls" in str(summary)
     assert_one_clock(run.profile)

@@ -32,10 +32,9 @@ CASES = {
     "a second optimizer that steps once": ["model back opt", "model back opt model back opt2", "model back opt"],
     "a critic that steps more often": ["model back opt " * 3 + "model back opt2"] * 3 + ["model back opt"],
     "acting and learning by turns": ["act " * 8 + "model back opt model back opt"] * 3,
-    "the same, learning from a loader": [
-        "act " * 8 + f"end {TRAIN} {TRAIN}",
-        *["end " + "act " * 8 + f"end {TRAIN} {TRAIN}"] * 2,
-    ],
+    "a few actions for each update, some of them random": ["model back opt"] + ["act act other model back opt"] * 3,
+    "small evaluations from the start, beside a loader": (["act"] * 8 + [TRAIN] * 2) * 2,
+    "small evaluations from the start to the end": ["act"] * 8 + (["model back opt"] * 3 + ["act"] * 8) * 2,
     "evaluation from the start, in full batches": (["eval"] * 8 + ["model back opt"] * 2) * 2,
     "evaluation in small batches, after training": (["model back opt"] * 2 + ["act"] * 8) * 2,
     "one optimizer replaces another": ["model back opt"] * 2 + ["model back opt2"] * 2,

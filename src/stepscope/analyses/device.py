@@ -1,5 +1,6 @@
 """How busy was each device, and why was it idle?"""
 
+from stepscope.analyses.scope import EVERYTHING, Scope, step_time
 from stepscope.analyses.table import Data, warning
 from stepscope.derive.intervals import union_length
 from stepscope.store.database import Database, Row
@@ -24,6 +25,36 @@ def device(database: Database) -> Data:
     return {"columns": _COLUMNS, "rows": list(rows.values()), "warnings": found}
 
 
+def devices_per_step(database: Database, scope: Scope) -> list[Row]:
+    """Of the mean step. The recorded steps say how busy a device is, and why it idles for the rest."""
+    step_ns = step_time(database, scope, "avg")
+    rows = database.rows(
+        f"""
+        SELECT process, rank, device, count(*) FILTER (kind = 'kernel') AS kernels,
+               -- The time before the first is no step's.
+               coalesce(sum(COLUMNS('idle_.*')) FILTER (id > first), 0)::BIGINT, any_value(steps) AS steps
+        FROM (SELECT *, min(id) OVER (PARTITION BY process, device) AS first FROM device_events WHERE {scope.recorded})
+        JOIN (SELECT process, sum(recorded) AS steps FROM steps WHERE {scope.recorded} GROUP BY process) USING (process)
+        GROUP BY process, rank, device ORDER BY rank, device
+        """
+    )
+    found = []
+    for row in rows if scope.recorded_steps and step_ns else ():
+        busy = _busy_time(database, row["process"], row["device"], scope.recorded)
+        fitting = min(1 / row["steps"], step_ns / max(busy["busy_ns"], 1))
+        busy = {key: round(ns * fitting) for key, ns in busy.items()}
+        idle_ns, seen = max(step_ns - busy["busy_ns"], 0), row["idle_ns"]
+        causes = {key: row[key] for key in ("idle_sync_ns", "idle_launch_ns")}
+        causes["idle_unknown_ns"] = seen - row["idle_host_ns"] - sum(causes.values())
+        causes = {key: round(ns * min(1 / row["steps"], idle_ns / max(seen, 1))) for key, ns in causes.items()}
+        found.append(
+            {"rank": row["rank"], "device": row["device"], "kernels": round(row["kernels"] / row["steps"])}
+            | {"span_ns": step_ns, **busy, "idle_ns": idle_ns, **causes}
+            | {"idle_host_ns": max(idle_ns - sum(causes.values()), 0)}
+        )
+    return found
+
+
 def has_unseen_device(database: Database) -> bool:
     return bool(database.value("SELECT count(*) FROM warnings WHERE code = 'unsupported_device'"))
 
@@ -44,12 +75,12 @@ def _per_process(database: Database) -> list[Row]:
     )
 
 
-def _busy_time(database: Database, process: int, number: int) -> Row:
+def _busy_time(database: Database, process: int, number: int, where: str = EVERYTHING) -> Row:
     """Communication is exposed while nothing computes, and a copy while neither of the two runs."""
     columns = database.arrays(
         f"""
         SELECT start_ns, duration_ns, role = 'compute' AS computes, role = 'copy' AS copies FROM device_events
-        WHERE process = {process} AND device = {number} ORDER BY id
+        WHERE process = {process} AND device = {number} AND {where} ORDER BY id
         """
     )
     work = Intervals(columns["start_ns"], columns["start_ns"] + columns["duration_ns"])

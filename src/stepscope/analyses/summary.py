@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from stepscope.analyses.device import device
+from stepscope.analyses.device import device, devices_per_step
 from stepscope.analyses.generation import generation
 from stepscope.analyses.library_calls import library_calls
 from stepscope.analyses.lines import lines_of_a_step
@@ -82,6 +82,7 @@ def summary(database: Database, peaks: Peaks) -> Data:
         "worker_lines": _top(by_line["rows"], lambda row: row["worker_ns"], scope.steady_steps),
         "library_calls": _top(in_libraries, lambda row: row["time_ns"], scope.steady_steps, by_line["total_ns"]),
         "devices": on_device,
+        "devices_per_step": devices_per_step(database, scope) if on_device else [],
         "memory": memory,
         "processes": processes,
         "warnings": step_doubts(database, scope)
@@ -102,16 +103,20 @@ def _kinds(database: Database) -> list[Row]:
                (avg(duration_ns) FILTER (steady))::BIGINT AS step_mean_ns,
                (quantile_cont(duration_ns, 0.95) FILTER (steady))::BIGINT AS step_p95_ns,
                (quantile_cont(duration_ns, 0.99) FILTER (steady))::BIGINT AS step_p99_ns,
-               -- A server's calls overlap or leave gaps, so its rate goes by the wall clock.
-               CASE WHEN kind = 'call' AND bool_and(samples IS NOT NULL) THEN 1e9 * sum(samples) FILTER (NOT warmup)
-                         / nullif(max(end_ns) - min(start_ns) FILTER (NOT warmup), 0) / count(DISTINCT process)
-                    WHEN bool_and(samples IS NOT NULL) FILTER (steady)
-                    THEN 1e9 * sum(samples) FILTER (steady) / nullif(sum(duration_ns) FILTER (steady), 0)
+               CASE WHEN bool_and(samples IS NOT NULL) FILTER (steady)
+                    THEN 1e9 * sum(samples) FILTER (period_ns NOT NULL) / nullif(sum(period_ns), 0)
                END AS samples_per_second,
                (avg(gc_ns) FILTER (steady))::BIGINT AS gc_ns,
                min(clock) FILTER (steady) AS clock,
                {{{means}}} AS phases
-        FROM (SELECT *, count(*) OVER (PARTITION BY rank, kind) AS on_rank FROM steps) GROUP BY kind
+        FROM (
+            SELECT *, count(*) OVER (PARTITION BY rank, kind) AS on_rank,
+                   -- A server's calls overlap or leave gaps, so its rate goes by how soon the next one comes.
+                   CASE WHEN steady AND kind != 'call' THEN duration_ns
+                        WHEN steady AND lead(steady) OVER in_turn THEN lead(start_ns) OVER in_turn - start_ns
+                   END AS period_ns
+            FROM steps WINDOW in_turn AS (PARTITION BY process ORDER BY start_ns)
+        ) GROUP BY kind
         """
     )
     return sorted(rows, key=lambda row: STEP_KINDS.index(row["kind"]))

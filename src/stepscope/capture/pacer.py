@@ -71,8 +71,8 @@ class Pacer:
         self._closing_optimizer: int | None = None
         self._updates = 0
         self._turns: dict[int, tuple[int, int]] = {}  # by optimizer: its last update, and how far apart those are
-        self._actions: int | None = 0  # forward calls without gradients since the last update, until it learns
-        self._acting = (0, 0, 0)  # since when, and the batch and mode of the last action
+        self._may_act, self._acts = True, False  # the first holds from an update until it learns again
+        self._acting: tuple[int, int] | None = None  # since when, and on what batch
         self._last_rollout_end = 0
 
     def before(self, call: Call, key: int, mode: int, batch: int, moment: int) -> Pace | None:
@@ -101,7 +101,7 @@ class Pacer:
             self._backwards += 1
             is_idle = not self._has_stepped and self._backwards > _BACKWARDS_AWAITING_AN_OPTIMIZER
             return None if self.optimizers and not is_idle else (Signal.BACKWARD, 0)
-        self._has_stepped, self._actions = True, 0
+        self._has_stepped = self._may_act = True
         if len(self.optimizers) > 1 and self._has_waited_its_turn(key):
             return Signal.CYCLE, 0
         if key in self._stepped:
@@ -115,17 +115,17 @@ class Pacer:
 
     def _ends_a_rollout(self, call: Call, mode: int, batch: int, moment: int) -> bool:
         """Other than the first, which may be an evaluation that never comes again."""
-        if self._actions is None or call not in (_FETCH, _FORWARD):
+        if not self._may_act or call not in (_FETCH, _FORWARD):
             return False
         if call is _FORWARD and not mode & _GRAD:
-            self._acting, self._actions = (self._acting[0] if self._actions else moment, batch, mode), self._actions + 1
+            self._acting = self._acting or (moment, batch)
             return False
-        actions, self._actions, before = self._actions, None, self._last_rollout_end
-        if actions < alternating.FEWEST_ACTIONS:
+        acting, before, self._acting, self._may_act = self._acting, self._last_rollout_end, None, False
+        if not (acting and alternating.may_be_an_action(acting[1], batch)):
             return False
-        (start, acted_on, its_mode), self._last_rollout_end = self._acting, moment
-        share = (moment - start) / max(moment - before, 1)
-        return bool(before) and alternating.is_acting(acted_on, batch, bool(its_mode), share)
+        self._last_rollout_end = moment
+        self._acts |= moment - acting[0] >= alternating.LEAST_SHARE_OF_ACTING * (moment - before)
+        return self._acts
 
     def _has_waited_its_turn(self, optimizer: int) -> bool:
         """For as many updates as last time, and more than there are optimizers."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from stepscope.costs import dtypes
 from stepscope.derive.arrays import find, pick, where_value
+from stepscope.derive.device_clock import issue_times
 from stepscope.derive.device_work import ROLES, roles
 from stepscope.derive.intervals import containing, covered, reached_before, union
 from stepscope.derive.launches import Launches
@@ -46,6 +47,7 @@ class Collectives(Intervals):
     kind: Array = column_of(np.int32)
     device: Array = column_of(np.int32)
     issuer: Array = column_of(np.int32)
+    issued: Array = column_of(np.int64)
     counted: Array = column_of(np.int64)
     exposed: Array = column_of(np.int64)
     blocking: Array = column_of(np.int64)
@@ -77,7 +79,9 @@ def _on_devices(recording: Recording, tree: Tree, launches: Launches, kinds: lis
         counted[same] = parts.end - parts.start
         exposed[same] = covered(gaps, parts)
         blocking[same] = covered(gaps.take(_holds_an_end(gaps, parts)), parts)
-    return Collectives(own.start, own.end, kind, own.device, origin, counted, exposed, blocking)
+    return Collectives(
+        own.start, own.end, kind, own.device, origin, issue_times(recording, launches)[rows], counted, exposed, blocking
+    )
 
 
 def _on_the_host(recording: Recording, kinds: list[Kind]) -> Collectives:
@@ -91,7 +95,17 @@ def _on_the_host(recording: Recording, kinds: list[Kind]) -> Collectives:
     parts = _counted_parts(own)
     exposed = covered(_stalls(recording, own), parts)
     kind = _describe(recording, kinds, own.code, rows, none)
-    return Collectives(own.start, own.end, kind, none, issuer, parts.end - parts.start, exposed, exposed)
+    return Collectives(
+        own.start,
+        own.end,
+        kind,
+        none,
+        issuer,
+        np.where(issuer >= 0, pick(events.start, issuer), own.start),
+        parts.end - parts.start,
+        exposed,
+        exposed,
+    )
 
 
 def _in_order(events: Spans, chosen: Array) -> Array:

@@ -40,7 +40,7 @@ def _collectives(
     recording: Recording, tree: Tree, launches: Launches, attribution: Attribution, timeline: Timeline
 ) -> Columns:
     found, kinds = find_collectives(recording, tree, launches)
-    step_row, phase = timeline.at(np.where(found.issuer >= 0, pick(recording.events.start, found.issuer), found.start))
+    step_row, phase = timeline.at(found.issued)
     # In backward, the line would be that of whichever gradient filled the bucket.
     site = np.where(phase == BACKWARD, -1, pick(attribution.site, found.issuer))
     return {

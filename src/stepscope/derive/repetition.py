@@ -1,7 +1,7 @@
 """Finds a loop in a trace that has no other sign of steps.
 
-A model's layers repeat too. So a stretch counts as a pass only if it has work that layers lack, such as a lookup of
-tokens or a wait for the device, and if the passes hold every kind of the model's work.
+A model's layers repeat too, and false steps are worse than none. So a pass must hold every kind of the model's work,
+and something that layers lack, such as a choice of token. A weaker sign will do if no work is left over.
 """
 
 import re
@@ -21,9 +21,11 @@ MODEL_WORK = re.compile(
     re.IGNORECASE,
 )
 _ATTENDS = re.compile(r"attention|bmm")
+_CONVOLVES, _IS_DENSE = re.compile(r"^aten::conv"), re.compile(r"^aten::(?:linear|addmm)$")
+_CHOOSES = re.compile(r"^aten::(?:argmax|multinomial)$")
 _LOOKUP = re.compile(r"^aten::embedding(?:_bag)?$")
 _ONCE_IN_A_PASS = re.compile(
-    r"^aten::(?:argmax|multinomial|randn?|randint)$|pool|_loss|DeviceSynchronize|GraphLaunch|DtoH"
+    r"^aten::(?:argmax|multinomial|randn?|randint)$|_loss|DeviceSynchronize|GraphLaunch|DtoH"
     r"|^Torch-Compiled Region: 0/|multi_tensor_apply"
 )
 _MOST_IN_A_PASS = 8  # of the name by which passes are cut
@@ -97,10 +99,8 @@ class _Work:
     """The model's work and the signs of a pass, in order. A cutting is a list of places in it, one in each pass."""
 
     def __init__(self, names: list[str], code: Array, call: Array) -> None:
-        self.code, self.call = code, call
-        self.is_model, self._is_sign, self._is_lookup, self._attends = (
-            where_value(names, code, pattern.search) for pattern in (MODEL_WORK, _ONCE_IN_A_PASS, _LOOKUP, _ATTENDS)
-        )
+        self._names, self.code, self.call = names, code, call
+        self.is_model, self._is_lookup = (where_value(names, code, pattern.search) for pattern in (MODEL_WORK, _LOOKUP))
         self._model_before = np.cumsum(self.is_model) - self.is_model
         # Sums of random weights are equal where two stretches have the same names in the same places.
         weights = np.random.default_rng(0).integers(1, 1 << 30, len(names))[code] * self.is_model
@@ -113,7 +113,11 @@ class _Work:
             is_usual = self._usual_stretches(cuts)
             unit = slice(*cuts[is_usual.argmax() :][:2])
             size, at = int(self.is_model[unit].sum()), int(self._model_before[unit.start])
-            if is_usual.mean() >= _ALIKE and size * len(cuts) > total / 2 and self._is_a_pass(unit, has_layers):
+            if (
+                is_usual.mean() >= _ALIKE
+                and size * len(cuts) > total / 2
+                and self._is_a_pass(unit, has_layers, total % size == 0)
+            ):
                 # The first pass begins with the model's first work, unless a lookup shows that the trace began later.
                 earliest = max(at - size + 1, 0)
                 lookups = earliest + np.flatnonzero(self._is_lookup[self.is_model][earliest : at + size])
@@ -140,9 +144,16 @@ class _Work:
         is_usual: Array = which == alike.argmax()
         return is_usual
 
-    def _is_a_pass(self, unit: slice, has_layers: bool) -> bool:
+    def _is_a_pass(self, unit: slice, has_layers: bool, leaves_nothing_over: bool) -> bool:
+        names = [self._names[code] for code in distinct(self.code[unit]).tolist()]
+
+        def has(pattern: re.Pattern[str]) -> bool:
+            return any(map(pattern.search, names))
+
+        if not np.isin(self.code[self.is_model], self.code[unit]).all():
+            return has(_LOOKUP) and has(_CHOOSES)  # decoding, after an encoder of another kind
         lookups, calls = int(self._is_lookup[unit].sum()), len(distinct(self.call[unit]))
         # Some transformers look positions up in each layer.
-        may_be_a_layer = self._attends[unit].any() and calls <= _MOST_IN_A_LAYER * lookups
-        is_marked = has_layers or self._is_sign[unit].any() or (lookups and not may_be_a_layer)
-        return bool(is_marked and (lookups or np.isin(self.code[self.is_model], self.code[unit]).all()))
+        embeds = 0 < lookups < calls and not (has(_ATTENDS) and calls <= _MOST_IN_A_LAYER * lookups)
+        has_a_head = has(_CONVOLVES) and has(_IS_DENSE)
+        return has(_ONCE_IN_A_PASS) or (leaves_nothing_over and (has_layers or embeds or has_a_head))

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepscope.derive.cycles import Seen, acting_in, rollouts, turns
+from stepscope.derive.cycles import Seen, rollouts, turns
+from stepscope.derive.intervals import union
 from stepscope.derive.timeline import Steps
 from stepscope.store.layout import Call, Marker, Mode
-from stepscope.store.recording import Array, Recording
+from stepscope.store.recording import Array, Intervals, Recording
 from stepscope.store.watch_recording import Calls
 
 _INPUT = (Call.FETCH, Call.LOADER)
@@ -28,26 +29,28 @@ class _Step(NamedTuple):
     calls: list[Seen]
     cut_short: bool = False
     samples: int | None = None  # if its calls do not say
-    updates: int = 1
+    updates: int = 0  # if it is a cycle
 
 
 def find_steps(recording: Recording, calls: Calls, torch_ready_ns: int = 0) -> Steps:
     # An optimizer counts at its end, so that it follows the closure it ran.
     calls = calls.take(np.argsort(np.where(calls.call == Call.OPTIMIZER, calls.end, calls.start), kind="stable"))
+    pauses = union(calls.take(calls.call == Call.PAUSE))
     calls = calls.take((calls.call != Call.PAUSE) & ~_marks_to_pass_over(calls))
     seen = list(map(Seen, *(getattr(calls, name).tolist() for name in Seen._fields)))
     if Call.STEP in calls.call:
         steps = _marked_steps(seen, torch_ready_ns)
     elif ends := _optimizer_ends(seen) or _backward_ends(seen):
-        steps = _cycles(stretches := _split_after(seen, ends)) or _training_steps(stretches)
+        steps = _cycles(stretches := _split_after(seen, ends), pauses) or _training_steps(stretches)
     else:
         steps = _forward_steps(seen)
     rows = [(step.start, step.end, step.samples or _samples(step.calls), step.updates) for step in steps]
     start, end, samples, updates = np.array(rows, np.int64).reshape(-1, 4).T
     cut_short = np.array([step.cut_short for step in steps], bool)
     start[1:] = np.maximum(start[1:], end[:-1])
-    if (most := np.bincount(updates, minlength=1)[2:]).any():
-        message = f"The loop's parts take turns, so a step is their whole cycle, with {most.argmax() + 2:,} updates."
+    if (most := np.bincount(updates, minlength=1)[1:]).any():
+        held = f"{most.argmax() + 1:,} updates" if most.argmax() else "one update"
+        message = f"The loop's parts take turns, so a step is their whole cycle, with {held}."
         recording.warn("steps_are_cycles", 1, message)
     return Steps(start, np.maximum(start, end), np.arange(len(steps)), samples, cut_short, np.full(len(steps), -1))
 
@@ -117,16 +120,13 @@ def _backward_ends(seen: list[Seen]) -> list[int]:
     return last_of_their_run if len(last_of_their_run) > 1 else ends
 
 
-def _cycles(stretches: list[list[Seen]]) -> list[_Step]:
+def _cycles(stretches: list[list[Seen]], pauses: Intervals) -> list[_Step]:
     """The steps of a loop that acts and learns by turns. Its samples are those that it acts on."""
-    *updates, tail = stretches
+    acted, tail = rollouts(stretches, pauses), stretches[-1]
     steps: list[_Step] = []
-    for first, stop in pairwise([*rollouts(updates), len(updates)]):
-        acted = [each.batch for each in acting_in(updates[first])]
-        start = steps[-1].end if steps else _first_start(updates[first])
-        steps.append(
-            _Step(start, updates[stop - 1][-1].end, [], False, sum(acted) if min(acted) > 0 else -1, stop - first)
-        )
+    for first, stop in pairwise([*acted, len(stretches) - 1]):
+        start = steps[-1].end if steps else _first_start(stretches[first])
+        steps.append(_Step(start, stretches[stop - 1][-1].end, [], False, acted[first], stop - first))
     return _with_last_unfinished(steps) + (_forward_steps(tail) if steps else [])
 
 
@@ -156,7 +156,7 @@ def _training_steps(stretches: list[list[Seen]]) -> list[_Step]:
                 before = steps.pop()
                 sizes = before.samples or _samples(before.calls), _samples(step.calls)
                 step = _Step(
-                    before.start, step.end, [], False, sum(sizes) if min(sizes) >= 0 else -1, before.updates + 1
+                    before.start, step.end, [], False, sum(sizes) if min(sizes) >= 0 else -1, max(before.updates, 1) + 1
                 )
             steps.append(step)
     return _with_last_unfinished(steps) if firsts else steps

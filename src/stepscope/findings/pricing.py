@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepscope.analyses.scope import ORDINARY
 from stepscope.derive.arrays import pick
 from stepscope.derive.intervals import containing
 from stepscope.findings.ledger import Ledger
@@ -123,7 +124,16 @@ class Pricing:
         on_host = self.on_host(piece for piece in pieces if isinstance(piece, Operation)) * (suspect.of != "work")
         on_device = float(self.graph.durations[self._change(suspect)[0].device < 1].sum()) / ledger.recorded_steps
         sampled = sum(piece.ns for piece in pieces if not isinstance(piece, Operation))
+        if pieces and all(piece.phase == "input" for piece in pieces):  # of which a backlog on the device hides a part
+            sampled = min(sampled, self._input_ns)
         return suspect.extra_ns + sampled + on_host + on_device + self.waited(suspect.waits)
+
+    @cached_property
+    def _input_ns(self) -> float:
+        """By the headline's clock."""
+        kinds = f"SELECT kind, sum(input_ns) AS ns FROM steps WHERE process = $1 AND {ORDINARY} GROUP BY kind"
+        weights = self._ledger.times.weights
+        return sum(row["ns"] * weights.get(row["kind"], 0) for row in self._ledger.rows(kinds)) if weights else math.inf
 
     def _room(self, suspects: Sequence[Suspect], at_best: bool = False) -> float:
         """The step, less the device's work that their fixes leave. At best they remove all that they touch."""

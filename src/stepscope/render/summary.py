@@ -35,7 +35,7 @@ def print_summary(console: Console, data: Data) -> None:
     print_stalls(console, data)
     _print_phases(console, data)
     peak = peak_sentence(data["memory"]) if data["memory"]["peak_bytes"] else ""
-    on_devices = device_sentence(data["devices"])
+    on_devices = device_sentence(data)
     for sentence in filter(None, (on_devices, ranks_sentence(data["ranks"]), utilisation_sentence(data), peak)):
         console.print()
         print_line(console, sentence)
@@ -154,14 +154,15 @@ def _print_phases(console: Console, data: Data) -> None:
     print_table(console, columns)
 
 
-def least_busy_of(devices: list[Row]) -> Row:
+def least_busy_of(data: Data) -> Row:
+    devices: list[Row] = data["devices_per_step"] or data["devices"]
     return max(devices, key=lambda row: row["idle_ns"] / (row["span_ns"] or 1))
 
 
-def device_sentence(devices: list[Row]) -> str:
-    if not devices:
+def device_sentence(data: Data) -> str:
+    if not (devices := data["devices"]):
         return ""
-    least_busy = least_busy_of(devices)
+    least_busy = least_busy_of(data)
 
     def share(key: str) -> str:
         return percent(least_busy[key], least_busy["span_ns"])
@@ -174,7 +175,7 @@ def device_sentence(devices: list[Row]) -> str:
     }
     which = f"least busy device (rank {least_busy['rank']})" if len(devices) > 1 else "device"
     text = f"The {which} ran {counted(least_busy['kernels'], 'kernel')} and was busy {share('busy_ns')} of "
-    text += f"{duration(least_busy['span_ns'])}"
+    text += "a mean step of " * bool(data["devices_per_step"]) + duration(least_busy["span_ns"])
     if least_busy["exposed_comm_ns"]:
         text += f", {share('exposed_comm_ns')} only communicating"
     if idle := [f"{share(key)} {cause}" for key, cause in causes.items() if least_busy[key]]:

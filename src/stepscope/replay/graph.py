@@ -16,6 +16,7 @@ from stepscope.replay.stretch import Stretch, load_stretch
 from stepscope.store.database import Database, Row
 from stepscope.store.recording import Array
 
+_PROMPT_NS = 100_000  # by which a kernel follows one that it waited for
 _CALL_NS = 3_000  # what a call that blocks would take if it did not
 
 
@@ -59,7 +60,7 @@ class Graph:
         self.sets_the_pace = sets_the_pace(work["stream"], work["role"] == "compute") | stretch.is_one_pass
         # Earlier work that is in the capture is replayed, and so can be made faster.
         earlier = work["end"][self.sets_the_pace & (found.issued < 0)]
-        self.unseen_backlog_ns = stretch.backlog_ns * (stretch.backlog_ns > earlier.max(initial=0))
+        self.unseen_backlog_ns = stretch.backlog_ns * (stretch.backlog_ns > earlier.max(initial=0) + _PROMPT_NS)
         self.collectives = np.flatnonzero((work["role"] == "communication") & (self.step_of_work >= 0))
         self.collectives = self.collectives[np.argsort(found.issued[self.collectives], kind="stable")]
 

@@ -41,9 +41,12 @@ def host_threads(stretch: Stretch) -> list[int]:
     forward = events["phase"] != _BACKWARD
     for sign in (marks, events["is_operator"] & forward, forward, events["id"] >= 0):
         if sign.any():
-            main = int(np.bincount(events["thread"][sign]).argmax())
+            thread, step = events["thread"][sign], containing(stretch.steps, events["start"][sign])
+            # Each of a server's calls can have a thread of its own.
+            of_steps = (thread[step == each] for each in distinct(step[step >= 0]))
+            mains = dict.fromkeys(int(np.bincount(each).argmax()) for each in (thread, *of_steps))
             launches_backward = events["is_runtime"] & ~forward if not events["is_operator"].any() else in_autograd
-            return [main, *(set(events["thread"][launches_backward].tolist()) - {main})]
+            return [*mains, *(set(events["thread"][launches_backward].tolist()) - set(mains))]
     return []
 
 
@@ -64,8 +67,9 @@ def cut_segments(stretch: Stretch, threads: list[int], extra_cuts: Array) -> Seg
     for thread in threads:
         its = running.at(np.full(len(start), thread), start)
         owner = np.where((its >= 0) & ~pick(stretch.in_work, owner, False), its, owner)
-    if threads and calls:
-        module = pick(calls.code, Tree(calls).innermost().at(np.full(len(start), threads[0]), start))
+    called = Tree(calls).innermost()
+    for thread in threads if calls else ():
+        module = np.where(module < 0, pick(calls.code, called.at(np.full(len(start), thread), start)), module)
     module = np.where(pick(stretch.in_work, owner, False), pick(events["module"], owner), module)
     is_spare = start == end
     owner[is_spare] = module[is_spare] = -1

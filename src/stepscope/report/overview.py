@@ -108,10 +108,10 @@ def _figures(summary: Data, views: dict[str, Data]) -> Iterator[Row]:
     if (generation := summary["generation"]) and generation["time_to_first_token_ns"] is not None:
         first_token = duration(generation["time_to_first_token_ns"])
         yield figure("Time to first token", first_token, f"{wording.generation_sentence(summary)}.", "", "steps")
-    if devices := summary["devices"]:
-        device = wording.least_busy_of(devices)
+    if summary["devices"]:
+        device = wording.least_busy_of(summary)
         busy = percent(device["busy_ns"], device["span_ns"])
-        yield figure("GPU busy while profiled", busy, wording.device_sentence(devices), "device", "timeline")
+        yield figure("GPU busy", busy, wording.device_sentence(summary), "device", "timeline")
     if (ranks := summary["ranks"]) and (exposed_ns := ranks["communication"]["exposed_ns"]) is not None:
         yield figure("Exposed communication", duration(exposed_ns), ranks_sentence(ranks), "ranks", "ranks")
     if summary["mfu"] is not None:

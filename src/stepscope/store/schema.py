@@ -6,7 +6,7 @@ from stepscope.store.rank_schema import RANK_TABLES
 from stepscope.store.stall_schema import STALL_TABLES
 
 # Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
-TABLES_VERSION = 21
+TABLES_VERSION = 22
 
 PHASES = ("input", "forward", "backward", "optimizer", "other")
 # Time in these belongs to no step and no figure: stepscope's own pauses, and the program's `pause()`.

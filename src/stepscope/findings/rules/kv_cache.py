@@ -13,6 +13,7 @@ from stepscope.findings.usual import is_matrix_work, usual_ns
 from stepscope.findings.wording import ms
 
 _DISPATCH_NS = 3_000  # for each event of a call, however little it computes
+_ROWS_LIKE_ONE_READING = 16  # where no peak is known: a product of fewer rows takes as long as reading the weights
 
 
 def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
@@ -65,4 +66,5 @@ def _for_one_token(operation: Operation, tokens: Shape) -> float:
     share = operation.work_ns / tokens[-1]
     if not is_matrix_work(operation):
         return share
-    return min(max(share, usual_ns(operation, faster=tokens[-1]) or operation.work_ns), operation.work_ns)
+    reading = operation.work_ns * _ROWS_LIKE_ONE_READING / math.prod(tokens)
+    return min(max(share, usual_ns(operation, faster=tokens[-1]) or reading), operation.work_ns)
