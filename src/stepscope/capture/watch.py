@@ -218,8 +218,9 @@ class Watch:
             self.flight.restart(self._undisturbed_from(now()))
 
     def call_ended(self, is_a_step: bool) -> None:
+        if is_a_step:
+            self._advance((Signal.CALL, 0), self._last_end)
         self.windows.call_ends()
-        self._advance((Signal.CALL, 0), self._last_end) if is_a_step else self.windows.check()
         if self.flight:
             self.flight.restart(None)  # the wait for the next is no stall
 

@@ -107,6 +107,8 @@ class WindowController:
                 growth = (window.steps + 1) / window.steps
                 if client.policy is self._automatic and window.may_keep_tensors:
                     window.must_end_by = "memory"
+        if progress.pace[0] is Signal.CALL:  # only now, or the tracer could close the window before it has its step
+            self._holds.add("call")
         if self.profile:
             return moment
         # The job's own window comes first, and a requested one lets the step pass that follows another's saving.
@@ -195,6 +197,7 @@ class WindowController:
 
     def call_ends(self) -> None:
         self._holds.add("call")
+        self.check()
 
     def make_way(self) -> None:
         """The program is starting a profiler of its own. Two at once lose events and crash."""

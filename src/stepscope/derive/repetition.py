@@ -118,10 +118,9 @@ class _Work:
                 and size * len(cuts) > total / 2
                 and self._is_a_pass(unit, has_layers, total % size == 0)
             ):
-                # The first pass begins with the model's first work, unless a lookup shows that the trace began later.
-                earliest = max(at - size + 1, 0)
-                lookups = earliest + np.flatnonzero(self._is_lookup[self.is_model][earliest : at + size])
-                firsts = self._model_before[cuts] - (at - (lookups[0] if len(lookups) else 0)) % size
+                # Work that is left over may end a pass in which the trace began. A lookup begins the next.
+                start = int(self._is_lookup[self.is_model].argmax()) if total % size else 0
+                firsts = self._model_before[cuts] - (at - start) % size
                 firsts = np.concatenate([firsts[:1] - size, firsts, firsts[-1:] + size])
                 whole: Array = firsts[(firsts >= 0) & (firsts + size <= total)]
                 return whole
