@@ -61,7 +61,10 @@ _WORD = re.compile(
 _WORD_OF_A_NAME = re.compile(r"(?:[A-Z]?[a-z]{1,20}(?:[A-Z][a-z]{2,15}){0,3}|[A-Z]{1,15})?(?:\d{1,4}[a-z]?)?")
 _LONGEST_SEGMENT = 24
 # A lone word could be a password, so it is kept only if it is a well-known one, or the value of a well-known setting.
-_PATH_OR_NUMBERS = re.compile(r".*/.*|.*\.[a-z][a-z\d]{1,10}|.*:\d+|[-\d.,\[\]]*[kKMBG]?")
+_PATH_OR_NUMBERS = re.compile(
+    r".*/.*|.*\.(?:ya?ml|jsonl?|toml|ini|cfg|txt|log|[ct]sv|parquet|pth?|ckpt|bin|safetensors|np[yz]|h5|pkl|tar|gz|zip)"
+    r"|(?:.*\..*|localhost|cuda):\d+|\[?(?:-?[\d.]{1,15}(?:,-?[\d.]{1,15})*)?\]?[kKMBG]?"
+)
 _KNOWN_WORD = re.compile(
     r"true|false|yes|no|on|off|none|null|auto|all|cpu|gpu|cuda|nccl|gloo|[bft][fp]\d\d|localhost"
     r"|python[\d.]*|(?:ba|da|z|k)?sh|torchrun|accelerate|deepspeed|srun|mpirun|uv|poetry|conda|pytest"

@@ -70,7 +70,7 @@ def test_a_secret_is_dropped_wherever_it_stands(seed):
         if form in TELLING:
             secret = chance.choice([secret, FAKE, str(chance.randrange(700_000, 800_000))])
         elif form in SILENT:
-            secret = chance.choice([secret, FAKE, "Hunter2", "open-sesame"])
+            secret = chance.choice([secret, FAKE, "Hunter2", "open-sesame", "open.sesame", "me:1234", "1234-5678"])
         before, after = (" ".join(chance.sample(HARMLESS, chance.randrange(3))) for _ in range(2))
         words = shlex.split(f"python train.py {before} {form.format(secret, secret)} {after}")
         redacted = redact_command(words)

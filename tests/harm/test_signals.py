@@ -2,6 +2,7 @@
 
 import os
 import signal
+import textwrap
 import time
 
 import pytest
@@ -95,6 +96,29 @@ verdict()
 """
     _, places = record_raising(tmp_path, body, seed=3, warm_steps=10)
     assert places & {"kineto.py", "window.py"} and len(places) > 4
+
+
+def test_a_compiled_call_that_is_interrupted_as_it_begins_leaves_no_window_open(tmp_path):
+    body = """
+        compiled = torch.compile(model, backend="eager")
+        def interrupt():
+            raise TimeoutError
+        class AfterOurs(list):
+            def __iter__(self):
+                yield from hooks
+                if number == 6:
+                    yield interrupt
+        region, hooks = compiled.dynamo_ctx, compiled.dynamo_ctx.enter_exit_hooks
+        region.__class__ = type("Region", (type(region),), {"enter_exit_hooks": property(lambda _: AfterOurs())})
+        for number in range(14):
+            try:
+                compiled.forward(torch.randn(8, 4)).sum().backward()
+            except TimeoutError:
+                print("interrupted")
+        print(torch.autograd._profiler_enabled())
+    """
+    run = programs.record(tmp_path, "model = mlp()" + textwrap.dedent(body))
+    assert run.process.stdout == "interrupted\nFalse\n" and run.kinds == "t" * 13
 
 
 def test_a_handler_may_stop_a_profile_while_its_window_opens_or_closes(tmp_path):

@@ -81,3 +81,44 @@ def test_a_thread_per_request_gives_calls_and_their_operators(tmp_path, at_once,
     assert run.profile.whatif(remove=["op=aten::linear"]).saving_ns > 0
     assert "at p50" in run.process.stderr and "p99" in run.process.stderr and "3 recorded calls" in str(summary)
     assert_one_clock(run.profile)
+
+
+def test_training_is_recorded_while_actors_keep_calling_a_model(tmp_path):
+    body = """
+        import threading
+        class Waiting(nn.Module):
+            def forward(self, x):
+                time.sleep(0.005)
+        acting, model, is_done = Waiting(), mlp(), threading.Event()
+        def act():
+            while not is_done.is_set():
+                acting(torch.ones(1))
+        for _ in range(3):
+            (thread := threading.Thread(target=acting, args=[torch.ones(1)])).start(), thread.join()
+        [threading.Thread(target=act).start() for _ in range(3)]
+        time.sleep(0.2)
+        for _ in range(20):
+            model(torch.randn(8, 4)).sum().backward()
+            time.sleep(0.01)
+        is_done.set()
+    """
+    run = record(tmp_path, body)
+    assert run.kinds.count("t") == 20 and run.calls("aten::relu") == 3
+
+
+def test_a_call_that_a_window_delays_has_ended_before_python_does(tmp_path):
+    body = """
+        import atexit, threading
+        class Slow(nn.Module):
+            def forward(self, x):
+                if torch.autograd._profiler_enabled() and number > 4:
+                    is_recorded.set(), time.sleep(1.5), print("ended", flush=True)
+        model, is_recorded = Slow(), threading.Event()
+        for number in range(20):
+            (thread := threading.Thread(target=model, args=[torch.ones(1)], daemon=True)).start()
+            while thread.is_alive() and not is_recorded.wait(0.01):
+                pass
+            if is_recorded.is_set():
+                break
+    """
+    assert record(tmp_path, body, fresh=True).process.stdout == "ended\n"

@@ -3,6 +3,7 @@
 One call at a time is followed as a step, with samples and windows. Those that run beside it are only timed.
 """
 
+import time
 from _thread import get_native_id
 from collections import Counter
 from functools import partial
@@ -19,11 +20,12 @@ if TYPE_CHECKING:
 
 _CHANGES_OF_THREAD = 2  # one is only a loop that moves, as after a warm-up on the main thread
 _MODULES_REMEMBERED = 64
+_CALL_SECONDS, _WINDOW_SECONDS = 1, 10
 
 
 class Serving:
     def __init__(self, watch: "Watch") -> None:
-        self.is_on = False
+        self.is_on = self._is_over = False
         self._watch = watch
         self._callers: dict[int, tuple[int, int]] = {}  # by module: its last thread, and how often that has changed
         self._inside: set[int] = set()  # threads
@@ -48,12 +50,27 @@ class Serving:
         watch.call_begins(is_a_step)
         return partial(self._ended, watch.begin(Call.FORWARD, args, kwargs), key, now(), is_a_step)
 
+    def end(self) -> bool:
+        """For good, since the program trains. Says whether it was on."""
+        was_on, self.is_on, self._is_over = self.is_on, False, True
+        return was_on
+
+    def wait_for_calls(self) -> None:
+        """At exit. A window delays a daemon's call, and a thread that is inside torch as Python ends aborts it."""
+        windows, start = self._watch.windows, time.monotonic()
+        while self._inside - {get_ident()}:
+            if time.monotonic() - start > (
+                _WINDOW_SECONDS if windows.window or windows.is_switching else _CALL_SECONDS
+            ):
+                return
+            time.sleep(0.005)
+
     def _has_many_callers(self, key: int) -> bool:
         """By the system's ids, since Python's are reused at once."""
         thread, changes = self._callers.get(key, (get_native_id(), 0))
         if self._watch.is_open_to_calls and (key in self._callers or len(self._callers) < _MODULES_REMEMBERED):
             self._callers[key] = get_native_id(), (changes := changes + (thread != get_native_id()))
-        if changes >= _CHANGES_OF_THREAD and self._watch.is_between_calls:
+        if changes >= _CHANGES_OF_THREAD and self._watch.is_between_calls and not self._is_over:
             self.is_on = True
             self._watch.recorder.log.add(("facts", {"serves": True}))
         return self.is_on

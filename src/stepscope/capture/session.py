@@ -105,7 +105,7 @@ class Session:
         return self._using.watch.windows.profiles_window if self._using else None
 
     def start(self) -> Self:
-        was_running = self.is_running
+        was_running, self._is_stop_due = self.is_running, False
         try:
             self._alone(self._start)
         except BaseException:  # a signal's, after which `with` would never stop it
@@ -118,12 +118,11 @@ class Session:
 
     def stop(self) -> None:
         """Does nothing unless it is running."""
-        if not (using := self._using):
-            return
         # A signal's handler or a collector can ask while torch's profiler is half started or half stopped.
-        is_switching = using.watch.windows.is_switching and not self._is_another_threads()
+        using = self._using
+        is_switching = bool(using and using.watch.windows.is_switching and not self._is_another_threads())
         self._is_stop_due = is_switching or self._starting_or_stopping == get_ident()
-        if self._is_stop_due:
+        if self._is_stop_due or not using:
             return
         try:
             self._alone(self._stop)
@@ -209,7 +208,6 @@ class Session:
                 self._starting_or_stopping = before
 
     def _start(self) -> None:
-        self._is_stop_due = False
         runtime.claim_profiler(self.only_watches)
         try:
             turn = self._schedule(self.step_number)

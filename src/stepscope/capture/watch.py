@@ -68,7 +68,8 @@ class Watch:
         self._add, self._add_call = recorder.log.add, recorder.log.add_call
         self._thread, self._is_on_main_thread = get_ident(), is_main_thread()
         self._open: list[Begun] = []
-        self._compiled_depth = 0
+        self._compiled: list[tuple[int, End | None]] = []  # calls of compiled code that are open, with their threads
+        self._learner: int | None = None  # the thread that last began to train
         self._batch_seen = False
         self._batch_first: set[int] = set()
         self._pending_pace: Pace | None = None
@@ -112,13 +113,15 @@ class Watch:
     def begin(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
         """Returns what to call as it ends, if it is watched."""
         try:
+            if self._compiled:
+                self._leave_interrupted(entry_points.compiled_calls_under_way())
             if self._open and call is OPTIMIZER and self._open[-1][0] is BACKWARD:
                 self.pacer.optimizers.clear()  # they step from hooks, so backward is what ends a step
             if self.paused or not self.working or (get_ident() != self._thread and not self._take_over(call)):
                 return None
             if self._open and call not in _SEEN_INSIDE.get(self._open[-1][0], ()):
                 return None
-            if self._compiled_depth and program.is_tracing_a_graph():
+            if self._compiled and program.is_tracing_a_graph():
                 return None
             if self.device.is_sought and call in (FORWARD, BACKWARD):
                 self.device.follow(program.device_of((args, kwargs)))
@@ -150,7 +153,9 @@ class Watch:
                 return
             self._last_end = end = perf_counter_ns() + EPOCH_NS
             call, key, start, mode, batch, iterator = begun
-            while self._open and self._open.pop() is not begun:
+            if not (self._open and (self._open[-1] is begun or id(begun) in map(id, self._open))):
+                return  # another thread has taken over meanwhile
+            while self._open.pop() is not begun:
                 pass
             if call < OPTIMIZER:
                 self._listen()
@@ -201,7 +206,7 @@ class Watch:
 
     @property
     def is_between_calls(self) -> bool:
-        return not (self._open or self._compiled_depth)
+        return not (self._open or self._compiled)
 
     @property
     def is_open_to_calls(self) -> bool:
@@ -218,9 +223,9 @@ class Watch:
             self.flight.restart(self._undisturbed_from(now()))
 
     def call_ended(self, is_a_step: bool) -> None:
-        if is_a_step:
+        if is_a_step and self.serving.is_on:
             self._advance((Signal.CALL, 0), self._last_end)
-        self.windows.call_ends()
+        self.windows.call_ends(are_more_to_come=self.serving.is_on)
         if self.flight:
             self.flight.restart(None)  # the wait for the next is no stall
 
@@ -322,6 +327,8 @@ class Watch:
         """Compiled code counts as forward, and is neither traced nor announced: Dynamo would see that."""
         end = None
         with self.recorder.log.guarding("watch"):
+            if self._compiled:
+                self._leave_interrupted(entry_points.compiled_calls_under_way() - 1)
             if not self.pacer.trains and (self.serving.is_on or not self._open):
                 end = self.serving.module_called((region, entry_points.compiled_call_arguments()), {})
             # Inside an optimizer it is a closure's forward only with gradients on; otherwise it is the update.
@@ -329,27 +336,37 @@ class Watch:
                 end = self.begin(FORWARD, (region, entry_points.compiled_call_arguments()), {})
             if not (self.working and (self.serving.is_on or get_ident() == self._thread)):
                 return lambda: None
-            if not self._compiled_depth:
+            if not self._compiled:
                 self.windows.end_opening()  # compiling floods the profiler with operators that never ran
-        self._compiled_depth += 1
+        self._compiled.append(entry := (get_ident(), end))
         self._listen()
         if tracer := self._tracer():
             tracer.pause()
 
         @holding
         def leave() -> None:
-            self._compiled_depth -= 1
-            self._listen()
-            if not self._compiled_depth and (tracer := self._tracer()):
-                tracer.resume()
-            if end:
-                end(None, None)
+            self._leave_compiled(entry, None)
             if held:
                 raise_held_soon()
 
-        if held:  # Dynamo would not call `leave`
+        if held:
             raise_held_soon()
         return leave
+
+    def _leave_compiled(self, entry: tuple[int, End | None], error: BaseException | None) -> None:
+        if entry not in self._compiled:
+            return
+        self._compiled.remove(entry)
+        self._listen()
+        if not self._compiled and (tracer := self._tracer()):
+            tracer.resume()
+        if end := entry[1]:
+            end(None, error)
+
+    def _leave_interrupted(self, under_way: int) -> None:
+        """Dynamo does not tell of a call's end if a signal's exception falls just before or after it."""
+        for entry in reversed([each for each in self._compiled if each[0] == get_ident()][under_way:]):
+            self._leave_compiled(entry, InterruptedError())
 
     def stop_following_modules(self) -> None:
         self._follows_modules = False
@@ -368,6 +385,7 @@ class Watch:
             return
         self.switch(False)
         with self.recorder.log.guarding("watch"):
+            self.serving.wait_for_calls()
             if self.device.is_running and not self.windows.window:
                 with graph_captures.held_off():
                     cuda.comes_to_rest()
@@ -415,9 +433,10 @@ class Watch:
 
     def _on_first(self, call: Call) -> None:
         self._most_telling_call = call
-        if call >= BACKWARD and self.serving.is_on:  # those threads were only acting for it
-            self.serving.is_on = False
-            self.windows.release("call")
+        if call >= BACKWARD:  # any other threads were only acting for it
+            self._learner = get_ident()
+            if self.serving.end():
+                self.windows.release("call")
         self.recorder.start()
         if self.flight:
             self.flight.start()
@@ -475,22 +494,28 @@ class Watch:
 
     def _listen(self) -> None:
         is_outermost = not self._open or self._open[-1][0] is OPTIMIZER or self.serving.is_on
-        announced = (
-            self.working and self._follows_modules and is_outermost and not (self.paused or self._compiled_depth)
-        )
+        announced = self.working and self._follows_modules and is_outermost and not (self.paused or self._compiled)
         MODULE_CALL.__code__ = ANNOUNCED_MODULE_CALL_CODE if announced else MODULE_CALL_CODE
 
     def _take_over(self, call: Call) -> bool:
         """Another thread becomes the stepping thread if it does more than that one has, or that one has quit."""
-        if self._open or call in (FETCH, LOADER, ZERO_GRAD) or get_ident() in self._generation.passed_over:
+        # Threads that act for a learner may never all be between calls.
+        learns = call is BACKWARD and self._learner in (None, get_ident())
+        if (
+            (self._open and not learns)
+            or call in (FETCH, LOADER, ZERO_GRAD)
+            or get_ident() in self._generation.passed_over
+        ):
             return False
         if self._generation.depth and call is FORWARD:
             return False
-        does_more = self._most_telling_call < min(call, BACKWARD) or not self.recorder.sampler.thread_is_alive()
+        does_more = (
+            learns or self._most_telling_call < min(call, BACKWARD) or not self.recorder.sampler.thread_is_alive()
+        )
         if not does_more and now() - self._last_end < _ABANDONED_NS:
             return False
         self._follow_this_thread()
-        self._most_telling_call = -1
+        self._most_telling_call, self._open = -1, []
         return True
 
     def _follow_this_thread(self) -> None:

@@ -195,9 +195,11 @@ class WindowController:
         if not self.profile:
             self.open_if_due(now(), is_step_end=True)
 
-    def call_ends(self) -> None:
-        self._holds.add("call")
-        self.check()
+    def call_ends(self, are_more_to_come: bool) -> None:
+        if are_more_to_come:
+            self._holds.add("call")
+        if not self.profile:
+            self.close(now(), "call")
 
     def make_way(self) -> None:
         """The program is starting a profiler of its own. Two at once lose events and crash."""

@@ -81,6 +81,15 @@ def compiled_call_arguments() -> object:
     return frame and (frame.f_locals.get("args"), frame.f_locals.get("kwargs"))
 
 
+def compiled_calls_under_way() -> int:
+    """On this thread."""
+    frame: Any = sys._getframe()
+    count = 0
+    while frame := frame.f_back:
+        count += frame.f_code.co_name == "compile_wrapper"
+    return count
+
+
 def hide_from_compiler(function: Any, *, callees_too: bool) -> None:
     with contextlib.suppress(AttributeError):  # which `features.COMPILER` reports
         frames = torch._C._dynamo.eval_frame

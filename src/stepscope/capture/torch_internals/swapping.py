@@ -43,6 +43,9 @@ def swap(first: object, second: object) -> bool:
     """Says whether it has. No window may close meanwhile, since dropping a reference would then free the tensor."""
     if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor) and is_possible()):
         return False
+    with unobserved():
+        if first.retains_grad or second.retains_grad:  # by a weak reference of its own, so torch is to refuse
+            return False
     counts, words = [_weak_count(first), _weak_count(second)], list[int]()
     without_ours = map((1).__or__, map(_FLAG.__and__, words))
     run_undisturbed(
