@@ -153,10 +153,11 @@ class Watch:
                 return
             self._last_end = end = perf_counter_ns() + EPOCH_NS
             call, key, start, mode, batch, iterator = begun
-            if not (self._open and (self._open[-1] is begun or id(begun) in map(id, self._open))):
-                return  # another thread has taken over meanwhile
-            while self._open.pop() is not begun:
-                pass
+            if self._open and (self._open[-1] is begun or id(begun) in map(id, self._open)):
+                while self._open.pop() is not begun:
+                    pass
+            elif call is FORWARD:  # another thread has taken over meanwhile
+                return
             if call < OPTIMIZER:
                 self._listen()
             if call is FETCH:
