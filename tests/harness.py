@@ -31,7 +31,7 @@ _PRELUDE = programs.PRELUDE + BACKWARD_ONLY
 
 # What the process has become by its end. Forked children inherit the handler, and stay silent.
 _EPILOGUE = """\
-import atexit, hashlib, json, os, random, sys
+import atexit, gc, hashlib, json, os, random, sys
 random.seed(0)
 def _describe_process(pid=os.getpid()):
     if os.getpid() == pid:
@@ -39,6 +39,8 @@ def _describe_process(pid=os.getpid()):
         peak = next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith("VmHWM"))
         with open(os.environ["ENDING"], "w") as file:
             json.dump({"random numbers": hashlib.sha256(state.encode()).hexdigest(), "peak": peak}, file)
+    if "STEPSCOPE_RUN_FOLDER" not in os.environ:
+        gc.freeze()  # which only shortens the bare program's exit
 atexit.register(_describe_process)
 """
 

@@ -14,8 +14,10 @@ import warm_python
 
 MS = 1_000_000
 
+# In so short a program only imports cause full collections, for half a second. The young ones still run.
 PRELUDE = """\
-import os, sys, time
+import gc, os, sys, time
+gc.set_threshold(*gc.get_threshold()[:2], 10**6)
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset

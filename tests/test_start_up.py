@@ -22,6 +22,12 @@ print(os.environ.get("OPENBLAS_NUM_THREADS"))
 """
 
 
+@pytest.fixture(scope="module")
+def small_heap():
+    """Unlike the other modules, this one needs the true count of frozen objects, and one that cannot fall."""
+    gc.unfreeze()
+
+
 @pytest.fixture
 def traces(tmp_path):
     """They name no ranks, so the second one's tables are also rewritten."""

@@ -22,7 +22,7 @@ def many_faults(tmp_path_factory):
     return record(
         tmp_path_factory.mktemp("faults"),
         """
-        import gc
+        gc.unfreeze()  # so that collecting takes as long as in any job
         class Slow(TensorDataset):
             def __getitem__(self, index):
                 time.sleep(0.005)  # input

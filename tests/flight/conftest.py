@@ -1,18 +1,17 @@
-import os
 import shutil
-from pathlib import Path
 
 import pytest
 
 
 @pytest.fixture(autouse=True, scope="module")
-def libraries(private_cache, tmp_path_factory):
-    """The tests' workers share one build."""
+def libraries(private_cache):
     if not shutil.which("c++"):
         pytest.skip("needs a C++ compiler")
-    base = tmp_path_factory.getbasetemp()
-    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "flight-recorder"
-    shared.mkdir(exist_ok=True)
-    if not (link := Path(os.environ["STEPSCOPE_CACHE"], "flight-recorder")).exists():
-        link.symlink_to(shared)
-    return shared
+    return private_cache / "flight-recorder"
+
+
+@pytest.fixture
+def nothing_built(tmp_path, monkeypatch, private_cache):
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache" / "peaks").symlink_to(private_cache / "peaks")  # which take seconds to measure
+    monkeypatch.setenv("STEPSCOPE_CACHE", str(tmp_path / "cache"))

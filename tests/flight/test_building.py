@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -21,14 +20,6 @@ def library(libraries, tmp_path_factory):
     if not list(libraries.glob("*/proven.sha256")):
         fly(tmp_path_factory.mktemp("first"), "")
     return next(libraries.glob("*/callback.so"))
-
-
-@pytest.fixture
-def nothing_built(tmp_path, monkeypatch):
-    (peaks := Path(os.environ["STEPSCOPE_CACHE"], "peaks")).mkdir(exist_ok=True)
-    (tmp_path / "cache").mkdir()
-    (tmp_path / "cache" / "peaks").symlink_to(peaks)  # which take seconds to measure
-    monkeypatch.setenv("STEPSCOPE_CACHE", str(tmp_path / "cache"))
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ ADDRESS, THREAD = "-fsanitize=address,undefined", "-fsanitize=thread"
 
 def check(program, folder, *flags):
     source, built = Path(__file__).with_name(program), folder / "program"
-    options = ["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-pthread", "-fno-sanitize-recover=all", f"-I{SOURCES}"]
+    options = ["-O1", "-g1", "-Wall", "-Wextra", "-Werror", "-pthread", "-fno-sanitize-recover=all", f"-I{SOURCES}"]
     subprocess.run(["c++", *options, source, "-o", built, *flags], check=True, timeout=280)
     # The sanitizers' fixed layout does not fit the wide randomisation of new kernels.
     ended = subprocess.run(["setarch", "-R", built], capture_output=True, text=True, timeout=200)
@@ -41,13 +41,12 @@ def test_a_warm_operator_allocates_nothing_and_takes_no_lock(tmp_path):
     check("allocations.cpp", tmp_path, *with_torch())
 
 
-def test_a_real_job_under_the_address_sanitizer(tmp_path):
+def test_a_real_job_under_the_address_sanitizer(tmp_path, nothing_built):
     def found(library):
         return subprocess.run(["c++", f"-print-file-name={library}"], capture_output=True, text=True).stdout.strip()
 
     environment = os.environ | {
         "CXX": f"c++ {ADDRESS} -fno-sanitize-recover=all",
-        "STEPSCOPE_CACHE": str(tmp_path / "cache"),
         "LD_PRELOAD": f"{found('libasan.so')} {found('libstdc++.so')}",
         "ASAN_OPTIONS": "detect_leaks=0",
     }

@@ -210,7 +210,7 @@ def test_steps_are_found_and_the_window_covers_three(tmp_path, body, kinds, samp
 def planted(tmp_path_factory):
     """A sleep lasts at least as long as asked, so each phase has a known floor that no other phase can reach."""
     body = """
-        import gc
+        gc.unfreeze()  # so that collecting takes as long as in any job
         class Data(torch.utils.data.Dataset):
             def __len__(self):
                 return 4 * 16
