@@ -13,6 +13,7 @@ import support
 import warm_python
 
 MS = 1_000_000
+_HAS_A_DRIVER = os.path.exists("/dev/nvidiactl")
 
 # In so short a program only imports cause full collections, for half a second. The young ones still run.
 PRELUDE = """\
@@ -39,6 +40,11 @@ def write(folder, body, prelude=PRELUDE, name="program.py"):
 def plain(script, *arguments, **options):
     command = [sys.executable, str(script), *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def bare(script):
+    """A job's unrecorded twin, for comparing what they print. Its memory and its exit are not a real process's."""
+    return plain(script) if _HAS_A_DRIVER else warm_python.run(script)
 
 
 @dataclass
@@ -85,7 +91,7 @@ def record(folder, body, *flags, status=0, prelude=PRELUDE, may_fail=False, repo
     """`fresh` starts real processes, for tests of how stepscope gets into a job and out of it."""
     script = write(folder, body, prelude)
     arguments = "-o", folder / "run", *["--no-report"] * (not report), *flags, script
-    if fresh or not prelude.startswith(PRELUDE) or "env" in options or os.path.exists("/dev/nvidiactl"):
+    if fresh or not prelude.startswith(PRELUDE) or "env" in options or _HAS_A_DRIVER:
         process = support.stepscope("run", *arguments, **options)
     else:
         process = warm_python.stepscope_run(*arguments, **options)

@@ -56,7 +56,7 @@ try:
 except SystemExit as request:
     status = request.code or 0
 except BaseException as error:
-    status, sys.last_value = 1, error
+    status, sys.last_value = 1, error.with_traceback(error.__traceback__.tb_next)
     sys.excepthook(type(error), error, error.__traceback__)
 threading._shutdown()
 atexit._run_exitfuncs()

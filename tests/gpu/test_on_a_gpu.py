@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gpus import ON_THE_STANDIN, real_gpu
-from programs import MS, PRELUDE, plain, record
+from programs import MS, PRELUDE, bare, record
 
 NEEDS_THE_GPU_ALONE = True
 
@@ -113,7 +113,7 @@ def test_mixed_precision_with_workers_gives_the_same_results(tmp_path):
         print(loss.item(), scaler.get_scale())
     """
     recorded = record(tmp_path, body)
-    assert recorded.process.stdout == plain(recorded.script).stdout
+    assert recorded.process.stdout == bare(recorded.script).stdout
     assert ON_THE_STANDIN or float(recorded.process.stdout.split()[1]) < 2**20  # some updates were skipped
     assert recorded.kinds == "t" * 18
 
@@ -141,7 +141,7 @@ def test_graph_capture_is_left_alone(tmp_path):
         print(loss.item())
     """
     recorded = record(tmp_path, body)
-    assert recorded.process.stdout == plain(recorded.script).stdout
+    assert recorded.process.stdout == bare(recorded.script).stdout
     assert len(recorded.steps) == 12
     assert recorded.calls("cudaGraphLaunch") == 3
 
@@ -160,7 +160,7 @@ def test_a_compiled_model_stays_compiled(tmp_path, mode):
         print(json.dumps([loss.item(), counters["stats"]["unique_graphs"], counters["inductor"]["cudagraph_skips"]]))
     """
     recorded = record(tmp_path, body)
-    assert json.loads(recorded.process.stdout) == json.loads(plain(recorded.script).stdout)
+    assert json.loads(recorded.process.stdout) == json.loads(bare(recorded.script).stdout)
     assert recorded.kinds == "t" * 14
     fused = recorded.sql("SELECT DISTINCT phase, line FROM device_events WHERE name LIKE 'triton%' ORDER BY 1")
     assert fused == [("backward", recorded.line("call")), ("forward", recorded.line("call"))]

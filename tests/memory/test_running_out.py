@@ -33,7 +33,7 @@ def failing(tmp_path, body, *flags, fresh=False):
 
 def test_the_error_is_unchanged_and_the_summary_says_what_was_alive(tmp_path):
     run, failure = failing(tmp_path, f"for batch in [8] * 10 + [{HUGE}]:\n    step(batch)\n", fresh=True)
-    assert run.programs_stderr == programs.plain(run.script).stderr
+    assert run.programs_stderr == programs.bare(run.script).stderr
     assert (failure["requested_bytes"], failure["is_fatal"], failure["step"]) == (HUGE * 4096 * 4, True, 10)
     assert (failure["module"], failure["line"], failure["device"]) == ("2", run.line("forward"), None)
     assert failure["categories"] == {

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from programs import plain, record, write
+from programs import bare, plain, record, write
 from support import STEPSCOPE, stepscope
 
 PROBE = """
@@ -69,7 +69,7 @@ def test_results_random_numbers_pickles_and_fused_paths_are_unchanged(tmp_path):
         print(random.random(), numpy.random.rand(), torch.rand(1).item())
     """
     recorded = record(tmp_path, body, fresh=True)
-    alone = plain(recorded.script)
+    alone = bare(recorded.script)
     assert (recorded.process.stdout, recorded.programs_stderr) == (alone.stdout, alone.stderr)
     assert recorded.calls("aten::_transformer_encoder_layer_fwd") == 1
 
@@ -103,7 +103,7 @@ def test_tracebacks_gain_no_frames(tmp_path):
         step()
     """
     recorded = record(tmp_path, body, status=1, fresh=True)
-    assert recorded.programs_stderr == plain(recorded.script).stderr
+    assert recorded.programs_stderr == bare(recorded.script).stderr
     assert recorded.programs_stderr.count("Traceback") == 41
     assert recorded.kinds == "t" * 10
 

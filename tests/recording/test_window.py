@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import warm_python
-from programs import plain, record
+from programs import bare, record
 
 LOOP = """
 model = mlp()
@@ -158,7 +158,7 @@ with torch.profiler.profile(schedule=torch.profiler.schedule(wait=0, warmup=1, a
 print(sorted((event.key, event.count) for event in profiler.key_averages()))
 """
     recorded = record(tmp_path, LOOP + body)
-    assert recorded.process.stdout == plain(recorded.script).stdout
+    assert recorded.process.stdout == bare(recorded.script).stdout
     assert "('aten::relu', 7)" in recorded.process.stdout
     assert "profiler_yielded" in recorded.warnings
     assert len(recorded.steps) == first + 9
