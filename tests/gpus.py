@@ -6,8 +6,7 @@ from textwrap import dedent
 import pytest
 
 import programs
-
-ON_THE_STANDIN = hasattr(ctypes.CDLL(None), "standin_freeze")
+from support import ON_THE_STANDIN
 
 real_gpu = pytest.mark.skipif(ON_THE_STANDIN, reason="the stand-in GPU computes nothing, and runs no compiled kernels")
 standin = pytest.mark.skipif(not ON_THE_STANDIN, reason="only the stand-in GPU shows or provokes this")

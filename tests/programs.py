@@ -13,7 +13,8 @@ import support
 import warm_python
 
 MS = 1_000_000
-_HAS_A_DRIVER = os.path.exists("/dev/nvidiactl")
+# The stand-in shows the same file, but is known to be still asleep when the warm interpreter forks.
+_HAS_A_DRIVER = os.path.exists("/dev/nvidiactl") and not support.ON_THE_STANDIN
 
 # In so short a program only imports cause full collections, for half a second. The young ones still run.
 PRELUDE = """\

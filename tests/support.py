@@ -1,5 +1,6 @@
 """What tests of every area share."""
 
+import ctypes
 import json
 import signal
 import subprocess
@@ -12,6 +13,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TRACES = ROOT.parent / "shared" / "traces"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 STEPSCOPE = [sys.executable, "-m", "stepscope"]
+ON_THE_STANDIN = hasattr(ctypes.CDLL(None), "standin_freeze")
 
 needs_traces = pytest.mark.skipif(not TRACES.is_dir(), reason="the public traces are not in ../shared/traces")
 

@@ -58,6 +58,8 @@ except SystemExit as request:
 except BaseException as error:
     status, sys.last_value = 1, error.with_traceback(error.__traceback__.tb_next)
     sys.excepthook(type(error), error, error.__traceback__)
+if torch.version.cuda:  # much that can go wrong with a GPU does so in destructors
+    sys.exit(status)
 threading._shutdown()
 atexit._run_exitfuncs()
 sys.stdout.flush()

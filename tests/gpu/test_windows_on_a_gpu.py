@@ -19,7 +19,8 @@ WINDOW = {5: 1, 6: 1, 7: 1}
 
 @pytest.fixture(scope="module")
 def default_run(tmp_path_factory):
-    return record(tmp_path_factory.mktemp("default"), "train(20, lambda _: torch.cuda.synchronize())", report=True)
+    body = "train(20, lambda _: torch.cuda.synchronize())"
+    return record(tmp_path_factory.mktemp("default"), body, report=True, fresh=True)
 
 
 def test_a_default_run_has_steps_kernels_modules_lines_and_memory(default_run):
@@ -67,7 +68,7 @@ def test_a_program_without_a_loop_gets_its_kernels(tmp_path, flags):
         x = torch.ones(512, device="cuda")
         y = x.sin()  # alone
     """
-    run = record(tmp_path, body, *flags)
+    run = record(tmp_path, body, *flags, fresh=True)
     assert run.sql("SELECT line FROM device_events WHERE name LIKE '%sin_kernel%'") == [(run.line("alone"),)]
 
 
