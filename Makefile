@@ -2,6 +2,8 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
+PACKAGES ?= --editable '.[dev]'
+WORKERS ?= 2
 # The oldest and the newest supported torch. CI names only the newest.
 STANDIN_TORCHES ?= 2.9.1 2.14.1
 # Whichever Python has the GPU's torch. Nothing is installed into it, so no network is needed.
@@ -11,7 +13,7 @@ GPU_PYTHON ?= $(firstword $(wildcard $(VENV)/bin/python) $(PYTHON))
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
-INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(TORCH)' | cksum))
+INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(TORCH)' $(PACKAGES) | cksum))
 WEB_INSTALLED := web/node_modules/.package-lock.json
 CAPTURE_TESTS := $(addprefix tests/,harm recording api compat memory flight frameworks on_ray ranks/test_gloo_jobs.py \
 	findings/test_on_runs.py costs/test_against_torch.py reading/test_against_torch.py)
@@ -22,14 +24,14 @@ demo: $(INSTALLED)
 	$(BIN)/stepscope run examples/train.py
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist worksteal --quick
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal --quick
 
 test-all: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal
 
 # The tests that record with torch, which are those that another version of it can break.
 test-capture: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist worksteal --quick $(CAPTURE_TESTS)
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal --quick $(CAPTURE_TESTS)
 	$(BIN)/pytest -m slow tests/flight/test_against_profiler.py tests/recording/test_untried_torch.py -k 'compiled or every'
 
 test-gpu:
@@ -41,7 +43,7 @@ test-standin:
 	set -e; for each in $(STANDIN_TORCHES); do $(MAKE) on-standin TORCH=torch===$$each VENV=.venv-standin-$$each; done
 
 on-standin: $(INSTALLED)
-	$(BIN)/python tests/standin -m pytest -n 2 --dist worksteal tests/gpu
+	$(BIN)/python tests/standin -m pytest -n $(WORKERS) --dist worksteal tests/gpu
 
 environment: $(INSTALLED)
 
@@ -64,6 +66,6 @@ $(WEB_INSTALLED): web/package-lock.json
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)' --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)' $(PACKAGES)
 	rm -f $(VENV)/installed-*
 	touch $@

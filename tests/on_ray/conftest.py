@@ -22,6 +22,7 @@ def cluster():
     with _process_kept():
         # Or another driver would swap the loopback address for the machine's own.
         os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+        os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - or its workers starve beside the other tests
         pytest.importorskip("ray")
         with local_cluster(cpus=2) as address:
             yield address
