@@ -7,8 +7,6 @@ import stepscope
 from gpus import real_gpu
 from programs import record
 
-pytestmark = pytest.mark.slow
-
 NEEDS_THE_GPU_ALONE = True
 
 

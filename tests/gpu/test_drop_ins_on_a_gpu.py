@@ -15,8 +15,6 @@ from stepscope.capture import current
 from stepscope.compat import mxnet as mx
 from stepscope.compat import pyprof, torch_profiler, xformers
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def x():
@@ -132,6 +130,7 @@ def test_pyprofs_profiler_saves_the_kernels_between_start_and_stop(x, private_ru
     assert sines(run) == 1
 
 
+@pytest.mark.slow
 def test_rays_worker_profiler_hands_over_the_kernels(tmp_path):
     pytest.importorskip("ray", reason="needs Ray")
     body = """
@@ -191,6 +190,7 @@ def fit(_):
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", FRAMEWORKS)
 def test_an_unchanged_framework(tmp_path, library):
     pytest.importorskip(library, reason=f"needs {library}")
@@ -199,6 +199,7 @@ def test_an_unchanged_framework(tmp_path, library):
     assert sines_by_step(run.profile) == {5: 1, 6: 1, 7: 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["transformers", "lightning"])
 def test_a_frameworks_adapter_gets_kernels_after_its_memory_window(tmp_path, library):
     pytest.importorskip(library, reason=f"needs {library}")

@@ -6,8 +6,6 @@ import torch
 import stepscope
 from profiles import sql
 
-pytestmark = pytest.mark.slow
-
 OURS = "kernels.kind = 'kernel' AND regexp_matches(kernels.name, '(sin|cos|exp)_kernel')"
 
 

@@ -16,8 +16,6 @@ from ranks import jobs
 from reading.terminal import command, refusal
 from report.pages import content_of
 
-pytestmark = pytest.mark.slow
-
 NEW = "SELECT line, count(*) AS calls FROM events WHERE name = 'aten::erf' GROUP BY line"
 # It runs until it is told to stop, and turns slower, with a new operator, when it is told to.
 PROGRAM = """
@@ -153,6 +151,7 @@ def test_a_job_that_died_with_its_launcher_is_not_waited_for(tmp_path):
     assert "no longer running" in refusal("trigger", run.folder)
 
 
+@pytest.mark.slow
 def test_every_rank_records_the_same_steps(tmp_path):
     body = """
 dist.init_process_group("gloo")
