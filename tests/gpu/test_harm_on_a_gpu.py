@@ -44,7 +44,7 @@ def test_output_and_forked_children_are_as_in_a_bare_run(tmp_path, monkeypatch):
         step = train(12, lambda number: number in (0, 3, 5, 10) and fork())
         say(sines_in_own_profile(step))
     """
-    run = record(tmp_path, body)
+    run = record(tmp_path, body, fresh=True)
     bare = plain(run.script)
     assert said(run) == [[[1, 2]], [7]] * 4 + [[1]]
     assert run.process.stdout == bare.stdout
@@ -212,7 +212,7 @@ def test_a_job_that_has_not_touched_its_gpu_can_still_choose_it(tmp_path):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         say(torch.cuda.is_available())
     """
-    run = record(tmp_path, body)
+    run = record(tmp_path, body, fresh=True)
     assert (said(run), run.kinds) == ([[False]], "i" * 10)
     assert "window_withheld" in run.warnings
 
@@ -278,7 +278,7 @@ def test_a_capture_on_another_thread_is_not_spoiled(tmp_path, graph):
 @standin
 @pytest.mark.parametrize("steps", [6, 12], ids=["in the window", "after it"])
 def test_a_watchdogs_exit_does_not_wait_for_a_wedged_driver(tmp_path, steps):
-    run = record(tmp_path, f"train({steps}); standin.standin_freeze(); os._exit(3)", status=3)
+    run = record(tmp_path, f"train({steps}); standin.standin_freeze(); os._exit(3)", status=3, fresh=True)
     assert run.kinds == "t" * steps
 
 
