@@ -209,7 +209,7 @@ def _tensors_swapped(args: Arguments, _: Keywords) -> Instead | None:
 
 
 def _enter_compiled(region: object) -> Callable[[], None]:
-    return current.watch.enter_compiled(region) if current.watch else lambda: None
+    return current.watch.compiled.enter(region) if current.watch else lambda: None
 
 
 def _worker_starts(args: Arguments, _: Keywords) -> End | None:

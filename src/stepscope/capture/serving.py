@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stepscope.capture.log import now
+from stepscope.capture.pacer import Signal
 from stepscope.capture.patches import End
 from stepscope.capture.signals import allocate_lock, get_ident
 from stepscope.capture.torch_internals import program
@@ -47,7 +48,12 @@ class Serving:
             return partial(self._ended_beside, key, start, program.batch_size((args, kwargs)))
         # Where a request calls several modules, the steps are the calls of the slowest.
         is_a_step = self._spent[key] >= max(self._spent.values(), default=0)
-        watch.call_begins(is_a_step)
+        watch.follow_this_thread()
+        if is_a_step:
+            watch.windows.call_begins()
+        if watch.flight:
+            watch.flight.start()
+            watch.flight.restart(watch.undisturbed_from(now()))
         return partial(self._ended, watch.begin(Call.FORWARD, args, kwargs), key, now(), is_a_step)
 
     def end(self) -> bool:
@@ -78,12 +84,17 @@ class Serving:
     def _ended(
         self, end: End | None, key: int, start: int, is_a_step: bool, result: object, error: BaseException | None
     ) -> None:
+        watch = self._watch
         try:
             if key in self._spent or len(self._spent) < _MODULES_REMEMBERED:
                 self._spent[key] += now() - start
             if end:
                 end(result, error)
-            self._watch.call_ended(is_a_step and error is None)
+            if is_a_step and error is None and self.is_on:
+                watch.advance((Signal.CALL, 0), now())
+            watch.windows.call_ends(are_more_to_come=self.is_on)
+            if watch.flight:
+                watch.flight.restart(None)  # the wait for the next is no stall
         finally:
             self._inside.discard(get_ident())
             self._turn.release()

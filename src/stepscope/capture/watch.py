@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepscope.capture import gpu_tracing
 from stepscope.capture.annotation_log import AnnotationLog
-from stepscope.capture.compilation_log import CompilationLog
+from stepscope.capture.compiled_calls import CompiledCalls
 from stepscope.capture.device_clock import DeviceClock
 from stepscope.capture.generation import Generation
 from stepscope.capture.log import EPOCH_NS, Log, now
@@ -21,7 +21,7 @@ from stepscope.capture.pacer import Pace, Pacer, Progress, Signal
 from stepscope.capture.patches import End
 from stepscope.capture.recorder import Recorder
 from stepscope.capture.serving import Serving
-from stepscope.capture.signals import Errand, get_ident, held, holding, is_main_thread, raise_held_soon, shielded
+from stepscope.capture.signals import Errand, get_ident, is_main_thread, shielded
 from stepscope.capture.torch_internals import allocators, cuda, entry_points, features, graph_captures, program
 from stepscope.capture.torch_internals.entry_points import ANNOUNCED_MODULE_CALL_CODE, MODULE_CALL, MODULE_CALL_CODE
 from stepscope.capture.tracer import Tracer
@@ -57,18 +57,17 @@ class Watch:
         self.device = DeviceClock(recorder.log)
         limits = Limits(**manifest["window"]) if manifest else None
         self.windows = WindowController(recorder.log, self, self.progress, limits, recorder.run)
-        self.serving = Serving(self)
+        self.serving, self.compiled = Serving(self), CompiledCalls(self)
         self.flight: FlightRecorder | None = None
         self.working = True
         self.paused = False
         self._gauge = Gauge(recorder.log, self.progress, self.device)
         self._generation = Generation(recorder.log)
-        self._compilations = CompilationLog(recorder.log)
         self._out_of_memory = out_of_memory.OutOfMemory()
         self._add, self._add_call = recorder.log.add, recorder.log.add_call
         self._thread, self._is_on_main_thread = get_ident(), is_main_thread()
         self._open: list[Begun] = []
-        self._compiled: list[tuple[int, End | None]] = []  # calls of compiled code that are open, with their threads
+        self._compiled = self.compiled.open
         self._learner: int | None = None  # the thread that last began to train
         self._batch_seen = False
         self._batch_first: set[int] = set()
@@ -86,7 +85,7 @@ class Watch:
             from stepscope.capture.flight import recorder as flight
 
             self.flight = flight.FlightRecorder(recorder, flight.Options(**options), StallRule(**manifest["stall"]))
-        self._listen()
+        self.listen()
 
     is_being_compiled = staticmethod(program.is_compiling)
 
@@ -114,7 +113,7 @@ class Watch:
         """Returns what to call as it ends, if it is watched."""
         try:
             if self._compiled:
-                self._leave_interrupted(entry_points.compiled_calls_under_way())
+                self.compiled.leave_interrupted()
             if self._open and call is OPTIMIZER and self._open[-1][0] is BACKWARD:
                 self.pacer.optimizers.clear()  # they step from hooks, so backward is what ends a step
             if self.paused or not self.working or (get_ident() != self._thread and not self._take_over(call)):
@@ -159,7 +158,7 @@ class Watch:
             elif call is FORWARD:  # another thread has taken over meanwhile
                 return
             if call < OPTIMIZER:
-                self._listen()
+                self.listen()
             if call is FETCH:
                 call = FETCH if raised is None else LOADER
                 batch = -1 if call is LOADER else program.fetched_batch_size(iterator, result, self._batch_first)
@@ -183,7 +182,7 @@ class Watch:
                 self._add_call((call, key, start, end, mode, batch))
                 pace = self.pacer.after(call, key) if call is BACKWARD or call is OPTIMIZER else None
                 if pace or self.windows.window or self._pending_pace:
-                    self._advance(pace, end)
+                    self.advance(pace, end)
         except Exception as error:
             self._fail(error)
 
@@ -201,7 +200,7 @@ class Watch:
                 self.device.mark(moment)
                 self._add_call((STEP, marker, moment, moment, 0, -1))
                 if marker is Marker.PROGRAM and not self.paused:
-                    self._advance((Signal.MARKED, 0), moment)
+                    self.advance((Signal.MARKED, 0), moment)
         except Exception as error:
             self._fail(error)
 
@@ -214,21 +213,9 @@ class Watch:
         generates = self._generation.depth or get_ident() in self._generation.passed_over
         return self.working and not (self.paused or generates)
 
-    def call_begins(self, is_a_step: bool) -> None:
-        """In a server, on the thread whose call is to be followed."""
-        self._follow_this_thread()
-        if is_a_step:
-            self.windows.call_begins()
-        if self.flight:
-            self.flight.start()
-            self.flight.restart(self._undisturbed_from(now()))
-
-    def call_ended(self, is_a_step: bool) -> None:
-        if is_a_step and self.serving.is_on:
-            self._advance((Signal.CALL, 0), self._last_end)
-        self.windows.call_ends(are_more_to_come=self.serving.is_on)
-        if self.flight:
-            self.flight.restart(None)  # the wait for the next is no stall
+    @property
+    def follows_this_thread(self) -> bool:
+        return self.working and (self.serving.is_on or get_ident() == self._thread)
 
     def begin_generation(self, inputs: object, texts_per_prompt: int) -> Callable[..., None] | None:
         """Returns what to call when this `generate()` ends, if anything."""
@@ -257,7 +244,7 @@ class Watch:
         try:
             self.device.mark(moment := now())
             generation.add_token(text_so_far, moment)
-            self._advance((Signal.TOKEN, 0), moment)
+            self.advance((Signal.TOKEN, 0), moment)
         except Exception as error:
             self._fail(error)
 
@@ -266,7 +253,7 @@ class Watch:
         if not self.paused:
             self.annotations.paused_since = self.note_pause_boundary(self.recorder.log)
             self.paused = self.recorder.sampler.paused = True
-            self._listen()
+            self.listen()
             self.windows.hold("pause")
             if self.flight:
                 self.flight.restart(None)
@@ -276,7 +263,7 @@ class Watch:
         if self.paused:
             self.annotations.paused_since = None
             self.paused = self.recorder.sampler.paused = False
-            self._listen()
+            self.listen()
             self.note_pause_boundary(self.recorder.log)
             self.windows.release("pause")
 
@@ -294,7 +281,7 @@ class Watch:
         self.device.mark(end)
         self._add_call((PAUSE, 0, start, end, 0, -1))
         if self.flight:
-            self.flight.held_up_until(end, self._undisturbed_from(end))
+            self.flight.held_up_until(end, self.undisturbed_from(end))
         return end
 
     def window_opened(self, window: Window) -> None:
@@ -312,7 +299,7 @@ class Watch:
                 if window := self.windows.window:
                     window.ran_out_of_memory = True
                 note = partial(self._out_of_memory.note, cause, logs, is_fatal)
-                tracer.unseen(note) if (tracer := self._tracer()) else note()
+                tracer.unseen(note) if (tracer := self.tracer()) else note()
                 self.held_up_since(start)
 
     def note_crash(self, error: BaseException | None) -> None:
@@ -323,61 +310,22 @@ class Watch:
             with self.recorder.log.guarding("record of the error"):
                 self._add(("facts", {"crash": crash_of(error)}))
 
-    @holding
-    def enter_compiled(self, region: object) -> Callable[[], None]:
-        """Compiled code counts as forward, and is neither traced nor announced: Dynamo would see that."""
-        end = None
-        with self.recorder.log.guarding("watch"):
-            if self._compiled:
-                self._leave_interrupted(entry_points.compiled_calls_under_way() - 1)
-            if not self.pacer.trains and (self.serving.is_on or not self._open):
-                end = self.serving.module_called((region, entry_points.compiled_call_arguments()), {})
-            # Inside an optimizer it is a closure's forward only with gradients on; otherwise it is the update.
-            elif not self._open or (self._open[-1][0] is OPTIMIZER and program.is_grad_enabled()):
-                end = self.begin(FORWARD, (region, entry_points.compiled_call_arguments()), {})
-            if not (self.working and (self.serving.is_on or get_ident() == self._thread)):
-                return lambda: None
-            if not self._compiled:
-                self.windows.end_opening()  # compiling floods the profiler with operators that never ran
-        self._compiled.append(entry := (get_ident(), end))
-        self._listen()
-        if tracer := self._tracer():
-            tracer.pause()
-
-        @holding
-        def leave() -> None:
-            self._leave_compiled(entry, None)
-            if held:
-                raise_held_soon()
-
-        if held:
-            raise_held_soon()
-        return leave
-
-    def _leave_compiled(self, entry: tuple[int, End | None], error: BaseException | None) -> None:
-        if entry not in self._compiled:
-            return
-        self._compiled.remove(entry)
-        self._listen()
-        if not self._compiled and (tracer := self._tracer()):
-            tracer.resume()
-        if end := entry[1]:
-            end(None, error)
-
-    def _leave_interrupted(self, under_way: int) -> None:
-        """Dynamo does not tell of a call's end if a signal's exception falls just before or after it."""
-        for entry in reversed([each for each in self._compiled if each[0] == get_ident()][under_way:]):
-            self._leave_compiled(entry, InterruptedError())
+    def begin_compiled(self, args: tuple[Any, ...]) -> End | None:
+        if not self.pacer.trains and (self.serving.is_on or not self._open):
+            return self.serving.module_called(args, {})
+        # Inside an optimizer it is a closure's forward only with gradients on; otherwise it is the update.
+        is_forward = not self._open or (self._open[-1][0] is OPTIMIZER and program.is_grad_enabled())
+        return self.begin(FORWARD, args, {}) if is_forward else None
 
     def stop_following_modules(self) -> None:
         self._follows_modules = False
-        self._listen()
-        if tracer := self._tracer():
+        self.listen()
+        if tracer := self.tracer():
             tracer.switch_off()
 
     def switch(self, on: bool) -> None:
         self.working = on
-        self._listen()
+        self.listen()
 
     def finish(self, is_exiting: bool) -> None:
         if self.flight:
@@ -394,7 +342,7 @@ class Watch:
             self.device.close()
             self._add(("facts", program.facts(self.device.index)))
             self.annotations.end_all()
-            self._compilations.catch_up()
+            self.compiled.log_compilations()
             if not is_exiting:
                 gpu_tracing.detach(self.recorder.log, is_last_chance=True)
 
@@ -449,7 +397,7 @@ class Watch:
         if call is FORWARD and not (self._open or self._generation.depth or self.recorder.sampler.others_run_user_code):
             self.windows.open_at_start()
 
-    def _advance(self, pace: Pace | None, moment: int) -> None:
+    def advance(self, pace: Pace | None, moment: int) -> None:
         """Windows open and close only outside every call, where none of torch's own ranges is open."""
         if pace and (self._pending_pace is None or pace > self._pending_pace):
             self._pending_pace = pace
@@ -470,13 +418,13 @@ class Watch:
             windows.check()
             return moment
         if self.flight:
-            self.flight.step_ended(progress.steps == 1, moment, self._undisturbed_from(moment))
+            self.flight.step_ended(progress.steps == 1, moment, self.undisturbed_from(moment))
         # A decoder's cache grows, and is no leak.
         if progress.steps == 1 or not (self._generation.depth and self._generation.is_decoding):
             self._gauge.step_ended(moment)
         if progress.steps.bit_count() == 1:  # ever more rarely, as these seldom change
             self._look_at_settings()
-            self._compilations.catch_up()
+            self.compiled.log_compilations()
         moment = windows.step_ended(moment)
         if was_open and not windows.window:
             self._gauge.window_closed()
@@ -490,10 +438,10 @@ class Watch:
         if sys.getprofile() is not None or sys.gettrace() is not None:  # which does not show ours
             self.recorder.note_setting("tracer")
 
-    def _undisturbed_from(self, moment: int) -> int | None:
+    def undisturbed_from(self, moment: int) -> int | None:
         return None if self.windows.window or self.paused else moment
 
-    def _listen(self) -> None:
+    def listen(self) -> None:
         is_outermost = not self._open or self._open[-1][0] is OPTIMIZER or self.serving.is_on
         announced = self.working and self._follows_modules and is_outermost and not (self.paused or self._compiled)
         MODULE_CALL.__code__ = ANNOUNCED_MODULE_CALL_CODE if announced else MODULE_CALL_CODE
@@ -515,15 +463,15 @@ class Watch:
         )
         if not does_more and now() - self._last_end < _ABANDONED_NS:
             return False
-        self._follow_this_thread()
+        self.follow_this_thread()
         self._most_telling_call, self._open = -1, []
         return True
 
-    def _follow_this_thread(self) -> None:
+    def follow_this_thread(self) -> None:
         self._thread, self._is_on_main_thread = get_ident(), is_main_thread()
         self.recorder.sampler.follow_this_thread()
 
-    def _tracer(self) -> Tracer | None:
+    def tracer(self) -> Tracer | None:
         window = self.windows.window
         return window.tracer if window and window.thread == get_ident() else None
 
