@@ -109,10 +109,10 @@ def test_markers_without_types_get_theirs_from_the_kernel(tmp_path):
     assert [(row["flops"], row["bytes"], row["efficiency"]) for row in rows] == [(2e9, 6e6, 0.25), (2e9, None, None)]
 
 
-def training(kernel_us=100):
+def training(last_kernels_us=(100, 100)):
     """Two steps of 1 ms, each with a forward product, the same again from a checkpoint, and two in backward."""
     events = []
-    for at in (0, 1000):
+    for at, kernel_us in zip((0, 1000), last_kernels_us, strict=True):
         node = "autograd::engine::evaluate_function: MmBackward0"
         events += [annotation(f"ProfilerStep#{at // 1000}", at, 1000)]
         events += product(at + 10, (TENSOR_CORES, 100), **{"Sequence number": at})
@@ -132,7 +132,8 @@ def test_mfu_leaves_out_what_hfu_counts_twice(tmp_path):
 
 
 def test_a_device_that_falls_behind_the_host_sets_the_time(tmp_path):
-    assert made.load(tmp_path, training(kernel_us=1500)).summary(peak=PEAK).hfu == pytest.approx(80 / 2000)
+    """The device is done with the steps after about 2 and 4 ms."""
+    assert made.load(tmp_path, training((1480, 2480))).summary(peak=PEAK).hfu == pytest.approx(80 / 2000, rel=0.01)
 
 
 def test_the_peak_comes_from_the_trace_and_is_never_guessed(tmp_path):

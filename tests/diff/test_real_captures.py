@@ -33,16 +33,29 @@ PROGRAM = """
 """
 
 
-def mean_step_ns(folder):
+def mean_step_ns(folder, begins_by_waiting=False):
     events = json.loads(gzip.decompress((folder / "span1.json.gz").read_bytes()))["traceEvents"]
-    return 1000 * statistics.mean(event["dur"] for event in events if event.get("name", "").startswith("ProfilerStep#"))
+    marks = [event for event in events if event.get("name", "").startswith("ProfilerStep#")]
+    launched = {event["args"]["correlation"]: event["ts"] for event in events if event.get("cat") == "Runtime"}
+    kernels = [event for event in events if event.get("cat") == "Kernel"]
+    first_copy = min(event["ts"] for event in events if event.get("cat") == "Memcpy")
+
+    def done(moment):
+        """When the kernels that were launched before it have ended, those from before the trace included."""
+        ends = (each["ts"] + each["dur"] for each in kernels if launched.get(each["args"]["correlation"], 0) < moment)
+        return max(moment, max(ends, default=0), first_copy * begins_by_waiting)
+
+    return 1000 * statistics.mean(done(mark["ts"] + mark["dur"]) - done(mark["ts"]) for mark in marks)
 
 
 @needs_traces
 def test_loader_workers_make_resnet_faster_through_input():
     before, after = (TRACES / "kineto" / f"tb-resnet50-2021-06-workers{count}" for count in (0, 4))
     result = stepscope.diff(before, after)
-    assert result.change == pytest.approx(mean_step_ns(after) / mean_step_ns(before) - 1, abs=1e-4)
+    # With workers, the first copy waits 36 ms for work that the trace lacks.
+    assert result.change == pytest.approx(
+        mean_step_ns(after, begins_by_waiting=True) / mean_step_ns(before) - 1, abs=1e-3
+    )
     assert (result.verdict, result.causes["phases"]["name"], result.comparable) == ("faster", "input", True)
     assert result.causes["device_ops"] is None
 

@@ -146,7 +146,7 @@ def test_a_failure_inside_the_watch_costs_one_warning_and_nothing_else(tmp_path)
         model = mlp()
         for step, (x,) in enumerate(batches(12)):
             if step == 6:
-                program.batch_size = None
+                program.dataset_of = None
             model(x).sum().backward()
         print("finished", torch.autograd._profiler_enabled(), sys.gettrace())
     """
