@@ -264,7 +264,8 @@ def test_missing_ranks_are_named_and_bandwidth_becomes_a_bound(tmp_path):
 def test_files_without_a_rank_are_two_ranks_or_two_windows(tmp_path, pids, first_steps, ranks, note):
     for name, pid, first in zip("ab", pids, first_steps, strict=True):
         events = [event for at in range(first, first + 3) for event in made.step(at, COMPUTE, COMPUTE)]
-        made_traces.write(tmp_path / f"{name}.json", [each | {"pid": each["pid"] and pid} for each in events])
+        events = [each | {"pid": each["pid"] and pid, "ts": each["ts"] + (name == "b")} for each in events]  # no copies
+        made_traces.write(tmp_path / f"{name}.json", events)
     compared = stepscope.load(tmp_path).ranks()
     assert (column(compared, "rank"), sum(column(compared, "steps"))) == (ranks, 6)
     assert warning_counts(compared).keys() & {"rank_assumed", "windows_of_one_process", "ranks_missing"} == {note}

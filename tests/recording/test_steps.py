@@ -159,7 +159,7 @@ for _ in range(10):
     model(torch.randn(128, 4)).sum().backward(); optimizer.step()
 """,
         "t" * 10,
-        128,
+        1,
         ("aten::relu", 6),
     ),
     "batches with time first": (

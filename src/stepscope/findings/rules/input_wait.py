@@ -27,6 +27,7 @@ from stepscope.findings.wording import ms
 _NS_PER_BATCH = 300_000
 _NS_PER_SAMPLE = 12_000
 _MOSTLY_IDLE = 0.1
+_NOTICEABLE_NS = 1_000
 
 
 class _Cause(NamedTuple):
@@ -52,7 +53,8 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     avoidable = 1 - (_NS_PER_BATCH + _NS_PER_SAMPLE * steps["samples"]) / waited
     evidence = [f"The host spends {ms(waited)} a step on input."]
     if steps["usual_ns"] < steps["mean_ns"] / 2:
-        evidence.append(f"Most steps wait only {ms(steps['usual_ns'])}, so the median step hides it.")
+        usually = f"wait only {ms(steps['usual_ns'])}" if steps["usual_ns"] >= _NOTICEABLE_NS else "do not wait"
+        evidence.append(f"Most steps {usually}, so the median step hides it.")
     has_workers = total(under(pieces, HAS_WORKERS)) > waited / 2
     has_workers |= any("_MultiProcessingDataLoaderIter" in name for name in ledger.stretch.names)
     if restarting > 0.3 * waited or (restarting and steps["usual_ns"] < steps["mean_ns"] / 4):
