@@ -17,6 +17,7 @@ def work(device):
     functional.scaled_dot_product_attention(image, image, image)
 
 
+@pytest.mark.skipif(torch.__version__.startswith("2.9."), reason="its traces do not show where Python takes a call")
 def test_only_real_work_counts(tmp_path):
     with stepscope.profile(tmp_path) as profile:
         work("cpu")

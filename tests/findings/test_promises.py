@@ -87,4 +87,5 @@ def test_a_run_on_a_gpu(tmp_path):
 def test_the_first_finding_of_a_pair_is_what_its_twin_saves(name, true_ms):
     first = stepscope.load(TRACES / "pairs" / f"{name}.json.gz").summary().findings[0]
     assert (first["kind"], first["saving_ns"] / 1e6) == ("sync", pytest.approx(true_ms, rel=0.05))
+    assert "a step" not in " ".join(first["evidence"]).lower()  # it has none
     assert first["saving_low_ns"] < true_ms * 1e6 < first["saving_high_ns"]

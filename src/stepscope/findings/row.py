@@ -1,5 +1,6 @@
 """A priced suspect as the row that users get: its lines, its range and its remarks."""
 
+import re
 from collections.abc import Iterator
 
 from stepscope.analyses.lines import FUNCTION_OF_A_LINE, NO_LINE, Line
@@ -33,7 +34,10 @@ def finding_row(ledger: Ledger, suspect: Suspect, price: Price) -> Row:
         "kind": suspect.kind,
         "title": suspect.title,
         "fix": suspect.fix,
-        "evidence": [*suspect.evidence, *_remarks(ledger, place, lines)],
+        "evidence": [
+            *(suspect.evidence if ledger.scope.kind else map(_without_steps, suspect.evidence)),
+            *_remarks(ledger, place, lines),
+        ],
         **_site(ledger, place),
         "saving_ns": int(price.saving_ns),
         "saving_low_ns": int(price.low_ns),
@@ -42,6 +46,11 @@ def finding_row(ledger: Ledger, suspect: Suspect, price: Price) -> Row:
         "share": min(share, 1),
         "lines": [_site(ledger, line) | {"time_ns": ns} for line, ns in lines[:_MOST_LINES]],
     }
+
+
+def _without_steps(sentence: str) -> str:
+    """Rules speak of a step, and a capture that has none stands as one."""
+    return re.sub(r"^A step ", "The capture ", sentence).replace(" a step", "")
 
 
 def _remarks(ledger: Ledger, place: Line, lines: list[tuple[Line, int]]) -> Iterator[str]:
