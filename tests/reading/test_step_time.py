@@ -148,6 +148,7 @@ def test_a_closure_is_forward_even_where_the_mark_falls_inside_it(tmp_path):
         ("pairs/graphs-batch1", 22.9),
         ("pairs/graphs-batch8", 170),
         ("kineto/tl-vllm-decode-fullgraph", 10.7),
+        ("kineto/tl-sglang-decode", 10.45),
         ("kineto/tl-h100-qwen", 47.15 - 11.9),
         ("kineto/hta-alexnet-sync", 36.36),  # the program's own range around its measured pass
     ],
@@ -155,6 +156,7 @@ def test_a_closure_is_forward_even_where_the_mark_falls_inside_it(tmp_path):
 def test_public_traces_have_their_true_step(name, milliseconds):
     profile = stepscope.load(TRACES / f"{name}.json.gz")
     assert profile.summary().step_ns / 1e6 == pytest.approx(milliseconds, rel=0.01)
+    assert profile.whatif().unexplained_ns < 0.05 * milliseconds * 1e6
     assert_one_clock(profile)
 
 

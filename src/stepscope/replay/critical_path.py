@@ -65,7 +65,7 @@ def parts_of_path(run: Replay) -> Counter[Part]:
     parts: Counter[Part] = Counter()
     # What the host did while the device finished earlier work is in no step.
     weights = np.minimum(run.weights, (np.cumsum(run.weights) - run.first_moment * on_host[:1].sum()).clip(min=0))
-    for row, length in run.graph.dependencies.unexplained.items():
+    for row, length in run.graph.unexplained.items():
         on_device[row] -= (waited := min(length, on_device[row]))
         parts["device", None, _UNEXPLAINED] += round(waited / len(stretch.steps))
     for place, phase, code, time in (

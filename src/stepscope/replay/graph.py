@@ -64,6 +64,12 @@ class Graph:
         self.collectives = np.flatnonzero((work["role"] == "communication") & (self.step_of_work >= 0))
         self.collectives = self.collectives[np.argsort(found.issued[self.collectives], kind="stable")]
 
+    @property
+    def unexplained(self) -> dict[int, int]:
+        """The waits for work that the capture lacks, without the part that comes before the first step."""
+        start, backlog = self.stretch.work["start"], self.stretch.backlog_ns
+        return {row: min(ns, max(int(start[row]) - backlog, 0)) for row, ns in self.dependencies.unexplained.items()}
+
     def unchanged(self) -> Change:
         return Change(np.ones(len(self.segments)), np.ones(len(self.durations)), np.ones(len(self.wait_calls), bool))
 

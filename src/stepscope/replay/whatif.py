@@ -57,7 +57,7 @@ def whatif(database: Database, remove: Sequence[str], speedup: Sequence[str]) ->
         "replay_error": replay_ns / step_ns - 1,
         "recorded_step_ns": recorded_ns,
         "recorded_replay_ns": _median([run.steps for run in as_recorded]),
-        "unexplained_ns": sum(graphs[0].dependencies.unexplained.values()) // len(graphs[0].stretch.steps),
+        "unexplained_ns": sum(graphs[0].unexplained.values()) // len(graphs[0].stretch.steps),
         "is_corrected": is_corrected,
         "has_device": any(graph.stretch.has_device for graph in graphs),
         "steps": 0 if graphs[0].stretch.is_one_pass else len(graphs[0].stretch.steps),
