@@ -91,7 +91,8 @@ def test_a_long_stall_with_no_recorded_cause_is_kept_and_reported(tmp_path):
         t.synchronize()
 
     result = profile_of(tmp_path, stalls).whatif(remove="kernel=all")
-    assert (result.unexplained_ns, result.predicted_ns) == (5000 * US, 5010 * US)
+    # The first of the five is taken for work from before the trace.
+    assert (result.unexplained_ns, result.predicted_ns) == (4 * 5000 * US / 5, 5010 * US)
     assert "unexplained_stalls" in warning_counts(result)
 
 
