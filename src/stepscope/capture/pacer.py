@@ -69,7 +69,7 @@ class Pacer:
         self._modules: dict[int, int] = {}
         self._stepped: list[int] = []
         self._closing_optimizer: int | None = None
-        self._updates = 0
+        self._updates = self._updates_at_rollout = 0
         self._turns: dict[int, tuple[int, int]] = {}  # by optimizer: its last update, and how far apart those are
         self._may_act, self._acts = True, False  # the first holds from an update until it learns again
         self._acting: tuple[int, int] | None = None  # since when, and on what batch
@@ -102,6 +102,7 @@ class Pacer:
             is_idle = not self._has_stepped and self._backwards > _BACKWARDS_AWAITING_AN_OPTIMIZER
             return None if self.optimizers and not is_idle else (Signal.BACKWARD, 0)
         self._has_stepped = self._may_act = True
+        self._updates += 1
         if len(self.optimizers) > 1 and self._has_waited_its_turn(key):
             return Signal.CYCLE, 0
         if key in self._stepped:
@@ -123,13 +124,13 @@ class Pacer:
         acting, before, self._acting, self._may_act = self._acting, self._last_rollout_end, None, False
         if not (acting and alternating.may_be_an_action(acting[1], batch)):
             return False
-        self._last_rollout_end = moment
-        self._acts |= moment - acting[0] >= alternating.LEAST_SHARE_OF_ACTING * (moment - before)
+        has_several = self._updates > self._updates_at_rollout + 1  # with one update, that already ends the step
+        self._last_rollout_end, self._updates_at_rollout = moment, self._updates
+        self._acts |= has_several and moment - acting[0] >= alternating.LEAST_SHARE_OF_ACTING * (moment - before)
         return self._acts
 
     def _has_waited_its_turn(self, optimizer: int) -> bool:
         """For as many updates as last time, and more than there are optimizers."""
-        self._updates += 1
         last, stride = self._turns.get(optimizer, (self._updates, 0))
         self._turns[optimizer] = self._updates, (waited := self._updates - last)
         return waited == stride and len(self.optimizers) < waited <= alternating.MOST_TURNS + 1
