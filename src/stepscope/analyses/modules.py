@@ -90,15 +90,15 @@ def _own_figures(database: Database, tables: Tables) -> list[Row]:
     return database.rows(
         f"""
         WITH figures AS (
-            SELECT process, module, step, 'calls' AS measure, 1 AS amount
+            SELECT process, module, 'calls' AS measure, 1 AS amount
             FROM {tables.module_calls} WHERE phase != 'backward'
             UNION ALL
-            SELECT process, module, step, 'forward_ns', self_ns FROM {tables.module_calls} WHERE phase != 'backward'
+            SELECT process, module, 'forward_ns', self_ns FROM {tables.module_calls} WHERE phase != 'backward'
             UNION ALL
-            SELECT process, module, step, 'backward_ns', self_ns FROM {tables.events}
+            SELECT process, module, 'backward_ns', self_ns FROM {tables.events}
             WHERE phase = 'backward' AND module IS NOT NULL
             UNION ALL
-            SELECT process, module, step,
+            SELECT process, module,
                    CASE phase WHEN 'backward' THEN 'backward_device_ns' ELSE 'forward_device_ns' END, duration_ns
             FROM {tables.device_events} WHERE module IS NOT NULL
         )

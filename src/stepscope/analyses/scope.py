@@ -71,12 +71,13 @@ def is_launched(database: Database) -> bool:
 
 
 def main_scope(database: Database) -> Scope:
-    # A window of kernels alone would dilute the operators' time per step.
-    has_operators = database.value("SELECT EXISTS (FROM events WHERE kind = 'operator')")
-    evidence = "kind = 'operator'" if has_operators and is_watched(database) else EVERYTHING
-    recorded = f"recorded > 0 AND {_STEP_KEY} IN (SELECT {_STEP_KEY} FROM events WHERE {evidence})"
-    if evidence == EVERYTHING:  # a trace has all of its steps recorded, so the steady ones speak for it
-        recorded = "recorded > 0" if is_watched(database) else "steady"
+    if not is_watched(database):  # a trace has all of its steps recorded, so the steady ones speak for it
+        recorded = "steady"
+    elif database.value("SELECT EXISTS (FROM events WHERE kind = 'operator')"):
+        # A window of kernels alone would dilute the operators' time per step.
+        recorded = f"recorded > 0 AND {_STEP_KEY} IN (SELECT {_STEP_KEY} FROM events WHERE kind = 'operator')"
+    else:
+        recorded = "recorded > 0"
     kinds = database.rows(
         f"""
         SELECT kind, count(*) FILTER (steady) AS steady_steps,

@@ -73,9 +73,10 @@ class Serving:
 
     def _has_many_callers(self, key: int) -> bool:
         """By the system's ids, since Python's are reused at once."""
-        thread, changes = self._callers.get(key, (get_native_id(), 0))
+        thread = get_native_id()
+        previous, changes = self._callers.get(key, (thread, 0))
         if self._watch.is_open_to_calls and (key in self._callers or len(self._callers) < _MODULES_REMEMBERED):
-            self._callers[key] = get_native_id(), (changes := changes + (thread != get_native_id()))
+            self._callers[key] = thread, (changes := changes + (thread != previous))
         if changes >= _CHANGES_OF_THREAD and self._watch.is_between_calls and not self._is_over:
             self.is_on = True
             self._watch.recorder.log.add(("facts", {"serves": True}))

@@ -10,7 +10,7 @@ import numpy as np
 
 from stepscope.derive.arrays import pick, where_value
 from stepscope.derive.device_work import ROLES, roles
-from stepscope.derive.intervals import containing
+from stepscope.derive.intervals import holding
 from stepscope.derive.launches import LAUNCHES_A_KERNEL, Launches
 from stepscope.derive.nesting import thread_slices
 from stepscope.derive.timeline import Timeline
@@ -34,8 +34,9 @@ def issue_times(recording: Recording, launches: Launches) -> Array:
     is_known = issued >= 0
     if is_known.all() or not is_known.any():
         return np.where(is_known, issued, work.start)
-    order, origin = np.lexsort((work.start, _streams(recording))), work.start.min()
-    for _, part in thread_slices(_streams(recording)[order]):
+    streams, origin = _streams(recording), work.start.min()
+    order = np.lexsort((work.start, streams))
+    for _, part in thread_slices(streams[order]):
         rows = order[part]
         known, unknown = np.flatnonzero(is_known[rows]), np.flatnonzero(~is_known[rows])
         issued[rows[unknown]] = work.start[rows[unknown]]
@@ -77,8 +78,7 @@ def unfinished(recording: Recording, launches: Launches, steps: Intervals) -> Ar
     events, calls = recording.events, launches.call[launches.call >= 0]
     is_launch = where_value(recording.names, events.code, LAUNCHES_A_KERNEL.search) & (events.kind == EventKind.RUNTIME)
     lost = events.start[is_launch & (events.start > events.start[calls].max())] if len(calls) else calls
-    is_unfinished: Array = np.isin(np.arange(len(steps)), containing(steps, lost))
-    return is_unfinished
+    return holding(steps, lost)
 
 
 def _streams(recording: Recording) -> Array:
@@ -97,8 +97,8 @@ def _end_of_unseen_backlog(recording: Recording, launches: Launches, rows: Array
     if work.start[first] - events.end[launches.call[first]] > _QUEUED_NS:
         return int(work.start[first])
     waits = where_value(recording.names, events.code, _WAITS.search) & (events.kind == EventKind.RUNTIME)
-    start = events.start[waits & (events.start < work.start[first])]
-    end = events.end[waits & (events.start < work.start[first])].clip(max=work.start[first])
+    waits &= events.start < work.start[first]
+    start, end = events.start[waits], events.end[waits].clip(max=work.start[first])
     # A call can be slow for a reason of its own, and must then not hide much that the host did before it.
     is_long = end - start > (start - events.start.min()).clip(min=_QUEUED_NS)
     return int(end[is_long].max(initial=0))

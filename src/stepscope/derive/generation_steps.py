@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepscope.derive.arrays import distinct, pick
-from stepscope.derive.intervals import containing
+from stepscope.derive.intervals import containing, holding
 from stepscope.derive.timeline import Steps
 from stepscope.store.layout import Call, Marker
-from stepscope.store.recording import Array, Intervals, joined
+from stepscope.store.recording import Array, joined
 from stepscope.store.schema import STEP_KINDS
 from stepscope.store.watch_recording import Calls, Watch
 
@@ -23,14 +23,14 @@ def split_generation(steps: Steps, watch: Watch) -> Steps:
         return steps
     calls = watch.calls.take(np.argsort(watch.calls.start, kind="stable"))
     is_marked = ((calls.call == Call.STEP) & (calls.key == Marker.PROGRAM)).any()
-    trains = _hold(steps, calls.start[np.isin(calls.call, (Call.BACKWARD, Call.OPTIMIZER))])
+    trains = holding(steps, calls.start[np.isin(calls.call, (Call.BACKWARD, Call.OPTIMIZER))])
     forwards = calls.start[calls.call == Call.FORWARD]
     logged = _logged_tokens(watch.tokens)
     others = calls.take((containing(logged, calls.start) < 0) & np.isin(calls.call, (Call.FORWARD, Call.FETCH)))
     others = others.take(~pick(trains, containing(steps, others.start), True))
     tokens = joined(logged, _tokens_of_own_loop(steps, others, watch.input_lengths))
     tokens = tokens.take(np.argsort(tokens.start, kind="stable"))
-    tokens = tokens.take(_hold(tokens, forwards))
+    tokens = tokens.take(holding(tokens, forwards))
     owner = containing(steps, forwards[np.searchsorted(forwards, tokens.start)])
     is_free = ~pick(trains, owner, False)
     if is_marked:
@@ -38,11 +38,6 @@ def split_generation(steps: Steps, watch: Watch) -> Steps:
         steps.kind[owner[is_alone]] = tokens.kind[is_alone]
         return steps
     return _in_place_of(steps, tokens.take(is_free), calls) if is_free.any() else steps
-
-
-def _hold(intervals: Intervals, times: Array) -> Array:
-    holds: Array = np.isin(np.arange(len(intervals)), containing(intervals, times))
-    return holds
 
 
 def _logged_tokens(rows: Array) -> Steps:
@@ -110,8 +105,8 @@ def _in_place_of(steps: Steps, tokens: Steps, calls: Calls) -> Steps:
     whole, left = steps.take(step[is_left]), steps.take(step[is_left])
     left.start, left.end = cuts[:-1][is_left], cuts[1:][is_left]
     stays = (left.start == whole.start) & (left.end == whole.end)
-    stays |= _hold(left, calls.start[np.isin(calls.call, (Call.FORWARD, Call.BACKWARD, Call.OPTIMIZER))])
-    loads = ~stays & _hold(left, calls.start[calls.call == Call.FETCH]) & np.isin(left.end, tokens.start)
+    stays |= holding(left, calls.start[np.isin(calls.call, (Call.FORWARD, Call.BACKWARD, Call.OPTIMIZER))])
+    loads = ~stays & holding(left, calls.start[calls.call == Call.FETCH]) & np.isin(left.end, tokens.start)
     tokens.start[np.searchsorted(tokens.start, left.end[loads])] = left.start[loads]
     result = joined(left.take(stays), tokens)
     result = result.take(np.argsort(result.start, kind="stable"))

@@ -32,6 +32,17 @@ def containing(disjoint: Intervals, times: Array) -> Array:
     return rows
 
 
+def holding(disjoint: Intervals, times: Array) -> Array:
+    """Which of the sorted, disjoint intervals hold any of the times."""
+    holds: Array = np.isin(np.arange(len(disjoint)), containing(disjoint, times))
+    return holds
+
+
+def times_of(intervals: Intervals, rows: Array) -> Intervals:
+    """Like `take`, without copying the other columns."""
+    return Intervals(intervals.start[rows], intervals.end[rows])
+
+
 def covered(disjoint: Intervals, within: Intervals) -> Array:
     """How much of each interval of `within` the sorted, disjoint intervals cover."""
     if not disjoint:

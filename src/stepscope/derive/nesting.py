@@ -101,6 +101,11 @@ class Tree:
             return np.full(len(marked), -1, np.int32)
         return self.inherit(np.where(marked, np.arange(len(marked), dtype=np.int32), np.int32(-1)))
 
+    def outermost(self, marked: Array) -> Array:
+        """Which spans are marked, and have no marked ancestor."""
+        is_outermost: Array = marked & (pick(self.nearest(marked), self.parent) < 0)
+        return is_outermost
+
     def inherit(self, values: Array) -> Array:
         """Replace, in place, each -1 by the parent's value."""
         for level in self.levels[1:]:

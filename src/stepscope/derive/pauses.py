@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stepscope.derive.intervals import containing, covered
+from stepscope.derive.intervals import containing, covered, holding
 from stepscope.derive.timeline import Steps
 from stepscope.store.layout import Call
 from stepscope.store.recording import Array, EventKind, Recording
@@ -38,6 +38,6 @@ def unpaused_steps(recording: Recording, watch: Watch, steps: Steps) -> Steps:
         watch.calls.start[~np.isin(watch.calls.call, (Call.STEP, Call.PAUSE, Call.LOADER))],
         recording.events.start[recording.events.kind != EventKind.ANNOTATION],
     )
-    has_work = np.isin(np.arange(len(steps)), containing(steps, np.concatenate(work)))
+    has_work = holding(steps, np.concatenate(work))
     steps.cut_short = steps.cut_short | touched
     return steps.take(~touched | has_work)

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stepscope.derive.arrays import distinct, pick, sum_by, where_value
+from stepscope.derive.arrays import distinct, sum_by, where_value
+from stepscope.derive.intervals import times_of
 from stepscope.derive.launches import Launches
 from stepscope.derive.nesting import Tree
 from stepscope.store.recording import Array, DeviceKind, EventKind, Intervals, Recording
@@ -41,26 +42,22 @@ def repeated_passes(recording: Recording, tree: Tree, launches: Launches, thread
     if not is_operator.any():
         return _of_kernels(recording, launches)
     is_call = is_operator | ((events.thread == thread) & (events.kind == EventKind.RUNTIME))
-    outermost = tree.nearest(is_call & (pick(tree.nearest(is_call), tree.parent) < 0))
+    outermost = tree.nearest(tree.outermost(is_call))
     code = events.code.copy()
     reads = (recording.device_events.kind == DeviceKind.COPY) & (launches.call >= 0)
     code[launches.call[reads]] = recording.device_events.code[reads]  # only the copy says which way it goes
     rows = np.flatnonzero(is_call)
     calls = distinct(outermost[rows])
     return _passes(
-        names, code[rows], np.searchsorted(calls, outermost[rows]), events.code[calls], _times(events, calls)
+        names, code[rows], np.searchsorted(calls, outermost[rows]), events.code[calls], times_of(events, calls)
     )
-
-
-def _times(intervals: Intervals, rows: Array) -> Intervals:
-    return Intervals(intervals.start[rows], intervals.end[rows])
 
 
 def _of_kernels(recording: Recording, launches: Launches) -> Intervals:
     events, work, names = recording.events, recording.device_events, list(recording.names)
     if not (launches.call >= 0).any():
         rows = np.flatnonzero(work.device == work.device[:1])
-        return _passes(names, work.code[rows], np.arange(len(rows)), work.code[rows], _times(work, rows))
+        return _passes(names, work.code[rows], np.arange(len(rows)), work.code[rows], times_of(work, rows))
     calls = np.flatnonzero(events.kind == EventKind.RUNTIME)
     calls = calls[np.argsort(events.start[calls], kind="stable")]
     # A call goes by the name of what it launched. A graph's has many kernels, by which graphs are told apart.
@@ -69,7 +66,7 @@ def _of_kernels(recording: Recording, launches: Launches) -> Intervals:
     graphs, which = np.unique(sum_by(launches.call, work.code + 1, len(events))[is_graph], return_inverse=True)
     code[is_graph] = len(names) + which
     names += ["GraphLaunch"] * len(graphs)
-    return _passes(names, code[calls], np.arange(len(calls)), code[calls], _times(events, calls))
+    return _passes(names, code[calls], np.arange(len(calls)), code[calls], times_of(events, calls))
 
 
 def _passes(names: list[str], code: Array, call: Array, code_of_call: Array, calls: Intervals) -> Intervals:

@@ -6,7 +6,7 @@ import numpy as np
 
 from stepscope.derive.arrays import distinct, pick, where_value
 from stepscope.derive.backward import Backward
-from stepscope.derive.intervals import containing
+from stepscope.derive.intervals import containing, times_of
 from stepscope.derive.labels import BACKWARD_LABEL, FORWARD_LABEL, INPUT_LABEL, OPTIMIZER_LABEL, labelled, named
 from stepscope.derive.nesting import Tree
 from stepscope.derive.repetition import MODEL_WORK
@@ -61,9 +61,9 @@ def trace_calls(recording: Recording, tree: Tree, backward: Backward, thread: in
         chosen[Call.BACKWARD] = labelled(recording, BACKWARD_LABEL)
     chosen = {call: rows & on_thread for call, rows in chosen.items()}
     parts = [
-        calls_of(_times(events, rows), call, events.code[rows] * (call is Call.OPTIMIZER))
+        calls_of(times_of(events, rows), call, events.code[rows] * (call is Call.OPTIMIZER))
         for call, each in chosen.items()
-        for rows in [np.flatnonzero(each & (pick(tree.nearest(each), tree.parent) < 0))]
+        for rows in [np.flatnonzero(tree.outermost(each))]
     ]
     if has_operators:
         return concatenated(parts + _passes(recording, tree, backward, on_thread, chosen, marked))
@@ -73,10 +73,6 @@ def trace_calls(recording: Recording, tree: Tree, backward: Backward, thread: in
     learning = passes[:-1][(calls.call[passes[:-1]] == Call.FORWARD) & (calls.call[passes[1:]] == Call.BACKWARD)]
     calls.key[learning], calls.mode[learning] = 1, _LEARNING
     return calls
-
-
-def _times(intervals: Intervals, rows: Array) -> Intervals:
-    return Intervals(intervals.start[rows], intervals.end[rows])
 
 
 def _passes(
@@ -101,7 +97,7 @@ def _passes(
     rows = np.flatnonzero(outermost & (in_backward | said_forward | is_operator))
     rows = rows[np.argsort(events.start[rows], kind="stable")]
     breaks = [marked.start, marked.end, events.start[loading], events.start[updating], events.end[updating]]
-    runs, is_backward = _runs(_times(events, rows), in_backward[rows], np.sort(np.concatenate(breaks)))
+    runs, is_backward = _runs(times_of(events, rows), in_backward[rows], np.sort(np.concatenate(breaks)))
 
     def hold(wanted: Array) -> Array:
         return np.searchsorted(events.start[wanted], runs.start) < np.searchsorted(events.start[wanted], runs.end)

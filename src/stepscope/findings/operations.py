@@ -27,7 +27,7 @@ def calls_of_operators(stretch: Stretch) -> Array:
     """For each event, the outermost operator around it, or -1. Autograd's nodes and regions are not operators."""
     events, tree = stretch.events, stretch.tree
     is_operator = events["is_operator"] & stretch.named(events, _OPERATOR.match)
-    return tree.nearest(is_operator & (pick(tree.nearest(is_operator), tree.parent) < 0))
+    return tree.nearest(tree.outermost(is_operator))
 
 
 def load_operations(database: Database, stretch: Stretch, peaks: Peaks, call: Array) -> list[Operation]:

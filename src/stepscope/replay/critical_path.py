@@ -60,7 +60,7 @@ def parts_of_path(run: Replay) -> Counter[Part]:
     events = stretch.events
     is_called = events["is_operator"] & ~stretch.named(events, lambda name: name.startswith("autograd::engine"))
     is_called |= events["is_runtime"]
-    outermost = is_called & (pick(stretch.tree.nearest(is_called), stretch.tree.parent) < 0)
+    outermost = stretch.tree.outermost(is_called)
     name = pick(events["name"], pick(stretch.tree.nearest(outermost), segments.owner))
     parts: Counter[Part] = Counter()
     # What the host did while the device finished earlier work is in no step.
