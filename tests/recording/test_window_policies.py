@@ -109,6 +109,12 @@ def test_a_pause_cuts_the_window_into_parts_that_cover_its_steps_together():
     assert job.windows[1:] == [("Operators", 5, 1), ("Operators", 6, 2)]
 
 
+def test_an_interruption_as_the_last_step_ends_adds_no_part():
+    job = started().steps(7)
+    job.window.steps += 1
+    assert job.close("call").follow().steps(9).windows[1:] == [("Operators", 5, 3)]
+
+
 def test_a_window_that_had_to_give_up_its_shapes_is_taken_again_whole():
     assert started().steps(6).close("shapes").follow().steps(9).windows[1:] == [("Operators", 7, 3)]
 

@@ -215,7 +215,8 @@ class Automatic(Policy):
         if self._kind in (_Kind.MEMORY, _Kind.LEAK):
             return self._memory_closed(window)
         self._parts.append(window)
-        return [] if window.ended_by in _INTERRUPTIONS and len(self._parts) < _MOST_PARTS else self.conclude()
+        has_more = len(self._parts) < _MOST_PARTS and sum(part.steps for part in self._parts) < self._limits.steps
+        return [] if window.ended_by in _INTERRUPTIONS and has_more else self.conclude()
 
     def conclude(self) -> list[Window]:
         """The parts make one window, which replaces the one before."""
