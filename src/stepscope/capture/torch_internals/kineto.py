@@ -103,7 +103,9 @@ class Kineto:
 
     def start(self) -> None:
         # torch's Python tracer looks up the code of Module.__call__ once in a process, and finds modules by it.
-        watched, MODULE_CALL.__code__ = MODULE_CALL.__code__, MODULE_CALL_CODE
+        watched = MODULE_CALL.__code__
+        if self._profile.with_stack:  # only then, since a server's other threads call modules unseen meanwhile
+            MODULE_CALL.__code__ = MODULE_CALL_CODE
         self._first_block, self._is_recording = self._blocks.value, _recording_flag()
         try:
             with _calling_kineto():
