@@ -16,8 +16,8 @@ from unittest import mock
 
 import numpy as np
 
-from stepscope.api.building import tables_of
-from stepscope.derive import tables
+from stepscope.ingest.building import tables_of
+from stepscope.ingest.derive import tables
 from stepscope.store.schema import TABLES
 from tiling import write_tiled
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fuzz.cases import TARGETS, Case, Target, write_samples
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 from stepscope.store.cache import FOLDER_VARIABLE
 
 _OUTCOMES = ("derived", "analysed", "refused", "failed")

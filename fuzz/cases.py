@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import stepscope
 from bad_input import made_run, samples
 from fuzz.damage import damage
-from stepscope.derive.tables import derive_tables
-from stepscope.errors import StepscopeError
-from stepscope.importers.sources import recognise
-from stepscope.render.data_formats import write_csv, write_json
+from stepscope.contract.errors import StepscopeError
+from stepscope.ingest.derive.tables import derive_tables
+from stepscope.ingest.sources import recognise
+from stepscope.output.exports.data import write_csv, write_json
 from stepscope.store.arrow_columns import slicer
 from stepscope.store.columns import OWNER
 from stepscope.store.schema import TABLES

@@ -4,8 +4,8 @@ import json
 from typing import NamedTuple
 
 import stepscope
-from stepscope.store import layout
-from stepscope.store.layout import Call
+from stepscope.contract import layout
+from stepscope.contract.layout import Call
 
 MS = 1_000_000
 _BEGAN = 1_700_000_000 * 10**9

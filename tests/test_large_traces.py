@@ -12,8 +12,8 @@ from unittest import mock
 import pytest
 
 import stepscope
-from stepscope.importers.kineto import batch, stream, trace
-from stepscope.importers.kineto.events import decode_event
+from stepscope.ingest.formats.kineto import batch, stream, trace
+from stepscope.ingest.formats.kineto.events import decode_event
 from stepscope.store.schema import TABLES
 from support import warning_counts
 
@@ -200,7 +200,7 @@ def run_as_a_command(folder, source, halfway):
     program = f"""
 import os, runpy, signal, sys
 from pathlib import Path
-from stepscope.importers.files import Content
+from stepscope.ingest.files import Content
 
 def skip_to(content, position, skip_to=Content.skip_to, seen=[]):
     if position > content.likely_bytes / 2 and not seen:

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from reading.terminal import command
-from stepscope.importers.workers import Workers
+from stepscope.ingest.workers import Workers
 
 PROGRAM = """
 import os, runpy, sys
@@ -63,7 +63,7 @@ def test_a_summary_imports_neither_pandas_nor_torch(traces):
     assert threads == "None"
 
     modules, threads = after("summary", traces, OPENBLAS_NUM_THREADS="3")
-    assert not modules & {"pandas", "pyarrow.parquet", "stepscope.derive.tables"}
+    assert not modules & {"pandas", "pyarrow.parquet", "stepscope.ingest.derive.tables"}
     assert threads == "3"
 
 

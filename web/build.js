@@ -3,7 +3,7 @@ import { readFileSync, writeFileSync } from "node:fs";
 import { basename } from "node:path";
 import { build } from "esbuild";
 
-const outdir = "../src/stepscope/report/assets";
+const outdir = "../src/stepscope/output/html/assets";
 const { outputFiles, metafile } = await build({
   entryPoints: [
     { in: "src/main.tsx", out: "report" },

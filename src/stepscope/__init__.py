@@ -5,20 +5,26 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stepscope.api.benchmarking.running import benchmark
     from stepscope.api.comparing import diff
     from stepscope.api.loading import Profile, load
     from stepscope.api.profiling import profile
     from stepscope.api.result import Result
+    from stepscope.benchmarking.running import benchmark
     from stepscope.capture.annotations import annotate, counter, mark, task
     from stepscope.capture.collectors import Collector, DeviceOnly, ExecutionGraph, Memory, Nsight, Operators, Stacks
     from stepscope.capture.schedules import cycle
     from stepscope.capture.wrapping import wrap
+    from stepscope.contract.protocols import Window
     from stepscope.costs.user import Cost, formula
-    from stepscope.protocols import Window
 
 from stepscope.capture.current import pause, resume, step
-from stepscope.errors import CollectorUnavailable, ProfilerBusy, ScheduleError, StepscopeError, StepscopeWarning
+from stepscope.contract.errors import (
+    CollectorUnavailable,
+    ProfilerBusy,
+    ScheduleError,
+    StepscopeError,
+    StepscopeWarning,
+)
 
 __version__ = "0.1.0"
 __all__ = [

@@ -19,8 +19,8 @@ from torch import nn
 import stepscope
 from programs import MS, record
 from stepscope import StepscopeError
-from stepscope.api.benchmarking import timing
-from stepscope.api.benchmarking.figures import median_interval, ratio_figures, time_figures
+from stepscope.benchmarking import timing
+from stepscope.benchmarking.figures import median_interval, ratio_figures, time_figures
 from support import ROOT, warning_counts
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -8,7 +8,7 @@ import os
 from unittest import mock
 
 from reading.terminal import command
-from stepscope.api import databases
+from stepscope.ingest import databases
 
 _PRINTING = ("summary", "steps", "ops", "modules", "kernels", "lines", "device", "memory", "ranks", "whatif")
 _FORMATS = ("text", "json", "csv")

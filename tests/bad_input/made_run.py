@@ -6,8 +6,8 @@ import json
 from memory import made_snapshots
 from reading import made_traces as made
 from reading.made_traces import PID, US
-from stepscope.store import layout
-from stepscope.store.layout import Call, RingKind
+from stepscope.contract import layout
+from stepscope.contract.layout import Call, RingKind
 
 MS = 1_000_000
 BEGAN = 1_700_000_000 * 10**9

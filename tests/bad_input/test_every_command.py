@@ -12,8 +12,8 @@ import stepscope
 from bad_input import made_run
 from bad_input.commands import answer_or_one_line, ask_everything, bound_by_permissions, refused
 from bad_input.samples import SAMPLES, graphs, sample
-from stepscope.api.building import store_tables
-from stepscope.store import layout
+from stepscope.contract import layout
+from stepscope.ingest.building import store_tables
 from support import warning_counts
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from bad_input import made_run, samples
 from bad_input.commands import ask_everything
-from stepscope.store import layout
+from stepscope.contract import layout
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -18,9 +18,10 @@ from programs import record
 from reading.made_traces import select
 from reading.terminal import command
 from report.pages import content_of
-from stepscope.api.building import store_tables
-from stepscope.render.data_formats import csv_cell, write_csv
-from stepscope.store import cache, layout
+from stepscope.contract import layout
+from stepscope.ingest.building import store_tables
+from stepscope.output.exports.data import csv_cell, write_csv
+from stepscope.store import cache
 
 LABEL = "=cmd|'/C calc'!A0\"); DROP TABLE events; --\n@x;+1\t-2 $1 ? %s {0} \\ </script> é"
 FORMULA = re.compile(r"\s*[=+\-@](?![\d.e+-]*$)")

@@ -15,7 +15,7 @@ from made_steps import trace_of
 from programs import record
 from reading import made_traces as made
 from reading.terminal import command, refusal
-from stepscope.api import building
+from stepscope.ingest import building
 from stepscope.store import cache
 from support import STEPSCOPE
 

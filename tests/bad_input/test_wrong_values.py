@@ -8,11 +8,11 @@ from bad_input import made_run
 from bad_input.made_run import BEGAN
 from reading import made_traces as made
 from reading.terminal import refusal
-from stepscope.derive.tables import derive_tables
-from stepscope.importers.formats import read_file
-from stepscope.importers.run import read_process
-from stepscope.store import layout
-from stepscope.store.recording import LONGEST_EVENT_NS
+from stepscope.contract import layout
+from stepscope.ingest.derive.tables import derive_tables
+from stepscope.ingest.formats.formats import read_file
+from stepscope.ingest.formats.run import read_process
+from stepscope.ingest.recording import LONGEST_EVENT_NS
 
 
 @pytest.fixture

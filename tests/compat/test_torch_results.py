@@ -403,7 +403,7 @@ from stepscope.compat.torch_profiler import profile
 torch.autograd.profiler.FunctionEvent = None
 with profile() as prof:
     torch.ones(2)
-    assert "stepscope.derive" not in sys.modules
+    assert "stepscope.ingest.derive" not in sys.modules
 print(prof.key_averages().table())
 assert not {"duckdb", "pyarrow", "rich"} & set(sys.modules)
 """

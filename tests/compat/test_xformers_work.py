@@ -16,15 +16,15 @@ from torch.utils.checkpoint import checkpoint
 import stepscope
 import stepscope.compat.xformers as xprof
 from profiles import Training, calls, multiply
-from stepscope.api.local_peaks import measured_peak
 from stepscope.capture import current
 from stepscope.capture.torch_internals.kineto import Kineto
 from stepscope.compat.xformers.profiler import slow_ops_rows
 from stepscope.compat.xformers.profiler.on_demand import OnDemandSession
 from stepscope.compat.xformers.profiler.throughput import figure
-from stepscope.costs.peaks import measuring
-from stepscope.costs.peaks.hardware import NoPeak
-from stepscope.costs.peaks.measurement import Measurement
+from stepscope.peaks import measuring
+from stepscope.peaks.hardware import NoPeak
+from stepscope.peaks.local import measured_peak
+from stepscope.peaks.measurement import Measurement
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the figures are worked out for a CPU")
 

@@ -15,13 +15,13 @@ import torch
 
 import stepscope
 from programs import record
-from stepscope.api.building import tables_of
-from stepscope.api.local_peaks import known_peak, measured_peak
-from stepscope.api.peaks import measure_after_job, peaks_of
-from stepscope.capture.processor import cpu_name, name_in
 from stepscope.cli.main import main
-from stepscope.costs.peaks import measuring
-from stepscope.costs.peaks.hardware import Hardware, NoPeak
+from stepscope.contract.machine import cpu_name, name_in
+from stepscope.ingest.building import tables_of
+from stepscope.peaks import measuring
+from stepscope.peaks.choosing import measure_after_job, peaks_of
+from stepscope.peaks.hardware import Hardware, NoPeak
+from stepscope.peaks.local import known_peak, measured_peak
 from stepscope.store.database import Database
 from support import ROOT
 
@@ -110,7 +110,8 @@ def test_a_run_keeps_the_peak_of_its_processor_at_its_thread_count(recorded):
 def test_the_stored_peak_is_read_without_torch_or_the_cache(recorded, tmp_path):
     code = (
         "import sys, pathlib; sys.modules['torch'] = None\n"
-        "from stepscope.api import building, peaks; from stepscope.store.database import Database\n"
+        "from stepscope.ingest import building; from stepscope.peaks import choosing as peaks\n"
+        "from stepscope.store.database import Database\n"
         "run = pathlib.Path(sys.argv[1])\n"
         "print(peaks.peaks_of(run, Database(building.tables_of(run)), None).of[0, None].bandwidth)"
     )
@@ -122,7 +123,7 @@ def test_the_stored_peak_is_read_without_torch_or_the_cache(recorded, tmp_path):
 def replay(recorded, probe, run, then):
     """`stepscope run` of a job that leaves the same recording, and takes no time."""
     launcher = (
-        "import pathlib, sys; from stepscope.costs.peaks import measuring; from stepscope.cli.main import main\n"
+        "import pathlib, sys; from stepscope.peaks import measuring; from stepscope.cli.main import main\n"
         "measuring._PROBE = pathlib.Path(sys.argv[1]); sys.exit(main(sys.argv[2:]))"
     )
     job = f'cp -R {shlex.quote(str(recorded.folder / "processes"))} "$STEPSCOPE_RUN_FOLDER"; {then}'
@@ -291,7 +292,7 @@ def test_a_measurement_of_a_busy_machine_expires(disturbed, probe, tmp_path):
 
 
 def test_on_busy_cores_one_threads_rate_is_scaled_up(monkeypatch, capsys):
-    from stepscope.costs.peaks import probe as real
+    from stepscope.peaks import probe as real
 
     threads = [1]
     rates = {4: {"fp32": 3.0, "bf16": 9.0, "bandwidth": 5.0}, 1: {"fp32": 10.0, "bf16": 2.0, "bandwidth": 7.0}}

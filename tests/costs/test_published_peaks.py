@@ -8,15 +8,15 @@ import re
 import pytest
 
 from reading import made_traces
-from stepscope.api.building import tables_of
-from stepscope.api.peaks import peaks_of
 from stepscope.cli.main import main
-from stepscope.costs.peaks.hardware import Hardware, NoPeak
-from stepscope.costs.peaks.override import parse
-from stepscope.costs.peaks.peak import PRECISIONS
-from stepscope.costs.peaks.recognition import published
-from stepscope.costs.peaks.table import MODELS, tensor_core_precisions
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
+from stepscope.ingest.building import tables_of
+from stepscope.peaks.choosing import peaks_of
+from stepscope.peaks.hardware import Hardware, NoPeak
+from stepscope.peaks.override import parse
+from stepscope.peaks.peak import PRECISIONS
+from stepscope.peaks.recognition import published
+from stepscope.peaks.table import MODELS, tensor_core_precisions
 from stepscope.store.database import Database
 from support import ROOT, TRACES, needs_traces
 

@@ -5,7 +5,7 @@ import pytest
 import stepscope
 from made_logs import Part, run_of, step
 from reading.terminal import command
-from stepscope.store.layout import Call
+from stepscope.contract.layout import Call
 from support import warning_counts
 
 STEPS = 20

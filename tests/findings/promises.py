@@ -1,9 +1,9 @@
 """What holds for the findings of any capture."""
 
 from stepscope.analyses.scope import main_scope
-from stepscope.replay.graph import load_graph
-from stepscope.replay.selection import beyond_the_median
-from stepscope.replay.selectors import parse
+from stepscope.diagnose.replay.graph import load_graph
+from stepscope.diagnose.replay.selection import beyond_the_median
+from stepscope.diagnose.replay.selectors import parse
 
 ROUNDING = 1.001
 

@@ -14,9 +14,9 @@ from stepscope.analyses.stacks import Frame
 from stepscope.capture.callees import callee_at
 from stepscope.capture.needless_nodes import NeedlessNodes
 from stepscope.capture.other_threads import line_at
-from stepscope.findings.activities import evident_activity
-from stepscope.findings.pieces import Activity, Piece
-from stepscope.findings.suspect import Suspect, sample_count
+from stepscope.diagnose.activities import evident_activity
+from stepscope.diagnose.pieces import Activity, Piece
+from stepscope.diagnose.suspect import Suspect, sample_count
 
 
 def test_calls_are_named_as_the_source_spells_them():

@@ -7,9 +7,9 @@ from torch.nn import functional as F
 
 import stepscope
 from stepscope.analyses.scope import main_scope
-from stepscope.costs.peaks.peak import Peaks
-from stepscope.findings.ledger import Ledger
-from stepscope.findings.wasted_data import wasted_data
+from stepscope.diagnose.ledger import Ledger
+from stepscope.diagnose.wasted_data import wasted_data
+from stepscope.peaks.peak import Peaks
 
 ROWS, TABLE = torch.randn(256, 64), torch.randn(512, 64)
 TOKENS, LINEAR = torch.randint(512, (256,)), nn.Linear(64, 512)

@@ -14,7 +14,7 @@ from stepscope.capture.device_clock import DeviceClock
 from stepscope.capture.log import Log
 from stepscope.capture.memory import gauge
 from stepscope.capture.pacer import Progress, Signal
-from stepscope.store.layout import Call
+from stepscope.contract.layout import Call
 
 MS, MIB, PAGE = 1_000_000, 1 << 20, os.sysconf("SC_PAGESIZE")
 BEGAN = 1_700_000_000 * 10**9

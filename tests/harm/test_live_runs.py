@@ -14,8 +14,8 @@ import pytest
 import stepscope
 import support
 from reading.terminal import refusal
+from stepscope.contract import layout
 from stepscope.launch import folder, liveness
-from stepscope.store import layout
 
 WAITS = "import os, sys; print(os.getpid(), flush=True); sys.stdin.read()"
 PYTHON = (sys.executable, "-c", WAITS)

@@ -17,9 +17,9 @@ from bad_input.test_labels_and_secrets import unpacked
 from programs import record, write
 from reading.made_traces import select
 from reading.terminal import command, refusal
-from stepscope.api import ray_training
+from stepscope.compat.ray import training
+from stepscope.contract.redaction import redact_command, redact_text
 from stepscope.launch.scrubbing import scrub
-from stepscope.redaction import redact_command, redact_text
 from stepscope.store import cache
 
 FAKE = "fakefake"  # a plain word, which only its place gives away
@@ -142,7 +142,7 @@ def test_a_command_reaches_neither_the_folder_nor_its_name_nor_the_terminal(tmp_
 
 def test_the_command_of_a_ray_driver_is_redacted_too(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "orig_argv", ["python", "train.py", "--hf-token", FAKE])
-    run = ray_training._new_run(tmp_path / "run", False, {})
+    run = training._new_run(tmp_path / "run", False, {})
     assert json.loads((run / "run.json").read_text())["command"] == ["python", "train.py", "--hf-token", "..."]
 
 

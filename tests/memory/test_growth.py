@@ -6,7 +6,7 @@ import pytest
 
 import programs
 from memory.saved_tensors import SHOWS_SAVED_TENSORS, needs_saved_tensors
-from stepscope.growth import growth, undisturbed
+from stepscope.contract.growth import growth, undisturbed
 from support import warning_counts
 
 KIB, MIB = 1 << 10, 1 << 20

@@ -12,7 +12,7 @@ import stepscope
 from memory.made_snapshots import MIB, entry, free, segment, snapshot, write
 from stepscope.capture.log import Log
 from stepscope.capture.torch_internals import allocators
-from stepscope.store.layout import Category
+from stepscope.contract.layout import Category
 
 START = 1_700_000_000_000_000_000
 SEGMENTS = [segment(0, (3, []), (17, None)), segment(20, (20, None))]

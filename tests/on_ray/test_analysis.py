@@ -7,7 +7,7 @@ import pytest
 
 import stepscope
 from ranks import made_ranks as made
-from stepscope.api import building, importing
+from stepscope.ingest import building, importing
 from support import stepscope_json, warning_counts
 
 
@@ -30,7 +30,7 @@ def test_a_worker_that_is_killed_while_reading_costs_no_rank(cluster, tmp_path, 
         if task.first == 2 and not marker.exists():
             marker.touch()
             os.kill(os.getpid(), signal.SIGKILL)
-        from stepscope.api.importing import import_elsewhere
+        from stepscope.ingest.importing import import_elsewhere
 
         return import_elsewhere(task)
 

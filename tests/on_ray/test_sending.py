@@ -5,10 +5,10 @@ import os
 
 import pytest
 
-from stepscope.api.ray_inbox import Inbox
-from stepscope.api.ray_mirror import Change, Mirror
-from stepscope.api.ray_worker import Origin
 from stepscope.launch import folder as folders
+from stepscope.launch.ray.inbox import Inbox
+from stepscope.launch.ray.mirror import Change, Mirror
+from stepscope.launch.ray.worker import Origin
 
 
 def contents(folder):

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from stepscope import StepscopeError
-from stepscope.api import ray_tasks
-from stepscope.api.ray_tasks import local_cluster, map_on_ray
+from stepscope.launch.ray import tasks
+from stepscope.launch.ray.tasks import local_cluster, map_on_ray
 
 
 def test_results_keep_the_order_of_the_items_whichever_ends_first(cluster, tmp_path):
@@ -65,7 +65,7 @@ def test_the_functions_own_error_is_raised_as_it_is(cluster):
 
 
 def test_a_worker_with_another_version_is_named(cluster, monkeypatch):
-    monkeypatch.setattr(ray_tasks, "__version__", "99.0")
+    monkeypatch.setattr(tasks, "__version__", "99.0")
     with pytest.raises(StepscopeError, match=r"has stepscope \d.*install version 99\.0 on every node"):
         list(map_on_ray(str, [1], cluster))
 
@@ -93,7 +93,7 @@ def test_another_process_connects_by_address_after_bad_ones_and_disconnects(clus
     program = """
 import sys, ray
 from stepscope import StepscopeError
-from stepscope.api.ray_tasks import map_on_ray
+from stepscope.launch.ray.tasks import map_on_ray
 for address in sys.argv[1:]:
     try:
         print(list(map_on_ray(abs, [-1, -2], address)), ray.is_initialized())

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from stepscope.store.recording import Intervals
+from stepscope.store.intervals import Intervals
 
 repeatable = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 

@@ -4,7 +4,7 @@ from statistics import fmean, median
 
 import pytest
 
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 
 _LISTS = ("ops", "kernels", "modules", "lines", "device_lines", "library_calls")
 _ROUNDING_NS = 100

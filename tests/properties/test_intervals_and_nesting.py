@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from properties.generated import as_intervals, disjoint, repeatable, span, spans
 from reading import made_traces, oracle
 from reading.made_traces import read_trace
-from stepscope.derive import intervals
-from stepscope.derive.nesting import nest
-from stepscope.store.recording import Spans
+from stepscope.ingest.derive.nesting import nest
+from stepscope.ingest.recording import Spans
+from stepscope.store import intervals
 
 threaded = st.lists(st.tuples(st.integers(0, 1), span), min_size=1, max_size=25)
 

@@ -13,9 +13,9 @@ from bad_input import made_run
 from properties.generated import as_intervals, disjoint, repeatable, span
 from properties.one_clock import assert_one_clock
 from reading import made_traces as made
-from stepscope.derive.timeline import OTHER, PROFILER, Steps, Timeline, phase_spans
-from stepscope.store import layout
-from stepscope.store.layout import Call
+from stepscope.contract import layout
+from stepscope.contract.layout import Call
+from stepscope.ingest.derive.timeline import OTHER, PROFILER, Steps, Timeline, phase_spans
 from stepscope.store.schema import PHASES
 from support import TRACES, needs_traces
 

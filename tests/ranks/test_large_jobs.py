@@ -8,8 +8,8 @@ import pytest
 import stepscope
 from ranks import made_ranks as made
 from reading.made_traces import US, select
-from stepscope.api import building, importing
-from stepscope.store.recording import Recording
+from stepscope.ingest import building, importing
+from stepscope.ingest.recording import Recording
 from support import warning_counts
 
 RANKS, LATE = building.MOST_PARTS_IN_FULL + 2, 11

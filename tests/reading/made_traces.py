@@ -3,7 +3,7 @@
 import json
 
 import stepscope
-from stepscope.importers.kineto.trace import read_traces
+from stepscope.ingest.formats.kineto.trace import read_traces
 
 US = 1000
 PID = 4100

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from stepscope.errors import StepscopeError
-from stepscope.importers.files import Content, Progress
-from stepscope.store.recording import EventKind, Events, Process, Recording
+from stepscope.contract.errors import StepscopeError
+from stepscope.ingest.files import Content, Progress
+from stepscope.ingest.recording import EventKind, Events, Process, Recording
 
 
 def is_op_log(path: Path) -> bool:

@@ -4,7 +4,7 @@ from reading import op_log
 from reading.made_traces import select
 from reading.terminal import command, refusal
 from stepscope import load
-from stepscope.importers import formats
+from stepscope.ingest.formats import formats
 
 SAMPLE = "# op log\n0 900 aten::mm\n100 400 aten::copy_\n1000 1500 aten::mm\n"
 

@@ -8,7 +8,7 @@ import pytest
 
 import stepscope
 from reading.made_traces import US, kernel, load, op, ops_by_name, read_trace, select, write
-from stepscope.importers.kineto import stream
+from stepscope.ingest.formats.kineto import stream
 from support import warning_counts
 
 HEAD = b'{"schemaVersion": 1, "traceEvents": [\n'

@@ -12,7 +12,7 @@ import pytest
 import stepscope
 from reading.made_databases import Nsight, Nvprof
 from reading.made_traces import select
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 
 REPORT = b"NVIDIA Tegra Profiler Report 2025@1@3"
 

@@ -17,12 +17,12 @@ import pytest
 import stepscope
 from reading.made_traces import op, select
 from reading.terminal import refusal
-from stepscope.importers import archives, files
-from stepscope.importers.files import zstd
-from stepscope.importers.kineto import stream
-from stepscope.importers.memory import plain_pickle
-from stepscope.importers.sources import recognise
-from stepscope.store.recording import Recording
+from stepscope.ingest import archives, files
+from stepscope.ingest.files import zstd
+from stepscope.ingest.formats.kineto import stream
+from stepscope.ingest.formats.memory import plain_pickle
+from stepscope.ingest.recording import Recording
+from stepscope.ingest.sources import recognise
 from support import ROOT
 
 COMPRESSIONS = {"gzip": gzip.compress, "zstd": zstd.compress, "bzip2": bz2.compress, "xz": lzma.compress}

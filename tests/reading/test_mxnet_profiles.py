@@ -13,8 +13,8 @@ import support
 from reading import made_traces
 from reading.made_traces import US, select
 from reading.terminal import TABLE_COMMANDS, command, refusal
-from stepscope.importers.mxnet import stream
-from stepscope.importers.mxnet.profile import read_profile
+from stepscope.ingest.formats.mxnet import stream
+from stepscope.ingest.formats.mxnet.profile import read_profile
 
 REAL = ("data-copy.json", "mnist-cnn-cpu.json.gz", "mnist-cnn-gpu.json.gz")
 EPOCH = 1_559_672_137_000_000

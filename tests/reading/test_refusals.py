@@ -9,10 +9,10 @@ import pytest
 import stepscope
 from reading.made_traces import op, write
 from reading.terminal import refusal
-from stepscope.derive import nesting
-from stepscope.importers import files
-from stepscope.importers.kineto import stream
-from stepscope.store import layout
+from stepscope.contract import layout
+from stepscope.ingest import files
+from stepscope.ingest.derive import nesting
+from stepscope.ingest.formats.kineto import stream
 
 
 def run_folder(folder, manifest):

@@ -6,7 +6,7 @@ import stepscope
 from made_logs import Part, run_of, step
 from reading.made_traces import annotation, op, write
 from report.pages import content_of
-from stepscope.store.layout import Call
+from stepscope.contract.layout import Call
 from support import warning_counts
 
 MS = 1000

@@ -11,7 +11,7 @@ from stepscope.capture import device_clock
 from stepscope.capture.device_clock import DeviceClock
 from stepscope.capture.log import Log
 from stepscope.capture.torch_internals import cuda, features, graph_captures
-from stepscope.store.layout import Call
+from stepscope.contract.layout import Call
 
 MS = 1_000_000
 START = 1_700_000_000_000 * MS

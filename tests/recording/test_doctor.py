@@ -11,7 +11,7 @@ import torch
 import stepscope
 import support
 from reading.terminal import command, refusal
-from stepscope.api.doctor import examination
+from stepscope.doctor import examination
 
 
 def doctor(*words):

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from stepscope.derive.step_finder import find_steps
-from stepscope.store.layout import Call, Mode
-from stepscope.store.recording import Process, Recording
-from stepscope.store.watch_recording import Calls
+from stepscope.contract.layout import Call, Mode
+from stepscope.ingest.derive.step_finder import find_steps
+from stepscope.ingest.recording import Process, Recording
+from stepscope.ingest.watch_recording import Calls
 
 LEARNING = Mode.GRAD | Mode.TRAINING
 WORDS = {

@@ -5,9 +5,9 @@ import pytest
 from memory.made_snapshots import frame
 from stepscope.analyses.stacks import Frame
 from stepscope.capture.user_code import file_name, is_users
-from stepscope.importers.kineto.python_names import innermost_user_frame
-from stepscope.importers.memory.stacks import Stacks
-from stepscope.store.recording import Process, Recording
+from stepscope.ingest.formats.kineto.python_names import innermost_user_frame
+from stepscope.ingest.formats.memory.stacks import Stacks
+from stepscope.ingest.recording import Process, Recording
 
 
 def test_a_job_goes_by_the_installers_records(tmp_path, monkeypatch):

@@ -9,8 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from stepscope.api.building import store_tables
-from stepscope.store.layout import FORMAT_VERSION
+from stepscope.contract.layout import FORMAT_VERSION
+from stepscope.ingest.building import store_tables
 
 HERE = Path(__file__).resolve().parent
 COMMANDS = {

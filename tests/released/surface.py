@@ -10,10 +10,10 @@ import torch
 
 import stepscope
 from bad_input import samples
-from stepscope.api.doctor.examination import examine
 from stepscope.capture.wrapping import Wrapping
 from stepscope.cli.main import _parser
-from stepscope.findings.rules import RULES
+from stepscope.diagnose.rules import RULES
+from stepscope.doctor.examination import examine
 from stepscope.launch import folder
 from stepscope.launch.triggering import _outcome
 from stepscope.store import cache

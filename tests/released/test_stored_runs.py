@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 
 import stepscope
-from stepscope.store.layout import FORMAT_VERSION
+from stepscope.contract.layout import FORMAT_VERSION
 from support import ROOT, warning_counts
 
 RELEASED = ROOT / "tests" / "released"

@@ -11,7 +11,7 @@ from programs import record
 from reading import made_traces as made
 from reading.terminal import command, refusal
 from report.pages import content_of, report_of, waiting_for_the_gpu
-from stepscope.report.privacy import without_folders
+from stepscope.output.html.privacy import without_folders
 from support import TRACES, needs_traces
 
 

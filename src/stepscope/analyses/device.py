@@ -2,9 +2,8 @@
 
 from stepscope.analyses.scope import EVERYTHING, Scope, step_time
 from stepscope.analyses.table import Data, warning
-from stepscope.derive.intervals import union_length
 from stepscope.store.database import Database, Row
-from stepscope.store.recording import Intervals
+from stepscope.store.intervals import Intervals, union_length
 
 _COLUMNS = [
     *("rank", "device", "name", "kernels", "span_ns", "busy_ns", "compute_ns", "exposed_comm_ns", "exposed_copy_ns"),

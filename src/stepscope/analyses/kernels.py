@@ -13,8 +13,8 @@ from stepscope.analyses.table import Data, warning
 from stepscope.costs.cost import MATRIX_FAMILIES
 from stepscope.costs.formulas.fused import fused_operators
 from stepscope.costs.kernel_names import short_name
-from stepscope.costs.peaks.peak import Peaks
-from stepscope.costs.peaks.table import tensor_core_precisions
+from stepscope.peaks.peak import Peaks
+from stepscope.peaks.table import tensor_core_precisions
 from stepscope.store.database import Database, Row
 
 # In a row per name, each of these is null unless all the launches agree on it.

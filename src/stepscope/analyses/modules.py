@@ -16,7 +16,7 @@ from stepscope.analyses.scope import (
     window_warnings,
 )
 from stepscope.analyses.table import Data, warning
-from stepscope.costs.peaks.peak import Peaks
+from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
 
 _HOST = ("forward_ns", "backward_ns")

@@ -6,7 +6,7 @@ from stepscope.analyses import roofline
 from stepscope.analyses.graph_replays import without_capture
 from stepscope.analyses.scope import COUNTED, EVERYTHING, window_warnings
 from stepscope.analyses.table import Data, query_table
-from stepscope.costs.peaks.peak import Peaks
+from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
 
 # An overload that repeats its parent is one call with it, and has its shapes.

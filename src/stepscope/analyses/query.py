@@ -3,7 +3,7 @@
 import duckdb
 
 from stepscope.analyses.table import Data
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 from stepscope.store.database import Database
 from stepscope.store.schema import TABLES
 from stepscope.store.writer import as_utf8

@@ -6,7 +6,7 @@ from typing import Any
 
 from stepscope.analyses.scope import COUNTED, EVERYTHING, is_beyond_advice, is_from_nvtx, is_of_a_ring, is_watched
 from stepscope.analyses.table import Data, warning
-from stepscope.costs.peaks.peak import PRECISIONS, Peaks
+from stepscope.peaks.peak import PRECISIONS, Peaks
 from stepscope.store.database import Database, Row
 
 COLUMNS = [

@@ -15,7 +15,7 @@ from stepscope.analyses.step_doubts import step_doubts
 from stepscope.analyses.table import Data
 from stepscope.analyses.utilisation import utilisation
 from stepscope.costs.kernel_names import short_name
-from stepscope.costs.peaks.peak import Peaks
+from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
 from stepscope.store.schema import PHASES, STEP_KINDS
 

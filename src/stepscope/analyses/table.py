@@ -3,7 +3,7 @@
 from numbers import Number
 from typing import Any
 
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 from stepscope.store.database import Database, Row
 
 Data = dict[str, Any]

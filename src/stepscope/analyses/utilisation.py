@@ -10,7 +10,7 @@ from stepscope.analyses.roofline import rated, totals
 from stepscope.analyses.scope import COUNTED, EVERYTHING, Scope, step_time, steps_where
 from stepscope.analyses.table import Data, warning
 from stepscope.costs.cost import MATRIX_FAMILIES
-from stepscope.costs.peaks.peak import Peaks
+from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row, literal
 
 _IS_MATRIX_WORK = f"family IN {tuple(map(str, MATRIX_FAMILIES))}"

@@ -2,7 +2,7 @@
 
 from stepscope.analyses import roofline
 from stepscope.analyses.scope import COUNTED
-from stepscope.costs.peaks.peak import Peaks
+from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
 
 

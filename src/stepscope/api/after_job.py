@@ -5,12 +5,12 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from stepscope.api.building import OnProgress, store_tables
 from stepscope.api.loading import Profile, load
-from stepscope.api.peaks import measure_after_job
 from stepscope.api.result import show
-from stepscope.render.terminal import console_on
-from stepscope.store import layout
+from stepscope.contract import layout
+from stepscope.ingest.building import OnProgress, store_tables
+from stepscope.output.terminal import console_on
+from stepscope.peaks.choosing import measure_after_job
 
 
 def load_finished(run: Path, on_progress: OnProgress | None = None) -> Profile:

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from stepscope.analyses.diff import answer
 from stepscope.analyses.diff.gate import threshold_of
-from stepscope.api.building import OnProgress
 from stepscope.api.loading import Profile, load
-from stepscope.api.output import replacing
 from stepscope.api.reporting import diff_page
 from stepscope.api.result import Result
-from stepscope.errors import StepscopeError
-from stepscope.store.run_folder import is_run_folder
+from stepscope.contract.errors import StepscopeError
+from stepscope.contract.run_folder import is_run_folder
+from stepscope.ingest.building import OnProgress
+from stepscope.output.files import replacing
 
 _PRINTED_ROWS = 5
 

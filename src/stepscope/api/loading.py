@@ -19,15 +19,15 @@ from stepscope.analyses.ranks.answer import has_ranks, in_brief, pace_setter, ra
 from stepscope.analyses.steps import steps
 from stepscope.analyses.summary import summary
 from stepscope.analyses.table import Data, arrange, capture_warnings, warning
-from stepscope.api.building import OnProgress
-from stepscope.api.databases import Databases, open_source, reading
-from stepscope.api.output import replacing
-from stepscope.api.peaks import peaks_of
 from stepscope.api.result import Result
-from stepscope.costs.peaks.peak import Peaks
-from stepscope.errors import StepscopeError
-from stepscope.findings.answer import findings
-from stepscope.render.frames import pandas_frame
+from stepscope.contract.errors import StepscopeError
+from stepscope.diagnose.answer import findings
+from stepscope.ingest.building import OnProgress
+from stepscope.ingest.databases import Databases, open_source, reading
+from stepscope.output.exports.data import pandas_frame
+from stepscope.output.files import replacing
+from stepscope.peaks.choosing import peaks_of
+from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database
 from stepscope.store.schema import TABLES
 
@@ -99,7 +99,7 @@ class Profile:
         limit: int | None = None,
         rank: int | None = None,
     ) -> Result:
-        from stepscope.replay.whatif import whatif  # which no other command should wait for
+        from stepscope.diagnose.replay.whatif import whatif  # which no other command should wait for
 
         removed, faster = ([each] if isinstance(each, str) else each or () for each in (remove, speedup))
         return self._table("whatif", lambda database: whatif(database, removed, faster), sort, limit, rank)
@@ -181,7 +181,7 @@ class Profile:
         table: str | None = None,
         rank: int | None = None,
     ) -> Result:
-        from stepscope.api.exporting import export  # which no other command should wait for
+        from stepscope.output.exports.exporting import export  # which no other command should wait for
 
         database = self._database(rank)
         export(database, self.source, Path(output).expanduser(), format, table)

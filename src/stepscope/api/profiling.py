@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from stepscope.api.sessions import ScheduledSession
 from stepscope.capture.schedules import cycle, schedule_of
-from stepscope.protocols import Window
+from stepscope.contract.protocols import Window
 
 if TYPE_CHECKING:
     from stepscope.api.loading import Profile

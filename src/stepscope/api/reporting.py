@@ -8,13 +8,13 @@ from stepscope import __version__
 from stepscope.analyses.diff.answer import Source, limited
 from stepscope.analyses.table import Data
 from stepscope.api.result import Result
-from stepscope.costs.peaks.peak import Peaks
-from stepscope.render.data_formats import with_texts
-from stepscope.report.content import content
-from stepscope.report.diff_content import diff_content
-from stepscope.report.page import page
-from stepscope.report.privacy import without_folders, without_source
-from stepscope.report.subject import Subject
+from stepscope.output.exports.data import with_texts
+from stepscope.output.html.content import content
+from stepscope.output.html.diff_content import diff_content
+from stepscope.output.html.page import page
+from stepscope.output.html.privacy import without_folders, without_source
+from stepscope.output.html.subject import Subject
+from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database
 
 _PLAIN_ROWS = 10

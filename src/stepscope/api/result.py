@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from stepscope.analyses.table import Data
-from stepscope.errors import StepscopeError
-from stepscope.findings.row import FINDING_KEYS
-from stepscope.render.diff import as_one_table, print_diff
-from stepscope.render.frames import arrow_table, pandas_frame
-from stepscope.render.memory import print_overview
-from stepscope.render.ranks import print_collectives, print_verdict
-from stepscope.render.static_html import static_html
-from stepscope.render.summary import print_summary
-from stepscope.render.tables import print_rows
-from stepscope.render.terminal import Transcript, plain_console, print_line, print_warnings
-from stepscope.render.trigger import print_trigger
-from stepscope.render.whatif import print_whatif
+from stepscope.contract.errors import StepscopeError
+from stepscope.diagnose.row import FINDING_KEYS
+from stepscope.output.exports.data import arrow_table, pandas_frame
+from stepscope.output.html.static import static_html
+from stepscope.output.terminal import Transcript, plain_console, print_line, print_warnings
+from stepscope.output.text.diff import as_one_table, print_diff
+from stepscope.output.text.memory import print_overview
+from stepscope.output.text.ranks import print_collectives, print_verdict
+from stepscope.output.text.summary import print_summary
+from stepscope.output.text.tables import print_rows
+from stepscope.output.text.trigger import print_trigger
+from stepscope.output.text.whatif import print_whatif
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -17,10 +17,10 @@ from stepscope.capture.torch_internals.entry_points import hide_from_compiler
 from stepscope.capture.torch_internals.program import place_among_ranks
 from stepscope.capture.window import Window
 from stepscope.capture.window_policies import CLOSE_STEPS
-from stepscope.errors import StepscopeError
+from stepscope.contract import layout
+from stepscope.contract.errors import StepscopeError
 from stepscope.launch import folder as folders
 from stepscope.launch.scrubbing import scrub
-from stepscope.store import layout
 
 if TYPE_CHECKING:
     from stepscope.api.loading import Profile

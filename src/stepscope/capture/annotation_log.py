@@ -13,7 +13,7 @@ from stepscope.capture.signals import shielded
 from stepscope.capture.torch_internals import profiler
 from stepscope.capture.values import Described, describe, for_torch
 from stepscope.capture.weak import WeakObjects
-from stepscope.store.layout import AnnotationKind
+from stepscope.contract.layout import AnnotationKind
 
 if TYPE_CHECKING:
     from stepscope.capture.torch_ranges import TorchRanges

@@ -13,7 +13,7 @@ from stepscope.capture.nvtx_ranges import nvtx
 from stepscope.capture.patches import drop_own_frame
 from stepscope.capture.torch_internals.entry_points import hide_from_compiler
 from stepscope.capture.torch_internals.program import is_compiling, is_dynamo_compiling
-from stepscope.store.layout import AnnotationKind
+from stepscope.contract.layout import AnnotationKind
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")

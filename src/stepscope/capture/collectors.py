@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 from stepscope.capture import nvtx_ranges
 from stepscope.capture.labels import restore_labels
 from stepscope.capture.torch_internals import cuda, features, profiler
-from stepscope.errors import CollectorUnavailable, ScheduleError
-from stepscope.store import layout
+from stepscope.contract import layout
+from stepscope.contract.errors import CollectorUnavailable, ScheduleError
 
 if TYPE_CHECKING:
     from stepscope.capture.window import Window

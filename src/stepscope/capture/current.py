@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from stepscope.capture.log import now
-from stepscope.store.layout import Marker
+from stepscope.contract.layout import Marker
 
 if TYPE_CHECKING:
     from stepscope.capture.runtime import Runtime

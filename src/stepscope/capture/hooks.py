@@ -22,7 +22,7 @@ from stepscope.capture.torch_internals import (
 from stepscope.capture.torch_internals.entry_points import hide_from_compiler
 from stepscope.capture.torch_internals.program import LoaderStandIn, is_compiling
 from stepscope.capture.watch import Watch
-from stepscope.store.layout import Call
+from stepscope.contract.layout import Call
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]

@@ -8,8 +8,8 @@ import mmap
 import os
 import time
 
-from stepscope.store import layout
-from stepscope.store.layout import JOURNAL_PATH_AT, JOURNAL_ROWS_AT
+from stepscope.contract import layout
+from stepscope.contract.layout import JOURNAL_PATH_AT, JOURNAL_ROWS_AT
 
 _MADV_REMOVE = 9
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
-from stepscope.store.layout import JOURNAL_CALLS, JOURNAL_ROWS_AT, PROCESSES
+from stepscope.contract.layout import JOURNAL_CALLS, JOURNAL_ROWS_AT, PROCESSES
 
 # The wall clock can jump, so it is read once and the monotonic clock does the rest.
 EPOCH_NS = time.time_ns() - time.perf_counter_ns()

@@ -7,9 +7,9 @@ leaves a stall without its ring.
 from dataclasses import dataclass
 from enum import IntEnum
 
-from stepscope import alternating
 from stepscope.capture.weak import WeakObjects
-from stepscope.store.layout import Call, Mode
+from stepscope.contract import criteria
+from stepscope.contract.layout import Call, Mode
 
 _MODULES_REMEMBERED = 64
 _FORWARDS_AWAITING_BACKWARD = 64  # after so many, it is rather an evaluation without no_grad
@@ -122,15 +122,15 @@ class Pacer:
             self._acting = self._acting or (moment, batch)
             return False
         acting, before, self._acting, self._may_act = self._acting, self._last_rollout_end, None, False
-        if not (acting and alternating.may_be_an_action(acting[1], batch)):
+        if not (acting and criteria.may_be_an_action(acting[1], batch)):
             return False
         has_several = self._updates > self._updates_at_rollout + 1  # with one update, that already ends the step
         self._last_rollout_end, self._updates_at_rollout = moment, self._updates
-        self._acts |= has_several and moment - acting[0] >= alternating.LEAST_SHARE_OF_ACTING * (moment - before)
+        self._acts |= has_several and moment - acting[0] >= criteria.LEAST_SHARE_OF_ACTING * (moment - before)
         return self._acts
 
     def _has_waited_its_turn(self, optimizer: int) -> bool:
         """For as many updates as last time, and more than there are optimizers."""
         last, stride = self._turns.get(optimizer, (self._updates, 0))
         self._turns[optimizer] = self._updates, (waited := self._updates - last)
-        return waited == stride and len(self.optimizers) < waited <= alternating.MOST_TURNS + 1
+        return waited == stride and len(self.optimizers) < waited <= criteria.MOST_TURNS + 1

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from stepscope.capture.patch_table import PATCHES, Scope
 from stepscope.capture.signals import held, holding, shielded, take_held
-from stepscope.errors import ProfilerBusy
+from stepscope.contract.errors import ProfilerBusy
 
 
 class Instead(NamedTuple):

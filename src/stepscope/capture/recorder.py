@@ -16,10 +16,10 @@ from stepscope.capture import footprint
 from stepscope.capture.gil import SwitchInterval
 from stepscope.capture.journal import Launcher, release
 from stepscope.capture.log import EPOCH_NS, Log, now, tell_user
-from stepscope.capture.processor import cpu_name, granted_cores
 from stepscope.capture.sampler import Sampler
 from stepscope.capture.user_code import innermost_user_frame, site_of
-from stepscope.store import layout
+from stepscope.contract import layout
+from stepscope.contract.machine import cpu_name, granted_cores
 
 # Workers are restarted every epoch, and later ones do what the first did.
 _MOST_WORKERS = 32

@@ -22,8 +22,8 @@ from stepscope.capture.patch_table import Scope
 from stepscope.capture.patches import End, Instead, Listener, Patches
 from stepscope.capture.recorder import Recorder, process_folder
 from stepscope.capture.signals import holding, shielded
-from stepscope.errors import ProfilerBusy
-from stepscope.store import layout
+from stepscope.contract import layout
+from stepscope.contract.errors import ProfilerBusy
 
 if TYPE_CHECKING:
     from stepscope.capture.session import Session

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from stepscope.capture.collectors import Collectors, Operators, checked
-from stepscope.errors import ScheduleError
+from stepscope.contract.errors import ScheduleError
 
 
 class Turn(NamedTuple):

@@ -14,7 +14,7 @@ from stepscope.capture.pacer import Signal
 from stepscope.capture.patches import End
 from stepscope.capture.signals import allocate_lock, get_ident
 from stepscope.capture.torch_internals import program
-from stepscope.store.layout import Call
+from stepscope.contract.layout import Call
 
 if TYPE_CHECKING:
     from stepscope.capture.watch import Watch

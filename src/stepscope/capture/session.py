@@ -21,8 +21,8 @@ from stepscope.capture.watch import Watch
 from stepscope.capture.window import Window, is_mid_flight
 from stepscope.capture.window_control import Client
 from stepscope.capture.window_policies import CLOSE_STEPS, Scheduled
-from stepscope.errors import ProfilerBusy, StepscopeError, StepscopeWarning
-from stepscope.store.layout import Marker
+from stepscope.contract.errors import ProfilerBusy, StepscopeError, StepscopeWarning
+from stepscope.contract.layout import Marker
 
 _WAIT_FOR_DAEMON_SECONDS = 2
 _SHARE = 0.5  # of free disk and memory; more than a job's own, since the program has asked for it

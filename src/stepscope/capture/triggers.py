@@ -11,7 +11,7 @@ from stepscope.capture.log import Log
 from stepscope.capture.torch_internals import program
 from stepscope.capture.window import Window
 from stepscope.capture.window_policies import Request, Triggered
-from stepscope.store import layout
+from stepscope.contract import layout
 
 
 class Triggers:

@@ -7,7 +7,7 @@ import sys
 from functools import cache
 from types import CodeType, FrameType
 
-from stepscope.library_paths import INSTALLED_OR_GENERATED
+from stepscope.contract.criteria import INSTALLED_OR_GENERATED
 
 Site = tuple[str, int, str]  # file, line, function
 

@@ -29,8 +29,8 @@ from stepscope.capture.user_code import crash_of
 from stepscope.capture.window import Window, is_mid_flight
 from stepscope.capture.window_control import SWITCHED_OFF, YIELDED, WindowController
 from stepscope.capture.window_policies import Limits
-from stepscope.stalling import StallRule
-from stepscope.store.layout import Call, Marker, Mode
+from stepscope.contract.criteria import StallRule
+from stepscope.contract.layout import Call, Marker, Mode
 
 if TYPE_CHECKING:
     from stepscope.capture.flight.recorder import FlightRecorder

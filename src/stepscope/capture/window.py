@@ -20,15 +20,15 @@ from stepscope.capture.labels import restore_labels
 from stepscope.capture.log import EPOCH_NS, Log, now
 from stepscope.capture.memory.ledger import Ledger
 from stepscope.capture.needless_nodes import NeedlessNodes
-from stepscope.capture.processor import free_memory
 from stepscope.capture.retention import MEMORY_BYTES_PER_EVENT, Retention, live_bytes
 from stepscope.capture.signals import get_ident, gettrace
 from stepscope.capture.torch_internals import allocators, cuda, features, graph_captures, profiler, program, swapping
 from stepscope.capture.torch_internals.kineto import Kineto, cupti
 from stepscope.capture.torch_ranges import TorchRanges
 from stepscope.capture.tracer import Tracer
-from stepscope.errors import CollectorUnavailable
-from stepscope.store import layout
+from stepscope.contract import layout
+from stepscope.contract.errors import CollectorUnavailable
+from stepscope.contract.machine import free_memory
 
 _FILES = (
     *(layout.window_trace, layout.window_python, layout.window_graph, layout.window_costs),

@@ -6,7 +6,7 @@ from typing import Any
 
 from stepscope.cli.own_process import prepare_to_read
 from stepscope.cli.progress import progress
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 
 _TEXT_ROWS = 5
 
@@ -36,7 +36,7 @@ def _execute(options: argparse.Namespace) -> int:
     prepare_to_read()
     from stepscope.api.comparing import diff
     from stepscope.cli.printing import print_as
-    from stepscope.render.diff import as_one_table, print_diff, why_not_judged
+    from stepscope.output.text.diff import as_one_table, print_diff, why_not_judged
 
     before, after = _sides(options)
     limit = _TEXT_ROWS if options.printed_as == "text" and options.limit is None else options.limit

@@ -18,9 +18,9 @@ def add_command(commands: Any) -> None:
 
 
 def _execute(options: argparse.Namespace) -> int:
-    from stepscope.api.doctor.examination import examine
     from stepscope.cli.printing import print_as
-    from stepscope.render.doctor import print_doctor
+    from stepscope.doctor.examination import examine
+    from stepscope.doctor.text import print_doctor
 
     result = examine(options.python or [sys.executable], DEFAULT_WINDOW)
     print_as(options.printed_as, result, print_doctor)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from stepscope import __version__
 from stepscope.cli import diff, doctor, peaks, read, run, trigger
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 
 
 class _Parser(argparse.ArgumentParser):
@@ -56,8 +56,8 @@ def _execute(arguments: list[str]) -> int:
 
 
 def _refuse(cause: str) -> int:
-    from stepscope.redaction import redact_text
-    from stepscope.render.units import printable
+    from stepscope.contract.redaction import redact_text
+    from stepscope.contract.units import printable
 
     print("stepscope:", printable(redact_text(cause)), file=sys.stderr)
     return 2

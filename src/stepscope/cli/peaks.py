@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 
 
 def add_command(commands: Any) -> None:
@@ -16,9 +16,9 @@ def add_command(commands: Any) -> None:
 
 
 def _execute(options: argparse.Namespace) -> int:
-    from stepscope.api.peak_lists import measured_list, published_list
     from stepscope.cli.printing import print_as
-    from stepscope.render.peaks import print_peaks
+    from stepscope.output.text.peaks import print_peaks
+    from stepscope.peaks.listing import measured_list, published_list
 
     if options.threads is not None and not options.measure:
         raise StepscopeError("--threads needs --measure")

@@ -8,8 +8,8 @@ from typing import TypeVar
 from rich.console import Console
 
 from stepscope.analyses.table import Data
-from stepscope.render.data_formats import write_csv, write_json
-from stepscope.render.terminal import console_on, print_warnings
+from stepscope.output.exports.data import write_csv, write_json
+from stepscope.output.terminal import console_on, print_warnings
 
 Printed = TypeVar("Printed", bound=Data)
 

@@ -88,7 +88,7 @@ def add_commands(commands: Any) -> None:
 
 def _execute(options: argparse.Namespace) -> int:
     prepare_to_read()
-    from stepscope.api.databases import open_source
+    from stepscope.ingest.databases import open_source
 
     arguments = {name: value for name, value in vars(options).items() if name not in _NOT_ARGUMENTS}
     printed_as = getattr(options, "printed_as", None)
@@ -117,8 +117,8 @@ def _execute(options: argparse.Namespace) -> int:
 def _run_formulas(file: str) -> None:
     import runpy
 
+    from stepscope.contract.errors import StepscopeError
     from stepscope.costs.user import REGISTERED
-    from stepscope.errors import StepscopeError
 
     try:
         with contextlib.redirect_stdout(sys.stderr):

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from stepscope.cli.progress import progress
-from stepscope.errors import StepscopeError
-from stepscope.stalling import StallRule
+from stepscope.contract.criteria import StallRule
+from stepscope.contract.errors import StepscopeError
 
 _USAGE = """stepscope run [OPTIONS] SCRIPT [ARGS...]
        stepscope run [OPTIONS] -m MODULE [ARGS...]
@@ -94,7 +94,7 @@ def split_off_program(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 def _command(program: list[str]) -> tuple[list[str], str, Path]:
     """The command, a name for its run, and where its source is."""
-    from stepscope.redaction import redact_command
+    from stepscope.contract.redaction import redact_command
 
     if program in ([], ["--"], ["-m"]):
         raise StepscopeError("name a script, -m MODULE, or -- COMMAND (see `stepscope run --help`)")

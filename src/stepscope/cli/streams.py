@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 
 
 class _Forgiving(io.FileIO):

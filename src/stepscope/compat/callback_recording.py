@@ -16,8 +16,8 @@ from stepscope.capture.session import warn
 from stepscope.capture.signals import shielded
 from stepscope.capture.torch_internals import profiler
 from stepscope.capture.torch_internals.program import place_among_ranks
+from stepscope.contract import layout
 from stepscope.launch.folder import is_free_for
-from stepscope.store import layout
 
 Output = str | os.PathLike[str] | None
 

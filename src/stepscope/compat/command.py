@@ -6,8 +6,8 @@ import signal
 import sys
 from collections.abc import Callable
 
-from stepscope.errors import StepscopeError
-from stepscope.render.units import printable
+from stepscope.contract.errors import StepscopeError
+from stepscope.contract.units import printable
 
 
 class Refused(StepscopeError):

@@ -10,7 +10,7 @@ from stepscope.capture.patch_table import Scope
 from stepscope.capture.patches import Patches
 from stepscope.capture.session import warn
 from stepscope.compat.callback_recording import CallbackRecording, Output, stop_unfinished
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 
 
 class StepscopeCallback(TrainerCallback):  # type: ignore[misc]

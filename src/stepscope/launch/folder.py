@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from stepscope import __version__
-from stepscope.errors import StepscopeError
+from stepscope.contract import layout
+from stepscope.contract.errors import StepscopeError
+from stepscope.contract.redaction import redact_command
+from stepscope.contract.run_folder import is_run_folder, read_manifest
 from stepscope.launch import liveness
 from stepscope.launch.scrubbing import scrub
-from stepscope.redaction import redact_command
-from stepscope.store import layout
-from stepscope.store.run_folder import is_run_folder, read_manifest
 
 PARENT_VARIABLE = "STEPSCOPE_RUNS"
 

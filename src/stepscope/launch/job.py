@@ -14,9 +14,9 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import NamedTuple
 
-from stepscope.errors import StepscopeError
+from stepscope.contract import layout
+from stepscope.contract.errors import StepscopeError
 from stepscope.launch.journals import Journals
-from stepscope.store import layout
 
 _HOOK = Path(__file__).with_name("hook")
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)

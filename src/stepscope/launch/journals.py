@@ -7,9 +7,9 @@ import os
 import secrets
 import struct
 
+from stepscope.contract import layout
+from stepscope.contract.layout import JOURNAL_BYTES, JOURNAL_CALL, JOURNAL_CALLS, JOURNAL_HEADER, JOURNAL_ROWS_AT
 from stepscope.launch.liveness import is_alive
-from stepscope.store import layout
-from stepscope.store.layout import JOURNAL_BYTES, JOURNAL_CALL, JOURNAL_CALLS, JOURNAL_HEADER, JOURNAL_ROWS_AT
 
 _ARRIVALS = struct.Struct("2q")
 _CLOSE_ON_EXEC = 1

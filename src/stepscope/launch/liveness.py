@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepscope.errors import StepscopeError
-from stepscope.store import layout
-from stepscope.store.run_folder import read_manifest
+from stepscope.contract import layout
+from stepscope.contract.errors import StepscopeError
+from stepscope.contract.run_folder import read_manifest
 
 BEAT_SECONDS = 0.5
 SILENT_SECONDS = 120  # NFS may show a file's old time for a minute

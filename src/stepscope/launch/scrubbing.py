@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from stepscope.redaction import SIGNS, redact_text
+from stepscope.contract.redaction import SIGNS, redact_text
 
 _CHUNK_BYTES = 1 << 20
 _SIGNS = [re.compile(sign.encode()) for sign in SIGNS]

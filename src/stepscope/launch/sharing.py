@@ -15,10 +15,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stepscope.errors import StepscopeError
+from stepscope.contract import layout
+from stepscope.contract.errors import StepscopeError
+from stepscope.contract.run_folder import is_run_folder
 from stepscope.launch import folder, liveness
-from stepscope.store import layout
-from stepscope.store.run_folder import is_run_folder
 
 _LOCK = ".lock"
 _COUNTS_OF_LAUNCHERS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PET_NNODES")

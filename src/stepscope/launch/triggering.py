@@ -11,10 +11,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from stepscope.errors import StepscopeError
+from stepscope.contract import layout
+from stepscope.contract.errors import StepscopeError
+from stepscope.contract.run_folder import is_run_folder, read_ending, read_manifest
 from stepscope.launch.liveness import anyone_at_work
-from stepscope.store import layout
-from stepscope.store.run_folder import is_run_folder, read_ending, read_manifest
 
 _LOOK_SECONDS = 0.1
 

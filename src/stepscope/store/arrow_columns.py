@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stepscope.redaction import redact_text
+from stepscope.contract.redaction import redact_text
+from stepscope.store.arrays import Array, Pool
 from stepscope.store.columns import Column
-from stepscope.store.recording import Array, Pool
 from stepscope.store.writer import Coded, Nullable, Values, as_utf8
 
 ARROW_TYPES = {"integer": pa.int64(), "real": pa.float64(), "boolean": pa.bool_(), "text": pa.string()}

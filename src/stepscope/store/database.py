@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from stepscope.errors import StepscopeError
-from stepscope.store.recording import Array
+from stepscope.contract.errors import StepscopeError
+from stepscope.store.arrays import Array
 from stepscope.store.schema import TABLES
 from stepscope.store.writer import as_utf8
 

@@ -1,7 +1,7 @@
 """The tables of memory, which `schema.TABLES` includes."""
 
+from stepscope.contract.layout import Category
 from stepscope.store.columns import CAUSE, SITE, WHEN, Column, boolean, integer, table, text
-from stepscope.store.layout import Category
 
 CATEGORIES = tuple(category.name.lower() for category in Category)
 MOST_TIMELINE_POINTS = 1000

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from stepscope.store.arrays import Array
 from stepscope.store.columns import OWNER
-from stepscope.store.recording import Array
 from stepscope.store.schema import TABLES
 
 

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from stepscope.analyses.diff.noise import between_runs, unseen_drift
-from stepscope.store.recording import Array
+from stepscope.store.arrays import Array
 
 Key = TypeVar("Key", bound=Hashable)
 

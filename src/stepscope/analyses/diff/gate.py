@@ -4,7 +4,7 @@ import math
 
 from stepscope.analyses.diff.verdict import Change
 from stepscope.analyses.table import warning
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 from stepscope.store.database import Row
 
 

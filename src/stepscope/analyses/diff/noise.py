@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from stepscope.store.recording import Array
+from stepscope.store.arrays import Array
 
 CONFIDENCE = 0.95
 _STRETCHES = 6

@@ -8,7 +8,7 @@ import numpy as np
 
 from stepscope.analyses.diff import noise
 from stepscope.analyses.diff.contrast import Contrast, contrast
-from stepscope.store.recording import Array
+from stepscope.store.arrays import Array
 
 Part = tuple[str, tuple[str, str] | None]  # a phase, and a module in it or the remainder
 

@@ -7,7 +7,7 @@ from stepscope.analyses.memory.leaks import leaks
 from stepscope.analyses.memory.views import VIEWS, timeline
 from stepscope.analyses.scope import is_watched
 from stepscope.analyses.table import Data
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 from stepscope.store.database import Database, Row
 
 _NO_HISTORY = {"process": -1, "history": -1}

@@ -1,7 +1,7 @@
 """What one history shows: its peak, who owns that, and how much the allocator wastes."""
 
 from stepscope.analyses.table import Data, query_table
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 from stepscope.store.database import Database, Row
 from stepscope.store.memory_schema import CATEGORIES
 

@@ -1,6 +1,6 @@
 """Does memory keep growing, and which line keeps it?"""
 
-from stepscope.growth import LARGE_RISE
+from stepscope.contract.growth import LARGE_RISE
 from stepscope.store.database import Database, Row
 
 _SITE = ("file", "line", "function")

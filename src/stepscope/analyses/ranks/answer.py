@@ -14,8 +14,8 @@ from stepscope.analyses.ranks.matching import LATEST, Matched, match_collectives
 from stepscope.analyses.ranks.traffic import traffic
 from stepscope.analyses.scope import is_watched
 from stepscope.analyses.table import Data
+from stepscope.store.arrays import Array
 from stepscope.store.database import Database, Row, literal
-from stepscope.store.recording import Array
 from stepscope.store.schema import PHASES, STEP_KINDS
 
 _COMMUNICATION = ("wait_ns", "transfer_ns", "exposed_ns", "overlapped_ns", "blocking_ns", "last_share")

@@ -7,8 +7,8 @@ import numpy as np
 from stepscope.analyses.ranks.lateness import Lateness
 from stepscope.analyses.scope import is_watched
 from stepscope.analyses.table import warning
+from stepscope.store.arrays import Array
 from stepscope.store.database import Database, Row
-from stepscope.store.recording import Array
 
 _FEW_STEPS = 3
 _RANGES_LISTED = 8

@@ -4,8 +4,8 @@ import numpy as np
 
 from stepscope.analyses.ranks.lateness import Lateness, agreed, among_partners, matrices, over_peers
 from stepscope.analyses.ranks.matching import LATEST
+from stepscope.store.arrays import Array
 from stepscope.store.database import Database, literal
-from stepscope.store.recording import Array
 from stepscope.store.schema import PHASES
 
 _MOST_CELLS = 1_000_000

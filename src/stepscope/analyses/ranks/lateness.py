@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepscope.store.recording import Array
+from stepscope.store.arrays import Array
 
 _LATE = 0.1  # of the step
 _MOST_STEPS = 0.8

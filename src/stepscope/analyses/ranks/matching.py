@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepscope.derive.arrays import pick
+from stepscope.store.arrays import Array, pick
 from stepscope.store.database import Database
-from stepscope.store.recording import Array
 
 _ENDS_AGREE_NS = 1_000_000
 _ENDS_AGREE_SHARE = 0.25  # of the longest member, since a busy host wakes gloo's threads late

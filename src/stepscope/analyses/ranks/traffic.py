@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import numpy as np
 
+from stepscope.store.arrays import Array
 from stepscope.store.database import Database, Row
-from stepscope.store.recording import Array
 
 # How often all of the buffer but a rank's own share crosses the busiest link.
 _PASSES = {"all_reduce": 2, **dict.fromkeys(("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"), 1)}

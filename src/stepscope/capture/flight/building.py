@@ -19,8 +19,8 @@ from pathlib import Path
 from stepscope.capture import signals
 from stepscope.capture.log import tell_user
 from stepscope.capture.torch_internals import extension, program
-from stepscope.errors import CollectorUnavailable
-from stepscope.store import layout
+from stepscope.contract import layout
+from stepscope.contract.errors import CollectorUnavailable
 
 SOURCES = Path(__file__).parent
 _LIBRARY = "callback.so"

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from stepscope.capture.gil import SwitchInterval
 from stepscope.capture.log import EPOCH_NS
-from stepscope.store.layout import RING_ENTRY
+from stepscope.contract.layout import RING_ENTRY
 
 _CLOCK_SOURCE = Path("/sys/devices/system/clocksource/clocksource0/current_clocksource")
 # The system's clock is steered, so one rate of ticks would not do.

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from stepscope.capture.flight.native import Native
 from stepscope.capture.log import now
 from stepscope.capture.torch_internals.extension import multiply_and_go_back
-from stepscope.store.layout import RING_ENTRY, RingKind
+from stepscope.contract.layout import RING_ENTRY, RingKind
 
 _Entry = namedtuple("_Entry", "time range sequence thread name forward_thread kind")
 _LABEL = "a label too long to be kept inside a std::string"

@@ -14,9 +14,9 @@ from stepscope.capture.flight.saves import Saves, Stall
 from stepscope.capture.flight.step_timer import Lengths, StepTimer
 from stepscope.capture.log import now
 from stepscope.capture.recorder import Recorder
-from stepscope.errors import CollectorUnavailable
-from stepscope.stalling import StallRule
-from stepscope.store import layout
+from stepscope.contract import layout
+from stepscope.contract.criteria import StallRule
+from stepscope.contract.errors import CollectorUnavailable
 
 _CLOSE_SAMPLES = 20  # while a step goes from late to stalled; after that they come ever more rarely
 _SHORTEST_PERIOD_NS = 2_000_000

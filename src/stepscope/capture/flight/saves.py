@@ -12,7 +12,7 @@ from itertools import count
 from stepscope.capture.flight.native import Native
 from stepscope.capture.log import Log
 from stepscope.capture.signals import allocate_lock, start_thread
-from stepscope.store import layout
+from stepscope.contract import layout
 
 _BEFORE_NS = 2_000_000_000
 _STEPS_BEFORE = 4

@@ -12,7 +12,7 @@ from stepscope.capture.reaching import instances, tensors_in
 from stepscope.capture.torch_internals import tensors
 from stepscope.capture.torch_internals.program import Module, Parameter, Tensor, children
 from stepscope.capture.weak import WeakObjects
-from stepscope.store.layout import Category
+from stepscope.contract.layout import Category
 
 PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, INPUTS, _, UNKNOWN = Category
 

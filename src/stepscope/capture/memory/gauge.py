@@ -4,12 +4,12 @@ import mmap
 from collections import deque
 from time import thread_time_ns
 
-from stepscope import growth
 from stepscope.capture.device_clock import DeviceClock
 from stepscope.capture.log import Log, now
 from stepscope.capture.pacer import Progress
 from stepscope.capture.process_size import heap_bytes, page_faults, private_resident_bytes
 from stepscope.capture.torch_internals import cuda, profiler, program
+from stepscope.contract import growth
 
 _REMEMBERED = 48
 _LEAST_BYTES_PER_STEP = 2048  # a list of a number a step grows more slowly

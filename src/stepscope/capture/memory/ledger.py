@@ -14,8 +14,8 @@ from stepscope.capture.reaching import tensors_in
 from stepscope.capture.torch_internals import allocators, cuda, entry_points, features, tensors
 from stepscope.capture.torch_internals.program import Module
 from stepscope.capture.weak import WeakObjects
-from stepscope.store import layout
-from stepscope.store.layout import Call, Category
+from stepscope.contract import layout
+from stepscope.contract.layout import Call, Category
 
 
 class Ledger:

@@ -15,7 +15,7 @@ from stepscope.capture.process_size import resident_bytes
 from stepscope.capture.reaching import tensors_in
 from stepscope.capture.torch_internals import allocators, cuda, entry_points, features, tensors
 from stepscope.capture.user_code import innermost_user_frame, is_users, site_of
-from stepscope.store import layout
+from stepscope.contract import layout
 
 _MESSAGE_LENGTH = 1000
 _LONGEST_CHAIN = 16

@@ -10,7 +10,7 @@ from stepscope.capture.log import EPOCH_NS, now
 from stepscope.capture.module_paths import describe_owners
 from stepscope.capture.torch_internals.tensors import Place, storages_of
 from stepscope.capture.user_code import Site
-from stepscope.store.layout import Category
+from stepscope.contract.layout import Category
 
 MOST_STORAGES = 500_000
 _FROZEN_BY_PYTHON = 10_000  # more are the work of gc.freeze(), which hides them

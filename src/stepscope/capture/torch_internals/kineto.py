@@ -19,7 +19,7 @@ from stepscope.capture.patch_table import Scope
 from stepscope.capture.patches import End, Patches
 from stepscope.capture.torch_internals import cuda, graph_captures, native, profiler
 from stepscope.capture.torch_internals.entry_points import MODULE_CALL, MODULE_CALL_CODE
-from stepscope.errors import CollectorUnavailable
+from stepscope.contract.errors import CollectorUnavailable
 
 torch: Any = _torch  # much of what follows has no type stubs
 

@@ -1,6 +1,6 @@
 """The exception that code written for MXNet expects, in the module that it imports it from."""
 
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 
 
 class MXNetError(StepscopeError, RuntimeError):

@@ -10,7 +10,7 @@ from stepscope.compat.mxnet.config import config_of, number_in_environment
 from stepscope.compat.mxnet.objects import Counter, Domain, Event, Frame, Marker, Task
 from stepscope.compat.mxnet.scopes import scope
 from stepscope.compat.mxnet.state import the_profiler
-from stepscope.errors import ProfilerBusy
+from stepscope.contract.errors import ProfilerBusy
 
 __all__ = [
     "Counter", "Domain", "Event", "Frame", "MXNetError", "Marker", "Task", "dump", "dump_profile", "dumps", "pause",

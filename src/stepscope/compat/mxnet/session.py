@@ -13,7 +13,7 @@ from stepscope.capture.schedules import Turn
 from stepscope.capture.window import Window
 from stepscope.compat.mxnet.config import Config
 from stepscope.compat.mxnet.records import Kind, Records, Source
-from stepscope.store.layout import AnnotationKind
+from stepscope.contract.layout import AnnotationKind
 
 
 @dataclass

@@ -18,7 +18,7 @@ from stepscope.compat.mxnet.config import Config, config_of_environment
 from stepscope.compat.mxnet.records import Records, Source
 from stepscope.compat.mxnet.session import FlagSession, annotate_run
 from stepscope.compat.mxnet.trace_file import TraceFile
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 
 if TYPE_CHECKING:
     from stepscope.compat.mxnet.storage import Storage

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from stepscope.render.data_formats import csv_cell
-from stepscope.store.recording import Allocations, Array, Pool
+from stepscope.ingest.recording import Allocations
+from stepscope.output.exports.data import csv_cell
+from stepscope.store.arrays import Array, Pool
 
 _HEADINGS = ("Attribute Name", "Requested Size", "Device", "Actual Size", "Reuse?")
 

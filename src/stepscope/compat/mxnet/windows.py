@@ -10,12 +10,13 @@ from stepscope.compat.mxnet.aggregates import Aggregates, Figures
 from stepscope.compat.mxnet.records import HOST, Kind, Records, Source
 from stepscope.compat.mxnet.session import Stretch
 from stepscope.compat.mxnet.storage import Storage
-from stepscope.derive.arrays import pick, sum_by, where_value
-from stepscope.derive.attribution import allocating_events
-from stepscope.derive.launches import link_launches, move_calls_to_their_operators
-from stepscope.derive.nesting import Tree, nest, repeats
-from stepscope.importers.kineto.trace import add_trace
-from stepscope.store.recording import Array, EventKind, Intervals, Process, Recording
+from stepscope.ingest.derive.attribution import allocating_events
+from stepscope.ingest.derive.launches import link_launches, move_calls_to_their_operators
+from stepscope.ingest.derive.nesting import Tree, nest, repeats
+from stepscope.ingest.formats.kineto.trace import add_trace
+from stepscope.ingest.recording import EventKind, Process, Recording
+from stepscope.store.arrays import Array, pick, sum_by, where_value
+from stepscope.store.intervals import Intervals
 
 _API_DOMAIN = "MXNET_C_API"
 

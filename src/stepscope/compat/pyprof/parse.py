@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stepscope.analyses.table import capture_warnings, warning
-from stepscope.api.building import tables_of
 from stepscope.compat import command
 from stepscope.compat.pyprof.reading.launches import kernels_in
 from stepscope.compat.pyprof.reading.pipe import as_line
-from stepscope.render.terminal import console_on, print_warnings
+from stepscope.ingest.building import tables_of
+from stepscope.output.terminal import console_on, print_warnings
 from stepscope.store.database import Database
 
 

@@ -10,8 +10,8 @@ from stepscope.capture import current
 from stepscope.capture.collectors import Operators
 from stepscope.capture.schedules import always
 from stepscope.capture.session import warn
+from stepscope.contract import layout
 from stepscope.launch.folder import default_parent
-from stepscope.store import layout
 
 
 class _Block(SavedSession):

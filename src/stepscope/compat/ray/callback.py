@@ -11,7 +11,7 @@ from ray.train import UserCallback
 
 from stepscope.capture.log import tell_user
 from stepscope.compat.ray.traces import PYTORCH_PROFILER_KEY, unused_name
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 
 
 class TorchTensorboardProfilerCallback(UserCallback):  # type: ignore[misc]

@@ -13,7 +13,7 @@ import ray.train
 from stepscope.capture.log import tell_user
 from stepscope.capture.signals import shielded
 from stepscope.compat.ray.traces import PYTORCH_PROFILER_KEY, SUFFIX, CompressedTrace, unused_name
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 
 _BLOCK_BYTES = 1 << 20
 _SIGNS_OF_WORK = (b'"cpu_op"', b'"kernel"', b'"gpu_memcpy"')

@@ -4,12 +4,12 @@ import re
 
 import numpy as np
 
-from stepscope.derive.arrays import pick
-from stepscope.derive.backward import Backward
-from stepscope.derive.nesting import sort_outermost_first
-from stepscope.derive.stacks import stack_track
-from stepscope.importers.kineto.python_names import MODULE_PREFIX
-from stepscope.store.recording import Array, Recording, Site, Spans, joined
+from stepscope.ingest.derive.backward import Backward
+from stepscope.ingest.derive.nesting import sort_outermost_first
+from stepscope.ingest.derive.stacks import stack_track
+from stepscope.ingest.formats.kineto.python_names import MODULE_PREFIX
+from stepscope.ingest.recording import Recording, Site, Spans, joined
+from stepscope.store.arrays import Array, pick
 
 # Our own frames, and those that torch leaves out too.
 _HIDDEN = re.compile(r"(?:^|/)stepscope/(?:api|capture|compat)/|autograd/__init__.*: (?:_make_grads|backward)$")

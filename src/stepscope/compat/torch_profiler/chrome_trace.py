@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from stepscope.compat.torch_profiler.mending import mend_names
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 
 _CHUNK_BYTES = 1 << 20
 _ARRAY_START = re.compile(rb'"traceEvents"\s*:\s*\[')

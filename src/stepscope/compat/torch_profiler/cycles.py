@@ -21,7 +21,7 @@ from stepscope.capture.window import Window
 from stepscope.compat.torch_profiler.activities import CPU, device_name
 from stepscope.compat.torch_profiler.observers import Observing
 from stepscope.compat.torch_profiler.results import Results
-from stepscope.errors import ScheduleError
+from stepscope.contract.errors import ScheduleError
 
 if TYPE_CHECKING:
     from stepscope.compat.torch_profiler.profiling import profile

@@ -13,13 +13,13 @@ import numpy as np
 from stepscope.capture.session import warn
 from stepscope.compat.torch_profiler.call_stacks import CallStacks, stack_of_each_event
 from stepscope.compat.torch_profiler.events import SIZES, TIMES, FunctionEvent, Kind
-from stepscope.derive.arrays import pick, sum_by, where_value
-from stepscope.derive.backward import Backward, link_backward
-from stepscope.derive.launches import Launches, link_launches, move_calls_to_their_operators
-from stepscope.derive.nesting import nest, repeats
-from stepscope.importers.kineto.categories import ALLOCATION_NAME
-from stepscope.importers.kineto.trace import add_trace
-from stepscope.store.recording import Allocations, Array, EventKind, Events, Inputs, Process, Recording
+from stepscope.ingest.derive.backward import Backward, link_backward
+from stepscope.ingest.derive.launches import Launches, link_launches, move_calls_to_their_operators
+from stepscope.ingest.derive.nesting import nest, repeats
+from stepscope.ingest.formats.kineto.categories import ALLOCATION_NAME
+from stepscope.ingest.formats.kineto.trace import add_trace
+from stepscope.ingest.recording import Allocations, EventKind, Events, Inputs, Process, Recording
+from stepscope.store.arrays import Array, pick, sum_by, where_value
 
 Block = dict[str, Array]
 
@@ -168,7 +168,7 @@ class _Reader:
         return block
 
     def _charged_flops(self, backward: Backward, launches: Launches | None) -> Array:
-        from stepscope.derive.charging import charge  # late, since it loads every formula
+        from stepscope.ingest.derive.charging import charge  # late, since it loads every formula
 
         with _without_overloads(self._recording):
             charges = charge(self._recording, self._tree, backward, launches)

@@ -11,7 +11,7 @@ from torch.profiler import DeviceType
 
 from stepscope.compat.torch_profiler import inputs
 from stepscope.compat.torch_profiler.units import time_text
-from stepscope.store.recording import EVALUATES_A_NODE
+from stepscope.ingest.recording import EVALUATES_A_NODE
 
 if TYPE_CHECKING:
     from stepscope.compat.torch_profiler.event_columns import EventColumns

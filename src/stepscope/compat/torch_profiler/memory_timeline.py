@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from stepscope.compat.torch_profiler.units import memory_text, time_text
-from stepscope.store.recording import Allocations, Array, joined
+from stepscope.ingest.recording import Allocations, joined
+from stepscope.store.arrays import Array
 
 _UNKNOWN = 7  # the last of torch's categories; a row of sizes has a zero before the first
 _PREEXISTING, _CREATE, _DESTROY = 1, 2, 4

@@ -20,7 +20,7 @@ from stepscope.compat.torch_profiler.cycles import Cycles
 from stepscope.compat.torch_profiler.event_list import EventList
 from stepscope.compat.torch_profiler.events import FunctionEvent, FunctionEventAvg
 from stepscope.compat.torch_profiler.results import Results
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
 
 if TYPE_CHECKING:
     from stepscope.api.loading import Profile

@@ -6,7 +6,7 @@ import numpy as np
 
 from stepscope.compat.torch_profiler.event_columns import EventColumns
 from stepscope.compat.torch_profiler.events import SIZES, TIMES, FunctionEventAvg
-from stepscope.derive.arrays import sum_by
+from stepscope.store.arrays import sum_by
 
 
 def sum_alike(columns: EventColumns, by_inputs: bool, by_stack: bool) -> Iterator[FunctionEventAvg]:

@@ -14,7 +14,7 @@ from stepscope.compat.command import run
 from stepscope.compat.xformers import kernel_totals
 from stepscope.compat.xformers.kernel_totals import Totals
 from stepscope.costs.kernel_names import short_name
-from stepscope.render.terminal import Column, console_on, print_line, print_table, print_warnings
+from stepscope.output.terminal import Column, console_on, print_line, print_table, print_warnings
 
 _AT_EACH_END = 3
 _KERNELS = 5

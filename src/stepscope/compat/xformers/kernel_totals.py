@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stepscope.api.loading import Profile
-from stepscope.derive.device_work import COMMUNICATION
-from stepscope.errors import StepscopeError
+from stepscope.contract.errors import StepscopeError
+from stepscope.ingest.derive.device_work import COMMUNICATION
 
 LISTS = "kernels_*.csv"
 _LIST = re.compile(r"kernels_(?:rank(\d{1,9})_)?(.*?)(?:\.\d+)?\.csv")

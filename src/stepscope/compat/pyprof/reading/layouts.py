@@ -6,8 +6,8 @@ from typing import TextIO
 
 from stepscope.compat.command import Refused
 from stepscope.compat.pyprof.reading.columns import COLUMNS, NONE, UNKNOWN, Cells
-from stepscope.render.data_formats import csv_cell
-from stepscope.render.units import printable
+from stepscope.contract.units import printable
+from stepscope.output.exports.data import csv_cell
 
 Layout = Callable[[TextIO, list[str], Iterable[Cells]], None]
 

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import field
 
+from stepscope.contract.errors import StepscopeError
 from stepscope.costs.cost import Family
-from stepscope.errors import StepscopeError
 
 
 class Work(msgspec.Struct):

@@ -5,7 +5,7 @@ import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from stepscope.store.recording import EVALUATES_A_NODE
+from stepscope.ingest.recording import EVALUATES_A_NODE
 
 _NODE = re.compile(rf"{EVALUATES_A_NODE}.*|\w+Backward\d*|torch::autograd::\w+")
 _NAMED_BACKWARD = re.compile(r"(?:[bB]ackward|Backward\d+)$|^autograd::engine::")

@@ -13,15 +13,15 @@ from typing import NamedTuple
 
 from stepscope.compat.pyprof.reading.launches import kernels_in
 from stepscope.compat.pyprof.reading.pipe import Kernel
+from stepscope.contract.layout import AnnotationKind
 from stepscope.costs.kernel_names import multiplies_matrices
-from stepscope.derive.tables import derive_tables
-from stepscope.importers.nvidia import activity
-from stepscope.importers.nvidia.database import Key, Rows, gathered
-from stepscope.importers.nvidia.ranges import Origin, add_ranges
+from stepscope.ingest.derive.tables import derive_tables
+from stepscope.ingest.formats.nvidia import activity
+from stepscope.ingest.formats.nvidia.database import Key, Rows, gathered
+from stepscope.ingest.formats.nvidia.ranges import Origin, add_ranges
+from stepscope.ingest.recording import Process, Recording
 from stepscope.store.database import Database
-from stepscope.store.layout import AnnotationKind
 from stepscope.store.parquet import write_table
-from stepscope.store.recording import Process, Recording
 
 _NODE = re.compile(r"\w+Backward\d*, ")
 _BARE = re.compile(r"[a-z_]\w*(?:,|$)")

@@ -46,8 +46,8 @@ def _page_of(window: Window) -> str | None:
     # Late, since they load DuckDB into the job.
     from stepscope.analyses.memory.answer import memory
     from stepscope.compat.xformers.profiler.window_tables import database_of
-    from stepscope.importers.run import read_process
-    from stepscope.render.memory_page import memory_page
+    from stepscope.ingest.formats.run import read_process
+    from stepscope.output.html.memory_page import memory_page
 
     recording = read_process(window.folder, is_wanted=lambda news: news["window"] == window.number)
     if not (recording.memory and recording.memory.apart and recording.memory.apart.allocations):

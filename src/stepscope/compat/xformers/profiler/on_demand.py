@@ -8,7 +8,7 @@ from stepscope.capture.log import now
 from stepscope.capture.schedules import Turn
 from stepscope.capture.signals import shielded
 from stepscope.capture.window import Window
-from stepscope.store.layout import Marker
+from stepscope.contract.layout import Marker
 
 
 class OnDemandSession(SavedSession):

@@ -16,7 +16,7 @@ from stepscope.compat.xformers.profiler.memory_profiler import MemSnapshotsProfi
 from stepscope.compat.xformers.profiler.on_demand import OnDemandSession
 from stepscope.compat.xformers.profiler.reports import Reports
 from stepscope.compat.xformers.profiler.sub_profilers import NsightProfiler, PyTorchProfiler, PyTorchProfiler_CUDAOnly
-from stepscope.errors import CollectorUnavailable, ProfilerBusy
+from stepscope.contract.errors import CollectorUnavailable, ProfilerBusy
 
 __all__ = ["MemSnapshotsProfiler", "NsightProfiler", "PyTorchProfiler", "PyTorchProfiler_CUDAOnly", "_Profiler"]
 

@@ -13,9 +13,9 @@ from stepscope.compat.xformers.profiler.logs import logger
 
 if TYPE_CHECKING:
     from stepscope.compat.xformers.profiler.profiler import _Profiler
-    from stepscope.costs.peaks.peak import Peaks
+    from stepscope.ingest.recording import Recording
+    from stepscope.peaks.peak import Peaks
     from stepscope.store.database import Database
-    from stepscope.store.recording import Recording
 
     Analysis = Callable[[Database, Peaks], "Findings"]
 
@@ -36,7 +36,9 @@ class _Unfinished(NamedTuple):
 
 def read(window: Window) -> Recording:
     """Alone, so that the job's pause does not grow with the run."""
-    from stepscope.importers.run_windows import read_one_window  # late, since it loads NumPy and msgspec into the job
+    from stepscope.ingest.formats.run_windows import (
+        read_one_window,  # late, since it loads NumPy and msgspec into the job
+    )
 
     return read_one_window(window.folder, window.news)
 
@@ -74,7 +76,7 @@ class Reports:
         if not unfinished:
             return
         with self.guarding(unfinished[0].window):
-            from stepscope.api.local_peaks import measured_peak
+            from stepscope.peaks.local import measured_peak
 
             if not measured_peak(None):
                 return

@@ -13,7 +13,7 @@ from stepscope.compat.xformers.profiler.reports import Findings
 from stepscope.compat.xformers.profiler.sub_profilers import NamedTrace, WindowProfiler
 
 if TYPE_CHECKING:
-    from stepscope.costs.peaks.peak import Peaks
+    from stepscope.peaks.peak import Peaks
     from stepscope.store.database import Database
 
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from stepscope.analyses import roofline
 from stepscope.costs.cost import Family
-from stepscope.costs.peaks.peak import Peaks
+from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
 
 _ROOT = "Global"

@@ -16,7 +16,7 @@ from stepscope.compat.xformers.profiler import reports, trace_files
 
 if TYPE_CHECKING:
     from stepscope.compat.xformers.profiler.profiler import _Profiler
-    from stepscope.store.recording import Recording
+    from stepscope.ingest.recording import Recording
 
 
 class WindowProfiler:

@@ -5,7 +5,7 @@ import math
 from stepscope.analyses.scope import Scope
 from stepscope.analyses.utilisation import utilisation
 from stepscope.compat.xformers.profiler.reports import Findings
-from stepscope.costs.peaks.peak import Peaks
+from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database
 
 _WHOLE_WINDOW = Scope(None, 0, 0)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from stepscope.capture.torch_internals.program import place_among_ranks
 
 if TYPE_CHECKING:
-    from stepscope.store.recording import Recording
+    from stepscope.ingest.recording import Recording
 
 _DEVICE_EVENT = re.compile(rb'"cat":\s*"(?:kernel|gpu_mem)')
 _CHUNK_BYTES = 1 << 20

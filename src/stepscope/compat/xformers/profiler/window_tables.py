@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from stepscope.api.local_peaks import known_peak
-from stepscope.api.peaks import peaks_of
-from stepscope.costs.peaks.peak import Peaks
-from stepscope.derive.tables import derive_tables
+from stepscope.ingest.derive.tables import derive_tables
+from stepscope.ingest.recording import Allocations, Recording, Spans
+from stepscope.peaks.choosing import peaks_of
+from stepscope.peaks.local import known_peak
+from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database
 from stepscope.store.parquet import write_table
-from stepscope.store.recording import Allocations, Recording, Spans
 
 _PROCESS = 0
 

@@ -1,0 +1,127 @@
+"""Operator tables, from calls of their own: the profiler slows what it records."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stepscope.benchmarking.accelerators import Accelerators
+from stepscope.benchmarking.nesting import tensors
+from stepscope.benchmarking.result import Row, Warn
+from stepscope.benchmarking.timing import Timer
+from stepscope.capture import gpu_tracing
+from stepscope.capture.collectors import Trace
+from stepscope.capture.log import Log, now
+from stepscope.capture.pacer import Progress
+from stepscope.capture.schedules import Turn
+from stepscope.capture.window import Window
+from stepscope.capture.window_control import Client, WindowController
+from stepscope.capture.window_policies import Scheduled
+from stepscope.contract import layout
+
+_MOST_CALLS = 10
+_DURATION_NS = 50_000_000
+_LABEL = "stepscope.benchmark "
+
+Key = tuple[int, str]  # a variant's position, and a direction
+
+
+class _Operators(Trace):
+    name = "Operators"
+
+
+def operator_tables(
+    timers: Sequence[Timer],
+    by_shape: bool,
+    accelerators: Accelerators,
+    seed: Callable[[int], None],
+    warn: Warn,
+) -> dict[Key, list[Row]]:
+    """One window serves all variants, since starting the profiler and reading its trace are what is slow."""
+    with tempfile.TemporaryDirectory(prefix="stepscope-") as folder:
+        log = Log(str(Path(folder, layout.LOG)), lambda message: warn("no_operators", message))
+        log.share = 1  # the trace is deleted at once
+        with _open_window(log, _Operators(device=bool(accelerators.modules), shapes=by_shape)) as window:
+            for position, timer in enumerate(timers if window and window.holds_the_profiler else ()):
+                seed(0)
+                _record(position, timer, accelerators.synchronize)
+        return _read(Path(folder), by_shape, bool(window.news["on_gpu"]), warn) if window and window.trace else {}
+
+
+class _Untimed:
+    """No steps are watched, so nobody needs to know of the pauses that a window takes."""
+
+    def held_up_since(self, start: int) -> int:
+        return now()
+
+    def window_opened(self, window: Window) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def _open_window(log: Log, settings: Trace) -> Iterator[Window | None]:
+    controller, policy = WindowController(log, _Untimed(), Progress()), Scheduled()
+    controller.profile = Client(policy, log)
+    policy.take_turn(Turn((settings,)))
+    try:
+        controller.open_if_due(now())
+        yield controller.window
+    finally:
+        controller.finish()
+        gpu_tracing.detach(log, is_last_chance=True)
+
+
+def _record(position: int, timer: Timer, synchronize: Callable[[], None]) -> None:
+    variant = timer.variant
+
+    def run(is_counted: bool) -> None:
+        def marked(direction: str, call: Callable[[], Any]) -> Any:
+            with torch.profiler.record_function(f"{_LABEL}{position} {direction}" if is_counted else "warm-up"):
+                result = call()
+            synchronize()
+            return result
+
+        output = marked("forward", variant.call)
+        if variant.runs_backward:
+            marked("backward", variant.backward.prepare(list(tensors(output).values()))[1])
+
+    with variant.blamed():
+        run(is_counted=False)
+        for _ in range(min(int(_DURATION_NS / max(timer.typical_ns, 1)) + 1, _MOST_CALLS)):
+            run(is_counted=True)
+
+
+def _read(folder: Path, by_shape: bool, on_gpu: bool, warn: Warn) -> dict[Key, list[Row]]:
+    from stepscope.analyses.operators import operator_times
+    from stepscope.analyses.table import capture_warnings
+    from stepscope.ingest.building import store_tables
+    from stepscope.store.database import Database
+
+    store_tables(folder)
+    database, tables = Database(folder / layout.TABLES), {}
+    is_ours = f"starts_with(name, '{_LABEL}')"
+    with contextlib.closing(database):
+        spans = "list([start_ns, start_ns + duration_ns]) AS spans"
+        for row in database.rows(f"SELECT name, {spans} FROM events WHERE {is_ours} GROUP BY name"):
+            # By time, not by nesting: on an accelerator, backward runs on threads of its own.
+            inside = " OR ".join(f"start_ns BETWEEN {start} AND {end}" for start, end in row["spans"])
+            totals = operator_times(database, by_shape, f"NOT {is_ours} AND ({inside})")["rows"]
+            position, direction = row["name"].removeprefix(_LABEL).split()
+            tables[int(position), direction] = [_per_call(total, len(row["spans"])) for total in totals]
+        if on_gpu and not database.value("SELECT count(*) FROM events WHERE kind = 'runtime'"):  # not even our syncs
+            warn("kernels_lost", "The recording of the GPU failed, so operators have no device time.")
+        for warning in capture_warnings(database):
+            if warning["code"] != "steps_inferred":
+                warn(warning["code"], warning["message"])
+    return tables
+
+
+def _per_call(total: Row, calls: int) -> Row:
+    times = {key: round(value / calls) for key, value in total.items() if key.endswith("_ns") and value is not None}
+    count = total["calls"] / calls
+    shapes = {"input_shapes": json.loads(total["input_shapes"] or "null")} if "input_shapes" in total else {}
+    return total | times | shapes | {"calls": int(count) if count.is_integer() else round(count, 2)}

@@ -1,0 +1,43 @@
+"""What counts as a stall, as a loop that acts and learns by turns, and as a library's file.
+
+The job records by these criteria and readers judge by them, so both take them from here.
+"""
+
+from typing import NamedTuple
+
+NEIGHBOURS = 32  # A step is compared with this many others.
+FEWEST_NEIGHBOURS = 4
+# A stall lies this many interquartile ranges above the upper quartile, so steps that always vary are not stalls.
+_SPREADS = 6
+
+MOST_TURNS = 32  # One optimizer may step this often for each step of another.
+LEAST_SHARE_OF_ACTING = 0.15  # Calls that take less of the time are an occasional sample or evaluation.
+_SMALLER = 4  # An action's batch is at least this many times smaller than the batch for learning.
+
+# Inductor names what it generates by a hash, in whichever folder its cache has been moved to.
+INSTALLED_OR_GENERATED = r"(?:site|dist)-packages|torchinductor_|(?:^|/)[a-z2-7]{2}/c[a-z2-7]{51}\.py$"
+
+
+class StallRule(NamedTuple):
+    """A stall takes `factor` times the median step, and at least `ms` milliseconds more."""
+
+    factor: float = 2.0
+    ms: float = 50.0
+
+    def longest_ordinary(self, lower_quartile: float, median: float, upper_quartile: float) -> float:
+        """The longest step that is no stall. All times are in nanoseconds."""
+        return max(median + self.least_extra(median), longest_usual(lower_quartile, upper_quartile))
+
+    def least_extra(self, median: float) -> float:
+        """By how much a step must be longer than the median to pass both options."""
+        return max((self.factor - 1) * median, self.ms * 1e6)
+
+
+def longest_usual(lower_quartile: float, upper_quartile: float) -> float:
+    """The longest that the usual variation of a step, or of one of its phases, explains."""
+    return upper_quartile + _SPREADS * (upper_quartile - lower_quartile)
+
+
+def may_be_an_action(batch: int, learning_batch: int) -> bool:
+    """Whether a call without gradients may choose an action. Teachers and target networks get full batches."""
+    return 0 < batch * _SMALLER <= learning_batch

@@ -1,0 +1,52 @@
+"""The manifest that makes a folder a run folder, and its version."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from stepscope.contract import layout
+from stepscope.contract.errors import StepscopeError
+
+
+def is_run_folder(folder: Path) -> bool:
+    return (folder / layout.MANIFEST).is_file() and (folder / layout.PROCESSES).is_dir()
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / layout.MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise StepscopeError(f"{path}: the run's manifest is not valid JSON ({error})") from None
+    version = manifest.get("format_version") if isinstance(manifest, dict) else None
+    if not isinstance(version, int) or manifest.get("format") != layout.FORMAT:
+        raise StepscopeError(f"{path}: not the manifest of a stepscope run")
+    if version > layout.FORMAT_VERSION:
+        raise StepscopeError(
+            f"{folder}: its format version is {version}, newer than the {layout.FORMAT_VERSION} that this "
+            "stepscope reads; upgrade stepscope"
+        )
+    return dict(manifest)
+
+
+def read_ending(folder: Path) -> dict[str, Any] | None:
+    """How the program ended, unless it is still running or the launcher could not say."""
+    try:
+        ending = json.loads((folder / layout.ENDING).read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    return ending if isinstance(ending, dict) and isinstance(ending.get("description"), str | None) else None
+
+
+def is_under_way(folder: Path) -> bool:
+    """Whether `stepscope run` has yet to close it."""
+    return "launcher_pid" in read_manifest(folder) and read_ending(folder) is None
+
+
+def read_interpreter(folder: Path, process: str) -> str | None:
+    """The Python that a process ran in, from the first line of its log."""
+    try:
+        with (folder / layout.PROCESSES / process / layout.LOG).open("rb") as lines:
+            return str(json.loads(lines.readline())["facts"][0]["executable"] or "") or None
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return None

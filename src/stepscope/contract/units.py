@@ -1,0 +1,73 @@
+"""Figures and names as a person reads them."""
+
+import math
+import os
+
+UNKNOWN = "-"
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
+
+
+def duration(nanoseconds: float | None) -> str:
+    if not nanoseconds:
+        return UNKNOWN if nanoseconds is None else "0"
+    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
+        if nanoseconds >= size * 0.9995:
+            return f"{_three_digits(nanoseconds / size)} {unit}"
+    return f"{nanoseconds:.0f} ns"
+
+
+def size(number_of_bytes: int) -> str:
+    if number_of_bytes < 0:
+        return f"-{size(-number_of_bytes)}"
+    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if number_of_bytes >= scale:
+            return f"{_three_digits(number_of_bytes / scale)} {unit}"
+    return f"{number_of_bytes} B" if number_of_bytes else "0"
+
+
+def amount(value: float | None, unit: str = "") -> str:
+    """In powers of ten, as peaks are quoted."""
+    if not value:
+        return UNKNOWN if value is None else "0"
+    for prefix, scale in (("E", 1e18), ("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if value >= scale * 0.9995:
+            return f"{_three_digits(value / scale)} {prefix}{unit}"
+    return f"{value:.0f} {unit}".rstrip()
+
+
+def rate(per_second: float) -> str:
+    return _three_digits(per_second)
+
+
+def percent(part: float | None, whole: float | None = 1) -> str:
+    if part is None or not whole:
+        return UNKNOWN
+    return "<1%" if 0 < part / whole < 0.005 else f"{part / whole:.0%}"
+
+
+def covered(share: float | None) -> str:
+    """Rounded down, so that 100% means all."""
+    return percent(share and math.floor(100 * share) / 100)
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.{0 if count == round(count) else 1}f} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """A label may hold escape sequences or line breaks, which a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def location(file: str, line: int, function: str | None) -> str:
+    inside = file.removeprefix(os.getcwd() + os.sep)
+    return f"{inside}:{line}" + ("" if not function or function.startswith("<") else f" in {function}")
+
+
+def module_name(model: str, path: str, kind: str | None) -> str:
+    return f"{model}.{path}" + (f" ({kind})" if kind and kind not in path else "") if path else model

@@ -1,0 +1,155 @@
+"""Imports a source into folders of tables, or finds the tables built from it before."""
+
+import atexit
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+from stepscope import __version__
+from stepscope.contract import layout
+from stepscope.contract.run_folder import is_run_folder
+from stepscope.costs.user import REGISTERED
+from stepscope.ingest.importing import Task, import_all, remove_process, size_of
+from stepscope.ingest.rank_identity import settle_ranks, surplus
+from stepscope.ingest.recording import Notice
+from stepscope.ingest.sources import Source, recognise
+from stepscope.store import cache
+from stepscope.store.rank_schema import SMALL_TABLES
+from stepscope.store.schema import TABLES
+from stepscope.store.writer import from_rows
+
+# Called with the bytes read so far and the bytes in all.
+OnProgress = Callable[[int, int], None]
+
+MOST_PARTS_IN_FULL = 16
+
+
+def tables_of(path: Path, on_progress: OnProgress | None = None) -> Path:
+    return Builder(path, on_progress).whole()
+
+
+def store_tables(run: Path, on_progress: OnProgress | None = None) -> None:
+    Builder(run, on_progress).store()
+
+
+class Builder:
+    """A large source gets only its small tables at first, and the rest when they are asked for."""
+
+    def __init__(
+        self,
+        path: Path,
+        on_progress: OnProgress | None = None,
+        capture: Path | None = None,
+        ray: str | None = None,
+        narrow: Callable[[Source], Source] = lambda whole: whole,
+    ) -> None:
+        if ray is not None:  # its workers have another working folder
+            path, capture = path.absolute(), capture and capture.absolute()
+        self._path, self._source = path, narrow(recognise(path, capture))
+        self.on_progress, self._ray = on_progress, ray
+        self.is_large = len(self._source.parts) > MOST_PARTS_IN_FULL
+        self._key = self._fingerprint(portable=False) + self._source.mark
+
+    def first(self) -> Path:
+        """All tables, or of a large source the small ones."""
+        stored = self._path / layout.TABLES
+        is_plain = is_run_folder(self._path) and not (REGISTERED or self._source.variant)
+        if is_plain and cache.holds(stored, self._fingerprint(portable=True)):
+            return stored
+        return self._cached("", partial(self._build, only_small=self.is_large))
+
+    def whole(self) -> Path:
+        return self._cached("-whole", self._build) if self.is_large else self.first()
+
+    def of_processes(self, ranks: Mapping[int, int]) -> Path:
+        """All tables of the parts that hold these processes, which have these ranks."""
+        return self._cached(f"-{min(ranks)}", partial(self._build, ranks=ranks))
+
+    def store(self) -> None:
+        """Build a finished run's first tables inside its folder."""
+        _build_at(
+            self._path / layout.TABLES, self._fingerprint(portable=True), partial(self._build, only_small=self.is_large)
+        )
+
+    def _fingerprint(self, portable: bool) -> str:
+        """Another release may read or price the same files differently."""
+        return f"{__version__}-{cache.fingerprint(self._path, self._source.files, portable=portable)}"
+
+    def _cached(self, variant: str, build: Callable[[Path], None]) -> Path:
+        # A function has no fingerprint, so tables that depend on one cannot be kept. Those of a running job would
+        # never be used again.
+        if not (REGISTERED or self._source.is_growing):
+            tables = cache.cache_folder() / (key := self._key + variant)
+            if cache.holds(tables, key):
+                with contextlib.suppress(OSError):
+                    os.utime(tables)
+                return tables
+            with contextlib.suppress(OSError):  # a read-only or full home folder should cost only the caching
+                _build_at(tables, key, build)
+                cache.trim(tables.parent)
+                return tables
+        scratch = Path(tempfile.mkdtemp(prefix="stepscope-"))
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+        build(scratch)
+        return scratch
+
+    def _build(self, folder: Path, only_small: bool = False, ranks: Mapping[int, int] | None = None) -> None:
+        source, stride = self._source, len(self._source.parts)
+        wanted = range(stride) if ranks is None else sorted({process % stride for process in ranks})
+        tables = SMALL_TABLES if only_small else tuple(TABLES)
+        tasks = [Task(source.read, source.parts[at], at, stride, tables) for at in wanted]
+        advance = self._progress() if ranks is None else lambda _: None
+        # One rank is not worth a connection.
+        parts = list(import_all(tasks, folder, advance, self._ray if ranks is None else None))
+        identities = [identity for part in parts for identity in part.identities]
+        failures = [failure for part in parts for failure in part.failures] + source.losses
+        if not identities:
+            raise failures[0]
+        for process in (uncounted := surplus(identities)):
+            remove_process(folder, process)
+        identities = [each for each in identities if each.process not in uncounted]
+        from stepscope.store.parquet import merge_files, set_rank, write_table  # stored tables need no Arrow
+
+        assigned, notices = settle_ranks(identities) if ranks is None else (ranks, [])
+        for each in identities:
+            if each.rank is None and (rank := assigned.get(each.process, -1)):
+                for name in tables:
+                    set_rank(folder / name / f"{each.process}.parquet", rank)
+        around = os.path.join(source.parts[0].parent, "")
+        for loss in (*(str(failure).removeprefix(around) for failure in failures), *uncounted.values()):
+            notices.append(Notice("file_skipped", 1, f"Left out: {loss}"))
+        if notices:
+            write_table(folder, "warnings", None, None, from_rows("warnings", notices))
+        for name in TABLES if only_small else ():
+            if name in tables:
+                merge_files(folder / name)
+            else:
+                write_table(folder, name, None, None, from_rows(name, []))
+
+    def _progress(self) -> Callable[[int], None]:
+        total, done = sum(map(size_of, self._source.files)), 0
+
+        def advance(size: int) -> None:
+            nonlocal done
+            done += size
+            if self.on_progress:
+                self.on_progress(done, total)
+
+        return advance
+
+
+def _build_at(tables: Path, key: str, build: Callable[[Path], None]) -> None:
+    tables.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=tables.parent, prefix=".building-") as scratch:
+        built = Path(scratch, "tables")
+        built.mkdir()
+        build(built)
+        cache.stamp(built, key)
+        if not cache.holds(tables, key):  # another process may have been quicker
+            shutil.rmtree(tables, ignore_errors=True)
+            with contextlib.suppress(FileExistsError):
+                built.rename(tables)

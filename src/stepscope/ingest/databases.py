@@ -1,0 +1,75 @@
+"""The databases of one source: of everything, of one rank, and of what is compared across ranks."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from functools import cached_property, partial
+from pathlib import Path
+
+from stepscope.contract.errors import StepscopeError
+from stepscope.ingest.building import Builder, OnProgress
+from stepscope.ingest.narrowing import narrowing
+from stepscope.store.database import Database
+
+_RANKS_LISTED = 16
+
+
+@contextlib.contextmanager
+def reading(source: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StepscopeError(f"{error.filename or source}: {error.strerror or error}") from None
+
+
+def open_source(
+    source: str | os.PathLike[str],
+    stall: int | None,
+    trigger: int | None,
+    graph_capture: str | os.PathLike[str] | None,
+    ray: str | None,
+    on_progress: OnProgress | None,
+) -> "Databases":
+    """The part of `load` that needs no analysis, so a command can start it before importing any."""
+    if not os.fspath(source):  # as from an unset shell variable; Path would take it for the working folder
+        raise StepscopeError("the source is an empty string; name a run folder, a trace or a folder of traces")
+    path = Path(source).expanduser()
+    with reading(path):
+        captured = None if graph_capture is None else Path(graph_capture).expanduser()
+        builder = partial(Builder, path, on_progress, captured, ray)
+        narrow = narrowing(path, stall, trigger, lambda: Databases(path, builder()).overview)
+        return Databases(path, builder(narrow))
+
+
+class Databases:
+    """`overview` has at least the small tables of every rank."""
+
+    def __init__(self, source: Path, builder: Builder) -> None:
+        self.source, self._builder, self.is_large = source, builder, builder.is_large
+        self.folder = builder.first().resolve()
+        builder.on_progress = None  # it was for the caller's `load`, which has returned by the next build
+        self.overview = Database(self.folder)
+        self._of_rank: dict[int, Database] = {}
+
+    @cached_property
+    def whole(self) -> Database:
+        with reading(self.source):
+            return Database(self._builder.whole().resolve()) if self.is_large else self.overview
+
+    def of_rank(self, rank: int) -> Database:
+        if rank not in self._of_rank:
+            self.check(rank)
+            folder = self.folder
+            if self.is_large:
+                processes = self.overview.value("SELECT list(process) FROM processes WHERE rank = ?", [rank])
+                with reading(self.source):
+                    folder = self._builder.of_processes(dict.fromkeys(processes, rank)).resolve()
+            self._of_rank[rank] = Database(folder, rank)
+        return self._of_rank[rank]
+
+    def check(self, rank: int) -> None:
+        ranks = self.overview.value("SELECT list(DISTINCT rank ORDER BY rank) FROM processes")
+        if rank not in ranks:
+            listed = ", ".join(map(str, ranks[:_RANKS_LISTED])) + (", ..." if len(ranks) > _RANKS_LISTED else "")
+            skipped = self.overview.value("SELECT '. ' || min(message) FROM warnings WHERE code = 'file_skipped'")
+            raise StepscopeError(f"{self.source}: has no rank {rank}; its ranks are {listed}{skipped or ''}")

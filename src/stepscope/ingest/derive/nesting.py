@@ -1,0 +1,203 @@
+"""Which span lies inside which, for millions of spans, without a loop over them.
+
+A span's parent is the last span to start on its thread that wholly contains it. Spans that overlap only in
+part are siblings. This is torch's rule too, which `nest_measured` eases for times that were rounded.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from stepscope.contract.errors import StepscopeError
+from stepscope.ingest.recording import Spans
+from stepscope.store.arrays import Array, pick, sum_by
+
+MAX_DEPTH = 20_000
+
+_ROUNDING_NS = 2000  # a start and a length, each in whole microseconds
+_CLOCK_ERROR = 0.01  # of the time that two spans share
+_MOST_TRIMS = 4
+
+
+def thread_slices(thread: Array) -> Iterator[tuple[int, slice]]:
+    """The rows of each thread, in a column that is sorted by thread."""
+    if len(thread):
+        for first, stop in pairwise([0, *(np.flatnonzero(np.diff(thread)) + 1).tolist(), len(thread)]):
+            yield int(thread[first]), slice(first, stop)
+
+
+def sort_outermost_first(spans: Spans, *tie_breakers: Array) -> None:
+    order = np.argsort(spans.start, kind="stable")
+    order = order[np.argsort(spans.thread[order], kind="stable")]
+    same_start = np.diff(spans.start[order]) == 0
+    if same_start.any():  # rare enough that the costly sort on many keys pays to be kept apart
+        tied = np.flatnonzero(np.append(same_start, False) | np.append(False, same_start))
+        rows = order[tied]
+        keys = [*(key[rows] for key in reversed(tie_breakers)), -spans.end[rows], spans.start[rows]]
+        order[tied] = rows[np.lexsort([*keys, spans.thread[rows]])]
+    spans.reorder(order)
+
+
+def _parents_on_one_thread(start: Array, end: Array) -> Array:
+    # Each span starts by trying the one before it. A candidate that ends too early is swapped for that
+    # candidate's own candidate, since everything skipped ends earlier still.
+    needed_end = np.maximum(end, start + 1)
+    candidate = np.arange(-1, len(start) - 1, dtype=np.int32)
+    searching = np.flatnonzero(end[:-1] < needed_end[1:]) + 1
+    while len(searching):
+        candidate[searching] = further = candidate.take(candidate[searching])
+        searching = searching.compress((further >= 0) & (end.take(further) < needed_end[searching]))
+    return candidate
+
+
+@dataclass
+class Track:
+    """A value that changes over time on each thread, sorted by thread and time."""
+
+    thread: Array
+    time: Array
+    value: Array
+
+    def at(self, thread: Array, time: Array) -> Array:
+        """The value at each of the given moments, which are sorted by thread; -1 where there is none."""
+        values = np.full(len(time), -1, np.int32)
+        own = dict(thread_slices(self.thread))
+        for number, rows in thread_slices(thread):
+            if changes := own.get(number):
+                latest = np.searchsorted(self.time[changes], time[rows], side="right") - 1
+                values[rows] = pick(self.value[changes], latest)
+        return values
+
+
+class Tree:
+    """The nesting of spans that are sorted outermost first."""
+
+    def __init__(self, spans: Spans, parent: Array | None = None) -> None:
+        """With `parent` given, spans of no length may follow the others in any order."""
+        self.spans = spans
+        self.parent = np.empty(len(spans), np.int32) if parent is None else parent
+        for _, rows in thread_slices(spans.thread) if parent is None else ():
+            local = _parents_on_one_thread(spans.start[rows], spans.end[rows])
+            self.parent[rows] = np.where(local < 0, -1, local + rows.start)
+        self.levels = self._levels()
+
+    def _levels(self) -> list[Array]:
+        depth = (self.parent >= 0).astype(np.int32)
+        ancestor = self.parent.copy()
+        while len(rows := np.flatnonzero(ancestor >= 0)):
+            above = ancestor[rows].astype(np.intp)
+            depth[rows] += depth[above]
+            ancestor[rows] = ancestor[above]
+        if depth.max(initial=0) >= MAX_DEPTH:
+            raise StepscopeError(f"events are nested over {MAX_DEPTH:,} deep, which is the limit")
+        by_depth = np.argsort(depth.astype(np.int16), kind="stable").astype(np.int32)
+        return np.split(by_depth, np.cumsum(np.bincount(depth))[:-1])
+
+    def nearest(self, marked: Array) -> Array:
+        """For each span, itself if it is marked, otherwise its innermost marked ancestor, or -1."""
+        if not marked.any():
+            return np.full(len(marked), -1, np.int32)
+        return self.inherit(np.where(marked, np.arange(len(marked), dtype=np.int32), np.int32(-1)))
+
+    def outermost(self, marked: Array) -> Array:
+        """Which spans are marked, and have no marked ancestor."""
+        is_outermost: Array = marked & (pick(self.nearest(marked), self.parent) < 0)
+        return is_outermost
+
+    def inherit(self, values: Array) -> Array:
+        """Replace, in place, each -1 by the parent's value."""
+        for level in self.levels[1:]:
+            rows = level.compress(values.take(level) < 0).astype(np.intp)
+            values[rows] = values.take(self.parent[rows])
+        return values
+
+    def totals(self, own: Array) -> Array:
+        """Each span's value plus those of all its descendants."""
+        totals = own.copy()
+        for level in reversed(self.levels[1:]):
+            np.add.at(totals, self.parent[level], totals[level])
+        return totals
+
+    def self_time(self) -> Array:
+        """Each span's length less the union of its children."""
+        in_children = sum_by(self.parent, self._ends_without_overlap() - self.spans.start, len(self.parent))
+        own: Array = self.spans.end - self.spans.start - in_children
+        return own
+
+    def innermost(self) -> Track:
+        """Which span is the innermost at any moment."""
+        spans, ends = self.spans, self._ends_without_overlap()
+        for level in self.levels[1:] if (ends < spans.end).any() else ():  # a span that is cut ends its children too
+            ends[level] = np.minimum(ends[level], ends[self.parent[level]])
+        lasting = np.flatnonzero(spans.end > spans.start).astype(np.int32)
+        threads = spans.thread[lasting]
+        track = Track(threads.repeat(2), np.empty(2 * len(lasting), np.int64), np.empty(2 * len(lasting), np.int32))
+        for _, rows in thread_slices(threads):
+            # At one instant, inner spans close before outer ones, and all close before any opens.
+            opening, closing = lasting[rows], lasting[rows][::-1]
+            time, value = (column[2 * rows.start : 2 * rows.stop] for column in (track.time, track.value))
+            time[: len(closing)], value[: len(closing)] = ends[closing], self.parent[closing]
+            time[len(closing) :], value[len(closing) :] = spans.start[opening], opening
+            value[:] = value[np.argsort(time, kind="stable")]
+            time.sort()
+        return track
+
+    def _ends_without_overlap(self) -> Array:
+        """Ends, moved back to where the next sibling starts if that comes first."""
+        ends = self.spans.end.copy()
+        for earlier, later in self.overlapping_siblings():
+            ends[earlier] = self.spans.start[later]
+        return ends
+
+    def overlapping_siblings(self) -> Iterator[tuple[Array, Array]]:
+        """Yield, for each level, the spans whose next sibling starts before they end, and those siblings."""
+        spans = self.spans
+        for level in self.levels:
+            earlier, later = level[:-1], level[1:]
+            overlap = spans.start.take(later) < spans.end.take(earlier)
+            earlier, later = earlier[overlap], later[overlap]
+            overlap = spans.thread[later] == spans.thread[earlier]
+            overlap &= self.parent[later] == self.parent[earlier]
+            overlap[overlap] = spans.end[later[overlap]] > spans.start[later[overlap]]
+            yield earlier[overlap], later[overlap]
+
+
+def nest(spans: Spans, *tie_breakers: Array) -> Tree:
+    """Sort the spans in place and find their nesting. Of equal spans, the lower tie-breaker is outside."""
+    sort_outermost_first(spans, *tie_breakers)
+    return Tree(spans)
+
+
+def nest_measured(spans: Spans, *tie_breakers: str) -> Tree:
+    """Like `nest`, but first trims each span that barely sticks out of its parent, or both would claim its time.
+
+    The tie-breakers are the names of columns, because the rows move between one attempt and the next.
+    """
+    tree = nest(spans, *(getattr(spans, name) for name in tie_breakers))
+    for _ in range(_MOST_TRIMS):  # a trimmed span can leave its own children sticking out
+        if not _trim_overhangs(tree):
+            break
+        tree = nest(spans, *(getattr(spans, name) for name in tie_breakers))
+    return tree
+
+
+def _trim_overhangs(tree: Tree) -> bool:
+    start, end = tree.spans.start, tree.spans.end
+    earlier, later = map(np.concatenate, zip(*tree.overlapping_siblings(), strict=True))
+    shared, before, after = end[earlier] - start[later], start[later] - start[earlier], end[later] - end[earlier]
+    is_slight = np.minimum(before, after) <= np.clip(shared * _CLOCK_ERROR, _ROUNDING_NS, None)
+    is_slight &= np.minimum(before, after) < shared
+    ends_late, starts_early = is_slight & (after <= before), is_slight & (after > before)
+    end[later[ends_late]] = end[earlier[ends_late]]
+    start[earlier[starts_early]] = start[later[starts_early]]
+    return bool(is_slight.any())
+
+
+def repeats(tree: Tree) -> Array:
+    """An overload that only forwards to another appears twice, and is one call. Gives the outer span, or -1."""
+    parent, code = tree.parent, tree.spans.code
+    only_child = np.bincount(parent + 1, minlength=len(parent) + 1).take(parent + 1) == 1
+    repeated = only_child & (pick(code, parent) == code)
+    return np.where(repeated, tree.nearest(~repeated), np.int32(-1))

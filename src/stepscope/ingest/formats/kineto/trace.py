@@ -1,0 +1,165 @@
+"""Turns a trace into a recording or adds it to one, and says what had to be left out or mended."""
+
+import re
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from stepscope.contract.errors import StepscopeError
+from stepscope.ingest.files import Content, Progress, head_of
+from stepscope.ingest.formats.kineto.categories import FAILED_ADDRESS
+from stepscope.ingest.formats.kineto.columns import Columns
+from stepscope.ingest.formats.kineto.stream import EventStream
+from stepscope.ingest.memory_recording import Failure, memory_of
+from stepscope.ingest.recording import Allocations, Device, Process, Readings, Recording, joined
+from stepscope.ingest.workers import Workers, possible_workers
+
+_WORTHWHILE_BYTES = 64 << 20  # below this, starting the workers takes about as long as they save
+_MOST_WORKERS = 4  # the parent cannot feed more
+_BEGINNING = re.compile(rb'(?:\xef\xbb\xbf)?\s*[\[{].*?"(?:traceEvents|deviceProperties|ph)"\s*:', re.DOTALL)
+_OUR_EXPORT = re.compile(rb'\{"displayTimeUnit": "ms", "baseTimeNanoseconds": -?\d+, "traceEvents": \[\n\{"ph":"M",')
+
+
+def worth_starting(trace_bytes: int) -> int:
+    return min(possible_workers(), _MOST_WORKERS) if trace_bytes >= _WORTHWHILE_BYTES else 0
+
+
+def is_trace(path: Path) -> bool:
+    return bool(_BEGINNING.match(head_of(path)))
+
+
+def is_our_export(path: Path) -> bool:
+    return bool(_OUR_EXPORT.match(head_of(path)))
+
+
+def read_traces(path: Path, progress: Progress | None = None) -> Readings:
+    """Each trace in the file. There are several if files were joined."""
+    with Content(path, progress) as content, _workers_for(content) as workers:
+        stream = EventStream(content, workers)
+        read = _next_process(stream, content)
+        while stream.is_followed:
+            workers.finish_imports()
+            yield read
+            del read  # before the next is read
+            read = _next_process(stream, content)
+    yield read  # once the workers have gone, so that their memory is free
+
+
+def _next_process(stream: EventStream, content: Content) -> Recording | StepscopeError:
+    recording = Recording(Process(origin=content.path.name))
+    _add_next(recording, stream, content, 0, True)
+    if not (recording.events or recording.device_events or recording.frames):
+        return stream.error(_why_empty(stream))
+    distributed = stream.metadata("distributedInfo")
+    recording.process.rank = _whole_number(distributed, "rank")
+    recording.process.world_size = _whole_number(distributed, "world_size")
+    if recording.events:
+        pid = list(recording.threads)[recording.events.thread[0]][0]
+        recording.process.pid = _whole_number({"pid": pid}, "pid")
+    return recording
+
+
+def add_trace(
+    recording: Recording,
+    path: Path,
+    progress: Progress | None,
+    shift_ns: int = 0,
+    with_modules: bool = True,
+    in_process: bool = False,
+) -> None:
+    with Content(path, progress) as content, Workers(0) if in_process else _workers_for(content) as workers:
+        stream = EventStream(content, workers)
+        _add_next(recording, stream, content, shift_ns, with_modules)
+    recording.warn("joined_files", stream.is_followed, f"Only the first of the traces in {path.name} was read.")
+
+
+def _workers_for(content: Content) -> Workers:
+    return Workers(worth_starting(content.likely_bytes), content.descriptor)
+
+
+def _add_next(recording: Recording, stream: EventStream, content: Content, shift_ns: int, with_modules: bool) -> None:
+    with closing(Columns(recording, with_modules)) as columns:
+        for batch in stream:
+            columns.add(batch)
+    base = str(stream.metadata("baseTimeNanoseconds"))
+    origin_ns = shift_ns + (int(base) if base.isdecimal() and len(base) < 20 and int(base) < 1 << 62 else 0)
+    recording.events = joined(recording.events, columns.finish(columns.events, origin_ns))
+    recording.device_events = joined(recording.device_events, columns.finish(columns.device_events, origin_ns))
+    _add_allocations(recording, columns.finish(columns.allocations, origin_ns))
+    recording.frames = joined(recording.frames, columns.finish(columns.frames, origin_ns))
+    recording.module_calls = joined(recording.module_calls, columns.finish(columns.module_calls, origin_ns))
+    recording.message_events = joined(recording.message_events, columns.finish(columns.message_events, origin_ns))
+    recording.devices = _devices(stream.metadata("deviceProperties")) or recording.devices
+    recording.has_subgroups |= _has_subgroups(stream.metadata("distributedInfo"))
+    _report_losses(recording, content.path.name, stream, columns, None if stream.is_followed else content.damage)
+
+
+def _add_allocations(recording: Recording, allocations: Allocations) -> None:
+    if failed := allocations.take(has_failed := allocations.address == FAILED_ADDRESS):
+        last = failed.start.argmax()
+        moment, device, size = (int(column[last]) for column in (failed.start, failed.device, failed.bytes))
+        memory_of(recording).failure = Failure(moment, len(failed), None, device, size)
+        allocations = allocations.take(~has_failed)
+    recording.allocations = joined(recording.allocations, allocations)
+
+
+def _whole_number(holder: Any, key: str) -> int | None:
+    value = str(holder.get(key)).removesuffix(".0") if isinstance(holder, dict) else ""
+    return int(value) if value.isdecimal() and len(value) < 19 else None
+
+
+def _has_subgroups(distributed: Any) -> bool:
+    groups = distributed.get("pg_config") if isinstance(distributed, dict) else None
+    sizes = [_whole_number(group, "pg_size") or 0 for group in groups] if isinstance(groups, list) else []
+    return any(1 < size < (_whole_number(distributed, "world_size") or 0) for size in sizes)
+
+
+def _devices(properties: Any) -> list[Device]:
+    return [
+        Device(
+            number,
+            str(device.get("name") or "") or None,
+            _whole_number(device, "totalGlobalMem"),
+            _whole_number(device, "numSms"),
+        )
+        for device in (properties if isinstance(properties, list) else [])
+        if (number := _whole_number(device, "id")) is not None
+    ]
+
+
+def _why_empty(stream: EventStream) -> str:
+    if stream.read:
+        return f"none of its {stream.read:,} events is an operator, annotation or kernel from torch.profiler"
+    if stream.unreadable:
+        return "none of its events is readable"
+    return "the trace has no events" if stream.complete else "the trace is cut short before its first event"
+
+
+def _report_losses(recording: Recording, name: str, stream: EventStream, columns: Columns, damage: str | None) -> None:
+    if not stream.complete:
+        recording.warn(
+            "truncated",
+            1,
+            f"{name} is incomplete: {damage or 'it ends inside its events'}. {stream.read:,} whole events were "
+            f"read; the {stream.bytes_after_last_event:,} bytes after them, and whatever followed, are lost.",
+        )
+    elif damage:
+        recording.warn("damaged_gzip", 1, f"{name}: {damage}, so some of its figures may be wrong.")
+    recording.warn(
+        "repaired_events",
+        stream.repaired,
+        "Events that were not valid JSON (a bare quote, a bad byte or value) were repaired and kept.",
+    )
+    recording.warn(
+        "unreadable_events",
+        stream.unreadable + columns.unusable,
+        "Events that were beyond repair, or had no usable time or size, were left out.",
+    )
+    recording.warn(
+        "events_without_time",
+        columns.unstamped,
+        "Events that are stamped 0, because the profiler could not take their time, were left out.",
+    )
+    recording.warn("negative_durations", columns.backwards, "Events that end before they start were left out.")
+    categories = ", ".join(repr(category[:40]) for category in sorted(columns.unknown_categories)[:5])
+    recording.warn("unknown_categories", columns.unknown, f"Events of unknown kinds were left out: {categories}.")

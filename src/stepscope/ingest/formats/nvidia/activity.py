@@ -1,0 +1,137 @@
+"""Adds CUDA calls and device work to a recording, under the names that torch.profiler gives them."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from operator import index
+
+import numpy as np
+
+from stepscope.contract.layout import AnnotationKind
+from stepscope.ingest.formats.nvidia.database import Key, Rows, text
+from stepscope.ingest.formats.nvidia.demangling import demangled, is_mangled
+from stepscope.ingest.recording import (
+    LONGEST_EVENT_NS,
+    Device,
+    DeviceEvents,
+    DeviceKind,
+    EventKind,
+    Events,
+    Recording,
+    Table,
+    joined,
+)
+
+UNNAMED = "(unnamed)"
+GEOMETRY = "gridX, gridY, gridZ, blockX, blockY, blockZ"
+
+_FARTHEST = 1 << 62  # beyond it, sums and differences of times would overflow
+_DIRECTIONS = dict(enumerate(("HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"), 1))
+_DIRECTIONS |= {11: "HtoD", 12: "DtoH", 13: "DtoD"}  # migrations of unified memory
+_MEMORIES = dict(enumerate(("Pageable", "Pinned", "Device", "Array", "Managed", "Device Static", "Managed Static")))
+
+
+def copy_name(direction: int, source: int, destination: int) -> str:
+    """Kinds of memory are numbered as Nsight does."""
+    places = " -> ".join(_MEMORIES.get(memory, "Unknown") for memory in (source, destination))
+    return f"Memcpy {_DIRECTIONS.get(direction, 'Unknown')} ({places})"
+
+
+def memset_name(memory: int) -> str:
+    return f"Memset ({_MEMORIES.get(memory, 'Unknown')})"
+
+
+def add_calls(recording: Recording, rows: Rows, name: Callable[[int], str]) -> None:
+    """Rows of start, end and correlation, with keys of pid, tid and what `name` takes."""
+    start, end, correlation = rows.numbers
+    calls = Events.of(
+        start,
+        end,
+        thread=rows.described(lambda pid, tid, _: recording.threads[str(pid), str(tid)]),
+        code=rows.described(lambda _pid, _tid, call: recording.names[name(call)]),
+        kind=EventKind.RUNTIME,
+        correlation=correlation,
+    )
+    recording.events = joined(recording.events, calls)
+
+
+def add_kernels(recording: Recording, rows: Rows, name: Callable[[int], str | None]) -> None:
+    """Rows of start, end and correlation, with keys of device, stream, what `name` takes, grid and block."""
+
+    def geometry(_device: int, _stream: int, _kernel: int, *sizes: int) -> int:
+        grid, block = (str(list(map(index, each))) for each in (sizes[:3], sizes[3:]))
+        return recording.geometries[grid, block]
+
+    readable = cache(lambda kernel: demangled(name(kernel) or UNNAMED))
+    work = _work(recording, rows, DeviceKind.KERNEL, lambda kernel, *_: readable(kernel))
+    recording.warn(
+        "mangled_names",
+        int(rows.described(lambda _device, _stream, kernel, *_: is_mangled(readable(kernel))).sum()),
+        "Kernels keep their mangled names, which this machine's C++ runtime could not read.",
+    )
+    work.geometry = rows.described(geometry)
+    recording.device_events = joined(recording.device_events, work)
+
+
+def add_work(recording: Recording, rows: Rows, kind: DeviceKind, name: Callable[..., str]) -> None:
+    """Rows of start, end, correlation and bytes, with keys of device, stream and what `name` takes."""
+    work = _work(recording, rows, kind, name)
+    work.bytes = rows.numbers[3]
+    recording.device_events = joined(recording.device_events, work)
+
+
+def _work(recording: Recording, rows: Rows, kind: DeviceKind, name: Callable[..., str]) -> DeviceEvents:
+    start, end, correlation = rows.numbers[:3]
+    count = len(start)
+    return DeviceEvents(
+        start,
+        end,
+        code=rows.described(lambda _device, _stream, *rest: recording.names[name(*rest)]),
+        kind=np.full(count, kind, np.int8),
+        device=rows.described(lambda device, *_: max(device, 0)),
+        stream=rows.described(lambda _device, stream, *_: max(stream, -1), np.int64),
+        geometry=np.full(count, -1, np.int32),
+        bytes=np.full(count, -1, np.int64),
+        external_id=np.full(count, -1, np.int64),
+        correlation=correlation,
+        node=np.zeros(count, np.int64),
+    )
+
+
+def devices(rows: Iterable[Key]) -> list[Device]:
+    """From rows of number, name, memory and multiprocessors."""
+
+    def size(value: object) -> int | None:
+        return value if isinstance(value, int) and value > 0 else None
+
+    listed = {
+        number: Device(number, text(name) or None, size(memory), size(multiprocessors))
+        for number, name, memory, multiprocessors in rows
+        if isinstance(number, int) and number >= 0
+    }
+    return sorted(listed.values())
+
+
+def settle_times(recording: Recording, origin_ns: int, earliest: int = -_FARTHEST) -> None:
+    """Leave out what has no usable time, and count the rest from the epoch."""
+
+    def settled(table: Table) -> Table:
+        usable = (table.start >= earliest) & (table.start <= table.end) & (table.end < _FARTHEST)
+        usable &= table.end - table.start <= LONGEST_EVENT_NS
+        table = table if usable.all() else table.take(usable)
+        table.start += origin_ns
+        table.end += origin_ns
+        return table
+
+    def count() -> int:
+        unnested = np.count_nonzero(recording.annotations.kind != AnnotationKind.RANGE)
+        return len(recording.events) + len(recording.device_events) + len(recording.whole_stacks) + int(unnested)
+
+    before = count()
+    recording.events, recording.device_events = settled(recording.events), settled(recording.device_events)
+    recording.annotations = settled(recording.annotations)
+    recording.whole_stacks, recording.lines = settled(recording.whole_stacks), settled(recording.lines)
+    recording.warn(
+        "unreadable_events",
+        before - count(),
+        "Events that have no usable time, or end before they start, were left out.",
+    )

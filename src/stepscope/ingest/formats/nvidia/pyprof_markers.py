@@ -1,0 +1,74 @@
+"""Reads PyProf's ranges, each the `str()` of a dict: a call's stack, its module, or its arguments."""
+
+import ast
+import re
+import warnings
+from typing import Any, NamedTuple
+
+import msgspec
+
+from stepscope.contract.criteria import INSTALLED_OR_GENERATED
+from stepscope.ingest.recording import Inputs, Site
+from stepscope.store.writer import as_utf8
+
+_BEGINNINGS = ("{'traceMarker': ", "{'funcStack': ", "{'mod': ")
+_CALLED = re.compile(r"\{'mod': '([^']*)', 'op': '([^']*)', ")
+_FRAME = re.compile(r"(.*):(\d{1,9})", re.DOTALL)
+_NOT_THE_USERS = re.compile(
+    rf"{INSTALLED_OR_GENERATED}|/lib/python\d|/pyprof/nvtx/|^<(?!ipython|stdin|string)", re.IGNORECASE
+)
+_ARRAYS = ("tensor", "ndarray")
+_TYPES = {"int": "Scalar", "float": "Scalar", "bool": "Scalar", "list": "ScalarList", "tuple": "ScalarList"}
+
+
+class Stack(NamedTuple):
+    frames: list[Site]  # outermost first
+
+
+class ModuleText(NamedTuple):
+    text: str
+
+
+class Call(NamedTuple):
+    name: str
+    inputs: Inputs | None  # None if they could not be read
+
+
+def looks_like_one(text: str) -> bool:
+    return text.startswith(_BEGINNINGS)
+
+
+def parse(text: str) -> Stack | ModuleText | Call | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # the parser warns of odd escapes
+            marker = ast.literal_eval(text)
+        if "traceMarker" in marker:
+            return Stack([_site(frame) for frame in marker["traceMarker"]])
+        if "strRepr" in marker:
+            return ModuleText(f"{marker['mod']}({marker['strRepr']})")
+        return Call(f"{marker['mod']}.{marker['op']}", _inputs(marker["args"]))
+    except (SyntaxError, ValueError, TypeError, KeyError, AttributeError, OverflowError, MemoryError, RecursionError):
+        # PyProf writes a list as it prints, so one that holds `inf` or a slice is no literal.
+        called = _CALLED.match(text)
+        return Call(f"{called[1]}.{called[2]}", None) if called else None
+
+
+def _site(frame: str) -> Site:
+    found = _FRAME.fullmatch(frame)
+    file, line = (found[1], int(found[2])) if found else (frame, None)
+    return Site(as_utf8(file), line, None, user=not _NOT_THE_USERS.search(file.replace("\\", "/")))
+
+
+def _inputs(arguments: list[dict[str, Any]]) -> Inputs:
+    shapes, types, values = [], [], []
+    for argument in arguments:
+        is_array = argument["type"] in _ARRAYS
+        shapes.append([int(size) for size in argument["shape"]] if is_array else [])
+        types.append(str(argument["dtype"]) if is_array else _TYPES.get(argument["type"], ""))
+        value = argument.get("value")
+        values.append({"keyword": argument["name"], "value": value} if argument.get("name") else value)
+    return Inputs(_json(shapes), _json(types), None, _json(values))
+
+
+def _json(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()

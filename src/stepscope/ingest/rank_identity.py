@@ -1,0 +1,114 @@
+"""Decides which captures are different ranks, which are one rank seen twice, and which are no rank at all."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import count, pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from stepscope.ingest.files import unpacked_name
+from stepscope.ingest.recording import Notice, Process, Recording
+
+
+class Contents(NamedTuple):
+    digest: bytes  # the same for every copy of a capture, however it is packed
+    events: int
+    is_cut: bool
+    is_of_a_run: bool
+
+
+class Identity(NamedTuple):
+    process: int
+    rank: int | None
+    pid: int | None
+    start_ns: int
+    end_ns: int
+    steps: tuple[int, int] | None  # its first and its last
+    name: str  # of its file, after that of the archive around it
+    world_size: int | None
+    contents: Contents
+
+
+def contents_of(recording: Recording) -> Contents:
+    tables = (recording.events, recording.device_events, recording.frames, recording.allocations, recording.counters)
+    process, events = recording.process, sum(map(len, tables))
+    # Two processes of a run, or two snapshots, can be alike in having no events.
+    name = unpacked_name(process.origin) if recording.watch or not events else None
+    digest = hashlib.sha256(ascii([process.rank, process.pid, name, sorted(recording.names)]).encode())
+    for table in tables:
+        digest.update(table.start.tobytes())
+        digest.update(table.end.tobytes())
+    is_cut = not recording.watch and any(notice.code == "truncated" for notice in recording.notices)
+    return Contents(digest.digest(), events, is_cut, bool(recording.watch))
+
+
+def identity_of(number: int, part: Path, process: Process, steps: Sequence[int], contents: Contents) -> Identity:
+    span = (int(min(steps)), int(max(steps))) if steps else None
+    name = part.name if process.origin == part.name else f"{part.name}/{process.origin}"
+    times = process.start_ns or 0, process.end_ns or 0
+    return Identity(number, process.rank, process.pid, *times, span, name, process.world_size, contents)
+
+
+def surplus(identities: Sequence[Identity]) -> dict[int, str]:
+    """The processes that must not be counted, each with its name and the reason."""
+    reasons: dict[int, str] = {}
+    by_digest: dict[bytes, Identity] = {}
+    by_name: dict[str, Identity] = {}
+    for each in sorted(identities, key=lambda each: (each.contents.is_cut, -each.contents.events, len(each.name))):
+        same = by_digest.setdefault(each.contents.digest, each)
+        fullest = by_name.setdefault(unpacked_name(each.name), each)
+        if same is not each:
+            whose = "an earlier trace in the same file" if same.name == each.name else same.name
+            reasons[each.process] = f"{each.name}: it holds the same events as {whose}, which are counted once"
+        elif each.contents.is_cut and fullest.name != each.name and each.rank in (None, fullest.rank):
+            reasons[each.process] = f"{each.name}: it is cut short, and is taken for a copy of {fullest.name}"
+    named = [each for each in identities if each.rank is not None]
+    world_size = max((each.world_size or 0 for each in named), default=0)
+    if 0 < world_size <= len({each.rank for each in named}):
+        for each in identities:
+            if each.rank is None and each.process not in reasons and not each.contents.is_of_a_run:
+                reasons[each.process] = f"{each.name}: it names no rank, and all {world_size} of the job's are there"
+    return reasons
+
+
+def settle_ranks(identities: Sequence[Identity]) -> tuple[dict[int, int], list[Notice]]:
+    """The rank of each process that names none, which is only known once all are read."""
+    alike = defaultdict(list)
+    for each in identities:
+        alike[each.rank, each.pid].append(each)
+    lives = []  # each is the captures of one process
+    for (_, pid), captures in alike.items():
+        lives += [captures] if pid is not None and _follow_each_other(captures) else [[each] for each in captures]
+    lives.sort(key=lambda captures: captures[0].process)
+    named = [captures[0].rank for captures in lives if captures[0].rank is not None]
+    taken, unnamed = set(named), [captures for captures in lives if captures[0].rank is None]
+    free = (rank for rank in count() if rank not in taken)
+    assigned = {each.process: rank for captures, rank in zip(unnamed, free, strict=False) for each in captures}
+    notices = [
+        Notice(
+            "rank_assumed",
+            len(unnamed) * (len(lives) > 1),
+            "Processes that name no rank were numbered in order of file name, then of GPU.",
+        ),
+        Notice(
+            "windows_of_one_process",
+            sum(len(captures) for captures in lives if len(captures) > 1),
+            "Captures with one process id that follow each other in time are windows of one rank, and are added up.",
+        ),
+        Notice(
+            "rank_repeated",
+            len(named) - len(taken),
+            "Several processes name the same rank, as after a restart or in files of two jobs. They are added "
+            "together, except that `ranks` takes each step from the latest.",
+        ),
+    ]
+    return assigned, [notice for notice in notices if notice.occurrences]
+
+
+def _follow_each_other(captures: list[Identity]) -> bool:
+    """Containers on different hosts can have the same process id, but they run at the same time."""
+    return all(
+        earlier.end_ns <= later.start_ns and not (earlier.steps and later.steps and earlier.steps[1] >= later.steps[0])
+        for earlier, later in pairwise(sorted(captures, key=lambda each: each.start_ns))
+    )

@@ -1,0 +1,84 @@
+"""Records a Ray Train worker as `stepscope run` would, and sends its folder to the driver as it grows."""
+
+import shutil
+import tempfile
+import threading
+import time
+import uuid
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stepscope.capture import current
+from stepscope.capture.log import tell_user
+from stepscope.capture.signals import start_thread
+from stepscope.launch.ray.cluster import first_line, import_ray
+from stepscope.launch.ray.mirror import Mirror
+
+_PERIOD_SECONDS = 1.0
+_ROUNDS_A_SECOND = 200  # of all ranks together, since one actor and one thread take them in
+_LAST_ROUND_SECONDS = 120
+_LOG_DELAY_SECONDS = 0.6
+
+
+class Origin(NamedTuple):
+    """The worker that a change is from. Containers can share a host name and a process id."""
+
+    identity: str
+    process: str
+    rank: int
+    world_size: int
+
+
+class WorkerRecording:
+    """Made and finished on the thread that trains."""
+
+    def __init__(self, queue: Any, window: dict[str, float]) -> None:
+        import stepscope.capture.torch_internals  # noqa: F401
+        from stepscope.capture.runtime import Runtime
+
+        context = import_ray().train.get_context()
+        rank, world_size = context.get_world_rank(), context.get_world_size()
+        self._queue = queue
+        self._period = max(_PERIOD_SECONDS, world_size / _ROUNDS_A_SECOND)
+        self._stopping, self._has_stopped = threading.Event(), threading.Event()
+        self._is_delivered = False
+        self._scratch: Path | None = None
+        if current.watch is None:  # or else a `stepscope run` around the cluster is recording already
+            self._scratch = Path(tempfile.mkdtemp(prefix="stepscope-"))
+            Runtime(str(self._scratch), {"launcher_pid": None, "window": window})
+        if current.runtime is None or current.watch is None:
+            raise RuntimeError("the watch did not start")
+        self._runtime, self._watch = current.runtime, current.watch
+        self._watch.recorder.log.add(("facts", {"rank": rank, "world_size": world_size}))
+        self._watch.recorder.start()
+        self._folder = Path(self._watch.recorder.log.folder)
+        self._origin = Origin(uuid.uuid4().hex, self._folder.name, rank, world_size)
+        start_thread(self._keep_sending)
+
+    def finish(self, error: BaseException | None) -> None:
+        self._runtime.close(error)
+        self._stopping.set()
+        if error and self._origin.world_size > 1:
+            # Ray kills the other ranks once it hears of this, and where they are now is worth knowing.
+            time.sleep(self._period + _LOG_DELAY_SECONDS)
+        self._has_stopped.wait(_LAST_ROUND_SECONDS)
+        if not self._is_delivered:
+            tell_user(f"the driver lacks the end of rank {self._origin.rank}'s recording, which is in {self._folder}")
+        elif self._scratch:
+            self._watch.recorder.log.close()
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _keep_sending(self) -> None:
+        mirror, is_last = Mirror(self._folder), False
+        try:
+            while True:
+                for change in mirror.changes():
+                    self._queue.put((self._origin, change))
+                if is_last:
+                    break
+                is_last = self._stopping.wait(self._period)
+            self._is_delivered = True
+        except Exception as error:
+            tell_user(f"rank {self._origin.rank} cannot reach the driver ({first_line(error)}). The program goes on.")
+        finally:
+            self._has_stopped.set()

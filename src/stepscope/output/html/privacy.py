@@ -1,0 +1,59 @@
+"""Takes folders and source text out of a report that is to be shared. Files keep their own names."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from stepscope.analyses.table import Data
+from stepscope.diagnose.rules.recompile import QUOTING_SOURCE
+from stepscope.store.database import Database
+from stepscope.store.schema import TABLES
+
+_WORD = r"""[^\s/\\"'`,;:<>|()\[\]{}=]+"""
+_FOLDER = rf"{_WORD}(?: {_WORD}){{0,3}}[/\\]+"
+_ROOT = r"(?<![\w.>)\]<])(?:\w+://+(?:[\w.@-]+:\w+[/@])?|[A-Za-z]:[/\\]+|~?[/\\]+|\.\.?[/\\])"
+_OF_CODE = "pyx?|ipynb|[ch](?:pp)?|cuh?|so"
+_OF_DATA = "jsonl?|ya?ml|txt|csv|gz|tar|bin|pth?|ckpt|safetensors|np[yz]|pkl|pickle|parquet|sqlite"
+_FILE = rf"{_WORD}\.(?:{_OF_CODE}|{_OF_DATA})\b"
+# A path from a root goes whole, but for a file's name. Any other must end in one, since `train/loss.total` is a label.
+_FOLDERS = re.compile(
+    rf"{_ROOT}(?:{_FOLDER})+(?:(?={_FILE})|(?P<last>{_WORD}))|(?<![\w.-])(?:{_WORD}[/\\])+(?={_FILE})"
+)
+_HOST_ALONE = re.compile(r"\b\w+://[^\s/\"']+")
+_LONGEST_PATH = 4096
+
+
+def without_source(summary: Data) -> Data:
+    findings = [
+        each | {"evidence": [text for text in each["evidence"] if not text.startswith(QUOTING_SOURCE)]}
+        for each in summary["findings"]
+    ]
+    processes = [each | {"git_commit": None, "command": None} for each in summary["processes"]]
+    return summary | {"findings": findings, "processes": processes}
+
+
+def without_folders(sources: Iterable[tuple[Path, Database]]) -> Callable[[str], str]:
+    """Folders that the captures name go first, because a space in one hides its end from the pattern."""
+    known = {os.getcwd(), str(Path.home())}
+    for source, database in sources:
+        known |= {str(source.parent), str(source.resolve().parent), *_folders(database)}
+    known |= {folder.removeprefix(os.getcwd() + os.sep) for folder in known}
+    odd = sorted((each for each in known if each and not re.fullmatch(r"[\w./-]*", each)), key=len, reverse=True)
+    odd_folders = re.compile("|".join(rf"{re.escape(folder)}(?=[/\\])" for folder in odd) or "(?!)")
+
+    def scrub(text: str) -> str:
+        if "/" not in text and "\\" not in text:
+            return text
+        text = _FOLDERS.sub(
+            lambda found: "(path)" if found["last"] else "", odd_folders.sub("/folder", text[:_LONGEST_PATH])
+        )
+        return _HOST_ALONE.sub("(path)", text)
+
+    return scrub
+
+
+def _folders(database: Database) -> set[str]:
+    tables = [name for name, table in TABLES.items() if any(column.name == "file" for column in table.columns)]
+    files = " UNION ".join(f"SELECT DISTINCT file FROM {name}" for name in tables)
+    return {re.sub(r"[/\\]?[^/\\]*$", "", row["file"]) for row in database.rows(files) if row["file"]}

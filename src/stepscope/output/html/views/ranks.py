@@ -1,0 +1,77 @@
+"""The ranks side by side, and their collectives."""
+
+from stepscope.analyses.table import Data
+from stepscope.output.html.subject import Absent, Budget, Subject
+from stepscope.output.html.tables import LINE, PHASE, Column, table
+from stepscope.output.text.ranks import communication_sentence, verdict
+from stepscope.store.database import Row
+
+_MOST_BARS = 128
+_RANK_COLUMNS = (
+    Column("rank", "Rank", "count"),
+    Column("step_ns", "Step", "ns", "The median"),
+    Column("late_ns", "Late by", "+ns", "How much longer than a typical rank it keeps the others waiting, in a step"),
+    Column("wait_ns", "Waiting", "ns", "In collectives, until the last rank joins them", has_bar=True),
+    Column("transfer_ns", "Transfer", "ns", "In collectives, once all ranks have joined"),
+    Column("exposed_ns", "Exposed", "ns", "Waiting and transfer in which it computes nothing", has_bar=True),
+    Column("overlapped_ns", "Hidden", "ns", "Waiting and transfer behind computation"),
+    Column("last_share", "Joins last", "share", "Of its collectives"),
+    Column("clock_offset_ns", "Clock", "+ns", "How far its clock is ahead of the first rank's"),
+)
+_COLLECTIVE_COLUMNS = (
+    Column("name", "Collective", "code"),
+    PHASE,
+    LINE,
+    Column("bytes", "Size", "bytes", "The larger of its input and its output"),
+    Column("group_size", "Ranks", "count"),
+    Column("calls", "Calls", "ratio", "Per rank and step"),
+    Column("exposed_ns", "Exposed", "ns", has_bar=True),
+    Column("wait_ns", "Waiting", "ns"),
+    Column("transfer_call_ns", "One transfer", "ns", "The median"),
+    Column("bandwidth", "Bytes/s", "bytes/s", "Its size over its transfer time"),
+    Column("bus_bandwidth", "Bus bytes/s", "bytes/s", "What each link carries, to compare with the hardware's figure"),
+    Column("includes_waiting", "With waits", "yes", "Not all of its ranks are here, so its speed is a lower bound"),
+)
+
+
+def view(subject: Subject, budget: Budget) -> Data:
+    data = subject.ranks
+    if not data or not (data["ranks"] > 1 or data["collectives"]):
+        raise Absent("")
+    rows, late = data["rows"], data["late"]["ranks"] if data["late"] else []
+    if len(rows) > budget.rows:
+        rows = sorted(rows, key=lambda row: -(row["late_ns"] or 0))
+    tables = [{"title": "Ranks", "table": table(rows, _RANK_COLUMNS, budget.rows)}]
+    if data["collectives"]:
+        collectives = [row | {"includes_waiting": row["includes_waiting"] or None} for row in data["collectives"]]
+        tables.append({"title": "Collectives", "table": table(collectives, _COLLECTIVE_COLUMNS, budget.rows)})
+    return {
+        "headline": verdict(data) if data["ranks"] > 1 else "",
+        "lead": communication_sentence(data),
+        "bars": _bars(
+            [row for row in data["rows"] if row["step_mean_ns"] and row["exposed_ns"] is not None], set(late)
+        ),
+        "tables": tables,
+        "notes": subject.notes(own=data["warnings"]),
+    }
+
+
+def _bars(rows: list[Row], late: set[int]) -> list[Row]:
+    """Of neighbours that must share a bar, the latest is drawn, so that no straggler is averaged away."""
+    together = -(-len(rows) // _MOST_BARS) or 1
+    bars = []
+    for first in range(0, len(rows), together):
+        members = rows[first : first + together]
+        row = max(members, key=lambda each: (each["rank"] in late, each["late_ns"] or 0))
+        exposed = min(row["exposed_ns"], row["step_mean_ns"])
+        waiting = min(row["wait_ns"] or 0, exposed)
+        bars.append(
+            {
+                "rank": row["rank"],
+                "first": members[0]["rank"],
+                "last": members[-1]["rank"],
+                "is_late": row["rank"] in late,
+                "parts": [row["step_mean_ns"] - exposed, exposed - waiting, waiting],
+            }
+        )
+    return bars

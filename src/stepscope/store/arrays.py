@@ -1,0 +1,72 @@
+"""Columns as NumPy arrays, with look-ups and sums over them. In a column of codes or rows, -1 means none."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import field
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
+
+
+class Pool(dict[Key, int], Generic[Key]):
+    """Gives each distinct value a code; `list(pool)` has the values in code order."""
+
+    def __missing__(self, value: Key) -> int:
+        code = self[value] = len(self)
+        return code
+
+
+def column_of(dtype: type[np.number[Any]]) -> Any:
+    return field(default_factory=lambda: np.empty(0, dtype))
+
+
+def pick(values: Array, rows: Array, missing: int = -1) -> Array:
+    """`values[rows]`, with `missing` where the row is -1."""
+    if not len(values):
+        return np.full(len(rows), missing, values.dtype)
+    picked: Array = values.take(rows, axis=0)  # twice as fast as indexing, for 32-bit rows
+    picked[rows < 0] = missing
+    return picked
+
+
+def find(keys: Array, rows: Array, wanted: Array) -> Array:
+    """For each wanted key, the first of `rows` that has it in `keys`, or -1."""
+    rows = rows[keys[rows] >= 0]
+    rows = rows[np.argsort(keys[rows], kind="stable")].astype(np.int32)
+    if not len(rows):
+        return np.full(len(wanted), -1, np.int32)
+    found: Array = rows[np.searchsorted(keys[rows], wanted).clip(max=len(rows) - 1)]
+    found[keys[found] != wanted] = -1
+    return found
+
+
+def distinct(values: Array) -> Array:
+    """Like `np.unique`, whose hashing is over ten times slower on millions of nearly sorted times or ids."""
+    ordered = np.sort(values)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
+def sum_by(groups: Array, values: Array, size: int) -> Array:
+    totals = np.zeros(size + 1, np.int64)
+    np.add.at(totals, groups, values)  # group -1 lands in the spare last place
+    return totals[:size]
+
+
+def where_value(values: Iterable[Value], codes: Array, test: Callable[[Value], object]) -> Array:
+    """Test each distinct value of a pool once, and give the answer for every code."""
+    answers = np.array([*(bool(test(value)) for value in values), False])
+    return answers.take(codes) if answers.any() else np.zeros(np.shape(codes), bool)
+
+
+def per_used_value(values: Iterable[Value], codes: Array, describe: Callable[[Value], int], missing: int) -> Array:
+    """Like `where_value`, for a costly question that concerns few of a pool's values."""
+    listed = list(values)
+    answers = np.full(len(listed) + 1, missing, np.int8)
+    for code in np.flatnonzero(np.bincount(codes[codes >= 0])).tolist():
+        answers[code] = describe(listed[code])
+    chosen: Array = answers[codes]
+    return chosen
