@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from stepscope.costs.user import Cost, formula
 
 from stepscope.capture.current import pause, resume, step
+from stepscope.contract import __version__ as __version__
 from stepscope.contract.errors import (
     CollectorUnavailable,
     ProfilerBusy,
@@ -26,7 +27,6 @@ from stepscope.contract.errors import (
     StepscopeWarning,
 )
 
-__version__ = "0.1.0"
 __all__ = [
     "Collector", "CollectorUnavailable", "Cost", "DeviceOnly", "ExecutionGraph", "Memory", "Nsight", "Operators",
     "Profile", "ProfilerBusy", "Result", "ScheduleError", "Stacks", "StepscopeError", "StepscopeWarning", "Window",

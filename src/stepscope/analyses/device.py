@@ -1,7 +1,8 @@
 """How busy was each device, and why was it idle?"""
 
 from stepscope.analyses.scope import EVERYTHING, Scope, step_time
-from stepscope.analyses.table import Data, warning
+from stepscope.analyses.table import Data
+from stepscope.contract.warnings import NO_DEVICE, UNSUPPORTED_DEVICE, warning
 from stepscope.store.database import Database, Row
 from stepscope.store.intervals import Intervals, union_length
 
@@ -20,7 +21,7 @@ def device(database: Database) -> Data:
         row = rows.setdefault((part["rank"], part["device"]), {})
         for column in _COLUMNS:
             row[column] = part[column] + row.get(column, 0) if column in _COLUMNS[3:] else part[column]
-    found = [] if rows or has_unseen_device(database) else [warning("no_device", "The capture has no device work.")]
+    found = [] if rows or has_unseen_device(database) else [warning(NO_DEVICE, "The capture has no device work.")]
     return {"columns": _COLUMNS, "rows": list(rows.values()), "warnings": found}
 
 
@@ -55,7 +56,7 @@ def devices_per_step(database: Database, scope: Scope) -> list[Row]:
 
 
 def has_unseen_device(database: Database) -> bool:
-    return bool(database.value("SELECT count(*) FROM warnings WHERE code = 'unsupported_device'"))
+    return bool(database.value(f"SELECT count(*) FROM warnings WHERE code = '{UNSUPPORTED_DEVICE}'"))
 
 
 def _per_process(database: Database) -> list[Row]:

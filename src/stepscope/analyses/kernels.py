@@ -9,7 +9,8 @@ from stepscope.analyses.device import has_unseen_device
 from stepscope.analyses.graph_replays import without_capture
 from stepscope.analyses.scope import COUNTED
 from stepscope.analyses.stacks import Stacks
-from stepscope.analyses.table import Data, warning
+from stepscope.analyses.table import Data
+from stepscope.contract.warnings import NO_KERNELS, warning
 from stepscope.costs.cost import MATRIX_FAMILIES
 from stepscope.costs.formulas.fused import fused_operators
 from stepscope.costs.kernel_names import short_name
@@ -70,7 +71,7 @@ def kernels(database: Database, peaks: Peaks, by_launch: bool = False, limit: in
     count = database.value(f"SELECT count(*) FROM device_events WHERE {_IS_KERNEL}")
     if not count:
         message = "The capture has no GPU kernels. `ops` shows work on the CPU."
-        table["warnings"] = [] if has_unseen_device(database) else [warning("no_kernels", message)]
+        table["warnings"] = [] if has_unseen_device(database) else [warning(NO_KERNELS, message)]
         table["no_work"] = None
     return table | ({"total_rows": count} if by_launch else {})
 

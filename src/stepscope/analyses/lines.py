@@ -19,7 +19,8 @@ from stepscope.analyses.scope import (
     main_scope,
     steps_where,
 )
-from stepscope.analyses.table import Data, warning
+from stepscope.analyses.table import Data
+from stepscope.contract.warnings import FEW_SAMPLES, LINES_ARE_FUNCTIONS, NO_LINES, warning
 from stepscope.store.database import Database, Row
 
 _COLUMNS = ["file", "line", "function", "time_ns", "per_step_ns", "backward_ns", "op_cpu_ns", "device_ns", "worker_ns"]
@@ -158,19 +159,19 @@ def has_stacks(database: Database) -> bool:
 
 def _limits(database: Database, watched: bool, any_rows: bool, samples: int) -> list[Row]:
     if watched and samples < _ENOUGH_IN_ALL:
-        return [warning("few_samples", f"Few stack samples fell here ({samples}), so times by line are rough.")]
+        return [warning(FEW_SAMPLES, f"Few stack samples fell here ({samples}), so times by line are rough.")]
     if is_beyond_advice(database):
         return []
     if not watched and is_of_a_ring(database):
-        return [warning("no_lines", "A ring has lines only while it lies in its run folder.")]
+        return [warning(NO_LINES, "A ring has lines only while it lies in its run folder.")]
     if not any_rows and is_from_nvtx(database):
-        return [warning("no_lines", "Only PyProf's markers give Nsight and nvprof lines. Or use `stepscope run`.")]
+        return [warning(NO_LINES, "Only PyProf's markers give Nsight and nvprof lines. Or use `stepscope run`.")]
     if not watched and not any_rows and has_stacks(database):
         message = "The trace's stacks hold only Python's and installed packages' frames here, and none of your code."
-        return [warning("no_lines", message)]
+        return [warning(NO_LINES, message)]
     if not watched and not any_rows:
         message = "The trace has no frames of the user's code. Record it with with_stack=True, or use `stepscope run`."
-        return [warning("no_lines", message)]
+        return [warning(NO_LINES, message)]
     if not watched and samples:
-        return [warning("lines_are_functions", "torch records where each function begins, not the line that ran.")]
+        return [warning(LINES_ARE_FUNCTIONS, "torch records where each function begins, not the line that ran.")]
     return []

@@ -15,7 +15,8 @@ from stepscope.analyses.scope import (
     is_watched,
     window_warnings,
 )
-from stepscope.analyses.table import Data, warning
+from stepscope.analyses.table import Data
+from stepscope.contract.warnings import MODULE_PATHS_INFERRED, MODULES_BORROWED, NO_MODULES, warning
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
 
@@ -115,25 +116,25 @@ def _limits(database: Database, rows: list[Row]) -> list[Row]:
         is_untraced = not rows and database.value("SELECT count(*) FROM events") and not is_launched(database)
         also = "" if has_stacks(database) else ", and so does with_stack=True"
         message = f"No module calls were recorded. The Operators collector records them{also}."
-        return [warning("no_modules", message)] if is_untraced else []
+        return [warning(NO_MODULES, message)] if is_untraced else []
     if is_beyond_advice(database):
         return []
     if is_from_nvtx(database) and not rows:
-        return [warning("no_modules", "Nsight and nvprof record no modules. For those, use `stepscope run`.")]
+        return [warning(NO_MODULES, "Nsight and nvprof record no modules. For those, use `stepscope run`.")]
     if rows:
         message = "A trace names modules by class and counter, so paths show who called whom, not attribute names."
-        return [warning("module_paths_inferred", message)]
+        return [warning(MODULE_PATHS_INFERRED, message)]
     if has_stacks(database):
         message = "The trace's stacks name no module. If the program calls any, `stepscope run` records them."
-        return [warning("no_modules", message)]
-    return [warning("no_modules", "The trace has no modules. Record it with with_stack=True, or use `stepscope run`.")]
+        return [warning(NO_MODULES, message)]
+    return [warning(NO_MODULES, "The trace has no modules. Record it with with_stack=True, or use `stepscope run`.")]
 
 
 def _borrowed(rows: list[Row]) -> Row:
     if not rows:
-        return warning("no_modules", "A ring takes its modules from the run's window, and none has the same operators.")
+        return warning(NO_MODULES, "A ring takes its modules from the run's window, and none has the same operators.")
     return warning(
-        "modules_borrowed",
+        MODULES_BORROWED,
         "A ring takes its modules from the run's window, in forward passes with the same operators. A module lasts "
         "from its first operator to its last.",
     )

@@ -5,7 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from stepscope.analyses.scope import COUNTED, EVERYTHING, is_beyond_advice, is_from_nvtx, is_of_a_ring, is_watched
-from stepscope.analyses.table import Data, warning
+from stepscope.analyses.table import Data
+from stepscope.contract.warnings import COSTS_ASSUMED, FLOPS_UNKNOWN, FLOPS_WITHOUT_KERNELS, FUSED_KERNELS, warning
 from stepscope.peaks.peak import PRECISIONS, Peaks
 from stepscope.store.database import Database, Row
 
@@ -117,7 +118,7 @@ def totals(database: Database, peaks: Peaks, where: str = EVERYTHING) -> Data:
         found += _unexplained(database, times, where)
     if work["assumed"]:
         message = "Some operators' arguments were not recorded, so their FLOPs and bytes are inferred from the capture."
-        found.append(warning("costs_assumed", message, work["assumed"]))
+        found.append(warning(COSTS_ASSUMED, message, work["assumed"]))
     if work["untimed_flops"] > (1 - _ALL_BUT_TRACES) * (work["total_flops"] or 0):
         message = (
             f"{work['untimed_flops'] / work['total_flops']:.0%} of the FLOPs are of operators that "
@@ -128,7 +129,7 @@ def totals(database: Database, peaks: Peaks, where: str = EVERYTHING) -> Data:
             )
             + "and MFU leave them out."
         )
-        found.append(warning("flops_without_kernels", message))
+        found.append(warning(FLOPS_WITHOUT_KERNELS, message))
     distinct = {repr(peak): asdict(peak) for peak in peaks.of.values()}
     amounts = {key: work[key] for key in ("total_flops", "total_bytes")}
     return {**amounts, **covered, "peaks": list(distinct.values()), "no_work": None, "warnings": found}
@@ -164,10 +165,10 @@ def _unexplained(database: Database, times: str, where: str) -> list[Row]:
             f"{amount} of the time is in code that torch.compile generated. Its FLOPs are unknown, and its bytes "
             "are those of its arguments, where they are recorded."
         )
-        found.append(warning("fused_kernels", message))
+        found.append(warning(FUSED_KERNELS, message))
     if (share := sum(row["share"] for row in others)) > 1 - _WELL_COVERED:
         message = f"FLOPs are unknown for {share:.0%} of the time, most of it in "
         message += ", ".join(row["name"][:48] for row in others[:3]) + "."
         is_custom = others[0]["kind"] != "runtime" and not others[0]["name"].startswith("aten::")
-        found.append(warning("flops_unknown", message + " stepscope.formula can supply them." * is_custom))
+        found.append(warning(FLOPS_UNKNOWN, message + " stepscope.formula can supply them." * is_custom))
     return found

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stepscope.analyses.table import warning
+from stepscope.contract.warnings import NO_WINDOW, WINDOW_IN_WARMUP, WINDOW_SHORTENED, WINDOW_WITHHELD, warning
 from stepscope.store.database import Database, Row, literal
 from stepscope.store.schema import STEP_KINDS, UNCOUNTED_PHASES
 
@@ -101,7 +101,7 @@ def window_remedy(database: Database) -> str:
     """For a run in which no window was saved."""
     if not database.value("SELECT count(torch_version) FROM processes"):
         return "The program did not import torch."
-    if database.value("SELECT count(*) FROM warnings WHERE code = 'window_withheld'"):
+    if database.value(f"SELECT count(*) FROM warnings WHERE code = '{WINDOW_WITHHELD}'"):
         return "The other warning says why."
     if database.value("SELECT count(*) FROM steps") > _STEPS_FOR_DEFAULT_WINDOWS:
         return "Record again with the default options for windows."
@@ -114,12 +114,12 @@ def window_warnings(database: Database) -> list[Row]:
         return []
     found, launched = [], is_launched(database)
     if not database.value("SELECT count(*) FROM events") and is_watched(database):
-        return [warning("no_window", "No window recorded operators." + f" {window_remedy(database)}" * launched)]
+        return [warning(NO_WINDOW, "No window recorded operators." + f" {window_remedy(database)}" * launched)]
     for limit, flag in (("events", "--window-events"), ("time", "--window-seconds")):
         if count := database.value(f"SELECT count(*) FROM windows WHERE {_OF_OPERATORS} AND ended_by = '{limit}'"):
             setting = flag if launched else "max_events"
             message = f"The window closed early, at its limit on {limit} ({setting}), and may hold only part of a step."
-            found.append(warning("window_shortened", message, count))
+            found.append(warning(WINDOW_SHORTENED, message, count))
     too_early = launched and database.value(
         f"""
         SELECT count(*) FROM windows JOIN (SELECT process, min(end_ns) AS first_end FROM steps GROUP BY process)
@@ -131,5 +131,5 @@ def window_warnings(database: Database) -> list[Row]:
             "Operators include start-up or the first step, which are not typical. For steady steps, the program "
             "must run more of them than --window-start."
         )
-        found.append(warning("window_in_warmup", message, too_early))
+        found.append(warning(WINDOW_IN_WARMUP, message, too_early))
     return found

@@ -2,7 +2,7 @@
 
 from stepscope.analyses.scope import Scope
 from stepscope.analyses.steps import no_steps
-from stepscope.analyses.table import warning
+from stepscope.contract.warnings import NO_STEADY_STEPS, warning
 from stepscope.store.database import Database, Row
 
 
@@ -14,4 +14,4 @@ def step_doubts(database: Database, scope: Scope) -> list[Row]:
         f"WHERE watched AND tool IS NULL AND (recorded > 0 OR warmup) AND {scope.steady}"
     )
     message = "Every step was warm-up or ran under a window, so the step time is higher than that of an ordinary step."
-    return [warning("no_steady_steps", message, distorted)] if distorted else []
+    return [warning(NO_STEADY_STEPS, message, distorted)] if distorted else []

@@ -1,7 +1,8 @@
 """How long did each step take, and in which phases?"""
 
 from stepscope.analyses.scope import is_beyond_advice, is_from_nvtx, is_watched
-from stepscope.analyses.table import Data, query_table, warning
+from stepscope.analyses.table import Data, query_table
+from stepscope.contract.warnings import NO_STEPS, warning
 from stepscope.store.database import Database, Row
 
 
@@ -19,9 +20,9 @@ def steps(database: Database) -> Data:
 
 def no_steps(database: Database) -> Row:
     if is_beyond_advice(database):
-        return warning("no_steps", "No steps were found, so figures cover the whole capture.")
+        return warning(NO_STEPS, "No steps were found, so figures cover the whole capture.")
     watched = is_watched(database)
     remedy = "Call stepscope.step() in the loop" if watched else "Call the profiler's step(), under a schedule,"
     if is_from_nvtx(database):
         remedy = "Put an NVTX range named `step N` around each"
-    return warning("no_steps", f"No steps were found, so figures cover the whole capture. {remedy} to mark them.")
+    return warning(NO_STEPS, f"No steps were found, so figures cover the whole capture. {remedy} to mark them.")

@@ -14,6 +14,7 @@ from stepscope.analyses.scope import COUNTED, main_scope
 from stepscope.analyses.step_doubts import step_doubts
 from stepscope.analyses.table import Data
 from stepscope.analyses.utilisation import utilisation
+from stepscope.contract.warnings import STEPS_INFERRED
 from stepscope.costs.kernel_names import short_name
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
@@ -166,7 +167,7 @@ def _outside_steady_steps(database: Database) -> Row:
                (SELECT max(bytes) FROM memory_readings WHERE measure = 'device_reserved') AS peak_device_bytes
         FROM (
             -- What comes before a trace's first mark is only the rest of an earlier step.
-            SELECT *, watched OR process IN (SELECT process FROM warnings WHERE code = 'steps_inferred') AS is_whole
+            SELECT *, watched OR process IN (SELECT process FROM warnings WHERE code = '{STEPS_INFERRED}') AS is_whole
             FROM processes
         ) LEFT JOIN stepped USING (process) LEFT JOIN paused USING (process)
         """

@@ -1,24 +1,24 @@
 """The shape that every table command returns, and its sorting."""
 
 from numbers import Number
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from stepscope.contract.errors import StepscopeError
-from stepscope.store.database import Database, Row
+from stepscope.contract.results import TableResult
+from stepscope.contract.warnings import WarningRow
+from stepscope.store.database import Database
 
 Data = dict[str, Any]
+Arranged = TypeVar("Arranged", bound=TableResult[Any])
 
 _ASCENDING_NUMBERS = ("step", "rank", "process", "device", "line", "start_ns", "index")
 
 
-def warning(code: str, message: str, count: int = 1) -> Row:
-    return {"code": code, "count": count, "message": message}
-
-
-def capture_warnings(database: Database) -> list[Row]:
+def capture_warnings(database: Database) -> list[WarningRow]:
     """Equal warnings of several ranks are one warning."""
-    return database.rows(
-        "SELECT code, sum(count)::BIGINT AS count, message FROM warnings GROUP BY code, message ORDER BY code, message"
+    return database.rows_as(
+        WarningRow,
+        "SELECT code, sum(count)::BIGINT AS count, message FROM warnings GROUP BY code, message ORDER BY code, message",
     )
 
 
@@ -27,7 +27,7 @@ def query_table(database: Database, query: str) -> Data:
     return {"columns": [column[0] for column in database.connection.description], "rows": rows, "warnings": []}
 
 
-def arrange(table: Data, sort: str | None, limit: int | None) -> Data:
+def arrange(table: Arranged, sort: str | None, limit: int | None) -> Arranged:
     """`sort` is a column, with or without `_ns`, and optionally `:asc` or `:desc`. Nulls go last."""
     rows, column = table["rows"], None
     if limit is not None and limit < 0:
@@ -45,4 +45,5 @@ def arrange(table: Data, sort: str | None, limit: int | None) -> Data:
         except TypeError:
             raise StepscopeError(f"cannot sort by {column!r}: its values have no order") from None
         rows = known + [row for row in rows if row[column] is None]
-    return {**table, "rows": rows[:limit], "sorted_by": column, "total_rows": table.get("total_rows", len(rows))}
+    total = table.get("total_rows", len(rows))
+    return cast(Arranged, {**table, "rows": rows[:limit], "sorted_by": column, "total_rows": total})

@@ -8,7 +8,8 @@ from statistics import fmean
 
 from stepscope.analyses.roofline import rated, totals
 from stepscope.analyses.scope import COUNTED, EVERYTHING, Scope, step_time, steps_where
-from stepscope.analyses.table import Data, warning
+from stepscope.analyses.table import Data
+from stepscope.contract.warnings import ABOVE_PEAK, UNKNOWN_PEAK, warning
 from stepscope.costs.cost import MATRIX_FAMILIES
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row, literal
@@ -38,13 +39,13 @@ def utilisation(database: Database, scope: Scope, peaks: Peaks) -> Data:
     lacking = sorted({precision for row in work.values() for precision in row["lacking"] or ()})
     if lacking and figures["mfu"] is None and not peaks.warnings:
         message = f"MFU needs the device's peak for {', '.join(lacking)}. Give --peak {lacking[0]}=FLOPS."
-        found.append(warning("unknown_peak", message))
+        found.append(warning(UNKNOWN_PEAK, message))
     if (figures["hfu"] or 0) > 1:
         message = (
             "There is no MFU, because the work would have run faster than the peak. Either the peak is too low, and "
             "--peak corrects it, or the work ran on a device that was not recorded, or on tensors without data."
         )
-        found.append(warning("above_peak", message))
+        found.append(warning(ABOVE_PEAK, message))
         figures |= {"mfu": None, "hfu": None}
     return {**figures, **described, "warnings": found}
 

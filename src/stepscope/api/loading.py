@@ -18,9 +18,10 @@ from stepscope.analyses.query import query
 from stepscope.analyses.ranks.answer import has_ranks, in_brief, pace_setter, ranks
 from stepscope.analyses.steps import steps
 from stepscope.analyses.summary import summary
-from stepscope.analyses.table import Data, arrange, capture_warnings, warning
+from stepscope.analyses.table import Data, arrange, capture_warnings
 from stepscope.api.result import Result
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.warnings import ONE_RANK_SHOWN, warning
 from stepscope.diagnose.answer import findings
 from stepscope.ingest.building import OnProgress
 from stepscope.ingest.databases import Databases, open_source, reading
@@ -76,7 +77,7 @@ class Profile:
             message = (
                 f"In a job this large, all but the comparison of ranks is of rank {shown}; --rank chooses another."
             )
-            warnings.append(warning("one_rank_shown", message))
+            warnings.append(warning(ONE_RANK_SHOWN, message))
         data = found | figures | {"ranks": compared and in_brief(compared), "warnings": warnings}
         return _result("summary", self._databases.overview if rank is None else database, data)
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from stepscope import __version__
 from stepscope.analyses.diff.answer import Source, limited
 from stepscope.analyses.table import Data
 from stepscope.api.result import Result
+from stepscope.contract import __version__
 from stepscope.output.exports.data import with_texts
 from stepscope.output.html.content import content
 from stepscope.output.html.diff_content import diff_content

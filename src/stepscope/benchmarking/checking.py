@@ -12,6 +12,7 @@ from stepscope.benchmarking.closeness import Tolerances, compare, default_rtol, 
 from stepscope.benchmarking.result import Row, Warn
 from stepscope.benchmarking.variants import Variant
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.warnings import GRADIENTS_UNCHECKED
 
 
 @dataclass
@@ -69,7 +70,7 @@ class Checker:
             else:
                 reason = "only it or only the reference has them: " + ", ".join(map(_label, unmatched[:3]))
                 reason += f" and {len(unmatched) - 3} more" if len(unmatched) > 3 else ""
-            self.warn("gradients_unchecked", f"Gradients of {variant.name!r} were not checked, as {reason}.")
+            self.warn(GRADIENTS_UNCHECKED, f"Gradients of {variant.name!r} were not checked, as {reason}.")
         # Under autocast, only the outputs show how coarse the arithmetic was.
         types = [each.dtype for answer in (actual, expected) for each in answer.outputs.values()]
         types += actual.input_types + expected.input_types

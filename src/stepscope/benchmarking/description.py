@@ -6,6 +6,7 @@ from stepscope.benchmarking.figures import Rounds, ratio_figures, time_figures
 from stepscope.benchmarking.operators import Key
 from stepscope.benchmarking.result import Row, Warn
 from stepscope.benchmarking.timing import Timer
+from stepscope.contract.warnings import OPERATORS_SLOWED
 
 
 def warn_of_slow_tables(described: dict[str, Row], warn: Warn) -> None:
@@ -18,7 +19,7 @@ def warn_of_slow_tables(described: dict[str, Row], warn: Warn) -> None:
     ]
     if slowed:
         cause = "The profiler or a busy machine made operators take over twice the timed median"
-        warn("operators_slowed", f"{cause}: {', '.join(slowed)}.")
+        warn(OPERATORS_SLOWED, f"{cause}: {', '.join(slowed)}.")
 
 
 def described_variant(timers: Sequence[Timer], position: int, items: float | None, tables: dict[Key, list[Row]]) -> Row:

@@ -22,6 +22,7 @@ from stepscope.capture.window import Window
 from stepscope.capture.window_control import Client, WindowController
 from stepscope.capture.window_policies import Scheduled
 from stepscope.contract import layout
+from stepscope.contract.warnings import KERNELS_LOST, NO_OPERATORS, STEPS_INFERRED, Code
 
 _MOST_CALLS = 10
 _DURATION_NS = 50_000_000
@@ -43,7 +44,7 @@ def operator_tables(
 ) -> dict[Key, list[Row]]:
     """One window serves all variants, since starting the profiler and reading its trace are what is slow."""
     with tempfile.TemporaryDirectory(prefix="stepscope-") as folder:
-        log = Log(str(Path(folder, layout.LOG)), lambda message: warn("no_operators", message))
+        log = Log(str(Path(folder, layout.LOG)), lambda message: warn(NO_OPERATORS, message))
         log.share = 1  # the trace is deleted at once
         with _open_window(log, _Operators(device=bool(accelerators.modules), shapes=by_shape)) as window:
             for position, timer in enumerate(timers if window and window.holds_the_profiler else ()):
@@ -113,10 +114,10 @@ def _read(folder: Path, by_shape: bool, on_gpu: bool, warn: Warn) -> dict[Key, l
             position, direction = row["name"].removeprefix(_LABEL).split()
             tables[int(position), direction] = [_per_call(total, len(row["spans"])) for total in totals]
         if on_gpu and not database.value("SELECT count(*) FROM events WHERE kind = 'runtime'"):  # not even our syncs
-            warn("kernels_lost", "The recording of the GPU failed, so operators have no device time.")
-        for warning in capture_warnings(database):
-            if warning["code"] != "steps_inferred":
-                warn(warning["code"], warning["message"])
+            warn(KERNELS_LOST, "The recording of the GPU failed, so operators have no device time.")
+        for each in capture_warnings(database):
+            if each["code"] != STEPS_INFERRED:
+                warn(Code(each["code"]), each["message"])
     return tables
 
 

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+from stepscope.contract.warnings import Code
+
 Row = dict[str, Any]
-Warn = Callable[[str, str], None]  # adds a code and a message to the result's warnings
+Warn = Callable[[Code, str], None]  # adds a code and a message to the result's warnings
 
 
 class Record(dict[str, Any]):

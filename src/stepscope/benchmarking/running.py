@@ -19,6 +19,7 @@ from stepscope.benchmarking.timing import Timer, time_in_rounds
 from stepscope.benchmarking.variants import Given, Variant, variants_of
 from stepscope.capture import current, gpu_tracing, runtime
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.warnings import GRAPH_RECORDED, INPUT_CHANGED, Code, warning
 
 _WARMUP_SHARE = 0.1
 
@@ -70,8 +71,8 @@ def benchmark(
     duration_ns = 0 if repeats else (1 if seconds is None else seconds) * 1e9
     warnings: list[Row] = []
 
-    def warn(code: str, message: str) -> None:
-        warnings.append({"code": code, "count": 1, "message": message})
+    def warn(code: Code, message: str) -> None:
+        warnings.append(warning(code, message))
 
     with _undisturbed(), contextlib.ExitStack() as restoring:
         everything = [*variants, standard] if standard else variants
@@ -161,7 +162,7 @@ def _undisturbed() -> Iterator[None]:
 def _warn_of_surprises(variant: Variant, changed: set[int], warn: Warn) -> None:
     if written := [path for path, tensor in variant.inputs.items() if id(tensor) in changed]:
         message = f"{variant.name!r} changes {', '.join(written)} in place, so timed calls start from earlier results."
-        warn("input_changed", message)
+        warn(INPUT_CHANGED, message)
     if variant.is_differentiable and not variant.runs_backward:
         message = f"The forward of {variant.name!r} records a graph. To time inference, use torch.no_grad()."
-        warn("graph_recorded", message)
+        warn(GRAPH_RECORDED, message)

@@ -14,6 +14,7 @@ from stepscope.capture.torch_internals import profiler
 from stepscope.capture.values import Described, describe, for_torch
 from stepscope.capture.weak import WeakObjects
 from stepscope.contract.layout import AnnotationKind
+from stepscope.contract.warnings import COUNTER_NOT_A_NUMBER, RECORDS_DROPPED, code_for
 
 if TYPE_CHECKING:
     from stepscope.capture.torch_ranges import TorchRanges
@@ -82,7 +83,7 @@ class AnnotationLog:
         except Exception as error:  # the same call does nothing when the program is not recorded
             number = math.nan
             message = f"A value of the counter {name!r} is not one number ({error}). Such values are kept as unknown."
-            self._log.warn("counter_not_a_number", message)
+            self._log.warn(COUNTER_NOT_A_NUMBER, message)
         self.count(name, domain, number if math.isfinite(number) else None)
 
     def continue_in(self, window: Window) -> None:
@@ -110,4 +111,4 @@ class AnnotationLog:
                 f"Only the first {MOST_RECORDS:,} rows of `{kind}` were kept. Windows hold their ranges regardless."
             )
             for log in filter(None, (self._log, self._log.follower)):
-                log.notice(f"{kind}_dropped", message)
+                log.notice(code_for(RECORDS_DROPPED, kind), message)

@@ -5,6 +5,7 @@ from typing import Any
 
 from stepscope.capture.log import Log, now
 from stepscope.capture.torch_internals import program
+from stepscope.contract.warnings import CONCURRENT_GENERATION, SEVERAL_TOKENS_A_STEP
 
 
 class Generation:
@@ -29,7 +30,7 @@ class Generation:
         if thread in self.passed_over:
             return None
         message = "generate() ran on several threads at once. Only one call at a time is counted in steps and rates."
-        self._log.notice("concurrent_generation", message)
+        self._log.notice(CONCURRENT_GENERATION, message)
         self.passed_over.add(thread)
         return lambda *_: self.passed_over.discard(thread)
 
@@ -38,7 +39,7 @@ class Generation:
         tokens = 1 if is_first else max(written - self._written, 1)
         if tokens > 1:
             message = "Some decode steps made several tokens, so the time per token is that of such a step."
-            self._log.notice("several_tokens_a_step", message)
+            self._log.notice(SEVERAL_TOKENS_A_STEP, message)
         self._log.add(("tokens", (self._since, moment, int(is_first), max(tokens * self._sequences, -1))))
         self._since, self._written = moment, written
         self.has_run_model, self.is_decoding = False, not is_first

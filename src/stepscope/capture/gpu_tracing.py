@@ -7,6 +7,7 @@ from stepscope.capture.log import Log, now
 from stepscope.capture.signals import shielded
 from stepscope.capture.torch_internals import cuda, graph_captures, kineto, profiler
 from stepscope.capture.torch_internals.kineto import cupti
+from stepscope.contract.warnings import CUPTI_ATTACHED, DEVICE_BUSY
 
 IDLE_SECONDS = 20
 IDLE_SECONDS_BEFORE_A_WINDOW = 300  # a job can take minutes to start
@@ -41,7 +42,7 @@ def allows_opening(is_importing: bool) -> bool:
 def wait_for_kernels(log: Log) -> None:
     """Before a window closes. Those that have not ended by then are lost."""
     if not cuda.comes_to_rest():
-        log.notice("device_busy", "The GPU was still busy when a window closed, so its last kernels are missing.")
+        log.notice(DEVICE_BUSY, "The GPU was still busy when a window closed, so its last kernels are missing.")
 
 
 def is_attached() -> bool:
@@ -93,7 +94,7 @@ def detach(log: Log, is_last_chance: bool = False) -> bool:
         finally:
             _release(log)
         if obstacle:
-            log.notice("cupti_attached", f"Launches stay slower after the window. CUPTI was not detached: {obstacle}.")
+            log.notice(CUPTI_ATTACHED, f"Launches stay slower after the window. CUPTI was not detached: {obstacle}.")
     return True
 
 

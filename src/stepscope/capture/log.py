@@ -12,6 +12,7 @@ from itertools import count
 from typing import Any
 
 from stepscope.contract.layout import JOURNAL_CALLS, JOURNAL_ROWS_AT, PROCESSES
+from stepscope.contract.warnings import DISK_NEARLY_FULL, PART_FAILED, Code, code_for
 
 # The wall clock can jump, so it is read once and the monotonic clock does the rest.
 EPOCH_NS = time.time_ns() - time.perf_counter_ns()
@@ -90,16 +91,16 @@ class Log:
     def has_room_for(self, size: float, what: str) -> bool:
         if size <= self.room():
             return True
-        self.notice("disk_nearly_full", f"{what} was left out, since the job may need the disk's little free space.")
+        self.notice(DISK_NEARLY_FULL, f"{what} was left out, since the job may need the disk's little free space.")
         return False
 
-    def notice(self, code: str, message: str) -> None:
+    def notice(self, code: Code, message: str) -> None:
         """Keep a warning for the summary, once."""
         if code not in self._noticed:
             self._noticed.add(code)
             self.add(("notices", (code, message)))
 
-    def warn(self, code: str, message: str) -> None:
+    def warn(self, code: Code, message: str) -> None:
         """Tell the user now as well."""
         if code not in self._noticed:
             self._tell(message)
@@ -108,7 +109,7 @@ class Log:
     def failure(self, part: str, error: BaseException) -> None:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         message = f"The {part} failed and was switched off ({cause}). The program goes on."
-        self.warn(f"{part.replace(' ', '_').lower()}_failed", message)
+        self.warn(code_for(PART_FAILED, part), message)
 
     @contextlib.contextmanager
     def guarding(self, part: str) -> Iterator[None]:

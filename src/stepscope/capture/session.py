@@ -23,6 +23,7 @@ from stepscope.capture.window_control import Client
 from stepscope.capture.window_policies import CLOSE_STEPS, Scheduled
 from stepscope.contract.errors import ProfilerBusy, StepscopeError, StepscopeWarning
 from stepscope.contract.layout import Marker
+from stepscope.contract.warnings import STARTED_MID_FLIGHT, STEP_ON_OTHER_THREAD, WINDOW_FULL
 
 _WAIT_FOR_DAEMON_SECONDS = 2
 _SHARE = 0.5  # of free disk and memory; more than a job's own, since the program has asked for it
@@ -168,7 +169,7 @@ class Session:
                 return
             if self._is_another_threads():
                 message = "step() was called on another thread than the one with the open window, and was ignored."
-                using.log.warn("step_on_other_thread", message)
+                using.log.warn(STEP_ON_OTHER_THREAD, message)
                 return
             moment, is_last = now(), bool(self._policy.turn and self._policy.turn.is_last)
             try:
@@ -233,7 +234,7 @@ class Session:
         self._follow_schedule(start)
         if turn and not self.is_paused and is_mid_flight():
             message = "No window can open during backward or CUDA graph capture, so it waits for the next step()."
-            using.log.warn("started_mid_flight", message)
+            using.log.warn(STARTED_MID_FLIGHT, message)
 
     def _stop(self) -> None:
         if not (using := self._using):
@@ -310,7 +311,7 @@ class Session:
         if window.ended_by == "events" and window.settings:
             limit = f"about {window.settings.max_events:,.0f} events"
             using.log.warn(
-                "window_full", f"A window reached {limit} and closed early. Use a schedule, or raise max_events."
+                WINDOW_FULL, f"A window reached {limit} and closed early. Use a schedule, or raise max_events."
             )
         if window.has_collected:
             if using.is_in_a_job:

@@ -29,6 +29,14 @@ from stepscope.capture.tracer import Tracer
 from stepscope.contract import layout
 from stepscope.contract.errors import CollectorUnavailable
 from stepscope.contract.machine import free_memory
+from stepscope.contract.warnings import (
+    COLLECTOR_UNAVAILABLE,
+    FORMULA_FAILED,
+    LINES_NOT_TRACED,
+    PROFILER_BUSY,
+    SHAPES_WITHHELD,
+    code_for,
+)
 
 _FILES = (
     *(layout.window_trace, layout.window_python, layout.window_graph, layout.window_costs),
@@ -120,7 +128,7 @@ class Window:
             return
         if profiler.is_on():
             message = "A window was skipped because torch's own profiler was running, and two at once would crash."
-            self._log.warn("profiler_busy", message)
+            self._log.warn(PROFILER_BUSY, message)
         elif not self._failed.issuperset(map(_identity, self._traces)):
             with self._footprint.preparing():
                 self._attempt(self._traces, self._prepare_kineto, self.settings)
@@ -159,7 +167,7 @@ class Window:
         if self._kineto and self.settings and self.settings.lines:
             if gettrace() is not None:
                 message = "A debugger or coverage tool is tracing, so operators have no module or line."
-                self._log.notice("lines_not_traced", message)
+                self._log.notice(LINES_NOT_TRACED, message)
             if self.settings.shapes and not self.settings.is_as_torchs:
                 self._retention = Retention(self.ranges)
             self.tracer = Tracer(check_limits, on_thread_start, self._retention)
@@ -315,7 +323,7 @@ class Window:
         if wanted.shapes and not (features.SHAPES.is_usable(self._log) and swapping.is_possible()):
             why_no_shapes = "on this torch they would make swap_tensors raise"
         if wanted.shapes and why_no_shapes:
-            self._log.notice("shapes_withheld", f"Operators have no shapes, and so no FLOPs, since {why_no_shapes}.")
+            self._log.notice(SHAPES_WITHHELD, f"Operators have no shapes, and so no FLOPs, since {why_no_shapes}.")
         on_disk = self._log.room() / _TRACE_BYTES_PER_EVENT / 2
         in_memory = free_memory() * self._log.share / MEMORY_BYTES_PER_EVENT
         limit = min(wanted.max_events or math.inf, max(min(on_disk, in_memory), _FEWEST_EVENTS))
@@ -360,7 +368,7 @@ class Window:
         self.trace = trace
         with self._log.guarding("formulas of the program"):
             if failures := save_given_costs(trace, self.folder / layout.window_costs(self.number)):
-                self._log.warn("formula_failed", "; ".join(sorted(failures)[:5]))
+                self._log.warn(FORMULA_FAILED, "; ".join(sorted(failures)[:5]))
 
     def _attempt(self, collectors: list[Any], action: Callable[..., object], *arguments: object) -> bool:
         try:
@@ -371,7 +379,7 @@ class Window:
             part = f"{' and '.join(names)} collector"
             if isinstance(error, CollectorUnavailable):
                 message = f"The {part} cannot work here: {error}. The program goes on without it."
-                self._log.warn(f"{names[0].lower()}_unavailable", message)
+                self._log.warn(code_for(COLLECTOR_UNAVAILABLE, names[0]), message)
             else:
                 self._log.failure(part, error)
             return False

@@ -19,6 +19,7 @@ from stepscope.capture.torch_internals.program import is_in_backward
 from stepscope.capture.triggers import Triggers
 from stepscope.capture.window import Window, can_trace_lines, has_room_for_a_window, is_mid_flight
 from stepscope.capture.window_policies import CLOSE_STEPS, Automatic, Limits, Policy, Triggered, limit_reached
+from stepscope.contract.warnings import PROFILER_YIELDED, WINDOW_WITHHELD
 
 YIELDED, SWITCHED_OFF = "it runs a profiler of its own", "its windows are switched off"
 
@@ -205,7 +206,7 @@ class WindowController:
         """The program is starting a profiler of its own. Two at once lose events and crash."""
         if self._automatic.is_due and not self.why_off:
             self._log.notice(
-                "profiler_yielded",
+                PROFILER_YIELDED,
                 "The program runs a profiler of its own, so stepscope's window gave way to it. Steps and stacks "
                 "are still recorded; for operators, run `stepscope summary` on the program's trace.",
             )
@@ -281,7 +282,7 @@ class WindowController:
             return True
         if harm := gpu_tracing.why_not_unasked():
             self._withheld_with_cuda = cuda.is_in_use()
-            self._log.notice("window_withheld", f"No window was opened. {harm}")
+            self._log.notice(WINDOW_WITHHELD, f"No window was opened. {harm}")
         return harm is not None
 
     def _open(self, client: Client, turn: Turn, moment: int) -> int:

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from stepscope import __version__
 from stepscope.cli import diff, doctor, peaks, read, run, trigger
+from stepscope.contract import __version__
 from stepscope.contract.errors import StepscopeError
 
 

@@ -5,23 +5,24 @@ import functools
 import math
 import os
 import re
-import sys
 from collections.abc import Iterable
 from itertools import takewhile
 
 
 @functools.cache
 def cpu_name() -> str | None:
-    if sys.platform == "darwin":
-        return _brand_on_macos()
     with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
         return name_in(lines)
     return None
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
 def granted_cores() -> int:
-    """A container's quota counts, though the process may run on every core."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The usable cores within a container's quota, which can be lower although the process may run on all of them."""
+    cores = usable_cores()
     with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max", "rb") as file:
         quota, period = map(int, file.read().split())
         return min(cores, math.ceil(quota / period))
@@ -29,7 +30,7 @@ def granted_cores() -> int:
 
 
 def free_memory() -> float:
-    """Bytes, within a container's limit. The cache of files counts as free."""
+    """The free bytes within a container's limit. The cache of files counts as free."""
     free = math.inf
     with contextlib.suppress(OSError, ValueError):
         free = 1024 * _figure("/proc/meminfo", "MemAvailable:")
@@ -50,13 +51,3 @@ def name_in(cpuinfo: Iterable[str]) -> str | None:
     keys = () if re.search(r"\d{3}|\d[A-Z]\d\d", name) else ("cpu family", "model", "CPU implementer", "CPU part")
     numbers = ", ".join(f"{key.removeprefix('cpu ')} {facts[key]}" for key in keys if key in facts)
     return f"{name} ({numbers})" if name and numbers else name or numbers or None
-
-
-def _brand_on_macos() -> str | None:
-    with contextlib.suppress(ImportError, OSError, AttributeError):
-        import ctypes
-
-        text, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
-        ctypes.CDLL(None).sysctlbyname(b"machdep.cpu.brand_string", text, ctypes.byref(size), None, ctypes.c_size_t(0))
-        return text.value.decode(errors="replace") or None
-    return None

@@ -1,7 +1,8 @@
 """Runs the rules, prices what they suspect, and keeps what is worth fixing."""
 
 from stepscope.analyses.scope import Scope, main_scope
-from stepscope.analyses.table import Data, warning
+from stepscope.analyses.table import Data
+from stepscope.contract.warnings import HOST_BOUND_BY_PROFILING, warning
 from stepscope.diagnose.contention import busy_machine
 from stepscope.diagnose.ledger import Ledger
 from stepscope.diagnose.pieces import Operation
@@ -41,7 +42,7 @@ def _priced(database: Database, peaks: Peaks, ranks: Data | None) -> Data:
                 worth_it.append(suspect)
             elif suspect.is_host_bound_verdict and pricing.saving([suspect], as_recorded=True) >= 2 * least:
                 message = "The recorded steps wait for the host, but without the profiler's cost they would not."
-                warnings.append(warning("host_bound_by_profiling", message))
+                warnings.append(warning(HOST_BOUND_BY_PROFILING, message))
 
     prices = pricing.prices(worth_it, least) if worth_it else {}
     ranked = sorted(prices, key=lambda each: -pricing.over_the_run(each, prices[each].saving_ns))

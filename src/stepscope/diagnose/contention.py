@@ -1,7 +1,7 @@
 """What the time that the stepping thread spent without a core means for findings."""
 
 from stepscope.analyses.contention import MUCH_OF_THE_TIME, contention, kept_from_running, share_taken_by_others
-from stepscope.analyses.table import warning
+from stepscope.contract.warnings import BUSY_MACHINE, warning
 from stepscope.diagnose.ledger import Ledger
 from stepscope.diagnose.pieces import Activity
 from stepscope.store.database import Row
@@ -21,4 +21,4 @@ def busy_machine(ledger: Ledger) -> list[Row]:
     if (share := share_taken_by_others(ledger.database, ledger.scope, ledger.process)) is None:
         return []
     effect = "That is in its times and savings, so no operator is held to its roofline."
-    return [warning("busy_machine", f"{kept_from_running(share)} {effect}")]
+    return [warning(BUSY_MACHINE, f"{kept_from_running(share)} {effect}")]

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from stepscope.analyses.contention import is_computing, share_taken_by_others
 from stepscope.analyses.scope import main_scope
 from stepscope.analyses.stacks import Frame, Stacks, library_call
-from stepscope.analyses.table import Data, warning
+from stepscope.analyses.table import Data
+from stepscope.contract.warnings import NOISY_STEPS, RING_OVERWRITTEN, warning
 from stepscope.diagnose.activities import built_in_callee, evident_activity, may_be_torch
 from stepscope.diagnose.pieces import Activity
 from stepscope.diagnose.wording import ms
@@ -62,7 +63,7 @@ def stalls(database: Database) -> Data:
     found = [each for each in found if each["kind"] != _NOISE]
     lost = sum(each["overwritten"] or 0 for each in found)
     message = "A stall's first operators were overwritten; a larger --flight-megabytes would have kept them."
-    warnings = [warning("ring_overwritten", message, lost)] if lost else []
+    warnings = [warning(RING_OVERWRITTEN, message, lost)] if lost else []
     return {"stalls": found, "warnings": warnings + _noise_warnings(noisy)}
 
 
@@ -79,7 +80,7 @@ def _noise_warnings(steps: list[int]) -> list[Row]:
         f"Step{'s' * (len(steps) > 1)} {named} took longer than usual, with no sign of a cause in the program. A busy "
         "machine does that, so it is not counted as a stall."
     )
-    return [warning("noisy_steps", message, len(steps))]
+    return [warning(NOISY_STEPS, message, len(steps))]
 
 
 def _how_telling(stall: Row) -> tuple[int, int]:

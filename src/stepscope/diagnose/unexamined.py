@@ -2,7 +2,7 @@
 
 from stepscope.analyses.lines import SAMPLES_WITH_LINES
 from stepscope.analyses.scope import ORDINARY
-from stepscope.analyses.table import warning
+from stepscope.contract.warnings import WORK_OUTSIDE_WINDOW, warning
 from stepscope.diagnose.ledger import Ledger
 from stepscope.diagnose.pieces import Activity, Sampled
 from stepscope.diagnose.suspect import heaviest
@@ -34,4 +34,4 @@ def unexamined(ledger: Ledger) -> list[Row]:
         f"{at(place)} takes {ms(ns)} a step on average, in steps that the window missed. To learn whether that can "
         f"be saved, record again with {remedy}."
     )
-    return [warning("work_outside_window", message)]
+    return [warning(WORK_OUTSIDE_WINDOW, message)]

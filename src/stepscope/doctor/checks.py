@@ -6,6 +6,13 @@ from typing import NamedTuple
 from stepscope.analyses.table import Data
 from stepscope.api.loading import Profile
 from stepscope.contract.units import duration, size
+from stepscope.contract.warnings import (
+    CUPTI_ATTACHED,
+    KERNELS_LOST,
+    LINES_NOT_TRACED,
+    PROFILER_YIELDED,
+    WINDOW_WITHHELD,
+)
 from stepscope.launch.job import describe
 
 REPORT_IT = "Report it as a fault of stepscope, with this output."
@@ -25,7 +32,7 @@ class Evidence(NamedTuple):
 
     @property
     def why_no_window(self) -> str:
-        return self.warning("window_withheld", "profiler_yielded", "_failed", "_unsupported") or REPORT_IT
+        return self.warning(WINDOW_WITHHELD, PROFILER_YIELDED, "_failed", "_unsupported") or REPORT_IT
 
 
 class Verdict(NamedTuple):
@@ -54,14 +61,14 @@ def kernels(evidence: Evidence) -> Verdict:
     detail = f"{len(places)} of {_WINDOW_STEPS} found, {placed} with the right module and line"
     if len(places) == placed == _WINDOW_STEPS:
         return Verdict(detail)
-    if lost := evidence.warning("kernels_lost"):
+    if lost := evidence.warning(KERNELS_LOST):
         cause = "".join(f"{each}. " for each in lost.split(". ") if each.startswith("CUPTI"))
         remedy = (
             "Stop other tools that trace the GPU, and check that the driver supports torch's CUDA. Where CUPTI lacks "
             "privileges, load the driver with NVreg_RestrictProfilingToAdminUsers=0."
         )
         return Verdict(detail, cause + remedy)
-    return Verdict(detail, evidence.warning("lines_not_traced") or evidence.why_no_window)
+    return Verdict(detail, evidence.warning(LINES_NOT_TRACED) or evidence.why_no_window)
 
 
 def memory(evidence: Evidence) -> Verdict:
@@ -84,7 +91,7 @@ def speed(evidence: Evidence) -> Verdict:
     detail = f"a tiny operator took {before} before the window and {after} after it"
     if not evidence.known["is_slower"]:
         return Verdict(detail)
-    return Verdict(detail, f"{evidence.warning('cupti_attached') or REPORT_IT} {_WITHOUT_WINDOWS}")
+    return Verdict(detail, f"{evidence.warning(CUPTI_ATTACHED) or REPORT_IT} {_WITHOUT_WINDOWS}")
 
 
 def reopening(evidence: Evidence) -> Verdict:

@@ -10,9 +10,9 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from stepscope import __version__
 from stepscope.analyses.table import Data
 from stepscope.api.after_job import load_finished
+from stepscope.contract import __version__
 from stepscope.contract.errors import StepscopeError
 from stepscope.doctor.checks import CHECKS, REPORT_IT, Evidence
 from stepscope.launch import folder, job

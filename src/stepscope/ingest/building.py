@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from stepscope import __version__
-from stepscope.contract import layout
+from stepscope.contract import __version__, layout
 from stepscope.contract.run_folder import is_run_folder
+from stepscope.contract.warnings import FILE_SKIPPED
 from stepscope.costs.user import REGISTERED
 from stepscope.ingest.importing import Task, import_all, remove_process, size_of
 from stepscope.ingest.rank_identity import settle_ranks, surplus
@@ -121,7 +121,7 @@ class Builder:
                     set_rank(folder / name / f"{each.process}.parquet", rank)
         around = os.path.join(source.parts[0].parent, "")
         for loss in (*(str(failure).removeprefix(around) for failure in failures), *uncounted.values()):
-            notices.append(Notice("file_skipped", 1, f"Left out: {loss}"))
+            notices.append(Notice(FILE_SKIPPED, 1, f"Left out: {loss}"))
         if notices:
             write_table(folder, "warnings", None, None, from_rows("warnings", notices))
         for name in TABLES if only_small else ():

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.warnings import FILE_SKIPPED
 from stepscope.ingest.building import Builder, OnProgress
 from stepscope.ingest.narrowing import narrowing
 from stepscope.store.database import Database
@@ -71,5 +72,5 @@ class Databases:
         ranks = self.overview.value("SELECT list(DISTINCT rank ORDER BY rank) FROM processes")
         if rank not in ranks:
             listed = ", ".join(map(str, ranks[:_RANKS_LISTED])) + (", ..." if len(ranks) > _RANKS_LISTED else "")
-            skipped = self.overview.value("SELECT '. ' || min(message) FROM warnings WHERE code = 'file_skipped'")
+            skipped = self.overview.value(f"SELECT '. ' || min(message) FROM warnings WHERE code = '{FILE_SKIPPED}'")
             raise StepscopeError(f"{self.source}: has no rank {rank}; its ranks are {listed}{skipped or ''}")

@@ -7,6 +7,7 @@ from itertools import count, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from stepscope.contract.warnings import RANK_ASSUMED, RANK_REPEATED, TRUNCATED, WINDOWS_OF_ONE_PROCESS
 from stepscope.ingest.files import unpacked_name
 from stepscope.ingest.recording import Notice, Process, Recording
 
@@ -39,7 +40,7 @@ def contents_of(recording: Recording) -> Contents:
     for table in tables:
         digest.update(table.start.tobytes())
         digest.update(table.end.tobytes())
-    is_cut = not recording.watch and any(notice.code == "truncated" for notice in recording.notices)
+    is_cut = not recording.watch and any(notice.code == TRUNCATED for notice in recording.notices)
     return Contents(digest.digest(), events, is_cut, bool(recording.watch))
 
 
@@ -87,17 +88,17 @@ def settle_ranks(identities: Sequence[Identity]) -> tuple[dict[int, int], list[N
     assigned = {each.process: rank for captures, rank in zip(unnamed, free, strict=False) for each in captures}
     notices = [
         Notice(
-            "rank_assumed",
+            RANK_ASSUMED,
             len(unnamed) * (len(lives) > 1),
             "Processes that name no rank were numbered in order of file name, then of GPU.",
         ),
         Notice(
-            "windows_of_one_process",
+            WINDOWS_OF_ONE_PROCESS,
             sum(len(captures) for captures in lives if len(captures) > 1),
             "Captures with one process id that follow each other in time are windows of one rank, and are added up.",
         ),
         Notice(
-            "rank_repeated",
+            RANK_REPEATED,
             len(named) - len(taken),
             "Several processes name the same rank, as after a restart or in files of two jobs. They are added "
             "together, except that `ranks` takes each step from the latest.",

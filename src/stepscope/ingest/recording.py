@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.warnings import Code
 from stepscope.store.arrays import Array, Pool, column_of
 from stepscope.store.intervals import Intervals
 
@@ -92,7 +93,7 @@ class Device(NamedTuple):
 
 
 class Notice(NamedTuple):
-    code: str
+    code: Code
     occurrences: int
     message: str
 
@@ -252,7 +253,7 @@ class Recording:
         pools: dict[str, Any] = {name: value for name, value in vars(self).items() if isinstance(value, Pool)}
         return Recording(self.process, notices=self.notices, **pools)
 
-    def warn(self, code: str, count: int, message: str) -> None:
+    def warn(self, code: Code, count: int, message: str) -> None:
         """Note something that was dropped, repaired or left unknown, unless it never happened."""
         if count:
             self.notices.append(Notice(code, int(count), message))

@@ -12,8 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from stepscope import __version__
-from stepscope.contract import layout
+from stepscope.contract import __version__, layout
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.redaction import redact_command
 from stepscope.contract.run_folder import is_run_folder, read_manifest

@@ -14,6 +14,7 @@ from typing import Any
 from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.run_folder import is_run_folder, read_ending, read_manifest
+from stepscope.contract.warnings import TRIGGER_FAILED, TRIGGER_UNANSWERED, TRIGGER_UNEVEN, warning
 from stepscope.launch.liveness import anyone_at_work
 
 _LOOK_SECONDS = 0.1
@@ -91,9 +92,9 @@ def _outcome(run: Path, number: int, answers: list[Answer]) -> dict[str, Any]:
         raise StepscopeError(f"{run}: no window was recorded, because {failed[0]['reason']}")
     waiting = _expected(answers) - len(saved) - len(failed)
     doubts = {
-        "trigger_failed": (len(failed), f"A rank recorded no window, because {failed[0]['reason'] if failed else ''}."),
-        "trigger_unanswered": (not answers, "No process has answered yet. One does once it has made a few steps."),
-        "trigger_uneven": (
+        TRIGGER_FAILED: (len(failed), f"A rank recorded no window, because {failed[0]['reason'] if failed else ''}."),
+        TRIGGER_UNANSWERED: (not answers, "No process has answered yet. One does once it has made a few steps."),
+        TRIGGER_UNEVEN: (
             len({answer["start"] for answer in saved}) > 1,
             "Some ranks saw the request late, so the windows are of different steps.",
         ),
@@ -107,7 +108,5 @@ def _outcome(run: Path, number: int, answers: list[Answer]) -> dict[str, Any]:
         "command": f"stepscope summary {shlex.quote(str(run))} --trigger {number}",
         "columns": columns,
         "rows": [{key: answer.get(key) for key in columns} | {"rank": answer.get("rank", 0)} for answer in answers],
-        "warnings": [
-            {"code": code, "count": int(many), "message": text} for code, (many, text) in doubts.items() if many
-        ],
+        "warnings": [warning(code, text, int(many)) for code, (many, text) in doubts.items() if many],
     }

@@ -5,9 +5,9 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from stepscope.analyses.table import warning
 from stepscope.contract.machine import cpu_name
 from stepscope.contract.run_folder import is_run_folder
+from stepscope.contract.warnings import UNKNOWN_PEAK, warning
 from stepscope.peaks.hardware import Hardware, NoPeak
 from stepscope.peaks.local import measurement_here
 from stepscope.peaks.of_run import RunPeaks
@@ -44,7 +44,7 @@ def peaks_of(source: Path, database: Database, given: str | None) -> Peaks:
                 reasons[_explain(use, failure, override.device)] += 1
         if peak := override.amend(peak):
             peaks.of[use.process["process"], use.device] = peak
-    peaks.warnings = [warning("unknown_peak", reason, count) for reason, count in reasons.items()]
+    peaks.warnings = [warning(UNKNOWN_PEAK, reason, count) for reason, count in reasons.items()]
     return peaks
 
 

@@ -2,9 +2,10 @@
 
 import os
 
-from stepscope.analyses.table import Data, warning
+from stepscope.analyses.table import Data
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.machine import cpu_name
+from stepscope.contract.warnings import PEAK_DISTURBED, UNKNOWN_PEAK, warning
 from stepscope.peaks.hardware import Hardware, NoPeak
 from stepscope.peaks.local import measurement_here
 from stepscope.peaks.override import LOCAL
@@ -27,12 +28,12 @@ def measured_list(threads: int | None) -> Data:
         raise StepscopeError(f"no peak for this machine's CPU: {failure}") from None
     found, warnings = [cpu], []
     if cpu.disturbed:
-        warnings.append(warning("peak_disturbed", "Other processes were using the cores, so these are estimates."))
+        warnings.append(warning(PEAK_DISTURBED, "Other processes were using the cores, so these are estimates."))
     if any(map(os.path.exists, _GPU_DRIVERS)) and not cpu.torch_version.endswith("+cpu"):
         try:
             found.append(measurement_here(Hardware("gpu"), afresh=True))
         except NoPeak as failure:
-            warnings.append(warning("unknown_peak", f"No peak for this machine's GPU: {failure}."))
+            warnings.append(warning(UNKNOWN_PEAK, f"No peak for this machine's GPU: {failure}."))
     return _table([_row(LOCAL, each.peak, f"measured with torch {each.torch_version}") for each in found], warnings)
 
 

@@ -8,6 +8,7 @@ import msgspec
 from stepscope.contract import layout
 from stepscope.contract.machine import cpu_name
 from stepscope.contract.run_folder import read_ending, read_interpreter, read_manifest
+from stepscope.contract.warnings import UNFINISHED
 from stepscope.launch.liveness import is_alive
 from stepscope.peaks import measurement, measuring
 from stepscope.peaks.hardware import Hardware, NoPeak
@@ -53,7 +54,7 @@ class RunPeaks:
             return read_ending(self._run) is not None
         # One rank's profile can stop while the others still compute.
         ranks = self._database.rows("SELECT pid, origin FROM processes WHERE world_size > 1")
-        is_unfinished = self._database.value("SELECT count(*) FROM warnings WHERE code = 'unfinished'")
+        is_unfinished = self._database.value(f"SELECT count(*) FROM warnings WHERE code = '{UNFINISHED}'")
         return not is_unfinished and not any(_ran_here(rank) and is_alive(rank["pid"]) for rank in ranks)
 
     def _stored(self, hardware: Hardware) -> Measurement | None:

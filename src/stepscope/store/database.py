@@ -6,9 +6,10 @@ import glob
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.results import RowType, columns_of
 from stepscope.store.arrays import Array
 from stepscope.store.schema import TABLES
 from stepscope.store.writer import as_utf8
@@ -82,6 +83,15 @@ class Database:
             cursor = self.connection.execute(query, parameters)
             names = [column[0] for column in cursor.description]
             return [dict(zip(names, values, strict=True)) for values in cursor.fetchall()]
+
+    def rows_as(
+        self, row_type: type[RowType], query: str, parameters: Sequence[Any] | Row | None = None
+    ) -> list[RowType]:
+        """Rows as a TypedDict. mypy cannot see into SQL, so the query's columns are checked against its keys here."""
+        rows = self.rows(query, parameters)
+        if differing := {column[0] for column in self.connection.description} ^ set(columns_of(row_type)):
+            raise TypeError(f"the query and {row_type.__name__} differ in {', '.join(sorted(differing))}")
+        return cast(list[RowType], rows)
 
     def value(self, query: str, parameters: Sequence[Any] | None = None) -> Any:
         """The first value of the first row, or None if there is no row."""

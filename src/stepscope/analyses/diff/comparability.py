@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stepscope.analyses.scope import Scope
-from stepscope.analyses.table import warning
+from stepscope.contract.warnings import DIFFERENT_SETTING, RANKS_AS_RUNS, code_for, warning
 from stepscope.store.database import Database, Row
 
 _FIRST_OPERATORS = 8
@@ -67,7 +67,7 @@ def differences(before: Sequence[Setting], after: Sequence[Setting]) -> list[Row
             "One side's runs are of different ranks. Ranks of one job share its noise, so the interval would be too "
             "narrow: put them in one folder, and name that."
         )
-        found.append(warning("ranks_as_runs", message))
+        found.append(warning(RANKS_AS_RUNS, message))
     return found + _shapes(before, after)
 
 
@@ -82,4 +82,4 @@ def _shapes(before: Sequence[Setting], after: Sequence[Setting]) -> list[Row]:
 
 def _differ(key: str, subject: str, old: set[str], new: set[str]) -> Row:
     before, after = (" or ".join(sorted(values)) or "unknown" for values in (old, new))
-    return warning(f"different_{key}", f"Not comparable in {subject}: {before} before, {after} after.")
+    return warning(code_for(DIFFERENT_SETTING, key), f"Not comparable in {subject}: {before} before, {after} after.")

@@ -3,8 +3,8 @@
 import math
 
 from stepscope.analyses.diff.verdict import Change
-from stepscope.analyses.table import warning
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.warnings import GATE_INCONCLUSIVE, warning
 from stepscope.store.database import Row
 
 
@@ -37,4 +37,4 @@ def gate_warnings(change: Change | None, threshold: float) -> list[Row]:
         f"The gate passed, but a slowdown of up to {change.high:.1%} cannot be ruled out. "
         "More runs, with the sides taking turns, narrow the interval."
     )
-    return [warning("gate_inconclusive", message)]
+    return [warning(GATE_INCONCLUSIVE, message)]

@@ -11,7 +11,8 @@ from stepscope.analyses.modules import module_times
 from stepscope.analyses.operators import operator_times
 from stepscope.analyses.per_step import Tables, recorded_tables
 from stepscope.analyses.scope import COUNTED, Scope, is_watched
-from stepscope.analyses.table import capture_warnings, warning
+from stepscope.analyses.table import capture_warnings
+from stepscope.contract.warnings import NO_STEADY_STEPS, warning
 from stepscope.store.database import Database, Row, literal
 from stepscope.store.schema import PHASES
 
@@ -128,4 +129,4 @@ def _distortion(database: Database, scope: Scope) -> list[Row]:
     query = f"SELECT count(*) FROM steps WHERE (recorded > 0 OR warmup) AND {scope.steady}"
     if not (scope.kind and is_watched(database) and database.value(query)):
         return []
-    return [warning("no_steady_steps", "Every step was warm-up or ran under a window, so its time is not typical.")]
+    return [warning(NO_STEADY_STEPS, "Every step was warm-up or ran under a window, so its time is not typical.")]

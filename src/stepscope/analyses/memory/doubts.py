@@ -2,7 +2,16 @@
 
 from stepscope.analyses.memory.history import device_name
 from stepscope.analyses.scope import is_from_nvtx, is_launched, is_watched, window_remedy
-from stepscope.analyses.table import warning
+from stepscope.contract.warnings import (
+    CATEGORIES_INFERRED,
+    HISTORY_STARTS_MID_RUN,
+    MEMORY_ROSE_LATER,
+    NO_MEMORY,
+    PEAK_EXCEEDS_CAPACITY,
+    WINDOW_IN_WARMUP,
+    WINDOW_SHORTENED,
+    warning,
+)
 from stepscope.store.database import Database, Row
 
 _NOTABLE_RISE = 16 << 20
@@ -24,22 +33,22 @@ def no_memory(database: Database) -> Row:
         remedy = "Add the collector Memory(), or profile_memory=True."
     else:
         remedy = "Record the trace with profile_memory=True, or use `stepscope run`."
-    return warning("no_memory", f"No allocations were recorded. {remedy}")
+    return warning(NO_MEMORY, f"No allocations were recorded. {remedy}")
 
 
 def limits(database: Database, history: Row, overview: Row) -> list[Row]:
     found, source, is_counted = [], history["source"], history["is_counted"]
     if not is_counted and source != "timeline":
         message = "Categories are inferred from the phase that allocated each block, and from how long it lived."
-        found.append(warning("categories_inferred", message))
+        found.append(warning(CATEGORIES_INFERRED, message))
     has_total = history["is_whole"] or history["reserved_bytes"] is not None
     if not has_total:
         message = "The history starts mid-run, and what was alive before it is not recorded. The true peak is higher."
-        found.append(warning("history_starts_mid_run", message))
+        found.append(warning(HISTORY_STARTS_MID_RUN, message))
     elif history["earlier_bytes"] and not is_counted and history["end_ns"] > history["start_ns"]:
         message = f"The history starts mid-run: {_size(history['earlier_bytes'])} were allocated before it."
         found.append(
-            warning("history_starts_mid_run", message + (" Their owners may be unknown." * (source != "timeline")))
+            warning(HISTORY_STARTS_MID_RUN, message + (" Their owners may be unknown." * (source != "timeline")))
         )
     for bound, name in (("capacity_bytes", "has"), ("peak_reserved_bytes", "had reserved")):
         if overview[bound] and overview["peak_bytes"] > overview[bound]:
@@ -47,7 +56,7 @@ def limits(database: Database, history: Row, overview: Row) -> list[Row]:
                 f"The peak is more than the {_size(overview[bound])} that device {device_name(history)} {name}, so "
                 "frees are missing from the history, and the peak is overstated."
             )
-            found.append(warning("peak_exceeds_capacity", message))
+            found.append(warning(PEAK_EXCEEDS_CAPACITY, message))
             break
     return found + (_window_limits(database, history) + later_rise(database, history) if source == "window" else [])
 
@@ -56,13 +65,13 @@ def _window_limits(database: Database, history: Row) -> list[Row]:
     found = []
     where = (history["process"], history["window"])
     if database.value("SELECT ended_by IN ('events', 'time') FROM windows WHERE process = ? AND \"window\" = ?", where):
-        found.append(warning("window_shortened", "The memory window closed early, at a limit, and may miss the peak."))
+        found.append(warning(WINDOW_SHORTENED, "The memory window closed early, at a limit, and may miss the peak."))
     first_end = database.value("SELECT min(end_ns) FROM steps WHERE process = ?", where[:1])
     if is_launched(database) and first_end and history["start_ns"] < first_end:
         message = (
             "Memory is of start-up and the first step, before the optimizer has its state. Later steps may need more."
         )
-        found.append(warning("window_in_warmup", message))
+        found.append(warning(WINDOW_IN_WARMUP, message))
     return found
 
 
@@ -79,7 +88,7 @@ def later_rise(database: Database, history: Row) -> list[Row]:
     if (rise or 0) < max(_NOTABLE_RISE, history["peak_bytes"] / 4):
         return []
     message = f"Later steps held {_size(rise)} more than this window, so the peak of the whole run is higher."
-    return [warning("memory_rose_later", message)]
+    return [warning(MEMORY_ROSE_LATER, message)]
 
 
 def _size(size: int) -> str:

@@ -1,6 +1,7 @@
 """Did the job run out of memory, and what was alive then?"""
 
 from stepscope.analyses.memory.history import owners, peak, rows_of, with_module_paths
+from stepscope.contract.warnings import UNFINISHED
 from stepscope.store.database import Database, Row
 
 _LARGEST = 10
@@ -32,7 +33,7 @@ def last_sample(database: Database) -> Row | None:
         f"""
         SELECT rank, ending, max(time_ns) AS time_ns, max(time_ns) - start_ns AS elapsed_ns, {sizes}
         FROM memory_readings JOIN processes USING (process, rank)
-        WHERE ending IS NOT NULL AND process IN (SELECT process FROM warnings WHERE code = 'unfinished')
+        WHERE ending IS NOT NULL AND process IN (SELECT process FROM warnings WHERE code = '{UNFINISHED}')
         GROUP BY process, rank, ending, start_ns ORDER BY resident_bytes DESC LIMIT 1
         """
     )

@@ -17,6 +17,7 @@ from stepscope.capture.recorder import Recorder
 from stepscope.contract import layout
 from stepscope.contract.criteria import StallRule
 from stepscope.contract.errors import CollectorUnavailable
+from stepscope.contract.warnings import FLIGHT_RECORDER_OFF
 
 _CLOSE_SAMPLES = 20  # while a step goes from late to stalled; after that they come ever more rarely
 _SHORTEST_PERIOD_NS = 2_000_000
@@ -191,7 +192,7 @@ class FlightRecorder:
             running[0].stop()
         cause = str(error) if isinstance(error, CollectorUnavailable) else f"{type(error).__name__}: {error}"
         message = f"The flight recorder is off: {cause.splitlines()[0]}. Steps, stacks and windows are still recorded."
-        (self._log.warn if self._is_first_to_tell() else self._log.notice)("flight_recorder_off", message)
+        (self._log.warn if self._is_first_to_tell() else self._log.notice)(FLIGHT_RECORDER_OFF, message)
 
     def _is_first_to_tell(self) -> bool:
         try:

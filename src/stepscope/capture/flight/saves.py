@@ -13,6 +13,7 @@ from stepscope.capture.flight.native import Native
 from stepscope.capture.log import Log
 from stepscope.capture.signals import allocate_lock, start_thread
 from stepscope.contract import layout
+from stepscope.contract.warnings import RING_NOT_SAVED
 
 _BEFORE_NS = 2_000_000_000
 _STEPS_BEFORE = 4
@@ -105,7 +106,7 @@ class Saves:
                     self._write(stall)
                 except (OSError, MemoryError) as error:
                     self._unwanted.add(stall.ring)
-                    self._log.warn("ring_not_saved", f"The flight recorder could not save a stall ({error}).")
+                    self._log.warn(RING_NOT_SAVED, f"The flight recorder could not save a stall ({error}).")
                 finally:
                     self._unwritten.discard(stall)
             self._tidy()

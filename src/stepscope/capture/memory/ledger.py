@@ -16,6 +16,7 @@ from stepscope.capture.torch_internals.program import Module
 from stepscope.capture.weak import WeakObjects
 from stepscope.contract import layout
 from stepscope.contract.layout import Call, Category
+from stepscope.contract.warnings import SAVED_TENSORS_UNSUPPORTED
 
 
 class Ledger:
@@ -28,7 +29,7 @@ class Ledger:
         self._keepers = Keepers(self._sightings) if seeks_keepers else None
         if seeks_keepers and not features.SHOWS_SAVED_TENSORS:
             message = "This torch hides what autograd has saved, so a leak of graphs may have only its allocating line."
-            log.notice("saved_tensors_unsupported", message)
+            log.notice(SAVED_TENSORS_UNSUPPORTED, message)
         self._history = allocators.History(log) if self._has_snapshots() else None
 
     def end(self) -> None:

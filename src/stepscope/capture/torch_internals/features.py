@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from stepscope.capture.log import Log
+from stepscope.contract.warnings import PART_UNSUPPORTED, code_for
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _told: set[str] = set()  # a later profile, or a forked child, has a log of its own
@@ -33,7 +34,7 @@ class Feature:
             message = f"torch {torch.__version__} has no {name}, so stepscope switched off {self.without}."
             report = log.notice if self.code in _told else log.warn
             _told.add(self.code)
-            report(f"{self.code}_unsupported", f"{message} The program goes on.")
+            report(code_for(PART_UNSUPPORTED, self.code), f"{message} The program goes on.")
         return name is None
 
     def otherwise(self, answer: object) -> Callable[[Function], Function]:

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from stepscope.analyses.table import capture_warnings, warning
+from stepscope.analyses.table import capture_warnings
 from stepscope.compat import command
 from stepscope.compat.pyprof.reading.launches import kernels_in
 from stepscope.compat.pyprof.reading.pipe import as_line
+from stepscope.contract.warnings import GRAPHS_NOT_EXPANDED, warning
 from stepscope.ingest.building import tables_of
 from stepscope.output.terminal import console_on, print_warnings
 from stepscope.store.database import Database
@@ -30,7 +31,11 @@ def _print_kernels(source: Path) -> None:
     database = Database(tables_of(source).resolve())
     notes = capture_warnings(database)
     if replays := database.value("SELECT count(*) FROM device_events WHERE kind = 'graph'"):
-        notes.append(warning("graphs", "Graph replays that were recorded without their kernels are left out.", replays))
+        notes.append(
+            warning(
+                GRAPHS_NOT_EXPANDED, "Graph replays that were recorded without their kernels are left out.", replays
+            )
+        )
     print_warnings(console_on(sys.stderr), notes)
     count = 0
     for kernel in kernels_in(database):

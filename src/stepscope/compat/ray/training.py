@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from stepscope import __version__
 from stepscope.capture.log import tell_user
-from stepscope.contract import layout
+from stepscope.contract import __version__, layout
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.run_folder import is_run_folder
 from stepscope.launch import folder as folders

@@ -13,6 +13,7 @@ import numpy as np
 from stepscope.capture.session import warn
 from stepscope.compat.torch_profiler.call_stacks import CallStacks, stack_of_each_event
 from stepscope.compat.torch_profiler.events import SIZES, TIMES, FunctionEvent, Kind
+from stepscope.contract.warnings import TRUNCATED, UNREADABLE_EVENTS
 from stepscope.ingest.derive.backward import Backward, link_backward
 from stepscope.ingest.derive.launches import Launches, link_launches, move_calls_to_their_operators
 from stepscope.ingest.derive.nesting import nest, repeats
@@ -36,7 +37,7 @@ _UNLISTED = {
 # A trace does not say which ranges are asynchronous. Those of collectives always are.
 _COLLECTIVE = re.compile(r"(?:gloo|nccl|xccl|mpi|ucc):[^:]")
 _WITH_OVERLOAD = re.compile(r"(\w+::\w+)\.(\w+)")
-_LOSSES = ("truncated", "unreadable_events")
+_LOSSES = (TRUNCATED, UNREADABLE_EVENTS)
 
 
 class Label(NamedTuple):

@@ -7,8 +7,9 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from stepscope.analyses.table import Data, warning
+from stepscope.analyses.table import Data
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.warnings import LINE_NOT_REPLAYED, OCCASIONAL_LINE, warning
 from stepscope.costs.cost import Family
 from stepscope.diagnose.replay.graph import Change, Graph
 from stepscope.diagnose.replay.line_shares import LineShares, is_recorded
@@ -48,13 +49,13 @@ def beyond_the_median(database: Database, graph: Graph, selectors: Sequence[Sele
                 f"{selector.name} takes time in only some steps, which the median leaves out. Averaged over all steps, "
                 f"that is {ns / 1e6:,.1f} ms."
             )
-            notes.append(warning("occasional_line", message))
+            notes.append(warning(OCCASIONAL_LINE, message))
         elif not is_replayed:
             message = (
                 f"{selector.name} has no time in this rank's replayed steps. If it makes a setting or is compiled in "
                 "warm-up, `summary` prices that."
             )
-            notes.append(warning("line_not_replayed", message))
+            notes.append(warning(LINE_NOT_REPLAYED, message))
     return {"occasional_saving_ns": round(saving), "warnings": notes}
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from stepscope.analyses.lines import NO_LINE
+from stepscope.contract.warnings import STEPS_ARE_CYCLES
 from stepscope.diagnose.grouping import by_line
 from stepscope.diagnose.ledger import CALL_NS, Ledger
 from stepscope.diagnose.pieces import PICKS_A_TOKEN, Activity, Operation
@@ -49,7 +50,7 @@ def _is_in_a_hook(operation: Operation) -> bool:
 
 def _turns(ledger: Ledger, operations: list[Operation]) -> dict[Operation, int]:
     """Within which an operator must repeat. A cycle's actions and updates each need the one before, and are no loop."""
-    if not ledger.rows("FROM warnings WHERE process = $1 AND code = 'steps_are_cycles'"):
+    if not ledger.rows(f"FROM warnings WHERE process = $1 AND code = '{STEPS_ARE_CYCLES}'"):
         return {each: each.step for each in operations}
     started = ledger.stretch.events["start"][[each.row for each in operations]]
     return dict(zip(operations, ledger.stretch.phases["start"].searchsorted(started, "right").tolist(), strict=True))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepscope.contract.warnings import FASTER_AFTER_WINDOW, SLOWER_AFTER_WINDOW
 from stepscope.ingest.recording import Recording
 from stepscope.ingest.watch_recording import Watch
 from stepscope.store.arrays import Array
@@ -55,7 +56,7 @@ def report_change(recording: Recording, steps: Timed, opened: int) -> bool:
             f"Steps took {earlier / 1e6:,.1f} ms before the window and {later / 1e6:,.1f} ms after it. {cause} "
             f"So the step time is of the {len(before.row):,} steps before it; to time them all, use {remedy}."
         )
-        recording.warn("slower_after_window" if later > earlier else "faster_after_window", 1, message)
+        recording.warn(SLOWER_AFTER_WINDOW if later > earlier else FASTER_AFTER_WINDOW, 1, message)
     return cause is not None
 
 

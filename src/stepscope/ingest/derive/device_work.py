@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stepscope.contract.warnings import IMPOSSIBLE_DURATIONS
 from stepscope.ingest.derive.nesting import thread_slices
 from stepscope.ingest.recording import DeviceKind, EventKind, Recording
 from stepscope.store.arrays import Array, pick, where_value
@@ -99,7 +100,7 @@ def report_impossible_durations(recording: Recording) -> None:
     same_stream = (work.stream[first] == work.stream[third]) & (work.device[first] == work.device[third])
     overrun = (work.end[first] - work.end[third])[same_stream & (work.kind[first] == DeviceKind.KERNEL)]
     recording.warn(
-        "impossible_durations",
+        IMPOSSIBLE_DURATIONS,
         int(np.count_nonzero(overrun > 1_000_000)),
         f"Kernels outlast later work on their own stream by up to {overrun.max(initial=0) / 1e6:,.0f} ms. They "
         "are counted as recorded, so device time may be overstated.",

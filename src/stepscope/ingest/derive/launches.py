@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stepscope.contract.warnings import KERNEL_BEFORE_LAUNCH, KERNELS_WITHOUT_LAUNCH, LAUNCHES_WITHOUT_KERNEL
 from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import EventKind, Events, Recording
 from stepscope.store.arrays import Array, distinct, find, pick, where_value
@@ -75,13 +76,13 @@ def link_launches(recording: Recording, tree: Tree) -> Launches:
 def _report_broken_links(recording: Recording, call: Array) -> None:
     events, work = recording.events, recording.device_events
     recording.warn(
-        "kernels_without_launch",
+        KERNELS_WITHOUT_LAUNCH,
         int(np.count_nonzero(call < 0)),
         "Device events have no launch call in the capture. They count as busy time, but may have no operator.",
     )
     lead = (pick(events.start, call) - work.start)[call >= 0]
     recording.warn(
-        "kernel_before_launch",
+        KERNEL_BEFORE_LAUNCH,
         int(np.count_nonzero(lead > 0)),
         f"Device events start up to {lead.max(initial=0) / 1000:.1f} us before their launch: the host and "
         "device clocks are skewed. The links are kept.",
@@ -91,7 +92,7 @@ def _report_broken_links(recording: Recording, call: Array) -> None:
     launches = launches[containing(graph_captures(recording), events.start[launches]) < 0]
     launched = distinct(events.correlation[launches])
     recording.warn(
-        "launches_without_kernel",
+        LAUNCHES_WITHOUT_KERNEL,
         int(np.count_nonzero(find(work.correlation, np.arange(len(work)), launched) < 0)),
         "Kernel launches have no kernel in the capture, so device time is understated.",
     )

@@ -3,6 +3,7 @@
 import numpy as np
 
 from stepscope.contract.layout import Call
+from stepscope.contract.warnings import FORWARD_INFERRED
 from stepscope.ingest.derive.timeline import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER, PROFILER, Steps, phase_spans
 from stepscope.ingest.recording import Recording, Spans
 from stepscope.ingest.watch_recording import Calls
@@ -34,7 +35,7 @@ def phases_of(recording: Recording, calls: Calls, steps: Steps) -> Spans:
     gaps = Intervals(np.where(opens_closure, work.start[:-1], work.end[:-1]), work.start[1:])
     has_no_module = (after == Call.BACKWARD) & ~np.isin(step[1:], step[work.call == Call.FORWARD])
     recording.warn(
-        "forward_inferred",
+        FORWARD_INFERRED,
         int(np.count_nonzero(has_no_module & (step[1:] >= 0))),
         "In steps that call no nn.Module, forward is all the time before backward, hand-written updates included.",
     )

@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+from stepscope.contract.warnings import FORMULA_FAILED
 from stepscope.costs import from_forward, user
 from stepscope.costs.arguments import NOTHING, Recorded, decode
 from stepscope.costs.cost import Cost, Family
@@ -39,7 +40,7 @@ class Pricing:
             is_view = where_value(self._names, self._events.code, lambda name: aten_name(name) in VIEWS)
             self.price[is_view & (self.price < 0)] = 0
         for failure, count in self._failures.items():
-            recording.warn("formula_failed", count, failure)
+            recording.warn(FORMULA_FAILED, count, failure)
 
     def price_like_forward(self, forward: Array) -> bool:
         """PyProf's markers give shapes to forward calls only. Says whether anything was priced."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.contract.layout import Call, Marker, Mode
+from stepscope.contract.warnings import STEPS_ARE_CYCLES
 from stepscope.ingest.derive.cycles import Seen, rollouts, turns
 from stepscope.ingest.derive.timeline import Steps
 from stepscope.ingest.recording import Recording
@@ -52,7 +53,7 @@ def find_steps(recording: Recording, calls: Calls, torch_ready_ns: int = 0) -> S
     if (most := np.bincount(updates, minlength=1)[1:]).any():
         held = f"{most.argmax() + 1:,} updates" if most.argmax() else "one update"
         message = f"The loop's parts take turns, so a step is their whole cycle, with {held}."
-        recording.warn("steps_are_cycles", 1, message)
+        recording.warn(STEPS_ARE_CYCLES, 1, message)
     return Steps(start, np.maximum(start, end), np.arange(len(steps)), samples, cut_short, np.full(len(steps), -1))
 
 

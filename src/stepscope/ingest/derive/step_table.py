@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from stepscope.contract.warnings import STEPS_UNDER_CUPTI
 from stepscope.ingest.derive.after_window import Timed, openings, report_change
 from stepscope.ingest.derive.device_clock import on_the_clock
 from stepscope.ingest.derive.timeline import BACKWARD, FORWARD, OPTIMIZER, Timeline
@@ -65,7 +66,7 @@ def step_table(recording: Recording, timeline: Timeline) -> Columns:
         preferences.append(~warmup)
     steady = _steady(kind, *preferences, *undisturbed) & ~after_change
     recording.warn(
-        "steps_under_cupti",
+        STEPS_UNDER_CUPTI,
         (steady & under_cupti & (recorded == 0) & is_main).any(),
         "Every step ran near a window, while CUPTI slowed its launches, so the step time may be too high.",
     )

@@ -8,6 +8,7 @@ import re
 import numpy as np
 
 from stepscope.contract.layout import AnnotationKind, Call
+from stepscope.contract.warnings import STEPS_INFERRED
 from stepscope.ingest.derive.backward import Backward
 from stepscope.ingest.derive.labels import BACKWARD_LABEL, FORWARD_LABEL, STEP_LABEL, labelled, named
 from stepscope.ingest.derive.launches import Launches
@@ -60,7 +61,7 @@ def _unmarked(recording: Recording, tree: Tree, launches: Launches, thread: int,
             calls = joined(calls.take(calls.call != Call.FORWARD), passes)
     if len(steps) < 2:
         return Steps(), calls
-    recording.warn("steps_inferred", len(steps), f"The trace marks no steps, so they were found from its {sign}.")
+    recording.warn(STEPS_INFERRED, len(steps), f"The trace marks no steps, so they were found from its {sign}.")
     return steps, calls
 
 

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from stepscope.contract.warnings import UNSUPPORTED_DEVICE
 from stepscope.ingest.recording import Recording
 from stepscope.store.arrays import where_value
 
@@ -22,11 +23,11 @@ def report_unseen_device(recording: Recording) -> None:
         return
     for device, sign in _SIGNS.items():
         if where_value(recording.names, recording.events.code, sign.match).any():
-            recording.warn("unsupported_device", 1, f"The job ran on {device}, which is not supported. {_EFFECT}")
+            recording.warn(UNSUPPORTED_DEVICE, 1, f"The job ran on {device}, which is not supported. {_EFFECT}")
             return
     if not recording.watch:  # a run has traced any GPU that it could, and says so where it could not
         recording.warn(
-            "unsupported_device",
+            UNSUPPORTED_DEVICE,
             _waits_for_a_scalar(recording),
             "The job seems to wait for a device that the trace leaves out: Apple's GPU (MPS), which is not supported, "
             f"or a GPU that was profiled without ProfilerActivity.CUDA. {_EFFECT}",

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.warnings import GRAPH_CAPTURE_SKIPPED
 from stepscope.ingest.files import Content, Progress, unpacked_name
 from stepscope.ingest.formats.kineto.trace import add_trace
 from stepscope.ingest.recording import Process, Recording
@@ -43,7 +44,7 @@ def add_captures(recording: Recording, files: list[Path], progress: Progress | N
     if failures and len(failures) == len(files):
         raise failures[0]
     if failures:
-        recording.warn("graph_capture_skipped", len(failures), f"Graph captures were left out, such as {failures[0]}")
+        recording.warn(GRAPH_CAPTURE_SKIPPED, len(failures), f"Graph captures were left out, such as {failures[0]}")
 
 
 def _read(file: Path, recording: Recording, progress: Progress | None) -> Recording:

@@ -7,6 +7,7 @@ from pathlib import Path
 from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.run_folder import is_run_folder
+from stepscope.contract.warnings import LINES_NOT_TRACED, PROFILER_YIELDED, THREADS_NOT_RECORDED, WINDOW_LOST
 from stepscope.ingest.files import Progress
 from stepscope.ingest.formats.ring import Ring
 from stepscope.ingest.formats.run import read_process
@@ -16,7 +17,7 @@ from stepscope.ingest.watch_recording import Focus, Window
 _BEFORE_A_TRIGGER_NS = 10_000_000_000  # for the step time at that moment, which the window itself distorts
 _WINDOWS_BEFORE = 2
 # They speak of windows, which are here only to lend their modules and lines.
-_OF_WINDOWS = ("threads_not_recorded", "window_lost", "profiler_yielded", "lines_not_traced")
+_OF_WINDOWS = (THREADS_NOT_RECORDED, WINDOW_LOST, PROFILER_YIELDED, LINES_NOT_TRACED)
 
 
 def log_beside(ring: Path) -> Path | None:

@@ -9,6 +9,7 @@ import numpy as np
 from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.layout import RingKind
+from stepscope.contract.warnings import RING_NAMES_LOST, RING_RANGES_OPEN, RING_THREADS_LOST, TRUNCATED
 from stepscope.ingest.files import Content
 from stepscope.ingest.recording import EVALUATES_A_NODE, EventKind, Events, Process, Recording
 from stepscope.store.arrays import Array
@@ -76,7 +77,7 @@ class Ring:
         begins, ends = _pair(entries)
         begins, ends = (each[entries["time"][begins] <= end_ns] for each in (begins, ends))
         missing = header.entries - len(self._entries)
-        recording.warn("truncated", missing > 0, f"{self.name} is cut short: {missing:,} of its entries are lost.")
+        recording.warn(TRUNCATED, missing > 0, f"{self.name} is cut short: {missing:,} of its entries are lost.")
         if missing:  # a lost end would pass for an operator that hangs
             begins, ends = begins[ends >= 0], ends[ends >= 0]
         order = np.lexsort([begins, entries["thread"][begins]])
@@ -106,15 +107,15 @@ class Ring:
 
     def _report(self, recording: Recording, begun: Array, open_count: int) -> None:
         recording.warn(
-            "ring_ranges_open", open_count, "Operators or ranges had not ended when the ring was saved, and end there."
+            RING_RANGES_OPEN, open_count, "Operators or ranges had not ended when the ring was saved, and end there."
         )
         recording.warn(
-            "ring_names_lost",
+            RING_NAMES_LOST,
             int(np.count_nonzero(begun["name"] == 0)),
             f"The program made more distinct labels than the flight recorder keeps; later ones are `{_NOT_KEPT}`.",
         )
         recording.warn(
-            "ring_threads_lost",
+            RING_THREADS_LOST,
             self._header.unrecorded,
             "More threads ran operators at once than there are rings, and the operators of the rest were not recorded.",
         )

@@ -12,6 +12,18 @@ from stepscope.contract import layout
 from stepscope.contract.criteria import StallRule
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.run_folder import read_ending, read_manifest
+from stepscope.contract.warnings import (
+    RING_UNREADABLE,
+    THREADS_NOT_RECORDED,
+    TRANSFORMS_NOT_RECORDED,
+    TRUNCATED,
+    UNFINISHED,
+    UNREADABLE_EVENTS,
+    WINDOW_LOST,
+    WINDOW_WITHHELD,
+    WORKER_UNREADABLE,
+    Code,
+)
 from stepscope.ingest.files import Progress
 from stepscope.ingest.formats.memory.run_files import add_failure
 from stepscope.ingest.formats.ring import Ring
@@ -65,7 +77,7 @@ def read_process(folder: Path, progress: Progress | None = None, is_wanted: IsWa
         try:
             worker = WatchLog(path)
         except OSError as error:
-            recording.warn("worker_unreadable", 1, f"A DataLoader worker's samples could not be read: {error}")
+            recording.warn(WORKER_UNREADABLE, 1, f"A DataLoader worker's samples could not be read: {error}")
             continue
         samples = joined(samples, worker.samples(recording, worker.facts.get("pid", 0)))
     call, key, start, end, mode, batch = log.rows("calls").T
@@ -133,12 +145,12 @@ def _saved_rings(recording: Recording, folder: Path, log: WatchLog) -> Iterator[
         if news.get("removed"):
             continue
         if not news.keys() >= {"start_ns", "end_ns", "usual_ns", "begun", "is_ongoing"}:
-            recording.warn("ring_unreadable", 1, f"The log does not say which stall ring {number} was saved for.")
+            recording.warn(RING_UNREADABLE, 1, f"The log does not say which stall ring {number} was saved for.")
             continue
         try:
             ring = Ring(folder / layout.ring_file(number))
         except (OSError, StepscopeError) as error:
-            recording.warn("ring_unreadable", 1, f"A saved ring could not be read: {error}")
+            recording.warn(RING_UNREADABLE, 1, f"A saved ring could not be read: {error}")
             continue
         start, end = news["start_ns"], news["end_ns"]
         overwritten = max(news["begun"] - ring.begun_between(start, end), 0) if start < ring.since_ns else 0
@@ -147,31 +159,33 @@ def _saved_rings(recording: Recording, folder: Path, log: WatchLog) -> Iterator[
 
 def _report_gaps(recording: Recording, log: WatchLog, running: bool) -> None:
     for code, message in log.notices:
-        recording.warn(code, code != "window_withheld" or not recording.events, message)  # a later one made up for it
+        recording.warn(
+            Code(code), code != WINDOW_WITHHELD or not recording.events, message
+        )  # a later one made up for it
     if "end_ns" not in log.facts:
         cause = (
             "It is still running, or was killed"
             if running
             else "It was killed, left by exec or os._exit, or could not write"
         )
-        recording.warn("unfinished", 1, f"The process's log has no end. {cause}. The last moments may be missing.")
+        recording.warn(UNFINISHED, 1, f"The process's log has no end. {cause}. The last moments may be missing.")
     recording.warn(
-        "truncated",
+        TRUNCATED,
         log.unreadable_bytes > 0 and not (running and log.is_mid_line),
         f"The last {log.unreadable_bytes:,} bytes of the log are cut short or damaged, and were left out.",
     )
     recording.warn(
-        "unreadable_events",
+        UNREADABLE_EVENTS,
         log.impossible + sum("start_ns" not in news for news in log.windows.values()),
         "Entries of the log that end before they start, or lack a start or a stack, were left out.",
     )
     recording.warn(
-        "threads_not_recorded",
+        THREADS_NOT_RECORDED,
         any(news.get("other_threads") and not news.get("superseded") for news in log.windows.values()),
         "Other Python threads ran the program's code during the window. Their operators are not recorded.",
     )
     recording.warn(
-        "transforms_not_recorded",
+        TRANSFORMS_NOT_RECORDED,
         any(news.get("hides_transforms") and not news.get("superseded") for news in log.windows.values()),
         "Operators inside vmap or other transforms are missing, and so are their FLOPs. To record "
         "their shapes, torch would have kept their tensors in memory.",
@@ -179,4 +193,4 @@ def _report_gaps(recording: Recording, log: WatchLog, running: bool) -> None:
     unsaved = sum(not news.get("saved") and not news.get("superseded") for news in log.windows.values())
     lost = "A window was open when the recording stopped, or could not be saved. Its operators are lost."
     still_open = "A window had not been saved where the log ends, so its operators are missing."
-    recording.warn("window_lost", unsaved, still_open if running and "end_ns" not in log.facts else lost)
+    recording.warn(WINDOW_LOST, unsaved, still_open if running and "end_ns" not in log.facts else lost)

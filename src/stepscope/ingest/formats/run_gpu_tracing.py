@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from stepscope.contract.warnings import KERNELS_LOST
 from stepscope.ingest.formats.run_records import WindowNews
 from stepscope.ingest.recording import DeviceKind, EventKind, Recording
 from stepscope.store.arrays import Array
@@ -33,4 +34,4 @@ def report_lost_kernels(recording: Recording, news: WindowNews, first_event: int
         return
     cause = f" CUPTI said {error}." if (error := news.get("cupti_error")) else ""
     message = f"The recording of the GPU failed: a window has no kernels, so device time is unknown.{cause} {_REMEDY}"
-    recording.warn("kernels_lost", 1, message)
+    recording.warn(KERNELS_LOST, 1, message)

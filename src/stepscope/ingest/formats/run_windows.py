@@ -10,6 +10,7 @@ import numpy as np
 
 from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.warnings import TRUNCATED, WINDOW_UNREADABLE
 from stepscope.ingest.files import Progress
 from stepscope.ingest.formats.kineto.trace import add_trace
 from stepscope.ingest.formats.memory.run_files import add_memory_window
@@ -26,7 +27,7 @@ def read_one_window(folder: Path, news: Mapping[str, Any]) -> Recording:
     """Without the watch, like a trace that has modules and lines. `news` is what the log says of the window."""
     recording = Recording(Process(folder.name))
     _read_window(recording, folder, msgspec.convert(news, WindowNews), None)
-    if failures := [each.message for each in recording.notices if each.code in ("window_unreadable", "truncated")]:
+    if failures := [each.message for each in recording.notices if each.code in (WINDOW_UNREADABLE, TRUNCATED)]:
         raise StepscopeError(failures[0])
     return recording
 
@@ -86,9 +87,9 @@ def _read_window(recording: Recording, folder: Path, news: WindowNews, progress:
             for row in msgspec.convert(json.loads(file.read_bytes()), GivenCosts):
                 recording.given_costs.setdefault(row[0], {})[json.dumps(row[1])] = GivenCost(*row[2:])
     except (OSError, StepscopeError) as error:
-        recording.warn("window_unreadable", 1, f"A window's file could not be read: {error}")
+        recording.warn(WINDOW_UNREADABLE, 1, f"A window's file could not be read: {error}")
     except (ValueError, RecursionError) as error:
-        recording.warn("window_unreadable", 1, f"A window's file could not be read: {file}: {error}")
+        recording.warn(WINDOW_UNREADABLE, 1, f"A window's file could not be read: {file}: {error}")
     return window
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable
 from itertools import islice
 from typing import Any, TypeVar
 
-from stepscope import __version__
+from stepscope.contract import __version__
 from stepscope.contract.errors import StepscopeError
 from stepscope.launch.ray.cluster import connected, first_line, import_ray, local_cluster
 
@@ -87,11 +87,12 @@ def _entry_point() -> Callable[[str, bytes, bytes], bytes | str]:
 
     def run_stepscope_task(version: str, function: bytes, item: bytes) -> bytes | str:
         import socket
+        from importlib import import_module
 
         try:
-            from stepscope import __version__ as found
+            found = import_module("stepscope").__version__
         except ImportError:
-            found = None  # type: ignore[assignment]
+            found = None
         if found != version:
             has = f"has stepscope {found}" if found else "lacks stepscope"
             return f"the Ray worker on {socket.gethostname()} {has}; install version {version} on every node"

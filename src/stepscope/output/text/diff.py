@@ -6,6 +6,7 @@ from rich.console import Console
 
 from stepscope.analyses.table import Data
 from stepscope.contract.units import UNKNOWN, counted, duration, location, module_name, size
+from stepscope.contract.warnings import BUSY_MACHINE
 from stepscope.output.terminal import Column, print_line, print_table
 from stepscope.store.database import Row
 
@@ -138,7 +139,7 @@ def why_not_judged(data: Data) -> str:
 
 
 def _was_busy(data: Data) -> bool:
-    return any(each["code"] == "busy_machine" for each in data["warnings"])
+    return any(each["code"] == BUSY_MACHINE for each in data["warnings"])
 
 
 def _share(share: float) -> str:

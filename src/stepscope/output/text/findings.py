@@ -4,6 +4,7 @@ from rich.console import Console
 
 from stepscope.analyses.table import Data
 from stepscope.contract.units import duration, location, percent
+from stepscope.contract.warnings import KERNELS_LOST, WORK_OUTSIDE_WINDOW
 from stepscope.output.terminal import print_line
 
 _MARGIN = " " * 3
@@ -11,7 +12,7 @@ _MUCH_OF_THE_TIME = 0.05
 
 
 def has_failed(data: Data) -> bool:
-    return any(each["code"] == "kernels_lost" for each in data["warnings"])
+    return any(each["code"] == KERNELS_LOST for each in data["warnings"])
 
 
 def nothing_found(data: Data) -> str:
@@ -19,7 +20,7 @@ def nothing_found(data: Data) -> str:
         return "The recording failed: it has none of the GPU's kernels, so they could not be looked into."
     if not data["findings_basis"]["has_operators"]:
         return "Nothing worth fixing was found, though no operators were recorded to look into."
-    if any(each["code"] == "work_outside_window" for each in data["warnings"]):
+    if any(each["code"] == WORK_OUTSIDE_WINDOW for each in data["warnings"]):
         return "Nothing worth fixing was found, but the window missed a large cost; see the note."
     lost = sum(stall["duration_ns"] - stall["usual_ns"] for stall in data["stalls"])
     is_much = lost > _MUCH_OF_THE_TIME * (data["step_mean_ns"] or 0) * (data["steady_steps"] or 0)

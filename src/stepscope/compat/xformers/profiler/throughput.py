@@ -5,11 +5,12 @@ import math
 from stepscope.analyses.scope import Scope
 from stepscope.analyses.utilisation import utilisation
 from stepscope.compat.xformers.profiler.reports import Findings
+from stepscope.contract.warnings import FLOPS_UNKNOWN, FUSED_KERNELS
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database
 
 _WHOLE_WINDOW = Scope(None, 0, 0)
-_GAPS = ("flops_unknown", "fused_kernels")
+_GAPS = (FLOPS_UNKNOWN, FUSED_KERNELS)
 
 
 def throughput(database: Database, peaks: Peaks, steps: int, total_ns: int) -> Findings:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.contract.layout import Category
+from stepscope.contract.warnings import FREES_MISSING, FREES_REPEATED
 from stepscope.ingest.derive.memory.origins import NEVER, Origins, categories, earlier_categories
 from stepscope.ingest.derive.memory.pairing import pair
 from stepscope.ingest.memory_recording import HOST, History, Storages
@@ -54,8 +55,8 @@ def _reported(recording: Recording, history: History, changes: Origins) -> Block
     allocation, free, lost, stray = pair(changes.bytes, changes.address, kind)
     if history.source != "window":  # where other threads' frees are expected to be missing
         message = "Allocations that have no free before their address is used again were taken to end there."
-        recording.warn("frees_missing", lost, message)
-        recording.warn("frees_repeated", stray, "Frees of blocks that were already free were left out.")
+        recording.warn(FREES_MISSING, lost, message)
+        recording.warn(FREES_REPEATED, stray, "Frees of blocks that were already free were left out.")
     is_new, either = allocation >= 0, np.where(allocation >= 0, allocation, free)
     made, end = changes.take(either), pick(changes.start, free, NEVER)
     freed_phase = pick(changes.phase, free) if history.source == "snapshot" else np.full(len(free), -1)

@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from stepscope.contract.criteria import StallRule
+from stepscope.contract.warnings import STALLS_LEFT_OUT
 from stepscope.ingest.derive.focus import with_late_samples
 from stepscope.ingest.derive.nesting import nest
 from stepscope.ingest.derive.stalls.finding import Stalled, stalled
@@ -49,7 +50,7 @@ def stall_columns(
         found = [each for each in found if focus.start_ns <= timeline.steps.start[each.row] < focus.end_ns]
         unended = [each for each in unended if focus.start_ns <= each.start_ns < focus.end_ns]
     message = f"Only the {_MOST:,} longest stalls are listed."
-    recording.warn("stalls_left_out", max(len(found) - _MOST, 0), message)
+    recording.warn(STALLS_LEFT_OUT, max(len(found) - _MOST, 0), message)
     found = sorted(sorted(found, key=lambda each: -durations[each.row])[:_MOST], key=lambda each: each.row)
     rows = []
     if found or unended:

@@ -6,6 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.warnings import (
+    DAMAGED_GZIP,
+    EVENTS_WITHOUT_TIME,
+    JOINED_FILES,
+    NEGATIVE_DURATIONS,
+    REPAIRED_EVENTS,
+    TRUNCATED,
+    UNKNOWN_CATEGORIES,
+    UNREADABLE_EVENTS,
+)
 from stepscope.ingest.files import Content, Progress, head_of
 from stepscope.ingest.formats.kineto.categories import FAILED_ADDRESS
 from stepscope.ingest.formats.kineto.columns import Columns
@@ -70,7 +80,7 @@ def add_trace(
     with Content(path, progress) as content, Workers(0) if in_process else _workers_for(content) as workers:
         stream = EventStream(content, workers)
         _add_next(recording, stream, content, shift_ns, with_modules)
-    recording.warn("joined_files", stream.is_followed, f"Only the first of the traces in {path.name} was read.")
+    recording.warn(JOINED_FILES, stream.is_followed, f"Only the first of the traces in {path.name} was read.")
 
 
 def _workers_for(content: Content) -> Workers:
@@ -138,28 +148,28 @@ def _why_empty(stream: EventStream) -> str:
 def _report_losses(recording: Recording, name: str, stream: EventStream, columns: Columns, damage: str | None) -> None:
     if not stream.complete:
         recording.warn(
-            "truncated",
+            TRUNCATED,
             1,
             f"{name} is incomplete: {damage or 'it ends inside its events'}. {stream.read:,} whole events were "
             f"read; the {stream.bytes_after_last_event:,} bytes after them, and whatever followed, are lost.",
         )
     elif damage:
-        recording.warn("damaged_gzip", 1, f"{name}: {damage}, so some of its figures may be wrong.")
+        recording.warn(DAMAGED_GZIP, 1, f"{name}: {damage}, so some of its figures may be wrong.")
     recording.warn(
-        "repaired_events",
+        REPAIRED_EVENTS,
         stream.repaired,
         "Events that were not valid JSON (a bare quote, a bad byte or value) were repaired and kept.",
     )
     recording.warn(
-        "unreadable_events",
+        UNREADABLE_EVENTS,
         stream.unreadable + columns.unusable,
         "Events that were beyond repair, or had no usable time or size, were left out.",
     )
     recording.warn(
-        "events_without_time",
+        EVENTS_WITHOUT_TIME,
         columns.unstamped,
         "Events that are stamped 0, because the profiler could not take their time, were left out.",
     )
-    recording.warn("negative_durations", columns.backwards, "Events that end before they start were left out.")
+    recording.warn(NEGATIVE_DURATIONS, columns.backwards, "Events that end before they start were left out.")
     categories = ", ".join(repr(category[:40]) for category in sorted(columns.unknown_categories)[:5])
-    recording.warn("unknown_categories", columns.unknown, f"Events of unknown kinds were left out: {categories}.")
+    recording.warn(UNKNOWN_CATEGORIES, columns.unknown, f"Events of unknown kinds were left out: {categories}.")

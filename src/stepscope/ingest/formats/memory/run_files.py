@@ -10,6 +10,7 @@ import numpy as np
 
 from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.warnings import CENSUS_INCOMPLETE, MEMORY_FILE_UNREADABLE
 from stepscope.ingest.formats.memory.snapshot import read_segments
 from stepscope.ingest.formats.run_records import Bytes, FailureNews, Id, ModuleName, Number, Place, Small, Time
 from stepscope.ingest.memory_recording import HOST, Failure, History, Keeper, Storages, memory_of
@@ -88,7 +89,7 @@ def _reporting_damage(recording: Recording) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, LookupError, RecursionError, StepscopeError) as error:
-        recording.warn("memory_file_unreadable", 1, f"A record of live tensors could not be read: {error}")
+        recording.warn(MEMORY_FILE_UNREADABLE, 1, f"A record of live tensors could not be read: {error}")
 
 
 def _add_census(recording: Recording, history: History, path: Path) -> _Census:
@@ -101,7 +102,7 @@ def _add_census(recording: Recording, history: History, path: Path) -> _Census:
     ]
     history.storages, history.is_whole = Storages(*np.array(rows, np.int64).reshape(-1, 9).T), True
     message = "Some earlier tensors were not counted: there were too many, or gc.freeze() hid them."
-    recording.warn("census_incomplete", not census.is_whole, message)
+    recording.warn(CENSUS_INCOMPLETE, not census.is_whole, message)
     return census
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.layout import Category
+from stepscope.contract.warnings import JOINED_FILES, NO_HISTORY, NO_TIMES
 from stepscope.ingest.files import Progress
 from stepscope.ingest.formats.memory.plain_pickle import load_plain_data, without_collection
 from stepscope.ingest.formats.memory.stacks import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER, Stacks
@@ -46,7 +47,7 @@ def read_snapshot(path: Path, progress: Progress | None) -> Recording:
     snapshot, unread = load_plain_data(path, progress)
     recording = Recording(Process(origin=path.name, tool="allocator"))
     message = f"Only the first pickle in {path.name} was read, and not the {unread:,} bytes after it."
-    recording.warn("joined_files", bool(unread), message)
+    recording.warn(JOINED_FILES, bool(unread), message)
     with _as_snapshot(path):
         segments, traces = _parts(snapshot)
         history, stacks = History("snapshot", 0, 0, is_whole=True, segments=_segments(segments)), Stacks(recording)
@@ -63,7 +64,7 @@ def read_snapshot(path: Path, progress: Progress | None) -> Recording:
         recording.events = _annotations(recording, snapshot)
     recording.allocations, memory_of(recording).histories = allocations, [history]
     message = "The snapshot has no history, so the peak is what was alive when it was taken."
-    recording.warn("no_history", not allocations, message)
+    recording.warn(NO_HISTORY, not allocations, message)
     return recording
 
 
@@ -132,7 +133,7 @@ def _changes(
         _size(int(extreme))
     time = np.maximum.accumulate(microseconds * 1000) if microseconds.any() else np.arange(len(entries))
     message = "The snapshot's history has no times, so each entry counts as a nanosecond."
-    recording.warn("no_times", not microseconds.any(), message)
+    recording.warn(NO_TIMES, not microseconds.any(), message)
     if len(failed := np.flatnonzero(action == _FAIL)):
         last = failed[-1]
         failure = Failure(int(time[last]), len(failed), None, device, int(size[last]), site=int(site[last]))

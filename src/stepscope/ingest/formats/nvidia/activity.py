@@ -7,6 +7,7 @@ from operator import index
 import numpy as np
 
 from stepscope.contract.layout import AnnotationKind
+from stepscope.contract.warnings import MANGLED_NAMES, UNREADABLE_EVENTS
 from stepscope.ingest.formats.nvidia.database import Key, Rows, text
 from stepscope.ingest.formats.nvidia.demangling import demangled, is_mangled
 from stepscope.ingest.recording import (
@@ -64,7 +65,7 @@ def add_kernels(recording: Recording, rows: Rows, name: Callable[[int], str | No
     readable = cache(lambda kernel: demangled(name(kernel) or UNNAMED))
     work = _work(recording, rows, DeviceKind.KERNEL, lambda kernel, *_: readable(kernel))
     recording.warn(
-        "mangled_names",
+        MANGLED_NAMES,
         int(rows.described(lambda _device, _stream, kernel, *_: is_mangled(readable(kernel))).sum()),
         "Kernels keep their mangled names, which this machine's C++ runtime could not read.",
     )
@@ -131,7 +132,7 @@ def settle_times(recording: Recording, origin_ns: int, earliest: int = -_FARTHES
     recording.annotations = settled(recording.annotations)
     recording.whole_stacks, recording.lines = settled(recording.whole_stacks), settled(recording.lines)
     recording.warn(
-        "unreadable_events",
+        UNREADABLE_EVENTS,
         before - count(),
         "Events that have no usable time, or end before they start, were left out.",
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.warnings import NO_KERNELS, NO_OPERATORS
 from stepscope.ingest.files import Progress
 from stepscope.ingest.formats.nvidia import nsight, nvprof
 from stepscope.ingest.formats.nvidia.staging import database_of
@@ -30,10 +31,10 @@ def _report_gaps(recording: Recording, path: Path) -> None:
     if not np.isin(recording.device_events.kind, (DeviceKind.KERNEL, DeviceKind.GRAPH)).any():
         whose = f"Process {recording.process.pid} in {path.name}" if recording.process.pid else path.name
         cause = "Nothing ran on a GPU while the profiler was on, or CUDA was not traced."
-        recording.warn("no_kernels", 1, f"{whose} has no kernels. {cause}")
+        recording.warn(NO_KERNELS, 1, f"{whose} has no kernels. {cause}")
     elif EventKind.OPERATOR not in recording.events.kind:
         recording.warn(
-            "no_operators",
+            NO_OPERATORS,
             1,
             "No operators were recorded, so device work is charged to launch calls. For torch's operators, run the "
             "program under torch.autograd.profiler.emit_nvtx(record_shapes=True).",

@@ -8,6 +8,7 @@ from functools import cache, partial
 import numpy as np
 
 from stepscope.contract.layout import AnnotationKind
+from stepscope.contract.warnings import GRAPHS_NOT_EXPANDED, PROCESSES_WITHOUT_DEVICE
 from stepscope.ingest.formats.nvidia import activity
 from stepscope.ingest.formats.nvidia.database import Database, Rows, text
 from stepscope.ingest.formats.nvidia.ranges import NEVER, Origin, add_ranges
@@ -78,13 +79,13 @@ def _read(database: Database, origin: str, process: int, others_left_out: int) -
         _add_nvtx(recording, database, process)
     activity.settle_times(recording, origin_ns=recording.process.start_ns or 0)
     recording.warn(
-        "graphs_not_expanded",
+        GRAPHS_NOT_EXPANDED,
         int(np.count_nonzero(recording.device_events.kind == DeviceKind.GRAPH)),
         "CUDA graph replays were recorded whole, so they count as busy time but not as kernels. "
         "For their kernels, record with `nsys profile --cuda-graph-trace=node`.",
     )
     recording.warn(
-        "processes_without_device",
+        PROCESSES_WITHOUT_DEVICE,
         others_left_out,
         "Processes that ran nothing on a GPU, such as launchers and loader workers, were left out.",
     )

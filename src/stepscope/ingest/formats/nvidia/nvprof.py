@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 
 from stepscope.contract.layout import AnnotationKind
+from stepscope.contract.warnings import RANGES_WITHOUT_START
 from stepscope.ingest.formats.nvidia import activity
 from stepscope.ingest.formats.nvidia.call_names import driver_call, runtime_call
 from stepscope.ingest.formats.nvidia.database import Database, Rows
@@ -92,5 +93,5 @@ def _add_nvtx(recording: Recording, database: Database) -> None:
     opened = f"SELECT id FROM {_MARKERS} WHERE flags & {_OPENS}"
     ((unopened,),) = database.all(f"SELECT count(*) FROM {_MARKERS} WHERE flags & {_CLOSES} AND id NOT IN ({opened})")
     recording.warn(
-        "ranges_without_start", unopened, "NVTX ranges began before the capture, have no name, and were left out."
+        RANGES_WITHOUT_START, unopened, "NVTX ranges began before the capture, have no name, and were left out."
     )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.contract.layout import AnnotationKind
+from stepscope.contract.warnings import RANGES_LEFT_OPEN, UNREADABLE_MARKERS
 from stepscope.ingest.formats.nvidia import pyprof_markers, torch_markers
 from stepscope.ingest.formats.nvidia.activity import UNNAMED
 from stepscope.ingest.formats.nvidia.database import Block, gathered, text
@@ -61,7 +62,7 @@ def add_ranges(recording: Recording, blocks: Iterator[Block], origin_of: Callabl
     for row in np.flatnonzero((is_label > 0) & (sequence >= 0)):
         code[row] = recording.names[markers[rows.key[row]].whole_text(sequence[row])]
     recording.warn(
-        "unreadable_markers",
+        UNREADABLE_MARKERS,
         int(is_unreadable.sum()),
         "PyProf markers are not Python literals, so their arguments or stacks are unknown.",
     )
@@ -95,7 +96,7 @@ def _close_open_ranges(recording: Recording, start: Array, end: Array) -> None:
     ends = (start, end, recording.events.end, recording.device_events.end)
     end[is_open] = max(each.max(initial=NEVER) for each in ends)
     recording.warn(
-        "ranges_left_open",
+        RANGES_LEFT_OPEN,
         int(np.count_nonzero(is_open)),
         "NVTX ranges were still open when the capture stopped, and are taken to end with it.",
     )

@@ -6,6 +6,7 @@ from stepscope.analyses.scope import COUNTED
 from stepscope.analyses.slices import Span
 from stepscope.analyses.table import Data
 from stepscope.contract.units import duration
+from stepscope.contract.warnings import NO_STEADY_STEPS
 from stepscope.diagnose.replay.critical_path import path_as_recorded
 from stepscope.diagnose.replay.graph import load_graph
 from stepscope.diagnose.replay.stretch import WHOLE_STEP
@@ -87,7 +88,7 @@ def _lead(subject: Subject, step: Row, span: Span) -> str:
     if step["step"] is None:
         return f"All that was recorded.{subject.of_one_process}"
     text = f"Step {step['step']:,} took {duration(step['duration_ns'])}"
-    has_ordinary = all(each["code"] != "no_steady_steps" for each in subject.summary["warnings"])
+    has_ordinary = all(each["code"] != NO_STEADY_STEPS for each in subject.summary["warnings"])
     if not (subject.process["watched"] and has_ordinary) or subject.is_of_a_ring:
         text += "."
     elif step["recorded"]:
