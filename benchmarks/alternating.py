@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from stepscope.capture import current
-from stepscope.capture.watch import Watch
+from stepscope.capture.watching.watch import Watch
 
 Condition = Callable[[], AbstractContextManager[object]]
 bare = contextlib.nullcontext

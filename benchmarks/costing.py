@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 
 from stepscope.ingest.building import tables_of
-from stepscope.ingest.derive import tables
+from stepscope.ingest.derive import pipeline
 from stepscope.store.schema import TABLES
 from tiling import write_tiled
 
@@ -34,7 +34,7 @@ def _take_costing_out() -> None:
     nothing = {column.name: [] for column in TABLES["costs"].columns[2:]}
     empty = mock.Mock(host=dict, device=dict, costs=lambda: nothing, rows=slice(0))
     mock.patch.multiple(
-        tables,
+        pipeline,
         charge=mock.Mock(),
         recomputed=lambda events, *_: np.zeros(len(events), bool),
         CostTables=lambda *_: empty,

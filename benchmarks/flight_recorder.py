@@ -22,7 +22,7 @@ from torch import nn
 
 from alternating import bare, slowdown, switch_watch, time_block, under_stepscope
 from stepscope.capture import current
-from stepscope.capture.process_size import heap_bytes, resident_bytes
+from stepscope.capture.process.footprint import heap_bytes, resident_bytes
 from watch_overhead import training_step
 
 BLOCK_SECONDS = 0.45

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from alternating import bare, median_slowdown, slowdown, switch_watch, time_block, under_stepscope
 from stepscope.capture import current
-from stepscope.capture.patches import patch_of
+from stepscope.capture.process.patches import patch_of
 
 STEP_SECONDS = 0.02  # each workload grows until its step takes this long
 WATCH = current.watch

@@ -12,12 +12,11 @@ import stepscope
 from bad_input import made_run, samples
 from fuzz.damage import damage
 from stepscope.contract.errors import StepscopeError
-from stepscope.ingest.derive.tables import derive_tables
-from stepscope.ingest.sources import recognise
-from stepscope.output.exports.data import write_csv, write_json
-from stepscope.store.arrow_columns import slicer
-from stepscope.store.columns import OWNER
-from stepscope.store.schema import TABLES
+from stepscope.ingest.derive.pipeline import derive_tables
+from stepscope.ingest.sources.recognition import recognise
+from stepscope.output.exports.results import write_csv, write_json
+from stepscope.store.parquet import slicer
+from stepscope.store.schema import OWNER, TABLES
 
 _TABLES = ("summary", "steps", "ops", "modules", "kernels", "lines", "device", "memory", "ranks", "whatif")
 

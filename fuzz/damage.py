@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from fuzz.values import NUMBERS, TEXTS, mutate, nearby, shifted
 from stepscope.contract.layout import RING_ENTRY
-from stepscope.ingest.formats.memory.plain_pickle import load_plain_data
+from stepscope.ingest.formats.memory_snapshot import load_plain_data
 
 _SHARE_OF_BYTE_DAMAGE = 0.3
 _RING_FIELD_BITS = (63, 32, 32, 32, 16, 8, 8)

@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from stepscope.store.columns import OWNER
-from stepscope.store.schema import TABLES
+from stepscope.store.schema import OWNER, TABLES
 from support import PAGES, ROOT, stepscope, stepscope_json
 
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from reading.terminal import command
-from stepscope.ingest.workers import Workers
+from stepscope.ingest.workers import WorkerPool
 
 PROGRAM = """
 import os, runpy, sys
@@ -63,7 +63,7 @@ def test_a_summary_imports_neither_pandas_nor_torch(traces):
     assert threads == "None"
 
     modules, threads = after("summary", traces, OPENBLAS_NUM_THREADS="3")
-    assert not modules & {"pandas", "pyarrow.parquet", "stepscope.ingest.derive.tables"}
+    assert not modules & {"pandas", "pyarrow.parquet", "stepscope.ingest.derive.pipeline"}
     assert threads == "3"
 
 
@@ -74,4 +74,4 @@ def test_a_command_called_from_python_leaves_the_process_alone(traces):
     before = settings()
     assert command("summary", traces).status == 0
     assert settings() == before
-    assert not Workers.may_fork
+    assert not WorkerPool.may_fork

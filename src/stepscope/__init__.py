@@ -9,11 +9,12 @@ if TYPE_CHECKING:
     from stepscope.api.loading import Profile, load
     from stepscope.api.profiling import profile
     from stepscope.api.result import Result
-    from stepscope.benchmarking.running import benchmark
-    from stepscope.capture.annotations import annotate, counter, mark, task
-    from stepscope.capture.collectors import Collector, DeviceOnly, ExecutionGraph, Memory, Nsight, Operators, Stacks
-    from stepscope.capture.schedules import cycle
-    from stepscope.capture.wrapping import wrap
+    from stepscope.benchmarking.runner import benchmark
+    from stepscope.capture.api.annotations import annotate, counter, mark, task
+    from stepscope.capture.api.wrapping import wrap
+    from stepscope.capture.windows.collectors import DeviceOnly, ExecutionGraph, Memory, Nsight, Operators, Stacks
+    from stepscope.capture.windows.schedules import cycle
+    from stepscope.capture.windows.window import Collector
     from stepscope.contract.protocols import Window
     from stepscope.costs.user import Cost, formula
 
@@ -34,29 +35,34 @@ __all__ = [
     "step", "task", "wrap",
 ]  # fmt: skip
 
-# Analysis needs DuckDB and Arrow, and recording needs torch. Neither should have to load the other.
-_READING = {"load": "api.loading", "Profile": "api.loading", "Result": "api.result"}
-_READING |= {"diff": "api.comparing", "formula": "costs.user", "Cost": "costs.user", "Window": "protocols"}
+# Each name is imported on first use. Reading needs DuckDB and Arrow, recording needs torch, and neither loads both.
+_READING = {
+    "api.comparing": ("diff",),
+    "api.loading": ("load", "Profile"),
+    "api.result": ("Result",),
+    "contract.protocols": ("Window",),
+    "costs.user": ("formula", "Cost"),
+}
 _RECORDING = {
-    "benchmark": "api.benchmarking.running",
-    "profile": "api.profiling",
-    "cycle": "capture.schedules",
-    "wrap": "capture.wrapping",
-    **dict.fromkeys(("annotate", "counter", "mark", "task"), "capture.annotations"),
-    **dict.fromkeys(
-        ("Collector", "DeviceOnly", "ExecutionGraph", "Memory", "Nsight", "Operators", "Stacks"), "capture.collectors"
-    ),
+    "api.profiling": ("profile",),
+    "benchmarking.runner": ("benchmark",),
+    "capture.api.annotations": ("annotate", "counter", "mark", "task"),
+    "capture.api.wrapping": ("wrap",),
+    "capture.windows.collectors": ("DeviceOnly", "ExecutionGraph", "Memory", "Nsight", "Operators", "Stacks"),
+    "capture.windows.schedules": ("cycle",),
+    "capture.windows.window": ("Collector",),
 }
 
 
 def __getattr__(name: str) -> Any:
     from importlib import import_module
 
-    if name in _RECORDING:
-        import_module("stepscope.capture.torch_internals")
-    elif name not in _READING:
+    module = next((module for module, names in (_READING | _RECORDING).items() if name in names), None)
+    if module is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    found = globals()[name] = getattr(import_module(f"stepscope.{(_READING | _RECORDING)[name]}"), name)
+    if module in _RECORDING:
+        import_module("stepscope.capture.torch_internals")  # It explains what to install if torch is missing.
+    found = globals()[name] = getattr(import_module(f"stepscope.{module}"), name)
     return found
 
 

@@ -13,7 +13,7 @@ import torch
 import stepscope
 from profiles import calls, multiply, sql
 from stepscope import annotate, cycle
-from stepscope.capture import annotation_log
+from stepscope.capture.watching import annotation_log
 
 LABELS = ["前向 ünï 🙂", 'say "hi"', "back\\slash", "two\nlines", "stepscope~41~", "</script>'; --"]
 

@@ -20,7 +20,7 @@ import stepscope
 from programs import MS, record
 from stepscope import StepscopeError
 from stepscope.benchmarking import timing
-from stepscope.benchmarking.figures import median_interval, ratio_figures, time_figures
+from stepscope.benchmarking.timing import median_interval, ratio_figures, time_figures
 from support import ROOT, warning_counts
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -20,7 +20,7 @@ from reading.terminal import command
 from report.pages import content_of
 from stepscope.contract import layout
 from stepscope.ingest.building import store_tables
-from stepscope.output.exports.data import csv_cell, write_csv
+from stepscope.output.exports.results import csv_cell, write_csv
 from stepscope.store import cache
 
 LABEL = "=cmd|'/C calc'!A0\"); DROP TABLE events; --\n@x;+1\t-2 $1 ? %s {0} \\ </script> é"

@@ -9,9 +9,9 @@ from bad_input.made_run import BEGAN
 from reading import made_traces as made
 from reading.terminal import refusal
 from stepscope.contract import layout
-from stepscope.ingest.derive.tables import derive_tables
-from stepscope.ingest.formats.formats import read_file
-from stepscope.ingest.formats.run import read_process
+from stepscope.ingest.derive.pipeline import derive_tables
+from stepscope.ingest.formats.registry import read_file
+from stepscope.ingest.formats.run.process import read_process
 from stepscope.ingest.recording import LONGEST_EVENT_NS
 
 

@@ -18,14 +18,13 @@ from reading import made_traces
 from reading.made_traces import select
 from reading.terminal import TABLE_COMMANDS, command
 from stepscope.compat import mxnet as mx
-from stepscope.compat.mxnet import profiler, reports
+from stepscope.compat.mxnet import aggregates as reports
+from stepscope.compat.mxnet import profiler
 from stepscope.compat.mxnet.aggregates import Aggregates
-from stepscope.compat.mxnet.config import Config, config_of_environment
-from stepscope.compat.mxnet.session import Stretch
-from stepscope.compat.mxnet.state import the_profiler
-from stepscope.compat.mxnet.storage import Storage
-from stepscope.compat.mxnet.trace_file import TraceFile
-from stepscope.compat.mxnet.windows import read_window
+from stepscope.compat.mxnet.config import Config, SavedWindow, config_of_environment
+from stepscope.compat.mxnet.records import TraceFile
+from stepscope.compat.mxnet.session import the_profiler
+from stepscope.compat.mxnet.trace_reader import LiveBlocks, read_window
 
 FILE = Path("profile.json")
 DOMAIN = profiler.Domain("work")
@@ -366,8 +365,8 @@ def test_on_a_gpu_an_operator_is_charged_its_kernels_and_lies_on_its_device(tmp_
         *(made_traces.call(1200, 8, 3, "cudaGraphLaunch"), made_traces.kernel(2000, 70, 3, "fused")),
         *(allocation(1015, 64, 512, 9000), allocation(1016, 1024, 2048, 11048), allocation(1300, 64, -512, 10536)),
     ]
-    trace, storage, aggregates = made_traces.write(tmp_path / "window.json", recorded), Storage(), Aggregates()
-    TraceFile(FILE).append(read_window(trace, Stretch(Config(), 0), storage, aggregates))
+    trace, storage, aggregates = made_traces.write(tmp_path / "window.json", recorded), LiveBlocks(), Aggregates()
+    TraceFile(FILE).append(read_window(trace, SavedWindow(Config(), 0), storage, aggregates))
     found = json.loads(reports.as_json(aggregates, "total", False))
     assert {
         category: {name: row["Total"] for name, row in rows.items()} for category, rows in found["Time"].items()

@@ -15,7 +15,7 @@ from torch import nn
 import stepscope
 from profiles import Training, calls, multiply
 from stepscope.compat import torch_profiler as ours
-from stepscope.compat.torch_profiler import chrome_trace, profile, record_function, schedule
+from stepscope.compat.torch_profiler import exports, profile, record_function, schedule
 from support import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -112,7 +112,7 @@ def test_names_that_torch_garbles_are_mended_wherever_a_chunk_ends(monkeypatch):
                 pass
     (window,) = prof.folder.glob("processes/*/*.trace.json")
     window.write_bytes(window.read_bytes().replace(b"garbled", b'a"b\x9f\n\\q'))
-    monkeypatch.setattr(chrome_trace, "_CHUNK_BYTES", 8191)
+    monkeypatch.setattr(exports, "_CHUNK_BYTES", 8191)
     prof.export_chrome_trace("trace.json")
     assert (names(read("trace.json"))['a"b\ufffd\n\\q'], names(read("trace.json"))[LABEL]) == (200, 200)
 

@@ -19,12 +19,11 @@ from profiles import Training, calls, multiply
 from stepscope.capture import current
 from stepscope.capture.torch_internals.kineto import Kineto
 from stepscope.compat.xformers.profiler import slow_ops_rows
-from stepscope.compat.xformers.profiler.on_demand import OnDemandSession
+from stepscope.compat.xformers.profiler.session import OnDemandSession
 from stepscope.compat.xformers.profiler.throughput import figure
 from stepscope.peaks import measuring
-from stepscope.peaks.hardware import NoPeak
-from stepscope.peaks.local import measured_peak
-from stepscope.peaks.measurement import Measurement
+from stepscope.peaks.measuring import MeasuredPeak, measured_peak
+from stepscope.peaks.peak import NoPeak
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the figures are worked out for a CPU")
 
@@ -42,7 +41,7 @@ def probes(tmp_path, monkeypatch):
     def probe(hardware, python):
         sessions.append(current.session)
         figures = {"flops": {"fp32": PEAK}, "bandwidth": BANDWIDTH}
-        return Measurement(**hardware._asdict(), **figures, torch_version=str(torch.__version__))
+        return MeasuredPeak(**hardware._asdict(), **figures, torch_version=str(torch.__version__))
 
     monkeypatch.setenv("STEPSCOPE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(measuring, "_probe", probe)

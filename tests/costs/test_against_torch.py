@@ -11,9 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import stepscope
 from costs.measured import MATRIX, charged, total
-from stepscope.costs.arguments import Recorded
-from stepscope.costs.evaluation import Hint, evaluate, formula_for
-from stepscope.costs.registry import BUILT_IN
+from stepscope.costs.arguments import RecordedInputs
+from stepscope.costs.evaluation import TensorInfo, evaluate, formula_for
+from stepscope.costs.model import BUILT_IN
 from support import warning_counts
 
 PEAK = "fp32=1T,bandwidth=100G"
@@ -128,8 +128,10 @@ def test_a_long_list_costs_what_its_tensors_cost_one_by_one(tmp_path, optimizer,
     rows = profile.load().sql(query).rows
     assert len(rows) > 2
     for row in rows:
-        recorded = Recorded(*(json.loads(row[key]) if key else [] for key in ("shapes", "types", None, "arguments")))
-        cost = evaluate(row["name"], formula_for(row["name"]), recorded, Hint(40, 860, "float64"))
+        recorded = RecordedInputs(
+            *(json.loads(row[key]) if key else [] for key in ("shapes", "types", None, "arguments"))
+        )
+        cost = evaluate(row["name"], formula_for(row["name"]), recorded, TensorInfo(40, 860, "float64"))
         assert cost.flops == row["flops"], row
 
 

@@ -19,9 +19,9 @@ from stepscope.cli.main import main
 from stepscope.contract.machine import cpu_name, name_in
 from stepscope.ingest.building import tables_of
 from stepscope.peaks import measuring
-from stepscope.peaks.choosing import measure_after_job, peaks_of
-from stepscope.peaks.hardware import Hardware, NoPeak
-from stepscope.peaks.local import known_peak, measured_peak
+from stepscope.peaks.measuring import known_peak, measured_peak
+from stepscope.peaks.peak import Hardware, NoPeak
+from stepscope.peaks.selection import measure_after_job, peaks_of
 from stepscope.store.database import Database
 from support import ROOT
 

@@ -11,12 +11,10 @@ from reading import made_traces
 from stepscope.cli.main import main
 from stepscope.contract.errors import StepscopeError
 from stepscope.ingest.building import tables_of
-from stepscope.peaks.choosing import peaks_of
-from stepscope.peaks.hardware import Hardware, NoPeak
 from stepscope.peaks.override import parse
-from stepscope.peaks.peak import PRECISIONS
-from stepscope.peaks.recognition import published
-from stepscope.peaks.table import MODELS, tensor_core_precisions
+from stepscope.peaks.peak import PRECISIONS, Hardware, NoPeak
+from stepscope.peaks.published import MODELS, published_peak, tensor_core_precisions
+from stepscope.peaks.selection import peaks_of
 from stepscope.store.database import Database
 from support import ROOT, TRACES, needs_traces
 
@@ -100,12 +98,12 @@ def trace(folder, listed, used=(0,), name="trace.json", **metadata):
     ],
 )
 def test_a_gpu_is_recognised(key, device):
-    assert published(device) == MODELS[key].peak
+    assert published_peak(device) == MODELS[key].peak
 
 
 def test_a_name_alone_tells_near_names_apart():
     keys = ["h20", "h20-3e", "b200", "gb200", "gb300", "l4", "l40", "l40s", "a10", "a10g", "a40", "rtx-a6000"]
-    assert [published(gpu(f"NVIDIA {key.upper()}")) for key in keys] == [MODELS[key].peak for key in keys]
+    assert [published_peak(gpu(f"NVIDIA {key.upper()}")) for key in keys] == [MODELS[key].peak for key in keys]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +129,7 @@ def test_a_name_alone_tells_near_names_apart():
 )
 def test_a_relative_of_a_listed_gpu_is_unknown(name):
     with pytest.raises(NoPeak, match="not in the table"):
-        published(gpu(name))
+        published_peak(gpu(name))
 
 
 @pytest.mark.parametrize(
@@ -163,7 +161,7 @@ def test_a_relative_of_a_listed_gpu_is_unknown(name):
 )
 def test_a_doubtful_gpu_has_no_peak(device, reason, likely):
     with pytest.raises(NoPeak, match=reason) as failure:
-        published(device)
+        published_peak(device)
     assert failure.value.choices == likely
 
 

@@ -12,8 +12,7 @@ import stepscope
 from diff.made_runs import made
 from reading.made_traces import US, op, write
 from reading.terminal import command, refusal, widest
-from stepscope.analyses.diff.matching import paired_names, renamed
-from stepscope.analyses.diff.runs import Run
+from stepscope.analyses.diff.runs import RunFigures, align_names, paired_names
 from support import STEPSCOPE, warning_counts
 
 
@@ -149,11 +148,11 @@ def test_without_steps_totals_are_compared(plain, tmp_path):
 def test_a_function_is_followed_into_the_cell_that_defined_it_again():
     def run(*places):
         lines = [{"file": file, "function": function} for file, function in places]
-        return Run(None, {}, [], [], lines, {"owners": None}, [])
+        return RunFigures(None, {}, [], [], lines, {"owners": None}, [])
 
     before = run(("In[1]", "forward"), ("In[2]", "load"), ("In[2]", "collate"), ("In[3]", "<module>"))
     after = run(("In[1]", "forward"), ("In[7]", "load"), ("In[2]", "collate"), ("In[8]", "<module>"))
-    assert renamed([before], [after])[0].lines == after.lines
+    assert align_names([before], [after])[0].lines == after.lines
 
 
 def test_files_are_matched_across_checkouts():

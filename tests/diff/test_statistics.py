@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from stepscope.analyses.diff.noise import is_alternated, student_t, within_runs
-from stepscope.analyses.diff.verdict import Timing, step_change
+from stepscope.analyses.diff.step_change import RunTiming, step_change
+from stepscope.analyses.timings import is_alternated, student_t, within_runs
 
 SHARES = {"input": 0.1, "forward": 0.3, "backward": 0.45, "optimizer": 0.15}
 TRIALS = 200
@@ -24,7 +24,7 @@ def run(random, start, drift, added=None, speed=1, every=1, steps=80):
         phase: 1e7 * (share + (added or {}).get(phase, 0) * due) * random.lognormal(0, 0.03) * machine
         for phase, share in SHARES.items()
     }
-    return Timing(sum(phases.values()), {(phase, None): times.mean() for phase, times in phases.items()}, start)
+    return RunTiming(sum(phases.values()), {(phase, None): times.mean() for phase, times in phases.items()}, start)
 
 
 def comparisons(runs=3, drift=0.1, alternated=False, **after):

@@ -1,9 +1,8 @@
 """What holds for the findings of any capture."""
 
-from stepscope.analyses.scope import main_scope
+from stepscope.analyses.common.scope import main_scope
 from stepscope.diagnose.replay.graph import load_graph
-from stepscope.diagnose.replay.selection import beyond_the_median
-from stepscope.diagnose.replay.selectors import parse
+from stepscope.diagnose.whatif.selectors import beyond_the_median, parse_selector
 
 ROUNDING = 1.001
 
@@ -33,6 +32,6 @@ def places(findings):
 def occasional_ns(profile, place):
     database = profile._database(None)
     graph = load_graph(database, main_scope(database), database.rows("FROM processes")[0], 100_000)
-    beyond = beyond_the_median(database, graph, [parse(f"line={place}", False)], profile.summary().step_ns)
+    beyond = beyond_the_median(database, graph, [parse_selector(f"line={place}", False)], profile.summary().step_ns)
     assert [each["code"] for each in beyond["warnings"]] == ["occasional_line"]
     return beyond["occasional_saving_ns"]

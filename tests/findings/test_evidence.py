@@ -9,14 +9,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from stepscope.analyses.lines import NO_LINE
-from stepscope.analyses.stacks import Frame
-from stepscope.capture.callees import callee_at
-from stepscope.capture.needless_nodes import NeedlessNodes
-from stepscope.capture.other_threads import line_at
+from stepscope.analyses.common.stacks import NO_LINE, StackFrame
+from stepscope.capture.process.other_threads import line_at
+from stepscope.capture.sampling.sampler import callee_at
+from stepscope.capture.tracing.needless_nodes import NeedlessNodes
 from stepscope.diagnose.activities import evident_activity
-from stepscope.diagnose.pieces import Activity, Piece
-from stepscope.diagnose.suspect import Suspect, sample_count
+from stepscope.diagnose.budget.pieces import Activity, Piece
+from stepscope.diagnose.candidates import Candidate, sample_count
 
 
 def test_calls_are_named_as_the_source_spells_them():
@@ -62,7 +61,7 @@ def test_the_jump_that_ends_a_loop_has_a_line_of_the_loop():
     ],
 )
 def test_what_a_stack_is_doing(files, callee, activity):
-    frames = [Frame("main", "/home/json/train.py", 1, True), *(Frame("f", file, 1) for file in files)]
+    frames = [StackFrame("main", "/home/json/train.py", 1, True), *(StackFrame("f", file, 1) for file in files)]
     assert evident_activity(frames, callee) is activity
 
 
@@ -135,4 +134,4 @@ def test_a_stray_sample_does_not_make_a_timed_phase_uncertain(input_ns, samples)
         Piece(phase="input", place=NO_LINE, ns=input_ns),
         Piece(phase="other", place=NO_LINE, ns=7e5, samples=1),
     )
-    assert sample_count(Suspect("input_wait", "", "", [], {timed: 1, stray: 1}, (1, 1))) == samples
+    assert sample_count(Candidate("input_wait", "", "", [], {timed: 1, stray: 1}, (1, 1))) == samples

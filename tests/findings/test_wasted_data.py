@@ -6,9 +6,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import stepscope
-from stepscope.analyses.scope import main_scope
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.wasted_data import wasted_data
+from stepscope.analyses.common.scope import main_scope
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.rules.slow_op import wasted_data
 from stepscope.peaks.peak import Peaks
 
 ROWS, TABLE = torch.randn(256, 64), torch.randn(512, 64)
@@ -59,7 +59,7 @@ def titles(tmp_path_factory):
             torch.ones(1, requires_grad=True).sum().backward()
             profile.step()
     database = profile.load()._database(None)
-    ledger = Ledger(database, main_scope(database), database.rows("FROM processes")[0], Peaks())
+    ledger = StepBudget(database, main_scope(database), database.rows("FROM processes")[0], Peaks())
     names = [list(CASES)[number - 1] for number in ledger.stretch.steps.number]
     return {
         name: [waste.title for waste in wasted_data([each for each in ledger.operations() if each.step == position])]

@@ -244,7 +244,7 @@ def test_no_context_or_stream_is_made_that_the_job_would_not_make(tmp_path):
 @pytest.mark.parametrize("graph", ["torch.cuda.CUDAGraph", "torch._C._CUDAGraph"], ids=["torch's", "another's"])
 def test_a_capture_on_another_thread_is_not_spoiled(tmp_path, graph):
     body = f"""
-        import stepscope.capture.device_clock as clock
+        import stepscope.capture.watching.device_clock as clock
         clock._READ_EVERY_NS = 0
         x, begun, may_end, outcome = torch.ones(8, device="cuda"), threading.Event(), threading.Event(), []
         def capture():

@@ -3,7 +3,7 @@
 import torch
 
 from gpus import real_gpu
-from stepscope.peaks.local import known_peak, measured_peak
+from stepscope.peaks.measuring import known_peak, measured_peak
 from support import stepscope_json
 
 NEEDS_THE_GPU_ALONE = True

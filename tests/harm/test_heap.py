@@ -10,10 +10,10 @@ import pytest
 import programs
 import stepscope
 import support
-from stepscope.capture.device_clock import DeviceClock
-from stepscope.capture.log import Log
-from stepscope.capture.memory import gauge
-from stepscope.capture.pacer import Progress, Signal
+from stepscope.capture.process.log import Log
+from stepscope.capture.watching import memory_monitor
+from stepscope.capture.watching.device_clock import DeviceClock
+from stepscope.capture.windows.step_detector import Progress, StepBoundary
 from stepscope.contract.layout import Call
 
 MS, MIB, PAGE = 1_000_000, 1 << 20, os.sysconf("SC_PAGESIZE")
@@ -133,16 +133,16 @@ def test_undisturbed_steps_are_asked_for_only_where_pages_are_given_back(
     monkeypatch, tmp_path, faults, kept, step_ms, device, asked
 ):
     step, wanted = 0, 0
-    monkeypatch.setattr(gauge, "now", lambda: step * step_ms * MS)
-    monkeypatch.setattr(gauge, "thread_time_ns", lambda: step * step_ms * MS)
-    monkeypatch.setattr(gauge, "page_faults", lambda: step * faults)
-    monkeypatch.setattr(gauge, "private_resident_bytes", lambda: step * kept * PAGE)
-    monkeypatch.setattr(gauge.cuda, "device_memory", lambda device: None)
+    monkeypatch.setattr(memory_monitor, "now", lambda: step * step_ms * MS)
+    monkeypatch.setattr(memory_monitor, "thread_time_ns", lambda: step * step_ms * MS)
+    monkeypatch.setattr(memory_monitor, "page_faults", lambda: step * faults)
+    monkeypatch.setattr(memory_monitor, "private_resident_bytes", lambda: step * kept * PAGE)
+    monkeypatch.setattr(memory_monitor.cuda, "device_memory", lambda device: None)
     log, progress = Log(str(tmp_path / "watch.jsonl")), Progress()
-    gauged = gauge.Gauge(log, progress, clock := DeviceClock(log))
+    gauged = memory_monitor.MemoryMonitor(log, progress, clock := DeviceClock(log))
     clock.index = device
     for step in range(1, 30):
-        progress.count((Signal.OPTIMIZER, 0), step * step_ms * MS)
+        progress.count((StepBoundary.OPTIMIZER, 0), step * step_ms * MS)
         gauged.step_ended(step * step_ms * MS)
         wanted += progress.gives_pages_back
     assert wanted == asked
@@ -310,7 +310,7 @@ def test_the_memory_window_waits_for_steps_that_show_the_jobs_own_faults(tmp_pat
 def test_a_census_does_not_raise_mallocs_threshold(tmp_path):
     body = """
     import ctypes
-    from stepscope.capture.reaching import instances
+    from stepscope.capture.torch_internals.live_objects import instances
     libc = ctypes.CDLL(None)
     libc.malloc.restype = ctypes.c_void_p
     def is_mapped(size):

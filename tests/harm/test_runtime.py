@@ -10,7 +10,7 @@ import pytest
 import programs
 import stepscope
 from harness import TRAINING
-from stepscope.capture.patch_table import PATCHES, Scope
+from stepscope.capture.process.patch_table import PATCHES, PatchScope
 from support import ROOT
 
 # It reads every module and class of the process, and so does not depend on the table.
@@ -71,9 +71,9 @@ step()
 """
     run = programs.record(tmp_path, TRAINING + CENSUS + body, fresh=True)
     in_window, watching, closed = printed(run.process)
-    always = in_table(Scope.PROCESS, Scope.TORCH, Scope.RUN)
+    always = in_table(PatchScope.PROCESS, PatchScope.TORCH, PatchScope.RUN)
     assert as_in_table(watching["patched"]) == always
-    assert as_in_table(in_window["patched"]) == always | in_table(Scope.WINDOW)
+    assert as_in_table(in_window["patched"]) == always | in_table(PatchScope.WINDOW)
     assert (watching["handler"], watching["finders"], in_window["tracer"]) == ("_Gate", 1, True)
     (bare,) = printed(programs.plain(programs.write(tmp_path, f"{TRAINING}{CENSUS}step(); print(json.dumps(state()))")))
     assert closed == bare
@@ -100,7 +100,9 @@ time.sleep(0.2)
 print(json.dumps(state()))
 """
     before, during, after = printed(programs.plain(programs.write(tmp_path, TRAINING + CENSUS + body)))
-    assert as_in_table(during["patched"]) == in_table(Scope.PROCESS, Scope.TORCH, Scope.PROFILE, Scope.WINDOW)
+    assert as_in_table(during["patched"]) == in_table(
+        PatchScope.PROCESS, PatchScope.TORCH, PatchScope.PROFILE, PatchScope.WINDOW
+    )
     assert after | {"threads": 0} == before | {"threads": 0} and before["patched"] == []  # reading starts threads
 
 
@@ -110,7 +112,7 @@ def test_the_manual_lists_the_table():
     )
     rows = [line.split("|")[2] for line in section.splitlines() if line.startswith("| ")][1:]
     assert [set(re.findall(r"`([^`]+)`", row)) for row in rows] == [
-        {target.partition(":")[2] for target in PATCHES[scope]} for scope in Scope
+        {target.partition(":")[2] for target in PATCHES[scope]} for scope in PatchScope
     ]
 
 

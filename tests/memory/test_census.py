@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import stepscope
 from profiles import sql
-from stepscope.capture.memory import keepers
-from stepscope.capture.reaching import instances
+from stepscope.capture.memory import leaks
+from stepscope.capture.torch_internals.live_objects import instances
 
 
 def test_a_thread_that_is_building_a_tuple_is_not_upset():
@@ -125,7 +125,7 @@ def test_a_container_that_another_thread_changes_can_be_read(kind):
     sys.setswitchinterval(1e-6)
     thread.start()
     try:
-        lengths = {len(keepers._newest(container, kind, 3)) for _ in range(30_000)}
+        lengths = {len(leaks._newest(container, kind, 3)) for _ in range(30_000)}
     finally:
         done.set()
         thread.join()

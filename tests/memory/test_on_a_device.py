@@ -10,7 +10,7 @@ from torch.cuda import _memory_viz
 
 import stepscope
 from memory.made_snapshots import MIB, entry, free, segment, snapshot, write
-from stepscope.capture.log import Log
+from stepscope.capture.process.log import Log
 from stepscope.capture.torch_internals import allocators
 from stepscope.contract.layout import Category
 
@@ -106,7 +106,7 @@ def test_the_programs_own_history_is_left_on(monkeypatch, program_asks):
     monkeypatch.setattr(torch._C, "_cuda_record_memory_history", lambda on, *_: settings.append(on), raising=False)
     if program_asks == "before":
         torch.cuda.memory._record_memory_history("state")
-    history = allocators.History(Log("unused"))
+    history = allocators.AllocatorHistory(Log("unused"))
     if program_asks == "meanwhile":
         torch.cuda.memory._record_memory_history("state")
     history.stop()

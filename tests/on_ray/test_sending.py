@@ -7,8 +7,7 @@ import pytest
 
 from stepscope.launch import folder as folders
 from stepscope.launch.ray.inbox import Inbox
-from stepscope.launch.ray.mirror import Change, Mirror
-from stepscope.launch.ray.worker import Origin
+from stepscope.launch.ray.mirror import FileChange, Mirror, Sender
 
 
 def contents(folder):
@@ -54,7 +53,7 @@ def test_workers_with_one_name_and_restarts_with_fewer_ranks_are_kept_apart(inbo
     for identity, rank, world_size in (("a", 0, 2), ("b", 1, 2), ("c", 0, 1)):
         (tmp_path / "worker" / "log").write_text(identity)
         (change,) = Mirror(tmp_path / "worker").changes()
-        inbox.queue.put((Origin(identity, "host-1", rank, world_size), change))
+        inbox.queue.put((Sender(identity, "host-1", rank, world_size), change))
     inbox.close()
     assert {name: text for name, text in contents(tmp_path / "run").items() if name.endswith("log")} == {
         "attempt-1/processes/host-1/log": b"a",
@@ -70,5 +69,5 @@ def test_a_driver_that_cannot_write_says_so_and_turns_senders_away(inbox, tmp_pa
     workers_end = copy.copy(inbox.queue)
     with pytest.raises(ray.exceptions.RayActorError):
         while True:
-            workers_end.put((Origin("a", "host-1", 0, 1), Change("log", 0, None)))
+            workers_end.put((Sender("a", "host-1", 0, 1), FileChange("log", 0, None)))
     assert "nothing more is saved in" in capfd.readouterr().err

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import stepscope
 from properties.generated import repeatable
-from stepscope.capture.schedules import schedule_of
+from stepscope.capture.windows.schedules import schedule_of
 
 STEPS = 30
 

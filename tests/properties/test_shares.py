@@ -15,7 +15,7 @@ from properties.one_clock import assert_one_clock
 from reading import made_traces as made
 from stepscope.contract import layout
 from stepscope.contract.layout import Call
-from stepscope.ingest.derive.timeline import OTHER, PROFILER, Steps, Timeline, phase_spans
+from stepscope.ingest.derive.timeline import OTHER, PROFILER, StepIntervals, StepTimeline, phase_spans
 from stepscope.store.schema import PHASES
 from support import TRACES, needs_traces
 
@@ -28,7 +28,7 @@ quick_and_thorough = pytest.mark.slow(keep=1)
 @given(st.lists(st.tuples(span, st.integers(0, PROFILER)), min_size=1, max_size=12), disjoint, disjoint)
 def test_each_instant_of_a_step_is_in_one_phase_unless_it_is_paused(marked, steps, pauses):
     phases = phase_spans((as_intervals([pair for pair, _ in marked]), np.array([phase for _, phase in marked])))
-    timeline = Timeline(phases, Steps(**vars(as_intervals(steps))), 0, 33, as_intervals(pauses))
+    timeline = StepTimeline(phases, StepIntervals(**vars(as_intervals(steps))), 0, 33, as_intervals(pauses))
     outermost_first = sorted(marked, key=lambda each: (each[0][0], -each[0][1]))
 
     def phase_at(instant):

@@ -4,14 +4,14 @@ from reading import op_log
 from reading.made_traces import select
 from reading.terminal import command, refusal
 from stepscope import load
-from stepscope.ingest.formats import formats
+from stepscope.ingest.formats import registry
 
 SAMPLE = "# op log\n0 900 aten::mm\n100 400 aten::copy_\n1000 1500 aten::mm\n"
 
 
 def test_a_registered_format_is_read_alone_and_as_ranks(tmp_path, monkeypatch):
-    registered = formats.Format(op_log.is_op_log, op_log.read_op_log, (".oplog",))
-    monkeypatch.setattr(formats, "FORMATS", [registered, *formats.FORMATS])
+    registered = registry.Format(op_log.is_op_log, op_log.read_op_log, (".oplog",))
+    monkeypatch.setattr(registry, "FORMATS", [registered, *registry.FORMATS])
     for rank in range(2):
         (tmp_path / f"rank{rank}.oplog").write_text(SAMPLE.replace("1500", str(1500 + rank)))
     rows = load(tmp_path / "rank0.oplog").ops().rows

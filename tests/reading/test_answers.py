@@ -20,7 +20,7 @@ from reading.made_traces import (
     training_step,
     write,
 )
-from stepscope.output.exports.data import write_json
+from stepscope.output.exports.results import write_json
 from support import warning_counts
 
 

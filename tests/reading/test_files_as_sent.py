@@ -17,12 +17,13 @@ import pytest
 import stepscope
 from reading.made_traces import op, select
 from reading.terminal import refusal
-from stepscope.ingest import archives, files
+from stepscope.ingest import files
 from stepscope.ingest.files import zstd
+from stepscope.ingest.formats import memory_snapshot
 from stepscope.ingest.formats.kineto import stream
-from stepscope.ingest.formats.memory import plain_pickle
 from stepscope.ingest.recording import Recording
-from stepscope.ingest.sources import recognise
+from stepscope.ingest.sources import archives
+from stepscope.ingest.sources.recognition import recognise
 from support import ROOT
 
 COMPRESSIONS = {"gzip": gzip.compress, "zstd": zstd.compress, "bzip2": bz2.compress, "xz": lzma.compress}
@@ -285,6 +286,6 @@ def test_a_pickle_that_exhausts_memory_is_not_called_damaged(tmp_path, monkeypat
     def load(self):
         raise MemoryError
 
-    monkeypatch.setattr(plain_pickle._PlainData, "load", load, raising=False)
+    monkeypatch.setattr(memory_snapshot._PlainData, "load", load, raising=False)
     line = refusal("memory", saved(tmp_path, {"s.pickle": pickle.dumps([])}))
     assert "s.pickle: the pickle asks for more memory" in line

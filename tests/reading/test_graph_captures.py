@@ -12,7 +12,7 @@ import pytest
 import stepscope
 from reading.made_traces import PID, US, annotation, call, frame, host, kernel, op, ops_by_name, select, write
 from stepscope.contract.errors import StepscopeError
-from stepscope.ingest.sources import recognise
+from stepscope.ingest.sources.recognition import recognise
 from support import TRACES, needs_traces, stepscope_json, warning_counts
 
 GEMM, RELU = "ampere_sgemm_128x64_tn", "void at::native::vectorized_elementwise_kernel<4, launch_clamp_scalar>()"

@@ -13,8 +13,8 @@ import support
 from reading import made_traces
 from reading.made_traces import US, select
 from reading.terminal import TABLE_COMMANDS, command, refusal
-from stepscope.ingest.formats.mxnet import stream
-from stepscope.ingest.formats.mxnet.profile import read_profile
+from stepscope.ingest.formats import mxnet_profile
+from stepscope.ingest.formats.mxnet_profile import read_profile
 
 REAL = ("data-copy.json", "mnist-cnn-cpu.json.gz", "mnist-cnn-gpu.json.gz")
 EPOCH = 1_559_672_137_000_000
@@ -238,13 +238,13 @@ def test_what_cannot_be_used_is_counted(tmp_path):
 
 
 def test_text_without_events_is_refused_before_it_fills_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "MAX_EVENT_BYTES", 1 << 20)
+    monkeypatch.setattr(mxnet_profile, "MAX_EVENT_BYTES", 1 << 20)
     (tmp_path / "profile.json").write_text(OPENING + process("cpu/0", 0) + " " * (3 << 20))
     assert "1 MiB pass without an event ending" in refusal("ops", tmp_path / "profile.json")
 
 
 def test_a_file_of_many_blocks_is_read_whole_in_far_less_memory_than_its_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "_BLOCK_BYTES", 16 << 10)
+    monkeypatch.setattr(mxnet_profile, "_BLOCK_BYTES", 16 << 10)
     path = tmp_path / "profile.json"
     path.write_text(text_of([each for at in range(10_000) for each in operator("dot", 9 * at, 9 * at + 5)]))
     tracemalloc.start()

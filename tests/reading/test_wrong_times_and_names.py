@@ -6,9 +6,9 @@ import pytest
 
 import stepscope
 from reading.made_traces import US, annotation, call, frame, kernel, load, op, ops_by_name, select
+from stepscope.ingest.derive.device.activity import report_unseen_device
 from stepscope.ingest.derive.nesting import nest_measured
-from stepscope.ingest.derive.unseen_devices import report_unseen_device
-from stepscope.ingest.formats.formats import read_file
+from stepscope.ingest.formats.registry import read_file
 from support import TRACES, needs_traces, warning_counts
 
 EPOCH_US = 1_700_000_000_000_000

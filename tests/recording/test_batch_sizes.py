@@ -8,8 +8,8 @@ from torch import nn, ones
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
+from stepscope.capture.process.weak import WeakObjects
 from stepscope.capture.torch_internals import program
-from stepscope.capture.weak import WeakObjects
 
 UNKNOWN = -1
 IMAGES = [ones(3, 8, 8 + at) for at in range(16)]

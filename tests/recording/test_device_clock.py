@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import stepscope
-from stepscope.capture import device_clock
-from stepscope.capture.device_clock import DeviceClock
-from stepscope.capture.log import Log
+from stepscope.capture.process.log import Log
 from stepscope.capture.torch_internals import cuda, features, graph_captures
+from stepscope.capture.watching import device_clock
+from stepscope.capture.watching.device_clock import DeviceClock
 from stepscope.contract.layout import Call
 
 MS = 1_000_000

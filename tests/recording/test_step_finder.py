@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from stepscope.contract.layout import Call, Mode
-from stepscope.ingest.derive.step_finder import find_steps
-from stepscope.ingest.recording import Process, Recording
-from stepscope.ingest.watch_recording import Calls
+from stepscope.ingest.derive.steps.finder import find_steps
+from stepscope.ingest.recording import Calls, Process, Recording
 
 LEARNING = Mode.GRAD | Mode.TRAINING
 WORDS = {

@@ -3,10 +3,10 @@
 import pytest
 
 from memory.made_snapshots import frame
-from stepscope.analyses.stacks import Frame
-from stepscope.capture.user_code import file_name, is_users
+from stepscope.analyses.common.stacks import StackFrame
+from stepscope.capture.process.user_code import file_name, is_users
 from stepscope.ingest.formats.kineto.python_names import innermost_user_frame
-from stepscope.ingest.formats.memory.stacks import Stacks
+from stepscope.ingest.formats.memory_snapshot import SnapshotStacks
 from stepscope.ingest.recording import Process, Recording
 
 
@@ -23,7 +23,7 @@ def test_a_job_goes_by_the_installers_records(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     files = ["tqdm/std.py", "six.py", "train.py", "mine/model.py"]
     assert [is_users(str(tmp_path / file)) for file in files] == [False, False, True, True]
-    assert Frame("update", file_name(str(tmp_path / files[0]))).library == "tqdm"
+    assert StackFrame("update", file_name(str(tmp_path / files[0]))).library == "tqdm"
     assert file_name(str(tmp_path / "train.py")) == str(tmp_path / "train.py")
 
 
@@ -37,5 +37,5 @@ def test_a_capture_with_whole_paths_goes_by_where_torch_is(target, package):
     ]
     assert innermost_user_frame(";".join("{}({}): {}".format(*each) for each in frames)).file == "/app/nets/model.py"
     recording = Recording(Process("snapshot"))
-    origin = Stacks(recording).origin([frame(*each) for each in frames])
+    origin = SnapshotStacks(recording).origin([frame(*each) for each in frames])
     assert list(recording.sites)[origin.site].file == "/app/nets/model.py"

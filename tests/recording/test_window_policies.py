@@ -6,14 +6,21 @@ from dataclasses import dataclass
 
 import pytest
 
-from stepscope.capture.collectors import Trace
-from stepscope.capture.pacer import Progress, Signal
-from stepscope.capture.schedules import Turn, cycle
-from stepscope.capture.window_policies import Automatic, Limits, Request, Scheduled, Triggered, limit_reached
+from stepscope.capture.windows.policies import (
+    Automatic,
+    Scheduled,
+    Triggered,
+    TriggerRequest,
+    WindowLimits,
+    limit_reached,
+)
+from stepscope.capture.windows.schedules import Turn, cycle
+from stepscope.capture.windows.settings import Trace
+from stepscope.capture.windows.step_detector import Progress, StepBoundary
 
 MS = 1_000_000
-DEFAULTS = Limits(start=5, steps=3, events=200_000, seconds=30, memory_steps=1)
-OPTIMIZER, MODULE = (Signal.OPTIMIZER, 0), (Signal.MODULE, 0)
+DEFAULTS = WindowLimits(start=5, steps=3, events=200_000, seconds=30, memory_steps=1)
+OPTIMIZER, MODULE = (StepBoundary.OPTIMIZER, 0), (StepBoundary.MODULE, 0)
 
 
 @dataclass(eq=False)
@@ -154,7 +161,7 @@ def test_cupti_is_wanted_only_within_ten_steps_of_the_window():
 @pytest.mark.parametrize(("is_on_a_gpu", "first"), [(False, 11), (True, 12)])
 def test_a_request_opens_at_the_next_steps_end(is_on_a_gpu, first):
     job = Job(Triggered, DEFAULTS).steps(10)
-    job.policy.request = request = Request(1, steps=2, start=job.policy.start_for(ranks=1))
+    job.policy.request = request = TriggerRequest(1, steps=2, start=job.policy.start_for(ranks=1))
     job.steps(first - 10, is_on_a_gpu=is_on_a_gpu)
     assert request.start == first
     assert job.steps(2, is_on_a_gpu=is_on_a_gpu).windows == [("Operators", first, 2)]

@@ -10,7 +10,7 @@ import torch
 
 import stepscope
 from bad_input import samples
-from stepscope.capture.wrapping import Wrapping
+from stepscope.capture.api.wrapping import Wrapping
 from stepscope.cli.main import _parser
 from stepscope.diagnose.rules import RULES
 from stepscope.doctor.examination import examine

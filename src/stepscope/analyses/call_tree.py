@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from stepscope.analyses.scope import COUNTED
-from stepscope.analyses.stacks import Frame, Stacks, below_the_user
+from stepscope.analyses.common.scope import COUNTED, Scope
+from stepscope.analyses.common.stacks import StackFrame, StackTable, below_user_code, library_call
 from stepscope.store.database import Database, Row
 from stepscope.store.schema import PHASES
 
@@ -15,20 +15,20 @@ _MOST_STACKS = 50_000
 @dataclass(slots=True)
 class Node:
     ns: float = 0
-    children: dict[Frame, "Node"] = field(default_factory=dict)
+    children: dict[StackFrame, "Node"] = field(default_factory=dict)
 
 
-def boxes(frames: Sequence[Frame], callee: str | None, only_users: bool) -> list[Frame]:
+def boxes(frames: Sequence[StackFrame], callee: str | None, only_users: bool) -> list[StackFrame]:
     """`only_users` keeps the user's frames, and what the innermost of them called.
 
     A library's frames lose their line, so that one function is one box.
     """
     shown = [frame if frame.is_users else frame._replace(line=None) for frame in frames]
-    shown += [Frame(callee)] if callee and callee != "operator" else []
+    shown += [StackFrame(callee)] if callee and callee != "operator" else []
     if not only_users:
         return shown
     own = [frame for frame in shown if frame.is_users]
-    return [*own, *below_the_user(shown)[:1]] if own else []
+    return [*own, *below_user_code(shown)[:1]] if own else []
 
 
 def weighed_stacks(database: Database, process: int, where: str, in_workers: bool) -> list[Row]:
@@ -47,15 +47,29 @@ def weighed_stacks(database: Database, process: int, where: str, in_workers: boo
     )
 
 
-def call_tree(stacks: Stacks, weighed: list[Row], only_users: bool) -> Node:
+def call_tree(stacks: StackTable, weighed: list[Row], only_users: bool) -> Node:
     """The root's children are the phases. The lightest stacks of a huge capture count towards their phase alone."""
     lengths: Counter[str] = Counter()
     for row in weighed:
         lengths[row["phase"]] += row["ns"] or 0
-    root = Node(lengths.total(), {Frame(phase): Node(lengths[phase]) for phase in PHASES if lengths[phase]})
+    root = Node(lengths.total(), {StackFrame(phase): Node(lengths[phase]) for phase in PHASES if lengths[phase]})
     for row in filter(lambda row: row["ns"], weighed[:_MOST_STACKS]):
-        node = root.children[Frame(row["phase"])]
+        node = root.children[StackFrame(row["phase"])]
         for frame in boxes(stacks[row["stack"]], row["callee"], only_users):
             node = node.children.get(frame) or node.children.setdefault(frame, Node())
             node.ns += row["ns"]
     return root
+
+
+# MERGED What fills the phase `other`, where one line such as `trainer.train()` holds the whole step?
+
+
+def library_calls(database: Database, scope: Scope) -> list[Row]:
+    """Totals over the steady steps."""
+    times: Counter[tuple[str, str]] = Counter()
+    for process in database.rows("SELECT process FROM processes WHERE watched"):
+        stacks = StackTable(database, process["process"])
+        for row in weighed_stacks(database, process["process"], f"phase = 'other' AND {scope.steady}", False):
+            if called := library_call(stacks[row["stack"]]):
+                times[called.library, called.function] += round(row["ns"] or 0)
+    return [{"library": library, "function": function, "time_ns": ns} for (library, function), ns in times.items()]

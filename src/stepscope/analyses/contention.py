@@ -10,10 +10,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stepscope.analyses.scope import Scope
-from stepscope.analyses.stacks import Frame, Stacks
+from stepscope.analyses.common.scope import Scope
+from stepscope.analyses.common.stacks import StackFrame, StackTable
 from stepscope.costs import formulas  # noqa: F401  (registers the operators' names)
-from stepscope.costs.registry import BUILT_IN
+from stepscope.costs.model import BUILT_IN
 from stepscope.store.database import Database, Row
 from stepscope.store.schema import PHASES
 
@@ -55,7 +55,7 @@ def contention(database: Database, scope: Scope, process: Row) -> Contention:
     (mean,) = database.rows(f"SELECT avg(COLUMNS('^(duration|cpu|{'|'.join(PHASES)})_ns$')) {steps}")
     if mean["cpu_ns"] is None:
         return Contention()
-    stacks, counts = Stacks(database, process["process"]), Counter[str]()
+    stacks, counts = StackTable(database, process["process"]), Counter[str]()
     sampled: dict[str, Counter[bool]] = defaultdict(Counter)
     for row in database.rows(
         f"""
@@ -92,7 +92,7 @@ def kept_from_running(share: float) -> str:
     )
 
 
-def is_computing(frames: Sequence[Frame], callee: str | None, phase: str | None) -> bool:
+def is_computing(frames: Sequence[StackFrame], callee: str | None, phase: str | None) -> bool:
     """Whether a sampled stack was in code that waits for nothing but a core."""
     if not frames:
         return False

@@ -1,8 +1,9 @@
 """How busy was each device, and why was it idle?"""
 
-from stepscope.analyses.scope import EVERYTHING, Scope, step_time
+from stepscope.analyses.common.provenance import has_unseen_device
+from stepscope.analyses.common.scope import EVERYTHING, Scope, step_time
 from stepscope.analyses.table import Data
-from stepscope.contract.warnings import NO_DEVICE, UNSUPPORTED_DEVICE, warning
+from stepscope.contract.warnings import NO_DEVICE, warning
 from stepscope.store.database import Database, Row
 from stepscope.store.intervals import Intervals, union_length
 
@@ -53,10 +54,6 @@ def devices_per_step(database: Database, scope: Scope) -> list[Row]:
             | {"idle_host_ns": max(idle_ns - sum(causes.values()), 0)}
         )
     return found
-
-
-def has_unseen_device(database: Database) -> bool:
-    return bool(database.value(f"SELECT count(*) FROM warnings WHERE code = '{UNSUPPORTED_DEVICE}'"))
 
 
 def _per_process(database: Database) -> list[Row]:

@@ -1,6 +1,7 @@
 """How long does text generation take to its first token, and for each one after?"""
 
-from stepscope.analyses.scope import COUNTED, is_watched
+from stepscope.analyses.common.provenance import is_watched
+from stepscope.analyses.common.scope import COUNTED
 from stepscope.store.database import Database, Row
 
 

@@ -4,18 +4,17 @@ import json
 from collections.abc import Callable
 from functools import cache, partial
 
-from stepscope.analyses import roofline
-from stepscope.analyses.device import has_unseen_device
-from stepscope.analyses.graph_replays import without_capture
-from stepscope.analyses.scope import COUNTED
-from stepscope.analyses.stacks import Stacks
+from stepscope.analyses.common import roofline
+from stepscope.analyses.common.provenance import graph_replay_warnings, has_unseen_device
+from stepscope.analyses.common.scope import COUNTED
+from stepscope.analyses.common.stacks import StackTable
 from stepscope.analyses.table import Data
 from stepscope.contract.warnings import NO_KERNELS, warning
-from stepscope.costs.cost import MATRIX_FAMILIES
 from stepscope.costs.formulas.fused import fused_operators
 from stepscope.costs.kernel_names import short_name
+from stepscope.costs.model import MATRIX_FAMILIES
 from stepscope.peaks.peak import Peaks
-from stepscope.peaks.table import tensor_core_precisions
+from stepscope.peaks.published import tensor_core_precisions
 from stepscope.store.database import Database, Row
 
 # In a row per name, each of these is null unless all the launches agree on it.
@@ -67,7 +66,7 @@ def kernels(database: Database, peaks: Peaks, by_launch: bool = False, limit: in
     columns = ["name", "short_name", *own, *_OF_A_LAUNCH, *_RATES, "fused"]
     rows = _described(database, database.rows(query), columns)
     table = {"columns": columns, "rows": rows, **roofline.totals(database, peaks)}
-    table["warnings"] = [*table["warnings"], *without_capture(database)]
+    table["warnings"] = [*table["warnings"], *graph_replay_warnings(database)]
     count = database.value(f"SELECT count(*) FROM device_events WHERE {_IS_KERNEL}")
     if not count:
         message = "The capture has no GPU kernels. `ops` shows work on the CPU."
@@ -131,7 +130,7 @@ def _described(database: Database, rows: list[Row], columns: list[str]) -> list[
 
 def _user_frames(database: Database) -> Callable[[int, int], list[str]]:
     """A stack as "file:line" for each frame of the user's own code, outermost first."""
-    stacks_of = cache(partial(Stacks, database))
+    stacks_of = cache(partial(StackTable, database))
 
     @cache
     def frames_of(process: int, stack: int | None) -> list[str]:

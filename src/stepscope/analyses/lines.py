@@ -7,18 +7,18 @@ Hooks and custom backwards have samples of their own.
 
 from collections import Counter, defaultdict
 
-from stepscope.analyses.per_step import Tables, recorded_tables, share_of_host_time
-from stepscope.analyses.scope import (
+from stepscope.analyses.common.provenance import has_stacks, is_foreign_to_torch, is_from_nvtx, is_from_ring, is_watched
+from stepscope.analyses.common.scope import (
     COUNTED,
     EVERYTHING,
+    EventTables,
     Scope,
-    is_beyond_advice,
-    is_from_nvtx,
-    is_of_a_ring,
-    is_watched,
     main_scope,
+    recorded_tables,
+    share_of_host_time,
     steps_where,
 )
+from stepscope.analyses.common.stacks import FUNCTION_OF_LINE, NO_LINE, SAMPLES_WITH_LINES, Line
 from stepscope.analyses.table import Data
 from stepscope.contract.warnings import FEW_SAMPLES, LINES_ARE_FUNCTIONS, NO_LINES, warning
 from stepscope.store.database import Database, Row
@@ -27,17 +27,8 @@ _COLUMNS = ["file", "line", "function", "time_ns", "per_step_ns", "backward_ns",
 _ENOUGH_IN_A_PHASE = 5
 _ENOUGH_IN_ALL = 30
 
-Line = tuple[str | None, int | None]
-NO_LINE: Line = (None, None)
 ByPhase = dict[str, Counter[Line]]
 
-SAMPLES_WITH_LINES = """(
-    SELECT samples.*, frame.file, frame.line, frame.function
-    FROM samples JOIN stacks USING (process, stack)
-    LEFT JOIN stacks frame ON frame.process = stacks.process AND frame.stack = stacks.user_stack
-)"""
-# A comprehension or lambda goes by the name of the function around it.
-FUNCTION_OF_A_LINE = r"regexp_replace(min(function), '(\.<locals>\.<\w+>)+$', '')"
 # The user's frames that autograd called: hooks and custom backwards.
 _IN_A_HOOK = """(process, stack) IN (
     WITH RECURSIVE called AS (
@@ -52,15 +43,15 @@ def lines(database: Database, whole_run: bool = False) -> Data:
     """Over the steady steps of every kind, unless `whole_run` adds start-up, warm-up and the rest."""
     scope = main_scope(database)
     if whole_run or not scope.kind:
-        return lines_where(database, EVERYTHING, Tables())
-    table = lines_where(database, steps_where("steady"), Tables())
+        return lines_where(database, EVERYTHING, EventTables())
+    table = lines_where(database, steps_where("steady"), EventTables())
     main = lines_of_a_step(database, scope, recorded_tables(database, scope))["rows"]
     per_step = {(row["file"], row["line"]): row["per_step_ns"] for row in main}
     rows = [row | {"per_step_ns": per_step.get((row["file"], row["line"]), 0)} for row in table["rows"]]
     return table | {"rows": rows}
 
 
-def lines_of_a_step(database: Database, scope: Scope, recorded: Tables) -> Data:
+def lines_of_a_step(database: Database, scope: Scope, recorded: EventTables) -> Data:
     """Over the steady steps of the main kind, whose time the headline quotes."""
     table = lines_where(database, scope.steady, recorded, share_of_host_time(database, scope))
     for row in table["rows"] if scope.steady_steps else ():
@@ -68,7 +59,7 @@ def lines_of_a_step(database: Database, scope: Scope, recorded: Tables) -> Data:
     return table
 
 
-def lines_where(database: Database, timed: str, recorded: Tables, own_share: float = 1) -> Data:
+def lines_where(database: Database, timed: str, recorded: EventTables, own_share: float = 1) -> Data:
     watched = is_watched(database)
     on_thread = f"worker IS NULL AND {timed}"
     sampled = _by_phase(database, SAMPLES_WITH_LINES, "weight_ns", on_thread)
@@ -118,7 +109,7 @@ def lines_where(database: Database, timed: str, recorded: Tables, own_share: flo
 def _functions(database: Database) -> dict[Line, str]:
     rows = database.rows(
         f"""
-        SELECT file, line, {FUNCTION_OF_A_LINE} AS function
+        SELECT file, line, {FUNCTION_OF_LINE} AS function
         FROM (SELECT file, line, function FROM events UNION SELECT file, line, function FROM stacks) GROUP BY ALL
         """
     )
@@ -150,19 +141,12 @@ def _shared(length: int, weights: Counter[Line]) -> Counter[Line]:
     return shares
 
 
-def has_stacks(database: Database) -> bool:
-    """Whether torch's profiler recorded Python's stacks, so that `with_stack=True` is no remedy."""
-    return bool(database.value("SELECT EXISTS (FROM events WHERE stack IS NOT NULL)")) or (
-        not is_watched(database) and bool(database.value("SELECT EXISTS (FROM stacks)"))
-    )
-
-
 def _limits(database: Database, watched: bool, any_rows: bool, samples: int) -> list[Row]:
     if watched and samples < _ENOUGH_IN_ALL:
         return [warning(FEW_SAMPLES, f"Few stack samples fell here ({samples}), so times by line are rough.")]
-    if is_beyond_advice(database):
+    if is_foreign_to_torch(database):
         return []
-    if not watched and is_of_a_ring(database):
+    if not watched and is_from_ring(database):
         return [warning(NO_LINES, "A ring has lines only while it lies in its run folder.")]
     if not any_rows and is_from_nvtx(database):
         return [warning(NO_LINES, "Only PyProf's markers give Nsight and nvprof lines. Or use `stepscope run`.")]

@@ -2,19 +2,18 @@
 
 from collections import Counter, defaultdict
 
-from stepscope.analyses import roofline
-from stepscope.analyses.graph_replays import without_capture
-from stepscope.analyses.lines import has_stacks
-from stepscope.analyses.per_step import Tables
-from stepscope.analyses.scope import (
-    COUNTED,
-    is_beyond_advice,
+from stepscope.analyses.common import roofline
+from stepscope.analyses.common.provenance import (
+    graph_replay_warnings,
+    has_stacks,
+    is_foreign_to_torch,
     is_from_nvtx,
+    is_from_ring,
     is_launched,
-    is_of_a_ring,
     is_watched,
     window_warnings,
 )
+from stepscope.analyses.common.scope import COUNTED, EventTables
 from stepscope.analyses.table import Data
 from stepscope.contract.warnings import MODULE_PATHS_INFERRED, MODULES_BORROWED, NO_MODULES, warning
 from stepscope.peaks.peak import Peaks
@@ -27,27 +26,27 @@ _COLUMNS = ["model", "path", "type", "calls", *_HOST, "self_ns", *_DEVICE, "self
 
 
 def modules(database: Database, peaks: Peaks) -> Data:
-    table, overall = module_times(database, Tables()), roofline.totals(database, peaks)
+    table, overall = module_times(database, EventTables()), roofline.totals(database, peaks)
     work: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for row in _own_work(database, peaks) if overall["flops_coverage"] is not None else ():
         amounts = {key: amount for key, amount in row.items() if key not in ("model", "path") and amount is not None}
-        for path in enclosing(row["path"]):
+        for path in enclosing_paths(row["path"]):
             work[row["model"], path].update(amounts)
     for row in table["rows"]:
         sums = work[row["model"], row["path"]]
         row |= {key: sums.get(key) for key in (*_BY_DIRECTION, "flops", "bytes")}
         row |= roofline.rates(sums) | roofline.coverage(sums)
-    warnings = table["warnings"] + (overall["warnings"] if table["rows"] else []) + without_capture(database)
+    warnings = table["warnings"] + (overall["warnings"] if table["rows"] else []) + graph_replay_warnings(database)
     return {**table, **overall, "columns": [*_COLUMNS, *_BY_DIRECTION, *roofline.COLUMNS], "warnings": warnings}
 
 
-def module_times(database: Database, tables: Tables) -> Data:
+def module_times(database: Database, tables: EventTables) -> Data:
     has_device = bool(database.value("SELECT count(*) FROM device_events"))
     own: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     total: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for row in _own_figures(database, tables):
         own[row["model"], row["path"]][row["measure"]] += row["amount"]
-        for path in enclosing(row["path"]):
+        for path in enclosing_paths(row["path"]):
             total[row["model"], path][row["measure"]] += row["amount"]
     types = {(row["model"], row["path"]): row["type"] for row in database.rows("FROM modules")}
     rows: list[Row] = [
@@ -68,7 +67,7 @@ def module_times(database: Database, tables: Tables) -> Data:
     return {"columns": _COLUMNS, "rows": rows, "warnings": window_warnings(database) + _limits(database, rows)}
 
 
-def enclosing(path: str) -> list[str]:
+def enclosing_paths(path: str) -> list[str]:
     """A module's own path and those of its containers."""
     names = path.split(".") if path else []
     return [".".join(names[:depth]) for depth in range(len(names) + 1)]
@@ -86,7 +85,7 @@ def _own_work(database: Database, peaks: Peaks) -> list[Row]:
     ) + database.rows(f"SELECT model, path, {roofline.SELECT_COVERED} FROM {roofline.spent(database)} {by_module}")
 
 
-def _own_figures(database: Database, tables: Tables) -> list[Row]:
+def _own_figures(database: Database, tables: EventTables) -> list[Row]:
     """Forward is the time inside a module's calls. Backward has no calls, so it is the time of its operators."""
     return database.rows(
         f"""
@@ -110,14 +109,14 @@ def _own_figures(database: Database, tables: Tables) -> list[Row]:
 
 
 def _limits(database: Database, rows: list[Row]) -> list[Row]:
-    if is_of_a_ring(database):
+    if is_from_ring(database):
         return [_borrowed(rows)]
     if is_watched(database):
         is_untraced = not rows and database.value("SELECT count(*) FROM events") and not is_launched(database)
         also = "" if has_stacks(database) else ", and so does with_stack=True"
         message = f"No module calls were recorded. The Operators collector records them{also}."
         return [warning(NO_MODULES, message)] if is_untraced else []
-    if is_beyond_advice(database):
+    if is_foreign_to_torch(database):
         return []
     if is_from_nvtx(database) and not rows:
         return [warning(NO_MODULES, "Nsight and nvprof record no modules. For those, use `stepscope run`.")]

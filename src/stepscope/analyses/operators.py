@@ -2,9 +2,9 @@
 
 import json
 
-from stepscope.analyses import roofline
-from stepscope.analyses.graph_replays import without_capture
-from stepscope.analyses.scope import COUNTED, EVERYTHING, window_warnings
+from stepscope.analyses.common import roofline
+from stepscope.analyses.common.provenance import graph_replay_warnings, window_warnings
+from stepscope.analyses.common.scope import COUNTED, EVERYTHING
 from stepscope.analyses.table import Data, query_table
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
@@ -27,7 +27,7 @@ def operators(database: Database, peaks: Peaks, by_shape: bool = False) -> Data:
         row |= {key: sums.get(key) for key in ("flops", "bytes")} | roofline.rates(sums) | roofline.coverage(sums)
         if by_shape:
             row["input_shapes"] = json.loads(row["input_shapes"] or "null")
-    warnings = table["warnings"] + overall["warnings"] + without_capture(database)
+    warnings = table["warnings"] + overall["warnings"] + graph_replay_warnings(database)
     return {**table, **overall, "columns": table["columns"] + roofline.COLUMNS, "warnings": warnings}
 
 
@@ -71,3 +71,35 @@ def _work(database: Database, peaks: Peaks, by_shape: bool) -> dict[tuple[str, s
     for row in (row for query in queries for row in database.rows(query)):
         work.setdefault((row["operator"], row["shapes"]), {}).update(row)
     return work
+
+
+# MERGED Each kind of work as a point of a roofline plot, and each operator by the line that called it.
+
+
+def work_points(database: Database, peaks: Peaks, process: int, device: int | None) -> list[Row]:
+    """One for each operator, shape, phase and line on one device, the most time first."""
+    rows = database.rows(
+        f"""
+        SELECT name, shapes, precision, phase, file, line, count(*) AS calls,
+               sum(time_ns)::BIGINT AS duration_ns,
+               sum(flops) AS flops, sum(bytes) AS bytes, {roofline.SELECT_SUMS}
+        FROM (
+            FROM {roofline.rated(peaks)} WHERE process = $1 AND device IS NOT DISTINCT FROM $2 AND {COUNTED}
+            AND flops > 0 AND bytes > 0 AND time_ns > 0 AND family NOT IN ('collective', 'transfer')
+        ) JOIN (SELECT id AS event, shapes, file, line FROM events WHERE process = $1 AND flops > 0) USING (event)
+        GROUP BY 1, 2, 3, 4, 5, 6 ORDER BY duration_ns DESC, 1, 2, 3, 4, 5, 6
+        """,
+        [process, device],
+    )
+    return [row | roofline.rates(row) | {"intensity": row["flops"] / row["bytes"]} for row in rows]
+
+
+def operators_by_line(database: Database) -> list[Row]:
+    return database.rows(
+        f"""
+        SELECT name, file, line, phase, count(*) FILTER (repeats IS NULL) AS calls, sum(self_ns)::BIGINT AS self_cpu_ns,
+               sum(self_device_ns)::BIGINT AS self_device_ns, sum(flops) AS flops, sum(bytes) AS bytes
+        FROM events WHERE {COUNTED} AND file IS NOT NULL AND kind != 'annotation'
+        GROUP BY 1, 2, 3, 4 ORDER BY coalesce(sum(self_device_ns), 0) + sum(self_ns) DESC, 1, 2, 3, 4
+        """
+    )

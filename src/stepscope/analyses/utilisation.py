@@ -6,11 +6,11 @@ work would take at the peak of its own precision, over the time of a step.
 
 from statistics import fmean
 
-from stepscope.analyses.roofline import rated, totals
-from stepscope.analyses.scope import COUNTED, EVERYTHING, Scope, step_time, steps_where
+from stepscope.analyses.common.roofline import rated, totals
+from stepscope.analyses.common.scope import COUNTED, EVERYTHING, Scope, step_time, steps_where
 from stepscope.analyses.table import Data
 from stepscope.contract.warnings import ABOVE_PEAK, UNKNOWN_PEAK, warning
-from stepscope.costs.cost import MATRIX_FAMILIES
+from stepscope.costs.model import MATRIX_FAMILIES
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row, literal
 

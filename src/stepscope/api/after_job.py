@@ -6,11 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stepscope.api.loading import Profile, load
-from stepscope.api.result import show
+from stepscope.api.result import text_with_warnings
 from stepscope.contract import layout
 from stepscope.ingest.building import OnProgress, store_tables
-from stepscope.output.terminal import console_on
-from stepscope.peaks.choosing import measure_after_job
+from stepscope.output.document import BLANK, Paragraph
+from stepscope.output.terminal import print_document
+from stepscope.peaks.selection import measure_after_job
 
 
 def load_finished(run: Path, on_progress: OnProgress | None = None) -> Profile:
@@ -25,9 +26,7 @@ def summarise(profile: Profile, *, may_measure: bool) -> Callable[[], str]:
         # The summary says that a peak is missing, and is worth having without it.
         with contextlib.suppress(Exception, KeyboardInterrupt):
             measure_after_job(profile.source, profile._database(profile._shown(None)))
-    console = console_on(sys.stderr)
-    console.print()
-    console.print("stepscope", style="bold cyan")
+    print_document(sys.stderr, [BLANK, Paragraph("stepscope", "bold cyan")])
     summary = profile.summary()
-    show(summary, console, console)
+    print_document(sys.stderr, text_with_warnings(summary))
     return lambda: profile._report(profile.source / layout.REPORT, lambda: summary).output

@@ -4,15 +4,15 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from stepscope.analyses.diff import answer
-from stepscope.analyses.diff.gate import threshold_of
+from stepscope.analyses.diff import comparison
+from stepscope.analyses.diff.comparison import parse_threshold
 from stepscope.api.loading import Profile, load
 from stepscope.api.reporting import diff_page
 from stepscope.api.result import Result
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.run_folder import is_run_folder
 from stepscope.ingest.building import OnProgress
-from stepscope.output.files import replacing
+from stepscope.output.files import atomic_output
 
 _PRINTED_ROWS = 5
 
@@ -36,18 +36,22 @@ def diff(
     `fail_above` is a threshold such as "5%" or 0.05. A failed gate raises nothing: read the result's `gate`.
     `report` names a file for a before-and-after page, and `share` leaves folders out of it.
     """
-    threshold = None if fail_above is None else threshold_of(fail_above)
+    threshold = None if fail_above is None else parse_threshold(fail_above)
     if limit is not None and limit < 0:
         raise StepscopeError(f"the limit must be 0 or more, not {limit}")
     if share and report is None:
         raise StepscopeError("sharing applies to the page; name a file for it with --report")
     sides = [_runs(name, side, on_progress) for name, side in (("before", before), ("after", after))]
-    old, new = ([answer.Source(str(run.source), run._database(rank)) for run in side] for side in sides)
-    whole = Result("diff", answer.diff(old, new, threshold))
+    old, new = ([comparison.NamedRun(str(run.source), run._database(rank)) for run in side] for side in sides)
+    whole = Result("diff", comparison.diff(old, new, threshold))
     if report is not None:
-        with replacing(report, [run.source for side in sides for run in side]) as draft:
+        with atomic_output(report, [run.source for side in sides for run in side]) as draft:
             draft.write_bytes(diff_page(whole, (old, new), [side[0].summary(rank=rank) for side in sides], share))
-    return Result("diff", answer.limited(whole, limit), answer.limited(whole, _PRINTED_ROWS) if limit is None else None)
+    return Result(
+        "diff",
+        comparison.limit_rows(whole, limit),
+        comparison.limit_rows(whole, _PRINTED_ROWS) if limit is None else None,
+    )
 
 
 def _runs(name: str, side: Sources, on_progress: OnProgress | None) -> list[Profile]:

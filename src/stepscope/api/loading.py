@@ -8,27 +8,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stepscope.analyses.breakdown import step_breakdown
 from stepscope.analyses.device import device
 from stepscope.analyses.kernels import kernels
 from stepscope.analyses.lines import lines
-from stepscope.analyses.memory.answer import memory
+from stepscope.analyses.memory.usage import memory_usage
 from stepscope.analyses.modules import modules
 from stepscope.analyses.operators import operators
-from stepscope.analyses.query import query
-from stepscope.analyses.ranks.answer import has_ranks, in_brief, pace_setter, ranks
+from stepscope.analyses.ranks.comparison import compare_ranks, has_ranks, pace_setter, ranks_summary
+from stepscope.analyses.sql import run_sql
 from stepscope.analyses.steps import steps
-from stepscope.analyses.summary import summary
 from stepscope.analyses.table import Data, arrange, capture_warnings
 from stepscope.api.result import Result
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.warnings import ONE_RANK_SHOWN, warning
-from stepscope.diagnose.answer import findings
+from stepscope.diagnose.findings import diagnose
 from stepscope.ingest.building import OnProgress
-from stepscope.ingest.databases import Databases, open_source, reading
-from stepscope.output.exports.data import pandas_frame
-from stepscope.output.files import replacing
-from stepscope.peaks.choosing import peaks_of
+from stepscope.ingest.databases import Databases, open_source, reporting_os_errors
+from stepscope.output.exports.results import pandas_frame
+from stepscope.output.files import atomic_output
 from stepscope.peaks.peak import Peaks
+from stepscope.peaks.selection import peaks_of
 from stepscope.store.database import Database
 from stepscope.store.schema import TABLES
 
@@ -67,9 +67,9 @@ class Profile:
         database, peaks = self._database(shown), self._peaks(peak, shown)
         # The figures are nearly all SQL and the findings half Python, so they overlap well.
         with database.for_another_thread() as its_own, ThreadPoolExecutor(1) as thread:
-            summarised = thread.submit(summary, its_own, peaks)
+            summarised = thread.submit(step_breakdown, its_own, peaks)
             compared = self._comparison if has_ranks(self._databases.overview) else None
-            found, figures = findings(database, peaks, compared), summarised.result()
+            found, figures = diagnose(database, peaks, compared), summarised.result()
         warnings = figures["warnings"] + found["warnings"]
         if compared and compared["ranks"] > 1:
             warnings += compared["warnings"]
@@ -78,7 +78,7 @@ class Profile:
                 f"In a job this large, all but the comparison of ranks is of rank {shown}; --rank chooses another."
             )
             warnings.append(warning(ONE_RANK_SHOWN, message))
-        data = found | figures | {"ranks": compared and in_brief(compared), "warnings": warnings}
+        data = found | figures | {"ranks": compared and ranks_summary(compared), "warnings": warnings}
         return _result("summary", self._databases.overview if rank is None else database, data)
 
     def ranks(self, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
@@ -100,7 +100,7 @@ class Profile:
         limit: int | None = None,
         rank: int | None = None,
     ) -> Result:
-        from stepscope.diagnose.replay.whatif import whatif  # which no other command should wait for
+        from stepscope.diagnose.whatif.prediction import whatif  # which no other command should wait for
 
         removed, faster = ([each] if isinstance(each, str) else each or () for each in (remove, speedup))
         return self._table("whatif", lambda database: whatif(database, removed, faster), sort, limit, rank)
@@ -155,7 +155,7 @@ class Profile:
         limit: int | None = None,
         rank: int | None = None,
     ) -> Result:
-        return self._table("memory", lambda database: memory(database, by, device), sort, limit, rank)
+        return self._table("memory", lambda database: memory_usage(database, by, device), sort, limit, rank)
 
     def diff(
         self,
@@ -172,7 +172,7 @@ class Profile:
         return diff(self, after, fail_above=fail_above, limit=limit, rank=rank, report=report, share=share)
 
     def sql(self, text: str, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
-        return self._table("sql", lambda database: query(database, text, None if sort else limit), sort, limit, rank)
+        return self._table("sql", lambda database: run_sql(database, text, None if sort else limit), sort, limit, rank)
 
     def export(
         self,
@@ -182,7 +182,7 @@ class Profile:
         table: str | None = None,
         rank: int | None = None,
     ) -> Result:
-        from stepscope.output.exports.exporting import export  # which no other command should wait for
+        from stepscope.output.exports.export import export  # which no other command should wait for
 
         database = self._database(rank)
         export(database, self.source, Path(output).expanduser(), format, table)
@@ -198,7 +198,7 @@ class Profile:
         """Open a window in the running job, and wait for it. `load(run, trigger=result.trigger)` reads it."""
         from stepscope.launch.triggering import trigger
 
-        with reading(self.source):
+        with reporting_os_errors(self.source):
             return Result("trigger", trigger(self.source, steps, timeout))
 
     def to_arrow(self, table: str = "events", *, rank: int | None = None) -> "pa.Table":
@@ -227,7 +227,7 @@ class Profile:
 
         database, peaks = self._database(self._shown(rank)), self._peaks(peak, self._shown(rank))
         compared = self._comparison if has_ranks(self._databases.overview) else None
-        with replacing(output, [self.source]) as draft:
+        with atomic_output(output, [self.source]) as draft:
             draft.write_bytes(report_page(self.source, database, peaks, summarise(), share, compared))
         return _result(
             "report",
@@ -252,7 +252,7 @@ class Profile:
 
     @cached_property
     def _comparison(self) -> Data:
-        return ranks(self._databases.overview, self._databases.of_rank)
+        return compare_ranks(self._databases.overview, self._databases.of_rank)
 
     def _shown(self, rank: int | None) -> int | None:
         """Of a large job, a summary and a report show the rank that sets the pace."""

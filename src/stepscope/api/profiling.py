@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from stepscope.api.sessions import ScheduledSession
-from stepscope.capture.schedules import cycle, schedule_of
+from stepscope.capture.windows.schedules import cycle, schedule_of
 from stepscope.contract.protocols import Window
 
 if TYPE_CHECKING:

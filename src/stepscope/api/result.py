@@ -2,21 +2,20 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-
 from stepscope.analyses.table import Data
 from stepscope.contract.errors import StepscopeError
-from stepscope.diagnose.row import FINDING_KEYS
-from stepscope.output.exports.data import arrow_table, pandas_frame
+from stepscope.diagnose.findings import FINDING_KEYS
+from stepscope.output.document import Document, Paragraph, warnings_text
+from stepscope.output.exports.results import arrow_table, pandas_frame
 from stepscope.output.html.static import static_html
-from stepscope.output.terminal import Transcript, plain_console, print_line, print_warnings
-from stepscope.output.text.diff import as_one_table, print_diff
-from stepscope.output.text.memory import print_overview
-from stepscope.output.text.ranks import print_collectives, print_verdict
-from stepscope.output.text.summary import print_summary
-from stepscope.output.text.tables import print_rows
-from stepscope.output.text.trigger import print_trigger
-from stepscope.output.text.whatif import print_whatif
+from stepscope.output.terminal import plain_text
+from stepscope.output.text.diff import as_one_table, diff_text
+from stepscope.output.text.memory import overview_text
+from stepscope.output.text.ranks import collectives_text, verdict_text
+from stepscope.output.text.summary import summary_text
+from stepscope.output.text.tables import rows_text
+from stepscope.output.text.trigger import trigger_text
+from stepscope.output.text.whatif import whatif_text
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -36,18 +35,13 @@ class Result(dict[str, Any]):
             raise AttributeError(key) from None
 
     def __str__(self) -> str:
-        console = plain_console()
-        with console.capture() as text:
-            show(self, console, console)
-        return text.get().rstrip()
+        return plain_text(text_with_warnings(self))
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        transcript = Transcript()
-        show(self, transcript, transcript)
-        return static_html(transcript)
+        return static_html(text_with_warnings(self))
 
     def to_arrow(self) -> "pa.Table":
         """Its rows. Those of a summary are its findings, and a diff's tables are joined into one."""
@@ -62,27 +56,27 @@ class Result(dict[str, Any]):
         return pandas_frame(self.to_arrow())
 
 
-def show(result: Result, console: Console, notices: Console) -> None:
-    print_result(console, result)
-    print_warnings(notices, result["warnings"])
+def text_with_warnings(result: Result) -> Document:
+    yield from result_text(result)
+    yield from warnings_text(result["warnings"])
 
 
-def print_result(console: Console, result: Result) -> None:
+def result_text(result: Result) -> Document:
     if result._command == "summary":
-        print_summary(console, result)
+        yield from summary_text(result)
     elif result._command == "whatif":
-        print_whatif(console, result)
+        yield from whatif_text(result)
     elif result._command == "diff":
-        print_diff(console, result._printed or result)
+        yield from diff_text(result._printed or result)
     elif result._command == "trigger":
-        print_trigger(console, result)
+        yield from trigger_text(result)
     elif result._command in ("export", "report"):
-        print_line(console, f"Wrote {result['output']}")
+        yield Paragraph(f"Wrote {result['output']}")
     else:
         if result._command == "memory":
-            print_overview(console, result)
+            yield from overview_text(result)
         if result._command == "ranks":
-            print_verdict(console, result)
-        print_rows(console, result._command, result)
+            yield from verdict_text(result)
+        yield from rows_text(result._command, result)
         if result._command == "ranks":
-            print_collectives(console, result)
+            yield from collectives_text(result)

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from stepscope.capture.log import tell_user
-from stepscope.capture.schedules import Schedule
-from stepscope.capture.session import Session, warn
-from stepscope.capture.signals import shielded
-from stepscope.capture.torch_internals.entry_points import hide_from_compiler
+from stepscope.capture.api.session import Session, warn
+from stepscope.capture.process.log import tell_user
+from stepscope.capture.process.signals import shielded
+from stepscope.capture.torch_internals.compiler import hide_from_compiler
 from stepscope.capture.torch_internals.program import place_among_ranks
-from stepscope.capture.window import Window
-from stepscope.capture.window_policies import CLOSE_STEPS
+from stepscope.capture.windows.policies import CLOSE_STEPS
+from stepscope.capture.windows.schedules import Schedule
+from stepscope.capture.windows.window import ProfilerWindow
 from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
 from stepscope.launch import folder as folders
@@ -88,7 +88,7 @@ class ScheduledSession(SavedSession):
         schedule: Schedule,
         output: str | os.PathLike[str] | None = None,
         force: bool = False,
-        on_window: Callable[[Window], object] | None = None,
+        on_window: Callable[[ProfilerWindow], object] | None = None,
     ) -> None:
         super().__init__(schedule, output, force)
         self._on_window = on_window
@@ -106,7 +106,7 @@ class ScheduledSession(SavedSession):
     def _may_open_a_window_soon(self) -> bool:
         return any(self._schedule(self.step_number + ahead) for ahead in range(CLOSE_STEPS + 1))
 
-    def _window_closed(self, window: Window) -> None:
+    def _window_closed(self, window: ProfilerWindow) -> None:
         if _opened_in_vain(window):
             self.windows.remove(window)
             window.supersede()
@@ -114,7 +114,7 @@ class ScheduledSession(SavedSession):
             self._on_window(window)
 
 
-def _opened_in_vain(window: Window) -> bool:
+def _opened_in_vain(window: ProfilerWindow) -> bool:
     """Nothing tells that a loop's last `step()` is the last, so it may open a window that gets no work."""
     if window.steps or window.ended_by != "exit" or not window.first_step or not window.trace:
         return False

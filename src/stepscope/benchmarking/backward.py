@@ -46,7 +46,7 @@ def _edges(outputs: Sequence[object], ends: Collection[Any] = ()) -> Iterator[Ed
                 waiting += edge[0].next_functions
 
 
-class Backward:
+class BackwardPass:
     def __init__(self) -> None:
         self._older_nodes: set[Any] = set()
         self._upstream: dict[int, Tensor] = {}

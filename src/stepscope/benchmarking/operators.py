@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
-from stepscope.benchmarking.accelerators import Accelerators
-from stepscope.benchmarking.nesting import tensors
 from stepscope.benchmarking.result import Row, Warn
-from stepscope.benchmarking.timing import Timer
-from stepscope.capture import gpu_tracing
-from stepscope.capture.collectors import Trace
-from stepscope.capture.log import Log, now
-from stepscope.capture.pacer import Progress
-from stepscope.capture.schedules import Turn
-from stepscope.capture.window import Window
-from stepscope.capture.window_control import Client, WindowController
-from stepscope.capture.window_policies import Scheduled
+from stepscope.benchmarking.state import Accelerators
+from stepscope.benchmarking.timing import VariantTimer
+from stepscope.benchmarking.variants import tensors
+from stepscope.capture.process.log import Log, now
+from stepscope.capture.windows import gpu_tracing
+from stepscope.capture.windows.controller import WindowClient, WindowController
+from stepscope.capture.windows.policies import Scheduled
+from stepscope.capture.windows.schedules import Turn
+from stepscope.capture.windows.settings import Trace
+from stepscope.capture.windows.step_detector import Progress
+from stepscope.capture.windows.window import ProfilerWindow
 from stepscope.contract import layout
 from stepscope.contract.warnings import KERNELS_LOST, NO_OPERATORS, STEPS_INFERRED, Code
 
@@ -36,7 +36,7 @@ class _Operators(Trace):
 
 
 def operator_tables(
-    timers: Sequence[Timer],
+    timers: Sequence[VariantTimer],
     by_shape: bool,
     accelerators: Accelerators,
     seed: Callable[[int], None],
@@ -59,14 +59,14 @@ class _Untimed:
     def held_up_since(self, start: int) -> int:
         return now()
 
-    def window_opened(self, window: Window) -> None:
+    def window_opened(self, window: ProfilerWindow) -> None:
         pass
 
 
 @contextlib.contextmanager
-def _open_window(log: Log, settings: Trace) -> Iterator[Window | None]:
+def _open_window(log: Log, settings: Trace) -> Iterator[ProfilerWindow | None]:
     controller, policy = WindowController(log, _Untimed(), Progress()), Scheduled()
-    controller.profile = Client(policy, log)
+    controller.profile = WindowClient(policy, log)
     policy.take_turn(Turn((settings,)))
     try:
         controller.open_if_due(now())
@@ -76,7 +76,7 @@ def _open_window(log: Log, settings: Trace) -> Iterator[Window | None]:
         gpu_tracing.detach(log, is_last_chance=True)
 
 
-def _record(position: int, timer: Timer, synchronize: Callable[[], None]) -> None:
+def _record(position: int, timer: VariantTimer, synchronize: Callable[[], None]) -> None:
     variant = timer.variant
 
     def run(is_counted: bool) -> None:

@@ -50,13 +50,10 @@ class BenchmarkResult(Record):
         return self
 
     def __str__(self) -> str:
-        from stepscope.benchmarking.text import print_benchmark
-        from stepscope.output.terminal import plain_console
+        from stepscope.benchmarking.text import benchmark_text
+        from stepscope.output.terminal import plain_text
 
-        console = plain_console()
-        with console.capture() as text:
-            print_benchmark(console, self)
-        return text.get().rstrip()
+        return plain_text(benchmark_text(self))
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
         """What a notebook shows."""

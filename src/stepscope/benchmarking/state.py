@@ -1,5 +1,6 @@
 """What calling a function can change, and putting it back."""
 
+import functools
 import random
 import sys
 from collections.abc import Callable, Iterable
@@ -8,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepscope.contract.errors import StepscopeError
+
 # Not a seed that programs use, or a dropout mask could be correlated with the input.
 _FIRST_SEED = 1_859_775_393
 
 
-class Randomness:
+class RandomState:
     """The global generators of torch, Python, NumPy and the accelerators in use."""
 
     def __init__(self) -> None:
@@ -41,7 +44,7 @@ class Randomness:
             restore(state)
 
 
-class Contents:
+class TensorBackup:
     """Copies of plain tensors, kept on the host so that they take none of an accelerator's memory."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -70,3 +73,38 @@ def _holds(tensor: Tensor, kept: Tensor) -> bool:
         return torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(values).view(-1).view(torch.uint8)
 
     return tensor.shape == kept.shape and torch.equal(as_bytes(tensor.detach()), as_bytes(kept))
+
+
+# MERGED The accelerators in use, found without initialising any.
+
+
+class Accelerators:
+    def __init__(self) -> None:
+        self._waits: dict[torch.device, Callable[[], object]] = {}
+
+    def find(self, tensors: Iterable[Tensor]) -> None:
+        """Those of these tensors, and any on which the program holds memory: a closure shows no tensors."""
+        devices = [tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")]
+        for kind in ("cuda", "xpu"):
+            module = getattr(torch, kind, None)
+            if module and module.is_initialized():
+                devices += [torch.device(kind, at) for at in range(module.device_count()) if module.memory_reserved(at)]
+        for device in devices:
+            wait = getattr(getattr(torch, device.type, None), "synchronize", None)
+            if wait is None:
+                raise StepscopeError(f"{device} cannot be timed, because there is no torch.{device.type}.synchronize")
+            self._waits[device] = wait if device.type == "mps" else functools.partial(wait, device)
+
+    def synchronize(self) -> None:
+        for wait in self._waits.values():
+            wait()
+
+    @property
+    def modules(self) -> set[Any]:
+        """Such as `torch.cuda`."""
+        return {getattr(torch, device.type) for device in self._waits}
+
+    @property
+    def names(self) -> list[str]:
+        getters = {device: getattr(getattr(torch, device.type), "get_device_name", None) for device in self._waits}
+        return [f"{device} ({name(device)})" if name else str(device) for device, name in getters.items()]

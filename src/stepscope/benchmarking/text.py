@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 
-from rich.console import Console
-
 from stepscope.analyses.table import Data
 from stepscope.contract.units import UNKNOWN, counted, duration, rate
-from stepscope.output.terminal import Column, print_line, print_table, print_warnings
-from stepscope.output.text.tables import print_rows
+from stepscope.output.document import BLANK, Document, Paragraph, TextColumn, TextTable, warnings_text
+from stepscope.output.text.tables import rows_text
 from stepscope.store.database import Row
 
 _DIRECTIONS = {"forward": "Forward", "backward": "Backward", "total": "Both"}
@@ -15,31 +13,31 @@ _OPERATORS_ALONE, _OPERATORS_AMONG_OTHERS = 10, 5
 _FAILURES_A_VARIANT = 3
 
 
-def print_benchmark(console: Console, data: Data) -> None:
+def benchmark_text(data: Data) -> Document:
     variants = data["variants"]
     machine = ", ".join([*data["accelerators"], f"CPU with {counted(data['threads'], 'thread')}"])
-    print_line(console, f"{machine}, torch {data['torch_version']}, {counted(data['rounds'], 'round')}", "dim")
+    yield Paragraph(f"{machine}, torch {data['torch_version']}, {counted(data['rounds'], 'round')}", "dim")
     if len(variants) == 1:
         ((name, variant),) = variants.items()
-        _print_times(console, name, {title: variant[key] for key, title in _DIRECTIONS.items() if variant[key]})
+        yield from _times_text(name, {title: variant[key] for key, title in _DIRECTIONS.items() if variant[key]})
     else:
         for key, title in _DIRECTIONS.items():
             if rows := {name: variant[key] for name, variant in variants.items() if variant[key]}:
-                _print_times(console, title, rows)
-                _print_noise(console, next(iter(variants)), rows)
+                yield from _times_text(title, rows)
+                yield from _noise_text(next(iter(variants)), rows)
     for name, variant in variants.items():
         if (calls := variant["calls_per_sample"]) > 1:
-            print_line(console, f"{name}: each forward sample is the mean of {calls:,} calls in a row.", "dim", "  ")
+            yield Paragraph(f"{name}: each forward sample is the mean of {calls:,} calls in a row.", "dim", "  ")
     for name, variant in variants.items():
         for key in ("forward", "backward"):
             if variant[key] and variant[key]["operators"]:
                 limit = _OPERATORS_ALONE if len(variants) == 1 else _OPERATORS_AMONG_OTHERS
-                _print_operators(console, f"{name}, {key}", variant[key]["operators"], limit)
+                yield from _operators_text(f"{name}, {key}", variant[key]["operators"], limit)
     if data["passed"] is not None:
-        _print_checks(console, data)
+        yield from _checks_text(data)
     if data["warnings"]:
-        console.print()
-        print_warnings(console, data["warnings"])
+        yield BLANK
+        yield from warnings_text(data["warnings"])
 
 
 def failures(data: Data) -> Iterator[str]:
@@ -56,49 +54,49 @@ def failures(data: Data) -> Iterator[str]:
                 yield f"{name}: {hidden:,} more failed"
 
 
-def _print_times(console: Console, title: str, named: dict[str, Row]) -> None:
+def _times_text(title: str, named: dict[str, Row]) -> Document:
     rows = named.values()
     columns = [
-        Column(title, list(named), is_text=True),
-        Column("Median", [duration(row["median_ns"]) for row in rows]),
-        Column("95% interval", [_interval(row) for row in rows]),
-        Column("p95", [duration(row["p95_ns"]) for row in rows]),
+        TextColumn(title, list(named), is_text=True),
+        TextColumn("Median", [duration(row["median_ns"]) for row in rows]),
+        TextColumn("95% interval", [_interval(row) for row in rows]),
+        TextColumn("p95", [duration(row["p95_ns"]) for row in rows]),
     ]
     if any(row["items_per_second"] for row in rows):
-        columns.append(Column("Items/s", [_throughput(row["items_per_second"]) for row in rows]))
+        columns.append(TextColumn("Items/s", [_throughput(row["items_per_second"]) for row in rows]))
     if any(row["ratio"] for row in rows):
-        columns.append(Column("Time vs first", [_ratio(row) for row in rows]))
-    console.print()
-    print_table(console, columns)
+        columns.append(TextColumn("Time vs first", [_ratio(row) for row in rows]))
+    yield BLANK
+    yield TextTable(columns)
 
 
-def _print_noise(console: Console, first: str, rows: dict[str, Row]) -> None:
+def _noise_text(first: str, rows: dict[str, Row]) -> Document:
     if alike := [name for name, row in rows.items() if row["within_noise"]]:
-        print_line(console, f"Within noise of {first}: {', '.join(alike)}", indent="  ")
+        yield Paragraph(f"Within noise of {first}: {', '.join(alike)}", indent="  ")
 
 
-def _print_operators(console: Console, title: str, rows: list[Row], limit: int) -> None:
+def _operators_text(title: str, rows: list[Row], limit: int) -> Document:
     shown = rows[:limit]
     extent = f"{len(shown)} of {len(rows):,} operators" if len(rows) > limit else "operators"
-    console.print()
-    print_line(console, f"{title}: {extent}, per call under the profiler", "bold", "  ")
-    print_rows(console, "ops", {"columns": list(rows[0]), "rows": shown, "total_rows": len(shown)})
+    yield BLANK
+    yield Paragraph(f"{title}: {extent}, per call under the profiler", "bold", "  ")
+    yield from rows_text("ops", {"columns": list(rows[0]), "rows": shown, "total_rows": len(shown)})
 
 
-def _print_checks(console: Console, data: Data) -> None:
+def _checks_text(data: Data) -> Document:
     checks = {name: variant["check"] for name, variant in data["variants"].items() if variant["check"]}
     rows = checks.values()
     columns = [
-        Column(f"Against {data['reference']}", list(checks), is_text=True),
-        Column("Check", ["passed" if row["passed"] else "FAILED" for row in rows]),
-        Column("Max output error", [_error(row["max_output_error"]) for row in rows]),
+        TextColumn(f"Against {data['reference']}", list(checks), is_text=True),
+        TextColumn("Check", ["passed" if row["passed"] else "FAILED" for row in rows]),
+        TextColumn("Max output error", [_error(row["max_output_error"]) for row in rows]),
     ]
     if any(row["gradients"] for row in rows):
-        columns.append(Column("Max gradient error", [_error(row["max_gradient_error"]) for row in rows]))
-    console.print()
-    print_table(console, columns)
+        columns.append(TextColumn("Max gradient error", [_error(row["max_gradient_error"]) for row in rows]))
+    yield BLANK
+    yield TextTable(columns)
     for line in failures(data):
-        print_line(console, line, "red", "  ")
+        yield Paragraph(line, "red", "  ")
 
 
 def _interval(row: Row) -> str:

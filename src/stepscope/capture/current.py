@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from stepscope.capture.log import now
+from stepscope.capture.process.log import now
 from stepscope.contract.layout import Marker
 
 if TYPE_CHECKING:
+    from stepscope.capture.api.session import Session
     from stepscope.capture.runtime import Runtime
-    from stepscope.capture.session import Session
-    from stepscope.capture.watch import Watch
+    from stepscope.capture.watching.watch import Watch
 
 runtime: Runtime | None = None
 watch: Watch | None = None
 session: Session | None = None
-
-# Of modules whose state outlasts a recording. The runtime calls each in a forked child.
-after_fork: list[Callable[[], None]] = []
 
 
 def step() -> None:

@@ -6,10 +6,11 @@ from functools import partial
 from operator import methodcaller
 from typing import Any, Self
 
-from stepscope.capture import current, gpu_tracing, patches, signals
-from stepscope.capture.log import Log
-from stepscope.capture.patch_table import Scope
-from stepscope.capture.patches import Applied, End, Instead, Listener, Patches, patch_of
+from stepscope.capture import current
+from stepscope.capture.process import patches, signals
+from stepscope.capture.process.log import Log
+from stepscope.capture.process.patch_table import PatchScope
+from stepscope.capture.process.patches import CustomPatch, End, Instead, Listener, Patches, patch_of
 from stepscope.capture.torch_internals import (
     entry_points,
     features,
@@ -19,9 +20,10 @@ from stepscope.capture.torch_internals import (
     program,
     swapping,
 )
-from stepscope.capture.torch_internals.entry_points import hide_from_compiler
+from stepscope.capture.torch_internals.compiler import hide_from_compiler, on_compiled_call
 from stepscope.capture.torch_internals.program import LoaderStandIn, is_compiling
-from stepscope.capture.watch import Watch
+from stepscope.capture.watching.watch import Watch
+from stepscope.capture.windows import gpu_tracing
 from stepscope.contract.layout import Call
 
 Arguments = tuple[Any, ...]
@@ -31,16 +33,16 @@ _FORWARD = Call.FORWARD
 _CALL_OF_RANGE = {"Optimizer.step": Call.OPTIMIZER, "Optimizer.zero_grad": Call.ZERO_GRAD}
 
 
-def apply(all_patches: Patches, log: Log, scope: Scope) -> None:
+def apply(all_patches: Patches, log: Log, scope: PatchScope) -> None:
     """`scope` says whether the program has only just imported torch, or is under way."""
     patches.is_dynamo_compiling = program.is_dynamo_compiling
-    for entry in (patches.hear, current.step, current.pause, current.resume, *signals.ENTRIES):
+    for entry in (patches.call_listener, current.step, current.pause, current.resume, *signals.ENTRIES):
         hide_from_compiler(entry, callees_too=True)
     hide_from_compiler(all_patches.wrapper(int, lambda *_: None), callees_too=False)  # all wrappers share their code
     hide_from_compiler(signals.GATE, callees_too=False)
     hooks = _Hooks(all_patches, log)
-    all_patches.apply(Scope.TORCH, hooks.always())
-    all_patches.apply(scope, hooks.from_the_start() if scope is Scope.RUN else hooks.under_way())
+    all_patches.apply(PatchScope.TORCH, hooks.always())
+    all_patches.apply(scope, hooks.from_the_start() if scope is PatchScope.RUN else hooks.under_way())
 
 
 def _watched(listener: Callable[[Watch, Arguments, Keywords], End | None]) -> Listener:
@@ -78,11 +80,11 @@ class _Hooks:
         resume = all_patches.wrapper(methodcaller("resume"), _watched(_prepared_batch_fetched))
         self._batches: type[_Batches] = type("_Batches", (_Batches,), {"__next__": resume})
 
-    def always(self) -> dict[str, Listener | Applied]:
-        listeners: dict[str, Listener | Applied] = {
-            "module_called": Applied(partial(entry_points.announce_module_calls, _module_called)),
+    def always(self) -> dict[str, Listener | CustomPatch]:
+        listeners: dict[str, Listener | CustomPatch] = {
+            "module_called": CustomPatch(partial(entry_points.announce_module_calls, _module_called)),
             "scaler_steps": _as(Call.OPTIMIZER),
-            "compiled_code_called": Applied(self._hook_the_compiler),
+            "compiled_code_called": CustomPatch(self._hook_the_compiler),
             "profiler_starts": _profiler_starts,
             "tensors_swapped": _tensors_swapped,
             "capture_begins": graph_captures.begins,
@@ -100,8 +102,8 @@ class _Hooks:
             listeners["backward_runs"] = _as(Call.BACKWARD)
         return listeners
 
-    def from_the_start(self) -> dict[str, Listener | Applied]:
-        listeners: dict[str, Listener | Applied] = {
+    def from_the_start(self) -> dict[str, Listener | CustomPatch]:
+        listeners: dict[str, Listener | CustomPatch] = {
             "threads_set": _watched(lambda watch, *_: watch.recorder.note_setting("threads", is_made_here=True)),
             "anomaly_mode_set": _watched(lambda watch, *_: watch.recorder.note_setting("anomaly", is_made_here=True)),
         }
@@ -109,11 +111,11 @@ class _Hooks:
             listeners["worker_starts"] = _worker_starts
         if features.OPTIMIZERS.is_usable(self._log):
             listeners["optimizer_made"] = _watched(self._optimizer_made)
-            listeners["optimizer_steps"] = Applied(lambda _, base, __: self._wrap_steps(*program.family_of(base)))
+            listeners["optimizer_steps"] = CustomPatch(lambda _, base, __: self._wrap_steps(*program.family_of(base)))
             listeners["gradients_zeroed"] = _as(Call.ZERO_GRAD)
         return listeners
 
-    def under_way(self) -> dict[str, Listener | Applied]:
+    def under_way(self) -> dict[str, Listener | CustomPatch]:
         return {"range_begins": self._range_begins, "range_ends": self._range_ends}
 
     def _optimizer_made(self, watch: Watch, args: Arguments, _: Keywords) -> End:
@@ -137,7 +139,7 @@ class _Hooks:
 
     def _hook_the_compiler(self, all_patches: Patches, owner: Any, name: str) -> None:
         if features.COMPILER.is_usable(self._log):
-            entry_points.on_compiled_call(all_patches, owner, name, _enter_compiled)
+            on_compiled_call(all_patches, owner, name, _enter_compiled)
         elif current.watch:
             current.watch.stop_following_modules()
 

@@ -14,20 +14,22 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from stepscope.capture import current, footprint, signals
-from stepscope.capture.gil import SwitchInterval
-from stepscope.capture.journal import Launcher
-from stepscope.capture.log import now, tell_user
-from stepscope.capture.patch_table import Scope
-from stepscope.capture.patches import End, Instead, Listener, Patches
-from stepscope.capture.recorder import Recorder, process_folder
-from stepscope.capture.signals import holding, shielded
+from stepscope.capture import current
+from stepscope.capture.process import footprint, signals
+from stepscope.capture.process.forks import after_fork
+from stepscope.capture.process.log import now, tell_user
+from stepscope.capture.process.patch_table import PatchScope
+from stepscope.capture.process.patches import End, Instead, Listener, Patches
+from stepscope.capture.process.signals import holding, shielded
+from stepscope.capture.sampling.gil import SwitchInterval
+from stepscope.capture.sampling.journal import LauncherLink
+from stepscope.capture.sampling.recorder import Recorder, process_folder
 from stepscope.contract import layout
 from stepscope.contract.errors import ProfilerBusy
 
 if TYPE_CHECKING:
-    from stepscope.capture.session import Session
-    from stepscope.capture.watch import Watch
+    from stepscope.capture.api.session import Session
+    from stepscope.capture.watching.watch import Watch
 
 _STARTERS_OF_RANKS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed")
 _AFTER_THE_PROGRAMS_FINALIZERS = -1000
@@ -42,7 +44,7 @@ def start() -> None:
         return
     with open(os.path.join(run, layout.MANIFEST), "rb") as file:
         manifest = json.load(file)
-    launcher = Launcher()
+    launcher = LauncherLink()
     # A process can outlive its job, and the folder can even have become another's.
     is_anothers = launcher.pid is not None and manifest["launcher_pid"] not in (None, launcher.pid)
     if not (is_anothers or os.path.exists(os.path.join(run, layout.ENDING))):
@@ -59,7 +61,7 @@ class Runtime:
         self,
         run: str,
         manifest: dict[str, Any] | None = None,
-        launcher: Launcher | None = None,
+        launcher: LauncherLink | None = None,
         tell: Callable[[str], None] = tell_user,
     ) -> None:
         """Without a manifest it is a profile's own, and opens no window unasked."""
@@ -70,7 +72,7 @@ class Runtime:
         self.recorder = Recorder(run, self._interval, tell, launcher)
         self._profiles_recorder: Recorder | None = None  # of one inside a job
         current.runtime = self
-        self._patches.apply(Scope.PROCESS, _listeners_that_hide(self._interval))
+        self._patches.apply(PatchScope.PROCESS, _listeners_that_hide(self._interval))
         signals.gates.on_arrival = launcher.note_signal if launcher and launcher.listens_for_signals() else None
         signals.gates.switch(True)
         atexit.register(self._at_exit)  # under `run` it is the first, and so runs after the program's own
@@ -113,20 +115,20 @@ class Runtime:
 
     def _on_torch(self) -> None:
         log = self.recorder.log
-        with footprint.loading(log):
+        with footprint.measuring_imports(log):
             from stepscope.capture import hooks
             from stepscope.capture.torch_internals import program
 
             if self._manifest is not None:
                 log.add(("facts", {"torch_version": program.VERSION, "torch_ready_ns": now()}))
             watch = self._start_watch()
-            hooks.apply(self._patches, log, Scope.PROFILE if self._manifest is None else Scope.RUN)
+            hooks.apply(self._patches, log, PatchScope.PROFILE if self._manifest is None else PatchScope.RUN)
         if self._manifest is not None and not self._is_helper:
             self.recorder.start()
             watch.prepare(runs_a_model=_program_name() not in _STARTERS_OF_RANKS)
 
     def _start_watch(self) -> Watch:
-        from stepscope.capture.watch import Watch
+        from stepscope.capture.watching.watch import Watch
 
         current.watch = Watch(self.recorder, self._manifest)
         return current.watch
@@ -240,7 +242,7 @@ def _in_forked_child() -> None:
     global _claim
     _claim = threading.Lock()
     signals.held.clear()  # they are the parent's
-    for action in current.after_fork:
+    for action in after_fork:
         action()
     try:
         if current.runtime:

@@ -36,7 +36,7 @@ def _execute(options: argparse.Namespace) -> int:
     prepare_to_read()
     from stepscope.api.comparing import diff
     from stepscope.cli.printing import print_as
-    from stepscope.output.text.diff import as_one_table, print_diff, why_not_judged
+    from stepscope.output.text.diff import as_one_table, diff_text, why_not_judged
 
     before, after = _sides(options)
     limit = _TEXT_ROWS if options.printed_as == "text" and options.limit is None else options.limit
@@ -45,7 +45,7 @@ def _execute(options: argparse.Namespace) -> int:
         result = diff(before, after, limit=limit, on_progress=on_progress, **given)
     if options.report:
         print(f"Wrote {options.report}", file=sys.stderr)
-    print_as(options.printed_as, result, print_diff, as_one_table)
+    print_as(options.printed_as, result, diff_text, as_one_table)
     status = result["gate"] and result["gate"]["status"]
     if status == "not_judged":
         raise StepscopeError(f"--fail-above cannot be judged: {why_not_judged(result)}")

@@ -20,8 +20,8 @@ def add_command(commands: Any) -> None:
 def _execute(options: argparse.Namespace) -> int:
     from stepscope.cli.printing import print_as
     from stepscope.doctor.examination import examine
-    from stepscope.doctor.text import print_doctor
+    from stepscope.doctor.result import doctor_text
 
     result = examine(options.python or [sys.executable], DEFAULT_WINDOW)
-    print_as(options.printed_as, result, print_doctor)
+    print_as(options.printed_as, result, doctor_text)
     return 0 if result["passed"] else 1

@@ -11,7 +11,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _SECONDS_BETWEEN_THREADS = 0.0002
 _BLAS_THREADS = "OPENBLAS_NUM_THREADS"
 _NEEDED_AFTER_DECODING = (
-    "stepscope.ingest.derive.tables",
+    "stepscope.ingest.derive.pipeline",
     "stepscope.store.parquet",
     "numpy.ma",
     "duckdb",
@@ -39,11 +39,10 @@ def prepare_to_read() -> None:
     # A thread that comes back from NumPy, Arrow or DuckDB would wait 5 ms each time for one that runs Python.
     sys.setswitchinterval(_SECONDS_BETWEEN_THREADS)
     _import_numpy_without_threads()
-    from stepscope.ingest.worker_process import keep_freed_memory
-    from stepscope.ingest.workers import Workers
+    from stepscope.ingest.workers import WorkerPool, keep_freed_memory
 
     keep_freed_memory()
-    Workers.may_fork, Workers.imports_to_come = True, _NEEDED_AFTER_DECODING
+    WorkerPool.may_fork, WorkerPool.imports_to_come = True, _NEEDED_AFTER_DECODING
 
 
 def _import_numpy_without_threads() -> None:

@@ -17,7 +17,7 @@ def add_command(commands: Any) -> None:
 
 def _execute(options: argparse.Namespace) -> int:
     from stepscope.cli.printing import print_as
-    from stepscope.output.text.peaks import print_peaks
+    from stepscope.output.text.peaks import peaks_text
     from stepscope.peaks.listing import measured_list, published_list
 
     if options.threads is not None and not options.measure:
@@ -25,5 +25,5 @@ def _execute(options: argparse.Namespace) -> int:
     if options.threads is not None and not 1 <= options.threads <= 4096:
         raise StepscopeError(f"--threads must be from 1 to 4096, not {options.threads}")
     data = measured_list(options.threads) if options.measure else published_list()
-    print_as(options.printed_as, data, print_peaks)
+    print_as(options.printed_as, data, peaks_text)
     return 0

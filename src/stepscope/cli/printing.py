@@ -2,23 +2,21 @@
 
 import io
 import sys
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
-from rich.console import Console
+from stepscope.output.document import Document, warnings_text
+from stepscope.output.exports.results import write_csv, write_json
+from stepscope.output.terminal import print_document
 
-from stepscope.analyses.table import Data
-from stepscope.output.exports.data import write_csv, write_json
-from stepscope.output.terminal import console_on, print_warnings
-
-Printed = TypeVar("Printed", bound=Data)
+Printed = TypeVar("Printed", bound=Mapping[str, Any])
 
 
 def print_as(
     printed_as: str,
     data: Printed,
-    print_text: Callable[[Console, Printed], None],
-    as_table: Callable[[Printed], Data] = lambda data: data,
+    as_text: Callable[[Printed], Document],
+    as_table: Callable[[Printed], Mapping[str, Any]] = lambda data: data,
 ) -> None:
     if printed_as != "text" and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
@@ -28,10 +26,10 @@ def print_as(
     if printed_as == "csv":
         write_csv(sys.stdout, as_table(data))
     else:
-        print_text(console_on(sys.stdout), data)
+        print_document(sys.stdout, as_text(data))
     sys.stdout.flush()  # or the notes would come first where both streams go to one file
     print_notes(data)
 
 
-def print_notes(data: Data) -> None:
-    print_warnings(console_on(sys.stderr), data["warnings"])
+def print_notes(data: Mapping[str, Any]) -> None:
+    print_document(sys.stderr, warnings_text(data["warnings"]))

@@ -102,12 +102,12 @@ def _execute(options: argparse.Namespace) -> int:
 
     # Only now, because a large source's workers leave time to import these.
     from stepscope.api.loading import Profile
-    from stepscope.api.result import print_result
+    from stepscope.api.result import result_text
     from stepscope.cli.printing import print_as, print_notes
 
     result = getattr(Profile(databases.source, databases), options.command)(**arguments)
     if printed_as:
-        print_as(printed_as, result, print_result)
+        print_as(printed_as, result, result_text)
     else:
         print_notes(result)
         print(f"Wrote {options.output}", file=sys.stderr)

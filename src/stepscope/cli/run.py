@@ -137,11 +137,11 @@ def _execute(options: argparse.Namespace) -> int:
         raise StepscopeError("--flight-megabytes and --flight-saves need --flight-recorder")
     is_shared = options.join or sharing.has_peers(command, os.environ)
     if is_shared and (shared := options.output or sharing.agreed_folder(name, os.environ)):
-        seat: sharing.Seat = sharing.SharedSeat(shared, force=options.force, manifest=manifest)
+        seat: sharing.Lease = sharing.SharedLease(shared, force=options.force, manifest=manifest)
     elif options.join:
         raise StepscopeError("--join needs -o DIR, a folder that all hosts share")
     else:
-        seat = sharing.seat_alone(options.output, name, force=options.force, manifest=manifest)
+        seat = sharing.exclusive_lease(options.output, name, force=options.force, manifest=manifest)
         if is_shared:
             print("stepscope: to record all hosts together, give each the same -o DIR", file=sys.stderr)
     run = seat.run

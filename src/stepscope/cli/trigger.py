@@ -20,7 +20,7 @@ def add_command(commands: Any) -> None:
 def _execute(options: argparse.Namespace) -> int:
     from stepscope.cli.printing import print_as
     from stepscope.launch.triggering import trigger
-    from stepscope.output.text.trigger import print_trigger
+    from stepscope.output.text.trigger import trigger_text
 
-    print_as(options.printed_as, trigger(options.run, options.steps, options.timeout), print_trigger)
+    print_as(options.printed_as, trigger(options.run, options.steps, options.timeout), trigger_text)
     return 0

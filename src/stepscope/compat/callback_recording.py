@@ -9,13 +9,14 @@ from typing import Any, Self
 
 from stepscope.api.sessions import ScheduledSession
 from stepscope.capture import current
-from stepscope.capture.collectors import Operators, Trace
-from stepscope.capture.log import now, tell_user
-from stepscope.capture.schedules import always, cycle, schedule_of
-from stepscope.capture.session import warn
-from stepscope.capture.signals import shielded
+from stepscope.capture.api.session import warn
+from stepscope.capture.process.log import now, tell_user
+from stepscope.capture.process.signals import shielded
 from stepscope.capture.torch_internals import profiler
 from stepscope.capture.torch_internals.program import place_among_ranks
+from stepscope.capture.windows.collectors import Operators
+from stepscope.capture.windows.schedules import always, cycle, schedule_of
+from stepscope.capture.windows.settings import Trace
 from stepscope.contract import layout
 from stepscope.launch.folder import is_free_for
 

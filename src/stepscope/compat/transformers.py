@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from stepscope.capture.patch_table import Scope
-from stepscope.capture.patches import Patches
-from stepscope.capture.session import warn
+from stepscope.capture.api.session import warn
+from stepscope.capture.process.patch_table import PatchScope
+from stepscope.capture.process.patches import Patches
 from stepscope.compat.callback_recording import CallbackRecording, Output, stop_unfinished
 from stepscope.contract.errors import StepscopeError
 
@@ -44,5 +44,5 @@ def _stop_on_failure(result: object, error: BaseException | None) -> None:
 
 
 Patches(lambda error: warn(f"A failed training's recording was not stopped ({error}).")).apply(
-    Scope.TRAINER, {"training_runs": lambda *_: _stop_on_failure}
+    PatchScope.TRAINER, {"training_runs": lambda *_: _stop_on_failure}
 )

@@ -64,7 +64,7 @@ class Tensor:
         return self.itemsize * math.prod(self.shape)
 
 
-class Recorded(NamedTuple):
+class RecordedInputs(NamedTuple):
     """Each has an entry per argument, or is empty if the capture has none."""
 
     shapes: list[Any]
@@ -73,7 +73,7 @@ class Recorded(NamedTuple):
     values: list[Any]
 
 
-NOTHING = Recorded([], [], [], [])
+NO_INPUTS = RecordedInputs([], [], [], [])
 
 
 def item_size(dtype: str | None) -> float:
@@ -85,16 +85,16 @@ def bytes_of(*arguments: object) -> float:
     return sum(each.nbytes for each in arguments if isinstance(each, Tensor))
 
 
-def decode(*texts: str | None) -> Recorded:
+def decode(*texts: str | None) -> RecordedInputs:
     """From a JSON text for each field. A damaged trace can hold any value there."""
     try:
         fields = json.loads(f"[{','.join(text or '[]' for text in texts)}]")
     except (ValueError, RecursionError):
-        return NOTHING
-    return Recorded(*(field if isinstance(field, list) else [] for field in fields))
+        return NO_INPUTS
+    return RecordedInputs(*(field if isinstance(field, list) else [] for field in fields))
 
 
-def rebuild(recorded: Recorded) -> tuple[list[Any], dict[str, Any]]:
+def rebuild(recorded: RecordedInputs) -> tuple[list[Any], dict[str, Any]]:
     """Positional and keyword arguments: tensors, lists of tensors, plain values, None or `UNRECORDED`."""
     positional, keywords = [], {}
     has_values = bool(recorded.values)

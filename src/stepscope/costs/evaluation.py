@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stepscope.costs import formulas  # noqa: F401  (registers them)
-from stepscope.costs.arguments import NotRecorded, Recorded, Tensor, rebuild
-from stepscope.costs.cost import Cost, Family
+from stepscope.costs.arguments import NotRecorded, RecordedInputs, Tensor, rebuild
 from stepscope.costs.formulas.convolution import convolution_with_result
 from stepscope.costs.formulas.fused import FUSED, is_fused
-from stepscope.costs.registry import BUILT_IN, Formula
+from stepscope.costs.model import BUILT_IN, CostedCall, Family, Formula, OpCost, qualified
 
 _LONGEST_RECORDED_LIST = 30
 _PYTHON_CALL = re.compile(r"(?:torch(?:\.nn\.functional)?|Tensor)\.(\w+)")
@@ -21,7 +20,7 @@ _NO_ANSWER = (NotRecorded, TypeError, ValueError, LookupError, AttributeError, A
 _NEVER_SPARSE = (Family.CONVOLUTION, Family.NORMALISATION, Family.POOLING, Family.RECURRENT)
 
 
-class Hint(NamedTuple):
+class TensorInfo(NamedTuple):
     """What is known of a call's tensors from elsewhere: from torch's Python code, or only a type, from its kernel."""
 
     length: int  # of its lists of tensors
@@ -47,7 +46,7 @@ def aten_name(name: str) -> str:
     return f"aten::{call[1]}"
 
 
-def evaluate(name: str, formula: Formula, recorded: Recorded, hint: Hint | None = None) -> Cost | None:
+def evaluate(name: str, formula: Formula, recorded: RecordedInputs, hint: TensorInfo | None = None) -> OpCost | None:
     try:
         if _lacks_strides(recorded.shapes, recorded.strides) and not (formula.family in _NEVER_SPARSE or "mkl" in name):
             return None  # how many values a sparse tensor stores is not recorded
@@ -62,7 +61,9 @@ def evaluate(name: str, formula: Formula, recorded: Recorded, hint: Hint | None 
         return None
 
 
-def evaluate_by_result(name: str, recorded: Recorded, following: Sequence[Recorded], hint: Hint | None) -> Cost | None:
+def evaluate_by_result(
+    name: str, recorded: RecordedInputs, following: Sequence[RecordedInputs], hint: TensorInfo | None
+) -> OpCost | None:
     """A forward convolution whose strides were not recorded, from the inputs of the operators that follow it."""
     try:
         positional = rebuild(recorded)[0]
@@ -95,7 +96,7 @@ def _give_type(arguments: list[Any], dtype: str | None) -> None:
             _give_type(argument, dtype)
 
 
-def _with_lists(name: str, positional: list[Any], recorded: Recorded, hint: Hint) -> list[Any]:
+def _with_lists(name: str, positional: list[Any], recorded: RecordedInputs, hint: TensorInfo) -> list[Any]:
     """Give the lists their type, and one tensor to stand for each list that was too long to record."""
     counts_steps = name == "aten::_foreach_sub_" or (
         name == "aten::_foreach_add_" and recorded.types[1] != "TensorList" and positional[-1] == 1
@@ -108,9 +109,40 @@ def _with_lists(name: str, positional: list[Any], recorded: Recorded, hint: Hint
     ]
 
 
-def _finished(cost: Cost, positional: list[Any]) -> Cost | None:
+def _finished(cost: OpCost, positional: list[Any]) -> OpCost | None:
     flops, moved = (None if amount is None or amount != amount else round(amount) for amount in cost[:2])
     if (flops is None and moved is None) or not all(0 <= (amount or 0) < 1 << 62 for amount in (flops, moved)):
         return None
     dtype = cost.dtype or next((each.dtype for each in positional if isinstance(each, Tensor)), None)
-    return Cost(flops, moved, dtype, *cost[3:])
+    return OpCost(flops, moved, dtype, *cost[3:])
+
+
+# MERGED The cost of a backward operator that has no shapes, from its forward. PyProf's markers describe only the forward.
+
+# These cost a multiple of a forward operator of that family.
+_MULTIPLES = {
+    **dict.fromkeys(qualified("mm bmm"), (Family.MATMUL, 1)),
+    **dict.fromkeys(qualified("convolution_backward cudnn_convolution_backward"), (Family.CONVOLUTION, 2)),
+    **dict.fromkeys(qualified("_masked_scale native_dropout_backward"), (Family.POINTWISE, 1)),
+}
+# The arguments of these are shaped like the forward's arguments at those places.
+_PLACES = {
+    **dict.fromkeys(qualified("_softmax_backward_data _log_softmax_backward_data threshold_backward"), (0, 0)),
+    **dict.fromkeys(qualified("gelu_backward silu_backward sigmoid_backward tanh_backward"), (0, 0)),
+    **dict.fromkeys(qualified("nll_loss_backward mse_loss_backward"), (0, 0, 1)),
+    **dict.fromkeys(qualified("cudnn_batch_norm_backward native_batch_norm_backward"), (0, 0, 1)),
+    "aten::native_layer_norm_backward": (0, 0, 1, 1, 1, 2),
+}
+COSTED_FROM_FORWARD = _MULTIPLES.keys() | _PLACES.keys()
+
+
+def cost_from_forward(name: str, forward: CostedCall, inputs: RecordedInputs) -> CostedCall | None:
+    if places := _PLACES.get(name):
+        rearranged = RecordedInputs(*([each[at] for at in places if at < len(each)] for each in inputs))
+        cost = evaluate(name, BUILT_IN[name], rearranged)
+        return cost and CostedCall(cost._replace(assumed=True), BUILT_IN[name].family)
+    family, times = _MULTIPLES[name]
+    if family is not forward.family:
+        return None
+    flops, moved = (amount and amount * times for amount in forward.cost[:2])
+    return CostedCall(forward.cost._replace(flops=flops, bytes=moved, assumed=True), family)

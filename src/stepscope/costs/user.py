@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stepscope.costs import dtypes
-from stepscope.costs.arguments import NotRecorded, Recorded, Tensor, rebuild
-from stepscope.costs.cost import Cost as Priced
-from stepscope.costs.cost import Family
-from stepscope.costs.registry import Formula, Function
+from stepscope.costs.arguments import NotRecorded, RecordedInputs, Tensor, rebuild
+from stepscope.costs.model import Family, Formula, Function
+from stepscope.costs.model import OpCost as Priced
 
 REGISTERED: dict[str, Formula] = {}
 
@@ -41,7 +40,7 @@ def formula(*names: str, matrix: bool = False) -> Callable[[Function], Function]
     return register
 
 
-def apply(own: Formula, recorded: Recorded) -> Priced | str | None:
+def apply(own: Formula, recorded: RecordedInputs) -> Priced | str | None:
     """The cost; or what went wrong; or None if the capture lacks what the formula needs."""
     try:
         positional, keywords = rebuild(recorded)

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from stepscope.analyses.stacks import Frame, below_the_user
+from stepscope.analyses.common.stacks import StackFrame, below_user_code
 from stepscope.costs import formulas  # noqa: F401  (registers the operators' names)
-from stepscope.costs.registry import BUILT_IN
-from stepscope.diagnose.pieces import Activity
+from stepscope.costs.model import BUILT_IN
+from stepscope.diagnose.budget.pieces import Activity
 
 _BY_LIBRARY = {
     **dict.fromkeys(
@@ -39,19 +39,19 @@ _TENSOR_METHODS = {"item", "cpu", "cuda", "float", "double", "half", "long", "to
 _BUILT_IN_FRAME = re.compile(r"<built-in (?:function|method) (\w+)(?: of (\S+))?.*")
 
 
-def built_in_callee(frames: Sequence[Frame]) -> str | None:
+def built_in_callee(frames: Sequence[StackFrame]) -> str | None:
     """torch's own stacks give a built-in a frame."""
     found = _BUILT_IN_FRAME.fullmatch(frames[-1].function) if frames and frames[-1].file is None else None
     return found and (f"numpy.{found[1]}" if (found[2] or "").startswith("numpy") else found[1])
 
 
-def evident_activity(frames: Sequence[Frame], callee: str | None) -> Activity | None:
+def evident_activity(frames: Sequence[StackFrame], callee: str | None) -> Activity | None:
     """None where it could be torch's operators or plain Python."""
     if any(_COMPILER.search(frame.file or "") for frame in frames):
         return Activity.COMPILING
     if any((frame.file or "").startswith("<frozen importlib") for frame in frames):
         return Activity.IMPORTING
-    inner = below_the_user(frames)
+    inner = below_user_code(frames)
     libraries = [frame.library for frame in inner if frame.file]
     by_path = next((activity for frame in inner for path, activity in _BY_PATH if path.search(frame.file or "")), None)
     if activity := by_path or next(filter(None, map(_BY_LIBRARY.get, libraries)), None):
@@ -68,9 +68,9 @@ def evident_activity(frames: Sequence[Frame], callee: str | None) -> Activity | 
     return Activity.NUMPY if parts[0] in ("np", "numpy", "cv2") else None
 
 
-def may_be_torch(frames: Sequence[Frame], callee: str | None) -> bool:
+def may_be_torch(frames: Sequence[StackFrame], callee: str | None) -> bool:
     """For a line that no window saw."""
-    if any(frame.file for frame in below_the_user(frames)):
+    if any(frame.file for frame in below_user_code(frames)):
         return True
     parts = (callee or "").split(".")
     is_tensor_method = len(parts) > 1 and f"aten::{parts[-1]}" in BUILT_IN

@@ -4,15 +4,15 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from stepscope.analyses.common.scope import main_scope
+from stepscope.analyses.common.stacks import StackFrame, StackTable, library_call
 from stepscope.analyses.contention import is_computing, share_taken_by_others
-from stepscope.analyses.scope import main_scope
-from stepscope.analyses.stacks import Frame, Stacks, library_call
 from stepscope.analyses.table import Data
 from stepscope.contract.warnings import NOISY_STEPS, RING_OVERWRITTEN, warning
 from stepscope.diagnose.activities import built_in_callee, evident_activity, may_be_torch
-from stepscope.diagnose.pieces import Activity
+from stepscope.diagnose.budget.pieces import Activity
 from stepscope.diagnose.wording import ms
-from stepscope.ingest.derive.rank_tables import waits_for_ranks
+from stepscope.ingest.derive.tables.ranks import waits_for_ranks
 from stepscope.store.database import Database, Row
 
 _MOST = 0.5  # of the extra time, which a cause must account for
@@ -51,7 +51,7 @@ def stalls(database: Database) -> Data:
         FROM stalls JOIN processes USING (process) ORDER BY stalls.rank, process, step
         """
     )
-    stacks = {process: Stacks(database, process) for process in {row["process"] for row in rows}}
+    stacks = {process: StackTable(database, process) for process in {row["process"] for row in rows}}
     runs_of_a_rank = len({row["process"] for row in rows}) > len({row["rank"] for row in rows})
     taken = _taken_by_others(database) if rows else {}
     by_step = defaultdict(list)
@@ -88,7 +88,7 @@ def _how_telling(stall: Row) -> tuple[int, int]:
     return _LEAST_TELLING.index(kind) if kind in _LEAST_TELLING else len(_LEAST_TELLING), stall["duration_ns"]
 
 
-def _described(stall: Row, stacks: Stacks) -> Row:
+def _described(stall: Row, stacks: StackTable) -> Row:
     frames = stacks[stall["stack"]]
     kind, cause = _cause(stall, frames, stall["callee"] or built_in_callee(frames))
     if _is_noise(stall, kind, frames):
@@ -108,7 +108,7 @@ def _described(stall: Row, stacks: Stacks) -> Row:
     }
 
 
-def _is_noise(stall: Row, kind: str, frames: Sequence[Frame]) -> bool:
+def _is_noise(stall: Row, kind: str, frames: Sequence[StackFrame]) -> bool:
     """Whether a step that was only a few times too long did nothing but its usual work, with fewer cores."""
     is_slight = (
         stall["has_ended"] and stall["duration_ns"] * stall["share_of_a_core"] < _BEYOND_NOISE * stall["usual_ns"]
@@ -123,7 +123,7 @@ def _is_noise(stall: Row, kind: str, frames: Sequence[Frame]) -> bool:
     return bool(may_have_spun or lacked_a_core) and computed
 
 
-def _cause(stall: Row, frames: Sequence[Frame], callee: str | None) -> tuple[str, str]:
+def _cause(stall: Row, frames: Sequence[StackFrame], callee: str | None) -> tuple[str, str]:
     extra = stall["duration_ns"] - stall["usual_ns"]
 
     def explains(key: str) -> bool:
@@ -171,7 +171,7 @@ def _is_off_cpu(stall: Row, extra: int) -> bool:
     return is_known and bool(stall["on_cpu_ns"] < _MOSTLY_OFF_THE_CPU * extra)
 
 
-def _in_torch_or_python(stall: Row, frames: Sequence[Frame], callee: str | None, extra: int) -> tuple[str, str]:
+def _in_torch_or_python(stall: Row, frames: Sequence[StackFrame], callee: str | None, extra: int) -> tuple[str, str]:
     in_operators = (stall["in_operators_ns"] or 0) >= _MOST * extra
     in_one = in_operators and stall["operator_ns"] - (stall["operator_usual_ns"] or 0) >= _MOST * extra
     if in_one and stall["on_gpu"] and _WAITS_FOR_THE_GPU.match(stall["operator"]):
@@ -207,7 +207,7 @@ def _slow_operator(stall: Row) -> str:
     return f"{text}, usually {ms(usual_ns)}" + (f" in {usual_calls:,}" if usual_calls != calls else "")
 
 
-def _called(frames: Sequence[Frame], callee: str | None) -> str | None:
+def _called(frames: Sequence[StackFrame], callee: str | None) -> str | None:
     """What the user's line called."""
     if called := library_call(frames):
         library = (called.file or "").removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
@@ -216,9 +216,9 @@ def _called(frames: Sequence[Frame], callee: str | None) -> str | None:
     return None if callee == "operator" else callee
 
 
-def _waits_for_ranks(frames: Sequence[Frame], callee: str | None) -> bool:
+def _waits_for_ranks(frames: Sequence[StackFrame], callee: str | None) -> bool:
     return bool(frames) and (waits_for_ranks(frames[-1].file, frames[-1].function) or (callee or "").endswith(".wait"))
 
 
-def _is_called_by_autograd(frames: Sequence[Frame]) -> bool:
+def _is_called_by_autograd(frames: Sequence[StackFrame]) -> bool:
     return any(frame.function == "_engine_run_backward" for frame in frames[:-1])

@@ -4,9 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-from stepscope.analyses.lines import Line
-from stepscope.analyses.stacks import library_call
-from stepscope.diagnose.pieces import Operation, Sampled, Shape
+from stepscope.analyses.common.stacks import Line, library_call
+from stepscope.diagnose.budget.pieces import Operation, SampledPiece, Shape
 
 
 def ms(nanoseconds: float) -> str:
@@ -41,7 +40,7 @@ def main_operators(operations: Sequence[Operation], count: int = 3) -> str:
     return ", ".join(name for name, _ in times.most_common(count))
 
 
-def main_callee(pieces: list[Sampled]) -> str | None:
+def main_callee(pieces: list[SampledPiece]) -> str | None:
     times: Counter[str | None] = Counter()
     for each in pieces:
         called = library_call(each.frames)

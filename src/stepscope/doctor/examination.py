@@ -14,7 +14,7 @@ from stepscope.analyses.table import Data
 from stepscope.api.after_job import load_finished
 from stepscope.contract import __version__
 from stepscope.contract.errors import StepscopeError
-from stepscope.doctor.checks import CHECKS, REPORT_IT, Evidence
+from stepscope.doctor.checks import CHECKS, REPORT_IT, RecordedJob
 from stepscope.launch import folder, job
 from stepscope.store.database import Row
 
@@ -63,7 +63,7 @@ def _one_device(script: list[str], window: Data, name: str, device: str) -> Iter
         try:
             known = _answer_of([*script, device], job.environment(run))
             folder.close(run, 0, job.describe(0))
-            evidence = Evidence(load_finished(run), known, on_gpu=device != "cpu")
+            evidence = RecordedJob(load_finished(run), known, on_gpu=device != "cpu")
         except (_JobFailed, StepscopeError) as failure:
             remedy = f"If other programs of torch run on this device, and it has memory to spare: {REPORT_IT}"
             yield _row(name, "job", "fail", str(failure), remedy)

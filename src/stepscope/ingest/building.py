@@ -13,14 +13,13 @@ from stepscope.contract import __version__, layout
 from stepscope.contract.run_folder import is_run_folder
 from stepscope.contract.warnings import FILE_SKIPPED
 from stepscope.costs.user import REGISTERED
-from stepscope.ingest.importing import Task, import_all, remove_process, size_of
+from stepscope.ingest.importing import ImportTask, import_all, remove_process, size_of
 from stepscope.ingest.rank_identity import settle_ranks, surplus
 from stepscope.ingest.recording import Notice
-from stepscope.ingest.sources import Source, recognise
+from stepscope.ingest.sources.recognition import Source, recognise
 from stepscope.store import cache
-from stepscope.store.rank_schema import SMALL_TABLES
-from stepscope.store.schema import TABLES
-from stepscope.store.writer import from_rows
+from stepscope.store.columns import from_rows
+from stepscope.store.schema import SMALL_TABLES, TABLES
 
 # Called with the bytes read so far and the bytes in all.
 OnProgress = Callable[[int, int], None]
@@ -29,14 +28,14 @@ MOST_PARTS_IN_FULL = 16
 
 
 def tables_of(path: Path, on_progress: OnProgress | None = None) -> Path:
-    return Builder(path, on_progress).whole()
+    return TableBuilder(path, on_progress).whole()
 
 
 def store_tables(run: Path, on_progress: OnProgress | None = None) -> None:
-    Builder(run, on_progress).store()
+    TableBuilder(run, on_progress).store()
 
 
-class Builder:
+class TableBuilder:
     """A large source gets only its small tables at first, and the rest when they are asked for."""
 
     def __init__(
@@ -101,7 +100,7 @@ class Builder:
         source, stride = self._source, len(self._source.parts)
         wanted = range(stride) if ranks is None else sorted({process % stride for process in ranks})
         tables = SMALL_TABLES if only_small else tuple(TABLES)
-        tasks = [Task(source.read, source.parts[at], at, stride, tables) for at in wanted]
+        tasks = [ImportTask(source.read, source.parts[at], at, stride, tables) for at in wanted]
         advance = self._progress() if ranks is None else lambda _: None
         # One rank is not worth a connection.
         parts = list(import_all(tasks, folder, advance, self._ray if ranks is None else None))

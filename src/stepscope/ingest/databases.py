@@ -8,15 +8,15 @@ from pathlib import Path
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.warnings import FILE_SKIPPED
-from stepscope.ingest.building import Builder, OnProgress
-from stepscope.ingest.narrowing import narrowing
+from stepscope.ingest.building import OnProgress, TableBuilder
+from stepscope.ingest.sources.narrowing import narrowing
 from stepscope.store.database import Database
 
 _RANKS_LISTED = 16
 
 
 @contextlib.contextmanager
-def reading(source: Path) -> Iterator[None]:
+def reporting_os_errors(source: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -35,9 +35,9 @@ def open_source(
     if not os.fspath(source):  # as from an unset shell variable; Path would take it for the working folder
         raise StepscopeError("the source is an empty string; name a run folder, a trace or a folder of traces")
     path = Path(source).expanduser()
-    with reading(path):
+    with reporting_os_errors(path):
         captured = None if graph_capture is None else Path(graph_capture).expanduser()
-        builder = partial(Builder, path, on_progress, captured, ray)
+        builder = partial(TableBuilder, path, on_progress, captured, ray)
         narrow = narrowing(path, stall, trigger, lambda: Databases(path, builder()).overview)
         return Databases(path, builder(narrow))
 
@@ -45,7 +45,7 @@ def open_source(
 class Databases:
     """`overview` has at least the small tables of every rank."""
 
-    def __init__(self, source: Path, builder: Builder) -> None:
+    def __init__(self, source: Path, builder: TableBuilder) -> None:
         self.source, self._builder, self.is_large = source, builder, builder.is_large
         self.folder = builder.first().resolve()
         builder.on_progress = None  # it was for the caller's `load`, which has returned by the next build
@@ -54,7 +54,7 @@ class Databases:
 
     @cached_property
     def whole(self) -> Database:
-        with reading(self.source):
+        with reporting_os_errors(self.source):
             return Database(self._builder.whole().resolve()) if self.is_large else self.overview
 
     def of_rank(self, rank: int) -> Database:
@@ -63,7 +63,7 @@ class Databases:
             folder = self.folder
             if self.is_large:
                 processes = self.overview.value("SELECT list(process) FROM processes WHERE rank = ?", [rank])
-                with reading(self.source):
+                with reporting_os_errors(self.source):
                     folder = self._builder.of_processes(dict.fromkeys(processes, rank)).resolve()
             self._of_rank[rank] = Database(folder, rank)
         return self._of_rank[rank]

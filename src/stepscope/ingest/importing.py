@@ -10,11 +10,11 @@ from typing import NamedTuple, cast
 from stepscope.contract.errors import StepscopeError
 from stepscope.costs.user import REGISTERED
 from stepscope.ingest.files import USUAL_RATIO, Progress, unpacked_name
-from stepscope.ingest.formats.nvidia.staging import NotConverted
-from stepscope.ingest.rank_identity import Identity, contents_of, identity_of
+from stepscope.ingest.formats.nvidia.captures import NotConverted
+from stepscope.ingest.rank_identity import ProcessIdentity, contents_of, identity_of
 from stepscope.ingest.recording import Recording
-from stepscope.ingest.sources import Reader
-from stepscope.ingest.workers import Workers, possible_workers
+from stepscope.ingest.sources.recognition import Reader
+from stepscope.ingest.workers import WorkerPool, possible_workers
 from stepscope.store.arrays import Array
 
 _WORTHWHILE_BYTES = 48 << 20  # of plain text; below this, starting the workers takes about as long as they save
@@ -22,7 +22,7 @@ _BYTES_LIKE_ONE_PART = 2 << 20  # what deriving and writing a part's tables cost
 _MOST_WORKERS = 16
 
 
-class Task(NamedTuple):
+class ImportTask(NamedTuple):
     """A part's processes are numbered from `first` in steps of `stride`, so no part needs to know of another."""
 
     read: Reader
@@ -33,13 +33,13 @@ class Task(NamedTuple):
 
 
 @dataclass
-class Imported:
-    identities: list[Identity] = field(default_factory=list)
+class ImportResult:
+    identities: list[ProcessIdentity] = field(default_factory=list)
     failures: list[StepscopeError] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)  # by their paths in a folder of tables
 
 
-def import_all(tasks: Sequence[Task], folder: Path, advance: Progress, ray: str | None) -> Iterator[Imported]:
+def import_all(tasks: Sequence[ImportTask], folder: Path, advance: Progress, ray: str | None) -> Iterator[ImportResult]:
     """Writes each task's tables into `folder`."""
     if ray is not None and REGISTERED:
         raise StepscopeError("formulas of your own cannot be used with Ray; leave out one of the two")
@@ -49,7 +49,7 @@ def import_all(tasks: Sequence[Task], folder: Path, advance: Progress, ray: str 
         return
     for task, imported in zip(tasks, _locally(tasks, workers) if ray is None else _on_ray(tasks, ray), strict=True):
         if isinstance(imported, StepscopeError):
-            imported = Imported(failures=[StepscopeError(f"{task.part}: {imported}")])
+            imported = ImportResult(failures=[StepscopeError(f"{task.part}: {imported}")])
         while imported.files:
             name, content = imported.files.popitem()
             (folder / name).parent.mkdir(exist_ok=True)
@@ -58,21 +58,21 @@ def import_all(tasks: Sequence[Task], folder: Path, advance: Progress, ray: str 
         yield imported
 
 
-def _locally(tasks: Sequence[Task], count: int) -> Iterator[Imported]:
-    with Workers(count) as workers:
+def _locally(tasks: Sequence[ImportTask], count: int) -> Iterator[ImportResult]:
+    with WorkerPool(count) as workers:
         yield from (imported for _, imported in workers.map(import_elsewhere, iter(tasks)))
 
 
-def _on_ray(tasks: Sequence[Task], address: str) -> Iterator[Imported | StepscopeError]:
+def _on_ray(tasks: Sequence[ImportTask], address: str) -> Iterator[ImportResult | StepscopeError]:
     from stepscope.launch.ray.tasks import map_on_ray
 
     return map_on_ray(import_elsewhere, tasks, address)
 
 
-def import_elsewhere(task: Task) -> Imported:
+def import_elsewhere(task: ImportTask) -> ImportResult:
     """For a worker, which may share nothing with its caller but the source."""
     if not task.part.exists():
-        return Imported(
+        return ImportResult(
             failures=[StepscopeError(f"{task.part}: a worker cannot see it; use storage that all nodes share")]
         )
     with tempfile.TemporaryDirectory(prefix="stepscope-") as scratch:
@@ -81,8 +81,8 @@ def import_elsewhere(task: Task) -> Imported:
     return imported
 
 
-def import_part(task: Task, folder: Path, advance: Progress | None) -> Imported:
-    imported, process = Imported(), task.first
+def import_part(task: ImportTask, folder: Path, advance: Progress | None) -> ImportResult:
+    imported, process = ImportResult(), task.first
     with _noting_failure(task, imported):
         for read in task.read(task.part, advance):
             with _noting_failure(task, imported):
@@ -102,7 +102,7 @@ def remove_process(folder: Path, process: int) -> None:
 
 
 @contextlib.contextmanager
-def _noting_failure(task: Task, imported: Imported) -> Iterator[None]:
+def _noting_failure(task: ImportTask, imported: ImportResult) -> Iterator[None]:
     try:
         yield
     except (NotConverted, OSError, MemoryError):
@@ -116,9 +116,9 @@ def _noting_failure(task: Task, imported: Imported) -> Iterator[None]:
         imported.failures.append(StepscopeError(f"{task.part}: it could not be read ({type(error).__name__}: {error})"))
 
 
-def _write_process(task: Task, folder: Path, process: int, recording: Recording) -> Identity:
+def _write_process(task: ImportTask, folder: Path, process: int, recording: Recording) -> ProcessIdentity:
     # Late, so that decoding starts sooner and stored tables need neither.
-    from stepscope.ingest.derive.tables import derive_tables
+    from stepscope.ingest.derive.pipeline import derive_tables
     from stepscope.store.parquet import in_background, write_table
 
     steps: list[int] = []
@@ -136,7 +136,7 @@ def _write_process(task: Task, folder: Path, process: int, recording: Recording)
     return identity_of(process, task.part, recording.process, steps, contents)
 
 
-def _worth_starting(tasks: Sequence[Task]) -> int:
+def _worth_starting(tasks: Sequence[ImportTask]) -> int:
     parts = [task.part for task in tasks]
     text = sum(size_of(part) * (1 if unpacked_name(part.name) == part.name else USUAL_RATIO) for part in parts)
     is_worthwhile = text + _BYTES_LIKE_ONE_PART * len(tasks) >= _WORTHWHILE_BYTES

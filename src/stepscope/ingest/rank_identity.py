@@ -12,14 +12,14 @@ from stepscope.ingest.files import unpacked_name
 from stepscope.ingest.recording import Notice, Process, Recording
 
 
-class Contents(NamedTuple):
+class ContentSummary(NamedTuple):
     digest: bytes  # the same for every copy of a capture, however it is packed
     events: int
     is_cut: bool
     is_of_a_run: bool
 
 
-class Identity(NamedTuple):
+class ProcessIdentity(NamedTuple):
     process: int
     rank: int | None
     pid: int | None
@@ -28,10 +28,10 @@ class Identity(NamedTuple):
     steps: tuple[int, int] | None  # its first and its last
     name: str  # of its file, after that of the archive around it
     world_size: int | None
-    contents: Contents
+    contents: ContentSummary
 
 
-def contents_of(recording: Recording) -> Contents:
+def contents_of(recording: Recording) -> ContentSummary:
     tables = (recording.events, recording.device_events, recording.frames, recording.allocations, recording.counters)
     process, events = recording.process, sum(map(len, tables))
     # Two processes of a run, or two snapshots, can be alike in having no events.
@@ -41,21 +41,23 @@ def contents_of(recording: Recording) -> Contents:
         digest.update(table.start.tobytes())
         digest.update(table.end.tobytes())
     is_cut = not recording.watch and any(notice.code == TRUNCATED for notice in recording.notices)
-    return Contents(digest.digest(), events, is_cut, bool(recording.watch))
+    return ContentSummary(digest.digest(), events, is_cut, bool(recording.watch))
 
 
-def identity_of(number: int, part: Path, process: Process, steps: Sequence[int], contents: Contents) -> Identity:
+def identity_of(
+    number: int, part: Path, process: Process, steps: Sequence[int], contents: ContentSummary
+) -> ProcessIdentity:
     span = (int(min(steps)), int(max(steps))) if steps else None
     name = part.name if process.origin == part.name else f"{part.name}/{process.origin}"
     times = process.start_ns or 0, process.end_ns or 0
-    return Identity(number, process.rank, process.pid, *times, span, name, process.world_size, contents)
+    return ProcessIdentity(number, process.rank, process.pid, *times, span, name, process.world_size, contents)
 
 
-def surplus(identities: Sequence[Identity]) -> dict[int, str]:
+def surplus(identities: Sequence[ProcessIdentity]) -> dict[int, str]:
     """The processes that must not be counted, each with its name and the reason."""
     reasons: dict[int, str] = {}
-    by_digest: dict[bytes, Identity] = {}
-    by_name: dict[str, Identity] = {}
+    by_digest: dict[bytes, ProcessIdentity] = {}
+    by_name: dict[str, ProcessIdentity] = {}
     for each in sorted(identities, key=lambda each: (each.contents.is_cut, -each.contents.events, len(each.name))):
         same = by_digest.setdefault(each.contents.digest, each)
         fullest = by_name.setdefault(unpacked_name(each.name), each)
@@ -73,7 +75,7 @@ def surplus(identities: Sequence[Identity]) -> dict[int, str]:
     return reasons
 
 
-def settle_ranks(identities: Sequence[Identity]) -> tuple[dict[int, int], list[Notice]]:
+def settle_ranks(identities: Sequence[ProcessIdentity]) -> tuple[dict[int, int], list[Notice]]:
     """The rank of each process that names none, which is only known once all are read."""
     alike = defaultdict(list)
     for each in identities:
@@ -107,7 +109,7 @@ def settle_ranks(identities: Sequence[Identity]) -> tuple[dict[int, int], list[N
     return assigned, [notice for notice in notices if notice.occurrences]
 
 
-def _follow_each_other(captures: list[Identity]) -> bool:
+def _follow_each_other(captures: list[ProcessIdentity]) -> bool:
     """Containers on different hosts can have the same process id, but they run at the same time."""
     return all(
         earlier.end_ns <= later.start_ns and not (earlier.steps and later.steps and earlier.steps[1] >= later.steps[0])

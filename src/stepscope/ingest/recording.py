@@ -8,19 +8,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stepscope.contract.criteria import StallRule
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.warnings import Code
 from stepscope.store.arrays import Array, Pool, column_of
 from stepscope.store.intervals import Intervals
 
 if TYPE_CHECKING:
-    from stepscope.ingest.memory_recording import Memory
-    from stepscope.ingest.watch_recording import Watch
+    pass
 
 
 # The start of the name of the range in which autograd runs a node and its hooks.
@@ -66,7 +66,7 @@ class Inputs(NamedTuple):
     values: str | None
 
 
-class Message(NamedTuple):
+class CollectiveMessage(NamedTuple):
     """What a trace says of a collective. `elements` is of its larger buffer."""
 
     name: str
@@ -98,14 +98,14 @@ class Notice(NamedTuple):
     message: str
 
 
-Table = TypeVar("Table", bound=Intervals)
+IntervalsT = TypeVar("IntervalsT", bound=Intervals)
 
 
-def joined(earlier: Table, later: Table) -> Table:
+def joined(earlier: IntervalsT, later: IntervalsT) -> IntervalsT:
     return concatenated([earlier, later]) if earlier else later
 
 
-def concatenated(parts: list[Table]) -> Table:
+def concatenated(parts: list[IntervalsT]) -> IntervalsT:
     names = [column.name for column in fields(parts[-1])]
     return type(parts[-1])(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names})
 
@@ -235,16 +235,16 @@ class Recording:
     module_calls: Spans = field(default_factory=Spans)  # codes into `modules`
     tensor_lists: Pool[tuple[int, int, str]] = field(default_factory=Pool)  # length, elements and their type
     list_calls: Spans = field(default_factory=Spans)  # when operators were passed those; codes into `tensor_lists`
-    messages: Pool[Message] = field(default_factory=Pool)
+    messages: Pool[CollectiveMessage] = field(default_factory=Pool)
     message_events: Spans = field(default_factory=Spans)  # operators and kernels; codes into `messages`
     given_costs: dict[str, dict[str, GivenCost]] = field(default_factory=dict)  # by name, and inputs as JSON
     needless_nodes: dict[str, list[int]] = field(default_factory=dict)  # sequence numbers, by how needless
-    memory: Memory | None = None  # what is known of memory besides `allocations`
+    memory: MemoryRecording | None = None  # what is known of memory besides `allocations`
     named_launches: list[Array] = field(default_factory=list)  # rows of correlation, graph node, kernel in `names`
     # Rows of a sync's correlation, device and stream, and the same of the call that recorded its event.
     syncs: list[Array] = field(default_factory=list)
     graph_captures: list[Recording] | None = None  # traces of its CUDA graphs' capture, with the same names and inputs
-    watch: Watch | None = None
+    watch: WatchRecording | None = None
     has_subgroups: bool = False  # of ranks
     notices: list[Notice] = field(default_factory=list)
 
@@ -260,4 +260,197 @@ class Recording:
 
 
 # What a reader gives: each process in turn, and an error for each piece that it had to leave out.
-Readings = Iterator[Recording | StepscopeError]
+Recordings = Iterator[Recording | StepscopeError]
+
+
+# MERGED What an importer hands over of memory, besides the recording's allocations. The host is device -1.
+
+HOST = -1
+
+
+@dataclass
+class TracedAllocations(Allocations):
+    """From a source without operators, which says for itself where each came from."""
+
+    site: Array = column_of(np.int32)
+    phase: Array = column_of(np.int8)  # into `schema.PHASES`, or -1
+    category: Array = column_of(np.int8)  # a layout.Category, or -1
+
+
+@dataclass
+class Storages(Intervals):
+    """Each was seen alive at `start`, and died at `end` or, if that is -1, not in the history."""
+
+    device: Array = column_of(np.int32)
+    address: Array = column_of(np.int64)
+    bytes: Array = column_of(np.int64)
+    category: Array = column_of(np.int8)
+    module: Array = column_of(np.int32)
+    site: Array = column_of(np.int32)
+    name: Array = column_of(np.int32)  # into `Recording.names`
+
+
+class Segment(NamedTuple):
+    device: int
+    address: int
+    bytes: int
+    used_bytes: int
+    requested_bytes: int
+    largest_free_bytes: int
+
+
+@dataclass
+class MemoryHistory:
+    """A stretch of time in which memory was followed, on all devices."""
+
+    source: str
+    start_ns: int
+    end_ns: int
+    window: int | None = None
+    last_step_ns: int | None = None
+    is_whole: bool = False  # what was alive at its start is known
+    storages: Storages = field(default_factory=Storages)
+    segments: list[Segment] = field(default_factory=list)
+    totals: list[tuple[int, int, int]] = field(default_factory=list)  # a device's allocated and reserved, at its end
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether the job looked up what its tensors are for."""
+        return self.is_whole and self.source in ("window", "out_of_memory")
+
+
+class Keeper(NamedTuple):
+    window: int
+    holder: str
+    bytes: int
+    on_gpu: bool
+    has_graph: bool
+    site: int
+
+
+@dataclass
+class FailedAllocation:
+    time_ns: int
+    count: int
+    is_fatal: bool | None
+    device: int
+    requested_bytes: int | None
+    resident_bytes: int | None = None
+    message: str | None = None
+    module: int = -1
+    site: int = -1
+    state: MemoryHistory | None = None  # as counted at that moment
+
+
+@dataclass
+class MemoryRecording:
+    histories: list[MemoryHistory] = field(default_factory=list)
+    keepers: list[Keeper] = field(default_factory=list)
+    failure: FailedAllocation | None = None
+    apart: Recording | None = None  # holds the histories' allocations and operators, if the recording does not
+
+
+def memory_of(recording: Recording) -> MemoryRecording:
+    recording.memory = recording.memory or MemoryRecording()
+    return recording.memory
+
+
+# MERGED What an importer hands over of a process that stepscope itself watched.
+
+
+class Crash(NamedTuple):
+    """The exception that ended a process, and the user's line that it came from."""
+
+    error: str
+    file: str | None
+    line: int | None
+    function: str | None
+
+
+@dataclass
+class Calls(Intervals):
+    """What the watch saw. `key` tells one loader, module or optimizer from another."""
+
+    call: Array = column_of(np.int64)
+    key: Array = column_of(np.int64)
+    mode: Array = column_of(np.int64)
+    batch: Array = column_of(np.int64)
+
+
+@dataclass
+class RecordedWindow:
+    window: int
+    start_ns: int
+    end_ns: int | None = None
+    ended_by: str | None = None
+    state: str = "lost"
+    collectors: str | None = None
+    only_memory: bool = False
+    trigger: int | None = None
+
+
+class Ring(Protocol):
+    """A file of the flight recorder. It has every thread's operators from `since_ns` on."""
+
+    name: str
+    since_ns: int
+    until_ns: int
+    operators: int
+    thread: tuple[str, str]  # the one that steps
+
+    def recording(self, start_ns: int, end_ns: int) -> Recording: ...
+
+    def events(self, recording: Recording, start_ns: int, end_ns: int) -> Events: ...
+
+
+class SavedRing(NamedTuple):
+    """With the stall that the job saved it for."""
+
+    ring: Ring
+    start_ns: int
+    end_ns: int
+    usual_ns: int
+    overwritten: int
+    is_ongoing: bool
+
+
+class RunExcerpt(NamedTuple):
+    """The only stretch of a run that is to count, and the window that its events are of."""
+
+    start_ns: int
+    end_ns: int
+    window: RecordedWindow
+    lender: Recording | None = None  # the window whose modules and lines a ring's operators are to borrow
+
+
+@dataclass
+class WatchRecording:
+    """The part of a run that covers every step. Two-dimensional arrays have a row per reading."""
+
+    torch_ready_ns: int | None
+    calls: Calls
+    samples: Samples
+    collections: Array  # start, end, generation
+    resident: Array  # time, bytes that are not stepscope's own
+    device_memory: Array  # time, allocated bytes, reserved bytes
+    step_memory: Array  # time, heap, private resident and device bytes, whether it follows a window
+    device_clock: Array  # host time, the device's time on reaching the same point of the program
+    windows: list[RecordedWindow]
+    pauses: Intervals = field(default_factory=Intervals)  # the program's own
+    attached: Intervals = field(default_factory=Intervals)  # while CUPTI slowed launches; sorted, and may overlap
+    graphs: Intervals = field(default_factory=Intervals)  # forward calls outside training that recorded one
+    cpu_time: Array = field(default_factory=lambda: np.empty((0, 2), np.int64))  # time, the thread's CPU time
+    page_faults: Array = field(default_factory=lambda: np.empty((0, 2), np.int64))  # a step's end, the count so far
+    trims: Array = field(default_factory=lambda: np.empty(0, np.int64))  # when malloc's free pages were given back
+    tokens: Array = field(default_factory=lambda: np.empty((0, 4), np.int64))  # start, end, is the first, how many
+    input_lengths: Array = field(default_factory=lambda: np.empty((0, 2), np.int64))  # time, length from then on
+    described: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)  # whole rows, by table
+    is_finished: bool = True  # the process wrote the end of its log
+    crash: Crash | None = None
+    stall_rule: StallRule = field(default_factory=StallRule)
+    rings: list[SavedRing] = field(default_factory=list)
+    late_samples: Samples = field(default_factory=Samples)  # taken because a step was late; they have no length
+    serves: bool = False  # its model was called from many threads
+    concurrent: Calls = field(default_factory=Calls)  # forward calls that ran beside the one that was followed
+    focus: RunExcerpt | None = None
+    is_whole: bool = True  # until all but the focus has been left out

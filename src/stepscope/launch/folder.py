@@ -49,7 +49,7 @@ def join(folder: Path, rank: int, world_size: int, *, force: bool, manifest: dic
         if _holds_other_files(folder):
             raise StepscopeError(f"{folder} already exists and holds other files; name a new or empty one")
         if writer := _in_the_way_of(folder, rank, world_size):
-            raise liveness.refusal(folder, writer)
+            raise liveness.in_use_error(folder, writer)
         if not force and not is_free_for(folder, rank, world_size):
             held = f"rank {rank}" if (folder / layout.RANKS / str(rank)).exists() else "another job"
             raise StepscopeError(f"{folder} already holds a run of {held}; name another, or pass force=True")
@@ -66,15 +66,15 @@ def join(folder: Path, rank: int, world_size: int, *, force: bool, manifest: dic
     return folder
 
 
-def _in_the_way_of(folder: Path, rank: int, world_size: int) -> liveness.Writer | None:
+def _in_the_way_of(folder: Path, rank: int, world_size: int) -> liveness.FolderWriter | None:
     """The other ranks of a job of this size may be this rank's own peers."""
     # Asked again, because a peer may have joined meanwhile, and it writes the manifest before its log.
     if _is_of_another_job(folder, world_size):
-        writer = liveness.anyone_at_work(folder)
+        writer = liveness.find_writer(folder)
         if writer and _is_of_another_job(folder, world_size):
             return writer
     try:
-        return liveness.process_at_work(folder, Path((folder / layout.RANKS / str(rank)).read_text()).name)
+        return liveness.active_process(folder, Path((folder / layout.RANKS / str(rank)).read_text()).name)
     except FileNotFoundError:
         return None
 
@@ -139,8 +139,8 @@ def _emptied(folder: Path, force: bool, force_flag: str, spared: str) -> Path:
         return folder
     if not is_run_folder(folder):
         raise StepscopeError(f"{folder} already exists and is not a run folder; name a new or empty one")
-    if writer := liveness.anyone_at_work(folder):
-        raise liveness.refusal(folder, writer)
+    if writer := liveness.find_writer(folder):
+        raise liveness.in_use_error(folder, writer)
     if not force:
         raise StepscopeError(f"{folder} already exists and holds a run; name another, or replace it with {force_flag}")
     for name in (layout.PROCESSES, layout.TABLES, layout.RANKS, layout.LAUNCHERS, layout.TRIGGERS):

@@ -27,7 +27,7 @@ _LOG_END_BYTES = 1 << 22
 _FACTS = re.compile(r'"facts": ?')
 
 
-class Writer(NamedTuple):
+class FolderWriter(NamedTuple):
     role: str
     name: str  # HOST-PID, and for a process perhaps a number after it
     file: Path
@@ -44,26 +44,26 @@ def starter() -> dict[str, Any]:
     return {"host": os.uname().nodename, "pid": os.getpid(), "start_ns": time.time_ns()}
 
 
-def anyone_at_work(run: Path) -> Writer | None:
+def find_writer(run: Path) -> FolderWriter | None:
     return next(_at_work(run, _starter(run), _sharing_launchers(run), _processes(run, None)), None)
 
 
-def launchers_at_work(run: Path) -> Iterator[Writer]:
+def active_launchers(run: Path) -> Iterator[FolderWriter]:
     """Those that share the folder."""
     return _at_work(run, _sharing_launchers(run))
 
 
-def process_at_work(run: Path, name: str) -> Writer | None:
+def active_process(run: Path, name: str) -> FolderWriter | None:
     return next(_at_work(run, _processes(run, name)), None)
 
 
-def refusal(run: Path, writer: Writer) -> StepscopeError:
+def in_use_error(run: Path, writer: FolderWriter) -> StepscopeError:
     wait = "let it end" if writer.pid_here else f"wait until it has ended or been silent for {SILENT_SECONDS} seconds"
     share = ", share it with --join" * (writer.file.parent.name == layout.LAUNCHERS)
     return StepscopeError(f"{run} is in use by the {writer.role} {writer.name}; name another{share}, or {wait}")
 
 
-def _starter(run: Path) -> Iterator[Writer]:
+def _starter(run: Path) -> Iterator[FolderWriter]:
     try:
         manifest = read_manifest(run)
     except (OSError, StepscopeError):  # a damaged run can be replaced too
@@ -74,24 +74,24 @@ def _starter(run: Path) -> Iterator[Writer]:
     outlasts_the_job = "launcher_pid" in manifest and start_ns
     if isinstance(pid, int) and pid > 0 and (outlasts_the_job or not (run / layout.ENDING).exists()):
         name = f"{known.get('host', os.uname().nodename)}-{pid}"
-        yield Writer("launcher", name, run / layout.MANIFEST, start_ns if isinstance(start_ns, int) else None)
+        yield FolderWriter("launcher", name, run / layout.MANIFEST, start_ns if isinstance(start_ns, int) else None)
 
 
-def _sharing_launchers(run: Path) -> Iterator[Writer]:
+def _sharing_launchers(run: Path) -> Iterator[FolderWriter]:
     for file in (run / layout.LAUNCHERS).glob("*"):
         with contextlib.suppress(OSError):
             if not file.read_bytes():  # it leaves its ending there
-                yield Writer("launcher", file.name, file)
+                yield FolderWriter("launcher", file.name, file)
 
 
-def _processes(run: Path, name: str | None) -> Iterator[Writer]:
+def _processes(run: Path, name: str | None) -> Iterator[FolderWriter]:
     processes = run / layout.PROCESSES
     for log in processes.glob(f"*/{layout.LOG}") if name is None else [processes / name / layout.LOG]:
         with contextlib.suppress(OSError):
             facts = _first_and_last_facts(log)
             if "end_ns" not in facts:
                 start_ns = facts.get("start_ns")
-                yield Writer("process", log.parent.name, log, start_ns if isinstance(start_ns, int) else None)
+                yield FolderWriter("process", log.parent.name, log, start_ns if isinstance(start_ns, int) else None)
 
 
 def _first_and_last_facts(log: Path) -> dict[str, Any]:
@@ -107,7 +107,7 @@ def _first_and_last_facts(log: Path) -> dict[str, Any]:
     return facts
 
 
-def _at_work(run: Path, *groups: Iterator[Writer]) -> Iterator[Writer]:
+def _at_work(run: Path, *groups: Iterator[FolderWriter]) -> Iterator[FolderWriter]:
     now, unheard = _now_by_files(run), {}
     ended = _last_write(run / layout.ENDING)
     for writer in (each for group in groups for each in group):
@@ -133,7 +133,7 @@ def _at_work(run: Path, *groups: Iterator[Writer]) -> Iterator[Writer]:
                 yield writer
 
 
-def _is_there(writer: Writer, silence: float) -> bool | None:
+def _is_there(writer: FolderWriter, silence: float) -> bool | None:
     """None where this system cannot tell."""
     if (pid := writer.pid_here) is None:
         return None

@@ -38,7 +38,7 @@ def agreed_folder(name: str, environment: Mapping[str, str]) -> Path | None:
     return folder.default_parent() / folder.safe_name(f"{name}-{job}.{step}" + f"-{restart}" * bool(restart))
 
 
-class Seat:
+class Lease:
     """The place of a launcher that has a run folder to itself."""
 
     def __init__(self, run: Path, kept_fresh: Path) -> None:
@@ -61,17 +61,17 @@ class Seat:
         return True
 
 
-def seat_alone(requested: Path | None, name: str, *, force: bool, manifest: dict[str, Any]) -> Seat:
+def exclusive_lease(requested: Path | None, name: str, *, force: bool, manifest: dict[str, Any]) -> Lease:
     with contextlib.ExitStack() as stack:
         # Of two that replace one run at once, the second must find the first at work.
         with contextlib.suppress(OSError):  # the attempt to replace it will say what is wrong
             if force and requested and is_run_folder(requested):
                 stack.enter_context(_locked(requested))
         run = folder.create(requested, name, force=force, manifest=manifest)
-    return Seat(run, run / layout.MANIFEST)
+    return Lease(run, run / layout.MANIFEST)
 
 
-class SharedSeat(Seat):
+class SharedLease(Lease):
     """One launcher's place in a shared run folder."""
 
     def __init__(self, run: Path, *, force: bool, manifest: dict[str, Any]) -> None:
@@ -99,7 +99,7 @@ class SharedSeat(Seat):
         return super().leave(**next((ending for ending in endings if ending["status"]), endings[0]))
 
     def _others_at_work(self) -> bool:
-        return any(launcher.file != self._file for launcher in liveness.launchers_at_work(self.run))
+        return any(launcher.file != self._file for launcher in liveness.active_launchers(self.run))
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.run_folder import is_run_folder, read_ending, read_manifest
 from stepscope.contract.warnings import TRIGGER_FAILED, TRIGGER_UNANSWERED, TRIGGER_UNEVEN, warning
-from stepscope.launch.liveness import anyone_at_work
+from stepscope.launch.liveness import find_writer
 
 _LOOK_SECONDS = 0.1
 
@@ -46,7 +46,7 @@ def trigger(run: Path, steps: int, timeout: float) -> dict[str, Any]:
 def _why_not_running(run: Path) -> str | None:
     if ending := read_ending(run):
         return f"the job has ended ({ending.get('description')})"
-    return None if anyone_at_work(run) else "the job is no longer running"
+    return None if find_writer(run) else "the job is no longer running"
 
 
 def _request(run: Path, steps: int) -> Path:

@@ -1,66 +1,79 @@
-"""Lays out tables and notices within the terminal's width. Everything given is shown as plain text."""
+"""Lays a document out within the terminal's width. All of it is shown as plain text, never as markup."""
 
 import io
 import shutil
 import textwrap
-from collections.abc import Sequence
-from typing import NamedTuple, TextIO
+from collections.abc import Iterable, Sequence
+from typing import TextIO
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
 from stepscope.contract.units import printable
-from stepscope.store.database import Row
+from stepscope.output.document import BLOCKS, Block, Paragraph, TextColumn
 
+_USUAL_WIDTH, _NARROWEST, _WIDEST = 80, 60, 120
 _NARROWEST_TEXT = 8
 _READABLE_TEXT = 26
-
-
-class Column(NamedTuple):
-    title: str
-    cells: Sequence[str]
-    is_text: bool = False
-    style: str = ""
-    is_optional: bool = False
+_ASCII_BLOCKS = str.maketrans(BLOCKS, " ..::--=#")
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        raise BrokenPipeError  # rich would exit with status 1, which means a failed gate
+        raise BrokenPipeError  # rich would exit with status 1, which means a failed gate.
 
 
-class Line(NamedTuple):
-    text: str
-    style: str
+def print_document(stream: TextIO, blocks: Iterable[Block]) -> None:
+    width = min(max(shutil.get_terminal_size().columns, _NARROWEST), _WIDEST) if stream.isatty() else _USUAL_WIDTH
+    _print_blocks(_Console(file=stream, width=width, markup=False, highlight=False, emoji=False), blocks)
 
 
-class Transcript(Console):
-    """Keeps the lines and tables that it is given, for a medium that lays them out itself."""
-
-    def __init__(self) -> None:
-        super().__init__(file=io.StringIO(), force_jupyter=False)
-        self.blocks: list[Line | Sequence[Column]] = []
-
-
-def console_on(stream: TextIO) -> Console:
-    width = min(max(shutil.get_terminal_size().columns, 60), 120) if stream.isatty() else 80
-    return _Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
-
-
-def plain_console() -> Console:
-    return Console(
-        file=io.StringIO(), width=80, color_system=None, markup=False, highlight=False, emoji=False, force_jupyter=False
+def plain_text(blocks: Iterable[Block]) -> str:
+    """The document without colours, whatever terminal or notebook the program runs in."""
+    text = io.StringIO()
+    console = Console(
+        file=text,
+        width=_USUAL_WIDTH,
+        color_system=None,
+        markup=False,
+        highlight=False,
+        emoji=False,
+        force_jupyter=False,
     )
+    _print_blocks(console, blocks)
+    return text.getvalue().rstrip()
 
 
-def print_table(console: Console, columns: Sequence[Column]) -> None:
+def shortened(text: str, width: int) -> str:
+    """Cut out the middle: both ends of a path or a kernel's name tell it from its neighbours."""
+    if cell_len(text) <= width:
+        return text
+    head = (width - 1) // 3
+    return set_cell_size(text, head) + "…" + set_cell_size(text[::-1], width - 1 - head)[::-1]
+
+
+def _print_blocks(console: Console, blocks: Iterable[Block]) -> None:
+    for block in blocks:
+        if isinstance(block, Paragraph):
+            _print_paragraph(console, block)
+        else:
+            _print_table(console, block.columns)
+
+
+def _print_paragraph(console: Console, paragraph: Paragraph) -> None:
+    text = printable(paragraph.text)
+    if paragraph.wraps:
+        text = textwrap.fill(text, console.width, subsequent_indent=paragraph.indent, break_on_hyphens=False)
+    console.print(text, style=paragraph.style, soft_wrap=not paragraph.wraps)
+
+
+def _print_table(console: Console, columns: Sequence[TextColumn]) -> None:
     """Figures are never cut. Optional columns give way, the last first, and then text, the widest first."""
-    if isinstance(console, Transcript):
-        console.blocks.append(columns)
-        return
     columns = list(columns)
     cells = [[printable(cell) for cell in (column.title, *column.cells)] for column in columns]
+    if console.options.ascii_only:
+        cells = [[cell.translate(_ASCII_BLOCKS) for cell in column] for column in cells]
     widths = [max(map(cell_len, column)) for column in cells]
     for position in reversed(range(len(columns))):
         needed = sum(min(width, _READABLE_TEXT) + 2 for width in widths) - 2
@@ -99,25 +112,3 @@ def _print_as_records(console: Console, cells: list[list[str]]) -> None:
         console.print(f"Row {number}", style="bold")
         for title, cell in zip(titles, row, strict=True):
             console.print(f"  {shortened(title, width):{width}}  {shortened(cell, console.width - width - 4)}")
-
-
-def print_line(console: Console, text: str, style: str = "", indent: str = "") -> None:
-    if isinstance(console, Transcript):
-        console.blocks.append(Line(text, style))
-        return
-    lines = textwrap.wrap(printable(text), console.width, subsequent_indent=indent, break_on_hyphens=False)
-    console.print("\n".join(lines), style=style)
-
-
-def print_warnings(console: Console, warnings: Sequence[Row]) -> None:
-    for warning in warnings:
-        times = f" ({warning['count']:,})" if warning["count"] > 1 else ""
-        print_line(console, f"Note{times}: {warning['message']}", "yellow", indent="  ")
-
-
-def shortened(text: str, width: int) -> str:
-    """Cut out the middle: both ends of a path or a kernel's name tell it from its neighbours."""
-    if cell_len(text) <= width:
-        return text
-    head = (width - 1) // 3
-    return set_cell_size(text, head) + "…" + set_cell_size(text[::-1], width - 1 - head)[::-1]

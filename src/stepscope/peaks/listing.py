@@ -6,11 +6,10 @@ from stepscope.analyses.table import Data
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.machine import cpu_name
 from stepscope.contract.warnings import PEAK_DISTURBED, UNKNOWN_PEAK, warning
-from stepscope.peaks.hardware import Hardware, NoPeak
-from stepscope.peaks.local import measurement_here
+from stepscope.peaks.measuring import measurement_here
 from stepscope.peaks.override import LOCAL
-from stepscope.peaks.peak import PRECISIONS, Peak
-from stepscope.peaks.table import MODELS
+from stepscope.peaks.peak import PRECISIONS, Hardware, NoPeak, Peak
+from stepscope.peaks.published import MODELS
 from stepscope.store.database import Row
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.peaks.peak import PRECISIONS, Peak
-from stepscope.peaks.table import MODELS
+from stepscope.peaks.published import MODELS
 
 LOCAL = "local"
 EXAMPLE = "bf16=989T,bandwidth=3.35T"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 # `fp32` is the rate of the ordinary cores, and `tf32` that of Tensor Cores on float32 data.
 PRECISIONS = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "fp4", "int8")
@@ -24,3 +24,29 @@ class Peaks:
 
     of: dict[tuple[int, int | None], Peak] = field(default_factory=dict)
     warnings: list[dict[str, Any]] = field(default_factory=list)
+
+
+# MERGED What tells one device from another.
+
+
+class Hardware(NamedTuple):
+    """A processor with the threads that torch uses, or a GPU as its driver describes it. Unknown is None."""
+
+    kind: Literal["cpu", "gpu"]
+    name: str | None = None
+    threads: int | None = None
+    memory_bytes: int | None = None
+    multiprocessors: int | None = None
+
+    @property
+    def title(self) -> str:
+        threads = f", {self.threads} thread{'s' if self.threads > 1 else ''}" if self.threads else ""
+        return (self.name or f"an unnamed {self.kind.upper()}") + threads
+
+
+class NoPeak(Exception):
+    """Its text says why. `choices` are the values of `--peak` that are likely to suit."""
+
+    def __init__(self, reason: str, *choices: str) -> None:
+        super().__init__(reason)
+        self.choices = choices

@@ -1,45 +1,34 @@
-"""What tables are declared with, and the columns that several share."""
+"""The forms in which a table's columns are handed to `store.parquet`."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-
-class Column(NamedTuple):
-    name: str
-    type: Literal["integer", "real", "boolean", "text"]
-    meaning: str
+from stepscope.store.arrays import Array
+from stepscope.store.schema import OWNER, TABLES
 
 
-class Table(NamedTuple):
-    meaning: str
-    columns: tuple[Column, ...]
+class Coded(NamedTuple):
+    """A column given as positions in `values`; -1 is null."""
+
+    codes: Array
+    values: Sequence[Any]
 
 
-def integer(name: str, meaning: str) -> Column:
-    return Column(name, "integer", meaning)
+class Nullable(NamedTuple):
+    """An integer column in which negative means null."""
+
+    numbers: Array
 
 
-def text(name: str, meaning: str) -> Column:
-    return Column(name, "text", meaning)
+Values = Array | Coded | Nullable | list[Any]
+Columns = Mapping[str, Values]
 
 
-def boolean(name: str, meaning: str) -> Column:
-    return Column(name, "boolean", meaning)
+def from_rows(table: str, rows: Sequence[Sequence[Any]]) -> Columns:
+    columns = TABLES[table].columns[len(OWNER) :]
+    return {column.name: [row[position] for row in rows] for position, column in enumerate(columns)}
 
 
-def table(meaning: str, *columns: Column) -> Table:
-    return Table(meaning, (*OWNER, *columns))
-
-
-OWNER = (
-    integer("process", "The recorded process or trace file. Ids and step numbers are local to it"),
-    integer("rank", "Its rank; a source without one gets the lowest that is free"),
-)
-INTERVAL = (integer("start_ns", "Start, since the Unix epoch"), integer("duration_ns", "Length"))
-WHEN = (integer("step", "`steps.step`; null outside steps"), text("phase", "As `phases.phase`"))
-SITE = (text("file", "Source file"), integer("line", "Line in it"), text("function", "Function"))
-CAUSE = (
-    integer("module", "`modules.module`; backward work has the module of its forward"),
-    text("path", "That module's path"),
-    text("file", "File of the innermost frame of the user's code; backward work has its forward's"),
-    *SITE[1:],
-)
+def as_utf8(text: str) -> str:
+    """A file name or a command line can hold bytes that are not text."""
+    return text.encode(errors="replace").decode()

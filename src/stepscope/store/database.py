@@ -11,8 +11,8 @@ from typing import Any, cast
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.results import RowType, columns_of
 from stepscope.store.arrays import Array
+from stepscope.store.columns import as_utf8
 from stepscope.store.schema import TABLES
-from stepscope.store.writer import as_utf8
 
 Row = dict[str, Any]
 

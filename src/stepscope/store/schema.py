@@ -1,9 +1,236 @@
-"""Every table and column, declared once. The Parquet files and docs/tables.md both come from here."""
+"""What tables are declared with, and the columns that several share."""
 
-from stepscope.store.columns import CAUSE, INTERVAL, SITE, WHEN, Column, boolean, integer, table, text
-from stepscope.store.memory_schema import MEMORY_TABLES
-from stepscope.store.rank_schema import RANK_TABLES
-from stepscope.store.stall_schema import STALL_TABLES
+from typing import Literal, NamedTuple
+
+from stepscope.contract.layout import Category
+
+
+class Column(NamedTuple):
+    name: str
+    type: Literal["integer", "real", "boolean", "text"]
+    meaning: str
+
+
+class Table(NamedTuple):
+    meaning: str
+    columns: tuple[Column, ...]
+
+
+def integer(name: str, meaning: str) -> Column:
+    return Column(name, "integer", meaning)
+
+
+def text(name: str, meaning: str) -> Column:
+    return Column(name, "text", meaning)
+
+
+def boolean(name: str, meaning: str) -> Column:
+    return Column(name, "boolean", meaning)
+
+
+def table(meaning: str, *columns: Column) -> Table:
+    return Table(meaning, (*OWNER, *columns))
+
+
+OWNER = (
+    integer("process", "The recorded process or trace file. Ids and step numbers are local to it"),
+    integer("rank", "Its rank; a source without one gets the lowest that is free"),
+)
+INTERVAL = (integer("start_ns", "Start, since the Unix epoch"), integer("duration_ns", "Length"))
+WHEN = (integer("step", "`steps.step`; null outside steps"), text("phase", "As `phases.phase`"))
+SITE = (text("file", "Source file"), integer("line", "Line in it"), text("function", "Function"))
+CAUSE = (
+    integer("module", "`modules.module`; backward work has the module of its forward"),
+    text("path", "That module's path"),
+    text("file", "File of the innermost frame of the user's code; backward work has its forward's"),
+    *SITE[1:],
+)
+
+
+# MERGED The tables of memory, which `schema.TABLES` includes.
+
+
+CATEGORIES = tuple(category.name.lower() for category in Category)
+MOST_TIMELINE_POINTS = 1000
+
+_DEVICE = integer("device", "Device number; null for the host")
+_HISTORY = integer("history", "`memory_histories.history`")
+_ORIGIN = (text("operator", "The outermost `aten::` operator that allocated it, or else the innermost range"), *CAUSE)
+
+MEMORY_TABLES = {
+    "memory_histories": table(
+        "Each stretch of one device's memory that was followed, with its peak.",
+        integer("history", "Id"),
+        text("source", "`window`, `trace`, `snapshot`, `timeline`, or `out_of_memory` for the moment of a failure"),
+        integer("window", "`windows.window`"),
+        _DEVICE,
+        integer("start_ns", "Start"),
+        integer("end_ns", "End"),
+        integer("last_step_ns", "In a window that looked for a leak, when its last step began"),
+        boolean("is_whole", "Whether what was alive at its start is in it"),
+        boolean("is_counted", "Whether the job looked up what its tensors are for; otherwise that is inferred"),
+        integer("earlier_bytes", "Alive at its start"),
+        integer("peak_bytes", "The most that was alive at once"),
+        integer("peak_ns", "When that was first reached"),
+        integer("reserved_bytes", "What the allocator then held from the device"),
+        integer("peak_reserved_bytes", "The most that it held"),
+        *WHEN,
+        text("operator", "Of the block that made the peak, like the columns below"),
+        *CAUSE,
+    ),
+    "blocks": table(
+        "Each block of tensor memory, from its allocation to its free. Step and phase are of the allocation.",
+        _HISTORY,
+        integer("address", "Its address"),
+        integer("bytes", "Its size"),
+        text("category", ", ".join(f"`{name}`" for name in CATEGORIES)),
+        text("name", "The parameter, optimizer state, attribute or global variable that holds it"),
+        integer("start_ns", "When it was allocated; null if before the history"),
+        integer("end_ns", "When it was freed; null if not in the history"),
+        boolean("at_peak", "Whether it is alive at the history's peak"),
+        *WHEN,
+        *_ORIGIN,
+    ),
+    "memory_timeline": table(
+        f"Live bytes over time. Beyond {MOST_TIMELINE_POINTS:,} changes, the highest and lowest of each stretch.",
+        _HISTORY,
+        integer("time_ns", "When"),
+        *WHEN,
+        integer("allocated_bytes", "Alive from then on"),
+        integer("reserved_bytes", "Held by the allocator"),
+        *(integer(f"{name}_bytes", f"The part in the category `{name}`") for name in CATEGORIES),
+    ),
+    "memory_ranges": table(
+        "What the calls of each operator, module and annotation did to memory, with all that they called.",
+        _HISTORY,
+        text("kind", "`operator`, `module` or `annotation`"),
+        text("name", "Of an operator or annotation"),
+        CAUSE[0],
+        integer("calls", "Calls"),
+        integer("allocated_bytes", "Allocated during them"),
+        integer("freed_bytes", "Freed during them, whoever had allocated it"),
+        integer("peak_bytes", "The most that one call raised live memory above its level at the start"),
+    ),
+    "segments": table(
+        "What a GPU's allocator held when a snapshot was taken, at the end of a history.",
+        _HISTORY,
+        integer("address", "Its address"),
+        integer("bytes", "Its size"),
+        integer("used_bytes", "In live blocks"),
+        integer("requested_bytes", "What those blocks were asked to hold"),
+        integer("largest_free_bytes", "Its largest free block"),
+    ),
+    "growth": table(
+        "Memory that was still growing when the run ended.",
+        text("measure", "`device`, `heap`, or `resident` without the pages of files"),
+        Column("bytes_per_step", "real", "The median slope"),
+        integer("steps", "Over how many steps it grew, windows left out"),
+        integer("start_ns", "Since when"),
+    ),
+    "keepers": table(
+        "Lines that were seen to keep what a step made, in a window that looked for a leak.",
+        integer("window", "`windows.window`"),
+        text("holder", "The class of the container that grew, or `graph` for one of autograd's that spans steps"),
+        integer("bytes", "About how much the step added to it"),
+        boolean("on_gpu", "Whether any of that is on a GPU"),
+        boolean("has_graph", "Whether it keeps autograd's graph"),
+        *SITE,
+    ),
+    "failed_allocations": table(
+        "The last time that the process ran out of memory.",
+        integer("time_ns", "When"),
+        integer("count", "How many times it did"),
+        boolean("is_fatal", "Whether the program, or its profile, ended with it; null for other tools' files"),
+        _DEVICE,
+        integer("requested_bytes", "What was asked for; rounded where the message rounds it"),
+        integer("resident_bytes", "The process's memory then"),
+        text("message", "The error's first line"),
+        integer("history", "`memory_histories.history` of what was alive"),
+        WHEN[0],
+        *CAUSE,
+    ),
+}
+
+
+# MERGED The tables by which ranks are compared.
+
+
+RANK_TABLES = {
+    "collectives": table(
+        "Communication with other ranks: kernels on a GPU, and gloo's own threads on the host.",
+        text("name", "Such as `all_reduce`, `all_gather`, `reduce_scatter`, `all_to_all`, `broadcast` or `send_recv`"),
+        text("process_group", "The name and ranks of its group, where those were recorded"),
+        integer("group_size", "Ranks in that group, or else in the job"),
+        integer("bytes", "The larger of its input and its output"),
+        integer("device", "Device number; null for the host"),
+        *INTERVAL,
+        integer("counted_ns", "Its last part, in which no earlier collective is still under way; can be summed"),
+        integer("exposed_ns", "The part of that in which the rank computes nothing"),
+        integer("blocking_ns", "Of that, in pauses of computation that last until a collective ends"),
+        *WHEN,
+        *SITE,
+    ),
+    "step_samples": table(
+        "What stack samples say of the work and the waits in each phase of a step, in a job with several ranks.",
+        *WHEN,
+        integer("waiting_ns", "Time in calls that wait for other ranks"),
+        integer("hook_ns", "Other time in Python that autograd called: hooks and custom backwards"),
+    ),
+    "last_places": table(
+        "Where a process that stepscope recorded last was in the user's code.",
+        integer("time_ns", "When"),
+        integer("steps", "How many steps it had finished"),
+        text("phase", "As `phases.phase`, judged by its stack"),
+        *SITE,
+        text("waits_in", "The call in which it waited for other ranks, if any"),
+        integer("still_ns", "How long its stack had not changed"),
+        boolean("finished", "Whether it ended its log, which a killed or running process has not"),
+        text("error", "The class of the exception that ended it"),
+    ),
+}
+
+# These are gathered from every rank of a large job; the rest are built only for ranks that are asked about.
+SMALL_TABLES = ("processes", "steps", "stalls", "warnings", *RANK_TABLES)
+
+
+# MERGED The table of steps that were far slower than usual.
+
+
+STALL_TABLES = {
+    "stalls": table(
+        "Steps that were far slower than their neighbours. Extra time is what exceeds the neighbours' median.",
+        integer("step", "`steps.step`, or the next number for one that has not ended"),
+        integer("start_ns", "Start on the host"),
+        integer("end_ns", "End on the host, or the last moment recorded"),
+        integer("duration_ns", "Length, as in `steps`"),
+        integer("usual_ns", "The neighbours' median"),
+        boolean("has_ended", "False if the job hangs in it, or died there"),
+        text("phase", "The phase with the most extra time"),
+        integer("in_phase_ns", "That time"),
+        integer("on_host_ns", "Extra time by the host's clock"),
+        integer("in_gc_ns", "Extra time in garbage collection"),
+        integer("on_cpu_ns", "Extra CPU time of the stepping thread"),
+        integer("stack", "`stacks.stack` that was sampled most on the line with the most extra time"),
+        text("callee", "As `samples.callee`"),
+        integer("sampled_ns", "That line's extra time"),
+        integer("unsampled_ns", "The most of it that one sample stands for, as when the sampler could not run"),
+        integer("worker_stack", "The same stack in DataLoader workers, if the step waited for them"),
+        text("ring", "The flight recorder's file that holds it"),
+        integer("operators", "Operators in that ring, or else those of the step in a window or trace"),
+        integer("overwritten", "Operators of this step that the ring no longer held"),
+        text("operator", "The operator with the most extra self time"),
+        integer("operator_ns", "Its self time in this step"),
+        integer("operator_usual_ns", "The same in a step before it"),
+        integer("operator_calls", "Its calls in this step"),
+        integer("operator_usual_calls", "The same in a step before it"),
+        integer("in_operators_ns", "Extra time in all operators"),
+        integer("in_collectives_ns", "Extra time in collectives that run on the host"),
+    )
+}
+
+
+# MERGED Every table and column, declared once. The Parquet files and docs/tables.md both come from here.
+
 
 # Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
 TABLES_VERSION = 22

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stepscope.analyses.scope import Scope
+from stepscope.analyses.common.scope import Scope
 from stepscope.contract.warnings import DIFFERENT_SETTING, RANKS_AS_RUNS, code_for, warning
 from stepscope.store.database import Database, Row
 
@@ -21,13 +21,13 @@ _SUBJECTS = {
 }
 
 
-class Setting(NamedTuple):
+class RunSetup(NamedTuple):
     facts: Row  # by the keys of _SUBJECTS; None where unknown
     shapes: dict[str, set[str]]  # of the first operators of forward, by name and in order
     first_rank: int = 0
 
 
-def read_setting(database: Database, scope: Scope) -> Setting:
+def read_setup(database: Database, scope: Scope) -> RunSetup:
     (facts,) = database.rows(
         f"""
         SELECT string_agg(DISTINCT device_name, ' and ' ORDER BY device_name) AS device, min(cpu_name) AS processor,
@@ -52,10 +52,10 @@ def read_setting(database: Database, scope: Scope) -> Setting:
     shapes: dict[str, set[str]] = defaultdict(set)
     for row in first:
         shapes[row["name"]].add(row["shapes"])
-    return Setting(facts | {"kind": scope.kind}, shapes, database.value("SELECT min(rank) FROM processes"))
+    return RunSetup(facts | {"kind": scope.kind}, shapes, database.value("SELECT min(rank) FROM processes"))
 
 
-def differences(before: Sequence[Setting], after: Sequence[Setting]) -> list[Row]:
+def differences(before: Sequence[RunSetup], after: Sequence[RunSetup]) -> list[Row]:
     """Runs of one side that differ among themselves count too."""
     found = []
     for key, subject in _SUBJECTS.items():
@@ -71,7 +71,7 @@ def differences(before: Sequence[Setting], after: Sequence[Setting]) -> list[Row
     return found + _shapes(before, after)
 
 
-def _shapes(before: Sequence[Setting], after: Sequence[Setting]) -> list[Row]:
+def _shapes(before: Sequence[RunSetup], after: Sequence[RunSetup]) -> list[Row]:
     """The first operator that both sides have sees the model's input. Batches of varying length need only overlap."""
     for name in dict.fromkeys(name for run in before for name in run.shapes):
         old, new = ({each for run in side for each in run.shapes.get(name, ())} for side in (before, after))

@@ -1,16 +1,18 @@
 """What a comparison needs of one run."""
 
+import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import PurePath
 from typing import Any
 
-from stepscope.analyses.diff.verdict import Part, Timing
+from stepscope.analyses.common.provenance import is_watched
+from stepscope.analyses.common.scope import COUNTED, EventTables, Scope, recorded_tables
+from stepscope.analyses.diff.step_change import Part, RunTiming
 from stepscope.analyses.lines import lines_of_a_step
 from stepscope.analyses.memory.history import main_history, owners
 from stepscope.analyses.modules import module_times
 from stepscope.analyses.operators import operator_times
-from stepscope.analyses.per_step import Tables, recorded_tables
-from stepscope.analyses.scope import COUNTED, Scope, is_watched
 from stepscope.analyses.table import capture_warnings
 from stepscope.contract.warnings import NO_STEADY_STEPS, warning
 from stepscope.store.database import Database, Row, literal
@@ -20,10 +22,10 @@ SIDES = ("before", "after")
 
 
 @dataclass
-class Run:
+class RunFigures:
     """Times and calls are per step, or else totals per process. What was not recorded is empty."""
 
-    timing: Timing | None
+    timing: RunTiming | None
     phases: dict[str, float]
     modules: list[Row]
     ops: list[Row]
@@ -32,17 +34,17 @@ class Run:
     warnings: list[Row]
 
 
-def read_run(database: Database, scope: Scope) -> Run:
+def read_run(database: Database, scope: Scope) -> RunFigures:
     processes = database.value("SELECT count(*) FROM processes")
     windowed = scope.recorded_steps if scope.kind else processes
     phases = _phases(database, scope, processes)
     # A window that holds no step of this kind has nothing to say per step.
-    recorded = recorded_tables(database, scope) if windowed else Tables.where("false")
+    recorded = recorded_tables(database, scope) if windowed else EventTables.where("false")
     ops = operator_times(database, events=recorded.events)
     modules = module_times(database, recorded)["rows"]
-    lines = lines_of_a_step(database, scope, recorded if windowed else Tables())
+    lines = lines_of_a_step(database, scope, recorded if windowed else EventTables())
     on_host_and_device = ("calls", "self_ns", "self_cpu_ns", "self_device_ns")
-    return Run(
+    return RunFigures(
         _timing(database, scope, phases) if scope.kind else None,
         phases,
         _divided(modules, on_host_and_device, windowed),
@@ -83,7 +85,7 @@ def _timed(scope: Scope) -> str:
     return f"{scope.steady} AND duration_ns > 0"
 
 
-def _timing(database: Database, scope: Scope, phases: dict[str, float]) -> Timing:
+def _timing(database: Database, scope: Scope, phases: dict[str, float]) -> RunTiming:
     """Ranks wait for each other, so the same step on all of them is one observation."""
     query = f"SELECT avg(duration_ns) AS time FROM steps WHERE {_timed(scope)} GROUP BY step ORDER BY step"
     parts: dict[Part, float] = {(phase, None): time for phase, time in phases.items()}
@@ -91,7 +93,7 @@ def _timing(database: Database, scope: Scope, phases: dict[str, float]) -> Timin
         for module, share in by_module.items():
             parts[phase, module] = share * phases[phase]
         parts[phase, None] *= max(0, 1 - sum(by_module.values()))
-    return Timing(database.arrays(query)["time"], parts, database.value("SELECT min(start_ns) FROM processes"))
+    return RunTiming(database.arrays(query)["time"], parts, database.value("SELECT min(start_ns) FROM processes"))
 
 
 def _module_shares(database: Database, scope: Scope) -> dict[str, dict[tuple[str, str], float]]:
@@ -130,3 +132,70 @@ def _distortion(database: Database, scope: Scope) -> list[Row]:
     if not (scope.kind and is_watched(database) and database.value(query)):
         return []
     return [warning(NO_STEADY_STEPS, "Every step was warm-up or ran under a window, so its time is not typical.")]
+
+
+# MERGED Gives the files and models of the runs before the names that they have after.
+
+_CELL = re.compile(r"In\[\d+\]")
+
+
+def align_names(before: list[RunFigures], after: list[RunFigures]) -> list[RunFigures]:
+    """Two versions often lie in different checkouts, or are two scripts with a class each."""
+    before = _in_later_cells(before, after)
+    files = paired_names(*({row["file"] for run in side for row in run.lines} for side in (before, after)))
+    models = paired_names(*({row["model"] for run in side for row in run.modules} for side in (before, after)))
+    return [_with_names(run, files, models) for run in before]
+
+
+def _in_later_cells(before: list[RunFigures], after: list[RunFigures]) -> list[RunFigures]:
+    """A notebook's cell gets a new number each time that it runs, so there a function is known by its name alone."""
+    old, new = (
+        {(row["function"], row["file"]) for run in side for row in run.lines if _CELL.fullmatch(row["file"] or "")}
+        for side in (before, after)
+    )
+    gone, come = (Counter(function for function, _ in each) for each in (old - new, new - old))
+    cells = {function: cell for function, cell in new - old if gone[function] == come[function] == 1}
+    moved = {(function, cell): cells[function] for function, cell in old - new if function in cells}
+
+    def in_its_cell(row: Row) -> Row:
+        return row | {"file": moved.get((row["function"], row["file"]), row["file"])}
+
+    return [replace(run, lines=list(map(in_its_cell, run.lines))) for run in before]
+
+
+def paired_names(before: set[str], after: set[str]) -> dict[str, str]:
+    """By the shortest ending of a path that is unique on both sides. Then, if one name is left on each, those."""
+    gone, new = before - after, after - before
+    pairs: dict[str, str] = {}
+    for depth in range(1, max((len(PurePath(name).parts) for name in gone), default=0) + 1):
+        old_by_ending, new_by_ending = _by_unique_ending(gone, depth), _by_unique_ending(new, depth)
+        pairs |= {name: new_by_ending[ending] for ending, name in old_by_ending.items() if ending in new_by_ending}
+        gone, new = gone - pairs.keys(), new - set(pairs.values())
+    return pairs | ({gone.pop(): new.pop()} if len(gone) == len(new) == 1 else {})
+
+
+def _by_unique_ending(names: set[str], depth: int) -> dict[tuple[str, ...], str]:
+    endings = {name: PurePath(name).parts[-depth:] for name in names}
+    counts = Counter(endings.values())
+    return {ending: name for name, ending in endings.items() if counts[ending] == 1}
+
+
+def _with_names(run: RunFigures, files: dict[str, str], models: dict[str, str]) -> RunFigures:
+    def swapped(rows: list[Row], key: str, names: dict[str, str]) -> list[Row]:
+        return [row | {key: names.get(row[key], row[key])} for row in rows]
+
+    timing = run.timing
+    if timing:
+        parts = {
+            (phase, module and (models.get(module[0], module[0]), module[1])): time
+            for (phase, module), time in timing.parts.items()
+        }
+        timing = timing._replace(parts=parts)
+    owners = run.memory["owners"]
+    return replace(
+        run,
+        timing=timing,
+        lines=swapped(run.lines, "file", files),
+        modules=swapped(run.modules, "model", models),
+        memory=run.memory | {"owners": owners and swapped(owners, "model", models)},
+    )

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
+from stepscope.analyses.common.provenance import is_watched
+from stepscope.analyses.common.scope import EventTables, main_scope
 from stepscope.analyses.lines import lines_where
-from stepscope.analyses.per_step import Tables
-from stepscope.analyses.ranks.evidence import own_work
-from stepscope.analyses.scope import is_watched, main_scope
+from stepscope.analyses.ranks.lateness import own_work
 from stepscope.store.database import Database, Row
 from stepscope.store.schema import PHASES
 
@@ -19,7 +19,7 @@ HOST_WAITS = """(
 )"""
 
 
-def cause(late: Database, peer: Database, late_ns: float, by_own_work: bool) -> Row:
+def find_cause(late: Database, peer: Database, late_ns: float, by_own_work: bool) -> Row:
     """Each database is of one rank. `phase_ns` and `line_ns` are the excess in a step."""
     own, usual = (_steady_phases(each) if by_own_work else _recorded_phases(each) for each in (late, peer))
     (phase, on_device), phase_ns = max(((key, own[key] - usual[key]) for key in own), key=lambda pair: pair[1])
@@ -62,9 +62,9 @@ def _recorded_phases(database: Database) -> dict[tuple[str, bool], float]:
 
 def _lines(database: Database, phase: str) -> dict[str, Counter[tuple[str, int, str]]]:
     scope, in_phase = main_scope(database), f" AND phase = '{phase}'"
-    rows = lines_where(database, scope.steady + in_phase, Tables.where(scope.recorded + in_phase))["rows"]
+    rows = lines_where(database, scope.steady + in_phase, EventTables.where(scope.recorded + in_phase))["rows"]
     # Workers load ahead in whichever phase the loop is.
-    loading = lines_where(database, scope.steady, Tables.where("false"))["rows"] if is_watched(database) else []
+    loading = lines_where(database, scope.steady, EventTables.where("false"))["rows"] if is_watched(database) else []
     recorded = scope.recorded_steps or 1
     sources = {
         "time_ns": (rows, scope.steady_steps or 1),

@@ -16,8 +16,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from stepscope.capture import signals
-from stepscope.capture.log import tell_user
+from stepscope.capture.process import signals
+from stepscope.capture.process.log import tell_user
 from stepscope.capture.torch_internals import extension, program
 from stepscope.contract import layout
 from stepscope.contract.errors import CollectorUnavailable

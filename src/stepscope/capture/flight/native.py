@@ -10,8 +10,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepscope.capture.gil import SwitchInterval
-from stepscope.capture.log import EPOCH_NS
+from stepscope.capture.process.log import EPOCH_NS
+from stepscope.capture.sampling.gil import SwitchInterval
 from stepscope.contract.layout import RING_ENTRY
 
 _CLOCK_SOURCE = Path("/sys/devices/system/clocksource/clocksource0/current_clocksource")
@@ -30,7 +30,7 @@ class _Totals(ctypes.Structure):
     )
 
 
-class Copy(NamedTuple):
+class RingCopy(NamedTuple):
     header: dict[str, Any]
     entries: memoryview
 
@@ -40,7 +40,7 @@ def _declared(function: Any, result: Any, *arguments: Any) -> Any:
     return function
 
 
-class Native:
+class NativeCallback:
     def __init__(self, path: str, ring_bytes: int) -> None:
         self._capacity = ring_bytes // RING_ENTRY.size
         # Brief calls keep the GIL, because the job might wait long to get it back.
@@ -72,7 +72,7 @@ class Native:
         has_passed: bool = self._wait(earliest - EPOCH_NS, latest - EPOCH_NS, interval.variable)
         return has_passed
 
-    def copy(self, since: int) -> Copy:
+    def copy(self, since: int) -> RingCopy:
         """Of all threads together, at most as much as one ring holds."""
         # Unlike the heap, a mapping goes back to the system, and only its used part was ever there.
         memory = mmap.mmap(-1, self._capacity * RING_ENTRY.size)
@@ -87,7 +87,7 @@ class Native:
             **{name: getattr(totals, name) for name in ("entries", "begun", "unrecorded")},
             "names": [self._name(number).decode(errors="replace") for number in range(totals.names)],
         }
-        return Copy(header, memoryview(memory)[: totals.entries * RING_ENTRY.size])
+        return RingCopy(header, memoryview(memory)[: totals.entries * RING_ENTRY.size])
 
     def _reading(self) -> tuple[int, int]:
         reading = self._read_clocks()

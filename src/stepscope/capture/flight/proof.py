@@ -4,8 +4,8 @@ import threading
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
-from stepscope.capture.flight.native import Native
-from stepscope.capture.log import now
+from stepscope.capture.flight.native import NativeCallback
+from stepscope.capture.process.log import now
 from stepscope.capture.torch_internals.extension import multiply_and_go_back
 from stepscope.contract.layout import RING_ENTRY, RingKind
 
@@ -14,7 +14,7 @@ _LABEL = "a label too long to be kept inside a std::string"
 
 
 def prove(library: str) -> None:
-    native = Native(library, 1 << 20)
+    native = NativeCallback(library, 1 << 20)
     native.start()
     start = now()
     with ThreadPoolExecutor(1) as other:

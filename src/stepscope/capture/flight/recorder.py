@@ -1,4 +1,4 @@
-"""Runs the callback in a job, looks closely at a step that is late, and has the rings saved if it stalls."""
+"""Knows, as the job runs, how long a step usually takes and when the current one began."""
 
 import _thread
 import contextlib
@@ -9,15 +9,50 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stepscope.capture.flight.building import proven_library
-from stepscope.capture.flight.native import Native
-from stepscope.capture.flight.saves import Saves, Stall
-from stepscope.capture.flight.step_timer import Lengths, StepTimer
-from stepscope.capture.log import now
-from stepscope.capture.recorder import Recorder
-from stepscope.contract import layout
+from stepscope.capture.flight.native import NativeCallback
+from stepscope.capture.flight.ring_writer import ObservedStall, RingWriter
+from stepscope.capture.process.log import now
+from stepscope.capture.sampling.recorder import Recorder
+from stepscope.contract import criteria, layout
 from stepscope.contract.criteria import StallRule
 from stepscope.contract.errors import CollectorUnavailable
 from stepscope.contract.warnings import FLIGHT_RECORDER_OFF
+
+_STEPS_BETWEEN_UPDATES = 8
+# Readers judge with hindsight, by other neighbours. A stall of theirs should not just miss being saved.
+_MARGIN = 0.8
+_LATE = 1.25
+_LEAST_LATENESS_NS = 10_000_000
+
+
+class _Thresholds(NamedTuple):
+    usual: int
+    late: int  # from then on, the step's stack is sampled closely
+    stalled: int
+
+
+class _StepTimer:
+    def __init__(self, rule: criteria.StallRule) -> None:
+        self.lengths: _Thresholds | None = None
+        self._rule = rule
+        self._recent: deque[int] = deque(maxlen=criteria.NEIGHBOURS)
+        self._steps = 0
+
+    def add(self, length: int) -> None:
+        self._recent.append(length)
+        self._steps += 1
+        is_due = self._steps < criteria.NEIGHBOURS or self._steps % _STEPS_BETWEEN_UPDATES == 0
+        if is_due and self._steps >= criteria.FEWEST_NEIGHBOURS:
+            ordered = sorted(self._recent)
+            lower, usual, upper = (ordered[(len(ordered) - 1) * quarters // 4] for quarters in (1, 2, 3))
+            if len(ordered) < criteria.NEIGHBOURS // 2:  # among so few, two stalls would be the upper quartile
+                upper = min(upper, 2 * usual - lower)
+            stalled = usual + _MARGIN * (self._rule.longest_ordinary(lower, usual, upper) - usual)
+            late = min(max(_LATE * upper, usual + _LEAST_LATENESS_NS), (usual + stalled) / 2)
+            self.lengths = _Thresholds(usual, round(late), round(stalled))
+
+
+# MERGED Runs the callback in a job, looks closely at a step that is late, and has the rings saved if it stalls.
 
 _CLOSE_SAMPLES = 20  # while a step goes from late to stalled; after that they come ever more rarely
 _SHORTEST_PERIOD_NS = 2_000_000
@@ -29,7 +64,7 @@ _HANG_NS = 10_000_000_000
 _WAIT_AT_EXIT_SECONDS = 10
 
 
-class Options(NamedTuple):
+class FlightOptions(NamedTuple):
     cache: str
     megabytes: float
     saves: int
@@ -38,24 +73,24 @@ class Options(NamedTuple):
 class _Step(NamedTuple):
     start: int
     begun: int  # operators before it
-    lengths: Lengths | None
+    lengths: _Thresholds | None
     stacks: dict[int, int]  # how often each was seen while it was late
 
 
 class FlightRecorder:
     """No method raises. `sleep` runs on the sampler's thread, and the rest on the one that steps."""
 
-    def __init__(self, recorder: Recorder, options: Options, rule: StallRule) -> None:
+    def __init__(self, recorder: Recorder, options: FlightOptions, rule: StallRule) -> None:
         self.obstacle: str | None = None
         self.is_mid_step = False  # backward has run, and the optimizer has yet to
         self._recorder, self._log, self._options, self._rule = recorder, recorder.log, options, rule
         self._library: Path | None = None
-        self._running: tuple[Native, Saves] | None = None
+        self._running: tuple[NativeCallback, RingWriter] | None = None
         self._has_failed = False
-        self._timer = StepTimer(rule)
+        self._timer = _StepTimer(rule)
         self._step: _Step | None = None
         self._hanging: _Step | None = None
-        self._previous_stall: Stall | None = None
+        self._previous_stall: ObservedStall | None = None
         self._thread = self._undisturbed_since = 0
         self._evaluations = 0
         self._recent_evaluations = deque([0], maxlen=_STEPS_OF_EVALUATIONS)
@@ -73,9 +108,9 @@ class FlightRecorder:
         self.prepare()
         if self._library and not (self._running or self._has_failed):
             with self._guarding():
-                native = Native(str(self._library), round(self._options.megabytes * 1e6))
+                native = NativeCallback(str(self._library), round(self._options.megabytes * 1e6))
                 native.start()
-                self._running = native, Saves(self._log, native, self._options.saves)
+                self._running = native, RingWriter(self._log, native, self._options.saves)
                 self._recorder.sampler.sleep = self.sleep
                 self._log.add(("facts", {"flight_recorder": True}))
 
@@ -84,7 +119,7 @@ class FlightRecorder:
         if not self._running:
             return
         if is_first:
-            self._timer, self._step = StepTimer(self._rule), None
+            self._timer, self._step = _StepTimer(self._rule), None
         try:
             if step := self._step:
                 self._timer.add(moment - step.start)
@@ -145,7 +180,7 @@ class FlightRecorder:
             with self._guarding():
                 saves.finish(_WAIT_AT_EXIT_SECONDS, is_mid_step=has_crashed)  # or what followed the last was no step
 
-    def _seen_late(self, stack: int, native: Native, saves: Saves) -> int:
+    def _seen_late(self, stack: int, native: NativeCallback, saves: RingWriter) -> int:
         """Returns when to look again."""
         moment, step = now(), self._step
         if not (step and (lengths := step.lengths)) or moment - step.start < lengths.late:
@@ -159,14 +194,14 @@ class FlightRecorder:
         lateness = max(moment - step.start, lengths.stalled) - lengths.late
         return moment + max(lateness // _CLOSE_SAMPLES, _SHORTEST_PERIOD_NS)
 
-    def _stall(self, step: _Step, end: int, begun: int) -> Stall:
+    def _stall(self, step: _Step, end: int, begun: int) -> ObservedStall:
         assert step.lengths
         place = max(seen := dict(step.stacks), key=seen.__getitem__, default=None)
-        return Stall(
+        return ObservedStall(
             step.start, end, step.lengths.usual, begun - step.begun, self._thread, self._undisturbed_since, place
         )
 
-    def _on_stall(self, stall: Stall) -> None:
+    def _on_stall(self, stall: ObservedStall) -> None:
         """When a job turns slower for good, every step is a stall until that has become usual."""
         previous, self._previous_stall = self._previous_stall, stall
         stall.in_a_row = previous.in_a_row + 1 if previous and not stall.is_much_longer_than(previous) else 1

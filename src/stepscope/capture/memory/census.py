@@ -1,17 +1,20 @@
 """Says what each live tensor is for."""
 
 import contextlib
-from collections.abc import Iterable
+import dis
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from stepscope.capture.memory.sightings import Sightings
-from stepscope.capture.memory.variables import held_by_globals
-from stepscope.capture.module_paths import walk
-from stepscope.capture.reaching import instances, tensors_in
+from stepscope.capture.memory.storages import StorageTracker
+from stepscope.capture.process.user_code import Site, is_users, site_of
+from stepscope.capture.process.weak import WeakObjects
 from stepscope.capture.torch_internals import tensors
+from stepscope.capture.torch_internals.live_objects import instances, tensors_in
 from stepscope.capture.torch_internals.program import Module, Parameter, Tensor, children
-from stepscope.capture.weak import WeakObjects
+from stepscope.capture.tracing.module_paths import walk
 from stepscope.contract.layout import Category
 
 PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, INPUTS, _, UNKNOWN = Category
@@ -20,7 +23,9 @@ PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, INPUTS, _, UNKNOWN = Category
 _surfaced = WeakObjects()
 
 
-def take_census(sightings: Sightings, is_last: bool, ended: Iterable[FrameType] = ()) -> tuple[list[Any], list[Any]]:
+def take_census(
+    sightings: StorageTracker, is_last: bool, ended: Iterable[FrameType] = ()
+) -> tuple[list[Any], list[Any]]:
     """Gives the live modules and optimizers. The last census guesses at what no call has explained."""
     live, modules, optimizers, datasets = instances(Tensor, Module, tensors.Optimizer, tensors.Dataset)
     modules = [module for module in _in_their_models_order(modules) if not tensors.is_dynamos(module)]
@@ -47,7 +52,7 @@ def _in_their_models_order(modules: list[Any]) -> list[Any]:
     return [part for top in sorted(modules, key=lambda each: id(each) in owned) for _, part in walk(top, seen=seen)]
 
 
-def note_training_state(sightings: Sightings, modules: Iterable[Any], optimizers: Iterable[Any]) -> None:
+def note_training_state(sightings: StorageTracker, modules: Iterable[Any], optimizers: Iterable[Any]) -> None:
     owners: dict[int, tuple[Any, str]] = {}
     for module in modules:
         for name, tensor in tensors.registered_in(module):
@@ -63,13 +68,13 @@ def note_training_state(sightings: Sightings, modules: Iterable[Any], optimizers
                     sightings.note(tensor, OPTIMIZER, module, f"{name}.{key}" if name else str(key))
 
 
-def _note_parameter(sightings: Sightings, tensor: Any, module: Any, name: str | None) -> None:
+def _note_parameter(sightings: StorageTracker, tensor: Any, module: Any, name: str | None) -> None:
     sightings.note(tensor, PARAMETERS, module, name)
     if (gradient := tensors.gradient_of(tensor)) is not None:
         sightings.note(gradient, GRADIENTS, module, name and f"{name}.grad")
 
 
-def _note_the_rest(sightings: Sightings, live: list[Any], is_last: bool) -> None:
+def _note_the_rest(sightings: StorageTracker, live: list[Any], is_last: bool) -> None:
     nodes = list(map(tensors.node_of, live))
     given: set[int] = set()  # the sightings of tensors that the program holds, and autograd did not make
     for tensor, node in zip(live, nodes, strict=True):
@@ -94,7 +99,7 @@ def _note_the_rest(sightings: Sightings, live: list[Any], is_last: bool) -> None
                 sightings.note(tensor, INPUTS)
 
 
-def _forget_mapped_files(sightings: Sightings) -> None:
+def _forget_mapped_files(sightings: StorageTracker) -> None:
     """A dataset that is mapped from disk may be larger than all memory, and takes none for good."""
     with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
         mappings = [line.split(maxsplit=5) for line in maps]
@@ -104,3 +109,33 @@ def _forget_mapped_files(sightings: Sightings) -> None:
             is_data = each.device == tensors.HOST and each.category >= INPUTS and each.bytes >= 1 << 20
             if is_data and any(each.address in mapped for mapped in ranges):
                 each.bytes = 0
+
+
+# MERGED Names the tensors that global variables of the user's code hold. Reading a function's locals would pin them.
+
+
+def held_by_globals(ended: Iterable[FrameType]) -> Iterator[tuple[Any, str, Site | None]]:
+    """Each tensor with the variable's name and, in the script itself, the line that sets it.
+
+    `ended` are the frames of a traceback, which count like the running ones.
+    """
+    frames = [*reversed(list(ended)), *(frame for frame, _ in traceback.walk_stack(sys._getframe()))]
+    # Of the frames that share their globals, the outermost is the script's own.
+    scopes = {id(frame.f_globals): frame for frame in frames if is_users(frame.f_code.co_filename)}
+    frames.clear()  # it holds this frame, and that cycle would keep all the callers' locals
+    seen: set[int] = set()
+    for frame in scopes.values():
+        sites = _assignments(frame) if frame.f_code.co_name == "<module>" else {}
+        for name, value in list(frame.f_globals.items()):
+            if not name.startswith("__"):
+                yield from ((tensor, name, sites.get(name)) for tensor in tensors_in(value, seen=seen))
+
+
+def _assignments(frame: FrameType) -> dict[str, Site]:
+    """Of several lines that set a name, nothing tells which ran last."""
+    code = frame.f_code
+    lines: dict[str, set[int]] = {}
+    for each in dis.get_instructions(code):
+        if each.opname in ("STORE_NAME", "STORE_GLOBAL") and each.positions and each.positions.lineno:
+            lines.setdefault(each.argval, set()).add(each.positions.lineno)
+    return {name: site_of(code, min(found)) for name, found in lines.items() if len(found) == 1}

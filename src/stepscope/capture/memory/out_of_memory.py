@@ -7,14 +7,14 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from stepscope.capture.log import Log, now
 from stepscope.capture.memory.census import take_census
-from stepscope.capture.memory.sightings import Sightings
-from stepscope.capture.module_paths import describe_owners
-from stepscope.capture.process_size import resident_bytes
-from stepscope.capture.reaching import tensors_in
+from stepscope.capture.memory.storages import StorageTracker
+from stepscope.capture.process.footprint import resident_bytes
+from stepscope.capture.process.log import Log, now
+from stepscope.capture.process.user_code import innermost_user_frame, is_users, site_of
 from stepscope.capture.torch_internals import allocators, cuda, entry_points, features, tensors
-from stepscope.capture.user_code import innermost_user_frame, is_users, site_of
+from stepscope.capture.torch_internals.live_objects import tensors_in
+from stepscope.capture.tracing.module_paths import describe_owners
 from stepscope.contract import layout
 
 _MESSAGE_LENGTH = 1000
@@ -41,7 +41,7 @@ def cause_of(error: BaseException | None) -> BaseException | None:
     return None
 
 
-class OutOfMemory:
+class OutOfMemoryRecorder:
     """Of a program that recovers and fails again, the last failure is kept."""
 
     def __init__(self) -> None:
@@ -86,7 +86,7 @@ def _state_at(error: BaseException) -> dict[str, Any]:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     calls = [frame.f_locals for frame in frames if frame.f_code is entry_points.MODULE_CALL_CODE]
     modules = [call["self"] for call in calls]
-    sightings = Sightings()
+    sightings = StorageTracker()
     with tensors.unobserved():
         for tensor in tensors_in(*(call.get(name) for call in calls[:1] for name in ("args", "kwargs"))):
             if tensors.node_of(tensor) is None:

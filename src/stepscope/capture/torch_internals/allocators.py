@@ -9,9 +9,9 @@ from typing import Any
 
 import torch as _torch
 
-from stepscope.capture.log import Log
-from stepscope.capture.patch_table import Scope
-from stepscope.capture.patches import Patches
+from stepscope.capture.process.log import Log
+from stepscope.capture.process.patch_table import PatchScope
+from stepscope.capture.process.patches import Patches
 from stepscope.capture.torch_internals import native
 
 torch: Any = _torch  # much of what follows has no type stubs
@@ -49,7 +49,7 @@ def without_native_warnings() -> Iterator[None]:
         level.value = before
 
 
-class History:
+class AllocatorHistory:
     """The GPU allocator's history. One that the program has asked for, before or meanwhile, is left alone."""
 
     def __init__(self, log: Log) -> None:
@@ -60,7 +60,7 @@ class History:
             self.is_ours = False
         if self.is_ours:
             torch.cuda.memory._record_memory_history("all", stacks="python", max_entries=_HISTORY_ENTRIES)
-            self._patches.apply(Scope.HISTORY, {"history_set": lambda *_: self.stop()})
+            self._patches.apply(PatchScope.HISTORY, {"history_set": lambda *_: self.stop()})
 
     def stop(self) -> None:
         self._patches.undo()

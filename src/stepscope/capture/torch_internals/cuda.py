@@ -10,7 +10,7 @@ from typing import Any
 
 import torch as _torch
 
-from stepscope.capture import signals
+from stepscope.capture.process import signals
 from stepscope.capture.torch_internals import graph_captures, native
 
 torch: Any = _torch  # much of what follows has no type stubs

@@ -1,17 +1,15 @@
 """Where in torch the program can be watched."""
 
-import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-import torch as _torch
-
-from stepscope.capture.patches import Listener, Patches
-
-torch: Any = _torch  # much of what follows has no type stubs
+from stepscope.capture.process.patches import Listener, Patches
+from stepscope.capture.torch_internals.compiler import (
+    hide_from_compiler,
+    torch,
+)
 
 _GradScaler = torch.amp.GradScaler
 
@@ -43,58 +41,6 @@ def stepping_optimizer() -> object:
     while frame and frame.f_globals.get("__name__") != "torch.optim.optimizer":
         frame = frame.f_back
     return frame and frame.f_locals.get("self")
-
-
-class _WithOneMore:
-    """Stands for a compiled region's list of hooks."""
-
-    def __init__(self, hooks: list[Any], one_more: Any) -> None:
-        self._hooks, self._one_more = hooks, one_more
-        self.append = hooks.append
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter([*self._hooks, self._one_more])
-
-
-def on_compiled_call(patches: Patches, owner: Any, name: str, enter: Callable[[object], Callable[[], None]]) -> None:
-    """`enter(region)` runs before each call of compiled code, and what it returns runs after, unseen by Dynamo.
-
-    A property, so that it reaches regions that were compiled earlier, and leaves nothing in them.
-    """
-
-    def read(region: Any) -> _WithOneMore:
-        return _WithOneMore(vars(region)[name], lambda: enter(region))
-
-    def write(region: Any, hooks: list[Any]) -> None:
-        vars(region)[name] = hooks
-
-    for accessor in (read, write):
-        hide_from_compiler(accessor, callees_too=True)
-    setattr(owner, name, property(read, write))
-    patches.on_undo(lambda: delattr(owner, name))
-
-
-def compiled_call_arguments() -> object:
-    frame: Any = sys._getframe()
-    while frame and frame.f_code.co_name != "compile_wrapper":
-        frame = frame.f_back
-    return frame and (frame.f_locals.get("args"), frame.f_locals.get("kwargs"))
-
-
-def compiled_calls_under_way() -> int:
-    """On this thread."""
-    frame: Any = sys._getframe()
-    count = 0
-    while frame := frame.f_back:
-        count += frame.f_code.co_name == "compile_wrapper"
-    return count
-
-
-def hide_from_compiler(function: Any, *, callees_too: bool) -> None:
-    with contextlib.suppress(AttributeError):  # which `features.COMPILER` reports
-        frames = torch._C._dynamo.eval_frame
-        callees = frames._FrameAction.SKIP if callees_too else frames._FrameAction.DEFAULT
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
 
 
 def _announced_module_call(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from stepscope.capture.log import Log
+from stepscope.capture.process.log import Log
 from stepscope.contract.warnings import PART_UNSUPPORTED, code_for
 
 Function = TypeVar("Function", bound=Callable[..., Any])

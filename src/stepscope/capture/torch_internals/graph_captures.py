@@ -11,9 +11,9 @@ from typing import Any
 
 import torch as _torch
 
-from stepscope.capture import current
-from stepscope.capture.patches import End
-from stepscope.capture.signals import get_ident
+from stepscope.capture.process.forks import after_fork
+from stepscope.capture.process.patches import End
+from stepscope.capture.process.signals import get_ident
 from stepscope.capture.torch_internals import native
 
 torch: Any = _torch  # much of what follows has no type stubs
@@ -115,4 +115,4 @@ def _forget_other_threads() -> None:
     _begun_at.clear()
 
 
-current.after_fork.append(_forget_other_threads)
+after_fork.append(_forget_other_threads)

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch as _torch
 
-from stepscope.capture import current
-from stepscope.capture.patch_table import Scope
-from stepscope.capture.patches import End, Patches
+from stepscope.capture.process.forks import after_fork
+from stepscope.capture.process.patch_table import PatchScope
+from stepscope.capture.process.patches import End, Patches
 from stepscope.capture.torch_internals import cuda, graph_captures, native, profiler
 from stepscope.capture.torch_internals.entry_points import MODULE_CALL, MODULE_CALL_CODE
 from stepscope.contract.errors import CollectorUnavailable
@@ -59,7 +59,7 @@ def _leave_cupti_to_the_parent() -> None:
     cupti.is_inherited, cupti.is_attached = cupti.has_been_attached, False
 
 
-current.after_fork.append(_leave_cupti_to_the_parent)
+after_fork.append(_leave_cupti_to_the_parent)
 
 
 class Kineto:
@@ -346,4 +346,4 @@ def _dispatch_custom_operators(patches: Patches) -> None:
 
         for each in list(torch._library.custom_ops.OPDEFS.values()):
             put_off(each._opoverload)
-        patches.apply(Scope.WINDOW, {"shortcut_set": shortcut_set})
+        patches.apply(PatchScope.WINDOW, {"shortcut_set": shortcut_set})

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch as _torch
 
-from stepscope.capture.signals import get_ident
+from stepscope.capture.process.signals import get_ident
 from stepscope.capture.torch_internals.features import PROFILER, RANGES
 
 torch: Any = _torch  # much of what follows has no type stubs

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch as _torch
 
+from stepscope.capture.process.weak import WeakObjects
 from stepscope.capture.torch_internals.features import LINES, PROFILER
-from stepscope.capture.weak import WeakObjects
 
 torch: Any = _torch  # much of what follows has no type stubs
 
@@ -275,3 +275,25 @@ def script_method_of(owner: Any, name: str) -> Callable[..., Any] | None:
 def class_name(module: Any) -> str:
     wrapped = vars(module).get("_modules", {})
     return type(wrapped["_orig_mod"] if "_orig_mod" in wrapped else module).__name__  # noqa: SIM401
+
+
+# MERGED What torch.profiler writes about torch.distributed, which TensorBoard and other trace readers look for.
+
+torch: Any = _torch
+
+
+def distributed_info() -> dict[str, object]:
+    """Empty outside a distributed job."""
+    distributed = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return {}
+    info = {
+        "backend": distributed.get_backend(),
+        "rank": distributed.get_rank(),
+        "world_size": distributed.get_world_size(),
+    }
+    if describe_groups := getattr(distributed.distributed_c10d, "_get_all_pg_configs", None):
+        info |= {"pg_count": distributed.get_pg_count(), "pg_config": describe_groups()}
+    if info["backend"] == "nccl":
+        info["nccl_version"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return info

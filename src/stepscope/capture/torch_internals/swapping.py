@@ -12,7 +12,7 @@ from typing import Any
 
 import torch as _torch
 
-from stepscope.capture.other_threads import run_undisturbed
+from stepscope.capture.process.other_threads import run_undisturbed
 from stepscope.capture.torch_internals.features import SHAPES, TENSORS
 from stepscope.capture.torch_internals.tensors import unobserved
 

@@ -21,7 +21,7 @@ _SPARSE_PARTS = {
 }
 
 
-class Place(NamedTuple):
+class StorageLocation(NamedTuple):
     storage: Any
     device: int
     address: int
@@ -34,7 +34,7 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def storages_of(tensor: Any) -> Iterator[Place]:
+def storages_of(tensor: Any) -> Iterator[StorageLocation]:
     """Each storage that holds the tensor's data. Meta, fake and opaque tensors have none."""
     with contextlib.suppress(Exception):
         if hasattr(type(tensor), "__tensor_flatten__"):  # a wrapper, such as a sharded or quantised tensor
@@ -46,7 +46,7 @@ def storages_of(tensor: Any) -> Iterator[Place]:
         elif (storage := tensor.untyped_storage()).device.type in ("cpu", "cuda"):
             address = torch._C._data_address(tensor)  # `data_ptr` would make a copy-on-write tensor copy
             if address:
-                yield Place(storage, HOST if storage.device.type == "cpu" else storage.device.index, address)
+                yield StorageLocation(storage, HOST if storage.device.type == "cpu" else storage.device.index, address)
 
 
 def gradient_of(tensor: Any) -> Any:

@@ -1,9 +1,12 @@
 """The figures that `dumps` reports."""
 
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
 
-from stepscope.compat.mxnet.records import Kind, Source
+from stepscope.compat.mxnet.records import RecordKind, Series
 
 
 class Measure(Enum):
@@ -13,7 +16,7 @@ class Measure(Enum):
 
 
 @dataclass(slots=True)
-class Figures:
+class Aggregate:
     count: int
     total: float
     min: float
@@ -24,22 +27,87 @@ class Figures:
     def avg(self) -> float:
         return self.total / self.count
 
-    def add(self, later: "Figures") -> None:
+    def add(self, later: "Aggregate") -> None:
         self.count += later.count
         self.total += later.total
         self.min, self.max, self.last = min(self.min, later.min), max(self.max, later.max), later.last
 
 
-Section = dict[Measure, dict[str, Figures]]
-_MEASURES = {Kind.COUNTER: Measure.VALUE, Kind.MEMORY: Measure.MEMORY}
+Section = dict[Measure, dict[str, Aggregate]]
+_MEASURES = {RecordKind.COUNTER: Measure.VALUE, RecordKind.MEMORY: Measure.MEMORY}
 
 
 class Aggregates(dict[str, Section]):
     """By category."""
 
-    def add(self, source: Source, figures: Figures) -> None:
+    def add(self, source: Series, figures: Aggregate) -> None:
         rows = self.setdefault(source.category, {}).setdefault(_MEASURES.get(source.kind, Measure.TIME), {})
         if source.name in rows:
             rows[source.name].add(figures)
-        elif source.kind is not Kind.MARKER:  # they have a section, and no rows
+        elif source.kind is not RecordKind.MARKER:  # they have a section, and no rows
             rows[source.name] = figures
+
+
+# MERGED The two formats of `dumps`.
+
+
+SORT_KEYS = ("total", "avg", "min", "max", "count")
+
+_TITLE = "\nProfile Statistics:\n\tUnits are in the headings. An operator's time leaves out the operators it calls.\n"
+_NAME_WIDTH, _NUMBER_WIDTH = 25, 16
+_PER_UNIT = {Measure.TIME: 1e6, Measure.VALUE: 1, Measure.MEMORY: 1e3}
+_COLUMNS = {
+    Measure.TIME: {"total": "Time (ms)", "min": "Min Time (ms)", "max": "Max Time (ms)", "avg": "Avg Time (ms)"},
+    Measure.VALUE: {"last": "Last Value", "min": "Min Value", "max": "Max Value", "avg": "Avg Value"},
+    Measure.MEMORY: {"min": "Min Use  (kB)", "max": "Max Use  (kB)", "avg": "Avg Use  (kB)"},
+}
+
+
+def as_table(aggregates: Aggregates, sort_by: str, ascending: bool) -> str:
+    lines = []
+    for category, section in sorted(aggregates.items()):
+        lines += [category, "=" * 17]
+        for measure in filter(section.__contains__, Measure):
+            key = "last" if sort_by == "total" and measure is not Measure.TIME else sort_by
+            lines += [*_table_lines(measure, _sorted(section[measure], key, ascending)), ""]
+    return _TITLE + "".join(f"{line}\n" for line in lines)
+
+
+def as_json(aggregates: Aggregates, sort_by: str, ascending: bool) -> str:
+    report: dict[str, dict[str, Any]] = {"Time": {}, "Memory": {}, "Unit": {"Time": "ms", "Memory": "kB"}}
+    for category, section in sorted(aggregates.items()):
+        for measure in filter(section.__contains__, Measure):
+            rows = report["Memory" if measure is Measure.MEMORY else "Time"].setdefault(category, {})
+            key = "last" if sort_by == "total" and measure is Measure.MEMORY else sort_by
+            for name, figures in _sorted(section[measure], key, ascending):
+                rows[f"{name} (counter)" if name in rows else name] = _json_row(measure, figures)
+        if rows := report["Time"].get(category):  # tasks and counters share one order
+            ordered = sorted(rows.items(), key=lambda row: row[1][sort_by.title()], reverse=not ascending)
+            report["Time"][category] = dict(ordered)
+    return json.dumps(report, indent=4) + "\n"
+
+
+def _sorted(rows: dict[str, Aggregate], key: str, ascending: bool) -> list[tuple[str, Aggregate]]:
+    return sorted(rows.items(), key=lambda row: (getattr(row[1], key), row[0]), reverse=not ascending)
+
+
+def _table_lines(measure: Measure, rows: list[tuple[str, Aggregate]]) -> Iterator[str]:
+    width = max([_NAME_WIDTH, *(len(name) for name, _ in rows)])
+
+    def line(name: str, *cells: str) -> str:
+        return name.ljust(width) + " ".join(cell.rjust(_NUMBER_WIDTH) for cell in cells)
+
+    headings = ["Name", "Total Count", *_COLUMNS[measure].values()]
+    yield line(*headings)
+    yield line(*("-" * len(heading) for heading in headings))
+    for name, figures in rows:
+        amounts = (getattr(figures, key) / _PER_UNIT[measure] for key in _COLUMNS[measure])
+        yield line(name, str(figures.count), *(f"{amount:.4f}" for amount in amounts))
+
+
+def _json_row(measure: Measure, figures: Aggregate) -> dict[str, float]:
+    row: dict[str, float] = {"Count": figures.count}
+    for key in ("min", "max", "avg") if measure is Measure.MEMORY else ("total", "min", "max", "avg"):
+        amount = getattr(figures, key)
+        row[key.title()] = amount if measure is Measure.VALUE else float(f"{amount / _PER_UNIT[measure]:.4g}")
+    return row

@@ -3,11 +3,12 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from stepscope.capture.collectors import Collectors, Trace
-from stepscope.capture.session import warn
+from stepscope.capture.api.session import warn
+from stepscope.capture.windows.settings import Trace
+from stepscope.capture.windows.window import Collectors
 from stepscope.compat.mxnet.base import MXNetError
 
 PROCESSES = ("worker", "server")
@@ -84,3 +85,13 @@ def _parsed(key: str, text: str, kind: object) -> Any:
         return _TRUTHS[text.strip().lower()] if kind is bool else float(text) if kind is float else text
     except (KeyError, ValueError):
         raise MXNetError(f"{key} is {'True or False' if kind is bool else 'a number'}, not {text!r}") from None
+
+
+@dataclass
+class SavedWindow:
+    """One window, and what is needed to read its trace."""
+
+    config: Config
+    shift_ns: int
+    # Only its own thread can close a window, and not in backward. These are the pauses and resumptions it outlived.
+    switches: list[int] = field(default_factory=list)

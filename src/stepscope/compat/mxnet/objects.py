@@ -5,12 +5,12 @@ from __future__ import annotations
 from threading import get_native_id
 from typing import ClassVar, Self, SupportsInt
 
-from stepscope.capture.log import now
-from stepscope.capture.torch_internals.entry_points import hide_from_compiler
+from stepscope.capture.process.log import now
+from stepscope.capture.torch_internals.compiler import hide_from_compiler
 from stepscope.capture.torch_internals.program import is_compiling
 from stepscope.compat.mxnet.base import MXNetError
-from stepscope.compat.mxnet.records import Kind, Source
-from stepscope.compat.mxnet.state import the_profiler
+from stepscope.compat.mxnet.records import RecordKind, Series
+from stepscope.compat.mxnet.session import the_profiler
 
 _MARKER_SCOPES = {"global": "g", "process": "p", "thread": "t", "task": "p", "marker": "p"}
 
@@ -45,7 +45,7 @@ class Domain(_Named):
 
 
 class _Recorded(_Named):
-    _kind: ClassVar[Kind]
+    _kind: ClassVar[RecordKind]
 
     def __init__(self, domain: Domain | None, name: str) -> None:
         super().__init__(name)
@@ -53,7 +53,7 @@ class _Recorded(_Named):
 
     def _record(self, start: int, amount: float, scope: str = "p") -> None:
         domain = None if self.domain is None else _text(self.domain)
-        the_profiler.record(Source(self._kind, _text(self.name), domain, get_native_id(), scope=scope), start, amount)
+        the_profiler.record(Series(self._kind, _text(self.name), domain, get_native_id(), scope=scope), start, amount)
 
 
 class _Span(_Recorded):
@@ -77,19 +77,19 @@ class _Span(_Recorded):
 class Task(_Span):
     """A stretch of work, from `start()` to `stop()`. It can be used again, and may overlap others."""
 
-    _kind = Kind.TASK
+    _kind = RecordKind.TASK
 
 
 class Frame(_Span):
     """Like a task, and reported in a section of its own."""
 
-    _kind = Kind.FRAME
+    _kind = RecordKind.FRAME
 
 
 class Event(_Span):
     """Like a task, without a domain."""
 
-    _kind = Kind.EVENT
+    _kind = RecordKind.EVENT
 
     def __init__(self, name: str) -> None:
         super().__init__(None, name)
@@ -98,7 +98,7 @@ class Event(_Span):
 class Counter(_Recorded):
     """A whole number that changes over time. It starts at 0, and changes in a pause without being recorded."""
 
-    _kind = Kind.COUNTER
+    _kind = RecordKind.COUNTER
 
     def __init__(self, domain: Domain, name: str, value: SupportsInt | None = None) -> None:
         super().__init__(domain, name)
@@ -135,7 +135,7 @@ class Counter(_Recorded):
 class Marker(_Recorded):
     """An instant."""
 
-    _kind = Kind.MARKER
+    _kind = RecordKind.MARKER
 
     def mark(self, scope: str = "process") -> None:
         if scope not in _MARKER_SCOPES:

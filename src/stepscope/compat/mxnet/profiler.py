@@ -2,14 +2,14 @@
 
 import warnings
 
-from stepscope.capture.session import warn
-from stepscope.capture.torch_internals.entry_points import hide_from_compiler
-from stepscope.compat.mxnet import reports
+from stepscope.capture.api.session import warn
+from stepscope.capture.torch_internals.compiler import hide_from_compiler
+from stepscope.compat.mxnet import aggregates as reports
 from stepscope.compat.mxnet.base import MXNetError
 from stepscope.compat.mxnet.config import config_of, number_in_environment
 from stepscope.compat.mxnet.objects import Counter, Domain, Event, Frame, Marker, Task
 from stepscope.compat.mxnet.scopes import scope
-from stepscope.compat.mxnet.state import the_profiler
+from stepscope.compat.mxnet.session import the_profiler
 from stepscope.contract.errors import ProfilerBusy
 
 __all__ = [

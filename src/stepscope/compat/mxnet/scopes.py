@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from stepscope.capture.annotations import annotate
-from stepscope.capture.torch_internals.entry_points import hide_from_compiler
+from stepscope.capture.api.annotations import annotate
+from stepscope.capture.torch_internals.compiler import hide_from_compiler
 from stepscope.capture.torch_internals.program import is_compiling
 
 UNKNOWN = "<unk>:"

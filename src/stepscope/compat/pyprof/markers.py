@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stepscope.capture import nvtx_ranges
-from stepscope.capture.signals import shielded
-from stepscope.capture.torch_internals.entry_points import hide_from_compiler
+from stepscope.capture.api.wrapping import Wrapping, name_of, wrap_with
+from stepscope.capture.process import nvtx_ranges
+from stepscope.capture.process.signals import shielded
+from stepscope.capture.process.user_code import is_ours
+from stepscope.capture.torch_internals.compiler import hide_from_compiler
 from stepscope.capture.torch_internals.program import is_compiling, is_jit_tracing
-from stepscope.capture.user_code import is_ours
-from stepscope.capture.wrapping import Wrapping, name_of, wrap_with
 from stepscope.compat.pyprof import arguments
 
 

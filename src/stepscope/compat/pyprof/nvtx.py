@@ -3,7 +3,7 @@
 from typing import Any
 
 import stepscope.capture.torch_internals  # noqa: F401  (torch is to be loaded before the rest of capture)
-from stepscope.capture import wrapping
+from stepscope.capture.api import wrapping
 from stepscope.compat.pyprof import apex, markers
 
 __all__ = ["init", "wrap"]

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from stepscope.analyses.table import capture_warnings
 from stepscope.compat import command
+from stepscope.compat.pyprof.kernel_lines import as_line
 from stepscope.compat.pyprof.reading.launches import kernels_in
-from stepscope.compat.pyprof.reading.pipe import as_line
 from stepscope.contract.warnings import GRAPHS_NOT_EXPANDED, warning
 from stepscope.ingest.building import tables_of
-from stepscope.output.terminal import console_on, print_warnings
+from stepscope.output.document import warnings_text
+from stepscope.output.terminal import print_document
 from stepscope.store.database import Database
 
 
@@ -36,7 +37,7 @@ def _print_kernels(source: Path) -> None:
                 GRAPHS_NOT_EXPANDED, "Graph replays that were recorded without their kernels are left out.", replays
             )
         )
-    print_warnings(console_on(sys.stderr), notes)
+    print_document(sys.stderr, warnings_text(notes))
     count = 0
     for kernel in kernels_in(database):
         print(as_line(kernel))

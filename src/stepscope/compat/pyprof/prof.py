@@ -7,9 +7,9 @@ from itertools import chain, groupby, islice
 from typing import TextIO
 
 from stepscope.compat import command
+from stepscope.compat.pyprof.kernel_lines import KernelLine, read_lines
 from stepscope.compat.pyprof.reading import layouts
 from stepscope.compat.pyprof.reading.columns import COLUMNS, rows_of
-from stepscope.compat.pyprof.reading.pipe import Kernel, read_lines
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -58,12 +58,12 @@ def _opened(path: str | None) -> TextIO:
         raise command.Refused(f"{path}: {error.strerror}") from None
 
 
-def _costed(kernels: Iterable[Kernel]) -> Iterator[Kernel]:
+def _costed(kernels: Iterable[KernelLine]) -> Iterator[KernelLine]:
     for is_costed, alike in groupby(kernels, lambda kernel: kernel.work is not None):
         if is_costed:
             yield from alike
         else:
-            from stepscope.compat.pyprof.reading.rebuilding import with_work  # which loads all of the analysis
+            from stepscope.compat.pyprof.marker_costs import with_work  # which loads all of the analysis
 
             yield from with_work(list(alike))
 

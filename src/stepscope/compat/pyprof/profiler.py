@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from stepscope.capture import nvtx_ranges
+from stepscope.capture.process import nvtx_ranges
 from stepscope.compat.pyprof import recording
 
 __all__ = ["emit_nvtx", "profile", "start", "stop"]

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from stepscope.api.sessions import SavedSession
 from stepscope.capture import current
-from stepscope.capture.collectors import Operators
-from stepscope.capture.schedules import always
-from stepscope.capture.session import warn
+from stepscope.capture.api.session import warn
+from stepscope.capture.windows.collectors import Operators
+from stepscope.capture.windows.schedules import always
 from stepscope.contract import layout
 from stepscope.launch.folder import default_parent
 

@@ -7,9 +7,7 @@ except ImportError as error:
         f"stepscope.compat.ray needs Ray Train V2; install stepscope with its `ray` extra ({error})", name="ray"
     ) from None
 
-from stepscope.compat.ray.callback import TorchTensorboardProfilerCallback
-from stepscope.compat.ray.traces import PYTORCH_PROFILER_KEY
+from stepscope.compat.ray.traces import PYTORCH_PROFILER_KEY, TorchTensorboardProfilerCallback, TorchWorkerProfiler
 from stepscope.compat.ray.training import fit
-from stepscope.compat.ray.worker_profiler import TorchWorkerProfiler
 
 __all__ = ["PYTORCH_PROFILER_KEY", "TorchTensorboardProfilerCallback", "TorchWorkerProfiler", "fit"]

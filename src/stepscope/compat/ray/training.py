@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from stepscope.capture.log import tell_user
+from stepscope.capture.process.log import tell_user
 from stepscope.contract import __version__, layout
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.run_folder import is_run_folder

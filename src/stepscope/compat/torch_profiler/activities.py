@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch.profiler import ProfilerActivity, supported_activities
 
-from stepscope.capture.session import warn
+from stepscope.capture.api.session import warn
 
 Requested = Iterable[ProfilerActivity | Mapping[ProfilerActivity, Iterable[str]]]
 Filters = dict[ProfilerActivity, set[str]]

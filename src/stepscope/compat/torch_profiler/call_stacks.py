@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 
-from stepscope.ingest.derive.backward import Backward
+from stepscope.ingest.derive.attribution.autograd import BackwardLinks
+from stepscope.ingest.derive.attribution.stacks import stack_track
 from stepscope.ingest.derive.nesting import sort_outermost_first
-from stepscope.ingest.derive.stacks import stack_track
 from stepscope.ingest.formats.kineto.python_names import MODULE_PREFIX
 from stepscope.ingest.recording import Recording, Site, Spans, joined
 from stepscope.store.arrays import Array, pick
@@ -30,7 +30,7 @@ class CallStacks:
         return frames
 
 
-def stack_of_each_event(recording: Recording, backward: Backward) -> Array:
+def stack_of_each_event(recording: Recording, backward: BackwardLinks) -> Array:
     """Backward work has the stack of the forward operator that caused it."""
     calls, events = recording.module_calls, recording.events
     sites = [recording.sites[Site(None, None, MODULE_PREFIX + each.model, False)] for each in recording.modules]

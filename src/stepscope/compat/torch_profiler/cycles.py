@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 from torch.profiler import ProfilerAction, ProfilerActivity
 
 from stepscope.api.sessions import SavedSession
-from stepscope.capture.collectors import Collectors, Trace
-from stepscope.capture.log import now
-from stepscope.capture.schedules import Turn
-from stepscope.capture.session import warn
-from stepscope.capture.torch_internals.process_groups import distributed_info
-from stepscope.capture.window import Window
+from stepscope.capture.api.session import warn
+from stepscope.capture.process.log import now
+from stepscope.capture.torch_internals.program import distributed_info
+from stepscope.capture.windows.schedules import Turn
+from stepscope.capture.windows.settings import Trace
+from stepscope.capture.windows.window import Collectors, ProfilerWindow
 from stepscope.compat.torch_profiler.activities import CPU, device_name
 from stepscope.compat.torch_profiler.observers import Observing
 from stepscope.compat.torch_profiler.results import Results
@@ -121,10 +121,10 @@ class Cycles(SavedSession):
         )
         return trace, *self._observing
 
-    def _window_opened(self, window: Window) -> None:
+    def _window_opened(self, window: ProfilerWindow) -> None:
         self._turn_results_over()
 
-    def _window_closed(self, window: Window) -> None:
+    def _window_closed(self, window: ProfilerWindow) -> None:
         if window.trace and self.results:
             self.results.traces.append(window.trace)
 

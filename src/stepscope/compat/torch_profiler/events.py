@@ -14,7 +14,7 @@ from stepscope.compat.torch_profiler.units import time_text
 from stepscope.ingest.recording import EVALUATES_A_NODE
 
 if TYPE_CHECKING:
-    from stepscope.compat.torch_profiler.event_columns import EventColumns
+    from stepscope.compat.torch_profiler.trace_reader import EventColumns
 
 # Each attribute that adds up, with the column that holds it.
 TIMES = {
@@ -34,7 +34,7 @@ _A_DEVICE = re.compile(r"cuda|xpu|privateuse1")
 _FUNCTION_SCOPE, _BACKWARD_SCOPE, _USER_SCOPE = 0, 1, 7  # torch's RecordScope
 
 
-class Kind(IntEnum):
+class RowKind(IntEnum):
     """The first three are also those of a recording."""
 
     ANNOTATION = 0
@@ -138,21 +138,21 @@ class FunctionEvent(_Figures):
 
     @property
     def device_type(self) -> DeviceType:
-        if self._kind < Kind.DEVICE_WORK:
+        if self._kind < RowKind.DEVICE_WORK:
             return DeviceType.CPU
         return DeviceType.__members__.get((self.use_device or "cuda").upper(), DeviceType.PrivateUse1)
 
     @property
     def is_async(self) -> bool:
-        return self._kind == Kind.COLLECTIVE
+        return self._kind == RowKind.COLLECTIVE
 
     @property
     def is_user_annotation(self) -> bool:
-        return self._kind in (Kind.ANNOTATION, Kind.COLLECTIVE, Kind.DEVICE_ANNOTATION)
+        return self._kind in (RowKind.ANNOTATION, RowKind.COLLECTIVE, RowKind.DEVICE_ANNOTATION)
 
     @property
     def scope(self) -> int:
-        if self._kind in (Kind.ANNOTATION, Kind.COLLECTIVE):
+        if self._kind in (RowKind.ANNOTATION, RowKind.COLLECTIVE):
             return _USER_SCOPE
         parent = self.cpu_parent
         return _BACKWARD_SCOPE if parent and parent.name == EVALUATES_A_NODE + self.name else _FUNCTION_SCOPE
@@ -160,15 +160,15 @@ class FunctionEvent(_Figures):
     @property
     def cpu_parent(self) -> FunctionEvent | None:
         parent = self._columns.values["parent"].item(self._row)
-        return self._columns.event(parent) if parent >= 0 and self._kind != Kind.DEVICE_WORK else None
+        return self._columns.event(parent) if parent >= 0 and self._kind != RowKind.DEVICE_WORK else None
 
     @cached_property
     def cpu_children(self) -> list[FunctionEvent]:
-        return [child for child in self._columns.below(self._row) if child._kind != Kind.DEVICE_WORK]
+        return [child for child in self._columns.below(self._row) if child._kind != RowKind.DEVICE_WORK]
 
     @cached_property
     def kernels(self) -> list[Kernel]:
-        work = (child for child in self._columns.below(self._row) if child._kind == Kind.DEVICE_WORK)
+        work = (child for child in self._columns.below(self._row) if child._kind == RowKind.DEVICE_WORK)
         return [Kernel(each.name, each.device_index, each.device_time_total) for each in work]
 
     @cached_property

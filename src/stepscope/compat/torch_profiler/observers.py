@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import torch.profiler
 
-from stepscope.capture.labels import restore_labels
-from stepscope.capture.window import Window
-from stepscope.compat.torch_profiler.mending import mend_names
+from stepscope.capture.tracing.ranges import restore_labels
+from stepscope.capture.windows.window import ProfilerWindow
+from stepscope.compat.torch_profiler.exports import mend_names
 
 _CHUNK_BYTES = 1 << 20
 _ROOT_PREFIX = b"[pytorch|profiler|execution_trace|"
@@ -59,10 +59,10 @@ class Observing:
     def __init__(self, observer: Any) -> None:
         self._observer = observer
 
-    def start(self, window: Window) -> None:
+    def start(self, window: ProfilerWindow) -> None:
         self._observer.start()
 
-    def stop(self, window: Window) -> None:
+    def stop(self, window: ProfilerWindow) -> None:
         self._observer.stop()
 
 

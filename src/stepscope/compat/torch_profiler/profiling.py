@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from torch.profiler import ProfilerAction, ProfilerActivity
 
-from stepscope.capture.session import warn
-from stepscope.capture.torch_internals.entry_points import hide_from_compiler
+from stepscope.capture.api.session import warn
+from stepscope.capture.torch_internals.compiler import hide_from_compiler
 from stepscope.compat.torch_profiler import observers
 from stepscope.compat.torch_profiler.activities import Requested, choose, device_name, parse
-from stepscope.compat.torch_profiler.chrome_trace import write_chrome_trace
 from stepscope.compat.torch_profiler.cycles import Cycles
 from stepscope.compat.torch_profiler.event_list import EventList
 from stepscope.compat.torch_profiler.events import FunctionEvent, FunctionEventAvg
+from stepscope.compat.torch_profiler.exports import write_chrome_trace
 from stepscope.compat.torch_profiler.results import Results
 from stepscope.contract.errors import StepscopeError
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _OPTIONS_IN_A_TRACE = ("record_shapes", "profile_memory", "with_stack", "with_modules", "with_flops")
 
 
-class NotRecorded(StepscopeError, AssertionError):
+class NoResults(StepscopeError, AssertionError):
     """What was asked for is not in the profile. torch raises an `AssertionError` then, which programs catch."""
 
 
@@ -191,19 +191,19 @@ class profile:
         """Write the last cycle, compressed if the name ends in `.gz`. Both of torch's exporters give this format."""
         results = self._results()
         if self._cycles.is_recording and not results.traces_of_last_cycle:
-            raise NotRecorded("the profile is still recording; export it after it stops, or from on_trace_ready")
+            raise NoResults("the profile is still recording; export it after it stops, or from on_trace_ready")
         options = {name: 1 for name in _OPTIONS_IN_A_TRACE if getattr(self, name)}
         write_chrome_trace(Path(path), results.traces_of_last_cycle, options | results.metadata | self._metadata)
 
     def export_stacks(self, path: str | os.PathLike[str], metric: str = "self_cpu_time_total") -> None:
         """Write each stack with its microseconds, in the folded format of flame graphs."""
         if not self.with_stack:
-            raise NotRecorded("export_stacks() requires with_stack=True")
+            raise NoResults("export_stacks() requires with_stack=True")
         self.key_averages(group_by_stack_n=sys.maxsize).export_stacks(path, metric)
 
     def export_memory_timeline(self, path: str | os.PathLike[str], device: str | None = None) -> None:
         """Write the bytes in use over time, as `.html`, `.json`, `.json.gz` or `.raw.json.gz`."""
-        from stepscope.compat.torch_profiler.memory_timeline import write_memory_timeline
+        from stepscope.compat.torch_profiler.exports import write_memory_timeline
 
         if not self.profile_memory:
             raise ValueError("profile_memory=True is required for a memory timeline")
@@ -221,8 +221,8 @@ class profile:
         if self._cycles.results:
             return self._cycles.results
         if self.folder is None:
-            raise NotRecorded(f"the profile has no results: it {'was not started' if self.enabled else 'is disabled'}")
-        raise NotRecorded(f"the profile has no results: its schedule was still waiting at step {self.step_num}")
+            raise NoResults(f"the profile has no results: it {'was not started' if self.enabled else 'is disabled'}")
+        raise NoResults(f"the profile has no results: its schedule was still waiting at step {self.step_num}")
 
 
 def _record_every_step(step: int) -> ProfilerAction:

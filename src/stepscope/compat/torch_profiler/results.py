@@ -10,7 +10,7 @@ from stepscope.compat.torch_profiler.event_list import EventList, Row
 from stepscope.compat.torch_profiler.events import FunctionEvent, FunctionEventAvg
 
 if TYPE_CHECKING:
-    from stepscope.compat.torch_profiler.event_columns import EventColumns
+    from stepscope.compat.torch_profiler.trace_reader import EventColumns
 
 
 class Results:
@@ -31,7 +31,7 @@ class Results:
         return self.traces[self._first_of_last_cycle :]
 
     def columns(self) -> list[EventColumns]:
-        from stepscope.compat.torch_profiler.event_columns import read_events
+        from stepscope.compat.torch_profiler.trace_reader import read_events
 
         for trace in self.traces[len(self._read) :]:
             origin_ns = next((each.origin_ns for each in self._read if len(each.order)), None)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stepscope.compat.torch_profiler.event_columns import EventColumns
 from stepscope.compat.torch_profiler.events import SIZES, TIMES, FunctionEventAvg
+from stepscope.compat.torch_profiler.trace_reader import EventColumns
 from stepscope.store.arrays import sum_by
 
 

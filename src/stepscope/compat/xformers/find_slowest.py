@@ -7,72 +7,75 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 
-from rich.console import Console
-
 from stepscope.api.loading import load
 from stepscope.compat.command import run
 from stepscope.compat.xformers import kernel_totals
-from stepscope.compat.xformers.kernel_totals import Totals
+from stepscope.compat.xformers.kernel_totals import KernelTotals
 from stepscope.costs.kernel_names import short_name
-from stepscope.output.terminal import Column, console_on, print_line, print_table, print_warnings
+from stepscope.output.document import BLANK, Document, Paragraph, TextColumn, TextTable, warnings_text
+from stepscope.output.terminal import print_document
 
 _AT_EACH_END = 3
 _KERNELS = 5
 
 
 def find_slowest(source: str) -> None:
-    console, folder = console_on(sys.stdout), Path(source).expanduser()
+    print_document(sys.stdout, _slowest_text(source))
+
+
+def _slowest_text(source: str) -> Document:
+    folder = Path(source).expanduser()
     # Traces come first, since only they say when each rank arrived.
     if any(folder.glob(kernel_totals.LISTS)) and not any(folder.glob("*.json*")):
-        _print_tables(console, kernel_totals.of_lists(folder))
-        print_line(console, "Naming the straggler takes the traces. It is often the rank that communicates least.")
+        yield from _tables_text(kernel_totals.of_lists(folder))
+        yield Paragraph("Naming the straggler takes the traces. It is often the rank that communicates least.")
         return
     profile = load(source)
     totals, ranks = kernel_totals.of_traces(profile), profile.ranks()
-    _print_tables(console, totals)
+    yield from _tables_text(totals)
     sys.stdout.flush()
-    print_warnings(console_on(sys.stderr), ranks["warnings"])
+    print_document(sys.stderr, warnings_text(ranks["warnings"]))
     if ranks["straggler"] is None:
-        print_line(console, "No straggler was found.")
+        yield Paragraph("No straggler was found.")
     else:
-        print_line(console, f"The straggler is rank {ranks['straggler']}. `stepscope ranks` shows why.", "bold")
+        yield Paragraph(f"The straggler is rank {ranks['straggler']}. `stepscope ranks` shows why.", "bold")
 
 
-def _print_tables(console: Console, totals: Totals) -> None:
+def _tables_text(totals: KernelTotals) -> Document:
     if totals.communication:
-        _print_ranks(console, totals)
+        yield from _ranks_text(totals)
     else:
-        print_line(console, "No communication was recorded.")
-    console.print()
+        yield Paragraph("No communication was recorded.")
+    yield BLANK
     if len(totals.ranks) < 2:
-        print_line(console, "There is only one rank, and nothing to compare it with.")
+        yield Paragraph("There is only one rank, and nothing to compare it with.")
         return
     for title, kernels in (("Communication", totals.communication), ("Computation", totals.computation)):
         if kernels:
-            _print_kernels(console, f"{title} that varies most, ms", kernels, totals.ranks)
-            console.print()
+            yield from _kernels_text(f"{title} that varies most, ms", kernels, totals.ranks)
+            yield BLANK
 
 
-def _print_ranks(console: Console, totals: Totals) -> None:
+def _ranks_text(totals: KernelTotals) -> Document:
     time = {rank: sum(kernel[rank] for kernel in totals.communication.values()) for rank in totals.ranks}
     ranks = sorted(time, key=time.__getitem__)
     rows = [(rank, _milliseconds(time[rank])) for rank in ranks]
     if len(rows) > 2 * _AT_EACH_END:
         rows[_AT_EACH_END:-_AT_EACH_END] = [("...", "")]
     names, times = zip(*rows, strict=True)
-    print_table(console, [Column("Rank", names, is_text=True), Column("Communication, ms", times)])
+    yield TextTable([TextColumn("Rank", names, is_text=True), TextColumn("Communication, ms", times)])
 
 
-def _print_kernels(console: Console, title: str, kernels: dict[str, Counter[str]], ranks: list[str]) -> None:
+def _kernels_text(title: str, kernels: dict[str, Counter[str]], ranks: list[str]) -> Document:
     """A rank that never ran a kernel counts with no time, which may be the very difference."""
     times = {name: [by_rank[rank] for rank in ranks] for name, by_rank in kernels.items()}
     names = sorted(times, key=lambda name: (-stdev(times[name]), name))[:_KERNELS]
     figures = [
-        Column(heading, [_milliseconds(figure(times[name])) for name in names])
+        TextColumn(heading, [_milliseconds(figure(times[name])) for name in names])
         for heading, figure in (("Std", stdev), ("Mean", fmean), ("Min", min), ("Max", max))
     ]
-    most = Column("At rank", [ranks[times[name].index(max(times[name]))] for name in names])
-    print_table(console, [Column(title, list(map(short_name, names)), is_text=True), *figures, most])
+    most = TextColumn("At rank", [ranks[times[name].index(max(times[name]))] for name in names])
+    yield TextTable([TextColumn(title, list(map(short_name, names)), is_text=True), *figures, most])
 
 
 def _milliseconds(nanoseconds: float) -> str:

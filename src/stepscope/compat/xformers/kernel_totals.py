@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stepscope.api.loading import Profile
 from stepscope.contract.errors import StepscopeError
-from stepscope.ingest.derive.device_work import COMMUNICATION
+from stepscope.ingest.derive.device.activity import COMMUNICATION
 
 LISTS = "kernels_*.csv"
 _LIST = re.compile(r"kernels_(?:rank(\d{1,9})_)?(.*?)(?:\.\d+)?\.csv")
@@ -17,7 +17,7 @@ _NO_KERNEL = ("Memcpy", "Memset")
 
 
 @dataclass
-class Totals:
+class KernelTotals:
     """Nanoseconds, by the kernel's name and then by the rank's."""
 
     ranks: list[str]
@@ -28,9 +28,11 @@ class Totals:
         (self.communication if communicates else self.computation)[kernel][rank] += time_ns
 
 
-def of_traces(profile: Profile) -> Totals:
+def of_traces(profile: Profile) -> KernelTotals:
     """gloo has no kernels, so its collectives stand in."""
-    totals = Totals([str(row["rank"]) for row in profile.sql("SELECT DISTINCT rank FROM processes ORDER BY 1").rows])
+    totals = KernelTotals(
+        [str(row["rank"]) for row in profile.sql("SELECT DISTINCT rank FROM processes ORDER BY 1").rows]
+    )
     query = """
         SELECT rank, name, role = 'communication' AS communicates, sum(duration_ns)::BIGINT AS time_ns
         FROM device_events WHERE kind = 'kernel' AND role != 'copy' GROUP BY ALL
@@ -42,10 +44,10 @@ def of_traces(profile: Profile) -> Totals:
     return totals
 
 
-def of_lists(folder: Path) -> Totals:
+def of_lists(folder: Path) -> KernelTotals:
     """The files of one worker's several windows are added together."""
     workers = {file: _worker(file) for file in sorted(folder.glob(LISTS))}
-    totals = Totals(list(dict.fromkeys(workers.values())))
+    totals = KernelTotals(list(dict.fromkeys(workers.values())))
     for file, worker in workers.items():
         for kernel, time_ns in _read(file).items():
             if not kernel.startswith(_NO_KERNEL):

@@ -5,9 +5,8 @@ from math import prod
 from typing import Any
 
 from stepscope.costs.arguments import NotRecorded, Tensor, broadcast, bytes_of
-from stepscope.costs.cost import Cost, Family
 from stepscope.costs.formulas.matmul import suit_tensor_cores
-from stepscope.costs.registry import costs
+from stepscope.costs.model import Family, OpCost, costs
 
 _attention = partial(costs, Family.ATTENTION)
 _backward = partial(_attention, is_backward=True)
@@ -57,7 +56,7 @@ def attention(
     heads_first: bool = True,
     from_the_end: bool = False,
     is_backward: bool = False,
-) -> Cost:
+) -> OpCost:
     """torch aligns a causal mask with the first key, and FlashAttention with the last. A mask tensor saves nothing."""
     if not isinstance(is_causal, bool):  # not recorded, or a version that orders its arguments otherwise
         raise NotRecorded
@@ -72,7 +71,7 @@ def attention(
     tensors = bytes_of(query, key, value) + sequences * heads * queries * value_width * query.itemsize
     sizes = {"B": sequences, "H": heads, "Hkv": key_heads, "L": queries, "S": keys, "D": width, "Dv": value_width}
     sizes["causal"] = int(is_causal)
-    cost = Cost(
+    cost = OpCost(
         scores + mixing, tensors + bytes_of(attn_mask), query.dtype, sizes, suit_tensor_cores(query, width, value_width)
     )
     if is_backward:  # the scores were not kept, so they are computed again
@@ -100,7 +99,7 @@ def flash_attention(
     longest_key: Any,
     used: Any = None,
     **rest: Any,
-) -> Cost:
+) -> OpCost:
     if isinstance(used, Tensor):
         raise NotRecorded
     query, key, value = _unpacked(starts, (query, longest), (key, longest_key), (value, longest_key))
@@ -125,7 +124,7 @@ def efficient_attention(
     mask: Any,
     window: int | None = None,
     **rest: Any,
-) -> Cost:
+) -> OpCost:
     """`mask` is 0 for none, 1 for causal from the first key, and 2 for causal from the last."""
     if not (isinstance(dropout, float) and type(mask) is int):
         raise NotRecorded

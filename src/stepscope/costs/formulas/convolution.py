@@ -6,9 +6,8 @@ from math import prod
 from typing import Any
 
 from stepscope.costs.arguments import UNRECORDED, NotRecorded, Tensor, bytes_of, per_dimension
-from stepscope.costs.cost import Cost, Family
 from stepscope.costs.formulas.matmul import multiply_adds, suit_tensor_cores
-from stepscope.costs.registry import costs
+from stepscope.costs.model import Family, OpCost, costs
 
 _convolution = partial(costs, Family.CONVOLUTION)
 _GENERAL = "input weight bias stride padding dilation transposed output_padding groups"
@@ -58,7 +57,7 @@ def convolution(
     transposed: bool = False,
     output_padding: Any = 0,
     groups: int = 1,
-) -> Cost:
+) -> OpCost:
     dimensions = weight.ndim - 2
     batch, (channels, *image) = prod(input.shape[: -dimensions - 1]), input.shape[-dimensions - 1 :]
     steps, pads, gaps, extras = (
@@ -79,7 +78,7 @@ def convolution(
     return cost._replace(bytes=bytes_of(input, weight, bias) + batch * prod(result) * input.itemsize, sizes=sizes)
 
 
-def convolution_with_result(input: Tensor, weight: Tensor, seen_next: Sequence[Tensor], transposed: bool) -> Cost:
+def convolution_with_result(input: Tensor, weight: Tensor, seen_next: Sequence[Tensor], transposed: bool) -> OpCost:
     """For captures without strides and padding: the result is the next tensor seen that can be it."""
     channels = weight.shape[1] if transposed else weight.shape[0]
     for result in seen_next:
@@ -94,7 +93,7 @@ def convolution_with_result(input: Tensor, weight: Tensor, seen_next: Sequence[T
 @_convolution("cudnn_convolution_transpose_backward", "input gradient weight", transposed=True)
 def convolution_backward(
     gradient: Tensor, input: Tensor, weight: Tensor, transposed: bool, wanted: Any = UNRECORDED
-) -> Cost:
+) -> OpCost:
     """The gradients of the input and of the weight each take as much as the forward."""
     if transposed is UNRECORDED:
         fits_only_transposed = weight.shape[0] != gradient.shape[1]
@@ -105,7 +104,7 @@ def convolution_backward(
     return forward._replace(flops=products * (forward.flops or 0), bytes=moved, assumed=wanted is UNRECORDED)
 
 
-def _between(input: Tensor, weight: Tensor, result: tuple[int, ...], transposed: bool) -> Cost:
+def _between(input: Tensor, weight: Tensor, result: tuple[int, ...], transposed: bool) -> OpCost:
     batch, channels, *image = input.shape
     if min(result) < 0:
         raise NotRecorded
@@ -114,7 +113,7 @@ def _between(input: Tensor, weight: Tensor, result: tuple[int, ...], transposed:
     sizes |= _lettered("O P Q", result[2:]) | _lettered("T R S", weight.shape[2:])
     moved = bytes_of(input, weight) + prod(result) * input.itemsize
     aligned = suit_tensor_cores(input, weight.shape[0], weight.shape[1])
-    return Cost(multiply_adds(positions * weight.numel(), input), moved, input.dtype, sizes, aligned)
+    return OpCost(multiply_adds(positions * weight.numel(), input), moved, input.dtype, sizes, aligned)
 
 
 def _lettered(letters: str, values: Sequence[int]) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import re
 
-from stepscope.costs.registry import qualified
+from stepscope.costs.model import qualified
 
 # These change or read only a tensor's description.
 VIEWS = frozenset(

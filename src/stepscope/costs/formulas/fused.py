@@ -3,8 +3,7 @@
 import re
 
 from stepscope.costs.arguments import NotRecorded, Tensor, bytes_of
-from stepscope.costs.cost import Cost, Family
-from stepscope.costs.registry import Formula
+from stepscope.costs.model import Family, Formula, OpCost
 
 _GENERATED = re.compile(r"triton_(?:poi|red|per|tem|for|spl|unk|mix)?_|(?:graph_\d+_)?cpp_fused")
 _FUSED_NAMES = re.compile(r"(?:triton|cpp)_(?:[a-z]{3}_)?fused_(\w+?)_\d+")
@@ -20,11 +19,11 @@ def fused_operators(name: str) -> str | None:
     return found and found[1]
 
 
-def _each_argument_once(*arguments: object) -> Cost:
+def _each_argument_once(*arguments: object) -> OpCost:
     """Too much where a kernel only looks rows up, and too little where it updates a tensor in place."""
     if not any(isinstance(each, Tensor) for each in arguments):
         raise NotRecorded
-    return Cost(None, bytes_of(*arguments), assumed=True)
+    return OpCost(None, bytes_of(*arguments), assumed=True)
 
 
 FUSED = Formula(_each_argument_once, Family.FUSED)

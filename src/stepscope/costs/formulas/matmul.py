@@ -6,8 +6,7 @@ from typing import Any
 
 from stepscope.costs import dtypes
 from stepscope.costs.arguments import UNRECORDED, NotRecorded, Tensor, broadcast, bytes_of, item_size
-from stepscope.costs.cost import Cost, Family
-from stepscope.costs.registry import costs
+from stepscope.costs.model import Family, OpCost, costs
 
 _matmul = partial(costs, Family.MATMUL)
 _ALIGNMENT_BYTES = 16
@@ -21,11 +20,11 @@ def multiply_adds(count: int, like: Tensor) -> int:
     return count * (8 if "complex" in (like.dtype or "") else 2)
 
 
-def _product(left: Tensor, batch: int, rows: int, columns: int, inner: int, moved: float) -> Cost:
+def _product(left: Tensor, batch: int, rows: int, columns: int, inner: int, moved: float) -> OpCost:
     aligned = suit_tensor_cores(left, columns, inner)
     inner *= 2 if left.dtype == dtypes.FLOAT4_PAIR else 1
     sizes = ({"B": batch} if batch != 1 else {}) | {"M": rows, "N": columns, "K": inner}
-    return Cost(multiply_adds(batch * rows * columns * inner, left), moved, left.dtype, sizes, aligned)
+    return OpCost(multiply_adds(batch * rows * columns * inner, left), moved, left.dtype, sizes, aligned)
 
 
 @_matmul("mm bmm", "left right result_type")
@@ -45,7 +44,7 @@ def product(
     right_scale: Any = None,
     result_type: Any = None,
     sums_batch: bool = False,
-) -> Cost:
+) -> OpCost:
     *left_batch, rows, inner = left.shape if left.ndim > 1 else (1, *left.shape)
     *right_batch, also_inner, columns = right.shape if right.ndim > 1 else (*right.shape, 1)
     if inner != also_inner:
@@ -60,24 +59,24 @@ def product(
 @_matmul("linear", "input weight bias", wrappers=True)
 @_matmul("mkldnn_linear mkldnn::_linear_pointwise _weight_int8pack_mm", "input weight bias")
 @_matmul("mkl::_mkl_linear", "input _ weight bias")
-def linear(input: Tensor, weight: Tensor, bias: Any = None) -> Cost:
+def linear(input: Tensor, weight: Tensor, bias: Any = None) -> OpCost:
     return _onto(input, prod(weight.shape[:-1]), bytes_of(weight, bias))
 
 
 @_matmul("_weight_int4pack_mm _weight_int4pack_mm_for_cpu", "input weight _ scales")
-def packed_linear(input: Tensor, weight: Tensor, scales: Tensor) -> Cost:
+def packed_linear(input: Tensor, weight: Tensor, scales: Tensor) -> OpCost:
     """The weight's shape is that of its packing, but there is a scale for each output."""
     return _onto(input, scales.shape[1], bytes_of(weight, scales))
 
 
 @_matmul("mkldnn_linear_backward", "input gradient weight wanted")
-def linear_backward(input: Tensor, gradient: Tensor, weight: Tensor, wanted: list[bool]) -> Cost:
+def linear_backward(input: Tensor, gradient: Tensor, weight: Tensor, wanted: list[bool]) -> OpCost:
     forward, products = linear(input, weight), sum(wanted[:2])
     moved = gradient.nbytes + products * bytes_of(input, weight)
     return forward._replace(flops=products * (forward.flops or 0), bytes=moved)
 
 
-def _onto(input: Tensor, columns: int, weight_bytes: float) -> Cost:
+def _onto(input: Tensor, columns: int, weight_bytes: float) -> OpCost:
     rows = prod(input.shape[:-1])
     return _product(
         input, 1, rows, columns, input.shape[-1], input.nbytes + weight_bytes + rows * columns * input.itemsize
@@ -87,7 +86,7 @@ def _onto(input: Tensor, columns: int, weight_bytes: float) -> Cost:
 @_matmul("_grouped_mm", "left right offsets bias result_type")
 @_matmul("_scaled_grouped_mm", "left right left_scale right_scale offsets bias _ result_type")
 @_matmul("_scaled_grouped_mm_v2", "left right _ _ _ _ _ _ offsets bias result_type")
-def grouped_product(left: Tensor, right: Tensor, offsets: Any = None, result_type: Any = None, **others: Any) -> Cost:
+def grouped_product(left: Tensor, right: Tensor, offsets: Any = None, result_type: Any = None, **others: Any) -> OpCost:
     """Offsets cut a two-dimensional operand into groups. They are taken to reach its end."""
     if left.ndim == right.ndim == 3:
         return product(left, right, result_type=result_type, **others)

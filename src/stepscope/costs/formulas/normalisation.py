@@ -4,8 +4,7 @@ from functools import partial
 from typing import Any
 
 from stepscope.costs.arguments import UNRECORDED, Tensor, bytes_of
-from stepscope.costs.cost import Cost, Family
-from stepscope.costs.registry import costs
+from stepscope.costs.model import Family, OpCost, costs
 
 _normalisation = partial(costs, Family.NORMALISATION)
 _WITH_STATISTICS = "input weight bias mean variance"
@@ -24,9 +23,9 @@ _RMS_GRADIENT = 7
 @_normalisation("_weight_norm_interface", "input weight", each=_RMS)
 def layer_norm(
     input: Tensor, weight: Any = None, bias: Any = None, each: int = _STATISTICS + _CENTRE_AND_SCALE
-) -> Cost:
+) -> OpCost:
     each += isinstance(weight, Tensor) + isinstance(bias, Tensor)
-    return Cost(each * input.numel(), bytes_of(input, weight, bias) + input.dense_bytes)
+    return OpCost(each * input.numel(), bytes_of(input, weight, bias) + input.dense_bytes)
 
 
 @_normalisation("native_batch_norm cudnn_batch_norm miopen_batch_norm", f"{_WITH_STATISTICS} training")
@@ -34,22 +33,22 @@ def layer_norm(
 @_normalisation("_native_batch_norm_legit _batch_norm_with_update", _WITH_STATISTICS, wrappers=True, training=True)
 @_normalisation("_native_batch_norm_legit_no_training _batch_norm_no_update", _WITH_STATISTICS, wrappers=True)
 @_normalisation("batch_norm_elemt", _WITH_STATISTICS)
-def batch_norm(input: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: Any = False) -> Cost:
+def batch_norm(input: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: Any = False) -> OpCost:
     """With stored statistics, everything folds into one multiply-add an element."""
     moved = bytes_of(input, weight, bias, mean, variance) + input.dense_bytes
     if training is UNRECORDED or training:
         return layer_norm(input, weight, bias)._replace(bytes=moved, assumed=training is UNRECORDED)
-    return Cost(2 * input.numel(), moved)
+    return OpCost(2 * input.numel(), moved)
 
 
 @_normalisation("batch_norm_stats", "input")
-def statistics(input: Tensor) -> Cost:
-    return Cost(_STATISTICS * input.numel(), input.nbytes)
+def statistics(input: Tensor) -> OpCost:
+    return OpCost(_STATISTICS * input.numel(), input.nbytes)
 
 
 @_normalisation("batch_norm_backward_reduce", "gradient input")
-def gradient_sums(gradient: Tensor, input: Tensor) -> Cost:
-    return Cost(4 * input.numel(), bytes_of(gradient, input))
+def gradient_sums(gradient: Tensor, input: Tensor) -> OpCost:
+    return OpCost(4 * input.numel(), bytes_of(gradient, input))
 
 
 @_normalisation("native_layer_norm_backward", "gradient input _ _ _ weight")
@@ -59,6 +58,10 @@ def gradient_sums(gradient: Tensor, input: Tensor) -> Cost:
 @_normalisation("batch_norm_backward_elemt", "gradient input", each=6)
 @_normalisation("_fused_rms_norm_backward", "gradient input _ _ weight", each=_RMS_GRADIENT, has_bias=False)
 @_normalisation("_weight_norm_interface_backward", "gradient input weight", each=_RMS_GRADIENT, has_bias=False)
-def backward(gradient: Tensor, input: Tensor, weight: Any = None, each: int = _GRADIENT, has_bias: bool = True) -> Cost:
+def backward(
+    gradient: Tensor, input: Tensor, weight: Any = None, each: int = _GRADIENT, has_bias: bool = True
+) -> OpCost:
     each += (2 + has_bias) * isinstance(weight, Tensor)
-    return Cost(each * input.numel(), bytes_of(gradient, input) + input.dense_bytes + (2 + has_bias) * bytes_of(weight))
+    return OpCost(
+        each * input.numel(), bytes_of(gradient, input) + input.dense_bytes + (2 + has_bias) * bytes_of(weight)
+    )

@@ -5,8 +5,7 @@ from typing import Any
 
 from stepscope.costs import dtypes
 from stepscope.costs.arguments import UNRECORDED, NotRecorded, Tensor, broadcast, bytes_of, item_size
-from stepscope.costs.cost import Cost, Family
-from stepscope.costs.registry import costs
+from stepscope.costs.model import Family, OpCost, costs
 
 _FUNCTIONS = (
     "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sin cos tan asin acos atan sinh cosh tanh asinh acosh "
@@ -47,7 +46,7 @@ _SCALES_ITS_SECOND = ("add", "sub", "rsub")
 _ONCE_SCALE_FIRST = ("add", "sub", "addcmul", "addcdiv")  # PyProf's markers have calls such as `p.add_(-lr, gradient)`
 
 
-def pointwise(*arguments: Any, name: str, in_place: bool = False) -> Cost:
+def pointwise(*arguments: Any, name: str, in_place: bool = False) -> OpCost:
     operands, each, kind = OPERATIONS[name]
     if name in _ONCE_SCALE_FIRST and len(arguments) == operands + 1 and isinstance(arguments[1], int | float):
         arguments = (arguments[0], *arguments[2:], arguments[1]) if isinstance(arguments[-1], Tensor) else arguments
@@ -63,7 +62,7 @@ def pointwise(*arguments: Any, name: str, in_place: bool = False) -> Cost:
     if name in _SCALES_ITS_SECOND and len(arguments) > 2 and arguments[2] is not UNRECORDED:
         each += isinstance(arguments[2], int | float) and arguments[2] != 1
     result_size = 1 if kind == "bool" and not in_place else item_size(dtype)
-    return Cost(each * elements, bytes_of(*sized) + elements * result_size, dtype)
+    return OpCost(each * elements, bytes_of(*sized) + elements * result_size, dtype)
 
 
 for _name in OPERATIONS:
@@ -72,20 +71,20 @@ for _name in OPERATIONS:
 
 
 @costs(Family.POINTWISE, "glu", "input")
-def glu(input: Tensor) -> Cost:
-    return Cost(2 * input.numel(), input.nbytes + input.dense_bytes / 2)
+def glu(input: Tensor) -> OpCost:
+    return OpCost(2 * input.numel(), input.nbytes + input.dense_bytes / 2)
 
 
 @costs(Family.POINTWISE, "elu_backward", "gradient _ _ _ _ input")
 @costs(Family.POINTWISE, "glu_backward", "gradient input")
-def linear_unit_backward(gradient: Tensor, input: Tensor) -> Cost:
-    return Cost(4 * input.numel(), bytes_of(gradient, input) + input.dense_bytes)
+def linear_unit_backward(gradient: Tensor, input: Tensor) -> OpCost:
+    return OpCost(4 * input.numel(), bytes_of(gradient, input) + input.dense_bytes)
 
 
 @costs(Family.POINTWISE, "native_dropout _fused_dropout", "input p", wrappers=True)
 @costs(Family.POINTWISE, "torch.nn.functional.dropout", "input p training", wrappers=True)
-def dropout(input: Tensor, p: Any = 0.5, training: bool = True) -> Cost:
+def dropout(input: Tensor, p: Any = 0.5, training: bool = True) -> OpCost:
     """It writes a mask too. Drawing random numbers is not counted."""
     if not training or (p is not UNRECORDED and p == 0):
-        return Cost(0, 0)
-    return Cost(2 * input.numel(), input.nbytes + input.dense_bytes + input.numel())
+        return OpCost(0, 0)
+    return OpCost(2 * input.numel(), input.nbytes + input.dense_bytes + input.numel())

@@ -5,9 +5,8 @@ from math import prod
 from typing import Any
 
 from stepscope.costs.arguments import Tensor, bytes_of, per_dimension
-from stepscope.costs.cost import Cost, Family
 from stepscope.costs.dtypes import INDEX_BYTES
-from stepscope.costs.registry import costs
+from stepscope.costs.model import Family, OpCost, costs
 
 _pooling = partial(costs, Family.POOLING)
 # The spatial dimensions of each kind, and the inputs that are blended into one output.
@@ -30,36 +29,36 @@ def pool(
     *,
     dimensions: int,
     with_indices: bool = False,
-) -> Cost:
+) -> OpCost:
     settings = [per_dimension(each, dimensions) for each in (kernel_size, stride or kernel_size, padding, dilation)]
     results = prod(input.shape[:-dimensions])
     for size, window, step, pad, gap in zip(input.shape[-dimensions:], *settings, strict=True):
         last = (size + 2 * pad - gap * (window - 1) - 1 + (step - 1) * ceil_mode) // step
         results *= last + (last * step < size + pad)  # a window may not start in the padding
-    return Cost(results * prod(settings[0]), input.nbytes + results * (input.itemsize + INDEX_BYTES * with_indices))
+    return OpCost(results * prod(settings[0]), input.nbytes + results * (input.itemsize + INDEX_BYTES * with_indices))
 
 
-def adaptive_pool(input: Tensor, output_size: Any, *, dimensions: int, with_indices: bool = False) -> Cost:
+def adaptive_pool(input: Tensor, output_size: Any, *, dimensions: int, with_indices: bool = False) -> OpCost:
     results = prod(input.shape[:-dimensions]) * prod(per_dimension(output_size, dimensions))
-    return Cost(max(input.numel(), results), input.nbytes + results * (input.itemsize + INDEX_BYTES * with_indices))
+    return OpCost(max(input.numel(), results), input.nbytes + results * (input.itemsize + INDEX_BYTES * with_indices))
 
 
-def max_pool_backward(gradient: Tensor, input: Tensor, indices: Tensor) -> Cost:
-    return Cost(gradient.numel(), bytes_of(gradient, indices) + input.dense_bytes)
+def max_pool_backward(gradient: Tensor, input: Tensor, indices: Tensor) -> OpCost:
+    return OpCost(gradient.numel(), bytes_of(gradient, indices) + input.dense_bytes)
 
 
-def average_pool_backward(gradient: Tensor, input: Tensor, kernel_size: Any = None, *, dimensions: int) -> Cost:
+def average_pool_backward(gradient: Tensor, input: Tensor, kernel_size: Any = None, *, dimensions: int) -> OpCost:
     spread = input.numel() if kernel_size is None else gradient.numel() * prod(per_dimension(kernel_size, dimensions))
-    return Cost(spread, gradient.nbytes + input.dense_bytes)
+    return OpCost(spread, gradient.nbytes + input.dense_bytes)
 
 
-def resample(input: Tensor, output_size: list[int], *, dimensions: int, blended: int) -> Cost:
+def resample(input: Tensor, output_size: list[int], *, dimensions: int, blended: int) -> OpCost:
     results = prod(input.shape[:-dimensions]) * prod(output_size)
-    return Cost(2 * blended * results, input.nbytes + results * input.itemsize)
+    return OpCost(2 * blended * results, input.nbytes + results * input.itemsize)
 
 
-def resample_backward(gradient: Tensor, input_size: list[int], *, blended: int) -> Cost:
-    return Cost(max(2 * blended, 1) * gradient.numel(), gradient.nbytes + prod(input_size) * gradient.itemsize)
+def resample_backward(gradient: Tensor, input_size: list[int], *, blended: int) -> OpCost:
+    return OpCost(max(2 * blended, 1) * gradient.numel(), gradient.nbytes + prod(input_size) * gradient.itemsize)
 
 
 for _n in (1, 2, 3):

@@ -5,9 +5,8 @@ from math import prod
 from typing import Any
 
 from stepscope.costs.arguments import UNRECORDED, NotRecorded, Tensor, bytes_of, per_dimension
-from stepscope.costs.cost import Cost, Family
 from stepscope.costs.dtypes import INDEX_BYTES
-from stepscope.costs.registry import costs
+from stepscope.costs.model import Family, OpCost, costs
 
 _reduction = partial(costs, Family.REDUCTION, wrappers=True)
 
@@ -20,7 +19,7 @@ _reduction = partial(costs, Family.REDUCTION, wrappers=True)
 @_reduction("var std", "input dim", each=3, wrappers=False)  # a CPU can call `mean` for a part of the work
 @_reduction("var_mean std_mean", "input dim", each=3, values=2, wrappers=False)
 @_reduction("logsumexp", "input dim", each=4)
-def reduce(input: Tensor, dim: Any = None, each: int = 1, values: int = 1, with_indices: bool = False) -> Cost:
+def reduce(input: Tensor, dim: Any = None, each: int = 1, values: int = 1, with_indices: bool = False) -> OpCost:
     if isinstance(dim, Tensor):
         if with_indices:  # the larger of two tensors, which another operator computes
             raise NotRecorded
@@ -31,16 +30,50 @@ def reduce(input: Tensor, dim: Any = None, each: int = 1, values: int = 1, with_
         results = prod(size for dimension, size in enumerate(input.shape) if dimension not in reduced)
     has_indices = with_indices and (dim is not None or not values)
     moved = input.nbytes + results * (values * input.itemsize + has_indices * INDEX_BYTES)
-    return Cost(each * input.numel(), moved)
+    return OpCost(each * input.numel(), moved)
 
 
 @_reduction("cumsum cumsum_ cumprod cumprod_", "input", each=1)
 @_reduction("softmax _softmax log_softmax _log_softmax _safe_softmax _masked_softmax", "input", each=5)
-def along_rows(input: Tensor, each: int) -> Cost:
+def along_rows(input: Tensor, each: int) -> OpCost:
     """A softmax finds the largest, subtracts it, exponentiates, sums and divides."""
-    return Cost(each * input.numel(), input.nbytes + input.dense_bytes)
+    return OpCost(each * input.numel(), input.nbytes + input.dense_bytes)
 
 
 @_reduction("_softmax_backward_data _log_softmax_backward_data _masked_softmax_backward", "gradient output")
-def softmax_backward(gradient: Tensor, output: Tensor) -> Cost:
-    return Cost(4 * output.numel(), bytes_of(gradient, output) + output.dense_bytes)
+def softmax_backward(gradient: Tensor, output: Tensor) -> OpCost:
+    return OpCost(4 * output.numel(), bytes_of(gradient, output) + output.dense_bytes)
+
+
+# MERGED Losses that have kernels of their own. The others are made of pointwise operators and reductions.
+
+_loss = partial(costs, Family.LOSS)
+
+
+@_loss("mse_loss l1_loss", "input target reduction", each=2)
+@_loss("smooth_l1_loss huber_loss soft_margin_loss", "input target reduction", each=4)
+@_loss("binary_cross_entropy", "input target _ reduction", each=7)
+@_loss("binary_cross_entropy_with_logits", "input target _ _ reduction", wrappers=True, each=7)
+def elementwise_loss(input: Tensor, target: Tensor, each: int, reduction: Any = 1) -> OpCost:
+    is_reduced = reduction is UNRECORDED or reduction not in (0, "none")
+    result = input.itemsize if is_reduced else input.dense_bytes
+    return OpCost((each + is_reduced) * input.numel(), bytes_of(input, target) + result)
+
+
+@_loss("mse_loss_backward", "gradient input target", each=3)
+@_loss("smooth_l1_loss_backward huber_loss_backward", "gradient input target", each=4)
+@_loss("binary_cross_entropy_backward soft_margin_loss_backward", "gradient input target", each=6)
+def elementwise_loss_backward(gradient: Any, input: Tensor, target: Tensor, each: int) -> OpCost:
+    return OpCost(each * input.numel(), bytes_of(gradient, input, target) + input.dense_bytes)
+
+
+@_loss("nll_loss_forward nll_loss2d_forward", "input target")
+@_loss("nll_loss", "input target", wrappers=True)
+def negative_log_likelihood(input: Tensor, target: Tensor) -> OpCost:
+    """Only the target's own score is read."""
+    return OpCost(target.numel(), target.nbytes + target.numel() * input.itemsize)
+
+
+@_loss("nll_loss_backward nll_loss2d_backward", "_ input target")
+def negative_log_likelihood_backward(input: Tensor, target: Tensor) -> OpCost:
+    return OpCost(target.numel(), target.nbytes + input.dense_bytes)

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from stepscope.costs.kernel_names import short_name
-from stepscope.diagnose.replay.graph import Graph
+from stepscope.diagnose.replay.graph import StepGraph
 from stepscope.diagnose.replay.simulation import HOST, Replay, replay
 from stepscope.store.arrays import Array, pick
 from stepscope.store.intervals import Intervals
@@ -42,7 +42,7 @@ def critical_path(run: Replay) -> tuple[Array, Array]:
         row, until_start = int(run.released_by[wait]), graph.dependencies.waits[run.wait_order[wait]].for_start
 
 
-def path_as_recorded(graph: Graph) -> tuple[Intervals, Array]:
+def path_as_recorded(graph: StepGraph) -> tuple[Intervals, Array]:
     """The host's stretches on the path, since the epoch, and the ids of the device work on it."""
     (run,) = replay([graph], [graph.unchanged()], as_recorded=True)
     on_host, on_device = critical_path(run)

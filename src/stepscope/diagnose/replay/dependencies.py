@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.diagnose.replay.named_waits import NamedWaits, named_waits
-from stepscope.diagnose.replay.stretch import Stretch
+from stepscope.diagnose.replay.recorded_steps import RecordedSteps
+from stepscope.ingest.derive.device.syncs import sync_kind
 from stepscope.ingest.derive.nesting import thread_slices
-from stepscope.ingest.derive.syncs import sync_kind
 from stepscope.store.arrays import Array, pick
 
 _FREES = re.compile(r"(?:cuda|hip)Free(?:Host)?")
@@ -52,7 +52,7 @@ class Dependencies:
     gap_ns: float = 0  # between two that are queued
 
 
-def find_dependencies(stretch: Stretch, threads: list[int]) -> Dependencies:
+def find_dependencies(stretch: RecordedSteps, threads: list[int]) -> Dependencies:
     events, work = stretch.events, stretch.work
     launch, start, end = work["launch"], work["start"], work["end"]
     previous = np.arange(len(start)) - 1
@@ -87,7 +87,7 @@ def _typical(lengths: Array) -> float:
     return float(lengths.mean()) if len(lengths) else 0
 
 
-def _waits_for_own_work(stretch: Stretch, threads: list[int]) -> list[Wait]:
+def _waits_for_own_work(stretch: RecordedSteps, threads: list[int]) -> list[Wait]:
     events, work = stretch.events, stretch.work
     launch = work["launch"]
     on_line = (launch >= 0) & np.isin(pick(events["thread"], launch), threads)
@@ -118,7 +118,7 @@ def _last_issued(found: Dependencies, streams: list[slice], times: Array) -> Arr
     return last
 
 
-def _link_streams(stretch: Stretch, found: Dependencies, streams: list[slice], named: NamedWaits) -> None:
+def _link_streams(stretch: RecordedSteps, found: Dependencies, streams: list[slice], named: NamedWaits) -> None:
     events, work = stretch.events, stretch.work
     if len(streams) < 2:
         return
@@ -156,7 +156,7 @@ def _link_streams(stretch: Stretch, found: Dependencies, streams: list[slice], n
         link(late, np.where(end[earlier] > ready[late], earlier, -1))
 
 
-def _note_unexplained_waits(stretch: Stretch, found: Dependencies) -> None:
+def _note_unexplained_waits(stretch: RecordedSteps, found: Dependencies) -> None:
     start, end = stretch.work["start"], stretch.work["end"]
     ready = np.maximum(found.issued, pick(end, found.previous, _BEFORE_THE_CAPTURE))
     for row, others in found.others.items():
@@ -169,7 +169,7 @@ def _note_unexplained_waits(stretch: Stretch, found: Dependencies) -> None:
 
 
 def _syncs(
-    stretch: Stretch, found: Dependencies, streams: list[slice], threads: list[int], named: NamedWaits
+    stretch: RecordedSteps, found: Dependencies, streams: list[slice], threads: list[int], named: NamedWaits
 ) -> list[Wait]:
     events, end = stretch.events, stretch.work["end"]
     for_all = stretch.named(events, lambda name: sync_kind(name) == "device" or _FREES.fullmatch(name))
@@ -197,7 +197,7 @@ def _syncs(
     return waits
 
 
-def _full_queue(stretch: Stretch, found: Dependencies, threads: list[int]) -> list[Wait]:
+def _full_queue(stretch: RecordedSteps, found: Dependencies, threads: list[int]) -> list[Wait]:
     """The driver holds only so many launches. The next returns when an earlier one is done."""
     events, end = stretch.events, stretch.work["end"]
     calls = np.flatnonzero(events["is_runtime"] & np.isin(events["thread"], threads))

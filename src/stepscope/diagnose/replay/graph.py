@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepscope.analyses.scope import Scope
+from stepscope.analyses.common.scope import Scope
 from stepscope.diagnose.replay.dependencies import find_dependencies
-from stepscope.diagnose.replay.host import cut_segments, host_threads
-from stepscope.diagnose.replay.overhead import corrected, watched_phases
-from stepscope.diagnose.replay.stretch import Stretch, load_stretch
-from stepscope.ingest.derive.device_clock import sets_the_pace
+from stepscope.diagnose.replay.recorded_steps import RecordedSteps, load_recorded_steps
+from stepscope.diagnose.replay.segments import corrected, cut_segments, host_threads, watched_phases
+from stepscope.ingest.derive.device.clock import sets_the_pace
 from stepscope.store.arrays import Array, pick
 from stepscope.store.database import Database, Row
 from stepscope.store.intervals import containing
@@ -20,21 +19,21 @@ _CALL_NS = 3_000  # what a call that blocks would take if it did not
 
 
 @dataclass
-class Change:
+class GraphChange:
     """Factors on the time of each segment and each piece of device work, and the waits that remain."""
 
     host: Array
     device: Array
     waits: Array
 
-    def __and__(self, other: "Change") -> "Change":
-        return Change(self.host * other.host, self.device * other.device, self.waits & other.waits)
+    def __and__(self, other: "GraphChange") -> "GraphChange":
+        return GraphChange(self.host * other.host, self.device * other.device, self.waits & other.waits)
 
 
-class Graph:
+class StepGraph:
     """`recorded` is the host's own work in each segment, and `weights` the same without the profiler's cost."""
 
-    def __init__(self, stretch: Stretch, watched: Array | None) -> None:
+    def __init__(self, stretch: RecordedSteps, watched: Array | None) -> None:
         self.stretch, self.is_corrected = stretch, watched is not None
         events, work, threads = stretch.events, stretch.work, host_threads(stretch)
         self.threads = threads
@@ -69,12 +68,14 @@ class Graph:
         start, backlog = self.stretch.work["start"], self.stretch.backlog_ns
         return {row: min(ns, max(int(start[row]) - backlog, 0)) for row, ns in self.dependencies.unexplained.items()}
 
-    def unchanged(self) -> Change:
-        return Change(np.ones(len(self.segments)), np.ones(len(self.durations)), np.ones(len(self.wait_calls), bool))
+    def unchanged(self) -> GraphChange:
+        return GraphChange(
+            np.ones(len(self.segments)), np.ones(len(self.durations)), np.ones(len(self.wait_calls), bool)
+        )
 
 
 def load_graph(
     database: Database, scope: Scope, process: Row, events_wanted: int, numbers: Sequence[int] = ()
-) -> Graph:
+) -> StepGraph:
     watched = watched_phases(database, scope, process["process"]) if process["watched"] else None
-    return Graph(load_stretch(database, scope, process, events_wanted, numbers), watched)
+    return StepGraph(load_recorded_steps(database, scope, process, events_wanted, numbers), watched)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stepscope.diagnose.replay.stretch import STREAMS_PER_DEVICE, Stretch
+from stepscope.diagnose.replay.recorded_steps import STREAMS_PER_DEVICE, RecordedSteps
 from stepscope.store.arrays import Array
 
 
@@ -58,7 +58,7 @@ class _Streams:
         self._joined[stream, self._around(stream, time)[0]].append((time, joined))
 
 
-def named_waits(stretch: Stretch, issued: Array) -> NamedWaits:
+def named_waits(stretch: RecordedSteps, issued: Array) -> NamedWaits:
     found, streams, last_of_launch = NamedWaits(), _Streams(stretch.work["stream"], issued), _last_of_launch(stretch)
 
     def work_of(mark: Array) -> list[int]:
@@ -85,7 +85,7 @@ def named_waits(stretch: Stretch, issued: Array) -> NamedWaits:
     return found
 
 
-def _last_of_launch(stretch: Stretch) -> Array:
+def _last_of_launch(stretch: RecordedSteps) -> Array:
     """A graph runs on streams of its own choice, and the stream that launched it waits for all of it."""
     launch = stretch.work["launch"]
     order = np.lexsort((stretch.work["end"], launch))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepscope.diagnose.replay.graph import Change, Graph
+from stepscope.diagnose.replay.graph import GraphChange, StepGraph
 from stepscope.store.arrays import Array
 
 HOST = -1
@@ -20,7 +20,7 @@ _FALLS_BEHIND = 1.03
 class Replay:
     """`held_by` is the work that each piece of work started after, or HOST. `released_by` is the same for waits."""
 
-    graph: Graph
+    graph: StepGraph
     weights: Array
     start: Array
     end: Array
@@ -39,7 +39,7 @@ class Replay:
         return bool(np.median(self.steps) > _FALLS_BEHIND * np.median(self.host_steps))
 
 
-def replay(graphs: Sequence[Graph], changes: Sequence[Change], as_recorded: bool = False) -> list[Replay]:
+def replay(graphs: Sequence[StepGraph], changes: Sequence[GraphChange], as_recorded: bool = False) -> list[Replay]:
     """Ranks meet in their collectives, which end together, a transfer's time after the last rank has arrived."""
     runs = [_run(graph, change, as_recorded) for graph, change in zip(graphs, changes, strict=True)]
     together = share_collectives(graphs)
@@ -58,7 +58,7 @@ def replay(graphs: Sequence[Graph], changes: Sequence[Change], as_recorded: bool
     return results
 
 
-def share_collectives(graphs: Sequence[Graph]) -> bool:
+def share_collectives(graphs: Sequence[StepGraph]) -> bool:
     kinds = {(tuple(graph.stretch.steps.number), len(graph.collectives)) for graph in graphs}
     return len(kinds) == 1 and len({graph.stretch.process["rank"] for graph in graphs}) == len(graphs)
 
@@ -71,7 +71,7 @@ def _result(run: Generator[float, float, Replay]) -> Replay:
     return result
 
 
-def _run(graph: Graph, change: Change, as_recorded: bool) -> Generator[float, float, Replay]:
+def _run(graph: StepGraph, change: GraphChange, as_recorded: bool) -> Generator[float, float, Replay]:
     """Yields when each collective starts and is sent when it ends; and yields once more before its result."""
     found, segments, work = graph.dependencies, graph.segments, graph.stretch.work
     weights = (graph.recorded if as_recorded else graph.weights) * change.host
@@ -130,7 +130,7 @@ def _run(graph: Graph, change: Change, as_recorded: bool) -> Generator[float, fl
     )
 
 
-def reached_by_all(graph: Graph, moments: Array, on_host: Array, work_ends: Array) -> Array:
+def reached_by_all(graph: StepGraph, moments: Array, on_host: Array, work_ends: Array) -> Array:
     """When the host had reached each recorded moment, and the device had done what was issued before it."""
     issued, work_ends = graph.dependencies.issued[graph.sets_the_pace], work_ends[graph.sets_the_pace]
     order = np.argsort(issued, kind="stable")
@@ -139,7 +139,7 @@ def reached_by_all(graph: Graph, moments: Array, on_host: Array, work_ends: Arra
     return reached
 
 
-def recorded_steps(graph: Graph) -> Array:
+def measured_step_times(graph: StepGraph) -> Array:
     segments, steps, ends = graph.segments, graph.stretch.steps, graph.stretch.work["end"]
     paused = np.bincount(segments.step + 1, (segments.end - segments.start) * (segments.phase < 0))[1:]
     first, last = (reached_by_all(graph, moments, moments, ends) for moments in (steps.start, steps.end))

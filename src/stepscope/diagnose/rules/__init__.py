@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.pricing import Pricing
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate
 from stepscope.diagnose.rules import (
     communication,
     copy,
@@ -25,9 +25,9 @@ from stepscope.diagnose.rules import (
     tiny_ops,
     unfused,
 )
-from stepscope.diagnose.suspect import Suspect
+from stepscope.diagnose.savings import SavingEstimator
 
-RULES: list[Callable[[Ledger, Pricing], Iterable[Suspect]]] = [
+RULES: list[Callable[[StepBudget, SavingEstimator], Iterable[Candidate]]] = [
     rule.suspects
     for rule in (
         *(straggler, communication, input_wait, recompile, debug, gc, io, python, threads, kv_cache),

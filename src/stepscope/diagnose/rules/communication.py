@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from stepscope.analyses.lines import NO_LINE
+from stepscope.analyses.common.stacks import NO_LINE
 from stepscope.analyses.ranks.cause import HOST_WAITS
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.suspect import Suspect
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate
+from stepscope.diagnose.savings import SavingEstimator
 from stepscope.diagnose.wording import ms
 from stepscope.store.database import Row
 
@@ -29,7 +29,7 @@ _WHILE_ACCUMULATING = (
 _IN_GENERAL = "Send less or less often, or start it with async_op=True and compute while it runs."
 
 
-def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
     if not ledger.ranks:
         return
     _set_waits_aside(ledger)
@@ -64,7 +64,7 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     place = (worst["file"], worst["line"]) if worst["file"] else _where_sampled(ledger, worst["phase"])
     spread = spread if is_split else (0.1, spread[1])
     cause = min(exposed, ledger.times.step_ns)
-    yield Suspect("communication", title, fix, evidence, {}, spread, place=place, extra_ns=cause, extra_share=share)
+    yield Candidate("communication", title, fix, evidence, {}, spread, place=place, extra_ns=cause, extra_share=share)
 
 
 def _is_latency(collective: Row) -> bool:
@@ -73,12 +73,12 @@ def _is_latency(collective: Row) -> bool:
     )
 
 
-def _where_sampled(ledger: Ledger, phase: str) -> tuple[str | None, int | None]:
+def _where_sampled(ledger: StepBudget, phase: str) -> tuple[str | None, int | None]:
     pieces = [each for each in ledger.all_sampled if each.phase == phase and each.place != NO_LINE]
     return max(pieces, key=lambda each: each.sampled_ns).place if pieces else NO_LINE
 
 
-def _set_waits_aside(ledger: Ledger) -> None:
+def _set_waits_aside(ledger: StepBudget) -> None:
     """A host that waits for gloo would seem to be running operators or Python."""
     for row in ledger.rows(
         f"""
@@ -91,7 +91,7 @@ def _set_waits_aside(ledger: Ledger) -> None:
         ledger.set_aside(row["phase"], (row["file"], row["line"]), row["ns"], is_waiting=True)
 
 
-def _rounds_of_reduction(ledger: Ledger) -> int:
+def _rounds_of_reduction(ledger: StepBudget) -> int:
     """How many of a step's backward passes reduce the same amount, with no update of the weights between them."""
     rounds = ledger.database.value(
         """

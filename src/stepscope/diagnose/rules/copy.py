@@ -6,11 +6,10 @@ from statistics import median
 
 import numpy as np
 
-from stepscope.diagnose.grouping import by_line
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.pieces import Operation
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.suspect import Suspect, cut
+from stepscope.diagnose.budget.pieces import Operation
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate, by_line, cut
+from stepscope.diagnose.savings import SavingEstimator
 from stepscope.diagnose.wording import counted
 from stepscope.store.arrays import pick, sum_by
 
@@ -19,7 +18,7 @@ _SMALL_NS = 200_000  # larger ones are data that has to move, as in offloading
 _LONGEST_CALL_NS = 1_000_000
 
 
-def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, pricing: SavingEstimator) -> Iterator[Candidate]:
     stretch, work = ledger.stretch, ledger.stretch.work
     if not stretch.has_device:
         return
@@ -41,7 +40,7 @@ def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
         for each in operations
     ]
     if repeated:
-        yield Suspect(
+        yield Candidate(
             "copy",
             "Many separate copies to the GPU",
             "Move constants there once, as buffers, and join what changes into one tensor before copying it.",
@@ -54,7 +53,7 @@ def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
     blamed = set(repeated)
     if pageable := [each for each, rows in uploads.items() if not pinned[rows].all() and each not in blamed]:
         # Pinned memory about doubles the rate, and the host no longer waits.
-        yield Suspect(
+        yield Candidate(
             "copy",
             "Copies to the GPU from pageable memory block the host",
             "Pass pin_memory=True to the DataLoader, and non_blocking=True to .to().",
@@ -66,7 +65,7 @@ def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
         )
 
 
-def _how_many(ledger: Ledger, uploads: dict[Operation, list[int]], chosen: list[Operation]) -> str:
+def _how_many(ledger: StepBudget, uploads: dict[Operation, list[int]], chosen: list[Operation]) -> str:
     sizes = ledger.stretch.work["bytes"][[row for each in chosen for row in uploads[each]]]
     in_all = f", of {ledger.per_step(sizes.tolist()) / 2**20:,.2f} MiB in all" if (sizes >= 0).all() else ""
     return f"A step makes {counted(len(chosen) / ledger.recorded_steps, 'copy', 'copies')}{in_all}."

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from stepscope.analyses.lines import NO_LINE
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.pieces import Activity, Operation
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.suspect import Suspect, cut, total
+from stepscope.analyses.common.stacks import NO_LINE
+from stepscope.diagnose.budget.pieces import Activity, Operation
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate, cut, total
+from stepscope.diagnose.savings import SavingEstimator
 from stepscope.diagnose.wording import counted, ms
 
 _CHECKS = {"isnan", "isinf", "isfinite"}
@@ -17,7 +17,7 @@ _TRACERS = {
 }
 
 
-def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, pricing: SavingEstimator) -> Iterator[Candidate]:
     settings = {row["name"]: row for row in ledger.rows("FROM settings WHERE process = $1")}
     operations = ledger.operations()
     checks = _checks(operations)
@@ -27,7 +27,7 @@ def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
         made = settings.get("anomaly")
         # Tracebacks are taken inside the forward operators, whose times therefore say nothing to other rules.
         distorted = cut((each for each in operations if each.phase == "forward"), 0)
-        yield Suspect(
+        yield Candidate(
             "debug",
             "Autograd's anomaly mode is on",
             "Remove torch.autograd.set_detect_anomaly(True), or detect_anomaly().",
@@ -42,7 +42,7 @@ def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
             waits=pricing.waits_in(in_backward),
         )
     elif checks:
-        yield Suspect(
+        yield Candidate(
             "debug",
             "Tensors are checked for NaN or infinity in every step",
             "Check only the loss, or only every hundredth step.",
@@ -59,12 +59,12 @@ def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
             operations, lambda each: 0.7 * (1 - each.host_ns / ledger.recorded_steps / (each.ns or 1))
         )
         evidence = ["It slows every Python call or allocation. The saving is a guess from the time in Python."]
-        yield Suspect("debug", *_TRACERS[name], evidence, in_python | around_operators, (0.3, 1.4), place=NO_LINE)
+        yield Candidate("debug", *_TRACERS[name], evidence, in_python | around_operators, (0.3, 1.4), place=NO_LINE)
     if ledger.stretch.has_device:
         waits = [number for number, wait in enumerate(pricing.graph.dependencies.waits) if wait.cause == "blocking"]
         evidence = [f"{len(waits) / ledger.recorded_steps:,.0f} launches a step return only when their kernel is done."]
         if waits:
-            yield Suspect(
+            yield Candidate(
                 "debug", "Every launch blocks", "Unset CUDA_LAUNCH_BLOCKING.", evidence, {}, (0.8, 1.3), waits=waits
             )
 

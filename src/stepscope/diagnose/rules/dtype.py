@@ -4,12 +4,11 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
-from stepscope.analyses.lines import NO_LINE
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.pieces import Operation
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.suspect import Suspect, cut
-from stepscope.diagnose.usual import is_matrix_work, usual_ns
+from stepscope.analyses.common.stacks import NO_LINE
+from stepscope.diagnose.budget.pieces import Operation, is_matrix_work, usual_ns
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate, cut
+from stepscope.diagnose.savings import SavingEstimator
 from stepscope.diagnose.wording import at, main_operators, ms, sized
 from stepscope.store.arrays import pick
 
@@ -19,7 +18,7 @@ _DISPATCH_NS = 1_000
 _SLOWED_BY_MISALIGNMENT = 2
 
 
-def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
     operations = [each for each in ledger.operations() if each.work_ns and not each.is_work_claimed]
     peaks = ledger.peak.flops if ledger.peak else {}
     yield from _doubles(ledger, operations, peaks)
@@ -30,7 +29,7 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         yield from _halves_on_a_cpu(ledger, operations, peaks)
 
 
-def _doubles(ledger: Ledger, operations: list[Operation], peaks: Mapping[str, float]) -> Iterator[Suspect]:
+def _doubles(ledger: StepBudget, operations: list[Operation], peaks: Mapping[str, float]) -> Iterator[Candidate]:
     doubles = [each for each in operations if each.dtype in ("float64", "complex128")]
     if not doubles:
         return
@@ -44,7 +43,7 @@ def _doubles(ledger: Ledger, operations: list[Operation], peaks: Mapping[str, fl
         return working * (1 - min(tuned or halved, halved) / each.work_ns)
 
     first = next((each.place for each in doubles if each.place != NO_LINE), None)
-    yield Suspect(
+    yield Candidate(
         "dtype",
         "The step computes in float64",
         "Convert the data and the model with .float(). NumPy makes float64 arrays unless told otherwise.",
@@ -56,7 +55,7 @@ def _doubles(ledger: Ledger, operations: list[Operation], peaks: Mapping[str, fl
     )
 
 
-def _singles(ledger: Ledger, operations: list[Operation], peaks: Mapping[str, float]) -> Iterator[Suspect]:
+def _singles(ledger: StepBudget, operations: list[Operation], peaks: Mapping[str, float]) -> Iterator[Candidate]:
     fastest = max(peaks.get("bf16", 0), peaks.get("fp16", 0))
     work = ledger.stretch.work
     by_name = ledger.stretch.named(work, _SINGLE_PRECISION_KERNEL.search)  # all that a trace without shapes tells
@@ -75,7 +74,7 @@ def _singles(ledger: Ledger, operations: list[Operation], peaks: Mapping[str, fl
         return 1 - max(1.5 * (usual_ns(each, faster, 2) or 0), each.work_ns / min(faster / 3, 5)) / each.work_ns
 
     half, tf32 = "bfloat16" if "bf16" in peaks else "float16", "tf32" in peaks
-    yield Suspect(
+    yield Candidate(
         "dtype",
         "Matrix work runs in float32, without Tensor Cores",
         f'Use torch.autocast("cuda", torch.{half})'
@@ -88,7 +87,7 @@ def _singles(ledger: Ledger, operations: list[Operation], peaks: Mapping[str, fl
     )
 
 
-def _misaligned(ledger: Ledger, operations: list[Operation]) -> Iterator[Suspect]:
+def _misaligned(ledger: StepBudget, operations: list[Operation]) -> Iterator[Candidate]:
     slow = [
         each
         for each in operations
@@ -99,7 +98,7 @@ def _misaligned(ledger: Ledger, operations: list[Operation]) -> Iterator[Suspect
     ]
     if slow:
         worst = max(slow, key=lambda each: each.work_ns)
-        yield Suspect(
+        yield Candidate(
             "dtype",
             "Matrix sizes do not suit Tensor Cores",
             "Pad the sizes, such as the vocabulary's, to a multiple of 8, or better 64.",
@@ -113,13 +112,15 @@ def _misaligned(ledger: Ledger, operations: list[Operation]) -> Iterator[Suspect
         )
 
 
-def _halves_on_a_cpu(ledger: Ledger, operations: list[Operation], peaks: Mapping[str, float]) -> Iterator[Suspect]:
+def _halves_on_a_cpu(
+    ledger: StepBudget, operations: list[Operation], peaks: Mapping[str, float]
+) -> Iterator[Candidate]:
     def in_float32(each: Operation) -> float:
         return 1e9 * (each.flops or math.inf) / peaks["fp32"] / 0.5 + _DISPATCH_NS * each.events
 
     halves = [each for each in operations if is_matrix_work(each) and each.dtype in ("float16", "bfloat16")]
     if "fp32" in peaks and (slow := [each for each in halves if each.work_ns > _MUCH_FASTER * in_float32(each)]):
-        yield Suspect(
+        yield Candidate(
             "dtype",
             f"This processor has no fast {slow[0].dtype}",
             "Compute in float32 here.",
@@ -130,5 +131,5 @@ def _halves_on_a_cpu(ledger: Ledger, operations: list[Operation], peaks: Mapping
         )
 
 
-def _time(ledger: Ledger, operations: list[Operation]) -> str:
+def _time(ledger: StepBudget, operations: list[Operation]) -> str:
     return ms(ledger.work_per_step(operations))

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from stepscope.analyses.scope import ORDINARY
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.pieces import Activity
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.suspect import Suspect, cut, heaviest, total
+from stepscope.analyses.common.scope import ORDINARY
+from stepscope.diagnose.budget.pieces import Activity
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate, cut, heaviest, total
+from stepscope.diagnose.savings import SavingEstimator
 from stepscope.diagnose.wording import ms
 
 
-def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
     called, automatic = ledger.sampled(Activity.CALLED_COLLECTION), ledger.sampled(Activity.COLLECTION)
     pieces = called + automatic
     if not pieces:
@@ -37,4 +37,4 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
             "allocating when collections began."
         )
     cuts = cut(pieces, share)
-    yield Suspect("gc", title, fix, evidence, cuts, spread, place=place, is_one_off=ledger.came_once(pieces))
+    yield Candidate("gc", title, fix, evidence, cuts, spread, place=place, is_one_off=ledger.came_once(pieces))

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stepscope.diagnose.grouping import by_line
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.suspect import Suspect, cut
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate, by_line, cut
+from stepscope.diagnose.savings import SavingEstimator
 from stepscope.diagnose.wording import counted, main_operators, ms
 
 _SHORTEST_NS = 200_000  # the time of a shorter one is mostly that of being called
@@ -17,7 +16,7 @@ _ALLOCATES = re.compile(r"(new_)?empty|resize|_?pin_memory|set$")
 _MAKES = re.compile(r"rand|normal|uniform|bernoulli|zeros|ones|full|arange|linspace|eye")
 
 
-def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, pricing: SavingEstimator) -> Iterator[Candidate]:
     operations, stretch = ledger.operations(), ledger.stretch
     if not (stretch.has_device and any(each.work_ns for each in operations)):  # kernels must be tied to operators
         return
@@ -37,7 +36,7 @@ def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
         else:
             fix = "Move its inputs to the GPU first, or do this work once, or in a DataLoader's workers."
         calls = counted(len(own) / ledger.recorded_steps, "call")
-        yield Suspect(
+        yield Candidate(
             "host_op",
             f"The GPU waits while {longest.name} runs on the CPU",
             fix,

@@ -4,23 +4,22 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stepscope.analyses.lines import Line
-from stepscope.analyses.stacks import below_the_user
-from stepscope.diagnose.frameworks import WORKER_SETTINGS, framework_of
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.loader_stacks import (
+from stepscope.analyses.common.stacks import Line, below_user_code
+from stepscope.diagnose.budget.pieces import Activity, SampledPiece
+from stepscope.diagnose.budget.samples import place_of
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate, cut, heaviest, total
+from stepscope.diagnose.loaders import (
     ASKS_THE_SAMPLER,
     HAS_WORKERS,
     RECEIVES,
     STARTS_OR_STOPS_WORKERS,
-    Workers,
+    LoaderWorkers,
     busiest,
     under,
 )
-from stepscope.diagnose.pieces import Activity, Sampled
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.sampled import place_of
-from stepscope.diagnose.suspect import Suspect, cut, heaviest, total
+from stepscope.diagnose.remedies import WORKER_SETTINGS, framework_of
+from stepscope.diagnose.savings import SavingEstimator
 from stepscope.diagnose.wording import ms
 
 # What handing over a batch takes even where the samples are ready.
@@ -39,7 +38,7 @@ class _Cause(NamedTuple):
     spread: tuple[float, float] = (0.6, 1.05)
 
 
-def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
     pieces = ledger.sampled(Activity.INPUT)
     if not pieces:
         return
@@ -64,7 +63,7 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     else:
         cause = _workers(ledger, pieces) if has_workers else _same_process(ledger, pieces)
     cuts = cut(pieces, avoidable * cause.saved)
-    yield Suspect(
+    yield Candidate(
         "input_wait", cause.title, cause.fix, evidence + cause.evidence, cuts, cause.spread, place=cause.place
     )
 
@@ -79,7 +78,7 @@ def _restarts(restarting: float, waited: float) -> _Cause:
     )
 
 
-def _sampler(pieces: list[Sampled]) -> _Cause:
+def _sampler(pieces: list[SampledPiece]) -> _Cause:
     return _Cause(
         "Waiting for the DataLoader's sampler",
         "Work out the batches' indices once an epoch, or cache them. Workers cannot help, since they do not run it.",
@@ -87,8 +86,8 @@ def _sampler(pieces: list[Sampled]) -> _Cause:
     )
 
 
-def _workers(ledger: Ledger, pieces: list[Sampled]) -> _Cause:
-    workers, waited = Workers(ledger), total(pieces)
+def _workers(ledger: StepBudget, pieces: list[SampledPiece]) -> _Cause:
+    workers, waited = LoaderWorkers(ledger), total(pieces)
     count = workers.count
     if workers.share_loading < _MOSTLY_IDLE and total(under(pieces, RECEIVES)) > waited / 2:
         return _Cause(
@@ -107,12 +106,12 @@ def _workers(ledger: Ledger, pieces: list[Sampled]) -> _Cause:
     )
 
 
-def _same_process(ledger: Ledger, pieces: list[Sampled]) -> _Cause:
+def _same_process(ledger: StepBudget, pieces: list[SampledPiece]) -> _Cause:
     # The loop's own line holds torch's collating, which matters less than any of the user's code in the loader.
     inside = [
         each
         for each in pieces
-        if not any("torch/utils/data" in (frame.file or "") for frame in below_the_user(each.frames))
+        if not any("torch/utils/data" in (frame.file or "") for frame in below_user_code(each.frames))
     ]
     lines = heaviest((each.place, each.ns) for each in inside) if total(inside) > total(pieces) / 4 else []
     if not any(each.frames for each in pieces):  # a trace can have lines for its operators alone
@@ -131,7 +130,7 @@ def _same_process(ledger: Ledger, pieces: list[Sampled]) -> _Cause:
     )
 
 
-def _workers_setting(pieces: list[Sampled]) -> str:
+def _workers_setting(pieces: list[SampledPiece]) -> str:
     return WORKER_SETTINGS.get(framework_of(pieces), "num_workers")
 
 

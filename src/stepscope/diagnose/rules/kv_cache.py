@@ -5,18 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
-from stepscope.diagnose.ledger import CALL_NS, Ledger
-from stepscope.diagnose.pieces import PICKS_A_TOKEN, Operation, Shape
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.suspect import Suspect, cut
-from stepscope.diagnose.usual import is_matrix_work, usual_ns
+from stepscope.diagnose.budget.pieces import PICKS_A_TOKEN, Operation, Shape, is_matrix_work, usual_ns
+from stepscope.diagnose.budget.step_budget import CALL_NS, StepBudget
+from stepscope.diagnose.candidates import Candidate, cut
+from stepscope.diagnose.savings import SavingEstimator
 from stepscope.diagnose.wording import ms
 
 _DISPATCH_NS = 3_000  # for each event of a call, however little it computes
 _ROWS_LIKE_ONE_READING = 16  # where no peak is known: a product of fewer rows takes as long as reading the weights
 
 
-def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
     operations = [each for each in ledger.operations() if each.phase == "forward"]
     tokens = _growing_tokens(operations) if ledger.scope.kind in ("decode", "inference") else {}
     if not (tokens and any(each.short_name in PICKS_A_TOKEN for each in ledger.operations(claimed_too=True))):
@@ -31,7 +30,7 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         return 1 - (left + CALL_NS + _DISPATCH_NS * each.events) / ledger.recorded_steps / max(each.ns, 1)
 
     lengths = [shape[-1] for shape in tokens.values()]
-    yield Suspect(
+    yield Candidate(
         "kv_cache",
         "Each token recomputes the whole text",
         "Pass the model only the new token and its cache of keys and values, or call generate() with use_cache=True.",

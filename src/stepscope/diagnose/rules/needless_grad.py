@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from itertools import takewhile
 
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.pieces import Activity, Operation
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.suspect import Suspect, cut
-from stepscope.diagnose.usual import is_matrix_work
+from stepscope.diagnose.budget.pieces import Activity, Operation, is_matrix_work
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate, cut
+from stepscope.diagnose.savings import SavingEstimator
 from stepscope.diagnose.wording import main_operators
 
 _NS_PER_NODE = 3_000
@@ -15,12 +14,12 @@ _NS_PER_NODE = 3_000
 _FOR_KEEPING_ACTIVATIONS = 0.08
 
 
-def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
     yield from _for_weights_that_never_change(ledger)
     yield from _graphs_that_never_run(ledger)
 
 
-def _for_weights_that_never_change(ledger: Ledger) -> Iterator[Suspect]:
+def _for_weights_that_never_change(ledger: StepBudget) -> Iterator[Candidate]:
     operations = ledger.operations()
     wholly = [each for each in operations if each.graph == "needless"]
     # Of a product's two gradients, one is still needed.
@@ -33,7 +32,7 @@ def _for_weights_that_never_change(ledger: Ledger) -> Iterator[Suspect]:
     common = ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*names, strict=False)))
     forward = {each.forward for each in wholly}
     accumulating = [each for each in operations if "AccumulateGrad" in (each.node or "") and each.forward in forward]
-    yield Suspect(
+    yield Candidate(
         "needless_grad",
         "Backward computes gradients that no optimizer uses",
         "Call requires_grad_(False) on the weights that are not trained, or run that part under torch.no_grad().",
@@ -49,7 +48,7 @@ def _for_weights_that_never_change(ledger: Ledger) -> Iterator[Suspect]:
     )
 
 
-def _graphs_that_never_run(ledger: Ledger) -> Iterator[Suspect]:
+def _graphs_that_never_run(ledger: StepBudget) -> Iterator[Candidate]:
     is_whole = (ledger.stretch.steps.share > 0.99).all() and ledger.scope.kind
     operations = ledger.operations()
     unused = [each for each in operations if each.graph == "unused" and is_whole and not each.node]
@@ -63,7 +62,7 @@ def _graphs_that_never_run(ledger: Ledger) -> Iterator[Suspect]:
         pieces = [each for each in ledger.sampled(Activity.TORCH) if (each.kind, each.phase) == ("eval", "forward")]
         cuts |= cut(pieces, min(row["share"], 1) * 2 * _FOR_KEEPING_ACTIVATIONS)
     if cuts:
-        yield Suspect(
+        yield Candidate(
             "needless_grad",
             "Inference records a graph for a backward that never comes",
             "Run it under torch.inference_mode() or torch.no_grad(). That also frees its activations at once.",
@@ -73,5 +72,5 @@ def _graphs_that_never_run(ledger: Ledger) -> Iterator[Suspect]:
         )
 
 
-def _saved_share(ledger: Ledger, operation: Operation) -> float:
+def _saved_share(ledger: StepBudget, operation: Operation) -> float:
     return 0 if ledger.on_gpu else _FOR_KEEPING_ACTIVATIONS

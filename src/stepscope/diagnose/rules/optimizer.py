@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.suspect import Suspect, cut, total
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate, cut, total
+from stepscope.diagnose.savings import SavingEstimator
 from stepscope.diagnose.wording import counted, ms
 
 _STEP_RANGE = re.compile(r"Optimizer\.step#(\w+)\.step")
@@ -16,7 +16,7 @@ _SMALL_NS = 12_000
 _LARGE_PART_ON_A_CPU = 0.25
 
 
-def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
     operations = [each for each in ledger.operations() if each.phase == "optimizer"]
     names = [found[1] for name in ledger.stretch.names if (found := _STEP_RANGE.fullmatch(name))]
     if not (operations and names) or any("_fused_" in each.name for each in operations):
@@ -37,7 +37,7 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         share = 0.75 if ledger.on_gpu else share
     else:
         return
-    yield Suspect(
+    yield Candidate(
         "optimizer",
         f"{name} updates {'one term' if is_foreach else 'one tensor'} at a time",
         f"{option}.",

@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator
 
-from stepscope.analyses.lines import has_stacks
-from stepscope.analyses.scope import is_from_nvtx
-from stepscope.diagnose.grouping import by_cause
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.pieces import Activity
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.suspect import Suspect, cut, total
+from stepscope.analyses.common.provenance import has_stacks, is_from_nvtx
+from stepscope.diagnose.budget.pieces import Activity
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate, by_cause, cut, total
+from stepscope.diagnose.savings import SavingEstimator
 from stepscope.diagnose.wording import main_callee
 
 
-def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
     for pieces in by_cause(ledger.sampled(Activity.PYTHON, Activity.NUMPY), ledger.all_sampled):
         spent, is_watched = total(pieces), ledger.process["watched"]
         is_numpy = total(each for each in pieces if each.activity is Activity.NUMPY) > spent / 2
@@ -33,4 +31,4 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
         # torch's own tracing of stacks slows Python, by how much is unknown.
         is_traced = not is_watched and any(each.frames for each in pieces)
         share, spread = (0.6, (0.3, 1.6)) if is_traced else (0.92, (0.6, 1.1))
-        yield Suspect("python", title, fix, evidence, cut(pieces, share), spread, is_one_off=ledger.came_once(pieces))
+        yield Candidate("python", title, fix, evidence, cut(pieces, share), spread, is_one_off=ledger.came_once(pieces))

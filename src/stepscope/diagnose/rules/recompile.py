@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from stepscope.analyses.lines import Line
-from stepscope.analyses.scope import ORDINARY
+from stepscope.analyses.common.scope import ORDINARY
+from stepscope.analyses.common.stacks import Line
 from stepscope.diagnose.activities import evident_activity
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.pieces import Activity
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.sampled import place_of
-from stepscope.diagnose.suspect import Suspect, cut, heaviest, total
+from stepscope.diagnose.budget.pieces import Activity
+from stepscope.diagnose.budget.samples import place_of
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate, cut, heaviest, total
+from stepscope.diagnose.savings import SavingEstimator
 from stepscope.diagnose.wording import at, counted, ms, seconds
 from stepscope.store.database import literal
 
@@ -21,12 +21,12 @@ QUOTING_SOURCE = _GUARD, _BREAK = "The last guard to fail was", "Here:"
 _NS_PER_REGION = 60_000  # guards and wrappers, each time compiled code is entered
 
 
-def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
     yield from _recompilations(ledger)
     yield from _graph_breaks(ledger)
 
 
-def _recompilations(ledger: Ledger) -> Iterator[Suspect]:
+def _recompilations(ledger: StepBudget) -> Iterator[Candidate]:
     repeats = ledger.rows(
         f"""
         SELECT compilations.*, {ORDINARY} AS steady FROM compilations
@@ -59,7 +59,7 @@ def _recompilations(ledger: Ledger) -> Iterator[Suspect]:
             evidence += [f"It took {seconds(warmup_ns)} more in warm-up."] * bool(warmup_ns)
         evidence += [f"{_GUARD} {last['reason']}."] * bool(last["reason"])
         place = None if pieces else _calling_line(ledger) or (last["file"], last["line"])
-    yield Suspect(
+    yield Candidate(
         "recompile",
         "torch.compile compiled the same code again and again" if is_one_off else "torch.compile keeps recompiling",
         "Pad inputs to a few fixed shapes or pass dynamic=True, and pass changing numbers as tensors.",
@@ -72,7 +72,7 @@ def _recompilations(ledger: Ledger) -> Iterator[Suspect]:
     )
 
 
-def _calling_line(ledger: Ledger) -> Line | None:
+def _calling_line(ledger: StepBudget) -> Line | None:
     rows = ledger.rows("SELECT stack, sum(weight_ns) AS ns FROM samples WHERE process = $1 AND step > 0 GROUP BY stack")
     stacks = ((ledger.stacks[row["stack"]], row["ns"]) for row in rows)
     compiling = (
@@ -81,7 +81,7 @@ def _calling_line(ledger: Ledger) -> Line | None:
     return next((place for place, _ in heaviest(compiling)), None)
 
 
-def _graph_breaks(ledger: Ledger) -> Iterator[Suspect]:
+def _graph_breaks(ledger: StepBudget) -> Iterator[Candidate]:
     stretch = ledger.stretch
     regions = int(stretch.named(stretch.events, lambda name: name.startswith("Torch-Compiled Region")).sum())
     breaks = ledger.rows(
@@ -97,7 +97,7 @@ def _graph_breaks(ledger: Ledger) -> Iterator[Suspect]:
     passes = 2 if any(each.node for each in affected) else 1
     lost = passes * _NS_PER_REGION * (regions / ledger.recorded_steps - 1)
     first = breaks[0]
-    yield Suspect(
+    yield Candidate(
         "recompile",
         "Graph breaks split the compiled code",
         "Move this out of the compiled function, or write it with tensors; fullgraph=True shows each break.",

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from stepscope.analyses.ranks.doubts import rank_ranges
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.suspect import Suspect
+from stepscope.analyses.ranks.comparison import rank_ranges
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate
+from stepscope.diagnose.savings import SavingEstimator
 from stepscope.diagnose.wording import at, ms
 
 _IN_THE_MODEL = (
@@ -22,7 +22,7 @@ _FIXES = {
 }
 
 
-def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
     if not (ledger.ranks and (late := ledger.ranks["late"])):
         return
     straggler, steps = ledger.ranks["straggler"], ledger.ranks["compared_steps"]
@@ -45,7 +45,7 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     spread = (0.8, 1.1) if late["basis"] == "steps" else (0.5 if late["phase"] else 0, 1.2)
     title = f"The other ranks wait for {who}"
     cause = max(late["late_ns"], late["saving_ns"], 1)  # ranks that take turns are later together than any alone
-    yield Suspect(
+    yield Candidate(
         "straggler",
         title,
         _FIXES[late["phase"]],

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.pieces import Operation
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.suspect import Suspect, cut, heaviest
+from stepscope.diagnose.budget.pieces import Operation
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate, cut, heaviest
+from stepscope.diagnose.savings import SavingEstimator
 from stepscope.diagnose.wording import at, counted, ms
 from stepscope.store.arrays import pick
 from stepscope.store.intervals import containing
@@ -16,7 +16,7 @@ _READS = {"item", "_local_scalar_dense", "is_nonzero", "to", "_to_copy", "copy"}
 _FEW_VALUES_NS = 20_000  # a longer copy is data that has to move
 
 
-def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, pricing: SavingEstimator) -> Iterator[Candidate]:
     if not ledger.stretch.has_device:
         return
     stretch, graph = ledger.stretch, pricing.graph
@@ -52,7 +52,7 @@ def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
         evidence.append(f"The calls that read take another {ms(calling)}.")
     if lines[1:]:
         evidence.append(f"It also blocks at {', '.join(at(place) for place, _ in lines[1:4])}.")
-    yield Suspect(
+    yield Candidate(
         "sync",
         title,
         "Keep values on the GPU and read them every hundredth step, and avoid shapes that depend on the data.",
@@ -65,7 +65,7 @@ def suspects(ledger: Ledger, pricing: Pricing) -> Iterator[Suspect]:
     )
 
 
-def _reads_of_values(ledger: Ledger, waiting: set[Operation]) -> list[Operation]:
+def _reads_of_values(ledger: StepBudget, waiting: set[Operation]) -> list[Operation]:
     """Calls that only fetch a few values. They go with their waits, whereas `nonzero`, say, still has its work."""
     stretch = ledger.stretch
     is_download = stretch.named(stretch.work, lambda name: "DtoH" in name or "DeviceToHost" in name)

@@ -2,23 +2,23 @@
 
 from collections.abc import Iterator
 
+from stepscope.diagnose.budget.pieces import Activity
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate, cut
 from stepscope.diagnose.contention import MUCH_OF_THE_TIME, share_off_the_cpu
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.loader_stacks import Workers
-from stepscope.diagnose.pieces import Activity
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.suspect import Suspect, cut
+from stepscope.diagnose.loaders import LoaderWorkers
+from stepscope.diagnose.savings import SavingEstimator
 
 _LEFT_ON_THE_CPU = 0.75  # waking and spinning threads also costs the stepping thread some of its own time
 
 
-def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
     threads, cores = ledger.process["threads"], ledger.process["cores"]
     if ledger.on_gpu or not (threads and cores) or threads == 1:
         return
     host = ledger.process["origin"].removesuffix(f"-{ledger.process['pid']}")
     ranks = ledger.database.value("SELECT count(*) FROM processes WHERE origin = ? || '-' || pid", [host]) or 1
-    workers = Workers(ledger).count
+    workers = LoaderWorkers(ledger).count
     share = share_off_the_cpu(ledger)
     if ranks * (threads + workers) <= cores or share < MUCH_OF_THE_TIME:
         return
@@ -26,7 +26,7 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     others = [f"{ranks} ranks"] * (ranks > 1) + [f"{workers} loader workers"] * (workers > 0)
     made = ledger.rows("SELECT file, line FROM settings WHERE process = $1 AND name = 'threads'")
     fitting = max(cores // ranks - workers, 1)
-    yield Suspect(
+    yield Candidate(
         "threads",
         f"{threads} threads compete for {cores} core{'s' * (cores > 1)}" + "".join(f", with {each}" for each in others),
         f"Call torch.set_num_threads({fitting}), or set OMP_NUM_THREADS={fitting}.",

@@ -5,14 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import median
 
-from stepscope.analyses.lines import NO_LINE
+from stepscope.analyses.common.stacks import NO_LINE
 from stepscope.contract.warnings import STEPS_ARE_CYCLES
-from stepscope.diagnose.grouping import by_line
-from stepscope.diagnose.ledger import CALL_NS, Ledger
-from stepscope.diagnose.pieces import PICKS_A_TOKEN, Activity, Operation
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.suspect import Suspect, cut, total, with_backward
-from stepscope.diagnose.usual import is_matrix_work, usual_ns
+from stepscope.diagnose.budget.pieces import PICKS_A_TOKEN, Activity, Operation, is_matrix_work, usual_ns
+from stepscope.diagnose.budget.step_budget import CALL_NS, StepBudget
+from stepscope.diagnose.candidates import Candidate, by_line, cut, total, with_backward
+from stepscope.diagnose.savings import SavingEstimator
 from stepscope.diagnose.wording import main_operators, ms
 
 _LOOP = 12  # calls of one operator from one line and module in a step
@@ -29,7 +27,7 @@ _TAKES = {"select", "slice", "index", "index_select", "narrow", "unsqueeze", "li
 _GATHERS = {"cat", "stack", "concat", "vstack", "hstack"}
 
 
-def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
     operations = [each for each in ledger.operations() if not each.is_claimed and each.phase != "optimizer"]
     has_lines = ledger.process["watched"]  # a trace has at most functions, in which a model looks like a loop
     called = [each for each in operations if not each.is_compiled and (not each.node or _is_in_a_hook(each))]
@@ -48,7 +46,7 @@ def _is_in_a_hook(operation: Operation) -> bool:
     return operation.place not in (operation.forward.place, NO_LINE)
 
 
-def _turns(ledger: Ledger, operations: list[Operation]) -> dict[Operation, int]:
+def _turns(ledger: StepBudget, operations: list[Operation]) -> dict[Operation, int]:
     """Within which an operator must repeat. A cycle's actions and updates each need the one before, and are no loop."""
     if not ledger.rows(f"FROM warnings WHERE process = $1 AND code = '{STEPS_ARE_CYCLES}'"):
         return {each: each.step for each in operations}
@@ -100,7 +98,7 @@ def _feeds_on_itself(loop: list[Operation], called: list[Operation]) -> bool:
     return not is_gathered and any(len(each.shapes[0]) > 1 and each.shapes[0][0] > 1 for each in products)
 
 
-def _evaluation_in_small_batches(ledger: Ledger) -> Iterator[Suspect]:
+def _evaluation_in_small_batches(ledger: StepBudget) -> Iterator[Candidate]:
     """No window records evaluation, but training's forward shows what a sample costs in a full batch."""
     kinds = ledger.rows(
         """
@@ -113,7 +111,7 @@ def _evaluation_in_small_batches(ledger: Ledger) -> Iterator[Suspect]:
         return
     pieces = [each for each in ledger.sampled(Activity.TORCH) if each.kind == "eval"]
     if evaluation["ns"] > 2 * training["ns"]:
-        yield Suspect(
+        yield Candidate(
             "tiny_ops",
             f"Evaluation runs in batches of {evaluation['batch']:,.0f}",
             "Evaluate in batches as large as those of training.",
@@ -123,7 +121,7 @@ def _evaluation_in_small_batches(ledger: Ledger) -> Iterator[Suspect]:
         )
 
 
-def _in_a_loop(ledger: Ledger, loop: list[Operation], affected: list[Operation]) -> Iterator[Suspect]:
+def _in_a_loop(ledger: StepBudget, loop: list[Operation], affected: list[Operation]) -> Iterator[Candidate]:
     each_ns = sum(each.host_ns for each in loop) / len(loop)
     if each_ns > _TINY_NS:
         return
@@ -138,7 +136,7 @@ def _in_a_loop(ledger: Ledger, loop: list[Operation], affected: list[Operation])
             min(share, _SAVED_OF_A_SEQUENCE),
         )
     if share >= 0.5:
-        yield Suspect(
+        yield Candidate(
             "tiny_ops",
             "A Python loop of small operators",
             fix,
@@ -160,7 +158,7 @@ def _batched_ns(operation: Operation) -> float:
     return min(own, usual) if usual is not None else own / 2
 
 
-def _bound_by_launches(ledger: Ledger, operations: list[Operation]) -> Iterator[Suspect]:
+def _bound_by_launches(ledger: StepBudget, operations: list[Operation]) -> Iterator[Candidate]:
     in_model = [each for each in operations if each.phase in ("forward", "backward")]
     kernels = [each.work_ns for each in in_model if each.work_ns]
     if len(kernels) < _LOOP_OVER_MODULES * ledger.recorded_steps:
@@ -168,7 +166,7 @@ def _bound_by_launches(ledger: Ledger, operations: list[Operation]) -> Iterator[
     # A call that takes long for a reason of its own, such as loading a kernel, is not dispatch.
     lengths = ledger.stretch.events["end"] - ledger.stretch.events["start"]
     quick = [each for each in in_model if lengths[each.row] < 10 * _TINY_NS]
-    yield Suspect(
+    yield Candidate(
         "tiny_ops",
         "The GPU waits for the host to launch small kernels",
         'Use torch.compile(mode="reduce-overhead") or CUDA graphs, or a larger batch.',

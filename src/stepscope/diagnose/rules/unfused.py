@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from stepscope.diagnose.ledger import Ledger
-from stepscope.diagnose.pieces import Operation, Piece
-from stepscope.diagnose.pricing import Pricing
-from stepscope.diagnose.suspect import Suspect
+from stepscope.diagnose.budget.pieces import Operation, Piece
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate
+from stepscope.diagnose.savings import SavingEstimator
 from stepscope.diagnose.wording import main_operators, ms
 
 _FUSIBLE = ("pointwise", "reduction", "copy")
@@ -15,7 +15,7 @@ _OPERATORS_PER_PASS = 4  # a long chain is often several side by side, as for qu
 _LARGE_PART = 0.2
 
 
-def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
+def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
     cuts: dict[Piece, float] = {}
     # One operator over and over is a loop over separate tensors, each of which must be read anyway.
     chains = [own for own in _chains(ledger.operations(claimed_too=True)) if len({each.name for each in own}) > 1]
@@ -27,7 +27,7 @@ def suspects(ledger: Ledger, _: Pricing) -> Iterator[Suspect]:
     if sum(ledger.work_per_step([each]) * cuts[each] for each in chained) < _LARGE_PART * ledger.times.step_ns:
         return
     spent = ledger.work_per_step(chained)
-    yield Suspect(
+    yield Candidate(
         "unfused",
         "Elementwise operators pass large tensors through memory one at a time",
         "Fuse them with torch.compile, or call a fused operator such as F.rms_norm.",

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from stepscope.contract.layout import Call
+from stepscope.contract.warnings import FORWARD_INFERRED
 from stepscope.ingest.derive.nesting import nest
-from stepscope.ingest.recording import Spans
+from stepscope.ingest.recording import Calls, Recording, Spans
 from stepscope.store.arrays import Array, distinct, pick
 from stepscope.store.intervals import Intervals, containing
 from stepscope.store.schema import PHASES, UNCOUNTED_PHASES
@@ -15,7 +17,7 @@ INPUT, FORWARD, BACKWARD, OPTIMIZER, OTHER, PROFILER, PAUSED = range(len(PHASE_N
 
 
 @dataclass
-class Steps(Intervals):
+class StepIntervals(Intervals):
     number: Array = field(default_factory=lambda: np.empty(0, np.int64))
     samples: Array = field(default_factory=lambda: np.empty(0, np.int64))
     cut_short: Array = field(default_factory=lambda: np.empty(0, bool))  # not seen from start to end
@@ -33,8 +35,8 @@ def phase_spans(*parts: tuple[Intervals, Array | int]) -> Spans:
     )
 
 
-class Timeline:
-    def __init__(self, phases: Spans, steps: Steps, start_ns: int, end_ns: int, pauses: Intervals) -> None:
+class StepTimeline:
+    def __init__(self, phases: Spans, steps: StepIntervals, start_ns: int, end_ns: int, pauses: Intervals) -> None:
         track = nest(phases).innermost()
         cuts = distinct(
             np.concatenate([track.time, steps.start, steps.end, pauses.start, pauses.end, [start_ns, end_ns]])
@@ -62,3 +64,53 @@ class Timeline:
         parts = np.zeros((len(self.steps) + 1, len(PHASE_NAMES)), np.int64)
         np.add.at(parts, (self.step_row, self.phase), lengths)
         return parts[:-1, : len(PHASES)]
+
+
+# MERGED Phases, from the calls that the watch saw or that a trace shows.
+
+_PHASE_OF = {
+    Call.FETCH: INPUT,
+    Call.LOADER: INPUT,
+    Call.FORWARD: FORWARD,
+    Call.BACKWARD: BACKWARD,
+    Call.OPTIMIZER: OPTIMIZER,
+    Call.ZERO_GRAD: OPTIMIZER,
+    Call.STEP: OTHER,
+    Call.PAUSE: PROFILER,
+}
+
+
+def phases_of(recording: Recording, calls: Calls, steps: StepIntervals) -> Spans:
+    """Besides the calls themselves, some of the gaps between them are forward: not all of it is in modules."""
+    phases = np.array([_PHASE_OF[call] for call in Call])[calls.call]
+    work = calls.take(np.flatnonzero(~np.isin(calls.call, (Call.ZERO_GRAD, Call.PAUSE))))
+    if not (work and recording.watch):  # a trace's calls hold all of its operators, in modules or not
+        return phase_spans((calls, phases))
+    work.reorder(np.argsort(work.start, kind="stable"))
+    step = containing(steps, work.start)
+    before, after = work.call[:-1], work.call[1:]
+    opens_closure = (before == Call.OPTIMIZER) & (work.start[1:] < work.end[:-1]) & (after != Call.FETCH)
+    gaps = Intervals(np.where(opens_closure, work.start[:-1], work.end[:-1]), work.start[1:])
+    has_no_module = (after == Call.BACKWARD) & ~np.isin(step[1:], step[work.call == Call.FORWARD])
+    recording.warn(
+        FORWARD_INFERRED,
+        int(np.count_nonzero(has_no_module & (step[1:] >= 0))),
+        "In steps that call no nn.Module, forward is all the time before backward, hand-written updates included.",
+    )
+    is_forward = opens_closure | has_no_module | _within_a_forward_pass(work, step)
+    return phase_spans((calls, phases), (gaps.take(is_forward & (gaps.end > gaps.start)), FORWARD))
+
+
+def _within_a_forward_pass(work: Calls, step: Array) -> Array:
+    """For each gap, whether it is between modules that lead to backward, or is the loss after the last of them.
+
+    A gap before the first module runs again is the rest of a loop, such as an environment's step, and is not.
+    """
+    is_module = work.call == Call.FORWARD
+    continues = np.append(False, is_module[:-1] & (step[1:] == step[:-1]))
+    continues &= is_module | (work.call == Call.BACKWARD)
+    firsts = np.flatnonzero(~continues)
+    run = np.cumsum(~continues) - 1
+    ends_in_backward = work.call[np.append(firsts[1:], len(work)) - 1] == Call.BACKWARD
+    within: Array = continues & ends_in_backward[run] & (work.key != work.key[firsts][run])
+    return within[1:]

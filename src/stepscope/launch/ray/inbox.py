@@ -6,11 +6,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from stepscope.capture.log import tell_user
+from stepscope.capture.process.log import tell_user
 from stepscope.contract import layout
 from stepscope.launch.ray.cluster import first_line
-from stepscope.launch.ray.mirror import Change
-from stepscope.launch.ray.worker import Origin
+from stepscope.launch.ray.mirror import FileChange, Sender
 
 ATTEMPT_PREFIX = "attempt-"
 
@@ -30,8 +29,8 @@ class Inbox:
         self.queue = Queue(_WAITING_CHANGES, {"num_cpus": 0, "scheduling_strategy": here})
         self.earlier_attempts: set[Path] = set()
         self._run = run
-        self._folders: dict[Origin, Path] = {}
-        self._latest: list[Origin] = []
+        self._folders: dict[Sender, Path] = {}
+        self._latest: list[Sender] = []
         self._attempts = Counter[int]()
         self._receiver = threading.Thread(target=self._keep_receiving, name="stepscope", daemon=True)
         self._receiver.start()
@@ -54,12 +53,12 @@ class Inbox:
             # Senders then fail instead of waiting, and keep what they have.
             self.queue.shutdown(force=True)
 
-    def _take(self, origin: Origin, change: Change) -> None:
+    def _take(self, origin: Sender, change: FileChange) -> None:
         if origin not in self._folders:
             self._admit(origin)
         change.apply(self._folders[origin])
 
-    def _admit(self, new: Origin) -> None:
+    def _admit(self, new: Sender) -> None:
         for old in [each for each in self._latest if each.rank == new.rank or each.world_size != new.world_size]:
             self._set_aside(old)
         is_taken = any(each.process == new.process for each in self._folders)
@@ -68,7 +67,7 @@ class Inbox:
         self._folders[new] = folder
         self._latest.append(new)
 
-    def _set_aside(self, old: Origin) -> None:
+    def _set_aside(self, old: Sender) -> None:
         """Ray has restarted its workers. In one run folder, both would count as the same rank."""
         self._latest.remove(old)
         self._attempts[old.rank] += 1

@@ -10,7 +10,7 @@ _PIECE_BYTES = 4 << 20
 _LOG_SUFFIX = ".jsonl"
 
 
-class Change(NamedTuple):
+class FileChange(NamedTuple):
     """The file now ends with `compressed`, from `offset` on. Without content it is gone."""
 
     name: str
@@ -33,7 +33,7 @@ class Mirror:
         self._folder = folder
         self._copied: dict[str, tuple[int, int]] = {}  # size and time of the last change
 
-    def changes(self) -> Iterator[Change]:
+    def changes(self) -> Iterator[FileChange]:
         """Those since the last call. Logs come after the files that they name, so the copy can stop anywhere."""
         logs = self._look(f"*{_LOG_SUFFIX}")  # first, as a window's files are complete before the log says so
         others = {name: state for name, state in self._look("*").items() if not name.endswith(_LOG_SUFFIX)}
@@ -44,7 +44,7 @@ class Mirror:
                 yield from self._pieces(name, copied[0] if name in logs else 0, state[0])
         for name in self._copied.keys() - others.keys() - logs.keys():
             del self._copied[name]
-            yield Change(name, 0, None)
+            yield FileChange(name, 0, None)
 
     def _look(self, pattern: str) -> dict[str, tuple[int, int]]:
         found = {}
@@ -55,8 +55,17 @@ class Mirror:
                     found[str(file.relative_to(self._folder))] = state.st_size, state.st_mtime_ns
         return found
 
-    def _pieces(self, name: str, start: int, end: int) -> Iterator[Change]:
+    def _pieces(self, name: str, start: int, end: int) -> Iterator[FileChange]:
         with contextlib.suppress(FileNotFoundError), (self._folder / name).open("rb") as file:
             file.seek(start)
             for offset in range(start, end, _PIECE_BYTES):
-                yield Change(name, offset, zlib.compress(file.read(min(_PIECE_BYTES, end - offset)), 1))
+                yield FileChange(name, offset, zlib.compress(file.read(min(_PIECE_BYTES, end - offset)), 1))
+
+
+class Sender(NamedTuple):
+    """The worker that a change is from. Containers can share a host name and a process id."""
+
+    identity: str
+    process: str
+    rank: int
+    world_size: int

@@ -6,27 +6,18 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from stepscope.capture import current
-from stepscope.capture.log import tell_user
-from stepscope.capture.signals import start_thread
+from stepscope.capture.process.log import tell_user
+from stepscope.capture.process.signals import start_thread
 from stepscope.launch.ray.cluster import first_line, import_ray
-from stepscope.launch.ray.mirror import Mirror
+from stepscope.launch.ray.mirror import Mirror, Sender
 
 _PERIOD_SECONDS = 1.0
 _ROUNDS_A_SECOND = 200  # of all ranks together, since one actor and one thread take them in
 _LAST_ROUND_SECONDS = 120
 _LOG_DELAY_SECONDS = 0.6
-
-
-class Origin(NamedTuple):
-    """The worker that a change is from. Containers can share a host name and a process id."""
-
-    identity: str
-    process: str
-    rank: int
-    world_size: int
 
 
 class WorkerRecording:
@@ -52,7 +43,7 @@ class WorkerRecording:
         self._watch.recorder.log.add(("facts", {"rank": rank, "world_size": world_size}))
         self._watch.recorder.start()
         self._folder = Path(self._watch.recorder.log.folder)
-        self._origin = Origin(uuid.uuid4().hex, self._folder.name, rank, world_size)
+        self._origin = Sender(uuid.uuid4().hex, self._folder.name, rank, world_size)
         start_thread(self._keep_sending)
 
     def finish(self, error: BaseException | None) -> None:

@@ -7,7 +7,7 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from stepscope.store.database import Database
-from stepscope.store.memory_schema import CATEGORIES
+from stepscope.store.schema import CATEGORIES
 
 # Each host process gets a block of pids: itself, then its devices. Tracks of our own follow its threads.
 _PID = "process * 1000 + 1"

@@ -5,7 +5,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from stepscope.analyses.scope import COUNTED
+from stepscope.analyses.common.scope import COUNTED
 from stepscope.store.arrays import Pool
 from stepscope.store.database import Database, Row
 

@@ -6,32 +6,31 @@ from pathlib import Path
 from stepscope.analyses.diff.runs import SIDES
 from stepscope.analyses.table import Data
 from stepscope.output.html.finding_cards import finding_cards
-from stepscope.output.html.notes import as_notes
 from stepscope.output.html.sentences import printed_by
-from stepscope.output.html.subject import Budget
-from stepscope.output.html.tables import Column, table
+from stepscope.output.html.tables import PageColumn, table
+from stepscope.output.html.view import Budget, as_notes
 from stepscope.output.text import diff as wording
 from stepscope.store.database import Row
 from stepscope.store.schema import PHASES
 
 _OF_A_PART = (
-    Column("before_ns", "Before", "ns"),
-    Column("after_ns", "After", "ns"),
-    Column("change_ns", "Change", "+ns", has_bar=True),
-    Column("stands_out", "Stands out", "yes", "It moved against the rest of its table, which drift does not do"),
-    Column("calls", "Calls", "text"),
+    PageColumn("before_ns", "Before", "ns"),
+    PageColumn("after_ns", "After", "ns"),
+    PageColumn("change_ns", "Change", "+ns", has_bar=True),
+    PageColumn("stands_out", "Stands out", "yes", "It moved against the rest of its table, which drift does not do"),
+    PageColumn("calls", "Calls", "text"),
 )
 _MEMORY = (
-    Column("name", "Memory", "text"),
-    Column("before_bytes", "Before", "bytes"),
-    Column("after_bytes", "After", "bytes"),
-    Column("change_bytes", "Change", "+bytes", has_bar=True),
+    PageColumn("name", "Memory", "text"),
+    PageColumn("before_bytes", "Before", "bytes"),
+    PageColumn("after_bytes", "After", "bytes"),
+    PageColumn("change_bytes", "Change", "+bytes", has_bar=True),
 )
 _OF_THE_CHANGE = ("verdict", "change", "change_low", "change_high", "confidence", "per_step")
 
 
 def diff_content(result: Data, summaries: Sequence[Data], is_shared: bool, budget: Budget) -> Data:
-    headline, *details = printed_by(wording.print_verdict, result)
+    headline, *details = printed_by(wording.verdict_text, result)
     sides = [_side(result, name, summary, is_shared) for name, summary in zip(SIDES, summaries, strict=True)]
     tables = [_parts(result, key, title, budget) for key, title in wording.TITLES.items() if result[key]]
     if rows := wording.memory_rows(result["memory"]):
@@ -79,5 +78,5 @@ def _parts(result: Data, key: str, title: str, budget: Budget) -> Row:
         | {"new": {"before_ns": None}, "gone": {"after_ns": None}}.get(row["status"], {})
         for row in result[key]
     ]
-    label = Column("label", title, "phase" if key == "phases" else "code")
+    label = PageColumn("label", title, "phase" if key == "phases" else "code")
     return {"title": title, "table": table(rows, (label, *_OF_A_PART), budget.rows)}

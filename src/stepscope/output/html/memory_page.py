@@ -5,10 +5,9 @@ from html import escape
 from stepscope.analyses.table import Data
 from stepscope.contract.units import duration, percent, size
 from stepscope.output.html.palette import CATEGORY_COLOURS
-from stepscope.output.text.memory import headline
-from stepscope.output.text.memory_tables import line_of, module_of
+from stepscope.output.text.memory import headline, line_of, module_of
 from stepscope.store.database import Row
-from stepscope.store.memory_schema import CATEGORIES
+from stepscope.store.schema import CATEGORIES
 
 _WIDTH, _HEIGHT, _MARGIN = 1000, 380, 24
 _MOST_ROWS = 200

@@ -2,6 +2,8 @@
 
 import base64
 import hashlib
+import shlex
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from html import escape
@@ -12,11 +14,14 @@ import msgspec
 from stepscope.analyses.table import Data
 from stepscope.contract.redaction import redact_text
 from stepscope.contract.units import printable
-from stepscope.output.exports.data import with_texts
+from stepscope.output.exports.results import map_strings
 from stepscope.output.html.palette import CATEGORY_COLOURS, PHASE_COLOURS
-from stepscope.output.html.subject import Budget
+from stepscope.output.html.view import Absent, Budget, Subject
+from stepscope.output.html.views import VIEWS
+from stepscope.output.html.views.overview import overview
 from stepscope.output.terminal import shortened
-from stepscope.store.writer import as_utf8
+from stepscope.output.text.summary import setting
+from stepscope.store.columns import as_utf8
 
 MOST_BYTES = 7_500_000
 
@@ -25,7 +30,7 @@ def page(content_within: Callable[[Budget], Data], plain: str, scrub: Callable[[
     """`plain` is HTML for viewers that run no scripts."""
     budget = Budget()
     while True:  # only a capture with thousands of very long names needs a second round
-        html = _html(with_texts(content_within(budget), partial(_fit, scrub, budget)), plain, version)
+        html = _html(map_strings(content_within(budget), partial(_fit, scrub, budget)), plain, version)
         if len(html) <= MOST_BYTES or budget == budget.halved():
             return html
         budget = budget.halved()
@@ -58,3 +63,24 @@ def _html(content: Data, plain: str, version: str) -> bytes:
 <script type="application/json" id="content">{data}</script>
 <script>{script}</script></body></html>
 """.encode()
+
+
+# MERGED All that the report of one source shows.
+
+
+def report_content(subject: Subject, budget: Budget) -> Data:
+    views, lacking = {}, defaultdict[str, list[str]](list)
+    for name in ["memory"] if subject.process["tool"] == "allocator" else VIEWS:
+        try:
+            views[name] = VIEWS[name](subject, budget)
+        except Absent as reason:
+            lacking[str(reason)].append(name)
+    absent = [{"views": names, "why": why} for why, names in lacking.items() if why]
+    return {
+        "title": subject.source.resolve().name,
+        "setting": setting(subject.summary),
+        "command": subject.process["command"],
+        "source": "SOURCE" if subject.is_shared else shlex.quote(str(subject.source)),
+        "is_shared": subject.is_shared,
+        "views": {"overview": overview(subject, views, absent), **views},
+    }

@@ -1,7 +1,6 @@
 """The colours of phases and of memory's categories, which read on light and dark alike."""
 
-from stepscope.store.memory_schema import CATEGORIES
-from stepscope.store.schema import PHASES
+from stepscope.store.schema import CATEGORIES, PHASES
 
 # After Okabe and Ito's, which stay apart under colour blindness. All are light enough to carry black text.
 PHASE_COLOURS = dict(zip(PHASES, ("#f0b13c", "#62aef0", "#3fbf9b", "#d694d6", "#aab2bd"), strict=True))

@@ -1,12 +1,10 @@
-"""Takes sentences from the terminal's output, so that the page has the same wording."""
+"""Takes sentences from a result's text, so that the page has the same wording."""
 
 from collections.abc import Callable
 
 from stepscope.analyses.table import Data
-from stepscope.output.terminal import Line, Transcript
+from stepscope.output.document import Document, Paragraph
 
 
-def printed_by(print_it: Callable[[Transcript, Data], None], data: Data) -> list[str]:
-    transcript = Transcript()
-    print_it(transcript, data)
-    return [block.text for block in transcript.blocks if isinstance(block, Line) and block.text]
+def printed_by(text_of: Callable[[Data], Document], data: Data) -> list[str]:
+    return [block.text for block in text_of(data) if isinstance(block, Paragraph) and block.text]

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepscope.analyses.slices import BINS, Span, longest_slices, sampled_slices, settle_phases, shorter_slices
 from stepscope.analyses.table import Data
+from stepscope.analyses.timeline import BINS, TimeRange, longest_slices, sampled_slices, settle_phases, shorter_slices
 from stepscope.costs.kernel_names import short_name
-from stepscope.output.html.places import place
-from stepscope.output.html.subject import Subject
-from stepscope.output.text.work_tables import shapes_text
+from stepscope.output.html.tables import place
+from stepscope.output.html.view import Subject
+from stepscope.output.text.tables import shapes_text
 from stepscope.store.arrays import Pool
 from stepscope.store.database import Row
 from stepscope.store.intervals import Intervals
@@ -35,7 +35,7 @@ _MOST_ROWS = 40
 Track = tuple[str, int | None, int | None]
 
 
-class Path(NamedTuple):
+class CriticalPathMask(NamedTuple):
     threads: list[int]
     on_host: Intervals
     on_device: set[int]
@@ -49,7 +49,7 @@ class Path(NamedTuple):
         return after < len(self.on_host) and self.on_host.start[after] < row["start_ns"] + row["duration_ns"]
 
 
-def tracks(subject: Subject, span: Span, path: Path | None, most: int, texts: Pool[str]) -> Data:
+def tracks(subject: Subject, span: TimeRange, path: CriticalPathMask | None, most: int, texts: Pool[str]) -> Data:
     """Slices are columns, in order of track, row and start. A row is a range of them, and a look what they share."""
     kept = longest_slices(subject.database, span, most)
     shorter = shorter_slices(subject.database, span, kept[-1]) if len(kept) == most else []
@@ -94,7 +94,7 @@ def tracks(subject: Subject, span: Span, path: Path | None, most: int, texts: Po
     }
 
 
-def _on_the_path(path: Path | None, kept: list[Row]) -> Iterator[Row]:
+def _on_the_path(path: CriticalPathMask | None, kept: list[Row]) -> Iterator[Row]:
     """The host's stretches, cut where the phase changes, and the device's work."""
     if not path or not any(row["track"] == "stream" for row in kept):  # with no device, it would repeat the phases
         return
@@ -121,7 +121,7 @@ def _track_of(row: Row) -> Track:
     return row["track"], row.get("number"), row.get("stream")
 
 
-def _order(track: Track, path: Path | None) -> tuple[int, ...]:
+def _order(track: Track, path: CriticalPathMask | None) -> tuple[int, ...]:
     kind, number, stream = track
     is_stepping = path is not None and path.threads[:1] == [number]
     return list(_TITLES).index(kind), kind == "thread" and not is_stepping, number or 0, stream or 0

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 
-from rich.console import Console
-
 from stepscope.analyses.table import Data
 from stepscope.contract.units import UNKNOWN, counted, duration, location, module_name, size
 from stepscope.contract.warnings import BUSY_MACHINE
-from stepscope.output.terminal import Column, print_line, print_table
+from stepscope.output.document import BLANK, Document, Paragraph, TextColumn, TextTable
 from stepscope.store.database import Row
 
 TITLES = {
@@ -29,65 +27,65 @@ _CSV_COLUMNS = [
 ]
 
 
-def print_diff(console: Console, data: Data) -> None:
-    print_verdict(console, data)
+def diff_text(data: Data) -> Document:
+    yield from verdict_text(data)
     for table in TITLES:
-        _print_parts(console, data, table)
+        yield from _parts_text(data, table)
     if data["per_step"] and any(data[table] for table in _OF_THE_WINDOW):
-        console.print()
-        print_line(console, WINDOW_CAVEAT, "dim")
-    _print_memory(console, data["memory"])
+        yield BLANK
+        yield Paragraph(WINDOW_CAVEAT, "dim")
+    yield from _memory_text(data["memory"])
     if any(row["stands_out"] for table in TITLES for row in data[table]):
-        console.print()
-        print_line(console, "* moved against the rest of its table.", "dim")
+        yield BLANK
+        yield Paragraph("* moved against the rest of its table.", "dim")
     if data["gate"]:
-        console.print()
-        print_line(console, gate_sentence(data), "bold")
+        yield BLANK
+        yield Paragraph(gate_sentence(data), "bold")
 
 
-def print_verdict(console: Console, data: Data) -> None:
+def verdict_text(data: Data) -> Document:
     if _was_busy(data):
-        print_line(console, "No verdict: the machine was busy, so these times are not the program's own.", "bold")
+        yield Paragraph("No verdict: the machine was busy, so these times are not the program's own.", "bold")
     elif data["verdict"] == "unknown":
-        print_line(console, "Cannot tell whether step time changed beyond noise.", "bold")
+        yield Paragraph("Cannot tell whether step time changed beyond noise.", "bold")
     else:
         word = {"slower": "Slower", "faster": "Faster", "no_change": "No change beyond noise"}[data["verdict"]]
         amount = f"{_share(data['change'])}, or {_signed(data['change_ns'])} a step"
         interval = f"{data['confidence']:.0%} interval {_share(data['change_low'])} to {_share(data['change_high'])}"
-        print_line(console, f"{word}: {amount} ({interval})", "bold", indent="  ")
+        yield Paragraph(f"{word}: {amount} ({interval})", "bold", indent="  ")
     for name in ("before", "after") if data["per_step"] else ():
         side = data[name]
         text = f"{name.title()}: mean {duration(side['step_mean_ns'])}, median {duration(side['step_ns'])}, "
         text += f"{counted(side['steps'], 'step')}, {counted(side['runs'], 'run')}"
         if side["runs"] > 1:
             text += f" ({duration(min(side['run_means_ns']))} to {duration(max(side['run_means_ns']))})"
-        print_line(console, text, indent="  ")
+        yield Paragraph(text, indent="  ")
     if data["verdict"] != "unknown" and f"{data['change']:.0%}" != f"{data['measured_change']:.0%}":
         moved = f"The mean moved by {_share(data['measured_change'])}, of which {_share(data['rest_change'])}"
-        print_line(console, f"{moved} fell on all parts alike and is taken for drift.")
+        yield Paragraph(f"{moved} fell on all parts alike and is taken for drift.")
     if causes := [part_label(table, row) for table, row in data["causes"].items() if row]:
-        print_line(console, f"Look at: {'; '.join(dict.fromkeys(causes))}", indent="  ")
+        yield Paragraph(f"Look at: {'; '.join(dict.fromkeys(causes))}", indent="  ")
     elif data["verdict"] in ("slower", "faster") and data["comparable"]:
-        print_line(console, "No part stands out. A machine that changed its speed would look the same.")
+        yield Paragraph("No part stands out. A machine that changed its speed would look the same.")
     if not data["comparable"]:
-        print_line(console, "The runs differ in input or set-up; see the notes.", "yellow")
+        yield Paragraph("The runs differ in input or set-up; see the notes.", "yellow")
 
 
-def _print_parts(console: Console, data: Data, table: str) -> None:
+def _parts_text(data: Data, table: str) -> Document:
     if not (rows := data[table]):
         return
-    console.print()
+    yield BLANK
     columns = [
-        Column(TITLES[table], [part_label(table, row) for row in rows], is_text=True),
-        Column("Before", [UNKNOWN if row["status"] == "new" else duration(row["before_ns"]) for row in rows]),
-        Column("After", [UNKNOWN if row["status"] == "gone" else duration(row["after_ns"]) for row in rows]),
-        Column("Change", [_signed(row["change_ns"]) + (" *" if row["stands_out"] else "  ") for row in rows]),
+        TextColumn(TITLES[table], [part_label(table, row) for row in rows], is_text=True),
+        TextColumn("Before", [UNKNOWN if row["status"] == "new" else duration(row["before_ns"]) for row in rows]),
+        TextColumn("After", [UNKNOWN if row["status"] == "gone" else duration(row["after_ns"]) for row in rows]),
+        TextColumn("Change", [_signed(row["change_ns"]) + (" *" if row["stands_out"] else "  ") for row in rows]),
     ]
     if any(calls := [calls_text(row) for row in rows]):
-        columns.append(Column("Calls", calls))
-    print_table(console, columns)
+        columns.append(TextColumn("Calls", calls))
+    yield TextTable(columns)
     if hidden := data["total_rows"][table] - len(rows):
-        print_line(console, f"{hidden:,} more; --limit {data['total_rows'][table]} shows all.", "dim")
+        yield Paragraph(f"{hidden:,} more; --limit {data['total_rows'][table]} shows all.", "dim")
 
 
 def part_label(table: str, row: Row) -> str:
@@ -104,15 +102,15 @@ def calls_text(row: Row) -> str:
     return {"new": f"{after} new", "gone": f"{before} gone", "both": both}[row["status"]]
 
 
-def _print_memory(console: Console, memory: Row) -> None:
+def _memory_text(memory: Row) -> Document:
     if rows := memory_rows(memory):
-        console.print()
+        yield BLANK
         columns = [
-            Column("Memory", [row["name"] for row in rows], is_text=True),
-            *(Column(side.title(), [size(row[f"{side}_bytes"]) for row in rows]) for side in ("before", "after")),
-            Column("Change", [_signed(row["change_bytes"], size) for row in rows]),
+            TextColumn("Memory", [row["name"] for row in rows], is_text=True),
+            *(TextColumn(side.title(), [size(row[f"{side}_bytes"]) for row in rows]) for side in ("before", "after")),
+            TextColumn("Change", [_signed(row["change_bytes"], size) for row in rows]),
         ]
-        print_table(console, columns)
+        yield TextTable(columns)
 
 
 def memory_rows(memory: Row) -> list[Row]:

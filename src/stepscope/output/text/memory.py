@@ -1,34 +1,32 @@
 """Memory in words: the peak and its course, growth, and running out."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from itertools import pairwise
-
-from rich.console import Console
+from pathlib import PureWindowsPath  # which splits at either kind of slash
 
 from stepscope.analyses.table import Data
-from stepscope.contract.units import counted, duration, percent, size
-from stepscope.output.terminal import Column, print_line, print_table
-from stepscope.output.text.memory_tables import line_of, module_of, owner_columns
+from stepscope.contract.units import UNKNOWN, counted, duration, location, module_name, percent, size
+from stepscope.output.document import BLANK, BLOCKS, Document, Paragraph, TextColumn, TextTable
 from stepscope.store.database import Row
-from stepscope.store.memory_schema import CATEGORIES
+from stepscope.store.schema import CATEGORIES
 
 _CHART_CELLS = 44
-_HEIGHTS, _ASCII_HEIGHTS = " ▁▂▃▄▅▆▇█", " ..::--=#"
 _SHOWN_AT_FAILURE = 5
 
 
-def print_overview(console: Console, data: Data) -> None:
+def overview_text(data: Data) -> Document:
     """What stands above the table."""
-    print_trouble(console, data)
+    yield from trouble_text(data)
     if data["peak_bytes"] is None:
         return
-    print_line(console, headline(data), "bold", indent="  ")
+    yield Paragraph(headline(data), "bold", indent="  ")
     if text := reserved_text(data):
-        print_line(console, text)
+        yield Paragraph(text)
     if data["by"] in ("owner", "time"):
-        console.print()
-        _print_categories(console, data)
-    console.print()
+        yield BLANK
+        yield from _categories_text(data)
+    yield BLANK
 
 
 def headline(data: Data) -> str:
@@ -41,19 +39,19 @@ def peak_sentence(data: Data) -> str:
     return f"{subject} reach {_peak_text(data)}: {_shares(data['categories'])}."
 
 
-def print_trouble(console: Console, data: Data) -> None:
+def trouble_text(data: Data) -> Document:
     """A failed allocation, a kill, and growth, each followed by an empty line."""
     if failure := data["out_of_memory"]:
-        _print_failure(console, failure)
-        console.print()
+        yield from _failure_text(failure)
+        yield BLANK
     if sample := data["last_sample"]:
-        print_line(console, _last_sample_text(sample), "bold red")
-        console.print()
+        yield Paragraph(_last_sample_text(sample), "bold red")
+        yield BLANK
     for on_gpu in (True, False):
         if leaks := [leak for leak in data["growth"] if (leak["measure"] == "device") == on_gpu]:
             others = f" It grows on {counted(len(leaks) - 1, 'other rank')} too." * (len(leaks) > 1)
-            print_line(console, _leak_text(leaks[0]) + others, "bold yellow")
-            console.print()
+            yield Paragraph(_leak_text(leaks[0]) + others, "bold yellow")
+            yield BLANK
 
 
 def _place(row: Row) -> str:
@@ -95,8 +93,8 @@ def reserved_text(data: Data) -> str:
     return " ".join(sentences)
 
 
-def _print_categories(console: Console, data: Data) -> None:
-    points, heights = data["timeline"], _ASCII_HEIGHTS if console.options.ascii_only else _HEIGHTS
+def _categories_text(data: Data) -> Document:
+    points, heights = data["timeline"], BLOCKS
     times = [point["time_ns"] for point in points]
     span = times[-1] - times[0]
     cuts = [0, *(bisect_right(times, times[0] + span * cell // _CHART_CELLS) for cell in range(1, _CHART_CELLS + 1))]
@@ -109,36 +107,36 @@ def _print_categories(console: Console, data: Data) -> None:
     shown = {name: f"{name}_bytes" for name in CATEGORIES if any(point[f"{name}_bytes"] for point in points)}
     sizes = [*(data["categories"][name] for name in shown), data["peak_bytes"]]
     columns = [
-        Column("Category", [*shown, "all"], is_text=True),
-        Column("At the peak", list(map(size, sizes))),
-        Column("Share", [percent(each, data["peak_bytes"]) for each in sizes]),
+        TextColumn("Category", [*shown, "all"], is_text=True),
+        TextColumn("At the peak", list(map(size, sizes))),
+        TextColumn("Share", [percent(each, data["peak_bytes"]) for each in sizes]),
     ]
     if span:
         charts = list(map(chart, (*shown.values(), "allocated_bytes")))
-        columns.append(Column(f"Over {duration(span)}, each to its own scale", charts, is_text=True, style="cyan"))
-    print_table(console, columns)
+        columns.append(TextColumn(f"Over {duration(span)}, each to its own scale", charts, is_text=True, style="cyan"))
+    yield TextTable(columns)
 
 
-def _print_failure(console: Console, failure: Row) -> None:
+def _failure_text(failure: Row) -> Document:
     request = f"a request for {size(failure['requested_bytes'])}" if failure["requested_bytes"] else "a request"
     text = f"Out of memory on {_place(failure)}" + (f" of rank {failure['rank']}" if failure["rank"] else "")
     if "DataLoader worker" in (failure["message"] or ""):
-        print_line(console, f"{text}: {request} failed in a DataLoader worker, whose tensors are not seen.", "bold red")
+        yield Paragraph(f"{text}: {request} failed in a DataLoader worker, whose tensors are not seen.", "bold red")
         return
     text += f": {request} failed{_reached_text(failure | {'phase': None, 'operator': None})}."
     if failure["is_fatal"] is False:
         times = f" It happened {failure['count']:,} times." if failure["count"] > 1 else ""
-        print_line(console, f"{text} The program went on.{times}", "yellow")
+        yield Paragraph(f"{text} The program went on.{times}", "yellow")
         return
-    print_line(console, text, "bold red")
+    yield Paragraph(text, "bold red")
     facts = (
         [f"Alive then: {size(failure['alive_bytes'])}, {_shares(failure['categories'])}."] if failure["largest"] else []
     )
     if failure["resident_bytes"] and failure["device"] is None:
         facts.append(f"The process held {size(failure['resident_bytes'])} in all.")
-    print_line(console, " ".join([*facts, reserved_text(failure)]).strip())
+    yield Paragraph(" ".join([*facts, reserved_text(failure)]).strip())
     if failure["largest"]:
-        print_table(console, owner_columns(failure["largest"][:_SHOWN_AT_FAILURE]))
+        yield TextTable(owner_columns(failure["largest"][:_SHOWN_AT_FAILURE]))
 
 
 def _last_sample_text(sample: Row) -> str:
@@ -173,3 +171,80 @@ def _leak_text(leak: Row) -> str:
         return f"{text}, and each tensor brings its autograd graph; use .item() or .detach() there."
     makers = [line_of(each) for each in leak["allocated_at"][:1] if each["file"] and line_of(each) != line_of(leak)]
     return text + "".join(f" what {maker} allocates" for maker in makers) + "."
+
+
+# MERGED The columns of each table of `memory`.
+
+
+def line_of(row: Row) -> str:
+    return location(row["file"], row["line"], row["function"]) if row["file"] else ""
+
+
+def module_of(row: Row) -> str:
+    return "" if row["module"] is None else module_name(row["model"], row["module"], None)
+
+
+def _sizes(rows: list[Row], **titles: str) -> list[TextColumn]:
+    return [
+        TextColumn(title, [UNKNOWN if row[key] is None else size(row[key]) for row in rows])
+        for key, title in titles.items()
+        if any(row[key] for row in rows)
+    ]
+
+
+def owner_columns(rows: list[Row]) -> list[TextColumn]:
+    texts = {
+        "Module": [row["module"] or row["model"] or "" for row in rows],
+        "Line": [f"{PureWindowsPath(row['file']).name}:{row['line']}" if row["file"] else "" for row in rows],
+        "Largest": [row["name"] or row["operator"] or "" for row in rows],
+    }
+    return [
+        *_sizes(rows, bytes="Alive"),
+        TextColumn("Category", [row["category"] for row in rows], is_text=True),
+        *(TextColumn(title, cells, is_text=True) for title, cells in texts.items() if any(cells)),
+    ]
+
+
+def _categories(rows: list[Row]) -> list[TextColumn]:
+    blocks = TextColumn("Blocks", [f"{row['blocks']:,}" for row in rows])
+    return [
+        TextColumn("Category", [row["category"] for row in rows], is_text=True),
+        *_sizes(rows, bytes="Alive"),
+        blocks,
+    ]
+
+
+def _flows(rows: list[Row]) -> list[TextColumn]:
+    calls = TextColumn("Calls", [UNKNOWN if row["calls"] is None else f"{row['calls']:,}" for row in rows])
+    return [calls, *_sizes(rows, peak_bytes="Peak", allocated_bytes="Allocated", net_bytes="Net")]
+
+
+def _ranges(rows: list[Row]) -> list[TextColumn]:
+    return [TextColumn("Name", [row["name"] for row in rows], is_text=True), *_flows(rows)]
+
+
+def _modules(rows: list[Row]) -> list[TextColumn]:
+    names = TextColumn("Module", list(map(module_of, rows)), is_text=True)
+    return [names, *_sizes(rows, at_peak_bytes="At the peak"), *_flows(rows)]
+
+
+def _levels(rows: list[Row]) -> list[TextColumn]:
+    parts = _sizes(rows, **{f"{name}_bytes": name.title()[:9] for name in CATEGORIES}, reserved_bytes="Reserved")
+    return [
+        TextColumn("Time", [duration(row["time_ns"] - rows[0]["time_ns"]) for row in rows]),
+        *_sizes(rows, allocated_bytes="All"),
+        *(column._replace(is_optional=True) for column in parts),
+    ]
+
+
+_LAYOUTS: dict[str, Callable[[list[Row]], list[TextColumn]]] = {
+    **dict.fromkeys(("owner", "block"), owner_columns),
+    **dict.fromkeys(("operator", "annotation"), _ranges),
+    "category": _categories,
+    "module": _modules,
+    "time": _levels,
+}
+
+
+def columns(data: Data) -> list[TextColumn]:
+    return _LAYOUTS[data["by"]](data["rows"])

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 
-from rich.console import Console
-
-from stepscope.analyses.ranks.doubts import rank_ranges
+from stepscope.analyses.ranks.comparison import rank_ranges
 from stepscope.analyses.table import Data
 from stepscope.contract.units import amount, counted, duration, location, percent, size
-from stepscope.output.terminal import Column, print_line, print_table
+from stepscope.output.document import BLANK, Document, Paragraph, TextColumn, TextTable
 from stepscope.store.database import Row
 
 _MOST_COLLECTIVES = 8
@@ -84,36 +82,36 @@ def place_sentences(places: list[Row]) -> Iterator[str]:
         yield f"{counted(sum(len(place['ranks']) for place in rest), 'other rank')} were at {len(rest):,} more places."
 
 
-def print_places(console: Console, places: list[Row]) -> None:
+def places_text(places: list[Row]) -> Document:
     if places:
-        print_line(console, "Where each rank last was", "bold red")
+        yield Paragraph("Where each rank last was", "bold red")
         for sentence in place_sentences(places):
-            print_line(console, f"  {sentence}", indent="    ")
-        console.print()
+            yield Paragraph(f"  {sentence}", indent="    ")
+        yield BLANK
 
 
-def print_verdict(console: Console, data: Data) -> None:
-    print_places(console, data["last_places"])
+def verdict_text(data: Data) -> Document:
+    yield from places_text(data["last_places"])
     if data["ranks"] > 1:
-        print_line(console, verdict(data), "bold")
-        console.print()
+        yield Paragraph(verdict(data), "bold")
+        yield BLANK
 
 
 def signed(ns: int | None) -> str:
     return "-" + duration(-ns) if ns and ns < 0 else duration(ns)
 
 
-def columns(data: Data) -> list[Column]:
+def columns(data: Data) -> list[TextColumn]:
     rows = data["rows"]
-    found = [Column("Rank", [str(row["rank"]) for row in rows])]
+    found = [TextColumn("Rank", [str(row["rank"]) for row in rows])]
     found += [
-        Column(title, [signed(row[key]) for row in rows], is_optional=key == "clock_offset_ns")
+        TextColumn(title, [signed(row[key]) for row in rows], is_optional=key == "clock_offset_ns")
         for key, title in TIMES.items()
         if any(row[key] is not None for row in rows)
     ]
     if any(row["last_share"] is not None for row in rows):
         found.append(
-            Column(
+            TextColumn(
                 "Last",
                 ["-" if row["last_share"] is None else percent(row["last_share"]) for row in rows],
                 is_optional=True,
@@ -122,26 +120,25 @@ def columns(data: Data) -> list[Column]:
     return found
 
 
-def print_collectives(console: Console, data: Data) -> None:
+def collectives_text(data: Data) -> Document:
     if not (rows := data["collectives"][:_MOST_COLLECTIVES]):
         return
     bandwidths = [
         (">" * row["includes_waiting"] + amount(row["bus_bandwidth"], "B/s")) if row["bus_bandwidth"] else "-"
         for row in rows
     ]
-    console.print()
-    print_table(
-        console,
+    yield BLANK
+    yield TextTable(
         [
-            Column("Collective", [row["name"] for row in rows], is_text=True),
-            Column("Phase", [row["phase"] for row in rows], is_text=True, is_optional=True),
-            Column("Size", ["-" if row["bytes"] is None else size(row["bytes"]) for row in rows]),
-            Column("Calls", [f"{round(row['calls'], 1):,g}" for row in rows]),
-            Column("Exposed", [duration(row["exposed_ns"]) for row in rows]),
-            Column("Waiting", [duration(row["wait_ns"]) for row in rows]),
-            Column("Bus speed", bandwidths),
+            TextColumn("Collective", [row["name"] for row in rows], is_text=True),
+            TextColumn("Phase", [row["phase"] for row in rows], is_text=True, is_optional=True),
+            TextColumn("Size", ["-" if row["bytes"] is None else size(row["bytes"]) for row in rows]),
+            TextColumn("Calls", [f"{round(row['calls'], 1):,g}" for row in rows]),
+            TextColumn("Exposed", [duration(row["exposed_ns"]) for row in rows]),
+            TextColumn("Waiting", [duration(row["wait_ns"]) for row in rows]),
+            TextColumn("Bus speed", bandwidths),
         ],
     )
     more = len(data["collectives"]) - len(rows)
     text = "Calls and times are means per rank and step." if data["kind"] else "Calls and times are means per rank."
-    print_line(console, text + f" JSON has {more:,} more collectives." * bool(more), "dim")
+    yield Paragraph(text + f" JSON has {more:,} more collectives." * bool(more), "dim")

@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
-
 from stepscope.analyses.table import Data
 from stepscope.contract.units import amount, counted, covered, duration, location, module_name, percent, rate, size
-from stepscope.output.terminal import Column, print_line, print_table
-from stepscope.output.text.findings import print_findings
-from stepscope.output.text.memory import peak_sentence, print_trouble
-from stepscope.output.text.ranks import print_places, ranks_sentence
-from stepscope.output.text.stalls import print_stalls
+from stepscope.output.document import BLANK, BLOCKS, Document, Paragraph, TextColumn, TextTable
+from stepscope.output.text.diagnosis import findings_text, stalls_text
+from stepscope.output.text.memory import peak_sentence, trouble_text
+from stepscope.output.text.ranks import places_text, ranks_sentence
 from stepscope.store.database import Row
 from stepscope.store.schema import PHASES
 
@@ -21,24 +18,24 @@ KIND_NAMES |= {kind: f"{kind} step" for kind in ("prefill", "decode", "mixed")} 
 _NEARLY_ALL = 0.95
 
 
-def print_summary(console: Console, data: Data) -> None:
+def summary_text(data: Data) -> Document:
     if all(process["tool"] == "allocator" for process in data["processes"]):
-        print_trouble(console, data["memory"])
+        yield from trouble_text(data["memory"])
         peak = f"{peak_sentence(data['memory'])} " if data["memory"]["peak_bytes"] else ""
-        print_line(console, f"{peak}The file holds only memory; see `stepscope memory`.")
+        yield Paragraph(f"{peak}The file holds only memory; see `stepscope memory`.")
         return
-    _print_headline(console, data)
-    console.print()
-    print_trouble(console, data["memory"])
-    print_places(console, data["ranks"]["last_places"] if data["ranks"] else [])
-    print_findings(console, data)
-    print_stalls(console, data)
-    _print_phases(console, data)
+    yield from _headline_text(data)
+    yield BLANK
+    yield from trouble_text(data["memory"])
+    yield from places_text(data["ranks"]["last_places"] if data["ranks"] else [])
+    yield from findings_text(data)
+    yield from stalls_text(data)
+    yield from _phases_text(data)
     peak = peak_sentence(data["memory"]) if data["memory"]["peak_bytes"] else ""
     on_devices = device_sentence(data)
     for sentence in filter(None, (on_devices, ranks_sentence(data["ranks"]), utilisation_sentence(data), peak)):
-        console.print()
-        print_line(console, sentence)
+        yield BLANK
+        yield Paragraph(sentence)
     window = "Per step" if data["recorded_steps"] else "Total"
     watched = "Per step" if data["steady_steps"] else "Total"
     where = f"device time{at_least(data)}" if data["devices"] else "self time"
@@ -57,28 +54,28 @@ def print_summary(console: Console, data: Data) -> None:
 
     are_launches = all(row["kind"] == "runtime" for row in data["ops"][:1])  # as for graph replays
     if data["kernels"] and (are_launches or at_least(data)):
-        _print_top(console, "Kernels", window, data["kernels"], lambda row: row["short_name"])
+        yield from _top_text("Kernels", window, data["kernels"], lambda row: row["short_name"])
     if not (data["kernels"] and are_launches):
-        _print_top(console, f"Operators, by {where}", window, data["ops"], lambda row: row["name"])
-    _print_top(console, f"Modules, by {where}", window, data["modules"], module)
-    _print_top(console, f"Lines, by {where}", window, data["device_lines"], line)
-    _print_top(console, "Lines, by host time" if data["devices"] else "Lines", watched, data["lines"], line)
-    _print_top(console, "Library functions in the phase `other`", watched, data["library_calls"], function)
-    _print_top(console, "Lines in DataLoader workers", watched, data["worker_lines"], line)
+        yield from _top_text(f"Operators, by {where}", window, data["ops"], lambda row: row["name"])
+    yield from _top_text(f"Modules, by {where}", window, data["modules"], module)
+    yield from _top_text(f"Lines, by {where}", window, data["device_lines"], line)
+    yield from _top_text("Lines, by host time" if data["devices"] else "Lines", watched, data["lines"], line)
+    yield from _top_text("Library functions in the phase `other`", watched, data["library_calls"], function)
+    yield from _top_text("Lines in DataLoader workers", watched, data["worker_lines"], line)
     if sentences := facts(data):
-        console.print()
-        print_line(console, " ".join(sentences), "dim")
+        yield BLANK
+        yield Paragraph(" ".join(sentences), "dim")
 
 
-def _print_headline(console: Console, data: Data) -> None:
+def _headline_text(data: Data) -> Document:
     if not data["kinds"]:
-        print_line(console, f"{duration(data['total_ns'])} in all, with no steps", "bold")
+        yield Paragraph(f"{duration(data['total_ns'])} in all, with no steps", "bold")
     for position, sentence in enumerate(kind_sentences(data)):
-        print_line(console, sentence, "" if position else "bold", indent="  ")
+        yield Paragraph(sentence, "" if position else "bold", indent="  ")
     if text := generation_sentence(data):
-        print_line(console, text, indent="  ")
+        yield Paragraph(text, indent="  ")
     if text := setting(data):
-        print_line(console, text, "dim")
+        yield Paragraph(text, "dim")
 
 
 def kind_sentences(data: Data) -> Iterator[str]:
@@ -138,20 +135,22 @@ def setting(data: Data) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _print_phases(console: Console, data: Data) -> None:
+def _phases_text(data: Data) -> Document:
     times = [data["phases"][f"{phase}_ns"] for phase in PHASES]
     whole = sum(times)
-    block = "#" if console.options.ascii_only else "█"
+    block = BLOCKS[-1]
     title = "Phase, by the GPU's clock" if data["clock"] == "device" else "Phase"
     columns = [
-        Column(title, PHASES, is_text=True),
-        Column("Per step" if data["kinds"] else "Total", [duration(time) for time in times]),
-        Column("Share", [percent(time, whole) for time in times]),
-        Column("", [block * round(_BAR_CELLS * time / (whole or 1)) for time in times], is_text=True, style="cyan"),
+        TextColumn(title, PHASES, is_text=True),
+        TextColumn("Per step" if data["kinds"] else "Total", [duration(time) for time in times]),
+        TextColumn("Share", [percent(time, whole) for time in times]),
+        TextColumn("", [block * round(_BAR_CELLS * time / (whole or 1)) for time in times], is_text=True, style="cyan"),
     ]
     if launched := data["device_phases"]:
-        columns.append(Column(f"Device work{at_least(data)}", [duration(launched[f"{phase}_ns"]) for phase in PHASES]))
-    print_table(console, columns)
+        columns.append(
+            TextColumn(f"Device work{at_least(data)}", [duration(launched[f"{phase}_ns"]) for phase in PHASES])
+        )
+    yield TextTable(columns)
 
 
 def least_busy_of(data: Data) -> Row:
@@ -200,15 +199,14 @@ def fine_percent(share: float) -> str:
     return f"{share:.1%}" if share >= 0.001 else "under 0.1%"
 
 
-def _print_top(console: Console, title: str, unit: str, rows: list[Row], name: Callable[[Row], str]) -> None:
+def _top_text(title: str, unit: str, rows: list[Row], name: Callable[[Row], str]) -> Document:
     if rows:
-        console.print()
-        print_table(
-            console,
+        yield BLANK
+        yield TextTable(
             [
-                Column(title.ljust(_NAME_CELLS), [name(row) for row in rows], is_text=True),
-                Column(unit.rjust(8), [duration(row["amount_ns"]) for row in rows]),
-                Column("Share", [percent(row["share"]) for row in rows]),
+                TextColumn(title.ljust(_NAME_CELLS), [name(row) for row in rows], is_text=True),
+                TextColumn(unit.rjust(8), [duration(row["amount_ns"]) for row in rows]),
+                TextColumn("Share", [percent(row["share"]) for row in rows]),
             ],
         )
 

@@ -1,13 +1,11 @@
 """A prediction and its critical path as text."""
 
-from rich.console import Console
-
 from stepscope.analyses.table import Data
 from stepscope.contract.units import UNKNOWN, counted, duration, percent
-from stepscope.output.terminal import Column, print_line, print_table
+from stepscope.output.document import BLANK, Document, Paragraph, TextColumn, TextTable
 
 
-def print_whatif(console: Console, data: Data) -> None:
+def whatif_text(data: Data) -> Document:
     if data["changes"]:
         changes = ", ".join(
             f"{each['kind']}={each['name']} " + (f"{each['speedup']:g} times as fast" if each["speedup"] else "removed")
@@ -17,11 +15,11 @@ def print_whatif(console: Console, data: Data) -> None:
         amount = (
             f"{duration(abs(saving))} {'less' if saving >= 0 else 'more'} ({percent(abs(saving), data['replay_ns'])})"
         )
-        print_line(console, f"Predicted: {duration(data['predicted_ns'])}, {amount}, with {changes}", "bold", "  ")
-    print_line(console, f"Measured:  {duration(data['step_ns'])}")
+        yield Paragraph(f"Predicted: {duration(data['predicted_ns'])}, {amount}, with {changes}", "bold", "  ")
+    yield Paragraph(f"Measured:  {duration(data['step_ns'])}")
     over = f"; medians of {counted(data['steps'], 'step')}" if data["steps"] else ""
-    print_line(
-        console, f"Replayed:  {duration(data['replay_ns'])} unchanged, an error of {data['replay_error']:+.1%}{over}"
+    yield Paragraph(
+        f"Replayed:  {duration(data['replay_ns'])} unchanged, an error of {data['replay_error']:+.1%}{over}"
     )
     notes = []
     if data["is_corrected"] and data["recorded_step_ns"] > 1.05 * data["step_ns"]:
@@ -29,17 +27,17 @@ def print_whatif(console: Console, data: Data) -> None:
     if not data["has_device"]:
         notes.append("No device runs beside the host, so the replay is a sum and its error proves little.")
     if notes:
-        print_line(console, " ".join(notes), "dim")
+        yield Paragraph(" ".join(notes), "dim")
     rows = data["rows"]
     columns = [
-        Column("Critical path, in a mean step", [row["name"] for row in rows], is_text=True),
-        Column("On", [row["on"] for row in rows], is_text=True),
-        Column("Phase", [row["phase"] or UNKNOWN for row in rows], is_text=True),
-        Column("Now", [duration(row["replay_ns"]) for row in rows]),
+        TextColumn("Critical path, in a mean step", [row["name"] for row in rows], is_text=True),
+        TextColumn("On", [row["on"] for row in rows], is_text=True),
+        TextColumn("Phase", [row["phase"] or UNKNOWN for row in rows], is_text=True),
+        TextColumn("Now", [duration(row["replay_ns"]) for row in rows]),
     ]
     if data["changes"]:
-        columns.append(Column("Predicted", [duration(row["predicted_ns"]) for row in rows]))
-    console.print()
-    print_table(console, columns)
+        columns.append(TextColumn("Predicted", [duration(row["predicted_ns"]) for row in rows]))
+    yield BLANK
+    yield TextTable(columns)
     if len(rows) < data["total_rows"]:
-        print_line(console, f"{len(rows):,} of {data['total_rows']:,} rows; --limit shows more.", "dim")
+        yield Paragraph(f"{len(rows):,} of {data['total_rows']:,} rows; --limit shows more.", "dim")

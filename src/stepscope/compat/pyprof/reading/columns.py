@@ -3,42 +3,42 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from stepscope.compat.pyprof.reading.pipe import Kernel, Work
-from stepscope.costs.cost import Family
+from stepscope.compat.pyprof.kernel_lines import KernelLine, KernelWork
 from stepscope.costs.kernel_names import multiplies_matrices, uses_tensor_cores
+from stepscope.costs.model import Family
 
 UNKNOWN, NONE = "na", "-"
 _ADDITIONS = ("add", "add_", "__add__", "__iadd__")
 
 
-class Column(NamedTuple):
+class _Column(NamedTuple):
     header: str
     width: int  # with `-w`, where the columns that have none share what is left
     is_number: bool = False
 
 
 COLUMNS = {
-    "idx": Column("Idx", 7, is_number=True),
-    "seq": Column("SeqId", 7),
-    "altseq": Column("AltSeqId", 7),
-    "tid": Column("TId", 12, is_number=True),
-    "layer": Column("Layer", 10),
-    "trace": Column("Trace", 25),
-    "dir": Column("Direction", 5),
-    "sub": Column("Sub", 3, is_number=True),
-    "mod": Column("Module", 15),
-    "op": Column("Op", 15),
-    "kernel": Column("Kernel", 0),
-    "params": Column("Params", 0),
-    "sil": Column("Sil(ns)", 10, is_number=True),
-    "tc": Column("TC", 2),
-    "device": Column("Device", 3, is_number=True),
-    "stream": Column("Stream", 3, is_number=True),
-    "grid": Column("Grid", 12),
-    "block": Column("Block", 12),
-    "flops": Column("FLOPs", 12, is_number=True),
-    "bytes": Column("Bytes", 12, is_number=True),
-    "rank": Column("Rank", 4, is_number=True),
+    "idx": _Column("Idx", 7, is_number=True),
+    "seq": _Column("SeqId", 7),
+    "altseq": _Column("AltSeqId", 7),
+    "tid": _Column("TId", 12, is_number=True),
+    "layer": _Column("Layer", 10),
+    "trace": _Column("Trace", 25),
+    "dir": _Column("Direction", 5),
+    "sub": _Column("Sub", 3, is_number=True),
+    "mod": _Column("Module", 15),
+    "op": _Column("Op", 15),
+    "kernel": _Column("Kernel", 0),
+    "params": _Column("Params", 0),
+    "sil": _Column("Sil(ns)", 10, is_number=True),
+    "tc": _Column("TC", 2),
+    "device": _Column("Device", 3, is_number=True),
+    "stream": _Column("Stream", 3, is_number=True),
+    "grid": _Column("Grid", 12),
+    "block": _Column("Block", 12),
+    "flops": _Column("FLOPs", 12, is_number=True),
+    "bytes": _Column("Bytes", 12, is_number=True),
+    "rank": _Column("Rank", 4, is_number=True),
 }
 Cells = dict[str, str | int | None]
 
@@ -53,7 +53,7 @@ class _Cause(NamedTuple):
     is_marked: bool
 
 
-def rows_of(kernels: Iterable[Kernel], last_frame_only: bool) -> Iterator[Cells]:
+def rows_of(kernels: Iterable[KernelLine], last_frame_only: bool) -> Iterator[Cells]:
     forward: dict[tuple[int | None, int], _Cause] = {}
     for index, kernel in enumerate(kernels, 1):
         module, operator = (next(iter(names), "") or UNKNOWN for names in (kernel.modules, kernel.operators))
@@ -65,7 +65,7 @@ def rows_of(kernels: Iterable[Kernel], last_frame_only: bool) -> Iterator[Cells]
             cause = cause._replace(operator="bias") if _adds_a_bias(kernel) else cause
         elif kernel.sequences and not cause.is_marked:
             cause = forward.get((kernel.rank, kernel.sequences[0]), cause)
-        work = kernel.work or Work(None, None, None, None)
+        work = kernel.work or KernelWork(None, None, None, None)
         frames = [frame.rpartition("/")[2] for frame in cause.frames[-1:]] if last_frame_only else cause.frames
         yield {
             "idx": index,
@@ -96,7 +96,7 @@ def _listed(values: Iterable[object]) -> str:
     return ",".join(map(str, values))
 
 
-def _adds_a_bias(kernel: Kernel) -> bool:
+def _adds_a_bias(kernel: KernelLine) -> bool:
     if kernel.operators[:1] != ["linear"] or multiplies_matrices(kernel.name):
         return False
     # `addmm` may first copy the bias into its result.

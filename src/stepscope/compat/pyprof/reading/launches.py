@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 
-from stepscope.analyses.scope import COUNTED
+from stepscope.analyses.common.scope import COUNTED
+from stepscope.compat.pyprof.host_ranges import EnclosingRanges, HostRange, bare
+from stepscope.compat.pyprof.kernel_lines import KernelLine, KernelWork
 from stepscope.compat.pyprof.reading import params
-from stepscope.compat.pyprof.reading.pipe import Kernel, Work
-from stepscope.compat.pyprof.reading.ranges import Around, Range, bare
-from stepscope.costs.cost import Family
 from stepscope.costs.kernel_names import short_name
+from stepscope.costs.model import Family
 from stepscope.store.database import Database, Row
 
 _KERNELS_AT_A_TIME = 50_000
@@ -21,7 +21,7 @@ _LEFT_OUT_BY_PYPROF = (
 )  # fmt: skip
 
 
-def kernels_in(database: Database) -> Iterator[Kernel]:
+def kernels_in(database: Database) -> Iterator[KernelLine]:
     """Process by process, in order of start."""
     for process in database.rows("SELECT process, tool FROM processes ORDER BY rank, process"):
         yield from _Process(database, process["process"], has_markers=process["tool"] is not None).kernels()
@@ -36,11 +36,11 @@ class _Process:
         self._by_pyprof = database.value(f"SELECT count(*) > 0 FROM events WHERE {self._own} AND {wraps_torch}")
         self._stacks = {row["stack"]: row for row in database.rows(f"FROM stacks WHERE {self._own}")}
         self._frames = cache(self._frames_of)
-        self._ranges: dict[int, Range] = {}
+        self._ranges: dict[int, HostRange] = {}
         self._launched: Counter[int] = Counter()
         self._latest: tuple[object, int] = None, 0
 
-    def kernels(self) -> Iterator[Kernel]:
+    def kernels(self) -> Iterator[KernelLine]:
         database, own = self._database, self._own
         database.connection.execute(f"""
             CREATE OR REPLACE TEMPORARY TABLE launches AS
@@ -58,7 +58,7 @@ class _Process:
             self._ranges = self._ranges_around(batch)
             yield from map(self._kernel, database.rows(f"{batch} ORDER BY place"))
 
-    def _ranges_around(self, batch: str) -> dict[int, Range]:
+    def _ranges_around(self, batch: str) -> dict[int, HostRange]:
         """The events around these launches, and around the forward operators of those."""
         found = self._database.connection.execute(f"""
             WITH RECURSIVE own AS NOT MATERIALIZED (FROM events WHERE {self._own}), wanted(id) AS (
@@ -68,16 +68,16 @@ class _Process:
                    {self._is_call}, shapes, types, arguments
             FROM own SEMI JOIN wanted USING (id)
         """)
-        return {row[0]: Range(*row) for row in found.fetchall()}
+        return {row[0]: HostRange(*row) for row in found.fetchall()}
 
-    def _around(self, event: int | None) -> Around:
+    def _around(self, event: int | None) -> EnclosingRanges:
         ranges = []
         while event is not None:
             ranges.append(self._ranges[event])
             event = ranges[-1].parent
-        return Around([each for each in reversed(ranges) if each.name])
+        return EnclosingRanges([each for each in reversed(ranges) if each.name])
 
-    def _kernel(self, row: Row) -> Kernel:
+    def _kernel(self, row: Row) -> KernelLine:
         around = self._around(row["caller"])
         in_backward = row["phase"] == "backward"
         is_bprop = around.is_named_backward if self._by_pyprof else in_backward
@@ -99,7 +99,7 @@ class _Process:
             sub = self._count(unit.id if unit else around.calls[-1].id if around.calls else row["caller"])
         # PyProf leaves it to `prof` to find where backward work came from.
         has_place = not (self._by_pyprof and in_backward and not around.calls)
-        return Kernel(
+        return KernelLine(
             short_name=short_name(row["name"]),
             duration_ns=row["duration_ns"],
             layers=_layers(row) if has_place else [],
@@ -123,7 +123,7 @@ class _Process:
             work=self._work(row, around, forward),
         )
 
-    def _work(self, row: Row, around: Around, forward: Around) -> Work:
+    def _work(self, row: Row, around: EnclosingRanges, forward: EnclosingRanges) -> KernelWork:
         charged = self._ranges.get(row["charged_to"])
         described = charged if charged and charged.shapes else around.with_shapes() or forward.with_shapes()
         if row["sizes"]:
@@ -131,7 +131,7 @@ class _Process:
             text: str | None = params.of_problem(row["family"], row["sizes"], row["dtype"], is_linear)
         else:
             text = described and params.of_inputs(described.shapes, described.types)
-        return Work(row["flops"], row["traffic_bytes"], row["family"] and Family(row["family"]), text)
+        return KernelWork(row["flops"], row["traffic_bytes"], row["family"] and Family(row["family"]), text)
 
     def _count(self, event: int | None) -> int:
         """How many kernels it launched before this one."""
@@ -147,7 +147,7 @@ class _Process:
         self._latest = operator, self._latest[1] + 1 if operator == self._latest[0] else 0
         return self._latest[1]
 
-    def _spelled(self, operator: Range) -> str:
+    def _spelled(self, operator: HostRange) -> str:
         return bare(operator.own_name) if self._by_pyprof else operator.own_name
 
     def _frames_of(self, stack: int | None) -> list[str]:

@@ -7,7 +7,7 @@ from typing import TextIO
 from stepscope.compat.command import Refused
 from stepscope.compat.pyprof.reading.columns import COLUMNS, NONE, UNKNOWN, Cells
 from stepscope.contract.units import printable
-from stepscope.output.exports.data import csv_cell
+from stepscope.output.exports.results import csv_cell
 
 Layout = Callable[[TextIO, list[str], Iterable[Cells]], None]
 

@@ -4,7 +4,7 @@ import json
 from functools import lru_cache
 
 from stepscope.costs.arguments import Tensor, decode, rebuild
-from stepscope.costs.cost import Family
+from stepscope.costs.model import Family
 
 
 @lru_cache(1 << 12)

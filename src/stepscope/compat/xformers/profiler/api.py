@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from stepscope.capture import current
-from stepscope.capture.torch_internals.entry_points import hide_from_compiler
+from stepscope.capture.torch_internals.compiler import hide_from_compiler
 from stepscope.compat.xformers.profiler.memory_profiler import MemSnapshotsProfiler
 from stepscope.compat.xformers.profiler.profiler import _Profiler
 from stepscope.compat.xformers.profiler.sub_profilers import NsightProfiler, PyTorchProfiler, PyTorchProfiler_CUDAOnly

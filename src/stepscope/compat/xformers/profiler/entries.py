@@ -5,18 +5,18 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 
-class Entry(NamedTuple):
+class ScheduleEntry(NamedTuple):
     cls: Any
     begin: int
     end: int
 
-    def delayed(self, steps: int) -> "Entry":
-        return Entry(self.cls, self.begin + steps, self.end + steps)
+    def delayed(self, steps: int) -> "ScheduleEntry":
+        return ScheduleEntry(self.cls, self.begin + steps, self.end + steps)
 
 
-def checked(schedule: Iterable[tuple[Any, int, int]]) -> list[Entry]:
+def checked(schedule: Iterable[tuple[Any, int, int]]) -> list[ScheduleEntry]:
     """Raises what xformers does, also under `python -O`."""
-    entries = sorted((Entry(cls, begin, end) for cls, begin, end in schedule), key=lambda entry: entry.begin)
+    entries = sorted((ScheduleEntry(cls, begin, end) for cls, begin, end in schedule), key=lambda entry: entry.begin)
     for entry in entries:
         if not 0 <= entry.begin < entry.end:
             raise AssertionError(f"an entry needs 0 <= begin < end, but has begin={entry.begin} and end={entry.end}")

@@ -2,9 +2,9 @@
 
 from typing import Self
 
-from stepscope.capture.collectors import MAX_EVENTS
-from stepscope.capture.session import warn
-from stepscope.capture.window import Window
+from stepscope.capture.api.session import warn
+from stepscope.capture.windows.collectors import MAX_EVENTS
+from stepscope.capture.windows.window import ProfilerWindow
 from stepscope.compat.xformers.profiler.sub_profilers import NamedTrace, WindowProfiler
 
 
@@ -23,7 +23,7 @@ class MemSnapshotsProfiler(WindowProfiler):
         self.main_profiler.open_window(settings, self._on_closed)
         return self
 
-    def _on_closed(self, window: Window) -> None:
+    def _on_closed(self, window: ProfilerWindow) -> None:
         if window.trace is None:  # the session has said why
             return
         main = self.main_profiler
@@ -42,15 +42,15 @@ class MemSnapshotsProfiler(WindowProfiler):
                 main.summary.append(("MemTrace", str(target)))
 
 
-def _page_of(window: Window) -> str | None:
+def _page_of(window: ProfilerWindow) -> str | None:
     # Late, since they load DuckDB into the job.
-    from stepscope.analyses.memory.answer import memory
+    from stepscope.analyses.memory.usage import memory_usage
     from stepscope.compat.xformers.profiler.window_tables import database_of
-    from stepscope.ingest.formats.run import read_process
+    from stepscope.ingest.formats.run.process import read_process
     from stepscope.output.html.memory_page import memory_page
 
     recording = read_process(window.folder, is_wanted=lambda news: news["window"] == window.number)
     if not (recording.memory and recording.memory.apart and recording.memory.apart.allocations):
         return None
     with database_of(recording) as (database, _):
-        return memory_page(memory(database, "owner", None))
+        return memory_page(memory_usage(database, "owner", None))

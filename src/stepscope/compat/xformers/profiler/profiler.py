@@ -8,13 +8,13 @@ from typing import Any, Self
 
 import torch
 
-from stepscope.capture.session import warn
+from stepscope.capture.api.session import warn
 from stepscope.capture.torch_internals.program import place_among_ranks
 from stepscope.compat.xformers.profiler import entries, trace_files, trigger
 from stepscope.compat.xformers.profiler.logs import logger
 from stepscope.compat.xformers.profiler.memory_profiler import MemSnapshotsProfiler
-from stepscope.compat.xformers.profiler.on_demand import OnDemandSession
 from stepscope.compat.xformers.profiler.reports import Reports
+from stepscope.compat.xformers.profiler.session import OnDemandSession
 from stepscope.compat.xformers.profiler.sub_profilers import NsightProfiler, PyTorchProfiler, PyTorchProfiler_CUDAOnly
 from stepscope.contract.errors import CollectorUnavailable, ProfilerBusy
 
@@ -44,7 +44,7 @@ class _Profiler(OnDemandSession):
         self.module = weakref.ref(module) if module is not None else lambda: None
         self.summary: list[tuple[str, Any]] = []
         self.reports = Reports(self)
-        self.entry: entries.Entry | None = None  # the one that is on
+        self.entry: entries.ScheduleEntry | None = None  # the one that is on
         self._sub_profiler: Any = None
         self._unavailable: list[Any] = []
 

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from stepscope.capture.session import warn
+from stepscope.capture.api.session import warn
 from stepscope.capture.torch_internals.program import place_among_ranks
-from stepscope.capture.window import Window
+from stepscope.capture.windows.window import ProfilerWindow
 from stepscope.compat.xformers.profiler.logs import logger
 
 if TYPE_CHECKING:
@@ -29,16 +29,14 @@ class Findings(NamedTuple):
 
 
 class _Unfinished(NamedTuple):
-    window: Window
+    window: ProfilerWindow
     analysis: Analysis
     entries: list[tuple[str, str]]
 
 
-def read(window: Window) -> Recording:
+def read(window: ProfilerWindow) -> Recording:
     """Alone, so that the job's pause does not grow with the run."""
-    from stepscope.ingest.formats.run_windows import (
-        read_one_window,  # late, since it loads NumPy and msgspec into the job
-    )
+    from stepscope.ingest.formats.run.windows import read_one_window
 
     return read_one_window(window.folder, window.news)
 
@@ -48,7 +46,7 @@ class Reports:
         self._main = main_profiler
         self._unfinished: list[_Unfinished] = []
 
-    def add(self, window: Window, analysis: Analysis, recording: Recording | None = None) -> None:
+    def add(self, window: ProfilerWindow, analysis: Analysis, recording: Recording | None = None) -> None:
         """`recording` is the window's, if it has been read already."""
         with self.guarding(window):
             recording = recording or read(window)
@@ -76,7 +74,7 @@ class Reports:
         if not unfinished:
             return
         with self.guarding(unfinished[0].window):
-            from stepscope.peaks.local import measured_peak
+            from stepscope.peaks.measuring import measured_peak
 
             if not measured_peak(None):
                 return
@@ -88,7 +86,7 @@ class Reports:
             logger.info("The CPU's peak has been measured. %s", self._main.format_summary())
 
     @contextlib.contextmanager
-    def guarding(self, window: Window) -> Iterator[None]:
+    def guarding(self, window: ProfilerWindow) -> Iterator[None]:
         try:
             yield
         except Exception:

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from stepscope.capture.session import warn
-from stepscope.capture.window import Window
+from stepscope.capture.api.session import warn
+from stepscope.capture.windows.window import ProfilerWindow
 from stepscope.compat.xformers.profiler.reports import Findings
 from stepscope.compat.xformers.profiler.sub_profilers import NamedTrace, WindowProfiler
 
@@ -24,7 +24,7 @@ class DetectSlowOpsProfiler(WindowProfiler):
         self.main_profiler.open_window(NamedTrace(name=type(self).__name__, shapes=True, lines=True), self._on_closed)
         return self
 
-    def _on_closed(self, window: Window) -> None:
+    def _on_closed(self, window: ProfilerWindow) -> None:
         if window.trace is None:  # the session has said why
             return
         try:

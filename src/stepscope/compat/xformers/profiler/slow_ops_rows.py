@@ -3,8 +3,8 @@
 import json
 from collections import Counter, defaultdict
 
-from stepscope.analyses import roofline
-from stepscope.costs.cost import Family
+from stepscope.analyses.common import roofline
+from stepscope.costs.model import Family
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
 

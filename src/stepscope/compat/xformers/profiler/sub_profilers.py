@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Self
 
 from torch.profiler import ProfilerActivity
 
-from stepscope.capture.collectors import Nsight, Trace
-from stepscope.capture.session import warn
-from stepscope.capture.window import Window
+from stepscope.capture.api.session import warn
+from stepscope.capture.windows.collectors import Nsight
+from stepscope.capture.windows.settings import Trace
+from stepscope.capture.windows.window import ProfilerWindow
 from stepscope.compat.xformers.profiler import reports, trace_files
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ class PyTorchProfiler(WindowProfiler):
             torch_options={"with_flops": True},
         )
 
-    def _on_closed(self, window: Window) -> None:
+    def _on_closed(self, window: ProfilerWindow) -> None:
         if window.trace is None:  # the session has said why
             return
         main = self.main_profiler
@@ -94,7 +95,7 @@ class PyTorchProfiler(WindowProfiler):
                 warn(f"Cannot write {folder} ({error.strerror}). The run folder still holds the trace.")
             self._summarise(window, recording)
 
-    def _summarise(self, window: Window, recording: Recording | None) -> None:
+    def _summarise(self, window: ProfilerWindow, recording: Recording | None) -> None:
         if not window.steps:
             return
         from stepscope.compat.xformers.profiler.throughput import throughput
@@ -114,5 +115,5 @@ class PyTorchProfiler_CUDAOnly(PyTorchProfiler):
 
     ACTIVITIES: Sequence[ProfilerActivity] = [ProfilerActivity.CUDA]
 
-    def _summarise(self, window: Window, recording: Recording | None) -> None:
+    def _summarise(self, window: ProfilerWindow, recording: Recording | None) -> None:
         pass

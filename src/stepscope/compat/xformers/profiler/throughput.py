@@ -2,7 +2,7 @@
 
 import math
 
-from stepscope.analyses.scope import Scope
+from stepscope.analyses.common.scope import Scope
 from stepscope.analyses.utilisation import utilisation
 from stepscope.compat.xformers.profiler.reports import Findings
 from stepscope.contract.warnings import FLOPS_UNKNOWN, FUSED_KERNELS

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from stepscope.ingest.derive.tables import derive_tables
+from stepscope.ingest.derive.pipeline import derive_tables
 from stepscope.ingest.recording import Allocations, Recording, Spans
-from stepscope.peaks.choosing import peaks_of
-from stepscope.peaks.local import known_peak
+from stepscope.peaks.measuring import known_peak
 from stepscope.peaks.peak import Peaks
+from stepscope.peaks.selection import peaks_of
 from stepscope.store.database import Database
 from stepscope.store.parquet import write_table
 

@@ -1,15 +1,14 @@
 """The blocks of one device's history: those that the allocator reported, joined with those that were counted."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from stepscope.contract.layout import Category
 from stepscope.contract.warnings import FREES_MISSING, FREES_REPEATED
 from stepscope.ingest.derive.memory.origins import NEVER, Origins, categories, earlier_categories
-from stepscope.ingest.derive.memory.pairing import pair
-from stepscope.ingest.memory_recording import HOST, History, Storages
-from stepscope.ingest.recording import Recording, joined
+from stepscope.ingest.recording import HOST, MemoryHistory, Recording, Storages, joined
 from stepscope.store.arrays import Array, column_of, pick
 
 BEFORE = -1
@@ -29,7 +28,7 @@ def unreported(storages: Storages) -> Blocks:
     return Blocks(**vars(storages), allocation=none, free=none)
 
 
-def blocks_of(recording: Recording, history: History, device: int, changes: Origins) -> Blocks:
+def blocks_of(recording: Recording, history: MemoryHistory, device: int, changes: Origins) -> Blocks:
     blocks = _reported(recording, history, changes)
     seen = history.storages.take(np.flatnonzero(history.storages.device == device))
     if history.is_counted and device == HOST:
@@ -50,7 +49,7 @@ def blocks_of(recording: Recording, history: History, device: int, changes: Orig
     return joined(blocks, unreported(rest.take((rest.start <= history.end_ns) & (rest.bytes > 0))))
 
 
-def _reported(recording: Recording, history: History, changes: Origins) -> Blocks:
+def _reported(recording: Recording, history: MemoryHistory, changes: Origins) -> Blocks:
     kind = changes.category if history.source == "timeline" else np.zeros(len(changes), np.int8)
     allocation, free, lost, stray = pair(changes.bytes, changes.address, kind)
     if history.source != "window":  # where other threads' frees are expected to be missing
@@ -117,3 +116,54 @@ def _count_overlaps_once(storages: Storages) -> None:
     ends = storages.address[rows] + storages.bytes[rows]
     reached = np.append(0, np.maximum.accumulate(ends)[:-1])
     storages.bytes[rows] = (ends - np.maximum(storages.address[rows], reached)).clip(min=0)
+
+
+# MERGED Pairs each allocation with its free.
+
+
+class Pairs(NamedTuple):
+    """Rows of the changes. A block from before them has no allocation (-1), and one that lasts no free."""
+
+    allocation: Array
+    free: Array
+    lost_frees: int  # an address was allocated again without a free between
+    stray_frees: int  # an address was freed twice
+
+
+def pair(size: Array, address: Array, kind: Array) -> Pairs:
+    """The changes are one device's, in order. Without addresses, a free takes the newest block of its size and kind."""
+    rows = np.flatnonzero(size)
+    if (address[rows] >= 0).all():
+        keys = [address[rows]]
+    else:
+        keys = [np.abs(size[rows]), kind[rows]]
+        keys.append(_depths(np.sign(size[rows]), keys))
+    order, is_first = _grouped(keys)
+    rows = rows[order]
+    allocates, has_next = size[rows] > 0, np.append(~is_first[1:], False)[: len(rows)]
+    after_allocation = np.append(False, allocates[:-1])[: len(rows)] & ~is_first
+    starts = allocates | is_first
+    return Pairs(
+        allocation=np.where(allocates, rows, -1)[starts],
+        free=np.where(allocates, np.where(has_next, np.roll(rows, -1), -1), rows)[starts],
+        lost_frees=int(np.count_nonzero(allocates & after_allocation)),
+        stray_frees=int(np.count_nonzero(~starts & ~after_allocation)),
+    )
+
+
+def _grouped(keys: list[Array]) -> tuple[Array, Array]:
+    """The order that brings equal keys together and keeps theirs, and where in it each group starts."""
+    order = np.lexsort(keys)
+    is_first = np.ones(len(order), bool)
+    is_first[1:] = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
+    return order, is_first
+
+
+def _depths(sign: Array, keys: list[Array]) -> Array:
+    """Each block's place in the stack of its like, which its allocation and its free share. It serves as an address."""
+    order, is_first = _grouped(keys)
+    height = np.cumsum(sign[order])
+    height -= (height - sign[order])[is_first][np.cumsum(is_first) - 1]
+    depth = np.empty(len(order), np.int64)
+    depth[order] = height + (sign[order] < 0)
+    return depth

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.contract.layout import Category
-from stepscope.ingest.derive.attribution import Attribution, allocating_events, attribute
-from stepscope.ingest.derive.backward import Backward, link_backward
-from stepscope.ingest.derive.charging import recomputed
+from stepscope.ingest.derive.attribution.autograd import BackwardLinks, link_backward
+from stepscope.ingest.derive.attribution.charging import recomputed
+from stepscope.ingest.derive.attribution.modules_and_lines import Attribution, allocating_events, attribute
 from stepscope.ingest.derive.nesting import Tree, nest, sort_outermost_first
-from stepscope.ingest.derive.timeline import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER, Timeline
-from stepscope.ingest.memory_recording import TracedAllocations
-from stepscope.ingest.recording import Recording
+from stepscope.ingest.derive.timeline import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER, StepTimeline
+from stepscope.ingest.recording import Recording, TracedAllocations
 from stepscope.store.arrays import Array, column_of, pick, where_value
 from stepscope.store.intervals import containing
 
@@ -19,24 +18,24 @@ NEVER = np.iinfo(np.int64).max
 
 
 @dataclass
-class Operators:
+class AllocatingEvents:
     """The recording that holds the allocations, with what has been derived of its events."""
 
     recording: Recording
     tree: Tree
-    backward: Backward
+    backward: BackwardLinks
     attribution: Attribution
     is_recomputed: Array
 
 
-def placed_operators(recording: Recording) -> Operators:
+def placed_operators(recording: Recording) -> AllocatingEvents:
     events = recording.events
     tree = nest(events, events.kind, events.external_id)
     sort_outermost_first(recording.frames)
     sort_outermost_first(recording.lines)
     backward = link_backward(recording, tree)
     attribution = attribute(recording, tree, nest(recording.module_calls), backward)
-    return Operators(recording, tree, backward, attribution, recomputed(events, tree, backward))
+    return AllocatingEvents(recording, tree, backward, attribution, recomputed(events, tree, backward))
 
 
 @dataclass
@@ -48,7 +47,7 @@ class Origins(TracedAllocations):
     operator_end: Array = column_of(np.int64)
 
 
-def origins_of(operators: Operators, timeline: Timeline) -> Origins:
+def origins_of(operators: AllocatingEvents, timeline: StepTimeline) -> Origins:
     changes = operators.recording.allocations
     if isinstance(changes, TracedAllocations):
         none = np.full(len(changes), -1, np.int32)
@@ -68,7 +67,7 @@ def _next_phase_in_history(changes: TracedAllocations) -> Array:
     return times
 
 
-def _from_operators(operators: Operators, timeline: Timeline) -> Origins:
+def _from_operators(operators: AllocatingEvents, timeline: StepTimeline) -> Origins:
     recording, tree, attribution = operators.recording, operators.tree, operators.attribution
     events, event = recording.events, allocating_events(recording, tree)
     changes = recording.allocations

@@ -14,18 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Raw
 
-from stepscope.ingest.formats.kineto.categories import (
+from stepscope.ingest.formats.kineto.events import (
+    ABSENT,
     ALLOCATION_CATEGORY,
     ALLOCATION_NAME,
     FAILED_ADDRESS,
     FAILED_ALLOCATION_NAME,
-    Destination,
-    classify,
-)
-from stepscope.ingest.formats.kineto.events import (
-    ABSENT,
     Args,
-    Event,
+    Destination,
+    TraceEvent,
+    classify,
     decode_events,
     decode_quick_events,
     nanoseconds,
@@ -54,7 +52,7 @@ _QUICK_TIMES = _Times(quick_nanoseconds, 0)
 
 
 @dataclass
-class Batch:
+class EventBatch:
     """Each array has a row per event. A value that repeats is given as its position in one of the lists."""
 
     read: int  # with flows and the other events that have no duration
@@ -74,7 +72,7 @@ class Batch:
     syncs: Array  # as `Recording.syncs`
 
 
-def decode_blocks(blocks: Iterable[bytes]) -> Batch | None:
+def decode_blocks(blocks: Iterable[bytes]) -> EventBatch | None:
     """None unless every block is a run of valid events, each followed by a comma. They may be read twice."""
     for decode, times in ((decode_quick_events, _QUICK_TIMES), (decode_events, _EXACT_TIMES)):
         with contextlib.suppress(ValueError, RecursionError):
@@ -88,12 +86,12 @@ def _as_array(block: bytes) -> bytes:
     return b"".join((b"[", memoryview(block)[:-1], b"]"))
 
 
-def batch_of(blocks: Iterable[Sequence[Event]], times: _Times = _EXACT_TIMES) -> Batch:
+def batch_of(blocks: Iterable[Sequence[TraceEvent]], times: _Times = _EXACT_TIMES) -> EventBatch:
     """A block's objects are let go before the next are made, so that they stay in the processor's cache."""
     sorter = _Sorter(times)
     columns = [np.concatenate(parts) for parts in zip(*map(sorter.columns, blocks), strict=True)]
     pools = list(sorter.identities), list(sorter.inputs), list(sorter.places), list(sorter.geometries)
-    return Batch(sorter.read, *pools, list(sorter.kernels), sorter.messages, *columns)
+    return EventBatch(sorter.read, *pools, list(sorter.kernels), sorter.messages, *columns)
 
 
 class _Identities(dict[Identity, tuple[int, Destination]]):
@@ -119,7 +117,7 @@ class _Sorter:
         self._rows = 0
         self.kernels: Pool[bytes] = Pool()
 
-    def columns(self, block: Sequence[Event]) -> tuple[Array, ...]:
+    def columns(self, block: Sequence[TraceEvent]) -> tuple[Array, ...]:
         self.read += len(block)
         identities, inputs, join = self.identities, self.inputs, b"\0".join
         on_host, on_device, of_a_sync = Destination.HOST, Destination.DEVICE, Destination.SYNC

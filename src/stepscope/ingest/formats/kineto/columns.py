@@ -10,19 +10,18 @@ import msgspec
 import numpy as np
 
 from stepscope.ingest.formats.kineto import python_names
-from stepscope.ingest.formats.kineto.batch import Batch, Identity, Place
-from stepscope.ingest.formats.kineto.categories import FAILED_ADDRESS, Destination, classify
-from stepscope.ingest.formats.kineto.events import UNREADABLE
+from stepscope.ingest.formats.kineto.batch import EventBatch, Identity, Place
+from stepscope.ingest.formats.kineto.events import FAILED_ADDRESS, UNREADABLE, Destination, classify
 from stepscope.ingest.recording import (
     LONGEST_EVENT_NS,
     Allocations,
+    CollectiveMessage,
     DeviceEvents,
     Events,
     Inputs,
-    Message,
+    IntervalsT,
     Recording,
     Spans,
-    Table,
 )
 from stepscope.store.arrays import Array
 
@@ -51,10 +50,10 @@ class _Memo(dict[Any, int]):
         return descriptions[rows].T.take(positions, axis=1)
 
 
-class _Growing(Generic[Table]):
+class _Growing(Generic[IntervalsT]):
     """Columns that grow in place; joining blocks at the end would need twice the memory."""
 
-    def __init__(self, table: type[Table]) -> None:
+    def __init__(self, table: type[IntervalsT]) -> None:
         self._table = table
         self._types = {column.name: getattr(table(), column.name).dtype for column in fields(table)}
         self._bytes = {name: bytearray() for name in self._types}
@@ -63,13 +62,13 @@ class _Growing(Generic[Table]):
         for name, values in columns.items():
             self._bytes[name] += values[kept].astype(self._types[name], copy=False).data
 
-    def finish(self) -> Table:
+    def finish(self) -> IntervalsT:
         table = self._table(**{name: np.frombuffer(data, self._types[name]) for name, data in self._bytes.items()})
         self._bytes = {}
         return table
 
 
-class Columns:
+class TraceColumns:
     def __init__(self, recording: Recording, with_modules: bool) -> None:
         self.unusable = 0
         self.backwards = 0
@@ -92,7 +91,7 @@ class Columns:
         self._messages = _Memo(lambda joined: (recording.messages[_read_message(joined)],), 1)
         self._kernels = _Memo(self._read_kernel, 1)
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: EventBatch) -> None:
         destination, kind, code, thread = self._identities.columns(batch.identities, batch.identity)
         usable = self._usable(destination, batch.start, batch.length)
         common = {"start": batch.start, "end": batch.start + batch.length, "code": code}
@@ -120,7 +119,7 @@ class Columns:
             (described["code"],) = self._messages.columns(texts, np.arange(len(texts)))
             self.message_events.append(**described)
 
-    def finish(self, growing: _Growing[Table], origin_ns: int) -> Table:
+    def finish(self, growing: _Growing[IntervalsT], origin_ns: int) -> IntervalsT:
         """Count times from the epoch, and leave out the events that have none.
 
         A profiler writes 0 for a time that it could not take. Only its distance from all others tells it from a
@@ -149,18 +148,18 @@ class Columns:
         self._first_ns, self._last_ns = int(stamps.min(initial=self._first_ns)), int(stamps.max(initial=self._last_ns))
         return usable
 
-    def _host_columns(self, batch: Batch) -> dict[str, Array]:
+    def _host_columns(self, batch: EventBatch) -> dict[str, Array]:
         *links, sequence, forward_thread, given = batch.host.T
         inputs, site = self._inputs.columns(batch.inputs, given)
         return _links(*links) | {"sequence": sequence, "forward_thread": forward_thread, "inputs": inputs, "site": site}
 
-    def _device_columns(self, batch: Batch) -> dict[str, Array]:
+    def _device_columns(self, batch: EventBatch) -> dict[str, Array]:
         *links, size, place, given, node = batch.device.T
         device, stream = self._places.columns(batch.places, place)
         (geometry,) = self._geometries.columns(batch.geometries, given)
         return _links(*links) | {"bytes": size, "device": device, "stream": stream, "geometry": geometry, "node": node}
 
-    def _add_named_launches(self, batch: Batch) -> None:
+    def _add_named_launches(self, batch: EventBatch) -> None:
         if len(batch.named_launches):
             correlation, node, given = batch.named_launches.T
             (kernel,) = self._kernels.columns(batch.kernels, given)
@@ -216,9 +215,11 @@ def _as_numbers(sizes: str | None) -> str | None:
     return sizes and re.sub(r'"(-?\d+)"', r"\1", sizes)
 
 
-def _read_message(joined: bytes) -> Message:
+def _read_message(joined: bytes) -> CollectiveMessage:
     name, given, taken, dtype, group, ranks, size = ((_compact(part) or "").strip('"') for part in joined.split(b"\0"))
-    return Message(name, max(_number(given), _number(taken)), dtype, f"{group} {ranks}".strip(), _number(size))
+    return CollectiveMessage(
+        name, max(_number(given), _number(taken)), dtype, f"{group} {ranks}".strip(), _number(size)
+    )
 
 
 def _read_place(place: Place) -> tuple[int, ...]:

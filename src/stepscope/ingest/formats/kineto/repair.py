@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from stepscope.ingest.formats.kineto.events import Args, Event, decode_event
+from stepscope.ingest.formats.kineto.events import Args, TraceEvent, decode_event
 
 # torch copies a label into the file as it is. The field that follows tells where the label ends.
 _NAME = re.compile(r'("name"\s*:\s*")(.*?)("\s*,\s*"(?:pid|tid|ts|cat|ph|dur|args)"\s*:)', re.DOTALL)
@@ -33,7 +33,7 @@ def end_of_broken_event(text: str, start: int, fault: int) -> int | None:
     return None
 
 
-def repair(broken: bytes) -> Event | None:
+def repair(broken: bytes) -> TraceEvent | None:
     text = _NOT_FINITE.sub("null", broken.decode(errors="replace"))
     quoted = _NAME.sub(lambda name: name[1] + json.dumps(name[2])[1:-1] + name[3], text, count=1)
     for attempt in (text, _STRING.sub(_with_backslashes_escaped, quoted), _ARGS.sub("}", quoted)):

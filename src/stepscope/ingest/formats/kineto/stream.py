@@ -7,18 +7,20 @@ A file can hold several traces, as after `cat`. They share one run of blocks, an
 
 import codecs
 import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice, pairwise
 from typing import Any, NoReturn
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.ingest.files import Content, described
-from stepscope.ingest.formats.kineto.batch import Batch, batch_of, decode_blocks
-from stepscope.ingest.formats.kineto.blocks import groups_of_blocks
-from stepscope.ingest.formats.kineto.events import Event, decode_event
+from stepscope.ingest.formats.kineto.batch import EventBatch, batch_of, decode_blocks
+from stepscope.ingest.formats.kineto.events import TraceEvent, decode_event
 from stepscope.ingest.formats.kineto.repair import end_of_broken_event, repair
-from stepscope.ingest.workers import Workers
+from stepscope.ingest.workers import WorkerPool
 
 MAX_VALUE_BYTES = 64 << 20
 MAX_UNREADABLE = 100_000
@@ -35,17 +37,17 @@ _SEPARATORS = re.compile(rb"[\s,]*")
 _scan = json.JSONDecoder(strict=False, parse_int=str).raw_decode
 
 
-class EventStream:
+class TraceStream:
     """Iterating gives one trace's events. While `is_followed`, iterating again gives those of the next."""
 
-    def __init__(self, content: Content, workers: Workers) -> None:
+    def __init__(self, content: Content, workers: WorkerPool) -> None:
         self.number = 0  # of the trace in its file, from 1
         self._content = content
         self._workers = workers
         self._buffer = bytearray()  # what has been read, and is not yet events
-        self._pieces: Iterator[Batch | bytes] = iter(partial(content.read, _BLOCK_BYTES), b"")
+        self._pieces: Iterator[EventBatch | bytes] = iter(partial(content.read, _BLOCK_BYTES), b"")
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[EventBatch]:
         self.number += 1
         self.is_followed = False
         self.read = 0
@@ -72,7 +74,7 @@ class EventStream:
         except (ValueError, RecursionError):
             return None
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[EventBatch]:
         self._find_array()
         if self.number == 1:
             self._pieces, self._buffer = self._decoded(bytes(self._buffer)), bytearray()
@@ -93,7 +95,7 @@ class EventStream:
         else:
             self.bytes_after_last_event = len(rest.lstrip())
 
-    def _decoded(self, already_read: bytes) -> Iterator[Batch | bytes]:
+    def _decoded(self, already_read: bytes) -> Iterator[EventBatch | bytes]:
         groups = groups_of_blocks(already_read, self._content, _BLOCK_BYTES)
         ahead = 1 if self._content.descriptor is None else _PLACES_AHEAD
         for group, batch in self._workers.map(decode_blocks, groups, ahead):
@@ -126,7 +128,7 @@ class EventStream:
             self._buffer += piece
         return piece is not None
 
-    def _continue_with(self, block: bytes) -> Batch | None:
+    def _continue_with(self, block: bytes) -> EventBatch | None:
         known, batch = len(self._buffer) * self.complete, None
         self._buffer += block
         if not self.complete and len(self._buffer) >= self._retry_at:
@@ -144,7 +146,7 @@ class EventStream:
         if len(undecoded) > MAX_VALUE_BYTES:
             self._refuse(f"over {MAX_VALUE_BYTES >> 20} MiB pass without a trace event ending, which is the limit")
 
-    def _one_by_one(self) -> list[Event]:
+    def _one_by_one(self) -> list[TraceEvent]:
         buffer, events, done = self._buffer, [], 0
         text = buffer.decode("latin-1")  # one character per byte, so positions carry over
         inner = _OBJECT_START.search(buffer)
@@ -171,7 +173,7 @@ class EventStream:
             ran_out = error.pos > len(text) - 8 or error.msg.startswith("Unterminated")
             return None if ran_out else end_of_broken_event(text, start, error.pos)
 
-    def _decode(self, data: bytes) -> Event | None:
+    def _decode(self, data: bytes) -> TraceEvent | None:
         try:
             return decode_event(data)
         except ValueError:
@@ -188,3 +190,58 @@ class EventStream:
     def error(self, cause: str) -> StepscopeError:
         which = f"trace {self.number} of the file: " * (self.number > 1 or self.is_followed)
         return StepscopeError(f"{self._content.path}: {which}{cause}")
+
+
+# MERGED Cuts a trace's event array into blocks, each up to a comma that seems to lie between two events.
+
+_BLOCKS_IN_A_GROUP = 8
+_USUALLY_ENOUGH = 4096  # bytes, to hold a boundary
+_BOUNDARY = re.compile(rb'\}\s*,(?=\s*\{\s*")')
+
+
+@dataclass
+class _Places:
+    """Blocks that whoever decodes them reads from the file, which costs far less than sending them."""
+
+    descriptor: int
+    cuts: list[int]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (os.pread(self.descriptor, stop - start, start) for start, stop in pairwise(self.cuts))
+
+
+def groups_of_blocks(already_read: bytes, content: Content, block_bytes: int) -> Iterator[Iterable[bytes]]:
+    if content.descriptor is not None:
+        return _places(content.descriptor, content.position - len(already_read), content, block_bytes)
+    blocks = _texts(already_read, content, block_bytes)
+    return iter(lambda: list(islice(blocks, _BLOCKS_IN_A_GROUP)), [])
+
+
+def _texts(text: bytes, content: Content, block_bytes: int) -> Iterator[bytes]:
+    while text := text + content.read(block_bytes):
+        near_end = list(_BOUNDARY.finditer(text, max(0, len(text) - _USUALLY_ENOUGH)))
+        cut = max((boundary.end() for boundary in near_end or _BOUNDARY.finditer(text)), default=len(text))
+        yield text[:cut]
+        text = text[cut:]
+
+
+def _places(descriptor: int, start: int, content: Content, block_bytes: int) -> Iterator[_Places]:
+    size, cuts = content.likely_bytes, [start]
+    while (cut := _cut_after(descriptor, cuts[-1] + block_bytes, block_bytes)) < size:
+        if len(cuts) > _BLOCKS_IN_A_GROUP:
+            content.skip_to(cuts[-1])
+            yield _Places(descriptor, cuts)
+            cuts = cuts[-1:]
+        cuts.append(cut)
+    content.skip_to(size)
+    if len(cuts) > 1:
+        yield _Places(descriptor, cuts)
+    # The last block holds the array's end, so no group that has it can be decoded whole.
+    yield _Places(descriptor, [cuts[-1], max(size, cuts[-1])])
+
+
+def _cut_after(descriptor: int, offset: int, block_bytes: int) -> int:
+    for length in (_USUALLY_ENOUGH, block_bytes):
+        if boundary := _BOUNDARY.search(os.pread(descriptor, length, offset)):
+            return offset + boundary.end()
+    return offset

@@ -17,12 +17,20 @@ from stepscope.contract.warnings import (
     UNREADABLE_EVENTS,
 )
 from stepscope.ingest.files import Content, Progress, head_of
-from stepscope.ingest.formats.kineto.categories import FAILED_ADDRESS
-from stepscope.ingest.formats.kineto.columns import Columns
-from stepscope.ingest.formats.kineto.stream import EventStream
-from stepscope.ingest.memory_recording import Failure, memory_of
-from stepscope.ingest.recording import Allocations, Device, Process, Readings, Recording, joined
-from stepscope.ingest.workers import Workers, possible_workers
+from stepscope.ingest.formats.kineto.columns import TraceColumns
+from stepscope.ingest.formats.kineto.events import FAILED_ADDRESS
+from stepscope.ingest.formats.kineto.stream import TraceStream
+from stepscope.ingest.recording import (
+    Allocations,
+    Device,
+    FailedAllocation,
+    Process,
+    Recording,
+    Recordings,
+    joined,
+    memory_of,
+)
+from stepscope.ingest.workers import WorkerPool, possible_workers
 
 _WORTHWHILE_BYTES = 64 << 20  # below this, starting the workers takes about as long as they save
 _MOST_WORKERS = 4  # the parent cannot feed more
@@ -42,10 +50,10 @@ def is_our_export(path: Path) -> bool:
     return bool(_OUR_EXPORT.match(head_of(path)))
 
 
-def read_traces(path: Path, progress: Progress | None = None) -> Readings:
+def read_traces(path: Path, progress: Progress | None = None) -> Recordings:
     """Each trace in the file. There are several if files were joined."""
     with Content(path, progress) as content, _workers_for(content) as workers:
-        stream = EventStream(content, workers)
+        stream = TraceStream(content, workers)
         read = _next_process(stream, content)
         while stream.is_followed:
             workers.finish_imports()
@@ -55,7 +63,7 @@ def read_traces(path: Path, progress: Progress | None = None) -> Readings:
     yield read  # once the workers have gone, so that their memory is free
 
 
-def _next_process(stream: EventStream, content: Content) -> Recording | StepscopeError:
+def _next_process(stream: TraceStream, content: Content) -> Recording | StepscopeError:
     recording = Recording(Process(origin=content.path.name))
     _add_next(recording, stream, content, 0, True)
     if not (recording.events or recording.device_events or recording.frames):
@@ -77,18 +85,18 @@ def add_trace(
     with_modules: bool = True,
     in_process: bool = False,
 ) -> None:
-    with Content(path, progress) as content, Workers(0) if in_process else _workers_for(content) as workers:
-        stream = EventStream(content, workers)
+    with Content(path, progress) as content, WorkerPool(0) if in_process else _workers_for(content) as workers:
+        stream = TraceStream(content, workers)
         _add_next(recording, stream, content, shift_ns, with_modules)
     recording.warn(JOINED_FILES, stream.is_followed, f"Only the first of the traces in {path.name} was read.")
 
 
-def _workers_for(content: Content) -> Workers:
-    return Workers(worth_starting(content.likely_bytes), content.descriptor)
+def _workers_for(content: Content) -> WorkerPool:
+    return WorkerPool(worth_starting(content.likely_bytes), content.descriptor)
 
 
-def _add_next(recording: Recording, stream: EventStream, content: Content, shift_ns: int, with_modules: bool) -> None:
-    with closing(Columns(recording, with_modules)) as columns:
+def _add_next(recording: Recording, stream: TraceStream, content: Content, shift_ns: int, with_modules: bool) -> None:
+    with closing(TraceColumns(recording, with_modules)) as columns:
         for batch in stream:
             columns.add(batch)
     base = str(stream.metadata("baseTimeNanoseconds"))
@@ -108,7 +116,7 @@ def _add_allocations(recording: Recording, allocations: Allocations) -> None:
     if failed := allocations.take(has_failed := allocations.address == FAILED_ADDRESS):
         last = failed.start.argmax()
         moment, device, size = (int(column[last]) for column in (failed.start, failed.device, failed.bytes))
-        memory_of(recording).failure = Failure(moment, len(failed), None, device, size)
+        memory_of(recording).failure = FailedAllocation(moment, len(failed), None, device, size)
         allocations = allocations.take(~has_failed)
     recording.allocations = joined(recording.allocations, allocations)
 
@@ -137,7 +145,7 @@ def _devices(properties: Any) -> list[Device]:
     ]
 
 
-def _why_empty(stream: EventStream) -> str:
+def _why_empty(stream: TraceStream) -> str:
     if stream.read:
         return f"none of its {stream.read:,} events is an operator, annotation or kernel from torch.profiler"
     if stream.unreadable:
@@ -145,7 +153,9 @@ def _why_empty(stream: EventStream) -> str:
     return "the trace has no events" if stream.complete else "the trace is cut short before its first event"
 
 
-def _report_losses(recording: Recording, name: str, stream: EventStream, columns: Columns, damage: str | None) -> None:
+def _report_losses(
+    recording: Recording, name: str, stream: TraceStream, columns: TraceColumns, damage: str | None
+) -> None:
     if not stream.complete:
         recording.warn(
             TRUNCATED,

@@ -1,5 +1,6 @@
 """Adds CUDA calls and device work to a recording, under the names that torch.profiler gives them."""
 
+import ctypes
 from collections.abc import Callable, Iterable
 from functools import cache
 from operator import index
@@ -8,8 +9,7 @@ import numpy as np
 
 from stepscope.contract.layout import AnnotationKind
 from stepscope.contract.warnings import MANGLED_NAMES, UNREADABLE_EVENTS
-from stepscope.ingest.formats.nvidia.database import Key, Rows, text
-from stepscope.ingest.formats.nvidia.demangling import demangled, is_mangled
+from stepscope.ingest.formats.nvidia.sqlite import Key, Rows, SqliteFile, text
 from stepscope.ingest.recording import (
     LONGEST_EVENT_NS,
     Device,
@@ -17,10 +17,11 @@ from stepscope.ingest.recording import (
     DeviceKind,
     EventKind,
     Events,
+    IntervalsT,
     Recording,
-    Table,
     joined,
 )
+from stepscope.store.arrays import Array
 
 UNNAMED = "(unnamed)"
 GEOMETRY = "gridX, gridY, gridZ, blockX, blockY, blockZ"
@@ -115,7 +116,7 @@ def devices(rows: Iterable[Key]) -> list[Device]:
 def settle_times(recording: Recording, origin_ns: int, earliest: int = -_FARTHEST) -> None:
     """Leave out what has no usable time, and count the rest from the epoch."""
 
-    def settled(table: Table) -> Table:
+    def settled(table: IntervalsT) -> IntervalsT:
         usable = (table.start >= earliest) & (table.start <= table.end) & (table.end < _FARTHEST)
         usable &= table.end - table.start <= LONGEST_EVENT_NS
         table = table if usable.all() else table.take(usable)
@@ -136,3 +137,79 @@ def settle_times(recording: Recording, origin_ns: int, earliest: int = -_FARTHES
         before - count(),
         "Events that have no usable time, or end before they start, were left out.",
     )
+
+
+# MERGED What each sync named, from the two tables that Nsight and nvprof both take from CUPTI.
+
+SYNCS, EVENT_RECORDS = "CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", "CUPTI_ACTIVITY_KIND_CUDA_EVENT"
+
+
+def add_syncs(recording: Recording, database: SqliteFile, work_tables: Iterable[str], own: str = "1") -> None:
+    """`own` is a condition for the rows of this process."""
+    if not database.has(SYNCS):
+        return
+    # nvprof gives a sync no device, and Nsight can give it the wrong one. The work of its context has the right one.
+    devices: dict[int, int] = {}
+    for table in work_tables:
+        if database.has(table, "contextId"):
+            devices |= database.all(f"SELECT DISTINCT contextId, deviceId FROM {table} WHERE {own}")
+    waits, records = (_rows(database, table, own, devices) for table in (SYNCS, EVENT_RECORDS))
+    both = np.concatenate([records, waits])
+    # Events are used again and again, and a sync means the latest record before it.
+    order = np.lexsort((both[:, 0], both[:, 3]))
+    latest = np.empty_like(order)
+    latest[order] = order[np.maximum.accumulate(np.arange(len(order)) * (order < len(records)))]
+    latest = latest[len(records) :]
+    is_recorded = (latest < len(records)) & (both[latest, 3] == waits[:, 3])
+    recording.syncs.append(np.hstack([waits[:, :3], np.where(is_recorded[:, None], both[latest, :3], -1)]))
+
+
+def _rows(database: SqliteFile, table: str, own: str, devices: dict[int, int]) -> Array:
+    """Of correlation, device, stream and event."""
+    ids = "correlationId", "streamId", "cudaEventId" if database.has(table, "cudaEventId") else "eventId"
+    if not database.has(table, *ids, "contextId"):
+        return np.empty((0, 4), np.int64)
+    unsigned = ", ".join(f"ifnull({name}, -1) & {0xFFFF_FFFF}" for name in ids)
+    rows = database.rows(f"SELECT {unsigned}, contextId FROM {table} WHERE {own}", len(ids))
+    correlation, stream, event = rows.numbers
+    device = rows.described(lambda context: index(devices.get(context, -1)))
+    return np.stack([correlation, device, stream, event], axis=1)
+
+
+# MERGED Turns C++ symbols into names, with the demangler of the C++ runtime that DuckDB and Arrow need anyway.
+
+_RUNTIMES = ("libstdc++.so.6", "libc++abi.dylib", "libc++abi.so.1")
+
+
+def is_mangled(name: str) -> bool:
+    return name.startswith("_Z")
+
+
+def demangled(symbol: str) -> str:
+    """The symbol itself if it is not mangled, or cannot be demangled."""
+    demangle = _demangler() if is_mangled(symbol) else None
+    return (demangle and demangle(symbol)) or symbol
+
+
+@cache
+def _demangler() -> Callable[[str], str | None] | None:
+    for name in _RUNTIMES:
+        try:
+            function, free = ctypes.CDLL(name)["__cxa_demangle"], ctypes.CDLL(None).free
+            break
+        except (OSError, AttributeError):
+            continue
+    else:
+        return None
+    function.argtypes = (ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+    function.restype = ctypes.c_void_p
+    free.argtypes, free.restype = (ctypes.c_void_p,), None
+
+    def demangle(symbol: str) -> str | None:
+        address = function(symbol.encode(), None, None, None)
+        try:
+            return ctypes.string_at(address).decode(errors="replace") if address else None
+        finally:
+            free(address)
+
+    return demangle

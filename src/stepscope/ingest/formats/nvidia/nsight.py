@@ -10,9 +10,9 @@ import numpy as np
 from stepscope.contract.layout import AnnotationKind
 from stepscope.contract.warnings import GRAPHS_NOT_EXPANDED, PROCESSES_WITHOUT_DEVICE
 from stepscope.ingest.formats.nvidia import activity
-from stepscope.ingest.formats.nvidia.database import Database, Rows, text
-from stepscope.ingest.formats.nvidia.ranges import NEVER, Origin, add_ranges
-from stepscope.ingest.formats.nvidia.syncs import EVENT_RECORDS, SYNCS, add_syncs
+from stepscope.ingest.formats.nvidia.activity import EVENT_RECORDS, SYNCS, add_syncs
+from stepscope.ingest.formats.nvidia.nvtx import NEVER, RangeOrigin, add_ranges
+from stepscope.ingest.formats.nvidia.sqlite import Rows, SqliteFile, text
 from stepscope.ingest.recording import Device, DeviceKind, Process, Recording
 
 _CALLS, _KERNELS, _COPIES, _MEMSETS, _GRAPHS = (
@@ -36,11 +36,11 @@ _DOMAIN_CREATED = 75
 _API_VERSION = re.compile(r"_v\d{4,}$")
 
 
-def wrote(database: Database) -> bool:
+def wrote(database: SqliteFile) -> bool:
     return database.has("StringIds", "id", "value")
 
 
-def recordings(database: Database, origin: str) -> Iterator[Recording]:
+def recordings(database: SqliteFile, origin: str) -> Iterator[Recording]:
     """One for each process that used a GPU, in order of GPU. If none did, one for each that has any event."""
     devices: dict[int, set[int]] = defaultdict(set)
     for table in filter(database.has, _WORK):
@@ -66,7 +66,7 @@ def _process_of(global_id: str) -> str:
     return f"ifnull({global_id}, 0) >> {_ID_BITS}"
 
 
-def _read(database: Database, origin: str, process: int, others_left_out: int) -> Recording:
+def _read(database: SqliteFile, origin: str, process: int, others_left_out: int) -> Recording:
     recording = Recording(Process(origin, tool="nsight", pid=process & _ID_MASK or None))
     recording.process.start_ns = _session_start(database)
     if database.has("MPI_RANKS", "globalTid", "rank"):
@@ -92,14 +92,14 @@ def _read(database: Database, origin: str, process: int, others_left_out: int) -
     return recording
 
 
-def _session_start(database: Database) -> int | None:
+def _session_start(database: SqliteFile) -> int | None:
     if not database.has("TARGET_INFO_SESSION_START_TIME", "utcEpochNs"):
         return None
     ((start,),) = database.all("SELECT min(utcEpochNs) FROM TARGET_INFO_SESSION_START_TIME")
     return start if isinstance(start, int) and 0 <= start < 1 << 62 else None
 
 
-def _add_cuda(recording: Recording, database: Database, process: int) -> None:
+def _add_cuda(recording: Recording, database: SqliteFile, process: int) -> None:
     string = cache(partial(database.string, "StringIds", "id"))
     timed = "start, [end], ifnull(correlationId, -1)"
 
@@ -125,22 +125,22 @@ def _add_cuda(recording: Recording, database: Database, process: int) -> None:
         activity.add_work(recording, work(_GRAPHS, ("-1",), "graphId"), DeviceKind.GRAPH, "CUDA graph {}".format)
 
 
-def _add_nvtx(recording: Recording, database: Database, process: int) -> None:
+def _add_nvtx(recording: Recording, database: SqliteFile, process: int) -> None:
     registered = f"(SELECT value FROM StringIds WHERE id = {database.optional(_RANGES, 'textId')})"
     label = f"CAST(coalesce(text, {registered}, '') AS TEXT)"
     domain = database.optional(_RANGES, "domainId", 0)
     own = f"FROM {_RANGES} WHERE {_process_of('globalTid')} = {process}"
     domains: dict[int, bytes] = dict(database.all(f"SELECT {domain}, {label} {own} AND eventType = {_DOMAIN_CREATED}"))
 
-    def origin(event_type: int, tid: int, domain: int) -> Origin:
+    def origin(event_type: int, tid: int, domain: int) -> RangeOrigin:
         name = text(domains.get(domain, f"domain {domain}")) if domain else None
-        return Origin(_EVENT_TYPES[event_type], process & _ID_MASK, tid, name)
+        return RangeOrigin(_EVENT_TYPES[event_type], process & _ID_MASK, tid, name)
 
     columns = f"start, ifnull([end], {NEVER}), {label}, eventType, ifnull(globalTid, 0) & {_ID_MASK}, {domain}"
     add_ranges(recording, database.blocks(f"SELECT {columns} {own} AND {_IS_RANGE}"), origin)
 
 
-def _gpu_ids(database: Database, process: int) -> dict[int, int]:
+def _gpu_ids(database: SqliteFile, process: int) -> dict[int, int]:
     """Each process numbers only the GPUs that it can see. This gives the machine's id for each of its numbers."""
     if not database.has("TARGET_INFO_CUDA_DEVICE", "gpuId", "cudaId", "pid"):
         return {}
@@ -148,7 +148,7 @@ def _gpu_ids(database: Database, process: int) -> dict[int, int]:
     return dict(database.all(query, process & _ID_MASK))
 
 
-def _devices(database: Database, process: int) -> list[Device]:
+def _devices(database: SqliteFile, process: int) -> list[Device]:
     if database.has(table := "TARGET_INFO_GPU", "id", "name"):
         gpu, memory, multiprocessors = "id", "totalMemory", "smCount"
     elif database.has(table := "TARGET_INFO_CUDA_GPU", "deviceId", "name"):  # until 2021

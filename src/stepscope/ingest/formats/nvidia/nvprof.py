@@ -6,10 +6,10 @@ from functools import cache, partial
 from stepscope.contract.layout import AnnotationKind
 from stepscope.contract.warnings import RANGES_WITHOUT_START
 from stepscope.ingest.formats.nvidia import activity
+from stepscope.ingest.formats.nvidia.activity import EVENT_RECORDS, SYNCS, add_syncs
 from stepscope.ingest.formats.nvidia.call_names import driver_call, runtime_call
-from stepscope.ingest.formats.nvidia.database import Database, Rows
-from stepscope.ingest.formats.nvidia.ranges import NEVER, Origin, add_ranges
-from stepscope.ingest.formats.nvidia.syncs import EVENT_RECORDS, SYNCS, add_syncs
+from stepscope.ingest.formats.nvidia.nvtx import NEVER, RangeOrigin, add_ranges
+from stepscope.ingest.formats.nvidia.sqlite import Rows, SqliteFile
 from stepscope.ingest.recording import DeviceKind, Process, Recording
 
 _PREFIX = "CUPTI_ACTIVITY_KIND_"
@@ -23,15 +23,15 @@ _UNSIGNED = 0xFFFF_FFFF  # 32-bit ids were stored as if they had a sign
 _INSTANT, _OPENS, _CLOSES = 1, 2, 4
 
 
-def wrote(database: Database) -> bool:
+def wrote(database: SqliteFile) -> bool:
     return database.has("StringTable", "_id_", "value") and any(map(database.has, (*TABLES, _DEVICES)))
 
 
-def recordings(database: Database, origin: str) -> Iterator[Recording]:
+def recordings(database: SqliteFile, origin: str) -> Iterator[Recording]:
     yield _read(database, origin)
 
 
-def _read(database: Database, origin: str) -> Recording:
+def _read(database: SqliteFile, origin: str) -> Recording:
     recording = Recording(Process(origin, tool="nvprof"))
     if database.has(_DEVICES, "id", "name"):
         name = "(SELECT value FROM StringTable WHERE _id_ = name AND name > 0)"
@@ -46,11 +46,11 @@ def _read(database: Database, origin: str) -> Recording:
     return recording
 
 
-def _string(database: Database, string_id: int) -> str | None:
+def _string(database: SqliteFile, string_id: int) -> str | None:
     return database.string("StringTable", "_id_", string_id) if string_id else None  # 0 is "-- null --"
 
 
-def _add_cuda(recording: Recording, database: Database) -> None:
+def _add_cuda(recording: Recording, database: SqliteFile) -> None:
     def work(table: str, numbers: tuple[str, ...], *keys: str) -> Rows:
         # A copy names the driver's call and the runtime's apart.
         call = f"ifnull(nullif({database.optional(table, 'runtimeCorrelationId')}, 0), correlationId)"
@@ -73,13 +73,13 @@ def _add_cuda(recording: Recording, database: Database) -> None:
         activity.add_work(recording, rows, DeviceKind.MEMSET, activity.memset_name)
 
 
-def _add_nvtx(recording: Recording, database: Database) -> None:
+def _add_nvtx(recording: Recording, database: SqliteFile) -> None:
     """A range is two rows with one id. Nothing says whether it was pushed or started, unless it changes thread."""
 
-    def origin(is_instant: int, owner: bytes, changes_thread: int, domain: int) -> Origin:
+    def origin(is_instant: int, owner: bytes, changes_thread: int, domain: int) -> RangeOrigin:
         kind = AnnotationKind.MARK if is_instant else AnnotationKind.TASK if changes_thread else AnnotationKind.RANGE
         pid, tid = (int.from_bytes(owner[at : at + 4], "little") for at in (0, 4))
-        return Origin(kind, pid, tid, _string(database, domain))
+        return RangeOrigin(kind, pid, tid, _string(database, domain))
 
     query = f"""
         SELECT opening.timestamp, ifnull(closing.timestamp, {NEVER}),

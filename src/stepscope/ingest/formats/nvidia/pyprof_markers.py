@@ -9,7 +9,7 @@ import msgspec
 
 from stepscope.contract.criteria import INSTALLED_OR_GENERATED
 from stepscope.ingest.recording import Inputs, Site
-from stepscope.store.writer import as_utf8
+from stepscope.store.columns import as_utf8
 
 _BEGINNINGS = ("{'traceMarker': ", "{'funcStack': ", "{'mod': ")
 _CALLED = re.compile(r"\{'mod': '([^']*)', 'op': '([^']*)', ")
@@ -21,15 +21,15 @@ _ARRAYS = ("tensor", "ndarray")
 _TYPES = {"int": "Scalar", "float": "Scalar", "bool": "Scalar", "list": "ScalarList", "tuple": "ScalarList"}
 
 
-class Stack(NamedTuple):
+class StackMarker(NamedTuple):
     frames: list[Site]  # outermost first
 
 
-class ModuleText(NamedTuple):
+class ModuleMarker(NamedTuple):
     text: str
 
 
-class Call(NamedTuple):
+class CallMarker(NamedTuple):
     name: str
     inputs: Inputs | None  # None if they could not be read
 
@@ -38,19 +38,19 @@ def looks_like_one(text: str) -> bool:
     return text.startswith(_BEGINNINGS)
 
 
-def parse(text: str) -> Stack | ModuleText | Call | None:
+def parse(text: str) -> StackMarker | ModuleMarker | CallMarker | None:
     try:
         with warnings.catch_warnings(action="ignore"):  # the parser warns of odd escapes
             marker = ast.literal_eval(text)
         if "traceMarker" in marker:
-            return Stack([_site(frame) for frame in marker["traceMarker"]])
+            return StackMarker([_site(frame) for frame in marker["traceMarker"]])
         if "strRepr" in marker:
-            return ModuleText(f"{marker['mod']}({marker['strRepr']})")
-        return Call(f"{marker['mod']}.{marker['op']}", _inputs(marker["args"]))
+            return ModuleMarker(f"{marker['mod']}({marker['strRepr']})")
+        return CallMarker(f"{marker['mod']}.{marker['op']}", _inputs(marker["args"]))
     except (SyntaxError, ValueError, TypeError, KeyError, AttributeError, OverflowError, MemoryError, RecursionError):
         # PyProf writes a list as it prints, so one that holds `inf` or a slice is no literal.
         called = _CALLED.match(text)
-        return Call(f"{called[1]}.{called[2]}", None) if called else None
+        return CallMarker(f"{called[1]}.{called[2]}", None) if called else None
 
 
 def _site(frame: str) -> Site:

@@ -25,7 +25,7 @@ _SYMBOL = re.compile(r"[\w:<>]*")
 _BARE_OPERATOR = re.compile(r"_*[a-z][a-z\d_]*")
 
 
-class Marker(NamedTuple):
+class TorchMarker(NamedTuple):
     """A range's text without the numbers that differ from call to call."""
 
     name: str
@@ -51,13 +51,13 @@ def split(text: bytes) -> tuple[int, bytes, bool, bool, bytes | None, bytes | No
 class Dialect:
     """How one version of torch wrote its markers, which only all of them together show."""
 
-    def __init__(self, markers: Iterable[Marker]) -> None:
+    def __init__(self, markers: Iterable[TorchMarker]) -> None:
         markers = list(markers)
         self._has_ids = any(marker.has_id for marker in markers)
         self._has_namespaces = self._has_ids or any(marker.name.startswith("aten::") for marker in markers)
         self._sequenced = {marker.name for marker in markers if marker.has_sequence and self.wrote(marker)}
 
-    def wrote(self, marker: Marker) -> bool:
+    def wrote(self, marker: TorchMarker) -> bool:
         """Otherwise the program pushed the range itself, and all of its text is its name."""
         if _TORCHS_OWN.fullmatch(marker.name):
             return True
@@ -65,19 +65,19 @@ class Dialect:
             return marker.has_id
         return bool(marker.template and (_SYMBOL.fullmatch(marker.name) or marker.name.startswith(_LABELS)))
 
-    def kind(self, marker: Marker) -> EventKind:
+    def kind(self, marker: TorchMarker) -> EventKind:
         name = marker.name
         is_operator = name in self._sequenced or _TORCHS_OWN.fullmatch(name) or _LIKE_AN_OPERATOR.fullmatch(name)
         if (is_operator or not self._has_namespaces) and not name.startswith(_LABELS):
             return EventKind.OPERATOR
         return EventKind.ANNOTATION
 
-    def name(self, marker: Marker) -> str:
+    def name(self, marker: TorchMarker) -> str:
         is_bare = not self._has_namespaces and _BARE_OPERATOR.fullmatch(marker.name)
         return f"aten::{marker.name}" if is_bare else marker.name
 
 
-def shapes(marker: Marker) -> str | None:
+def shapes(marker: TorchMarker) -> str | None:
     try:
         return marker.sizes and msgspec.json.format(marker.sizes, indent=0)
     except (msgspec.DecodeError, RecursionError):

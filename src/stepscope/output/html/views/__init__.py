@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from stepscope.analyses.table import Data
-from stepscope.output.html.subject import Budget, Subject
+from stepscope.output.html.view import Budget, Subject
 from stepscope.output.html.views import kernels, memory, modules, operators, python, ranks, roofline, steps, timeline
 
 VIEWS: dict[str, Callable[[Subject, Budget], Data]] = {

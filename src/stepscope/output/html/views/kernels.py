@@ -2,25 +2,25 @@
 
 from stepscope.analyses.kernels import kernels
 from stepscope.analyses.table import Data
-from stepscope.output.html.subject import Absent, Budget, Subject
-from stepscope.output.html.tables import CALLS, RATES, Column, table
+from stepscope.output.html.tables import CALLS, RATES, PageColumn, table
+from stepscope.output.html.view import Absent, Budget, Subject
 
 _OF_RATES = (
     "An operator's FLOPs and bytes go to its main kernels, so helpers have none, and an algorithm that saves work, "
     "such as Winograd's, can pass the peak."
 )
 _COLUMNS = (
-    Column("short_name", "Kernel", "code"),
-    Column("duration_ns", "Time", "ns", has_bar=True),
-    Column("called_by", "Operator", "code"),
+    PageColumn("short_name", "Kernel", "code"),
+    PageColumn("duration_ns", "Time", "ns", has_bar=True),
+    PageColumn("called_by", "Operator", "code"),
     CALLS,
-    Column("share", "Share", "share", "Of all kernels' time"),
-    Column("mean_ns", "Mean", "ns"),
-    Column("tensor_cores", "Tensor Cores", "yes", "As far as its name tells"),
+    PageColumn("share", "Share", "share", "Of all kernels' time"),
+    PageColumn("mean_ns", "Mean", "ns"),
+    PageColumn("tensor_cores", "Tensor Cores", "yes", "As far as its name tells"),
     *RATES,
-    Column("name", "Full name", "detail"),
-    Column("place", "Line", "detail"),
-    Column("path", "Module", "detail"),
+    PageColumn("name", "Full name", "detail"),
+    PageColumn("place", "Line", "detail"),
+    PageColumn("path", "Module", "detail"),
 )
 
 

@@ -1,24 +1,22 @@
 """Memory over time and at its peak."""
 
-from stepscope.analyses.memory.answer import memory
-from stepscope.analyses.memory.views import readings
+from stepscope.analyses.memory.history import readings
+from stepscope.analyses.memory.usage import memory_usage
 from stepscope.analyses.table import Data
-from stepscope.output.html.notes import as_notes
 from stepscope.output.html.sentences import printed_by
-from stepscope.output.html.subject import Absent, Budget, Subject
-from stepscope.output.html.tables import LINE, Column, table
-from stepscope.output.text.memory import headline, print_trouble, reserved_text
-from stepscope.output.text.memory_tables import module_of
-from stepscope.store.memory_schema import CATEGORIES
+from stepscope.output.html.tables import LINE, PageColumn, table
+from stepscope.output.html.view import Absent, Budget, Subject, as_notes
+from stepscope.output.text.memory import headline, module_of, reserved_text, trouble_text
+from stepscope.store.schema import CATEGORIES
 
 _OWNERS = (
-    Column("category", "Category", "category"),
-    Column("bytes", "Alive", "bytes", has_bar=True),
-    Column("share", "Share", "share"),
-    Column("blocks", "Blocks", "count"),
-    Column("owner", "Module", "module"),
+    PageColumn("category", "Category", "category"),
+    PageColumn("bytes", "Alive", "bytes", has_bar=True),
+    PageColumn("share", "Share", "share"),
+    PageColumn("blocks", "Blocks", "count"),
+    PageColumn("owner", "Module", "module"),
     LINE,
-    Column("largest", "Largest block", "code", "What holds it, or the operator that made it"),
+    PageColumn("largest", "Largest block", "code", "What holds it, or the operator that made it"),
 )
 _MEASURES = {"resident": "The process", "device_allocated": "GPU, allocated", "device_reserved": "GPU, reserved"}
 _MOST_READINGS = 500
@@ -44,10 +42,10 @@ def view(subject: Subject, budget: Budget) -> Data:
         for row in found["rows"]
     ]
     # The moment of running out has no course of its own, so the chart is of the last window before it.
-    course = memory(subject.database, "time", None) if found["source"] == "out_of_memory" else found
+    course = memory_usage(subject.database, "time", None) if found["source"] == "out_of_memory" else found
     return {
         "lead": f"{headline(found)} {reserved_text(found)}" if found["peak_bytes"] else "",
-        "trouble": printed_by(print_trouble, found),
+        "trouble": printed_by(trouble_text, found),
         "history": _history(course, found) if found["peak_bytes"] else None,
         "owners": table(owners, _OWNERS, budget.rows),
         "over_the_run": over_the_run,

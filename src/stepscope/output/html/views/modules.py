@@ -3,29 +3,29 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from stepscope.analyses.memory.history import main_history
-from stepscope.analyses.memory.views import by_module
+from stepscope.analyses.memory.history import by_module, main_history
 from stepscope.analyses.modules import modules
 from stepscope.analyses.table import Data
 from stepscope.contract.units import module_name
-from stepscope.output.html.notes import as_notes
-from stepscope.output.html.subject import Absent, Budget, Subject
-from stepscope.output.html.tables import CALLS, EFFICIENCY, FLOPS, Column, table
+from stepscope.output.html.tables import CALLS, EFFICIENCY, FLOPS, PageColumn, table
+from stepscope.output.html.view import Absent, Budget, Subject, as_notes
 from stepscope.store.database import Row
 
 _COLUMNS = (
-    Column("name", "Module", "code"),
-    Column("full_name", "Path", "hidden"),
-    Column("type", "Class", "text"),
+    PageColumn("name", "Module", "code"),
+    PageColumn("full_name", "Path", "hidden"),
+    PageColumn("type", "Class", "text"),
     CALLS,
-    Column("forward_device_ns", "Forward GPU", "ns", has_bar=True),
-    Column("backward_device_ns", "Backward GPU", "ns", has_bar=True),
-    Column("forward_ns", "Forward CPU", "ns", has_bar=True),
-    Column("backward_ns", "Backward CPU", "ns", has_bar=True),
+    PageColumn("forward_device_ns", "Forward GPU", "ns", has_bar=True),
+    PageColumn("backward_device_ns", "Backward GPU", "ns", has_bar=True),
+    PageColumn("forward_ns", "Forward CPU", "ns", has_bar=True),
+    PageColumn("backward_ns", "Backward CPU", "ns", has_bar=True),
     FLOPS,
     EFFICIENCY,
-    Column("at_peak_bytes", "Held at the peak", "bytes", "Its weights, gradients, state and activations alive then"),
-    Column("peak_bytes", "Rise in a call", "bytes", "The most that one call raised live memory"),
+    PageColumn(
+        "at_peak_bytes", "Held at the peak", "bytes", "Its weights, gradients, state and activations alive then"
+    ),
+    PageColumn("peak_bytes", "Rise in a call", "bytes", "The most that one call raised live memory"),
 )
 Key = tuple[str, str]
 

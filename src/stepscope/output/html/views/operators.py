@@ -2,18 +2,15 @@
 
 from collections.abc import Sequence
 
-from stepscope.analyses.operators import operators
-from stepscope.analyses.scope import window_warnings
+from stepscope.analyses.common.provenance import window_warnings
+from stepscope.analyses.operators import operators, operators_by_line
 from stepscope.analyses.table import Data
-from stepscope.analyses.work_points import operators_by_line
-from stepscope.output.html.notes import as_notes
-from stepscope.output.html.places import place
-from stepscope.output.html.subject import Absent, Budget, Subject
-from stepscope.output.html.tables import BYTES, CALLS, FLOPS, LINE, PHASE, RATES, Column, table
-from stepscope.output.text.work_tables import shapes_text
+from stepscope.output.html.tables import BYTES, CALLS, FLOPS, LINE, PHASE, RATES, PageColumn, place, table
+from stepscope.output.html.view import Absent, Budget, Subject, as_notes
+from stepscope.output.text.tables import shapes_text
 from stepscope.store.database import Row
 
-_NAME = Column("name", "Operator", "code")
+_NAME = PageColumn("name", "Operator", "code")
 _OWN = "Without the operators that it calls"
 
 
@@ -24,12 +21,12 @@ def view(subject: Subject, budget: Budget) -> Data:
         raise Absent(" ".join(as_notes(window_warnings(database))))
     on_device = bool(subject.summary["devices"])
     own = [
-        Column("self_device_ns", "Own GPU", "ns", _OWN, True),
-        Column("self_cpu_ns", "Own CPU", "ns", _OWN, not on_device),
+        PageColumn("self_device_ns", "Own GPU", "ns", _OWN, True),
+        PageColumn("self_cpu_ns", "Own CPU", "ns", _OWN, not on_device),
     ]
-    total = [Column("total_device_ns", "Total GPU", "ns"), Column("total_cpu_ns", "Total CPU", "ns")]
+    total = [PageColumn("total_device_ns", "Total GPU", "ns"), PageColumn("total_cpu_ns", "Total CPU", "ns")]
 
-    def part(title: str, rows: list[Row], columns: Sequence[Column]) -> Data:
+    def part(title: str, rows: list[Row], columns: Sequence[PageColumn]) -> Data:
         places = {place(row.get("file"), row.get("line")) for row in rows[: budget.rows]} - {None}
         return {"title": title, "table": table(rows, columns, budget.rows), "places": sorted(map(str, places))}
 
@@ -38,7 +35,7 @@ def view(subject: Subject, budget: Budget) -> Data:
         rows = operators(database, subject.peaks, by_shape=True)["rows"]
         for row in rows[: budget.rows]:
             row["shapes"] = shapes_text(row["input_shapes"])
-        columns = [_NAME, Column("shapes", "Input shapes", "code"), CALLS, *own, FLOPS, BYTES, *RATES]
+        columns = [_NAME, PageColumn("shapes", "Input shapes", "code"), CALLS, *own, FLOPS, BYTES, *RATES]
         tables.append(part("By input shapes", rows, columns))
     if rows := operators_by_line(database):
         tables.append(part("By line", rows, [_NAME, LINE, PHASE, CALLS, *own, FLOPS, BYTES]))

@@ -4,27 +4,24 @@ import heapq
 from collections.abc import Iterator
 
 from stepscope.analyses.call_tree import Node, call_tree, weighed_stacks
+from stepscope.analyses.common.scope import EVERYTHING, share_of_host_time
+from stepscope.analyses.common.stacks import StackFrame
 from stepscope.analyses.lines import lines
-from stepscope.analyses.per_step import share_of_host_time
-from stepscope.analyses.scope import EVERYTHING
-from stepscope.analyses.stacks import Frame
 from stepscope.analyses.table import Data
-from stepscope.output.html.notes import as_notes
-from stepscope.output.html.places import place
-from stepscope.output.html.subject import Absent, Budget, Subject
-from stepscope.output.html.tables import LINE, Column, table
+from stepscope.output.html.tables import LINE, PageColumn, place, table
+from stepscope.output.html.view import Absent, Budget, Subject, as_notes
 
 _OF_A_GRAPH = "Width is time, and each box was called by the one above it."
 _NO_GRAPH = "No Python stacks were timed in these steps, so there is no flame graph. `stepscope run` samples them."
 _LINES = (
     LINE,
-    Column("function", "Function", "code"),
-    Column("time_ns", "Time", "ns", "Backward counts for the line of its forward", has_bar=True),
-    Column("share", "Share", "share"),
-    Column("per_step_ns", "Per step", "ns", "In a mean step of the kind that the overview quotes"),
-    Column("backward_ns", "In backward", "ns"),
-    Column("device_ns", "GPU", "ns", "Of the recorded steps only"),
-    Column("worker_ns", "In workers", "ns", "Sampled in DataLoader workers, beside the step"),
+    PageColumn("function", "Function", "code"),
+    PageColumn("time_ns", "Time", "ns", "Backward counts for the line of its forward", has_bar=True),
+    PageColumn("share", "Share", "share"),
+    PageColumn("per_step_ns", "Per step", "ns", "In a mean step of the kind that the overview quotes"),
+    PageColumn("backward_ns", "In backward", "ns"),
+    PageColumn("device_ns", "GPU", "ns", "Of the recorded steps only"),
+    PageColumn("worker_ns", "In workers", "ns", "Sampled in DataLoader workers, beside the step"),
 )
 
 
@@ -65,8 +62,8 @@ def _graphs(subject: Subject, budget: Budget) -> Iterator[Data]:
 
 def _flat(root: Node, steps: float, most: int) -> Data:
     """The widest boxes, each after its parent and its wider siblings. Box 0 is the root."""
-    boxes: list[tuple[int, Frame, Node]] = []
-    waiting, seen = [(-root.ns, 0, -1, Frame("all"), root)], 1
+    boxes: list[tuple[int, StackFrame, Node]] = []
+    waiting, seen = [(-root.ns, 0, -1, StackFrame("all"), root)], 1
     while waiting and len(boxes) < most:
         *_, parent, frame, node = heapq.heappop(waiting)
         for position, (called, child) in enumerate(node.children.items(), seen):

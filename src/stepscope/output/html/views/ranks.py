@@ -1,36 +1,40 @@
 """The ranks side by side, and their collectives."""
 
 from stepscope.analyses.table import Data
-from stepscope.output.html.subject import Absent, Budget, Subject
-from stepscope.output.html.tables import LINE, PHASE, Column, table
+from stepscope.output.html.tables import LINE, PHASE, PageColumn, table
+from stepscope.output.html.view import Absent, Budget, Subject
 from stepscope.output.text.ranks import communication_sentence, verdict
 from stepscope.store.database import Row
 
 _MOST_BARS = 128
 _RANK_COLUMNS = (
-    Column("rank", "Rank", "count"),
-    Column("step_ns", "Step", "ns", "The median"),
-    Column("late_ns", "Late by", "+ns", "How much longer than a typical rank it keeps the others waiting, in a step"),
-    Column("wait_ns", "Waiting", "ns", "In collectives, until the last rank joins them", has_bar=True),
-    Column("transfer_ns", "Transfer", "ns", "In collectives, once all ranks have joined"),
-    Column("exposed_ns", "Exposed", "ns", "Waiting and transfer in which it computes nothing", has_bar=True),
-    Column("overlapped_ns", "Hidden", "ns", "Waiting and transfer behind computation"),
-    Column("last_share", "Joins last", "share", "Of its collectives"),
-    Column("clock_offset_ns", "Clock", "+ns", "How far its clock is ahead of the first rank's"),
+    PageColumn("rank", "Rank", "count"),
+    PageColumn("step_ns", "Step", "ns", "The median"),
+    PageColumn(
+        "late_ns", "Late by", "+ns", "How much longer than a typical rank it keeps the others waiting, in a step"
+    ),
+    PageColumn("wait_ns", "Waiting", "ns", "In collectives, until the last rank joins them", has_bar=True),
+    PageColumn("transfer_ns", "Transfer", "ns", "In collectives, once all ranks have joined"),
+    PageColumn("exposed_ns", "Exposed", "ns", "Waiting and transfer in which it computes nothing", has_bar=True),
+    PageColumn("overlapped_ns", "Hidden", "ns", "Waiting and transfer behind computation"),
+    PageColumn("last_share", "Joins last", "share", "Of its collectives"),
+    PageColumn("clock_offset_ns", "Clock", "+ns", "How far its clock is ahead of the first rank's"),
 )
 _COLLECTIVE_COLUMNS = (
-    Column("name", "Collective", "code"),
+    PageColumn("name", "Collective", "code"),
     PHASE,
     LINE,
-    Column("bytes", "Size", "bytes", "The larger of its input and its output"),
-    Column("group_size", "Ranks", "count"),
-    Column("calls", "Calls", "ratio", "Per rank and step"),
-    Column("exposed_ns", "Exposed", "ns", has_bar=True),
-    Column("wait_ns", "Waiting", "ns"),
-    Column("transfer_call_ns", "One transfer", "ns", "The median"),
-    Column("bandwidth", "Bytes/s", "bytes/s", "Its size over its transfer time"),
-    Column("bus_bandwidth", "Bus bytes/s", "bytes/s", "What each link carries, to compare with the hardware's figure"),
-    Column("includes_waiting", "With waits", "yes", "Not all of its ranks are here, so its speed is a lower bound"),
+    PageColumn("bytes", "Size", "bytes", "The larger of its input and its output"),
+    PageColumn("group_size", "Ranks", "count"),
+    PageColumn("calls", "Calls", "ratio", "Per rank and step"),
+    PageColumn("exposed_ns", "Exposed", "ns", has_bar=True),
+    PageColumn("wait_ns", "Waiting", "ns"),
+    PageColumn("transfer_call_ns", "One transfer", "ns", "The median"),
+    PageColumn("bandwidth", "Bytes/s", "bytes/s", "Its size over its transfer time"),
+    PageColumn(
+        "bus_bandwidth", "Bus bytes/s", "bytes/s", "What each link carries, to compare with the hardware's figure"
+    ),
+    PageColumn("includes_waiting", "With waits", "yes", "Not all of its ranks are here, so its speed is a lower bound"),
 )
 
 

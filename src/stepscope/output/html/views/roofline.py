@@ -2,26 +2,27 @@
 
 import json
 
-from stepscope.analyses.roofline import totals
-from stepscope.analyses.scope import is_beyond_advice
+from stepscope.analyses.common.provenance import is_foreign_to_torch
+from stepscope.analyses.common.roofline import totals
+from stepscope.analyses.operators import work_points
 from stepscope.analyses.table import Data
-from stepscope.analyses.work_points import work_points
-from stepscope.output.html.places import place
-from stepscope.output.html.subject import Absent, Budget, Subject
-from stepscope.output.html.tables import BOUND, EFFICIENCY, FLOP_RATE, LINE, LOST, PHASE, Column, table
-from stepscope.output.text.work_tables import shapes_text
+from stepscope.output.html.tables import BOUND, EFFICIENCY, FLOP_RATE, LINE, LOST, PHASE, PageColumn, place, table
+from stepscope.output.html.view import Absent, Budget, Subject
+from stepscope.output.text.tables import shapes_text
 from stepscope.store.database import Row
 
 _MOST_POINTS = 400
 _NO_WORK = "It needs operators with their shapes, which `stepscope run` records in its window."
 _COLUMNS = (
-    Column("name", "Operator", "code"),
-    Column("duration_ns", "Time", "ns", has_bar=True),
-    Column("shapes", "Input shapes", "code"),
+    PageColumn("name", "Operator", "code"),
+    PageColumn("duration_ns", "Time", "ns", has_bar=True),
+    PageColumn("shapes", "Input shapes", "code"),
     LINE,
     PHASE,
-    Column("precision", "Roof", "text", "The type that it computes in: outside matrix units, narrow types use fp32"),
-    Column("intensity", "FLOP/byte", "flops"),
+    PageColumn(
+        "precision", "Roof", "text", "The type that it computes in: outside matrix units, narrow types use fp32"
+    ),
+    PageColumn("intensity", "FLOP/byte", "flops"),
     FLOP_RATE,
     BOUND,
     EFFICIENCY,
@@ -37,7 +38,7 @@ def view(subject: Subject, budget: Budget) -> Data:
     )
     points = work_points(database, subject.peaks, process, device)
     if not points:
-        raise Absent(totals(database, subject.peaks)["no_work"] or _NO_WORK * (not is_beyond_advice(database)))
+        raise Absent(totals(database, subject.peaks)["no_work"] or _NO_WORK * (not is_foreign_to_torch(database)))
     most = min(_MOST_POINTS, budget.rows)
     shown: list[Row] = [row | {"shapes": shapes_text(json.loads(row["shapes"] or "null"))} for row in points[:most]]
     peak = subject.peaks.of.get((process, device))

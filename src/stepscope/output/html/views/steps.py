@@ -3,17 +3,17 @@
 from stepscope.analyses.steps import no_steps
 from stepscope.analyses.table import Data
 from stepscope.contract.criteria import FEWEST_NEIGHBOURS, StallRule
-from stepscope.output.html.subject import Absent, Budget, Subject
-from stepscope.output.html.tables import LINE, Column, table
+from stepscope.output.html.tables import LINE, PageColumn, table
+from stepscope.output.html.view import Absent, Budget, Subject
 from stepscope.store.database import Row
 
 _STALLS = (
-    Column("step", "Step", "count"),
-    Column("on_rank", "Rank", "count"),
-    Column("duration_ns", "Time", "ns", has_bar=True),
-    Column("ratio", "Of usual", "ratio", "Against the median of the steps around it"),
-    Column("phase", "Grew most", "phase"),
-    Column("cause", "Cause", "text"),
+    PageColumn("step", "Step", "count"),
+    PageColumn("on_rank", "Rank", "count"),
+    PageColumn("duration_ns", "Time", "ns", has_bar=True),
+    PageColumn("ratio", "Of usual", "ratio", "Against the median of the steps around it"),
+    PageColumn("phase", "Grew most", "phase"),
+    PageColumn("cause", "Cause", "text"),
     LINE._replace(help="The line of your code that is furthest above its usual time"),
 )
 _HEADROOM = 3

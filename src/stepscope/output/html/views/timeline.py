@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from stepscope.analyses.scope import COUNTED
-from stepscope.analyses.slices import Span
+from stepscope.analyses.common.scope import COUNTED
 from stepscope.analyses.table import Data
+from stepscope.analyses.timeline import TimeRange
 from stepscope.contract.units import duration
 from stepscope.contract.warnings import NO_STEADY_STEPS
 from stepscope.diagnose.replay.critical_path import path_as_recorded
 from stepscope.diagnose.replay.graph import load_graph
-from stepscope.diagnose.replay.stretch import WHOLE_STEP
-from stepscope.output.html.subject import Absent, Budget, Subject
-from stepscope.output.html.tracks import Path, tracks
+from stepscope.diagnose.replay.recorded_steps import WHOLE_STEP
+from stepscope.output.html.tracks import CriticalPathMask, tracks
+from stepscope.output.html.view import Absent, Budget, Subject
 from stepscope.store.arrays import Pool
 from stepscope.store.database import Row
 
@@ -75,16 +75,16 @@ def _whole_capture(subject: Subject) -> Row | None:
     return bounds | {"step": None, "recorded": 1} if bounds["start_ns"] is not None else None
 
 
-def _span(subject: Subject, step: Row) -> Span:
+def _span(subject: Subject, step: Row) -> TimeRange:
     """Until the device has done what the step gave it."""
     process = subject.process["process"]
     done = subject.database.value(
         "SELECT max(start_ns + duration_ns) FROM device_events WHERE process = ? AND step = ?", [process, step["step"]]
     )
-    return Span(process, step["start_ns"], max(step["end_ns"], done or 0, step["start_ns"] + 1))
+    return TimeRange(process, step["start_ns"], max(step["end_ns"], done or 0, step["start_ns"] + 1))
 
 
-def _lead(subject: Subject, step: Row, span: Span) -> str:
+def _lead(subject: Subject, step: Row, span: TimeRange) -> str:
     if step["step"] is None:
         return f"All that was recorded.{subject.of_one_process}"
     text = f"Step {step['step']:,} took {duration(step['duration_ns'])}"
@@ -108,7 +108,7 @@ def _lead(subject: Subject, step: Row, span: Span) -> str:
     return text + subject.of_one_process
 
 
-def _path(subject: Subject, step: Row) -> Path | None:
+def _path(subject: Subject, step: Row) -> CriticalPathMask | None:
     if not step["recorded"] or subject.process["tool"] == "mxnet" or (step["step"] is None and subject.scope.kind):
         return None
     graph = load_graph(subject.database, subject.scope, subject.process, 1, [step["step"]])
@@ -116,4 +116,4 @@ def _path(subject: Subject, step: Row) -> Path | None:
     if stretch.is_too_large or not (stretch.is_one_pass or stretch.steps.number.tolist() == [step["step"]]):
         return None
     on_host, on_device = path_as_recorded(graph)
-    return Path(graph.threads, on_host, set(on_device.tolist()))
+    return CriticalPathMask(graph.threads, on_host, set(on_device.tolist()))

@@ -1,0 +1,1 @@
+"""TODO: what this package holds, and what it may import."""

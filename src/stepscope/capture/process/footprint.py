@@ -1,0 +1,146 @@
+"""How much memory this process uses."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import re
+import resource
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from stepscope.capture.process.log import Log, now
+
+_MAPPED, _IN_USE = 4, 7  # places in glibc's `struct mallinfo2`
+_SIZES = re.compile(rb"\nVm(RSS|HWM):\s*(\d+)")
+
+
+class _HeapStatistics(ctypes.Structure):
+    _fields_ = (("figures", ctypes.c_size_t * 10),)
+
+
+_mallinfo = getattr(ctypes.PyDLL(None), "mallinfo2", None)
+if _mallinfo:
+    _mallinfo.restype = _HeapStatistics
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+def heap_bytes() -> int:
+    """What malloc has handed out, or -1. Unlike resident memory it is exact, and falls as soon as a tensor is freed."""
+    if not _mallinfo:
+        return -1
+    figures = _mallinfo().figures
+    return int(figures[_MAPPED] + figures[_IN_USE])
+
+
+def resident_bytes() -> int | None:
+    pages = _pages()
+    return int(pages[1]) * mmap.PAGESIZE if pages else None
+
+
+def private_resident_bytes() -> int:
+    """Without the pages of files, which grow as a mapped dataset is read and are given back at need. Or -1."""
+    pages = _pages()
+    return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if pages else -1
+
+
+def resident_and_peak_bytes() -> tuple[int, int]:
+    """Each may be -1. The kernel's peak misses nothing between readings, and unlike `ru_maxrss` is not inherited."""
+    kilobytes = dict(_SIZES.findall(_read("/proc/self/status")))
+    resident, peak = (int(kilobytes[name]) << 10 if name in kilobytes else -1 for name in (b"RSS", b"HWM"))
+    return resident, peak
+
+
+def page_faults() -> int:
+    """Those of all threads that needed no disk."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def give_back_free_pages() -> None:
+    """Unlike `mallopt`, this leaves malloc's thresholds to go on adapting."""
+    if _malloc_trim:
+        _malloc_trim(ctypes.c_size_t(0))
+
+
+def _pages() -> list[bytes]:
+    return _read("/proc/self/statm").split()
+
+
+def _read(path: str) -> bytes:
+    try:
+        file = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(file, 8192)
+        finally:
+            os.close(file)
+    except OSError:
+        return b""
+
+
+# MERGED Measures the memory that stepscope adds to the job's, so that readers can leave it out, and gives it back.
+#
+# MERGED The job stands still during each block that is measured here, so whatever changes meanwhile is ours.
+
+
+# The job's own free pages go back too, and it must fetch them again. That is not worth it for less than this.
+_LEAST_BYTES, _LEAST_SHARE = 8 << 20, 0.02
+
+
+class _Sizes(NamedTuple):
+    resident: int
+    peak: int
+    heap: int
+    time: int
+
+
+def log_resident_memory(log: Log) -> None:
+    resident, peak = resident_and_peak_bytes()
+    moment = now()
+    if resident >= 0:
+        log.add(("resident", (moment, resident)))
+    if peak >= 0:
+        log.add(("resident_peak", (moment, peak)))
+
+
+@contextlib.contextmanager
+def measuring_imports(log: Log) -> Iterator[None]:
+    before, _ = resident_and_peak_bytes()
+    yield
+    after, _ = resident_and_peak_bytes()
+    if 0 <= before <= after:
+        log.add(("facts", {"own_memory": (now(), after - before)}))
+
+
+class WindowFootprint:
+    """Of one window. `note` logs news of it, given by keyword."""
+
+    def __init__(self) -> None:
+        self._preparing: tuple[_Sizes, _Sizes] | None = None
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        before = _sizes()
+        yield
+        self._preparing = before, _sizes()  # a window that never opens is in no log
+
+    @contextlib.contextmanager
+    def opening(self, note: Callable[..., None]) -> Iterator[None]:
+        ahead, before = self._preparing, _sizes()
+        yield
+        note(sizes_preparing=ahead, sizes_opening=(before, _sizes()))
+
+    @contextlib.contextmanager
+    def closing(self, note: Callable[..., None]) -> Iterator[None]:
+        """The block must drop every reference to torch's profiler, whose results are most of the memory."""
+        before = _sizes()
+        yield
+        after = _sizes()
+        left_free = after.resident - before.resident + before.heap - after.heap
+        if is_trimmed := left_free > max(_LEAST_BYTES, _LEAST_SHARE * before.resident):
+            give_back_free_pages()
+            after = _sizes()
+        note(sizes_closing=(before, after), trimmed=is_trimmed)
+
+
+def _sizes() -> _Sizes:
+    return _Sizes(*resident_and_peak_bytes(), heap_bytes(), now())

@@ -1,0 +1,90 @@
+"""Everything that stepscope replaces in a program. docs/recording.md lists the same, and a test compares the two.
+
+Each entry is `module:attribute` and the name of the listener that hears of its calls. A module is never imported for
+a patch: that waits until the program imports it.
+"""
+
+from enum import Enum, auto
+
+
+class PatchScope(Enum):
+    """For how long patches stay."""
+
+    PROCESS = auto()  # while anything records
+    TORCH = auto()  # the same, from torch's import on
+    RUN = auto()  # the same, but only under `stepscope run` and in a Ray worker
+    PROFILE = auto()  # during a profile outside `stepscope run`
+    WINDOW = auto()
+    HISTORY = auto()  # while a memory window keeps the history of the GPU's allocator
+    TRAINER = auto()  # from the import of the callback for Hugging Face's Trainer on
+
+
+_STRATEGIES = ("lightning.pytorch.strategies.strategy:Strategy", "pytorch_lightning.strategies.strategy:Strategy")
+
+PATCHES = {
+    PatchScope.PROCESS: {
+        # These hide the gates before signal handlers, the line tracer, and the sampler's request for the GIL.
+        "_signal:signal": "handler_set",
+        "_signal:getsignal": "handler_read",
+        "sys:gettrace": "trace_function_read",
+        "sys:setswitchinterval": "switch_interval_set",
+        "sys:getswitchinterval": "switch_interval_read",
+    },
+    PatchScope.TORCH: {
+        "torch.utils.data:DataLoader.__iter__": "loader_starts",
+        "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__": "batch_fetched",
+        "torch.nn:Module.__call__": "module_called",
+        "torch.autograd:_engine_run_backward": "backward_runs",
+        # It skips the optimizer after an overflow, and the step is over all the same.
+        "torch.amp:GradScaler.step": "scaler_steps",
+        "torch._dynamo.eval_frame:OptimizeContext.enter_exit_hooks": "compiled_code_called",
+        # Two profilers at once lose events and crash. The second entry comes before torch sets its flag.
+        "torch.autograd.profiler:_prepare_profiler": "profiler_starts",
+        "torch.autograd.profiler:_run_on_profiler_start": "profiler_starts",
+        "torch.autograd.profiler_legacy:_enable_profiler_legacy": "profiler_starts",
+        # It raises for a tensor whose shape torch's profiler has recorded.
+        "torch._C:_swap_tensor_impl": "tensors_swapped",
+        "torch.cuda:CUDAGraph.capture_begin": "capture_begins",
+        "torch.cuda:CUDAGraph.capture_end": "capture_ends",
+        "torch.accelerator:Graph.capture_begin": "capture_begins",
+        "torch.accelerator:Graph.capture_end": "capture_ends",
+        # Every decoding method asks once a token whether to stop, whichever models it calls and however often.
+        "transformers.generation.utils:GenerationMixin.generate": "generation_begins",
+        "transformers.generation.utils:StoppingCriteriaList.__call__": "token_made",
+        # These read one batch ahead, so torch's own fetches would count each batch in the step before its own.
+        "accelerate.data_loader:DataLoaderShard.__iter__": "prepared_loader_starts",
+        "accelerate.data_loader:DataLoaderDispatcher.__iter__": "prepared_loader_starts",
+        # Lightning calls these and not the model, which would leave all but its submodules out of forward.
+        **{f"{strategy}.training_step": "lightning_trains" for strategy in _STRATEGIES},
+        **{
+            f"{strategy}.{kind}_step": "lightning_evaluates"
+            for strategy in _STRATEGIES
+            for kind in ("validation", "test", "predict")
+        },
+    },
+    PatchScope.RUN: {
+        "torch.optim:Optimizer._patch_step_function": "optimizer_made",
+        "torch.optim:Optimizer.step": "optimizer_steps",  # in each class of which one is made
+        "torch.optim:Optimizer.zero_grad": "gradients_zeroed",
+        "torch.utils.data._utils.worker:_worker_loop": "worker_starts",
+        # Findings name the line that made these settings.
+        "torch:set_num_threads": "threads_set",
+        "torch.autograd:set_detect_anomaly.__init__": "anomaly_mode_set",
+        "torch.autograd:detect_anomaly.__enter__": "anomaly_mode_set",
+    },
+    PatchScope.PROFILE: {
+        # Optimizers are heard by their ranges, since schedulers and compiled code already hold their `step`.
+        "torch.autograd.profiler:record_function.__enter__": "range_begins",
+        "torch.autograd.profiler:record_function.__exit__": "range_ends",
+    },
+    PatchScope.WINDOW: {
+        "torch.autograd.profiler:record_function.__enter__": "range_followed",
+        "torch._ops:OpOverload._enable_pyobj_dispatch": "shortcut_set",
+    },
+    PatchScope.HISTORY: {
+        "torch.cuda.memory:_record_memory_history_impl": "history_set",
+        "torch.cuda.memory:_record_memory_history_legacy": "history_set",
+    },
+    # A trainer tells its callbacks of no error.
+    PatchScope.TRAINER: {"transformers.trainer:Trainer.train": "training_runs"},
+}

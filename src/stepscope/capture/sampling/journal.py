@@ -1,0 +1,67 @@
+"""Memory that a process shares with its launcher, which can still read it after an `exec` or a kill.
+
+It holds the calls that are not in the log yet, and when each signal reached the program. `layout` has its format.
+"""
+
+import ctypes
+import mmap
+import os
+import time
+
+from stepscope.contract import layout
+from stepscope.contract.layout import JOURNAL_PATH_AT, JOURNAL_ROWS_AT
+
+_MADV_REMOVE = 9
+
+
+def release(journal: memoryview) -> None:
+    """Gives its memory back, since a job can start thousands of processes."""
+    ctypes.PyDLL(None).madvise(journal.obj, ctypes.c_size_t(layout.JOURNAL_BYTES), _MADV_REMOVE)
+
+
+class LauncherLink:
+    """The one that started this job, perhaps on another host."""
+
+    def __init__(self) -> None:
+        pid, _, rest = os.environ.get(layout.LAUNCHER_VARIABLE, "").partition(":")
+        self.pid = int(pid) if pid.isdecimal() else None
+        self._descriptor, _, self._name = rest.partition(":")
+        self._arrivals: ctypes.Array[ctypes.c_int64] | None = None
+
+    def new_journal(self, log_path: str) -> memoryview | None:
+        """As 64-bit words, which a log fills."""
+        path = os.fsencode(log_path)
+        if JOURNAL_PATH_AT + len(path) >= JOURNAL_ROWS_AT or (memory := self._map(is_new=True)) is None:
+            return None
+        journal = memoryview(memory).cast("B")
+        journal[JOURNAL_PATH_AT : JOURNAL_PATH_AT + len(path)] = path
+        return journal.cast("q")
+
+    def listens_for_signals(self) -> bool:
+        """To its own child only, which is where it sends them."""
+        if self.pid == os.getppid() and (memory := self._map(is_new=False)) is not None:
+            self._arrivals = (ctypes.c_int64 * (2 * layout.JOURNAL_SIGNALS)).from_buffer(memory)
+        return self._arrivals is not None
+
+    def note_signal(self, number: int) -> None:
+        if self._arrivals is not None:
+            self._arrivals[2 * number + 1] = time.monotonic_ns()
+            self._arrivals[2 * number] += 1
+
+    def _map(self, is_new: bool) -> ctypes.Array[ctypes.c_char] | None:
+        """Not by Python's `mmap`, which keeps a descriptor that the program could close and reuse."""
+        path, size = f"/proc/{self.pid}/fd/{self._descriptor}", layout.JOURNAL_BYTES
+        try:
+            if os.readlink(path) != f"/memfd:{self._name} (deleted)":  # the id is another process's here
+                return None
+            with open(os.open(path, os.O_RDWR | os.O_APPEND), "ab", buffering=0) as file:
+                # Appending is atomic, and takes the memory now, so that using it cannot fail later.
+                if is_new and (file.write(bytes(size)) != size or file.tell() % size):
+                    return None
+                map_file = ctypes.PyDLL(None).mmap
+                map_file.restype = ctypes.c_ssize_t
+                access, offset = mmap.PROT_READ | mmap.PROT_WRITE, ctypes.c_int64(file.tell() - size if is_new else 0)
+                address = map_file(None, ctypes.c_size_t(size), access, mmap.MAP_SHARED, file.fileno(), offset)
+        except OSError:
+            return None
+        return None if address == -1 else (ctypes.c_char * size).from_address(address)

@@ -1,0 +1,82 @@
+"""Keeps track of the ranges that torch has open during a window.
+
+torch writes a range's end into the buffers of the profile that saw it begin. If another has started since, that is
+freed memory. So every range is ended with its window, and its owner's own ending then does nothing.
+"""
+
+import json
+import os
+import re
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from stepscope.capture.process.log import Log
+from stepscope.capture.process.patch_table import PatchScope
+from stepscope.capture.process.patches import End, Patches
+from stepscope.capture.process.weak import WeakObjects
+from stepscope.capture.torch_internals import features, profiler
+
+
+class TorchRanges:
+    def __init__(self, log: Log) -> None:
+        self.has_disguised = False
+        self._log = log
+        self._handles: list[weakref.ref[Any]] = []
+        self._record_functions = WeakObjects()
+        self._patches = Patches(lambda error: log.failure("following of ranges", error))
+        self._patches.apply(PatchScope.WINDOW, {"range_followed": self._follow})
+
+    def begin(self, label: str, values: Sequence[object] = ()) -> Any:
+        """Returns a handle for `profiler.end_range`."""
+        handle = profiler.begin_range(self._disguise(label), values)
+        if handle is not None or features.RANGES.is_usable(self._log):
+            self._handles.append(weakref.ref(handle))  # inside the range, so it must be quick
+        return handle
+
+    def end_all(self) -> None:
+        self._patches.undo()
+        for user_range in self._record_functions.living():
+            profiler.end_record_function(user_range)
+        for reference in self._handles[::-1]:
+            if (handle := reference()) is not None:
+                profiler.end_range(handle)
+
+    def _disguise(self, label: str) -> str:
+        disguised = disguise(label)
+        self.has_disguised |= disguised is not label
+        return disguised
+
+    def _follow(self, args: tuple[Any, ...], _: object) -> End | None:
+        user_range, label = args[0], args[0].name
+        self._record_functions.add(user_range)
+        if type(label) is not str or (disguised := self._disguise(label)) is label:
+            return None
+        user_range.name = disguised
+        return lambda *_: setattr(user_range, "name", label)
+
+
+# MERGED Carries any label through torch's profiler, which writes quotes bare and non-ASCII names as `unknown`.
+
+_SAFE = re.compile(r"[ !#-\[\]-~]*")  # printable ASCII, less the double quote and the backslash
+_PREFIX = "stepscope~"
+_DISGUISED = re.compile(_PREFIX.encode() + rb"((?:[0-9a-f]{2})+)~")
+_CHUNK_BYTES = 1 << 20
+
+
+def disguise(label: str) -> str:
+    if _SAFE.fullmatch(label) and _PREFIX not in label:
+        return label
+    return f"{_PREFIX}{label.encode(errors='replace').hex()}~"
+
+
+def restore_labels(path: str) -> None:
+    """Rewrite a JSON file from torch with the true labels."""
+
+    def true_label(found: re.Match[bytes]) -> bytes:
+        return json.dumps(bytes.fromhex(found[1].decode()).decode(errors="replace"))[1:-1].encode()
+
+    with open(path, "rb") as disguised, open(f"{path}.new", "wb") as restored:
+        while chunk := disguised.read(_CHUNK_BYTES) + disguised.readline():
+            restored.write(_DISGUISED.sub(true_label, chunk))
+    os.replace(f"{path}.new", path)

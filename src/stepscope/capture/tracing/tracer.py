@@ -1,0 +1,239 @@
+"""Follows the user's lines and the calls of modules while a window is open, through `sys.settrace`.
+
+Operators are joined to both by time afterwards. Nothing is attached to a module, so nothing about it changes.
+"""
+
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from time import perf_counter_ns
+from types import CodeType, FrameType
+from typing import Any
+
+from stepscope.capture.process.signals import gettrace, held, holding, raise_held_soon
+from stepscope.capture.process.user_code import innermost_user_frame, is_users
+from stepscope.capture.torch_internals import entry_points
+from stepscope.capture.torch_internals.program import Parameter, Tensor, is_in_backward
+from stepscope.capture.tracing.line_log import LineLog, TraceFunction
+from stepscope.capture.tracing.module_paths import CalledModules
+from stepscope.capture.tracing.retention import RetentionLimiter
+
+_IMPORT_CODE: CodeType = importlib._bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
+_STRETCHES_PER_EVENT = 8
+
+
+@holding
+def _ignore(frame: FrameType, event: str, argument: Any) -> None:
+    if held:
+        raise_held_soon()
+
+
+def _on_return(frame: FrameType, action: Callable[[FrameType], object]) -> TraceFunction:
+    """A trace function for one frame."""
+
+    @holding
+    def trace(frame: FrameType, event: str, argument: Any) -> None:
+        try:
+            if event == "return":
+                action(frame)
+        except Exception:  # it would surface in the program, at the recursion limit for instance
+            pass
+        if held:
+            raise_held_soon()
+
+    frame.f_trace_lines = False
+    return trace
+
+
+def _may_run_user_code(thread: threading.Thread) -> bool:
+    owner = getattr(vars(thread).get("_target") or type(thread), "__module__", None) or ""
+    return not owner.startswith(("multiprocessing.", "torch.", "tqdm."))
+
+
+class Tracer:
+    def __init__(
+        self, check_limits: Callable[[], None], on_thread_start: Callable[[], None], transforms: RetentionLimiter | None
+    ) -> None:
+        self.lines = LineLog(self._check)
+        self._check_limits, self._transforms = check_limits, transforms
+        self._installed: TraceFunction | None = None
+        self._is_off = False
+        self.called = CalledModules()
+        self._lists = TensorLists()
+        self._calling: list[tuple[int, int]] = []
+        self._module_calls: list[tuple[int, int, int, bool]] = []
+        self._code_in_use: list[CodeType] = []  # keeps the ids in `_entries` from being reused
+        self._entries: dict[int, TraceFunction | None] = {
+            id(entry_points.MODULE_CALL_CODE): self._enter_module,
+            id(threading.Thread.start.__code__): lambda frame, *_: (
+                on_thread_start() if _may_run_user_code(frame.f_locals["self"]) else None
+            ),
+            id(_IMPORT_CODE): self._enter_import,
+            **{id(code): self._enter_transform for code in entry_points.transform_codes()},
+        }
+
+    def events(self, counts_calls: bool) -> int:
+        """What its log weighs, in torch's events."""
+        return self.lines.stretches // _STRETCHES_PER_EVENT + (self.lines.callbacks if counts_calls else 0)
+
+    def start(self) -> None:
+        if self._is_off or gettrace() is not None:
+            return
+        self.lines.follow_running_frames()
+        frame: FrameType | None = sys._getframe()
+        users, importing = innermost_user_frame(frame), None
+        while frame is not None and frame is not users:
+            importing = frame if frame.f_code is _IMPORT_CODE else importing
+            frame = frame.f_back
+        if importing:
+            importing.f_trace = self._enter_import(importing, "call", None)
+        else:
+            self.resume()
+
+    def pause(self) -> None:
+        """The current line and module stay current."""
+        self._install(None)
+
+    def resume(self) -> None:
+        self._install(self._on_call)
+
+    def mend(self) -> None:
+        """Our trace function goes when a handler raises, and when the program puts back the none that it saw."""
+        if self._installed and gettrace() is None:
+            self._end_calls()
+            self.lines.follow_running_frames()
+            self.resume()
+
+    def switch_off(self) -> None:
+        self.stop()
+        self._is_off = True
+
+    def unseen(self, action: Callable[[], object]) -> None:
+        """For lengthy work of our own."""
+        installed = self._installed
+        self.pause()
+        try:
+            action()
+        finally:
+            self._install(installed)
+
+    def stop(self) -> None:
+        self.pause()
+        self.lines.stop()
+        self._end_calls()
+
+    def result(self, epoch_ns: int) -> dict[str, Any]:
+        modules = self.called.describe()
+        models = {model for model, path, _ in modules if path}
+        calls = [
+            value
+            for start, end, number, nested in self._module_calls
+            # A bare module made on the fly inside another has no path of its own, so its time is its caller's.
+            if not nested or modules[number][0] in models
+            for value in (start + epoch_ns, end + epoch_ns, number)
+        ]
+        thread = {"pid": os.getpid(), "tid": threading.get_native_id()}
+        called = {"modules": modules, "module_calls": calls, "tensor_lists": self._lists.result(epoch_ns)}
+        return {**thread, **self.lines.result(epoch_ns), **called}
+
+    def _install(self, trace: TraceFunction | None) -> None:
+        if not self._is_off and gettrace() in (None, self._installed):  # never displace a debugger
+            self._installed = trace
+            sys.settrace(trace)
+
+    def _check(self) -> None:
+        if self._transforms and not is_in_backward():  # which would turn recording back on
+            self._transforms.check()
+        self._check_limits()
+
+    def _end_calls(self) -> None:
+        if self._transforms:
+            self._transforms.leave()
+        while self._calling:
+            self._leave_module()
+
+    @holding
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        follow = None
+        try:
+            self.lines.note_event(perf_counter_ns())
+            code = frame.f_code
+            if id(code) not in self._entries:
+                self._code_in_use.append(code)
+                in_library = self._enter_list_function if code.co_name in LIST_OF else None
+                self._entries[id(code)] = self.lines.tracer_for(code) if is_users(code.co_filename) else in_library
+            enter = self._entries[id(code)]
+            follow = enter(frame, event, argument) if enter and self._installed else None
+        except Exception:  # it would surface in the program, at the recursion limit for instance
+            pass
+        if held:
+            raise_held_soon()
+        return follow
+
+    def _enter_module(self, frame: FrameType, event: str, argument: Any) -> TraceFunction:
+        number = self.called.number(frame.f_locals["self"])
+        self._calling.append((perf_counter_ns(), number))
+        return _on_return(frame, self._leave_module)
+
+    def _leave_module(self, *_: object) -> None:
+        if self._calling:
+            start, number = self._calling.pop()
+            self._module_calls.append((start, perf_counter_ns(), number, bool(self._calling)))
+
+    def _enter_list_function(self, frame: FrameType, event: str, argument: Any) -> TraceFunction | None:
+        return _on_return(frame, self._lists.leave) if self._lists.enter(frame) else None
+
+    def _enter_transform(self, frame: FrameType, event: str, argument: Any) -> TraceFunction | None:
+        if not self._transforms or self._transforms.is_inside:
+            return None
+        self._transforms.enter()
+        return _on_return(frame, self._transforms.leave)
+
+    def _enter_import(self, frame: FrameType, event: str, argument: Any) -> TraceFunction:
+        """An import makes millions of calls and hardly an operator."""
+        self._install(_ignore)
+        return _on_return(frame, lambda _: self.resume() if self._installed is _ignore else None)
+
+
+# MERGED Notes the lists that torch's optimizers and gradient clipping pass to foreach and fused operators.
+#
+# MERGED torch's profiler records no type for a list of tensors, and no shapes for one of over 30.
+
+# In these, every list but that of the step counters has the sizes of the named one.
+_OPTIMIZERS = ("sgd", "adam", "adagrad", "adadelta", "adamax", "nadam", "radam", "rmsprop")
+LIST_OF = {
+    **{f"_{kind}_{name}": "params" for kind in ("multi_tensor", "fused") for name in _OPTIMIZERS},
+    "_get_total_norm": "tensors",
+    "_clip_grads_with_norm_": "grads",
+    "clip_grad_value_": "grads",
+}
+
+
+class TensorLists:
+    def __init__(self) -> None:
+        self._started = 0
+        self._calls: list[tuple[int, int, int, int, str]] = []
+
+    def enter(self, frame: FrameType) -> bool:
+        """Says whether the function is torch's, and `leave` is to be called."""
+        self._started = perf_counter_ns()
+        return str(frame.f_globals.get("__name__")).startswith("torch.")
+
+    def result(self, epoch_ns: int) -> list[list[object]]:
+        """Start, end, the list's length, its elements and their type."""
+        return [[start + epoch_ns, end + epoch_ns, *rest] for start, end, *rest in self._calls]
+
+    def leave(self, frame: FrameType) -> None:
+        end, variables = perf_counter_ns(), frame.f_locals
+        tensors = variables.get(LIST_OF[frame.f_code.co_name])
+        # A capturable optimizer computes on its step counters too.
+        if variables.get("capturable") is True and not frame.f_code.co_name.startswith("_fused"):
+            return
+        # A subclass, such as a sharded tensor, may hold less than its shape.
+        if type(tensors) is list and all(type(each) in (Tensor, Parameter) for each in tensors):
+            kinds = {(each.device, each.dtype) for each in tensors}
+            if len(kinds) == 1:
+                dtype = str(kinds.pop()[1]).removeprefix("torch.")
+                self._calls.append((self._started, end, len(tensors), sum(each.numel() for each in tensors), dtype))

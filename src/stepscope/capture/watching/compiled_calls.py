@@ -1,0 +1,74 @@
+"""Follows the calls of compiled code, and logs what torch.compile has compiled.
+
+Such a call counts as forward. It is neither traced nor are its modules announced, since Dynamo would see that.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from stepscope.capture.process.patches import End
+from stepscope.capture.process.signals import get_ident, held, holding, raise_held_soon
+from stepscope.capture.torch_internals import compiler, features
+from stepscope.capture.torch_internals.compiler import compiled_call_arguments, compiled_calls_under_way
+
+if TYPE_CHECKING:
+    from stepscope.capture.watching.watch import Watch
+
+
+class CompiledCalls:
+    def __init__(self, watch: "Watch") -> None:
+        self.open: list[tuple[int, End | None]] = []  # with their threads
+        self._watch, self._log = watch, watch.recorder.log
+        self._logged: set[tuple[object, ...]] = set()
+
+    @holding
+    def enter(self, region: object) -> Callable[[], None]:
+        """Returns what Dynamo is to call as it ends."""
+        watch, end = self._watch, None
+        with self._log.guarding("watch"):
+            if self.open:
+                self.leave_interrupted(beginning=1)
+            end = watch.begin_compiled((region, compiled_call_arguments()))
+            if not watch.follows_this_thread:
+                return lambda: None
+            if not self.open:
+                watch.windows.end_opening()  # compiling floods the profiler with operators that never ran
+        self.open.append(entry := (get_ident(), end))
+        watch.listen()
+        if tracer := watch.tracer():
+            tracer.pause()
+
+        @holding
+        def leave() -> None:
+            self._leave(entry, None)
+            if held:
+                raise_held_soon()
+
+        if held:
+            raise_held_soon()
+        return leave
+
+    def leave_interrupted(self, beginning: int = 0) -> None:
+        """Dynamo does not tell of a call's end if a signal's exception falls just before or after it."""
+        under_way = max(compiled_calls_under_way() - beginning, 0)
+        for entry in reversed([each for each in self.open if each[0] == get_ident()][under_way:]):
+            self._leave(entry, InterruptedError())
+
+    def log_compilations(self) -> None:
+        """And where graphs broke, each once."""
+        if not features.COMPILATIONS.is_usable(self._log):
+            return
+        with self._log.guarding("record of compilations"):
+            for kind, records in (("compilations", compiler.compilations()), ("graph_breaks", compiler.graph_breaks())):
+                for record in set(records) - self._logged:
+                    self._logged.add(record)
+                    self._log.add((kind, record))
+
+    def _leave(self, entry: tuple[int, End | None], error: BaseException | None) -> None:
+        if entry in self.open:
+            self.open.remove(entry)
+            self._watch.listen()
+            if not self.open and (tracer := self._watch.tracer()):
+                tracer.resume()
+            if end := entry[1]:
+                end(None, error)

@@ -1,0 +1,451 @@
+"""One window: some collectors, started and stopped together."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import json
+import math
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from stepscope.capture.memory.ownership import OwnershipTracker
+from stepscope.capture.process import nvtx_ranges
+from stepscope.capture.process.footprint import WindowFootprint
+from stepscope.capture.process.log import EPOCH_NS, Log, now
+from stepscope.capture.process.signals import get_ident, gettrace
+from stepscope.capture.torch_internals import allocators, cuda, features, graph_captures, profiler, program, swapping
+from stepscope.capture.torch_internals.kineto import Kineto, cupti
+from stepscope.capture.tracing.needless_nodes import NeedlessNodes
+from stepscope.capture.tracing.ranges import TorchRanges, restore_labels
+from stepscope.capture.tracing.retention import MEMORY_BYTES_PER_EVENT, RetentionLimiter, live_bytes
+from stepscope.capture.tracing.tracer import Tracer
+from stepscope.capture.windows import gpu_tracing
+from stepscope.capture.windows.given_costs import save_given_costs
+from stepscope.capture.windows.settings import Trace
+from stepscope.contract import layout
+from stepscope.contract.errors import CollectorUnavailable
+from stepscope.contract.machine import free_memory
+from stepscope.contract.warnings import (
+    COLLECTOR_UNAVAILABLE,
+    FORMULA_FAILED,
+    LINES_NOT_TRACED,
+    PROFILER_BUSY,
+    SHAPES_WITHHELD,
+    code_for,
+)
+
+_FILES = (
+    *(layout.window_trace, layout.window_python, layout.window_graph, layout.window_costs),
+    *(layout.window_memory, layout.window_snapshot),
+)
+_LEDGER = "census of tensors"
+_TRACE_BYTES_PER_EVENT = 1500  # with shapes, allocations and a kernel
+_FEWEST_EVENTS = 1000
+_OVERFULL = 1.1  # of its limit, at which a window that has not closed stops recording
+
+
+class ProfilerWindow:
+    """What collectors and callbacks are given.
+
+    `number` counts windows from 0, and `folder` is where a collector may write. `steps` have ended in it, from
+    `first_step` on. `trace` and `graph` are its files once it has closed, if it has them.
+    """
+
+    def __init__(
+        self, log: Log, collectors: Collectors, failed: set[str], may_trace_gpu: bool, why_no_shapes: str | None
+    ) -> None:
+        """`failed` identifies the collectors that are switched off, and gains those that fail here."""
+        self.number = -1
+        self.folder = Path(log.folder)
+        self.first_step = 0
+        self.steps = 0
+        self.is_open = self.is_saved = self.is_complete = False
+        self.must_end_by: str | None = None
+        self.has_kept_tensors = False  # for their shapes, and so many that later windows should do without
+        self.ended_by: str | None = None
+        self.trace: Path | None = None
+        self.graph: Path | None = None
+        self.collectors = collectors
+        self.thread = get_ident()
+        self.start_ns = 0
+        self.ranges: TorchRanges | None = None
+        self.tracer: Tracer | None = None
+        self.ran_out_of_memory = False
+        self._ledger: OwnershipTracker | None = None
+        self._quiet_allocator = contextlib.ExitStack()
+        self._needless: NeedlessNodes | None = None
+        self._log = log
+        self._failed = failed
+        self._news: dict[str, object] = {}
+        self._traces = [each for each in collectors if isinstance(each, Trace) and self._can_trace(each)]
+        self.settings = self._settle(may_trace_gpu, why_no_shapes) if self._traces else None
+        self._muted_ns: int | None = None
+        self._retention: RetentionLimiter | None = None  # if it has shapes that it can do without
+        self._kineto: Kineto | None = None
+        self._attached_ns: int | None = None
+        self._running: list[Any] = []
+        self._footprint = WindowFootprint()
+
+    @property
+    def holds_the_profiler(self) -> bool:
+        return self._kineto is not None
+
+    @property
+    def is_only_for_memory(self) -> bool:
+        return bool(self.settings and self.settings.only_memory)
+
+    @property
+    def has_failures(self) -> bool:
+        return bool(self._failed)
+
+    @property
+    def events(self) -> int:
+        """About how many it holds. The log of lines counts too, by its size."""
+        operators = self._kineto.events() if self._kineto else 0
+        has_stacks = operators is None or bool(self.settings and self.settings.stacks)
+        return (operators or 0) + (self.tracer.events(has_stacks) if self.tracer else 0)
+
+    @property
+    def may_keep_tensors(self) -> bool:
+        return bool(self._retention and self._retention.is_too_much(self.events, now()))
+
+    @property
+    def has_collected(self) -> bool:
+        return bool(self._news.get("collectors"))
+
+    @property
+    def news(self) -> dict[str, object]:
+        """All that the log has been told of it."""
+        return {"window": self.number, **self._news}
+
+    def prepare(self) -> None:
+        """Set torch's profiler up ahead of time, which on a GPU takes long and disturbs the next step."""
+        if not self.settings or self._kineto:
+            return
+        if profiler.is_on():
+            message = "A window was skipped because torch's own profiler was running, and two at once would crash."
+            self._log.warn(PROFILER_BUSY, message)
+        elif not self._failed.issuperset(map(_identity, self._traces)):
+            with self._footprint.preparing():
+                self._attempt(self._traces, self._prepare_kineto, self.settings)
+
+    def open(self, check_limits: Callable[[], None], on_thread_start: Callable[[], None]) -> None:
+        cuda.comes_to_rest()  # work that was launched earlier is not traced, and would look like idle time
+        self.number, self.is_open = next(self._log.window_numbers), True
+        with self._footprint.opening(self.note) if self.settings else contextlib.nullcontext():
+            self._open(check_limits, on_thread_start)
+
+    def _open(self, check_limits: Callable[[], None], on_thread_start: Callable[[], None]) -> None:
+        # Written at once, so that a kill in the next instant still shows that a window was lost.
+        self.note(start_ns=now(), shift_ns=_ahead_of_wall_clock(), only_memory=self.is_only_for_memory)
+        self._log.flush()
+        self.prepare()
+        if self._kineto and self._kineto.traces_gpu:
+            self.note(attached_ns=self._attached_ns, cupti_error=cupti.error)
+        others = [
+            each for each in self.collectors if not isinstance(each, Trace) and _identity(each) not in self._failed
+        ]
+        self._running = [each for each in others if self._attempt([each], each.start, self)]
+        if self._kineto and self.settings and self.settings.memory:
+            self.note(has_memory=True)
+            self._quiet_allocator.enter_context(allocators.without_native_warnings())
+            if features.TENSORS.is_usable(self._log):
+                with self._log.guarding(_LEDGER):
+                    self._ledger = OwnershipTracker(self._log, self.settings.keepers and can_trace_lines(self._log))
+        if self._kineto and not self._attempt(self._traces, self._kineto.start):
+            self._kineto = None
+            self._end_ledger()
+        self.note(collectors=[name_of(each) for each in (*(self._traces if self._kineto else ()), *self._running)])
+        self.ranges = TorchRanges(self._log)
+        if self._kineto and (place := program.place_among_ranks()):
+            groups = [{"pg_size": size} for size in program.group_sizes()]
+            profiler.add_metadata("distributedInfo", {**place, "pg_config": groups})
+        if self._kineto and self.settings and self.settings.lines:
+            if gettrace() is not None:
+                message = "A debugger or coverage tool is tracing, so operators have no module or line."
+                self._log.notice(LINES_NOT_TRACED, message)
+            if self.settings.shapes and not self.settings.is_as_torchs:
+                self._retention = RetentionLimiter(self.ranges)
+            self.tracer = Tracer(check_limits, on_thread_start, self._retention)
+            if not can_trace_lines(self._log):
+                self.tracer.switch_off()
+            if not self.is_only_for_memory and features.TENSORS.is_usable(self._log):
+                self._needless = NeedlessNodes()
+
+    def begin(self, moment: int) -> None:
+        """The job goes on now."""
+        self.start_ns = moment
+        self.note(start_ns=moment)
+        if self.tracer:
+            self.tracer.start()
+
+    def end_step(self, is_last: bool = False) -> bool:
+        """Says whether a collector was called."""
+        self.steps, self.is_complete = self.steps + 1, is_last
+        self.mend()
+        if self.tracer:
+            self.tell_ledger(OwnershipTracker.step_ended, self.steps, self.tracer.lines)
+        stepping = [each for each in self._running if hasattr(each, "step") and _identity(each) not in self._failed]
+        for each in stepping:
+            self._attempt([each], each.step, self)
+        return bool(stepping)
+
+    def mend(self) -> None:
+        if self.tracer and self.thread == get_ident():
+            self.tracer.mend()
+
+    def tell_ledger(self, method: Callable[..., object], *news: object) -> None:
+        """Of what goes on in the window, if it is to know whose memory is whose."""
+        follows = self.settings and self.settings.owners and self.thread == get_ident()
+        if follows and self._ledger and self.tracer:
+            with self._log.guarding(_LEDGER):
+                self.tracer.unseen(functools.partial(method, self._ledger, *news))
+
+    def backward_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any], optimizers: Iterable[object]) -> None:
+        if self.tracer and self.thread == get_ident() and (needless := self._needless):
+            self._needless = None  # until it has worked
+            with self._log.guarding("look at autograd's graph"):
+                self.tracer.unseen(functools.partial(needless.backward_begins, args, kwargs, optimizers))
+                self._needless = needless
+
+    def close(self, moment: int, ended_by: str) -> None:
+        with self._footprint.closing(self.note) if self.settings else contextlib.nullcontext():
+            self._close(moment, ended_by)
+        self._log.flush()
+
+    def _close(self, moment: int, ended_by: str) -> None:
+        if self.tracer:
+            self.tracer.pause()
+        events, kineto, self._kineto, self.ended_by = self.events, self._kineto, None, ended_by
+        before = live_bytes() if self._retention else 0
+        if self._muted_ns:
+            moment, self.ended_by = min(moment, self._muted_ns), "events"
+        try:
+            gpu_tracing.wait_for_kernels(self._log)
+            if self.tracer:
+                self.tracer.stop()
+            if self.ranges:
+                self.ranges.end_all()
+        finally:
+            stopped = kineto is not None and self._attempt(self._traces, kineto.stop)
+        on_gpu = kineto is not None and kineto.traces_gpu and bool(cuda.devices_in_use())
+        self.note(end_ns=moment, ended_by=self.ended_by, on_gpu=on_gpu)
+        saved = not self._log.broken and (not kineto or (stopped and self._save_if_it_fits(kineto, events)))
+        if kineto:
+            kineto.release()
+        if kineto and self._retention:
+            self.has_kept_tensors = self._retention.is_too_much(events, moment, before)
+            if self._retention.hidden_ns:
+                self.note(hides_transforms=True)
+        if self._ledger and self.trace:
+            with self._log.guarding(_LEDGER):
+                self._ledger.save(self.folder, self.number, self.tracer.called.living() if self.tracer else [])
+        self._end_ledger()
+        while self._running:
+            each = self._running.pop()
+            self._attempt([each], each.stop, self)
+        self.note(saved=saved, has_trace=self.trace is not None, has_lines=self.tracer is not None)
+        self.tracer, self.ranges, self.is_saved = None, None, self.trace is not None
+
+    def mute_if_overfull(self) -> bool:
+        """From any thread. Says whether it is well on its way there."""
+        kineto, limit = self._kineto, self.settings and self.settings.max_events
+        if not (kineto and limit):
+            return False
+        events = kineto.events() or 0
+        if events > limit * _OVERFULL + _FEWEST_EVENTS and kineto.mute():
+            self._muted_ns, self.must_end_by = self._muted_ns or now(), "events"
+        return events > limit / 10 and not self._muted_ns
+
+    def discard(self) -> None:
+        """For one that was prepared and is not to open. torch can only undo that by starting and stopping."""
+        kineto, self._kineto = self._kineto, None
+        if kineto and self._attempt(self._traces, kineto.start):
+            self._attempt(self._traces, kineto.stop)
+            kineto.release()
+
+    def abandon(self, is_forked: bool) -> None:
+        """Give it up where it cannot be stopped: in a forked child, or on another thread than its own."""
+        self.ended_by = "profiler"
+        if self._kineto:
+            self._kineto.abandon()
+        if is_forked:  # where ending the allocator's history would call CUDA
+            self._ledger = None
+        self._end_ledger()
+
+    def leave_this_node(self) -> None:
+        """After `abandon`, inside backward. Autograd puts the thread's state back as the node ends."""
+        if self._kineto:
+            self._kineto.let_go()
+
+    def let_go(self) -> None:
+        """After `abandon`, on its own thread."""
+        if self.tracer:
+            self.tracer.stop()
+        if self.ranges:
+            self.ranges.end_all()
+        if self._kineto:
+            self._kineto.let_go()
+        self._kineto = self.tracer = self.ranges = None
+
+    def note(self, **news: object) -> None:
+        self._news |= news
+        self._log.add(("windows", {"window": self.number, **news}))
+
+    def copy_to(self, log: Log) -> None:
+        """Make a closed window part of another run too."""
+        number = next(log.window_numbers)
+        with log.guarding("copy of a profile's window"):
+            for name in _FILES:
+                if (file := self.folder / name(self.number)).exists():
+                    _link_or_copy(file, Path(log.folder, name(number)))
+            log.add(("windows", self.news | {"window": number}))
+
+    def supersede(self) -> None:
+        self.note(superseded=True)
+        self._log.flush()
+        self.trace = self.graph = None
+        for name in _FILES:
+            with contextlib.suppress(OSError):
+                os.remove(self.folder / name(self.number))
+
+    def __repr__(self) -> str:
+        return f"<Window {self.number}: {self.steps} steps from step {self.first_step}>"
+
+    def _settle(self, may_trace_gpu: bool, why_no_shapes: str | None) -> Trace:
+        wanted = functools.reduce(Trace.merged_with, self._traces)
+        if wanted.shapes and wanted.lines and not (why_no_shapes or wanted.is_as_torchs) and gettrace() is not None:
+            why_no_shapes = "under a debugger nothing would keep them out of torch.func's transforms"
+        if wanted.shapes and not (features.SHAPES.is_usable(self._log) and swapping.is_possible()):
+            why_no_shapes = "on this torch they would make swap_tensors raise"
+        if wanted.shapes and why_no_shapes:
+            self._log.notice(SHAPES_WITHHELD, f"Operators have no shapes, and so no FLOPs, since {why_no_shapes}.")
+        on_disk = self._log.room() / _TRACE_BYTES_PER_EVENT / 2
+        in_memory = free_memory() * self._log.share / MEMORY_BYTES_PER_EVENT
+        limit = min(wanted.max_events or math.inf, max(min(on_disk, in_memory), _FEWEST_EVENTS))
+        settings = {each.name: getattr(wanted, each.name) for each in dataclasses.fields(Trace)}
+        device, shapes = wanted.device and may_trace_gpu, wanted.shapes and not why_no_shapes
+        return dataclasses.replace(Trace(**settings), device=device, shapes=shapes, max_events=limit)
+
+    def _save_if_it_fits(self, kineto: Kineto, events: int) -> bool:
+        fits = self._log.has_room_for(events * _TRACE_BYTES_PER_EVENT, "A window's trace")
+        return fits and self._attempt(self._traces, self._save, kineto)
+
+    def _end_ledger(self) -> None:
+        self._quiet_allocator.close()
+        ledger, self._ledger = self._ledger, None
+        if ledger:
+            with self._log.guarding(_LEDGER):
+                ledger.end()
+
+    def _can_trace(self, settings: Trace) -> bool:
+        if not features.PROFILER.is_usable(self._log):
+            return False
+        return _identity(settings) not in self._failed and self._attempt([settings], _check_device, settings)
+
+    def _prepare_kineto(self, settings: Trace) -> None:
+        on_gpu = settings.device and cuda.is_available() and not nvtx_ranges.nsight_traces_the_gpu()
+        options = {"use_cpu": settings.host, "use_device": "cuda" if on_gpu else None, "record_shapes": settings.shapes}
+        options |= {"profile_memory": settings.memory, "with_stack": settings.stacks}
+        self._attached_ns = now()
+        self._kineto = Kineto({**options, **settings.torch_options}, settings.syncs)
+
+    def _save(self, kineto: Kineto) -> None:
+        if self.tracer:
+            needless = self._needless.result() if self._needless else {}
+            traced = json.dumps(self.tracer.result(EPOCH_NS) | needless, ensure_ascii=False)
+            (self.folder / layout.window_python(self.number)).write_text(traced, "utf-8", "replace")
+        trace = self.folder / layout.window_trace(self.number)
+        kineto.save(str(trace))
+        if not trace.exists():  # torch only logs this
+            raise OSError(f"torch did not write {trace}")
+        if self.ranges and self.ranges.has_disguised:
+            restore_labels(str(trace))
+        self.trace = trace
+        with self._log.guarding("formulas of the program"):
+            if failures := save_given_costs(trace, self.folder / layout.window_costs(self.number)):
+                self._log.warn(FORMULA_FAILED, "; ".join(sorted(failures)[:5]))
+
+    def _attempt(self, collectors: list[Any], action: Callable[..., object], *arguments: object) -> bool:
+        try:
+            action(*arguments)
+        except Exception as error:
+            self._failed.update(map(_identity, collectors))
+            names = [name_of(each) for each in collectors]
+            part = f"{' and '.join(names)} collector"
+            if isinstance(error, CollectorUnavailable):
+                message = f"The {part} cannot work here: {error}. The program goes on without it."
+                self._log.warn(code_for(COLLECTOR_UNAVAILABLE, names[0]), message)
+            else:
+                self._log.failure(part, error)
+            return False
+        return True
+
+
+def _identity(collector: object) -> str:
+    """One of a user's collectors can fail while another of its class works."""
+    is_ours = type(collector).__module__.startswith("stepscope.")
+    return name_of(collector) if is_ours else f"{name_of(collector)} {id(collector)}"
+
+
+def _check_device(settings: Trace) -> None:
+    if not (settings.host or settings.torch_options.get("use_device")):
+        if not cuda.is_available():
+            raise CollectorUnavailable("there is no GPU")
+        if nvtx_ranges.nsight_traces_the_gpu():
+            raise CollectorUnavailable("Nsight is tracing the GPU")
+
+
+def _ahead_of_wall_clock() -> int:
+    """torch stamps events by the wall clock. The tightest of a few readings is the least disturbed."""
+    readings = [(now(), time.time_ns(), now()) for _ in range(9)]
+    before, wall, after = min(readings, key=lambda reading: reading[2] - reading[0])
+    return (before + after) // 2 - wall
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def has_room_for_a_window(log: Log) -> bool:
+    return log.has_room_for(2 * _FEWEST_EVENTS * _TRACE_BYTES_PER_EVENT, "A window")
+
+
+def can_trace_lines(log: Log) -> bool:
+    return features.LINES.is_usable(log) and features.COMPILER.is_usable(log)
+
+
+def is_mid_flight() -> bool:
+    """No window may open or close now.
+
+    Autograd restores the profiler's thread state after each node, and graph capture forbids a sync.
+    """
+    return program.is_in_backward() or graph_captures.is_on_this_stream()
+
+
+@runtime_checkable
+class Collector(Protocol):
+    """Anything with these two methods. If it has `step(window)` too, that is called as each step ends.
+
+    One that raises is switched off with a warning. `CollectorUnavailable` says that it cannot work here.
+    """
+
+    def start(self, window: ProfilerWindow) -> None: ...
+
+    def stop(self, window: ProfilerWindow) -> None: ...
+
+
+Collectors = tuple[Collector | Trace, ...]
+
+
+def name_of(collector: object) -> str:
+    return str(getattr(collector, "name", None) or type(collector).__name__)

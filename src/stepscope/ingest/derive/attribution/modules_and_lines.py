@@ -1,0 +1,68 @@
+"""Gives each event its module and its line of the user's code, and each allocation its event."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.ingest.derive.attribution.autograd import BackwardLinks
+from stepscope.ingest.derive.nesting import Tree
+from stepscope.ingest.recording import EventKind, Module, Recording
+from stepscope.store.arrays import Array, pick, where_value
+
+# Backward of recomputed or differentiated backward work is this many links from a first forward, at most.
+_LINKS = 3
+
+
+@dataclass
+class Attribution:
+    module: Array
+    site: Array
+
+
+def attribute(recording: Recording, tree: Tree, module_calls: Tree, backward: BackwardLinks) -> Attribution:
+    events = recording.events
+    call = module_calls.innermost().at(events.thread, events.start)
+    module = pick(recording.module_calls.code, call)
+
+    is_user = where_value(recording.sites, recording.frames.code, lambda site: site.user)
+    site = events.site.copy()
+    for spans in (recording.lines, recording.frames.take(is_user)):  # a frame tells only the function
+        if spans:
+            site = np.where(site >= 0, site, pick(spans.code, Tree(spans).innermost().at(events.thread, events.start)))
+    if (events.site >= 0).any():
+        tree.inherit(site)
+
+    # A module called from inside a node is being recomputed, and its operators are its own.
+    recomputed = (call >= 0) & (pick(recording.module_calls.start, call) >= pick(events.start, backward.node))
+    linked = np.flatnonzero((backward.forward >= 0) & ~recomputed)
+    forward = backward.forward[linked]
+    # A hook or a custom backward is the user's own code, and keeps its own line.
+    is_own = (site[linked] >= 0) & (site[linked] != site[backward.node[linked]])
+    for _ in range(_LINKS):
+        module[linked] = module[forward]
+        site[linked] = np.where((site[forward] >= 0) & ~is_own, site[forward], site[linked])
+    return Attribution(module, site)
+
+
+def allocating_events(recording: Recording, tree: Tree) -> Array:
+    """Sort the allocations by thread and time, and give the innermost event that each one happened in."""
+    allocations = recording.allocations
+    if not allocations:
+        return np.empty(0, np.int32)
+    allocations.reorder(np.lexsort([allocations.start, allocations.thread]))
+    innermost = tree.innermost().at(allocations.thread, allocations.start)
+    return pick(tree.nearest(recording.events.kind != EventKind.RUNTIME), innermost)
+
+
+def placed_modules(recording: Recording, module_calls: Tree) -> list[Module]:
+    """Where a source gives no paths, a module's place is where it was first called from."""
+    modules, code = list(recording.modules), recording.module_calls.code
+    by_time = np.argsort(recording.module_calls.start, kind="stable")
+    for call in by_time[np.sort(np.unique(code[by_time], return_index=True)[1])]:
+        module, caller = modules[code[call]], module_calls.parent[call]
+        if module.path is None and caller < 0:
+            modules[code[call]] = module._replace(path="")
+        elif module.path is None:
+            outer = modules[code[caller]]
+            modules[code[call]] = Module(outer.model, f"{outer.path}.{module.model}".lstrip("."), module.type)
+    return modules

@@ -1,0 +1,143 @@
+"""What each device event is for, and why the device was idle before it."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.contract.warnings import IMPOSSIBLE_DURATIONS, UNSUPPORTED_DEVICE
+from stepscope.ingest.derive.nesting import thread_slices
+from stepscope.ingest.recording import DeviceKind, EventKind, Recording
+from stepscope.store.arrays import Array, pick, where_value
+from stepscope.store.intervals import Intervals, covered, reached_before, union
+
+ROLES = ("compute", "communication", "copy")
+
+COMMUNICATION = re.compile(r"[nrh]ccl|cross_device_reduce|multimem_all_|_shot_all_reduce|deep_ep::", re.IGNORECASE)
+_COPY_KERNEL = re.compile(r"MEMORY_COPY_|__amd_rocclr_copyBuffer")
+# An asynchronous copy blocks too when its host memory is pageable, so any copy call may be a wait.
+_MAY_WAIT = re.compile(r"Synchronize|Memcpy|^(?:cuda|hip)Free")
+
+
+@dataclass
+class Idle:
+    """The gap before each device event, and its causes. Without a launch call the cause is unknown."""
+
+    total: Array
+    host: Array
+    sync: Array
+    launch: Array
+
+
+def sort_device_events(recording: Recording) -> None:
+    work = recording.device_events
+    work.reorder(np.lexsort((work.start, work.device)))
+
+
+def roles(recording: Recording) -> Array:
+    work = recording.device_events
+    role = np.zeros(len(work), np.int8)
+    role[where_value(recording.names, work.code, COMMUNICATION.search)] = ROLES.index("communication")
+    copies = (work.kind == DeviceKind.COPY) | where_value(recording.names, work.code, _COPY_KERNEL.match)
+    role[copies] = ROLES.index("copy")
+    return role
+
+
+def exposed_times(work: Intervals, role: Array) -> Array:
+    """Each instant goes to one piece of work: by the order of `ROLES`, and among equals to the first to start."""
+    exposed, order = np.zeros(len(work), np.int64), np.argsort(work.start, kind="stable")
+    for code in range(len(ROLES)):
+        rows, ahead = order[role[order] == code], order[role[order] < code]
+        own = Intervals(work.start[rows], work.end[rows])
+        own.start = np.clip(reached_before(own), own.start, own.end)
+        exposed[rows] = own.end - own.start - covered(union(Intervals(work.start[ahead], work.end[ahead])), own)
+    return exposed
+
+
+def idle_causes(recording: Recording, launch_calls: Array) -> Idle:
+    """Split each gap at the launch that ends it.
+
+    Before the launch the host is at fault. If it was blocked in a sync when the gap began, then without the
+    sync it could have been ahead by as long as it had waited, so that much of its part goes to the sync.
+    """
+    work = recording.device_events
+    gap_start = work.start.copy()
+    for _, rows in thread_slices(work.device):
+        on_device = Intervals(work.start[rows], work.end[rows])
+        gap_start[rows] = np.minimum(reached_before(on_device), on_device.start)
+    if recording.watch:  # what the device did between two windows is unknown
+        opened = np.sort([window.start_ns for window in recording.watch.windows])
+        between = np.searchsorted(opened, gap_start, side="right") != np.searchsorted(opened, work.start, side="right")
+        gap_start[between] = work.start[between]
+    known = launch_calls >= 0
+    launched = pick(recording.events.start, launch_calls).clip(gap_start, work.start)
+    before_launch = (launched - gap_start) * known
+    sync = np.minimum(before_launch, _waited_until(recording, gap_start))
+    return Idle(work.start - gap_start, before_launch - sync, sync, (work.start - launched) * known)
+
+
+def _waited_until(recording: Recording, times: Array) -> Array:
+    """How long the host had been waiting for the device at each time."""
+    events = recording.events
+    rows = np.flatnonzero(where_value(recording.names, events.code, _MAY_WAIT.search))
+    rows = rows[events.kind[rows] == EventKind.RUNTIME]
+    if not len(rows):
+        return np.zeros(len(times), np.int64)
+    rows = rows[np.argsort(events.start[rows], kind="stable")]
+    start, end = events.start[rows], events.end[rows]
+    # A blocking read is a copy call with a sync right behind it: the two are one wait.
+    continues = np.append(False, start[1:] - np.maximum.accumulate(end)[:-1] < 20_000)
+    start, end = start[~continues], np.maximum.reduceat(end, np.flatnonzero(~continues))
+    latest = np.searchsorted(start, times, side="right") - 1
+    return np.where((latest >= 0) & (end[latest] >= times), times - start[latest], 0)
+
+
+def report_impossible_durations(recording: Recording) -> None:
+    """Dependent launch lets a kernel overlap the next a little, but not outlast several that follow."""
+    work = recording.device_events
+    order = np.lexsort((work.start, work.stream, work.device))
+    first, third = order[:-2], order[2:]
+    same_stream = (work.stream[first] == work.stream[third]) & (work.device[first] == work.device[third])
+    overrun = (work.end[first] - work.end[third])[same_stream & (work.kind[first] == DeviceKind.KERNEL)]
+    recording.warn(
+        IMPOSSIBLE_DURATIONS,
+        int(np.count_nonzero(overrun > 1_000_000)),
+        f"Kernels outlast later work on their own stream by up to {overrun.max(initial=0) / 1e6:,.0f} ms. They "
+        "are counted as recorded, so device time may be overstated.",
+    )
+
+
+# MERGED Notices a device whose work the capture does not show, so that its job is not taken for one on the CPU.
+
+# Each device is known by the operators that only its backend runs.
+_SIGNS = {
+    "an Ascend NPU": re.compile(r"aclnn[A-Z]|npu::"),
+    "Apple's GPU (MPS)": re.compile(r"aten::(?:\w*_)?mps(?:_|$)|aten::max_pool2d_backward$"),
+}
+_READS_A_SCALAR = "aten::_local_scalar_dense"
+_LONG_READ_NS = 500_000  # on a CPU it takes about a microsecond
+_EFFECT = "Device time is unknown, and an operator that waits for the device, such as item(), counts that as its own."
+
+
+def report_unseen_device(recording: Recording) -> None:
+    if recording.device_events:
+        return
+    for device, sign in _SIGNS.items():
+        if where_value(recording.names, recording.events.code, sign.match).any():
+            recording.warn(UNSUPPORTED_DEVICE, 1, f"The job ran on {device}, which is not supported. {_EFFECT}")
+            return
+    if not recording.watch:  # a run has traced any GPU that it could, and says so where it could not
+        recording.warn(
+            UNSUPPORTED_DEVICE,
+            _waits_for_a_scalar(recording),
+            "The job seems to wait for a device that the trace leaves out: Apple's GPU (MPS), which is not supported, "
+            f"or a GPU that was profiled without ProfilerActivity.CUDA. {_EFFECT}",
+        )
+
+
+def _waits_for_a_scalar(recording: Recording) -> bool:
+    """A busy machine also delays a read now and then, but not one in a hundred."""
+    events = recording.events
+    reads = events.code == recording.names.get(_READS_A_SCALAR, -2)
+    long = np.count_nonzero(events.end[reads] - events.start[reads] > _LONG_READ_NS)
+    return bool(long >= max(3, np.count_nonzero(reads) / 100))

@@ -1,1 +1,0 @@
-"""Gives the kernels of replayed CUDA graphs the operators that captured them."""

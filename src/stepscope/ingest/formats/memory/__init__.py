@@ -1,1 +1,0 @@
-"""Files that tell of memory alone."""

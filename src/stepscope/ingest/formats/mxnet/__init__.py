@@ -1,1 +1,0 @@
-"""Reads the Chrome traces that MXNet's profiler wrote."""

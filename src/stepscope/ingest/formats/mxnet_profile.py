@@ -1,0 +1,321 @@
+"""Decodes a profile's events a block at a time, whatever state the JSON around them is in.
+
+MXNet appends to its file, so the opening or the closing bracket can be missing, and events can follow the closing
+one. Its events hold no lists, so each is simply an object that follows a comma or a bracket.
+"""
+
+import json
+import re
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from msgspec import Raw, Struct
+
+from stepscope.contract.errors import StepscopeError
+from stepscope.contract.layout import AnnotationKind
+from stepscope.contract.warnings import (
+    DAMAGED_GZIP,
+    MXNET_PROFILE,
+    NEGATIVE_DURATIONS,
+    REPAIRED_EVENTS,
+    TRUNCATED,
+    UNKNOWN_CATEGORIES,
+    UNMATCHED_BEGINS,
+    UNMATCHED_ENDS,
+    UNREADABLE_EVENTS,
+)
+from stepscope.ingest.files import Content, Progress
+from stepscope.ingest.formats.kineto.events import UNREADABLE, nanoseconds
+from stepscope.ingest.recording import Annotations, Counters, EventKind, Events, Process, Recording
+from stepscope.store.arrays import Array, Pool
+
+MAX_EVENT_BYTES = 16 << 20
+
+_BLOCK_BYTES = 256 << 10
+_BEFORE_AN_EVENT = re.compile(rb'[,\[](?=\s*\{\s*"\w+"\s*:)')
+_CLOSING = re.compile(r"[\s,]*\]")
+# MXNet copies names into the file as they are. What follows each tells where it ends.
+_BARE_TEXTS = [
+    re.compile(pattern, re.DOTALL)
+    for pattern in (
+        r'^(\{\s*"name"\s*:\s*)"(.*?)"(?=\s*,\s*"cat"\s*:)',
+        r'(,\s*"cat"\s*:\s*)"(.*?)"(?=\s*,\s*"ph"\s*:)',
+        r'("args"\s*:\s*\{\s*)"(.*?)"(?=\s*:\s*\d+\s*\}\s*,\s*"pid")',
+        r'("args"\s*:\s*\{\s*"name"\s*:\s*)"(.*?)"(?=\s*\}\s*,\s*"pid")',
+    )
+]
+_scan = json.JSONDecoder(parse_int=str).raw_decode
+
+Id = int | float | str  # a tool that saves the file again may round the 64-bit hashes to doubles
+
+
+class _Event(Struct, gc=False):
+    ph: str
+    name: str = ""
+    cat: str = ""
+    pid: Id = ""
+    tid: Id = ""
+    ts: Raw = Raw(b"null")
+    args: dict[str, int | float | str | None] | None = None
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+_decode_events = msgspec.json.Decoder(list[_Event]).decode
+
+
+class _ProfileStream:
+    def __init__(self, content: Content) -> None:
+        self.read = 0
+        self.repaired = 0
+        self.unreadable = 0
+        self.is_closed = False
+        self.bytes_after_last_event = 0
+        self._content = content
+
+    def __iter__(self) -> Iterator[list[_Event]]:
+        text = b""
+        while more := self._content.read(max(_BLOCK_BYTES, len(text))):
+            text += more
+            if first := _BEFORE_AN_EVENT.search(text):
+                near_end = list(_BEFORE_AN_EVENT.finditer(text, max(first.start(), len(text) - 4096)))
+                last = (near_end or list(_BEFORE_AN_EVENT.finditer(text)))[-1]
+                yield self._counted(self._decode_block(text[first.start() : last.start()]))
+                text = text[last.start() :]
+            if len(text) > MAX_EVENT_BYTES:
+                cause = f"over {MAX_EVENT_BYTES >> 20} MiB pass without an event ending, which is the limit"
+                raise StepscopeError(f"{self._content.path}: {cause}")
+        if event := self._decode(text[1:]):
+            yield self._counted([event])
+        else:
+            self.bytes_after_last_event = len(text[1:].strip())
+
+    def _counted(self, events: list[_Event]) -> list[_Event]:
+        self.read += len(events)
+        return events
+
+    def _decode_block(self, block: bytes) -> list[_Event]:
+        try:
+            return _decode_events(b"[" + block[1:] + b"]")
+        except (ValueError, RecursionError):
+            cuts = [*(before.start() for before in _BEFORE_AN_EVENT.finditer(block)), len(block)]
+        events = [self._decode(block[start + 1 : end]) for start, end in pairwise(cuts)]
+        self.unreadable += sum(event is None for event in events)
+        return [event for event in events if event]
+
+    def _decode(self, piece: bytes) -> _Event | None:
+        """`piece` begins with one event, and may go on to close the file."""
+        text = piece.decode(errors="replace").lstrip()  # a name cut to 127 bytes can end inside a character
+        self.is_closed = False
+        for attempt in (str, _with_names_escaped):
+            try:
+                mended = attempt(text)
+                end = _scan(mended)[1]
+                event = _decode_event(whole := mended[:end].encode())
+            except (ValueError, RecursionError):
+                continue
+            self.repaired += whole not in piece
+            self.is_closed = bool(_CLOSING.match(mended, end))
+            return event
+        return None
+
+
+def _with_names_escaped(text: str) -> str:
+    for pattern in _BARE_TEXTS:
+        text = pattern.sub(lambda found: found[1] + json.dumps(found[2]), text, count=1)
+    return text
+
+
+# MERGED Pairs each begin with its end, and sorts the results into operators, annotations and counters.
+
+_BEGINS = {"E": "B", "e": "b", ")": "("}
+_MARKS = ("n", "i", "I")
+_USER_EVENT = "event"
+# Each operator is written on its device, and once more as a task of one of these.
+_REPEATED = ("operator", "Custom Operator")
+_NO_DEVICE = "host"
+
+Source = tuple[str, str, str, Id, Id]  # the phase that begins it, category, name, pid and tid
+
+
+class _ProfileColumns:
+    def __init__(self) -> None:
+        self.unmatched_ends = 0
+        self.unusable = 0
+        self.backwards = 0
+        self.unknown: Counter[str] = Counter()
+        self._process_names: dict[Id, str] = {}
+        self._sources: Pool[Source] = Pool()
+        self._begun: dict[Source, list[int]] = {}
+        self._operators = array("q")  # these three hold a source, a start and an end per row
+        self._annotations = array("q")
+        self._readings = array("q")
+        self._values = array("d")
+
+    @property
+    def unmatched_begins(self) -> int:
+        return sum(map(len, self._begun.values()))
+
+    def add(self, block: list[_Event]) -> None:
+        timed = []
+        for event in block:
+            if event.ph == "M":
+                if event.name == "process_name" and event.args:
+                    self._process_names[event.pid] = str(event.args.get("name"))
+            elif not (event.ph in ("b", "e") and event.cat in _REPEATED):
+                timed.append(event)
+        for event, time in zip(timed, nanoseconds([event.ts for event in timed]).tolist(), strict=True):
+            phase = event.ph
+            source = _BEGINS.get(phase, phase), event.cat, event.name, event.pid, event.tid
+            if time == UNREADABLE:
+                self.unusable += 1
+            elif phase in _BEGINS:
+                self._end(source, time)
+            elif phase in _BEGINS.values():
+                self._begun.setdefault(source, []).append(time)
+            elif phase == "C":
+                self._count(source, time, next(iter((event.args or {}).values()), None))
+            elif phase in _MARKS:
+                self._annotations.extend((self._sources[source], time, time))
+            else:
+                self.unknown[phase] += 1
+
+    def fill(self, recording: Recording) -> None:
+        described = [self._describe(recording, source) for source in self._sources]
+        code, domain, thread, kind = np.array(described, np.int32).reshape(-1, 4).T
+
+        source, start, end = _columns_of(self._operators)
+        recording.events = Events.of(start, end, thread=thread[source], code=code[source], kind=EventKind.OPERATOR)
+
+        source, start, end = _columns_of(self._annotations)
+        kinds, no_inputs = kind[source].astype(np.int8), np.full(len(source), -1, np.int32)
+        recording.annotations = Annotations(start, end, thread[source], code[source], kinds, domain[source], no_inputs)
+
+        source, start, end = _columns_of(self._readings)
+        recording.counters = Counters(start, end, code[source], domain[source], np.frombuffer(self._values))
+
+    def devices(self) -> list[str]:
+        """Those that ran an operator."""
+        return sorted({self._device(source[3]) for source in self._sources if _is_operator(source)})
+
+    def _end(self, source: Source, end: int) -> None:
+        if not (starts := self._begun.get(source)):
+            self.unmatched_ends += 1
+        elif (start := starts.pop()) > end:
+            self.backwards += 1
+        else:
+            rows = self._operators if _is_operator(source) else self._annotations
+            rows.extend((self._sources[source], start, end))
+
+    def _count(self, source: Source, time: int, value: object) -> None:
+        if isinstance(value, str) and value.isdecimal() and len(value) <= 20:
+            value = int(value)
+        if isinstance(value, int | float) and abs(value) < 1 << 64:
+            self._readings.extend((self._sources[source], time, time))
+            # Counters are unsigned, and wrap around below zero.
+            self._values.append(value - (1 << 64) if value >= 1 << 63 else value)
+        else:
+            self.unusable += 1
+
+    def _device(self, pid: Id) -> str:
+        return self._process_names.get(pid, f"device {pid}")
+
+    def _describe(self, recording: Recording, source: Source) -> tuple[int, int, int, int]:
+        """Its name, domain, thread and kind of annotation."""
+        phase, category, name, pid, tid = source
+        place = self._device(pid) if _is_operator(source) else _NO_DEVICE
+        thread = -1 if phase == "C" else recording.threads[place, str(tid)]
+        suffix = ",instant_marker" if phase in _MARKS else ",frame" if phase == "(" else ""
+        domain = -1 if phase == "B" else recording.names[category.removesuffix(suffix)]
+        return recording.names[name], domain, thread, AnnotationKind.MARK if phase in _MARKS else AnnotationKind.TASK
+
+
+def _is_operator(source: Source) -> bool:
+    return source[0] == "B" and source[1] != _USER_EVENT
+
+
+def _columns_of(rows: "array[int]") -> Array:
+    return np.frombuffer(rows, np.int64).reshape(-1, 3).T
+
+
+# MERGED Tells an MXNet profile from other Chrome traces, by its first bytes.
+
+_HEAD_BYTES = 16 << 10
+# A process's first profile begins by naming the devices. Later ones go straight to events.
+_SIGN = re.compile(
+    rb'"args"\s*:\s*\{\s*"name"\s*:\s*"cpu\\?/0"'
+    rb'|"cat"\s*:\s*"(?:operator|MXNET_C_API|Device Storage)"\s*,\s*"ph"\s*:\s*"[BbC]"'
+)
+_NEVER_WRITTEN = re.compile(rb'"ph"\s*:\s*"X"|"baseTimeNanoseconds"')
+
+
+def is_mxnet_profile(path: Path) -> bool:
+    with Content(path) as content:
+        head = content.read(_HEAD_BYTES)
+    return bool(_SIGN.search(head)) and not _NEVER_WRITTEN.search(head)
+
+
+# MERGED Turns one MXNet profile into a recording, and says what had to be left out or mended.
+
+
+def read_profile(path: Path, progress: Progress | None = None) -> Recording:
+    columns = _ProfileColumns()
+    with Content(path, progress) as content:
+        stream = _ProfileStream(content)
+        for block in stream:
+            columns.add(block)
+    recording = Recording(Process(path.name, tool="mxnet", device_name=", ".join(columns.devices()) or None))
+    columns.fill(recording)
+    if not (recording.events or recording.annotations or recording.counters):
+        raise StepscopeError(f"{path}: the MXNet profile has no whole and readable operator, task or counter")
+    recording.warn(
+        MXNET_PROFILE,
+        1,
+        "An MXNet profile has no steps, phases, modules, lines, shapes or kernels. "
+        "Operators on a GPU are timed from the host, and count as CPU time. Tasks, API calls and memory are in "
+        "the tables `annotations` and `counters`.",
+    )
+    _report_file(recording, path.name, stream, content.damage)
+    _report_events(recording, stream, columns)
+    return recording
+
+
+def _report_file(recording: Recording, name: str, stream: _ProfileStream, damage: str | None) -> None:
+    if stream.is_closed:
+        recording.warn(DAMAGED_GZIP, bool(damage), f"{name}: {damage}, so some of its figures may be wrong.")
+    elif damage or stream.bytes_after_last_event:
+        recording.warn(
+            TRUNCATED,
+            1,
+            f"{name} is incomplete: {damage or 'it ends inside an event'}. {stream.read:,} whole events were read; "
+            f"the {stream.bytes_after_last_event:,} bytes after them, and whatever followed, are lost.",
+        )
+    else:
+        recording.warn(
+            TRUNCATED,
+            1,
+            f"{name} has no closing bracket, as when continuous mode ends without a final dump(). Its "
+            f"{stream.read:,} events were read; the last moments may be missing.",
+        )
+
+
+def _report_events(recording: Recording, stream: _ProfileStream, columns: _ProfileColumns) -> None:
+    recording.warn(
+        REPAIRED_EVENTS,
+        stream.repaired,
+        "Events whose names were not valid JSON (a bare quote, a backslash, a cut character) were repaired and kept.",
+    )
+    recording.warn(
+        UNREADABLE_EVENTS,
+        stream.unreadable + columns.unusable,
+        "Events that were beyond repair, or had no usable time or value, were left out.",
+    )
+    recording.warn(UNMATCHED_BEGINS, columns.unmatched_begins, "Spans that begin and never end were left out.")
+    recording.warn(UNMATCHED_ENDS, columns.unmatched_ends, "Spans that end and never began were left out.")
+    recording.warn(NEGATIVE_DURATIONS, columns.backwards, "Events that end before they start were left out.")
+    phases = ", ".join(repr(phase[:40]) for phase in sorted(columns.unknown)[:5])
+    recording.warn(UNKNOWN_CATEGORIES, columns.unknown.total(), f"Events of unknown kinds were left out: {phases}.")

@@ -1,0 +1,68 @@
+"""Every format of a single file. An importer is a module that has these two functions, and a line in `FORMATS`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from stepscope.contract.errors import StepscopeError
+from stepscope.ingest.files import COMPRESSED_SUFFIXES, Progress
+from stepscope.ingest.formats.kineto.trace import is_our_export, is_trace, read_traces
+from stepscope.ingest.formats.memory_snapshot import is_pickle, read_snapshot
+from stepscope.ingest.formats.memory_timeline import is_memory_timeline, read_memory_timeline
+from stepscope.ingest.formats.mxnet_profile import is_mxnet_profile, read_profile
+from stepscope.ingest.formats.nvidia.captures import (
+    DATABASE_SUFFIXES,
+    REPORT_SUFFIXES,
+    is_database,
+    is_report,
+    read_capture,
+)
+from stepscope.ingest.recording import Recording, Recordings
+
+
+class Format(NamedTuple):
+    recognises: Callable[[Path], bool]  # by the file's first bytes
+    read: Callable[[Path, Progress | None], Recording | Recordings]  # its process, or each in turn
+    suffixes: tuple[str, ...] = ()  # by which its files are picked from a folder
+    has_any_name: bool = False  # its first bytes are sure enough to pick it whatever its suffix
+
+
+# The first that recognises a file reads it. The last also takes all that are left, and says what they are.
+FORMATS = [
+    Format(is_database, read_capture, DATABASE_SUFFIXES, has_any_name=True),
+    Format(is_report, read_capture, REPORT_SUFFIXES, has_any_name=True),
+    Format(is_pickle, read_snapshot),
+    Format(is_memory_timeline, read_memory_timeline),
+    Format(is_mxnet_profile, read_profile),
+    Format(is_trace, read_traces, (".json",), has_any_name=True),
+]
+
+
+def read_file(path: Path, progress: Progress | None) -> Recordings:
+    read = next((each for each in FORMATS if each.recognises(path)), FORMATS[-1]).read(path, progress)
+    yield from [read] if isinstance(read, Recording) else read
+
+
+def is_capture(entry: Path) -> bool:
+    """Of a folder's entry. One that is named like a capture counts even if it is damaged, so its loss is reported."""
+    try:
+        return (
+            has_capture_suffix(entry.name)
+            or entry.suffix.lower() in COMPRESSED_SUFFIXES
+            or any(each.has_any_name and each.recognises(entry) for each in FORMATS)
+        )
+    except (OSError, StepscopeError):
+        return False
+
+
+def has_capture_suffix(name: str) -> bool:
+    """One more suffix may follow it, as in `t.json.zst` or `t.json.1`."""
+    return any(suffix in each.suffixes for suffix in Path(name.lower()).suffixes[-2:] for each in FORMATS)
+
+
+def is_companion(entry: Path) -> bool:
+    """Whether it is a kind of file that is saved beside a process's trace, and so is no process of its own."""
+    try:
+        return is_pickle(entry) or is_memory_timeline(entry) or is_our_export(entry)
+    except (OSError, StepscopeError):  # reading it will report that
+        return False

@@ -1,0 +1,194 @@
+"""Reads one process of a run folder: its watch, its windows and its loader workers."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from stepscope.contract import layout
+from stepscope.contract.criteria import StallRule
+from stepscope.contract.errors import StepscopeError
+from stepscope.contract.run_folder import read_ending, read_manifest
+from stepscope.contract.warnings import (
+    RING_UNREADABLE,
+    THREADS_NOT_RECORDED,
+    TRANSFORMS_NOT_RECORDED,
+    TRUNCATED,
+    UNFINISHED,
+    UNREADABLE_EVENTS,
+    WINDOW_LOST,
+    WINDOW_WITHHELD,
+    WORKER_UNREADABLE,
+    Code,
+)
+from stepscope.ingest.files import Progress
+from stepscope.ingest.formats.run.log import WatchLog
+from stepscope.ingest.formats.run.records import Manifest
+from stepscope.ingest.formats.run.resident_memory import resident_of_the_job, trim_times
+from stepscope.ingest.formats.run.ring import RingFile
+from stepscope.ingest.formats.run.tensor_memory import add_failure
+from stepscope.ingest.formats.run.windows import IsWanted, attached_intervals, read_windows
+from stepscope.ingest.recording import Calls, Crash, Process, Recording, SavedRing, WatchRecording, joined
+from stepscope.store.intervals import Intervals
+
+_PROCESS_FACTS = {field.name for field in fields(Process)}
+
+
+def recorded_processes(run: Path) -> list[Path]:
+    """The subfolders worth reading. Launchers and helpers import torch too, but run no model."""
+    read_manifest(run)
+    folders = sorted(log.parent for log in (run / layout.PROCESSES).glob(f"*/{layout.LOG}") if log.stat().st_size)
+    if not folders:
+        raise StepscopeError(
+            f"{run}: nothing was recorded; the command started no Python 3.11+ that reads PYTHONPATH, "
+            "or it could not write here"
+        )
+    for sign in (b'"trains":', b'"calls":', b'"torch_version":'):
+        if len(folders) > 1 and (with_sign := [folder for folder in folders if _mentions(folder, sign)]):
+            return with_sign
+    return folders
+
+
+def _mentions(folder: Path, sign: bytes) -> bool:
+    with (folder / layout.LOG).open("rb") as lines:
+        return any(sign in line for line in lines)
+
+
+def read_process(folder: Path, progress: Progress | None = None, is_wanted: IsWanted = lambda news: True) -> Recording:
+    """`is_wanted` chooses, by what the log says of them, the windows whose files are read."""
+    run, log = folder.parent.parent, WatchLog(folder / layout.LOG)
+    if "start_ns" not in log.facts:
+        raise StepscopeError(f"{folder / layout.LOG}: the log is cut short or damaged in its first line")
+    manifest, ending = _manifest(run), read_ending(run)
+    facts: dict[str, Any] = {key: value for key, value in log.facts.items() if key in _PROCESS_FACTS}
+    process = Process(
+        folder.name, command=shlex.join(manifest.command) or None, git_commit=manifest.git_commit, **facts
+    )
+    process.ending = ending.get("description") if ending else None
+    recording = Recording(process)
+
+    samples = log.samples(recording)
+    for path in sorted((folder / layout.WORKERS).glob("*.jsonl")):
+        try:
+            worker = WatchLog(path)
+        except OSError as error:
+            recording.warn(WORKER_UNREADABLE, 1, f"A DataLoader worker's samples could not be read: {error}")
+            continue
+        samples = joined(samples, worker.samples(recording, worker.facts.get("pid", 0)))
+    call, key, start, end, mode, batch = log.rows("calls").T
+    if process.command is None:  # the folder is a profile's own, so its steps are the ones that count
+        key[(call == layout.Call.STEP) & (key == layout.Marker.PROFILE)] = layout.Marker.PROGRAM
+    last_seen = (log.facts["start_ns"], end.max(initial=0), log.rows("samples")[:, 1].max(initial=0))
+    window_ends = (news.get("end_ns", 0) for news in log.windows.values())
+    process.end_ns = process.end_ns or int(max(*last_seen, log.rows("pauses").max(initial=0), *window_ends))
+    recording.annotations, recording.counters = log.annotations(recording), log.counters(recording)
+    windows = [news for news in log.windows.values() if "start_ns" in news and news.get("collectors") != []]
+    for news in windows:  # where the log does not say, a window of operators in a job that was timed on a GPU
+        is_of_operators = "Operators" in news.get("collectors", ["Operators"])
+        news.setdefault("on_gpu", is_of_operators and len(log.rows("device_clock")) > 0)
+    recording.watch = WatchRecording(
+        torch_ready_ns=log.facts.get("torch_ready_ns"),
+        calls=Calls(start, end, call, key, mode, batch),
+        samples=samples,
+        collections=log.rows("collections"),
+        resident=resident_of_the_job(log, log.pauses(process.end_ns)),
+        device_memory=log.rows("device_memory"),
+        step_memory=log.rows("step_memory"),
+        device_clock=log.rows("device_clock"),
+        windows=read_windows(recording, folder, windows, is_wanted, progress),
+        pauses=log.pauses(process.end_ns),
+        attached=attached_intervals(windows, log.rows("cupti_releases")[:, 0], process.end_ns),
+        graphs=Intervals(*log.rows("graphs").T),
+        cpu_time=log.rows("cpu_time"),
+        page_faults=log.rows("page_faults"),
+        trims=trim_times(windows),
+        tokens=log.rows("tokens"),
+        input_lengths=log.rows("input_lengths"),
+        described=log.described,
+        is_finished="end_ns" in log.facts,
+        crash=Crash(*log.facts["crash"]) if "crash" in log.facts else None,
+        stall_rule=StallRule(manifest.stall.factor, manifest.stall.ms),
+        rings=list(_saved_rings(recording, folder, log)),
+        late_samples=log.late_samples(recording),
+        serves=log.facts.get("serves", False),
+        concurrent=_concurrent_calls(log),
+    )
+    if "time_ns" in log.out_of_memory:
+        went_on = (start[call == layout.Call.FORWARD] > log.out_of_memory["time_ns"]).any()
+        has_failed = bool(ending and ending.get("status")) and not went_on
+        add_failure(recording, folder, log.out_of_memory, has_failed)
+    elif recording.memory:
+        recording.memory.failure = None  # a window's trace has those too that cuDNN provokes and handles
+    _report_gaps(recording, log, running=ending is None)
+    return recording
+
+
+def _concurrent_calls(log: WatchLog) -> Calls:
+    start, end, key, batch = log.rows("concurrent_calls").T
+    return Calls(start, end, 0 * key + layout.Call.FORWARD, key, 0 * key, batch)
+
+
+def _manifest(run: Path) -> Manifest:
+    try:
+        return msgspec.convert(read_manifest(run), Manifest)
+    except ValueError as error:
+        raise StepscopeError(f"{run / layout.MANIFEST}: the run's manifest is damaged ({error})") from None
+
+
+def _saved_rings(recording: Recording, folder: Path, log: WatchLog) -> Iterator[SavedRing]:
+    for number, news in log.rings.items():
+        if news.get("removed"):
+            continue
+        if not news.keys() >= {"start_ns", "end_ns", "usual_ns", "begun", "is_ongoing"}:
+            recording.warn(RING_UNREADABLE, 1, f"The log does not say which stall ring {number} was saved for.")
+            continue
+        try:
+            ring = RingFile(folder / layout.ring_file(number))
+        except (OSError, StepscopeError) as error:
+            recording.warn(RING_UNREADABLE, 1, f"A saved ring could not be read: {error}")
+            continue
+        start, end = news["start_ns"], news["end_ns"]
+        overwritten = max(news["begun"] - ring.begun_between(start, end), 0) if start < ring.since_ns else 0
+        yield SavedRing(ring, start, end, news["usual_ns"], overwritten, news["is_ongoing"])
+
+
+def _report_gaps(recording: Recording, log: WatchLog, running: bool) -> None:
+    for code, message in log.notices:
+        recording.warn(
+            Code(code), code != WINDOW_WITHHELD or not recording.events, message
+        )  # a later one made up for it
+    if "end_ns" not in log.facts:
+        cause = (
+            "It is still running, or was killed"
+            if running
+            else "It was killed, left by exec or os._exit, or could not write"
+        )
+        recording.warn(UNFINISHED, 1, f"The process's log has no end. {cause}. The last moments may be missing.")
+    recording.warn(
+        TRUNCATED,
+        log.unreadable_bytes > 0 and not (running and log.is_mid_line),
+        f"The last {log.unreadable_bytes:,} bytes of the log are cut short or damaged, and were left out.",
+    )
+    recording.warn(
+        UNREADABLE_EVENTS,
+        log.impossible + sum("start_ns" not in news for news in log.windows.values()),
+        "Entries of the log that end before they start, or lack a start or a stack, were left out.",
+    )
+    recording.warn(
+        THREADS_NOT_RECORDED,
+        any(news.get("other_threads") and not news.get("superseded") for news in log.windows.values()),
+        "Other Python threads ran the program's code during the window. Their operators are not recorded.",
+    )
+    recording.warn(
+        TRANSFORMS_NOT_RECORDED,
+        any(news.get("hides_transforms") and not news.get("superseded") for news in log.windows.values()),
+        "Operators inside vmap or other transforms are missing, and so are their FLOPs. To record "
+        "their shapes, torch would have kept their tensors in memory.",
+    )
+    unsaved = sum(not news.get("saved") and not news.get("superseded") for news in log.windows.values())
+    lost = "A window was open when the recording stopped, or could not be saved. Its operators are lost."
+    still_open = "A window had not been saved where the log ends, so its operators are missing."
+    recording.warn(WINDOW_LOST, unsaved, still_open if running and "end_ns" not in log.facts else lost)

@@ -1,0 +1,119 @@
+"""Reads what a run saved of memory: each window's census and snapshot, and the state at a failed allocation."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from stepscope.contract import layout
+from stepscope.contract.errors import StepscopeError
+from stepscope.contract.warnings import CENSUS_INCOMPLETE, MEMORY_FILE_UNREADABLE
+from stepscope.ingest.formats.memory_snapshot import read_segments
+from stepscope.ingest.formats.run.records import Bytes, Id, ModuleName, Number, OutOfMemoryEntry, Place, Small, Time
+from stepscope.ingest.recording import (
+    HOST,
+    FailedAllocation,
+    Keeper,
+    MemoryHistory,
+    Module,
+    RecordedWindow,
+    Recording,
+    Site,
+    Storages,
+    memory_of,
+)
+
+_REQUEST = re.compile(r"allocate (\d{1,19}(?:\.\d+)?) ?(?:([KMGTPE])i?B|bytes)")
+_ON_A_GPU = re.compile(r"(?:CUDA|HIP|CUBLAS|CUDNN)(?:.*?GPU (\d{1,4}))?")
+
+
+class _Keeper(msgspec.Struct):
+    site: Place | None
+    holder: str
+    bytes: Bytes
+    on_gpu: bool
+    has_graph: bool
+
+
+class _Census(msgspec.Struct):
+    storages: list[tuple[Time, Number, Small, Id, Bytes, layout.Category, Small, Small, str | None]]
+    modules: list[ModuleName]
+    sites: list[Place]
+    is_whole: bool
+    keepers: list[_Keeper] = []
+    last_step_ns: Number = -1
+    module: ModuleName | None = None
+    devices: list[tuple[Small, Bytes, Bytes]] = []
+
+
+def add_memory_window(recording: Recording, folder: Path, window: RecordedWindow) -> None:
+    memory = memory_of(recording)
+    history = MemoryHistory("window", window.start_ns, window.end_ns or window.start_ns, window.window)
+    memory.histories.append(history)
+    with _reporting_damage(recording):
+        census = _add_census(recording, history, folder / layout.window_memory(window.window))
+        history.last_step_ns = census.last_step_ns if census.last_step_ns >= 0 else None
+        memory.keepers += [
+            Keeper(window.window, each.holder, each.bytes, each.on_gpu, each.has_graph, _site(recording, each.site))
+            for each in census.keepers
+        ]
+        if (snapshot := folder / layout.window_snapshot(window.window)).exists():
+            history.segments = read_segments(snapshot)
+
+
+def add_failure(recording: Recording, folder: Path, facts: OutOfMemoryEntry, job_failed_there: bool) -> None:
+    """`facts` are the log's. A launcher may have caught the error, and only then ended the job."""
+    moment, message = facts["time_ns"], facts.get("message", "")
+    on_a_gpu = _ON_A_GPU.search(message)
+    memory_of(recording).failure = failure = FailedAllocation(
+        time_ns=moment,
+        count=facts.get("count", 1),
+        is_fatal=facts.get("is_fatal") or job_failed_there,
+        device=int(on_a_gpu[1] or facts.get("device") or 0) if on_a_gpu else HOST,
+        requested_bytes=_requested_bytes(message),
+        resident_bytes=facts.get("resident_bytes"),
+        message=message,
+        site=_site(recording, facts.get("site")),
+    )
+    with _reporting_damage(recording):
+        state = MemoryHistory("out_of_memory", moment, moment)
+        census = _add_census(recording, state, folder / layout.LAST_STATE)
+        state.storages.start[:], state.storages.end[:], state.totals = moment - 1, -1, census.devices
+        failure.state, failure.module = state, recording.modules[Module(*census.module)] if census.module else -1
+        if (snapshot := folder / layout.LAST_SNAPSHOT).exists():
+            state.segments = read_segments(snapshot)
+
+
+def _requested_bytes(message: str) -> int | None:
+    request = _REQUEST.search(message)
+    size = round(float(request[1]) * 1024 ** " KMGTPE".index(request[2] or " ")) if request else None
+    return size and min(size, np.iinfo(np.int64).max)  # a size that wrapped around below zero asks for more
+
+
+@contextlib.contextmanager
+def _reporting_damage(recording: Recording) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, LookupError, RecursionError, StepscopeError) as error:
+        recording.warn(MEMORY_FILE_UNREADABLE, 1, f"A record of live tensors could not be read: {error}")
+
+
+def _add_census(recording: Recording, history: MemoryHistory, path: Path) -> _Census:
+    census = msgspec.json.decode(path.read_bytes(), type=_Census)
+    modules = [*(recording.modules[Module(*module)] for module in census.modules), -1]
+    sites = [*(_site(recording, site) for site in census.sites), -1]
+    rows = [
+        (*figures, modules[module], sites[site], -1 if name is None else recording.names[name])
+        for *figures, module, site, name in census.storages
+    ]
+    history.storages, history.is_whole = Storages(*np.array(rows, np.int64).reshape(-1, 9).T), True
+    message = "Some earlier tensors were not counted: there were too many, or gc.freeze() hid them."
+    recording.warn(CENSUS_INCOMPLETE, not census.is_whole, message)
+    return census
+
+
+def _site(recording: Recording, site: Place | None) -> int:
+    return recording.sites[Site(*site, user=True)] if site else -1
