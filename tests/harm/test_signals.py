@@ -89,9 +89,18 @@ def profile():
         step()
 COLLECTORS = [stepscope.Operators] * 9 + [stepscope.Memory]
 profile()
-for _ in range(120):
-    interrupted(profile, 10_000)
+def interrupt_a_profile(longest):
+    interrupted(profile, longest)
     profiles[-1].stop()  # as in any `with`, the exception may fall just before it is entered or left
+for _ in range(120):
+    interrupt_a_profile(10_000)
+# On a busy machine all of those can come before the window opens, so later moments follow until one reaches it.
+for _ in range(300):
+    if places & {"kineto.py", "window.py"}:
+        break
+    interrupt_a_profile(200_000)
+profile()
+assert b"aten::relu" in profiles[-1].windows[0].trace.read_bytes()
 verdict()
 """
     _, places = record_raising(tmp_path, body, seed=3, warm_steps=10)

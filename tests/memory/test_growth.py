@@ -218,5 +218,7 @@ def test_without_windows_the_watch_still_gives_the_rate(tmp_path):
 def test_a_healthy_loop_raises_nothing_and_gets_no_later_window(tmp_path):
     run, leaks = train(tmp_path, "kept.append((loss.item(), loss.detach()))", steps=200)
     assert leaks == []
-    assert run.sql("SELECT max(step) FROM steps WHERE recorded > 0") == [(7,)]
+    # The memory window comes before the operators' window, or straight after it where malloc gives pages back.
+    recorded = [step for (step,) in run.sql("SELECT step FROM steps WHERE recorded > 0 AND step > 0 ORDER BY 1")]
+    assert recorded in ([2, 5, 6, 7], [5, 6, 7, 8])
     assert "grows" not in run.process.stderr
