@@ -39,6 +39,10 @@ class Charges:
     delegates: Array  # whether it is known to leave all work to the events inside it
     without_data: Array  # the rows of charged events whose tensors held no data, so that their work never ran
 
+    def flops(self) -> Array:
+        """Return the FLOPs that are charged to each event, with 0 where none are or they are unknown."""
+        return np.array([*(each.cost.flops or 0 for each in self.prices), 0], np.int64).take(self.price)
+
 
 def charge(recording: Recording, tree: Tree, backward: BackwardLinks, launches: Launches | None) -> Charges:
     pricing = Costing(recording, launches)
