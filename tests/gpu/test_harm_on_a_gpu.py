@@ -100,7 +100,7 @@ def test_the_programs_own_teardown_setting_costs_no_window_its_kernels(tmp_path)
 @pytest.mark.parametrize("steps", [3, 4], ids=["between windows", "warming up"])
 def test_cupti_outlasts_a_lull_before_the_window_but_not_the_end_of_the_steps(tmp_path, steps):
     body = f"""
-        from stepscope.capture import gpu_tracing
+        from stepscope.capture.windows import gpu_tracing
         def idle(seconds):
             deadline = time.monotonic() + seconds
             while is_attached() and time.monotonic() < deadline:
@@ -124,7 +124,7 @@ def test_cupti_outlasts_a_lull_before_the_window_but_not_the_end_of_the_steps(tm
 @pytest.mark.parametrize("cycles", [2 * 10**9, 10**15], ids=["for a while", "for good"])
 def test_cupti_is_not_detached_from_a_busy_device(tmp_path, cycles):
     body = f"""
-        from stepscope.capture import gpu_tracing
+        from stepscope.capture.windows import gpu_tracing
         from stepscope.capture.torch_internals import cuda
         cuda._WAIT_FOR_SIDE_STREAMS_SECONDS, gpu_tracing._SECONDS_BETWEEN_ATTEMPTS = 0.01, 0
         side = torch.cuda.Stream()

@@ -59,12 +59,12 @@ def printed(process):
 
 def test_a_run_has_the_tables_patches_and_can_undo_them(tmp_path):
     body = """
-from stepscope.capture import current
+from stepscope.capture import runtime
 for number in range(12):
     step()
     if number in (5, 11):
         print(json.dumps(state()))
-current.runtime.close()
+runtime.Runtime.active.close()
 time.sleep(0.2)
 print(json.dumps(state()))
 step()

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from stepscope.launch.ray.tasks import local_cluster
+from stepscope.launch.ray.cluster import local_cluster
 
 
 def pytest_collection_modifyitems(items):

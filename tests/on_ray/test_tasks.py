@@ -13,7 +13,8 @@ import pytest
 
 from stepscope import StepscopeError
 from stepscope.launch.ray import tasks
-from stepscope.launch.ray.tasks import local_cluster, map_on_ray
+from stepscope.launch.ray.cluster import local_cluster
+from stepscope.launch.ray.tasks import map_on_ray
 
 
 def test_results_keep_the_order_of_the_items_whichever_ends_first(cluster, tmp_path):

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 from stepscope.capture.process.weak import WeakObjects
-from stepscope.capture.torch_internals import program
+from stepscope.capture.torch_internals import batches
 
 UNKNOWN = -1
 IMAGES = [ones(3, 8, 8 + at) for at in range(16)]
@@ -20,7 +20,7 @@ TOKENS = ones(4, 100, dtype=torch.long)
 @pytest.fixture(autouse=True)
 def no_model_seen(monkeypatch):
     for name in ("_examined", "_time_first"):
-        monkeypatch.setattr(program, name, WeakObjects())
+        monkeypatch.setattr(batches, name, WeakObjects())
 
 
 def holding(layer):
@@ -59,13 +59,13 @@ CALLS = {
 
 @pytest.mark.parametrize(("model", "given", "size"), CALLS.values(), ids=CALLS)
 def test_a_models_input(model, given, size):
-    assert program.given_batch_size((model, given), {}, False) == size
-    assert program.given_batch_size((model,), {"flag": True, "input": given}, False) == size
+    assert batches.given_batch_size((model, given), {}, False) == size
+    assert batches.given_batch_size((model,), {"flag": True, "input": given}, False) == size
 
 
 def fetched(loader):
     iterator, batch_first = iter(loader), set()
-    return [program.fetched_batch_size(iterator, batch, batch_first) for batch in iterator]
+    return [batches.fetched_batch_size(iterator, batch, batch_first) for batch in iterator]
 
 
 GROUPS = [range(10), range(10, 16)]
@@ -90,7 +90,7 @@ def test_a_loaders_batches(loader, sizes):
 
 def test_a_loader_that_declares_nothing_is_not_trusted_once_a_model_takes_time_first():
     model = holding(nn.LSTM(8, 8))
-    program.given_batch_size((model, TOKENS.T), {}, True)
+    batches.given_batch_size((model, TOKENS.T), {}, True)
     assert fetched(DataLoader([TOKENS.T], None)) == [UNKNOWN]
 
 

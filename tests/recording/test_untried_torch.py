@@ -18,7 +18,7 @@ from stepscope.capture.torch_internals import cuda, features
 
 PACKAGE = Path(stepscope.__file__).parent
 INTERNALS = Path("capture", "torch_internals")
-TABLE = Path("capture", "patch_table.py")
+TABLE = Path("capture", "process", "patch_table.py")
 FEATURES = [each for each in vars(features).values() if isinstance(each, features.Feature)]
 ON_A_GPU = (features.GPU_TIMER, features.GPU_HISTORY)
 NAMESPACES = {"_C", "_autograd", "_profiler", "_guards", "_utils", "_dynamo", "_record_function_exit"}
@@ -190,8 +190,9 @@ def test_this_torch_has_every_name():
 
 
 def test_no_other_recording_code_names_a_private_part_of_torch():
-    files = [file for part in ("capture", "compat", "launch", "api") for file in (PACKAGE / part).rglob("*.py")]
-    files.remove(PACKAGE / "api/doctor/job.py")  # a program to be recorded
+    parts = ("capture", "compat", "launch", "api", "benchmarking", "doctor")
+    files = [file for part in parts for file in (PACKAGE / part).rglob("*.py")]
+    files.remove(PACKAGE / "doctor/job.py")  # a program to be recorded
     files.remove(PACKAGE / TABLE)
     private = re.compile(r"\b_?torch(?:\.\w+)*\._[A-Za-z]|from torch\S* import .*\b_[A-Za-z]")
     assert [file for file in files if file.parent != PACKAGE / INTERNALS and private.search(file.read_text())] == []

@@ -43,12 +43,14 @@ class Job:
         self.window, self.kept, self.warm_ups = None, [], []
         self.clock = self.number = 0
 
-    def steps(self, count, pace=OPTIMIZER, length=20 * MS, growing_bytes=0, gives_pages_back=False, is_on_a_gpu=False):
+    def steps(
+        self, count, source=OPTIMIZER, length=20 * MS, growing_bytes=0, gives_pages_back=False, is_on_a_gpu=False
+    ):
         self.progress.growing_bytes, self.progress.gives_pages_back = growing_bytes, gives_pages_back
         self.progress.is_on_a_gpu = is_on_a_gpu
         for _ in range(count):
             self.clock, self.number = self.clock + length, self.number + 1
-            assert self.progress.count(pace, self.clock)
+            assert self.progress.count(source, self.clock)
             if self.policy.step_ended() and self.window and self.window.is_open:
                 self.window.steps += 1
             self.follow(is_step_end=True)
@@ -103,7 +105,7 @@ def test_a_more_trusted_pace_starts_the_count_again_and_replaces_the_windows():
     assert job.steps(20).windows == [("Memory", 22, 1), ("Operators", 25, 3)]
 
 
-def test_a_window_from_the_start_outlasts_a_change_of_pace():
+def test_a_window_from_the_start_outlasts_a_change_of_source():
     assert started(DEFAULTS._replace(start=0)).steps(1, MODULE).steps(9).windows[0] == ("Operators", 0, 3)
 
 
@@ -142,14 +144,14 @@ def test_growing_memory_gets_a_window_again_only_if_it_grows_much_faster():
 
 def test_a_policy_is_content_only_once_no_step_can_change_its_mind():
     job = started()
-    assert [number for number in range(1, 13) if job.steps(1).policy.is_content] == [9, 10, 11, 12]
-    assert not job.steps(9, growing_bytes=1000).policy.is_content
-    assert job.steps(9).policy.is_content
+    assert [number for number in range(1, 13) if job.steps(1).policy.is_idle] == [9, 10, 11, 12]
+    assert not job.steps(9, growing_bytes=1000).policy.is_idle
+    assert job.steps(9).policy.is_idle
 
 
 def test_a_step_at_a_less_trusted_pace_is_not_counted():
     progress = Progress()
-    counted = [progress.count(pace, end) for end, pace in enumerate([MODULE, MODULE, OPTIMIZER, MODULE, OPTIMIZER])]
+    counted = [progress.count(source, end) for end, source in enumerate([MODULE, MODULE, OPTIMIZER, MODULE, OPTIMIZER])]
     assert (counted, progress.steps, progress.ends) == ([True, True, True, False, True], 2, (1, 2, 4))
 
 

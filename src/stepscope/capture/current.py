@@ -1,20 +1,33 @@
-"""The recording under way in this process, if there is one. Only the runtime sets these names."""
+"""The recording under way in this process, and `step`, `pause` and `resume`, which act on it."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from stepscope.capture.process.log import now
 from stepscope.contract.layout import Marker
 
-if TYPE_CHECKING:
-    from stepscope.capture.api.session import Session
-    from stepscope.capture.runtime import Runtime
+if TYPE_CHECKING:  # the watch needs torch, and this module must not
     from stepscope.capture.watching.watch import Watch
 
-runtime: Runtime | None = None
+
+class ActiveSession(Protocol):
+    """What the runtime and the hooks need of a profile that is running."""
+
+    gives_way: bool
+
+    def advance(self, marker: Marker) -> None: ...
+    def pause(self) -> None: ...
+    def resume(self) -> None: ...
+    def stop(self) -> None: ...
+    def stop_at_exit(self) -> None: ...
+    def abandon(self) -> None: ...
+    def refuse_another_profiler(self) -> None: ...
+
+
+# The runtime sets both.
 watch: Watch | None = None
-session: Session | None = None
+session: ActiveSession | None = None
 
 
 def step() -> None:

@@ -20,8 +20,9 @@ from stepscope.capture.torch_internals import (
     program,
     swapping,
 )
+from stepscope.capture.torch_internals.batches import LoaderStandIn
 from stepscope.capture.torch_internals.compiler import hide_from_compiler, on_compiled_call
-from stepscope.capture.torch_internals.program import LoaderStandIn, is_compiling
+from stepscope.capture.torch_internals.program import is_compiling
 from stepscope.capture.watching.watch import Watch
 from stepscope.capture.windows import gpu_tracing
 from stepscope.contract.layout import Call
@@ -34,7 +35,7 @@ _CALL_OF_RANGE = {"Optimizer.step": Call.OPTIMIZER, "Optimizer.zero_grad": Call.
 
 
 def apply(all_patches: Patches, log: Log, scope: PatchScope) -> None:
-    """`scope` says whether the program has only just imported torch, or is under way."""
+    """Patch torch. `scope` says whether the program has only just imported it, or is under way."""
     patches.is_dynamo_compiling = program.is_dynamo_compiling
     for entry in (patches.call_listener, current.step, current.pause, current.resume, *signals.ENTRIES):
         hide_from_compiler(entry, callees_too=True)
@@ -46,14 +47,16 @@ def apply(all_patches: Patches, log: Log, scope: PatchScope) -> None:
 
 
 def _watched(listener: Callable[[Watch, Arguments, Keywords], End | None]) -> Listener:
+    """Make a listener that is called with the watch, and only while there is one and nothing is being compiled."""
+
     def listen(args: Arguments, kwargs: Keywords) -> End | None:
         return listener(watch, args, kwargs) if (watch := current.watch) and not is_compiling() else None
 
     return listen
 
 
-def _as(call: Call) -> Callable[[Arguments, Keywords], End | None]:
-    """Written out, since it runs for every batch, forward, backward and optimizer step."""
+def _listener_for(call: Call) -> Callable[[Arguments, Keywords], End | None]:
+    """Make the listener for one kind of call. It runs several times a step, so it does without `_watched`."""
 
     def listen(args: Arguments, kwargs: Keywords) -> End | None:
         return watch.begin(call, args, kwargs) if (watch := current.watch) and not is_compiling() else None
@@ -64,17 +67,17 @@ def _as(call: Call) -> Callable[[Arguments, Keywords], End | None]:
 def _module_called(args: Arguments, kwargs: Keywords) -> End | None:
     if not (watch := current.watch) or is_compiling():
         return None
-    return watch.begin(_FORWARD, args, kwargs) if watch.pacer.trains else watch.serving.module_called(args, kwargs)
+    return watch.begin(_FORWARD, args, kwargs) if watch.detector.trains else watch.serving.module_called(args, kwargs)
 
 
 class _Superseded(Exception):
-    """Ends a call without logging it, as when generate() has more to say about the same time."""
+    """Ends a call without logging it, as when `generate()` has more to say about the same time."""
 
 
 class _Hooks:
     def __init__(self, all_patches: Patches, log: Log) -> None:
         self._patches, self._log = all_patches, log
-        self._ranges: dict[int, End] = {}  # of optimizers, that are open
+        self._ranges: dict[int, End] = {}  # the ends of the optimizers' open ranges
         self._evaluating: list[End] = []  # ends the Lightning step that is open
         # No function of ours lies between the wrapper and the generator, so tracebacks gain no frame.
         resume = all_patches.wrapper(methodcaller("resume"), _watched(_prepared_batch_fetched))
@@ -83,7 +86,7 @@ class _Hooks:
     def always(self) -> dict[str, Listener | CustomPatch]:
         listeners: dict[str, Listener | CustomPatch] = {
             "module_called": CustomPatch(partial(entry_points.announce_module_calls, _module_called)),
-            "scaler_steps": _as(Call.OPTIMIZER),
+            "scaler_steps": _listener_for(Call.OPTIMIZER),
             "compiled_code_called": CustomPatch(self._hook_the_compiler),
             "profiler_starts": _profiler_starts,
             "tensors_swapped": _tensors_swapped,
@@ -97,9 +100,9 @@ class _Hooks:
         }
         self._patches.on_undo(graph_captures.forget_all)
         if features.LOADERS.is_usable(self._log):
-            listeners |= {"loader_starts": _as(Call.LOADER), "batch_fetched": _as(Call.FETCH)}
+            listeners |= {"loader_starts": _listener_for(Call.LOADER), "batch_fetched": _listener_for(Call.FETCH)}
         if features.BACKWARD.is_usable(self._log):
-            listeners["backward_runs"] = _as(Call.BACKWARD)
+            listeners["backward_runs"] = _listener_for(Call.BACKWARD)
         return listeners
 
     def from_the_start(self) -> dict[str, Listener | CustomPatch]:
@@ -111,26 +114,28 @@ class _Hooks:
             listeners["worker_starts"] = _worker_starts
         if features.OPTIMIZERS.is_usable(self._log):
             listeners["optimizer_made"] = _watched(self._optimizer_made)
-            listeners["optimizer_steps"] = CustomPatch(lambda _, base, __: self._wrap_steps(*program.family_of(base)))
-            listeners["gradients_zeroed"] = _as(Call.ZERO_GRAD)
+            listeners["optimizer_steps"] = CustomPatch(
+                lambda _, base, __: self._wrap_steps(*program.with_subclasses(base))
+            )
+            listeners["gradients_zeroed"] = _listener_for(Call.ZERO_GRAD)
         return listeners
 
     def under_way(self) -> dict[str, Listener | CustomPatch]:
         return {"range_begins": self._range_begins, "range_ends": self._range_ends}
 
     def _optimizer_made(self, watch: Watch, args: Arguments, _: Keywords) -> End:
-        watch.pacer.optimizers.add(args[0])
+        watch.detector.optimizers.add(args[0])
         return lambda *_: self._wrap_steps(type(args[0]))
 
     def _wrap_steps(self, *kinds: type) -> None:
-        """Around torch's own wrapper, which it gives a class when the first of its kind is made."""
+        """Wrap `step` around torch's own wrapper, which a class of optimizer gets when its first instance is made."""
         for kind in kinds:
             if getattr(step := vars(kind).get("step"), "hooked", False) and not patch_of(step):
-                self._patches.wrap(kind, "step", _as(Call.OPTIMIZER))
+                self._patches.wrap(kind, "step", _listener_for(Call.OPTIMIZER))
 
     def _range_begins(self, args: Arguments, _: Keywords) -> None:
         call = _CALL_OF_RANGE.get(str(args[0].name).partition("#")[0])
-        if call and (end := _as(call)((entry_points.stepping_optimizer(),), {})):
+        if call and (end := _listener_for(call)((entry_points.stepping_optimizer(),), {})):
             self._ranges[id(args[0])] = end
 
     def _range_ends(self, args: Arguments, _: Keywords) -> None:
@@ -160,13 +165,13 @@ class _Hooks:
         if (base := vars(args[0]).get("base_dataloader")) is None:
             return None
         loader = LoaderStandIn(base, is_split=bool(vars(args[0]).get("split_batches")))
-        if end := _as(Call.LOADER)((loader,), {}):
+        if end := _listener_for(Call.LOADER)((loader,), {}):
             end(None, None)
         return lambda generator, error: None if error else Instead(self._batches(generator, loader))
 
 
 class _Batches:
-    """The generator of a loader that Accelerate has prepared."""
+    """Stands in for the generator of a loader that Accelerate has prepared, so that its fetches are timed."""
 
     def __init__(self, generator: Any, loader: LoaderStandIn) -> None:
         self.resume, self.loader = generator.__next__, loader
@@ -179,7 +184,7 @@ class _Batches:
 
 
 def _prepared_batch_fetched(watch: Watch, args: Arguments, _: Keywords) -> End | None:
-    return _as(Call.FETCH)((args[0].loader,), {})
+    return _listener_for(Call.FETCH)((args[0].loader,), {})
 
 
 def _lightning_trains(watch: Watch, args: Arguments, _: Keywords) -> End | None:
@@ -189,14 +194,14 @@ def _lightning_trains(watch: Watch, args: Arguments, _: Keywords) -> End | None:
 
 def _lightning_step_begins(args: Arguments) -> End | None:
     model = getattr(args[0], "lightning_module", None)
-    return None if model is None else _as(Call.FORWARD)((model, *args[1:]), {})
+    return None if model is None else _listener_for(Call.FORWARD)((model, *args[1:]), {})
 
 
 def _profiler_starts(args: Arguments, _: Keywords) -> None:
     if (watch := current.watch) and not profiler.is_ours_starting():
         if current.session:
             current.session.refuse_another_profiler()
-        watch.windows.make_way()
+        watch.windows.yield_to_program()
         kineto.end_abandoned()
         if activities := profiler.activities_among(args):
             gpu_tracing.note_programs_profiler(watch.recorder.log, traces_gpu="CUDA" in activities)

@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from stepscope.capture import current
 from stepscope.capture.process import footprint, signals
@@ -28,18 +28,17 @@ from stepscope.contract import layout
 from stepscope.contract.errors import ProfilerBusy
 
 if TYPE_CHECKING:
-    from stepscope.capture.api.session import Session
     from stepscope.capture.watching.watch import Watch
 
-_STARTERS_OF_RANKS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed")
+_RANK_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed")
 _AFTER_THE_PROGRAMS_FINALIZERS = -1000
 
-_claim = threading.Lock()
+_profiler_lock = threading.Lock()
 
 
 @shielded
 def start() -> None:
-    """Called by the start-up hook of every interpreter in the job."""
+    """Start recording if this interpreter belongs to a job. The launcher's `sitecustomize` calls this."""
     if not (run := os.environ.get(layout.RUN_FOLDER_VARIABLE)):
         return
     with open(os.path.join(run, layout.MANIFEST), "rb") as file:
@@ -52,10 +51,13 @@ def start() -> None:
 
 
 class Runtime:
-    """In a job, the launcher's own child records from the start, and one behind a shell from torch's import.
+    """The owner of one process's recording.
 
-    A child of a recorded process is usually a helper, and records only once it runs a model or a loader.
+    In a job, the launcher's own child records from the start, and a process behind a shell from torch's import. A child
+    of a recorded process is usually a helper, and records only once it runs a model or a loader.
     """
+
+    active: ClassVar[Runtime | None] = None
 
     def __init__(
         self,
@@ -64,18 +66,18 @@ class Runtime:
         launcher: LauncherLink | None = None,
         tell: Callable[[str], None] = tell_user,
     ) -> None:
-        """Without a manifest it is a profile's own, and opens no window unasked."""
+        """A runtime without a manifest belongs to a profile, and opens no window unasked."""
         self._manifest, self._launcher = manifest, launcher
         self._interval = SwitchInterval()
         self._patches = Patches(lambda error: self.recorder.log.failure("watch", error))
         self._is_helper = os.path.exists(process_folder(run, os.getppid()))
         self.recorder = Recorder(run, self._interval, tell, launcher)
-        self._profiles_recorder: Recorder | None = None  # of one inside a job
-        current.runtime = self
+        self._profiles_recorder: Recorder | None = None  # set while a profile runs inside a job
+        Runtime.active = self
         self._patches.apply(PatchScope.PROCESS, _listeners_that_hide(self._interval))
         signals.gates.on_arrival = launcher.note_signal if launcher and launcher.listens_for_signals() else None
         signals.gates.switch(True)
-        atexit.register(self._at_exit)  # under `run` it is the first, and so runs after the program's own
+        atexit.register(self._at_exit)  # registered first under `run`, so it runs after the program's own
         if manifest is None or layout.is_launcher(run, manifest, os.getppid()):
             self.recorder.start()
         self._patches.after_import("torch", self._on_torch)
@@ -90,8 +92,11 @@ class Runtime:
         if not is_exiting:  # other threads may still be running, and the sampler's may not have ended
             self._undo()
 
-    def join(self, session: Session, folder: str, tell: Callable[[str], None]) -> Recorder:
-        """A profile in a job has a folder of its own, which holds what it would without the job's."""
+    def join(self, session: current.ActiveSession, folder: str, tell: Callable[[str], None]) -> Recorder:
+        """Take in a profile and return its recorder.
+
+        Inside a job, a profile gets a recorder and a folder of its own.
+        """
         recorder = self.recorder
         if self._manifest is not None:
             recorder = self._profiles_recorder = Recorder(folder, self._interval, tell)
@@ -103,7 +108,7 @@ class Runtime:
         return recorder
 
     def leave(self) -> None:
-        """The profile has stopped."""
+        """Let go of the profile that has stopped, and close if the runtime was that profile's own."""
         current.session = None
         recorder, self._profiles_recorder = self._profiles_recorder, None
         if recorder:
@@ -125,7 +130,7 @@ class Runtime:
             hooks.apply(self._patches, log, PatchScope.PROFILE if self._manifest is None else PatchScope.RUN)
         if self._manifest is not None and not self._is_helper:
             self.recorder.start()
-            watch.prepare(runs_a_model=_program_name() not in _STARTERS_OF_RANKS)
+            watch.prepare(runs_a_model=_program_name() not in _RANK_LAUNCHERS)
 
     def _start_watch(self) -> Watch:
         from stepscope.capture.watching.watch import Watch
@@ -136,7 +141,7 @@ class Runtime:
     def _undo(self) -> None:
         if current.watch:
             current.watch.switch(False)
-        current.runtime = current.watch = None
+        Runtime.active = current.watch = None
         atexit.unregister(self._at_exit)
         signals.gates.switch(False)
         self._patches.undo()
@@ -146,12 +151,12 @@ class Runtime:
             if current.session:
                 current.session.stop_at_exit()
         finally:
-            if current.runtime is self and self._manifest is not None:
+            if Runtime.active is self and self._manifest is not None:
                 # Python keeps the error that ended the program, and its traceback keeps the tensors.
                 self.close(getattr(sys, "last_value", None), is_exiting=True)
 
     def forget_parent(self) -> None:
-        """In a forked child, which has the parent's patches and none of its threads."""
+        """Drop the parent's recording in a forked child, which has its patches but none of its threads."""
         self._interval.restore()
         signals.gates.on_arrival = None
         for recorder in filter(None, (self.recorder, self._profiles_recorder)):
@@ -159,30 +164,30 @@ class Runtime:
         session, current.session, self._profiles_recorder = current.session, None, None
         if session:
             session.abandon()
-        if parents := current.watch:
-            parents.switch(False)
-            parents.windows.abandon()
+        if parents_watch := current.watch:
+            parents_watch.switch(False)
+            parents_watch.windows.abandon()
         if self._manifest is None:
             self._undo()
             return
         self.recorder, self._is_helper = Recorder(self.recorder.run, self._interval, tell_user, self._launcher), True
         self.recorder.on_start = self._finish_with_multiprocessing
-        if parents:
-            self._start_watch().inherit(parents)
+        if parents_watch:
+            self._start_watch().inherit(parents_watch)
 
     def _finish_with_multiprocessing(self) -> None:
-        """It ends a forked child by `os._exit`, which runs no exit handler."""
+        """Finish through a finalizer, since multiprocessing ends a child by `os._exit`, which skips exit handlers."""
         if util := sys.modules.get("multiprocessing.util"):
             util.Finalize(None, self._at_exit, exitpriority=_AFTER_THE_PROGRAMS_FINALIZERS)
 
 
 def claim_profiler(only_watches: bool = False) -> None:
-    """torch's profiler serves one user at a time. With two it loses events and later crashes, and says nothing."""
+    """Reserve torch's profiler, or raise. With two users it silently loses events, and later crashes."""
     from stepscope.capture.torch_internals import profiler
 
     if current.session and current.session.gives_way:
         current.session.stop()
-    if not _claim.acquire(blocking=False):
+    if not _profiler_lock.acquire(blocking=False):
         raise ProfilerBusy("a stepscope profile or benchmark is already running in this process; stop it first")
     try:
         if current.watch:
@@ -195,18 +200,23 @@ def claim_profiler(only_watches: bool = False) -> None:
 
 
 def release_profiler() -> None:
-    _claim.release()
+    _profiler_lock.release()
     if current.watch:
         current.watch.windows.release("profiler")
 
 
 def _listeners_that_hide(interval: SwitchInterval) -> dict[str, Listener]:
+    """Return the listeners that hide our signal gates, trace function and switch interval from the program."""
+
     def without_gate(handler: object, _: object) -> Instead:
         return Instead(signals.behind_gate(handler))
 
     def handler_set(args: tuple[Any, ...], _: object) -> End:
         def gate_it(previous: object, error: BaseException | None) -> Instead:
-            signals.gates.fit_all() if error else signals.gates.fit(args[0])
+            if error:
+                signals.gates.fit_all()
+            else:
+                signals.gates.fit(args[0])
             return without_gate(previous, error)
 
         return gate_it
@@ -232,21 +242,21 @@ def _listeners_that_hide(interval: SwitchInterval) -> dict[str, Listener]:
 
 
 def _program_name() -> str:
-    """The script's or the module's. Under `-m`, `sys.argv` lacks it while the module's packages are imported."""
+    """Return the name of the script or module. Under `-m`, `sys.argv` lacks it while its packages are imported."""
     place = len(sys.orig_argv) - len(sys.argv)
     return os.path.basename(sys.orig_argv[place]) if 0 <= place < len(sys.orig_argv) else ""
 
 
 @holding
 def _in_forked_child() -> None:
-    global _claim
-    _claim = threading.Lock()
-    signals.held.clear()  # they are the parent's
+    global _profiler_lock
+    _profiler_lock = threading.Lock()
+    signals.held.clear()  # the held exceptions are the parent's
     for action in after_fork:
         action()
     try:
-        if current.runtime:
-            current.runtime.forget_parent()
+        if Runtime.active:
+            Runtime.active.forget_parent()
     except Exception as error:
         current.watch = None
         tell_user(f"a forked child is not recorded ({error!r})")

@@ -27,7 +27,7 @@ def default_parent() -> Path:
 
 
 def create(requested: Path | None, name: str, *, force: bool, manifest: dict[str, Any], spared: str = "") -> Path:
-    """A folder that holds only `spared` counts as empty."""
+    """Make a run folder and write its manifest. A requested folder that holds only `spared` counts as empty."""
     try:
         force_flag = "--force" if "launcher_pid" in manifest else "force=True"
         folder = _fresh(name) if requested is None else _emptied(requested, force, force_flag, spared)
@@ -43,7 +43,10 @@ def create(requested: Path | None, name: str, *, force: bool, manifest: dict[str
 
 
 def join(folder: Path, rank: int, world_size: int, *, force: bool, manifest: dict[str, Any]) -> Path:
-    """Ranks share a folder without talking. Each leaves a file of its number, by which a second run is noticed."""
+    """Add a rank to a shared folder.
+
+    Ranks do not talk: each leaves a file of its number, which shows up a second run.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if _holds_other_files(folder):
@@ -67,8 +70,8 @@ def join(folder: Path, rank: int, world_size: int, *, force: bool, manifest: dic
 
 
 def _in_the_way_of(folder: Path, rank: int, world_size: int) -> liveness.FolderWriter | None:
-    """The other ranks of a job of this size may be this rank's own peers."""
-    # Asked again, because a peer may have joined meanwhile, and it writes the manifest before its log.
+    """Find a live writer that keeps this rank out. The other ranks of a job of this size may be its own peers."""
+    # The manifest is read twice, because a peer may have joined meanwhile, and it writes the manifest before its log.
     if _is_of_another_job(folder, world_size):
         writer = liveness.find_writer(folder)
         if writer and _is_of_another_job(folder, world_size):
@@ -87,7 +90,7 @@ def _is_of_another_job(folder: Path, world_size: int) -> bool:
 
 
 def is_free_for(folder: Path, rank: int, world_size: int) -> bool:
-    """All ranks of a job get the same answer, whichever of them have joined it already."""
+    """Say whether a rank may join a folder. All ranks of a job get the same answer, whichever have joined already."""
     if not folder.exists():
         return True
     if not folder.is_dir() or world_size == 1:
@@ -112,7 +115,7 @@ def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     header = {"format": layout.FORMAT, "format_version": layout.FORMAT_VERSION, "stepscope": __version__}
     if "command" in manifest:
         manifest = manifest | {"command": redact_command(manifest["command"]), "started_by": liveness.starter()}
-    # Moved into place, because other ranks may be writing it too.
+    # The file is moved into place, because other ranks may be writing it too.
     draft = folder / layout.PROCESSES / f".{layout.process_name(os.getpid())}"
     draft.write_text(json.dumps({**header, **manifest}, indent=2) + "\n")
     draft.replace(folder / layout.MANIFEST)

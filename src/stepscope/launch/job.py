@@ -28,7 +28,7 @@ _GRACE_SECONDS = 0.15  # for a sender who goes through the job's processes one b
 _SAME_SENDING_NS = 500_000_000
 _PR_SET_PDEATHSIG = 1
 
-# It blocks every signal, and answers a number with whether that one has reached it.
+# The witness blocks every signal. Given a signal's number, it answers whether that one has reached it.
 _WITNESS = """
 import os, signal
 while number := os.read(0, 1):
@@ -52,7 +52,7 @@ def environment(run: Path, journals: Journals | None = None) -> dict[str, str]:
 
 
 def run(command: Sequence[str], folder: Path, on_start: Callable[[], None] | None = None) -> Outcome:
-    """`on_start` may start threads, which would be unsafe before the fork."""
+    """Run the command to its end. `on_start` is called after the fork, before which starting threads is unsafe."""
     journals = Journals()
     with _Relay(journals) as relay:
         try:
@@ -82,7 +82,7 @@ class _Relay:
         self._accounted: Counter[int] = Counter()  # arrivals in the job, by signal
 
     def __enter__(self) -> "_Relay":
-        # Blocked, and not handled, so that the child inherits every disposition, as under nohup.
+        # Signals are blocked and not handled, so that the child inherits every disposition, as under nohup.
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_RELAYED, signal.SIGCHLD})
         self._on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the status would be lost
         witness = [sys.executable, "-I", "-S", "-c", _WITNESS]
@@ -97,7 +97,7 @@ class _Relay:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask | (_RELAYED - {*_INTERRUPTS, *_FAULTS}))
 
     def prepare_child(self) -> None:
-        """SIGKILL cannot be relayed, yet whoever sends it means the job."""
+        """Restore the child's signals, and have it die with the launcher, since SIGKILL cannot be relayed."""
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.signal(signal.SIGCHLD, self._on_child)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
@@ -135,7 +135,7 @@ class _Relay:
 
 
 def _next_signal() -> int:
-    """Or -1 after a second. Python's own `sigtimedwait` returns garbage if the process was stopped past its timeout."""
+    """Wait a second for a signal, or return -1. Python's `sigtimedwait` returns garbage after a long SIGSTOP."""
     libc, awaited = ctypes.CDLL(None), ctypes.create_string_buffer(128)
     for number in (*_RELAYED, signal.SIGCHLD):
         libc.sigaddset(awaited, number)

@@ -18,7 +18,7 @@ _CLOSE_ON_EXEC = 1
 class Journals:
     def __init__(self) -> None:
         self._name = f"stepscope-{secrets.token_hex(8)}"
-        # Not `os.memfd_create`, which conda's Pythons lack.
+        # conda's Pythons lack `os.memfd_create`.
         self._file: int = ctypes.CDLL(None).memfd_create(self._name.encode(), _CLOSE_ON_EXEC)
         with contextlib.suppress(OSError):  # the job then does without
             os.write(self._file, bytes(JOURNAL_BYTES))
@@ -28,7 +28,7 @@ class Journals:
         return f"{os.getpid()}:{self._file}:{self._name}"
 
     def arrivals(self, signal: int) -> tuple[int, int]:
-        """How often the signal has reached a handler of the launcher's child, and when it last did."""
+        """Return how often the signal has reached a handler of the launcher's child, and when it last did."""
         with contextlib.suppress(OSError, struct.error):
             count, moment = _ARRIVALS.unpack(os.pread(self._file, _ARRIVALS.size, signal * _ARRIVALS.size))
             return count, moment

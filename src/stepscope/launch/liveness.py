@@ -22,12 +22,14 @@ BEAT_SECONDS = 0.5
 SILENT_SECONDS = 120  # NFS may show a file's old time for a minute
 _SILENT_HERE_SECONDS = 2  # in a container of the same name it may be alive under another id
 _SLACK_SECONDS = 1  # some file systems keep whole seconds
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _LOG_END_BYTES = 1 << 22
 _FACTS = re.compile(r'"facts": ?')
 
 
 class FolderWriter(NamedTuple):
+    """A launcher or a recorded process that writes into a run folder."""
+
     role: str
     name: str  # HOST-PID, and for a process perhaps a number after it
     file: Path
@@ -40,26 +42,26 @@ class FolderWriter(NamedTuple):
 
 
 def starter() -> dict[str, Any]:
-    """For the manifest of a run that this process is to close."""
+    """Describe this process for the manifest of a run that it is to close."""
     return {"host": os.uname().nodename, "pid": os.getpid(), "start_ns": time.time_ns()}
 
 
 def find_writer(run: Path) -> FolderWriter | None:
-    return next(_at_work(run, _starter(run), _sharing_launchers(run), _processes(run, None)), None)
+    return next(_active(run, _starter(run), _sharing_launchers(run), _processes(run, None)), None)
 
 
 def active_launchers(run: Path) -> Iterator[FolderWriter]:
-    """Those that share the folder."""
-    return _at_work(run, _sharing_launchers(run))
+    """Yield the live launchers that share the folder."""
+    return _active(run, _sharing_launchers(run))
 
 
 def active_process(run: Path, name: str) -> FolderWriter | None:
-    return next(_at_work(run, _processes(run, name)), None)
+    return next(_active(run, _processes(run, name)), None)
 
 
 def in_use_error(run: Path, writer: FolderWriter) -> StepscopeError:
     wait = "let it end" if writer.pid_here else f"wait until it has ended or been silent for {SILENT_SECONDS} seconds"
-    share = ", share it with --join" * (writer.file.parent.name == layout.LAUNCHERS)
+    share = ", share it with --join" if writer.file.parent.name == layout.LAUNCHERS else ""
     return StepscopeError(f"{run} is in use by the {writer.role} {writer.name}; name another{share}, or {wait}")
 
 
@@ -102,29 +104,29 @@ def _first_and_last_facts(log: Path) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     for found in _FACTS.finditer(text):
         with contextlib.suppress(ValueError, TypeError, RecursionError):
-            for news in json.JSONDecoder().raw_decode(text, found.end())[0]:
-                facts.update(news)
+            for logged in json.JSONDecoder().raw_decode(text, found.end())[0]:
+                facts.update(logged)
     return facts
 
 
-def _at_work(run: Path, *groups: Iterator[FolderWriter]) -> Iterator[FolderWriter]:
+def _active(run: Path, *groups: Iterator[FolderWriter]) -> Iterator[FolderWriter]:
     now, unheard = _now_by_files(run), {}
     ended = _last_write(run / layout.ENDING)
     for writer in (each for group in groups for each in group):
         if (written := _last_write(writer.file)) is None:
             continue
         silence = abs(now - written)
-        is_there = _is_there(writer, silence)
-        if is_there:
+        is_running = _is_running(writer, silence)
+        if is_running:
             yield writer
         elif ended is not None and written < ended + _SLACK_SECONDS:
             continue
-        elif is_there is None and silence < SILENT_SECONDS:
+        elif is_running is None and silence < SILENT_SECONDS:
             yield writer
         elif silence < _SILENT_HERE_SECONDS:
             unheard[writer] = written, time.monotonic() + _SILENT_HERE_SECONDS - silence
     while unheard:
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_SECONDS)
         for writer, (written, deadline) in list(unheard.items()):
             has_written = _last_write(writer.file) not in (written, None)
             if has_written or time.monotonic() > deadline:
@@ -133,8 +135,8 @@ def _at_work(run: Path, *groups: Iterator[FolderWriter]) -> Iterator[FolderWrite
                 yield writer
 
 
-def _is_there(writer: FolderWriter, silence: float) -> bool | None:
-    """None where this system cannot tell."""
+def _is_running(writer: FolderWriter, silence: float) -> bool | None:
+    """Ask the system whether a writer is alive. Return None where it cannot tell."""
     if (pid := writer.pid_here) is None:
         return None
     # This process has one recording at a time, so a log of its own is of an earlier one, even if it has no end.
@@ -169,7 +171,7 @@ def _last_write(file: Path) -> float | None:
 
 
 def _now_by_files(run: Path) -> float:
-    """The file server's time, so that the hosts' clocks need not agree."""
+    """Read the file server's time, so that the hosts' clocks need not agree."""
     try:
         with tempfile.TemporaryFile(dir=run / layout.PROCESSES, prefix=".") as file:
             return os.fstat(file.fileno()).st_mtime

@@ -16,7 +16,7 @@ _SIGNS = [re.compile(sign.encode()) for sign in SIGNS]
 
 
 def scrub(process: Path) -> None:
-    """In place and at the same length, so it needs no room on the disk and loses nothing that is being appended."""
+    """Blank secrets in place and at the same length, which needs no disk space and loses nothing being appended."""
     for path in (*process.glob("*.json"), *process.glob("*.jsonl"), *process.glob("*.bin")):
         with contextlib.suppress(OSError), path.open("r+b") as file:
             before, start, has_changed = os.fstat(file.fileno()), 0, False

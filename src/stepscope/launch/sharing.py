@@ -1,6 +1,6 @@
-"""A launcher's hold on its run folder, which the launchers of one job on several hosts can share.
+"""A launcher's lease on its run folder, which the launchers of one job on several hosts can share.
 
-They do not talk. Each keeps a file in the folder fresh while it runs, by which the others tell it from the
+Launchers do not talk. Each keeps a file in the folder fresh while it runs, by which the others tell it from the
 remains of an earlier job.
 """
 
@@ -31,15 +31,16 @@ def has_peers(command: Sequence[str], environment: Mapping[str, str]) -> bool:
 
 
 def agreed_folder(name: str, environment: Mapping[str, str]) -> Path | None:
-    """A name that every launcher of the job arrives at by itself."""
+    """Under Slurm, return a folder whose name every launcher of the job arrives at by itself."""
     if not ((job := environment.get("SLURM_JOB_ID")) and (step := environment.get("SLURM_STEP_ID"))):
         return None
     restart = environment.get("SLURM_RESTART_COUNT")
-    return folder.default_parent() / folder.safe_name(f"{name}-{job}.{step}" + f"-{restart}" * bool(restart))
+    suffix = f"-{restart}" if restart else ""
+    return folder.default_parent() / folder.safe_name(f"{name}-{job}.{step}{suffix}")
 
 
 class Lease:
-    """The place of a launcher that has a run folder to itself."""
+    """The lease of a launcher that has a run folder to itself."""
 
     def __init__(self, run: Path, kept_fresh: Path) -> None:
         self.run, self._file = run, kept_fresh
@@ -55,7 +56,7 @@ class Lease:
         threading.Thread(target=beat, daemon=True).start()
 
     def leave(self, status: int, description: str) -> bool:
-        """Says whether this was the last launcher, which closes the run."""
+        """Give the lease up, and say whether this was the last launcher, which closes the run."""
         self._has_left.set()
         folder.close(self.run, status, description)
         return True
@@ -72,14 +73,14 @@ def exclusive_lease(requested: Path | None, name: str, *, force: bool, manifest:
 
 
 class SharedLease(Lease):
-    """One launcher's place in a shared run folder."""
+    """One launcher's lease on a shared run folder."""
 
     def __init__(self, run: Path, *, force: bool, manifest: dict[str, Any]) -> None:
         super().__init__(run, Path(layout.launcher_file(str(run), os.getpid())))
         try:
             run.mkdir(parents=True, exist_ok=True)
             with _locked(run):
-                if not self._others_at_work():
+                if not self._has_active_peers():
                     folder.create(run, "", force=force, manifest=manifest | {"launcher_pid": None}, spared=_LOCK)
                     self._file.parent.mkdir()
                 self._file.write_text("")
@@ -87,24 +88,24 @@ class SharedLease(Lease):
             raise StepscopeError(f"cannot create the run folder {run}: {error.strerror}") from None
 
     def leave(self, status: int, description: str) -> bool:
-        """The last launcher closes the run with the first failure of any."""
+        """Give the lease up. The last launcher closes the run, with the first failure of any."""
         with _locked(self.run):
             self._has_left.set()
             self._file.write_text(json.dumps({"status": status, "description": description}))
-            if self._others_at_work():
+            if self._has_active_peers():
                 return False
             files = sorted(self._file.parent.iterdir(), key=os.path.getmtime)
             lost = {"status": 1, "description": "a host's launcher was lost"}
             endings = [json.loads(file.read_text() or "null") or lost for file in files]
         return super().leave(**next((ending for ending in endings if ending["status"]), endings[0]))
 
-    def _others_at_work(self) -> bool:
+    def _has_active_peers(self) -> bool:
         return any(launcher.file != self._file for launcher in liveness.active_launchers(self.run))
 
 
 @contextlib.contextmanager
 def _locked(run: Path) -> Iterator[None]:
-    """Making a folder is atomic on every shared file system, and `flock` is not."""
+    """Lock a run by making a folder, which is atomic on every shared file system, as `flock` is not."""
     lock, deadline = run / _LOCK, time.monotonic() + liveness.SILENT_SECONDS
     while True:
         try:

@@ -65,10 +65,10 @@ class annotate:
                     return await function(*args, **kwargs)
 
             return cast(Callable[Arguments, Returned], awaited)
-        anew = functools.partial(type(self), name, *values, domain=domain)
+        new_annotation = functools.partial(type(self), name, *values, domain=domain)
         if inspect.isgeneratorfunction(function):
-            return cast(Callable[Arguments, Returned], _while_resumed(anew, function))
-        return inside(lambda args, kwargs: anew(), function)
+            return cast(Callable[Arguments, Returned], _while_resumed(new_annotation, function))
+        return inside(lambda args, kwargs: new_annotation(), function)
 
     def _begin(self, nests: bool) -> None:
         if is_compiling():
@@ -121,7 +121,7 @@ Opener = Callable[[Sequence[Any], dict[str, Any]], Any]
 
 
 def inside(opener: Opener, function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-    """`function`, with each call inside the context manager that `opener` makes of its arguments."""
+    """Wrap `function` so that each call runs inside the context manager that `opener` makes of its arguments."""
 
     @functools.wraps(function)
     def annotated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
@@ -140,8 +140,8 @@ def inside(opener: Opener, function: Callable[Arguments, Returned]) -> Callable[
     return annotated
 
 
-def _while_resumed(anew: Callable[[], annotate], function: Callable[..., Generator[Any, Any, Any]]) -> Any:
-    """Calling a generator function runs none of it, and between its items the time is the consumer's."""
+def _while_resumed(new_annotation: Callable[[], annotate], function: Callable[..., Generator[Any, Any, Any]]) -> Any:
+    """Annotate a generator only while it runs. Calling it runs none of it, and between items the consumer runs."""
 
     @functools.wraps(function)
     def annotated(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
@@ -149,7 +149,7 @@ def _while_resumed(anew: Callable[[], annotate], function: Callable[..., Generat
         resume: Callable[[], Any] = generator.__next__
 
         def next_item() -> Any:
-            with anew():
+            with new_annotation():
                 return resume()
 
         while True:

@@ -31,6 +31,7 @@ _SHARE = 0.5  # of free disk and memory; more than a job's own, since the progra
 
 
 def warn(message: str) -> None:
+    """Issue a Python warning that points at the program's line."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     level = next((level for level, frame in enumerate(frames, 1) if not is_ours(frame.f_code.co_filename)), 1)
     try:
@@ -40,7 +41,7 @@ def warn(message: str) -> None:
 
 
 class _Running(NamedTuple):
-    """The runtime and the watch are the profile's own, or those of the `stepscope run` around it."""
+    """What a running session uses. The runtime and the watch are its own, or those of the `stepscope run` around it."""
 
     runtime: runtime.Runtime
     watch: Watch
@@ -49,12 +50,12 @@ class _Running(NamedTuple):
 
     @property
     def is_in_a_job(self) -> bool:
-        """Which gains the profile's windows, but not its pauses."""
+        """Whether it runs inside `stepscope run`, whose recording gains the profile's windows but not its pauses."""
         return self.recorder is not self.watch.recorder
 
 
 class Session:
-    """Subclasses say where the run folder is, and may act on windows as they close.
+    """The base of every profile. Subclasses say where the run folder is, and may act on windows as they close.
 
     Each public method tells the policy what ought to be recorded, and `_follow_schedule` then makes it so.
     """
@@ -63,8 +64,8 @@ class Session:
         self.folder: Path | None = None
         self.step_number = 0
         self.windows: list[ProfilerWindow] = []
-        self.gives_way = False  # to another profile that starts, which then stops this one
-        self.only_watches = False  # so it can start beside torch's own profiler
+        self.gives_way = False  # if set, another profile that starts stops this one
+        self.only_watches = False  # if set, it can start beside torch's own profiler
         self._schedule = schedule
         self._policy = Scheduled()
         self._undelivered: list[ProfilerWindow] = []
@@ -74,23 +75,23 @@ class Session:
         self._using: _Running | None = None
         self._last_step_with_window = 0
         self._lock = threading.RLock()
-        self._starting_or_stopping: int | None = None  # the thread that is
+        self._starting_or_stopping: int | None = None  # the thread that is doing so
         self._is_stop_due = False
 
     def _make_folder(self) -> Path:
         raise NotImplementedError
 
     def _window_opened(self, window: ProfilerWindow) -> None:
-        """Its collectors have started, and the job has not gone on yet."""
+        """Act on a window whose collectors have started, before the job goes on."""
 
     def _window_closed(self, window: ProfilerWindow) -> None:
-        """Its files are saved."""
+        """Act on a window whose files are saved."""
 
     def _turns_ended(self) -> None:
-        """The schedule's last step of a window is over, even if a pause kept that window from opening."""
+        """Act on the end of a window's last scheduled step, even if a pause kept that window from opening."""
 
     def _may_open_a_window_soon(self) -> bool:
-        """A schedule can be the program's own code, which is not asked ahead of time."""
+        """Guess whether to keep CUPTI attached. A schedule can be the program's own code, so it is not asked ahead."""
         return self.step_number - self._last_step_with_window < CLOSE_STEPS
 
     @property
@@ -103,14 +104,14 @@ class Session:
 
     @property
     def _window(self) -> ProfilerWindow | None:
-        """Open or prepared."""
+        """The profile's window, whether open or only prepared."""
         return self._using.watch.windows.profiles_window if self._using else None
 
     def start(self) -> Self:
         was_running, self._is_stop_due = self.is_running, False
         try:
             self._alone(self._start)
-        except BaseException:  # a signal's, after which `with` would never stop it
+        except BaseException:  # after a signal's exception, `with` would never stop it
             if not was_running:
                 self.stop()
             raise
@@ -192,7 +193,7 @@ class Session:
         self._using, self._lock = None, threading.RLock()
 
     def stop_at_exit(self) -> None:
-        if (using := self._using) and self._is_another_threads():  # a daemon's, whose tracer sees the pause
+        if (using := self._using) and self._is_another_threads():  # a daemon's tracer sees the pause
             self.pause()
             deadline = time.monotonic() + _WAIT_FOR_DAEMON_SECONDS
             while self._window and (using.watch.windows.is_switching or time.monotonic() < deadline):
@@ -215,7 +216,7 @@ class Session:
             turn = self._schedule(self.step_number)
             self.folder = self._make_folder()
             start, folder = now(), str(self.folder.resolve())
-            owner = current.runtime or runtime.Runtime(folder, tell=warn)
+            owner = runtime.Runtime.active or runtime.Runtime(folder, tell=warn)
             recorder = owner.join(self, folder, warn)
         except BaseException:
             runtime.release_profiler()
@@ -263,8 +264,10 @@ class Session:
         self._policy.is_paused = is_paused
         if (using := self._using) and using.is_in_a_job:
             using.watch.note_pause_boundary(using.log)
+        elif using and is_paused:
+            using.watch.pause()
         elif using:
-            using.watch.pause() if is_paused else using.watch.resume()
+            using.watch.resume()
 
     @shielded
     def _end_step(self, using: _Running, marker: Marker, moment: int, is_last: bool) -> None:
@@ -291,12 +294,12 @@ class Session:
             using.watch.windows.detach(moment)
 
     def _follow_schedule(self, moment: int) -> None:
-        """The job has been waiting since `moment`."""
+        """Close and open windows as the policy wants. The job has been waiting since `moment`."""
         if not (using := self._using) or using.watch.windows.is_switching or is_mid_flight():
             return
         if not self._is_another_threads():
             using.watch.windows.close_if_due(moment)
-            self._deliver(moment)  # which may pause the profile, or stop it
+            self._deliver(moment)  # a callback may pause the profile, or stop it
             if self._using:
                 using.watch.windows.open_if_due(moment)
             self._begin_step_range()

@@ -14,7 +14,7 @@ from stepscope.capture.torch_internals.compiler import hide_from_compiler
 from stepscope.capture.torch_internals.program import Module, ScriptFunction, is_dynamo_compiling, script_method_of
 from stepscope.capture.windows.given_costs import has_formula
 
-# Given the wrapping and a call's arguments, makes the context manager that the call runs in.
+# From the wrapping and a call's arguments, this makes the context manager that the call runs in.
 Around = Callable[["Wrapping", Sequence[Any], dict[str, Any]], AbstractContextManager[Any]]
 
 _MARK = "__stepscope_wrapping__"
@@ -28,7 +28,7 @@ def wrap(owner: object, name: str = "forward", *, label: str | None = None) -> "
 
 
 def wrap_with(around: Around, owner: Any, name: str, label: str | None = None, keeps_self: bool = False) -> "Wrapping":
-    """`keeps_self` shows `around` the first argument of a class's method too."""
+    """Wrap `owner.name` in `around`. With `keeps_self`, that sees the first argument of a class's method too."""
     target = _target(owner, name)
     if isinstance(target, Module):
         return wrap_with(around, target, "forward", label or f"{name_of(owner)}.{name}")
@@ -51,7 +51,7 @@ def _target(owner: Any, name: str) -> Any:
 
 
 def name_of(owner: Any) -> str:
-    """Read at each call, since users name scripted objects after the fact."""
+    """Name the owner. This is read at each call, since users name scripted objects after the fact."""
     name = getattr(owner, "__name__", None)
     if isinstance(owner, ScriptFunction) and name in (None, "ScriptFunction"):
         return str(owner.name)
@@ -89,7 +89,7 @@ class Wrapping:
         self.undo()
 
     def in_order(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        """torch's ranges take no names, so a keyword argument goes to its place, after any defaults before it."""
+        """Put keyword arguments in their places, after any defaults before them, since torch's ranges take no names."""
         later = [each for at, each in enumerate(self._parameters) if at >= len(args) or each.kind is each.KEYWORD_ONLY]
         unplaced = dict(kwargs)
         placed = [unplaced.pop(each.name, each.default) for each in later]
@@ -119,7 +119,7 @@ class Wrapping:
         return wrapper
 
     def _wrap_script_function(self) -> Callable[[], None]:
-        """It has no `forward`, and Python looks for `__call__` on the class, so it gets a class of its own."""
+        """Give a scripted function its own class, since it has no `forward` and Python finds `__call__` on classes."""
         function, own_class = self.owner, type(self.owner)
         call = self._wrapped(own_class.__call__, skipped=1)
         members = {"__slots__": (), "__call__": call, "forward": call, "__module__": own_class.__module__}
@@ -159,7 +159,7 @@ class Wrapping:
 
 
 class _InstanceMethod:
-    """Not a closure, which a copy of the instance would share, and so compute with the original's weights."""
+    """Wraps one instance's method. A copy of the instance would share a closure, and use the original's weights."""
 
     def __init__(self, wrapper: Callable[..., Any], original: Any) -> None:
         functools.update_wrapper(self, original, updated=())
@@ -177,7 +177,7 @@ class _InstanceMethod:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """TorchScript then takes it for the method, and compiles that."""
+        """Pass for a method, so that TorchScript compiles the original."""
         return MethodType if isinstance(self._original, MethodType) else type(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -186,7 +186,7 @@ class _InstanceMethod:
         return getattr(self._original, name)  # a scripted method's graph, or the globals that TorchScript needs
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copies and pickles hold what was wrapped, and do not need stepscope."""
+        """Copy or pickle what was wrapped, so that the result does not need stepscope."""
         if isinstance(self._original, MethodType):
             return getattr, (self._original.__self__, self._original.__name__)
         return functools.partial, (self._original,)

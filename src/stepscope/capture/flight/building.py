@@ -42,7 +42,7 @@ print("proven")
 
 
 def proven_library(cache: Path, failure_note: Path) -> Path:
-    """A process that fails leaves its reason in `failure_note`, so that the job's others do not try as well."""
+    """Return the checked library, built if need be. A failure goes in `failure_note`, so that others need not try."""
     folder = cache / f"torch-{program.VERSION}-{_key()}"
     if not _is_proven(folder):
         with _locked(folder):
@@ -76,7 +76,7 @@ def _digest(library: Path) -> str:
 
 
 def _is_proven(folder: Path) -> bool:
-    """To the byte, because loading a library that was cut short would kill the job."""
+    """Compare the library with the digest that passed the check, since loading one that was cut short kills the job."""
     try:
         return (folder / _PROVEN).read_text() == _digest(folder / _LIBRARY)
     except (OSError, ValueError):

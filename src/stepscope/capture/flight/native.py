@@ -16,7 +16,8 @@ from stepscope.contract.layout import RING_ENTRY
 
 _CLOCK_SOURCE = Path("/sys/devices/system/clocksource/clocksource0/current_clocksource")
 # The system's clock is steered, so one rate of ticks would not do.
-_READINGS, _READ_EVERY_NS = 300, 250_000_000
+_READINGS = 300
+_READ_EVERY_NS = 250_000_000
 
 
 class _Reading(ctypes.Structure):
@@ -25,8 +26,12 @@ class _Reading(ctypes.Structure):
 
 class _Totals(ctypes.Structure):
     _fields_ = (
-        *(("entries", c_uint64), ("whole_since", c_int64), ("until", c_int64)),
-        *(("begun", c_uint64), ("unrecorded", c_uint64), ("names", c_uint64)),
+        ("entries", c_uint64),
+        ("whole_since", c_int64),
+        ("until", c_int64),
+        ("begun", c_uint64),
+        ("unrecorded", c_uint64),
+        ("names", c_uint64),
     )
 
 
@@ -46,7 +51,7 @@ class NativeCallback:
         # Brief calls keep the GIL, because the job might wait long to get it back.
         brief, lengthy = ctypes.PyDLL(path), ctypes.CDLL(path)
         self.stop = _declared(brief.stepscope_stop, None)
-        self.begun = _declared(brief.stepscope_begun, c_uint64)  # operators, so far
+        self.begun = _declared(brief.stepscope_begun, c_uint64)  # counts the operators so far
         self._start = _declared(brief.stepscope_start, c_int, c_uint64)
         self._set_deadline = _declared(brief.stepscope_set_deadline, None, c_int64)
         self._name = _declared(brief.stepscope_name, c_char_p, c_uint16)
@@ -66,14 +71,14 @@ class NativeCallback:
         self._set_deadline(0 if moment is None else moment - EPOCH_NS)
 
     def sleep_until_late(self, earliest: int, latest: int, interval: SwitchInterval) -> bool:
-        """Says whether it was the deadline that ended the sleep."""
+        """Sleep until `latest`, or from `earliest` on until the deadline, and say whether the deadline has passed."""
         if not self._readings or latest - self._readings[-1][1] > _READ_EVERY_NS:
             self._readings.append(self._reading())
         has_passed: bool = self._wait(earliest - EPOCH_NS, latest - EPOCH_NS, interval.variable)
         return has_passed
 
     def copy(self, since: int) -> RingCopy:
-        """Of all threads together, at most as much as one ring holds."""
+        """Copy the entries from `since` on. All threads together get at most as much as one ring holds."""
         # Unlike the heap, a mapping goes back to the system, and only its used part was ever there.
         memory = mmap.mmap(-1, self._capacity * RING_ENTRY.size)
         totals = _Totals()
@@ -98,7 +103,7 @@ class NativeCallback:
 
 
 def _converted(value: int, pairs: list[tuple[int, int]]) -> int:
-    """From the first of each pair's units to the second's. Nothing was recorded outside them."""
+    """Interpolate from the first unit of each pair to the second. Nothing was recorded outside the pairs."""
     for (low, low_result), (high, high_result) in pairwise(pairs):
         if value < high:
             return low_result + max(value - low, 0) * (high_result - low_result) // max(high - low, 1)

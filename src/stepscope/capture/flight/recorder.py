@@ -1,4 +1,4 @@
-"""Knows, as the job runs, how long a step usually takes and when the current one began."""
+"""Runs the callback in a job, looks closely at a step that is late, and has the rings saved if it stalls."""
 
 import _thread
 import contextlib
@@ -23,17 +23,27 @@ _STEPS_BETWEEN_UPDATES = 8
 _MARGIN = 0.8
 _LATE = 1.25
 _LEAST_LATENESS_NS = 10_000_000
+_CLOSE_SAMPLES = 20  # while a step goes from late to stalled; after that they come ever more rarely
+_SHORTEST_PERIOD_NS = 2_000_000
+# Ordinary samples must fall in a stall that is over before its step is late. That takes a step at least this long.
+_LONG_STEP_NS = 40_000_000
+_STEPS_OF_EVALUATIONS = 9
+_MOST_IN_A_ROW = 3
+_HANG_NS = 10_000_000_000
+_WAIT_AT_EXIT_SECONDS = 10
 
 
 class _Thresholds(NamedTuple):
-    usual: int
+    median: int
     late: int  # from then on, the step's stack is sampled closely
     stalled: int
 
 
 class _StepTimer:
-    def __init__(self, rule: criteria.StallRule) -> None:
-        self.lengths: _Thresholds | None = None
+    """Derives from recent steps the lengths at which a step is late, and at which it has stalled."""
+
+    def __init__(self, rule: StallRule) -> None:
+        self.thresholds: _Thresholds | None = None
         self._rule = rule
         self._recent: deque[int] = deque(maxlen=criteria.NEIGHBOURS)
         self._steps = 0
@@ -44,24 +54,12 @@ class _StepTimer:
         is_due = self._steps < criteria.NEIGHBOURS or self._steps % _STEPS_BETWEEN_UPDATES == 0
         if is_due and self._steps >= criteria.FEWEST_NEIGHBOURS:
             ordered = sorted(self._recent)
-            lower, usual, upper = (ordered[(len(ordered) - 1) * quarters // 4] for quarters in (1, 2, 3))
+            lower, median, upper = (ordered[(len(ordered) - 1) * quarters // 4] for quarters in (1, 2, 3))
             if len(ordered) < criteria.NEIGHBOURS // 2:  # among so few, two stalls would be the upper quartile
-                upper = min(upper, 2 * usual - lower)
-            stalled = usual + _MARGIN * (self._rule.longest_ordinary(lower, usual, upper) - usual)
-            late = min(max(_LATE * upper, usual + _LEAST_LATENESS_NS), (usual + stalled) / 2)
-            self.lengths = _Thresholds(usual, round(late), round(stalled))
-
-
-# MERGED Runs the callback in a job, looks closely at a step that is late, and has the rings saved if it stalls.
-
-_CLOSE_SAMPLES = 20  # while a step goes from late to stalled; after that they come ever more rarely
-_SHORTEST_PERIOD_NS = 2_000_000
-# Ordinary samples must fall in a stall that is over before its step is late. That takes a step at least this long.
-_LONG_STEP_NS = 40_000_000
-_STEPS_OF_EVALUATIONS = 9
-_MOST_IN_A_ROW = 3
-_HANG_NS = 10_000_000_000
-_WAIT_AT_EXIT_SECONDS = 10
+                upper = min(upper, 2 * median - lower)
+            stalled = median + _MARGIN * (self._rule.longest_ordinary(lower, median, upper) - median)
+            late = min(max(_LATE * upper, median + _LEAST_LATENESS_NS), (median + stalled) / 2)
+            self.thresholds = _Thresholds(median, round(late), round(stalled))
 
 
 class FlightOptions(NamedTuple):
@@ -73,12 +71,12 @@ class FlightOptions(NamedTuple):
 class _Step(NamedTuple):
     start: int
     begun: int  # operators before it
-    lengths: _Thresholds | None
+    thresholds: _Thresholds | None
     stacks: dict[int, int]  # how often each was seen while it was late
 
 
 class FlightRecorder:
-    """No method raises. `sleep` runs on the sampler's thread, and the rest on the one that steps."""
+    """Judges each step. No method raises. `sleep` runs on the sampler's thread, and the rest on the one that steps."""
 
     def __init__(self, recorder: Recorder, options: FlightOptions, rule: StallRule) -> None:
         self.obstacle: str | None = None
@@ -103,7 +101,7 @@ class FlightRecorder:
                 self._library = proven_library(Path(self._options.cache), self._note("failed"))
 
     def start(self) -> None:
-        """Called again when another thread takes over the stepping."""
+        """Start the callback if it is not running, and follow the calling thread."""
         self._thread = _thread.get_native_id()
         self.prepare()
         if self._library and not (self._running or self._has_failed):
@@ -115,7 +113,10 @@ class FlightRecorder:
                 self._log.add(("facts", {"flight_recorder": True}))
 
     def step_ended(self, is_first: bool, moment: int, next_start: int | None) -> None:
-        """The first step of a pace is not compared with those before. Without `next_start`, the next is not judged."""
+        """Judge the step that has ended.
+
+        A source's first step starts afresh, and without `next_start` the next is spared.
+        """
         if not self._running:
             return
         if is_first:
@@ -124,7 +125,7 @@ class FlightRecorder:
             if step := self._step:
                 self._timer.add(moment - step.start)
             begun = self.restart(next_start)
-            if step and step.lengths and moment - step.start > step.lengths.stalled:
+            if step and step.thresholds and moment - step.start > step.thresholds.stalled:
                 self._on_stall(self._stall(step, moment, begun))
             else:
                 self._previous_stall = None
@@ -135,7 +136,7 @@ class FlightRecorder:
             self._fail(error)
 
     def evaluated(self, end: int) -> None:
-        """A forward pass without gradients between training steps is a step of its own, unless most steps have it."""
+        """Treat a forward pass without gradients as a step of its own, unless most training steps have one."""
         if self._step and not self.is_mid_step:
             self._evaluations += 1
             if self._evaluations > 2 * sorted(self._recent_evaluations)[len(self._recent_evaluations) // 2]:
@@ -146,26 +147,26 @@ class FlightRecorder:
         self.restart(next_start)
 
     def restart(self, start: int | None) -> int:
-        """The time before `start` is not the current step's. Returns how many operators have begun."""
+        """Count the current step from `start`, or not at all. Return how many operators have begun."""
         if not self._running:
             return 0
-        (native, saves), lengths = self._running, self._timer.lengths
-        native.set_deadline(start + lengths.late if start and lengths else None)
+        (native, writer), thresholds = self._running, self._timer.thresholds
+        native.set_deadline(start + thresholds.late if start and thresholds else None)
         begun: int = native.begun()
-        self._step = _Step(start, begun, lengths, {}) if start else None
+        self._step = _Step(start, begun, thresholds, {}) if start else None
         if self._hanging:
             self._hanging = None
             with self._guarding():
-                saves.has_ended()
+                writer.has_ended()
         return begun
 
     def sleep(self, seconds: float) -> None:
-        """In place of the sampler's own."""
+        """Sleep in the sampler's place, and sample the stack meanwhile if a step is late."""
         if not (running := self._running):
             self._recorder.sampler.interval.sleep(seconds)
             return
-        length, lengths, earliest, sampler = round(seconds * 1e9), self._timer.lengths, 0, self._recorder.sampler
-        until = now() + (min(length, lengths.usual) if lengths and lengths.usual > _LONG_STEP_NS else length)
+        length, thresholds, earliest, sampler = round(seconds * 1e9), self._timer.thresholds, 0, self._recorder.sampler
+        until = now() + (min(length, thresholds.median) if thresholds and thresholds.median > _LONG_STEP_NS else length)
         # A stall that holds the GIL can be seen only in the instant after it, so nothing may come before a sample.
         try:
             while now() < until and running[0].sleep_until_late(earliest, until, sampler.interval):
@@ -175,41 +176,43 @@ class FlightRecorder:
 
     def finish(self, has_crashed: bool) -> None:
         if self._running:
-            (native, saves), self._running = self._running, None
+            (native, writer), self._running = self._running, None
             native.stop()
             with self._guarding():
-                saves.finish(_WAIT_AT_EXIT_SECONDS, is_mid_step=has_crashed)  # or what followed the last was no step
+                writer.finish(
+                    _WAIT_AT_EXIT_SECONDS, is_mid_step=has_crashed
+                )  # without a crash, no step followed the last
 
-    def _seen_late(self, stack: int, native: NativeCallback, saves: RingWriter) -> int:
-        """Returns when to look again."""
+    def _seen_late(self, stack: int, native: NativeCallback, writer: RingWriter) -> int:
+        """Note the stack of a late step, and return when to look again."""
         moment, step = now(), self._step
-        if not (step and (lengths := step.lengths)) or moment - step.start < lengths.late:
+        if not (step and (thresholds := step.thresholds)) or moment - step.start < thresholds.late:
             return moment
         step.stacks[stack] = step.stacks.get(stack, 0) + 1
-        if moment - step.start > lengths.stalled + _HANG_NS and self._hanging is not step:
+        if moment - step.start > thresholds.stalled + _HANG_NS and self._hanging is not step:
             stall = self._stall(step, moment, native.begun())
             stall.is_ongoing = True
-            saves.keep_until_it_ends(stall)
+            writer.keep_until_it_ends(stall)
             self._hanging = step
-        lateness = max(moment - step.start, lengths.stalled) - lengths.late
+        lateness = max(moment - step.start, thresholds.stalled) - thresholds.late
         return moment + max(lateness // _CLOSE_SAMPLES, _SHORTEST_PERIOD_NS)
 
     def _stall(self, step: _Step, end: int, begun: int) -> ObservedStall:
-        assert step.lengths
+        assert step.thresholds
         place = max(seen := dict(step.stacks), key=seen.__getitem__, default=None)
         return ObservedStall(
-            step.start, end, step.lengths.usual, begun - step.begun, self._thread, self._undisturbed_since, place
+            step.start, end, step.thresholds.median, begun - step.begun, self._thread, self._undisturbed_since, place
         )
 
     def _on_stall(self, stall: ObservedStall) -> None:
-        """When a job turns slower for good, every step is a stall until that has become usual."""
+        """Offer a stall for saving, but only the first few in a row, as a job that turns slower for good makes many."""
         previous, self._previous_stall = self._previous_stall, stall
         stall.in_a_row = previous.in_a_row + 1 if previous and not stall.is_much_longer_than(previous) else 1
         if self._running and stall.in_a_row <= _MOST_IN_A_ROW:
             self._running[1].offer(stall)
 
     def _note(self, subject: str) -> Path:
-        """A file that the job's processes on this host share."""
+        """Return the path of a file that the job's processes on this host share."""
         return Path(self._recorder.run, layout.PROCESSES, f".flight-recorder-{subject}-{os.uname().nodename}")
 
     @contextlib.contextmanager

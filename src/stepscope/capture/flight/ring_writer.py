@@ -22,6 +22,8 @@ _MUCH_LONGER = 1.5
 
 @dataclass(eq=False)
 class ObservedStall:
+    """A step that the job has found to be far slower than those before it."""
+
     start_ns: int
     end_ns: int
     usual_ns: int
@@ -52,6 +54,7 @@ class RingWriter:
         self._writing = allocate_lock()
 
     def offer(self, stall: ObservedStall) -> None:
+        """Save a stall, unless the limit is reached and every kept one tells more."""
         if len(self._kept) >= self._most:
             if not (least_telling := self._less_telling_than(stall)):
                 return
@@ -61,7 +64,7 @@ class RingWriter:
         self._save(stall)
 
     def keep_until_it_ends(self, stall: ObservedStall) -> None:
-        """For a step that may never end. It is outside the limit, since it may be the one that matters."""
+        """Save a step that may never end. It does not count against the limit, since it may be the one that matters."""
         self._ongoing = stall
         self._save(stall)
 
@@ -72,7 +75,10 @@ class RingWriter:
             start_thread(self._write_and_tidy, None)
 
     def finish(self, seconds: float, is_mid_step: bool) -> None:
-        """It starts no thread, which an interpreter that is exiting may refuse."""
+        """Wait for the writes, and remove unwanted rings.
+
+        No thread is started, since an exiting interpreter may refuse.
+        """
         deadline = time.monotonic() + seconds
         while self._unwritten and time.monotonic() < deadline:
             time.sleep(0.005)
@@ -83,7 +89,10 @@ class RingWriter:
             self._writing.release()
 
     def _less_telling_than(self, stall: ObservedStall) -> ObservedStall | None:
-        """A checkpoint every hundred steps must not crowd out the stall that comes once."""
+        """Pick the kept stall to drop.
+
+        A checkpoint every hundred steps must not crowd out the stall that comes once.
+        """
         seen = Counter(each.place for each in self._kept)
         repeated = [each for each in self._kept if seen[each.place] > 1 and stall.place not in seen]
         shorter = [each for each in self._kept if stall.is_much_longer_than(each)]
@@ -131,8 +140,8 @@ class RingWriter:
             file.write(line + b" " * (-(len(line) + 1) % 8) + b"\n")  # entries are aligned
             file.write(entries)
         os.replace(self._draft(stall.ring), self._path(stall.ring))
-        news = ("ring", "start_ns", "end_ns", "usual_ns", "begun", "is_ongoing")
-        self._log.add(("rings", {name: getattr(stall, name) for name in news}))
+        logged = ("ring", "start_ns", "end_ns", "usual_ns", "begun", "is_ongoing")
+        self._log.add(("rings", {name: getattr(stall, name) for name in logged}))
 
     def _path(self, ring: int) -> str:
         return os.path.join(self._log.folder, layout.ring_file(ring))

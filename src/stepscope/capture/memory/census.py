@@ -19,105 +19,103 @@ from stepscope.contract.layout import Category
 
 PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, INPUTS, _, UNKNOWN = Category
 
-# Saved tensors that only a census has brought into Python, and that the next must not take for the program's.
+# A census brings saved tensors into Python, and the next one must not take them for the program's.
 _surfaced = WeakObjects()
 
 
 def take_census(
-    sightings: StorageTracker, is_last: bool, ended: Iterable[FrameType] = ()
+    storages: StorageTracker, is_last: bool, ended: Iterable[FrameType] = ()
 ) -> tuple[list[Any], list[Any]]:
-    """Gives the live modules and optimizers. The last census guesses at what no call has explained."""
+    """Classify every live tensor, and return the modules and optimizers. The last census guesses at the unexplained."""
     live, modules, optimizers, datasets = instances(Tensor, Module, tensors.Optimizer, tensors.Dataset)
     modules = [module for module in _in_their_models_order(modules) if not tensors.is_dynamos(module)]
-    note_training_state(sightings, modules, optimizers)
+    note_training_state(storages, modules, optimizers)
     for tensor in tensors_in(*datasets):
-        sightings.note(tensor, INPUTS)
+        storages.note(tensor, INPUTS)
     seen: set[int] = set()
     for module in modules:
         for name, value in list(vars(module).items()):
             if not name.startswith("_") or issubclass(type(value), Tensor):
                 for tensor in tensors_in(value, seen=seen):
-                    sightings.note(tensor, UNKNOWN, module, name)
-    for tensor, name, site in held_by_globals(ended):
-        sightings.note(tensor, UNKNOWN, None, name, site)
-    _note_the_rest(sightings, [tensor for tensor in live if id(tensor) not in _surfaced], is_last)
-    _forget_mapped_files(sightings)
+                    storages.note(tensor, UNKNOWN, module, name)
+    for tensor, name, site in _held_by_globals(ended):
+        storages.note(tensor, UNKNOWN, None, name, site)
+    _note_the_rest(storages, [tensor for tensor in live if id(tensor) not in _surfaced], is_last)
+    _forget_mapped_files(storages)
     return modules, optimizers
 
 
 def _in_their_models_order(modules: list[Any]) -> list[Any]:
-    """A tied weight goes to the first module that holds it, and the collector's order differs from run to run."""
+    """Order the modules, since a tied weight goes to the first that holds it, and the collector's order varies."""
     owned = {id(child) for module in modules for _, child in children(module)}
     seen: set[int] = set()
     return [part for top in sorted(modules, key=lambda each: id(each) in owned) for _, part in walk(top, seen=seen)]
 
 
-def note_training_state(sightings: StorageTracker, modules: Iterable[Any], optimizers: Iterable[Any]) -> None:
+def note_training_state(storages: StorageTracker, modules: Iterable[Any], optimizers: Iterable[Any]) -> None:
     owners: dict[int, tuple[Any, str]] = {}
     for module in modules:
         for name, tensor in tensors.registered_in(module):
-            _note_parameter(sightings, tensor, *owners.setdefault(id(tensor), (module, name)))
+            _note_parameter(storages, tensor, *owners.setdefault(id(tensor), (module, name)))
     for optimizer in optimizers:
         for tensor in tensors.parameters_of(optimizer):
             if id(tensor) not in owners:
-                _note_parameter(sightings, tensor, None, None)
+                _note_parameter(storages, tensor, None, None)
         for parameter, state in tensors.state_of(optimizer):
             module, name = owners.get(id(parameter), (None, ""))
             for key, value in list(state.items()):
                 for tensor in tensors_in(value):
-                    sightings.note(tensor, OPTIMIZER, module, f"{name}.{key}" if name else str(key))
+                    storages.note(tensor, OPTIMIZER, module, f"{name}.{key}" if name else str(key))
 
 
-def _note_parameter(sightings: StorageTracker, tensor: Any, module: Any, name: str | None) -> None:
-    sightings.note(tensor, PARAMETERS, module, name)
+def _note_parameter(storages: StorageTracker, tensor: Any, module: Any, name: str | None) -> None:
+    storages.note(tensor, PARAMETERS, module, name)
     if (gradient := tensors.gradient_of(tensor)) is not None:
-        sightings.note(gradient, GRADIENTS, module, name and f"{name}.grad")
+        storages.note(gradient, GRADIENTS, module, name and f"{name}.grad")
 
 
-def _note_the_rest(sightings: StorageTracker, live: list[Any], is_last: bool) -> None:
+def _note_the_rest(storages: StorageTracker, live: list[Any], is_last: bool) -> None:
     nodes = list(map(tensors.node_of, live))
-    given: set[int] = set()  # the sightings of tensors that the program holds, and autograd did not make
+    given: set[int] = set()  # ids of the tracked storages that the program holds and autograd did not make
     for tensor, node in zip(live, nodes, strict=True):
-        is_unexplained = all(each.category is UNKNOWN for each in sightings.of(tensor))
-        is_learnt = issubclass(type(tensor), Parameter) or (is_last and is_unexplained and tensor.requires_grad)
+        is_unexplained = all(each.category is UNKNOWN for each in storages.of(tensor))
+        is_learned = issubclass(type(tensor), Parameter) or (is_last and is_unexplained and tensor.requires_grad)
         # A view of an input or a parameter has a node too.
-        category = ACTIVATIONS if node and is_unexplained else PARAMETERS if is_learnt and not node else UNKNOWN
-        sightings.note(tensor, category)
+        category = ACTIVATIONS if node and is_unexplained else PARAMETERS if is_learned and not node else UNKNOWN
+        storages.note(tensor, category)
         if (gradient := tensors.gradient_of(tensor)) is not None:
-            sightings.note(gradient, GRADIENTS)
+            storages.note(gradient, GRADIENTS)
         if node is None:
-            given.update(map(id, sightings.of(tensor)))
+            given.update(map(id, storages.of(tensor)))
     programs_own = set(map(id, live))
     for node in tensors.graph_behind(nodes):
         for tensor in tensors.saved_by(node):
             if id(tensor) not in programs_own:
                 _surfaced.add(tensor)
-            known = sightings.of(tensor)
+            known = storages.of(tensor)
             if not any(id(each) in given for each in known):
-                sightings.note(tensor, ACTIVATIONS, None, f"saved by {node.name()}")
+                storages.note(tensor, ACTIVATIONS, None, f"saved by {node.name()}")
             elif not any(each.module or tensor.requires_grad for each in known):
-                sightings.note(tensor, INPUTS)
+                storages.note(tensor, INPUTS)
 
 
-def _forget_mapped_files(sightings: StorageTracker) -> None:
-    """A dataset that is mapped from disk may be larger than all memory, and takes none for good."""
+def _forget_mapped_files(storages: StorageTracker) -> None:
+    """Count no bytes for a dataset that is mapped from disk, which may be larger than all memory."""
     with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
         mappings = [line.split(maxsplit=5) for line in maps]
         files = [each[0] for each in mappings if each[-1].startswith(b"/") and not each[-1].startswith(b"/dev/")]
         ranges = [range(*(int(bound, 16) for bound in file.split(b"-"))) for file in files]
-        for each in sightings.all:
+        for each in storages.all:
             is_data = each.device == tensors.HOST and each.category >= INPUTS and each.bytes >= 1 << 20
             if is_data and any(each.address in mapped for mapped in ranges):
                 each.bytes = 0
 
 
-# MERGED Names the tensors that global variables of the user's code hold. Reading a function's locals would pin them.
+def _held_by_globals(ended: Iterable[FrameType]) -> Iterator[tuple[Any, str, Site | None]]:
+    """Yield each tensor in the user's globals, with the variable's name and, in the script, the line that sets it.
 
-
-def held_by_globals(ended: Iterable[FrameType]) -> Iterator[tuple[Any, str, Site | None]]:
-    """Each tensor with the variable's name and, in the script itself, the line that sets it.
-
-    `ended` are the frames of a traceback, which count like the running ones.
+    Locals are left out, since reading them would pin their tensors. `ended` are the frames of a traceback, which count
+    like the running ones.
     """
     frames = [*reversed(list(ended)), *(frame for frame, _ in traceback.walk_stack(sys._getframe()))]
     # Of the frames that share their globals, the outermost is the script's own.
@@ -132,7 +130,7 @@ def held_by_globals(ended: Iterable[FrameType]) -> Iterator[tuple[Any, str, Site
 
 
 def _assignments(frame: FrameType) -> dict[str, Site]:
-    """Of several lines that set a name, nothing tells which ran last."""
+    """Find the line that sets each name. A name that several lines set is left out, as nothing tells which ran last."""
     code = frame.f_code
     lines: dict[str, set[int]] = {}
     for each in dis.get_instructions(code):

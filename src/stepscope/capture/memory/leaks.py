@@ -21,25 +21,25 @@ from stepscope.capture.tracing.line_log import LineLog
 STEPS = 3
 
 _CONTAINERS = (list, dict, deque, set)
-_MOST_SUSPECTS = 16
+_MOST_CONTAINERS = 16
 _MOST_ITEMS = 1000
 _MOST_NODES = 200_000
 _BYTES_PER_NODE = 500  # about what autograd's record of one operator takes
 
 
-class _Suspect:
+class _GrowingContainer:
     def __init__(self, container: Any, kind: type[Any]) -> None:
         self.container, self.kind = container, kind
-        self.length = kind.__len__(container)  # not `len`, which would run a subclass's code
+        self.length = kind.__len__(container)  # `len` would run a subclass's code
         self.added: Counter[int] = Counter()  # items, by the place of the line
 
 
 class LeakFinder:
-    def __init__(self, sightings: StorageTracker) -> None:
-        """`sightings` has just counted what was there before."""
-        self._sightings, self._opened = sightings, now()
+    def __init__(self, storages: StorageTracker) -> None:
+        """`storages` must hold a census of what was there before the window."""
+        self._storages, self._opened = storages, now()
         self._lengths = {id(each): kind.__len__(each) for each, kind in _containers()}
-        self._suspects: list[_Suspect] = []
+        self._growing: list[_GrowingContainer] = []
         self._lines: LineLog | None = None
         self._first_node = program.autograd_nodes_made()
         self._node_counts: list[int] = []  # how many nodes had been made at the end of a line
@@ -60,7 +60,7 @@ class LeakFinder:
             if (added := kind.__len__(each) - self._lengths.get(id(each), sys.maxsize)) > 0
         ]
         grown.sort(key=lambda found: -found[0])
-        self._suspects = [_Suspect(each, kind) for size, each, kind in grown[:_MOST_SUSPECTS] if size]
+        self._growing = [_GrowingContainer(each, kind) for size, each, kind in grown[:_MOST_CONTAINERS] if size]
         self._lengths, self._lines, self.last_step_ns = {}, lines, now()
         self._node_counts, self._node_places = [program.autograd_nodes_made()], [-1]
         lines.on_line = self._line_ended
@@ -70,47 +70,47 @@ class LeakFinder:
             return []
         self._lines.on_line = None
         found = []
-        for suspect in self._suspects:
-            if (added := suspect.added.total()) > 0:
-                place = suspect.added.most_common(1)[0][0]
-                held = _newest(suspect.container, suspect.kind, added)
+        for growing in self._growing:
+            if (added := growing.added.total()) > 0:
+                place = growing.added.most_common(1)[0][0]
+                held = _newest(growing.container, growing.kind, added)
                 nodes = _graph_behind(map(tensors.node_of, filter(_is_tensor, held)))
-                found.append(self._row(place, type(suspect.container).__name__, *self._weigh(held, nodes)))
+                found.append(self._leak(place, type(growing.container).__name__, *self._weigh(held, nodes)))
         if link := self._link_between_steps():
             found.append(link)
         return found
 
-    def _row(self, place: int, holder: str, weight: int, on_gpu: bool, has_graph: bool) -> dict[str, Any]:
+    def _leak(self, place: int, holder: str, weight: int, on_gpu: bool, has_graph: bool) -> dict[str, Any]:
         site = self._lines.site_of(place) if self._lines and place >= 0 else None
         return {"site": site, "holder": holder, "bytes": weight, "on_gpu": on_gpu, "has_graph": has_graph}
 
     def _line_ended(self, place: int) -> None:
-        for suspect in self._suspects:
-            if sys.getrefcount(suspect.container) <= 2:  # the program has let go of it, and so must we
-                suspect.container, suspect.length = suspect.kind(), 0
-                suspect.added.clear()
-            if change := suspect.kind.__len__(suspect.container) - suspect.length:
-                suspect.length += change
-                suspect.added[place] += change
+        for growing in self._growing:
+            if sys.getrefcount(growing.container) <= 2:  # the program has let go of it, and so must we
+                growing.container, growing.length = growing.kind(), 0
+                growing.added.clear()
+            if change := growing.kind.__len__(growing.container) - growing.length:
+                growing.length += change
+                growing.added[place] += change
         if (made := program.autograd_nodes_made()) != self._node_counts[-1]:
             self._node_counts.append(made)
             self._node_places.append(place)
 
     def _weigh(self, held: list[Any], nodes: list[Any]) -> tuple[int, bool, bool]:
-        """The bytes of what the window made among these, whether any are on a GPU, and whether there is a graph."""
+        """Return the bytes that the window made among these, whether any are on a GPU, and whether there is a graph."""
         nodes = [node for node in nodes if (tensors.node_number(node) or 0) >= self._first_node]
         live = [*filter(_is_tensor, held), *(tensor for node in nodes for tensor in tensors.saved_by(node))]
         sizes = {
             (device, address): storage.nbytes()
             for tensor in live
-            if all(known.seen > self._opened for known in self._sightings.of(tensor))
+            if all(known.seen > self._opened for known in self._storages.of(tensor))
             for storage, device, address in tensors.storages_of(tensor)
         }
         weight = sum(sizes.values()) + sum(map(sys.getsizeof, filter(_is_buffer, held))) + _BYTES_PER_NODE * len(nodes)
         return weight, any(device != tensors.HOST for device, _ in sizes), bool(nodes)
 
     def _link_between_steps(self) -> dict[str, Any] | None:
-        """A line such as `total += loss`, which ties this step's graph to the last one's, and that to all before."""
+        """Find a line such as `total += loss`, which ties this step's graph to the last one's, and so to all before."""
         last_steps_node = self._node_counts[0]
 
         def step_of(node: Any) -> int:
@@ -125,7 +125,7 @@ class LeakFinder:
                 one_step = [each for each in _graph_behind([node]) if step_of(each) == 1]
                 line = bisect_right(self._node_counts, tensors.node_number(node) or 0)
                 place = self._node_places[line] if line < len(self._node_places) else -1
-                return self._row(place, "graph", *self._weigh([], one_step))
+                return self._leak(place, "graph", *self._weigh([], one_step))
         return None
 
 
@@ -137,7 +137,7 @@ def _containers() -> list[tuple[Any, type[Any]]]:
 
 
 def _newest(container: Any, kind: type[Any], count: int) -> list[Any]:
-    """A container's last items, and what they hold."""
+    """List a container's last items, and what they hold."""
     last_first: Callable[[Any], Any] = set.__iter__ if kind is set else reversed if kind is dict else kind.__reversed__
     items = first_items(last_first, dict.values(container) if kind is dict else container, min(count, _MOST_ITEMS))
     return list(objects_in(items))

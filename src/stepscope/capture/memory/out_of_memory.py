@@ -22,7 +22,7 @@ _LONGEST_CHAIN = 16
 
 
 def _reserve_address_space() -> mmap.mmap | None:
-    """Given up at the failure, so that under a limit on address space there is room to record it. It takes no RAM."""
+    """Reserve address space, but no RAM, to give up at a failure, so that under a limit there is room to record it."""
     try:
         return mmap.mmap(-1, 64 << 20, flags=mmap.MAP_PRIVATE, prot=0)
     except OSError:
@@ -33,7 +33,7 @@ _reserve = _reserve_address_space()
 
 
 def cause_of(error: BaseException | None) -> BaseException | None:
-    """The failed allocation behind an error, if there is one."""
+    """Return the failed allocation behind an error, if there is one."""
     for _ in range(_LONGEST_CHAIN):
         if error is None or allocators.is_out_of_memory(error):
             return error
@@ -42,7 +42,7 @@ def cause_of(error: BaseException | None) -> BaseException | None:
 
 
 class OutOfMemoryRecorder:
-    """Of a program that recovers and fails again, the last failure is kept."""
+    """Records failed allocations. If a program recovers and fails again, the last failure is kept."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -59,7 +59,7 @@ class OutOfMemoryRecorder:
             facts |= {"time_ns": now(), "count": self._count, "message": message, "resident_bytes": resident_bytes()}
             facts["site"] = _site_of(error)
             facts["device"] = cuda.device_in_use()
-        for log in logs:  # first, since all that follows needs memory
+        for log in logs:  # this comes first, since all that follows needs memory
             log.add(("out_of_memory", facts))
             log.flush()
         if is_new and features.TENSORS.is_usable(logs[0]):
@@ -74,26 +74,26 @@ class OutOfMemoryRecorder:
 
 
 def _site_of(error: BaseException) -> tuple[str, int, str] | None:
-    steps = [
+    users_lines = [
         (frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame.f_code.co_filename)
     ]
-    if not steps and (frame := innermost_user_frame(sys._getframe())):
-        steps = [(frame, frame.f_lineno)]
-    return next((site_of(frame.f_code, line) for frame, line in reversed(steps)), None)
+    if not users_lines and (frame := innermost_user_frame(sys._getframe())):
+        users_lines = [(frame, frame.f_lineno)]
+    return next((site_of(frame.f_code, line) for frame, line in reversed(users_lines)), None)
 
 
 def _state_at(error: BaseException) -> dict[str, Any]:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     calls = [frame.f_locals for frame in frames if frame.f_code is entry_points.MODULE_CALL_CODE]
     modules = [call["self"] for call in calls]
-    sightings = StorageTracker()
+    storages = StorageTracker()
     with tensors.unobserved():
         for tensor in tensors_in(*(call.get(name) for call in calls[:1] for name in ("args", "kwargs"))):
             if tensors.node_of(tensor) is None:
-                sightings.note(tensor, layout.Category.INPUTS)
-        live, _ = take_census(sightings, is_last=True, ended=frames)
-    devices = {each.device for each in sightings.all} - {tensors.HOST}
-    return sightings.result(modules, live) | {
+                storages.note(tensor, layout.Category.INPUTS)
+        live, _ = take_census(storages, is_last=True, ended=frames)
+    devices = {each.device for each in storages.all} - {tensors.HOST}
+    return storages.result(modules, live) | {
         "module": describe_owners(modules, live).get(id(modules[-1])) if modules else None,
         "devices": [(device, *memory) for device in sorted(devices) if (memory := cuda.device_memory(device))],
     }

@@ -20,14 +20,14 @@ from stepscope.contract.warnings import SAVED_TENSORS_UNSUPPORTED
 
 
 class OwnershipTracker:
-    def __init__(self, log: Log, seeks_keepers: bool) -> None:
-        """Made just before torch's profiler starts."""
+    def __init__(self, log: Log, finds_leaks: bool) -> None:
+        """Take the first census. Do this just before torch's profiler starts."""
         self._log = log
-        self._sightings = StorageTracker()
+        self._storages = StorageTracker()
         self._modules, self._optimizers = WeakObjects(), WeakObjects()
         self.count(is_last=False)
-        self._keepers = LeakFinder(self._sightings) if seeks_keepers else None
-        if seeks_keepers and not features.SHOWS_SAVED_TENSORS:
+        self._leak_finder = LeakFinder(self._storages) if finds_leaks else None
+        if finds_leaks and not features.SHOWS_SAVED_TENSORS:
             message = "This torch hides what autograd has saved, so a leak of graphs may have only its allocating line."
             log.notice(SAVED_TENSORS_UNSUPPORTED, message)
         self._history = allocators.AllocatorHistory(log) if self._has_snapshots() else None
@@ -38,7 +38,7 @@ class OwnershipTracker:
 
     def count(self, is_last: bool) -> None:
         with tensors.unobserved():
-            modules, optimizers = take_census(self._sightings, is_last)
+            modules, optimizers = take_census(self._storages, is_last)
         self._modules.add(*modules)
         self._optimizers.add(*optimizers)
 
@@ -59,20 +59,20 @@ class OwnershipTracker:
             self._note_inputs(result)
         elif call in (Call.BACKWARD, Call.OPTIMIZER):
             with tensors.unobserved():
-                note_training_state(self._sightings, self._modules.living(), self._optimizers.living())
+                note_training_state(self._storages, self._modules.living(), self._optimizers.living())
 
     def step_ended(self, steps: int, lines: LineLog) -> None:
-        if self._keepers:
+        if self._leak_finder:
             with tensors.unobserved():
-                self._keepers.step_ended(steps, lines)
+                self._leak_finder.step_ended(steps, lines)
 
     def save(self, folder: Path, window: int, called: list[Any]) -> None:
         found: dict[str, Any] = {}
-        if self._keepers:
+        if self._leak_finder:
             with tensors.unobserved():
-                found = {"keepers": self._keepers.result(), "last_step_ns": self._keepers.last_step_ns}
+                found = {"keepers": self._leak_finder.result(), "last_step_ns": self._leak_finder.last_step_ns}
         self.count(is_last=True)
-        text = json.dumps(self._sightings.result(called, self._modules.living()) | found, ensure_ascii=False)
+        text = json.dumps(self._storages.result(called, self._modules.living()) | found, ensure_ascii=False)
         if self._log.has_room_for(len(text), "The census of tensors"):
             (folder / layout.window_memory(window)).write_text(text, "utf-8", "replace")
         # The program's own history can be gigabytes.
@@ -86,12 +86,12 @@ class OwnershipTracker:
         with tensors.unobserved():
             for tensor in tensors_in(*values):
                 if tensors.node_of(tensor) is None:
-                    self._sightings.note(tensor, Category.INPUTS)
+                    self._storages.note(tensor, Category.INPUTS)
 
     def _note_targets(self, losses: object) -> None:
-        """A loss is often no module, so only the graph shows what it was given. Readers drop what forward made."""
+        """Note a loss's inputs. It is often no module, so only the graph shows them. Readers drop what forward made."""
         with tensors.unobserved():
             for node in tensors.graph_behind(map(tensors.node_of, tensors_in(losses))):
                 for tensor in tensors.saved_by(node):
-                    if not tensor.requires_grad and not any(each.module for each in self._sightings.of(tensor)):
-                        self._sightings.note(tensor, Category.INPUTS)
+                    if not tensor.requires_grad and not any(each.module for each in self._storages.of(tensor)):
+                        self._storages.note(tensor, Category.INPUTS)

@@ -1,4 +1,4 @@
-"""The storages that have been seen, each once, with what it is for and when it died. None is kept alive."""
+"""Tracks the storages that have been seen, with what each is for and when it died. None is kept alive."""
 
 import gc
 import weakref
@@ -32,40 +32,44 @@ class TrackedStorage(weakref.ref[Any]):
 
 
 class StorageTracker:
-    """Of two claims on a storage, the category that `Category` lists first wins."""
+    """Holds each storage once. Of two claims on a storage, the category that `Category` lists first wins."""
 
     def __init__(self) -> None:
         self.all: list[TrackedStorage] = []
         self._by_storage: dict[int, TrackedStorage] = {}
         self._deaths: defaultdict[TrackedStorage, int] = defaultdict(perf_counter_ns)
-        # A built-in, since a callback in Python would run signal handlers and drop their errors.
+        # The callback is a built-in, since one in Python would run signal handlers and drop their errors.
         self._note_death = self._deaths.__getitem__
 
     def note(
         self, tensor: Any, category: Category, module: Any = None, name: str | None = None, site: Site | None = None
     ) -> None:
-        for place in storages_of(tensor):
-            if sighting := self._known(place) or self._add(place):
-                if category < sighting.category:
-                    sighting.category = category
-                if sighting.module is None and module is not None:
-                    sighting.module = weakref.ref(module)
-                if sighting.name is None:
-                    sighting.name, sighting.site = name, site
+        for location in storages_of(tensor):
+            if tracked := self._known(location) or self._add(location):
+                if category < tracked.category:
+                    tracked.category = category
+                if tracked.module is None and module is not None:
+                    tracked.module = weakref.ref(module)
+                if tracked.name is None:
+                    tracked.name, tracked.site = name, site
 
     def of(self, tensor: Any) -> list[TrackedStorage]:
-        return [sighting for place in storages_of(tensor) if (sighting := self._known(place))]
+        return [tracked for location in storages_of(tensor) if (tracked := self._known(location))]
 
     def result(self, called: list[Any], live: list[Any]) -> dict[str, Any]:
-        """`called` are the modules that ran, in order, by which models of one class are numbered."""
+        """Return the storages as JSON. `called` lists the modules that ran, by whose order like models are numbered."""
         owners = [each.module and each.module() for each in self.all]
         described = describe_owners([*called, *(owner for owner in owners if owner is not None)], live)
         modules: dict[object, int] = {None: -1}
         sites: dict[object, int] = {None: -1}
-        storages = [
+        records = [
             (
-                *(each.seen, self._deaths.get(each, -1 - EPOCH_NS) + EPOCH_NS),
-                *(each.device, each.address, each.bytes, each.category),
+                each.seen,
+                self._deaths[each] + EPOCH_NS if each in self._deaths else -1,
+                each.device,
+                each.address,
+                each.bytes,
+                each.category,
                 modules.setdefault(described.get(id(owner)), len(modules) - 1),
                 sites.setdefault(each.site, len(sites) - 1),
                 each.name,
@@ -74,22 +78,22 @@ class StorageTracker:
             if each.bytes
         ]
         is_whole = len(self.all) < MOST_STORAGES and gc.get_freeze_count() < _FROZEN_BY_PYTHON
-        return {"storages": storages, "modules": list(modules)[1:], "sites": list(sites)[1:], "is_whole": is_whole}
+        return {"storages": records, "modules": list(modules)[1:], "sites": list(sites)[1:], "is_whole": is_whole}
 
-    def _known(self, place: StorageLocation) -> TrackedStorage | None:
-        sighting = self._by_storage.get(id(place.storage))
+    def _known(self, location: StorageLocation) -> TrackedStorage | None:
+        tracked = self._by_storage.get(id(location.storage))
         # A storage that was resized, as by a sharded model, has other memory than before.
-        return sighting if sighting and sighting.address == place.address and sighting() is place.storage else None
+        return tracked if tracked and tracked.address == location.address and tracked() is location.storage else None
 
-    def _add(self, place: StorageLocation) -> TrackedStorage | None:
-        storage, device, address = place
+    def _add(self, location: StorageLocation) -> TrackedStorage | None:
+        storage, device, address = location
         if len(self.all) >= MOST_STORAGES:
             return None
         if (earlier := self._by_storage.get(id(storage))) and earlier() is storage:
             self._note_death(earlier)
-        self._by_storage[id(storage)] = sighting = TrackedStorage(storage, self._note_death)
-        sighting.seen, sighting.category = now(), Category.UNKNOWN
-        sighting.device, sighting.address, sighting.bytes = device, address, storage.nbytes()
-        sighting.module = sighting.name = sighting.site = None
-        self.all.append(sighting)
-        return sighting
+        self._by_storage[id(storage)] = tracked = TrackedStorage(storage, self._note_death)
+        tracked.seen, tracked.category = now(), Category.UNKNOWN
+        tracked.device, tracked.address, tracked.bytes = device, address, storage.nbytes()
+        tracked.module = tracked.name = tracked.site = None
+        self.all.append(tracked)
+        return tracked

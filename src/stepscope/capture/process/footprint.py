@@ -1,4 +1,7 @@
-"""How much memory this process uses."""
+"""Measures this process's memory, and the part that stepscope adds to it, so that readers can leave that part out.
+
+The job stands still during each block that is measured here, so whatever changes meanwhile is ours.
+"""
 
 import contextlib
 import ctypes
@@ -13,6 +16,9 @@ from stepscope.capture.process.log import Log, now
 
 _MAPPED, _IN_USE = 4, 7  # places in glibc's `struct mallinfo2`
 _SIZES = re.compile(rb"\nVm(RSS|HWM):\s*(\d+)")
+# Trimming returns the job's own free pages too, and it must fetch them again. For less, that is not worth it.
+_LEAST_TRIMMED_BYTES = 8 << 20
+_LEAST_TRIMMED_SHARE = 0.02
 
 
 class _HeapStatistics(ctypes.Structure):
@@ -26,7 +32,7 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def heap_bytes() -> int:
-    """What malloc has handed out, or -1. Unlike resident memory it is exact, and falls as soon as a tensor is freed."""
+    """Return what malloc has handed out, or -1. Unlike resident memory, it falls as soon as a tensor is freed."""
     if not _mallinfo:
         return -1
     figures = _mallinfo().figures
@@ -39,27 +45,21 @@ def resident_bytes() -> int | None:
 
 
 def private_resident_bytes() -> int:
-    """Without the pages of files, which grow as a mapped dataset is read and are given back at need. Or -1."""
+    """Return resident memory without the pages of files, which grow as a mapped dataset is read; -1 if unknown."""
     pages = _pages()
     return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if pages else -1
 
 
-def resident_and_peak_bytes() -> tuple[int, int]:
-    """Each may be -1. The kernel's peak misses nothing between readings, and unlike `ru_maxrss` is not inherited."""
+def _resident_and_peak_bytes() -> tuple[int, int]:
+    """Return -1 for an unknown size. The kernel's peak misses nothing, and unlike `ru_maxrss` is not inherited."""
     kilobytes = dict(_SIZES.findall(_read("/proc/self/status")))
     resident, peak = (int(kilobytes[name]) << 10 if name in kilobytes else -1 for name in (b"RSS", b"HWM"))
     return resident, peak
 
 
 def page_faults() -> int:
-    """Those of all threads that needed no disk."""
+    """Count the page faults of all threads that needed no disk."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-
-
-def give_back_free_pages() -> None:
-    """Unlike `mallopt`, this leaves malloc's thresholds to go on adapting."""
-    if _malloc_trim:
-        _malloc_trim(ctypes.c_size_t(0))
 
 
 def _pages() -> list[bytes]:
@@ -77,15 +77,6 @@ def _read(path: str) -> bytes:
         return b""
 
 
-# MERGED Measures the memory that stepscope adds to the job's, so that readers can leave it out, and gives it back.
-#
-# MERGED The job stands still during each block that is measured here, so whatever changes meanwhile is ours.
-
-
-# The job's own free pages go back too, and it must fetch them again. That is not worth it for less than this.
-_LEAST_BYTES, _LEAST_SHARE = 8 << 20, 0.02
-
-
 class _Sizes(NamedTuple):
     resident: int
     peak: int
@@ -94,7 +85,7 @@ class _Sizes(NamedTuple):
 
 
 def log_resident_memory(log: Log) -> None:
-    resident, peak = resident_and_peak_bytes()
+    resident, peak = _resident_and_peak_bytes()
     moment = now()
     if resident >= 0:
         log.add(("resident", (moment, resident)))
@@ -104,15 +95,16 @@ def log_resident_memory(log: Log) -> None:
 
 @contextlib.contextmanager
 def measuring_imports(log: Log) -> Iterator[None]:
-    before, _ = resident_and_peak_bytes()
+    """Log the memory that the block adds as stepscope's own."""
+    before, _ = _resident_and_peak_bytes()
     yield
-    after, _ = resident_and_peak_bytes()
+    after, _ = _resident_and_peak_bytes()
     if 0 <= before <= after:
         log.add(("facts", {"own_memory": (now(), after - before)}))
 
 
 class WindowFootprint:
-    """Of one window. `note` logs news of it, given by keyword."""
+    """Measures the process around a window's pauses, and logs the sizes through the window's `note`."""
 
     def __init__(self) -> None:
         self._preparing: tuple[_Sizes, _Sizes] | None = None
@@ -136,11 +128,12 @@ class WindowFootprint:
         yield
         after = _sizes()
         left_free = after.resident - before.resident + before.heap - after.heap
-        if is_trimmed := left_free > max(_LEAST_BYTES, _LEAST_SHARE * before.resident):
-            give_back_free_pages()
+        if is_trimmed := left_free > max(_LEAST_TRIMMED_BYTES, _LEAST_TRIMMED_SHARE * before.resident):
+            if _malloc_trim:  # unlike `mallopt`, it leaves malloc's thresholds to go on adapting
+                _malloc_trim(ctypes.c_size_t(0))
             after = _sizes()
         note(sizes_closing=(before, after), trimmed=is_trimmed)
 
 
 def _sizes() -> _Sizes:
-    return _Sizes(*resident_and_peak_bytes(), heap_bytes(), now())
+    return _Sizes(*_resident_and_peak_bytes(), heap_bytes(), now())

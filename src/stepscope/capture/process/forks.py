@@ -1,8 +1,6 @@
-"""TODO: what this module does."""
-
-from __future__ import annotations
+"""Lets modules whose state outlasts a recording reset that state in a forked child."""
 
 from collections.abc import Callable
 
-# Of modules whose state outlasts a recording. The runtime calls each in a forked child.
+# The runtime's fork handler calls each of these before it lets go of the parent's recording.
 after_fork: list[Callable[[], None]] = []

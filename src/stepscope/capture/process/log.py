@@ -17,14 +17,13 @@ from stepscope.contract.warnings import DISK_NEARLY_FULL, PART_FAILED, Code, cod
 # The wall clock can jump, so it is read once and the monotonic clock does the rest.
 EPOCH_NS = time.time_ns() - time.perf_counter_ns()
 
-# What the watch logs. A profile inside `stepscope run` has no watch of its own, and follows the run's.
+# A profile inside `stepscope run` has no watch of its own, so its log gets a copy of these records from the run's.
 _FOLLOWED = (
-    *("calls", "device_clock", "device_memory", "annotations", "counters"),
-    *("graphs", "compilations", "graph_breaks", "tokens", "input_lengths", "cupti_releases", "page_faults"),
-    "concurrent_calls",
-)
+    "calls", "device_clock", "device_memory", "annotations", "counters", "graphs", "compilations", "graph_breaks",
+    "tokens", "input_lengths", "cupti_releases", "page_faults", "concurrent_calls",
+)  # fmt: skip
 
-_BYTES_BETWEEN_LOOKS_AT_THE_DISK = 1 << 17
+_BYTES_BETWEEN_DISK_CHECKS = 1 << 17
 _FIRST_ROW = JOURNAL_ROWS_AT // 8
 
 _encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
@@ -61,14 +60,14 @@ class Log:
         self.window_numbers = count()
         self._tell = tell
         self._bytes = 0
-        self._next_look = _BYTES_BETWEEN_LOOKS_AT_THE_DISK
+        self._next_disk_check = _BYTES_BETWEEN_DISK_CHECKS
         self._waiting: deque[tuple[str, Any]] = deque()
         self.add = self._waiting.append
         self._writing = _thread.RLock()
         self._noticed: set[str] = set()
 
     def add_call(self, call: tuple[int, ...]) -> None:
-        """Calls make the steps, so they are kept even if the process is killed before the next flush."""
+        """Log a call, and copy it to the journal. Calls make the steps, so they must outlast a kill before a flush."""
         self.add(("calls", call))
         if (words := self.journal) is not None:
             at = _FIRST_ROW + words[0] % JOURNAL_CALLS * 6
@@ -76,7 +75,7 @@ class Log:
             words[0] += 1
 
     def room(self) -> float:
-        """How many more bytes this process may write. Its share is of the space that would be free without them."""
+        """Return how many more bytes this process may write, as a share of the space that would be free without it."""
         try:
             disk = os.statvfs(self.folder)
             # Processes that are no ranks, such as trials, cannot be counted ahead, and have one share among them.
@@ -101,18 +100,20 @@ class Log:
             self.add(("notices", (code, message)))
 
     def warn(self, code: Code, message: str) -> None:
-        """Tell the user now as well."""
+        """Keep a warning for the summary, and also tell the user now."""
         if code not in self._noticed:
             self._tell(message)
         self.notice(code, message)
 
     def failure(self, part: str, error: BaseException) -> None:
+        """Warn that a part of the recording has failed and is switched off."""
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         message = f"The {part} failed and was switched off ({cause}). The program goes on."
         self.warn(code_for(PART_FAILED, part), message)
 
     @contextlib.contextmanager
     def guarding(self, part: str) -> Iterator[None]:
+        """Turn an exception in the block into a warning about `part`."""
         try:
             yield
         except Exception as error:
@@ -149,8 +150,8 @@ class Log:
             if not self._bytes:
                 os.makedirs(self.folder, exist_ok=True)
             self._bytes += len(line)
-            if self._bytes > self._next_look:
-                self._next_look = self._bytes + _BYTES_BETWEEN_LOOKS_AT_THE_DISK
+            if self._bytes > self._next_disk_check:
+                self._next_disk_check = self._bytes + _BYTES_BETWEEN_DISK_CHECKS
                 if len(line) > self.room():
                     raise OSError(None, "the disk is nearly full")
             # Opened anew each time: a program that closes every descriptor could reuse ours for its own file.

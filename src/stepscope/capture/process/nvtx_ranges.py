@@ -7,12 +7,12 @@ from typing import Any
 _LISTENER = "NVTX_INJECTION64_PATH"  # how NVTX finds its tool, so without it every call is wasted
 _GPU_TRACERS = ("CUDA_INJECTION64_PATH", "NV_NSIGHT_INJECTION_TRANSPORT_TYPE")  # nsys and nvprof; ncu
 
-# The package, or None if nothing would come of calling it.
+# This is the package, or None if it is missing or no tool listens.
 nvtx: Any = import_module("nvtx") if os.environ.get(_LISTENER) and util.find_spec("nvtx") else None
 
 
 def nsight_traces_the_gpu() -> bool:
-    """CUPTI serves one tool at a time."""
+    """Say whether Nsight is using CUPTI, which serves one tool at a time."""
     return any(map(os.environ.get, _GPU_TRACERS))
 
 

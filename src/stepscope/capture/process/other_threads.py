@@ -21,7 +21,10 @@ _position = attrgetter("f_code", "f_lasti")
 
 
 def positions(is_wanted: Callable[[int], bool]) -> list[Position]:
-    """Of the threads that a built-in picks by their ids. For one thread, this is its stack from the inside out."""
+    """Read the stacks of the threads whose ids pass `is_wanted`, which must be a built-in.
+
+    For a single thread, the result is its stack from the inside out.
+    """
     innermost: dict[int, FrameType] = {}
     frames: list[FrameType] = []
     found: list[Position] = []
@@ -38,7 +41,10 @@ def positions(is_wanted: Callable[[int], bool]) -> list[Position]:
 
 
 def run_undisturbed(*steps: Callable[[], Any]) -> None:
-    """Each step must be made of built-ins. Its iterators are lazy, and so see what the steps before have filled in."""
+    """Run the steps with no garbage collection and no switch of threads.
+
+    Each step must be made of built-ins. Its iterators are lazy, and so see what the steps before have filled in.
+    """
     was_enabled: list[bool] = []
     first: Iterable[Callable[[], Any]] = (partial(was_enabled.extend, map(call, [gc.isenabled])), gc.disable)
     try:
@@ -50,6 +56,6 @@ def run_undisturbed(*steps: Callable[[], Any]) -> None:
 
 
 def line_at(code: CodeType, offset: int) -> int:
-    """The jump that ends a loop, where a sample often falls, can have no line. It gets the one before it."""
+    """Return an instruction's line. The jump that ends a loop can have none, and gets the line before it."""
     earlier = [line for start, _, line in code.co_lines() if start <= offset and line]
     return earlier[-1] if earlier else code.co_firstlineno

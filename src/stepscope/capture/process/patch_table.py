@@ -8,13 +8,13 @@ from enum import Enum, auto
 
 
 class PatchScope(Enum):
-    """For how long patches stay."""
+    """How long a patch stays in place."""
 
     PROCESS = auto()  # while anything records
-    TORCH = auto()  # the same, from torch's import on
-    RUN = auto()  # the same, but only under `stepscope run` and in a Ray worker
+    TORCH = auto()  # from torch's import on, while anything records
+    RUN = auto()  # like TORCH, but only under `stepscope run` and in a Ray worker
     PROFILE = auto()  # during a profile outside `stepscope run`
-    WINDOW = auto()
+    WINDOW = auto()  # while a window is open
     HISTORY = auto()  # while a memory window keeps the history of the GPU's allocator
     TRAINER = auto()  # from the import of the callback for Hugging Face's Trainer on
 
@@ -35,14 +35,14 @@ PATCHES = {
         "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__": "batch_fetched",
         "torch.nn:Module.__call__": "module_called",
         "torch.autograd:_engine_run_backward": "backward_runs",
-        # It skips the optimizer after an overflow, and the step is over all the same.
+        # A scaler skips the optimizer after an overflow, and the step is over all the same.
         "torch.amp:GradScaler.step": "scaler_steps",
         "torch._dynamo.eval_frame:OptimizeContext.enter_exit_hooks": "compiled_code_called",
         # Two profilers at once lose events and crash. The second entry comes before torch sets its flag.
         "torch.autograd.profiler:_prepare_profiler": "profiler_starts",
         "torch.autograd.profiler:_run_on_profiler_start": "profiler_starts",
         "torch.autograd.profiler_legacy:_enable_profiler_legacy": "profiler_starts",
-        # It raises for a tensor whose shape torch's profiler has recorded.
+        # A swap raises for a tensor whose shape torch's profiler has recorded.
         "torch._C:_swap_tensor_impl": "tensors_swapped",
         "torch.cuda:CUDAGraph.capture_begin": "capture_begins",
         "torch.cuda:CUDAGraph.capture_end": "capture_ends",

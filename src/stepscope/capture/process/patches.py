@@ -14,21 +14,23 @@ from stepscope.contract.errors import ProfilerBusy
 
 
 class Instead(NamedTuple):
+    """A listener returns this to replace the result of the patched call."""
+
     result: object
 
 
-# Is given a call's result, or what it raised. It may return `Instead`.
+# An end is called with a call's result, or with what it raised. It may return `Instead`.
 End = Callable[[Any, BaseException | None], object]
-# Is given a call's arguments before it runs. If it returns `Instead`, the call is not made.
+# A listener is called with a call's arguments before that runs. If it returns `Instead`, the call is not made.
 Listener = Callable[[tuple[Any, ...], dict[str, Any]], End | Instead | None]
 
-is_dynamo_compiling: Callable[[], bool] = bool  # until torch has been imported
+is_dynamo_compiling: Callable[[], bool] = bool  # always false until the hooks put torch's own here
 
 
 class CustomPatch(NamedTuple):
-    """In place of a listener, for a patch that is more than one wrapped attribute."""
+    """Takes the place of a listener where a patch is more than one wrapped attribute."""
 
-    by: Callable[["Patches", Any, str], None]  # is given the attribute's owner and name
+    by: Callable[["Patches", Any, str], None]  # called with the attribute's owner and name
 
 
 class _Patch:
@@ -39,7 +41,7 @@ class _Patch:
 
 @holding
 def call_listener(patch: _Patch, listener: Callable[[Any, Any], Any] | None, first: object, second: object) -> Any:
-    """A listener that fails is switched off. All that one may raise into the program is a refusal to run."""
+    """Call a listener, and switch it off if it fails. Only `ProfilerBusy` may reach the program."""
     try:
         return listener and listener(first, second)
     except ProfilerBusy:
@@ -51,7 +53,7 @@ def call_listener(patch: _Patch, listener: Callable[[Any, Any], Any] | None, fir
         patch.on_failure(error)
 
 
-def wrapped(original: Callable[..., Any], patch: _Patch) -> Callable[..., Any]:
+def _wrapped(original: Callable[..., Any], patch: _Patch) -> Callable[..., Any]:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -84,7 +86,7 @@ def wrapped(original: Callable[..., Any], patch: _Patch) -> Callable[..., Any]:
 
 
 def drop_own_frame(error: BaseException) -> None:
-    """For a wrapper to call before a bare `raise`, which does not put its frame back in the traceback."""
+    """Remove a wrapper's frame from a traceback. Follow it with a bare `raise`, which does not put the frame back."""
     error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
 
 
@@ -93,13 +95,15 @@ _PATCH = "__stepscope_patch__"
 
 
 class Patches:
+    """A set of patches that are undone together."""
+
     def __init__(self, on_failure: Callable[[Exception], None]) -> None:
         self._on_failure = on_failure
         self._undoing: list[Callable[[], object]] = []
-        self._finder: _Finder | None = None
+        self._finder: _ImportHook | None = None
 
     def apply(self, scope: PatchScope, listeners: Mapping[str, Listener | CustomPatch]) -> None:
-        """An entry is left out if it has no listener, or if this version of its library lacks the attribute."""
+        """Apply a scope's entries, except those that have no listener or that this version of their library lacks."""
         for target, name in PATCHES[scope].items():
             if listener := listeners.get(name):
                 module, _, path = target.partition(":")
@@ -107,23 +111,23 @@ class Patches:
 
     def wrap(self, owner: Any, name: str, listener: Listener) -> None:
         patch = _Patch(listener, self._on_failure, vars(owner).get(name, _ABSENT))
-        wrapper = wrapped(getattr(owner, name), patch)
+        wrapper = _wrapped(getattr(owner, name), patch)
         setattr(wrapper, _PATCH, (weakref.ref(wrapper), patch))  # others' wrappers copy attributes
         setattr(owner, name, wrapper)
         self.on_undo(functools.partial(_unwrap, owner, name, patch))
 
     def wrapper(self, original: Callable[..., Any], listener: Listener) -> Callable[..., Any]:
-        """For `Applied`, which puts it in place itself."""
+        """Return a wrapper that a `CustomPatch` puts in place itself."""
         patch = _Patch(listener, self._on_failure, _ABSENT)
         self.on_undo(lambda: setattr(patch, "listener", None))
-        return wrapped(original, patch)
+        return _wrapped(original, patch)
 
     def after_import(self, module: str, action: Callable[[], None]) -> None:
         if module in sys.modules:
             self._attempt(action)
             return
         if self._finder is None:
-            self._finder = finder = _Finder()
+            self._finder = finder = _ImportHook()
             sys.meta_path.insert(0, finder)
             self.on_undo(finder.remove)
         self._finder.waiting.setdefault(module, []).append(functools.partial(self._attempt, action))
@@ -160,13 +164,16 @@ def patch_of(function: object) -> _Patch | None:
 
 
 def _unwrap(owner: Any, name: str, patch: _Patch) -> None:
-    """A wrapper that others have wrapped since must stay, and only passes calls on."""
+    """Remove a wrapper. One that others have wrapped since must stay, and from now on only passes calls on."""
     patch.listener = None
     while (outermost := patch_of(vars(owner).get(name))) and outermost.listener is None:
-        delattr(owner, name) if outermost.displaced is _ABSENT else setattr(owner, name, outermost.displaced)
+        if outermost.displaced is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, outermost.displaced)
 
 
-class _Finder:
+class _ImportHook:
     """Acts once the program has imported a module, without importing it any sooner."""
 
     def __init__(self) -> None:

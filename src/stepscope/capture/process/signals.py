@@ -18,7 +18,7 @@ from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# The real ones, since the program's are patched to hide the gates and our trace function.
+# These are the originals. The program's are patched to hide the gates and our trace function.
 _get_handler, _set_handler = _signal.getsignal, _signal.signal
 gettrace = sys.gettrace
 _SIGNALS = _signal.valid_signals()
@@ -26,7 +26,7 @@ _PATIENCE_SECONDS = 3  # after so long, a second Ctrl-C ends whatever of ours is
 
 
 def _of_real_threads(name: str) -> Any:
-    """gevent turns these into those of greenlets, and a sampler that was one would never yield to the program."""
+    """Look past gevent, which makes threads into greenlets. A sampler that was one would never yield to the program."""
     monkey = sys.modules.get("gevent.monkey")
     return monkey.get_original("_thread", name) if monkey else getattr(_thread, name)
 
@@ -40,13 +40,13 @@ _marked: set[CodeType] = set()
 
 
 def holding(function: Function) -> Function:
-    """Marks a function. Whoever calls it must then raise what `take_held` gives, or call `raise_held_soon`."""
+    """Hold handlers' exceptions inside a function. Its caller must raise `take_held()`, or call `raise_held_soon`."""
     _marked.add(function.__code__)
     return function
 
 
 def shielded(function: Function) -> Function:
-    """A handler's exception is raised as the function returns. It must not run much of the program's own code."""
+    """Hold handlers' exceptions until a function returns. It must not run much of the program's own code."""
     holding(function)
 
     @functools.wraps(function)
@@ -61,15 +61,15 @@ def shielded(function: Function) -> Function:
 
 
 def take_held() -> BaseException | None:
-    """The exception that the caller is to raise, if this is the place for it."""
+    """Return the held exception that the caller is to raise, if the caller is the outermost of ours."""
     return held.pop(0) if is_main_thread() and not _is_inside_ours(sys._getframe(1)) and held else None
 
 
 def raise_held_soon() -> object:
-    """The last act of a marked callback, from which an exception would be dropped, or would skip a `finally`.
+    """Have Python raise a held exception where it would next have run a handler.
 
-    Python then raises it where it would next have run a handler. That must not be in our trace function, which the
-    window puts back later.
+    A marked callback calls this last, where its own exception would be dropped or would skip a `finally`. The exception
+    must not fall in our trace function, so that is removed, and the window puts it back later.
     """
     if not is_main_thread() or _is_inside_ours(sys._getframe(1).f_back) or not held:
         return None
@@ -83,14 +83,20 @@ def is_our_tracer(function: object) -> bool:
     return getattr(function, "__module__", None) == "stepscope.capture.tracing.tracer"
 
 
-def _post(errand: object) -> Callable[..., object]:
-    """Python's pending calls are C functions that return 0, or -1 for an exception. This one calls `__bool__`."""
+def _post(pending: object) -> Callable[..., object]:
+    """Return a built-in that queues `bool(pending)`.
+
+    A pending call is a C function that returns -1 for an exception.
+    """
     api = ctypes.pythonapi
-    return functools.partial(api.Py_AddPendingCall, api.PyObject_IsTrue, ctypes.py_object(errand))
+    return functools.partial(api.Py_AddPendingCall, api.PyObject_IsTrue, ctypes.py_object(pending))
 
 
 def _new_raising() -> Any:
-    """Made of built-ins, and posted by reading a property, since Python runs pending calls after every call."""
+    """Make the pending call that raises a held exception.
+
+    It is made of built-ins, and posted by reading a property, since Python runs pending calls after every call.
+    """
     finished = (each for each in _due)
     finished.close()
     kind: Any = type("Raising", (), {"__bool__": staticmethod(map(finished.throw, iter(_due.pop, None)).__next__)})
@@ -101,7 +107,7 @@ def _new_raising() -> Any:
 
 _due: list[BaseException] = []
 _raising = _new_raising()
-_errands: set[object] = set()  # that are posted, since Python's queue keeps no reference
+_posted: set[object] = set()  # Python's queue of pending calls keeps no reference to them
 
 
 class PendingCall:
@@ -111,16 +117,16 @@ class PendingCall:
         self._action = action
 
     def post(self) -> None:
-        """From any thread. A second post while it runs would hang Python 3.11 under a debugger."""
-        if self not in _errands:
-            _errands.add(self)
+        """Queue the action, from any thread. A second post while it runs would hang Python 3.11 under a debugger."""
+        if self not in _posted:
+            _posted.add(self)
             _post(self)()
 
     def __bool__(self) -> bool:
         try:
             self._action()
         finally:
-            _errands.discard(self)
+            _posted.discard(self)
         return False
 
 
@@ -139,7 +145,7 @@ class Gates:
 
     @shielded
     def fit_all(self) -> None:
-        if not is_main_thread():  # which alone may set a handler
+        if not is_main_thread():  # only the main thread may set a handler
             self._fit_soon()
             return
         for number in _SIGNALS:
@@ -157,6 +163,10 @@ class Gates:
                 sigaction(number, saved, None)
 
     def hold(self, error: BaseException) -> bool:
+        """Say whether the exception is held.
+
+        It is not if it ends the program, and an earlier one has waited too long.
+        """
         if not held:
             self._held_since = time.monotonic()
         elif time.monotonic() > self._held_since + _PATIENCE_SECONDS and not isinstance(error, Exception):
@@ -185,17 +195,17 @@ def behind_gate(handler: object) -> object:
 
 
 def start_thread(function: Callable[..., object], *arguments: object) -> None:
-    """No signal is delivered to it, and a program that counts or joins its `threading` threads does not meet it."""
+    """Start a thread that gets no signal, and that a program which counts or joins its threads does not meet."""
     before = _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
     try:
-        _signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)  # which the thread inherits
+        _signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)  # the new thread inherits this mask
         _start_new_thread(function, arguments)
     finally:
         _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
 
 
 def _is_inside_ours(frame: FrameType | None) -> bool:
-    """A handler is the program's code, even if it has interrupted ours."""
+    """Say whether a marked function is running. A handler is the program's code, even if it has interrupted ours."""
     while frame and frame.f_globals is globals() and frame.f_code not in _marked:
         frame = frame.f_back
     while frame and frame.f_code is not _Gate.__call__.__code__:
@@ -216,8 +226,6 @@ def _libc() -> ctypes.PyDLL:
 
 gates = Gates()
 
-# What the interpreter may call at any moment, also while Dynamo is looking for code to compile.
-ENTRIES, GATE = (
-    (Gates.fit_all, PendingCall.__bool__, take_held, raise_held_soon, _is_inside_ours, Gates.hold),
-    _Gate.__call__,
-)
+# The interpreter may call these at any moment, also while Dynamo is looking for code to compile.
+ENTRIES = (Gates.fit_all, PendingCall.__bool__, take_held, raise_held_soon, _is_inside_ours, Gates.hold)
+GATE = _Gate.__call__

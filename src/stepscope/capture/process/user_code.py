@@ -34,7 +34,7 @@ def is_users(file: str) -> bool:
 
 @cache
 def _within_target(file: str) -> str | None:
-    """Its path below a folder of `sys.path` into which it was installed, as by `pip install --target`."""
+    """Return the file's path below the folder of `sys.path` into which `pip install --target` put it, if any."""
     if file.startswith(("<", _STANDARD_LIBRARY)) or _NOT_WRITTEN_BY_THE_USER.search(file):
         return None
     with contextlib.suppress(OSError):  # the working folder has been removed
@@ -47,7 +47,7 @@ def _within_target(file: str) -> str | None:
 
 @cache
 def _installed_in(folder: str) -> set[str]:
-    """The top-level files and folders that an installer put there. The user's own may lie beside them."""
+    """List the top-level names that an installer put in a folder. The user's own files may lie beside them."""
     names: set[str] = set()
     with contextlib.suppress(OSError):
         for name in [name for name in os.listdir(folder) if name.endswith(".dist-info")]:
@@ -57,7 +57,7 @@ def _installed_in(folder: str) -> set[str]:
 
 
 def _package_run_as_main() -> tuple[str, ...]:
-    """Under `-m`, that package is the user's program even if it is installed."""
+    """Return the folders of the package that `-m` runs, which is the user's program even if it is installed."""
     spec = getattr(sys.modules.get("__main__"), "__spec__", None)
     package = spec.name.partition(".")[0] if spec else None
     if package is None or package == "torch" or package in sys.stdlib_module_names:
@@ -70,9 +70,10 @@ def site_of(code: CodeType, line: int) -> Site:
 
 
 def file_name(file: str) -> str:
-    """A notebook's cell has the path of a temporary file, and is known to its user as `In[2]`.
+    """Return the name under which a source file is logged.
 
-    A library outside `site-packages` is named from its package on, as in torch's traces, so that readers know it.
+    A notebook's cell has the path of a temporary file, and is known to its user as `In[2]`. A library outside
+    `site-packages` is named from its package on, as in torch's traces, so that readers know it.
     """
     if not is_users(file):
         return _within_target(file) or file
@@ -89,7 +90,7 @@ def innermost_user_frame(frame: FrameType | None) -> FrameType | None:
 
 
 def crash_of(error: BaseException) -> tuple[str, str | None, int | None, str | None]:
-    """Its class, and the user's innermost line. Its message is left out, since it can hold data."""
+    """Return the error's class and the user's innermost line. The message is left out, since it can hold data."""
     place: tuple[str | None, int | None, str | None] = None, None, None
     entry = error.__traceback__
     while entry is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class WeakObjects(dict[int, weakref.ref[Any]]):
-    """By identity, in the order of adding."""
+    """Holds objects weakly and by identity, in the order in which they were added."""
 
     def add(self, *values: object) -> None:
         for value in values:

@@ -12,12 +12,12 @@ import functools
 import sys
 import time
 
-_get_interval, _set_interval = sys.getswitchinterval, sys.setswitchinterval  # the real ones
+_get_interval, _set_interval = sys.getswitchinterval, sys.setswitchinterval  # the originals, before any patch
 _RUNTIME_BYTES = 1 << 19
 
 
 class SwitchInterval:
-    """The program's own is kept here, since the interpreter's is zero for some microseconds in every sample."""
+    """Keeps the program's switch interval, since the interpreter's is zero for some microseconds in every sample."""
 
     def __init__(self) -> None:
         self.microseconds = round(_get_interval() * 1e6)
@@ -26,11 +26,17 @@ class SwitchInterval:
 
     @property
     def variable(self) -> ctypes.c_ulong | None:
-        """To be cleared, and then restored. In an odd interval, `select` would find a descriptor to watch."""
+        """The variable that a sleep may clear.
+
+        It is None for an odd interval, which `select` would read as a descriptor.
+        """
         return None if self.microseconds % 2 else self._variable
 
     def sleep(self, seconds: float) -> None:
-        """Call `restore` once the stack is read. Until then the GIL can be lost, and must come back as soon."""
+        """Sleep, and wake with the interval cleared.
+
+        Call `restore` only once the stack is read, as the GIL can be lost.
+        """
         if (variable := self.variable) is None:
             time.sleep(seconds)
         else:
@@ -44,7 +50,7 @@ class SwitchInterval:
 
 @functools.cache
 def _find_variable() -> ctypes.c_ulong | None:
-    """It is the one word of Python's runtime state that follows `sys.setswitchinterval`."""
+    """Find the one word of Python's runtime state that follows `sys.setswitchinterval`."""
     interval, candidates = round(_get_interval() * 1e6), []
     with contextlib.suppress(OSError, ValueError), open("/proc/self/mem", "rb", buffering=0) as memory:
         start = memory.seek(ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime")))

@@ -15,12 +15,12 @@ _MADV_REMOVE = 9
 
 
 def release(journal: memoryview) -> None:
-    """Gives its memory back, since a job can start thousands of processes."""
+    """Give a journal's memory back, since a job can start thousands of processes."""
     ctypes.PyDLL(None).madvise(journal.obj, ctypes.c_size_t(layout.JOURNAL_BYTES), _MADV_REMOVE)
 
 
 class LauncherLink:
-    """The one that started this job, perhaps on another host."""
+    """This process's way to the memory of the launcher that started the job, unless that is on another host."""
 
     def __init__(self) -> None:
         pid, _, rest = os.environ.get(layout.LAUNCHER_VARIABLE, "").partition(":")
@@ -29,7 +29,7 @@ class LauncherLink:
         self._arrivals: ctypes.Array[ctypes.c_int64] | None = None
 
     def new_journal(self, log_path: str) -> memoryview | None:
-        """As 64-bit words, which a log fills."""
+        """Return a new journal as 64-bit words for a log to fill, or None if the launcher cannot be reached."""
         path = os.fsencode(log_path)
         if JOURNAL_PATH_AT + len(path) >= JOURNAL_ROWS_AT or (memory := self._map(is_new=True)) is None:
             return None
@@ -38,7 +38,7 @@ class LauncherLink:
         return journal.cast("q")
 
     def listens_for_signals(self) -> bool:
-        """To its own child only, which is where it sends them."""
+        """Start noting signals if this is the launcher's own child, to which it relays them. Say whether it is."""
         if self.pid == os.getppid() and (memory := self._map(is_new=False)) is not None:
             self._arrivals = (ctypes.c_int64 * (2 * layout.JOURNAL_SIGNALS)).from_buffer(memory)
         return self._arrivals is not None
@@ -49,7 +49,7 @@ class LauncherLink:
             self._arrivals[2 * number] += 1
 
     def _map(self, is_new: bool) -> ctypes.Array[ctypes.c_char] | None:
-        """Not by Python's `mmap`, which keeps a descriptor that the program could close and reuse."""
+        """Map the launcher's memory. Python's `mmap` would keep a descriptor that the program could close and reuse."""
         path, size = f"/proc/{self.pid}/fd/{self._descriptor}", layout.JOURNAL_BYTES
         try:
             if os.readlink(path) != f"/memfd:{self._name} (deleted)":  # the id is another process's here

@@ -74,7 +74,7 @@ class Recorder:
         gc.callbacks[:] = [each for each in gc.callbacks if each not in self._collection_callbacks]
 
     def finish(self, waits: bool) -> None:
-        """`waits` for the sampler's thread to end."""
+        """End the recording. With `waits`, also wait for the sampler's thread to end."""
         if self.started:
             self.started = False
             footprint.log_resident_memory(self.log)
@@ -86,12 +86,12 @@ class Recorder:
                 release(journal)
 
     def abandon(self) -> None:
-        """In a forked child, the log and its journal are still the parent's."""
+        """Stop without writing, in a forked child, where the log and its journal are still the parent's."""
         self.started, self.log.broken, self.log.journal = False, True, None
         self.suspend()
 
     def note_setting(self, name: str, is_made_here: bool = False) -> None:
-        """Of those that slow a whole program. One that is made here is logged with the user's line."""
+        """Log a setting that slows a whole program, with the user's current line if it `is_made_here`."""
         frame = innermost_user_frame(sys._getframe()) if is_made_here else None
         setting = (name, *(site_of(frame.f_code, frame.f_lineno) if frame else (None, None, None)))
         if setting not in self._settings and (frame or not is_made_here):
@@ -99,7 +99,7 @@ class Recorder:
             self.log.add(("settings", setting))
 
     def new_worker_sampler(self, parent: int | None, outermost: CodeType) -> Sampler | None:
-        """For a DataLoader's worker, whose stacks go into the folder of the process that it serves."""
+        """Make a sampler for a DataLoader's worker, whose stacks go into the folder of the process that it serves."""
         folder = os.path.join(process_folder(self.run, parent or 0), layout.WORKERS)
         try:
             with contextlib.suppress(FileExistsError):
@@ -115,10 +115,11 @@ class Recorder:
 
 
 def _collection_callbacks(log: Log) -> list[Callable[[str, dict[str, int]], object]]:
-    """They are made of built-ins alone. Python code would run signal handlers, and the collector drops their errors.
+    """Make the callbacks that time garbage collections.
 
-    Each is called with "start" or "stop", and the details. The first keeps those. The second reads the property of
-    that name, which draws the next item from an endless iterator.
+    They are made of built-ins alone, since Python code would run signal handlers, whose errors the collector drops.
+    Each is called with "start" or "stop", and the details. The first keeps those. The second reads the property of that
+    name, which draws the next item from an endless iterator.
     """
     seen: dict[str, Any] = {"began": now()}
     clock = map(EPOCH_NS.__add__, iter(perf_counter_ns, None))

@@ -21,6 +21,9 @@ _PERIOD_PER_SECOND_OF_AGE = 0.005
 _FLUSH_NS = 500_000_000
 _STACKS_REMEMBERED = 200_000  # deep recursion makes new ones without end
 _WAIT_FOR_THREAD_SECONDS = 1
+_LOADS_A_NAME = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
+_MOST_PARTS = 4  # of a callee's dotted name
+_OPERATOR = "operator"  # the callee of `+`, of indexing and the like
 
 
 class Sampler:
@@ -45,7 +48,7 @@ class Sampler:
     def follow_this_thread(self) -> None:
         self.thread = get_ident()
         # Asking for the clock of a thread that has ended can crash, so each thread asks for its own.
-        self._cpu_clock = time.pthread_getcpuclockid(self.thread) if hasattr(time, "pthread_getcpuclockid") else None
+        self._cpu_clock = time.pthread_getcpuclockid(self.thread)
 
     def start(self) -> None:
         self._running = token = allocate_lock()
@@ -61,7 +64,7 @@ class Sampler:
         return bool(positions(self.thread.__eq__))
 
     def sample_late_step(self) -> int:
-        """From inside `sleep`. It is logged apart, since among the rest it would overstate what makes steps late."""
+        """Take a sample from inside `sleep`. It is logged apart, or it would overstate what makes steps late."""
         moment = now()
         if (stack := self._sample()) >= 0:
             self.log.add(("late_samples", (moment, stack)))
@@ -106,9 +109,8 @@ class Sampler:
         return self._stack(found)
 
     def _read_cpu_time(self, moment: int) -> None:
-        if self._cpu_clock is not None:
-            with contextlib.suppress(OSError):  # the thread has ended
-                self.log.add(("cpu_time", (moment, time.clock_gettime_ns(self._cpu_clock))))
+        with contextlib.suppress(OSError):  # the thread has ended
+            self.log.add(("cpu_time", (moment, time.clock_gettime_ns(self._cpu_clock))))
 
     def _stack(self, from_inside_out: list[Position]) -> int:
         if len(self._stacks) > _STACKS_REMEMBERED:
@@ -139,21 +141,17 @@ class Sampler:
         return self._stack_count - 1
 
 
-# MERGED Names what a sampled line was calling. A built-in such as `time.sleep` has no frame to show it.
-
-_LOADS_A_NAME = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
-_MOST_PARTS = 4
-OPERATOR = "operator"  # such as `+` or indexing, on who knows what
-
-
 def callee_at(code: CodeType, offset: int) -> str | None:
-    """As the source spells it, without arguments. None where the interpreter itself was at work."""
+    """Name what an instruction calls, as the source spells it, since a built-in such as `time.sleep` has no frame.
+
+    The result is None where the interpreter itself was at work.
+    """
     return next((name for start, name in _instructions(code) if start <= offset), None)
 
 
 @lru_cache(maxsize=256)
 def _instructions(code: CodeType) -> list[tuple[int, str | None]]:
-    """Last first. A call and the names that lead to it begin at the same place in the source."""
+    """List each instruction's offset and callee, last first. A call begins at the same place as its callee's name."""
     named: list[tuple[int, str | None]] = []
     chains: dict[object, list[str]] = {}
     for each in dis.get_instructions(code):
@@ -163,8 +161,8 @@ def _instructions(code: CodeType) -> list[tuple[int, str | None]]:
             chain = chains.get(place, []) if each.opname in ("LOAD_ATTR", "LOAD_METHOD") else []
             chains[place] = [*chain, each.argval][-_MOST_PARTS:]
         elif each.opname.startswith(("CALL", "PRECALL")):
-            name = ".".join(chains.get(place, ())) or OPERATOR
+            name = ".".join(chains.get(place, ())) or _OPERATOR
         elif each.opname.startswith(("BINARY_", "COMPARE_OP", "STORE_SUBSCR", "STORE_SLICE", "UNARY_")):
-            name = OPERATOR
+            name = _OPERATOR
         named.append((each.offset, name))
     return named[::-1]

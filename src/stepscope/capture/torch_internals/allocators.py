@@ -1,4 +1,4 @@
-"""torch's allocators: the GPU's history and snapshot, the CPU's complaint, and the errors of both."""
+"""Reads torch's allocators: the GPU's history and snapshot, the CPU's complaints, and the errors of both."""
 
 import contextlib
 import pickle
@@ -31,7 +31,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def failure_message(error: BaseException) -> str:
-    """TorchScript and DataLoader workers put a traceback between their own first line and the allocator's."""
+    """Put the error on one line. TorchScript and DataLoader workers put a traceback before the allocator's words."""
     first, *rest = f"{type(error).__name__}: {error}".splitlines()
     allocators_own = [] if _OUT_OF_MEMORY.search(first) else [line for line in rest if "llocat" in line][-1:]
     return " ".join([first, *allocators_own])
@@ -39,8 +39,8 @@ def failure_message(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def without_native_warnings() -> Iterator[None]:
-    """While memory is profiled, the CPU's allocator complains on stderr of each block that it did not see made."""
-    level = native.integer("FLAGS_caffe2_log_level")  # which a build that logs through glog lacks
+    """Silence the CPU's allocator, which under the profiler complains of each block that it did not see made."""
+    level = native.integer("FLAGS_caffe2_log_level")  # a build that logs through glog lacks it
     before = level.value
     level.value = max(before, _ERRORS_ONLY)
     try:

@@ -1,4 +1,4 @@
-"""What torch.compile has compiled, and why."""
+"""Keeps Dynamo away from stepscope's code, hears the calls of compiled code, and reads what has been compiled."""
 
 import contextlib
 import sys
@@ -10,13 +10,20 @@ import torch as _torch
 from stepscope.capture.process.patches import Patches
 from stepscope.capture.process.user_code import file_name
 
+torch: Any = _torch  # much of what follows has no type stubs
+
 
 def compilations() -> list[tuple[int, int, int, str, int, str, str | None]]:
-    """Start, length, how often it had been compiled before, file, line, function and the guard that failed."""
+    """List each compilation's start, length, count of earlier ones, file, line, function and failed guard."""
     return [
         (
-            *(1000 * each.start_time_us, 1000 * each.duration_us, int(each.compile_id.split("/")[-1].split("_")[0])),
-            *(file_name(each.co_filename), each.co_firstlineno, each.co_name, _first_words(each.recompile_reason)),
+            1000 * each.start_time_us,
+            1000 * each.duration_us,
+            int(each.compile_id.split("/")[-1].split("_")[0]),
+            file_name(each.co_filename),
+            each.co_firstlineno,
+            each.co_name,
+            _first_words(each.recompile_reason),
         )
         for each in list(getattr(_utilities(), "_compilation_metrics", ()))
         if each.compile_id and each.co_filename and each.start_time_us and each.duration_us
@@ -24,7 +31,7 @@ def compilations() -> list[tuple[int, int, int, str, int, str, str | None]]:
 
 
 def graph_breaks() -> list[tuple[str, int, str, str | None]]:
-    """File, line, function and reason."""
+    """List each graph break's file, line, function and reason."""
     return [
         (file_name(place.filename), place.lineno, place.name, _first_words(each.reason))
         for each in list(getattr(_utilities(), "graph_break_reasons", ()))
@@ -38,15 +45,12 @@ def _utilities() -> Any:
 
 
 def _first_words(reason: str | None) -> str | None:
-    """torch goes on to quote the program's source, which a run does not keep."""
+    """Cut a reason short, since torch goes on to quote the program's source, which a run does not keep."""
     return reason and " ".join(reason.partition("\n")[0].partition("  # ")[0].split(": ", 1)[-1].split())[:160]
 
 
-torch: Any = _torch  # much of what follows has no type stubs
-
-
 class _WithOneMore:
-    """Stands for a compiled region's list of hooks."""
+    """Stands in for a compiled region's list of hooks, and yields ours after them."""
 
     def __init__(self, hooks: list[Any], one_more: Any) -> None:
         self._hooks, self._one_more = hooks, one_more
@@ -57,9 +61,9 @@ class _WithOneMore:
 
 
 def on_compiled_call(patches: Patches, owner: Any, name: str, enter: Callable[[object], Callable[[], None]]) -> None:
-    """`enter(region)` runs before each call of compiled code, and what it returns runs after, unseen by Dynamo.
+    """Run `enter(region)` before each call of compiled code, and what it returns after, both unseen by Dynamo.
 
-    A property, so that it reaches regions that were compiled earlier, and leaves nothing in them.
+    The patch is a property, so that it reaches regions that were compiled earlier, and leaves nothing in them.
     """
 
     def read(region: Any) -> _WithOneMore:
@@ -82,7 +86,7 @@ def compiled_call_arguments() -> object:
 
 
 def compiled_calls_under_way() -> int:
-    """On this thread."""
+    """Count the calls of compiled code on this thread's stack."""
     frame: Any = sys._getframe()
     count = 0
     while frame := frame.f_back:
@@ -91,7 +95,8 @@ def compiled_calls_under_way() -> int:
 
 
 def hide_from_compiler(function: Any, *, callees_too: bool) -> None:
-    with contextlib.suppress(AttributeError):  # which `features.COMPILER` reports
+    """Have Dynamo skip a function's frames, and with `callees_too` those of all that it calls."""
+    with contextlib.suppress(AttributeError):  # `features.COMPILER` reports a missing name
         frames = torch._C._dynamo.eval_frame
         callees = frames._FrameAction.SKIP if callees_too else frames._FrameAction.DEFAULT
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))

@@ -21,7 +21,8 @@ is_in_use: Callable[[], bool] = torch.cuda.is_initialized
 _WAIT_SECONDS = 10
 # A side stream may never fall idle: it can hold a receive from a peer that is waiting for this rank.
 _WAIT_FOR_SIDE_STREAMS_SECONDS = 2
-_STREAMS_PER_POOL, _POOLS = 32, 4
+_STREAMS_PER_POOL = 32
+_POOLS = 4
 _WARM_UP_LAUNCHES = 16
 
 
@@ -30,12 +31,12 @@ def is_available() -> bool:
 
 
 def version() -> tuple[int, ...]:
-    """Of the CUDA that torch was built for; empty for any other build."""
+    """Return the version of CUDA that torch was built for, which is empty for any other build."""
     return tuple(map(int, torch.version.cuda.split(".")[:2])) if torch.version.cuda else ()
 
 
 def device_in_use() -> int | None:
-    """The current device, if the program holds memory there. Using another would create a context on it."""
+    """Return the current device, if the program holds memory there. Using another would create a context on it."""
     if not is_in_use():
         return None
     device = int(torch.cuda.current_device())
@@ -44,7 +45,7 @@ def device_in_use() -> int | None:
 
 
 def devices_in_use() -> list[int]:
-    """Those with a context."""
+    """List the devices that have a context."""
     has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda device: device == device_in_use())
     return list(filter(has_context, range(torch.cuda.device_count()))) if is_in_use() else []
 
@@ -54,14 +55,14 @@ def is_device_failure(error: Exception) -> bool:
 
 
 def new_timing_event() -> Any:
-    """It is never destroyed, since that aborts a forked child, and prints a warning once the device has failed."""
+    """Make an event that is never destroyed, since that aborts a forked child, and warns on a failed device."""
     event = torch._C._CudaEventBase(enable_timing=True)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(event))
     return event
 
 
 def stream_getter(device: int) -> Callable[[], Any]:
-    """Like `torch.cuda.current_stream`, without building a new object on every call."""
+    """Return a function like `torch.cuda.current_stream` that builds no new object on every call."""
     streams: dict[int, Any] = {}
     handle_of = torch._C._cuda_getCurrentRawStream
 
@@ -73,7 +74,7 @@ def stream_getter(device: int) -> Callable[[], Any]:
 
 
 def device_memory(device: int) -> tuple[int, int] | None:
-    """Allocated and reserved bytes."""
+    """Return the allocated and the reserved bytes."""
     try:
         statistics = torch.cuda.memory_stats_as_nested_dict(device)
         return statistics["allocated_bytes"]["all"]["current"], statistics["reserved_bytes"]["all"]["current"]
@@ -82,9 +83,9 @@ def device_memory(device: int) -> tuple[int, int] | None:
 
 
 def comes_to_rest(may_wait: bool = True) -> bool:
-    """Says whether the streams of every device ran out of work in time. Call it while captures are held off.
+    """Wait for every device's streams to run out of work, and say whether they did. Hold graph captures off first.
 
-    It polls. A sync could last for ever on a hung kernel, and spoils every capture that is under way.
+    This polls. A sync could last for ever on a hung kernel, and spoils every capture that is under way.
     """
     if graph_captures.is_on_this_stream():
         return False
@@ -99,7 +100,7 @@ def comes_to_rest(may_wait: bool = True) -> bool:
 
 
 def is_any_capture_under_way() -> bool:
-    """Also one that an extension has begun on a stream of torch's. This looks at every stream, so it is slow."""
+    """Look at every stream for a graph capture, which is slow, but also finds one that an extension has begun."""
     with contextlib.suppress(RuntimeError):
         current = [torch.cuda.current_stream(device) for device in devices_in_use()]
         return graph_captures.is_any_under_way() or any(map(graph_captures.is_on, _streams_beside(current)))
@@ -107,7 +108,7 @@ def is_any_capture_under_way() -> bool:
 
 
 def launch_empty_kernels() -> None:
-    """On each device, if all are idle. CUPTI sets its buffers up at the first launch, and can lose the first few."""
+    """Warm CUPTI up on each device, if all are idle. It sets its buffers up at the first launch, and can lose a few."""
     if is_any_capture_under_way() or not comes_to_rest(may_wait=False):
         return
     with contextlib.suppress(RuntimeError, AttributeError), graph_captures.left_unspoiled():
@@ -123,13 +124,13 @@ def set_nsight_capture(on: bool) -> None:
 
 
 def on_first_use(action: Callable[[], None]) -> None:
-    """`action` runs inside the call with which the program starts to use CUDA."""
+    """Run `action` inside the call with which the program starts to use CUDA."""
     with contextlib.suppress(AttributeError):
         torch.cuda._lazy_call(action)
 
 
 def driver_is_awake() -> bool:
-    """Asking whether there is a GPU wakes it, and so does any backward pass."""
+    """Say whether the driver is initialised. Asking whether there is a GPU does that, and so does any backward pass."""
     if is_in_use():
         return True
     count_devices = native.driver_function("cuDeviceGetCount")
@@ -137,14 +138,14 @@ def driver_is_awake() -> bool:
 
 
 def may_have_a_sleeping_device() -> bool:
-    """Starting the profiler wakes its driver. After that, forks and CUDA_VISIBLE_DEVICES stop working."""
+    """Say whether the profiler could wake a driver, after which forks and CUDA_VISIBLE_DEVICES stop working."""
     if IS_BUILT:
         return not driver_is_awake() and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")))
     return bool(getattr(torch.version, "xpu", None))
 
 
 def could_be_used_later() -> bool:
-    """The program has a GPU of NVIDIA's that it has not touched."""
+    """Say whether the program has a GPU of NVIDIA's that it has not touched."""
     return bool(version()) and not (is_hidden() or _is_lost_to_a_fork()) and may_have_a_sleeping_device()
 
 
@@ -166,7 +167,7 @@ def _fall_idle(streams: list[Any], seconds: float) -> bool:
 
 
 def _streams_beside(current: list[Any]) -> Iterator[Any]:
-    """The default streams, and torch's pools, from which side streams and NCCL's come.
+    """Yield the default streams, and those of torch's pools, from which side streams and NCCL's come.
 
     A pool's streams are null until the program asks for one, except on ROCm, where looking would create them.
     """

@@ -1,15 +1,16 @@
-"""Where in torch the program can be watched."""
+"""The places in torch at which the program is watched: modules, optimizers, loaders' workers and transforms."""
 
 import inspect
 import sys
 from types import CodeType, FunctionType
 from typing import Any
 
+import torch as _torch
+
 from stepscope.capture.process.patches import Listener, Patches
-from stepscope.capture.torch_internals.compiler import (
-    hide_from_compiler,
-    torch,
-)
+from stepscope.capture.torch_internals.compiler import hide_from_compiler
+
+torch: Any = _torch  # much of what follows has no type stubs
 
 _GradScaler = torch.amp.GradScaler
 
@@ -20,7 +21,7 @@ def worker_loop_code() -> CodeType:
 
 
 def transform_codes() -> list[CodeType]:
-    """Of the functions inside which vmap, grad, vjp and jvp wrap tensors."""
+    """Return the code of the functions inside which vmap, grad, vjp and jvp wrap tensors."""
     modules = [sys.modules.get(f"torch._functorch.{name}") for name in ("vmap", "eager_transforms")]
     names = ("_flat_vmap", "grad_and_value_impl", "_vjp_with_argnums", "_jvp_with_argnums", "_autograd_grad")
     functions = (getattr(module, name, None) for module in modules for name in names)
@@ -36,7 +37,7 @@ def optimizer_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
 
 
 def stepping_optimizer() -> object:
-    """From inside the range that torch opens around an optimizer's step."""
+    """Find the optimizer on the stack, from inside the range that torch opens around its step."""
     frame: Any = sys._getframe()
     while frame and frame.f_globals.get("__name__") != "torch.optim.optimizer":
         frame = frame.f_back
@@ -44,7 +45,7 @@ def stepping_optimizer() -> object:
 
 
 def _announced_module_call(self: Any, *args: Any, **kwargs: Any) -> Any:
-    # Runs with the globals of torch.nn.modules.module.
+    # This code runs with the globals of torch.nn.modules.module.
     try:
         return _stepscope_module_call(self, *args, **kwargs)  # type: ignore[name-defined]  # noqa: F821
     except BaseException as error:

@@ -15,7 +15,7 @@ from stepscope.capture.process.log import Log
 from stepscope.contract.warnings import PART_UNSUPPORTED, code_for
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_told: set[str] = set()  # a later profile, or a forked child, has a log of its own
+_told: set[str] = set()  # kept apart from the log, since each profile and forked child has its own
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Feature:
         return next((name for name in self.names if not _exists(name)), None)
 
     def is_usable(self, log: Log) -> bool:
-        """Warns once if it is not."""
+        """Say whether this torch has all the names, and warn once if it does not."""
         if name := self.missing():
             name = name.replace(":", ".") if ":" in name else f"torch.{name}"
             message = f"torch {torch.__version__} has no {name}, so stepscope switched off {self.without}."
@@ -37,11 +37,11 @@ class Feature:
             report(code_for(PART_UNSUPPORTED, self.code), f"{message} The program goes on.")
         return name is None
 
-    def otherwise(self, answer: object) -> Callable[[Function], Function]:
-        """For a function that other parts call too. Without the feature, it only returns `answer`."""
+    def otherwise(self, fallback: object) -> Callable[[Function], Function]:
+        """Decorate a function that other parts call too, so that without the feature it only returns `fallback`."""
 
         def decorate(function: Function) -> Function:
-            return cast(Function, lambda *_: answer) if self.missing() else function
+            return cast(Function, lambda *_: fallback) if self.missing() else function
 
         return decorate
 
@@ -57,7 +57,7 @@ def _exists(name: str) -> bool:
 
 
 def _gives(kind: type, attribute: str) -> bool:
-    """To its instances."""
+    """Say whether a class gives its instances the attribute."""
     code = getattr(vars(kind).get("__init__"), "__code__", None)
     return attribute in (*getattr(kind, "__annotations__", ()), *(code.co_names if code else ()))
 
@@ -75,7 +75,7 @@ PROFILER = Feature(
         "autograd.profiler.profile._prepare_trace",
         "autograd.profiler.profile._start_trace",
         "autograd._add_metadata_json",
-        # To know of another profiler.
+        # These tell of another profiler.
         "autograd._profiler_enabled",
         "autograd.profiler._is_profiler_enabled",
         "autograd.profiler.KinetoStepTracker._step_dict",
@@ -84,7 +84,7 @@ PROFILER = Feature(
         "autograd.profiler._run_on_profiler_start",
         "_C._autograd._profiler_type",
         "_C._profiler.ActiveProfilerType",
-        # To stop safely.
+        # These are needed to stop safely.
         "autograd.profiler._disable_profiler",
         "_C._current_graph_task_id",
         "_C.DisableTorchFunctionSubclass",
@@ -132,7 +132,7 @@ TENSORS = Feature(
         "nn.Module._buffers",
     ),
 )
-# Not on torch 2.9, where the only way to a saved tensor would run checkpointing's recomputation.
+# torch 2.9 does not, and there the only way to a saved tensor would run checkpointing's recomputation.
 SHOWS_SAVED_TENSORS = _exists("_C._autograd.SavedTensor.data")
 GPU_TIMER = Feature(
     "gpu_timer", "the timing of phases on the GPU", ("_C._CudaEventBase", "_C._cuda_getCurrentRawStream")

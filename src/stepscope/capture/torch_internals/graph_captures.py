@@ -35,7 +35,7 @@ def is_on_this_stream() -> bool:
 
 
 def is_on(stream: Any) -> bool:
-    """A query of such a stream spoils its capture, in any mode."""
+    """Say whether a stream is being captured. A query of such a stream spoils its capture, in any mode."""
     ask, status = native.driver_function("cuStreamIsCapturing"), ctypes.c_int()
     if ask and stream.cuda_stream:
         ask(ctypes.c_void_p(stream.cuda_stream), ctypes.byref(status))
@@ -47,7 +47,7 @@ def is_any_under_way() -> bool:
 
 
 def has_any_been_made() -> bool:
-    """Those from before the patches are sought among the objects, which is slow."""
+    """Say whether the program has a CUDA graph. Those from before the patches are sought among the objects, slowly."""
     global _has_seen_one
     kinds = _kinds_of_graph()
     _has_seen_one = _has_seen_one or any(type(each) in kinds for each in gc.get_referrers(*kinds))
@@ -56,7 +56,7 @@ def has_any_been_made() -> bool:
 
 @contextlib.contextmanager
 def held_off() -> Iterator[None]:
-    """No capture begins meanwhile, and one that has just begun may end first. It serves one thread at a time."""
+    """Keep any capture from beginning, after letting one that has just begun end. One thread at a time can do so."""
     global _holders
     with _gate:
         _holders += 1
@@ -74,7 +74,7 @@ def is_held_off() -> bool:
 
 @contextlib.contextmanager
 def left_unspoiled() -> Iterator[None]:
-    """By default a query from any thread spoils a capture, also that of a library which torch does not know of."""
+    """Put this thread in the relaxed mode. By default any query spoils a capture, even one that torch does not know."""
     exchange = native.driver_function("cuThreadExchangeStreamCaptureMode")
     mode = ctypes.c_int(_RELAXED_MODE)
     is_relaxed = exchange and exchange(ctypes.byref(mode)) == 0

@@ -32,14 +32,18 @@ _EVENTS_PER_BLOCK = 512
 _THREADS_OBSERVERS = "_ZN2at24get_record_function_tls_Ev"
 _CLEAR_THREADS_OBSERVERS = "_ZN2at25clearThreadLocalCallbacksEv"
 _LEAVE_SESSION = "_ZN5torch8autograd8profiler28disableProfilerInChildThreadEv"
-_CONFIG_LOADER, _STOP_ITS_THREAD = "_ZN9libkineto12ConfigLoader8instanceEv", "_ZN9libkineto12ConfigLoader10stopThreadEv"
-_TORCHS_LOG_LEVEL, _SILENT = 4, 6
+_CONFIG_LOADER = "_ZN9libkineto12ConfigLoader8instanceEv"
+_STOP_CONFIG_THREAD = "_ZN9libkineto12ConfigLoader10stopThreadEv"
+_TORCHS_LOG_LEVEL = 4
+_SILENT = 6
 _TEARDOWN_SECONDS = 5
 _FIRST_CUDA_SAFE_FOR_GRAPHS = (12, 6)
 
 
 @dataclass
 class Cupti:
+    """What this process's sessions have done to CUPTI."""
+
     is_attached: bool = False  # by a session of ours
     has_been_attached: bool = False
     has_been_detached: bool = False
@@ -63,9 +67,9 @@ after_fork.append(_leave_cupti_to_the_parent)
 
 
 class Kineto:
-    """Prepared on creation. It must be stopped on the thread that starts it, and never builds Python events.
+    """One session of torch's profiler, which is prepared on creation and never builds Python events.
 
-    Create, start and stop it while graph captures are held off.
+    It must be stopped on the thread that starts it. Create, start and stop it while graph captures are held off.
     """
 
     def __init__(self, options: Mapping[str, Any], with_syncs: bool) -> None:
@@ -91,7 +95,8 @@ class Kineto:
             _take_cupti_error()
         with _calling_kineto():
             if has_gpu and not (self.traces_gpu or cupti.has_been_attached):
-                _empty_session()  # or no later session would get kernels, not even the program's own
+                with _running_empty_session():  # otherwise no later session gets kernels, not even the program's
+                    pass
             self._profile._prepare_trace()
         _end_config_thread(_threads() - earlier_threads)
         if has_gpu:
@@ -104,7 +109,7 @@ class Kineto:
     def start(self) -> None:
         # torch's Python tracer looks up the code of Module.__call__ once in a process, and finds modules by it.
         watched = MODULE_CALL.__code__
-        if self._profile.with_stack:  # only then, since a server's other threads call modules unseen meanwhile
+        if self._profile.with_stack:  # a server's other threads call modules unseen during the swap
             MODULE_CALL.__code__ = MODULE_CALL_CODE
         self._first_block, self._is_recording = self._blocks.value, _recording_flag()
         try:
@@ -119,39 +124,42 @@ class Kineto:
         _dispatch_custom_operators(self._patches)
 
     def events(self) -> int | None:
-        """Operators so far, to within a block. Any thread may ask. None if this torch does not say."""
+        """Count the operators so far, to within a block, from any thread. Return None if this torch does not say."""
         blocks = self._blocks.value - self._first_block if self._is_started else 0
         return max(blocks * _EVENTS_PER_BLOCK - _EVENTS_PER_BLOCK // 2, 0) if self._blocks.value else None
 
     def mute(self) -> bool:
-        """Stop recording operators, from any thread. Says whether it could."""
+        """Stop recording operators, from any thread, and say whether that was possible."""
         if (flag := self._is_recording) is not None and flag.value:
             flag.value, self._is_muted = False, True
-            # A thread reads its flag again only when the observers change. This one does nothing, and all but never.
+            # A thread reads its flag again only when the observers change. So an empty, rare one is added.
             with contextlib.suppress(AttributeError):
                 torch._C._autograd._set_empty_test_observer(True, 1e-9)
         return flag is not None
 
     def abandon(self) -> None:
-        """From any thread. Two halves of the session remain, for `let_go` and for `end_abandoned`."""
+        """Give the session up, from any thread. Its two halves remain, for `let_go` and for `end_abandoned`."""
         self._patches.undo()
         self._is_recording, cupti.sessions = None, cupti.sessions - 1
         _abandoned.append(self._profile)
         torch.autograd.profiler._set_is_profiler_enabled(False)
 
     def let_go(self) -> None:
-        """On the thread that started it, whose state torch drops without stopping Kineto."""
+        """Have torch drop its state without stopping Kineto. Call this on the thread that started the session."""
         if self._is_started and torch.autograd._profiler_enabled():
             leave = native.function(_LEAVE_SESSION)
-            leave() if leave else profiler.record_operators(False)
-            # A second leaving, after autograd has put the state back, no longer knows its callback.
+            if leave:
+                leave()
+            else:
+                profiler.record_operators(False)
+            # After autograd has put the state back, torch no longer knows the callback that it is to remove.
             if self._has_left and (clear := native.function(_CLEAR_THREADS_OBSERVERS)):
                 clear()
             self._has_left = True
             self._unmute()
 
     def release(self) -> None:
-        """Its results refer to every tensor whose shape they hold."""
+        """Drop the results, which refer to every tensor whose shape they hold."""
         self._profile.kineto_results = None
 
     def _unmute(self) -> None:
@@ -161,7 +169,7 @@ class Kineto:
 
     def stop(self) -> None:
         self._unmute()
-        # Or it would sync the default device, and create a context there if the program uses another.
+        # torch would otherwise sync the default device, and create a context there if the program uses another.
         self._profile.use_device = None
         self._patches.undo()
         try:
@@ -171,7 +179,7 @@ class Kineto:
             cupti.sessions, cupti.last_used = cupti.sessions - 1, time.monotonic()
 
     def save(self, path: str) -> None:
-        """Kineto rewrites a backslash or `$pid` in a path, so it is given one that has neither."""
+        """Export the trace. Kineto rewrites a backslash or `$pid` in a path, so it is given one that has neither."""
         folder = os.open(os.path.dirname(path), os.O_PATH)
         try:
             with _calling_kineto():
@@ -183,12 +191,12 @@ class Kineto:
 
 
 def has_abandoned() -> bool:
-    """As in a child that was forked inside a window. Such a session still refers to the tensors that it recorded."""
+    """Say whether an abandoned session still refers to tensors, as in a child that was forked inside a window."""
     return bool(_abandoned)
 
 
 def end_abandoned() -> None:
-    """Before any profiler starts. A new session that is not prepared takes over Kineto's half, and ends it."""
+    """End Kineto's half of an abandoned session, before any profiler starts. An unprepared session takes it over."""
     if _abandoned and not torch.autograd._profiler_enabled():
         profile = _abandoned.pop()
         with _calling_kineto():
@@ -211,7 +219,7 @@ def graphs_prevent_detaching() -> bool:
 
 
 def detach_cupti() -> bool:
-    """Says whether Kineto finished in time. Call it while graph captures are held off, and no session is live.
+    """Detach CUPTI, and say whether that ended in time. Graph captures must be held off, and no session live.
 
     A session that ends with TEARDOWN_CUPTI=1 starts a thread, which has the next call of CUDA's runtime detach CUPTI
     and then reads the variable again. Left pending, that would strike in the next session and lose its kernels.
@@ -243,14 +251,9 @@ def _config(with_syncs: bool, is_trace_only: bool) -> Any:
     return None
 
 
-def _empty_session() -> None:
-    with _running_empty_session():
-        pass
-
-
 @contextlib.contextmanager
 def _running_empty_session() -> Iterator[None]:
-    """Past torch's own start and stop, which sync the device and set a flag that other threads read."""
+    """Bypass torch's own start and stop, which sync the device and set a flag that other threads read."""
     profile = torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True)
     profile._prepare_trace()
     torch.autograd.profiler._enable_profiler(profile.config(), profile.kineto_activities)
@@ -265,7 +268,7 @@ def _threads() -> set[str]:
 
 
 def _take_cupti_error() -> str | None:
-    """This thread's last one. Kineto only logs them, at a level that torch hides."""
+    """Return and clear this thread's last error. Kineto only logs those, at a level that torch hides."""
     take, describe = native.function("cuptiGetLastError"), native.function("cuptiGetResultString")
     if not (take and describe and (code := take())):
         return None
@@ -276,17 +279,20 @@ def _take_cupti_error() -> str | None:
 
 @contextlib.contextmanager
 def _variable(name: str, value: str) -> Iterator[None]:
-    """For C's eyes only: `os.environ` stays as the program has it."""
+    """Set an environment variable for C code only. `os.environ` stays as the program has it."""
     os.putenv(name, value)
     try:
         yield
     finally:
-        os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
+        if name in os.environ:
+            os.putenv(name, os.environ[name])
+        else:
+            os.unsetenv(name)
 
 
 @contextlib.contextmanager
 def _calling_kineto() -> Iterator[None]:
-    """Kineto prints nothing on the program's stderr meanwhile, and starts no teardown of its own accord."""
+    """Keep Kineto from printing on the program's stderr, and from starting a teardown of its own accord."""
     with profiler.as_our_own(), contextlib.ExitStack() as undoing:
         if os.environ.get("TEARDOWN_CUPTI") == "1":
             undoing.enter_context(_variable("TEARDOWN_CUPTI", "0"))
@@ -300,7 +306,7 @@ def _calling_kineto() -> Iterator[None]:
 
 
 def _recording_flag() -> ctypes.c_bool | None:
-    """Of this thread. It is the one byte of its observers' state that follows torch's own switch."""
+    """Find this thread's flag, as the one byte of its observers' state that follows torch's own switch."""
     if not (find := native.function(_THREADS_OBSERVERS)):
         return None
     find.restype = ctypes.c_void_p
@@ -312,8 +318,8 @@ def _recording_flag() -> ctypes.c_bool | None:
 
 
 def _end_config_thread(new_threads: set[str]) -> None:
-    """Kineto starts one to listen for a daemon. At exit it would wait for that, even in a child that lacks it."""
-    loader, stop = native.function(_CONFIG_LOADER), native.function(_STOP_ITS_THREAD)
+    """End the thread on which Kineto listens for a daemon. Exit waits for it, even in a child that lacks it."""
+    loader, stop = native.function(_CONFIG_LOADER), native.function(_STOP_CONFIG_THREAD)
     if not (new_threads and loader and stop) or "KINETO_USE_DAEMON" in os.environ:
         return
     deadline = time.monotonic() + 1
@@ -336,14 +342,14 @@ def _dispatch_custom_operators(patches: Patches) -> None:
     with contextlib.suppress(AttributeError):  # before 2.14
         enable_shortcut = torch._ops.OpOverload._enable_pyobj_dispatch
 
-        def put_off(operator: Any) -> None:
+        def disable_shortcut(operator: Any) -> None:
             if operator._is_pyobj_dispatcher_enabled():
                 enable_shortcut(operator, False)
                 patches.on_undo(lambda: enable_shortcut(operator, True))
 
         def shortcut_set(args: tuple[Any, ...], _: object) -> End:
-            return lambda *_: put_off(args[0])
+            return lambda *_: disable_shortcut(args[0])
 
         for each in list(torch._library.custom_ops.OPDEFS.values()):
-            put_off(each._opoverload)
+            disable_shortcut(each._opoverload)
         patches.apply(PatchScope.WINDOW, {"shortcut_set": shortcut_set})

@@ -10,7 +10,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from stepscope.capture.process.other_threads import run_undisturbed
-from stepscope.capture.torch_internals.program import Module, Tensor, family_of
+from stepscope.capture.torch_internals.program import Module, Tensor, with_subclasses
 
 # Through any of these the whole program is reachable.
 _DEAD_ENDS = (Tensor, Module, type, ModuleType, FunctionType, CodeType, FrameType)
@@ -22,12 +22,12 @@ _LAST_FEW = slice(-4096, None)
 
 
 def instances(*kinds: type) -> list[list[Any]]:
-    """The live objects of each kind, by their real class: `isinstance` would ask proxies for theirs.
+    """List the live objects of each kind, by their real class, since `isinstance` would ask proxies for theirs.
 
     The list of all objects can hold a tuple that another thread is still filling. That thread raises SystemError if it
     goes on while the list exists.
     """
-    wanted = {id(each) for kind in kinds for each in family_of(kind)}
+    wanted = {id(each) for kind in kinds for each in with_subclasses(kind)}
     held: list[list[Any]] = []  # the list of all objects, which is never copied
     everything, again = chain.from_iterable(held), chain.from_iterable(held)
     found: list[Any] = []
@@ -42,7 +42,7 @@ def instances(*kinds: type) -> list[list[Any]]:
 
 
 def objects_in(values: Iterable[object], seen: set[int] | None = None) -> Iterator[Any]:
-    """The values and what they hold, to a limited depth and width. What is in `seen` is not looked into again."""
+    """Yield the values and what they hold, to a limited depth and width. What is in `seen` is not looked into again."""
     level, seen = list(values), set() if seen is None else seen
     for _ in range(_DEPTH):
         yield from level
@@ -55,7 +55,7 @@ def objects_in(values: Iterable[object], seen: set[int] | None = None) -> Iterat
 
 
 def first_items(iterate: Callable[[Any], Iterable[Any]], container: Any, count: int) -> list[Any]:
-    """The iterator is made and used in one call of C code, so no other thread can change the container in between."""
+    """Take a container's first items in one call of C code, so that no other thread can change it meanwhile."""
     return list(islice(chain.from_iterable(map(iterate, [container])), count))
 
 

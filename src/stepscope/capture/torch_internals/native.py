@@ -10,17 +10,17 @@ import torch
 
 @functools.cache
 def _libraries() -> tuple[ctypes.CDLL, ...]:
-    """In the linker's order, so that we meet the same definition as torch does."""
+    """Open the libraries in the linker's order, so that we meet the same definition as torch does."""
     return ctypes.CDLL(None), ctypes.CDLL(torch._C.__file__)
 
 
 def function(name: str) -> Any:
-    """None if this build lacks it."""
+    """Return the C function, or None if this build lacks it."""
     return next((getattr(each, name) for each in _libraries() if hasattr(each, name)), None)
 
 
 def integer(name: str) -> ctypes.c_int:
-    """One that belongs to nobody, if this build lacks it."""
+    """Return the C variable, or a dummy if this build lacks it."""
     for each in _libraries():
         with contextlib.suppress(ValueError):
             return ctypes.c_int.in_dll(each, name)
@@ -29,7 +29,7 @@ def integer(name: str) -> ctypes.c_int:
 
 @functools.cache
 def driver_function(name: str) -> Any:
-    """Of NVIDIA's driver, or None. Opening its library does not wake it."""
+    """Return a function of NVIDIA's driver, or None. Opening the driver's library does not wake it."""
     try:
         return getattr(ctypes.PyDLL("libcuda.so.1"), name) if torch.version.cuda else None
     except (OSError, AttributeError):

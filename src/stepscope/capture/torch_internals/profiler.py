@@ -1,4 +1,4 @@
-"""torch's profiler, its ranges, and its execution graph."""
+"""Reads the state of torch's profiler, and drives its ranges and its execution graph."""
 
 import contextlib
 import gc
@@ -24,7 +24,7 @@ def is_ours_starting() -> bool:
 
 @contextlib.contextmanager
 def as_our_own() -> Iterator[None]:
-    """A profiler that this thread starts meanwhile is not taken for the program's."""
+    """Keep a profiler that this thread starts meanwhile from being taken for the program's."""
     _starting_on.add(get_ident())
     try:
         yield
@@ -34,7 +34,7 @@ def as_our_own() -> Iterator[None]:
 
 @PROFILER.otherwise(False)
 def is_on() -> bool:
-    """On any thread."""
+    """Say whether a profiler is recording or warming up, on any thread."""
     return is_recording() or _is_warming_up()
 
 
@@ -44,12 +44,12 @@ def is_recording() -> bool:
 
 
 def activities_among(start_arguments: Sequence[object]) -> set[str]:
-    """Of a call with which torch prepares or starts its profiler. Only Kineto's sessions have any."""
+    """Name the activities in a call that prepares or starts torch's profiler. Only Kineto's sessions have any."""
     return {activity.name for each in start_arguments if isinstance(each, set) for activity in each}
 
 
 def _is_warming_up() -> bool:
-    """torch keeps no flag for this, so its profile objects are sought, in a program that has made one."""
+    """Look for a prepared profile among the objects, since torch keeps no flag for that."""
     if not torch.autograd.profiler.KinetoStepTracker._step_dict.keys() - {"Optimizer"}:
         return False
     kind = torch.autograd.profiler.profile
@@ -72,7 +72,7 @@ def begin_range(label: str, values: Sequence[object]) -> Any:
 
 @RANGES.otherwise(None)
 def end_range(handle: Any) -> None:
-    """Ending a range twice is harmless."""
+    """End a range. Ending it twice is harmless."""
     torch.autograd._record_function_with_args_exit(handle)
 
 
@@ -85,12 +85,12 @@ def end_record_function(user_range: Any) -> None:
 
 @PROFILER.otherwise(None)
 def record_operators(on: bool) -> None:
-    """On this thread, for every observer."""
+    """Switch every observer of operators on or off, for this thread."""
     torch._C._autograd._enable_record_function(on)
 
 
 def add_metadata(key: str, value: object) -> None:
-    """To the trace that is being recorded."""
+    """Add a key to the trace that is being recorded."""
     torch.autograd._add_metadata_json(key, json.dumps(value))
 
 
@@ -109,7 +109,7 @@ def operators_as_nvtx() -> Iterator[None]:
 def execution_graph(path: str) -> Iterator[None]:
     observer = torch.profiler.ExecutionTraceObserver().register_callback(path)
     if not os.path.exists(path):
-        observer._registered = False  # or it would finish the other one's file
+        observer._registered = False  # otherwise it would finish the other one's file
         raise RuntimeError("the program has an ExecutionTraceObserver of its own, and torch allows one")
     observer.start()
     try:

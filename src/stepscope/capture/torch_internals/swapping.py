@@ -18,7 +18,7 @@ from stepscope.capture.torch_internals.tensors import unobserved
 
 torch: Any = _torch  # much of what follows has no type stubs
 
-_swap: Any = getattr(torch._C, "_swap_tensor_impl", None)  # the real one
+_swap: Any = getattr(torch._C, "_swap_tensor_impl", None)  # the original, before any patch
 _WEAK_COUNT_AT, _FLAG = 12, 1 << 31  # in a TensorImpl; the count is 1 without weak references, and shares its word
 
 
@@ -29,7 +29,7 @@ def _weak_count(tensor: Any) -> ctypes.c_uint32:
 
 @functools.cache
 def is_possible() -> bool:
-    """Whether this torch keeps the count where we expect it."""
+    """Say whether this torch keeps the count of weak references where we expect it."""
     if SHAPES.missing() or TENSORS.missing():
         return False
     with unobserved():
@@ -40,11 +40,11 @@ def is_possible() -> bool:
 
 
 def swap(first: object, second: object) -> bool:
-    """Says whether it has. No window may close meanwhile, since dropping a reference would then free the tensor."""
+    """Swap two tensors if possible, and say so. No window may close meanwhile, since that could free a tensor."""
     if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor) and is_possible()):
         return False
     with unobserved():
-        if first.retains_grad or second.retains_grad:  # by a weak reference of its own, so torch is to refuse
+        if first.retains_grad or second.retains_grad:  # that takes a weak reference too, so torch must refuse
             return False
     counts, words = [_weak_count(first), _weak_count(second)], list[int]()
     without_ours = map((1).__or__, map(_FLAG.__and__, words))

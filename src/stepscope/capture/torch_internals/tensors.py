@@ -29,13 +29,13 @@ class StorageLocation(NamedTuple):
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Subclasses and modes would otherwise hear of every look at a tensor."""
+    """Keep tensor subclasses and modes from hearing of our looks at tensors."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
         yield
 
 
 def storages_of(tensor: Any) -> Iterator[StorageLocation]:
-    """Each storage that holds the tensor's data. Meta, fake and opaque tensors have none."""
+    """Yield each storage that holds the tensor's data. Meta, fake and opaque tensors have none."""
     with contextlib.suppress(Exception):
         if hasattr(type(tensor), "__tensor_flatten__"):  # a wrapper, such as a sharded or quantised tensor
             for name in tensor.__tensor_flatten__()[0]:
@@ -50,7 +50,7 @@ def storages_of(tensor: Any) -> Iterator[StorageLocation]:
 
 
 def gradient_of(tensor: Any) -> Any:
-    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None  # torch warns of asking any other
+    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None  # torch warns for any other
 
 
 def node_of(tensor: Any) -> Any:
@@ -73,7 +73,7 @@ def earlier_nodes(node: Any) -> list[Any]:
 
 
 def graph_behind(nodes: Iterable[Any]) -> Iterator[Any]:
-    """Each node once."""
+    """Yield these nodes and all that come before them, each once."""
     waiting = [node for node in nodes if node is not None]
     seen = set(waiting)
     while waiting:
@@ -84,7 +84,7 @@ def graph_behind(nodes: Iterable[Any]) -> Iterator[Any]:
 
 
 def saved_by(node: Any) -> Iterator[Any]:
-    """What a node keeps for backward, as it is stored: unpacking would run checkpointing's recomputation."""
+    """Yield what a node keeps for backward, as it is stored. Unpacking would run checkpointing's recomputation."""
     for name in _saved_names(node.__class__):
         with contextlib.suppress(RuntimeError, AttributeError):  # backward has released it
             saved = getattr(node, name)
@@ -98,12 +98,12 @@ def _saved_names(kind: type) -> list[str]:
 
 
 def is_dynamos(module: Any) -> bool:
-    """The graph of a compiled region registers whatever tensors it uses, an optimizer's state among them."""
+    """Say whether this is a compiled region's graph, which registers all that it uses, even optimizer state."""
     return "_param_name_to_source" in vars(module)
 
 
 def registered_in(module: Any) -> list[tuple[str, Any]]:
-    """A module's own parameters and buffers."""
+    """List a module's own parameters and buffers."""
     groups = (vars(module).get(group, {}) for group in ("_parameters", "_buffers"))
     return [(name, tensor) for group in groups for name, tensor in group.items() if tensor is not None]
 
@@ -118,7 +118,7 @@ def state_of(optimizer: Any) -> list[tuple[object, dict[Any, Any]]]:
 
 
 def updated_by(optimizer: Any) -> list[Any]:
-    """A group whose rate has always been zero is not."""
+    """List the parameters that an optimizer updates, without the groups whose rate has always been zero."""
     groups = vars(optimizer).get("param_groups", ())
     moving = (group for group in groups if not all(_is_zero(group.get(key, 0)) for key in ("lr", "initial_lr")))
     unrated = (group for group in groups if "lr" not in group)
@@ -130,7 +130,7 @@ def _is_zero(rate: object) -> bool:
 
 
 def roots_of_plain_backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """From the engine's arguments. There are none where the program named the gradients that it wants."""
+    """List the roots among the engine's arguments, or none if the program named the gradients that it wants."""
     if not kwargs.get("accumulate_grad") or len(args) < 5 or args[4]:
         return []
     with unobserved():
@@ -142,7 +142,7 @@ def leaf_of(node: Any) -> Any:
 
 
 def hides_a_graph(node: Any) -> bool:
-    """A function written in Python can run a backward of its own, as reentrant checkpointing does."""
+    """Say whether a node is written in Python, and so can run its own backward, as reentrant checkpointing does."""
     return hasattr(node, "_forward_cls") and type(node).__name__ != "CompiledFunctionBackward"
 
 

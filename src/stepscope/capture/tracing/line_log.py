@@ -18,12 +18,12 @@ _LINE_BITS = 32
 
 
 class LineLog:
-    """A place is a function's number and a line, packed into one integer; -1 is outside the user's code."""
+    """Logs stretches of time by place. A place packs a function's number and a line, and is -1 outside user code."""
 
     def __init__(self, check: Callable[[], None]) -> None:
         """`check` is called every few milliseconds."""
         self.callbacks = 0
-        self.on_line: Callable[[int], None] | None = None  # given the place of each line as it ends
+        self.on_line: Callable[[int], None] | None = None  # called with the place of each line as it ends
         self._check, self._next_check = check, 0
         self._functions: dict[int, tuple[int, TraceFunction]] = {}
         self._code: list[CodeType] = []
@@ -109,7 +109,7 @@ class LineLog:
                     self._place = self._place_of(innermost_user_frame(frame.f_back))
                 else:
                     self._place = first_place + frame.f_lineno
-            except Exception:  # it would surface in the program, at the recursion limit for instance
+            except Exception:  # an error would surface in the program, at the recursion limit for instance
                 self._place = -1
             if held:
                 raise_held_soon()

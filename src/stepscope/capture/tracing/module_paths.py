@@ -19,7 +19,7 @@ class CalledModules:
 
     def number(self, module: Any) -> int:
         if not self._knows(module):
-            # In case the program deletes it before the window closes.
+            # It is described now, in case the program deletes it before the window closes.
             for path, part in walk(module):
                 if not self._knows(part):
                     self._numbers[id(part)] = len(self._references)
@@ -31,7 +31,7 @@ class CalledModules:
         return [module for reference in self._references if (module := reference()) is not None]
 
     def describe(self) -> list[Description]:
-        """A description for each number, followed by those of the containers that were never called."""
+        """Return a description for each number, followed by those of the containers that were never called."""
         living = [reference() for reference in self._references]
         owned = describe_owners(self.living())
         numbered = [owned.get(id(module), first) for module, first in zip(living, self._first_seen_as, strict=True)]
@@ -42,7 +42,10 @@ class CalledModules:
 
 
 def describe_owners(called: list[Any], modules: list[Any] | None = None) -> dict[int, Description]:
-    """The program may call `model.encoder` and never `model`, so owners are sought among all live modules."""
+    """Describe modules by their ids.
+
+    A program may call only `model.encoder`, so owners are sought among all modules.
+    """
     if not called:
         return {}
     live = {id(each): each for each in called}

@@ -12,7 +12,7 @@ _MOST_NODES = 100_000
 
 
 class NeedlessNodes:
-    """It keeps numbers only, so no tensor lives longer for it."""
+    """Examines each backward's graph. It keeps only numbers, so that no tensor lives longer."""
 
     def __init__(self) -> None:
         self._wholly: list[int] = []

@@ -1,4 +1,4 @@
-"""Keeps track of the ranges that torch has open during a window.
+"""Keeps track of the ranges that torch has open during a window, and carries any label through its profiler.
 
 torch writes a range's end into the buffers of the profile that saw it begin. If another has started since, that is
 freed memory. So every range is ended with its window, and its owner's own ending then does nothing.
@@ -17,6 +17,11 @@ from stepscope.capture.process.patches import End, Patches
 from stepscope.capture.process.weak import WeakObjects
 from stepscope.capture.torch_internals import features, profiler
 
+_SAFE = re.compile(r"[ !#-\[\]-~]*")  # printable ASCII, less the double quote and the backslash
+_PREFIX = "stepscope~"
+_DISGUISED = re.compile(_PREFIX.encode() + rb"((?:[0-9a-f]{2})+)~")
+_CHUNK_BYTES = 1 << 20
+
 
 class TorchRanges:
     def __init__(self, log: Log) -> None:
@@ -28,10 +33,10 @@ class TorchRanges:
         self._patches.apply(PatchScope.WINDOW, {"range_followed": self._follow})
 
     def begin(self, label: str, values: Sequence[object] = ()) -> Any:
-        """Returns a handle for `profiler.end_range`."""
+        """Open a range, and return a handle for `profiler.end_range`."""
         handle = profiler.begin_range(self._disguise(label), values)
         if handle is not None or features.RANGES.is_usable(self._log):
-            self._handles.append(weakref.ref(handle))  # inside the range, so it must be quick
+            self._handles.append(weakref.ref(handle))  # this runs inside the range, so it must be quick
         return handle
 
     def end_all(self) -> None:
@@ -43,9 +48,11 @@ class TorchRanges:
                 profiler.end_range(handle)
 
     def _disguise(self, label: str) -> str:
-        disguised = disguise(label)
-        self.has_disguised |= disguised is not label
-        return disguised
+        """Encode a label that torch would spoil: it writes quotes bare, and non-ASCII names as `unknown`."""
+        if _SAFE.fullmatch(label) and _PREFIX not in label:
+            return label
+        self.has_disguised = True
+        return f"{_PREFIX}{label.encode(errors='replace').hex()}~"
 
     def _follow(self, args: tuple[Any, ...], _: object) -> End | None:
         user_range, label = args[0], args[0].name
@@ -54,20 +61,6 @@ class TorchRanges:
             return None
         user_range.name = disguised
         return lambda *_: setattr(user_range, "name", label)
-
-
-# MERGED Carries any label through torch's profiler, which writes quotes bare and non-ASCII names as `unknown`.
-
-_SAFE = re.compile(r"[ !#-\[\]-~]*")  # printable ASCII, less the double quote and the backslash
-_PREFIX = "stepscope~"
-_DISGUISED = re.compile(_PREFIX.encode() + rb"((?:[0-9a-f]{2})+)~")
-_CHUNK_BYTES = 1 << 20
-
-
-def disguise(label: str) -> str:
-    if _SAFE.fullmatch(label) and _PREFIX not in label:
-        return label
-    return f"{_PREFIX}{label.encode(errors='replace').hex()}~"
 
 
 def restore_labels(path: str) -> None:

@@ -23,7 +23,7 @@ def live_bytes() -> int:
 
 
 class RetentionLimiter:
-    """Of one window with shapes.
+    """Limits one window that records shapes.
 
     Once transforms have added too much to memory, each call of one becomes one range, without the operators inside.
     """
@@ -36,7 +36,10 @@ class RetentionLimiter:
         self._hidden: tuple[int, Any] | None = None  # since when, and the range's handle
 
     def is_too_much(self, events: int, moment: int, bytes_before_closing: int | None = None) -> bool:
-        """Only what closing frees tells kept tensors from growth of the program's own."""
+        """Say whether shapes cost too much.
+
+        Only what closing frees tells kept tensors from the program's own growth.
+        """
         kept = live_bytes() - self._at_start if bytes_before_closing is None else bytes_before_closing - live_bytes()
         hides_much = self.hidden_ns > _MOST_TIME_HIDDEN * max(moment - self.first_ns, 0)
         return hides_much or kept - events * MEMORY_BYTES_PER_EVENT > 2 * _MOST_BYTES
@@ -50,7 +53,7 @@ class RetentionLimiter:
             self._at_entry = live_bytes()
 
     def check(self) -> None:
-        """One call can be too much."""
+        """Hide the rest of the transform that is running, if this one call has already kept too much."""
         if self.is_inside and not self._hidden and self._added + live_bytes() - self._at_entry > _MOST_BYTES:
             self._added, self._hidden = _MOST_BYTES + 1, (now(), None)
             profiler.record_operators(False)

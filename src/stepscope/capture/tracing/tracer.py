@@ -22,6 +22,14 @@ from stepscope.capture.tracing.retention import RetentionLimiter
 
 _IMPORT_CODE: CodeType = importlib._bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
 _STRETCHES_PER_EVENT = 8
+_OPTIMIZERS = ("sgd", "adam", "adagrad", "adadelta", "adamax", "nadam", "radam", "rmsprop")
+# In each of these functions, every list of tensors but the step counters has the sizes of the named variable.
+_LIST_OF = {
+    **{f"_{kind}_{name}": "params" for kind in ("multi_tensor", "fused") for name in _OPTIMIZERS},
+    "_get_total_norm": "tensors",
+    "_clip_grads_with_norm_": "grads",
+    "clip_grad_value_": "grads",
+}
 
 
 @holding
@@ -31,14 +39,14 @@ def _ignore(frame: FrameType, event: str, argument: Any) -> None:
 
 
 def _on_return(frame: FrameType, action: Callable[[FrameType], object]) -> TraceFunction:
-    """A trace function for one frame."""
+    """Make a trace function that calls `action` as one frame returns."""
 
     @holding
     def trace(frame: FrameType, event: str, argument: Any) -> None:
         try:
             if event == "return":
                 action(frame)
-        except Exception:  # it would surface in the program, at the recursion limit for instance
+        except Exception:  # an error would surface in the program, at the recursion limit for instance
             pass
         if held:
             raise_held_soon()
@@ -61,7 +69,7 @@ class Tracer:
         self._installed: TraceFunction | None = None
         self._is_off = False
         self.called = CalledModules()
-        self._lists = TensorLists()
+        self._lists = _TensorLists()
         self._calling: list[tuple[int, int]] = []
         self._module_calls: list[tuple[int, int, int, bool]] = []
         self._code_in_use: list[CodeType] = []  # keeps the ids in `_entries` from being reused
@@ -75,7 +83,7 @@ class Tracer:
         }
 
     def events(self, counts_calls: bool) -> int:
-        """What its log weighs, in torch's events."""
+        """Return the size of the tracer's log, counted in torch's events."""
         return self.lines.stretches // _STRETCHES_PER_EVENT + (self.lines.callbacks if counts_calls else 0)
 
     def start(self) -> None:
@@ -93,14 +101,17 @@ class Tracer:
             self.resume()
 
     def pause(self) -> None:
-        """The current line and module stay current."""
+        """Stop tracing. The current line and module stay current."""
         self._install(None)
 
     def resume(self) -> None:
         self._install(self._on_call)
 
-    def mend(self) -> None:
-        """Our trace function goes when a handler raises, and when the program puts back the none that it saw."""
+    def reinstall(self) -> None:
+        """Put our trace function back.
+
+        It is lost when a handler raises, or the program restores the None that it saw.
+        """
         if self._installed and gettrace() is None:
             self._end_calls()
             self.lines.follow_running_frames()
@@ -110,8 +121,8 @@ class Tracer:
         self.stop()
         self._is_off = True
 
-    def unseen(self, action: Callable[[], object]) -> None:
-        """For lengthy work of our own."""
+    def run_untraced(self, action: Callable[[], object]) -> None:
+        """Run lengthy work of our own with tracing paused."""
         installed = self._installed
         self.pause()
         try:
@@ -144,7 +155,7 @@ class Tracer:
             sys.settrace(trace)
 
     def _check(self) -> None:
-        if self._transforms and not is_in_backward():  # which would turn recording back on
+        if self._transforms and not is_in_backward():  # autograd would turn recording back on
             self._transforms.check()
         self._check_limits()
 
@@ -162,11 +173,11 @@ class Tracer:
             code = frame.f_code
             if id(code) not in self._entries:
                 self._code_in_use.append(code)
-                in_library = self._enter_list_function if code.co_name in LIST_OF else None
+                in_library = self._enter_list_function if code.co_name in _LIST_OF else None
                 self._entries[id(code)] = self.lines.tracer_for(code) if is_users(code.co_filename) else in_library
             enter = self._entries[id(code)]
             follow = enter(frame, event, argument) if enter and self._installed else None
-        except Exception:  # it would surface in the program, at the recursion limit for instance
+        except Exception:  # an error would surface in the program, at the recursion limit for instance
             pass
         if held:
             raise_held_soon()
@@ -192,42 +203,33 @@ class Tracer:
         return _on_return(frame, self._transforms.leave)
 
     def _enter_import(self, frame: FrameType, event: str, argument: Any) -> TraceFunction:
-        """An import makes millions of calls and hardly an operator."""
+        """Ignore an import, which makes millions of calls and hardly an operator."""
         self._install(_ignore)
         return _on_return(frame, lambda _: self.resume() if self._installed is _ignore else None)
 
 
-# MERGED Notes the lists that torch's optimizers and gradient clipping pass to foreach and fused operators.
-#
-# MERGED torch's profiler records no type for a list of tensors, and no shapes for one of over 30.
+class _TensorLists:
+    """Notes the lists that torch's optimizers and gradient clipping pass to foreach and fused operators.
 
-# In these, every list but that of the step counters has the sizes of the named one.
-_OPTIMIZERS = ("sgd", "adam", "adagrad", "adadelta", "adamax", "nadam", "radam", "rmsprop")
-LIST_OF = {
-    **{f"_{kind}_{name}": "params" for kind in ("multi_tensor", "fused") for name in _OPTIMIZERS},
-    "_get_total_norm": "tensors",
-    "_clip_grads_with_norm_": "grads",
-    "clip_grad_value_": "grads",
-}
+    torch's profiler records no type for a list of tensors, and no shapes for one of over 30.
+    """
 
-
-class TensorLists:
     def __init__(self) -> None:
         self._started = 0
         self._calls: list[tuple[int, int, int, int, str]] = []
 
     def enter(self, frame: FrameType) -> bool:
-        """Says whether the function is torch's, and `leave` is to be called."""
+        """Say whether the function is torch's, in which case `leave` is to be called."""
         self._started = perf_counter_ns()
         return str(frame.f_globals.get("__name__")).startswith("torch.")
 
     def result(self, epoch_ns: int) -> list[list[object]]:
-        """Start, end, the list's length, its elements and their type."""
+        """List each call's start and end, and its list's length, elements and type."""
         return [[start + epoch_ns, end + epoch_ns, *rest] for start, end, *rest in self._calls]
 
     def leave(self, frame: FrameType) -> None:
         end, variables = perf_counter_ns(), frame.f_locals
-        tensors = variables.get(LIST_OF[frame.f_code.co_name])
+        tensors = variables.get(_LIST_OF[frame.f_code.co_name])
         # A capturable optimizer computes on its step counters too.
         if variables.get("capturable") is True and not frame.f_code.co_name.startswith("_fused"):
             return

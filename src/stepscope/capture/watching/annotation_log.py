@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stepscope.capture.process.log import Log, now
 from stepscope.capture.process.nvtx_ranges import nvtx
@@ -13,18 +13,21 @@ from stepscope.capture.process.signals import shielded
 from stepscope.capture.process.weak import WeakObjects
 from stepscope.capture.torch_internals import profiler
 from stepscope.capture.torch_internals.program import Tensor, is_jit_tracing
+from stepscope.capture.tracing.ranges import TorchRanges
+from stepscope.capture.windows.window import ProfilerWindow
 from stepscope.contract.layout import AnnotationKind
 from stepscope.contract.warnings import COUNTER_NOT_A_NUMBER, RECORDS_DROPPED, code_for
 
-if TYPE_CHECKING:
-    from stepscope.capture.tracing.ranges import TorchRanges
-    from stepscope.capture.windows.window import ProfilerWindow
+Described = tuple[list[Any], list[str], list[Any]]  # the shapes, types, and scalars or strings of some values
 
 MOST_RECORDS = 500_000  # of annotations, and of counter readings: about 50 MB of log
+_MOST_ITEMS = 32
+_MOST_CHARACTERS = 1000
+_DEEPEST = 2
 
 
 def _ranges_of(window: ProfilerWindow | None) -> TorchRanges | None:
-    """None where torch would only repeat to Nsight what it has heard from the annotation itself."""
+    """Return the window's ranges, or None where torch would only repeat to Nsight what the annotation has told it."""
     return window.ranges if window and not (nvtx and profiler.only_emits_nvtx()) else None
 
 
@@ -55,10 +58,10 @@ class AnnotationLog:
 
     @shielded
     def begin(self, kind: AnnotationKind, label: str, domain: str | None, values: Sequence[object]) -> OpenSpan:
-        span = OpenSpan(self, kind, label, domain, describe(values))
+        span = OpenSpan(self, kind, label, domain, _describe_all(values))
         self._open.add(span)
         if kind is AnnotationKind.RANGE and (ranges := _ranges_of(self._open_window())):
-            span.handle = ranges.begin(label, for_torch(values))
+            span.handle = ranges.begin(label, _for_torch(values))
         return span
 
     def ended(self, span: OpenSpan) -> None:
@@ -70,7 +73,9 @@ class AnnotationLog:
         self, kind: AnnotationKind, label: str, domain: str | None, start: int, end: int, values: Sequence[object] = ()
     ) -> None:
         if self.paused_since is None:
-            self._add("annotations", (kind, label, domain, threading.get_native_id(), start, end, describe(values)))
+            self._add(
+                "annotations", (kind, label, domain, threading.get_native_id(), start, end, _describe_all(values))
+            )
 
     def count(self, name: str, domain: str | None, value: float | None) -> None:
         if self.paused_since is None:
@@ -87,7 +92,7 @@ class AnnotationLog:
         self.count(name, domain, number if math.isfinite(number) else None)
 
     def continue_in(self, window: ProfilerWindow) -> None:
-        """Ranges that are open as a window opens are in it from its start."""
+        """Put the ranges that are open on this thread into a window that has just opened."""
         thread = threading.get_native_id()
         for span in self._open.living():
             if span.kind is AnnotationKind.RANGE and span.thread == thread and (ranges := _ranges_of(window)):
@@ -114,24 +119,16 @@ class AnnotationLog:
                 log.notice(code_for(RECORDS_DROPPED, kind), message)
 
 
-# MERGED Describes the values given to an annotation, without keeping them or making a device wait.
-
-Described = tuple[list[Any], list[str], list[Any]]  # shapes, types, and scalars or strings
-
-_MOST_ITEMS = 32
-_MOST_CHARACTERS = 1000
-_DEEPEST = 2
-
-
-def describe(values: Sequence[object]) -> Described | None:
-    if not values or is_jit_tracing():  # which would write the look at a shape into its graph
+def _describe_all(values: Sequence[object]) -> Described | None:
+    """Describe an annotation's values, without keeping them or making a device wait."""
+    if not values or is_jit_tracing():  # the JIT would write a look at a shape into its graph
         return None
     shapes, types, scalars = zip(*(_describe(value, _DEEPEST) for value in values), strict=True)
     return list(shapes), list(types), list(scalars)
 
 
-def for_torch(values: Sequence[object]) -> list[object]:
-    """Those that torch's ranges can take, and None in the place of each other one."""
+def _for_torch(values: Sequence[object]) -> list[object]:
+    """Replace with None each value that torch's ranges cannot take."""
     return [value if _suits_torch(value) else None for value in values]
 
 

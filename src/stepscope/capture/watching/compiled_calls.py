@@ -4,26 +4,39 @@ Such a call counts as forward. It is neither traced nor are its modules announce
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from stepscope.capture.process.patches import End
 from stepscope.capture.process.signals import get_ident, held, holding, raise_held_soon
+from stepscope.capture.sampling.recorder import Recorder
 from stepscope.capture.torch_internals import compiler, features
 from stepscope.capture.torch_internals.compiler import compiled_call_arguments, compiled_calls_under_way
+from stepscope.capture.tracing.tracer import Tracer
+from stepscope.capture.windows.controller import WindowController
 
-if TYPE_CHECKING:
-    from stepscope.capture.watching.watch import Watch
+
+class _Watch(Protocol):
+    """The part of the watch that compiled calls are reported to."""
+
+    recorder: Recorder
+    windows: WindowController
+
+    @property
+    def follows_this_thread(self) -> bool: ...
+    def begin_compiled(self, args: tuple[Any, ...]) -> End | None: ...
+    def listen(self) -> None: ...
+    def tracer(self) -> Tracer | None: ...
 
 
 class CompiledCalls:
-    def __init__(self, watch: "Watch") -> None:
-        self.open: list[tuple[int, End | None]] = []  # with their threads
+    def __init__(self, watch: _Watch) -> None:
+        self.open: list[tuple[int, End | None]] = []  # each call's thread and end
         self._watch, self._log = watch, watch.recorder.log
         self._logged: set[tuple[object, ...]] = set()
 
     @holding
     def enter(self, region: object) -> Callable[[], None]:
-        """Returns what Dynamo is to call as it ends."""
+        """Note that a compiled call begins, and return what Dynamo is to call as it ends."""
         watch, end = self._watch, None
         with self._log.guarding("watch"):
             if self.open:
@@ -49,13 +62,13 @@ class CompiledCalls:
         return leave
 
     def leave_interrupted(self, beginning: int = 0) -> None:
-        """Dynamo does not tell of a call's end if a signal's exception falls just before or after it."""
+        """End the calls that are over. Dynamo omits to, if a signal's exception falls just before or after a call."""
         under_way = max(compiled_calls_under_way() - beginning, 0)
         for entry in reversed([each for each in self.open if each[0] == get_ident()][under_way:]):
             self._leave(entry, InterruptedError())
 
     def log_compilations(self) -> None:
-        """And where graphs broke, each once."""
+        """Log the compilations and graph breaks that are new since the last time."""
         if not features.COMPILATIONS.is_usable(self._log):
             return
         with self._log.guarding("record of compilations"):

@@ -12,7 +12,7 @@ _spare_by_device: defaultdict[int, list[Any]] = defaultdict(list)  # events are 
 
 
 class DeviceClock:
-    """Of the first GPU that the model is seen to use."""
+    """Times the first GPU that the model is seen to use."""
 
     def __init__(self, log: Log) -> None:
         self.index: int | None = None
@@ -68,7 +68,7 @@ class DeviceClock:
 
     def _fail(self, error: Exception) -> None:
         self.is_running = False
-        if not cuda.is_device_failure(error):  # which the program will meet and report itself
+        if not cuda.is_device_failure(error):  # the program will meet and report that itself
             self._log.failure("GPU timer", error)
 
     def _read(self, moment: int) -> None:
@@ -76,7 +76,7 @@ class DeviceClock:
         while self._pending and self._pending[0][1].query():
             marked, event = self._pending.popleft()
             if self._last_read is not None:
-                # From neighbour to neighbour, because CUDA answers in a 32-bit float.
+                # Times are summed from neighbour to neighbour, because CUDA answers in a 32-bit float.
                 self._elapsed_ns += round(self._last_read.elapsed_time(event) * 1e6)
                 self._spare.append(self._last_read)
             self._last_read = event

@@ -15,24 +15,27 @@ _REMEMBERED = 48
 _LEAST_BYTES_PER_STEP = 2048  # a list of a number a step grows more slowly
 _PERIOD_NS = 250_000_000
 # A reading walks the heap's free lists, which can be long. It may take this much of the time, early on and later.
-_EARLY_SHARE, _LATER_SHARE = 1 / 20, 1 / 1000
+_EARLY_SHARE = 1 / 20
+_LATER_SHARE = 1 / 1000
 _CHEAP_NS = 500_000
 # Fetching a page again takes up to about this long. Readers ask for more before they speak of a change.
-_NS_PER_PAGE, _SHARE_OF_A_STEP, _FEWEST_PAGES = 2_000, 0.03, 128
+_NS_PER_PAGE = 2_000
+_SHARE_OF_A_STEP = 0.03
+_FEWEST_PAGES = 128
 
 
 def _pages_gone() -> int:
-    """Those that were fetched and are no longer there. A heap that is only growing adds none."""
+    """Count the pages that were fetched and are no longer resident. A heap that is only growing adds none."""
     return page_faults() - private_resident_bytes() // mmap.PAGESIZE
 
 
 def _is_alone() -> bool:
-    """Among ranks, only this one would open a window for what is found here, and the others would wait."""
+    """Say whether there are no other ranks, which would wait while this one opened a window for what it found."""
     return program.place_among_ranks().get("world_size", 1) == 1
 
 
 class MemoryMonitor:
-    """What it finds goes into `progress`."""
+    """Logs the memory in use as steps end, and puts what it concludes into `progress`."""
 
     def __init__(self, log: Log, progress: Progress, device: DeviceClock) -> None:
         self.follows_window = False
@@ -54,17 +57,17 @@ class MemoryMonitor:
             self.read()
 
     def window_closed(self) -> None:
-        """At the end of a step."""
+        """Take a reading after a window has closed at the end of a step."""
         if self._steps == 1:
             self._look_at_pages()
         self.read()
 
     def read(self) -> None:
-        if profiler.is_recording():  # whose own buffers grow
+        if profiler.is_recording():  # the profiler's own buffers grow
             self.follows_window = True
             return
         moment, steps, device = now(), self._steps, self._device
-        device.read(moment)  # which frees its events for reuse, or making ever more of them would look like a leak
+        device.read(moment)  # this frees its events for reuse; making ever more would look like a leak
         on_device = None if device.index is None else cuda.device_memory(device.index)
         start = now()
         sizes = heap_bytes(), private_resident_bytes(), on_device[0] if on_device else -1
@@ -78,7 +81,10 @@ class MemoryMonitor:
         self._latest_ns = now() + max(_PERIOD_NS, round(cost / _LATER_SHARE))
 
     def _look_at_pages(self) -> None:
-        """Whether the second step fetches many again. A window's holes in malloc's heap can end that for good."""
+        """Note whether the second step fetches many pages again.
+
+        A window's holes in malloc's heap can end that for good.
+        """
         if self._steps == 1:
             self._first_step_end, self._progress.gives_pages_back = (thread_time_ns(), _pages_gone()), False
         elif self._device.index is None and private_resident_bytes() >= 0 and _is_alone():

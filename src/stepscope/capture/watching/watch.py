@@ -15,7 +15,7 @@ from stepscope.capture.process.patches import End
 from stepscope.capture.process.signals import PendingCall, get_ident, is_main_thread, shielded
 from stepscope.capture.process.user_code import crash_of
 from stepscope.capture.sampling.recorder import Recorder
-from stepscope.capture.torch_internals import allocators, cuda, entry_points, features, graph_captures, program
+from stepscope.capture.torch_internals import allocators, batches, cuda, entry_points, features, graph_captures, program
 from stepscope.capture.torch_internals.entry_points import ANNOUNCED_MODULE_CALL_CODE, MODULE_CALL, MODULE_CALL_CODE
 from stepscope.capture.tracing.tracer import Tracer
 from stepscope.capture.watching.annotation_log import AnnotationLog
@@ -47,12 +47,15 @@ Begun = tuple[Call, int, int, int, int, Any]  # call, key, start, mode, batch si
 
 
 class Watch:
-    """No method raises: on a failure the watch switches itself off."""
+    """Logs the job's calls, and tells windows, clocks and the flight recorder of its steps.
+
+    No method raises: on a failure the watch switches itself off.
+    """
 
     def __init__(self, recorder: Recorder, manifest: dict[str, Any] | None) -> None:
-        """`manifest` is a job's. Without one, only a profile opens windows."""
+        """`manifest` is the job's. Without one, only a profile opens windows."""
         self.recorder = recorder
-        self.pacer, self.progress = StepDetector(), Progress()
+        self.detector, self.progress = StepDetector(), Progress()
         self.annotations = AnnotationLog(recorder.log, lambda: self.windows.window)
         self.device = DeviceClock(recorder.log)
         limits = WindowLimits(**manifest["window"]) if manifest else None
@@ -61,7 +64,7 @@ class Watch:
         self.flight: FlightRecorder | None = None
         self.working = True
         self.paused = False
-        self._gauge = MemoryMonitor(recorder.log, self.progress, self.device)
+        self._memory = MemoryMonitor(recorder.log, self.progress, self.device)
         self._generation = Generation(recorder.log)
         self._out_of_memory = out_of_memory.OutOfMemoryRecorder()
         self._add, self._add_call = recorder.log.add, recorder.log.add_call
@@ -71,8 +74,8 @@ class Watch:
         self._learner: int | None = None  # the thread that last began to train
         self._batch_seen = False
         self._batch_first: set[int] = set()
-        self._pending_pace: StepSource | None = None
-        self._most_telling_call = -1
+        self._pending_source: StepSource | None = None
+        self._highest_call = -1
         self._has_crashed = False
         self._last_end = 0
         self._follows_modules = features.COMPILER.is_usable(recorder.log)
@@ -92,14 +95,14 @@ class Watch:
     is_being_compiled = staticmethod(program.is_compiling)
 
     def inherit(self, parents: "Watch") -> None:
-        """In a forked child, which has any profiler that the program itself was running."""
+        """Take over from the parent's watch in a forked child, which has any profiler that the program was running."""
         if parents.windows.why_off == YIELDED:
             self.windows.why_off = YIELDED
             if self.flight:
                 self.flight.obstacle = "this process was forked while a profiler ran; start it by `spawn`"
 
     def prepare(self, runs_a_model: bool) -> None:
-        """For the job's main process, once torch is there."""
+        """Get ready in the job's main process, once torch has been imported."""
         if self.flight:
             start = now()
             self.flight.prepare()
@@ -112,12 +115,12 @@ class Watch:
     # `begin` and `_end` run with caches that the model has just emptied, so they touch as little as they can.
 
     def begin(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
-        """Returns what to call as it ends, if it is watched."""
+        """Note that a call begins. If it is watched, return what to call as it ends."""
         try:
             if self._compiled:
                 self.compiled.leave_interrupted()
             if self._open and call is OPTIMIZER and self._open[-1][0] is BACKWARD:
-                self.pacer.optimizers.clear()  # they step from hooks, so backward is what ends a step
+                self.detector.optimizers.clear()  # they step from hooks, so backward is what ends a step
             if self.paused or not self.working or (get_ident() != self._thread and not self._take_over(call)):
                 return None
             if self._open and call not in _SEEN_INSIDE.get(self._open[-1][0], ()):
@@ -125,25 +128,27 @@ class Watch:
             if self._compiled and program.is_tracing_a_graph():
                 return None
             if self.device.is_sought and call in (FORWARD, BACKWARD):
-                self.device.follow(program.device_of((args, kwargs)))
-            if self._most_telling_call < call <= OPTIMIZER:
-                self._on_first(call)
+                self.device.follow(batches.device_of((args, kwargs)))
+            if self._highest_call < call <= OPTIMIZER:
+                self._on_first_call(call)
             key, mode, batch = (0, 0, -1) if call in _ANONYMOUS else self._identify(call, args, kwargs)
             start = perf_counter_ns() + EPOCH_NS
-            if not (self._open or self.pacer.is_settled) and (pace := self.pacer.before(call, key, mode, batch, start)):
+            if not (self._open or self.detector.is_settled) and (
+                source := self.detector.before(call, key, mode, batch, start)
+            ):
                 self.device.mark(start)
-                start = self._step_ended(pace, start)
+                start = self._step_ended(source, start)
             if window := self.windows.window:
-                window.mend()
-                window.tell_ledger(OwnershipTracker.call_begins, call, args, kwargs)
+                window.reinstall_tracer()
+                window.tell_ownership(OwnershipTracker.call_begins, call, args, kwargs)
                 if call is BACKWARD:
-                    window.backward_begins(args, kwargs, self.pacer.optimizers.living())
+                    window.backward_begins(args, kwargs, self.detector.optimizers.living())
             if self.device.is_running:
                 self.device.mark(start)
             self._open.append(begun := (call, key, start, mode, batch, args[0] if call is FETCH else None))
-            if call < OPTIMIZER and not self.serving.is_on:  # a closure's modules, or other threads', are to be heard
+            if call < OPTIMIZER and not self.serving.is_on:  # a closure's or other threads' modules must be heard
                 MODULE_CALL.__code__ = MODULE_CALL_CODE
-            return MethodType(self._end, begun)  # which is quicker to make and call than a partial
+            return MethodType(self._end, begun)  # this is quicker to make and call than a partial
         except Exception as error:
             self._fail(error)
             return None
@@ -163,28 +168,28 @@ class Watch:
                 self.listen()
             if call is FETCH:
                 call = FETCH if raised is None else LOADER
-                batch = -1 if call is LOADER else program.fetched_batch_size(iterator, result, self._batch_first)
+                batch = -1 if call is LOADER else batches.fetched_batch_size(iterator, result, self._batch_first)
                 self._batch_seen = batch >= 0
             elif call is FORWARD:
                 if self.device.is_sought:
-                    self.device.follow(program.device_of(result))
-                if mode & _GRAD and not (mode & _TRAINING and self.pacer.trains) and program.has_graph(result):
+                    self.device.follow(batches.device_of(result))
+                if mode & _GRAD and not (mode & _TRAINING and self.detector.trains) and batches.has_graph(result):
                     self._add(("graphs", (start, end)))
-                elif self.flight and self.pacer.trains and not mode & _GRAD:
+                elif self.flight and self.detector.trains and not mode & _GRAD:
                     self.flight.evaluated(end)
             elif call is BACKWARD and self.flight:
                 self.flight.is_mid_step = True
             if self.device.is_running:
                 self.device.mark(end)
             if raised is None and (window := self.windows.window):
-                window.tell_ledger(OwnershipTracker.call_ended, call, result)
+                window.tell_ownership(OwnershipTracker.call_ended, call, result)
             elif raised is not None and not self._open and allocators.is_out_of_memory(raised):
                 self.note_error(raised, is_fatal=False)
-            if raised is None or call is LOADER:  # or a step that crashed would look complete
+            if raised is None or call is LOADER:  # a step that crashed must not look complete
                 self._add_call((call, key, start, end, mode, batch))
-                pace = self.pacer.after(call, key) if call is BACKWARD or call is OPTIMIZER else None
-                if pace or self.windows.window or self._pending_pace:
-                    self.advance(pace, end)
+                source = self.detector.after(call, key) if call is BACKWARD or call is OPTIMIZER else None
+                if source or self.windows.window or self._pending_source:
+                    self.advance(source, end)
         except Exception as error:
             self._fail(error)
 
@@ -194,8 +199,8 @@ class Watch:
             return
         try:
             if get_ident() == self._thread or self._take_over(STEP):
-                if self._most_telling_call < 0:
-                    self._on_first(FETCH)
+                if self._highest_call < 0:
+                    self._on_first_call(FETCH)
                 if self.device.is_sought:  # a program that marks its steps may call no module
                     self.device.follow(cuda.device_in_use())
                 self._last_end = moment
@@ -220,7 +225,7 @@ class Watch:
         return self.working and (self.serving.is_on or get_ident() == self._thread)
 
     def begin_generation(self, inputs: object, texts_per_prompt: int) -> Callable[..., None] | None:
-        """Returns what to call when this `generate()` ends, if anything."""
+        """Note that `generate()` begins, and return what to call as it ends, if anything."""
         with self.recorder.log.guarding("record of generation"):
             if self.paused or not self.working:
                 return None
@@ -229,10 +234,10 @@ class Watch:
             if self._open:
                 return None
             if not self._generation.depth:
-                self.windows.end_opening()  # which would slow the first token
+                self.windows.end_opening()  # that window would slow the first token
                 if self.flight:
-                    self.flight.restart(None)  # a prompt takes as long as it is
-                self.device.follow(program.device_of(inputs))
+                    self.flight.restart(None)  # a long prompt is no stall
+                self.device.follow(batches.device_of(inputs))
                 self.device.mark(moment := now())
                 self._generation.begin(inputs, texts_per_prompt, moment)
             self._generation.depth += 1
@@ -287,12 +292,12 @@ class Watch:
         return end
 
     def window_opened(self, window: ProfilerWindow) -> None:
-        self._gauge.follows_window = True
+        self._memory.follows_window = True
         self.annotations.continue_in(window)
 
     @shielded
     def note_error(self, error: BaseException | None, is_fatal: bool) -> None:
-        """Save the state of memory, if lack of it is the cause."""
+        """Save the state of memory, if the error comes from a failed allocation."""
         log = self.recorder.log
         with log.guarding("record of the failed allocation"):
             if cause := out_of_memory.cause_of(error):
@@ -301,11 +306,14 @@ class Watch:
                 if window := self.windows.window:
                     window.ran_out_of_memory = True
                 note = partial(self._out_of_memory.note, cause, logs, is_fatal)
-                tracer.unseen(note) if (tracer := self.tracer()) else note()
+                if tracer := self.tracer():
+                    tracer.run_untraced(note)
+                else:
+                    note()
                 self.held_up_since(start)
 
     def note_crash(self, error: BaseException | None) -> None:
-        """The error that ends the program, if one does."""
+        """Record the error that ends the program, if one does."""
         self.note_error(error, is_fatal=True)
         if error is not None:
             self._has_crashed = True
@@ -313,7 +321,7 @@ class Watch:
                 self._add(("facts", {"crash": crash_of(error)}))
 
     def begin_compiled(self, args: tuple[Any, ...]) -> End | None:
-        if not self.pacer.trains and (self.serving.is_on or not self._open):
+        if not self.detector.trains and (self.serving.is_on or not self._open):
             return self.serving.module_called(args, {})
         # Inside an optimizer it is a closure's forward only with gradients on; otherwise it is the update.
         is_forward = not self._open or (self._open[-1][0] is OPTIMIZER and program.is_grad_enabled())
@@ -355,7 +363,10 @@ class Watch:
                 self.windows.open_at_start()
 
     def _look_for_idle_cupti(self) -> None:
-        """On the sampler's thread, from which detaching could deadlock against the job's calls of CUDA."""
+        """Ask the main thread to detach an idle CUPTI.
+
+        From the sampler's thread, that could deadlock against the job.
+        """
         if self._has_idle_cupti() and self._is_on_main_thread:
             self._giving_up_cupti.post()
 
@@ -371,19 +382,21 @@ class Watch:
         )
 
     def _identify(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int, int]:
+        """Return a call's key, mode and batch size."""
         if call is FORWARD:
             mode = _GRAD if program.is_grad_enabled() else 0
             mode |= _TRAINING if getattr(args[0], "training", mode) else 0
-            if not (mode & _GRAD and self.pacer.trains):
+            if not (mode & _GRAD and self.detector.trains):
                 self._generation.model_called(args, kwargs)
             seen, self._batch_seen = self._batch_seen, False
-            return id(args[0]), mode, program.given_batch_size(args, kwargs, seen)
+            return id(args[0]), mode, batches.given_batch_size(args, kwargs, seen)
         if call is OPTIMIZER:
             return id(entry_points.optimizer_among(args, kwargs)), 0, -1
-        return id(program.dataset_of(args[0])), 0, -1
+        return id(batches.dataset_of(args[0])), 0, -1
 
-    def _on_first(self, call: Call) -> None:
-        self._most_telling_call = call
+    def _on_first_call(self, call: Call) -> None:
+        """Act on the first call of a kind that says more about the program than any before it."""
+        self._highest_call = call
         if call >= BACKWARD:  # any other threads were only acting for it
             self._learner = get_ident()
             if self.serving.end():
@@ -399,37 +412,37 @@ class Watch:
         if call is FORWARD and not (self._open or self._generation.depth or self.recorder.sampler.others_run_user_code):
             self.windows.open_at_start()
 
-    def advance(self, pace: StepSource | None, moment: int) -> None:
-        """Windows open and close only outside every call, where none of torch's own ranges is open."""
-        if pace and (self._pending_pace is None or pace > self._pending_pace):
-            self._pending_pace = pace
+    def advance(self, source: StepSource | None, moment: int) -> None:
+        """End a step once no call is open. Windows switch only then, when none of torch's own ranges is open."""
+        if source and (self._pending_source is None or source > self._pending_source):
+            self._pending_source = source
         if self._open:
             return
         if self.windows.window and self.recorder.sampler.others_run_user_code and not self.serving.is_on:
             self.windows.window.note(other_threads=True)
-        pace, self._pending_pace = self._pending_pace, None
-        if pace:
-            self._step_ended(pace, moment)
+        source, self._pending_source = self._pending_source, None
+        if source:
+            self._step_ended(source, moment)
         elif self.windows.window and not self.windows.profile:
             self.windows.check()
 
-    def _step_ended(self, pace: StepSource, moment: int) -> int:
-        """Returns the time, which is later than `moment` if the job was paused."""
+    def _step_ended(self, source: StepSource, moment: int) -> int:
+        """Act on a step's end, and return the time, which is later than `moment` if the job was kept waiting."""
         windows, progress, was_open = self.windows, self.progress, self.windows.window
-        if not progress.count(pace, moment):
+        if not progress.count(source, moment):
             windows.check()
             return moment
         if self.flight:
             self.flight.step_ended(progress.steps == 1, moment, self.undisturbed_from(moment))
         # A decoder's cache grows, and is no leak.
         if progress.steps == 1 or not (self._generation.depth and self._generation.is_decoding):
-            self._gauge.step_ended(moment)
+            self._memory.step_ended(moment)
         if progress.steps.bit_count() == 1:  # ever more rarely, as these seldom change
             self._look_at_settings()
             self.compiled.log_compilations()
         moment = windows.step_ended(moment)
         if was_open and not windows.window:
-            self._gauge.window_closed()
+            self._memory.window_closed()
             if self.flight and program.place_among_ranks():
                 self.flight.restart(None)  # the next step waits for ranks that take longer to save theirs
         return moment
@@ -437,19 +450,23 @@ class Watch:
     def _look_at_settings(self) -> None:
         if is_tracing():
             self.recorder.note_setting("tracemalloc")
-        if sys.getprofile() is not None or sys.gettrace() is not None:  # which does not show ours
+        if sys.getprofile() is not None or sys.gettrace() is not None:  # the patched `gettrace` hides ours
             self.recorder.note_setting("tracer")
 
     def undisturbed_from(self, moment: int) -> int | None:
         return None if self.windows.window or self.paused else moment
 
     def listen(self) -> None:
+        """Have modules announce their calls exactly while the next one would be an outermost call."""
         is_outermost = not self._open or self._open[-1][0] is OPTIMIZER or self.serving.is_on
         announced = self.working and self._follows_modules and is_outermost and not (self.paused or self._compiled)
         MODULE_CALL.__code__ = ANNOUNCED_MODULE_CALL_CODE if announced else MODULE_CALL_CODE
 
     def _take_over(self, call: Call) -> bool:
-        """Another thread becomes the stepping thread if it does more than that one has, or that one has quit."""
+        """Make this the stepping thread if it does more than the present one, or that one has quit.
+
+        Say whether it is.
+        """
         # Threads that act for a learner may never all be between calls.
         learns = call is BACKWARD and self._learner in (None, get_ident())
         if (
@@ -460,13 +477,11 @@ class Watch:
             return False
         if self._generation.depth and call is FORWARD:
             return False
-        does_more = (
-            learns or self._most_telling_call < min(call, BACKWARD) or not self.recorder.sampler.thread_is_alive()
-        )
+        does_more = learns or self._highest_call < min(call, BACKWARD) or not self.recorder.sampler.thread_is_alive()
         if not does_more and now() - self._last_end < _ABANDONED_NS:
             return False
         self.follow_this_thread()
-        self._most_telling_call, self._open = -1, []
+        self._highest_call, self._open = -1, []
         return True
 
     def follow_this_thread(self) -> None:

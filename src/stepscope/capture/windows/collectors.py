@@ -1,22 +1,16 @@
-"""What a window can record."""
-
-from __future__ import annotations
+"""The collectors that stepscope offers, and the check of those that a program asks for."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stepscope.capture.process import nvtx_ranges
 from stepscope.capture.torch_internals import cuda, features, profiler
 from stepscope.capture.tracing.ranges import restore_labels
 from stepscope.capture.windows.settings import Trace
-from stepscope.capture.windows.window import Collector, Collectors
+from stepscope.capture.windows.window import Collector, Collectors, ProfilerWindow
 from stepscope.contract import layout
 from stepscope.contract.errors import CollectorUnavailable, ScheduleError
-
-if TYPE_CHECKING:
-    from stepscope.capture.windows.window import ProfilerWindow
-
 
 MAX_EVENTS = 1_000_000
 
@@ -114,7 +108,10 @@ class Nsight(_WhileOpen):
 
 
 def checked(given: object) -> Collectors:
-    """One collector or several, each an instance or a class that needs no arguments."""
+    """Return instances of the given collector or collectors.
+
+    Each is an instance, or a class that needs no arguments.
+    """
     listed: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     for each in listed:
         if not (isinstance(each, Trace | Collector) or (isinstance(each, type) and issubclass(each, Trace))):

@@ -17,12 +17,14 @@ from stepscope.capture.torch_internals.program import is_in_backward
 from stepscope.capture.windows import gpu_tracing
 from stepscope.capture.windows.policies import CLOSE_STEPS, Automatic, Policy, Triggered, WindowLimits, limit_reached
 from stepscope.capture.windows.schedules import Turn
+from stepscope.capture.windows.settings import can_trace_lines, has_room_for_a_window
 from stepscope.capture.windows.step_detector import Progress, StepBoundary
 from stepscope.capture.windows.triggers import Triggers
-from stepscope.capture.windows.window import ProfilerWindow, can_trace_lines, has_room_for_a_window, is_mid_flight
+from stepscope.capture.windows.window import ProfilerWindow, is_mid_flight
 from stepscope.contract.warnings import PROFILER_YIELDED, WINDOW_WITHHELD
 
-YIELDED, SWITCHED_OFF = "it runs a profiler of its own", "its windows are switched off"
+YIELDED = "it runs a profiler of its own"
+SWITCHED_OFF = "its windows are switched off"
 
 _CANNOT_WAIT = ("exit", "profiler")
 _WAIT_FOR_ITS_THREAD_SECONDS = 0.5
@@ -30,18 +32,18 @@ _WAIT_FOR_ITS_THREAD_SECONDS = 0.5
 
 class WindowListener(Protocol):
     def held_up_since(self, start: int) -> int:
-        """Is told of each pause of the job as it ends, and returns the time."""
+        """Note that stepscope has kept the job waiting since `start`, and return the time."""
 
     def window_opened(self, window: ProfilerWindow) -> None: ...
 
 
 @dataclass(eq=False)
 class WindowClient:
-    """Whom windows are opened for."""
+    """A party that wants windows: the job, a trigger or a profile."""
 
     policy: Policy
     log: Log
-    on_open: Callable[[ProfilerWindow], None] = lambda window: None  # before the job goes on
+    on_open: Callable[[ProfilerWindow], None] = lambda window: None  # called before the job goes on
     on_close: Callable[[ProfilerWindow], None] = lambda window: None
     failed: set[str] = field(default_factory=set)  # the collectors that are switched off
     step_number: Callable[[], int] = int
@@ -49,17 +51,17 @@ class WindowClient:
 
 
 class WindowController:
-    """There is one window at a time. While a profile runs it is that one's, and otherwise it is one of the job's."""
+    """Runs one window at a time. While a profile runs the window is that profile's, and otherwise the job's."""
 
     def __init__(
-        self, log: Log, timeline: WindowListener, progress: Progress, limits: WindowLimits | None = None, run: str = ""
+        self, log: Log, listener: WindowListener, progress: Progress, limits: WindowLimits | None = None, run: str = ""
     ) -> None:
         """Without `limits` there is no job, and only a profile gets windows."""
-        self.window: ProfilerWindow | None = None  # that is open
+        self.window: ProfilerWindow | None = None  # the one that is open
         self.profile: WindowClient | None = None
-        self.why_off: str | None = None  # the job's windows
+        self.why_off: str | None = None  # the reason why the job's own windows are off
         self.is_switching = False
-        self._log, self._timeline, self._progress = log, timeline, progress
+        self._log, self._listener, self._progress = log, listener, progress
         self._automatic = Automatic(limits or WindowLimits(0, 0, 1, 0), self._progress)
         self.triggers = Triggers(run, log, Triggered(limits, self._progress)) if limits else None
         self._jobs = [WindowClient(self._automatic, log)] if limits else []
@@ -74,7 +76,7 @@ class WindowController:
 
     @property
     def profiles_window(self) -> ProfilerWindow | None:
-        """Open or prepared."""
+        """The profile's window, whether open or only prepared."""
         owned = self._owned
         return owned[0] if owned and owned[1] is self.profile else None
 
@@ -83,7 +85,10 @@ class WindowController:
         return bool(self.window or self._abandoned)
 
     def open_at_start(self, is_importing: bool = False) -> None:
-        """Called when torch has been imported, when CUDA starts, and at the first forward in case that one is over."""
+        """Open the opening window if it is safe.
+
+        It is tried at torch's import, at CUDA's start and at the first forward.
+        """
         if self._progress.steps or not self._automatic.is_due:
             return
         # Without the tracer nothing would limit an opening window.
@@ -97,10 +102,13 @@ class WindowController:
             self.close_if_due(now())
 
     def step_ended(self, moment: int) -> int:
-        """For a step of the pacer's. Returns the time, which is later than the step's end if the job was paused."""
+        """Act on a step that the detector has found.
+
+        Return the time, which is later than `moment` if the job waited.
+        """
         progress = self._progress
         has_work = self._owned or kineto.cupti.is_attached or (self.triggers and self.triggers.policy.request)
-        if self._automatic.is_content and progress.steps > 1 and not (has_work or progress.growing_bytes):
+        if self._automatic.is_idle and progress.steps > 1 and not (has_work or progress.growing_bytes):
             return moment  # as nearly all steps of a job do
         progress.is_on_a_gpu, owner, growth = cuda.is_in_use(), self._owned and self._owned[1], 1.0
         for client in self._jobs:
@@ -109,9 +117,7 @@ class WindowController:
                 growth = (window.steps + 1) / window.steps
                 if client.policy is self._automatic and window.may_keep_tensors:
                     window.must_end_by = "memory"
-        if (
-            progress.pace[0] is StepBoundary.CALL
-        ):  # only now, or the tracer could close the window before it has its step
+        if progress.source[0] is StepBoundary.CALL:  # any sooner, the tracer could close the window early
             self._holds.add("call")
         if self.profile:
             return moment
@@ -120,7 +126,7 @@ class WindowController:
         if owner:
             moment = self.close_if_due(moment, growth)
         # The program may not have chosen its GPUs while only a loader runs.
-        if not (self.window or (progress.pace[0] == StepBoundary.LOADER_ALONE and cuda.may_have_a_sleeping_device())):
+        if not (self.window or (progress.source[0] == StepBoundary.LOADER_ALONE and cuda.may_have_a_sleeping_device())):
             moment = self.open_if_due(moment, is_step_end=True, only_first=is_own_ahead)
         if self.why_off and not self.window:
             self._steps_since_off += 1
@@ -149,16 +155,16 @@ class WindowController:
         return self.close(moment, reason) if reason else moment
 
     def check(self) -> None:
-        """From the middle of a step, as often as one likes."""
+        """Close the window if it has to be cut short. This may be called from the middle of a step, and often."""
         if self._abandoned and not is_mid_flight() and (abandoned := self._abandoned.pop(get_ident(), None)):
-            with graph_captures.held_off():  # or a swap of tensors could be under way
+            with graph_captures.held_off():  # a swap of tensors could otherwise be under way
                 abandoned.let_go()
         if (owned := self._owned) and (reason := self._reason_to_cut_short(*owned, moment := now(), 1)):
             self.close(moment, reason)
 
     @shielded
     def close(self, moment: int, ended_by: str) -> int:
-        """Does nothing where stopping torch's profiler is unsafe; `check` tries again later."""
+        """Close the window, unless stopping torch's profiler is unsafe now, in which case `check` tries again later."""
         if not (owned := self._owned) or self.is_switching or is_mid_flight():
             return moment
         window, client = owned
@@ -168,12 +174,15 @@ class WindowController:
             if self._owned is not owned or (window.is_open and not (is_safe or ended_by in _CANNOT_WAIT)):
                 return moment
             try:
-                window.close(moment, ended_by) if window.is_open else window.discard()
+                if window.is_open:
+                    window.close(moment, ended_by)
+                else:
+                    window.discard()
             finally:
                 self.window = self._owned = None
             if window.ended_by:
                 self._report(window, client)
-        return self._timeline.held_up_since(moment)
+        return self._listener.held_up_since(moment)
 
     def finish(self) -> None:
         self.close(now(), "exit")
@@ -194,7 +203,7 @@ class WindowController:
             self.open_if_due(now())
 
     def call_begins(self) -> None:
-        """In a server. A call's thread may end with it, so a window opens as the call begins and closes as it ends."""
+        """Open a due window as a server's call begins. It closes as the call ends, since the thread may end with it."""
         self._holds.discard("call")
         if not self.profile:
             self.open_if_due(now(), is_step_end=True)
@@ -205,8 +214,8 @@ class WindowController:
         if not self.profile:
             self.close(now(), "call")
 
-    def make_way(self) -> None:
-        """The program is starting a profiler of its own. Two at once lose events and crash."""
+    def yield_to_program(self) -> None:
+        """Give way to a profiler that the program is starting, since two at once lose events and crash."""
         if self._automatic.is_due and not self.why_off:
             self._log.notice(
                 PROFILER_YIELDED,
@@ -215,7 +224,7 @@ class WindowController:
             )
         self.why_off, self._steps_since_off = YIELDED, 0
         self._close_from_any_thread(must_be_gone=True)
-        if is_in_backward():  # where no window can close
+        if is_in_backward():  # no window can close there
             if self.window and not self.profiles_window:
                 self._take_away(self.window)
             for window in self._abandoned.values():
@@ -233,32 +242,42 @@ class WindowController:
         self.window, self._owned, self.profile, self._abandoned, self._jobs = None, None, None, {}, []
 
     def look_from_sampler(self) -> bool:
-        """One call of TorchScript or of an extension can run operators without end, and its thread cannot stop it."""
+        """Mute a window that overflows.
+
+        One native call can run operators without end, and its thread cannot stop them.
+        """
         return (window := self.window) is not None and not self.is_switching and window.mute_if_overfull()
 
     def detach(self, moment: int) -> int:
-        return self._timeline.held_up_since(moment) if not self._owned and gpu_tracing.detach(self._log) else moment
+        return self._listener.held_up_since(moment) if not self._owned and gpu_tracing.detach(self._log) else moment
 
     @property
     def has_idle_cupti(self) -> bool:
-        """The steps that were to lead to the next window, or past the last, may never come."""
+        """Whether CUPTI has been attached in vain for too long. The steps that were to detach it may never come."""
         is_due = self._automatic.is_due and not (self._owned or self._holds or self.why_off)
         patience = gpu_tracing.IDLE_SECONDS_BEFORE_A_WINDOW if is_due else gpu_tracing.IDLE_SECONDS
         is_ours_to_end = not (self.window or self.profiles_window) if self._owned else gpu_tracing.may_detach()
         return is_ours_to_end and gpu_tracing.idle_seconds() > patience
 
     def give_up_idle_cupti(self) -> None:
-        """A prepared window goes first, since it collects a record of every launch."""
-        self.close(now(), "pause") if self._owned else self.detach(now())
+        """Take one step towards detaching. A prepared window goes first, since it collects a record of every launch."""
+        if self._owned:
+            self.close(now(), "pause")
+        else:
+            self.detach(now())
 
     def _clients(self) -> list[WindowClient]:
-        return [self.profile] if self.profile else [] if self._holds or self.why_off else self._jobs
+        if self.profile:
+            return [self.profile]
+        return [] if self._holds or self.why_off else self._jobs
 
     def _reason_to_cut_short(
         self, window: ProfilerWindow, client: WindowClient, moment: int, growth: float
     ) -> str | None:
         if client not in self._clients():
-            return "profiler" if self.why_off == YIELDED else "exit" if self.why_off else min(self._holds or {"exit"})
+            if self.why_off:
+                return "profiler" if self.why_off == YIELDED else "exit"
+            return min(self._holds, default="exit")
         if client.policy.is_paused:  # from another thread, or during backward
             return "pause"
         if window.must_end_by or not (window.is_open and window.settings):
@@ -277,7 +296,7 @@ class WindowController:
         if not features.PROFILER.is_usable(self._log):
             self.why_off = SWITCHED_OFF
         elif profiler.is_on() or nvtx_ranges.nsight_traces_the_gpu():
-            self.make_way()
+            self.yield_to_program()
         return not self.why_off
 
     def _withholds(self, client: WindowClient) -> bool:
@@ -296,17 +315,17 @@ class WindowController:
                 return moment
             window = self._owned[0] if self._owned else self._new_window(client, turn)
             self._owned, window.thread = (window, client), get_ident()
-            if not hasattr(self._per_thread, "farewell"):
-                self._per_thread.farewell = _Farewell(self._thread_exits)
+            if not hasattr(self._per_thread, "exit_hook"):
+                self._per_thread.exit_hook = _ThreadExitHook(self._thread_exits)
             if turn.is_warmup:
                 window.prepare()
-                return self._timeline.held_up_since(moment)
+                return self._listener.held_up_since(moment)
             client.policy.opened()
             self.window, window.first_step = window, client.step_number()
             window.open(self.check, self._thread_started)
             client.on_open(window)
-            moment = self._timeline.held_up_since(moment)
-            self._timeline.window_opened(window)
+            moment = self._listener.held_up_since(moment)
+            self._listener.window_opened(window)
             window.begin(moment)
             if window.has_failures and client is not self.profile:
                 self.why_off = None if window.is_only_for_memory else SWITCHED_OFF
@@ -328,7 +347,7 @@ class WindowController:
         client.on_close(window)
 
     def _close_from_any_thread(self, must_be_gone: bool) -> None:
-        """Only its own thread can stop torch's profiler, and that one may be waiting for this."""
+        """Wait briefly for the window's thread to close it. Only that one can, and it may be waiting for this one."""
         self.check()
         deadline = time.monotonic() + _WAIT_FOR_ITS_THREAD_SECONDS
         while (window := self.window) and window.thread != get_ident():
@@ -351,8 +370,8 @@ class WindowController:
 
     @contextlib.contextmanager
     def _switching(self, client: WindowClient) -> Iterator[bool]:
-        """Says whether no other thread is capturing a graph, which attaching CUPTI or flushing it might disturb."""
-        with graph_captures.held_off():  # which serves one thread at a time
+        """Guard an opening or closing. Yield False if another thread captures a graph, which CUPTI might disturb."""
+        with graph_captures.held_off():  # this also keeps other threads from switching
             self.is_switching = True
             try:
                 yield client is self.profile or not cuda.is_any_capture_under_way()
@@ -380,8 +399,8 @@ def _supersede(windows: object) -> None:
         window.supersede()
 
 
-class _Farewell:
-    """Kept in a thread's own storage, so that it acts as the thread ends."""
+class _ThreadExitHook:
+    """Runs an action as a thread ends, by being kept in that thread's own storage."""
 
     def __init__(self, action: Callable[[], None]) -> None:
         self._action, self._owner = action, (os.getpid(), get_ident())

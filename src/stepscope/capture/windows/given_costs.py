@@ -17,12 +17,15 @@ def has_formula(name: str) -> bool:
 
 
 def _registered() -> Collection[str]:
-    """A program that has not imported the formulas' module has registered none."""
+    """Return the names that have a formula. A program that has not imported their module has registered none."""
     return getattr(sys.modules.get("stepscope.costs.user"), "REGISTERED", ())
 
 
 def save_given_costs(trace: Path, target: Path) -> set[str]:
-    """Returns a message for each way in which a formula failed."""
+    """Apply the program's formulas to a trace and save the results.
+
+    Return a message for each way in which one failed.
+    """
     if not _registered():
         return set()
     from stepscope.costs import user
@@ -42,7 +45,7 @@ def save_given_costs(trace: Path, target: Path) -> set[str]:
 
 
 def _calls(trace: Path, names: Iterable[str]) -> Iterator[tuple[Any, ...]]:
-    """Only the events with these names are decoded."""
+    """Yield the name and the inputs of each event with one of these names, without decoding the other events."""
     spellings = {json.dumps(name, ensure_ascii=escaped).encode(): name for name in names for escaped in (True, False)}
     event = rb'"name": ?(%b),[^{}]*"args": ?(\{[^{}]*\})' % b"|".join(map(re.escape, spellings))
     with trace.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:

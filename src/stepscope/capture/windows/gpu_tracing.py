@@ -15,7 +15,7 @@ _ATTEMPTS, _SECONDS_BETWEEN_ATTEMPTS = 3, 5
 
 
 def why_not_unasked() -> str | None:
-    """What a window would do to the job that could not be undone."""
+    """Return the lasting harm that a window would do to the job, if any."""
     if cupti.is_inherited:
         return "The process was forked from one that had traced a GPU, and CUPTI does not survive that."
     if cuda.could_be_used_later():
@@ -33,14 +33,14 @@ def why_not_unasked() -> str | None:
 
 
 def allows_opening(is_importing: bool) -> bool:
-    """Of the window that opens before any step."""
+    """Say whether the window that opens before any step is safe now."""
     if not cuda.driver_is_awake():  # a program that has only just begun may yet choose its GPUs
         return not cuda.may_have_a_sleeping_device() or (cuda.is_hidden() and not is_importing)
     return not kineto.graphs_prevent_detaching()  # nobody knows yet whether it will capture any
 
 
 def wait_for_kernels(log: Log) -> None:
-    """Before a window closes. Those that have not ended by then are lost."""
+    """Wait for the device before a window closes, since kernels that have not ended by then are lost."""
     if not cuda.comes_to_rest():
         log.notice(DEVICE_BUSY, "The GPU was still busy when a window closed, so its last kernels are missing.")
 
@@ -50,14 +50,15 @@ def is_attached() -> bool:
 
 
 def idle_seconds() -> float:
-    """For how long CUPTI has been attached with no window opening or closing."""
+    """Return how long CUPTI has been attached with no window opening or closing."""
     return time.monotonic() - cupti.last_used if cupti.is_attached else 0
 
 
 def note_programs_profiler(log: Log, traces_gpu: bool) -> None:
-    """If it would have attached CUPTI in a bare run too, detaching is no longer our business.
+    """Note that the program starts a profiler of its own.
 
-    Any other attaches it only because our window has let Kineto see the GPU.
+    One that traces the GPU would have attached CUPTI in a bare run too, so detaching is no longer our business. Any
+    other attaches it only because our window has let Kineto see the GPU.
     """
     if not traces_gpu:
         cupti.is_attached, cupti.last_used = cupti.has_been_attached and not cupti.is_inherited, time.monotonic()
@@ -72,7 +73,7 @@ def may_detach(is_last_chance: bool = False) -> bool:
 
 @shielded
 def detach(log: Log, is_last_chance: bool = False) -> bool:
-    """Says whether the caller was kept waiting. Where it is not the moment, this does nothing.
+    """Detach CUPTI if this is the moment for it, and say whether the caller was kept waiting.
 
     Call it on the thread that runs the job, which then makes no call of CUDA while CUPTI goes.
     """
@@ -80,7 +81,7 @@ def detach(log: Log, is_last_chance: bool = False) -> bool:
         return False
     with graph_captures.held_off(), log.guarding("detaching of CUPTI"):
         cupti.next_attempt = time.monotonic() + _SECONDS_BETWEEN_ATTEMPTS
-        if profiler.is_on():  # the program's own
+        if profiler.is_on():  # the program's own profiler is running
             return True
         # CUPTI may wait for the device as it goes, and nothing could end that wait.
         if not (obstacle := kineto.obstacle_to_detaching()) and not _is_quiet():
@@ -103,12 +104,12 @@ def _is_quiet() -> bool:
 
 
 def _release(log: Log) -> None:
-    """Whether detached or not, the job runs from now on as it will to its end."""
+    """Log that the job runs from now on as it will to its end, whether or not CUPTI was detached."""
     cupti.is_attached, cupti.failed_attempts, cupti.next_attempt = False, 0, 0
     log.add(("cupti_releases", (now(),)))
 
 
 def _is_exiting() -> bool:
-    """Python marks its main thread as ended before it runs the exit handlers there."""
+    """Say whether exit handlers are running. Python marks its main thread as ended before it runs them there."""
     main = threading.main_thread()
     return main.ident == threading.get_ident() and not main.is_alive()

@@ -1,6 +1,6 @@
 """When windows open and close. A policy answers from the job's progress: it reads no clock and does nothing.
 
-`window_control.py` acts on the answers.
+`controller.py` acts on the answers.
 """
 
 import math
@@ -24,11 +24,12 @@ _EARLIEST_MEMORY_STEP = 2  # by then the optimizer has its state, and DDP has re
 _MEMORY_STEPS_AHEAD = 3  # of the window of operators
 _MOST_MEMORY_WINDOWS = 6
 _NOTICE_NS = 2_000_000_000  # each rank looks for triggers twice a second, perhaps through a network file system
-_LIMITS, _INTERRUPTIONS = ("events", "time"), ("pause", "profiler", "memory", "call")
+_LIMITS = ("events", "time")
+_INTERRUPTIONS = ("pause", "profiler", "memory", "call")
 
 
 class WindowLimits(NamedTuple):
-    """The options of `stepscope run`."""
+    """The options of `stepscope run` that concern windows."""
 
     start: int
     steps: int
@@ -39,7 +40,7 @@ class WindowLimits(NamedTuple):
 
 
 class WindowState(Protocol):
-    """What a policy may know of one."""
+    """What a policy may know of a window."""
 
     collectors: Collectors
     steps: int
@@ -58,33 +59,35 @@ class _Memory(Trace):
 
 
 def limit_reached(settings: Trace, elapsed_ns: int, events: int, callbacks: int, growth: float = 1) -> str | None:
-    """`growth` looks ahead: it is better to stop at a step's end than to be cut off inside the next."""
+    """Name the limit that a window has reached. `growth` looks a step ahead, so that none is cut off in the middle."""
     if elapsed_ns * growth > settings.max_seconds * 1e9:
         return "time"
     return "events" if events * growth > (settings.max_events or math.inf) or callbacks > settings.max_lines else None
 
 
 class Policy:
+    """Decides when one client's windows open and close."""
+
     is_asked_for = True
     is_paused = False
     is_due_soon = False
 
     def step_ended(self) -> bool:
-        """Says whether the step is one of its open window's."""
+        """Note the end of a step, and say whether it belongs to this policy's open window."""
         return False
 
     def turn_to_open(self, is_step_end: bool) -> Turn | None:
         raise NotImplementedError
 
     def opened(self) -> None:
-        """The last turn that it gave has become an open window."""
+        """Note that the turn last offered has become an open window."""
 
     def reason_to_close(self, window: WindowState) -> str | None:
-        """Of a window that is open, or only prepared."""
+        """Say why a window that is open, or only prepared, is to close now, if it is."""
         raise NotImplementedError
 
     def closed(self, window: WindowState) -> list[WindowState]:
-        """Returns the windows that are no longer worth keeping."""
+        """Note that a window has closed, and return those that are no longer worth keeping."""
         return []
 
 
@@ -97,7 +100,10 @@ class Scheduled(Policy):
         self._is_full = False
 
     def take_turn(self, turn: Turn | None, is_fresh: bool = False) -> None:
-        """A window that has reached its limit stays closed until the schedule has a gap, or the turn `is_fresh`."""
+        """Set the step's turn.
+
+        A window that reached its limit stays closed until a gap in the schedule, or `is_fresh`.
+        """
         self.turn = turn
         self._is_full &= turn is not None and not is_fresh
 
@@ -113,7 +119,11 @@ class Scheduled(Policy):
     def reason_to_close(self, window: WindowState) -> str | None:
         turn = self.turn_to_open(is_step_end=True)
         goes_on = turn and turn.collectors == window.collectors and not (turn.is_warmup and window.is_open)
-        return "steps" if self._is_over else None if goes_on else "pause" if self.is_paused else "steps"
+        if self._is_over:
+            return "steps"
+        if goes_on:
+            return None
+        return "pause" if self.is_paused else "steps"
 
     def closed(self, window: WindowState) -> list[WindowState]:
         self._is_over, self._is_full = False, window.ended_by in _LIMITS
@@ -130,15 +140,15 @@ class _Kind(Enum):
 class Automatic(Policy):
     """One window of operators after `limits.start` steps, and one of memory before it, and again if memory grows.
 
-    Until a loop shows itself, an opening window stands in for them. A more trusted pace starts the count again, and
-    its windows replace the earlier ones. A pause or a profile cuts a window of operators into parts.
+    Until a loop shows itself, an opening window stands in for them. A more trusted source of steps starts the count
+    again, and its windows replace the earlier ones. A pause or a profile cuts a window of operators into parts.
     """
 
     def __init__(self, limits: WindowLimits, progress: Progress) -> None:
         self.is_asked_for = limits.kernels or limits.start == 0
         self.is_due = limits.steps > 0
         self.starts_at_once = limits.start == 0
-        self.is_content = False  # later steps do not concern it, unless their pace changes or memory grows
+        self.is_idle = False  # later steps do not concern it, unless their source changes or memory grows
         self._limits, self._progress = limits, progress
         self._is_starting = False
         self._offered = _Kind.OPENING
@@ -179,7 +189,7 @@ class Automatic(Policy):
         if not progress.growing_bytes and progress.steps > 2 * self._explained_at:  # any growth from now on is another
             self._explained_bytes = 0
         owes_memory = self._memory_windows_left and not self._kept_memory
-        self.is_content = not (self.is_due or self._kind or owes_memory or self._explained_bytes)
+        self.is_idle = not (self.is_due or self._kind or owes_memory or self._explained_bytes)
         return not self._is_outdated
 
     def turn_to_open(self, is_step_end: bool) -> Turn | None:
@@ -199,7 +209,7 @@ class Automatic(Policy):
     def opened(self) -> None:
         if self._is_outdated:  # the rest of those parts never came
             self._kept, self._parts = self._kept + self._parts, []
-        self._kind, self._is_outdated, self.is_content = self._offered, False, False
+        self._kind, self._is_outdated, self.is_idle = self._offered, False, False
         if self._kind is _Kind.LEAK:
             self._explained_bytes, self._explained_at = self._progress.growing_bytes, self._progress.steps
 
@@ -220,7 +230,10 @@ class Automatic(Policy):
         return [] if window.ended_by in _INTERRUPTIONS and has_more else self.conclude()
 
     def conclude(self) -> list[WindowState]:
-        """The parts make one window, which replaces the one before."""
+        """Join the parts into one window, which replaces the one before.
+
+        Return those that are no longer worth keeping.
+        """
         parts, self._parts = self._parts, []
         if not parts:
             return []
@@ -235,18 +248,34 @@ class Automatic(Policy):
 
     def _offer(self, kind: _Kind, is_warmup: bool = False) -> Turn:
         self._offered, limits = kind, self._limits
-        bounds = {"lines": True, "max_events": limits.events, "max_seconds": limits.seconds}
+        settings: Trace
         if kind in (_Kind.MEMORY, _Kind.LEAK):
-            settings = {"memory": True, "owners": True, "keepers": kind is _Kind.LEAK, "only_memory": True}
-            return Turn((_Memory(**bounds | settings),))  # type: ignore[arg-type]
-        if kind is _Kind.OPENING:
-            bounds |= {"max_events": min(limits.events, _OPENING_EVENTS), "max_lines": _OPENING_CALLBACKS}
-        memory = not self._progress.steps and limits.memory_steps > 0  # it may never get as far as its memory window
-        return Turn((_Operators(shapes=True, memory=memory, owners=memory, **bounds),), is_warmup)  # type: ignore[arg-type]
+            settings = _Memory(
+                lines=True,
+                memory=True,
+                owners=True,
+                leaks=kind is _Kind.LEAK,
+                only_memory=True,
+                max_events=limits.events,
+                max_seconds=limits.seconds,
+            )
+            return Turn((settings,))
+        is_opening = kind is _Kind.OPENING
+        memory = not self._progress.steps and limits.memory_steps > 0  # the job may end before its memory window
+        settings = _Operators(
+            lines=True,
+            shapes=True,
+            memory=memory,
+            owners=memory,
+            max_events=min(limits.events, _OPENING_EVENTS) if is_opening else limits.events,
+            max_seconds=limits.seconds,
+            max_lines=_OPENING_CALLBACKS if is_opening else math.inf,
+        )
+        return Turn((settings,), is_warmup)
 
     def _memory_due(self) -> _Kind | None:
         progress, start = self._progress, max(_EARLIEST_MEMORY_STEP, self._limits.start - _MEMORY_STEPS_AHEAD)
-        if not self._memory_windows_left or progress.steps < start or progress.pace[0] <= StepBoundary.LOADER_ALONE:
+        if not self._memory_windows_left or progress.steps < start or progress.source[0] <= StepBoundary.LOADER_ALONE:
             return None
         if not self._kept_memory:
             return None if self.is_due and progress.gives_pages_back else _Kind.MEMORY
@@ -268,7 +297,7 @@ class Automatic(Policy):
 class TriggerRequest:
     number: int
     steps: int
-    start: int  # steps that are to have ended; a rank that is past it sets the number at which it did open
+    start: int  # the window opens after this many steps; a rank that is late sets the true number
 
 
 class Triggered(Policy):
@@ -286,7 +315,7 @@ class Triggered(Policy):
         return self.request is not None
 
     def start_for(self, ranks: int) -> int:
-        """A step that every rank has yet to reach by the time that it sees a request."""
+        """Return a step that every rank has yet to reach by the time that it sees a request."""
         first, second, third = self.progress.ends
         notice = math.ceil(_NOTICE_NS / max(min(second - first, third - second), 1)) if ranks > 1 else 0
         return self.progress.steps + 1 + notice

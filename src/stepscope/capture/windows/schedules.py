@@ -1,4 +1,4 @@
-"""Which collectors are on at which step."""
+"""Schedules, which say from a step's number which collectors are on."""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -55,8 +55,8 @@ class cycle:
         return turn
 
 
-def over_ranges(entries: Iterable[Any]) -> Schedule:
-    """Each entry is `(collectors, first step, step to stop before)`."""
+def _over_ranges(entries: Iterable[Any]) -> Schedule:
+    """Make a schedule from entries of the form `(collectors, first step, step to stop before)`."""
     ranges = sorted(map(_range, entries), key=lambda each: each[1])
     for (_, first, stop), (_, next_first, next_stop) in pairwise(ranges):
         if next_first < stop:
@@ -75,7 +75,7 @@ def over_ranges(entries: Iterable[Any]) -> Schedule:
 
 
 def schedule_of(schedule: object, collectors: object) -> Schedule:
-    """From the arguments of `stepscope.profile`."""
+    """Make a schedule from the arguments of `stepscope.profile`."""
     if schedule is None or isinstance(schedule, cycle):
         chosen = (Operators(),) if collectors is None else checked(collectors)
         return schedule.of(chosen) if schedule else always(chosen)
@@ -85,7 +85,7 @@ def schedule_of(schedule: object, collectors: object) -> Schedule:
         )
     if collectors is not None:
         raise ScheduleError("this schedule names its own collectors, so `collectors` cannot be given too")
-    return over_ranges(schedule)
+    return _over_ranges(schedule)
 
 
 def _range(entry: Any) -> tuple[Collectors, int, int]:

@@ -12,11 +12,13 @@ from stepscope.contract import criteria
 from stepscope.contract.layout import Call, Mode
 
 _MODULES_REMEMBERED = 64
-_FORWARDS_AWAITING_BACKWARD = 64  # after so many, it is rather an evaluation without no_grad
-_BACKWARDS_AWAITING_AN_OPTIMIZER = 64  # after so many, it is rather unused than accumulating
+_FORWARDS_AWAITING_BACKWARD = 64  # more suggest an evaluation without no_grad
+_BACKWARDS_AWAITING_AN_OPTIMIZER = 64  # more suggest an unused optimizer, not accumulation
 
 
 class StepBoundary(IntEnum):
+    """What can mark the end of a step, from the least trusted to the most."""
+
     NONE = 0
     LOADER_ALONE = 1
     MODULE = 2
@@ -29,7 +31,7 @@ class StepBoundary(IntEnum):
     MARKED = 9
 
 
-# A signal and a tie-breaker. A greater pace is more trusted, and takes over from a lesser one.
+# A source of steps is a boundary and a tie-breaker. A greater one is more trusted, and takes over from a lesser one.
 StepSource = tuple[StepBoundary, int]
 
 # A member of an enum is slow to look up, and these are needed in every step.
@@ -41,25 +43,27 @@ _GRAD, _BY_OPTIMIZER = int(Mode.GRAD), (StepBoundary.OPTIMIZER, 0)
 class Progress:
     """How far the job's loop has come. The watch keeps it, and all that acts on steps reads it."""
 
-    pace: StepSource = (StepBoundary.NONE, 0)
-    steps: int = 0  # that have ended at that pace, so 1 means that it has just taken over
-    ends: tuple[int, int, int] = (0, 0, 0)  # of the last ones
+    source: StepSource = (StepBoundary.NONE, 0)
+    steps: int = 0  # ended by this source, so 1 means that it has just taken over
+    ends: tuple[int, int, int] = (0, 0, 0)  # when the last three steps ended
     is_on_a_gpu: bool = False
-    growing_bytes: float = 0  # by which memory has been growing with each step
-    gives_pages_back: bool = False  # which any window may end, so steps before the first are precious
+    growing_bytes: float = 0  # how much memory has been growing with each step
+    gives_pages_back: bool = False  # any window may end that, so the steps before the first must be timed
 
-    def count(self, pace: StepSource, end: int) -> bool:
-        """Says whether that was a step. One at a less trusted pace is only a part of one."""
-        if pace != self.pace:
-            if pace < self.pace:
+    def count(self, source: StepSource, end: int) -> bool:
+        """Count a step's end, and say whether it was one. An end from a less trusted source is only part of a step."""
+        if source != self.source:
+            if source < self.source:
                 return False
-            self.pace, self.steps = pace, 0
+            self.source, self.steps = source, 0
         self.steps += 1
         self.ends = (self.ends[1], self.ends[2], end)
         return True
 
 
 class StepDetector:
+    """Is told of each outermost call, and answers with the source of the step that the call ends, if any."""
+
     def __init__(self) -> None:
         self.optimizers = WeakObjects()
         self.trains = self.is_settled = False  # once it is settled, only `after` ends steps
@@ -71,12 +75,15 @@ class StepDetector:
         self._closing_optimizer: int | None = None
         self._updates = self._updates_at_rollout = 0
         self._turns: dict[int, tuple[int, int]] = {}  # by optimizer: its last update, and how far apart those are
-        self._may_act, self._acts = True, False  # the first holds from an update until it learns again
+        self._may_act, self._acts = True, False  # an agent may act between an update and the next learning
         self._acting: tuple[int, int] | None = None  # since when, and on what batch
         self._last_rollout_end = 0
 
     def before(self, call: Call, key: int, mode: int, batch: int, moment: int) -> StepSource | None:
-        """Until the program trains, a step is known to be over only when the next begins."""
+        """Look at a call as it begins.
+
+        Until the program trains, a step is known to be over only when the next begins.
+        """
         if self._ends_a_rollout(call, mode, batch, moment):
             return StepBoundary.CYCLE, 0
         if self.trains:
@@ -95,12 +102,12 @@ class StepDetector:
         return None
 
     def after(self, call: Call, key: int) -> StepSource | None:
-        """For backward, or an optimizer's step."""
+        """Look at a backward or an optimizer's step as it ends."""
         self.trains, self.is_settled = True, not self._last_rollout_end
         if call is _BACKWARD:
             self._backwards += 1
-            is_idle = not self._has_stepped and self._backwards > _BACKWARDS_AWAITING_AN_OPTIMIZER
-            return None if self.optimizers and not is_idle else (StepBoundary.BACKWARD, 0)
+            is_unused = not self._has_stepped and self._backwards > _BACKWARDS_AWAITING_AN_OPTIMIZER
+            return None if self.optimizers and not is_unused else (StepBoundary.BACKWARD, 0)
         self._has_stepped = self._may_act = True
         self._updates += 1
         if len(self.optimizers) > 1 and self._has_waited_its_turn(key):
@@ -115,7 +122,10 @@ class StepDetector:
         return _BY_OPTIMIZER
 
     def _ends_a_rollout(self, call: Call, mode: int, batch: int, moment: int) -> bool:
-        """Other than the first, which may be an evaluation that never comes again."""
+        """Say whether an agent turns from acting to learning.
+
+        The first time may be an evaluation, and does not count.
+        """
         if not self._may_act or call not in (_FETCH, _FORWARD):
             return False
         if call is _FORWARD and not mode & _GRAD:
@@ -130,7 +140,7 @@ class StepDetector:
         return self._acts
 
     def _has_waited_its_turn(self, optimizer: int) -> bool:
-        """For as many updates as last time, and more than there are optimizers."""
+        """Say whether an optimizer has waited as many updates as last time, and more than there are optimizers."""
         last, stride = self._turns.get(optimizer, (self._updates, 0))
         self._turns[optimizer] = self._updates, (waited := self._updates - last)
         return waited == stride and len(self.optimizers) < waited <= criteria.MOST_TURNS + 1

@@ -1,12 +1,10 @@
-"""One window: some collectors, started and stopped together."""
+"""Starts and stops the collectors of one window together, and saves what they recorded."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import json
-import math
 import os
 import shutil
 import time
@@ -19,39 +17,54 @@ from stepscope.capture.process import nvtx_ranges
 from stepscope.capture.process.footprint import WindowFootprint
 from stepscope.capture.process.log import EPOCH_NS, Log, now
 from stepscope.capture.process.signals import get_ident, gettrace
-from stepscope.capture.torch_internals import allocators, cuda, features, graph_captures, profiler, program, swapping
+from stepscope.capture.torch_internals import allocators, cuda, features, graph_captures, profiler, program
 from stepscope.capture.torch_internals.kineto import Kineto, cupti
 from stepscope.capture.tracing.needless_nodes import NeedlessNodes
 from stepscope.capture.tracing.ranges import TorchRanges, restore_labels
-from stepscope.capture.tracing.retention import MEMORY_BYTES_PER_EVENT, RetentionLimiter, live_bytes
+from stepscope.capture.tracing.retention import RetentionLimiter, live_bytes
 from stepscope.capture.tracing.tracer import Tracer
 from stepscope.capture.windows import gpu_tracing
 from stepscope.capture.windows.given_costs import save_given_costs
-from stepscope.capture.windows.settings import Trace
+from stepscope.capture.windows.settings import FEWEST_EVENTS, TRACE_BYTES_PER_EVENT, Trace, affordable, can_trace_lines
 from stepscope.contract import layout
 from stepscope.contract.errors import CollectorUnavailable
-from stepscope.contract.machine import free_memory
 from stepscope.contract.warnings import (
     COLLECTOR_UNAVAILABLE,
     FORMULA_FAILED,
     LINES_NOT_TRACED,
     PROFILER_BUSY,
-    SHAPES_WITHHELD,
     code_for,
 )
 
 _FILES = (
-    *(layout.window_trace, layout.window_python, layout.window_graph, layout.window_costs),
-    *(layout.window_memory, layout.window_snapshot),
+    layout.window_trace,
+    layout.window_python,
+    layout.window_graph,
+    layout.window_costs,
+    layout.window_memory,
+    layout.window_snapshot,
 )
-_LEDGER = "census of tensors"
-_TRACE_BYTES_PER_EVENT = 1500  # with shapes, allocations and a kernel
-_FEWEST_EVENTS = 1000
-_OVERFULL = 1.1  # of its limit, at which a window that has not closed stops recording
+_CENSUS = "census of tensors"
+_OVERFULL = 1.1  # a window that is still open at this multiple of its limit stops recording
+
+
+@runtime_checkable
+class Collector(Protocol):
+    """Any object with these two methods. If it has `step(window)` too, that is called as each step ends.
+
+    One that raises is switched off with a warning. `CollectorUnavailable` says that it cannot work here.
+    """
+
+    def start(self, window: ProfilerWindow) -> None: ...
+
+    def stop(self, window: ProfilerWindow) -> None: ...
+
+
+Collectors = tuple[Collector | Trace, ...]
 
 
 class ProfilerWindow:
-    """What collectors and callbacks are given.
+    """A window, as collectors and callbacks are given it.
 
     `number` counts windows from 0, and `folder` is where a collector may write. `steps` have ended in it, from
     `first_step` on. `trace` and `graph` are its files once it has closed, if it has them.
@@ -67,7 +80,7 @@ class ProfilerWindow:
         self.steps = 0
         self.is_open = self.is_saved = self.is_complete = False
         self.must_end_by: str | None = None
-        self.has_kept_tensors = False  # for their shapes, and so many that later windows should do without
+        self.has_kept_tensors = False  # its shapes kept so many alive that later windows record none
         self.ended_by: str | None = None
         self.trace: Path | None = None
         self.graph: Path | None = None
@@ -77,16 +90,19 @@ class ProfilerWindow:
         self.ranges: TorchRanges | None = None
         self.tracer: Tracer | None = None
         self.ran_out_of_memory = False
-        self._ledger: OwnershipTracker | None = None
+        self._ownership: OwnershipTracker | None = None
         self._quiet_allocator = contextlib.ExitStack()
         self._needless: NeedlessNodes | None = None
         self._log = log
         self._failed = failed
-        self._news: dict[str, object] = {}
+        self._notes: dict[str, object] = {}
         self._traces = [each for each in collectors if isinstance(each, Trace) and self._can_trace(each)]
-        self.settings = self._settle(may_trace_gpu, why_no_shapes) if self._traces else None
+        self.settings: Trace | None = None
+        if self._traces:
+            wanted = functools.reduce(Trace.merged_with, self._traces)
+            self.settings = affordable(wanted, log, may_trace_gpu, why_no_shapes)
         self._muted_ns: int | None = None
-        self._retention: RetentionLimiter | None = None  # if it has shapes that it can do without
+        self._retention: RetentionLimiter | None = None  # set if it records shapes that it may drop
         self._kineto: Kineto | None = None
         self._attached_ns: int | None = None
         self._running: list[Any] = []
@@ -106,7 +122,7 @@ class ProfilerWindow:
 
     @property
     def events(self) -> int:
-        """About how many it holds. The log of lines counts too, by its size."""
+        """About how many events the window holds. The log of lines counts too, by its size."""
         operators = self._kineto.events() if self._kineto else 0
         has_stacks = operators is None or bool(self.settings and self.settings.stacks)
         return (operators or 0) + (self.tracer.events(has_stacks) if self.tracer else 0)
@@ -117,12 +133,12 @@ class ProfilerWindow:
 
     @property
     def has_collected(self) -> bool:
-        return bool(self._news.get("collectors"))
+        return bool(self._notes.get("collectors"))
 
     @property
     def news(self) -> dict[str, object]:
-        """All that the log has been told of it."""
-        return {"window": self.number, **self._news}
+        """Everything that the log has been told of the window."""
+        return {"window": self.number, **self._notes}
 
     def prepare(self) -> None:
         """Set torch's profiler up ahead of time, which on a GPU takes long and disturbs the next step."""
@@ -142,7 +158,7 @@ class ProfilerWindow:
             self._open(check_limits, on_thread_start)
 
     def _open(self, check_limits: Callable[[], None], on_thread_start: Callable[[], None]) -> None:
-        # Written at once, so that a kill in the next instant still shows that a window was lost.
+        # This is written at once, so that a kill in the next instant still shows that a window was lost.
         self.note(start_ns=now(), shift_ns=_ahead_of_wall_clock(), only_memory=self.is_only_for_memory)
         self._log.flush()
         self.prepare()
@@ -156,11 +172,11 @@ class ProfilerWindow:
             self.note(has_memory=True)
             self._quiet_allocator.enter_context(allocators.without_native_warnings())
             if features.TENSORS.is_usable(self._log):
-                with self._log.guarding(_LEDGER):
-                    self._ledger = OwnershipTracker(self._log, self.settings.keepers and can_trace_lines(self._log))
+                with self._log.guarding(_CENSUS):
+                    self._ownership = OwnershipTracker(self._log, self.settings.leaks and can_trace_lines(self._log))
         if self._kineto and not self._attempt(self._traces, self._kineto.start):
             self._kineto = None
-            self._end_ledger()
+            self._end_ownership()
         self.note(collectors=[name_of(each) for each in (*(self._traces if self._kineto else ()), *self._running)])
         self.ranges = TorchRanges(self._log)
         if self._kineto and (place := program.place_among_ranks()):
@@ -179,39 +195,39 @@ class ProfilerWindow:
                 self._needless = NeedlessNodes()
 
     def begin(self, moment: int) -> None:
-        """The job goes on now."""
+        """Mark the moment at which the job goes on, and start tracing its lines."""
         self.start_ns = moment
         self.note(start_ns=moment)
         if self.tracer:
             self.tracer.start()
 
     def end_step(self, is_last: bool = False) -> bool:
-        """Says whether a collector was called."""
+        """Count a step, and say whether any collector was called for it."""
         self.steps, self.is_complete = self.steps + 1, is_last
-        self.mend()
+        self.reinstall_tracer()
         if self.tracer:
-            self.tell_ledger(OwnershipTracker.step_ended, self.steps, self.tracer.lines)
+            self.tell_ownership(OwnershipTracker.step_ended, self.steps, self.tracer.lines)
         stepping = [each for each in self._running if hasattr(each, "step") and _identity(each) not in self._failed]
         for each in stepping:
             self._attempt([each], each.step, self)
         return bool(stepping)
 
-    def mend(self) -> None:
+    def reinstall_tracer(self) -> None:
         if self.tracer and self.thread == get_ident():
-            self.tracer.mend()
+            self.tracer.reinstall()
 
-    def tell_ledger(self, method: Callable[..., object], *news: object) -> None:
-        """Of what goes on in the window, if it is to know whose memory is whose."""
+    def tell_ownership(self, method: Callable[..., object], *arguments: object) -> None:
+        """Call a method of the ownership tracker, if this window follows whose memory is whose."""
         follows = self.settings and self.settings.owners and self.thread == get_ident()
-        if follows and self._ledger and self.tracer:
-            with self._log.guarding(_LEDGER):
-                self.tracer.unseen(functools.partial(method, self._ledger, *news))
+        if follows and self._ownership and self.tracer:
+            with self._log.guarding(_CENSUS):
+                self.tracer.run_untraced(functools.partial(method, self._ownership, *arguments))
 
     def backward_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any], optimizers: Iterable[object]) -> None:
         if self.tracer and self.thread == get_ident() and (needless := self._needless):
-            self._needless = None  # until it has worked
+            self._needless = None  # so that it stays off if it fails
             with self._log.guarding("look at autograd's graph"):
-                self.tracer.unseen(functools.partial(needless.backward_begins, args, kwargs, optimizers))
+                self.tracer.run_untraced(functools.partial(needless.backward_begins, args, kwargs, optimizers))
                 self._needless = needless
 
     def close(self, moment: int, ended_by: str) -> None:
@@ -243,10 +259,10 @@ class ProfilerWindow:
             self.has_kept_tensors = self._retention.is_too_much(events, moment, before)
             if self._retention.hidden_ns:
                 self.note(hides_transforms=True)
-        if self._ledger and self.trace:
-            with self._log.guarding(_LEDGER):
-                self._ledger.save(self.folder, self.number, self.tracer.called.living() if self.tracer else [])
-        self._end_ledger()
+        if self._ownership and self.trace:
+            with self._log.guarding(_CENSUS):
+                self._ownership.save(self.folder, self.number, self.tracer.called.living() if self.tracer else [])
+        self._end_ownership()
         while self._running:
             each = self._running.pop()
             self._attempt([each], each.stop, self)
@@ -254,38 +270,41 @@ class ProfilerWindow:
         self.tracer, self.ranges, self.is_saved = None, None, self.trace is not None
 
     def mute_if_overfull(self) -> bool:
-        """From any thread. Says whether it is well on its way there."""
+        """Stop recording if far past the limit, from any thread.
+
+        Say whether the window should be checked again soon.
+        """
         kineto, limit = self._kineto, self.settings and self.settings.max_events
         if not (kineto and limit):
             return False
         events = kineto.events() or 0
-        if events > limit * _OVERFULL + _FEWEST_EVENTS and kineto.mute():
+        if events > limit * _OVERFULL + FEWEST_EVENTS and kineto.mute():
             self._muted_ns, self.must_end_by = self._muted_ns or now(), "events"
         return events > limit / 10 and not self._muted_ns
 
     def discard(self) -> None:
-        """For one that was prepared and is not to open. torch can only undo that by starting and stopping."""
+        """Undo a window that was prepared and is not to open. torch can only do that by starting and stopping."""
         kineto, self._kineto = self._kineto, None
         if kineto and self._attempt(self._traces, kineto.start):
             self._attempt(self._traces, kineto.stop)
             kineto.release()
 
     def abandon(self, is_forked: bool) -> None:
-        """Give it up where it cannot be stopped: in a forked child, or on another thread than its own."""
+        """Give the window up where it cannot be stopped: in a forked child, or on another thread than its own."""
         self.ended_by = "profiler"
         if self._kineto:
             self._kineto.abandon()
-        if is_forked:  # where ending the allocator's history would call CUDA
-            self._ledger = None
-        self._end_ledger()
+        if is_forked:  # ending the allocator's history would call CUDA
+            self._ownership = None
+        self._end_ownership()
 
     def leave_this_node(self) -> None:
-        """After `abandon`, inside backward. Autograd puts the thread's state back as the node ends."""
+        """Leave an abandoned window inside backward. Autograd puts the thread's state back as the node ends."""
         if self._kineto:
             self._kineto.let_go()
 
     def let_go(self) -> None:
-        """After `abandon`, on its own thread."""
+        """Drop what remains of an abandoned window, on its own thread."""
         if self.tracer:
             self.tracer.stop()
         if self.ranges:
@@ -294,9 +313,10 @@ class ProfilerWindow:
             self._kineto.let_go()
         self._kineto = self.tracer = self.ranges = None
 
-    def note(self, **news: object) -> None:
-        self._news |= news
-        self._log.add(("windows", {"window": self.number, **news}))
+    def note(self, **notes: object) -> None:
+        """Log facts about the window."""
+        self._notes |= notes
+        self._log.add(("windows", {"window": self.number, **notes}))
 
     def copy_to(self, log: Log) -> None:
         """Make a closed window part of another run too."""
@@ -308,6 +328,7 @@ class ProfilerWindow:
             log.add(("windows", self.news | {"window": number}))
 
     def supersede(self) -> None:
+        """Delete the window's files, since another has replaced it."""
         self.note(superseded=True)
         self._log.flush()
         self.trace = self.graph = None
@@ -318,31 +339,16 @@ class ProfilerWindow:
     def __repr__(self) -> str:
         return f"<Window {self.number}: {self.steps} steps from step {self.first_step}>"
 
-    def _settle(self, may_trace_gpu: bool, why_no_shapes: str | None) -> Trace:
-        wanted = functools.reduce(Trace.merged_with, self._traces)
-        if wanted.shapes and wanted.lines and not (why_no_shapes or wanted.is_as_torchs) and gettrace() is not None:
-            why_no_shapes = "under a debugger nothing would keep them out of torch.func's transforms"
-        if wanted.shapes and not (features.SHAPES.is_usable(self._log) and swapping.is_possible()):
-            why_no_shapes = "on this torch they would make swap_tensors raise"
-        if wanted.shapes and why_no_shapes:
-            self._log.notice(SHAPES_WITHHELD, f"Operators have no shapes, and so no FLOPs, since {why_no_shapes}.")
-        on_disk = self._log.room() / _TRACE_BYTES_PER_EVENT / 2
-        in_memory = free_memory() * self._log.share / MEMORY_BYTES_PER_EVENT
-        limit = min(wanted.max_events or math.inf, max(min(on_disk, in_memory), _FEWEST_EVENTS))
-        settings = {each.name: getattr(wanted, each.name) for each in dataclasses.fields(Trace)}
-        device, shapes = wanted.device and may_trace_gpu, wanted.shapes and not why_no_shapes
-        return dataclasses.replace(Trace(**settings), device=device, shapes=shapes, max_events=limit)
-
     def _save_if_it_fits(self, kineto: Kineto, events: int) -> bool:
-        fits = self._log.has_room_for(events * _TRACE_BYTES_PER_EVENT, "A window's trace")
+        fits = self._log.has_room_for(events * TRACE_BYTES_PER_EVENT, "A window's trace")
         return fits and self._attempt(self._traces, self._save, kineto)
 
-    def _end_ledger(self) -> None:
+    def _end_ownership(self) -> None:
         self._quiet_allocator.close()
-        ledger, self._ledger = self._ledger, None
-        if ledger:
-            with self._log.guarding(_LEDGER):
-                ledger.end()
+        ownership, self._ownership = self._ownership, None
+        if ownership:
+            with self._log.guarding(_CENSUS):
+                ownership.end()
 
     def _can_trace(self, settings: Trace) -> bool:
         if not features.PROFILER.is_usable(self._log):
@@ -373,6 +379,7 @@ class ProfilerWindow:
                 self._log.warn(FORMULA_FAILED, "; ".join(sorted(failures)[:5]))
 
     def _attempt(self, collectors: list[Any], action: Callable[..., object], *arguments: object) -> bool:
+        """Call `action`, and say whether it worked. If it raises, switch the collectors off with a warning."""
         try:
             action(*arguments)
         except Exception as error:
@@ -389,7 +396,7 @@ class ProfilerWindow:
 
 
 def _identity(collector: object) -> str:
-    """One of a user's collectors can fail while another of its class works."""
+    """Identify a collector. One of a user's can fail while another of its class works, so those go by their ids."""
     is_ours = type(collector).__module__.startswith("stepscope.")
     return name_of(collector) if is_ours else f"{name_of(collector)} {id(collector)}"
 
@@ -403,7 +410,7 @@ def _check_device(settings: Trace) -> None:
 
 
 def _ahead_of_wall_clock() -> int:
-    """torch stamps events by the wall clock. The tightest of a few readings is the least disturbed."""
+    """Measure our clock against the wall clock, by which torch stamps events, from the tightest of a few readings."""
     readings = [(now(), time.time_ns(), now()) for _ in range(9)]
     before, wall, after = min(readings, key=lambda reading: reading[2] - reading[0])
     return (before + after) // 2 - wall
@@ -416,35 +423,12 @@ def _link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def has_room_for_a_window(log: Log) -> bool:
-    return log.has_room_for(2 * _FEWEST_EVENTS * _TRACE_BYTES_PER_EVENT, "A window")
-
-
-def can_trace_lines(log: Log) -> bool:
-    return features.LINES.is_usable(log) and features.COMPILER.is_usable(log)
-
-
 def is_mid_flight() -> bool:
-    """No window may open or close now.
+    """Say whether backward or a graph capture is under way, so that no window may open or close.
 
     Autograd restores the profiler's thread state after each node, and graph capture forbids a sync.
     """
     return program.is_in_backward() or graph_captures.is_on_this_stream()
-
-
-@runtime_checkable
-class Collector(Protocol):
-    """Anything with these two methods. If it has `step(window)` too, that is called as each step ends.
-
-    One that raises is switched off with a warning. `CollectorUnavailable` says that it cannot work here.
-    """
-
-    def start(self, window: ProfilerWindow) -> None: ...
-
-    def stop(self, window: ProfilerWindow) -> None: ...
-
-
-Collectors = tuple[Collector | Trace, ...]
 
 
 def name_of(collector: object) -> str:

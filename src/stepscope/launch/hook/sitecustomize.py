@@ -1,11 +1,11 @@
-"""Found through PYTHONPATH by every interpreter that the job starts, whatever its version or environment."""
+"""Starts recording in every interpreter of the job, which finds this file through PYTHONPATH whatever its version."""
 
 import os
 import sys
 
 
 def _load_stepscope(folder: str) -> None:
-    """By location, because the job's environment need not have stepscope and its sys.path must not change."""
+    """Load the package by location, since the job's environment need not have it, and sys.path must not change."""
     from importlib import util
 
     spec = util.spec_from_file_location("stepscope", os.path.join(folder, "__init__.py"))

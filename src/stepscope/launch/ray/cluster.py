@@ -22,7 +22,7 @@ _LONGEST_TEMPORARY_PARENT = 12
 _LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
+    "GLOO_SOCKET_IFNAME": "lo",
 }
 
 
@@ -36,7 +36,7 @@ def import_ray() -> Any:
 
 @contextlib.contextmanager
 def local_cluster(cpus: int | None = None) -> Iterator[str]:
-    """Runs a cluster that talks to loopback only, with this process as its driver. Gives its address."""
+    """Run a cluster that talks to loopback only, with this process as its driver, and yield its address."""
     ray = import_ray()
     if ray.is_initialized():
         raise StepscopeError("this process is already connected to Ray, so it cannot start a cluster")
@@ -60,7 +60,7 @@ def local_cluster(cpus: int | None = None) -> Iterator[str]:
 
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[None]:
-    """A connection that the process already has is used, and left open."""
+    """Connect to Ray for the block. A connection that the process already has is used, and left open."""
     ray = import_ray()
     if ray.is_initialized():
         if address not in ("local", "auto", present := ray.get_runtime_context().gcs_address):
@@ -74,7 +74,7 @@ def connected(address: str) -> Iterator[None]:
         if address == "local":
             raise StepscopeError("RAY_ADDRESS is `local`, which names no running cluster; give `local` as the address")
         if address != "auto":
-            _knock(address)
+            _check_reachable(address)
         # By default Ray tries 20 times, which takes over ten minutes.
         patience = {"RAY_gcs_server_port_wait_time_s": "1"}
         with _as_driver(ray):
@@ -83,7 +83,8 @@ def connected(address: str) -> Iterator[None]:
             yield
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
+    """Fail at once if nothing listens at the address."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         host, port = parts.hostname, parts.port
@@ -110,7 +111,7 @@ def first_line(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def _own_token(ray: Any, file: Path) -> Iterator[None]:
-    """Gives the cluster a token that this process's children find too. Ray remembers the last one that it read."""
+    """Give the cluster a token that this process's children find too. Ray remembers the last one that it read."""
     file.touch(mode=0o600)
     file.write_text(secrets.token_hex(32))
     loader = getattr(ray._raylet, "AuthenticationTokenLoader", None)
@@ -125,7 +126,7 @@ def _own_token(ray: Any, file: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _as_driver(ray: Any) -> Iterator[None]:
-    """Disconnects at the end, and undoes what `ray.init` does to the process."""
+    """Disconnect at the end of the block, and undo what `ray.init` does to the process."""
     worker, logger = ray._private.worker, logging.getLogger("ray")
     on_terminate, level = signal.getsignal(signal.SIGTERM), logger.level
     relay = worker.print_to_stdstream

@@ -18,13 +18,13 @@ _DRAIN_SECONDS = 120
 
 
 class Inbox:
-    """Workers put `(origin, change)` into `queue`, and are never told where the run folder is."""
+    """Receives the workers' files. They put `(sender, change)` into `queue`, and are never told where the run is."""
 
     def __init__(self, ray: Any, run: Path) -> None:
         from ray.util.queue import Queue
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        # Beside the driver, so that the loss of a worker's node does not take it along.
+        # The queue lives beside the driver, so that the loss of a worker's node does not take it along.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         self.queue = Queue(_WAITING_CHANGES, {"num_cpus": 0, "scheduling_strategy": here})
         self.earlier_attempts: set[Path] = set()
@@ -36,7 +36,7 @@ class Inbox:
         self._receiver.start()
 
     def close(self) -> None:
-        """Takes in all that has been sent."""
+        """Take in all that has been sent, and shut the queue down."""
         try:
             if self._receiver.is_alive():
                 self.queue.put(None, timeout=_DRAIN_SECONDS)
@@ -53,10 +53,10 @@ class Inbox:
             # Senders then fail instead of waiting, and keep what they have.
             self.queue.shutdown(force=True)
 
-    def _take(self, origin: Sender, change: FileChange) -> None:
-        if origin not in self._folders:
-            self._admit(origin)
-        change.apply(self._folders[origin])
+    def _take(self, sender: Sender, change: FileChange) -> None:
+        if sender not in self._folders:
+            self._admit(sender)
+        change.apply(self._folders[sender])
 
     def _admit(self, new: Sender) -> None:
         for old in [each for each in self._latest if each.rank == new.rank or each.world_size != new.world_size]:
@@ -68,7 +68,10 @@ class Inbox:
         self._latest.append(new)
 
     def _set_aside(self, old: Sender) -> None:
-        """Ray has restarted its workers. In one run folder, both would count as the same rank."""
+        """Move a replaced worker's folder to an earlier attempt.
+
+        Otherwise it and its successor would be the same rank.
+        """
         self._latest.remove(old)
         self._attempts[old.rank] += 1
         attempt = self._run / f"{ATTEMPT_PREFIX}{self._attempts[old.rank]}"

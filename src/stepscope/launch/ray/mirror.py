@@ -11,7 +11,7 @@ _LOG_SUFFIX = ".jsonl"
 
 
 class FileChange(NamedTuple):
-    """The file now ends with `compressed`, from `offset` on. Without content it is gone."""
+    """Says that a file now ends with `compressed`, from `offset` on, or that it is gone if there is no content."""
 
     name: str
     offset: int
@@ -34,9 +34,12 @@ class Mirror:
         self._copied: dict[str, tuple[int, int]] = {}  # size and time of the last change
 
     def changes(self) -> Iterator[FileChange]:
-        """Those since the last call. Logs come after the files that they name, so the copy can stop anywhere."""
-        logs = self._look(f"*{_LOG_SUFFIX}")  # first, as a window's files are complete before the log says so
-        others = {name: state for name, state in self._look("*").items() if not name.endswith(_LOG_SUFFIX)}
+        """Yield the changes since the last call.
+
+        Logs come after the files that they name, so the copy can stop anywhere.
+        """
+        logs = self._scan(f"*{_LOG_SUFFIX}")  # first, as a window's files are complete before the log says so
+        others = {name: state for name, state in self._scan("*").items() if not name.endswith(_LOG_SUFFIX)}
         for name, state in (others | logs).items():
             copied = self._copied.get(name, (0, 0))
             if state != copied:
@@ -46,7 +49,7 @@ class Mirror:
             del self._copied[name]
             yield FileChange(name, 0, None)
 
-    def _look(self, pattern: str) -> dict[str, tuple[int, int]]:
+    def _scan(self, pattern: str) -> dict[str, tuple[int, int]]:
         found = {}
         for file in self._folder.rglob(pattern):
             with contextlib.suppress(FileNotFoundError):

@@ -10,15 +10,13 @@ from typing import Any, TypeVar
 
 from stepscope.contract import __version__
 from stepscope.contract.errors import StepscopeError
-from stepscope.launch.ray.cluster import connected, first_line, import_ray, local_cluster
-
-__all__ = ["local_cluster", "map_on_ray"]
+from stepscope.launch.ray.cluster import connected, first_line, import_ray
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 _ATTEMPTS = 3
-# More than one, so that a slow item at the head of the line idles no CPU, and an autoscaler sees demand.
+# Each CPU gets several tasks, so that a slow item at the head of the line idles no CPU, and an autoscaler sees demand.
 _TASKS_PER_CPU = 2
 _RECOUNT_SECONDS = 5
 
@@ -70,20 +68,20 @@ class _Tasks:
         errors = self._ray.exceptions
         for attempt in range(_ATTEMPTS):
             try:
-                answer = self._ray.get(self.start(item) if attempt else task)
+                result = self._ray.get(self.start(item) if attempt else task)
             except errors.RayTaskError as error:
                 raise error.cause from error
             except errors.RayError as error:
                 cause = first_line(error).partition(". ")[0].rstrip(".")
                 continue
-            if isinstance(answer, str):
-                raise StepscopeError(answer)
-            return pickle.loads(answer)
+            if isinstance(result, str):
+                raise StepscopeError(result)
+            return pickle.loads(result)
         return StepscopeError(f"its Ray worker died {_ATTEMPTS} times, perhaps for lack of memory ({cause})")
 
 
 def _entry_point() -> Callable[[str, bytes, bytes], bytes | str]:
-    """A nested function travels as code, so it runs even on a worker that lacks stepscope, and can say so."""
+    """Return a nested function, which travels as code, so that a worker which lacks stepscope can still say so."""
 
     def run_stepscope_task(version: str, function: bytes, item: bytes) -> bytes | str:
         import socket
@@ -96,7 +94,7 @@ def _entry_point() -> Callable[[str, bytes, bytes], bytes | str]:
         if found != version:
             has = f"has stepscope {found}" if found else "lacks stepscope"
             return f"the Ray worker on {socket.gethostname()} {has}; install version {version} on every node"
-        # As bytes, or arrays would come back as read-only views of the object store, which they may outlive.
+        # The result travels as bytes, or arrays would be read-only views of the object store, which they may outlive.
         return pickle.dumps(pickle.loads(function)(pickle.loads(item)), pickle.HIGHEST_PROTOCOL)
 
     return run_stepscope_task
