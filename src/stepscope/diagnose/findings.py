@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Iterator
+from typing import Annotated, TypedDict
 
 from stepscope.analyses.common.scope import ORDINARY, Scope, main_scope
 from stepscope.analyses.common.stacks import FUNCTION_OF_LINE, NO_LINE, SAMPLES_WITH_LINES, Line
 from stepscope.analyses.table import Data
+from stepscope.contract.results import Located, SourceFile, SourceFunction, SourceLine, Warnings
 from stepscope.contract.warnings import HOST_BOUND_BY_PROFILING, WORK_OUTSIDE_WINDOW, warning
 from stepscope.diagnose.budget.pieces import Activity, Operation, Piece, SampledPiece
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, heaviest, sample_count
 from stepscope.diagnose.contention import busy_machine
 from stepscope.diagnose.rules import RULES
+from stepscope.diagnose.rules.recompile import QUOTING_SOURCE
 from stepscope.diagnose.savings import Saving, SavingEstimator
-from stepscope.diagnose.stalls import stalls
+from stepscope.diagnose.stalls import Stall, stalls
 from stepscope.diagnose.wording import at, ms
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
@@ -22,10 +25,62 @@ _WORTH_FIXING = 0.05  # of the step
 _FEWEST_SAMPLES = 4
 
 
-def diagnose(database: Database, peaks: Peaks, ranks: Data | None = None) -> Data:
+class FindingLine(Located):
+    """A line that has a part in a finding's saving."""
+
+    time_ns: Annotated[int, "The line's part of the time that the fix removes from a step"]
+
+
+class Finding(TypedDict):
+    """A cause that is worth fixing, at the line of your own code with the most to save."""
+
+    kind: Annotated[str, "The [rule](findings.md#rules) that found it"]
+    title: Annotated[str, "The cause, in a few words"]
+    fix: Annotated[str, "What to change"]
+    evidence: Annotated[list[str], "Sentences that bear it out"]
+    file: SourceFile
+    line: SourceLine
+    function: SourceFunction
+    saving_ns: Annotated[int, "The estimated saving in a mean step, or 0 for a cost that came only once"]
+    saving_low_ns: Annotated[int, "The low end of that estimate's range"]
+    saving_high_ns: Annotated[int, "The high end of that estimate's range"]
+    one_off_ns: Annotated[int, "What the fix saves once in the run, or 0"]
+    share: Annotated[float, "Both savings as a share of all steps' time"]
+    lines: Annotated[list[FindingLine], "Up to five lines that share the saving"]
+
+
+class FindingsBasis(TypedDict):
+    """The process and the step that the findings are about."""
+
+    rank: Annotated[int, "The rank that was examined"]
+    step_ns: Annotated[int, "Its mean step, with steps of other kinds averaged in"]
+    has_operators: Annotated[bool, "Whether any operators were recorded to look into"]
+    window_slowdown: Annotated[float | None, "How many times slower the recorded steps ran than the others"]
+
+
+class Diagnosis(TypedDict):
+    """The part of a summary that says what to fix."""
+
+    findings: Annotated[list[Finding], "What is worth fixing, the largest saving first"]
+    findings_basis: Annotated[FindingsBasis | None, "What the findings are about, or null if nothing can be examined"]
+    stalls: Annotated[list[Stall], "Steps that were far slower than their neighbours, each with its cause"]
+    warnings: Warnings
+
+
+def without_quotes(finding: Finding) -> Finding:
+    """Drop the evidence that can quote the program's source."""
+    return {**finding, "evidence": [text for text in finding["evidence"] if not text.startswith(QUOTING_SOURCE)]}
+
+
+def diagnose(database: Database, peaks: Peaks, ranks: Data | None = None) -> Diagnosis:
     """`ranks` is the comparison of the job's ranks, if it has several."""
     priced, stalled = _priced(database, peaks, ranks), stalls(database)
-    return priced | stalled | {"warnings": priced["warnings"] + stalled["warnings"]}
+    return {
+        "findings": priced["findings"],
+        "findings_basis": priced["findings_basis"],
+        "stalls": stalled["stalls"],
+        "warnings": priced["warnings"] + stalled["warnings"],
+    }
 
 
 def _priced(database: Database, peaks: Peaks, ranks: Data | None) -> Data:

@@ -3,11 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Annotated, TypedDict
 
 from stepscope.analyses.common.scope import main_scope
 from stepscope.analyses.common.stacks import StackFrame, StackTable, library_call
 from stepscope.analyses.contention import is_computing, share_taken_by_others
 from stepscope.analyses.table import Data
+from stepscope.contract.results import SourceFile, SourceFunction, SourceLine
 from stepscope.contract.warnings import NOISY_STEPS, RING_OVERWRITTEN, warning
 from stepscope.diagnose.activities import built_in_callee, evident_activity, may_be_torch
 from stepscope.diagnose.budget.pieces import Activity
@@ -38,6 +40,27 @@ _OF_THE_MODEL = ("forward", "backward", "optimizer")
 # When ranks stall together, the cause is on the one that was not merely waiting.
 _LEAST_TELLING = ("communication", _NOISE, "unknown", "blocked", "gpu")
 _KEYS = ("step", "duration_ns", "usual_ns", "has_ended", "phase", "rank", "operators", "overwritten")
+
+
+class Stall(TypedDict):
+    """A step that was far slower than its neighbours, with its cause."""
+
+    step: Annotated[int, "The step's number"]
+    duration_ns: Annotated[int, "Its length, or how long it had lasted if it has not ended"]
+    usual_ns: Annotated[int, "The median of its neighbours"]
+    has_ended: Annotated[bool, "False if the job hangs in it, or died there"]
+    phase: Annotated[str | None, "The phase with the most extra time"]
+    rank: Annotated[int, "The rank that shows the cause best"]
+    operators: Annotated[int | None, "The number of its operators that were recorded"]
+    overwritten: Annotated[int | None, "The number of its operators that the flight recorder no longer held"]
+    kind: Annotated[str, "The kind of cause, such as `gc`, `io` or `communication`"]
+    cause: Annotated[str, "The cause in words"]
+    file: SourceFile
+    line: SourceLine
+    function: SourceFunction
+    operator: Annotated[str | None, "The operator with the most extra time, if the kind is `operator`"]
+    ring: Annotated[str | None, "The flight recorder's file that holds it, within the run folder"]
+    ranks: Annotated[int, "The number of ranks that stalled in this step"]
 
 
 def stalls(database: Database) -> Data:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import reduce
 from operator import and_
+from typing import Annotated, Literal, TypedDict
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from stepscope.analyses.common.provenance import is_from_ring
 from stepscope.analyses.common.scope import Scope, main_scope, step_time
 from stepscope.analyses.table import Data
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.results import Phase, TableResult
 from stepscope.contract.warnings import (
     COLLECTIVES_AS_RECORDED,
     DEVICE_BEHIND,
@@ -32,6 +34,43 @@ from stepscope.store.database import Database, Row
 
 _MOST_RANKS = 16
 _EVENTS = 500_000
+
+
+class PathRow(TypedDict):
+    """One part of the first rank's critical path in a mean step."""
+
+    on: Annotated[Literal["host", "device"], "Where the time is spent"]
+    phase: Phase
+    name: Annotated[str, "The outermost operator or the kernel, or in brackets what else takes the time"]
+    replay_ns: Annotated[int, "Its time on the path when the steps are replayed unchanged"]
+    predicted_ns: Annotated[int, "Its time on the path with the changes"]
+
+
+class AskedChange(TypedDict):
+    """One `--remove` or `--speedup`."""
+
+    kind: Annotated[str, "`phase`, `op`, `module`, `kernel` or `line`"]
+    name: Annotated[str, "What it names"]
+    speedup: Annotated[float | None, "How many times faster that becomes, or null if it is removed"]
+
+
+class WhatifResult(TableResult[PathRow]):
+    """A step's predicted time, with the critical path before and after the changes."""
+
+    step_ns: Annotated[int, "The median step as measured, which is the summary's step time"]
+    replay_ns: Annotated[int, "The median step replayed unchanged"]
+    predicted_ns: Annotated[int, "The median step replayed with the changes"]
+    saving_ns: Annotated[int, "`replay_ns` less `predicted_ns`"]
+    occasional_saving_ns: Annotated[int, "Host time that a `line=` also saves in a mean step, if few steps run it"]
+    replay_error: Annotated[float, "`replay_ns` over `step_ns`, less 1"]
+    recorded_step_ns: Annotated[int, "The median recorded step, with the profiler's cost"]
+    recorded_replay_ns: Annotated[int, "The median step replayed unchanged, with the profiler's cost"]
+    unexplained_ns: Annotated[int, "The device's waits in a step that have no recorded reason, and were kept"]
+    is_corrected: Annotated[bool, "Whether the profiler's cost was taken out"]
+    has_device: Annotated[bool, "Whether the replayed steps have any device work"]
+    steps: Annotated[int, "The number of steps that were replayed, or 0 if the capture has none"]
+    ranks: Annotated[list[int], "The ranks that were replayed"]
+    changes: Annotated[list[AskedChange], "What was asked about"]
 
 
 def whatif(database: Database, remove: Sequence[str], speedup: Sequence[str]) -> Data:
