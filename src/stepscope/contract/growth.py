@@ -6,7 +6,7 @@ from operator import sub
 from statistics import median
 from typing import NamedTuple
 
-MEASURES = ("heap", "resident", "device")  # in the order of the log
+MEASURES = ("heap", "resident", "device")  # The log has them in this order.
 FEWEST_READINGS = 9
 # Less than this, over all the readings, is never growth. The system counts resident memory coarsely.
 LEAST_RISE = {"device": 16 << 10, "heap": 16 << 10, "resident": 16 << 20}
@@ -14,9 +14,9 @@ LEAST_RISE = {"device": 16 << 10, "heap": 16 << 10, "resident": 16 << 20}
 LARGE_RISE = 32 << 20
 
 _RISE_OVER_NOISE = 12
-_START_UP_READINGS = 2  # which may be high for other reasons
+_START_UP_READINGS = 2  # The first readings may be high for other reasons.
 
-Reading = tuple[int, int]  # a step and a size
+Reading = tuple[int, int]  # A step and a size.
 
 
 class Growth(NamedTuple):
@@ -41,7 +41,7 @@ def undisturbed(readings: Iterable[tuple[int, int, bool]]) -> list[Reading]:
 
 
 def growth(readings: Sequence[Reading], least_rise: int) -> Growth | None:
-    """Over the longest tail of the readings that rises all along, if the last readings are the highest."""
+    """Measure the longest tail of the readings that rises all along. The last readings must be the highest."""
     sizes = [size for _, size in readings]
     if len(sizes) < FEWEST_READINGS or max(sizes[-FEWEST_READINGS // 2 :]) < max(sizes[_START_UP_READINGS:]):
         return None
@@ -55,7 +55,7 @@ def growth(readings: Sequence[Reading], least_rise: int) -> Growth | None:
 
 
 def _repeats(sizes: list[int], length: int, rise: float) -> bool:
-    """Whether it has risen like this before and fallen back, as a list of an epoch's results does."""
+    """Whether memory has risen like this before and fallen back, as a list of an epoch's results does."""
     tail, before = sizes[-length:], sizes[_START_UP_READINGS:-length]
     deepest_fall = max(map(sub, accumulate(tail, max), tail))
     return deepest_fall > rise / 3 or max(before, default=tail[0]) > max(tail) - rise / 2

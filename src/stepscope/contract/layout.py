@@ -1,7 +1,4 @@
-"""Names and codes of the run folder, which docs/run-folder.md describes.
-
-The job imports this module, so it must stay free of dependencies.
-"""
+"""Names and codes of the run folder, which docs/run-folder.md describes."""
 
 import os
 import struct
@@ -33,12 +30,13 @@ RING_ENTRY = struct.Struct("<qIIIHBB")  # time, range, sequence, thread, name, f
 # Tells the start-up hook of every interpreter in the job which run folder to write to.
 RUN_FOLDER_VARIABLE = "STEPSCOPE_RUN_FOLDER"
 
-# PID:DESCRIPTOR:NAME of a file in memory that the launcher holds, made of blocks of one size. The first has, for each
-# signal, how often and when it last reached the launcher's child. Each later block is the journal of one process.
+# Its value is PID:DESCRIPTOR:NAME, and names a file in memory that the launcher holds. The file has blocks of one size.
+# The first says how often and when each signal last reached the launcher's child. Each other is one process's journal.
 LAUNCHER_VARIABLE = "STEPSCOPE_LAUNCHER"
 JOURNAL_SIGNALS = 128
 JOURNAL_HEADER = struct.Struct("4q")  # calls added, those of them in the log, the log's size then, the process id
-JOURNAL_PATH_AT, JOURNAL_ROWS_AT = JOURNAL_HEADER.size, 4096  # of the log; of a ring of the latest calls
+JOURNAL_PATH_AT = JOURNAL_HEADER.size  # The log's path begins here.
+JOURNAL_ROWS_AT = 4096  # A ring of the latest calls begins here.
 JOURNAL_CALL = struct.Struct("6q")
 JOURNAL_BYTES = 1 << 18
 JOURNAL_CALLS = (JOURNAL_BYTES - JOURNAL_ROWS_AT) // JOURNAL_CALL.size
@@ -49,7 +47,7 @@ def process_name(pid: int) -> str:
 
 
 def launcher_file(run: str, pid: int) -> str:
-    """Only a run that several launchers share has these."""
+    """The file by which a launcher holds its place in a run folder that several share."""
     return os.path.join(run, LAUNCHERS, process_name(pid))
 
 
@@ -125,11 +123,11 @@ class Marker(IntEnum):
 
     PROGRAM = 0
     PROFILE = 1
-    CALLBACK = 2  # a framework's, which moves the schedule and leaves steps to be found
+    CALLBACK = 2  # A framework's callback moves the schedule, and leaves the steps to be found.
 
 
 class AnnotationKind(IntEnum):
-    RANGE = 0  # nests with the others of its thread
+    RANGE = 0  # It nests with the other ranges of its thread.
     TASK = 1
     MARK = 2
 

@@ -11,6 +11,6 @@ class Window(Protocol):
     number: int
     first_step: int
     steps: int
-    folder: Path  # to write in
-    trace: Path | None  # in Chrome's format, once it has closed
-    graph: Path | None  # torch's execution trace, likewise
+    folder: Path  # A collector may write its own files here.
+    trace: Path | None  # The trace in Chrome's format, once the window has closed.
+    graph: Path | None  # torch's execution trace, once the window has closed.

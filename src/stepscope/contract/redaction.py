@@ -15,7 +15,7 @@ HIDDEN = "..."
 SIGNS = ("@", r"\?", r"token\W", r"secret\W", "passw", r"key\W", "bearer ", "authorization")
 _ANY_SIGN = re.compile("|".join(SIGNS))
 
-# It stops at quotes and backslashes, so that JSON stays JSON. Lengths are bounded, or a long text would take hours.
+# A match stops at quotes and backslashes, so that JSON stays JSON. Lengths are bounded, or a long text would take hours.
 _UNBROKEN = r"""(?:[^\s"\\]|\\[u/])"""
 _QUOTE = r"""(?:\\?["'])"""
 _SECRET_NAME = (
@@ -44,7 +44,7 @@ _HINT = re.compile(
     r"|(?<!by)pass(?![a-z])",
     re.IGNORECASE,
 )
-_HINTING_LETTERS = "aHkKpPtuUwW"  # as in `mysql -p`, `redis-cli -a` and `curl -u`
+_HINTING_LETTERS = "aHkKpPtuUwW"  # Secrets follow these short flags, as in `mysql -p`, `redis-cli -a` and `curl -u`.
 _SETS_VARIABLES = ("env", "export", "-e", "-x")
 _SHELL = re.compile(r"(?:.*/)?(?:ba|da|z|k)?sh")
 _PYTHON = re.compile(r"(?:.*/)?python[\d.]*")
@@ -80,7 +80,7 @@ _KNOWN_SETTING = re.compile(
 
 
 def redact_text(text: str, cover: Callable[[str], str] = lambda secret: HIDDEN) -> str:
-    """Without URLs' credentials and queries, and values that are named as secrets."""
+    """Hide URLs' credentials and queries, and values that are named as secrets."""
 
     def covered(found: re.Match[str]) -> str:
         start, end = (at - found.start() for at in found.span("secret"))
@@ -93,6 +93,7 @@ def redact_text(text: str, cover: Callable[[str], str] = lambda secret: HIDDEN) 
 
 
 def redact_command(words: Sequence[str]) -> list[str]:
+    """Hide every word of a command line that is not plainly harmless."""
     kept: list[str] = []
     is_hinted = is_logging_in = sets_variables = has_shell = False
     for at, word in enumerate(words):
@@ -131,11 +132,11 @@ def redact_command(words: Sequence[str]) -> list[str]:
 
 
 def _argument(word: str, hides_value: bool, flag: str = "") -> str:
-    """A value, behind any number of names, as in `--set=optimizer.lr=0.1`."""
+    """Redact a value that may stand behind any number of names, as in `--set=optimizer.lr=0.1`."""
     names = ""
     while "=" in word and not _URL.match(word):
         name, _, word = word.partition("=")
-        if not _is_name(name) or not word.strip("="):  # base64 ends like that
+        if not _is_name(name) or not word.strip("="):  # Base64 ends in equals signs too.
             return names + (f"{name}={HIDDEN}" if name.startswith("--") and not names else HIDDEN)
         names += f"{name}="
         if hides_value or _HINT.search(name) or re.search(r"(?<![\w-])[A-Z_][A-Z\d_]*$", name):
@@ -152,7 +153,7 @@ def _is_name(name: str) -> bool:
 
 
 def _is_plain(value: str) -> bool:
-    """Short words, and paths and lists of them. Only a number may follow a colon, since a password often does."""
+    """Whether it is short words, or a path or list of them. Only a number may follow a colon, as passwords often do."""
     segments = re.split(r"[/,]|:(?=\d{1,5}(?:[/,]|$))", value.removeprefix("~").removeprefix("[").removesuffix("]"))
     return not _HINT.search(value) and all(
         len(segment) <= _LONGEST_SEGMENT and all(map(_WORD.fullmatch, re.split(r"[-_.]", segment)))
@@ -161,7 +162,7 @@ def _is_plain(value: str) -> bool:
 
 
 def _shell_script(script: str) -> str:
-    """Through a pipe, a redirection or a substitution, any word can become a password."""
+    """Redact each command, or all of a script with a pipe or substitution, where any word can become a password."""
     if re.search(r"[<>`()\n]|(?<!\|)\|(?!\|)", script):
         return HIDDEN
     lexer = shlex.shlex(script, posix=True, punctuation_chars=True)

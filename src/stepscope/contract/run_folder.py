@@ -1,4 +1,4 @@
-"""The manifest that makes a folder a run folder, and its version."""
+"""Reads what a run folder says of itself: its manifest, its version and how the job ended."""
 
 import json
 from pathlib import Path
@@ -39,7 +39,7 @@ def read_ending(folder: Path) -> dict[str, Any] | None:
 
 
 def is_under_way(folder: Path) -> bool:
-    """Whether `stepscope run` has yet to close it."""
+    """Whether `stepscope run` has yet to close the folder."""
     return "launcher_pid" in read_manifest(folder) and read_ending(folder) is None
 
 

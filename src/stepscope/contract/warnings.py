@@ -100,7 +100,7 @@ DISK_NEARLY_FULL = _loss("disk_nearly_full", "Write the run to a disk with more 
 WORKER_UNREADABLE = _loss("worker_unreadable", "Record again for the lines inside loader workers.")
 COUNTER_NOT_A_NUMBER = _loss("counter_not_a_number", "Give `counter` a single number.")
 RECORDS_DROPPED = _loss("*_dropped", "Record fewer annotations or counter values.")
-PART_FAILED = _error("*_failed", "Report the message as a bug. The job went on without that part.")
+PART_FAILED = _error("*_failed", "Mend the collector if it is your own, and otherwise report the message as a bug.")
 PART_UNSUPPORTED = _error("*_unsupported", "Use a version of torch that has been tried.")
 COLLECTOR_UNAVAILABLE = _error("*_unavailable", "Leave that collector out, or supply what it lacks.")
 
@@ -138,7 +138,7 @@ THREADS_NOT_RECORDED = _loss(
 TRANSFORMS_NOT_RECORDED = _loss(
     "transforms_not_recorded", "Record without shapes to see inside transforms.", Topic.OPERATORS
 )
-SHAPES_WITHHELD = _loss("shapes_withheld", "Use a version of torch that has been tried.", Topic.OPERATORS, Topic.FLOPS)
+SHAPES_WITHHELD = _loss("shapes_withheld", "Remove the cause that the message names.", Topic.OPERATORS, Topic.FLOPS)
 PROFILER_YIELDED = _loss("profiler_yielded", "Run `summary` on the program's own trace.", Topic.OPERATORS)
 PROFILER_BUSY = _loss("profiler_busy", "Stop torch's profiler before the window is due.", Topic.OPERATORS)
 NO_OPERATORS = _loss("no_operators", "Under Nsight, run the program inside `emit_nvtx`.", Topic.OPERATORS)
