@@ -122,7 +122,7 @@ def _memory(database: Database) -> Row:
     history = main_history(database)
     return {
         "peak_bytes": history["peak_bytes"] if history else None,
-        "owners": owners(database, history)["rows"] if history else None,
+        "owners": owners(database, history) if history else None,
         "resident_bytes": database.value("SELECT max(bytes) FROM memory_readings WHERE measure = 'resident'"),
     }
 

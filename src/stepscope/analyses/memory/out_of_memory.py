@@ -1,40 +1,97 @@
 """Did the job run out of memory, and what was alive then?"""
 
-from stepscope.analyses.memory.history import owners, peak, rows_of, with_module_paths
+from typing import Annotated, TypedDict
+
+from stepscope.analyses.memory.history import (
+    Device,
+    Fragmentation,
+    InModule,
+    OwnerRow,
+    Step,
+    category_sizes,
+    fragmentation,
+    history_by_id,
+    owners,
+    with_module_paths,
+)
+from stepscope.contract.results import Located, Rank
 from stepscope.contract.warnings import UNFINISHED
-from stepscope.store.database import Database, Row
+from stepscope.store.database import Database
 
-_LARGEST = 10
+_LARGEST_OWNERS = 10
 
 
-def out_of_memory(database: Database) -> Row | None:
-    """Of several ranks, the first that it ended."""
-    failed = with_module_paths("failed_allocations")
-    failures = database.rows(f"SELECT * EXCLUDE (path) FROM {failed} ORDER BY is_fatal DESC, time_ns LIMIT 1")
+class OutOfMemory(InModule, Located):
+    """An allocation that failed, with the module and line that asked for it."""
+
+    rank: Rank
+    time_ns: Annotated[int, "When it failed"]
+    count: Annotated[int, "How many times the process ran out of memory"]
+    is_fatal: Annotated[bool | None, "Whether the program, or its profile, ended with it; null for other tools' files"]
+    device: Device
+    requested_bytes: Annotated[int | None, "What was asked for; rounded on a GPU, as torch's message is"]
+    resident_bytes: Annotated[int | None, "The whole process's memory then"]
+    message: Annotated[str | None, "The error's first line"]
+    step: Step
+    alive_bytes: Annotated[int | None, "The tensors that were alive then"]
+    reserved_bytes: Annotated[int | None, "What the allocator then held"]
+    categories: Annotated[dict[str, int] | None, "`alive_bytes` by category"]
+    fragmentation: Annotated[Fragmentation | None, "How the allocator used what it held"]
+    largest: Annotated[list[OwnerRow], "The ten largest owners of what was alive"]
+
+
+class LastSample(TypedDict):
+    """The last sizes that were read of a process before it was ended."""
+
+    rank: Rank
+    ending: Annotated[str, "How the job ended, such as `killed by SIGKILL`"]
+    time_ns: Annotated[int, "When they were read"]
+    elapsed_ns: Annotated[int, "How long the process had run by then"]
+    resident_bytes: Annotated[int | None, "Its resident memory"]
+    device_allocated_bytes: Annotated[int | None, "Allocated on its GPU"]
+    device_reserved_bytes: Annotated[int | None, "Held by its GPU's allocator"]
+
+
+def out_of_memory(database: Database) -> OutOfMemory | None:
+    """Return the earliest failure that ended a rank, or else the earliest of any kind."""
+    first = f"FROM {with_module_paths('failed_allocations')} ORDER BY is_fatal DESC, time_ns, process LIMIT 1"
+    failures = database.rows_as(
+        OutOfMemory,
+        f"""
+        SELECT * EXCLUDE (process, history, path), NULL AS alive_bytes, NULL AS reserved_bytes, NULL AS categories,
+               NULL AS fragmentation, [] AS largest
+        {first}
+        """,
+    )
     if not failures:
         return None
-    failure = failures[0]
-    alive: Row = dict.fromkeys(("alive_bytes", "reserved_bytes", "categories", "fragmentation")) | {"largest": []}
-    if failure["history"] is not None:
-        (history,) = database.rows(f"FROM {with_module_paths('memory_histories')} WHERE {rows_of(failure)}")
-        state = peak(database, history)
-        state |= {"alive_bytes": state["peak_bytes"], "largest": owners(database, history)["rows"][:_LARGEST]}
-        alive = {key: state[key] for key in alive}
-    return {key: value for key, value in failure.items() if key not in ("process", "history")} | alive
+    process, history_id = database.value(f"SELECT [process, history] {first}")
+    if history_id is None:
+        return failures[0]
+    history = history_by_id(database, process, history_id)
+    return {
+        **failures[0],
+        "alive_bytes": history["peak_bytes"],
+        "reserved_bytes": history["reserved_bytes"],
+        "categories": category_sizes(database, history),
+        "fragmentation": fragmentation(database, history),
+        "largest": owners(database, history)[:_LARGEST_OWNERS],
+    }
 
 
-def last_sample(database: Database) -> Row | None:
-    """Of the largest process that was ended before it could close its log."""
+def last_sample(database: Database) -> LastSample | None:
+    """Return the last sample of the largest process that was ended before it could close its log."""
     sizes = ", ".join(
         f"arg_max(bytes, time_ns) FILTER (measure = '{measure}') AS {measure}_bytes"
         for measure in ("resident", "device_allocated", "device_reserved")
     )
-    samples = database.rows(
+    samples = database.rows_as(
+        LastSample,
         f"""
         SELECT rank, ending, max(time_ns) AS time_ns, max(time_ns) - start_ns AS elapsed_ns, {sizes}
         FROM memory_readings JOIN processes USING (process, rank)
         WHERE ending IS NOT NULL AND process IN (SELECT process FROM warnings WHERE code = '{UNFINISHED}')
         GROUP BY process, rank, ending, start_ns ORDER BY resident_bytes DESC LIMIT 1
-        """
+        """,
     )
     return samples[0] if samples else None

@@ -1,11 +1,38 @@
-"""The command `memory`, and its part of the summary."""
+"""The result of `stepscope memory`, its part of the summary, and the warnings about both."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated, Any, TypedDict
 
 from stepscope.analyses.common.provenance import is_from_nvtx, is_launched, is_watched, window_remedy
-from stepscope.analyses.memory.history import TABLES_BY, device_name, histories, main_history, on_device, peak, timeline
-from stepscope.analyses.memory.leaks import leaks
-from stepscope.analyses.memory.out_of_memory import last_sample, out_of_memory
-from stepscope.analyses.table import Data
+from stepscope.analyses.memory.history import (
+    BlockRow,
+    CategoryRow,
+    Device,
+    Fragmentation,
+    History,
+    HistoryRow,
+    HistorySource,
+    ModuleMemoryRow,
+    OwnerRow,
+    PeakSite,
+    RangeMemoryRow,
+    TimelinePoint,
+    block_rows,
+    category_rows,
+    category_sizes,
+    fragmentation,
+    histories,
+    main_history,
+    module_rows,
+    owners,
+    range_rows,
+    timeline,
+)
+from stepscope.analyses.memory.leaks import Leak, leaks
+from stepscope.analyses.memory.out_of_memory import LastSample, OutOfMemory, last_sample, out_of_memory
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.results import RowType, TableResult, table_of
 from stepscope.contract.warnings import (
     CATEGORIES_INFERRED,
     HISTORY_STARTS_MID_RUN,
@@ -14,62 +41,154 @@ from stepscope.contract.warnings import (
     PEAK_EXCEEDS_CAPACITY,
     WINDOW_IN_WARMUP,
     WINDOW_SHORTENED,
+    WarningRow,
     warning,
 )
-from stepscope.store.database import Database, Row
+from stepscope.store.database import Database
 
-_NO_HISTORY = {"process": -1, "history": -1}
-_NO_PEAK = dict.fromkeys(
-    (
-        *("peak_bytes", "rank", "device", "source", "peak_ns", "reserved_bytes", "peak_reserved_bytes", "categories"),
-        *("reached", "capacity_bytes", "fragmentation"),
-    )
-)
-_OF_EACH_HISTORY = ("rank", "device", "source", "window", "step", "peak_bytes", "peak_reserved_bytes")
+MemoryRow = OwnerRow | CategoryRow | BlockRow | RangeMemoryRow | ModuleMemoryRow | TimelinePoint
+
+# Each choice of `--by`, with the type of its rows and the query for them.
+TABLES_BY: dict[str, tuple[type, Callable[[Database, History], Sequence[MemoryRow]]]] = {
+    "owner": (OwnerRow, owners),
+    "category": (CategoryRow, category_rows),
+    "block": (BlockRow, block_rows),
+    "operator": (RangeMemoryRow, partial(range_rows, kind="operator")),
+    "module": (ModuleMemoryRow, module_rows),
+    "annotation": (RangeMemoryRow, partial(range_rows, kind="annotation")),
+    "time": (TimelinePoint, timeline),
+}
+_NOTABLE_RISE = 16 << 20
 
 
-def memory_usage(database: Database, by: str, device: int | str | None) -> Data:
+class MemoryOverview(TypedDict):
+    """The peak of tensors' memory on one rank and device, and any trouble. Without a history, the peak is null."""
+
+    peak_bytes: Annotated[int | None, "The most that was alive at once"]
+    rank: Annotated[int | None, "The rank that is shown"]
+    device: Device
+    source: Annotated[HistorySource | None, "What recorded it; `out_of_memory` is the moment of a failure"]
+    peak_ns: Annotated[int | None, "When the peak was first reached"]
+    reserved_bytes: Annotated[int | None, "What the allocator held at the peak"]
+    peak_reserved_bytes: Annotated[int | None, "The most that the allocator held"]
+    categories: Annotated[dict[str, int] | None, "The peak by [category](memory.md#categories)"]
+    reached: Annotated[PeakSite | None, "Where the peak was reached"]
+    capacity_bytes: Annotated[int | None, "The device's memory"]
+    fragmentation: Annotated[Fragmentation | None, "How the allocator used what it held, if there is a snapshot"]
+    is_whole: Annotated[bool | None, "Whether what was alive before the history began is counted"]
+    growth: Annotated[list[Leak], "[Memory that keeps growing](memory.md#growth), the fastest first"]
+    out_of_memory: Annotated[OutOfMemory | None, "[The allocation that failed](memory.md#running-out)"]
+    last_sample: Annotated[LastSample | None, "The last sizes of a process that was killed"]
+
+
+class MemoryResult(MemoryOverview, TableResult[RowType]):
+    """The result of `stepscope memory`, whose rows depend on `--by`."""
+
+    by: Annotated[str, "What the rows are of"]
+    timeline: Annotated[list[TimelinePoint], "Live bytes over time; of many changes, the highest and lowest"]
+    histories: Annotated[list[HistoryRow], "All that was followed, for `--rank` and `--device` to choose from"]
+
+
+def memory_usage(database: Database, by: str, device: int | str | None) -> MemoryResult[Any]:
+    """The rows have the type that `TABLES_BY` gives for `by`."""
     if by not in TABLES_BY:
         raise StepscopeError(f"memory cannot be shown by {by!r}; use one of {', '.join(TABLES_BY)}")
     everywhere = histories(database)
-    found = on_device(everywhere, device)
-    # The moment of a failure has no course of its own.
-    courses = [each for each in found if each["source"] != "out_of_memory"]
-    shown = next(iter(found if by in ("owner", "category", "block", "module") else courses or found), None)
+    candidates = everywhere if device is None else _on_device(everywhere, device)
+    if by in ("operator", "annotation", "time"):
+        # These tables need a course over time, which the moment of a failure lacks.
+        candidates = [each for each in candidates if each["source"] != "out_of_memory"] or candidates
+    shown = next(iter(candidates), None)
     overview = _overview(database, shown)
+    row_type, query = TABLES_BY[by]
+    rows = list(query(database, shown)) if shown else []
+    warnings = _limits(database, shown, overview["capacity_bytes"]) if shown else [_no_memory(database)]
     return {
         **overview,
         "by": by,
-        **TABLES_BY[by](database, shown or _NO_HISTORY),
-        "timeline": timeline(database, shown or _NO_HISTORY)["rows"],
-        "histories": [{key: each[key] for key in _OF_EACH_HISTORY} for each in everywhere],
-        "warnings": limits(database, shown, overview) if shown else [no_memory(database)],
+        **table_of(row_type, rows, warnings),
+        "timeline": timeline(database, shown) if shown else [],
+        "histories": list(map(_history_row, everywhere)),
     }
 
 
-def memory_summary(database: Database) -> Row:
+def memory_overview(database: Database) -> tuple[MemoryOverview, list[WarningRow]]:
+    """Return the summary's part on memory, and the warnings that belong in a summary."""
     history = main_history(database)
-    warnings = later_rise(database, history) if history and history["source"] == "window" else []
-    return _overview(database, history) | {"warnings": warnings}
+    warnings = _later_rise(database, history) if history and history["source"] == "window" else []
+    return _overview(database, history), warnings
 
 
-def _overview(database: Database, history: Row | None) -> Row:
+def memory_summary(database: Database) -> dict[str, Any]:
+    overview, warnings = memory_overview(database)
+    return {**overview, "warnings": warnings}
+
+
+def _on_device(everywhere: list[History], device: int | str) -> list[History]:
+    chosen = [each for each in everywhere if _device_name(each) == str(device).removeprefix("cuda:")]
+    if everywhere and not chosen:
+        names = ", ".join(sorted(set(map(_device_name, everywhere))))
+        raise StepscopeError(f"no memory was recorded on device {str(device)!r}; there is some on: {names}")
+    return chosen
+
+
+def _device_name(history: History) -> str:
+    return "cpu" if history["device"] is None else str(history["device"])
+
+
+def _overview(database: Database, history: History | None) -> MemoryOverview:
     watched = is_watched(database)
     return {
-        **(peak(database, history) if history else _NO_PEAK),
-        "is_whole": history and history["is_whole"],
+        "peak_bytes": history["peak_bytes"] if history else None,
+        "rank": history["rank"] if history else None,
+        "device": history["device"] if history else None,
+        "source": history["source"] if history else None,
+        "peak_ns": history["peak_ns"] if history else None,
+        "reserved_bytes": history["reserved_bytes"] if history else None,
+        "peak_reserved_bytes": history["peak_reserved_bytes"] if history else None,
+        "categories": category_sizes(database, history) if history else None,
+        "reached": _peak_site(history) if history else None,
+        "capacity_bytes": _capacity(database, history) if history else None,
+        "fragmentation": fragmentation(database, history) if history else None,
+        "is_whole": history["is_whole"] if history else None,
         "growth": leaks(database) if watched else [],
         "out_of_memory": out_of_memory(database),
         "last_sample": last_sample(database) if watched else None,
     }
 
 
-# MERGED What a reader should know about a history of memory, or about why there is none.
+def _capacity(database: Database, history: History) -> int | None:
+    query = "SELECT memory_bytes FROM devices WHERE process = ? AND device = ?"
+    capacity: int | None = database.value(query, (history["process"], history["device"]))
+    return capacity
 
-_NOTABLE_RISE = 16 << 20
+
+def _peak_site(history: History) -> PeakSite:
+    return {
+        "step": history["step"],
+        "phase": history["phase"],
+        "operator": history["operator"],
+        "model": history["model"],
+        "module": history["module"],
+        "file": history["file"],
+        "line": history["line"],
+        "function": history["function"],
+    }
 
 
-def no_memory(database: Database) -> Row:
+def _history_row(history: History) -> HistoryRow:
+    return {
+        "rank": history["rank"],
+        "device": history["device"],
+        "source": history["source"],
+        "window": history["window"],
+        "step": history["step"],
+        "peak_bytes": history["peak_bytes"],
+        "peak_reserved_bytes": history["peak_reserved_bytes"],
+    }
+
+
+def _no_memory(database: Database) -> WarningRow:
     tool = database.value("SELECT min(tool) FROM processes")
     if tool == "allocator":
         remedy = "The allocator held nothing."
@@ -88,32 +207,35 @@ def no_memory(database: Database) -> Row:
     return warning(NO_MEMORY, f"No allocations were recorded. {remedy}")
 
 
-def limits(database: Database, history: Row, overview: Row) -> list[Row]:
-    found, source, is_counted = [], history["source"], history["is_counted"]
-    if not is_counted and source != "timeline":
+def _limits(database: Database, history: History, capacity_bytes: int | None) -> list[WarningRow]:
+    """Warn of what a history may miss or overstate."""
+    found = []
+    is_inferred = not history["is_counted"] and history["source"] != "timeline"
+    if is_inferred:
         message = "Categories are inferred from the phase that allocated each block, and from how long it lived."
         found.append(warning(CATEGORIES_INFERRED, message))
-    has_total = history["is_whole"] or history["reserved_bytes"] is not None
-    if not has_total:
+    if not history["is_whole"] and history["reserved_bytes"] is None:
         message = "The history starts mid-run, and what was alive before it is not recorded. The true peak is higher."
         found.append(warning(HISTORY_STARTS_MID_RUN, message))
-    elif history["earlier_bytes"] and not is_counted and history["end_ns"] > history["start_ns"]:
+    elif history["earlier_bytes"] and not history["is_counted"] and history["end_ns"] > history["start_ns"]:
         message = f"The history starts mid-run: {_size(history['earlier_bytes'])} were allocated before it."
-        found.append(
-            warning(HISTORY_STARTS_MID_RUN, message + (" Their owners may be unknown." * (source != "timeline")))
-        )
-    for bound, name in (("capacity_bytes", "has"), ("peak_reserved_bytes", "had reserved")):
-        if overview[bound] and overview["peak_bytes"] > overview[bound]:
+        if is_inferred:
+            message += " Their owners may be unknown."
+        found.append(warning(HISTORY_STARTS_MID_RUN, message))
+    for bound, verb in ((capacity_bytes, "has"), (history["peak_reserved_bytes"], "had reserved")):
+        if bound and history["peak_bytes"] > bound:
             message = (
-                f"The peak is more than the {_size(overview[bound])} that device {device_name(history)} {name}, so "
-                "frees are missing from the history, and the peak is overstated."
+                f"The peak is more than the {_size(bound)} that device {_device_name(history)} {verb}, so frees are "
+                "missing from the history, and the peak is overstated."
             )
             found.append(warning(PEAK_EXCEEDS_CAPACITY, message))
             break
-    return found + (_window_limits(database, history) + later_rise(database, history) if source == "window" else [])
+    if history["source"] == "window":
+        found += _window_limits(database, history) + _later_rise(database, history)
+    return found
 
 
-def _window_limits(database: Database, history: Row) -> list[Row]:
+def _window_limits(database: Database, history: History) -> list[WarningRow]:
     found = []
     where = (history["process"], history["window"])
     if database.value("SELECT ended_by IN ('events', 'time') FROM windows WHERE process = ? AND \"window\" = ?", where):
@@ -127,8 +249,9 @@ def _window_limits(database: Database, history: Row) -> list[Row]:
     return found
 
 
-def later_rise(database: Database, history: Row) -> list[Row]:
-    """The host's readings hold more than tensors, so they count only from the first after the window."""
+def _later_rise(database: Database, history: History) -> list[WarningRow]:
+    """Warn if the run held much more after a window than in it."""
+    # The host's readings hold more than tensors, so their rise is taken from the first one after the window.
     on_host = history["device"] is None
     rise = database.value(
         f"""

@@ -1,16 +1,18 @@
 """Follows a late rank to the phase and the line in which it takes longer than a typical peer."""
 
 from collections import Counter
+from typing import Annotated, Literal
 
 from stepscope.analyses.common.provenance import is_watched
 from stepscope.analyses.common.scope import EventTables, main_scope
 from stepscope.analyses.lines import lines_where
 from stepscope.analyses.ranks.lateness import own_work
-from stepscope.store.database import Database, Row
+from stepscope.contract.results import Located
+from stepscope.store.database import Database
 from stepscope.store.schema import PHASES
 
-_EXPLAINS = 0.25  # of the lateness
-NO_CAUSE = dict.fromkeys(("phase", "phase_ns", "on_device", "file", "line", "function", "line_ns", "in_workers"))
+# A phase is blamed if it explains this share of the lateness, and a line if it explains this share of the phase's.
+_LEAST_SHARE = 0.25
 # A trace's backward ends with its last operator, so DDP's wait for gloo can lie in a later phase than its call.
 HOST_WAITS = """(
     SELECT sent.* REPLACE (coalesce(phases.phase, sent.phase) AS phase)
@@ -19,30 +21,59 @@ HOST_WAITS = """(
 )"""
 
 
-def find_cause(late: Database, peer: Database, late_ns: float, by_own_work: bool) -> Row:
-    """Each database is of one rank. `phase_ns` and `line_ns` are the excess in a step."""
-    own, usual = (_steady_phases(each) if by_own_work else _recorded_phases(each) for each in (late, peer))
-    (phase, on_device), phase_ns = max(((key, own[key] - usual[key]) for key in own), key=lambda pair: pair[1])
-    if phase_ns < _EXPLAINS * late_ns:
-        return dict(NO_CAUSE)
-    found = NO_CAUSE | {"phase": phase, "phase_ns": round(phase_ns), "on_device": on_device}
-    lines, peers_lines = _lines(late, phase), _lines(peer, phase)
-    for measure in ["device_ns"] if on_device else ["worker_ns"] * (phase == "input") + ["time_ns", "op_cpu_ns"]:
-        for (file, line, function), line_ns in (lines[measure] - peers_lines[measure]).most_common(1):
-            if line_ns >= _EXPLAINS * phase_ns:
-                place = {"file": file, "line": line, "function": function}
-                return found | place | {"line_ns": line_ns, "in_workers": measure == "worker_ns"}
-    return found
+_Measure = Literal["time_ns", "worker_ns", "op_cpu_ns", "device_ns"]
+_ByLine = Counter[tuple[str | None, int | None, str | None]]  # by file, line and function
+
+
+class StragglerCause(Located):
+    """Where a straggler takes longer than its peer. What explains too little of its lateness is null."""
+
+    phase: Annotated[str | None, "The phase in which it loses most"]
+    phase_ns: Annotated[int | None, "How much longer that phase takes, in a step"]
+    on_device: Annotated[bool | None, "Whether that is the device's work"]
+    line_ns: Annotated[int | None, "How much longer the line takes, in a step"]
+    in_workers: Annotated[bool | None, "Whether the line runs in a loader's workers"]
+
+
+def find_cause(late: Database, peer: Database, late_ns: float, by_own_work: bool) -> StragglerCause:
+    """Each database holds one rank. With `by_own_work`, all steady steps count, and otherwise the recorded ones."""
+    cause: StragglerCause = {
+        "phase": None,
+        "phase_ns": None,
+        "on_device": None,
+        "file": None,
+        "line": None,
+        "function": None,
+        "line_ns": None,
+        "in_workers": None,
+    }
+    own, peers = map(_steady_phases if by_own_work else _recorded_phases, (late, peer))
+    phase, on_device = max(own, key=lambda key: own[key] - peers[key])
+    phase_ns = own[phase, on_device] - peers[phase, on_device]
+    if phase_ns < _LEAST_SHARE * late_ns:
+        return cause
+    cause.update({"phase": phase, "phase_ns": round(phase_ns), "on_device": on_device})
+    measures: list[_Measure] = ["device_ns"] if on_device else ["time_ns", "op_cpu_ns"]
+    if phase == "input" and not on_device:
+        measures.insert(0, "worker_ns")
+    own_lines, peers_lines = _lines(late, phase), _lines(peer, phase)
+    for measure in measures:
+        for (file, line, function), line_ns in (own_lines[measure] - peers_lines[measure]).most_common(1):
+            if line_ns >= _LEAST_SHARE * phase_ns:
+                cause.update({"file": file, "line": line, "function": function})
+                return {**cause, "line_ns": line_ns, "in_workers": measure == "worker_ns"}
+    return cause
 
 
 def _steady_phases(database: Database) -> dict[tuple[str, bool], float]:
+    """Return a mean step's own work, by phase and by whether it is the device's, which stack samples never are."""
     means = ", ".join(f"coalesce(avg({phase}), 0) AS {phase}" for phase in PHASES)
     (row,) = database.rows(f"SELECT {means} FROM {own_work(database, main_scope(database).kind or '')}")
     return {(phase, False): ns for phase, ns in row.items()}
 
 
 def _recorded_phases(database: Database) -> dict[tuple[str, bool], float]:
-    """The host's time without its waits, and the device's computation."""
+    """Return a mean recorded step by phase: the host's time without its waits, and the device's computation."""
     scope = main_scope(database)
     times = dict.fromkeys(((phase, on_device) for phase in PHASES for on_device in (False, True)), 0.0)
     for row in database.rows(
@@ -60,21 +91,25 @@ def _recorded_phases(database: Database) -> dict[tuple[str, bool], float]:
     return times
 
 
-def _lines(database: Database, phase: str) -> dict[str, Counter[tuple[str, int, str]]]:
+def _lines(database: Database, phase: str) -> dict[_Measure, _ByLine]:
+    """Return each line's time in one phase of a mean step, in each measure."""
     scope, in_phase = main_scope(database), f" AND phase = '{phase}'"
     rows = lines_where(database, scope.steady + in_phase, EventTables.where(scope.recorded + in_phase))["rows"]
     # Workers load ahead in whichever phase the loop is.
     loading = lines_where(database, scope.steady, EventTables.where("false"))["rows"] if is_watched(database) else []
-    recorded = scope.recorded_steps or 1
-    sources = {
-        "time_ns": (rows, scope.steady_steps or 1),
-        "worker_ns": (loading, scope.steady_steps or 1),
-        "op_cpu_ns": (rows, recorded),
-        "device_ns": (rows, recorded),
-    }
-    return {
-        measure: Counter(
-            {(row["file"], row["line"], row["function"]): round((row[measure] or 0) / steps) for row in own}
+    steady, recorded = scope.steady_steps or 1, scope.recorded_steps or 1
+
+    def per_step(measure: _Measure, steps: float) -> _ByLine:
+        return Counter(
+            {
+                (row["file"], row["line"], row["function"]): round((row[measure] or 0) / steps)
+                for row in (loading if measure == "worker_ns" else rows)
+            }
         )
-        for measure, (own, steps) in sources.items()
+
+    return {
+        "time_ns": per_step("time_ns", steady),
+        "worker_ns": per_step("worker_ns", steady),
+        "op_cpu_ns": per_step("op_cpu_ns", recorded),
+        "device_ns": per_step("device_ns", recorded),
     }

@@ -6,33 +6,66 @@ clocks' offsets, and the time from a rank's start to the last rank's start is wa
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
+from stepscope.contract.results import Located
 from stepscope.store.arrays import Array, pick
-from stepscope.store.database import Database, Row
+from stepscope.store.database import Database
 
 _ENDS_AGREE_NS = 1_000_000
-_ENDS_AGREE_SHARE = 0.25  # of the longest member, since a busy host wakes gloo's threads late
+# Ends may also differ by this share of the longest member, since a busy host wakes gloo's threads late.
+_ENDS_AGREE_SHARE = 0.25
 _LOWEST = np.iinfo(np.int64).min
 
-# After a restart, a rank has recorded the same step twice.
+# Bus bandwidth is defined as in NVIDIA's nccl-tests, by how often all of the buffer but a rank's own share crosses the
+# busiest link.
+_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1, "gather": 1, "scatter": 1}
+_SENT_WHOLE = ("broadcast", "reduce", "send_recv", "send", "recv")
+
+# After a restart, a rank has recorded the same step twice. This is SQL for a table with the later rows only.
 LATEST = """(
     SELECT * EXCLUDE (began_ns) FROM {table} JOIN (SELECT process, start_ns AS began_ns FROM processes) USING (process)
     QUALIFY step IS NULL OR process = arg_max(process, (began_ns, process)) OVER (PARTITION BY rank, step)
 )"""
 
 
+class _Collective(Located):
+    name: Annotated[str, "Such as `all_reduce`"]
+    bytes: Annotated[int | None, "The larger of its input and its output; the median, if sizes vary"]
+    group_size: Annotated[int | None, "The number of ranks that take part"]
+    phase: Annotated[str, "The phase that issues it"]
+
+
+class _DescribedCollective(_Collective):
+    description: int  # a hash of the other keys
+
+
+class CollectiveRow(_Collective):
+    """The calls of one collective from one phase and line, with sizes that are within a factor of two."""
+
+    calls: Annotated[float, "Calls per rank and step"]
+    time_ns: Annotated[int, "Time in them, per rank and step"]
+    wait_ns: Annotated[int | None, "The part of that before the last rank has joined"]
+    exposed_ns: Annotated[int, "The part of that in which the rank computes nothing"]
+    transfer_call_ns: Annotated[int, "The median transfer of one call"]
+    includes_waiting: Annotated[bool, "Whether transfer may hold waiting, so that bandwidths are lower bounds"]
+    bandwidth: Annotated[int | None, "Its bytes a second of transfer"]
+    bus_bandwidth: Annotated[int | None, "What each link carries, as nccl-tests defines it"]
+
+
 @dataclass
 class MatchedCollectives:
-    """Arrays have a row per collective and rank. `wait` is -1 where no counterpart was found."""
+    """Every collective of every rank, with an element for each in the arrays."""
 
+    # Besides what `_load` selects, there are `wait` (-1 without a counterpart), `waited` (the part of it that is
+    # counted) and `is_last` (whether this rank joined last).
     columns: dict[str, Array]
-    instance: Array
-    wait: Array
-    is_last: Array
-    islands: dict[int, int]  # by rank: a number that it shares with all that it waits for, even through others
-    offsets: dict[int, int]  # by process: how far its clock is ahead of the first that it communicates with
+    # Ranks that wait for each other, even through others, have the same number here.
+    islands: dict[int, int]
+    # This is how far each process's clock is ahead of the first one that it communicates with.
+    offsets: dict[int, int]
 
 
 def match_collectives(database: Database) -> MatchedCollectives:
@@ -40,11 +73,13 @@ def match_collectives(database: Database) -> MatchedCollectives:
     processes, node = np.unique(columns["process"], return_inverse=True)
     start, end, ends_together = columns["start"], columns["end"], ~columns["is_rooted"]
 
+    # The rows of one collective on all its ranks share an instance number, and unmatched rows have -1.
     instance = np.where(columns["counts_agree"], columns["place"], -1)
     offset, _ = _offsets(np.where(ends_together, instance, -1), node, end, len(processes))
     agrees = _ends_agree(instance, start - offset[node], end - offset[node])
     checked = (instance >= 0) & ends_together
-    if np.count_nonzero(agrees & checked) < np.count_nonzero(checked) / 2:  # the offsets came from false pairs
+    if np.count_nonzero(agrees & checked) < np.count_nonzero(checked) / 2:
+        # The offsets came from false pairs.
         offset[:], instance[:] = 0, -1
     instance[~agrees & ends_together] = -1
     _match_by_ends(columns, instance, start - offset[node], end - offset[node])
@@ -54,9 +89,72 @@ def match_collectives(database: Database) -> MatchedCollectives:
     last_arrival = _largest(instance, arrival)
     wait = np.where(instance >= 0, (last_arrival - arrival).clip(0, end - start), -1)
     offsets = dict(zip(processes[is_aligned].tolist(), offset[is_aligned].tolist(), strict=True))
-    return MatchedCollectives(
-        columns, instance, wait, (instance >= 0) & (arrival == last_arrival), _islands(columns, instance), offsets
+    columns["wait"] = wait
+    columns["waited"] = (start + wait - (end - columns["counted"])).clip(0, columns["counted"])
+    columns["is_last"] = (instance >= 0) & (arrival == last_arrival)
+    return MatchedCollectives(columns, _islands(columns, instance), offsets)
+
+
+def collective_table(
+    database: Database, columns: dict[str, Array], rank_steps: int, has_all_ranks: bool
+) -> list[CollectiveRow]:
+    """Sum up some of the matched collectives, which come from `rank_steps` steps over all ranks."""
+    described = database.rows_as(
+        _DescribedCollective,
+        """
+        SELECT DISTINCT hash(name, bytes, group_size, phase, file, line) AS description,
+               name, bytes, group_size, phase, file, line, function
+        FROM collectives
+        """,
     )
+    by_hash = {each["description"]: each for each in described}
+    order = np.argsort(columns["description"], kind="stable")
+    alike: dict[object, list[tuple[Array, _Collective]]] = defaultdict(list)
+    for rows in filter(len, np.split(order, np.flatnonzero(np.diff(columns["description"][order])) + 1)):
+        each = by_hash[int(columns["description"][rows[0]])]
+        # Sizes that vary with the data would each get a row, so those within a factor of two share one.
+        magnitude = None if each["bytes"] is None else each["bytes"].bit_length()
+        place = each["phase"], each["file"], each["line"], each["function"]
+        alike[each["name"], magnitude, each["group_size"], place].append((rows, each))
+    table = [_collective_row(columns, parts, rank_steps, has_all_ranks) for parts in alike.values()]
+    return sorted(table, key=lambda row: (-row["exposed_ns"], -row["time_ns"], str(row)))
+
+
+def _collective_row(
+    columns: dict[str, Array], parts: list[tuple[Array, _Collective]], rank_steps: int, has_all_ranks: bool
+) -> CollectiveRow:
+    rows, first = np.concatenate([rows for rows, _ in parts]), parts[0][1]
+    sizes = np.concatenate([np.full(len(own), each["bytes"] or 0, float) for own, each in parts])
+    wait = columns["wait"][rows]
+    is_split = bool((wait >= 0).any())
+    timed = wait >= 0 if is_split else np.ones(len(rows), bool)
+    transfer = float(np.median((columns["end"][rows] - columns["start"][rows] - wait.clip(min=0))[timed]))
+    size = None if first["bytes"] is None else round(np.median(sizes[timed]))
+    bandwidth = round(size * 1e9 / transfer) if size and transfer > 0 else None
+    factor = _bus_factor(first["name"], first["group_size"])
+    return {
+        "name": first["name"],
+        "bytes": size,
+        "group_size": first["group_size"],
+        "phase": first["phase"],
+        "file": first["file"],
+        "line": first["line"],
+        "function": first["function"],
+        "calls": len(rows) / rank_steps,
+        "time_ns": round(columns["counted"][rows].sum() / rank_steps),
+        "wait_ns": round(columns["waited"][rows].sum() / rank_steps) if is_split else None,
+        "exposed_ns": round(columns["exposed"][rows].sum() / rank_steps),
+        "transfer_call_ns": round(transfer),
+        "includes_waiting": not (is_split and has_all_ranks),
+        "bandwidth": bandwidth,
+        "bus_bandwidth": round(bandwidth * factor) if bandwidth and factor else None,
+    }
+
+
+def _bus_factor(name: str, members: int | None) -> float | None:
+    if name in _SENT_WHOLE:
+        return 1
+    return _PASSES[name] * (members - 1) / members if name in _PASSES and members else None
 
 
 def _islands(columns: dict[str, Array], instance: Array) -> dict[int, int]:
@@ -66,7 +164,10 @@ def _islands(columns: dict[str, Array], instance: Array) -> dict[int, int]:
 
 
 def _load(database: Database) -> dict[str, Array]:
-    """Ranks issue a group's collectives in one order. gloo's threads may swap two, so sizes are compared as well."""
+    """Read all collectives, and give each a `place` that its counterparts on the other ranks share.
+
+    Ranks issue a group's collectives in one order. gloo's threads may swap two, so sizes are compared as well.
+    """
     return database.arrays(
         f"""
         WITH named AS (
@@ -97,7 +198,7 @@ def _load(database: Database) -> dict[str, Array]:
 
 
 def _largest(instance: Array, values: Array) -> Array:
-    """For each row, the largest value among the rows of its instance."""
+    """Return for each row the largest value among the rows of its instance."""
     distinct, group = np.unique(instance, return_inverse=True)
     largest = np.full(len(distinct), _LOWEST)
     np.maximum.at(largest, group, values)
@@ -105,8 +206,8 @@ def _largest(instance: Array, values: Array) -> Array:
     return chosen
 
 
-def medians(groups: Array, values: Array, size: int) -> Array:
-    """Of integers, exactly; 0 for a group that has none."""
+def _medians(groups: Array, values: Array, size: int) -> Array:
+    """Return each group's median in exact integer arithmetic, or 0 for an empty group."""
     ordered, counts = np.append(values[np.lexsort((values, groups))], 0), np.bincount(groups, minlength=size)
     first = np.cumsum(counts) - counts
     low, high = ordered[first + (counts - 1) // 2], ordered[first + counts // 2]
@@ -114,7 +215,10 @@ def medians(groups: Array, values: Array, size: int) -> Array:
 
 
 def _offsets(instance: Array, node: Array, end: Array, nodes: int) -> tuple[Array, Array]:
-    """Spreads from one process to those that share a collective with it, and on from them."""
+    """Return each process's clock offset, and whether it shares any collective.
+
+    Offsets spread from one process to those that share a collective with it, and on from them.
+    """
     rows = instance >= 0
     instances, instance = np.unique(instance[rows], return_inverse=True)
     node, end = node[rows], end[rows]
@@ -122,7 +226,7 @@ def _offsets(instance: Array, node: Array, end: Array, nodes: int) -> tuple[Arra
     is_known = (_first_of_island(instance, node, nodes) == np.arange(nodes)) | ~takes_part
     while not is_known.all():
         known = is_known[node]
-        reference = medians(instance[known], (end - offset[node])[known], len(instances))
+        reference = _medians(instance[known], (end - offset[node])[known], len(instances))
         new = ~known & (np.bincount(instance[known], minlength=len(instances)) > 0)[instance]
         offset += _beyond_scatter(node[new], (end - reference[instance])[new], nodes)
         is_known[node[new]] = True
@@ -130,12 +234,13 @@ def _offsets(instance: Array, node: Array, end: Array, nodes: int) -> tuple[Arra
 
 
 def _beyond_scatter(node: Array, gaps: Array, nodes: int) -> Array:
-    """Each node's median gap, or 0 if its gaps scatter by more, as they do when a busy host notes gloo's ends late."""
-    usual = medians(node, gaps, nodes)
-    return np.where(np.abs(usual) > medians(node, np.abs(gaps - usual[node]), nodes), usual, 0)
+    """Return each node's median gap, or 0 if its gaps scatter by more, as when a busy host notes gloo's ends late."""
+    typical = _medians(node, gaps, nodes)
+    return np.where(np.abs(typical) > _medians(node, np.abs(gaps - typical[node]), nodes), typical, 0)
 
 
 def _first_of_island(instance: Array, node: Array, nodes: int) -> Array:
+    """Return for each node the lowest one that it is connected to through shared instances."""
     first = np.arange(nodes)
     while True:
         lowest, reached = np.full(instance.max(initial=0) + 1, nodes), first.copy()
@@ -154,7 +259,7 @@ def _ends_agree(instance: Array, start: Array, end: Array) -> Array:
 
 
 def _match_by_ends(columns: dict[str, Array], instance: Array, start: Array, end: Array) -> None:
-    """For what is left where a capture lost events, or does not say which ranks take part."""
+    """Match the rest by their ends, for captures that lost events or do not say which ranks take part."""
     left = np.flatnonzero((instance < 0) & (columns["present"] > 1))
     left = left[np.lexsort((end[left], columns["kind"][left]))]
     for rows in np.split(left, np.flatnonzero(np.diff(columns["kind"][left])) + 1):
@@ -168,7 +273,7 @@ def _match_by_ends(columns: dict[str, Array], instance: Array, start: Array, end
 def _around_anchors(
     anchors: Array, rows: Array, columns: dict[str, Array], start: Array, end: Array
 ) -> tuple[Array, Array]:
-    """Each row joins the anchor with the nearest end, if enough ranks then do. Gives those rows and their anchors."""
+    """Join each row to the anchor with the nearest end, if enough ranks then do. Return the rows and anchors."""
     rank = columns["rank"][rows]
     anchor = anchors[np.searchsorted(end[anchors[:-1]] + np.diff(end[anchors]) // 2, end[rows])]
     distance = np.abs(end[rows] - end[anchor])
@@ -179,61 +284,3 @@ def _around_anchors(
     _, group, members = np.unique(anchor[kept], return_inverse=True, return_counts=True)
     kept = kept[members[group] >= pick(columns["present"], anchor[kept])]
     return rows[kept], anchor[kept]
-
-
-# MERGED Time and bandwidth by collective. Bandwidths are defined as in NVIDIA's nccl-tests.
-
-# How often all of the buffer but a rank's own share crosses the busiest link.
-_PASSES = {"all_reduce": 2, **dict.fromkeys(("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"), 1)}
-_SENT_WHOLE = ("broadcast", "reduce", "send_recv", "send", "recv")
-
-
-def traffic(database: Database, columns: dict[str, Array], rank_steps: int, has_all_ranks: bool) -> list[Row]:
-    """A row per collective and size. Times are means per rank and step, except for `transfer_call_ns`."""
-    described = database.rows(
-        """
-        SELECT DISTINCT hash(name, bytes, group_size, phase, file, line) AS description,
-               name, bytes, group_size, phase, file, line, function
-        FROM collectives
-        """
-    )
-    by_code = {row.pop("description"): row for row in described}
-    order = np.argsort(columns["description"], kind="stable")
-    alike = defaultdict(list)
-    for rows in filter(len, np.split(order, np.flatnonzero(np.diff(columns["description"][order])) + 1)):
-        said = by_code[int(columns["description"][rows[0]])]
-        # Sizes that vary with the data would each get a row, so those within a factor of two share one.
-        alike[tuple((said | {"bytes": said["bytes"] and said["bytes"].bit_length()}).items())].append((rows, said))
-    table = [dict(key) | _figures(columns, parts, rank_steps) for key, parts in alike.items()]
-    for row in table:
-        row["includes_waiting"] |= not has_all_ranks
-    return sorted(table, key=lambda row: (-row["exposed_ns"], -row["time_ns"], str(row)))
-
-
-def _bus_factor(name: str, members: int | None) -> float | None:
-    if name in _SENT_WHOLE:
-        return 1
-    return _PASSES[name] * (members - 1) / members if name in _PASSES and members else None
-
-
-def _figures(columns: dict[str, Array], parts: list[tuple[Array, Row]], rank_steps: int) -> Row:
-    rows, said = np.concatenate([rows for rows, _ in parts]), parts[0][1]
-    size = np.concatenate([np.full(len(own), each["bytes"] or 0, float) for own, each in parts])
-    wait = columns["wait"][rows]
-    is_split = bool((wait >= 0).any())
-    timed = wait >= 0 if is_split else np.ones(len(rows), bool)
-    transfer = float(np.median((columns["end"][rows] - columns["start"][rows] - wait.clip(min=0))[timed]))
-    usual_size = None if said["bytes"] is None else round(np.median(size[timed]))
-    bandwidth = round(usual_size * 1e9 / transfer) if usual_size and transfer > 0 else None
-    factor = _bus_factor(said["name"], said["group_size"])
-    return {
-        "bytes": usual_size,
-        "calls": len(rows) / rank_steps,
-        "time_ns": round(columns["counted"][rows].sum() / rank_steps),
-        "wait_ns": round(columns["waited"][rows].sum() / rank_steps) if is_split else None,
-        "exposed_ns": round(columns["exposed"][rows].sum() / rank_steps),
-        "transfer_call_ns": round(transfer),
-        "includes_waiting": not is_split,
-        "bandwidth": bandwidth,
-        "bus_bandwidth": round(bandwidth * factor) if bandwidth and factor else None,
-    }

@@ -1,17 +1,19 @@
-"""The command `ranks`. It reads the small tables of all ranks, and the others of two at most."""
+"""The result of `stepscope ranks`. It needs the small tables of all ranks, and the full ones of two at most."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import groupby
 from statistics import median
+from typing import Annotated, TypedDict
 
 import numpy as np
 
 from stepscope.analyses.common.provenance import is_watched
-from stepscope.analyses.ranks.cause import find_cause
-from stepscope.analyses.ranks.collectives import LATEST, MatchedCollectives, match_collectives, traffic
-from stepscope.analyses.ranks.last_places import last_places
-from stepscope.analyses.ranks.lateness import Lateness, by_own_work, by_waits
-from stepscope.analyses.table import Data
+from stepscope.analyses.ranks.cause import StragglerCause, find_cause
+from stepscope.analyses.ranks.collectives import LATEST, CollectiveRow, collective_table, match_collectives
+from stepscope.analyses.ranks.last_places import LastPlace, last_places
+from stepscope.analyses.ranks.lateness import Basis, Lateness, UnevenRanks, by_own_work, by_waits
+from stepscope.contract.results import Rank, TableResult, columns_of
 from stepscope.contract.warnings import (
     CLOCKS_UNALIGNED,
     COLLECTIVES_UNMATCHED,
@@ -21,51 +23,125 @@ from stepscope.contract.warnings import (
     ONE_RANK,
     RANK_WITHOUT_COLLECTIVES,
     RANKS_MISSING,
+    WarningRow,
     warning,
 )
 from stepscope.store.arrays import Array
-from stepscope.store.database import Database, Row, literal
+from stepscope.store.database import Database, literal
 from stepscope.store.schema import PHASES, STEP_KINDS
 
-_COMMUNICATION = ("wait_ns", "transfer_ns", "exposed_ns", "overlapped_ns", "blocking_ns", "last_share")
-_COLUMNS = [
-    *("rank", "steps", "step_ns", "step_mean_ns", "late_ns", *_COMMUNICATION, "clock_offset_ns"),
-    *(f"{phase}_ns" for phase in PHASES),
-]
+_FEW_STEPS = 3
+_RANGES_LISTED = 8
+# A damaged capture can claim any world size.
+_MOST_RANKS = 1 << 20
+
+_PhaseMean = Annotated[int | None, "This phase of the mean steady step"]
 
 
-def compare_ranks(database: Database, of_rank: Callable[[int], Database]) -> Data:
+class Communication(TypedDict):
+    """A rank's time in collectives, as means over the recorded steps."""
+
+    wait_ns: Annotated[int | None, "Before the last rank has joined them; null if none has a counterpart"]
+    transfer_ns: Annotated[int | None, "After the last rank has joined them"]
+    exposed_ns: Annotated[int | None, "While the rank computes nothing"]
+    overlapped_ns: Annotated[int | None, "While it computes"]
+
+
+class _RankSteps(TypedDict):
+    rank: Rank
+    steps: Annotated[int, "Its number of steps"]
+    step_ns: Annotated[int | None, "Its median steady step"]
+    step_mean_ns: Annotated[int | None, "Its mean steady step"]
+    late_ns: Annotated[int | None, "How much longer it works in a step than the median of the others"]
+
+
+class RankRow(_RankSteps, Communication):
+    """One rank's steps and communication."""
+
+    blocking_ns: Annotated[int | None, "Exposed time that lasts until a collective ends, which findings go by"]
+    last_share: Annotated[float | None, "The share of its collectives that it joins last"]
+    clock_offset_ns: Annotated[int | None, "How far its clock is ahead of the first rank that it is connected to"]
+    input_ns: _PhaseMean
+    forward_ns: _PhaseMean
+    backward_ns: _PhaseMean
+    optimizer_ns: _PhaseMean
+    other_ns: _PhaseMean
+
+
+class LateRanks(StragglerCause):
+    """The ranks that keep the others waiting, with the cause for the latest of them."""
+
+    ranks: Annotated[list[int], "All late ranks, the latest first"]
+    peer: Annotated[int, "The typical rank that the straggler is compared with"]
+    basis: Annotated[Basis, "Whether lateness is from own work in all steady steps, or from waits in recorded ones"]
+    late_ns: Annotated[int, "How late the straggler is in a mean step"]
+    late_steps: Annotated[int, "In how many of the compared steps it is late"]
+    saving_ns: Annotated[int, "What a step would save if they kept up, and the slowest of the rest set the pace"]
+
+
+class RanksSummary(TypedDict):
+    """What the summary says of a job's ranks."""
+
+    straggler: Annotated[int | None, "The latest of the late ranks"]
+    late: Annotated[LateRanks | None, "Who is late, and why"]
+    uneven: Annotated[UnevenRanks | None, "With no straggler, a difference of a fifth of the step or more"]
+    ranks: Annotated[int, "The number of ranks in the capture"]
+    communication: Annotated[Communication, "The medians over the ranks"]
+    compared_steps: Annotated[int, "The number of steps that lateness rests on"]
+    kind: Annotated[str | None, "The kind of those steps"]
+    world_size: Annotated[int | None, "The number of ranks in the job"]
+    last_places: Annotated[list[LastPlace], "Where ranks last were, unless the job ended normally"]
+
+
+class RanksResult(RanksSummary, TableResult[RankRow]):
+    """The result of `stepscope ranks`."""
+
+    missing_ranks: Annotated[list[int], "The job's ranks that the capture lacks"]
+    collectives: Annotated[list[CollectiveRow], "The collectives, those with the most exposed time first"]
+
+
+def compare_ranks(database: Database, of_rank: Callable[[int], Database]) -> RanksResult:
+    """`database` has the small tables of all ranks, and `of_rank` opens the full tables of one."""
     kinds = database.value("SELECT list(DISTINCT kind) FROM steps")
     kind = min(kinds, key=STEP_KINDS.index) if kinds else None
-    rows = _step_times(database, kind)
-    step_ns = median(times) if (times := [row["step_mean_ns"] for row in rows.values() if row["steps"]]) else 0
+    by_rank = _step_times(database, kind)
+    rows = list(by_rank.values())
+    world_size = database.value("SELECT max(world_size) FROM processes")
+    missing = sorted(set(range(min(world_size or 0, _MOST_RANKS))).difference(by_rank))
+
     matched = match_collectives(database)
-    columns, step_counts = _in_compared_steps(database, matched, kind)
-    for rank, figures in _communication(columns, step_counts).items():
-        rows[rank] |= figures
+    columns, step_counts = _in_compared_steps(database, matched.columns, kind)
+    _add_communication(by_rank, columns, step_counts)
     for process in database.rows("SELECT process, rank FROM processes ORDER BY start_ns"):
         if process["process"] in matched.offsets:
-            rows[process["rank"]]["clock_offset_ns"] = matched.offsets[process["process"]]
-    world_size = database.value("SELECT max(world_size) FROM processes")
+            by_rank[process["rank"]]["clock_offset_ns"] = matched.offsets[process["process"]]
+
+    step_ns = median([row["step_mean_ns"] for row in rows if row["step_mean_ns"] is not None] or [0])
     lateness = _lateness(database, kind, columns, step_ns, world_size, matched.islands)
-    for rank, late_ns in zip(lateness.ranks.tolist(), lateness.mean.tolist(), strict=True) if lateness else ():
-        rows[rank]["late_ns"] = round(late_ns)
-    late = _followed(lateness, rows, of_rank) if lateness and lateness.late else None
+    if lateness:
+        for rank, late_ns in zip(lateness.ranks.tolist(), lateness.mean.tolist(), strict=True):
+            by_rank[rank]["late_ns"] = round(late_ns)
+    late = _late_ranks(lateness, of_rank) if lateness and lateness.late else None
     return {
-        "straggler": late and late["ranks"][0],
+        "straggler": late["ranks"][0] if late else None,
         "late": late,
         "uneven": lateness.uneven if lateness and not late else None,
         "ranks": len(rows),
-        "communication": _typical(list(rows.values())),
+        "communication": {
+            "wait_ns": _known_median(row["wait_ns"] for row in rows),
+            "transfer_ns": _known_median(row["transfer_ns"] for row in rows),
+            "exposed_ns": _known_median(row["exposed_ns"] for row in rows),
+            "overlapped_ns": _known_median(row["overlapped_ns"] for row in rows),
+        },
         "compared_steps": len(lateness.steps) if lateness else 0,
         "kind": kind,
         "world_size": world_size,
-        "missing_ranks": (missing := _missing(rows, world_size)),
-        "columns": _COLUMNS,
-        "rows": list(rows.values()),
-        "collectives": traffic(database, columns, sum(step_counts.values()), has_all_ranks=not missing),
+        "missing_ranks": missing,
+        "columns": columns_of(RankRow),
+        "rows": rows,
+        "collectives": collective_table(database, columns, sum(step_counts.values()), has_all_ranks=not missing),
         "last_places": last_places(database) if len(rows) > 1 or missing else [],
-        "warnings": _warnings(database, list(rows.values()), world_size, missing, columns, lateness),
+        "warnings": _warnings(database, rows, world_size, missing, columns, lateness),
     }
 
 
@@ -74,47 +150,62 @@ def has_ranks(database: Database) -> bool:
     return bool(database.value(query))
 
 
-def ranks_summary(comparison: Data) -> Row:
-    """What a summary holds of it, which does not grow with the number of ranks."""
-    left_out = ("columns", "rows", "collectives", "missing_ranks", "warnings")
-    return {key: value for key, value in comparison.items() if key not in left_out}
+def ranks_summary(result: RanksResult) -> RanksSummary:
+    """Leave out the parts that grow with the number of ranks."""
+    return {
+        "straggler": result["straggler"],
+        "late": result["late"],
+        "uneven": result["uneven"],
+        "ranks": result["ranks"],
+        "communication": result["communication"],
+        "compared_steps": result["compared_steps"],
+        "kind": result["kind"],
+        "world_size": result["world_size"],
+        "last_places": result["last_places"],
+    }
 
 
-def pace_setter(comparison: Data) -> int:
-    """The straggler, or else the rank that comes nearest to being one."""
-    if comparison["straggler"] is not None:
-        return int(comparison["straggler"])
-    return int(max(comparison["rows"], key=lambda row: (row["steps"] > 0, row["late_ns"] or 0))["rank"])
+def pace_setter(result: RanksResult) -> int:
+    """Return the straggler, or else the rank that comes nearest to being one."""
+    if result["straggler"] is not None:
+        return result["straggler"]
+    return max(result["rows"], key=lambda row: (row["steps"] > 0, row["late_ns"] or 0))["rank"]
 
 
-def _typical(rows: list[Row]) -> Row:
-    known = {key: [row[key] for row in rows if row[key] is not None] for key in _COMMUNICATION[:4]}
-    return {key: round(median(values)) if values else None for key, values in known.items()}
+def rank_ranges(ranks: list[int]) -> str:
+    """Write ranks as ranges, such as "0, 2-5"."""
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(sorted(ranks)), lambda at: at[1] - at[0])]
+    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_RANGES_LISTED]]
+    return ", ".join(texts) + (f" and {more:,} more" if (more := sum(map(len, runs[_RANGES_LISTED:]))) else "")
 
 
-def _step_times(database: Database, kind: str | None) -> dict[int, Row]:
+def _known_median(times: Iterable[int | None]) -> int | None:
+    known = [ns for ns in times if ns is not None]
+    return round(median(known)) if known else None
+
+
+def _step_times(database: Database, kind: str | None) -> dict[int, RankRow]:
+    """Start each rank's row with its steps. Its lateness and communication are still null."""
     means = ", ".join(f"(avg({phase}_ns) FILTER (steady))::BIGINT AS {phase}_ns" for phase in PHASES)
-    rows = database.rows(
+    later = ("late_ns", *columns_of(Communication), "blocking_ns", "last_share", "clock_offset_ns")
+    rows = database.rows_as(
+        RankRow,
         f"""
-        SELECT * REPLACE (coalesce(steps, 0) AS steps) FROM (SELECT DISTINCT rank FROM processes) LEFT JOIN (
+        SELECT * REPLACE (if(step_ns IS NULL, 0, steps) AS steps) FROM (SELECT DISTINCT rank FROM processes) LEFT JOIN (
             SELECT rank, count(*) AS steps, (median(duration_ns) FILTER (steady))::BIGINT AS step_ns,
-                   (avg(duration_ns) FILTER (steady))::BIGINT AS step_mean_ns, {means}
+                   (avg(duration_ns) FILTER (steady))::BIGINT AS step_mean_ns,
+                   {", ".join(f"NULL AS {name}" for name in later)}, {means}
             FROM {LATEST.format(table="steps")} WHERE kind = {literal(kind or "")} GROUP BY rank
         ) USING (rank) ORDER BY rank
-        """
+        """,
     )
-    for row in rows:
-        row["steps"] *= row["step_ns"] is not None
-    return {row["rank"]: dict.fromkeys(_COLUMNS) | row for row in rows}
+    return {row["rank"]: row for row in rows}
 
 
 def _in_compared_steps(
-    database: Database, matched: MatchedCollectives, kind: str | None
+    database: Database, columns: dict[str, Array], kind: str | None
 ) -> tuple[dict[str, Array], dict[int, int]]:
-    """The collectives that figures are of, and each rank's number of such steps. Without steps, a capture is one."""
-    columns = matched.columns | {"wait": matched.wait, "is_last": matched.is_last}
-    last_arrival = columns["start"] + matched.wait
-    columns["waited"] = (last_arrival - (columns["end"] - columns["counted"])).clip(0, columns["counted"])
+    """Keep the collectives of steps that can be compared, and count each rank's. A capture without steps is one."""
     if kind is None:
         return columns, dict.fromkeys(np.unique(columns["rank"]).tolist(), 1)
     # A window takes some ranks longer to open than others, and its first step shows that as waiting.
@@ -131,30 +222,25 @@ def _in_compared_steps(
         """
     )
     kept = np.isin(columns["rank"] << 40 | columns["step"], steps["rank"] << 40 | steps["step"])
-    counts = np.unique(steps["rank"], return_counts=True)
-    return {name: values[kept] for name, values in columns.items()}, dict(
-        zip(*map(np.ndarray.tolist, counts), strict=True)
-    )
+    return {name: values[kept] for name, values in columns.items()}, Counter(steps["rank"].tolist())
 
 
-def _communication(columns: dict[str, Array], step_counts: dict[int, int]) -> dict[int, Row]:
+def _add_communication(by_rank: dict[int, RankRow], columns: dict[str, Array], step_counts: dict[int, int]) -> None:
     ranks, group = np.unique(columns["rank"], return_inverse=True)
     is_matched = columns["wait"] >= 0
-    amounts = (
-        columns["waited"],
-        columns["counted"] * is_matched,
-        columns["counted"],
-        columns["exposed"],
-        columns["blocking"],
-    )
-    sums = (np.bincount(group, each).tolist() for each in (*amounts, is_matched, columns["is_last"]))
-    figures = {}
-    for rank, waited, split, counted, exposed, blocking, pairs, last in zip(ranks.tolist(), *sums, strict=True):
-        totals = (waited, split - waited) if pairs else (None, None)
-        times = *totals, exposed, counted - exposed, blocking
-        per_step = [ns if ns is None else round(ns / step_counts[rank]) for ns in times]
-        figures[rank] = dict(zip(_COMMUNICATION, (*per_step, last / pairs if pairs else None), strict=True))
-    return figures
+    amounts = {name: columns[name] for name in ("waited", "counted", "exposed", "blocking", "is_last")}
+    amounts |= {"is_matched": is_matched, "matched_time": np.where(is_matched, columns["counted"], 0)}
+    sums = {name: np.bincount(group, values).tolist() for name, values in amounts.items()}
+    for position, rank in enumerate(ranks.tolist()):
+        row, steps = by_rank[rank], step_counts[rank]
+        total = {name: values[position] for name, values in sums.items()}
+        row["exposed_ns"] = round(total["exposed"] / steps)
+        row["overlapped_ns"] = round((total["counted"] - total["exposed"]) / steps)
+        row["blocking_ns"] = round(total["blocking"] / steps)
+        if total["is_matched"]:
+            row["wait_ns"] = round(total["waited"] / steps)
+            row["transfer_ns"] = round((total["matched_time"] - total["waited"]) / steps)
+            row["last_share"] = total["is_last"] / total["is_matched"]
 
 
 def _lateness(
@@ -170,50 +256,35 @@ def _lateness(
         whole_run, more_cpu = by_own_work(database, kind, step_ns, islands)
     span = step_ns or database.value("SELECT median(end_ns - start_ns) FROM processes")
     recorded = by_waits(columns, span, islands, more_cpu) if (columns["wait"] >= 0).any() else None
-    if whole_run and recorded:  # the whole run is the better witness, unless it misses much of the cause
+    if whole_run and recorded:
+        # The whole run is the better evidence, unless it misses much of the cause.
         return recorded if recorded.saving_ns > 1.5 * whole_run.saving_ns else whole_run
     return whole_run or recorded
 
 
-def _followed(lateness: Lateness, rows: dict[int, Row], of_rank: Callable[[int], Database]) -> Row:
+def _late_ranks(lateness: Lateness, of_rank: Callable[[int], Database]) -> LateRanks:
     straggler, peer = lateness.late[0], lateness.peer
-    late_ns, row = rows[straggler]["late_ns"], int(np.searchsorted(lateness.ranks, straggler))
+    position = int(np.searchsorted(lateness.ranks, straggler))
+    late_ns = round(float(lateness.mean[position]))
     return {
         "ranks": lateness.late,
         "peer": peer,
         "basis": lateness.basis,
         "late_ns": late_ns,
-        "late_steps": int(np.count_nonzero(lateness.excess[row] >= late_ns / 4)),
+        "late_steps": int(np.count_nonzero(lateness.excess[position] >= late_ns / 4)),
         "saving_ns": round(lateness.saving_ns),
-        **find_cause(of_rank(straggler), of_rank(peer), late_ns, lateness.basis == "steps"),
+        **find_cause(of_rank(straggler), of_rank(peer), late_ns, by_own_work=lateness.basis == "steps"),
     }
-
-
-def _missing(present: Iterable[int], world_size: int | None) -> list[int]:
-    return sorted(set(range(min(world_size or 0, 1 << 20))).difference(present))
-
-
-# MERGED What makes a comparison of ranks less sure than it looks.
-
-_FEW_STEPS = 3
-_RANGES_LISTED = 8
-
-
-def rank_ranges(ranks: list[int]) -> str:
-    """As in "0, 2-5"."""
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(sorted(ranks)), lambda at: at[1] - at[0])]
-    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_RANGES_LISTED]]
-    return ", ".join(texts) + (f" and {more:,} more" if (more := sum(map(len, runs[_RANGES_LISTED:]))) else "")
 
 
 def _warnings(
     database: Database,
-    rows: list[Row],
+    rows: list[RankRow],
     world_size: int | None,
     missing: list[int],
     columns: dict[str, Array],
     lateness: Lateness | None,
-) -> list[Row]:
+) -> list[WarningRow]:
     found, count = [], len(rows)
     if missing:
         message = (

@@ -1,34 +1,41 @@
 """Where each rank last was, in a job that failed, hangs, or is still running."""
 
-from collections import defaultdict
+from typing import Annotated
 
-from stepscope.store.database import Database, Row
+from stepscope.contract.results import Located, Phase
+from stepscope.store.database import Database
 
-_PLACE = ("steps", "phase", "file", "line", "function", "waits_in", "finished", "error", "run_has_ended")
+_LATEST_OF_EACH_RANK = """(
+    SELECT last_places.*, ending FROM last_places JOIN processes USING (process)
+    QUALIFY process = arg_max(process, (start_ns, process)) OVER (PARTITION BY last_places.rank)
+)"""
 
 
-def last_places(database: Database) -> list[Row]:
-    """Ranks at one place share a row. The odd ones out come first, since the others usually wait for them."""
-    rows = database.rows(
-        """
-        SELECT last_places.*, ending, ending IS NOT NULL AS run_has_ended
-        FROM last_places JOIN processes USING (process)
-        QUALIFY process = arg_max(process, (start_ns, process)) OVER (PARTITION BY last_places.rank)
-        ORDER BY last_places.rank
-        """
-    )
-    if all(row["finished"] and not row["error"] and row["ending"] in (None, "exit status 0") for row in rows):
+class LastPlace(Located):
+    """A place at which some ranks were last seen."""
+
+    steps: Annotated[int, "How many steps they had finished"]
+    phase: Phase
+    waits_in: Annotated[str | None, "The call in which they waited for other ranks"]
+    finished: Annotated[bool, "Whether they ended their logs, which a killed or running process has not"]
+    error: Annotated[str | None, "The class of the exception that ended them"]
+    run_has_ended: Annotated[bool, "Whether the launcher saw the job end"]
+    ranks: Annotated[list[int], "The ranks"]
+    time_ns: Annotated[int, "When the earliest of them was last seen"]
+    still_ns: Annotated[int, "For how long none of their stacks had changed"]
+
+
+def last_places(database: Database) -> list[LastPlace]:
+    """List nothing if all ended well. The odd ones out come first, since the others usually wait for them."""
+    ended_well = "finished AND coalesce(error, '') = '' AND coalesce(ending, 'exit status 0') = 'exit status 0'"
+    if not database.value(f"SELECT bool_or(({ended_well}) IS NOT TRUE) FROM {_LATEST_OF_EACH_RANK}"):
         return []
-    alike = defaultdict(list)
-    for row in rows:
-        alike[tuple(row[key] for key in _PLACE)].append(row)
-    places = [
-        dict(zip(_PLACE, place, strict=True))
-        | {
-            "ranks": [row["rank"] for row in members],
-            "time_ns": min(row["time_ns"] for row in members),
-            "still_ns": min(row["still_ns"] or 0 for row in members),
-        }
-        for place, members in alike.items()
-    ]
-    return sorted(places, key=lambda row: (bool(row["waits_in"]), len(row["ranks"]), row["time_ns"]))
+    places = database.rows_as(
+        LastPlace,
+        f"""
+        SELECT steps, phase, file, line, function, waits_in, finished, error, ending IS NOT NULL AS run_has_ended,
+               list(rank ORDER BY rank) AS ranks, min(time_ns) AS time_ns, min(coalesce(still_ns, 0)) AS still_ns
+        FROM {_LATEST_OF_EACH_RANK} GROUP BY ALL
+        """,
+    )
+    return sorted(places, key=lambda row: (bool(row["waits_in"]), len(row["ranks"]), row["time_ns"], row["ranks"]))

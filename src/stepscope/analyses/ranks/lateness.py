@@ -1,8 +1,13 @@
-"""Decides which ranks are late, from matrices with a row per rank and a column per step."""
+"""Measures how late each rank is, and decides which are stragglers.
+
+There are two measures: a rank's own work in every steady step, and its peers' waits in the recorded ones. Both give
+matrices with a row per rank and a column per step.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Annotated, Literal, TypedDict
 
 import numpy as np
 
@@ -11,17 +16,30 @@ from stepscope.store.arrays import Array
 from stepscope.store.database import Database, literal
 from stepscope.store.schema import PHASES
 
-_LATE = 0.1  # of the step
+# A straggler is late by at least this share of the step, on average.
+_LATE = 0.1
 _MOST_STEPS = 0.8
 _STEPS_FOR_A_MEAN = 8
 _FEWEST_SPIKES, _ODDS_AGAINST_CHANCE = 3, 30
+# Beyond this many steps over all ranks, only a sample of them is compared.
+_MOST_CELLS = 1_000_000
+
+Basis = Literal["steps", "collectives"]
+
+
+class UnevenRanks(TypedDict):
+    """A large difference that makes no straggler, because it may be chance or most ranks may be slow."""
+
+    slowest: Annotated[int, "The rank that works longest"]
+    fastest: Annotated[int, "The rank that works least"]
+    difference_ns: Annotated[int, "The difference between them, in a mean step"]
 
 
 @dataclass
 class Lateness:
     """`excess` is how much longer than its typical peer each rank works in each step."""
 
-    basis: str
+    basis: Basis
     ranks: Array
     steps: Array
     excess: Array
@@ -54,12 +72,11 @@ class Lateness:
 
     @property
     def late(self) -> list[int]:
-        """The latest first."""
+        """The late ranks, the latest first."""
         return [int(self.ranks[row]) for row in np.argsort(-self.mean, kind="stable") if self.is_late[row]]
 
     @property
-    def uneven(self) -> dict[str, int] | None:
-        """A large difference that makes no straggler, because it may be chance or most ranks are slow."""
+    def uneven(self) -> UnevenRanks | None:
         if (difference := float(np.ptp(self.mean))) < 2 * _LATE * self.step_ns or not difference:
             return None
         slowest, fastest = self.ranks[[self.mean.argmax(), self.mean.argmin()]].tolist()
@@ -67,74 +84,26 @@ class Lateness:
 
     @property
     def peer(self) -> int:
+        """The most typical of the ranks that are not late."""
         return int(self.ranks[np.abs(np.where(self.is_late, np.inf, self.mean)).argmin()])
 
     @property
     def saving_ns(self) -> float:
-        """If the late ranks kept up. Then the slowest of the rest would set the pace."""
+        """What a step would save if the late ranks kept up, so that the slowest of the rest set the pace."""
         if not self.is_late.any():
             return 0
         latest, next_latest = self.excess[self.is_late].max(axis=0), self.excess[~self.is_late].max(axis=0)
         return float(min((latest - next_latest.clip(min=0)).clip(min=0).mean(), latest.mean()))
 
 
-def over_peers(values: Array) -> Array:
-    """Each value less the median of the others in its column."""
-    count, order = len(values), np.argsort(values, axis=0, kind="stable")
-    ordered, position = np.take_along_axis(values, order, axis=0), np.argsort(order, axis=0)
-    middle = [np.where(position <= at, ordered[at + 1], ordered[at]) for at in ((count - 2) // 2, (count - 1) // 2)]
-    excess: Array = values - (middle[0] + middle[1]) / 2
-    return excess
-
-
-def among_partners(excess_of: Callable[[Array], Array], ranks: Array, islands: dict[int, int]) -> Array:
-    """`excess_of` is given rows. Ranks that never wait for the rest are also compared among themselves."""
-    excess = excess_of(np.arange(len(ranks)))
-    island = np.array([islands.get(rank, -1) for rank in ranks.tolist()])
-    for number in np.unique(island[island >= 0]):
-        if 1 < len(rows := np.flatnonzero(island == number)) < len(ranks):
-            own = excess_of(rows)
-            is_larger = own.mean(axis=1) > excess[rows].mean(axis=1).clip(min=0)
-            excess[rows[is_larger]] = own[is_larger]
-    return excess
-
-
-def agreed(first: Array, second: Array) -> Array:
-    """As much of an excess as two measures both show."""
-    shared: Array = first.clip(np.minimum(second, 0), np.maximum(second, 0))
-    return shared
-
-
-def matrices(rank: Array, step: Array, *values: Array) -> tuple[Array, ...] | None:
-    """The ranks, the steps that they all have, and a matrix of sums for each of `values`."""
-    ranks, row = np.unique(rank, return_inverse=True)
-    steps, column = np.unique(step, return_inverse=True)
-    if len(ranks) < 2:
-        return None
-    is_there = np.zeros((len(ranks), len(steps)), bool)
-    is_there[row, column] = True
-    # A rank that died early would leave the others few steps to be compared in.
-    rows = is_there.sum(axis=1) >= np.median(is_there.sum(axis=1)) / 2
-    columns = is_there[rows].all(axis=0)
-    if np.count_nonzero(rows) < 2 or not columns.any():
-        return None
-    sums = (np.bincount(row * len(steps) + column, each, is_there.size).reshape(is_there.shape) for each in values)
-    return ranks[rows], steps[columns], *(each[rows][:, columns] for each in sums)
-
-
-# MERGED Two ways to measure how late each rank is: by its own work in every step, and by the waits in recorded ones.
-
-_MOST_CELLS = 1_000_000
-
-
 def own_work(database: Database, kind: str) -> str:
-    """A query for each steady step's time by phase, less what may have been spent waiting for other ranks."""
+    """Return SQL for each steady step's time by phase, less what may have been spent waiting for other ranks."""
     if database.value("SELECT bool_and(device_name = 'CPU') FROM processes"):
         # Autograd's engine computes and waits under one frame, so of backward only the hooks are known to be work.
-        parts = {phase: f"{phase}_ns - coalesce(sum(waiting_ns) FILTER (phase = '{phase}'), 0)" for phase in PHASES} | {
-            "backward": "coalesce(sum(hook_ns), 0)"
-        }
-    else:  # a GPU waits where the collective is, which no stack shows
+        parts = {phase: f"{phase}_ns - coalesce(sum(waiting_ns) FILTER (phase = '{phase}'), 0)" for phase in PHASES}
+        parts["backward"] = "coalesce(sum(hook_ns), 0)"
+    else:
+        # A GPU waits where the collective is, which no stack shows.
         busy = database.value("SELECT list(DISTINCT phase) FROM collectives WHERE step IS NOT NULL") or PHASES[1:]
         parts = {phase: "0" if phase in (*busy, "backward") else f"{phase}_ns" for phase in PHASES}
     phases = ", ".join(f"({part})::BIGINT AS {phase}" for phase, part in parts.items())
@@ -149,35 +118,85 @@ def own_work(database: Database, kind: str) -> str:
 def by_own_work(
     database: Database, kind: str, step_ns: float, islands: dict[int, int]
 ) -> tuple[Lateness | None, dict[int, float]]:
-    """And by rank, how much more CPU time it uses than its peers, where that says something."""
+    """Measure lateness over all steady steps. On a CPU, also return how much more CPU time each rank uses."""
     cells = database.value("SELECT count(*) FROM steps WHERE steady")
-    # Chosen by hash, since every Nth step could fall in with the program's own rhythm.
+    # Steps are chosen by hash, since every Nth step could fall in with the program's own rhythm.
     found = database.arrays(
         f"""
         SELECT rank, step, {" + ".join(PHASES)} AS own, duration_ns, coalesce(cpu_ns, 0) AS cpu_ns
         FROM {own_work(database, kind)} WHERE hash(step) % {cells // _MOST_CELLS + 1} = 0
         """
     )
-    if not (grid := matrices(*found.values())):
+    if not (grid := _matrices(*found.values())):
         return None, {}
     ranks, steps, own, duration, on_cpu = grid
     # A slow rank that nobody waits for is no straggler.
-    excess = among_partners(
-        lambda rows: agreed(over_peers(own[rows]), -over_peers((duration - own)[rows])), ranks, islands
+    excess = _among_partners(
+        lambda rows: _agreed(_over_peers(own[rows]), -_over_peers((duration - own)[rows])), ranks, islands
     )
     is_telling = on_cpu.any() and database.value("SELECT bool_and(device_name = 'CPU') FROM processes")
-    more_cpu = dict(zip(ranks.tolist(), over_peers(on_cpu).mean(axis=1).tolist(), strict=True)) if is_telling else {}
+    more_cpu = dict(zip(ranks.tolist(), _over_peers(on_cpu).mean(axis=1).tolist(), strict=True)) if is_telling else {}
     return Lateness("steps", ranks, steps, excess, step_ns), more_cpu
 
 
 def by_waits(
     columns: dict[str, Array], step_ns: float, islands: dict[int, int], more_cpu: dict[int, float]
 ) -> Lateness | None:
-    """Waiting that computation hides costs nothing, so the peers must both wait longer and stand idle longer."""
-    if not (grid := matrices(columns["rank"], columns["step"], columns["waited"], columns["blocking"])):
+    """Measure lateness from the collectives of recorded steps.
+
+    Waiting that computation hides costs nothing, so the peers must both wait longer and stand idle longer.
+    """
+    if not (grid := _matrices(columns["rank"], columns["step"], columns["waited"], columns["blocking"])):
         return None
     ranks, steps, waited, blocked = grid
-    excess = among_partners(lambda rows: agreed(-over_peers(waited[rows]), -over_peers(blocked[rows])), ranks, islands)
-    if more_cpu:  # the few steps of a window are noisy on a CPU, so the whole run must bear them out
-        excess = agreed(excess, np.array([[more_cpu.get(rank, 0)] for rank in ranks.tolist()]))
+    excess = _among_partners(
+        lambda rows: _agreed(-_over_peers(waited[rows]), -_over_peers(blocked[rows])), ranks, islands
+    )
+    if more_cpu:
+        # The few steps of a window are noisy on a CPU, so the whole run must bear them out.
+        excess = _agreed(excess, np.array([[more_cpu.get(rank, 0)] for rank in ranks.tolist()]))
     return Lateness("collectives", ranks, steps, excess, step_ns)
+
+
+def _over_peers(values: Array) -> Array:
+    """Return each value less the median of the others in its column."""
+    count, order = len(values), np.argsort(values, axis=0, kind="stable")
+    ordered, position = np.take_along_axis(values, order, axis=0), np.argsort(order, axis=0)
+    middle = [np.where(position <= at, ordered[at + 1], ordered[at]) for at in ((count - 2) // 2, (count - 1) // 2)]
+    excess: Array = values - (middle[0] + middle[1]) / 2
+    return excess
+
+
+def _among_partners(excess_of: Callable[[Array], Array], ranks: Array, islands: dict[int, int]) -> Array:
+    """Apply `excess_of` to all rows, and again within each island of ranks that never waits for the rest."""
+    excess = excess_of(np.arange(len(ranks)))
+    island = np.array([islands.get(rank, -1) for rank in ranks.tolist()])
+    for number in np.unique(island[island >= 0]):
+        if 1 < len(rows := np.flatnonzero(island == number)) < len(ranks):
+            own = excess_of(rows)
+            is_larger = own.mean(axis=1) > excess[rows].mean(axis=1).clip(min=0)
+            excess[rows[is_larger]] = own[is_larger]
+    return excess
+
+
+def _agreed(first: Array, second: Array) -> Array:
+    """Return as much of an excess as two measures both show."""
+    shared: Array = first.clip(np.minimum(second, 0), np.maximum(second, 0))
+    return shared
+
+
+def _matrices(rank: Array, step: Array, *values: Array) -> tuple[Array, ...] | None:
+    """Return the ranks, the steps that they all have, and a matrix of sums for each of `values`."""
+    ranks, row = np.unique(rank, return_inverse=True)
+    steps, column = np.unique(step, return_inverse=True)
+    if len(ranks) < 2:
+        return None
+    is_there = np.zeros((len(ranks), len(steps)), bool)
+    is_there[row, column] = True
+    # A rank that died early would leave the others few steps to be compared in.
+    rows = is_there.sum(axis=1) >= np.median(is_there.sum(axis=1)) / 2
+    columns = is_there[rows].all(axis=0)
+    if np.count_nonzero(rows) < 2 or not columns.any():
+        return None
+    sums = (np.bincount(row * len(steps) + column, each, is_there.size).reshape(is_there.shape) for each in values)
+    return ranks[rows], steps[columns], *(each[rows][:, columns] for each in sums)
