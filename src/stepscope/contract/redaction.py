@@ -15,7 +15,7 @@ HIDDEN = "..."
 SIGNS = ("@", r"\?", r"token\W", r"secret\W", "passw", r"key\W", "bearer ", "authorization")
 _ANY_SIGN = re.compile("|".join(SIGNS))
 
-# A match stops at quotes and backslashes, so that JSON stays JSON. Lengths are bounded, or a long text would take hours.
+# A match stops at quotes and backslashes, so that JSON stays JSON. Lengths are bounded, or long texts would take hours.
 _UNBROKEN = r"""(?:[^\s"\\]|\\[u/])"""
 _QUOTE = r"""(?:\\?["'])"""
 _SECRET_NAME = (
