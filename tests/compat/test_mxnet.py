@@ -18,9 +18,8 @@ from reading import made_traces
 from reading.made_traces import select
 from reading.terminal import TABLE_COMMANDS, command
 from stepscope.compat import mxnet as mx
-from stepscope.compat.mxnet import aggregates as reports
 from stepscope.compat.mxnet import profiler
-from stepscope.compat.mxnet.aggregates import Aggregates
+from stepscope.compat.mxnet.aggregates import Aggregates, as_json
 from stepscope.compat.mxnet.config import Config, SavedWindow, config_of_environment
 from stepscope.compat.mxnet.records import TraceFile
 from stepscope.compat.mxnet.session import the_profiler
@@ -366,8 +365,8 @@ def test_on_a_gpu_an_operator_is_charged_its_kernels_and_lies_on_its_device(tmp_
         *(allocation(1015, 64, 512, 9000), allocation(1016, 1024, 2048, 11048), allocation(1300, 64, -512, 10536)),
     ]
     trace, storage, aggregates = made_traces.write(tmp_path / "window.json", recorded), LiveBlocks(), Aggregates()
-    TraceFile(FILE).append(read_window(trace, SavedWindow(Config(), 0), storage, aggregates))
-    found = json.loads(reports.as_json(aggregates, "total", False))
+    TraceFile(FILE).append(read_window(trace, SavedWindow(Config(), 0, []), storage, aggregates))
+    found = json.loads(as_json(aggregates, "total", False))
     assert {
         category: {name: row["Total"] for name, row in rows.items()} for category, rows in found["Time"].items()
     } == {
@@ -378,7 +377,7 @@ def test_on_a_gpu_an_operator_is_charged_its_kernels_and_lies_on_its_device(tmp_
     query = "SELECT name, pid, duration_ns // 1000 FROM events JOIN threads USING (thread) ORDER BY start_ns"
     placed = [("aten::linear", "cpu/0", 100), ("aten::addmm", "gpu/1", 600), ("fused", "gpu/0", 70)]
     assert select(stepscope.load(FILE), query) == placed
-    storage.write_live_blocks(tmp_path / "blocks.csv")
+    storage.write_csv(tmp_path / "blocks.csv")
     assert (tmp_path / "blocks.csv").read_text().splitlines()[1:] == ['"<unk>:aten::linear","2048","1","2048","0"']
 
 

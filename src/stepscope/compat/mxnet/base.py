@@ -1,4 +1,4 @@
-"""The exception that code written for MXNet expects, in the module that it imports it from."""
+"""`MXNetError`, in the module that code written for MXNet imports it from."""
 
 from stepscope.contract.errors import StepscopeError
 

@@ -3,18 +3,16 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 from stepscope.capture.api.session import warn
 from stepscope.capture.windows.settings import Trace
 from stepscope.capture.windows.window import Collectors
 from stepscope.compat.mxnet.base import MXNetError
 
-PROCESSES = ("worker", "server")
-
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
-_API_BIT, _MEMORY_BIT, _OPERATOR_BITS = 4, 8, 3
+_OPERATOR_BITS, _API_BIT, _MEMORY_BIT = 0b0011, 0b0100, 0b1000  # These make up MXNET_PROFILER_MODE.
 
 
 @dataclass(frozen=True)
@@ -49,12 +47,12 @@ class Config:
 
 
 def config_of(settings: Mapping[str, object]) -> Config:
-    """MXNet passes every value as text, so `1` and `"true"` both mean True."""
+    """Parse the arguments of `set_config`. MXNet passes each as text, so `1` and `"true"` both mean True."""
     types = {field.name: field.type for field in fields(Config)}
     if unknown := sorted(settings.keys() - types.keys()):
         raise MXNetError(f"set_config has no setting {unknown[0]!r}; it has {', '.join(types)}")
     config = Config(**{key: _parsed(key, str(value), types[key]) for key, value in settings.items()})
-    if config.profile_process not in PROCESSES:
+    if config.profile_process not in ("worker", "server"):
         raise MXNetError(f"profile_process is 'worker' or 'server', not {config.profile_process!r}")
     if config.continuous_dump and not 0 < config.dump_period < math.inf:
         raise MXNetError(f"dump_period is a positive number of seconds, not {config.dump_period}")
@@ -64,7 +62,7 @@ def config_of(settings: Mapping[str, object]) -> Config:
 def config_of_environment() -> Config:
     if (mode := number_in_environment("MXNET_PROFILER_MODE")) is None:
         return Config()
-    operators = mode == 0 or bool(mode & _OPERATOR_BITS)  # MXNet's manual gives 0 for symbolic operators
+    operators = mode == 0 or bool(mode & _OPERATOR_BITS)  # MXNet's manual gives 0 for symbolic operators.
     return Config(
         profile_symbolic=operators,
         profile_imperative=operators,
@@ -82,16 +80,18 @@ def number_in_environment(variable: str) -> int | None:
 
 def _parsed(key: str, text: str, kind: object) -> Any:
     try:
-        return _TRUTHS[text.strip().lower()] if kind is bool else float(text) if kind is float else text
+        if kind is bool:
+            return _TRUTHS[text.strip().lower()]
+        return float(text) if kind is float else text
     except (KeyError, ValueError):
         raise MXNetError(f"{key} is {'True or False' if kind is bool else 'a number'}, not {text!r}") from None
 
 
-@dataclass
-class SavedWindow:
-    """One window, and what is needed to read its trace."""
+class SavedWindow(NamedTuple):
+    """The settings and times that are needed to read one window's trace."""
 
     config: Config
-    shift_ns: int
-    # Only its own thread can close a window, and not in backward. These are the pauses and resumptions it outlived.
-    switches: list[int] = field(default_factory=list)
+    shift_ns: int  # This turns the trace's wall-clock times into those of our clock.
+    # Only its own thread can close a window, and not in backward, so a window can outlive pauses and resumptions.
+    # These are their times.
+    switches: list[int]

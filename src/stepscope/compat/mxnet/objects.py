@@ -1,4 +1,4 @@
-"""What a program says about itself: domains, tasks, frames, events, counters and markers."""
+"""MXNet's user objects, with which a program describes itself: domains, tasks, frames, events, counters and markers."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class _Span(_Recorded):
             self._start = now()
 
     def stop(self) -> None:
-        """The span counts, whole, unless the profiler is paused at this moment."""
+        """End the span. All of it is recorded, unless the profiler is paused at this moment."""
         if is_compiling():
             return
         start, self._start = self._start, None
@@ -81,13 +81,13 @@ class Task(_Span):
 
 
 class Frame(_Span):
-    """Like a task, and reported in a section of its own."""
+    """A span like a task, which is reported in a section of its own."""
 
     _kind = RecordKind.FRAME
 
 
 class Event(_Span):
-    """Like a task, without a domain."""
+    """A span like a task, but without a domain."""
 
     _kind = RecordKind.EVENT
 
@@ -133,7 +133,7 @@ class Counter(_Recorded):
 
 
 class Marker(_Recorded):
-    """An instant."""
+    """A named instant."""
 
     _kind = RecordKind.MARKER
 

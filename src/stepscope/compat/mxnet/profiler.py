@@ -4,7 +4,7 @@ import warnings
 
 from stepscope.capture.api.session import warn
 from stepscope.capture.torch_internals.compiler import hide_from_compiler
-from stepscope.compat.mxnet import aggregates as reports
+from stepscope.compat.mxnet.aggregates import SORT_KEYS, as_json, as_table
 from stepscope.compat.mxnet.base import MXNetError
 from stepscope.compat.mxnet.config import config_of, number_in_environment
 from stepscope.compat.mxnet.objects import Counter, Domain, Event, Frame, Marker, Task
@@ -17,18 +17,18 @@ __all__ = [
     "profiler_set_config", "profiler_set_state", "resume", "scope", "set_config", "set_state",
 ]  # fmt: skip
 
-_FORMATS = {"table": reports.as_table, "json": reports.as_json}
+_FORMATS = {"table": as_table, "json": as_json}
 
 
 def set_config(**kwargs: object) -> None:
-    """Settings that are left out go back to their defaults. The file named by `filename` is deleted."""
+    """Replace the settings; any that is left out goes back to its default. The file `filename` is deleted."""
     config = config_of(kwargs)
     if _is_this_process(config.profile_process):
         the_profiler.configure(config)
 
 
 def set_state(state: str = "stop", profile_process: str = "worker") -> None:
-    """`'run'` also ends a pause, and `'stop'` also begins one. The profile goes on until `dump()`."""
+    """Start or stop recording operators. `'run'` also ends a pause, and `'stop'` also begins one."""
     change = {"run": the_profiler.run, "stop": the_profiler.stop}[state]
     if _is_this_process(profile_process):
         change()
@@ -41,7 +41,7 @@ def pause(profile_process: str = "worker") -> None:
 
 
 def resume(profile_process: str = "worker") -> None:
-    """After `set_state('stop')`, this brings back user objects but not operators."""
+    """End a pause. After `set_state('stop')`, this brings back user objects but not operators."""
     if _is_this_process(profile_process):
         the_profiler.set_paused(False)
 
@@ -53,10 +53,10 @@ def dump(finished: bool = True, profile_process: str = "worker") -> None:
 
 
 def dumps(reset: bool = False, format: str = "table", sort_by: str = "total", ascending: bool = False) -> str:
-    """The statistics so far, or an empty string without `aggregate_stats=True`. Also brings the file up to date."""
+    """Return the statistics so far, or "" without `aggregate_stats=True`, and bring the file up to date."""
     _assert_among("reset", reset, (False, True))
     _assert_among("format", format, tuple(_FORMATS))
-    _assert_among("sort_by", sort_by, reports.SORT_KEYS)
+    _assert_among("sort_by", sort_by, SORT_KEYS)
     _assert_among("ascending", ascending, (False, True))
     with the_profiler.lock:
         aggregates = the_profiler.aggregates()

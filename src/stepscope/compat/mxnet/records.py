@@ -1,4 +1,4 @@
-"""What a profile holds, in MXNet's terms, until it is written."""
+"""A profile's records in MXNet's terms, and the Chrome trace in MXNet's layout that they are written to."""
 
 import json
 from array import array
@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 HOST = "cpu/0"
+_OPENING = '{\n    "traceEvents": ['
+_CLOSING = '\n    ],\n    "displayTimeUnit": "ms"\n}\n'
+_END_PHASES = "Ee)"
 
 
 class RecordKind(Enum):
@@ -27,49 +30,6 @@ _CATEGORIES = {
     RecordKind.MARKER: "{},instant_marker",
     RecordKind.MEMORY: "Device Storage",
 }
-
-
-class Series(NamedTuple):
-    """All that repeated records have in common."""
-
-    kind: RecordKind
-    name: str
-    domain: str | None = None
-    thread: int = 0
-    device: str = HOST  # of an operator
-    scope: str = "p"  # of a marker
-
-    @property
-    def category(self) -> str:
-        return _CATEGORIES.get(self.kind, "{}").format(self.domain)
-
-
-class Records:
-    """Each has a source, a start, and an amount: a span's nanoseconds or a counter's value."""
-
-    def __init__(self) -> None:
-        self.sources: dict[Series, int] = {}
-        self.codes = array("q")
-        self.starts = array("q")
-        self.amounts = array("d")
-
-    def code_of(self, source: Series) -> int:
-        return self.sources.setdefault(source, len(self.sources))
-
-    def add(self, source: Series, start: int, amount: float) -> None:
-        self.amounts.append(amount)
-        self.starts.append(start)
-        self.codes.append(self.code_of(source))
-
-    def __iter__(self) -> Iterator[tuple[Series, int, float]]:
-        return zip(map(list(self.sources).__getitem__, self.codes), self.starts, self.amounts, strict=True)
-
-
-# MERGED The Chrome trace in MXNet's layout. Each addition leaves it valid JSON.
-
-
-_OPENING = '{\n    "traceEvents": ['
-_CLOSING = '\n    ],\n    "displayTimeUnit": "ms"\n}\n'
 _PHASES = {
     RecordKind.OPERATOR: "be",
     RecordKind.TASK: "be",
@@ -77,19 +37,63 @@ _PHASES = {
     RecordKind.EVENT: "BE",
     RecordKind.MARKER: "n",
 }
-_ENDS = "Ee)"
 
-Template = tuple[str, bool, str, str]  # the text before the time, whether that is the end, the text after, the rest
+
+class Series(NamedTuple):
+    """The fields that repeated records share, such as all the calls of one operator on one thread."""
+
+    kind: RecordKind
+    name: str
+    domain: str | None = None
+    thread: int = 0
+    device: str = HOST  # Only operators have another.
+    scope: str = "p"  # Only markers use it.
+
+    @property
+    def category(self) -> str:
+        return _CATEGORIES.get(self.kind, "{}").format(self.domain)
+
+
+class Records:
+    """Records in columns. Each has a series, a start and an amount: a span's nanoseconds or a counter's value."""
+
+    def __init__(self) -> None:
+        self.series: dict[Series, int] = {}
+        self.codes = array("q")
+        self.starts = array("q")
+        self.amounts = array("d")
+
+    def code_of(self, series: Series) -> int:
+        return self.series.setdefault(series, len(self.series))
+
+    def add(self, series: Series, start: int, amount: float) -> None:
+        self.amounts.append(amount)
+        self.starts.append(start)
+        self.codes.append(self.code_of(series))
+
+    def __iter__(self) -> Iterator[tuple[Series, int, float]]:
+        return zip(map(list(self.series).__getitem__, self.codes), self.starts, self.amounts, strict=True)
+
+
+class _Template(NamedTuple):
+    """The JSON of one event of a series, cut where its time and a counter's value go."""
+
+    before_time: str
+    is_end: bool
+    after_time: str
+    after_value: str = ""  # Only a counter's event has a value.
 
 
 class TraceFile:
+    """The trace file, which is valid JSON after each addition."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._size = -1
-        self._pids: dict[tuple[str, bool], int] = {}
+        self._pids: dict[tuple[str, bool], int] = {}  # The key is a name, and whether it names a device.
 
     def append(self, records: Records) -> None:
-        """A file that is not as it was left, because it was moved or a write failed, is begun again."""
+        """Add to the file, or begin it again if it has been moved or an earlier write failed."""
         is_intact = self.path.is_file() and self.path.stat().st_size == self._size
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("r+" if is_intact else "w", encoding="ascii", newline="") as file:
@@ -104,28 +108,31 @@ class TraceFile:
 
     def _events(self, records: Records) -> Iterator[str]:
         known = len(self._pids)
-        templates = [self._templates(source) for source in records.sources]
+        templates = [self._templates(series) for series in records.series]
         yield from ("," + _process_name(name, pid) for (name, _), pid in self._pids.items() if pid >= known)
         for code, start, amount in zip(records.codes, records.starts, records.amounts, strict=True):
-            for before, is_end, after, after_value in templates[code]:
+            for before_time, is_end, after_time, after_value in templates[code]:
                 # Whole microseconds would make neighbouring operators seem to nest.
                 time = str(start + int(amount) if is_end else start)
-                yield f"{before}{time[:-3]}.{time[-3:]}{after}{int(amount) if after_value else ''}{after_value}"
+                value = int(amount) if after_value else ""
+                yield f"{before_time}{time[:-3]}.{time[-3:]}{after_time}{value}{after_value}"
 
-    def _templates(self, source: Series) -> list[Template]:
-        name, category = json.dumps(source.name), json.dumps(source.category)
+    def _templates(self, series: Series) -> list[_Template]:
+        """MXNet writes each record under its category, and an operator also under its device."""
+        name, category = json.dumps(series.name), json.dumps(series.category)
+        identified = f', "id": {series.thread}'
+        extras = {"b": identified, "e": identified, "n": f', "s": "{series.scope}"'}
 
-        def template(phase: str, process: str, is_device: bool = False) -> Template:
+        def template(phase: str, process: str, is_device: bool = False) -> _Template:
             pid = self._pids.setdefault((process, is_device), len(self._pids))
             before = f',\n        {{"name": {name}, "cat": {category}, "ph": "{phase}", "ts": '
-            place = f', "pid": {pid}, "tid": {source.thread}}}'
+            place = f', "pid": {pid}, "tid": {series.thread}}}'
             if phase == "C":
-                return before, False, f', "args": {{{name}: ', "}" + place
-            extra = f', "id": {source.thread}' if phase in "be" else f', "s": "{source.scope}"' if phase == "n" else ""
-            return before, phase in _ENDS, extra + place, ""
+                return _Template(before, False, f', "args": {{{name}: ', "}" + place)
+            return _Template(before, phase in _END_PHASES, extras.get(phase, "") + place)
 
-        on_device = [template(phase, source.device, True) for phase in "BE" if source.kind is RecordKind.OPERATOR]
-        return on_device + [template(phase, source.category) for phase in _PHASES.get(source.kind, "C")]
+        on_device = [template(phase, series.device, True) for phase in "BE" if series.kind is RecordKind.OPERATOR]
+        return on_device + [template(phase, series.category) for phase in _PHASES.get(series.kind, "C")]
 
 
 def _process_name(name: str, pid: int) -> str:

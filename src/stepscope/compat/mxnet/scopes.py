@@ -1,4 +1,4 @@
-"""Labels for allocations. Each is a range in the window, so torch itself tells what was allocated inside it."""
+"""MXNet's `scope`, which labels allocations. A scope is a range, so the trace shows what was allocated inside it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def _labelled(name: str, append_mode: bool) -> Iterator[None]:
 
 
 def continue_in_new_profile() -> None:
-    """A range that began before the recording is unknown to it."""
+    """Reopen the open scopes, since a recording does not know of ranges that began before it."""
     for each in reversed(_open.get()):
         each.stop()
     for each in _open.get():

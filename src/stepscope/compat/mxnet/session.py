@@ -1,4 +1,8 @@
-"""The run folder's side of a profile: windows that are open while MXNet's two flags say so."""
+"""The process's one MXNet profiler: its settings, its flags `running` and `paused`, and what it has recorded.
+
+Operators are recorded in windows, which are open while the flags allow it. Their traces are read when the program asks
+for results.
+"""
 
 from __future__ import annotations
 
@@ -27,83 +31,12 @@ from stepscope.compat.mxnet.records import RecordKind, Records, Series, TraceFil
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.layout import AnnotationKind
 
-
-class FlagSession(SavedSession):
-    def __init__(self, config: Config, at_exit: Callable[[], None]) -> None:
-        super().__init__(self._turn_at)
-        self._at_exit = at_exit
-        self.config = config
-        self.unread: list[tuple[Path, SavedWindow]] = []
-        self._records_operators = True
-        self._stretch = SavedWindow(config, 0)
-
-    def stop_at_exit(self) -> None:
-        try:
-            self._at_exit()
-        finally:
-            super().stop_at_exit()
-
-    def follow(self, is_running: bool, is_paused: bool) -> None:
-        with self._lock:
-            self._records_operators = is_running
-            self._policy.take_turn(self._turn_at(self.step_number))
-            (self.pause if is_paused else self.resume)()
-            self._follow_schedule(now())
-            is_unwanted = is_paused or not is_running
-            if self._window and is_unwanted != len(self._stretch.switches) % 2:
-                self._stretch.switches.append(now())
-
-    @contextlib.contextmanager
-    def between_windows(self) -> Iterator[None]:
-        """Close the open window, if this thread can. The time until the next one opens is not the program's."""
-        with self._lock:
-            moment = now()
-            self._policy.take_turn(None)
-            self._follow_schedule(moment)
-            try:
-                yield
-            finally:
-                self._policy.take_turn(self._turn_at(self.step_number))
-                if self._using:
-                    self._using.watch.held_up_since(moment)
-                self._follow_schedule(now())
-                self.flush()
-
-    def add_earlier(self, records: Records) -> None:
-        """To this folder alone: a `stepscope run` around the program has had them already."""
-        if self._using:
-            log = AnnotationLog(self._using.log, lambda: None)
-            for record in records:
-                annotate_run(log, *record)
-
-    def _turn_at(self, step: int) -> Turn | None:
-        collectors = self.config.collectors
-        return Turn(collectors) if self._records_operators and collectors else None
-
-    def _window_opened(self, window: ProfilerWindow) -> None:
-        self._stretch = SavedWindow(self.config, now() - time.time_ns())
-
-    def _window_closed(self, window: ProfilerWindow) -> None:
-        if window.trace:
-            self.unread.append((window.trace, self._stretch))
-
-
-def annotate_run(log: AnnotationLog, source: Series, start: int, amount: float) -> None:
-    if source.kind is RecordKind.COUNTER:
-        log.count(source.name, source.domain, amount)
-    else:
-        kind = AnnotationKind.MARK if source.kind is RecordKind.MARKER else AnnotationKind.TASK
-        log.add(kind, source.name, source.domain, start, start + int(amount))
-
-
-# MERGED The process's one profiler: its settings, its two flags, and what it has recorded.
-
 if TYPE_CHECKING:
     from stepscope.compat.mxnet.trace_reader import LiveBlocks
 
 
 class ProfilerState:
-    """A profile lasts from a first `run()` to `finish()`. User objects from before it belong to it."""
+    """A profile lasts from a first `run()` to a finishing `dump()`, and includes user objects from before it."""
 
     def __init__(self) -> None:
         self.begin_anew(config_of_environment())
@@ -112,9 +45,9 @@ class ProfilerState:
         self.lock = threading.RLock()
         self.config = config
         self._is_running = self._is_paused = False
-        self._session: FlagSession | None = None
+        self._session: _FlagSession | None = None
         self._file: TraceFile | None = None
-        self._storage: LiveBlocks | None = None
+        self._live_blocks: LiveBlocks | None = None
         self._unwritten = Records()
         self._aggregates = Aggregates()
         self._finished: Aggregates | None = None
@@ -129,14 +62,14 @@ class ProfilerState:
             self._file = _file_of(config)
             if self._session:
                 self._session.config = config
-            with contextlib.suppress(OSError):  # writing it will fail too, and say why
+            with contextlib.suppress(OSError):  # Writing it will fail too, and say why.
                 if self._file.path.is_file():
                     self._file.path.unlink()
 
     def run(self) -> None:
         with self.lock:
             if self._session is None:
-                self._session, self._finished = FlagSession(self.config, self._finish_at_exit).start(), None
+                self._session, self._finished = _FlagSession(self.config, self._finish_at_exit).start(), None
                 self._session.add_earlier(self._unwritten)
                 scopes.continue_in_new_profile()
             self._set_flags(is_running=True, is_paused=False)
@@ -148,18 +81,18 @@ class ProfilerState:
         with self.lock:
             self._set_flags(self._is_running, is_paused)
 
-    def record(self, source: Series, start: int, amount: float) -> None:
-        """For a user object, as it ends."""
+    def record(self, series: Series, start: int, amount: float) -> None:
+        """Add the record of a task, frame, event, counter or marker, unless the profiler is paused."""
         with self.lock:
             if not self._is_paused:
-                self._unwritten.add(source, start, amount)
-                self._aggregates.add(source, Aggregate(1, amount, amount, amount, amount))
+                self._unwritten.add(series, start, amount)
+                self._aggregates.add(series, Aggregate(1, amount, amount, amount, amount))
                 if current.watch:
-                    annotate_run(current.watch.annotations, source, start, amount)
+                    _log_annotation(current.watch.annotations, series, start, amount)
 
     @shielded
     def aggregates(self) -> Aggregates:
-        """Up to now, or those of the profile that has just been finished."""
+        """Return the statistics so far, or those of the profile that has just been finished."""
         with self.lock:
             if self._session:
                 with self._session.between_windows():
@@ -182,8 +115,8 @@ class ProfilerState:
                 self._write(session)
                 self._write_live_blocks()
             if finished:
-                self._session = self._storage = None
-                self._file = self._file and TraceFile(self._file.path)
+                self._session = self._live_blocks = None
+                self._file = TraceFile(self._file.path) if self._file else None
                 self._finished, self._aggregates, self._is_running = self._aggregates, Aggregates(), False
 
     def warn_once(self, message: str) -> None:
@@ -197,14 +130,15 @@ class ProfilerState:
             if self._session:
                 self._session.follow(is_running, is_paused)
 
-    def _write(self, session: FlagSession) -> None:
+    def _write(self, session: _FlagSession) -> None:
+        # The import is late because it loads NumPy and msgspec into the job.
         from stepscope.compat.mxnet.trace_reader import LiveBlocks, read_window
 
-        self._storage = self._storage or LiveBlocks()
+        self._live_blocks = self._live_blocks or LiveBlocks()
         while session.unread:
-            trace, stretch = session.unread.pop(0)
+            trace, window = session.unread.pop(0)
             try:
-                records = read_window(trace, stretch, self._storage, self._aggregates)
+                records = read_window(trace, window, self._live_blocks, self._aggregates)
             except (OSError, StepscopeError) as error:
                 warn(f"A window's operators are left out, because its trace could not be read: {error}")
             else:
@@ -222,18 +156,91 @@ class ProfilerState:
     def _write_live_blocks(self) -> None:
         path = Path(f"{self.config.gpu_memory_profile_filename_prefix}-pid_{os.getpid()}.csv")
         try:
-            if self._storage:
-                self._storage.write_live_blocks(path)
+            if self._live_blocks:
+                self._live_blocks.write_csv(path)
         except OSError as error:
             self.warn_once(f"Cannot write {path} ({error.strerror}).")
 
     def _finish_at_exit(self) -> None:
-        if self._session:  # a forked child has none
+        if self._session:  # A forked child has no session.
             try:
                 self.dump(finished=True)
             except MXNetError:
                 warn("A daemon thread was still recording at exit, so its operators since the last pause are lost.")
                 self.dump(finished=False)
+
+
+class _FlagSession(SavedSession):
+    """The run folder's side of a profile. A window is open while the profiler is running and not paused."""
+
+    def __init__(self, config: Config, at_exit: Callable[[], None]) -> None:
+        super().__init__(self._turn_at)
+        self._at_exit = at_exit
+        self.config = config
+        self.unread: list[tuple[Path, SavedWindow]] = []
+        self._records_operators = True
+        self._open_window = SavedWindow(config, 0, [])
+
+    def stop_at_exit(self) -> None:
+        try:
+            self._at_exit()
+        finally:
+            super().stop_at_exit()
+
+    def follow(self, is_running: bool, is_paused: bool) -> None:
+        with self._lock:
+            self._records_operators = is_running
+            self._policy.take_turn(self._turn_at(self.step_number))
+            if is_paused:
+                self.pause()
+            else:
+                self.resume()
+            self._follow_schedule(now())
+            is_unwanted = is_paused or not is_running
+            if self._window and is_unwanted != len(self._open_window.switches) % 2:
+                self._open_window.switches.append(now())
+
+    @contextlib.contextmanager
+    def between_windows(self) -> Iterator[None]:
+        """Close the open window, if this thread can. The time until the next one opens is not the program's."""
+        with self._lock:
+            moment = now()
+            self._policy.take_turn(None)
+            self._follow_schedule(moment)
+            try:
+                yield
+            finally:
+                self._policy.take_turn(self._turn_at(self.step_number))
+                if self._using:
+                    self._using.watch.held_up_since(moment)
+                self._follow_schedule(now())
+                self.flush()
+
+    def add_earlier(self, records: Records) -> None:
+        """Log records from before the start, in this folder only: a surrounding `stepscope run` already has them."""
+        if self._using:
+            log = AnnotationLog(self._using.log, lambda: None)
+            for record in records:
+                _log_annotation(log, *record)
+
+    def _turn_at(self, step: int) -> Turn | None:
+        collectors = self.config.collectors
+        return Turn(collectors) if self._records_operators and collectors else None
+
+    def _window_opened(self, window: ProfilerWindow) -> None:
+        self._open_window = SavedWindow(self.config, now() - time.time_ns(), [])
+
+    def _window_closed(self, window: ProfilerWindow) -> None:
+        if window.trace:
+            self.unread.append((window.trace, self._open_window))
+
+
+def _log_annotation(log: AnnotationLog, series: Series, start: int, amount: float) -> None:
+    if series.kind is RecordKind.COUNTER:
+        log.count(series.name, series.domain, amount)
+    else:
+        kind = AnnotationKind.MARK if series.kind is RecordKind.MARKER else AnnotationKind.TASK
+        log.add(kind, series.name, series.domain, start, start + int(amount))
 
 
 def _file_of(config: Config) -> TraceFile:

@@ -1,4 +1,4 @@
-"""Follows tensor memory from window to window."""
+"""Reads a window's trace into MXNet's terms: operators, API calls and memory."""
 
 import csv
 from collections.abc import Callable
@@ -20,20 +20,23 @@ from stepscope.store.arrays import Array, Pool, pick, sum_by, where_value
 from stepscope.store.intervals import Intervals
 
 _HEADINGS = ("Attribute Name", "Requested Size", "Device", "Actual Size", "Reuse?")
+_API_DOMAIN = "MXNET_C_API"
 
 
 class LiveBlocks:
+    """The blocks of tensor memory that are alive, followed from window to window."""
+
     def __init__(self) -> None:
         self.labels: Pool[str] = Pool()
         self.has_scopes = False
         self._has_gpu = False
-        self._live = np.empty((4, 0), np.int64)  # device, address, bytes and label of each block
+        self._live = np.empty((4, 0), np.int64)  # The rows are the blocks' devices, addresses, bytes and labels.
 
     def in_use_after(self, allocations: Allocations, label: Array) -> Array:
-        """The bytes in use on its device after each of the allocations, which are in order of time.
+        """Take in allocations in order of time, and return the bytes in use on its device after each.
 
-        torch's own total for the host goes stale between windows, so there it is the blocks seen and not yet freed.
-        A block that was freed unseen goes when its address is used again.
+        torch's own total for the host goes stale between windows, so there it is the sum of the blocks seen and not yet
+        freed. A block that was freed unseen is dropped when its address is used again.
         """
         earlier = self._live.shape[1]
         held = np.stack([allocations.device, allocations.address, allocations.bytes.clip(min=0), label])
@@ -49,8 +52,8 @@ class LiveBlocks:
         on_host = np.cumsum(np.where(device < 0, change, 0))[earlier:]
         return np.where(allocations.device < 0, on_host, allocations.allocated)
 
-    def write_live_blocks(self, path: Path) -> None:
-        """Those of the GPUs. Without one, those of the host, if the program has shown interest by using scopes."""
+    def write_csv(self, path: Path) -> None:
+        """Write the GPUs' blocks as CSV. Without a GPU, write the host's if the program has used scopes."""
         if self._has_gpu or self.has_scopes:
             labels = list(self.labels)
             device, _, size, label = self._live[:, (self._live[0] >= 0) == self._has_gpu].tolist()
@@ -63,27 +66,22 @@ class LiveBlocks:
                 )
 
 
-# MERGED Reads a window's trace into MXNet's terms: operators, API calls and memory.
-
-_API_DOMAIN = "MXNET_C_API"
-
-
-def read_window(trace: Path, stretch: SavedWindow, storage: LiveBlocks, aggregates: Aggregates) -> Records:
-    """Adds to `storage` and `aggregates`, and returns what belongs in the file."""
+def read_window(trace: Path, window: SavedWindow, live_blocks: LiveBlocks, aggregates: Aggregates) -> Records:
+    """Add a window to `live_blocks` and `aggregates`, and return its records for the trace file."""
     recording = Recording(Process(trace.name))
-    add_trace(recording, trace, None, stretch.shift_ns)
+    add_trace(recording, trace, None, window.shift_ns)
     move_calls_to_their_operators(events := recording.events)
-    reader = _Reader(recording, nest(events, events.kind, events.external_id), stretch.switches, aggregates)
-    if stretch.config.wants_operators:
+    reader = _WindowReader(recording, nest(events, events.kind, events.external_id), window.switches, aggregates)
+    if window.config.wants_operators:
         reader.add_operators()
-    if stretch.config.wants_api:
+    if window.config.wants_api:
         reader.add_api_calls()
-    if stretch.config.wants_memory:
-        reader.add_memory(storage)
+    if window.config.wants_memory:
+        reader.add_memory(live_blocks)
     return reader.records
 
 
-class _Reader:
+class _WindowReader:
     def __init__(self, recording: Recording, tree: Tree, switches: list[int], aggregates: Aggregates) -> None:
         self.records = Records()
         self._recording, self._tree = recording, tree
@@ -112,21 +110,21 @@ class _Reader:
         events = self._recording.events
         calls = events.take(events.kind == EventKind.RUNTIME)
 
-        def source(code: int, tid: int) -> Series:
+        def series_of(code: int, tid: int) -> Series:
             return Series(RecordKind.TASK, self._names[code], _API_DOMAIN, tid)
 
-        self._add_spans(source, (calls.code, self._tids[calls.thread]), calls, calls.end - calls.start)
+        self._add_spans(series_of, (calls.code, self._tids[calls.thread]), calls, calls.end - calls.start)
 
-    def add_memory(self, storage: LiveBlocks) -> None:
-        allocations, label = self._recording.allocations, self._allocation_labels(storage)
+    def add_memory(self, live_blocks: LiveBlocks) -> None:
+        allocations, label = self._recording.allocations, self._allocation_labels(live_blocks)
         order = np.argsort(allocations.start, kind="stable")
         allocations.reorder(order)
-        in_use = storage.in_use_after(allocations, label[order])
+        in_use = live_blocks.in_use_after(allocations, label[order])
 
-        def source(device: int) -> Series:
+        def series_of(device: int) -> Series:
             return Series(RecordKind.MEMORY, f"Memory: {_device_name(device)}")
 
-        self._add(source, (allocations.device,), allocations, in_use, in_use)
+        self._add(series_of, (allocations.device,), allocations, in_use, in_use)
 
     def _add_device_work(self, launcher: Array) -> None:
         """Work that no operator launched, such as a CUDA graph's, goes by its own name."""
@@ -143,13 +141,13 @@ class _Reader:
     def _operator(self, code: int, lane: int, device: int) -> Series:
         return Series(RecordKind.OPERATOR, self._names[code], thread=lane, device=_device_name(device))
 
-    def _allocation_labels(self, storage: LiveBlocks) -> Array:
-        """The innermost scope, then the outermost operator."""
+    def _allocation_labels(self, live_blocks: LiveBlocks) -> Array:
+        """Label each allocation with its innermost scope, followed by its outermost operator."""
         events, tree = self._recording.events, self._tree
         is_operator = events.kind == EventKind.OPERATOR
         is_scope = ~is_operator & where_value(self._names, events.code, scopes.labels.__contains__)
         is_outermost = is_operator & (pick(tree.nearest(is_operator), tree.parent) < 0)
-        storage.has_scopes |= bool(is_scope.any())
+        live_blocks.has_scopes |= bool(is_scope.any())
         event = allocating_events(self._recording, tree)
         keys = [pick(events.code, pick(tree.nearest(marked), event)) for marked in (is_scope, is_outermost)]
         pairs, position = _distinct_rows(keys)
@@ -157,31 +155,37 @@ class _Reader:
             (self._names[scope] if scope >= 0 else scopes.UNKNOWN) + (self._names[name] if name >= 0 else "unknown")
             for scope, name in pairs
         ]
-        labels: Array = np.array([storage.labels[text] for text in texts], np.int64)[position]
+        labels: Array = np.array([live_blocks.labels[text] for text in texts], np.int64)[position]
         return labels
 
-    def _add_spans(self, source: Callable[..., Series], keys: tuple[Array, ...], spans: Intervals, own: Array) -> None:
-        self._add(source, keys, spans, spans.end - spans.start, own)
+    def _add_spans(
+        self, series_of: Callable[..., Series], keys: tuple[Array, ...], spans: Intervals, own: Array
+    ) -> None:
+        self._add(series_of, keys, spans, spans.end - spans.start, own)
 
     def _add(
-        self, source: Callable[..., Series], keys: tuple[Array, ...], when: Intervals, written: Array, counted: Array
+        self, series_of: Callable[..., Series], keys: tuple[Array, ...], when: Intervals, written: Array, counted: Array
     ) -> None:
-        """`source` is called once for each distinct row of `keys`. What ended in a pause is left out."""
+        """Add records and their statistics, leaving out those that ended in a pause.
+
+        `series_of` is called once for each distinct row of `keys`. The amounts `written` go to the trace file, and
+        those `counted` to the statistics.
+        """
         kept = np.searchsorted(self._switches, when.end) % 2 == 0
         rows, position = _distinct_rows([key[kept] for key in keys])
-        sources = [source(*row) for row in rows]
-        codes = np.array([self.records.code_of(each) for each in sources], np.int64)
+        series = [series_of(*row) for row in rows]
+        codes = np.array([self.records.code_of(each) for each in series], np.int64)
         self.records.codes.frombytes(codes[position].tobytes())
         self.records.starts.frombytes(when.start[kept].tobytes())
         self.records.amounts.frombytes(written[kept].astype(np.float64).tobytes())
         grouped = np.split(counted[kept][np.argsort(position, kind="stable")], np.cumsum(np.bincount(position)))
-        for each, amounts in zip(sources, grouped, strict=False):
+        for each, amounts in zip(series, grouped, strict=False):
             total, least, most, last = map(int, (amounts.sum(), amounts.min(), amounts.max(), amounts[-1]))
             self._aggregates.add(each, Aggregate(len(amounts), total, least, most, last))
 
 
 def _distinct_rows(columns: list[Array]) -> tuple[list[list[int]], Array]:
-    """The distinct rows, and each row's position among them. `np.unique` along an axis is many times slower."""
+    """Return the distinct rows and each row's position among them, many times faster than `np.unique` on an axis."""
     order = np.lexsort(columns)
     ordered = np.stack(columns)[:, order]
     is_first = np.diff(ordered, prepend=ordered[:, :1] - 1).any(axis=0)
