@@ -13,7 +13,6 @@ from reading import made_traces
 from reading.made_databases import Nsight
 from reading.made_traces import annotation, call, kernel, op
 from stepscope.compat.pyprof import parse, prof
-from stepscope.compat.pyprof.reading import launches
 from support import TRACES, needs_traces
 
 EVERY_COLUMN = "idx,seq,altseq,tid,layer,trace,dir,sub,mod,op,kernel,params,sil,tc,device,stream,grid,block,flops,bytes"
@@ -247,7 +246,7 @@ def linear_step(inner=16):
 
 
 def test_a_folder_of_torchs_traces(tmp_path, parsed, cells, monkeypatch):
-    monkeypatch.setattr(launches, "_KERNELS_AT_A_TIME", 3)
+    monkeypatch.setattr(parse, "_KERNELS_AT_A_TIME", 3)
     (folder := tmp_path / "ranks").mkdir()
     for rank in (0, 1):
         made_traces.write(folder / f"{1 - rank}.json", linear_step(16 << rank), distributedInfo={"rank": rank})

@@ -1,4 +1,8 @@
-"""A drop-in for PyProf, and for the two parts of torch that its scripts use beside it."""
+"""A drop-in for PyProf, and for the two parts of torch that its scripts use beside it.
+
+`nvtx` and `profiler` run inside the job. The commands `parse` and `prof` read a capture without torch, and
+`kernel_lines` is the format that passes between them.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

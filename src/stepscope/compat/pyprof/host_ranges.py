@@ -21,7 +21,7 @@ class HostRange(NamedTuple):
     forward: int | None
     name: str
     is_operator: bool
-    is_call: bool  # one of PyProf's argument markers
+    is_call: bool  # It comes from PyProf's marker of a wrapped call.
     shapes: str | None
     types: str | None
     arguments: str | None
@@ -36,21 +36,28 @@ class HostRange(NamedTuple):
 
 
 class EnclosingRanges:
-    """Each list is outermost first."""
+    """The ranges around one launch, sorted into wrapped calls, autograd node and operators. All are outermost first."""
 
     def __init__(self, ranges: list[HostRange]) -> None:
         self.ranges = ranges
         self.calls = [each for each in ranges if each.is_call]
-        torchs = [each for each in ranges if each.is_operator and not each.is_call]
-        self.is_named_backward = any(_NAMED_BACKWARD.search(each.name) for each in torchs)
-        node = max((at for at, each in enumerate(torchs) if each.is_node), default=-1)
-        self.node = torchs[node] if node >= 0 else None
-        self.operators = torchs[node + 1 :]
+        of_torch = [each for each in ranges if each.is_operator and not each.is_call]
+        self.is_named_backward = any(_NAMED_BACKWARD.search(each.name) for each in of_torch)
+        node = max((at for at, each in enumerate(of_torch) if each.is_node), default=-1)
+        self.node = of_torch[node] if node >= 0 else None
+        self.operators = of_torch[node + 1 :]
         # A compiled region or a custom function says less than the dispatched operators inside it.
         self.dispatched = [each for each in self.operators if _DISPATCHED.match(each.name)]
 
+    @property
+    def main_operator(self) -> HostRange | None:
+        """The outermost dispatched operator, or else the innermost operator of any kind."""
+        if self.dispatched:
+            return self.dispatched[0]
+        return self.operators[-1] if self.operators else None
+
     def names(self) -> list[tuple[str, str]]:
-        """Modules and operators: of the wrapped calls, or else of torch's operators, or else of any range."""
+        """Return the module and operator of each wrapped call, or else of torch's operators, or else of any range."""
         if self.calls:
             return [_split_call(each.name) for each in self.calls]
         if self.dispatched:
@@ -61,10 +68,10 @@ class EnclosingRanges:
         return [("na", each.name) for each in (self.operators or others)[-1:]]
 
     def names_as_pyprof(self) -> list[tuple[str, str]]:
-        """It knew no module for torch's own operators, and named backward work by its node."""
+        """Like `names`, by PyProf's rules: torch's operators have no module, and backward is named by its node."""
         if self.calls or not (self.operators or self.node):
             return self.names()
-        inner = [bare(each.name) for each in self.operators]
+        inner = [without_aten(each.name) for each in self.operators]
         node = [self.node.own_name] if self.node and (self.is_named_backward or not inner) else []
         named = [_BACKWARD_SUFFIX.sub("", name) for name in inner + node if name.endswith(("_backward", "Backward"))]
         return [("na", name) for name in dict.fromkeys(named or inner[:1] + node)]
@@ -73,7 +80,7 @@ class EnclosingRanges:
         return [_call_marker(each.name, each.shapes, each.types, each.arguments) for each in self.calls]
 
     def module_markers(self) -> list[str]:
-        """The importer made `LSTMCell(8, 4)` of the marker just outside the call."""
+        """Rebuild the modules' markers, which the importer turned into ranges named like `LSTMCell(8, 4)`."""
         markers = []
         for outer, inner in zip(self.ranges, self.ranges[1:], strict=False):
             if inner.is_call and outer.name.startswith(f"{(module := _split_call(inner.name)[0])}("):
@@ -84,7 +91,7 @@ class EnclosingRanges:
         return next((each for each in reversed(self.ranges) if each.shapes and not each.is_node), None)
 
 
-def bare(name: str) -> str:
+def without_aten(name: str) -> str:
     return name.removeprefix("aten::")
 
 

@@ -13,7 +13,7 @@ from stepscope.costs.model import Family
 
 
 class KernelWork(msgspec.Struct):
-    """What the formulas say of a kernel. None is unknown."""
+    """What the formulas say of a kernel. None means unknown."""
 
     flops: int | None
     bytes: int | None
@@ -22,7 +22,7 @@ class KernelWork(msgspec.Struct):
 
 
 class KernelLine(msgspec.Struct):
-    """PyProf's keys in its order, and then ours, which a line that PyProf wrote lacks."""
+    """One kernel, with PyProf's keys in PyProf's order. A line that PyProf wrote lacks the last two."""
 
     short_name: str = field(name="kShortName")
     duration_ns: Annotated[int, msgspec.Meta(ge=0, le=1 << 50)] = field(name="kDuration")
@@ -56,7 +56,7 @@ def read_lines(lines: Iterable[str], origin: str) -> Iterator[KernelLine]:
         if not (text := line.strip()):
             continue
         try:
-            with warnings.catch_warnings(action="ignore"):  # the parser warns of odd escapes
+            with warnings.catch_warnings(action="ignore"):  # Python's parser warns of odd escapes.
                 kernel = msgspec.convert(ast.literal_eval(text), KernelLine)
         except (msgspec.ValidationError, UnicodeError) as error:
             raise StepscopeError(f"{origin}, line {number}: not a kernel as `parse` writes it: {error}") from None

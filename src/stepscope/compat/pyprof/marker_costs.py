@@ -4,24 +4,20 @@ The lines have no times, so which kernels belong to one call has to be inferred.
 """
 
 import re
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count, groupby
-from pathlib import Path
 from typing import NamedTuple
 
 from stepscope.compat.pyprof.kernel_lines import KernelLine
-from stepscope.compat.pyprof.reading.launches import kernels_in
+from stepscope.compat.pyprof.parse import kernels_in
+from stepscope.compat.scratch_database import scratch_database
 from stepscope.contract.layout import AnnotationKind
 from stepscope.costs.kernel_names import multiplies_matrices
-from stepscope.ingest.derive.pipeline import derive_tables
 from stepscope.ingest.formats.nvidia import activity
 from stepscope.ingest.formats.nvidia.nvtx import RangeOrigin, add_ranges
 from stepscope.ingest.formats.nvidia.sqlite import Key, Rows, gathered
 from stepscope.ingest.recording import Process, Recording
-from stepscope.store.database import Database
-from stepscope.store.parquet import write_table
 
 _NODE = re.compile(r"\w+Backward\d*, ")
 _BARE = re.compile(r"[a-z_]\w*(?:,|$)")
@@ -31,22 +27,21 @@ _INSIDE_NODES = {
     re.compile(r"(?:Mm|Addmm|Bmm|Baddbmm)Backward"): "mm",
     re.compile(r"(?:Cudnn)?Convolution(?:Transpose)?Backward"): "convolution_backward",
 }
-_MARGIN_NS = 1 << 10  # between two launches, for their ranges to open and close in
+_MARGIN_NS = 1 << 10  # Launches are this far apart, so that their ranges can open and close between them.
+_NO_GRID_OR_BLOCK = (0, 0, 0, 0, 0, 0)
 _DEEPEST = _MARGIN_NS // 2 - 2
 
 
 class _Launch(NamedTuple):
     kernel: KernelLine
     time: int
-    ranges: list[str]  # outermost first
+    ranges: list[str]  # The outermost is first.
 
 
 def with_work(kernels: list[KernelLine]) -> list[KernelLine]:
-    with tempfile.TemporaryDirectory(prefix="stepscope-") as folder:
-        for table, columns in derive_tables(_recording(kernels)):
-            write_table(Path(folder), table, 0, 0, columns)
-        for kernel, read in zip(kernels, kernels_in(Database(Path(folder))), strict=True):
-            kernel.work = read.work
+    with scratch_database(_recording(kernels)) as (database, _):
+        for kernel, costed in zip(kernels, kernels_in(database), strict=True):
+            kernel.work = costed.work
     return kernels
 
 
@@ -64,7 +59,7 @@ def _recording(kernels: list[KernelLine]) -> Recording:
         ranges += [(start, end, text.encode(errors="replace"), tid) for start, end, text in _nested(launches)]
         for kernel, time, _ in launches:
             calls.append((time, time + 1, time, 0, tid, 0))
-            work.append((time, time + kernel.duration_ns, time, 0, 0, code[kernel.name], *[0] * 6))
+            work.append((time, time + kernel.duration_ns, time, 0, 0, code[kernel.name], *_NO_GRID_OR_BLOCK))
     activity.add_calls(recording, _rows(calls), lambda _: "cudaLaunchKernel")
     activity.add_kernels(recording, _rows(work), lambda at: names[at].encode(errors="replace").decode())
     blocks = [list(zip(*ranges, strict=True))] if ranges else []
@@ -77,21 +72,21 @@ def _rows(rows: list[Key]) -> Rows:
 
 
 def _ranges_of(kernel: KernelLine) -> list[str]:
-    """PyProf sorted torch's markers as text. Inner operators have the higher numbers."""
+    """Order a kernel's markers from the outside in. PyProf sorted torch's as text; inner ones have higher numbers."""
     nodes = [text for text in kernel.sequence_markers if _NODE.match(text)]
-    operators = sorted((text for text in kernel.sequence_markers if text not in nodes), key=_digits)
+    operators = sorted((text for text in kernel.sequence_markers if text not in nodes), key=_sequence_order)
     if nodes and not operators and multiplies_matrices(kernel.name):
         operators = [name for node, name in _INSIDE_NODES.items() if node.match(nodes[-1])]
     return [*nodes, *kernel.call_markers, *(f"aten::{text}" if _BARE.match(text) else text for text in operators)]
 
 
-def _digits(marker: str) -> tuple[int, str]:
+def _sequence_order(marker: str) -> tuple[int, str]:
     number = marker.rpartition("=")[2]
     return len(number), number
 
 
 def _nested(launches: list[_Launch]) -> Iterator[tuple[int, int, str]]:
-    """The start, end and text of each range on one thread."""
+    """Yield the start, end and text of each range on one thread."""
     calls = [launches]
     for depth in range(_DEEPEST):
         calls = [call for outer in calls for call in _calls_in(outer, depth)]
@@ -100,11 +95,12 @@ def _nested(launches: list[_Launch]) -> Iterator[tuple[int, int, str]]:
 
 
 def _calls_in(outer: list[_Launch], depth: int) -> Iterator[list[_Launch]]:
+    """Split the launches of one call into the calls that they belong to at the next depth."""
     for (text, _), alike in groupby(outer, lambda each: (each.ranges[depth : depth + 1], each.kernel.frames)):
         if not text:
             continue
         run = list(alike)
-        if "conv" in text[0].partition("'args'")[0].lower():  # which may launch the same kernel for each group
+        if "conv" in text[0].partition("'args'")[0].lower():  # A convolution may launch a kernel for each group.
             yield from (list(call) for _, call in groupby(run, lambda each: each.kernel.sequences))
         elif _PRODUCT.match(text[0]) and run[0].kernel.direction == "bprop":
             yield from _by_product(run)

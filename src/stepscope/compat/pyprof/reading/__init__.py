@@ -1,1 +1,0 @@
-"""What the commands `parse` and `prof` are made of. None of it needs torch."""
