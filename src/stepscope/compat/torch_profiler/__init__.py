@@ -1,7 +1,10 @@
 """A drop-in for `torch.profiler` and `torch.autograd.profiler` that also leaves a run folder.
 
-What only describes a profile, or only calls its methods, is torch's own, so that objects from either package work
+Whatever only describes a profile, or only calls its methods, is torch's own, so that objects from either package work
 with the other.
+
+Start at `profiling`, which records. `trace_reader` reads each trace into the columns that `events` gives views of,
+`results` lists and sums those, and `table` and `exports` write torch's formats.
 """
 
 from torch.autograd.profiler import emit_itt, emit_nvtx, record_function
@@ -17,11 +20,15 @@ from torch.profiler import (
 )
 
 from stepscope.capture.torch_internals.profiler import _ExperimentalConfig
-from stepscope.compat.torch_profiler.event_list import EventList
 from stepscope.compat.torch_profiler.events import FunctionEvent, FunctionEventAvg
-from stepscope.compat.torch_profiler.observers import ExecutionGraphObserver, ExecutionTraceObserver
+from stepscope.compat.torch_profiler.execution_trace import (
+    ExecutionGraphObserver,
+    ExecutionTraceObserver,
+    record_function_with_args_enter,
+    record_function_with_args_exit,
+)
 from stepscope.compat.torch_profiler.profiling import profile
-from stepscope.compat.torch_profiler.ranges import record_function_with_args_enter, record_function_with_args_exit
+from stepscope.compat.torch_profiler.results import EventList
 
 _record_function_with_args_enter = record_function_with_args_enter
 _record_function_with_args_exit = record_function_with_args_exit

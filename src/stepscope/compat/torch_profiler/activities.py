@@ -15,7 +15,7 @@ _DEVICES = {name.lower(): activity for name, activity in ProfilerActivity.__memb
 
 
 def parse(requested: Requested | None) -> tuple[set[ProfilerActivity], Filters]:
-    """None and an empty list both mean everything that this machine supports."""
+    """Return the activities and their filters. None and an empty list mean all that this machine supports."""
     listed: list[ProfilerActivity] = []
     filters: Filters = {}
     for entry in requested or ():
@@ -56,7 +56,7 @@ def choose(
 
 
 def device_name(activities: set[ProfilerActivity]) -> str | None:
-    """torch profiles one kind of device at a time."""
+    """Name the kind of device among the activities. torch profiles only one kind at a time."""
     if CUDA in activities:
         return "cuda"
     name = next((name for name, activity in _DEVICES.items() if activity in activities), None)

@@ -1,22 +1,25 @@
-"""One event, and the sum of several, with the attributes that torch gives them. Times are in microseconds."""
+"""Events and their sums, with the attributes that torch gives them. Times are in microseconds.
+
+A window's events are kept in columns, and a `FunctionEvent` is a view of one row, made only when it is asked for.
+"""
 
 from __future__ import annotations
 
+import json
 import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 from torch.profiler import DeviceType
 
-from stepscope.compat.torch_profiler import inputs
-from stepscope.compat.torch_profiler.units import time_text
-from stepscope.ingest.recording import EVALUATES_A_NODE
+from stepscope.ingest.recording import EVALUATES_A_NODE, Allocations, Inputs
+from stepscope.store.arrays import Array
 
-if TYPE_CHECKING:
-    from stepscope.compat.torch_profiler.trace_reader import EventColumns
-
-# Each attribute that adds up, with the column that holds it.
+# These map each attribute that can be summed to the column that holds it.
 TIMES = {
     "cpu_time_total": "cpu_ns",
     "self_cpu_time_total": "self_cpu_ns",
@@ -29,13 +32,15 @@ SIZES = {
     "device_memory_usage": "device_bytes",
     "self_device_memory_usage": "self_device_bytes",
 }
-
 _A_DEVICE = re.compile(r"cuda|xpu|privateuse1")
-_FUNCTION_SCOPE, _BACKWARD_SCOPE, _USER_SCOPE = 0, 1, 7  # torch's RecordScope
+_FUNCTION_SCOPE, _BACKWARD_SCOPE, _USER_SCOPE = 0, 1, 7  # These are values of torch's RecordScope.
+_AS_JSON = {"True": "true", "False": "false", "inf": "Infinity", "nan": "NaN", ".": ".0"}
+_NOT_JSON = re.compile(r"True|False|inf|nan|\.(?!\d)")
+_MICROSECONDS_IN = {"s": 1e6, "ms": 1e3, "us": 1.0}
 
 
 class RowKind(IntEnum):
-    """The first three are also those of a recording."""
+    """What a row of the columns is. The first three values equal those of `EventKind`."""
 
     ANNOTATION = 0
     OPERATOR = 1
@@ -44,6 +49,43 @@ class RowKind(IntEnum):
     MEMORY = 4
     DEVICE_WORK = 5
     DEVICE_ANNOTATION = 6
+
+
+class EventName(NamedTuple):
+    trace_name: str
+    name: str
+    overload: str
+
+
+@dataclass(eq=False)
+class EventColumns:
+    """The events of one window. The `parent` of a kernel is the operator that launched it."""
+
+    values: dict[str, Array]
+    order: Array  # These are the rows that torch would list, in order of time.
+    labels: list[EventName]
+    inputs: list[Inputs]
+    frames_of: Callable[[int], list[str]]  # It gives a stack's frames, innermost first.
+    allocations: Allocations
+    origin_ns: int
+    use_device: str | None
+    with_flops: bool
+    _events: dict[int, FunctionEvent] = field(default_factory=dict)
+
+    def event(self, row: int) -> FunctionEvent:
+        if row not in self._events:
+            self._events[row] = FunctionEvent(self, row)
+        return self._events[row]
+
+    def below(self, row: int) -> Iterator[FunctionEvent]:
+        rows, bounds = self._by_parent
+        return map(self.event, rows[bounds[row] : bounds[row + 1]].tolist())
+
+    @cached_property
+    def _by_parent(self) -> tuple[Array, Array]:
+        parent = self.values["parent"]
+        rows = self.order[np.argsort(parent[self.order], kind="stable")]
+        return rows, np.searchsorted(parent[rows], np.arange(len(parent) + 1))
 
 
 class Interval(NamedTuple):
@@ -60,7 +102,7 @@ class Kernel(NamedTuple):
     duration: float
 
 
-class _Figures:
+class _EventBase:
     """Any attribute can be asked for with `cuda` or `xpu` in place of `device`, and any time with `_str` after it."""
 
     count: int
@@ -101,7 +143,7 @@ def _column(name: str, per_unit: int | None = None) -> Any:
     return property(read)
 
 
-class FunctionEvent(_Figures):
+class FunctionEvent(_EventBase):
     """A view of one row of a window's columns."""
 
     count = 1
@@ -113,7 +155,7 @@ class FunctionEvent(_Figures):
     sequence_nr: int = _column("sequence")
     device_index: int = _column("device")
     device_resource_id: int = _column("resource")
-    flops: int = _column("flops")  # 0 also where unknown, since programs add them up
+    flops: int = _column("flops")  # An unknown count is 0, since programs add these up.
     _kind: int = _column("kind")
 
     def __init__(self, columns: EventColumns, row: int) -> None:
@@ -131,10 +173,8 @@ class FunctionEvent(_Figures):
 
     @property
     def time_range(self) -> Interval:
-        columns = self._columns
-        return Interval(
-            *((columns.values[edge].item(self._row) - columns.origin_ns) / 1000 for edge in Interval._fields)
-        )
+        start, end = (self._columns.values[edge].item(self._row) - self._columns.origin_ns for edge in Interval._fields)
+        return Interval(start / 1000, end / 1000)
 
     @property
     def device_type(self) -> DeviceType:
@@ -173,32 +213,34 @@ class FunctionEvent(_Figures):
 
     @cached_property
     def stack(self) -> list[str]:
-        """Innermost frame first."""
-        return self._columns.stacks.frames(self._columns.values["stack"].item(self._row))
+        """The Python stack, innermost frame first."""
+        return self._columns.frames_of(self._columns.values["stack"].item(self._row))
 
     @cached_property
     def input_shapes(self) -> list[list[int]]:
-        return inputs.tensor_shapes(self._input("shapes"))
+        """A list of tensors has no shape here, like any other argument that is not a tensor."""
+        return [[] if shape and isinstance(shape[0], list) else shape for shape in self.structured_input_shapes]
 
     @property
     def structured_input_shapes(self) -> list[Any]:
-        return inputs.listed(self._input("shapes"))
+        return _json_list(self._input("shapes"))
 
     @property
     def structured_input_strides(self) -> list[Any]:
-        return inputs.listed(self._input("strides"))
+        return _json_list(self._input("strides"))
 
     @property
     def input_dtypes(self) -> list[str]:
-        return inputs.listed(self._input("types"))
+        return _json_list(self._input("types"))
 
     @property
     def concrete_inputs(self) -> list[Any]:
-        return inputs.concrete_values(self._input("values"))
+        """The arguments that are numbers or lists of numbers, and None for each of the others."""
+        return [_concrete_value(str(written)) for written in _json_list(self._input("values"))]
 
-    def _input(self, field: str) -> str | None:
+    def _input(self, part: str) -> str | None:
         code = self._columns.values["inputs"].item(self._row)
-        return getattr(self._columns.inputs[code], field) if code >= 0 else None
+        return getattr(self._columns.inputs[code], part) if code >= 0 else None
 
     def __repr__(self) -> str:
         return (
@@ -208,12 +250,8 @@ class FunctionEvent(_Figures):
         )
 
 
-for _attribute, _name in (TIMES | SIZES).items():
-    setattr(FunctionEvent, _attribute, _column(_name, 1000 if _attribute in TIMES else None))
-
-
-class FunctionEventAvg(_Figures):
-    """The sum of some events. What does not add up is that of the first."""
+class FunctionEventAvg(_EventBase):
+    """The sum of some events. An attribute that cannot be summed is that of the first event."""
 
     def __init__(self) -> None:
         self.key: str = ""
@@ -259,3 +297,27 @@ class FunctionEventAvg(_Figures):
             f"cpu_time={self.cpu_time_str} self_device_time={self.self_device_time_total_str} "
             f"input_shapes={self.input_shapes} cpu_memory_usage={self.cpu_memory_usage}>"
         )
+
+
+def _json_list(text: str | None) -> list[Any]:
+    return json.loads(text) if text else []
+
+
+def _concrete_value(written: str) -> Any:
+    try:
+        return json.loads(_NOT_JSON.sub(lambda word: _AS_JSON[word[0]], written))
+    except ValueError:
+        return written or None
+
+
+def time_text(microseconds: float, unit: str | None = None) -> str:
+    """Write a time as torch's tables do."""
+    if unit not in _MICROSECONDS_IN:
+        unit = next((name for name, size in _MICROSECONDS_IN.items() if microseconds >= size), "us")
+    return f"{microseconds / _MICROSECONDS_IN[unit]:.3f}{unit}"
+
+
+for _attribute, _name in TIMES.items():
+    setattr(FunctionEvent, _attribute, _column(_name, per_unit=1000))
+for _attribute, _name in SIZES.items():
+    setattr(FunctionEvent, _attribute, _column(_name))

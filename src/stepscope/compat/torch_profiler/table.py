@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from torch.profiler import DeviceType
 
-from stepscope.compat.torch_profiler.events import FunctionEvent, FunctionEventAvg
-from stepscope.compat.torch_profiler.units import memory_text, share_text, time_text
+from stepscope.compat.torch_profiler.events import FunctionEvent, FunctionEventAvg, time_text
 
-Row = FunctionEvent | FunctionEventAvg
+_Row = FunctionEvent | FunctionEventAvg
 
 _GAP = "  "
 _MARGIN = 4
 _FIGURE_WIDTH = 12
+_BYTES_IN = {"GB": 1 << 30, "MB": 1 << 20, "KB": 1 << 10}
 _FLOP_PREFIXES = ("", "K", "M", "G", "T", "P")
 
 
@@ -28,18 +28,18 @@ class TableStyle(NamedTuple):
 
 class _Column(NamedTuple):
     title: str
-    cell: Callable[[Row], object]
+    cell: Callable[[_Row], object]
     width: int = _FIGURE_WIDTH
     align: str = ">"
 
 
 class _Totals(NamedTuple):
     cpu: float
-    device: float | None  # None if no row has device time
+    device: float | None  # It is None if no row has device time.
     device_name: str
 
 
-def format_table(rows: Sequence[Row], style: TableStyle, limit: int, header: str | None, top_level_only: bool) -> str:
+def format_table(rows: Sequence[_Row], style: TableStyle, limit: int, header: str | None, top_level_only: bool) -> str:
     if not rows:
         return ""
     totals = _totals(rows)
@@ -73,7 +73,15 @@ def format_table(rows: Sequence[Row], style: TableStyle, limit: int, header: str
     return "\n".join(lines) + "\n"
 
 
-def _totals(rows: Sequence[Row]) -> _Totals:
+def memory_text(size: int) -> str:
+    return next((f"{size / each:.2f} {unit}" for unit, each in _BYTES_IN.items() if abs(size) >= each), f"{size} B")
+
+
+def _share_text(part: float, whole: float) -> str:
+    return f"{part * 100 / whole:.2f}%" if whole else "NaN"
+
+
+def _totals(rows: Sequence[_Row]) -> _Totals:
     """A kernel's time is in its own row, in its operator's, and in those of ranges. Only the first counts."""
     kernels = (row for row in rows if row.device_type != DeviceType.CPU and not row.is_user_annotation)
     has_device_time = any(row.self_device_time_total > 0 for row in rows)
@@ -84,7 +92,7 @@ def _totals(rows: Sequence[Row]) -> _Totals:
     )
 
 
-def _name_columns(rows: Sequence[Row], style: TableStyle) -> Iterator[_Column]:
+def _name_columns(rows: Sequence[_Row], style: TableStyle) -> Iterator[_Column]:
     width = _width([row.key for row in rows], style.name_limit)
     yield _Column("Name", lambda row: _keep_start(row.key, style.name_limit), width)
     if any(row.overload_name for row in rows):
@@ -96,19 +104,19 @@ def _time_columns(totals: _Totals, unit: str | None) -> Iterator[_Column]:
         return _Column(title, lambda row: time_text(getattr(row, attribute), unit))
 
     cpu_total, device_total, device = totals
-    yield _Column("Self CPU %", lambda row: share_text(row.self_cpu_time_total, cpu_total))
+    yield _Column("Self CPU %", lambda row: _share_text(row.self_cpu_time_total, cpu_total))
     yield time("Self CPU", "self_cpu_time_total")
-    yield _Column("CPU total %", lambda row: 0 if row.is_async else share_text(row.cpu_time_total, cpu_total))
+    yield _Column("CPU total %", lambda row: 0 if row.is_async else _share_text(row.cpu_time_total, cpu_total))
     yield time("CPU total", "cpu_time_total")
     yield time("CPU time avg", "cpu_time")
     if device_total is not None:
         yield time(f"Self {device}", "self_device_time_total")
-        yield _Column(f"Self {device} %", lambda row: share_text(row.self_device_time_total, device_total))
+        yield _Column(f"Self {device} %", lambda row: _share_text(row.self_device_time_total, device_total))
         yield time(f"{device} total", "device_time_total")
         yield time(f"{device} time avg", "device_time")
 
 
-def _other_columns(rows: Sequence[Row], style: TableStyle, device: str) -> Iterator[_Column]:
+def _other_columns(rows: Sequence[_Row], style: TableStyle, device: str) -> Iterator[_Column]:
     if style.with_memory:
         yield _Column("CPU Mem", lambda row: memory_text(row.cpu_memory_usage))
         yield _Column("Self CPU Mem", lambda row: memory_text(row.self_cpu_memory_usage))
@@ -122,10 +130,10 @@ def _other_columns(rows: Sequence[Row], style: TableStyle, device: str) -> Itera
     if style.with_flops and (least := min((row.flops for row in rows if row.flops > 0), default=0)):
         power = min((len(str(least)) - 1) // 3, len(_FLOP_PREFIXES) - 1)
 
-        def flops(row: Row) -> str:
+        def flops(row: _Row) -> str:
             return f"{row.flops * 10.0 ** (-3 * power):.3f}" if row.flops > 0 else "--"
 
-        # The least figure sets the unit. With even scalars counted, the greatest would overflow torch's column.
+        # The least figure sets the unit. We count even scalars' FLOPs, so the greatest can overflow torch's width.
         longest = flops(max(rows, key=lambda row: row.flops))
         yield _Column(f"Total {_FLOP_PREFIXES[power]}FLOPs", flops, max(_FIGURE_WIDTH, len(longest)))
 

@@ -3,27 +3,25 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from stepscope.capture.api.session import warn
-from stepscope.compat.torch_profiler.call_stacks import CallStacks, stack_of_each_event
-from stepscope.compat.torch_profiler.events import SIZES, TIMES, FunctionEvent, RowKind
+from stepscope.compat.torch_profiler.events import SIZES, TIMES, EventColumns, EventName, RowKind
 from stepscope.contract.warnings import TRUNCATED, UNREADABLE_EVENTS
 from stepscope.ingest.derive.attribution.autograd import BackwardLinks, link_backward
+from stepscope.ingest.derive.attribution.stacks import stack_track
 from stepscope.ingest.derive.device.launches import Launches, link_launches, move_calls_to_their_operators
-from stepscope.ingest.derive.nesting import nest, repeats
+from stepscope.ingest.derive.nesting import nest, repeats, sort_outermost_first
 from stepscope.ingest.formats.kineto.events import ALLOCATION_NAME
+from stepscope.ingest.formats.kineto.python_names import MODULE_PREFIX
 from stepscope.ingest.formats.kineto.trace import add_trace
-from stepscope.ingest.recording import Allocations, EventKind, Events, Inputs, Process, Recording
+from stepscope.ingest.recording import Allocations, EventKind, Events, Process, Recording, Site, Spans, joined
 from stepscope.store.arrays import Array, pick, sum_by, where_value
 
-Block = dict[str, Array]
-
+_Block = dict[str, Array]  # These are some of the columns, for the events of one kind.
 _DEFAULTS = {
     **dict.fromkeys(("label", "kind", "start", "end", "id", "thread", "forward_thread", "device", "resource"), 0),
     **dict.fromkeys(("parent", "sequence", "inputs", "stack"), -1),
@@ -31,60 +29,29 @@ _DEFAULTS = {
     "flops": 0,
 }
 _UNLISTED = {
-    *("aten::is_leaf", "aten::output_nr", "aten::_version"),
-    *("profiler::_record_function_enter", "profiler::_record_function_enter_new", "profiler::_record_function_exit"),
+    "aten::is_leaf",
+    "aten::output_nr",
+    "aten::_version",
+    "profiler::_record_function_enter",
+    "profiler::_record_function_enter_new",
+    "profiler::_record_function_exit",
 }
 # A trace does not say which ranges are asynchronous. Those of collectives always are.
 _COLLECTIVE = re.compile(r"(?:gloo|nccl|xccl|mpi|ucc):[^:]")
 _WITH_OVERLOAD = re.compile(r"(\w+::\w+)\.(\w+)")
 _LOSSES = (TRUNCATED, UNREADABLE_EVENTS)
-
-
-class Label(NamedTuple):
-    trace_name: str
-    name: str
-    overload: str
-
-
-@dataclass(eq=False)
-class EventColumns:
-    """`order` gives the rows to list, by time. The `parent` of a kernel is the operator that launched it."""
-
-    values: Block
-    order: Array
-    labels: list[Label]
-    inputs: list[Inputs]
-    stacks: CallStacks
-    allocations: Allocations
-    origin_ns: int
-    use_device: str | None
-    with_flops: bool
-    _events: dict[int, FunctionEvent] = field(default_factory=dict)
-
-    def event(self, row: int) -> FunctionEvent:
-        if row not in self._events:
-            self._events[row] = FunctionEvent(self, row)
-        return self._events[row]
-
-    def below(self, row: int) -> Iterator[FunctionEvent]:
-        rows, bounds = self._by_parent
-        return map(self.event, rows[bounds[row] : bounds[row + 1]].tolist())
-
-    @cached_property
-    def _by_parent(self) -> tuple[Array, Array]:
-        parent = self.values["parent"]
-        rows = self.order[np.argsort(parent[self.order], kind="stable")]
-        return rows, np.searchsorted(parent[rows], np.arange(len(parent) + 1))
+# Stacks leave out our own frames, and those that torch leaves out.
+_HIDDEN_FRAME = re.compile(r"(?:^|/)stepscope/(?:api|capture|compat)/|autograd/__init__.*: (?:_make_grads|backward)$")
 
 
 def read_events(trace: Path, use_device: str | None, with_flops: bool, origin_ns: int | None) -> EventColumns:
-    """Times count from `origin_ns`, or else from the first event."""
+    """Read a trace. The events' times count from `origin_ns`, or else from the first event."""
     recording = Recording(Process(trace.name))
-    add_trace(recording, trace, None, in_process=True)  # workers would take cores and memory from the job
+    add_trace(recording, trace, None, in_process=True)  # Workers would take cores and memory from the job.
     for notice in recording.notices:
         if notice.code in _LOSSES:
             warn(f"{notice.message} ({notice.occurrences:,} in {trace})")
-    reader = _Reader(recording, with_flops)
+    reader = _BlockReader(recording, with_flops)
     values = _stacked([block for block in reader.blocks() if len(block["start"])])
     order = np.argsort(values["start"], kind="stable")
     is_listed = np.ones(len(order), bool)
@@ -94,9 +61,9 @@ def read_events(trace: Path, use_device: str | None, with_flops: bool, origin_ns
     return EventColumns(
         values=values,
         order=order[is_listed[order]],
-        labels=[_label(name) for name in recording.names],
+        labels=[_event_name(name) for name in recording.names],
         inputs=list(recording.inputs),
-        stacks=CallStacks(recording),
+        frames_of=partial(_frames_of, [_frame_text(site) for site in recording.sites], list(recording.stacks)),
         allocations=recording.allocations,
         origin_ns=origin_ns,
         use_device=use_device,
@@ -104,10 +71,11 @@ def read_events(trace: Path, use_device: str | None, with_flops: bool, origin_ns
     )
 
 
-class _Reader:
+class _BlockReader:
     def __init__(self, recording: Recording, with_flops: bool) -> None:
         self._recording, self._with_flops = recording, with_flops
-        self._pids, self._tids = (np.array([_id(each[at]) for each in recording.threads], np.int64) for at in (0, 1))
+        self._pids = np.array([_id(pid) for pid, _ in recording.threads], np.int64)
+        self._tids = np.array([_id(tid) for _, tid in recording.threads], np.int64)
         events = recording.events
         is_collective = where_value(recording.names, events.code, _COLLECTIVE.match)
         self._collectives = events.take(is_collective)
@@ -118,11 +86,11 @@ class _Reader:
         self._tree = nest(events, events.kind, events.external_id)
         with _without_overloads(recording):
             self.repeated = repeats(self._tree)
-        # The row that stands for each event. An overload that only forwards to another is listed once.
+        # An overload that only forwards to another is listed once, so this maps each event to the row that shows it.
         self._listed_as = np.where(self.repeated >= 0, self.repeated, np.arange(len(events), dtype=np.int32))
         recording.allocations.reorder(np.argsort(recording.allocations.start, kind="stable"))
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[_Block]:
         """The nested events come first, so their rows are those of the recording."""
         launches = link_launches(self._recording, self._tree) if self._recording.device_events else None
         yield self._nested(launches)
@@ -132,14 +100,14 @@ class _Reader:
             yield self._device_work(launches)
             yield self._ranges_on_the_device(launches)
 
-    def _on_host(self, events: Events) -> Block:
+    def _on_host(self, events: Events) -> _Block:
         thread = self._tids[events.thread]
         block = {"label": events.code, "kind": events.kind, "start": events.start, "end": events.end}
         block |= {"thread": thread, "resource": thread, "device": self._pids[events.thread]}
         block |= {"id": np.where(events.kind == EventKind.RUNTIME, events.correlation, events.external_id)}
         block |= {"sequence": events.sequence, "inputs": events.inputs, "cpu_ns": events.end - events.start}
         if allocations := self._recording.allocations:
-            # As in torch, on whichever thread: a range around backward holds what the engine's threads allocate.
+            # As in torch, allocations count on any thread, so a range around backward has those of the engine.
             first = np.searchsorted(allocations.start, events.start)
             stop = np.searchsorted(allocations.start, events.end, side="right")
             for name, sizes in _sizes_by_place(allocations).items():
@@ -147,7 +115,7 @@ class _Reader:
                 block[name] = running[stop] - running[first]
         return block
 
-    def _nested(self, launches: Launches | None) -> Block:
+    def _nested(self, launches: Launches | None) -> _Block:
         recording, tree, size = self._recording, self._tree, len(self._listed_as)
         block = self._on_host(recording.events)
         own = {"self_cpu_ns": tree.self_time()}
@@ -165,23 +133,23 @@ class _Reader:
         has_forward = recording.events.forward_thread > 0
         block["forward_thread"] = pick(block["thread"], np.where(has_forward, backward.forward, -1), missing=0)
         if recording.frames:
-            block["stack"] = stack_of_each_event(recording, backward)
+            block["stack"] = _stack_of_each_event(recording, backward)
         return block
 
     def _charged_flops(self, backward: BackwardLinks, launches: Launches | None) -> Array:
-        from stepscope.ingest.derive.attribution.charging import charge  # late, since it loads every formula
+        # The import is late because it loads every formula.
+        from stepscope.ingest.derive.attribution.charging import charge
 
         with _without_overloads(self._recording):
-            charges = charge(self._recording, self._tree, backward, launches)
-        flops: Array = np.array([*(each.cost.flops or 0 for each in charges.prices), 0], np.int64)[charges.price]
-        return flops
+            return charge(self._recording, self._tree, backward, launches).flops()
 
-    def _allocations_outside_events(self) -> Block:
-        recording, moments = self._recording, self._recording.allocations.start
-        open_events = np.zeros(len(moments), np.int64)
-        for events in (recording.events, self._collectives) if len(moments) else ():
-            open_events += np.searchsorted(np.sort(events.start), moments, side="right")
-            open_events -= np.searchsorted(np.sort(events.end), moments)
+    def _allocations_outside_events(self) -> _Block:
+        recording, times = self._recording, self._recording.allocations.start
+        open_events = np.zeros(len(times), np.int64)
+        if len(times):
+            for events in (recording.events, self._collectives):
+                open_events += np.searchsorted(np.sort(events.start), times, side="right")
+                open_events -= np.searchsorted(np.sort(events.end), times)
         outside = recording.allocations.take(open_events == 0)
         sizes = _sizes_by_place(outside)
         return {
@@ -194,14 +162,14 @@ class _Reader:
             **{f"self_{name}": values for name, values in sizes.items()},
         }
 
-    def _device_work(self, launches: Launches) -> Block:
+    def _device_work(self, launches: Launches) -> _Block:
         work = self._recording.device_events
         block = _on_device(RowKind.DEVICE_WORK, work.code, work.start, work.end, work.device, work.stream)
         thread = pick(self._tids, pick(self._recording.events.thread, launches.origin), missing=0)
         return block | {"id": work.correlation, "thread": thread, "parent": pick(self._listed_as, launches.operator)}
 
-    def _ranges_on_the_device(self, launches: Launches) -> Block:
-        """On each stream, from the first to the last of the work for which a range was the innermost."""
+    def _ranges_on_the_device(self, launches: Launches) -> _Block:
+        """Repeat each range on each stream, spanning the work for which it was the innermost range."""
         events, work = self._recording.events, self._recording.device_events
         owner = pick(self._tree.nearest(events.kind == EventKind.ANNOTATION), launches.origin)
         inside = work.take(owner >= 0)
@@ -214,38 +182,41 @@ class _Reader:
         return block | {"id": events.external_id[ranges], "thread": self._tids[events.thread[ranges]]}
 
 
-def _on_device(kind: RowKind, label: Array, start: Array, end: Array, device: Array, stream: Array) -> Block:
+def _on_device(kind: RowKind, label: Array, start: Array, end: Array, device: Array, stream: Array) -> _Block:
     block = {"label": label, "kind": np.full(len(start), kind), "start": start, "end": end}
     return block | {"device": device, "resource": stream, "device_ns": end - start, "self_device_ns": end - start}
 
 
-def _sizes_by_place(allocations: Allocations) -> Block:
+def _sizes_by_place(allocations: Allocations) -> _Block:
     on_host = allocations.device < 0
-    return {"cpu_bytes": allocations.bytes * on_host, "device_bytes": allocations.bytes * ~on_host}
+    return {
+        "cpu_bytes": np.where(on_host, allocations.bytes, 0),
+        "device_bytes": np.where(on_host, 0, allocations.bytes),
+    }
 
 
 @contextmanager
 def _without_overloads(recording: Recording) -> Iterator[None]:
-    """Where a trace names overloads, those of one operator still count as the same, and have its formula."""
+    """Drop overloads from the events' names for a while, so that they nest and are costed as their operator."""
     events, names = recording.events, recording.names
     codes = events.code
-    events.code = np.array([names[_label(name).trace_name] for name in list(names)], np.int32)[codes]
+    events.code = np.array([names[_event_name(name).trace_name] for name in list(names)], np.int32)[codes]
     yield
     events.code = codes
 
 
-def _label(written: str) -> Label:
+def _event_name(written: str) -> EventName:
     if found := _WITH_OVERLOAD.fullmatch(written):
-        return Label(found[1], found[1], found[2])
-    return Label(written, "ProfilerStep*" if written.startswith("ProfilerStep#") else written, "")
+        return EventName(found[1], found[1], found[2])
+    return EventName(written, "ProfilerStep*" if written.startswith("ProfilerStep#") else written, "")
 
 
 def _id(written: str) -> int:
     return int(written) if written.removeprefix("-").isdecimal() and len(written) < 19 else 0
 
 
-def _stacked(blocks: list[Block]) -> Block:
-    """A column that no block has takes no memory."""
+def _stacked(blocks: list[_Block]) -> _Block:
+    """Join the blocks into whole columns. A column that no block has takes no memory."""
     sizes = [len(block["start"]) for block in blocks]
 
     def column(name: str, default: int) -> Array:
@@ -255,3 +226,29 @@ def _stacked(blocks: list[Block]) -> Block:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     return {name: column(name, default) for name, default in _DEFAULTS.items()}
+
+
+def _frames_of(texts: list[str | None], links: list[tuple[int, int]], stack: int) -> list[str]:
+    """List a stack's frames, innermost first. `links` has each stack's parent, and its site's index in `texts`."""
+    frames = []
+    while stack >= 0:
+        stack, site = links[stack]
+        if text := texts[site]:
+            frames.append(text)
+    return frames
+
+
+def _stack_of_each_event(recording: Recording, backward: BackwardLinks) -> Array:
+    """Backward work has the stack of the forward operator that caused it."""
+    calls, events = recording.module_calls, recording.events
+    sites = [recording.sites[Site(None, None, MODULE_PREFIX + each.model, False)] for each in recording.modules]
+    modules = Spans(calls.start, calls.end, calls.thread, np.array(sites, np.int32)[calls.code])
+    recording.frames = joined(recording.frames, modules)
+    sort_outermost_first(recording.frames)
+    stack = stack_track(recording).at(events.thread, events.start)
+    return np.where(backward.forward >= 0, pick(stack, backward.forward), stack)
+
+
+def _frame_text(site: Site) -> str | None:
+    text = str(site.function) if site.file is None else f"{site.file}({site.line}): {site.function}"
+    return None if _HIDDEN_FRAME.search(text) else text

@@ -1,4 +1,4 @@
-"""torch's execution trace, under its present name and its first one."""
+"""torch's execution trace, under its present name and its first one, and the ranges that carry arguments into it."""
 
 import gzip
 import os
@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import torch.profiler
 
+from stepscope.capture import current
+from stepscope.capture.torch_internals import profiler
 from stepscope.capture.tracing.ranges import restore_labels
 from stepscope.capture.windows.window import ProfilerWindow
 from stepscope.compat.torch_profiler.exports import mend_names
@@ -42,7 +44,7 @@ class ExecutionTraceObserver(torch.profiler.ExecutionTraceObserver):
 
 
 class ExecutionGraphObserver(ExecutionTraceObserver):
-    """The observer as torch first named it, its state and its root nodes."""
+    """The same observer with the first names that torch gave to the class, its state and its root nodes."""
 
     _root_prefix = b"[pytorch|profiler|execution_graph|"
 
@@ -51,7 +53,7 @@ class ExecutionGraphObserver(ExecutionTraceObserver):
         return bool(self.is_running())  # type: ignore[no-untyped-call]
 
 
-class Observing:
+class ObserverCollector:
     """The collector that runs a profile's `execution_trace_observer` in its windows."""
 
     name = "ExecutionTrace"
@@ -66,13 +68,23 @@ class Observing:
         self._observer.stop()
 
 
-def from_environment() -> Any:
+def record_function_with_args_enter(name: str, *values: object) -> Any:
+    """Begin a range and return its handle. With `record_shapes`, numbers and the shapes of tensors are kept."""
+    window = current.watch.windows.window if current.watch else None
+    return window.ranges.begin(name, values) if window and window.ranges else profiler.begin_range(name, values)
+
+
+def record_function_with_args_exit(handle: Any) -> None:
+    profiler.end_range(handle)
+
+
+def observer_from_environment() -> Any:
     """The observer that ENABLE_PYTORCH_EXECUTION_TRACE asks for, or None."""
-    build = getattr(ExecutionTraceObserver, "build_execution_trace_obs_from_env", None)  # older versions lack it
+    build = getattr(ExecutionTraceObserver, "build_execution_trace_obs_from_env", None)  # Older torch lacks it.
     return build() if build else None
 
 
-def clean_up(observer: Any) -> None:
+def clean_up_observer(observer: Any) -> None:
     """Finish the file of any object with `start`, `stop` and `cleanup`."""
     observer.cleanup()
     if type(observer) is torch.profiler.ExecutionTraceObserver:
