@@ -21,7 +21,7 @@ from profiles import Training, calls, multiply, sql
 from reading.made_traces import read_trace
 from stepscope.capture.torch_internals.kineto import Kineto
 from stepscope.cli.main import main
-from stepscope.compat.xformers.profiler import trace_files
+from stepscope.compat.xformers.profiler.profiler import _write_trace_files
 
 WORKER = f"{socket.gethostname()}_{os.getpid()}"
 (GPU_TRACE,) = (Path(__file__).parent.parent / "fixtures").glob("demo-on-h200/processes/*/window-0.trace.json.gz")
@@ -357,7 +357,7 @@ def test_any_kernel_name_makes_valid_csv(tmp_path):
     events = [kernel | {"name": name, "ts": 10 * at} for at, name in enumerate(names)]
     events.append(kernel | {"cat": "gpu_user_annotation", "name": "not work", "ts": 90})
     (tmp_path / "trace.json").write_text(json.dumps({"traceEvents": events}))
-    trace_files.write(tmp_path / "trace.json", tmp_path, "worker", lambda: read_trace(tmp_path / "trace.json"))
+    _write_trace_files(tmp_path / "trace.json", tmp_path, "worker", lambda: read_trace(tmp_path / "trace.json"))
     with next(tmp_path.glob("kernels_*.csv")).open(newline="", encoding="utf-8") as file:
         assert list(csv.reader(file)) == [[name, "1.5"] for name in names]
 

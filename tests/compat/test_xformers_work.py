@@ -18,9 +18,8 @@ import stepscope.compat.xformers as xprof
 from profiles import Training, calls, multiply
 from stepscope.capture import current
 from stepscope.capture.torch_internals.kineto import Kineto
-from stepscope.compat.xformers.profiler import slow_ops_rows
+from stepscope.compat.xformers.profiler import analysis
 from stepscope.compat.xformers.profiler.session import OnDemandSession
-from stepscope.compat.xformers.profiler.throughput import figure
 from stepscope.peaks import measuring
 from stepscope.peaks.measuring import MeasuredPeak, measured_peak
 from stepscope.peaks.peak import NoPeak
@@ -205,7 +204,7 @@ def test_a_rank_names_its_file_and_measures_nothing(output, monkeypatch, probes)
 
 
 def test_an_analysis_that_throws_does_not_reach_the_job(output, monkeypatch, caplog):
-    monkeypatch.setattr(slow_ops_rows, "slow_ops_rows", lambda *_: 1 / 0)
+    monkeypatch.setattr(analysis, "slow_ops_rows", lambda *_: 1 / 0)
     profiler = run(output, BOTH[1:])
     assert profiler.summary == [("TraceAnalysis", "Error")]
     assert [record.exc_info[0] for record in caplog.records if record.levelno == logging.WARNING] == [ZeroDivisionError]
@@ -278,4 +277,4 @@ def test_the_rows_of_a_real_gpu_trace_add_up_to_its_work(output, monkeypatch):
     [(312.46, 1, 3, "312.5"), (0.011, 1, 3, "0.0110"), (0.0456, 3, 1, "0.046"), (0.00004, 3, 1, "0.00004")],
 )
 def test_a_small_figure_is_not_rounded_to_nothing(value, decimals, digits, text):
-    assert figure(value, decimals, digits) == text
+    assert analysis.format_figure(value, decimals, digits) == text

@@ -1,4 +1,7 @@
-"""A drop-in for `xformers.profiler`. It stands for that module, and for `xformers` too, since it has `profiler`."""
+"""A drop-in for `xformers.profiler`. The package stands in for that module, and for `xformers` too.
+
+`profiler` runs inside the job, and `find_slowest` is a command that reads its files.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -24,7 +27,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These need torch, which `find_slowest` must work without."""
+    """Import the profiler on first use, since it needs torch and `find_slowest` must work without."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     home = import_module(f"{__name__}.profiler")

@@ -8,9 +8,13 @@ import torch
 
 from stepscope.capture import current
 from stepscope.capture.torch_internals.compiler import hide_from_compiler
-from stepscope.compat.xformers.profiler.memory_profiler import MemSnapshotsProfiler
-from stepscope.compat.xformers.profiler.profiler import _Profiler
-from stepscope.compat.xformers.profiler.sub_profilers import NsightProfiler, PyTorchProfiler, PyTorchProfiler_CUDAOnly
+from stepscope.compat.xformers.profiler.profiler import (
+    MemSnapshotsProfiler,
+    NsightProfiler,
+    PyTorchProfiler,
+    PyTorchProfiler_CUDAOnly,
+)
+from stepscope.compat.xformers.profiler.session import _Profiler
 
 DEFAULT_SCHEDULE = (
     (MemSnapshotsProfiler, 0, 2),
@@ -25,7 +29,7 @@ def profile(
     module: torch.nn.Module | None = None,
     schedule: Iterable[tuple[Any, int, int]] = DEFAULT_SCHEDULE,
 ) -> _Profiler:
-    """A profiler for a `with` block, or for `start()` and `stop()`. Call `step()` as each step ends.
+    """Make a profiler for a `with` block, or for `start()` and `stop()`. Call `step()` as each step ends.
 
     An entry `(cls, begin, end)` of the schedule is on while `begin <= completed steps < end`. Its files go to
     `output_dir`, and the run folder to `stepscope-runs`.

@@ -1,137 +1,189 @@
-"""Takes each scheduled class through its life, in the order that xformers does."""
+"""The classes that a schedule can name, and the files that they write. Each class opens one window of the run."""
 
-import os
-import weakref
-from collections.abc import Iterable
+from __future__ import annotations
+
+import csv
+import gzip
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
-import torch
+from torch.profiler import ProfilerActivity
 
 from stepscope.capture.api.session import warn
-from stepscope.capture.torch_internals.program import place_among_ranks
-from stepscope.compat.xformers.profiler import entries, trace_files, trigger
-from stepscope.compat.xformers.profiler.logs import logger
-from stepscope.compat.xformers.profiler.memory_profiler import MemSnapshotsProfiler
-from stepscope.compat.xformers.profiler.reports import Reports
-from stepscope.compat.xformers.profiler.session import OnDemandSession
-from stepscope.compat.xformers.profiler.sub_profilers import NsightProfiler, PyTorchProfiler, PyTorchProfiler_CUDAOnly
-from stepscope.contract.errors import CollectorUnavailable, ProfilerBusy
+from stepscope.capture.windows.collectors import MAX_EVENTS, Nsight
+from stepscope.capture.windows.settings import Trace
+from stepscope.capture.windows.window import ProfilerWindow
+from stepscope.compat.xformers.profiler.session import _Profiler, worker_name
+from stepscope.compat.xformers.profiler.summary import read_window
+
+if TYPE_CHECKING:
+    from stepscope.ingest.recording import Recording
 
 __all__ = ["MemSnapshotsProfiler", "NsightProfiler", "PyTorchProfiler", "PyTorchProfiler_CUDAOnly", "_Profiler"]
 
+_DEVICE_EVENT = re.compile(rb'"cat":\s*"(?:kernel|gpu_mem)')
+_CHUNK_BYTES = 1 << 20
 
-class SecondProfiler(ProfilerBusy, ValueError):
-    """xformers raises a `ValueError` for this."""
+
+@dataclass(frozen=True)
+class NamedTrace(Trace):
+    """Settings with a name, under which the window reports them and switches them off."""
+
+    name: str = ""
 
 
-class _Profiler(OnDemandSession):
-    """What `profile()` returns, and what each scheduled class is built with."""
+class WindowProfiler:
+    """The base of the built-in classes, each of which opens a window as it is entered."""
 
-    def __init__(
-        self,
-        output_dir: str | os.PathLike[str],
-        schedule: Iterable[tuple[Any, int, int]],
-        module: torch.nn.Module | None,
-    ) -> None:
-        super().__init__()
-        self._first_entries = self._entries = entries.checked(schedule)
-        if not self._entries:
-            logger.warning("You gave an empty schedule, so no profiler will run and only steps are timed.")
-        self.output_dir = Path(output_dir).absolute()
-        self.output_dir.mkdir(parents=True, exist_ok=True)
-        self.worker_name = trace_files.worker_name() if place_among_ranks() else ""
-        self.module = weakref.ref(module) if module is not None else lambda: None
-        self.summary: list[tuple[str, Any]] = []
-        self.reports = Reports(self)
-        self.entry: entries.ScheduleEntry | None = None  # the one that is on
-        self._sub_profiler: Any = None
-        self._unavailable: list[Any] = []
+    def __init__(self, main_profiler: _Profiler) -> None:
+        self.main_profiler = main_profiler
 
-    @property
-    def done_steps(self) -> int:
-        return self.step_number
+    def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> None:
+        self.main_profiler.close_window()
 
-    @property
-    def last_step(self) -> int:
-        return self._entries[-1].end if self._entries else 0
+    def step(self) -> None:
+        pass
 
-    def start(self) -> Self:
-        try:
-            super().start()
-        except ProfilerBusy as error:
-            raise SecondProfiler(str(error)) from None
-        try:
-            self._enter_due_entry()
-        except BaseException:
-            self.stop()
-            raise
+
+class MemSnapshotsProfiler(WindowProfiler):
+    """Writes a page of the live bytes over time by category, and of what is alive at the peak."""
+
+    def __enter__(self) -> Self:
+        settings = NamedTrace(
+            name=type(self).__name__, memory=True, lines=True, owners=True, only_memory=True, max_events=MAX_EVENTS
+        )
+        self.main_profiler.open_window(settings, self._on_closed)
         return self
 
-    def stop(self, exc_type: object = None, exc_val: object = None, exc_tb: object = None) -> None:
-        if self.is_running:
+    def _on_closed(self, window: ProfilerWindow, trace: Path) -> None:
+        main = self.main_profiler
+        with main.logged_summary.guarding(window):
+            from stepscope.compat.xformers.profiler.analysis import memory_html
+
+            main.flush()
+            page = memory_html(window)
+            if page is None:
+                main.summary.append(("MemTrace", "(No allocation recorded)"))
+                return
             try:
-                self._exit_entry(exc_type, exc_val, exc_tb)
-            finally:
-                super().stop()
-            if exc_type is not KeyboardInterrupt:  # whoever interrupts does not want to wait for a measurement
-                self.reports.complete()
+                target = main._create_output_filename("memory_trace_plot.html")
+                target.write_text(page, "utf-8", "replace")
+            except OSError as error:
+                warn(f"Cannot write {error.filename} ({error.strerror}). `stepscope memory` reads the run folder.")
+            else:
+                main.summary.append(("MemTrace", str(target)))
 
-    def __exit__(self, *exception: object) -> None:
-        self.stop(*exception)
 
-    def format_summary(self) -> str:
-        if not self.summary:
-            return ""
-        width = max(len(title) for title, _ in self.summary)
-        return "\n".join(["summary:", *(f"  {title:<{width}}: {value}" for title, value in self.summary)])
+class NsightProfiler(WindowProfiler):
+    """Marks Nsight's capture range, for `nsys profile -c cudaProfilerApi --capture-range-end stop`."""
 
-    def _create_output_filename(self, filename: str) -> Path:
-        """A name for a scheduled class's file, which no other step or rank will use."""
-        if not self.worker_name:
-            return self.output_dir / f"{self.done_steps:06}_{filename}"
-        folder = self.output_dir / Path(filename).stem
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder / f"{self.done_steps:06}_{self.worker_name}{Path(filename).suffix}"
+    def __enter__(self) -> Self:
+        entry = self.main_profiler.entry
+        # Knowing its last step, the collector begins no range for a step that it will not see.
+        self.main_profiler.open_window(Nsight(operators=False), until=entry.end if entry else None)
+        return self
 
-    def _step_ended(self) -> bool:
-        was_on = self.entry
-        if was_on:
-            self._sub_profiler.step()
-            if self.done_steps >= was_on.end:
-                self._exit_entry(None, None, None)
-        if self.is_running and not self.entry:
-            self._enter_due_entry()
-        if self.done_steps == self.last_step:
-            logger.info("xFormers profiler done. %s", self.format_summary())
-        elif self.done_steps > self.last_step and trigger.is_triggered(self.output_dir, self.done_steps):
-            logger.info("Triggered at step %d: the schedule runs again from the next step.", self.done_steps)
-            self._entries = [entry.delayed(self.done_steps + 1) for entry in self._first_entries]
-            self.summary = []
-        return bool(was_on or self.entry)
 
-    def _enter_due_entry(self) -> None:
-        entry = next((each for each in self._entries if each.begin <= self.done_steps < each.end), None)
-        if entry is None or entry.cls in self._unavailable:
+class PyTorchProfiler(WindowProfiler):
+    """Records operators with shapes, memory, stacks and FLOPs. It writes a trace and a list of the GPU's work."""
+
+    ACTIVITIES: Sequence[ProfilerActivity] = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
+
+    def __init__(self, main_profiler: _Profiler) -> None:
+        super().__init__(main_profiler)
+        self.num_steps = 0
+
+    def __enter__(self) -> Self:
+        self.main_profiler.open_window(self._collector(), self._on_closed)
+        return self
+
+    def step(self) -> None:
+        self.num_steps += 1
+
+    def _collector(self) -> Trace:
+        name, activities = type(self).__name__, {activity.name for activity in self.ACTIVITIES}
+        if "CPU" not in activities:
+            return NamedTrace(name=name, host=False)
+        return NamedTrace(
+            name=name,
+            device="CUDA" in activities,
+            shapes=True,
+            memory=True,
+            stacks=True,
+            lines=True,
+            torch_options={"with_flops": True},
+        )
+
+    def _on_closed(self, window: ProfilerWindow, trace: Path) -> None:
+        main = self.main_profiler
+        activities = "_".join(activity.name for activity in self.ACTIVITIES)
+        folder = main.output_dir / f"profile_{activities}_{main.done_steps:06}"
+        worker = main.worker_name or worker_name()
+        with main.logged_summary.guarding(window):
+            recording = None
+            try:
+                recording = _write_trace_files(trace, folder, worker, partial(read_window, window))
+            except OSError as error:
+                warn(f"Cannot write {folder} ({error.strerror}). The run folder still holds the trace.")
+            self._summarise(window, recording)
+
+    def _summarise(self, window: ProfilerWindow, recording: Recording | None) -> None:
+        if not window.steps:
             return
-        name = getattr(entry.cls, "__name__", entry.cls)
-        logger.info("Starting %s at step %d.", name, self.done_steps)
-        self.entry = entry
-        try:
-            self._sub_profiler = entry.cls(self)
-            self._sub_profiler.__enter__()
-        except BaseException as error:
-            self.entry = self._sub_profiler = None
-            self.close_window()
-            if not isinstance(error, CollectorUnavailable):
-                raise
-            self._unavailable.append(entry.cls)
-            warn(f"{name} cannot work here: {error}. The program goes on without it.")
+        from stepscope.compat.xformers.profiler.analysis import throughput
 
-    def _exit_entry(self, *exception: object) -> None:
-        sub_profiler, self._sub_profiler, self.entry = self._sub_profiler, None, None
-        if sub_profiler is not None:
-            try:
-                sub_profiler.__exit__(*exception)
-            finally:
-                self.close_window()
+        main, recording = self.main_profiler, recording or read_window(window)
+        if work := recording.device_events:
+            total_ns = int(work.end.max() - work.start.min())
+        else:  # An unfinished step has no part in the time, so it must have none in the work.
+            total_ns = main.step_ended_ns - window.start_ns
+            recording.events.reorder(recording.events.start < main.step_ended_ns)
+        main.summary.append(("Step time (ms)", str(total_ns // window.steps // 1_000_000)))
+        analysis = partial(throughput, steps=window.steps, total_ns=total_ns)
+        main.logged_summary.add(window, analysis, main.has_model_on_a_gpu, recording)
+
+
+class PyTorchProfiler_CUDAOnly(PyTorchProfiler):
+    """Records only the GPU's work, which disturbs the job least. It adds nothing to the summary."""
+
+    ACTIVITIES: Sequence[ProfilerActivity] = [ProfilerActivity.CUDA]
+
+    def _summarise(self, window: ProfilerWindow, recording: Recording | None) -> None:
+        pass
+
+
+def _write_trace_files(trace: Path, folder: Path, worker: str, read: Callable[[], Recording]) -> Recording | None:
+    """Write the trace and its list of the GPU's work, under the names that xformers gives them.
+
+    The trace is read only if it has such work, and its recording is then returned.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    stem = f"{worker}.{time.time_ns()}"
+    kernels = folder / f"kernels_{stem}.csv"
+    if _compress_and_look_for_device_work(trace, folder / f"{stem}.pt.trace.json.gz"):
+        _list_device_work(recording := read(), kernels)
+        return recording
+    kernels.touch()
+    return None
+
+
+def _compress_and_look_for_device_work(trace: Path, target: Path) -> bool:
+    found = False
+    with trace.open("rb") as plain, gzip.open(target, "wb", compresslevel=3) as compressed:
+        while chunk := plain.read(_CHUNK_BYTES) + plain.readline():
+            compressed.write(chunk)
+            found = found or bool(_DEVICE_EVENT.search(chunk))
+    return found
+
+
+def _list_device_work(recording: Recording, target: Path) -> None:
+    names, work = list(recording.names), recording.device_events
+    work = work.take(work.end > work.start)
+    microseconds = (work.end - work.start) / 1000
+    with target.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        csv.writer(file).writerows(zip(map(names.__getitem__, work.code.tolist()), microseconds.tolist(), strict=True))

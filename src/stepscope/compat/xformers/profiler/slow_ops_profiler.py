@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Self
 
 from stepscope.capture.api.session import warn
 from stepscope.capture.windows.window import ProfilerWindow
-from stepscope.compat.xformers.profiler.reports import Findings
-from stepscope.compat.xformers.profiler.sub_profilers import NamedTrace, WindowProfiler
+from stepscope.compat.xformers.profiler.profiler import NamedTrace, WindowProfiler
 
 if TYPE_CHECKING:
+    from stepscope.compat.xformers.profiler.analysis import WindowReport
     from stepscope.peaks.peak import Peaks
     from stepscope.store.database import Database
 
@@ -24,27 +24,27 @@ class DetectSlowOpsProfiler(WindowProfiler):
         self.main_profiler.open_window(NamedTrace(name=type(self).__name__, shapes=True, lines=True), self._on_closed)
         return self
 
-    def _on_closed(self, window: ProfilerWindow) -> None:
-        if window.trace is None:  # the session has said why
-            return
+    def _on_closed(self, window: ProfilerWindow, trace: Path) -> None:
+        main = self.main_profiler
         try:
-            target = self.main_profiler._create_output_filename("ops.json")
+            target = main._create_output_filename("ops.json")
         except OSError as error:
             _cannot_write(error.filename, error)
         else:
-            self.main_profiler.reports.add(window, partial(_write_rows, target))
+            main.logged_summary.add(window, partial(_write_rows, target), main.has_model_on_a_gpu)
 
 
-def _write_rows(target: Path, database: Database, peaks: Peaks) -> Findings:
-    from stepscope.compat.xformers.profiler.slow_ops_rows import slow_ops_rows
+def _write_rows(target: Path, database: Database, peaks: Peaks) -> WindowReport:
+    from stepscope.compat.xformers.profiler.analysis import WindowReport, slow_ops_rows
 
     rows = slow_ops_rows(database, peaks)
     try:
         target.write_text(json.dumps(rows))
     except OSError as error:
         _cannot_write(target, error)
-        return Findings({})
-    return Findings({"OpsSummary": str(target)}, lacks_peak=not peaks.of and any(row["total_io_bytes"] for row in rows))
+        return WindowReport({})
+    lacks_peak = not peaks.of and any(row["total_io_bytes"] for row in rows)
+    return WindowReport({"OpsSummary": str(target)}, lacks_peak)
 
 
 def _cannot_write(path: Path, error: OSError) -> None:
