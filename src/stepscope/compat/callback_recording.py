@@ -1,4 +1,4 @@
-"""What the Trainer callback and the Lightning profiler share: a profile that never raises into the job."""
+"""The recording behind the Transformers callback and the Lightning profiler. It never raises into the job."""
 
 import contextlib
 import os
@@ -23,36 +23,40 @@ from stepscope.launch.folder import is_free_for
 Output = str | os.PathLike[str] | None
 
 
-class _Memory(Trace):
+class _MemoryTrace(Trace):
     name = "Memory"
 
 
-# The windows of `stepscope run`.
+# By default a callback opens the same windows as `stepscope run`.
 _MOST_EVENTS = 200_000
 _OPERATORS = Operators(max_events=_MOST_EVENTS)
-_MEMORY = _Memory(memory=True, lines=True, owners=True, only_memory=True, max_events=_MOST_EVENTS)
+_MEMORY = _MemoryTrace(memory=True, lines=True, owners=True, only_memory=True, max_events=_MOST_EVENTS)
 
 
-class _Profile(ScheduledSession):
+class _CallbackSession(ScheduledSession):
+    """A session that gives up its windows to the job's own profiler, and then only watches steps."""
+
     def start(self) -> Self:
         if profiler.is_on():
             self._schedule, self.only_watches = always(()), True
         return super().start()
 
     def refuse_another_profiler(self) -> None:
-        """The job's own profiler comes first. Steps are still watched."""
+        """Close the window and open no more, where another session would raise."""
         self._schedule = always(())
         self._policy.take_turn(None)
         self._follow_schedule(now())
 
 
 def stop_unfinished() -> None:
-    """That of a training which ended in an exception, if there is one."""
-    if isinstance(current.session, _Profile):
+    """Stop the recording that an earlier training left running when it raised, if there is one."""
+    if isinstance(current.session, _CallbackSession):
         current.session.stop()
 
 
 class CallbackRecording:
+    """Records each training into a new run folder. A failure is a warning, and ends the recording."""
+
     def __init__(self, output: Output, collectors: Any, schedule: Any) -> None:
         if schedule is None and collectors is None:
             schedule = [(_MEMORY, 2, 3), (_OPERATORS, 5, 8)]
@@ -60,47 +64,47 @@ class CallbackRecording:
             schedule = cycle(skip=5, active=3)
         elif isinstance(schedule, Iterator):
             schedule = list(schedule)
-        schedule_of(schedule, collectors)  # a mistake shows here, and not once training has begun
+        schedule_of(schedule, collectors)  # This raises for a mistake now, and not once training has begun.
         self.folder: Path | None = None
         self._output, self._collectors, self._schedule = output, collectors, schedule
-        self._profile: _Profile | None = None
+        self._session: _CallbackSession | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """Trainers are pickled to start ranks, and copied."""
-        return vars(self) | {"_profile": None}
+        """Leave the running session out, since trainers are copied, and pickled to start ranks."""
+        return vars(self) | {"_session": None}
 
     @shielded
     def start(self, parent: Output) -> None:
-        """Does nothing if the job is being recorded already."""
+        """Start recording, by default in `parent`, unless the job is being recorded already."""
         with self._guarding():
             stop_unfinished()
             if current.watch is None:
                 wanted = Path(self._output or Path(parent or ".", "stepscope")).expanduser().resolve()
-                self._profile = _Profile(schedule_of(self._schedule, self._collectors), _first_free(wanted))
-                self._profile.gives_way = True
-                self.folder = self._profile.start().folder
+                self._session = _CallbackSession(schedule_of(self._schedule, self._collectors), _first_free(wanted))
+                self._session.gives_way = True
+                self.folder = self._session.start().folder
                 if not place_among_ranks().get("rank"):
                     tell_user(f"recording to {self.folder}")
 
     @shielded
     def step(self) -> None:
-        if self._profile:
+        if self._session:
             with self._guarding():
-                self._profile.advance(layout.Marker.CALLBACK)
+                self._session.advance(layout.Marker.CALLBACK)
 
     @shielded
     def stop(self) -> None:
         with self._guarding():
-            if self._profile:
-                self._profile.stop()
-            self._profile = None
+            if self._session:
+                self._session.stop()
+            self._session = None
 
     @contextlib.contextmanager
     def _guarding(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            failed, self._profile = self._profile, None
+            failed, self._session = self._session, None
             with contextlib.suppress(Exception):
                 if failed:
                     failed.stop()

@@ -27,7 +27,7 @@ class StepscopeProfiler(Profiler):  # type: ignore[misc]
 
     @property
     def folder(self) -> Path | None:
-        """Of the latest recording."""
+        """The run folder of the latest recording."""
         return self._recording.folder
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
@@ -36,7 +36,7 @@ class StepscopeProfiler(Profiler):  # type: ignore[misc]
         self._recording.start(None if "://" in str(log_dir) else log_dir)
 
     def start(self, action_name: str) -> None:
-        if action_name.endswith(".on_exception"):  # after which Lightning calls no `teardown`
+        if action_name.endswith(".on_exception"):  # Lightning calls neither `describe` nor `teardown` after this.
             self._recording.stop()
 
     def stop(self, action_name: str) -> None:
@@ -49,6 +49,6 @@ class StepscopeProfiler(Profiler):  # type: ignore[misc]
             self._recording.step()
 
     def describe(self) -> None:
-        """Lightning's last call in each stage. `teardown` will not do, as the garbage collector calls it too."""
+        """Stop at Lightning's last call of a stage. `teardown` will not do: the garbage collector calls it too."""
         self._recording.stop()
         super().describe()

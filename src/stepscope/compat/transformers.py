@@ -24,7 +24,7 @@ class StepscopeCallback(TrainerCallback):  # type: ignore[misc]
 
     @property
     def folder(self) -> Path | None:
-        """Of the latest recording."""
+        """The run folder of the latest recording."""
         return self._recording.folder
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -39,10 +39,12 @@ class StepscopeCallback(TrainerCallback):  # type: ignore[misc]
 
 def _stop_on_failure(result: object, error: BaseException | None) -> None:
     if error:
-        with contextlib.suppress(StepscopeError):  # it is another thread's
+        with contextlib.suppress(StepscopeError):  # The recording belongs to another thread.
             stop_unfinished()
 
 
+# Hugging Face tells a callback of no error, so `Trainer.train` is wrapped. The wrapper cannot wait for a recording,
+# because that starts inside the call which it has to wrap.
 Patches(lambda error: warn(f"A failed training's recording was not stopped ({error}).")).apply(
     PatchScope.TRAINER, {"training_runs": lambda *_: _stop_on_failure}
 )

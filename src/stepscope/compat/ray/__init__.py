@@ -1,4 +1,8 @@
-"""Profiles of Ray Train jobs: Ray's own former profiler classes, and `fit` for a whole run folder."""
+"""Profiles of Ray Train jobs.
+
+`training` has `fit`, which records all workers into one run folder through `launch.ray`. `traces` has the drop-ins for
+the two profiler classes of Ray 1.13.
+"""
 
 try:
     from ray.train import UserCallback  # noqa: F401

@@ -1,4 +1,8 @@
-"""How traces look inside the metrics that a worker reports."""
+"""The profiler classes of Ray 1.13, which carry each worker's torch.profiler traces to the driver.
+
+`TorchWorkerProfiler` puts the traces into the metrics that a worker reports, and `TorchTensorboardProfilerCallback`
+takes them out and writes them.
+"""
 
 import gzip
 import os
@@ -20,34 +24,7 @@ from stepscope.capture.process.signals import shielded
 from stepscope.contract.errors import StepscopeError
 
 PYTORCH_PROFILER_KEY = "_train_torch_profiler"
-SUFFIX = ".pt.trace.json.gz"
-
-
-@dataclass(init=False, eq=False)
-class CompressedTrace(bytes):
-    """The content of a `.gz` file.
-
-    Ray logs every report, and saves one that has a checkpoint as JSON, which plain bytes would crash. Of a dataclass
-    it writes only the fields.
-    """
-
-    size: int
-
-    def __init__(self, content: bytes) -> None:
-        self.size = len(content)
-
-    def __str__(self) -> str:
-        return repr(self)
-
-
-def unused_name(name: str, is_taken: Callable[[str], bool]) -> str:
-    stem = name.removesuffix(SUFFIX)
-    names = chain([name], (f"{stem}_{number}{SUFFIX}" for number in count(2)))
-    return next(each for each in names if not is_taken(each))
-
-
-# MERGED `TorchWorkerProfiler`, which keeps a worker's traces until they are reported.
-
+_SUFFIX = ".pt.trace.json.gz"
 _BLOCK_BYTES = 1 << 20
 _SIGNS_OF_WORK = (b'"cpu_op"', b'"kernel"', b'"gpu_memcpy"')
 
@@ -68,19 +45,19 @@ class TorchWorkerProfiler:
         except OSError as error:
             raise StepscopeError(f"cannot create trace_dir {self.trace_dir}: {error.strerror}") from None
         self._spool: IO[bytes] | None = None
-        self._waiting: list[tuple[str, int, int]] = []  # name, start, end
+        self._waiting: list[tuple[str, int, int]] = []  # Each is a trace's name, and its start and end in the spool.
         self._names: set[str] = set()
         self._has_seen_work = False
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """One that was made on the driver starts afresh on each worker."""
+        """A profiler that was made on the driver starts afresh on each worker."""
         return type(self), (self.trace_dir,)
 
     @shielded
     def trace_handler(self, p: Any) -> None:
-        """Keeps the trace of `p` as `worker_RANK_epoch_STEP.pt.trace.json.gz`."""
-        name = f"worker_{_rank()}_epoch_{p.step_num}{SUFFIX}"
+        """Keep the trace of `p` as `worker_RANK_epoch_STEP.pt.trace.json.gz`."""
+        name = f"worker_{_own_rank()}_epoch_{p.step_num}{_SUFFIX}"
         try:
             self.trace_dir.mkdir(parents=True, exist_ok=True)
             with self._lock, tempfile.TemporaryDirectory(dir=self.trace_dir) as scratch:
@@ -91,7 +68,7 @@ class TorchWorkerProfiler:
             tell_user(f"{name} could not be saved in {self.trace_dir} ({error}). The program goes on.")
 
     def get_and_clear_profile_traces(self) -> dict[str, list[tuple[str, bytes]]]:
-        """The file name and gzip content of each trace since the last call, to add to the reported metrics."""
+        """Return the name and gzip content of each trace since the last call, to add to the reported metrics."""
         traces: list[tuple[str, bytes]] = []
         with self._lock:
             if spool := self._spool:
@@ -113,24 +90,14 @@ class TorchWorkerProfiler:
                 compressed.write(block)
         # torch calls the handler once more on exit, for a step that has barely begun.
         if has_work or not (self._has_seen_work or name in self._names):
-            name = unused_name(name, self._names.__contains__)
+            name = _unused_name(name, self._names.__contains__)
             self._names.add(name)
             self._waiting.append((name, start, self._spool.tell()))
         self._has_seen_work |= has_work
 
 
-def _rank() -> int:
-    try:
-        return int(ray.train.get_context().get_world_rank())
-    except RuntimeError:  # the training function is being tried without Ray Train
-        return int(os.environ.get("RANK") or 0)
-
-
-# MERGED `TorchTensorboardProfilerCallback`, which writes the traces that workers report.
-
-
 class TorchTensorboardProfilerCallback(UserCallback):  # type: ignore[misc]
-    """For `RunConfig(callbacks=[...])`. It never replaces a file.
+    """A callback for `RunConfig(callbacks=[...])` that writes the reported traces. It never replaces a file.
 
     `logdir` is on the driver's machine; by default it is `pytorch_profiler` in the run's storage folder.
     `workers_to_log` is a rank or a list of them, and by default all.
@@ -141,7 +108,7 @@ class TorchTensorboardProfilerCallback(UserCallback):  # type: ignore[misc]
     def __init__(
         self, logdir: str | os.PathLike[str] | None = None, workers_to_log: int | Iterable[int] | None = None
     ) -> None:
-        self.workers_to_log = _ranks(workers_to_log)
+        self.workers_to_log = _checked_ranks(workers_to_log)
         # Ray runs callbacks in another process on this machine, whose working folder may differ.
         self.logdir = None if logdir is None else Path(logdir).expanduser().absolute()
         try:
@@ -158,16 +125,19 @@ class TorchTensorboardProfilerCallback(UserCallback):  # type: ignore[misc]
         self._has_checked_ranks = True
         is_alone = sum(isinstance(each, TorchTensorboardProfilerCallback) for each in config.callbacks) < 2
         for rank, reported in enumerate(metrics):
-            # Taken out, or Ray would keep them with every checkpoint and in the result.
-            traces = (reported.pop if is_alone else reported.get)(PYTORCH_PROFILER_KEY, ())
-            for name, content in traces if self.workers_to_log is None or rank in self.workers_to_log else ():
+            traces = reported.get(PYTORCH_PROFILER_KEY, ())
+            if is_alone:  # Ray would otherwise keep the traces with every checkpoint and in the result.
+                reported.pop(PYTORCH_PROFILER_KEY, None)
+            if self.workers_to_log is not None and rank not in self.workers_to_log:
+                continue
+            for name, content in traces:
                 try:
                     self._write(config, name, content)
                 except OSError as error:
                     tell_user(f"{name} could not be written ({error}). The program goes on.")
 
     def _write(self, config: Any, name: str, content: bytes | str) -> None:
-        if isinstance(content, str):  # from the program's own copy of Ray's old class
+        if isinstance(content, str):  # The program has its own copy of Ray's old class, which gives text.
             name, content = f"{name}.gz", gzip.compress(content.encode(), 3)
         if self.logdir:
             files, folder = fs.LocalFileSystem(), str(self.logdir)
@@ -176,15 +146,45 @@ class TorchTensorboardProfilerCallback(UserCallback):  # type: ignore[misc]
             files, folder = storage.storage_filesystem, f"{storage.experiment_fs_path}/pytorch_profiler"
         files.create_dir(folder)
         # Workers that are restarted after a failure count their steps from 0 again.
-        name = unused_name(PurePosixPath(name).name, lambda each: files.get_file_info(f"{folder}/{each}").is_file)
-        # Moved into place, since TensorBoard or stepscope may be reading the folder.
+        name = _unused_name(PurePosixPath(name).name, lambda each: files.get_file_info(f"{folder}/{each}").is_file)
+        # The file is moved into place, since TensorBoard or stepscope may be reading the folder.
         draft = f"{folder}/.{name}.{os.getpid()}"
         with files.open_output_stream(draft, compression=None) as file:
             file.write(content)
         files.move(draft, f"{folder}/{name}")
 
 
-def _ranks(given: int | Iterable[int] | None) -> list[int] | None:
+@dataclass(init=False, eq=False)
+class CompressedTrace(bytes):
+    """The content of a `.gz` file.
+
+    Ray logs every report, and saves one that has a checkpoint as JSON, which plain bytes would crash. Of a dataclass
+    it writes only the fields.
+    """
+
+    size: int
+
+    def __init__(self, content: bytes) -> None:
+        self.size = len(content)
+
+    def __str__(self) -> str:
+        return repr(self)
+
+
+def _unused_name(name: str, is_taken: Callable[[str], bool]) -> str:
+    stem = name.removesuffix(_SUFFIX)
+    names = chain([name], (f"{stem}_{number}{_SUFFIX}" for number in count(2)))
+    return next(each for each in names if not is_taken(each))
+
+
+def _own_rank() -> int:
+    try:
+        return int(ray.train.get_context().get_world_rank())
+    except RuntimeError:  # The training function is being tried without Ray Train.
+        return int(os.environ.get("RANK") or 0)
+
+
+def _checked_ranks(given: int | Iterable[int] | None) -> list[int] | None:
     if given is None:
         return None
     ranks = list(given) if isinstance(given, Iterable) else [given]

@@ -33,7 +33,7 @@ def fit(
     memory_steps: int = 1,
     kernels: bool = False,
 ) -> Any:
-    """Returns or raises what `trainer.fit()` does, and records every worker into one run folder on this machine.
+    """Return or raise what `trainer.fit()` does, and record every worker into one run folder on this machine.
 
     `output`, `force` and the rest mean what the options of `stepscope run` do.
     """
@@ -55,9 +55,9 @@ def fit(
 
     run = _new_run(output, force, window)
     inbox, failure = None, None
-    with _told_if_it_fails("recording"):
+    with _reporting_failure("recording"):
         inbox, recorded = Inbox(ray, run), copy.copy(trainer)
-        recorded.train_loop_per_worker = _recording(trainer.train_loop_per_worker, inbox.queue, window)
+        recorded.train_loop_per_worker = _with_recording(trainer.train_loop_per_worker, inbox.queue, window)
         trainer = recorded
     try:
         return trainer.fit()
@@ -91,8 +91,8 @@ def _new_run(output: str | os.PathLike[str] | None, force: bool, window: dict[st
     return run
 
 
-def _recording(train: Callable[..., Any], queue: Any, window: dict[str, float]) -> Callable[..., Any]:
-    """A nested function travels as code, so it trains even on a worker that lacks stepscope."""
+def _with_recording(train: Callable[..., Any], queue: Any, window: dict[str, float]) -> Callable[..., Any]:
+    """Wrap the training function. A nested function is pickled as code, so it runs even without stepscope."""
     version = __version__
 
     def recorded(*arguments: Any) -> Any:
@@ -126,9 +126,10 @@ def _recording(train: Callable[..., Any], queue: Any, window: dict[str, float]) 
 
 
 def _conclude(run: Path, inbox: Inbox, failure: str | None) -> None:
-    with _told_if_it_fails("end of the recording"):
+    """Close the run folders, print the summary and write the report."""
+    with _reporting_failure("end of the recording"):
         inbox.close()
-    with _told_if_it_fails("report"):
+    with _reporting_failure("report"):
         for attempt in sorted(inbox.earlier_attempts):
             folders.close(attempt, 1, "restarted by Ray")
             tell_user(f"an earlier attempt is in {attempt}")
@@ -141,7 +142,7 @@ def _conclude(run: Path, inbox: Inbox, failure: str | None) -> None:
 
 
 @contextlib.contextmanager
-def _told_if_it_fails(what: str) -> Iterator[None]:
+def _reporting_failure(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
