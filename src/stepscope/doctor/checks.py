@@ -1,19 +1,27 @@
 """Compares the recording of the doctor's job with what that job says of itself."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from __future__ import annotations
 
-from stepscope.analyses.table import Data
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, NamedTuple
+
 from stepscope.api.loading import Profile
 from stepscope.contract.units import duration, size
 from stepscope.contract.warnings import (
     CUPTI_ATTACHED,
     KERNELS_LOST,
     LINES_NOT_TRACED,
+    PART_FAILED,
+    PART_UNSUPPORTED,
     PROFILER_YIELDED,
     WINDOW_WITHHELD,
+    Code,
 )
 from stepscope.launch.job import describe
+
+if TYPE_CHECKING:
+    from stepscope.doctor.job import KnownAnswers
 
 REPORT_IT = "Report it as a fault of stepscope, with this output."
 _WITHOUT_WINDOWS = "Record with --window-steps 0, which leaves out operators and memory."
@@ -23,91 +31,94 @@ _WINDOW_STEPS = 3
 
 class RecordedJob(NamedTuple):
     profile: Profile
-    known: Data  # what the job printed
+    known: KnownAnswers
     on_gpu: bool
 
-    def warning(self, *codes: str) -> str | None:
+    def warning(self, *codes: Code) -> str | None:
+        """Return the message of the first warning that has one of these codes, or is of such a family."""
         rows = self.profile.sql("SELECT code, message FROM warnings").rows
-        return next((str(row["message"]) for row in rows if row["code"].endswith(codes)), None)
+        return next(
+            (str(row["message"]) for row in rows if any(fnmatchcase(row["code"], code) for code in codes)), None
+        )
 
     @property
     def why_no_window(self) -> str:
-        return self.warning(WINDOW_WITHHELD, PROFILER_YIELDED, "_failed", "_unsupported") or REPORT_IT
+        return self.warning(WINDOW_WITHHELD, PROFILER_YIELDED, PART_FAILED, PART_UNSUPPORTED) or REPORT_IT
 
 
 class CheckOutcome(NamedTuple):
     detail: str
-    remedy: str | None = None  # only of a failure
+    remedy: str | None = None  # A check has failed if it gives one.
 
 
-def steps(evidence: RecordedJob) -> CheckOutcome:
-    rows, known = evidence.profile.steps().rows, evidence.known
-    step_ns, clocks = evidence.profile.summary()["step_ns"] or 0, {row["clock"] for row in rows if row["steady"]}
-    kinds, wanted_clock = [row["kind"] for row in rows], "device" if evidence.on_gpu else "host"
+def _check_steps(job: RecordedJob) -> CheckOutcome:
+    rows, known = job.profile.steps().rows, job.known
+    step_ns, clocks = job.profile.summary()["step_ns"] or 0, {row["clock"] for row in rows if row["steady"]}
+    kinds, wanted_clock = [row["kind"] for row in rows], "device" if job.on_gpu else "host"
     found = f"{kinds.count('train')} of {known['steps']} steps"
     detail = f"{found}, of {duration(step_ns)} where the job measured {duration(known['step_ns'])}"
     if kinds.count("train") != known["steps"] or clocks != {wanted_clock}:
-        return CheckOutcome(f"{found}, by the {' and '.join(clocks) or 'missing'} clock", evidence.why_no_window)
+        return CheckOutcome(f"{found}, by the {' and '.join(clocks) or 'missing'} clock", job.why_no_window)
     if abs(step_ns / known["step_ns"] - 1) > _STEP_TOLERANCE:
         return CheckOutcome(detail, f"Try again while the machine is idle. If that fails too: {REPORT_IT}")
     return CheckOutcome(detail)
 
 
-def kernels(evidence: RecordedJob) -> CheckOutcome:
-    """On a CPU, operators."""
-    source = "device_events WHERE name LIKE '%sin_kernel%'" if evidence.on_gpu else "events WHERE name = 'aten::sin'"
-    places = [(row["path"], row["line"]) for row in evidence.profile.sql(f"SELECT path, line FROM {source}").rows]
-    placed = places.count(("1", evidence.known["line"]))
+def _check_kernels(job: RecordedJob) -> CheckOutcome:
+    """Look for the job's `sin` in each recorded step: its kernel on a GPU, and its operator on a CPU."""
+    source = "device_events WHERE name LIKE '%sin_kernel%'" if job.on_gpu else "events WHERE name = 'aten::sin'"
+    places = [(row["path"], row["line"]) for row in job.profile.sql(f"SELECT path, line FROM {source}").rows]
+    placed = places.count(("1", job.known["line"]))
     detail = f"{len(places)} of {_WINDOW_STEPS} found, {placed} with the right module and line"
     if len(places) == placed == _WINDOW_STEPS:
         return CheckOutcome(detail)
-    if lost := evidence.warning(KERNELS_LOST):
+    if lost := job.warning(KERNELS_LOST):
         cause = "".join(f"{each}. " for each in lost.split(". ") if each.startswith("CUPTI"))
         remedy = (
             "Stop other tools that trace the GPU, and check that the driver supports torch's CUDA. Where CUPTI lacks "
             "privileges, load the driver with NVreg_RestrictProfilingToAdminUsers=0."
         )
         return CheckOutcome(detail, cause + remedy)
-    return CheckOutcome(detail, evidence.warning(LINES_NOT_TRACED) or evidence.why_no_window)
+    return CheckOutcome(detail, job.warning(LINES_NOT_TRACED) or job.why_no_window)
 
 
-def memory(evidence: RecordedJob) -> CheckOutcome:
-    found, wanted = evidence.profile.summary()["memory"], evidence.known["parameter_bytes"]
-    if not found or (found["device"] is not None) != evidence.on_gpu:
-        return CheckOutcome("no allocations were recorded on this device", evidence.why_no_window)
+def _check_memory(job: RecordedJob) -> CheckOutcome:
+    found, wanted = job.profile.summary()["memory"], job.known["parameter_bytes"]
+    if not found or (found["device"] is not None) != job.on_gpu:
+        return CheckOutcome("no allocations were recorded on this device", job.why_no_window)
     parameters = found["categories"].get("parameters", 0)
     detail = f"{size(parameters)} of parameters, where the model has {size(wanted)}"
-    return CheckOutcome(detail, None if parameters == wanted else evidence.why_no_window)
+    return CheckOutcome(detail, None if parameters == wanted else job.why_no_window)
 
 
-def fork(evidence: RecordedJob) -> CheckOutcome:
-    if (status := evidence.known["child_status"]) == evidence.known["expected_status"]:
+def _check_fork(job: RecordedJob) -> CheckOutcome:
+    if (status := job.known["child_status"]) == job.known["expected_status"]:
         return CheckOutcome("a forked child ran to its end")
     return CheckOutcome(f"a forked child failed: {describe(status)}", f"Start processes by `spawn`. {REPORT_IT}")
 
 
-def speed(evidence: RecordedJob) -> CheckOutcome:
-    before, after = map(duration, evidence.known["call_ns"])
+def _check_speed(job: RecordedJob) -> CheckOutcome:
+    before, after = map(duration, job.known["call_ns"])
     detail = f"a tiny operator took {before} before the window and {after} after it"
-    if not evidence.known["is_slower"]:
+    if not job.known["is_slower"]:
         return CheckOutcome(detail)
-    return CheckOutcome(detail, f"{evidence.warning(CUPTI_ATTACHED) or REPORT_IT} {_WITHOUT_WINDOWS}")
+    return CheckOutcome(detail, f"{job.warning(CUPTI_ATTACHED) or REPORT_IT} {_WITHOUT_WINDOWS}")
 
 
-def reopening(evidence: RecordedJob) -> CheckOutcome:
-    """On a GPU, CUPTI has been detached before that window."""
-    source = "device_events WHERE name LIKE '%tanh_kernel%'" if evidence.on_gpu else "events WHERE name = 'aten::tanh'"
-    if len(evidence.profile.sql(f"SELECT name FROM {source}").rows) == 1:
+def _check_reopening(job: RecordedJob) -> CheckOutcome:
+    """Look for the work of the job's last window, before which CUPTI has been detached on a GPU."""
+    source = "device_events WHERE name LIKE '%tanh_kernel%'" if job.on_gpu else "events WHERE name = 'aten::tanh'"
+    if len(job.profile.sql(f"SELECT name FROM {source}").rows) == 1:
         return CheckOutcome("a later window recorded its work too")
     remedy = "If the first window works, set TEARDOWN_CUPTI=0 and pass --kernels to jobs that need a second."
-    return CheckOutcome("a later window missed its work", remedy if evidence.on_gpu else evidence.why_no_window)
+    return CheckOutcome("a later window missed its work", remedy if job.on_gpu else job.why_no_window)
 
 
 CHECKS: dict[str, Callable[[RecordedJob], CheckOutcome]] = {
-    "steps": steps,
-    "kernels": kernels,
-    "memory": memory,
-    "fork": fork,
-    "speed": speed,
-    "reopening": reopening,
+    "steps": _check_steps,
+    "kernels": _check_kernels,
+    "memory": _check_memory,
+    "fork": _check_fork,
+    "speed": _check_speed,
+    "reopening": _check_reopening,
 }
