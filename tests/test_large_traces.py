@@ -12,16 +12,16 @@ from unittest import mock
 import pytest
 
 import stepscope
+from bad_input.samples import sample
 from stepscope.ingest.formats.kineto import batch, stream, trace
 from stepscope.ingest.formats.kineto.events import decode_event
+from stepscope.ingest.workers import WorkerPool, possible_workers
 from stepscope.store.schema import TABLES
 from support import warning_counts
 
 STEPS = 300
 needs_proc = pytest.mark.skipif(not Path("/proc/thread-self/children").exists(), reason="lists processes in /proc")
-needs_cores = pytest.mark.skipif(
-    not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2, reason="one core starts no workers"
-)
+needs_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core starts no workers")
 
 
 def step_events(step):
@@ -71,7 +71,7 @@ def read(tmp_path, monkeypatch):
     """Every table of a trace, read afresh with so many workers and such blocks."""
 
     def tables(content, workers, block_bytes=1500):
-        monkeypatch.setattr(trace, "worth_starting", lambda _: workers)
+        monkeypatch.setattr(trace, "_worth_starting", lambda _: workers)
         monkeypatch.setattr(stream, "_BLOCK_BYTES", block_bytes)
         monkeypatch.setenv("STEPSCOPE_CACHE", str(tmp_path / f"cache-{workers}-{block_bytes}"))
         (tmp_path / "trace.json").write_bytes(content)
@@ -101,16 +101,61 @@ def test_workers_do_the_decoding(read, monkeypatch):
     assert with_workers < (decoded_here.call_count - with_workers) / 3
 
 
-@pytest.mark.parametrize(
-    "script", [None, "exit 1", f'echo Initialised; exec "{sys.executable}" "$@"'], ids=["missing", "dies", "prints"]
-)
-def test_a_python_that_cannot_work_costs_only_time(read, tmp_path, monkeypatch, script):
-    python = tmp_path / "python"
-    if script:
-        python.write_text(f"#!/bin/sh\n{script}\n")
-        python.chmod(0o755)
-    monkeypatch.setattr(sys, "executable", str(python))
+@pytest.fixture
+def python_that(tmp_path, monkeypatch):
+    """Replaces the interpreter that workers are started with by a shell script."""
+
+    def replace(script):
+        (tmp_path / "python").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "python").chmod(0o755)
+        monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+
+    return replace
+
+
+def test_a_python_that_prints_as_it_starts_still_works(read, python_that):
+    python_that(f'echo Initialised; exec "{sys.executable}" "$@"')
     assert read(trace_text(), workers=2) == read(trace_text(), workers=0)
+
+
+@pytest.mark.parametrize("executable", [None, "/no/such/python"])
+def test_no_workers_are_started_without_a_python(monkeypatch, executable):
+    monkeypatch.setattr(sys, "executable", executable)
+    assert possible_workers() == 0
+
+
+@pytest.mark.parametrize("kind", ["folder", "run"])
+def test_a_dead_worker_is_an_error_and_nothing_is_cached(tmp_path, monkeypatch, python_that, kind):
+    """Other failures of one rank or one window become a warning, which the cache would keep."""
+    if kind == "run":
+        source = sample("run", tmp_path)
+    else:
+        (source := tmp_path / "job").mkdir()
+        for rank in range(2):
+            (source / f"rank{rank}.json").write_bytes(trace_text(3 + rank))
+    monkeypatch.setenv("STEPSCOPE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(trace, "_worth_starting", lambda _: 2)
+    python_that("exit 3")
+    with pytest.raises(stepscope.StepscopeError, match="a worker process exited with status 3; to read in one process"):
+        stepscope.load(source)
+    assert not list(tmp_path.glob("cache/tables/*"))
+
+
+def test_an_exception_in_a_worker_is_raised_in_its_parent():
+    with WorkerPool(2) as pool, pytest.raises(ValueError, match="invalid literal"):
+        list(pool.map(int, iter(["1", "2", "three"])))
+
+
+def test_workers_need_no_standard_streams():
+    program = """
+import os
+from stepscope.ingest.workers import WorkerPool
+
+os.closerange(0, 3)
+with WorkerPool(2) as pool:
+    assert list(pool.map(abs, iter([-1, -2, -3]))) == [(-1, 1), (-2, 2), (-3, 3)]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +187,8 @@ try:
     print(stepscope.load({str(source)!r}, on_progress=on_progress).summary()["steps"])
 except KeyboardInterrupt:
     print("interrupted")
+except stepscope.StepscopeError as error:
+    print(str(error).partition(",")[0])
 print(children())
 """
     )
@@ -165,7 +212,7 @@ print(children())
     ("halfway", "outcome"),
     [
         ("pass", "10000"),
-        ("os.kill(int(children()[0]), signal.SIGKILL)", "10000"),
+        ("os.kill(int(children()[0]), signal.SIGKILL)", "a worker process was ended by signal 9"),
         ("raise KeyboardInterrupt", "interrupted"),
     ],
     ids=["undisturbed", "worker killed", "interrupted"],
@@ -233,12 +280,13 @@ runpy.run_module("stepscope", run_name="__main__")
 @pytest.mark.parametrize(
     ("halfway", "status"),
     [
-        ("os.kill(int(children[0]), signal.SIGKILL)", 0),
+        ("os.kill(int(children[0]), signal.SIGKILL)", 2),
         ("os.kill(os.getpid(), signal.SIGKILL)", -9),
         ("os.unlink(content.path)", 0),
         ("raise KeyboardInterrupt", 130),
+        ("os.kill(int(children[0]), signal.SIGINT)", 0),
     ],
-    ids=["worker killed", "parent killed", "trace removed", "interrupted"],
+    ids=["worker killed", "parent killed", "trace removed", "interrupted", "worker interrupted"],
 )
 def test_a_command_forks_its_workers_and_leaves_none(tmp_path, large, halfway, status):
     os.link(large, tmp_path / "trace.json")

@@ -1,4 +1,4 @@
-"""Settings that speed up a command, and would be rude in a process that is not ours alone."""
+"""Settings that speed up a command, but that stepscope must not make inside a user's program."""
 
 import gc
 import os
@@ -22,7 +22,7 @@ _is_ours = False
 
 
 def as_whole_process(command: Callable[[], int]) -> int:
-    """The process must exit when this returns."""
+    """Run a command that has this process to itself. The process must exit when this returns."""
     global _is_ours
     _is_ours = True
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # imports make many objects and almost no garbage
@@ -34,6 +34,7 @@ def as_whole_process(command: Callable[[], int]) -> int:
 
 
 def prepare_to_read() -> None:
+    """Tune the process for reading a source, if it is ours alone."""
     if not _is_ours:
         return
     # A thread that comes back from NumPy, Arrow or DuckDB would wait 5 ms each time for one that runs Python.
@@ -42,11 +43,11 @@ def prepare_to_read() -> None:
     from stepscope.ingest.workers import WorkerPool, keep_freed_memory
 
     keep_freed_memory()
-    WorkerPool.may_fork, WorkerPool.imports_to_come = True, _NEEDED_AFTER_DECODING
+    WorkerPool.may_fork, WorkerPool.modules_to_preload = True, _NEEDED_AFTER_DECODING
 
 
 def _import_numpy_without_threads() -> None:
-    """They would spin for work that never comes, and rule out a fork. Programs that we start must not inherit this."""
+    """OpenBLAS's threads would spin idly, and rule out a fork. Programs that we start must not inherit the setting."""
     given = os.environ.get(_BLAS_THREADS)
     os.environ[_BLAS_THREADS] = "1"
     try:

@@ -14,7 +14,7 @@ from stepscope.contract.run_folder import is_run_folder
 from stepscope.contract.warnings import FILE_SKIPPED
 from stepscope.costs.user import REGISTERED
 from stepscope.ingest.importing import ImportTask, import_all, remove_process, size_of
-from stepscope.ingest.rank_identity import settle_ranks, surplus
+from stepscope.ingest.rank_identity import settle_ranks, uncounted_processes
 from stepscope.ingest.recording import Notice
 from stepscope.ingest.sources.recognition import Source, recognise
 from stepscope.store import cache
@@ -24,19 +24,22 @@ from stepscope.store.schema import SMALL_TABLES, TABLES
 # Called with the bytes read so far and the bytes in all.
 OnProgress = Callable[[int, int], None]
 
+# A source with more parts is large: it gets only its small tables at first, and the rest when they are asked for.
 MOST_PARTS_IN_FULL = 16
 
 
 def tables_of(path: Path, on_progress: OnProgress | None = None) -> Path:
+    """Return the folder that holds all tables of a source."""
     return TableBuilder(path, on_progress).whole()
 
 
 def store_tables(run: Path, on_progress: OnProgress | None = None) -> None:
+    """Build a finished run's tables inside its folder."""
     TableBuilder(run, on_progress).store()
 
 
 class TableBuilder:
-    """A large source gets only its small tables at first, and the rest when they are asked for."""
+    """Builds the tables of one source. Each method that returns a folder of tables looks in the cache first."""
 
     def __init__(
         self,
@@ -51,10 +54,10 @@ class TableBuilder:
         self._path, self._source = path, narrow(recognise(path, capture))
         self.on_progress, self._ray = on_progress, ray
         self.is_large = len(self._source.parts) > MOST_PARTS_IN_FULL
-        self._key = self._fingerprint(portable=False) + self._source.mark
+        self._key = self._fingerprint(portable=False) + self._source.cache_suffix
 
     def first(self) -> Path:
-        """All tables, or of a large source the small ones."""
+        """Return all tables, or the small ones of a large source. A run's own tables are used if they are current."""
         stored = self._path / layout.TABLES
         is_plain = is_run_folder(self._path) and not (REGISTERED or self._source.variant)
         if is_plain and cache.holds(stored, self._fingerprint(portable=True)):
@@ -65,21 +68,20 @@ class TableBuilder:
         return self._cached("-whole", self._build) if self.is_large else self.first()
 
     def of_processes(self, ranks: Mapping[int, int]) -> Path:
-        """All tables of the parts that hold these processes, which have these ranks."""
+        """Return all tables of the parts that hold some processes. `ranks` maps each of those to its rank."""
         return self._cached(f"-{min(ranks)}", partial(self._build, ranks=ranks))
 
     def store(self) -> None:
-        """Build a finished run's first tables inside its folder."""
-        _build_at(
-            self._path / layout.TABLES, self._fingerprint(portable=True), partial(self._build, only_small=self.is_large)
-        )
+        """Build the tables of `first` inside the run's folder."""
+        build = partial(self._build, only_small=self.is_large)
+        _build_at(self._path / layout.TABLES, self._fingerprint(portable=True), build)
 
     def _fingerprint(self, portable: bool) -> str:
-        """Another release may read or price the same files differently."""
+        """Include the version, since another release may read or price the same files differently."""
         return f"{__version__}-{cache.fingerprint(self._path, self._source.files, portable=portable)}"
 
     def _cached(self, variant: str, build: Callable[[Path], None]) -> Path:
-        # A function has no fingerprint, so tables that depend on one cannot be kept. Those of a running job would
+        # A user's formula has no fingerprint, so tables that depend on one cannot be kept. Those of a running job would
         # never be used again.
         if not (REGISTERED or self._source.is_growing):
             tables = cache.cache_folder() / (key := self._key + variant)
@@ -101,33 +103,38 @@ class TableBuilder:
         wanted = range(stride) if ranks is None else sorted({process % stride for process in ranks})
         tables = SMALL_TABLES if only_small else tuple(TABLES)
         tasks = [ImportTask(source.read, source.parts[at], at, stride, tables) for at in wanted]
-        advance = self._progress() if ranks is None else lambda _: None
-        # One rank is not worth a connection.
-        parts = list(import_all(tasks, folder, advance, self._ray if ranks is None else None))
-        identities = [identity for part in parts for identity in part.identities]
-        failures = [failure for part in parts for failure in part.failures] + source.losses
+        if ranks is None:
+            results = import_all(tasks, folder, self._progress(), self._ray)
+        else:  # one rank is not worth a connection to Ray
+            results = import_all(tasks, folder, lambda _: None, ray=None)
+        identities = [identity for result in results for identity in result.identities]
+        failures = [failure for result in results for failure in result.failures] + source.losses
         if not identities:
             raise failures[0]
-        for process in (uncounted := surplus(identities)):
+
+        uncounted = uncounted_processes(identities)
+        for process in uncounted:
             remove_process(folder, process)
         identities = [each for each in identities if each.process not in uncounted]
-        from stepscope.store.parquet import merge_files, set_rank, write_table  # stored tables need no Arrow
-
         assigned, notices = settle_ranks(identities) if ranks is None else (ranks, [])
+        prefix = os.path.join(source.parts[0].parent, "")
+        losses = [str(failure).removeprefix(prefix) for failure in failures] + list(uncounted.values())
+        notices += [Notice(FILE_SKIPPED, 1, f"Left out: {loss}") for loss in losses]
+
+        from stepscope.store.parquet import merge_files, set_rank, write_table  # cached tables need no Arrow
+
         for each in identities:
-            if each.rank is None and (rank := assigned.get(each.process, -1)):
+            if each.rank is None and (rank := assigned.get(each.process, -1)):  # it was written as rank 0
                 for name in tables:
                     set_rank(folder / name / f"{each.process}.parquet", rank)
-        around = os.path.join(source.parts[0].parent, "")
-        for loss in (*(str(failure).removeprefix(around) for failure in failures), *uncounted.values()):
-            notices.append(Notice(FILE_SKIPPED, 1, f"Left out: {loss}"))
         if notices:
             write_table(folder, "warnings", None, None, from_rows("warnings", notices))
-        for name in TABLES if only_small else ():
-            if name in tables:
-                merge_files(folder / name)
-            else:
-                write_table(folder, name, None, None, from_rows(name, []))
+        if only_small:
+            for name in TABLES:
+                if name in SMALL_TABLES:
+                    merge_files(folder / name)
+                else:
+                    write_table(folder, name, None, None, from_rows(name, []))
 
     def _progress(self) -> Callable[[int], None]:
         total, done = sum(map(size_of, self._source.files)), 0
@@ -142,6 +149,7 @@ class TableBuilder:
 
 
 def _build_at(tables: Path, key: str, build: Callable[[Path], None]) -> None:
+    """Build beside `tables` and then rename, so that no reader sees half of them."""
     tables.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=tables.parent, prefix=".building-") as scratch:
         built = Path(scratch, "tables")

@@ -1,4 +1,4 @@
-"""The databases of one source: of everything, of one rank, and of what is compared across ranks."""
+"""Opens a source for SQL: all of it, one rank, or the small tables by which ranks are compared."""
 
 import contextlib
 import os
@@ -15,14 +15,6 @@ from stepscope.store.database import Database
 _RANKS_LISTED = 16
 
 
-@contextlib.contextmanager
-def reporting_os_errors(source: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StepscopeError(f"{error.filename or source}: {error.strerror or error}") from None
-
-
 def open_source(
     source: str | os.PathLike[str],
     stall: int | None,
@@ -31,7 +23,7 @@ def open_source(
     ray: str | None,
     on_progress: OnProgress | None,
 ) -> "Databases":
-    """The part of `load` that needs no analysis, so a command can start it before importing any."""
+    """Import a source, or find its tables. This needs no analysis, so a command can start it before importing any."""
     if not os.fspath(source):  # as from an unset shell variable; Path would take it for the working folder
         raise StepscopeError("the source is an empty string; name a run folder, a trace or a folder of traces")
     path = Path(source).expanduser()
@@ -43,12 +35,12 @@ def open_source(
 
 
 class Databases:
-    """`overview` has at least the small tables of every rank."""
+    """The databases of one source. `overview` has every rank, but of a large source only the small tables."""
 
     def __init__(self, source: Path, builder: TableBuilder) -> None:
         self.source, self._builder, self.is_large = source, builder, builder.is_large
         self.folder = builder.first().resolve()
-        builder.on_progress = None  # it was for the caller's `load`, which has returned by the next build
+        builder.on_progress = None  # later builds happen after the caller's `load` has returned
         self.overview = Database(self.folder)
         self._of_rank: dict[int, Database] = {}
 
@@ -69,8 +61,18 @@ class Databases:
         return self._of_rank[rank]
 
     def check(self, rank: int) -> None:
+        """Refuse a rank that the source does not have."""
         ranks = self.overview.value("SELECT list(DISTINCT rank ORDER BY rank) FROM processes")
         if rank not in ranks:
             listed = ", ".join(map(str, ranks[:_RANKS_LISTED])) + (", ..." if len(ranks) > _RANKS_LISTED else "")
             skipped = self.overview.value(f"SELECT '. ' || min(message) FROM warnings WHERE code = '{FILE_SKIPPED}'")
             raise StepscopeError(f"{self.source}: has no rank {rank}; its ranks are {listed}{skipped or ''}")
+
+
+@contextlib.contextmanager
+def reporting_os_errors(source: Path) -> Iterator[None]:
+    """Turn an OSError into a one-line error that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise StepscopeError(f"{error.filename or source}: {error.strerror or error}") from None

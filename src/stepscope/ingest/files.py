@@ -9,7 +9,6 @@ import zlib
 from collections.abc import Callable
 from io import BufferedIOBase
 from pathlib import Path
-from types import TracebackType
 from typing import IO, Self
 
 import filetype
@@ -25,9 +24,9 @@ MAX_BYTES = 64 << 30
 MAX_BYTES_IN_MEMORY = 4 << 30
 MAX_RATIO = 250  # real traces stay under 100
 COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
-USUAL_RATIO = 12
+USUAL_RATIO = 12  # of a compressed trace
 
-_ENOUGH_TO_JUDGE = 64 << 20  # of unpacked bytes, to tell from them how large the whole is
+_ENOUGH_TO_JUDGE = 64 << 20  # unpacked bytes, after which the size of the whole is estimated from them
 _BLOCK_BYTES = 8 << 20
 _HEAD_BYTES = 8192
 _COMPRESSIONS: dict[str | None, tuple[str, Callable[[IO[bytes]], BufferedIOBase]]] = {
@@ -41,6 +40,10 @@ CORRUPTION = (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
 # Called with the number of bytes newly read from disk.
 Progress = Callable[[int], None]
+
+
+class MachineError(StepscopeError):
+    """A failure that may be this machine's and not the file's. It stops the import, so that no gap is cached."""
 
 
 class Content:
@@ -58,18 +61,18 @@ class Content:
         self._stream = known[1](self._file) if known else self._file
         self._delivered = 0
         self._reported = 0
-        # For workers to inherit and read at any place. Their own pipes take the three standard descriptors.
-        can_share = not self.compression and hasattr(os, "pread") and self._file.fileno() > 2
+        # Workers inherit this and read at any position, unless it has the number of a standard stream.
+        can_share = not self.compression and self._file.fileno() > 2
         self.descriptor = self._file.fileno() if can_share else None
 
     @property
     def position(self) -> int:
-        """In the file itself."""
+        """How many bytes of the file on disk have been read."""
         return self._file.tell()
 
     @property
     def likely_bytes(self) -> int:
-        """How much there is to read. gzip's own record of that wraps around at 4 GiB, and is lost in a cut file."""
+        """Estimate the unpacked size. gzip's own record of it wraps around at 4 GiB, and is lost in a cut file."""
         return self._size * (USUAL_RATIO if self.compression else 1)
 
     def read(self, size: int) -> bytes:
@@ -94,7 +97,7 @@ class Content:
         return data
 
     def skip_to(self, position: int) -> None:
-        """Counts what lies before it as read, through `descriptor`."""
+        """Count the bytes before `position` as read, after they were read through `descriptor`."""
         self._file.seek(max(position, self.position))
         self._report_progress()
 
@@ -104,14 +107,14 @@ class Content:
             self._reported = self.position
 
     def read_rest(self) -> bytearray:
-        """For a format that is held in memory whole, which has a lower limit."""
+        """Read up to the end or the damage. What is held in memory whole has a lower limit on its size."""
         self._limit, data = min(self._limit, MAX_BYTES_IN_MEMORY), bytearray()
         while block := self.read(_BLOCK_BYTES):
             data += block
         return data
 
     def read_all(self) -> bytearray:
-        """The same, for a format of which no part is of use without the rest."""
+        """Read to the end, and refuse a damaged file. This suits a format of which no part is of use alone."""
         data = self.read_rest()
         if self.damage:
             raise StepscopeError(f"{self.path}: {self.damage}")
@@ -120,11 +123,18 @@ class Content:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self._file.close()
 
 
+def head_of(path: Path, size: int = _HEAD_BYTES) -> bytes:
+    """Return a file's first bytes, unpacked, by which its format is recognised."""
+    with Content(path) as content:
+        return content.read(size)
+
+
 def check_size(path: Path, packed: int, unpacked: int, limit: int) -> None:
+    """Refuse a file that unpacks to more than `limit` bytes, or that may be a decompression bomb."""
     if unpacked > limit:
         size = f"about {unpacked / (1 << 30):,.1f} GiB"
         raise StepscopeError(f"{path}: holds {size}, over {limit >> 30} GiB, the limit for one such file")
@@ -135,20 +145,15 @@ def check_size(path: Path, packed: int, unpacked: int, limit: int) -> None:
         )
 
 
-def head_of(path: Path) -> bytes:
-    with Content(path) as content:
-        return content.read(_HEAD_BYTES)
-
-
 def kind_of(head: bytes) -> str | None:
-    """The usual suffix, without its dot, of the well-known format that begins so."""
+    """Return the usual suffix, without its dot, of the well-known format that begins with these bytes."""
     # A tar begins with the name of a file, which can look like the sign of any other format.
     kind = filetype.archive_match(head) or filetype.guess(head)
     return str(kind.extension) if kind else None
 
 
 def described(head: bytes) -> str:
-    """What a file is that begins so and is no capture, in words."""
+    """Say what a file is that begins with these bytes, for the message that refuses it."""
     if kind := kind_of(head):
         return f"a .{kind} file"
     if head.startswith((b"\xff\xfe", b"\xfe\xff")) or head[:4].replace(b"\0", b"") in (b'{"', b"[{", b"{\n", b"{\r"):
@@ -162,6 +167,6 @@ def described(head: bytes) -> str:
 
 
 def unpacked_name(name: str) -> str:
-    """`t.json` for `t.json.gz` or `t.json.zip`."""
+    """Return a file's name without the suffix of its compression: `t.json` for `t.json.gz` or `t.json.zip`."""
     suffix = Path(name).suffix
     return name.removesuffix(suffix) if suffix.lower() in (*COMPRESSED_SUFFIXES, ".zip") else name

@@ -4,13 +4,13 @@ import contextlib
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.costs.user import REGISTERED
-from stepscope.ingest.files import USUAL_RATIO, Progress, unpacked_name
-from stepscope.ingest.formats.nvidia.captures import NotConverted
+from stepscope.ingest.files import USUAL_RATIO, MachineError, Progress, unpacked_name
 from stepscope.ingest.rank_identity import ProcessIdentity, contents_of, identity_of
 from stepscope.ingest.recording import Recording
 from stepscope.ingest.sources.recognition import Reader
@@ -23,7 +23,7 @@ _MOST_WORKERS = 16
 
 
 class ImportTask(NamedTuple):
-    """A part's processes are numbered from `first` in steps of `stride`, so no part needs to know of another."""
+    """One part to import. Its processes are numbered from `first` in steps of `stride`, so parts are independent."""
 
     read: Reader
     part: Path
@@ -36,64 +36,33 @@ class ImportTask(NamedTuple):
 class ImportResult:
     identities: list[ProcessIdentity] = field(default_factory=list)
     failures: list[StepscopeError] = field(default_factory=list)
-    files: dict[str, bytes] = field(default_factory=dict)  # by their paths in a folder of tables
+    files: dict[str, bytes] = field(default_factory=dict)  # from a Ray worker, by their paths in a folder of tables
 
 
-def import_all(tasks: Sequence[ImportTask], folder: Path, advance: Progress, ray: str | None) -> Iterator[ImportResult]:
-    """Writes each task's tables into `folder`."""
-    if ray is not None and REGISTERED:
-        raise StepscopeError("formulas of your own cannot be used with Ray; leave out one of the two")
-    workers = 0 if REGISTERED or len(tasks) == 1 else _worth_starting(tasks)
-    if ray is None and not workers:
-        yield from (import_part(task, folder, advance) for task in tasks)
-        return
-    for task, imported in zip(tasks, _locally(tasks, workers) if ray is None else _on_ray(tasks, ray), strict=True):
-        if isinstance(imported, StepscopeError):
-            imported = ImportResult(failures=[StepscopeError(f"{task.part}: {imported}")])
-        while imported.files:
-            name, content = imported.files.popitem()
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(content)
-        advance(size_of(task.part))
-        yield imported
-
-
-def _locally(tasks: Sequence[ImportTask], count: int) -> Iterator[ImportResult]:
-    with WorkerPool(count) as workers:
-        yield from (imported for _, imported in workers.map(import_elsewhere, iter(tasks)))
-
-
-def _on_ray(tasks: Sequence[ImportTask], address: str) -> Iterator[ImportResult | StepscopeError]:
-    from stepscope.launch.ray.tasks import map_on_ray
-
-    return map_on_ray(import_elsewhere, tasks, address)
+def import_all(tasks: Sequence[ImportTask], folder: Path, advance: Progress, ray: str | None) -> list[ImportResult]:
+    """Write each task's tables into `folder`. `ray` is the address of a cluster that is to do the work."""
+    if ray is not None:
+        return _import_on_ray(tasks, folder, advance, ray)
+    if not (count := _worth_starting(tasks)):
+        return [_import_part(task, folder, advance) for task in tasks]
+    results = []
+    with WorkerPool(count) as pool:
+        for task, result in pool.map(partial(_import_part, folder=folder, advance=None), iter(tasks)):
+            results.append(result)
+            advance(size_of(task.part))
+    return results
 
 
 def import_elsewhere(task: ImportTask) -> ImportResult:
-    """For a worker, which may share nothing with its caller but the source."""
+    """Import a part on a Ray worker, which shares only the source with its caller, and so returns the files' bytes."""
     if not task.part.exists():
         return ImportResult(
             failures=[StepscopeError(f"{task.part}: a worker cannot see it; use storage that all nodes share")]
         )
     with tempfile.TemporaryDirectory(prefix="stepscope-") as scratch:
-        imported = import_part(task, Path(scratch), None)
-        imported.files = {f"{file.parent.name}/{file.name}": file.read_bytes() for file in Path(scratch).glob("*/*")}
-    return imported
-
-
-def import_part(task: ImportTask, folder: Path, advance: Progress | None) -> ImportResult:
-    imported, process = ImportResult(), task.first
-    with _noting_failure(task, imported):
-        for read in task.read(task.part, advance):
-            with _noting_failure(task, imported):
-                if isinstance(read, StepscopeError):
-                    raise read
-                imported.identities.append(_write_process(task, folder, process, read))
-                process += task.stride
-            if imported.failures:
-                remove_process(folder, process)  # it may be half written
-            del read  # before the next is read
-    return imported
+        result = _import_part(task, Path(scratch), None)
+        result.files = {f"{file.parent.name}/{file.name}": file.read_bytes() for file in Path(scratch).glob("*/*")}
+    return result
 
 
 def remove_process(folder: Path, process: int) -> None:
@@ -101,23 +70,75 @@ def remove_process(folder: Path, process: int) -> None:
         file.unlink()
 
 
+def size_of(part: Path) -> int:
+    size = 0
+    for file in part.rglob("*.*") if part.is_dir() else [part]:
+        with contextlib.suppress(FileNotFoundError):  # a run that is ending compresses its windows
+            size += file.stat().st_size
+    return size
+
+
+def _worth_starting(tasks: Sequence[ImportTask]) -> int:
+    """Return the number of local workers to use. They would not know the user's formulas."""
+    if REGISTERED or len(tasks) == 1:
+        return 0
+    parts = [task.part for task in tasks]
+    text = sum(size_of(part) * (1 if unpacked_name(part.name) == part.name else USUAL_RATIO) for part in parts)
+    if text + _BYTES_LIKE_ONE_PART * len(tasks) < _WORTHWHILE_BYTES:
+        return 0
+    return min(possible_workers(), len(tasks), _MOST_WORKERS)
+
+
+def _import_on_ray(tasks: Sequence[ImportTask], folder: Path, advance: Progress, address: str) -> list[ImportResult]:
+    if REGISTERED:
+        raise StepscopeError("formulas of your own cannot be used with Ray; leave out one of the two")
+    from stepscope.launch.ray.tasks import map_on_ray
+
+    results = []
+    for task, result in zip(tasks, map_on_ray(import_elsewhere, tasks, address), strict=True):
+        if isinstance(result, StepscopeError):
+            result = ImportResult(failures=[StepscopeError(f"{task.part}: {result}")])
+        while result.files:
+            name, content = result.files.popitem()
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+        results.append(result)
+        advance(size_of(task.part))
+    return results
+
+
+def _import_part(task: ImportTask, folder: Path, advance: Progress | None) -> ImportResult:
+    result, process = ImportResult(), task.first
+    with _noting_failure(task, result):
+        for read in task.read(task.part, advance):
+            with _noting_failure(task, result):
+                if isinstance(read, StepscopeError):
+                    raise read
+                result.identities.append(_write_process(task, folder, process, read))
+                process += task.stride
+            if result.failures:
+                remove_process(folder, process)  # it may be half written
+            del read  # before the next is read
+    return result
+
+
 @contextlib.contextmanager
-def _noting_failure(task: ImportTask, imported: ImportResult) -> Iterator[None]:
+def _noting_failure(task: ImportTask, result: ImportResult) -> Iterator[None]:
     try:
         yield
-    except (NotConverted, OSError, MemoryError):
+    except (MachineError, OSError, MemoryError):
         raise
     except StepscopeError as failure:
-        imported.failures.append(failure.with_traceback(None))
+        result.failures.append(failure.with_traceback(None))
     except Exception as error:
         if task.stride == 1:
             raise
         # Damage that no reader foresaw must not cost the other ranks.
-        imported.failures.append(StepscopeError(f"{task.part}: it could not be read ({type(error).__name__}: {error})"))
+        result.failures.append(StepscopeError(f"{task.part}: it could not be read ({type(error).__name__}: {error})"))
 
 
 def _write_process(task: ImportTask, folder: Path, process: int, recording: Recording) -> ProcessIdentity:
-    # Late, so that decoding starts sooner and stored tables need neither.
+    # These are imported late, so that decoding starts sooner and cached tables need neither.
     from stepscope.ingest.derive.pipeline import derive_tables
     from stepscope.store.parquet import in_background, write_table
 
@@ -134,18 +155,3 @@ def _write_process(task: ImportTask, folder: Path, process: int, recording: Reco
     except StepscopeError as error:
         raise StepscopeError(f"{task.part}: {error}") from None
     return identity_of(process, task.part, recording.process, steps, contents)
-
-
-def _worth_starting(tasks: Sequence[ImportTask]) -> int:
-    parts = [task.part for task in tasks]
-    text = sum(size_of(part) * (1 if unpacked_name(part.name) == part.name else USUAL_RATIO) for part in parts)
-    is_worthwhile = text + _BYTES_LIKE_ONE_PART * len(tasks) >= _WORTHWHILE_BYTES
-    return min(possible_workers(), len(tasks), _MOST_WORKERS) * is_worthwhile
-
-
-def size_of(part: Path) -> int:
-    size = 0
-    for file in part.rglob("*.*") if part.is_dir() else [part]:
-        with contextlib.suppress(FileNotFoundError):  # a run that is ending compresses its windows
-            size += file.stat().st_size
-    return size

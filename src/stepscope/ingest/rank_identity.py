@@ -13,13 +13,17 @@ from stepscope.ingest.recording import Notice, Process, Recording
 
 
 class ContentSummary(NamedTuple):
+    """What tells a capture from a copy of it."""
+
     digest: bytes  # the same for every copy of a capture, however it is packed
     events: int
     is_cut: bool
-    is_of_a_run: bool
+    is_watched: bool
 
 
 class ProcessIdentity(NamedTuple):
+    """What is kept of a process once its tables are written, to compare it with the others."""
+
     process: int
     rank: int | None
     pid: int | None
@@ -53,8 +57,8 @@ def identity_of(
     return ProcessIdentity(number, process.rank, process.pid, *times, span, name, process.world_size, contents)
 
 
-def surplus(identities: Sequence[ProcessIdentity]) -> dict[int, str]:
-    """The processes that must not be counted, each with its name and the reason."""
+def uncounted_processes(identities: Sequence[ProcessIdentity]) -> dict[int, str]:
+    """Find the copies and the strays, which must not count as ranks. Each gets a message with its name and why."""
     reasons: dict[int, str] = {}
     by_digest: dict[bytes, ProcessIdentity] = {}
     by_name: dict[str, ProcessIdentity] = {}
@@ -70,33 +74,36 @@ def surplus(identities: Sequence[ProcessIdentity]) -> dict[int, str]:
     world_size = max((each.world_size or 0 for each in named), default=0)
     if 0 < world_size <= len({each.rank for each in named}):
         for each in identities:
-            if each.rank is None and each.process not in reasons and not each.contents.is_of_a_run:
+            if each.rank is None and each.process not in reasons and not each.contents.is_watched:
                 reasons[each.process] = f"{each.name}: it names no rank, and all {world_size} of the job's are there"
     return reasons
 
 
 def settle_ranks(identities: Sequence[ProcessIdentity]) -> tuple[dict[int, int], list[Notice]]:
-    """The rank of each process that names none, which is only known once all are read."""
+    """Give a rank to each process that names none, and warn of what was assumed. All parts must have been read."""
     alike = defaultdict(list)
     for each in identities:
         alike[each.rank, each.pid].append(each)
-    lives = []  # each is the captures of one process
+    processes = []  # each is the captures of one process
     for (_, pid), captures in alike.items():
-        lives += [captures] if pid is not None and _follow_each_other(captures) else [[each] for each in captures]
-    lives.sort(key=lambda captures: captures[0].process)
-    named = [captures[0].rank for captures in lives if captures[0].rank is not None]
-    taken, unnamed = set(named), [captures for captures in lives if captures[0].rank is None]
+        if pid is not None and _follow_each_other(captures):
+            processes.append(captures)
+        else:
+            processes += [[each] for each in captures]
+    processes.sort(key=lambda captures: captures[0].process)
+    named = [captures[0].rank for captures in processes if captures[0].rank is not None]
+    taken, unnamed = set(named), [captures for captures in processes if captures[0].rank is None]
     free = (rank for rank in count() if rank not in taken)
     assigned = {each.process: rank for captures, rank in zip(unnamed, free, strict=False) for each in captures}
     notices = [
         Notice(
             RANK_ASSUMED,
-            len(unnamed) * (len(lives) > 1),
+            len(unnamed) if len(processes) > 1 else 0,
             "Processes that name no rank were numbered in order of file name, then of GPU.",
         ),
         Notice(
             WINDOWS_OF_ONE_PROCESS,
-            sum(len(captures) for captures in lives if len(captures) > 1),
+            sum(len(captures) for captures in processes if len(captures) > 1),
             "Captures with one process id that follow each other in time are windows of one rank, and are added up.",
         ),
         Notice(
@@ -110,7 +117,7 @@ def settle_ranks(identities: Sequence[ProcessIdentity]) -> tuple[dict[int, int],
 
 
 def _follow_each_other(captures: list[ProcessIdentity]) -> bool:
-    """Containers on different hosts can have the same process id, but they run at the same time."""
+    """Whether captures are windows of one process. Containers can share a process id, but they run at the same time."""
     return all(
         earlier.end_ns <= later.start_ns and not (earlier.steps and later.steps and earlier.steps[1] >= later.steps[0])
         for earlier, later in pairwise(sorted(captures, key=lambda each: each.start_ns))

@@ -1,6 +1,11 @@
 """What an importer hands over: one process's capture as columns, with nothing derived yet.
 
-Times are int64 nanoseconds since the Unix epoch. In a column of codes or ids, -1 means none.
+Start at `Recording`. The classes before it are its rows and tables. Those after it describe memory, and then what
+only stepscope's own runs have.
+
+Times are int64 nanoseconds, since the Unix epoch if the source allows. Rows may come in any order, and none may end
+before it starts. A value that repeats is kept once in a `Pool`, and a column holds its code. In a column of codes or
+ids, -1 means none. A table is built with `of`, as in `Events.of(starts, ends, code=codes, thread=thread, kind=kind)`.
 """
 
 from __future__ import annotations
@@ -8,10 +13,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
+import msgspec
 import numpy as np
-from numpy.typing import ArrayLike
 
 from stepscope.contract.criteria import StallRule
 from stepscope.contract.errors import StepscopeError
@@ -19,14 +24,14 @@ from stepscope.contract.warnings import Code
 from stepscope.store.arrays import Array, Pool, column_of
 from stepscope.store.intervals import Intervals
 
-if TYPE_CHECKING:
-    pass
-
-
 # The start of the name of the range in which autograd runs a node and its hooks.
 EVALUATES_A_NODE = "autograd::engine::evaluate_function: "
 # A longer event has lost its start or its end, as when a profiler writes 0 for a time that it could not take.
 LONGEST_EVENT_NS = 30 * 24 * 3600 * 10**9
+
+
+HOST = -1  # the device number of the host's own memory
+IntervalsT = TypeVar("IntervalsT", bound=Intervals)
 
 
 class EventKind(IntEnum):
@@ -43,6 +48,8 @@ class DeviceKind(IntEnum):
 
 
 class Site(NamedTuple):
+    """A line of source code. `user` is False inside Python itself and installed libraries."""
+
     file: str | None
     line: int | None
     function: str | None
@@ -50,7 +57,7 @@ class Site(NamedTuple):
 
 
 class Module(NamedTuple):
-    """`path` is None where the source names an instance but not its place in the model."""
+    """A module, named as in the table `modules`. `path` is None where the source does not give its place."""
 
     model: str
     path: str | None
@@ -58,16 +65,23 @@ class Module(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """An operator's arguments, each field a JSON array."""
+    """An operator's arguments. Each field is a JSON array with an entry for each argument, as torch writes them."""
 
     shapes: str | None
     types: str | None
     strides: str | None
     values: str | None
 
+    @classmethod
+    def encode(cls, shapes: list[Any], types: list[str], values: list[Any]) -> Self:
+        def as_json(entries: list[Any]) -> str:
+            return msgspec.json.format(msgspec.json.encode(entries), indent=0).decode()
+
+        return cls(as_json(shapes), as_json(types), None, as_json(values))
+
 
 class CollectiveMessage(NamedTuple):
-    """What a trace says of a collective. `elements` is of its larger buffer."""
+    """What a trace says of a collective. `elements` counts the larger of its input and its output."""
 
     name: str
     elements: int
@@ -77,7 +91,7 @@ class CollectiveMessage(NamedTuple):
 
 
 class GivenCost(NamedTuple):
-    """What one of the program's own formulas gave."""
+    """The cost that one of the program's own formulas gave for a call."""
 
     flops: int | None
     bytes: int | None
@@ -93,26 +107,16 @@ class Device(NamedTuple):
 
 
 class Notice(NamedTuple):
+    """A row of the table `warnings`."""
+
     code: Code
     occurrences: int
     message: str
 
 
-IntervalsT = TypeVar("IntervalsT", bound=Intervals)
-
-
-def joined(earlier: IntervalsT, later: IntervalsT) -> IntervalsT:
-    return concatenated([earlier, later]) if earlier else later
-
-
-def concatenated(parts: list[IntervalsT]) -> IntervalsT:
-    names = [column.name for column in fields(parts[-1])]
-    return type(parts[-1])(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names})
-
-
 @dataclass
 class Spans(Intervals):
-    """Stretches of a host thread's time, each with a code."""
+    """Intervals on a host thread. `thread` is into `Recording.threads`, and the holder says what `code` is into."""
 
     thread: Array = column_of(np.int32)
     code: Array = column_of(np.int32)
@@ -120,42 +124,38 @@ class Spans(Intervals):
 
 @dataclass
 class Events(Spans):
-    """Operators, annotations and runtime calls. `code` is into `Recording.names`."""
+    """Operators, annotations and runtime calls. Each needs a `thread`, a `kind` and a `code` into `Recording.names`."""
 
-    kind: Array = column_of(np.int8)
-    inputs: Array = column_of(np.int32)
-    site: Array = column_of(np.int32)
-    external_id: Array = column_of(np.int64)
-    correlation: Array = column_of(np.int64)
-    sequence: Array = column_of(np.int64)
-    forward_thread: Array = column_of(np.int32)
-
-    @classmethod
-    def of(cls, start: ArrayLike, end: ArrayLike, **known: ArrayLike) -> Self:
-        """A single value stands for a whole column, and a column that is left out is -1."""
-        empty, count, given = cls(), np.size(start), {"start": start, "end": end, **known}
-        columns = dict.fromkeys(vars(empty), -1) | given
-        return cls(**{name: np.full(count, values, getattr(empty, name).dtype) for name, values in columns.items()})
+    kind: Array = column_of(np.int8)  # an EventKind
+    inputs: Array = column_of(np.int32)  # into `Recording.inputs`
+    site: Array = column_of(np.int32)  # the user's line, into `Recording.sites`, if the event itself names it
+    external_id: Array = column_of(np.int64)  # an id that an operator shares with the calls and kernels it starts
+    correlation: Array = column_of(np.int64)  # an id that a runtime call shares with the device work it launches
+    sequence: Array = column_of(np.int64)  # autograd's number, which an operator shares with its backward node
+    forward_thread: Array = column_of(np.int32)  # positive for a backward node: torch's id of its forward's thread
 
 
 @dataclass
 class DeviceEvents(Intervals):
-    """Kernels, copies and memsets. `code` is into `Recording.names`."""
+    """Kernels, copies and memsets. Each needs a `code`, a `kind`, a `device` and a `stream`."""
 
-    code: Array = column_of(np.int32)
-    kind: Array = column_of(np.int8)
+    code: Array = column_of(np.int32)  # into `Recording.names`
+    kind: Array = column_of(np.int8)  # a DeviceKind
     device: Array = column_of(np.int32)
     stream: Array = column_of(np.int64)
-    geometry: Array = column_of(np.int32)
-    bytes: Array = column_of(np.int64)
-    external_id: Array = column_of(np.int64)
-    correlation: Array = column_of(np.int64)
-    node: Array = column_of(np.int64)  # the id of the CUDA graph's node that it replays, or 0
+    geometry: Array = column_of(np.int32)  # into `Recording.geometries`
+    bytes: Array = column_of(np.int64)  # copied or set
+    external_id: Array = column_of(np.int64)  # as in `Events`
+    correlation: Array = column_of(np.int64)  # that of the runtime call that launched it
+    node: Array = column_of(np.int64, none=0)  # the id of the CUDA graph's node that it replays
 
 
 @dataclass
 class Allocations(Intervals):
-    """Each happens at `start`. `bytes` is negative for a free, and `device` is -1 for the host."""
+    """Allocations and frees, which end as they start. `bytes` is negative for a free, and `device` may be HOST.
+
+    `allocated` and `reserved` are the allocator's totals afterwards.
+    """
 
     thread: Array = column_of(np.int32)
     device: Array = column_of(np.int32)
@@ -176,7 +176,7 @@ class Annotations(Spans):
 
 @dataclass
 class Counters(Intervals):
-    """Each is a reading at `start`. `code` and `domain` are into `Recording.names`."""
+    """Readings of counters, which end as they start. `code` and `domain` are into `Recording.names`."""
 
     code: Array = column_of(np.int32)
     domain: Array = column_of(np.int32)
@@ -185,15 +185,20 @@ class Counters(Intervals):
 
 @dataclass
 class Samples(Intervals):
-    """Each stack was seen at `end` and stands for the time since `start`."""
+    """Stack samples. Each was taken at `end`, and stands for the time since `start`."""
 
-    stack: Array = column_of(np.int64)
-    worker: Array = column_of(np.int64)
+    stack: Array = column_of(np.int64)  # into `Recording.stacks`
+    worker: Array = column_of(np.int64)  # a DataLoader worker's process id
     callee: Array = column_of(np.int32)  # into `Recording.names`
 
 
 @dataclass
 class Process:
+    """The row of the table `processes`, whose columns explain these fields. `origin` is the name of the file.
+
+    A rank that is left out is assigned once all files have been read.
+    """
+
     origin: str
     rank: int | None = None
     world_size: int | None = None
@@ -215,46 +220,64 @@ class Process:
 
 @dataclass
 class Recording:
+    """All that a source says of one process. Only `process` is required; fill in what the format has.
+
+    Most formats need `events`, and `device_events` for a GPU. Nesting follows from the times. Steps follow from
+    annotations such as `ProfilerStep#3`, or from repetition.
+    """
+
     process: Process
     devices: list[Device] = field(default_factory=list)
+
+    # Pools, which give the codes for the tables below, as in `recording.names["aten::mm"]`.
     threads: Pool[tuple[str, str]] = field(default_factory=Pool)  # pid and tid, as the source spells them
     names: Pool[str] = field(default_factory=Pool)
     inputs: Pool[Inputs] = field(default_factory=Pool)
-    geometries: Pool[tuple[str | None, str | None]] = field(default_factory=Pool)  # grid and block
+    geometries: Pool[tuple[str | None, str | None]] = field(default_factory=Pool)  # grid and block, as JSON arrays
     sites: Pool[Site] = field(default_factory=Pool)
-    stacks: Pool[tuple[int, int]] = field(default_factory=Pool)  # the caller's stack and a site
+    stacks: Pool[tuple[int, int]] = field(default_factory=Pool)  # the codes of the caller's stack and of a site
     modules: Pool[Module] = field(default_factory=Pool)
+    tensor_lists: Pool[tuple[int, int, str]] = field(default_factory=Pool)  # length, elements and their type
+    messages: Pool[CollectiveMessage] = field(default_factory=Pool)
+
+    # What happened.
     events: Events = field(default_factory=Events)
     device_events: DeviceEvents = field(default_factory=DeviceEvents)
     allocations: Allocations = field(default_factory=Allocations)
     annotations: Annotations = field(default_factory=Annotations)
     counters: Counters = field(default_factory=Counters)
+
+    # The context of events, which is joined to them by thread and time.
     frames: Spans = field(default_factory=Spans)  # Python calls, which nest; codes into `sites`
     whole_stacks: Spans = field(default_factory=Spans)  # in place of `frames`; codes into `stacks`
     lines: Spans = field(default_factory=Spans)  # the user's running line; codes into `sites`
     module_calls: Spans = field(default_factory=Spans)  # codes into `modules`
-    tensor_lists: Pool[tuple[int, int, str]] = field(default_factory=Pool)  # length, elements and their type
-    list_calls: Spans = field(default_factory=Spans)  # when operators were passed those; codes into `tensor_lists`
-    messages: Pool[CollectiveMessage] = field(default_factory=Pool)
-    message_events: Spans = field(default_factory=Spans)  # operators and kernels; codes into `messages`
-    given_costs: dict[str, dict[str, GivenCost]] = field(default_factory=dict)  # by name, and inputs as JSON
-    needless_nodes: dict[str, list[int]] = field(default_factory=dict)  # sequence numbers, by how needless
-    memory: MemoryRecording | None = None  # what is known of memory besides `allocations`
-    named_launches: list[Array] = field(default_factory=list)  # rows of correlation, graph node, kernel in `names`
-    # Rows of a sync's correlation, device and stream, and the same of the call that recorded its event.
+    list_calls: Spans = field(default_factory=Spans)  # calls that take a list of tensors; codes into `tensor_lists`
+    message_events: Spans = field(default_factory=Spans)  # collectives' operators and kernels; codes into `messages`
+
+    # Launch calls that name their kernel, as arrays with rows of correlation, graph node and a code into `names`.
+    named_launches: list[Array] = field(default_factory=list)
+    # Arrays with rows of a sync's correlation, device and stream, and the same of the call that recorded its event.
     syncs: list[Array] = field(default_factory=list)
-    graph_captures: list[Recording] | None = None  # traces of its CUDA graphs' capture, with the same names and inputs
+    # Traces that were taken while the process captured its CUDA graphs. They share `names` and `inputs`.
+    graph_captures: list[Recording] | None = None
+    has_subgroups: bool = False  # whether some process group has only a part of the job's ranks
+    memory: MemoryRecording | None = None  # what is known of memory besides `allocations`; see `memory_of`
+    notices: list[Notice] = field(default_factory=list)  # see `warn`
+
+    # Only stepscope's own runs have these.
     watch: WatchRecording | None = None
-    has_subgroups: bool = False  # of ranks
-    notices: list[Notice] = field(default_factory=list)
+    given_costs: dict[str, dict[str, GivenCost]] = field(default_factory=dict)  # by name, then by inputs as JSON
+    # The sequence numbers of backward nodes that serve weights which no optimizer updates, by `events.graph`.
+    needless_nodes: dict[str, list[int]] = field(default_factory=dict)
 
     def sharing_pools(self) -> Recording:
-        """An empty recording whose codes mean the same, and whose warnings are this one's."""
+        """Return an empty recording that shares this one's process, pools and warnings."""
         pools: dict[str, Any] = {name: value for name, value in vars(self).items() if isinstance(value, Pool)}
         return Recording(self.process, notices=self.notices, **pools)
 
     def warn(self, code: Code, count: int, message: str) -> None:
-        """Note something that was dropped, repaired or left unknown, unless it never happened."""
+        """Report what was dropped, repaired or left unknown, unless `count` is 0. Codes are in contract/warnings.py."""
         if count:
             self.notices.append(Notice(code, int(count), message))
 
@@ -263,14 +286,19 @@ class Recording:
 Recordings = Iterator[Recording | StepscopeError]
 
 
-# MERGED What an importer hands over of memory, besides the recording's allocations. The host is device -1.
+def joined(earlier: IntervalsT, later: IntervalsT) -> IntervalsT:
+    """Return the rows of both tables."""
+    return concatenated([earlier, later]) if earlier else later
 
-HOST = -1
+
+def concatenated(parts: list[IntervalsT]) -> IntervalsT:
+    names = [column.name for column in fields(parts[-1])]
+    return type(parts[-1])(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names})
 
 
 @dataclass
 class TracedAllocations(Allocations):
-    """From a source without operators, which says for itself where each came from."""
+    """Allocations from a source that has no operators, and itself says where each came from."""
 
     site: Array = column_of(np.int32)
     phase: Array = column_of(np.int8)  # into `schema.PHASES`, or -1
@@ -279,7 +307,7 @@ class TracedAllocations(Allocations):
 
 @dataclass
 class Storages(Intervals):
-    """Each was seen alive at `start`, and died at `end` or, if that is -1, not in the history."""
+    """Tensors' storages. Each was seen alive at `start`, and died at `end`, which is -1 if it outlived the history."""
 
     device: Array = column_of(np.int32)
     address: Array = column_of(np.int64)
@@ -291,6 +319,8 @@ class Storages(Intervals):
 
 
 class Segment(NamedTuple):
+    """Memory that a GPU's allocator holds, as in the table `segments`."""
+
     device: int
     address: int
     bytes: int
@@ -301,17 +331,17 @@ class Segment(NamedTuple):
 
 @dataclass
 class MemoryHistory:
-    """A stretch of time in which memory was followed, on all devices."""
+    """A stretch of time in which memory was followed on all devices. The table `memory_histories` has these fields."""
 
     source: str
     start_ns: int
     end_ns: int
     window: int | None = None
     last_step_ns: int | None = None
-    is_whole: bool = False  # what was alive at its start is known
+    is_whole: bool = False  # whether what was alive at its start is known
     storages: Storages = field(default_factory=Storages)
     segments: list[Segment] = field(default_factory=list)
-    totals: list[tuple[int, int, int]] = field(default_factory=list)  # a device's allocated and reserved, at its end
+    totals: list[tuple[int, int, int]] = field(default_factory=list)  # device, allocated and reserved at the end
 
     @property
     def is_counted(self) -> bool:
@@ -320,6 +350,8 @@ class MemoryHistory:
 
 
 class Keeper(NamedTuple):
+    """A line that keeps what a step made, as in the table `keepers`."""
+
     window: int
     holder: str
     bytes: int
@@ -330,6 +362,8 @@ class Keeper(NamedTuple):
 
 @dataclass
 class FailedAllocation:
+    """The last time that the process ran out of memory, as in the table `failed_allocations`."""
+
     time_ns: int
     count: int
     is_fatal: bool | None
@@ -339,7 +373,7 @@ class FailedAllocation:
     message: str | None = None
     module: int = -1
     site: int = -1
-    state: MemoryHistory | None = None  # as counted at that moment
+    state: MemoryHistory | None = None  # the tensors that were alive then
 
 
 @dataclass
@@ -347,15 +381,14 @@ class MemoryRecording:
     histories: list[MemoryHistory] = field(default_factory=list)
     keepers: list[Keeper] = field(default_factory=list)
     failure: FailedAllocation | None = None
-    apart: Recording | None = None  # holds the histories' allocations and operators, if the recording does not
+    # Windows that only followed memory ran more slowly, so their operators and allocations are kept here instead.
+    apart: Recording | None = None
 
 
 def memory_of(recording: Recording) -> MemoryRecording:
+    """Return the recording's `memory`, which is made at first use."""
     recording.memory = recording.memory or MemoryRecording()
     return recording.memory
-
-
-# MERGED What an importer hands over of a process that stepscope itself watched.
 
 
 class Crash(NamedTuple):
@@ -369,16 +402,18 @@ class Crash(NamedTuple):
 
 @dataclass
 class Calls(Intervals):
-    """What the watch saw. `key` tells one loader, module or optimizer from another."""
+    """The outermost calls of loaders, modules, backward and optimizers. `key` tells one callee from another."""
 
-    call: Array = column_of(np.int64)
+    call: Array = column_of(np.int64)  # a layout.Call
     key: Array = column_of(np.int64)
     mode: Array = column_of(np.int64)
-    batch: Array = column_of(np.int64)
+    batch: Array = column_of(np.int64)  # the batch size
 
 
 @dataclass
 class RecordedWindow:
+    """A stretch of a run in which collectors were on, as in the table `windows`."""
+
     window: int
     start_ns: int
     end_ns: int | None = None
@@ -396,7 +431,7 @@ class Ring(Protocol):
     since_ns: int
     until_ns: int
     operators: int
-    thread: tuple[str, str]  # the one that steps
+    thread: tuple[str, str]  # pid and tid of the stepping thread
 
     def recording(self, start_ns: int, end_ns: int) -> Recording: ...
 
@@ -404,7 +439,7 @@ class Ring(Protocol):
 
 
 class SavedRing(NamedTuple):
-    """With the stall that the job saved it for."""
+    """A ring, with the stall for which the job saved it. The table `stalls` explains the fields."""
 
     ring: Ring
     start_ns: int
@@ -415,17 +450,17 @@ class SavedRing(NamedTuple):
 
 
 class RunExcerpt(NamedTuple):
-    """The only stretch of a run that is to count, and the window that its events are of."""
+    """The only stretch of a run that is to count, such as one stall, and the window that holds its events."""
 
     start_ns: int
     end_ns: int
     window: RecordedWindow
-    lender: Recording | None = None  # the window whose modules and lines a ring's operators are to borrow
+    lender: Recording | None = None  # the run's windows, from which a ring's operators take modules and lines
 
 
 @dataclass
 class WatchRecording:
-    """The part of a run that covers every step. Two-dimensional arrays have a row per reading."""
+    """The part of a run that covers every step. An array has a row for each reading, with the columns noted here."""
 
     torch_ready_ns: int | None
     calls: Calls
@@ -436,21 +471,21 @@ class WatchRecording:
     step_memory: Array  # time, heap, private resident and device bytes, whether it follows a window
     device_clock: Array  # host time, the device's time on reaching the same point of the program
     windows: list[RecordedWindow]
-    pauses: Intervals = field(default_factory=Intervals)  # the program's own
+    pauses: Intervals = field(default_factory=Intervals)  # between the program's `pause()` and `resume()`
     attached: Intervals = field(default_factory=Intervals)  # while CUPTI slowed launches; sorted, and may overlap
-    graphs: Intervals = field(default_factory=Intervals)  # forward calls outside training that recorded one
+    graphs: Intervals = field(default_factory=Intervals)  # calls outside training that built autograd's graph
     cpu_time: Array = field(default_factory=lambda: np.empty((0, 2), np.int64))  # time, the thread's CPU time
     page_faults: Array = field(default_factory=lambda: np.empty((0, 2), np.int64))  # a step's end, the count so far
     trims: Array = field(default_factory=lambda: np.empty(0, np.int64))  # when malloc's free pages were given back
-    tokens: Array = field(default_factory=lambda: np.empty((0, 4), np.int64))  # start, end, is the first, how many
+    tokens: Array = field(default_factory=lambda: np.empty((0, 4), np.int64))  # start, end, is first, tokens made
     input_lengths: Array = field(default_factory=lambda: np.empty((0, 2), np.int64))  # time, length from then on
     described: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)  # whole rows, by table
-    is_finished: bool = True  # the process wrote the end of its log
+    is_finished: bool = True  # whether the process wrote the end of its log
     crash: Crash | None = None
     stall_rule: StallRule = field(default_factory=StallRule)
     rings: list[SavedRing] = field(default_factory=list)
     late_samples: Samples = field(default_factory=Samples)  # taken because a step was late; they have no length
-    serves: bool = False  # its model was called from many threads
+    serves: bool = False  # whether its model was called from many threads
     concurrent: Calls = field(default_factory=Calls)  # forward calls that ran beside the one that was followed
     focus: RunExcerpt | None = None
-    is_whole: bool = True  # until all but the focus has been left out
+    is_whole: bool = True  # False once deriving has cut it down to the excerpt

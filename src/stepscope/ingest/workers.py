@@ -1,10 +1,15 @@
-"""Starts a process that answers pickled requests until its input ends, so none outlives a parent that is killed.
+"""A pool of processes for decoding traces, which holds the interpreter's lock.
 
-It is a plain subprocess, because multiprocessing would run the caller's script again. A fork needs no imports of its
-own, but is safe only in a process that is ours and has no other thread.
+No library's pool is safe inside a user's program. `multiprocessing` and `concurrent.futures` either fork that program
+or run its script again. loky does neither, but leaves helper processes behind, and its workers outlive a parent that
+is killed. So a worker here is a fresh interpreter that answers requests on a pipe until the pipe closes.
+
+A command owns its process, and forks its workers instead, which saves each of them about 0.2 s of imports.
+Only our own objects are pickled: a trace crosses the pipes as bytes and strings.
 """
 
 import contextlib
+import fcntl
 import importlib
 import os
 import pickle
@@ -12,160 +17,56 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any, ClassVar, Protocol, Self, TypeVar, cast
+from multiprocessing.context import ForkProcess
+from typing import Any, ClassVar, Self, TypeVar
 
-IS_A_WORKER = "STEPSCOPE_IS_WORKER"
-
-_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
-_PIPE_BYTES = 1 << 20
-_KEPT_BYTES = 16 << 20
-
-
-class Server(Protocol):
-    @property
-    def stdin(self) -> IO[bytes] | None: ...
-    @property
-    def stdout(self) -> IO[bytes] | None: ...
-    def kill(self) -> None: ...
-    def wait(self) -> object: ...
-
-
-def start_server(inherited: Sequence[int], may_fork: bool) -> Server:
-    server: Server = _Fork(inherited) if may_fork and _has_one_thread() else _spawn(inherited)
-    for pipe in filter(None, (server.stdin, server.stdout)):
-        _widen(pipe)
-    return server
-
-
-def _has_one_thread() -> bool:
-    """Libraries' own threads count too, and only Linux lists them."""
-    try:
-        return len(os.listdir("/proc/self/task")) == 1
-    except OSError:
-        return False
-
-
-def _spawn(inherited: Sequence[int]) -> Server:
-    return subprocess.Popen(
-        # Isolated, so that it runs no start-up hook from PYTHONPATH and nothing from the working directory.
-        [sys.executable, "-I", "-B", "-c", _PROGRAM, *filter(os.path.isabs, sys.path)],
-        env=os.environ | {"OPENBLAS_NUM_THREADS": "1", IS_A_WORKER: "1"},  # NumPy's threads only slow its start
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        pass_fds=inherited,
-    )
-
-
-class _Fork:
-    def __init__(self, inherited: Sequence[int]) -> None:
-        (its_input, requests), (replies, its_output) = os.pipe(), os.pipe()
-        self.stdin, self.stdout = open(requests, "wb"), open(replies, "rb")  # noqa: SIM115
-        with open(its_input, "rb") as its_requests, open(its_output, "wb") as its_replies:
-            self._pid = os.fork()
-            if not self._pid:
-                try:
-                    os.environ[IS_A_WORKER] = "1"
-                    _let_go_of_files_but({its_input, its_output, *inherited})
-                    _serve(its_requests, its_replies)
-                finally:
-                    os._exit(0)  # the parent's buffers and exit handlers are not this copy's
-
-    def kill(self) -> None:
-        os.kill(self._pid, signal.SIGKILL)
-
-    def wait(self) -> None:
-        os.waitpid(self._pid, 0)
-
-
-def _let_go_of_files_but(kept: set[int]) -> None:
-    """A pipe ends only when no process holds it. The numbers stay taken, since file objects still own them."""
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - kept - {nowhere}:
-        os.dup2(nowhere, descriptor)
-
-
-def _widen(pipe: IO[bytes]) -> None:
-    """So that a worker can leave its reply and go on while this process is busy."""
-    if sys.platform == "linux":
-        import fcntl
-
-        with contextlib.suppress(OSError):  # the system's limit may be lower
-            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-
-
-def keep_freed_memory() -> None:
-    """glibc hands a freed block back to the system, and pays for its pages again, unless it has freed a larger one."""
-    bytes(_KEPT_BYTES)
-
-
-def serve() -> None:
-    keep_freed_memory()
-    _serve(sys.stdin.buffer, sys.stdout.buffer)
-
-
-def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
-    with contextlib.suppress(EOFError):
-        while True:
-            function, item = pickle.load(requests)
-            pickle.dump(function(item), replies, pickle.HIGHEST_PROTOCOL)
-            replies.flush()
-
-
-# MERGED Runs a function over items in other processes, since decoding a trace holds the interpreter's lock.
-#
-# MERGED Only our own objects are pickled: a trace crosses the pipes as bytes and strings.
-
+from stepscope.contract.machine import usable_cores
+from stepscope.ingest.files import MachineError
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
+_IS_WORKER = "STEPSCOPE_IS_WORKER"
+# Ctrl-C reaches the workers too, and is left to their parent. SIG_IGN would be inherited by programs that they start.
+_PROGRAM = f"""
+import signal, sys
+signal.signal(signal.SIGINT, lambda *_: None)
+sys.path[:] = sys.argv[3:]
+from {__name__} import _serve
+_serve(int(sys.argv[1]), int(sys.argv[2]))
+"""
+_PIPE_BYTES = 1 << 20  # so that a worker can leave its reply and go on while its parent is busy
+_KEPT_BYTES = 16 << 20
+_REMEDY = "to read in one process, allow it one core, as with `taskset -c 0`"
+
 
 def possible_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return how many workers could run at once, or 0 if this process must do the work itself."""
     # In a frozen application, sys.executable is the application itself.
-    cannot_start = not sys.executable or getattr(sys, "frozen", False) or os.environ.get(IS_A_WORKER)
-    return 0 if cores == 1 or cannot_start else cores
+    has_python = os.access(sys.executable or "", os.X_OK) and not getattr(sys, "frozen", False)
+    return usable_cores() if has_python and usable_cores() > 1 and _IS_WORKER not in os.environ else 0
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing freed blocks back to the system. It keeps those smaller than one that it has freed."""
+    bytes(_KEPT_BYTES)
 
 
 class WorkerPool:
-    """Work that no worker does, because none could start or one died, is done in this process."""
+    """Runs one `map` in `count` workers, which inherit `descriptor`. With a count of 0, it runs in this process."""
 
-    # A command of our own sets these. It saves each worker's imports, and does its own while it waits for them.
+    # cli/own_process.py sets these. The modules are imported on a thread, while the workers are busy.
     may_fork: ClassVar[bool] = False
-    imports_to_come: ClassVar[Sequence[str]] = ()
+    modules_to_preload: ClassVar[Sequence[str]] = ()
 
     def __init__(self, count: int, descriptor: int | None = None) -> None:
-        """The workers inherit `descriptor`."""
         self._count = count
-        self._inherited = () if descriptor is None else (descriptor,)
+        self._inherited = [] if descriptor is None else [descriptor]
         self._workers: list[_Worker] = []
-        self._importing = threading.Thread(target=_import_all, args=[self.imports_to_come])
-
-    def map(
-        self, function: Callable[[Item], Value], items: Iterator[Item], ahead: int = 1
-    ) -> Iterator[tuple[Item, Value]]:
-        """Each item with its result, in order.
-
-        A worker holds `ahead` items at a time. Several must fit in a pipe together, or its two pipes could deadlock.
-        """
-        with contextlib.suppress(OSError):
-            for _ in range(self._count):
-                self._workers.append(_Worker(function, start_server(self._inherited, self.may_fork)))
-        busy = deque(worker.send(item) for worker, item in zip(self._workers * ahead, items, strict=False))
-        if busy and self.imports_to_come:
-            self._importing.start()
-        for item in items:
-            if busy:
-                worker = busy.popleft()
-                done = worker.receive()
-                busy.append(worker.send(item))
-                yield done
-            else:
-                yield item, function(item)
-        yield from (worker.receive() for worker in busy)
+        self._preloading = threading.Thread(target=self._preload)
 
     def __enter__(self) -> Self:
         return self
@@ -173,44 +74,140 @@ class WorkerPool:
     def __exit__(self, *_: object) -> None:
         for worker in self._workers:
             worker.stop()
-        self.finish_imports()
+        self.finish_preloading()
 
-    def finish_imports(self) -> None:
-        if self._importing.is_alive():  # two threads that import one package can each get half of it
-            self._importing.join()
+    def map(
+        self, function: Callable[[Item], Value], items: Iterator[Item], ahead: int = 1
+    ) -> Iterator[tuple[Item, Value]]:
+        """Yield each item with its result, in order. Raise what `function` raises, or MachineError if a worker dies.
 
+        A worker holds `ahead` items at a time. If those are several, they must fit in a pipe together, or the worker's
+        two pipes could deadlock.
+        """
+        if not self._count:
+            yield from ((item, function(item)) for item in items)
+            return
+        forks = self.may_fork and len(os.listdir("/proc/self/task")) == 1  # libraries' own threads count too
+        try:
+            self._workers.extend(_Worker(self._inherited, forks) for _ in range(self._count))
+        except OSError as error:
+            raise MachineError(f"a worker process could not be started ({error.strerror}); {_REMEDY}") from None
+        pending = deque(zip(self._workers * ahead, items, strict=False))
+        for worker, item in pending:
+            worker.send(function, item)
+        if self.modules_to_preload:
+            self._preloading.start()
+        for following in items:
+            worker, item = pending.popleft()
+            result = worker.receive()
+            worker.send(function, following)
+            pending.append((worker, following))
+            yield item, result
+        yield from ((item, worker.receive()) for worker, item in pending)
 
-def _import_all(modules: Sequence[str]) -> None:
-    with contextlib.suppress(Exception):  # the import that needs the module will report it
-        for module in modules:
-            importlib.import_module(module)
+    def finish_preloading(self) -> None:
+        """Call this before importing anything, since two threads that import one package can each get half of it."""
+        if self._preloading.is_alive():
+            self._preloading.join()
+
+    def _preload(self) -> None:
+        with contextlib.suppress(Exception):  # the import that needs the module will report it
+            for module in self.modules_to_preload:
+                importlib.import_module(module)
 
 
 class _Worker:
-    def __init__(self, function: Callable[[Any], Any], process: Server) -> None:
-        self._function = function
-        self._items: deque[Any] = deque()
-        self._process = process
-        self._requests = cast(IO[bytes], process.stdin)
-        self._replies = cast(IO[bytes], process.stdout)
-
-    def send(self, item: object) -> Self:
-        self._items.append(item)
-        with contextlib.suppress(OSError, ValueError):  # it died or was stopped, which `receive` makes up for
-            pickle.dump((self._function, item), self._requests)
-            self._requests.flush()
-        return self
-
-    def receive(self) -> tuple[Any, Any]:
-        item = self._items.popleft()
+    def __init__(self, inherited: list[int], forks: bool) -> None:
+        (its_requests, requests), (replies, its_replies) = _pipe(), _pipe()
+        self._requests, self._replies = open(requests, "wb"), open(replies, "rb")  # noqa: SIM115
         try:
-            return item, pickle.load(self._replies)
-        except Exception:  # it died, or a start-up file printed something; no later reply can be trusted
-            self.stop()
-        return item, self._function(item)
+            if forks:
+                self._process: _Fork | subprocess.Popen[bytes] = _Fork(its_requests, its_replies, [requests, replies])
+            else:
+                self._process = _spawn(its_requests, its_replies, inherited)
+        finally:
+            os.close(its_requests)
+            os.close(its_replies)
+
+    def send(self, function: Callable[[Any], Any], item: object) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `receive` reports the worker's death
+            pickle.dump((function, item), self._requests)
+            self._requests.flush()
+
+    def receive(self) -> Any:
+        try:
+            result, error = pickle.load(self._replies)
+        except (EOFError, pickle.UnpicklingError):
+            status = self._process.wait()
+            ending = f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
+            cause = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+            raise MachineError(f"a worker process {ending}{cause}; {_REMEDY}") from None
+        if error:
+            raise error
+        return result
 
     def stop(self) -> None:
-        if not self._replies.closed:
-            for step in (self._process.kill, self._replies.close, self._requests.close, self._process.wait):
-                with contextlib.suppress(OSError):
-                    step()
+        self._process.kill()
+        self._process.wait()
+        self._replies.close()
+        with contextlib.suppress(BrokenPipeError):
+            self._requests.close()
+
+
+def _pipe() -> list[int]:
+    """Make a large pipe. Its ends avoid the numbers of the standard streams, which are free if those are closed."""
+    ends = os.pipe()
+    moved = [fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3) for end in ends]
+    for end in ends:
+        os.close(end)
+    with contextlib.suppress(OSError):  # the system's limit may be lower
+        fcntl.fcntl(moved[0], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    return moved
+
+
+def _spawn(requests: int, replies: int, inherited: list[int]) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        # -I keeps out start-up hooks on PYTHONPATH, and modules in the working directory.
+        [sys.executable, "-I", "-B", "-c", _PROGRAM, str(requests), str(replies), *filter(os.path.isabs, sys.path)],
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1", _IS_WORKER: "1"},  # NumPy's threads only slow its start
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        pass_fds=[requests, replies, *inherited],
+    )
+
+
+class _Fork(ForkProcess):
+    """A forked worker, which can be waited for like a `Popen`."""
+
+    def __init__(self, requests: int, replies: int, parents_ends: list[int]) -> None:
+        super().__init__(daemon=True)
+        self._ends, self._parents_ends = (requests, replies), parents_ends
+        self.start()
+
+    def run(self) -> None:
+        os.environ[_IS_WORKER] = "1"
+        signal.signal(signal.SIGINT, lambda *_: None)
+        for end in self._parents_ends:  # or the pipes would stay open after the parent's death
+            os.close(end)
+        _serve(*self._ends)
+
+    def wait(self) -> int:
+        self.join()
+        return self.exitcode or 0
+
+
+def _serve(requests_end: int, replies_end: int) -> None:
+    keep_freed_memory()
+    parent_has_gone = contextlib.suppress(EOFError, pickle.UnpicklingError, BrokenPipeError)
+    with parent_has_gone, open(requests_end, "rb") as requests, open(replies_end, "wb") as replies:
+        while True:
+            pickle.dump(_call(*pickle.load(requests)), replies, pickle.HIGHEST_PROTOCOL)
+            replies.flush()
+
+
+def _call(function: Callable[[Any], Any], item: object) -> tuple[Any, Exception | None]:
+    try:
+        return function(item), None
+    except Exception as error:
+        error.add_note(f"In a worker process:\n{traceback.format_exc()}")
+        return None, error

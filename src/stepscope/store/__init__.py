@@ -1,1 +1,5 @@
-"""The schema, the run folder's layout, and Parquet tables behind SQL."""
+"""The tables: their `schema`, how they are written (`columns`, `parquet`), kept (`cache`) and queried (`database`).
+
+Start at `schema`. `arrays` and `intervals` are the NumPy tools with which other packages compute columns. This package
+imports only `contract`.
+"""

@@ -13,15 +13,16 @@ Value = TypeVar("Value")
 
 
 class Pool(dict[Key, int], Generic[Key]):
-    """Gives each distinct value a code; `list(pool)` has the values in code order."""
+    """Gives each distinct value a code: `pool[value]` adds it if it is new, and `list(pool)` is in code order."""
 
     def __missing__(self, value: Key) -> int:
         code = self[value] = len(self)
         return code
 
 
-def column_of(dtype: type[np.number[Any]]) -> Any:
-    return field(default_factory=lambda: np.empty(0, dtype))
+def column_of(dtype: type[np.number[Any]], none: int = -1) -> Any:
+    """Declare a dataclass's field as a column, empty at first, in which the value `none` stands for unknown."""
+    return field(default_factory=lambda: np.empty(0, dtype), metadata={"none": none})
 
 
 def pick(values: Array, rows: Array, missing: int = -1) -> Array:
@@ -51,6 +52,7 @@ def distinct(values: Array) -> Array:
 
 
 def sum_by(groups: Array, values: Array, size: int) -> Array:
+    """Sum the values of each of `size` groups, leaving out those of group -1."""
     totals = np.zeros(size + 1, np.int64)
     np.add.at(totals, groups, values)  # group -1 lands in the spare last place
     return totals[:size]
@@ -63,7 +65,7 @@ def where_value(values: Iterable[Value], codes: Array, test: Callable[[Value], o
 
 
 def per_used_value(values: Iterable[Value], codes: Array, describe: Callable[[Value], int], missing: int) -> Array:
-    """Like `where_value`, for a costly question that concerns few of a pool's values."""
+    """Map each code to the small integer that `describe` gives for its value, asking only about values in use."""
     listed = list(values)
     answers = np.full(len(listed) + 1, missing, np.int8)
     for code in np.flatnonzero(np.bincount(codes[codes >= 0])).tolist():

@@ -29,7 +29,7 @@ def peaks_folder() -> Path:
 
 
 def fingerprint(root: Path, files: list[Path], *, portable: bool = False) -> str:
-    """Changes when the files do. A portable one survives copying, and suits files that only ever grow."""
+    """Return a key that changes when the files do. A portable one survives copying, and suits files that only grow."""
     facts: list[object] = [TABLES_VERSION, None if portable else root.resolve()]
     for file in files:
         try:
@@ -42,7 +42,7 @@ def fingerprint(root: Path, files: list[Path], *, portable: bool = False) -> str
 
 
 def holds(tables: Path, expected: str) -> bool:
-    """Whether these tables were built from those files, and are as they were written."""
+    """Whether these tables carry the expected fingerprint, and are still as they were written."""
     try:
         return (tables / STAMP).read_text() == _stamp(tables, expected)
     except (OSError, ValueError):
@@ -50,7 +50,18 @@ def holds(tables: Path, expected: str) -> bool:
 
 
 def stamp(tables: Path, source: str) -> None:
+    """Mark finished tables with the fingerprint of their source, for `holds` to check."""
     (tables / STAMP).write_text(_stamp(tables, source))
+
+
+def trim(cache: Path) -> None:
+    """Remove the least recently used entries beyond the size limit, sparing any that may still be open."""
+    with contextlib.suppress(OSError):  # another process may be trimming too
+        kept = 0
+        for entry in sorted(cache.iterdir(), key=os.path.getmtime, reverse=True):
+            kept += _size(entry)
+            if kept > _MAX_BYTES and time.time() - entry.stat().st_mtime > _IN_USE_SECONDS:
+                shutil.rmtree(entry)
 
 
 def _stamp(tables: Path, source: str) -> str:
@@ -69,18 +80,8 @@ def _checksum(files: list[Path]) -> int:
 
 
 def _size(tables: Path) -> int:
-    """From the stamp, because measuring every entry would slow each import more as the cache fills."""
+    """Read an entry's size from its stamp, because measuring every entry would slow each import as the cache fills."""
     try:
         return int((tables / STAMP).read_text().rpartition(" ")[2])
     except (OSError, ValueError):
         return 0
-
-
-def trim(cache: Path) -> None:
-    """Remove the least recently used entries beyond the size limit, sparing any that may still be open."""
-    with contextlib.suppress(OSError):  # another process may be trimming too
-        kept = 0
-        for entry in sorted(cache.iterdir(), key=os.path.getmtime, reverse=True):
-            kept += _size(entry)
-            if kept > _MAX_BYTES and time.time() - entry.stat().st_mtime > _IN_USE_SECONDS:
-                shutil.rmtree(entry)

@@ -28,7 +28,7 @@ class Database:
     def __init__(self, folder: Path, rank: int | None = None) -> None:
         import duckdb  # late, so that decoding a trace starts sooner
 
-        # DuckDB would otherwise spill into the working directory.
+        # DuckDB would otherwise spill into the working directory, or into a folder of its own that anyone may read.
         self._spill = tempfile.TemporaryDirectory(prefix="stepscope-")
         self.connection = duckdb.connect(
             config={
@@ -51,7 +51,7 @@ class Database:
             )
 
     def reachable(self, folder: Path) -> Path:
-        """A name for it that DuckDB can take: in UTF-8, and with no start that looks like a URL or a home folder."""
+        """Name a folder as DuckDB needs: in UTF-8, and with no start that looks like a URL or a home folder."""
         folder = folder.absolute()
         if as_utf8(str(folder)) == str(folder):
             return folder
@@ -61,7 +61,7 @@ class Database:
 
     @contextlib.contextmanager
     def for_another_thread(self) -> Iterator["Database"]:
-        """The same views on a connection of their own."""
+        """Open the same views on a second connection, since one connection serves one thread."""
         twin = copy.copy(self)
         with self.connection.cursor() as twin.connection:
             twin._hide_progress_bar()
@@ -107,7 +107,7 @@ class Database:
 
 @contextlib.contextmanager
 def _refusing_overflow() -> Iterator[None]:
-    """Importers bound each value, which cannot rule out that very many add up to too much."""
+    """Report a sum that overflows as damage. Importers bound each value, but very many can still add up to too much."""
     import duckdb
 
     try:

@@ -1,23 +1,38 @@
-"""Arithmetic on sets of half-open intervals."""
-
-from __future__ import annotations
+"""Columns of half-open time intervals, and arithmetic on sets of them."""
 
 from dataclasses import dataclass, fields
 from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from stepscope.store.arrays import Array, column_of
 
 
-def reached_before(intervals: Intervals) -> Array:
-    """For intervals sorted by start, the latest end among those before each; the first gets its own start."""
-    return np.concatenate([intervals.start[:1], np.maximum.accumulate(intervals.end)[:-1]])
+@dataclass
+class Intervals:
+    """A table with a row for each interval. Subclasses add columns."""
 
+    start: Array = column_of(np.int64)
+    end: Array = column_of(np.int64)
 
-def union_length(intervals: Intervals) -> int:
-    """The time covered by intervals sorted by start, counting overlaps once."""
-    return int((intervals.end - np.maximum(intervals.start, reached_before(intervals))).clip(min=0).sum())
+    @classmethod
+    def of(cls, start: ArrayLike, end: ArrayLike, **known: ArrayLike) -> Self:
+        """Build a table of the declared types. One value can stand for a column, and one that is left out is none."""
+        empty, count = cls(), np.size(start)
+        given = {each.name: each.metadata["none"] for each in fields(cls)} | {"start": start, "end": end, **known}
+        return cls(**{name: np.full(count, values, getattr(empty, name).dtype) for name, values in given.items()})
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def take(self, rows: Array | slice) -> Self:
+        return type(self)(**{column.name: getattr(self, column.name)[rows] for column in fields(self)})
+
+    def reorder(self, rows: Array) -> None:
+        """Keep only these rows, in this order. Unlike `take`, this holds only one column twice at a time."""
+        for column in fields(self):
+            setattr(self, column.name, getattr(self, column.name)[rows])
 
 
 def union(intervals: Intervals) -> Intervals:
@@ -26,6 +41,16 @@ def union(intervals: Intervals) -> Intervals:
         return Intervals()
     first = np.flatnonzero(np.append(True, (intervals.start > reached_before(intervals))[1:]))
     return Intervals(intervals.start[first], np.maximum.reduceat(intervals.end, first))
+
+
+def union_length(intervals: Intervals) -> int:
+    """The time covered by intervals sorted by start, counting overlaps once."""
+    return int((intervals.end - np.maximum(intervals.start, reached_before(intervals))).clip(min=0).sum())
+
+
+def reached_before(intervals: Intervals) -> Array:
+    """For intervals sorted by start, the latest end among those before each; the first gets its own start."""
+    return np.concatenate([intervals.start[:1], np.maximum.accumulate(intervals.end)[:-1]])
 
 
 def containing(disjoint: Intervals, times: Array) -> Array:
@@ -43,11 +68,6 @@ def holding(disjoint: Intervals, times: Array) -> Array:
     return holds
 
 
-def times_of(intervals: Intervals, rows: Array) -> Intervals:
-    """Like `take`, without copying the other columns."""
-    return Intervals(intervals.start[rows], intervals.end[rows])
-
-
 def covered(disjoint: Intervals, within: Intervals) -> Array:
     """How much of each interval of `within` the sorted, disjoint intervals cover."""
     if not disjoint:
@@ -62,18 +82,6 @@ def covered(disjoint: Intervals, within: Intervals) -> Array:
     return lengths
 
 
-@dataclass
-class Intervals:
-    start: Array = column_of(np.int64)
-    end: Array = column_of(np.int64)
-
-    def __len__(self) -> int:
-        return len(self.start)
-
-    def take(self, rows: Array | slice) -> Self:
-        return type(self)(**{column.name: getattr(self, column.name)[rows] for column in fields(self)})
-
-    def reorder(self, rows: Array) -> None:
-        """Like `take`, but in place, so that only one column is held twice at a time."""
-        for column in fields(self):
-            setattr(self, column.name, getattr(self, column.name)[rows])
+def times_of(intervals: Intervals, rows: Array) -> Intervals:
+    """Return the starts and ends of some rows, without copying the other columns."""
+    return Intervals(intervals.start[rows], intervals.end[rows])

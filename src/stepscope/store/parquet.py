@@ -1,4 +1,8 @@
-"""Writes one process's columns as Parquet, a slice at a time."""
+"""Writes one process's columns as Parquet, a row group at a time.
+
+Arrow arrays are made from buffers. `pa.array` would import pandas wherever that is installed, and handles a mask value
+by value. Arrow's `take` and `cast` are slow to import.
+"""
 
 import os
 from collections import deque
@@ -22,13 +26,17 @@ _ROWS_PER_GROUP = 1 << 17
 _VALUES_AT_ONCE = 1 << 14
 _MOST_ROWS_WAITING = 2 * _ROWS_PER_GROUP
 
+
+_ARROW_TYPES = {"integer": pa.int64(), "real": pa.float64(), "boolean": pa.bool_(), "text": pa.string()}
+_NUMPY_TYPES = {"integer": np.int64, "real": np.float64, "boolean": np.bool_}
+
 # Called with a piece of writing and the number of rows that it holds. Pieces must run in order.
 Runner = Callable[[Callable[[], None], int], None]
 
 
 @contextmanager
 def in_background() -> Iterator[Runner]:
-    """Arrow encodes without the interpreter's lock, so the caller can prepare the next rows meanwhile."""
+    """Give `write_table` a thread. Arrow encodes without the interpreter's lock, while the next rows are made."""
     waiting: deque[tuple[Future[None], int]] = deque()
 
     def run(piece: Callable[[], None], rows: int) -> None:
@@ -50,13 +58,13 @@ def write_table(
     columns: Columns,
     run: Runner = lambda piece, _: piece(),
 ) -> None:
-    """Without a process, the rows speak of the source as a whole."""
+    """Write one process's file of a table. If `process` is None, the rows are about the source as a whole."""
     first = next(iter(columns.values()))
     rows = len(first[0] if isinstance(first, tuple) else first)
     same = np.broadcast_to(0, rows)
     given = {"process": Coded(same, [process]), "rank": Coded(same, [rank]), **columns}
     slicers = {column.name: slicer(given[column.name], column) for column in TABLES[name].columns}
-    file = _File(folder / name / f"{'source' if process is None else process}.parquet")
+    file = _TableFile(folder / name / f"{'source' if process is None else process}.parquet")
     for start in range(0, rows or 1, _ROWS_PER_GROUP):
         stop = min(start + _ROWS_PER_GROUP, rows)
         group = pa.Table.from_arrays([sliced(slice(start, stop)) for sliced in slicers.values()], names=list(slicers))
@@ -67,12 +75,54 @@ def write_table(
         del group  # before the next is made
 
 
-def _opened(path: Path, mode: str) -> Any:
-    """Given a name, Arrow would need it to be UTF-8, and could take it for a URL."""
-    return pa.OSFile(os.fsencode(path), mode)
+def set_rank(file: Path, rank: int) -> None:
+    """Rewrite a table's file with another rank in every row."""
+    renumbered = file.with_suffix(".new")
+    with (
+        _opened(file, "rb") as source,
+        _opened(renumbered, "wb") as sink,
+        pq.ParquetFile(source) as old,
+        pq.ParquetWriter(sink, old.schema_arrow, compression="zstd") as new,
+    ):
+        for batch in old.iter_batches():
+            new.write_batch(batch.set_column(1, "rank", _with_nulls(np.full(len(batch), rank, np.int64))))
+    renumbered.replace(file)
 
 
-class _File:
+def merge_files(table: Path) -> None:
+    """Merge a table's files into one, since every query would open each of them. One row group is held at a time."""
+    files = sorted(table.glob("*.parquet"), key=lambda file: file.stem.zfill(20))
+    schema = pa.schema([(column.name, _ARROW_TYPES[column.type]) for column in TABLES[table.name].columns])
+    with _opened(table / "all.parquet", "wb") as sink, pq.ParquetWriter(sink, schema, compression="zstd") as merged:
+        batches: list[Any] = []
+        rows = 0
+        for file in files:
+            with _opened(file, "rb") as source, pq.ParquetFile(source) as part:
+                batches += part.iter_batches(use_threads=False)
+                rows += part.metadata.num_rows
+            file.unlink()
+            if rows >= _ROWS_PER_GROUP or file == files[-1]:
+                merged.write_table(pa.Table.from_batches(batches, schema))
+                batches, rows = [], 0
+
+
+def slicer(values: Values, column: Column) -> Callable[[slice], Any]:
+    """Return a function that copies some rows of the column into an Arrow array.
+
+    Every text of every source passes through here, so this is where secrets are redacted.
+    """
+    if isinstance(values, Nullable):
+        return lambda rows: _with_nulls(values.numbers[rows].astype(np.int64), values.numbers[rows] >= 0)
+    if isinstance(values, Coded):
+        return _coded_texts(values) if column.type == "text" else _coded_numbers(values, column)
+    if column.type == "text":
+        return lambda rows: _texts([text and redact_text(text) for text in values[rows]])
+    if isinstance(values, np.ndarray):
+        return lambda rows: _with_nulls(values[rows].astype(_NUMPY_TYPES[column.type]))
+    return lambda rows: _with_nulls(*_numbers_and_known(values[rows], column))
+
+
+class _TableFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._sink: Any = None
@@ -102,62 +152,58 @@ class _File:
         )
 
 
-def set_rank(file: Path, rank: int) -> None:
-    renumbered = file.with_suffix(".new")
-    with (
-        _opened(file, "rb") as source,
-        _opened(renumbered, "wb") as sink,
-        pq.ParquetFile(source) as old,
-        pq.ParquetWriter(sink, old.schema_arrow, compression="zstd") as new,
-    ):
-        for batch in old.iter_batches():
-            new.write_batch(batch.set_column(1, "rank", with_nulls(np.full(len(batch), rank, np.int64))))
-    renumbered.replace(file)
+def _opened(path: Path, mode: str) -> Any:
+    """Open a file for Arrow, which would need a plain name to be UTF-8, and could take it for a URL."""
+    return pa.OSFile(os.fsencode(path), mode)
 
 
-def merge_files(table: Path) -> None:
-    """Into one, since every query would open each of them. Only a row group is in memory at a time."""
-    files = sorted(table.glob("*.parquet"), key=lambda file: file.stem.zfill(20))
-    schema = pa.schema([(column.name, ARROW_TYPES[column.type]) for column in TABLES[table.name].columns])
-    with _opened(table / "all.parquet", "wb") as sink, pq.ParquetWriter(sink, schema, compression="zstd") as merged:
-        batches: list[Any] = []
-        rows = 0
-        for file in files:
-            with _opened(file, "rb") as source, pq.ParquetFile(source) as part:
-                batches += part.iter_batches(use_threads=False)
-                rows += part.metadata.num_rows
-            file.unlink()
-            if rows >= _ROWS_PER_GROUP or file == files[-1]:
-                merged.write_table(pa.Table.from_batches(batches, schema))
-                batches, rows = [], 0
+def _coded_numbers(coded: Coded, column: Column) -> Callable[[slice], Any]:
+    numbers, known = _numbers_and_known([*coded.values, None], column)  # the code -1 picks the last place
+
+    def sliced(rows: slice) -> Any:
+        codes = coded.codes[rows]
+        if len(codes) and codes.min() == codes.max():
+            return _with_nulls(np.full(len(codes), numbers[codes[0]]), np.full(len(codes), known[codes[0]]))
+        codes = codes.astype(np.intp, copy=False)
+        return _with_nulls(numbers[codes], known[codes])
+
+    return sliced
 
 
-# MERGED Makes Arrow arrays from buffers.
-#
-# MERGED `pa.array` imports pandas wherever it is installed and handles a mask value by value, and Arrow's `take` and `cast` are
-# MERGED slow to import.
+def _coded_texts(coded: Coded) -> Callable[[slice], Any]:
+    # A Parquet dictionary may hold neither nulls nor duplicates.
+    distinct: Pool[str | None] = Pool({None: 0})
+    recode = np.array([distinct[text and redact_text(as_utf8(text))] for text in (*coded.values, None)], np.intp)
+    texts = np.array(list(distinct), object)
 
-ARROW_TYPES = {"integer": pa.int64(), "real": pa.float64(), "boolean": pa.bool_(), "text": pa.string()}
-_NUMPY_TYPES = {"integer": np.int64, "real": np.float64, "boolean": np.bool_}
+    def sliced(rows: slice) -> Any:
+        # Each row group stores its own dictionary, so it gets only the texts that it uses.
+        codes = coded.codes[rows]
+        is_constant = len(codes) and codes.min() == codes.max()
+        looked_up = (codes[:1] if is_constant else codes).astype(np.intp, copy=False)
+        is_given, is_used = np.zeros(len(recode), bool), np.zeros(len(texts), bool)
+        is_given[looked_up] = True
+        is_used[recode[is_given]] = True
+        is_used[0] = False
+        positions = (np.cumsum(is_used, dtype=np.int32) - 1)[recode][looked_up]
+        if is_constant:
+            positions = np.full(len(codes), positions[0])
+        indices = _with_nulls(positions, positions >= 0)
+        return pa.DictionaryArray.from_arrays(indices, _texts(texts[is_used].tolist()), safe=False)
+
+    return sliced
 
 
-def slicer(values: Values, column: Column) -> Callable[[slice], Any]:
-    """Gives some rows of the column as an array that shares no memory with it.
-
-    Every text of every source passes here, so this is where it loses its secrets.
-    """
-    if isinstance(values, Nullable):
-        return lambda rows: with_nulls(values.numbers[rows].astype(np.int64), values.numbers[rows] >= 0)
-    if isinstance(values, Coded):
-        return (_coded_texts if column.type == "text" else _coded_numbers)(values, column)
-    if column.type == "text":
-        return lambda rows: _texts([text and redact_text(text) for text in values[rows]])
-    if isinstance(values, np.ndarray):
-        return lambda rows: with_nulls(values[rows].astype(_NUMPY_TYPES[column.type]))
-    return lambda rows: with_nulls(*_numbers_and_known(values[rows], column))
+def _texts(texts: Sequence[str | None]) -> Any:
+    encoded = [(text or "").encode(errors="replace") for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)])
+    if offsets[-1] >= 1 << 31:
+        raise MemoryError("a column has over 2 GiB of text in one group of rows")
+    buffers = [_bits(_known(texts)), pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.string(), len(texts), buffers)
 
 
-def with_nulls(numbers: Array, known: Array | None = None) -> Any:
+def _with_nulls(numbers: Array, known: Array | None = None) -> Any:
     data = np.packbits(numbers, bitorder="little") if numbers.dtype == bool else np.ascontiguousarray(numbers)
     return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [_bits(known), pa.py_buffer(data)])
 
@@ -172,49 +218,3 @@ def _known(values: Sequence[Any]) -> Array:
 
 def _numbers_and_known(values: Sequence[Any], column: Column) -> tuple[Array, Array]:
     return np.array([0 if value is None else value for value in values], _NUMPY_TYPES[column.type]), _known(values)
-
-
-def _texts(texts: Sequence[str | None]) -> Any:
-    encoded = [(text or "").encode(errors="replace") for text in texts]
-    offsets = np.cumsum([0, *map(len, encoded)])
-    if offsets[-1] >= 1 << 31:
-        raise MemoryError("a column has over 2 GiB of text in one group of rows")
-    buffers = [_bits(_known(texts)), pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(b"".join(encoded))]
-    return pa.Array.from_buffers(pa.string(), len(texts), buffers)
-
-
-def _coded_numbers(coded: Coded, column: Column) -> Callable[[slice], Any]:
-    numbers, known = _numbers_and_known([*coded.values, None], column)  # the code -1 picks the last place
-
-    def sliced(rows: slice) -> Any:
-        codes = coded.codes[rows]
-        if len(codes) and codes.min() == codes.max():
-            return with_nulls(np.full(len(codes), numbers[codes[0]]), np.full(len(codes), known[codes[0]]))
-        codes = codes.astype(np.intp, copy=False)
-        return with_nulls(numbers[codes], known[codes])
-
-    return sliced
-
-
-def _coded_texts(coded: Coded, _: Column) -> Callable[[slice], Any]:
-    # A Parquet dictionary may hold neither nulls nor duplicates.
-    distinct: Pool[str | None] = Pool({None: 0})
-    recode = np.array([distinct[text and redact_text(as_utf8(text))] for text in (*coded.values, None)], np.intp)
-    texts = np.array(list(distinct), object)
-
-    def sliced(rows: slice) -> Any:
-        """With only the texts in use, because each row group stores its own dictionary."""
-        codes = coded.codes[rows]
-        is_constant = len(codes) and codes.min() == codes.max()
-        looked_up = (codes[:1] if is_constant else codes).astype(np.intp, copy=False)
-        is_given, is_used = np.zeros(len(recode), bool), np.zeros(len(texts), bool)
-        is_given[looked_up] = True
-        is_used[recode[is_given]] = True
-        is_used[0] = False
-        positions = (np.cumsum(is_used, dtype=np.int32) - 1)[recode][looked_up]
-        if is_constant:
-            positions = np.full(len(codes), positions[0])
-        indices = with_nulls(positions, positions >= 0)
-        return pa.DictionaryArray.from_arrays(indices, _texts(texts[is_used].tolist()), safe=False)
-
-    return sliced

@@ -1,8 +1,20 @@
-"""What tables are declared with, and the columns that several share."""
+"""Every table and column, declared once. The Parquet files and docs/tables.md both come from here."""
 
 from typing import Literal, NamedTuple
 
 from stepscope.contract.layout import Category
+
+# Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
+TABLES_VERSION = 22
+
+PHASES = ("input", "forward", "backward", "optimizer", "other")
+# Time in these belongs to no step and no figure: stepscope's own pauses, and the program's `pause()`.
+UNCOUNTED_PHASES = ("profiler", "paused")
+# A capture is summarised by the first of these kinds that it has.
+STEP_KINDS = ("train", "decode", "mixed", "prefill", "call", "inference", "eval", "other")
+SYNC_KINDS = ("device", "stream", "event", "stream_wait")
+CATEGORIES = tuple(category.name.lower() for category in Category)
+MOST_TIMELINE_POINTS = 1000
 
 
 class Column(NamedTuple):
@@ -20,6 +32,10 @@ def integer(name: str, meaning: str) -> Column:
     return Column(name, "integer", meaning)
 
 
+def real(name: str, meaning: str) -> Column:
+    return Column(name, "real", meaning)
+
+
 def text(name: str, meaning: str) -> Column:
     return Column(name, "text", meaning)
 
@@ -32,32 +48,25 @@ def table(meaning: str, *columns: Column) -> Table:
     return Table(meaning, (*OWNER, *columns))
 
 
+# Every table begins with these two columns.
 OWNER = (
     integer("process", "The recorded process or trace file. Ids and step numbers are local to it"),
     integer("rank", "Its rank; a source without one gets the lowest that is free"),
 )
-INTERVAL = (integer("start_ns", "Start, since the Unix epoch"), integer("duration_ns", "Length"))
-WHEN = (integer("step", "`steps.step`; null outside steps"), text("phase", "As `phases.phase`"))
-SITE = (text("file", "Source file"), integer("line", "Line in it"), text("function", "Function"))
-CAUSE = (
+_INTERVAL = (integer("start_ns", "Start, since the Unix epoch"), integer("duration_ns", "Length"))
+_WHEN = (integer("step", "`steps.step`; null outside steps"), text("phase", "As `phases.phase`"))
+_SITE = (text("file", "Source file"), integer("line", "Line in it"), text("function", "Function"))
+_CAUSE = (
     integer("module", "`modules.module`; backward work has the module of its forward"),
     text("path", "That module's path"),
     text("file", "File of the innermost frame of the user's code; backward work has its forward's"),
-    *SITE[1:],
+    *_SITE[1:],
 )
-
-
-# MERGED The tables of memory, which `schema.TABLES` includes.
-
-
-CATEGORIES = tuple(category.name.lower() for category in Category)
-MOST_TIMELINE_POINTS = 1000
-
 _DEVICE = integer("device", "Device number; null for the host")
 _HISTORY = integer("history", "`memory_histories.history`")
-_ORIGIN = (text("operator", "The outermost `aten::` operator that allocated it, or else the innermost range"), *CAUSE)
+_ORIGIN = (text("operator", "The outermost `aten::` operator that allocated it, or else the innermost range"), *_CAUSE)
 
-MEMORY_TABLES = {
+_MEMORY_TABLES = {
     "memory_histories": table(
         "Each stretch of one device's memory that was followed, with its peak.",
         integer("history", "Id"),
@@ -74,9 +83,9 @@ MEMORY_TABLES = {
         integer("peak_ns", "When that was first reached"),
         integer("reserved_bytes", "What the allocator then held from the device"),
         integer("peak_reserved_bytes", "The most that it held"),
-        *WHEN,
+        *_WHEN,
         text("operator", "Of the block that made the peak, like the columns below"),
-        *CAUSE,
+        *_CAUSE,
     ),
     "blocks": table(
         "Each block of tensor memory, from its allocation to its free. Step and phase are of the allocation.",
@@ -88,14 +97,14 @@ MEMORY_TABLES = {
         integer("start_ns", "When it was allocated; null if before the history"),
         integer("end_ns", "When it was freed; null if not in the history"),
         boolean("at_peak", "Whether it is alive at the history's peak"),
-        *WHEN,
+        *_WHEN,
         *_ORIGIN,
     ),
     "memory_timeline": table(
         f"Live bytes over time. Beyond {MOST_TIMELINE_POINTS:,} changes, the highest and lowest of each stretch.",
         _HISTORY,
         integer("time_ns", "When"),
-        *WHEN,
+        *_WHEN,
         integer("allocated_bytes", "Alive from then on"),
         integer("reserved_bytes", "Held by the allocator"),
         *(integer(f"{name}_bytes", f"The part in the category `{name}`") for name in CATEGORIES),
@@ -105,7 +114,7 @@ MEMORY_TABLES = {
         _HISTORY,
         text("kind", "`operator`, `module` or `annotation`"),
         text("name", "Of an operator or annotation"),
-        CAUSE[0],
+        _CAUSE[0],
         integer("calls", "Calls"),
         integer("allocated_bytes", "Allocated during them"),
         integer("freed_bytes", "Freed during them, whoever had allocated it"),
@@ -123,7 +132,7 @@ MEMORY_TABLES = {
     "growth": table(
         "Memory that was still growing when the run ended.",
         text("measure", "`device`, `heap`, or `resident` without the pages of files"),
-        Column("bytes_per_step", "real", "The median slope"),
+        real("bytes_per_step", "The median slope"),
         integer("steps", "Over how many steps it grew, windows left out"),
         integer("start_ns", "Since when"),
     ),
@@ -134,7 +143,7 @@ MEMORY_TABLES = {
         integer("bytes", "About how much the step added to it"),
         boolean("on_gpu", "Whether any of that is on a GPU"),
         boolean("has_graph", "Whether it keeps autograd's graph"),
-        *SITE,
+        *_SITE,
     ),
     "failed_allocations": table(
         "The last time that the process ran out of memory.",
@@ -146,16 +155,12 @@ MEMORY_TABLES = {
         integer("resident_bytes", "The process's memory then"),
         text("message", "The error's first line"),
         integer("history", "`memory_histories.history` of what was alive"),
-        WHEN[0],
-        *CAUSE,
+        _WHEN[0],
+        *_CAUSE,
     ),
 }
 
-
-# MERGED The tables by which ranks are compared.
-
-
-RANK_TABLES = {
+_RANK_TABLES = {
     "collectives": table(
         "Communication with other ranks: kernels on a GPU, and gloo's own threads on the host.",
         text("name", "Such as `all_reduce`, `all_gather`, `reduce_scatter`, `all_to_all`, `broadcast` or `send_recv`"),
@@ -163,16 +168,16 @@ RANK_TABLES = {
         integer("group_size", "Ranks in that group, or else in the job"),
         integer("bytes", "The larger of its input and its output"),
         integer("device", "Device number; null for the host"),
-        *INTERVAL,
+        *_INTERVAL,
         integer("counted_ns", "Its last part, in which no earlier collective is still under way; can be summed"),
         integer("exposed_ns", "The part of that in which the rank computes nothing"),
         integer("blocking_ns", "Of that, in pauses of computation that last until a collective ends"),
-        *WHEN,
-        *SITE,
+        *_WHEN,
+        *_SITE,
     ),
     "step_samples": table(
         "What stack samples say of the work and the waits in each phase of a step, in a job with several ranks.",
-        *WHEN,
+        *_WHEN,
         integer("waiting_ns", "Time in calls that wait for other ranks"),
         integer("hook_ns", "Other time in Python that autograd called: hooks and custom backwards"),
     ),
@@ -181,7 +186,7 @@ RANK_TABLES = {
         integer("time_ns", "When"),
         integer("steps", "How many steps it had finished"),
         text("phase", "As `phases.phase`, judged by its stack"),
-        *SITE,
+        *_SITE,
         text("waits_in", "The call in which it waited for other ranks, if any"),
         integer("still_ns", "How long its stack had not changed"),
         boolean("finished", "Whether it ended its log, which a killed or running process has not"),
@@ -189,14 +194,7 @@ RANK_TABLES = {
     ),
 }
 
-# These are gathered from every rank of a large job; the rest are built only for ranks that are asked about.
-SMALL_TABLES = ("processes", "steps", "stalls", "warnings", *RANK_TABLES)
-
-
-# MERGED The table of steps that were far slower than usual.
-
-
-STALL_TABLES = {
+_STALL_TABLES = {
     "stalls": table(
         "Steps that were far slower than their neighbours. Extra time is what exceeds the neighbours' median.",
         integer("step", "`steps.step`, or the next number for one that has not ended"),
@@ -227,21 +225,6 @@ STALL_TABLES = {
         integer("in_collectives_ns", "Extra time in collectives that run on the host"),
     )
 }
-
-
-# MERGED Every table and column, declared once. The Parquet files and docs/tables.md both come from here.
-
-
-# Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
-TABLES_VERSION = 22
-
-PHASES = ("input", "forward", "backward", "optimizer", "other")
-# Time in these belongs to no step and no figure: stepscope's own pauses, and the program's `pause()`.
-UNCOUNTED_PHASES = ("profiler", "paused")
-# A capture is summarised by the first of these kinds that it has.
-STEP_KINDS = ("train", "decode", "mixed", "prefill", "call", "inference", "eval", "other")
-SYNC_KINDS = ("device", "stream", "event", "stream_wait")
-
 
 TABLES = {
     "processes": table(
@@ -290,7 +273,7 @@ TABLES = {
             "that many threads call; `other` if no model was seen to run",
         ),
         boolean("warmup", "Part of warm-up"),
-        Column("recorded", "real", "The share of it that a window covers, 0 to 1"),
+        real("recorded", "The share of it that a window covers, 0 to 1"),
         boolean("steady", "Counts towards the quoted step time of its kind"),
         boolean("after_change", "Would be steady, but came after a window that changed the job's speed"),
         boolean("concurrent", "A `call` that ran beside the one that was followed, and was only timed"),
@@ -309,13 +292,13 @@ TABLES = {
     ),
     "phases": table(
         "The stepping thread's whole time, cut into stretches. Only those of concurrent calls overlap others.",
-        WHEN[0],
+        _WHEN[0],
         text(
             "phase",
             "`input`, `forward`, `backward`, `optimizer` or `other`; `profiler` while stepscope holds the job up, "
             "`paused` between `pause()` and `resume()`",
         ),
-        *INTERVAL,
+        *_INTERVAL,
     ),
     "windows": table(
         "Stretches of a run in which collectors were on.",
@@ -339,12 +322,12 @@ TABLES = {
         integer("thread", "`threads.thread`"),
         text("kind", "`operator`, `annotation` or `runtime`"),
         text("name", "Name"),
-        *INTERVAL,
+        *_INTERVAL,
         integer("self_ns", "Length less the union of its children"),
         integer("self_device_ns", "Device work that it launched itself; null if no device was recorded"),
         integer("device_ns", "The same, children included"),
-        *WHEN,
-        *CAUSE,
+        *_WHEN,
+        *_CAUSE,
         integer("forward", "For backward work, the forward operator that it belongs to"),
         integer("stack", "`stacks.stack` of the Python frames around it, where those were recorded"),
         text("shapes", "Input shapes, as JSON"),
@@ -371,11 +354,11 @@ TABLES = {
         text("kind", "`kernel`, `copy`, `memset`, or `graph` for a replay that was recorded without its kernels"),
         text("role", "`compute`, `communication` or `copy`"),
         text("name", "Name"),
-        *INTERVAL,
+        *_INTERVAL,
         integer("launch", "`events.id` of the runtime call that launched it"),
         integer("operator", "`events.id` of the operator that it is charged to"),
-        *WHEN,
-        *CAUSE,
+        *_WHEN,
+        *_CAUSE,
         integer(
             "exposed_ns", "Its part of the busy time. Overlaps go to computing, then communicating, then the earlier"
         ),
@@ -420,8 +403,8 @@ TABLES = {
         integer("bytes", "Each input read once, and each result written once"),
         integer("device", "The device that did the work; null for the host"),
         integer("time_ns", "Its length, or in a process with device work that of what it launched; null if none ran"),
-        *WHEN,
-        CAUSE[0],
+        *_WHEN,
+        _CAUSE[0],
     ),
     "allocations": table(
         "Tensor memory allocated and freed, where that was recorded.",
@@ -433,7 +416,7 @@ TABLES = {
         integer("address", "Of the block"),
         integer("allocated_bytes", "The allocator's total afterwards, as torch reports it"),
         integer("reserved_bytes", "What it then held from the system"),
-        *WHEN,
+        *_WHEN,
     ),
     "annotations": table(
         "The program's own ranges, tasks and marks, over the whole run. Ranges in a window are `events` too.",
@@ -441,9 +424,9 @@ TABLES = {
         text("name", "Name"),
         text("domain", "The group it was put in"),
         integer("thread", "`threads.thread` that began it"),
-        *INTERVAL,
+        *_INTERVAL,
         integer("paused_ns", "The part of that in the phases `paused` and `profiler`"),
-        *WHEN,
+        *_WHEN,
         text("shapes", "Shapes of its values, as JSON"),
         text("types", "Their types, as JSON"),
         text("arguments", "Those that are scalars or strings, as JSON"),
@@ -453,8 +436,8 @@ TABLES = {
         integer("time_ns", "When"),
         text("name", "Name"),
         text("domain", "The group it was put in"),
-        Column("value", "real", "The value from then on"),
-        *WHEN,
+        real("value", "The value from then on"),
+        *_WHEN,
     ),
     "modules": table(
         "The modules that ran, and their containers.",
@@ -467,15 +450,15 @@ TABLES = {
         "Calls of modules. Those in the phase `backward` are recomputation.",
         integer("module", "`modules.module`"),
         integer("thread", "`threads.thread`"),
-        *INTERVAL,
+        *_INTERVAL,
         integer("self_ns", "Length less the calls of other modules inside it"),
-        *WHEN,
+        *_WHEN,
     ),
     "stacks": table(
         "Python stacks, as a tree of frames.",
         integer("stack", "Id"),
         integer("parent", "The stack without this frame"),
-        *SITE,
+        *_SITE,
         integer("user_stack", "The stack that ends at the innermost frame of the user's code"),
     ),
     "samples": table(
@@ -485,32 +468,32 @@ TABLES = {
         integer("stack", "`stacks.stack`"),
         integer("worker", "The DataLoader worker's process id; null for the stepping thread"),
         text("callee", "What the user's line was calling, if that has no frame: `time.sleep`, or `operator` for `+`"),
-        *WHEN,
+        *_WHEN,
     ),
     "traced_lines": table(
         "The time of each line of the user's code in a window, where tracing slows it.",
-        *SITE,
+        *_SITE,
         integer("time_ns", "Without the user's functions that it calls"),
-        *WHEN,
+        *_WHEN,
     ),
     "settings": table(
         "Settings that can slow a whole program, with each line that made them, if that is known.",
         text("name", "`threads`, `anomaly` (on or off), `tracemalloc`, or `tracer` for a debugger or Python profiler"),
-        *SITE,
+        *_SITE,
     ),
     "compilations": table(
         "Functions that torch.compile compiled.",
-        *INTERVAL,
+        *_INTERVAL,
         integer("earlier", "How often it had been compiled before"),
-        *SITE,
+        *_SITE,
         text("reason", "The guard that failed"),
     ),
-    "graph_breaks": table("Where torch.compile had to end a graph.", *SITE, text("reason", "Why")),
+    "graph_breaks": table("Where torch.compile had to end a graph.", *_SITE, text("reason", "Why")),
     "collections": table(
         "Runs of Python's garbage collector.",
-        *INTERVAL,
+        *_INTERVAL,
         integer("generation", "The generation collected"),
-        *WHEN,
+        *_WHEN,
     ),
     "memory_readings": table(
         "Memory in use over time.",
@@ -522,9 +505,9 @@ TABLES = {
         ),
         integer("bytes", "How much"),
     ),
-    **MEMORY_TABLES,
-    **RANK_TABLES,
-    **STALL_TABLES,
+    **_MEMORY_TABLES,
+    **_RANK_TABLES,
+    **_STALL_TABLES,
     "warnings": table(
         "What was dropped, repaired or left unknown.",
         text("code", "A stable name"),
@@ -532,3 +515,6 @@ TABLES = {
         text("message", "What it means for the figures"),
     ),
 }
+
+# These are gathered from every rank of a large job; the rest are built only for ranks that are asked about.
+SMALL_TABLES = ("processes", "steps", "stalls", "warnings", *_RANK_TABLES)

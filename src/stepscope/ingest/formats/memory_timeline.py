@@ -9,15 +9,15 @@ import numpy as np
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.layout import Category
-from stepscope.ingest.files import Content, Progress
+from stepscope.ingest.files import Content, Progress, head_of
 from stepscope.ingest.recording import MemoryHistory, Process, Recording, TracedAllocations, memory_of
 
 _ARRAY_OF_ROWS = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[\s*\[\s*[^\s\[\]{]")
-# By torch's index. Its "autograd detail" is the gradients of activations.
+# These are in the order of torch's own. Its seventh, "autograd detail", is the gradients of activations.
 _CATEGORIES = (
-    *(Category.PARAMETERS, Category.OPTIMIZER, Category.INPUTS, Category.TEMPORARY, Category.ACTIVATIONS),
-    *(Category.GRADIENTS, Category.TEMPORARY, Category.UNKNOWN),
-)
+    Category.PARAMETERS, Category.OPTIMIZER, Category.INPUTS, Category.TEMPORARY, Category.ACTIVATIONS,
+    Category.GRADIENTS, Category.TEMPORARY, Category.UNKNOWN,
+)  # fmt: skip
 _Row = tuple[
     Annotated[int, msgspec.Meta(ge=-1, lt=1 << 62)],
     Annotated[int, msgspec.Meta(ge=1, le=4)],
@@ -27,8 +27,7 @@ _Row = tuple[
 
 
 def is_memory_timeline(path: Path) -> bool:
-    with Content(path) as content:
-        return bool(_ARRAY_OF_ROWS.match(content.read(256)))
+    return bool(_ARRAY_OF_ROWS.match(head_of(path, 256)))
 
 
 def read_memory_timeline(path: Path, progress: Progress | None) -> Recording:
@@ -45,12 +44,8 @@ def read_memory_timeline(path: Path, progress: Progress | None) -> Recording:
     first = int(min(time[time >= 0], default=1))
     time = np.maximum.accumulate(np.where(time < 0, first - 1, time))
     recording = Recording(Process(origin=path.name, tool="allocator"))
-    none = np.full(len(rows), -1, np.int32)
-    recording.allocations = TracedAllocations(
-        *(time, time, np.full_like(none, recording.threads["", ""]), np.zeros_like(none), size, none, none, none),
-        site=none,
-        phase=none,
-        category=np.array(_CATEGORIES, np.int8)[category],
+    recording.allocations = TracedAllocations.of(
+        time, time, thread=recording.threads["", ""], device=0, bytes=size, category=np.array(_CATEGORIES)[category]
     )
     memory_of(recording).histories.append(MemoryHistory("timeline", first, max(first, int(time[-1])), is_whole=True))
     return recording

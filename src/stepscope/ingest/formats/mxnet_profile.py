@@ -1,4 +1,4 @@
-"""Decodes a profile's events a block at a time, whatever state the JSON around them is in.
+"""Reads the Chrome traces that MXNet's profiler wrote, in which a span is a begin event and an end event.
 
 MXNet appends to its file, so the opening or the closing bracket can be missing, and events can follow the closing
 one. Its events hold no lists, so each is simply an object that follows a comma or a bracket.
@@ -19,18 +19,21 @@ from msgspec import Raw, Struct
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.layout import AnnotationKind
 from stepscope.contract.warnings import (
-    DAMAGED_GZIP,
     MXNET_PROFILE,
-    NEGATIVE_DURATIONS,
     REPAIRED_EVENTS,
     TRUNCATED,
-    UNKNOWN_CATEGORIES,
     UNMATCHED_BEGINS,
     UNMATCHED_ENDS,
     UNREADABLE_EVENTS,
 )
-from stepscope.ingest.files import Content, Progress
-from stepscope.ingest.formats.kineto.events import UNREADABLE, nanoseconds
+from stepscope.ingest.files import Content, Progress, head_of
+from stepscope.ingest.formats.chrome_trace import (
+    UNREADABLE,
+    last_boundary,
+    nanoseconds,
+    report_damage_after_events,
+    report_skipped_events,
+)
 from stepscope.ingest.recording import Annotations, Counters, EventKind, Events, Process, Recording
 from stepscope.store.arrays import Array, Pool
 
@@ -51,198 +54,6 @@ _BARE_TEXTS = [
 ]
 _scan = json.JSONDecoder(parse_int=str).raw_decode
 
-Id = int | float | str  # a tool that saves the file again may round the 64-bit hashes to doubles
-
-
-class _Event(Struct, gc=False):
-    ph: str
-    name: str = ""
-    cat: str = ""
-    pid: Id = ""
-    tid: Id = ""
-    ts: Raw = Raw(b"null")
-    args: dict[str, int | float | str | None] | None = None
-
-
-_decode_event = msgspec.json.Decoder(_Event).decode
-_decode_events = msgspec.json.Decoder(list[_Event]).decode
-
-
-class _ProfileStream:
-    def __init__(self, content: Content) -> None:
-        self.read = 0
-        self.repaired = 0
-        self.unreadable = 0
-        self.is_closed = False
-        self.bytes_after_last_event = 0
-        self._content = content
-
-    def __iter__(self) -> Iterator[list[_Event]]:
-        text = b""
-        while more := self._content.read(max(_BLOCK_BYTES, len(text))):
-            text += more
-            if first := _BEFORE_AN_EVENT.search(text):
-                near_end = list(_BEFORE_AN_EVENT.finditer(text, max(first.start(), len(text) - 4096)))
-                last = (near_end or list(_BEFORE_AN_EVENT.finditer(text)))[-1]
-                yield self._counted(self._decode_block(text[first.start() : last.start()]))
-                text = text[last.start() :]
-            if len(text) > MAX_EVENT_BYTES:
-                cause = f"over {MAX_EVENT_BYTES >> 20} MiB pass without an event ending, which is the limit"
-                raise StepscopeError(f"{self._content.path}: {cause}")
-        if event := self._decode(text[1:]):
-            yield self._counted([event])
-        else:
-            self.bytes_after_last_event = len(text[1:].strip())
-
-    def _counted(self, events: list[_Event]) -> list[_Event]:
-        self.read += len(events)
-        return events
-
-    def _decode_block(self, block: bytes) -> list[_Event]:
-        try:
-            return _decode_events(b"[" + block[1:] + b"]")
-        except (ValueError, RecursionError):
-            cuts = [*(before.start() for before in _BEFORE_AN_EVENT.finditer(block)), len(block)]
-        events = [self._decode(block[start + 1 : end]) for start, end in pairwise(cuts)]
-        self.unreadable += sum(event is None for event in events)
-        return [event for event in events if event]
-
-    def _decode(self, piece: bytes) -> _Event | None:
-        """`piece` begins with one event, and may go on to close the file."""
-        text = piece.decode(errors="replace").lstrip()  # a name cut to 127 bytes can end inside a character
-        self.is_closed = False
-        for attempt in (str, _with_names_escaped):
-            try:
-                mended = attempt(text)
-                end = _scan(mended)[1]
-                event = _decode_event(whole := mended[:end].encode())
-            except (ValueError, RecursionError):
-                continue
-            self.repaired += whole not in piece
-            self.is_closed = bool(_CLOSING.match(mended, end))
-            return event
-        return None
-
-
-def _with_names_escaped(text: str) -> str:
-    for pattern in _BARE_TEXTS:
-        text = pattern.sub(lambda found: found[1] + json.dumps(found[2]), text, count=1)
-    return text
-
-
-# MERGED Pairs each begin with its end, and sorts the results into operators, annotations and counters.
-
-_BEGINS = {"E": "B", "e": "b", ")": "("}
-_MARKS = ("n", "i", "I")
-_USER_EVENT = "event"
-# Each operator is written on its device, and once more as a task of one of these.
-_REPEATED = ("operator", "Custom Operator")
-_NO_DEVICE = "host"
-
-Source = tuple[str, str, str, Id, Id]  # the phase that begins it, category, name, pid and tid
-
-
-class _ProfileColumns:
-    def __init__(self) -> None:
-        self.unmatched_ends = 0
-        self.unusable = 0
-        self.backwards = 0
-        self.unknown: Counter[str] = Counter()
-        self._process_names: dict[Id, str] = {}
-        self._sources: Pool[Source] = Pool()
-        self._begun: dict[Source, list[int]] = {}
-        self._operators = array("q")  # these three hold a source, a start and an end per row
-        self._annotations = array("q")
-        self._readings = array("q")
-        self._values = array("d")
-
-    @property
-    def unmatched_begins(self) -> int:
-        return sum(map(len, self._begun.values()))
-
-    def add(self, block: list[_Event]) -> None:
-        timed = []
-        for event in block:
-            if event.ph == "M":
-                if event.name == "process_name" and event.args:
-                    self._process_names[event.pid] = str(event.args.get("name"))
-            elif not (event.ph in ("b", "e") and event.cat in _REPEATED):
-                timed.append(event)
-        for event, time in zip(timed, nanoseconds([event.ts for event in timed]).tolist(), strict=True):
-            phase = event.ph
-            source = _BEGINS.get(phase, phase), event.cat, event.name, event.pid, event.tid
-            if time == UNREADABLE:
-                self.unusable += 1
-            elif phase in _BEGINS:
-                self._end(source, time)
-            elif phase in _BEGINS.values():
-                self._begun.setdefault(source, []).append(time)
-            elif phase == "C":
-                self._count(source, time, next(iter((event.args or {}).values()), None))
-            elif phase in _MARKS:
-                self._annotations.extend((self._sources[source], time, time))
-            else:
-                self.unknown[phase] += 1
-
-    def fill(self, recording: Recording) -> None:
-        described = [self._describe(recording, source) for source in self._sources]
-        code, domain, thread, kind = np.array(described, np.int32).reshape(-1, 4).T
-
-        source, start, end = _columns_of(self._operators)
-        recording.events = Events.of(start, end, thread=thread[source], code=code[source], kind=EventKind.OPERATOR)
-
-        source, start, end = _columns_of(self._annotations)
-        kinds, no_inputs = kind[source].astype(np.int8), np.full(len(source), -1, np.int32)
-        recording.annotations = Annotations(start, end, thread[source], code[source], kinds, domain[source], no_inputs)
-
-        source, start, end = _columns_of(self._readings)
-        recording.counters = Counters(start, end, code[source], domain[source], np.frombuffer(self._values))
-
-    def devices(self) -> list[str]:
-        """Those that ran an operator."""
-        return sorted({self._device(source[3]) for source in self._sources if _is_operator(source)})
-
-    def _end(self, source: Source, end: int) -> None:
-        if not (starts := self._begun.get(source)):
-            self.unmatched_ends += 1
-        elif (start := starts.pop()) > end:
-            self.backwards += 1
-        else:
-            rows = self._operators if _is_operator(source) else self._annotations
-            rows.extend((self._sources[source], start, end))
-
-    def _count(self, source: Source, time: int, value: object) -> None:
-        if isinstance(value, str) and value.isdecimal() and len(value) <= 20:
-            value = int(value)
-        if isinstance(value, int | float) and abs(value) < 1 << 64:
-            self._readings.extend((self._sources[source], time, time))
-            # Counters are unsigned, and wrap around below zero.
-            self._values.append(value - (1 << 64) if value >= 1 << 63 else value)
-        else:
-            self.unusable += 1
-
-    def _device(self, pid: Id) -> str:
-        return self._process_names.get(pid, f"device {pid}")
-
-    def _describe(self, recording: Recording, source: Source) -> tuple[int, int, int, int]:
-        """Its name, domain, thread and kind of annotation."""
-        phase, category, name, pid, tid = source
-        place = self._device(pid) if _is_operator(source) else _NO_DEVICE
-        thread = -1 if phase == "C" else recording.threads[place, str(tid)]
-        suffix = ",instant_marker" if phase in _MARKS else ",frame" if phase == "(" else ""
-        domain = -1 if phase == "B" else recording.names[category.removesuffix(suffix)]
-        return recording.names[name], domain, thread, AnnotationKind.MARK if phase in _MARKS else AnnotationKind.TASK
-
-
-def _is_operator(source: Source) -> bool:
-    return source[0] == "B" and source[1] != _USER_EVENT
-
-
-def _columns_of(rows: "array[int]") -> Array:
-    return np.frombuffer(rows, np.int64).reshape(-1, 3).T
-
-
-# MERGED Tells an MXNet profile from other Chrome traces, by its first bytes.
 
 _HEAD_BYTES = 16 << 10
 # A process's first profile begins by naming the devices. Later ones go straight to events.
@@ -252,14 +63,20 @@ _SIGN = re.compile(
 )
 _NEVER_WRITTEN = re.compile(rb'"ph"\s*:\s*"X"|"baseTimeNanoseconds"')
 
+_BEGINS = {"E": "B", "e": "b", ")": "("}
+_MARKS = ("n", "i", "I")
+_USER_EVENT = "event"
+# Each operator is written on its device, and once more as a task of one of these categories.
+_REPEATED = ("operator", "Custom Operator")
+_NO_DEVICE = "host"
+
+_Id = int | float | str  # a tool that saves the file again may round the 64-bit hashes to doubles
+_Track = tuple[str, str, str, _Id, _Id]  # what a begin shares with its end: phase, category, name, pid and tid
+
 
 def is_mxnet_profile(path: Path) -> bool:
-    with Content(path) as content:
-        head = content.read(_HEAD_BYTES)
+    head = head_of(path, _HEAD_BYTES)
     return bool(_SIGN.search(head)) and not _NEVER_WRITTEN.search(head)
-
-
-# MERGED Turns one MXNet profile into a recording, and says what had to be left out or mended.
 
 
 def read_profile(path: Path, progress: Progress | None = None) -> Recording:
@@ -284,9 +101,188 @@ def read_profile(path: Path, progress: Progress | None = None) -> Recording:
     return recording
 
 
+class _Event(Struct, gc=False):
+    ph: str
+    name: str = ""
+    cat: str = ""
+    pid: _Id = ""
+    tid: _Id = ""
+    ts: Raw = Raw(b"null")
+    args: dict[str, int | float | str | None] | None = None
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+_decode_events = msgspec.json.Decoder(list[_Event]).decode
+
+
+class _ProfileStream:
+    """Decodes the events a block at a time, whatever state the JSON around them is in."""
+
+    def __init__(self, content: Content) -> None:
+        self.read = 0
+        self.repaired = 0
+        self.unreadable = 0
+        self.is_closed = False
+        self.bytes_after_last_event = 0
+        self._content = content
+
+    def __iter__(self) -> Iterator[list[_Event]]:
+        text = b""
+        while more := self._content.read(max(_BLOCK_BYTES, len(text))):
+            text += more
+            if (first := _BEFORE_AN_EVENT.search(text)) and (last := last_boundary(_BEFORE_AN_EVENT, text)):
+                yield self._counted(self._decode_block(text[first.start() : last.start()]))
+                text = text[last.start() :]
+            if len(text) > MAX_EVENT_BYTES:
+                cause = f"over {MAX_EVENT_BYTES >> 20} MiB pass without an event ending, which is the limit"
+                raise StepscopeError(f"{self._content.path}: {cause}")
+        if event := self._decode(text[1:]):
+            yield self._counted([event])
+        else:
+            self.bytes_after_last_event = len(text[1:].strip())
+
+    def _counted(self, events: list[_Event]) -> list[_Event]:
+        self.read += len(events)
+        return events
+
+    def _decode_block(self, block: bytes) -> list[_Event]:
+        try:
+            return _decode_events(b"[" + block[1:] + b"]")
+        except (ValueError, RecursionError):
+            cuts = [*(before.start() for before in _BEFORE_AN_EVENT.finditer(block)), len(block)]
+        events = [self._decode(block[start + 1 : end]) for start, end in pairwise(cuts)]
+        self.unreadable += sum(event is None for event in events)
+        return [event for event in events if event]
+
+    def _decode(self, piece: bytes) -> _Event | None:
+        """Decode the event with which `piece` begins, and note whether the file's closing bracket follows it."""
+        text = piece.decode(errors="replace").lstrip()  # a name cut to 127 bytes can end inside a character
+        self.is_closed = False
+        for attempt in (str, _with_names_escaped):
+            try:
+                mended = attempt(text)
+                end = _scan(mended)[1]
+                event = _decode_event(whole := mended[:end].encode())
+            except (ValueError, RecursionError):
+                continue
+            self.repaired += whole not in piece
+            self.is_closed = bool(_CLOSING.match(mended, end))
+            return event
+        return None
+
+
+def _with_names_escaped(text: str) -> str:
+    for pattern in _BARE_TEXTS:
+        text = pattern.sub(lambda found: found[1] + json.dumps(found[2]), text, count=1)
+    return text
+
+
+class _ProfileColumns:
+    """Pairs each begin with its end, and sorts the results into operators, annotations and counters."""
+
+    def __init__(self) -> None:
+        self.unmatched_ends = 0
+        self.unusable = 0
+        self.backwards = 0
+        self.unknown: Counter[str] = Counter()
+        self._process_names: dict[_Id, str] = {}
+        self._tracks: Pool[_Track] = Pool()
+        self._begun: dict[_Track, list[int]] = {}
+        self._operators = array("q")  # these three hold a track, a start and an end per row
+        self._annotations = array("q")
+        self._readings = array("q")
+        self._values = array("d")
+
+    @property
+    def unmatched_begins(self) -> int:
+        return sum(map(len, self._begun.values()))
+
+    def add(self, block: list[_Event]) -> None:
+        timed = []
+        for event in block:
+            if event.ph == "M":
+                if event.name == "process_name" and event.args:
+                    self._process_names[event.pid] = str(event.args.get("name"))
+            elif not (event.ph in ("b", "e") and event.cat in _REPEATED):
+                timed.append(event)
+        for event, time in zip(timed, nanoseconds([event.ts for event in timed]).tolist(), strict=True):
+            phase = event.ph
+            track = _BEGINS.get(phase, phase), event.cat, event.name, event.pid, event.tid
+            if time == UNREADABLE:
+                self.unusable += 1
+            elif phase in _BEGINS:
+                self._end(track, time)
+            elif phase in _BEGINS.values():
+                self._begun.setdefault(track, []).append(time)
+            elif phase == "C":
+                self._count(track, time, next(iter((event.args or {}).values()), None))
+            elif phase in _MARKS:
+                self._annotations.extend((self._tracks[track], time, time))
+            else:
+                self.unknown[phase] += 1
+
+    def fill(self, recording: Recording) -> None:
+        described = [self._describe(recording, track) for track in self._tracks]
+        code, domain, thread, kind = np.array(described, np.int32).reshape(-1, 4).T
+
+        track, start, end = _columns_of(self._operators)
+        recording.events = Events.of(start, end, thread=thread[track], code=code[track], kind=EventKind.OPERATOR)
+
+        track, start, end = _columns_of(self._annotations)
+        recording.annotations = Annotations.of(
+            start, end, thread=thread[track], code=code[track], kind=kind[track], domain=domain[track]
+        )
+
+        track, start, end = _columns_of(self._readings)
+        recording.counters = Counters(start, end, code[track], domain[track], np.frombuffer(self._values))
+
+    def devices(self) -> list[str]:
+        """Name the devices that ran an operator."""
+        return sorted({self._device(track[3]) for track in self._tracks if _is_operator(track)})
+
+    def _end(self, track: _Track, end: int) -> None:
+        if not (starts := self._begun.get(track)):
+            self.unmatched_ends += 1
+        elif (start := starts.pop()) > end:
+            self.backwards += 1
+        else:
+            rows = self._operators if _is_operator(track) else self._annotations
+            rows.extend((self._tracks[track], start, end))
+
+    def _count(self, track: _Track, time: int, value: object) -> None:
+        if isinstance(value, str) and value.isdecimal() and len(value) <= 20:
+            value = int(value)
+        if isinstance(value, int | float) and abs(value) < 1 << 64:
+            self._readings.extend((self._tracks[track], time, time))
+            # Counters are unsigned, and wrap around below zero.
+            self._values.append(value - (1 << 64) if value >= 1 << 63 else value)
+        else:
+            self.unusable += 1
+
+    def _device(self, pid: _Id) -> str:
+        return self._process_names.get(pid, f"device {pid}")
+
+    def _describe(self, recording: Recording, track: _Track) -> tuple[int, int, int, int]:
+        """Return a track's codes for its name, domain and thread, and its kind of annotation."""
+        phase, category, name, pid, tid = track
+        place = self._device(pid) if _is_operator(track) else _NO_DEVICE
+        thread = -1 if phase == "C" else recording.threads[place, str(tid)]
+        suffix = ",instant_marker" if phase in _MARKS else ",frame" if phase == "(" else ""
+        domain = -1 if phase == "B" else recording.names[category.removesuffix(suffix)]
+        return recording.names[name], domain, thread, AnnotationKind.MARK if phase in _MARKS else AnnotationKind.TASK
+
+
+def _is_operator(track: _Track) -> bool:
+    return track[0] == "B" and track[1] != _USER_EVENT
+
+
+def _columns_of(rows: "array[int]") -> Array:
+    return np.frombuffer(rows, np.int64).reshape(-1, 3).T
+
+
 def _report_file(recording: Recording, name: str, stream: _ProfileStream, damage: str | None) -> None:
     if stream.is_closed:
-        recording.warn(DAMAGED_GZIP, bool(damage), f"{name}: {damage}, so some of its figures may be wrong.")
+        report_damage_after_events(recording, name, damage)
     elif damage or stream.bytes_after_last_event:
         recording.warn(
             TRUNCATED,
@@ -316,6 +312,4 @@ def _report_events(recording: Recording, stream: _ProfileStream, columns: _Profi
     )
     recording.warn(UNMATCHED_BEGINS, columns.unmatched_begins, "Spans that begin and never end were left out.")
     recording.warn(UNMATCHED_ENDS, columns.unmatched_ends, "Spans that end and never began were left out.")
-    recording.warn(NEGATIVE_DURATIONS, columns.backwards, "Events that end before they start were left out.")
-    phases = ", ".join(repr(phase[:40]) for phase in sorted(columns.unknown)[:5])
-    recording.warn(UNKNOWN_CATEGORIES, columns.unknown.total(), f"Events of unknown kinds were left out: {phases}.")
+    report_skipped_events(recording, columns.backwards, columns.unknown.total(), columns.unknown)

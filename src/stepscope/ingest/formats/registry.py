@@ -1,4 +1,4 @@
-"""Every format of a single file. An importer is a module that has these two functions, and a line in `FORMATS`."""
+"""The list of file formats. To add one, write a module with the two functions of a `Format`, and list it here."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -21,13 +21,16 @@ from stepscope.ingest.recording import Recording, Recordings
 
 
 class Format(NamedTuple):
+    """An importer. Its functions should open the file with `files.Content`, which handles compression and limits."""
+
     recognises: Callable[[Path], bool]  # by the file's first bytes
-    read: Callable[[Path, Progress | None], Recording | Recordings]  # its process, or each in turn
+    # It returns the file's process, or yields each of several. For bad input it raises StepscopeError.
+    read: Callable[[Path, Progress | None], Recording | Recordings]
     suffixes: tuple[str, ...] = ()  # by which its files are picked from a folder
-    has_any_name: bool = False  # its first bytes are sure enough to pick it whatever its suffix
+    has_any_name: bool = False  # whether `recognises` is sure enough to pick a folder's file whatever its suffix
 
 
-# The first that recognises a file reads it. The last also takes all that are left, and says what they are.
+# The first format that recognises a file reads it. The last also gets every unknown file, and says what that is.
 FORMATS = [
     Format(is_database, read_capture, DATABASE_SUFFIXES, has_any_name=True),
     Format(is_report, read_capture, REPORT_SUFFIXES, has_any_name=True),
@@ -44,7 +47,7 @@ def read_file(path: Path, progress: Progress | None) -> Recordings:
 
 
 def is_capture(entry: Path) -> bool:
-    """Of a folder's entry. One that is named like a capture counts even if it is damaged, so its loss is reported."""
+    """Whether to read a folder's entry. One that is named like a capture counts if damaged, so its loss is reported."""
     try:
         return (
             has_capture_suffix(entry.name)
@@ -56,12 +59,12 @@ def is_capture(entry: Path) -> bool:
 
 
 def has_capture_suffix(name: str) -> bool:
-    """One more suffix may follow it, as in `t.json.zst` or `t.json.1`."""
+    """Whether a name has a format's suffix. One more suffix may follow that, as in `t.json.zst` or `t.json.1`."""
     return any(suffix in each.suffixes for suffix in Path(name.lower()).suffixes[-2:] for each in FORMATS)
 
 
 def is_companion(entry: Path) -> bool:
-    """Whether it is a kind of file that is saved beside a process's trace, and so is no process of its own."""
+    """Whether a file is of a kind that is saved beside a process's trace, and so is no process of its own."""
     try:
         return is_pickle(entry) or is_memory_timeline(entry) or is_our_export(entry)
     except (OSError, StepscopeError):  # reading it will report that

@@ -1,1 +1,4 @@
-"""TODO: what this package holds, and what it may import."""
+"""Works out what a path holds, and which of its files to read with which reader.
+
+Start at `recognition`, which returns a `Source`. This package may import `formats`, `files`, `recording` and `store`.
+"""

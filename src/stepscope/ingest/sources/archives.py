@@ -28,10 +28,10 @@ MAX_MEMBERS = 100_000
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tzst", ".tbz2", ".txz", ".7z", ".rar")
 
 _BLOCK_BYTES = 1 << 20
-_DEEPEST = 100  # levels of folders
+_MAX_DEPTH = 100  # levels of folders
 # zipfile raises RuntimeError for a password or a method that it lacks, and ValueError for bad names and offsets.
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, RuntimeError, ValueError, *CORRUPTION)
-_OF_THIS_MACHINE = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE, errno.EFBIG)
+_MACHINE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE, errno.EFBIG)
 
 
 class _Member(NamedTuple):
@@ -45,7 +45,7 @@ def is_archive(path: Path) -> bool:
 
 
 def unpack(archive: Path, folder: Path) -> list[StepscopeError]:
-    """Returns what had to be left out, each with its cause."""
+    """Unpack an archive, and return an error for each thing that had to be left out."""
     losses, total, packed = [], 0, archive.stat().st_size
     kind = kind_of(head_of(archive))
     try:
@@ -57,16 +57,16 @@ def unpack(archive: Path, folder: Path) -> list[StepscopeError]:
                 if cause := _write(member, folder):
                     losses.append(StepscopeError(f"{archive}/{member.name[:200]}: {cause}"))
     except _DAMAGE as error:
-        _raise_if_of_this_machine(error)
+        _raise_if_machines_fault(error)
         cause = f"the {kind} archive is cut short or damaged ({error}), so files may be missing or wrong"
         losses.insert(0, StepscopeError(f"{archive}: {cause}"))
     return losses
 
 
 def _write(member: _Member, folder: Path) -> str | None:
-    """Returns the cause, if something is lost."""
+    """Write one member into the folder. If something is lost, return the cause."""
     parts = PurePosixPath(member.name.replace("\\", "/").lstrip("/")).parts  # some Windows tools write backslashes
-    if ".." in parts or not 0 < len(parts) < _DEEPEST:
+    if ".." in parts or not 0 < len(parts) < _MAX_DEPTH:
         return "its path is no place inside the archive"
     if member.open is None:
         return "it is a link or a device, and those are not followed"
@@ -78,14 +78,14 @@ def _write(member: _Member, folder: Path) -> str | None:
         is_repeated = file.exists()
         draft.replace(file)
     except _DAMAGE as error:
-        _raise_if_of_this_machine(error)
+        _raise_if_machines_fault(error)
         cause = "it needs a password" if "password" in str(error) else getattr(error, "strerror", None) or error
         return f"it could not be unpacked ({cause})"
     return "it is in the archive twice, and only the later one is read" if is_repeated else None
 
 
-def _raise_if_of_this_machine(error: Exception) -> None:
-    if getattr(error, "errno", None) in _OF_THIS_MACHINE:
+def _raise_if_machines_fault(error: Exception) -> None:
+    if getattr(error, "errno", None) in _MACHINE_ERRNOS:
         raise error
 
 

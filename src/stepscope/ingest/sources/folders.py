@@ -16,16 +16,16 @@ _FILES_SEARCHED = 1000
 
 
 def entries_of(folder: Path) -> list[Path]:
-    """Without the hidden ones, and the folder that macOS adds to a zip."""
+    """List a folder, without hidden entries and the folder that macOS adds to a zip."""
     entries = (entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
     return sorted(entries, key=_by_numbers)
 
 
 def choose(entries: list[Path]) -> tuple[list[Path], dict[Path, str]]:
-    """The files to read, and the others with the reason.
+    """Return the files to read, and the others that may hold captures, each with the reason for leaving it out.
 
-    Only the first kind that the folder has is read. A snapshot would be taken for one more rank, and an archive is
-    more likely a copy, a checkpoint or a data set.
+    Only the first kind of file that the folder has is read. A snapshot beside a trace would be taken for one more rank,
+    and an archive is more likely a copy, a checkpoint or a data set.
     """
     captures: list[Path] = []
     companions: list[Path] = []

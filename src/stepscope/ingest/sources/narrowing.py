@@ -18,6 +18,10 @@ Narrow = Callable[[Source], Source]
 
 
 def narrowing(run: Path, stall: int | None, trigger: int | None, overview: Callable[[], Database]) -> Narrow:
+    """Return the function that narrows a run's source as `--stall` or `--trigger` asks.
+
+    `overview` opens the whole run, whose tables say where its stalls are.
+    """
     if stall is None and trigger is None:
         return lambda whole: whole
     if stall is not None and trigger is not None:
@@ -67,4 +71,4 @@ def _to_trigger(run: Path, number: int) -> Narrow:
 
 
 def _listed(numbers: set[int]) -> str:
-    return ", ".join(map(str, sorted(numbers)[:_MOST_LISTED])) + ", ..." * (len(numbers) > _MOST_LISTED)
+    return ", ".join(map(str, sorted(numbers)[:_MOST_LISTED])) + (", ..." if len(numbers) > _MOST_LISTED else "")

@@ -10,9 +10,9 @@ from pathlib import Path
 from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.run_folder import is_run_folder, is_under_way
-from stepscope.ingest.files import Progress
+from stepscope.ingest.files import MachineError, Progress
 from stepscope.ingest.formats.kineto.graph_captures import add_captures, capture_files
-from stepscope.ingest.formats.nvidia.captures import NotConverted, journals
+from stepscope.ingest.formats.nvidia.captures import journals
 from stepscope.ingest.formats.registry import read_file
 from stepscope.ingest.formats.run.excerpts import log_beside, read_ring
 from stepscope.ingest.formats.run.process import read_process, recorded_processes
@@ -28,13 +28,13 @@ Reader = Callable[[Path, Progress | None], Recordings]
 
 @dataclass
 class Source:
-    """`read` gives the processes of a part one at a time. Only `files` and `left_out` decide what the tables hold."""
+    """What to read. A part is a file or a process's folder, for which `read` yields one process at a time."""
 
     parts: list[Path]
-    files: list[Path]
+    files: list[Path]  # all whose change would change the tables
     read: Reader
-    variant: str = ""  # tells apart readings of the same files
-    is_growing: bool = False
+    variant: str = ""  # tells apart readings of the same files, such as of one stall
+    is_growing: bool = False  # whether a job is still writing it
     left_out: dict[Path, str] = field(default_factory=dict)  # a folder's entries, each with the reason
 
     @property
@@ -42,12 +42,13 @@ class Source:
         return [StepscopeError(f"{entry}: {reason}") for entry, reason in self.left_out.items()]
 
     @property
-    def mark(self) -> str:
-        """What sets its tables apart from others of the same files."""
-        return self.variant + f"-{zlib.crc32(ascii(self.left_out).encode()):x}" * bool(self.left_out)
+    def cache_suffix(self) -> str:
+        """What sets its tables apart from others that were built from the same files."""
+        return f"{self.variant}-{zlib.crc32(ascii(self.left_out).encode()):x}" if self.left_out else self.variant
 
 
 def recognise(path: Path, graph_capture: Path | None = None) -> Source:
+    """Work out how to read a path. `graph_capture` names traces that were taken while CUDA graphs were captured."""
     source = _recognise(path)
     if graph_capture is None:
         return source
@@ -62,15 +63,14 @@ def recognise(path: Path, graph_capture: Path | None = None) -> Source:
         parts=parts,
         files=[*(file for file in source.files if file.resolve() not in taken), *captures],
         read=partial(_read_with_captures, source.read, captures),
-        left_out={entry: why for entry, why in source.left_out.items() if not _is_folder_among(entry, taken)},
+        left_out={
+            entry: why for entry, why in source.left_out.items() if not (entry.is_dir() and entry.resolve() in taken)
+        },
     )
 
 
-def _is_folder_among(entry: Path, places: set[Path]) -> bool:
-    return entry.is_dir() and entry.resolve() in places
-
-
-def _recognise(path: Path, archives_around: int = 0) -> Source:
+def _recognise(path: Path, depth: int = 0) -> Source:
+    """`depth` is the number of archives from which the path was unpacked."""
     if not path.exists():
         raise StepscopeError(f"{path}: no such file or folder")
     if path.is_file() and is_ring(path):
@@ -78,7 +78,7 @@ def _recognise(path: Path, archives_around: int = 0) -> Source:
         is_growing = bool(log and is_under_way(log.parents[2]))
         return Source([path], [path, log] if log else [path], read_ring, is_growing=is_growing)
     if path.is_file():
-        return _files([path], archives_around)
+        return _source_of_files([path], depth)
     if not path.is_dir():
         raise StepscopeError(f"{path}: not a regular file; save the trace to disk first")
     if is_run_folder(path):
@@ -89,31 +89,32 @@ def _recognise(path: Path, archives_around: int = 0) -> Source:
     entries = entries_of(path)
     chosen, left_out = choose(entries)
     if chosen:
-        return replace(_files(chosen, archives_around), left_out=left_out)
+        return replace(_source_of_files(chosen, depth), left_out=left_out)
     inner = [entry for entry in left_out if entry.is_dir()]
-    if archives_around and len(only := inner or entries) == 1:  # as when a folder or one file of any name was packed
-        return _recognise(only[0], archives_around)
+    if depth and len(only := inner or entries) == 1:  # as when a folder or one file of any name was packed
+        return _recognise(only[0], depth)
     if inner:
-        runs, how = [*filter(is_run_folder, inner)], "unpack it and name" if archives_around else "name"
+        runs = [entry for entry in inner if is_run_folder(entry)]
+        how = "unpack it and name" if depth else "name"
         kind = "run folders" if runs else "its captures in folders"
         raise StepscopeError(f"{path}: holds {kind}; {how} one of them, such as {(runs or inner)[-1]}")
     if not entries:
-        raise StepscopeError(f"{path}: the {'archive' if archives_around else 'folder'} is empty")
+        raise StepscopeError(f"{path}: the {'archive' if depth else 'folder'} is empty")
     raise StepscopeError(
         f"{path}: it has no run.json, no .json or .json.gz traces, and no Nsight, nvprof or .pickle files"
     )
 
 
-def _files(captures: list[Path], archives_around: int) -> Source:
+def _source_of_files(captures: list[Path], depth: int) -> Source:
     files = [*captures, *(journal for file in captures for journal in journals(file))]
-    return Source(captures, files, partial(_read_file_or_archive, archives_around))
+    return Source(captures, files, partial(_read_file_or_archive, depth))
 
 
-def _read_file_or_archive(archives_around: int, path: Path, progress: Progress | None) -> Recordings:
+def _read_file_or_archive(depth: int, path: Path, progress: Progress | None) -> Recordings:
     if not is_archive(path):
         yield from read_file(path, progress)
         return
-    if archives_around >= MAX_NESTED_ARCHIVES:
+    if depth >= MAX_NESTED_ARCHIVES:
         raise StepscopeError(f"{path}: archives are nested over {MAX_NESTED_ARCHIVES} deep, which is the limit")
     # Deleted at once, because captures are large and can hold the recorded program's environment.
     with tempfile.TemporaryDirectory(prefix="stepscope-") as scratch:
@@ -123,7 +124,7 @@ def _read_file_or_archive(archives_around: int, path: Path, progress: Progress |
 
         yield from unpack(path, Path(scratch))
         try:
-            for read in _read_unpacked(Path(scratch), archives_around + 1, path.stat().st_size, progress):
+            for read in _read_unpacked(Path(scratch), depth + 1, path.stat().st_size, progress):
                 if isinstance(read, Recording):
                     read.notices[:] = [each._replace(message=renamed(each.message)) for each in read.notices]
                 yield read if isinstance(read, Recording) else StepscopeError(renamed(read))
@@ -132,12 +133,12 @@ def _read_file_or_archive(archives_around: int, path: Path, progress: Progress |
             raise type(failure)(renamed(failure)) from None
 
 
-def _read_unpacked(folder: Path, archives_around: int, size: int, progress: Progress | None) -> Recordings:
-    source = _recognise(folder, archives_around)
+def _read_unpacked(folder: Path, depth: int, size: int, progress: Progress | None) -> Recordings:
+    source = _recognise(folder, depth)
     for part in source.parts:
         try:
             yield from source.read(part, None)
-        except (NotConverted, MemoryError):
+        except MachineError:
             raise
         except StepscopeError as failure:
             yield failure

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Raw
 
+from stepscope.ingest.formats.chrome_trace import nanoseconds, quick_nanoseconds
 from stepscope.ingest.formats.kineto.events import (
     ABSENT,
     ALLOCATION_CATEGORY,
@@ -26,8 +27,6 @@ from stepscope.ingest.formats.kineto.events import (
     classify,
     decode_events,
     decode_quick_events,
-    nanoseconds,
-    quick_nanoseconds,
 )
 from stepscope.store.arrays import Array, Pool
 
@@ -55,7 +54,7 @@ _QUICK_TIMES = _Times(quick_nanoseconds, 0)
 class EventBatch:
     """Each array has a row per event. A value that repeats is given as its position in one of the lists."""
 
-    read: int  # with flows and the other events that have no duration
+    read: int  # how many events were read, counting flows and the others that get no row
     identities: list[Identity]
     inputs: list[bytes]
     places: list[Place]
@@ -73,39 +72,22 @@ class EventBatch:
 
 
 def decode_blocks(blocks: Iterable[bytes]) -> EventBatch | None:
-    """None unless every block is a run of valid events, each followed by a comma. They may be read twice."""
+    """Decode blocks of valid events, each event followed by a comma, or else return None. They may be read twice."""
     for decode, times in ((decode_quick_events, _QUICK_TIMES), (decode_events, _EXACT_TIMES)):
         with contextlib.suppress(ValueError, RecursionError):
             return batch_of(map(decode, map(_as_array, blocks)), times)
     return None
 
 
-def _as_array(block: bytes) -> bytes:
-    if not block.endswith(b","):
-        raise ValueError
-    return b"".join((b"[", memoryview(block)[:-1], b"]"))
-
-
 def batch_of(blocks: Iterable[Sequence[TraceEvent]], times: _Times = _EXACT_TIMES) -> EventBatch:
-    """A block's objects are let go before the next are made, so that they stay in the processor's cache."""
-    sorter = _Sorter(times)
-    columns = [np.concatenate(parts) for parts in zip(*map(sorter.columns, blocks), strict=True)]
-    pools = list(sorter.identities), list(sorter.inputs), list(sorter.places), list(sorter.geometries)
-    return EventBatch(sorter.read, *pools, list(sorter.kernels), sorter.messages, *columns)
+    """Make one batch of blocks. A block's objects are freed before the next are made, to stay in the CPU's cache."""
+    builder = _BatchBuilder(times)
+    columns = [np.concatenate(parts) for parts in zip(*map(builder.columns, blocks), strict=True)]
+    pools = list(builder.identities), list(builder.inputs), list(builder.places), list(builder.geometries)
+    return EventBatch(builder.read, *pools, list(builder.kernels), builder.messages, *columns)
 
 
-class _Identities(dict[Identity, tuple[int, Destination]]):
-    def __missing__(self, identity: Identity) -> tuple[int, Destination]:
-        found = self[identity] = len(self), _destination(identity)
-        return found
-
-
-@lru_cache(1 << 14)
-def _destination(identity: Identity) -> Destination:
-    return classify(*identity[:3])[0]
-
-
-class _Sorter:
+class _BatchBuilder:
     def __init__(self, times: _Times) -> None:
         self._times = times
         self.read = 0
@@ -161,8 +143,25 @@ class _Sorter:
         return _array(codes), *times, *details
 
 
+class _Identities(dict[Identity, tuple[int, Destination]]):
+    def __missing__(self, identity: Identity) -> tuple[int, Destination]:
+        found = self[identity] = len(self), _destination(identity)
+        return found
+
+
+@lru_cache(1 << 14)
+def _destination(identity: Identity) -> Destination:
+    return classify(*identity[:3])[0]
+
+
+def _as_array(block: bytes) -> bytes:
+    if not block.endswith(b","):
+        raise ValueError
+    return b"".join((b"[", memoryview(block)[:-1], b"]"))
+
+
 def _sync(args: Args) -> bytes:
-    """Kineto finds an event only on the device of the sync."""
+    """Pack a row of `Recording.syncs`. Kineto finds an awaited event only on the device of the sync."""
     device, stream = _cupti_id(args.device), _cupti_id(args.stream)
     return _row_of_6(args.correlation, device, stream, args.event_correlation, device, args.event_stream)
 
@@ -182,5 +181,5 @@ def _rows(packed: list[bytes], width: int) -> Array:
 
 
 def _array(numbers: list[int]) -> Array:
-    """Twice as fast as `np.array`, which first looks at the type of each."""
+    """Do what `np.array` does in half the time, since that first looks at the type of each number."""
     return np.frombuffer(struct.pack(f"{len(numbers)}q", *numbers), np.int64)

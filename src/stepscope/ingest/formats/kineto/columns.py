@@ -9,9 +9,10 @@ from typing import Any, Generic
 import msgspec
 import numpy as np
 
+from stepscope.ingest.formats.chrome_trace import UNREADABLE
 from stepscope.ingest.formats.kineto import python_names
 from stepscope.ingest.formats.kineto.batch import EventBatch, Identity, Place
-from stepscope.ingest.formats.kineto.events import FAILED_ADDRESS, UNREADABLE, Destination, classify
+from stepscope.ingest.formats.kineto.events import FAILED_ADDRESS, Destination, classify
 from stepscope.ingest.recording import (
     LONGEST_EVENT_NS,
     Allocations,
@@ -44,7 +45,7 @@ class _Memo(dict[Any, int]):
         return row
 
     def columns(self, keys: Iterable[Hashable], positions: Array) -> Array:
-        """The description of the key at each position, as a column for each of its integers."""
+        """Describe the key at each position, with a column for each integer of the description."""
         rows = np.fromiter(map(self.__getitem__, keys), np.intp)
         descriptions = np.frombuffer(self._descriptions, np.int64).reshape(-1, self._width)
         return descriptions[rows].T.take(positions, axis=1)
@@ -69,10 +70,12 @@ class _Growing(Generic[IntervalsT]):
 
 
 class TraceColumns:
+    """The tables of one trace while its batches arrive, with counts of the events that were left out."""
+
     def __init__(self, recording: Recording, with_modules: bool) -> None:
-        self.unusable = 0
-        self.backwards = 0
-        self.unstamped = 0
+        self.unusable = 0  # without a usable time or size
+        self.backwards = 0  # that end before they start
+        self.unstamped = 0  # whose time is 0
         self.unknown = 0
         self.unknown_categories: set[str] = set()
         self.events = _Growing(Events)
@@ -127,14 +130,15 @@ class TraceColumns:
         """
         table, span = growing.finish(), self._last_ns - self._first_ns
         if span >= 0 and (lost := table.start <= min(0, self._first_ns - max(_LONG_BEFORE_NS, 10 * span))).any():
-            self.unstamped += int(np.count_nonzero(lost)) * (growing is not self.message_events)
+            if growing is not self.message_events:  # which repeat rows of the other tables
+                self.unstamped += int(np.count_nonzero(lost))
             table.reorder(~lost)
         table.start += origin_ns
         table.end += origin_ns
         return table
 
     def close(self) -> None:
-        """These refer back to this object, and the cycle would keep a rank's recording until the next collection."""
+        """Drop the memos. They refer back to this object, and the cycle would keep a rank's recording alive."""
         del self._identities, self._inputs, self._geometries, self._kernels
 
     def _usable(self, destination: Array, start: Array, length: Array) -> Array:
@@ -206,12 +210,12 @@ def _links(external_id: Array, external_id_2021: Array, correlation: Array) -> d
 
 
 def _compact(value: bytes) -> str | None:
-    """The same JSON value has the same text, however the file was indented."""
+    """Give the same JSON value the same text, however the file was indented."""
     return None if value == b"null" else msgspec.json.format(value, indent=0).decode(errors="replace")
 
 
 def _as_numbers(sizes: str | None) -> str | None:
-    """A tool that saves a trace again may put its numbers in quotes."""
+    """Remove the quotes that a tool may put around numbers when it saves a trace again."""
     return sizes and re.sub(r'"(-?\d+)"', r"\1", sizes)
 
 

@@ -1,32 +1,32 @@
-"""The fields of a trace event that stepscope reads. The decoder skips all others unseen."""
+"""The fields of a trace event that stepscope reads, and what each category of event means in every year's layout.
+
+The decoder skips all other fields unseen.
+"""
 
 import math
-import struct
-from decimal import Decimal
 from enum import IntEnum
 from typing import Annotated
 
 import msgspec
-import numpy as np
 from msgspec import Raw, Struct, field
 
 from stepscope.ingest.formats.kineto.python_names import MODULE_PREFIX
 from stepscope.ingest.recording import DeviceKind, EventKind
-from stepscope.store.arrays import Array
-
-UNREADABLE = np.iinfo(np.int64).min
 
 ABSENT = Raw(b"null")
 _Id = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
-# Below this many microseconds, neighbouring doubles are less than a nanosecond apart.
-_EXACT_AS_DOUBLE = 2.0**43
-_LARGEST_MICROSECONDS = 4e15
+
+
+ALLOCATION_NAME = "[memory]"
+FAILED_ALLOCATION_NAME = "[OutOfMemory]"
+FAILED_ADDRESS = -2  # marks a failed allocation until it is set apart from the others
+ALLOCATION_CATEGORY = "allocation"  # given by us, since these events have had several categories, and none
 
 
 class Args(Struct, gc=False, frozen=True):
-    """In torch's order, because the decoder looks for each key from where it found the last.
+    """An event's arguments, in torch's order, because the decoder looks for each key from where it found the last.
 
-    It compares an unknown key with every field, so the commonest unused ones are listed too.
+    The decoder compares an unknown key with every field, so the commonest unused keys are listed too.
     """
 
     external_id: _Id = field(name="External id", default=-1)
@@ -79,7 +79,7 @@ class TraceEvent(Struct, gc=False):
 
 
 class QuickEvent(TraceEvent, gc=False):
-    """Its times are decoded in passing, which suits all but odd or very large ones."""
+    """An event whose times are decoded as numbers, which is exact for all but odd or very large ones."""
 
     ts: int | float = math.nan  # type: ignore[assignment]
     dur: int | float = math.nan  # type: ignore[assignment]
@@ -88,53 +88,14 @@ class QuickEvent(TraceEvent, gc=False):
 decode_events = msgspec.json.Decoder(list[TraceEvent], strict=False).decode
 decode_quick_events = msgspec.json.Decoder(list[QuickEvent], strict=False).decode
 decode_event = msgspec.json.Decoder(TraceEvent, strict=False).decode
-_decode_doubles = msgspec.json.Decoder(list[float], strict=False).decode
-_decode_decimals = msgspec.json.Decoder(list[Decimal]).decode
-
-
-def nanoseconds(microseconds: list[Raw]) -> Array:
-    """Convert JSON numbers exactly; anything that is not a usable time becomes UNREADABLE."""
-    array = b"[" + b",".join(microseconds) + b"]"
-    try:
-        doubles = np.array(_decode_doubles(array))
-    except ValueError:
-        doubles = np.array([np.nan])
-    largest = np.abs(doubles).max(initial=0)
-    if not largest < _LARGEST_MICROSECONDS:
-        if len(microseconds) == 1:
-            return np.array([UNREADABLE])
-        half = len(microseconds) // 2
-        return np.concatenate([nanoseconds(microseconds[:half]), nanoseconds(microseconds[half:])])
-    if largest >= _EXACT_AS_DOUBLE and b"." in array:
-        return np.array([round(value * 1000) for value in _decode_decimals(array)], np.int64)
-    return _from_doubles(doubles)
-
-
-def quick_nanoseconds(microseconds: list[int | float]) -> Array:
-    """The same for decoded numbers. Raises ValueError if only their text could give an exact answer."""
-    try:
-        doubles = np.frombuffer(struct.pack(f"{len(microseconds)}d", *microseconds))
-    except struct.error as too_large:
-        raise ValueError from too_large
-    largest = np.abs(doubles).max(initial=0)
-    if not largest < _LARGEST_MICROSECONDS or (largest >= _EXACT_AS_DOUBLE and float in map(type, microseconds)):
-        raise ValueError
-    return _from_doubles(doubles)
-
-
-def _from_doubles(doubles: Array) -> Array:
-    whole = np.floor(doubles)
-    exact: Array = whole.astype(np.int64) * 1000 + np.rint((doubles - whole) * 1000).astype(np.int64)
-    return exact
-
-
-# MERGED What each category of event means, in the layouts of every year.
 
 
 class Destination(IntEnum):
+    """Where an event goes in a recording. Times are kept only for HOST and the members after it."""
+
     IGNORED = 0
     UNKNOWN = 1
-    SYNC = 2  # says what a call waited for. Times are kept only for those below
+    SYNC = 2  # says what a call waited for
     HOST = 3
     DEVICE = 4
     FRAME = 5
@@ -142,28 +103,23 @@ class Destination(IntEnum):
     ALLOCATION = 7
 
 
-ALLOCATION_NAME = "[memory]"
-FAILED_ALLOCATION_NAME = "[OutOfMemory]"
-FAILED_ADDRESS = -2  # marks those among the allocations, until they are set apart
-ALLOCATION_CATEGORY = "allocation"  # given by us, since these events have had several categories, and none
-
 _CALLS = (
-    *("runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver", "mtia_runtime", "glow_runtime", "hpu_op"),
-    *("privateuse1_runtime", "privateuse1_driver"),
+    "runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver", "mtia_runtime", "glow_runtime", "hpu_op",
+    "privateuse1_runtime", "privateuse1_driver",
     # The host's calls into a collective library. Their kernels are events of their own.
-    *("collective_comm", "mtia_collective_comm"),
-)
+    "collective_comm", "mtia_collective_comm",
+)  # fmt: skip
 _LEFT_OUT = (
     # Spans that are drawn over the work.
-    *("trace", "net", "gpu_user_annotation", "user"),
+    "trace", "net", "gpu_user_annotation", "user",
     # The profiler's own doings, and its readings of hardware counters.
-    *("overhead", "external_correlation", "cuda_profiler_range", "hardware_counters", "xpu_scope_profiler"),
-    *("mtia_counters", "mtia_insight", "mtia_workloadd"),
-    # Moments, of which allocations are known by their name.
+    "overhead", "external_correlation", "cuda_profiler_range", "hardware_counters", "xpu_scope_profiler",
+    "mtia_counters", "mtia_insight", "mtia_workloadd",
+    # Instants. The allocations among them are known by their name.
     "cpu_instant_event",
     # These repeat a call. Each `cuda_sync` already names the stream of its event.
-    *("cuda_event", "xpu_sync"),
-)
+    "cuda_event", "xpu_sync",
+)  # fmt: skip
 _CATEGORIES: dict[str, tuple[Destination, int]] = {
     **dict.fromkeys(("cpu_op", "operator"), (Destination.HOST, EventKind.OPERATOR)),
     "user_annotation": (Destination.HOST, EventKind.ANNOTATION),
@@ -182,7 +138,7 @@ _XPU_METRICS = "metrics: "  # Intel's counters are drawn as a second kernel arou
 
 
 def classify(category: str, name: str, pid: int | str) -> tuple[Destination, int]:
-    """Which table an event belongs in, and its kind there."""
+    """Return which table an event belongs in, and its kind there."""
     if pid == "CPU functions":  # the autograd profiler's own export has no categories
         category = "cpu_op"
     destination, kind = _CATEGORIES.get(category.lower(), (Destination.UNKNOWN, 0))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.warnings import GRAPH_CAPTURE_SKIPPED
-from stepscope.ingest.files import Content, Progress, unpacked_name
+from stepscope.ingest.files import MachineError, Progress, head_of, unpacked_name
 from stepscope.ingest.formats.kineto.trace import add_trace
 from stepscope.ingest.recording import Process, Recording
 from stepscope.store.arrays import Pool
@@ -27,18 +27,16 @@ def capture_files(path: Path) -> list[Path]:
     return files
 
 
-def _is_named_like_a_trace(name: str) -> bool:
-    return name.lower().endswith(".json") or unpacked_name(name) != name
-
-
 def add_captures(recording: Recording, files: list[Path], progress: Progress | None) -> None:
-    """Another rank's graphs can have the same kernels for other layers, so they are not offered."""
+    """Give a recording its rank's captures. Another rank's graphs can have the same kernels for other layers."""
     rank = _named_rank(recording.process.origin) if recording.process.rank is None else recording.process.rank
     own = [file for file in files if rank is None or _rank_of(file) in (rank, None)]
     recording.graph_captures, failures = [], []
     for file in own:
         try:
             recording.graph_captures.append(_read(file, recording, progress))
+        except MachineError:
+            raise
         except StepscopeError as failure:
             failures.append(failure)
     if failures and len(failures) == len(files):
@@ -47,13 +45,17 @@ def add_captures(recording: Recording, files: list[Path], progress: Progress | N
         recording.warn(GRAPH_CAPTURE_SKIPPED, len(failures), f"Graph captures were left out, such as {failures[0]}")
 
 
+def _is_named_like_a_trace(name: str) -> bool:
+    return name.lower().endswith(".json") or unpacked_name(name) != name
+
+
 def _read(file: Path, recording: Recording, progress: Progress | None) -> Recording:
-    apart = {"threads": Pool(), "stacks": Pool(), "modules": Pool(), "notices": [], "process": Process(file.name)}
-    capture = replace(recording.sharing_pools(), **apart)  # type: ignore[arg-type]
+    shared = recording.sharing_pools()
+    capture = replace(shared, process=Process(file.name), threads=Pool(), stacks=Pool(), modules=Pool(), notices=[])
     add_trace(capture, file, progress)
-    names = list(capture.names)
+
     has_ids = any(rows[:, 1].any() for rows in capture.named_launches) or capture.device_events.node.any()
-    begins = [code for code, name in enumerate(names) if "StreamBeginCapture" in name]
+    begins = [code for code, name in enumerate(capture.names) if "StreamBeginCapture" in name]
     if not (has_ids or any((capture.events.code == code).any() for code in begins)):
         raise StepscopeError(
             f"{file}: no graph is captured in this trace. Profile CPU and CUDA activity around `torch.cuda.graph`"
@@ -63,9 +65,8 @@ def _read(file: Path, recording: Recording, progress: Progress | None) -> Record
 
 
 def _rank_of(file: Path) -> int | None:
-    """From its start alone, so that each rank reads only its own files."""
-    with Content(file) as content:
-        declared = _DECLARED_RANK.search(content.read(_HEAD_BYTES))
+    """Tell a file's rank from its first bytes or its name, so that each rank reads only its own files."""
+    declared = _DECLARED_RANK.search(head_of(file, _HEAD_BYTES))
     return int(declared[1]) if declared else _named_rank(file.name)
 
 

@@ -16,13 +16,13 @@ _INSTALLED = re.compile(rf"{INSTALLED_OR_GENERATED}|(?:^|/)lib/python\d|^<(?!ipy
 _IN_TORCH = re.compile(r"(.+/)torch/(?:nn/modules/|autograd/|optim/|utils/data/|_tensor\.py$)")
 # torch strips the entries of sys.path from file names, so only its name gives a library away.
 _PACKAGES = {
-    *("torch", "torchvision", "torchaudio", "torchrec", "torchmetrics", "functorch", "triton", "apex"),
-    *("transformers", "diffusers", "accelerate", "peft", "datasets", "tokenizers", "safetensors", "timm"),
-    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "deepspeed", "ray"),
-    *("vllm", "sglang", "flashinfer", "flash_attn", "xformers", "einops", "aiter", "sgl_kernel"),
-    *("numpy", "scipy", "pandas", "PIL", "tqdm", "zmq", "sympy", "typing_extensions", "IPython", "ipykernel"),
+    "torch", "torchvision", "torchaudio", "torchrec", "torchmetrics", "functorch", "triton", "apex",
+    "transformers", "diffusers", "accelerate", "peft", "datasets", "tokenizers", "safetensors", "timm",
+    "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "deepspeed", "ray",
+    "vllm", "sglang", "flashinfer", "flash_attn", "xformers", "einops", "aiter", "sgl_kernel",
+    "numpy", "scipy", "pandas", "PIL", "tqdm", "zmq", "sympy", "typing_extensions", "IPython", "ipykernel",
     "stepscope",
-}
+}  # fmt: skip
 _LIBRARIES = sys.stdlib_module_names | _PACKAGES
 
 
@@ -35,16 +35,16 @@ def parse_frame(name: str) -> Site:
 
 
 def is_library(file: str, installed: tuple[str, ...] = ()) -> bool:
-    """`installed` is what `installed_beside_torch` found among the frames that the file came with."""
+    """Whether a file is not the user's. `installed` is what `installed_beside_torch` found in the file's stack."""
     file = file.replace("\\", "/")
     is_known = file.split("/")[0].removesuffix(".py") in _LIBRARIES
     return is_known or file.startswith(installed) or bool(_INSTALLED.search(file))
 
 
 def installed_beside_torch(frames: Collection[tuple[str, str | None]]) -> tuple[str, ...]:
-    """The folders of libraries, by frames' whole paths and functions, where `pip install --target` has put torch.
+    """Find the folders of libraries where `pip install --target` has put torch. A frame is a whole path and a function.
 
-    All beside torch is installed if the program's script lies elsewhere, and otherwise only what is known by name.
+    If the program's script lies elsewhere, all that is beside torch counts. Otherwise only the known packages do.
     """
     files = {(file.replace("\\", "/"), function) for file, function in frames}
     scripts = [file for file, function in files if function == "<module>"]
@@ -56,7 +56,7 @@ def installed_beside_torch(frames: Collection[tuple[str, str | None]]) -> tuple[
 
 
 def innermost_user_frame(call_stack: str) -> Site | None:
-    """Traces of 2021 give each operator its frames, innermost first."""
+    """Pick the user's line from an operator's call stack, which traces of 2021 list innermost first."""
     sites = [site for site in map(parse_frame, call_stack.split(";")) if site.user]
     installed = installed_beside_torch([(site.file or "", site.function) for site in sites])
     return next((site for site in sites if not is_library(site.file or "", installed)), None)

@@ -21,7 +21,7 @@ _parse = json.JSONDecoder(strict=False, parse_float=str, parse_constant=lambda _
 
 
 def end_of_broken_event(text: str, start: int, fault: int) -> int | None:
-    """The first closing brace that balances the event's brackets or precedes another event; None if none does."""
+    """Find the first closing brace that balances the event's brackets or precedes another event, if there is one."""
     name = _NAME.search(text, start, fault + _LONGEST_EVENT)
     in_name = name is not None and name.start() <= fault <= name.end()
     position, depth = (name.end(), 1) if name and in_name else (start, 0)
@@ -34,6 +34,7 @@ def end_of_broken_event(text: str, start: int, fault: int) -> int | None:
 
 
 def repair(broken: bytes) -> TraceEvent | None:
+    """Decode an event as it is, then with its strings escaped, then without its arguments. Return None if all fail."""
     text = _NOT_FINITE.sub("null", broken.decode(errors="replace"))
     quoted = _NAME.sub(lambda name: name[1] + json.dumps(name[2])[1:-1] + name[3], text, count=1)
     for attempt in (text, _STRING.sub(_with_backslashes_escaped, quoted), _ARGS.sub("}", quoted)):
@@ -46,7 +47,7 @@ def repair(broken: bytes) -> TraceEvent | None:
 
 
 def _with_backslashes_escaped(string: re.Match[str]) -> str:
-    """One backslash that escapes nothing shows that none of them does, as in a Windows path."""
+    """Escape all of a string's backslashes if one of them escapes nothing, as in a Windows path."""
     return json.dumps(string[0][1:-1]) if "\\" in _VALID_ESCAPE.sub("", string[0]) else string[0]
 
 

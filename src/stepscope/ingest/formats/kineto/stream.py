@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.ingest.files import Content, described
+from stepscope.ingest.formats.chrome_trace import USUAL_EVENT_BYTES, last_boundary
 from stepscope.ingest.formats.kineto.batch import EventBatch, batch_of, decode_blocks
 from stepscope.ingest.formats.kineto.events import TraceEvent, decode_event
 from stepscope.ingest.formats.kineto.repair import end_of_broken_event, repair
@@ -26,7 +27,7 @@ MAX_VALUE_BYTES = 64 << 20
 MAX_UNREADABLE = 100_000
 
 _BLOCK_BYTES = 256 << 10  # small enough for a block's objects to stay in the processor's cache
-_PLACES_AHEAD = 4
+_GROUPS_ON_DISK_AHEAD = 4
 _OVERLAP = 4096  # bytes that are searched again, for a match that lies across two blocks
 _ARRAY_START = re.compile(rb'"traceEvents"\s*:\s*\[')
 _OBJECT_START = re.compile(rb'\{\s*"(?:schemaVersion|traceEvents)"\s*:')
@@ -34,6 +35,10 @@ _OBJECT_START = re.compile(rb'\{\s*"(?:schemaVersion|traceEvents)"\s*:')
 _NEXT_TRACE = re.compile(_OBJECT_START.pattern + rb'|(?<=[\]}])\s*(?:\xef\xbb\xbf)?(?:\{\s*"\w+"\s*:|\[\s*\{\s*")')
 _AN_EVENT = re.compile(rb'"ph"\s*:\s*"X"')
 _SEPARATORS = re.compile(rb"[\s,]*")
+
+
+_BLOCKS_IN_A_GROUP = 8
+_BOUNDARY = re.compile(rb'\}\s*,(?=\s*\{\s*")')
 _scan = json.JSONDecoder(strict=False, parse_int=str).raw_decode
 
 
@@ -49,7 +54,7 @@ class TraceStream:
 
     def __iter__(self) -> Iterator[EventBatch]:
         self.number += 1
-        self.is_followed = False
+        self.is_followed = False  # by another trace in the same file
         self.read = 0
         self.repaired = 0
         self.unreadable = 0
@@ -65,7 +70,7 @@ class TraceStream:
             self._refuse("its JSON is nested too deeply; the limit is about 1,000 levels")
 
     def metadata(self, key: str) -> Any:
-        """One value from before or after the events. The rest may hold secrets and is never parsed."""
+        """Parse one value from before or after the events. The rest may hold secrets, and is never parsed."""
         found = re.search(rb'"%s"\s*:\s*' % key.encode(), self._around_events)
         if not found:
             return None
@@ -96,8 +101,9 @@ class TraceStream:
             self.bytes_after_last_event = len(rest.lstrip())
 
     def _decoded(self, already_read: bytes) -> Iterator[EventBatch | bytes]:
-        groups = groups_of_blocks(already_read, self._content, _BLOCK_BYTES)
-        ahead = 1 if self._content.descriptor is None else _PLACES_AHEAD
+        """Yield a batch for each group of blocks that decodes whole, and the blocks themselves of any other."""
+        groups = _groups_of_blocks(already_read, self._content)
+        ahead = 1 if self._content.descriptor is None else _GROUPS_ON_DISK_AHEAD
         for group, batch in self._workers.map(decode_blocks, groups, ahead):
             # The blocks were decoded on the guess that an event starts where they do.
             yield from [batch] if batch and not self._buffer else group
@@ -129,7 +135,7 @@ class TraceStream:
         return piece is not None
 
     def _continue_with(self, block: bytes) -> EventBatch | None:
-        known, batch = len(self._buffer) * self.complete, None
+        searched, batch = len(self._buffer) if self.complete else 0, None
         self._buffer += block
         if not self.complete and len(self._buffer) >= self._retry_at:
             if batch := decode_blocks([bytes(self._buffer)]):
@@ -138,7 +144,7 @@ class TraceStream:
                 batch = batch_of([self._one_by_one()])
             # Doubling keeps the time linear when one event is larger than a block.
             self._retry_at = min(2 * len(self._buffer), MAX_VALUE_BYTES)
-        self.is_followed |= self.complete and bool(_NEXT_TRACE.search(self._buffer, max(0, known - _OVERLAP)))
+        self.is_followed |= self.complete and bool(_NEXT_TRACE.search(self._buffer, max(0, searched - _OVERLAP)))
         self._check_size(self._buffer)
         return batch
 
@@ -166,7 +172,7 @@ class TraceStream:
         return events
 
     def _end_of_event(self, text: str, start: int) -> int | None:
-        """Where the event at `start` ends, or None if the buffer ends first."""
+        """Return where the event at `start` ends, or None if the buffer ends first."""
         try:
             return _scan(text, start)[1]
         except json.JSONDecodeError as error:
@@ -188,20 +194,13 @@ class TraceStream:
         raise self.error(cause) from None
 
     def error(self, cause: str) -> StepscopeError:
-        which = f"trace {self.number} of the file: " * (self.number > 1 or self.is_followed)
+        which = f"trace {self.number} of the file: " if self.number > 1 or self.is_followed else ""
         return StepscopeError(f"{self._content.path}: {which}{cause}")
 
 
-# MERGED Cuts a trace's event array into blocks, each up to a comma that seems to lie between two events.
-
-_BLOCKS_IN_A_GROUP = 8
-_USUALLY_ENOUGH = 4096  # bytes, to hold a boundary
-_BOUNDARY = re.compile(rb'\}\s*,(?=\s*\{\s*")')
-
-
 @dataclass
-class _Places:
-    """Blocks that whoever decodes them reads from the file, which costs far less than sending them."""
+class _BlocksOnDisk:
+    """Blocks that the decoding process reads from the file itself, which costs far less than sending them."""
 
     descriptor: int
     cuts: list[int]
@@ -210,38 +209,39 @@ class _Places:
         return (os.pread(self.descriptor, stop - start, start) for start, stop in pairwise(self.cuts))
 
 
-def groups_of_blocks(already_read: bytes, content: Content, block_bytes: int) -> Iterator[Iterable[bytes]]:
+def _groups_of_blocks(already_read: bytes, content: Content) -> Iterator[Iterable[bytes]]:
+    """Cut the event array into blocks, each up to a comma that seems to lie between two events."""
     if content.descriptor is not None:
-        return _places(content.descriptor, content.position - len(already_read), content, block_bytes)
-    blocks = _texts(already_read, content, block_bytes)
+        return _groups_on_disk(content.descriptor, content.position - len(already_read), content)
+    blocks = _blocks_in_memory(already_read, content)
     return iter(lambda: list(islice(blocks, _BLOCKS_IN_A_GROUP)), [])
 
 
-def _texts(text: bytes, content: Content, block_bytes: int) -> Iterator[bytes]:
-    while text := text + content.read(block_bytes):
-        near_end = list(_BOUNDARY.finditer(text, max(0, len(text) - _USUALLY_ENOUGH)))
-        cut = max((boundary.end() for boundary in near_end or _BOUNDARY.finditer(text)), default=len(text))
+def _blocks_in_memory(text: bytes, content: Content) -> Iterator[bytes]:
+    while text := text + content.read(_BLOCK_BYTES):
+        boundary = last_boundary(_BOUNDARY, text)
+        cut = boundary.end() if boundary else len(text)
         yield text[:cut]
         text = text[cut:]
 
 
-def _places(descriptor: int, start: int, content: Content, block_bytes: int) -> Iterator[_Places]:
+def _groups_on_disk(descriptor: int, start: int, content: Content) -> Iterator[_BlocksOnDisk]:
     size, cuts = content.likely_bytes, [start]
-    while (cut := _cut_after(descriptor, cuts[-1] + block_bytes, block_bytes)) < size:
+    while (cut := _cut_after(descriptor, cuts[-1] + _BLOCK_BYTES)) < size:
         if len(cuts) > _BLOCKS_IN_A_GROUP:
             content.skip_to(cuts[-1])
-            yield _Places(descriptor, cuts)
+            yield _BlocksOnDisk(descriptor, cuts)
             cuts = cuts[-1:]
         cuts.append(cut)
     content.skip_to(size)
     if len(cuts) > 1:
-        yield _Places(descriptor, cuts)
+        yield _BlocksOnDisk(descriptor, cuts)
     # The last block holds the array's end, so no group that has it can be decoded whole.
-    yield _Places(descriptor, [cuts[-1], max(size, cuts[-1])])
+    yield _BlocksOnDisk(descriptor, [cuts[-1], max(size, cuts[-1])])
 
 
-def _cut_after(descriptor: int, offset: int, block_bytes: int) -> int:
-    for length in (_USUALLY_ENOUGH, block_bytes):
+def _cut_after(descriptor: int, offset: int) -> int:
+    for length in (USUAL_EVENT_BYTES, _BLOCK_BYTES):
         if boundary := _BOUNDARY.search(os.pread(descriptor, length, offset)):
             return offset + boundary.end()
     return offset

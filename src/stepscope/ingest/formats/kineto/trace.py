@@ -7,16 +7,14 @@ from typing import Any
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.warnings import (
-    DAMAGED_GZIP,
     EVENTS_WITHOUT_TIME,
     JOINED_FILES,
-    NEGATIVE_DURATIONS,
     REPAIRED_EVENTS,
     TRUNCATED,
-    UNKNOWN_CATEGORIES,
     UNREADABLE_EVENTS,
 )
 from stepscope.ingest.files import Content, Progress, head_of
+from stepscope.ingest.formats.chrome_trace import report_damage_after_events, report_skipped_events
 from stepscope.ingest.formats.kineto.columns import TraceColumns
 from stepscope.ingest.formats.kineto.events import FAILED_ADDRESS
 from stepscope.ingest.formats.kineto.stream import TraceStream
@@ -38,10 +36,6 @@ _BEGINNING = re.compile(rb'(?:\xef\xbb\xbf)?\s*[\[{].*?"(?:traceEvents|devicePro
 _OUR_EXPORT = re.compile(rb'\{"displayTimeUnit": "ms", "baseTimeNanoseconds": -?\d+, "traceEvents": \[\n\{"ph":"M",')
 
 
-def worth_starting(trace_bytes: int) -> int:
-    return min(possible_workers(), _MOST_WORKERS) if trace_bytes >= _WORTHWHILE_BYTES else 0
-
-
 def is_trace(path: Path) -> bool:
     return bool(_BEGINNING.match(head_of(path)))
 
@@ -51,30 +45,16 @@ def is_our_export(path: Path) -> bool:
 
 
 def read_traces(path: Path, progress: Progress | None = None) -> Recordings:
-    """Each trace in the file. There are several if files were joined."""
+    """Read each trace in a file. There are several if files were concatenated."""
     with Content(path, progress) as content, _workers_for(content) as workers:
         stream = TraceStream(content, workers)
         read = _next_process(stream, content)
         while stream.is_followed:
-            workers.finish_imports()
+            workers.finish_preloading()
             yield read
             del read  # before the next is read
             read = _next_process(stream, content)
     yield read  # once the workers have gone, so that their memory is free
-
-
-def _next_process(stream: TraceStream, content: Content) -> Recording | StepscopeError:
-    recording = Recording(Process(origin=content.path.name))
-    _add_next(recording, stream, content, 0, True)
-    if not (recording.events or recording.device_events or recording.frames):
-        return stream.error(_why_empty(stream))
-    distributed = stream.metadata("distributedInfo")
-    recording.process.rank = _whole_number(distributed, "rank")
-    recording.process.world_size = _whole_number(distributed, "world_size")
-    if recording.events:
-        pid = list(recording.threads)[recording.events.thread[0]][0]
-        recording.process.pid = _whole_number({"pid": pid}, "pid")
-    return recording
 
 
 def add_trace(
@@ -85,6 +65,7 @@ def add_trace(
     with_modules: bool = True,
     in_process: bool = False,
 ) -> None:
+    """Add a file's first trace to a recording, with `shift_ns` added to its times. `in_process` forbids workers."""
     with Content(path, progress) as content, WorkerPool(0) if in_process else _workers_for(content) as workers:
         stream = TraceStream(content, workers)
         _add_next(recording, stream, content, shift_ns, with_modules)
@@ -92,7 +73,25 @@ def add_trace(
 
 
 def _workers_for(content: Content) -> WorkerPool:
-    return WorkerPool(worth_starting(content.likely_bytes), content.descriptor)
+    return WorkerPool(_worth_starting(content.likely_bytes), content.descriptor)
+
+
+def _worth_starting(trace_bytes: int) -> int:
+    return min(possible_workers(), _MOST_WORKERS) if trace_bytes >= _WORTHWHILE_BYTES else 0
+
+
+def _next_process(stream: TraceStream, content: Content) -> Recording | StepscopeError:
+    recording = Recording(Process(origin=content.path.name))
+    _add_next(recording, stream, content, shift_ns=0, with_modules=True)
+    if not (recording.events or recording.device_events or recording.frames):
+        return stream.error(_why_empty(stream))
+    distributed = stream.metadata("distributedInfo")
+    recording.process.rank = _whole_number(distributed, "rank")
+    recording.process.world_size = _whole_number(distributed, "world_size")
+    if recording.events:
+        pid = list(recording.threads)[recording.events.thread[0]][0]
+        recording.process.pid = _whole_number({"pid": pid}, "pid")
+    return recording
 
 
 def _add_next(recording: Recording, stream: TraceStream, content: Content, shift_ns: int, with_modules: bool) -> None:
@@ -163,8 +162,8 @@ def _report_losses(
             f"{name} is incomplete: {damage or 'it ends inside its events'}. {stream.read:,} whole events were "
             f"read; the {stream.bytes_after_last_event:,} bytes after them, and whatever followed, are lost.",
         )
-    elif damage:
-        recording.warn(DAMAGED_GZIP, 1, f"{name}: {damage}, so some of its figures may be wrong.")
+    else:
+        report_damage_after_events(recording, name, damage)
     recording.warn(
         REPAIRED_EVENTS,
         stream.repaired,
@@ -180,6 +179,4 @@ def _report_losses(
         columns.unstamped,
         "Events that are stamped 0, because the profiler could not take their time, were left out.",
     )
-    recording.warn(NEGATIVE_DURATIONS, columns.backwards, "Events that end before they start were left out.")
-    categories = ", ".join(repr(category[:40]) for category in sorted(columns.unknown_categories)[:5])
-    recording.warn(UNKNOWN_CATEGORIES, columns.unknown, f"Events of unknown kinds were left out: {categories}.")
+    report_skipped_events(recording, columns.backwards, columns.unknown, columns.unknown_categories)

@@ -1,5 +1,6 @@
-"""Adds CUDA calls and device work to a recording, under the names that torch.profiler gives them."""
+"""Adds CUPTI's activities to a recording: CUDA calls, device work and syncs, named as torch.profiler names them."""
 
+import contextlib
 import ctypes
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -25,25 +26,18 @@ from stepscope.store.arrays import Array
 
 UNNAMED = "(unnamed)"
 GEOMETRY = "gridX, gridY, gridZ, blockX, blockY, blockZ"
+SYNCS, EVENT_RECORDS = "CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", "CUPTI_ACTIVITY_KIND_CUDA_EVENT"
 
 _FARTHEST = 1 << 62  # beyond it, sums and differences of times would overflow
 _DIRECTIONS = dict(enumerate(("HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"), 1))
 _DIRECTIONS |= {11: "HtoD", 12: "DtoH", 13: "DtoD"}  # migrations of unified memory
 _MEMORIES = dict(enumerate(("Pageable", "Pinned", "Device", "Array", "Managed", "Device Static", "Managed Static")))
-
-
-def copy_name(direction: int, source: int, destination: int) -> str:
-    """Kinds of memory are numbered as Nsight does."""
-    places = " -> ".join(_MEMORIES.get(memory, "Unknown") for memory in (source, destination))
-    return f"Memcpy {_DIRECTIONS.get(direction, 'Unknown')} ({places})"
-
-
-def memset_name(memory: int) -> str:
-    return f"Memset ({_MEMORIES.get(memory, 'Unknown')})"
+_MANGLED = "_Z"
+_CXX_RUNTIMES = ("libstdc++.so.6", "libc++abi.so.1")
 
 
 def add_calls(recording: Recording, rows: Rows, name: Callable[[int], str]) -> None:
-    """Rows of start, end and correlation, with keys of pid, tid and what `name` takes."""
+    """Add runtime calls. The numbers are start, end and correlation. The keys are pid, tid and what `name` takes."""
     start, end, correlation = rows.numbers
     calls = Events.of(
         start,
@@ -57,17 +51,17 @@ def add_calls(recording: Recording, rows: Rows, name: Callable[[int], str]) -> N
 
 
 def add_kernels(recording: Recording, rows: Rows, name: Callable[[int], str | None]) -> None:
-    """Rows of start, end and correlation, with keys of device, stream, what `name` takes, grid and block."""
+    """Add kernels. The numbers are as for calls. The keys are device, stream, what `name` takes, and GEOMETRY."""
 
     def geometry(_device: int, _stream: int, _kernel: int, *sizes: int) -> int:
         grid, block = (str(list(map(index, each))) for each in (sizes[:3], sizes[3:]))
         return recording.geometries[grid, block]
 
-    readable = cache(lambda kernel: demangled(name(kernel) or UNNAMED))
+    readable = cache(lambda kernel: _demangled(name(kernel) or UNNAMED))
     work = _work(recording, rows, DeviceKind.KERNEL, lambda kernel, *_: readable(kernel))
     recording.warn(
         MANGLED_NAMES,
-        int(rows.described(lambda _device, _stream, kernel, *_: is_mangled(readable(kernel))).sum()),
+        int(rows.described(lambda _device, _stream, kernel, *_: readable(kernel).startswith(_MANGLED)).sum()),
         "Kernels keep their mangled names, which this machine's C++ runtime could not read.",
     )
     work.geometry = rows.described(geometry)
@@ -75,42 +69,30 @@ def add_kernels(recording: Recording, rows: Rows, name: Callable[[int], str | No
 
 
 def add_work(recording: Recording, rows: Rows, kind: DeviceKind, name: Callable[..., str]) -> None:
-    """Rows of start, end, correlation and bytes, with keys of device, stream and what `name` takes."""
+    """Add other device work. The numbers also have bytes. The keys are device, stream and what `name` takes."""
     work = _work(recording, rows, kind, name)
     work.bytes = rows.numbers[3]
     recording.device_events = joined(recording.device_events, work)
 
 
-def _work(recording: Recording, rows: Rows, kind: DeviceKind, name: Callable[..., str]) -> DeviceEvents:
-    start, end, correlation = rows.numbers[:3]
-    count = len(start)
-    return DeviceEvents(
-        start,
-        end,
-        code=rows.described(lambda _device, _stream, *rest: recording.names[name(*rest)]),
-        kind=np.full(count, kind, np.int8),
-        device=rows.described(lambda device, *_: max(device, 0)),
-        stream=rows.described(lambda _device, stream, *_: max(stream, -1), np.int64),
-        geometry=np.full(count, -1, np.int32),
-        bytes=np.full(count, -1, np.int64),
-        external_id=np.full(count, -1, np.int64),
-        correlation=correlation,
-        node=np.zeros(count, np.int64),
-    )
-
-
-def devices(rows: Iterable[Key]) -> list[Device]:
-    """From rows of number, name, memory and multiprocessors."""
-
-    def size(value: object) -> int | None:
-        return value if isinstance(value, int) and value > 0 else None
-
-    listed = {
-        number: Device(number, text(name) or None, size(memory), size(multiprocessors))
-        for number, name, memory, multiprocessors in rows
-        if isinstance(number, int) and number >= 0
-    }
-    return sorted(listed.values())
+def add_syncs(recording: Recording, database: SqliteFile, work_tables: Iterable[str], own: str = "1") -> None:
+    """Add what each sync waited for, from two tables that both tools have. `own` is SQL that picks this process."""
+    if not database.has(SYNCS):
+        return
+    # nvprof gives a sync no device, and Nsight can give it the wrong one. The work of its context has the right one.
+    devices: dict[int, int] = {}
+    for table in work_tables:
+        if database.has(table, "contextId"):
+            devices |= database.all(f"SELECT DISTINCT contextId, deviceId FROM {table} WHERE {own}")
+    waits, records = (_sync_rows(database, table, own, devices) for table in (SYNCS, EVENT_RECORDS))
+    both = np.concatenate([records, waits])
+    # Events are used again and again, and a sync means the latest record before it.
+    order = np.lexsort((both[:, 0], both[:, 3]))
+    latest = np.empty_like(order)
+    latest[order] = order[np.maximum.accumulate(np.where(order < len(records), np.arange(len(order)), 0))]
+    latest = latest[len(records) :]
+    is_recorded = (latest < len(records)) & (both[latest, 3] == waits[:, 3])
+    recording.syncs.append(np.hstack([waits[:, :3], np.where(is_recorded[:, None], both[latest, :3], -1)]))
 
 
 def settle_times(recording: Recording, origin_ns: int, earliest: int = -_FARTHEST) -> None:
@@ -139,33 +121,45 @@ def settle_times(recording: Recording, origin_ns: int, earliest: int = -_FARTHES
     )
 
 
-# MERGED What each sync named, from the two tables that Nsight and nvprof both take from CUPTI.
+def devices(rows: Iterable[Key]) -> list[Device]:
+    """Make devices from rows of number, name, memory and multiprocessors."""
 
-SYNCS, EVENT_RECORDS = "CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", "CUPTI_ACTIVITY_KIND_CUDA_EVENT"
+    def size(value: object) -> int | None:
+        return value if isinstance(value, int) and value > 0 else None
 
-
-def add_syncs(recording: Recording, database: SqliteFile, work_tables: Iterable[str], own: str = "1") -> None:
-    """`own` is a condition for the rows of this process."""
-    if not database.has(SYNCS):
-        return
-    # nvprof gives a sync no device, and Nsight can give it the wrong one. The work of its context has the right one.
-    devices: dict[int, int] = {}
-    for table in work_tables:
-        if database.has(table, "contextId"):
-            devices |= database.all(f"SELECT DISTINCT contextId, deviceId FROM {table} WHERE {own}")
-    waits, records = (_rows(database, table, own, devices) for table in (SYNCS, EVENT_RECORDS))
-    both = np.concatenate([records, waits])
-    # Events are used again and again, and a sync means the latest record before it.
-    order = np.lexsort((both[:, 0], both[:, 3]))
-    latest = np.empty_like(order)
-    latest[order] = order[np.maximum.accumulate(np.arange(len(order)) * (order < len(records)))]
-    latest = latest[len(records) :]
-    is_recorded = (latest < len(records)) & (both[latest, 3] == waits[:, 3])
-    recording.syncs.append(np.hstack([waits[:, :3], np.where(is_recorded[:, None], both[latest, :3], -1)]))
+    listed = {
+        number: Device(number, text(name) or None, size(memory), size(multiprocessors))
+        for number, name, memory, multiprocessors in rows
+        if isinstance(number, int) and number >= 0
+    }
+    return sorted(listed.values())
 
 
-def _rows(database: SqliteFile, table: str, own: str, devices: dict[int, int]) -> Array:
-    """Of correlation, device, stream and event."""
+def copy_name(direction: int, source: int, destination: int) -> str:
+    """Name a copy. The kinds of memory are numbered as Nsight numbers them."""
+    places = " -> ".join(_MEMORIES.get(memory, "Unknown") for memory in (source, destination))
+    return f"Memcpy {_DIRECTIONS.get(direction, 'Unknown')} ({places})"
+
+
+def memset_name(memory: int) -> str:
+    return f"Memset ({_MEMORIES.get(memory, 'Unknown')})"
+
+
+def _work(recording: Recording, rows: Rows, kind: DeviceKind, name: Callable[..., str]) -> DeviceEvents:
+    start, end, correlation = rows.numbers[:3]
+    return DeviceEvents.of(
+        start,
+        end,
+        code=rows.described(lambda _device, _stream, *rest: recording.names[name(*rest)]),
+        kind=kind,
+        device=rows.described(lambda device, *_: max(device, 0)),
+        stream=rows.described(lambda _device, stream, *_: max(stream, -1), np.int64),
+        correlation=correlation,
+    )
+
+
+def _sync_rows(database: SqliteFile, table: str, own: str, devices: dict[int, int]) -> Array:
+    """Read a table of syncs or of event records as rows of correlation, device, stream and event."""
     ids = "correlationId", "streamId", "cudaEventId" if database.has(table, "cudaEventId") else "eventId"
     if not database.has(table, *ids, "contextId"):
         return np.empty((0, 4), np.int64)
@@ -176,29 +170,19 @@ def _rows(database: SqliteFile, table: str, own: str, devices: dict[int, int]) -
     return np.stack([correlation, device, stream, event], axis=1)
 
 
-# MERGED Turns C++ symbols into names, with the demangler of the C++ runtime that DuckDB and Arrow need anyway.
-
-_RUNTIMES = ("libstdc++.so.6", "libc++abi.dylib", "libc++abi.so.1")
-
-
-def is_mangled(name: str) -> bool:
-    return name.startswith("_Z")
-
-
-def demangled(symbol: str) -> str:
-    """The symbol itself if it is not mangled, or cannot be demangled."""
-    demangle = _demangler() if is_mangled(symbol) else None
-    return (demangle and demangle(symbol)) or symbol
+def _demangled(symbol: str) -> str:
+    """Turn a C++ symbol into a name if possible, with the C++ runtime that DuckDB and Arrow need anyway."""
+    if not symbol.startswith(_MANGLED) or (demangle := _demangler()) is None:
+        return symbol
+    return demangle(symbol) or symbol
 
 
 @cache
 def _demangler() -> Callable[[str], str | None] | None:
-    for name in _RUNTIMES:
-        try:
+    for name in _CXX_RUNTIMES:
+        with contextlib.suppress(OSError, AttributeError):
             function, free = ctypes.CDLL(name)["__cxa_demangle"], ctypes.CDLL(None).free
             break
-        except (OSError, AttributeError):
-            continue
     else:
         return None
     function.argtypes = (ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)

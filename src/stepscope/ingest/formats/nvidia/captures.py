@@ -1,4 +1,8 @@
-"""Reads each process of an Nsight Systems report or database, or of an nvprof database."""
+"""Recognises the files of Nsight Systems and nvprof, and reads each of their processes.
+
+SQLite queries the user's own file if it can. A report, a compressed file or a database that was not closed is first
+exported or copied into a temporary folder.
+"""
 
 import contextlib
 import shlex
@@ -12,24 +16,48 @@ import numpy as np
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.warnings import NO_KERNELS, NO_OPERATORS
-from stepscope.ingest.files import Content, Progress, head_of, unpacked_name
+from stepscope.ingest.files import Content, MachineError, Progress, head_of, unpacked_name
 from stepscope.ingest.formats.nvidia import nsight, nvprof
 from stepscope.ingest.formats.nvidia.sqlite import MAGIC, SqliteFile, opened
 from stepscope.ingest.recording import DeviceKind, EventKind, Recording
 
+REPORT_SUFFIXES = (".nsys-rep", ".qdrep")
+DATABASE_SUFFIXES = (".sqlite", ".nvvp", ".nvprof")
+
+_REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
+_BLOCK_BYTES = 8 << 20
+
+
+def is_database(path: Path) -> bool:
+    return head_of(path).startswith(MAGIC)
+
+
+def is_report(path: Path) -> bool:
+    head = head_of(path)
+    if head.startswith(_REPORT_MAGIC):
+        return True
+    # The format is not published, so its first bytes may change.
+    return path.suffix.lower() in REPORT_SUFFIXES and not head.lstrip().startswith((MAGIC, b"{", b"["))
+
+
+def journals(path: Path) -> list[Path]:
+    """Find the files beside a database that was not closed, which hold its last changes."""
+    beside = (Path(f"{path.resolve()}-{ending}") for ending in ("wal", "journal"))
+    return [file for file in beside if len(file.name) < 256 and file.is_file() and file.stat().st_size]
+
 
 def read_capture(path: Path, progress: Progress | None = None) -> Iterator[Recording]:
-    with database_of(path) as database:
+    with _database_of(path) as database:
         tool = nvprof if nvprof.wrote(database) else nsight if nsight.wrote(database) else None
         if tool is None:
             raise StepscopeError(f"{path}: a SQLite database, but not one from Nsight Systems or nvprof")
-        meter = _Meter(path.stat().st_size, sum(map(database.likely_rows, tool.TABLES)), progress)
-        database.on_rows = meter.advance
+        row_progress = _RowProgress(path.stat().st_size, sum(map(database.likely_rows, tool.TABLES)), progress)
+        database.on_rows = row_progress.advance
         for recording in tool.recordings(database, path.name):
             _report_gaps(recording, path)
             yield recording
             del recording  # before the next is read
-        meter.finish()
+        row_progress.finish()
 
 
 def _report_gaps(recording: Recording, path: Path) -> None:
@@ -46,8 +74,8 @@ def _report_gaps(recording: Recording, path: Path) -> None:
         )
 
 
-class _Meter:
-    """Progress is counted in bytes, so each row stands for its share of the file."""
+class _RowProgress:
+    """Reports progress in bytes, by letting each row stand for its share of the file."""
 
     def __init__(self, size: int, rows: int, progress: Progress | None) -> None:
         self._left, self._per_row, self._progress = size, size // max(rows, 1), progress
@@ -64,44 +92,8 @@ class _Meter:
             self._progress(size)
 
 
-# MERGED Tells databases and Nsight reports from other files.
-
-REPORT_SUFFIXES = (".nsys-rep", ".qdrep")
-DATABASE_SUFFIXES = (".sqlite", ".nvvp", ".nvprof")
-
-_REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
-
-
-def is_database(path: Path) -> bool:
-    return head_of(path).startswith(MAGIC)
-
-
-def is_report(path: Path) -> bool:
-    head = head_of(path)
-    if head.startswith(_REPORT_MAGIC):
-        return True
-    # The format is not published, so its first bytes may change.
-    return path.suffix.lower() in REPORT_SUFFIXES and not head.lstrip().startswith((MAGIC, b"{", b"["))
-
-
-def journals(path: Path) -> list[Path]:
-    """A database that was not closed has its last changes in one of these."""
-    beside = (Path(f"{path.resolve()}-{ending}") for ending in ("wal", "journal"))
-    return [file for file in beside if len(file.name) < 256 and file.is_file() and file.stat().st_size]
-
-
-# MERGED Gives a file that SQLite can query: the user's own if possible, or else one made in a temporary folder.
-
-
-_BLOCK_BYTES = 8 << 20
-
-
-class NotConverted(StepscopeError):
-    """The fault may be this machine's, so tables built without the report must not be kept."""
-
-
 @contextlib.contextmanager
-def database_of(path: Path) -> Iterator[SqliteFile]:
+def _database_of(path: Path) -> Iterator[SqliteFile]:
     with contextlib.ExitStack() as stack:
         file = path
         with path.open("rb") as raw:
@@ -126,7 +118,7 @@ def _copy(path: Path, copy: Path) -> None:
 def _export(report: Path, database: Path) -> None:
     nsys = shutil.which("nsys")
     if nsys is None:
-        raise NotConverted(f"{report}: only nsys can read a report, and it is not on the PATH; {_remedy(report)}")
+        raise MachineError(f"{report}: only nsys can read a report, and it is not on the PATH; {_remedy(report)}")
     with Content(report) as content:
         plain = database.with_name(unpacked_name(report.name)) if content.compression else report.absolute()
     if content.compression:
@@ -135,10 +127,10 @@ def _export(report: Path, database: Path) -> None:
     try:
         finished = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     except OSError as error:
-        raise NotConverted(f"{report}: {nsys} could not be started ({error.strerror}); {_remedy(report)}") from None
+        raise MachineError(f"{report}: {nsys} could not be started ({error.strerror}); {_remedy(report)}") from None
     if finished.returncode or not database.is_file() or not is_database(database):
         said = " ".join((finished.stderr.strip() or finished.stdout).split())[-300:] or "it gave no reason"
-        raise NotConverted(f"{report}: nsys could not export it (exit status {finished.returncode}): {said}")
+        raise MachineError(f"{report}: nsys could not export it (exit status {finished.returncode}): {said}")
 
 
 def _remedy(report: Path) -> str:

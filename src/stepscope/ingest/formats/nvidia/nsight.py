@@ -1,4 +1,4 @@
-"""The tables of `nsys export --type sqlite`. Each exists only if it has rows, and its columns vary by version."""
+"""Reads the tables of `nsys export --type sqlite`. Each exists only if it has rows, and its columns vary by version."""
 
 import re
 from collections import defaultdict
@@ -37,11 +37,12 @@ _API_VERSION = re.compile(r"_v\d{4,}$")
 
 
 def wrote(database: SqliteFile) -> bool:
+    """Whether the database is Nsight's."""
     return database.has("StringIds", "id", "value")
 
 
 def recordings(database: SqliteFile, origin: str) -> Iterator[Recording]:
-    """One for each process that used a GPU, in order of GPU. If none did, one for each that has any event."""
+    """Read each process that used a GPU, in order of GPU. If none did, read each that has any event."""
     devices: dict[int, set[int]] = defaultdict(set)
     for table in filter(database.has, _WORK):
         for process, device in database.all(f"SELECT DISTINCT {_process_of('globalPid')}, deviceId FROM {table}"):
@@ -59,7 +60,8 @@ def recordings(database: SqliteFile, origin: str) -> Iterator[Recording]:
 
     processes = sorted(devices, key=by_gpu) or sorted(on_host) or [0]
     for process in processes:
-        yield _read(database, origin, process, len(on_host - set(processes)) * (process == processes[0]))
+        others_left_out = len(on_host - set(processes)) if process == processes[0] else 0  # reported once
+        yield _read(database, origin, process, others_left_out)
 
 
 def _process_of(global_id: str) -> str:
@@ -141,7 +143,7 @@ def _add_nvtx(recording: Recording, database: SqliteFile, process: int) -> None:
 
 
 def _gpu_ids(database: SqliteFile, process: int) -> dict[int, int]:
-    """Each process numbers only the GPUs that it can see. This gives the machine's id for each of its numbers."""
+    """Map a process's device numbers to the machine's ids. Each process numbers only the GPUs that it can see."""
     if not database.has("TARGET_INFO_CUDA_DEVICE", "gpuId", "cudaId", "pid"):
         return {}
     query = "SELECT cudaId, gpuId FROM TARGET_INFO_CUDA_DEVICE WHERE pid = ? AND gpuId IS NOT NULL"

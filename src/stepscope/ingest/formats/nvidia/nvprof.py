@@ -1,4 +1,4 @@
-"""The tables of `nvprof -o FILE`. A file holds one process, and its times count from the Unix epoch."""
+"""Reads the tables of `nvprof -o FILE`. A file holds one process, and its times count from the Unix epoch."""
 
 from collections.abc import Iterator
 from functools import cache, partial
@@ -24,14 +24,12 @@ _INSTANT, _OPENS, _CLOSES = 1, 2, 4
 
 
 def wrote(database: SqliteFile) -> bool:
+    """Whether the database is nvprof's."""
     return database.has("StringTable", "_id_", "value") and any(map(database.has, (*TABLES, _DEVICES)))
 
 
 def recordings(database: SqliteFile, origin: str) -> Iterator[Recording]:
-    yield _read(database, origin)
 
-
-def _read(database: SqliteFile, origin: str) -> Recording:
     recording = Recording(Process(origin, tool="nvprof"))
     if database.has(_DEVICES, "id", "name"):
         name = "(SELECT value FROM StringTable WHERE _id_ = name AND name > 0)"
@@ -43,7 +41,7 @@ def _read(database: SqliteFile, origin: str) -> Recording:
         _add_nvtx(recording, database)
     recording.process.pid = next((int(pid) for pid, _ in recording.threads if pid.isdecimal()), None)
     activity.settle_times(recording, origin_ns=0, earliest=1)  # CUPTI gives 0 for a time that it could not take
-    return recording
+    yield recording
 
 
 def _string(database: SqliteFile, string_id: int) -> str | None:
@@ -52,7 +50,7 @@ def _string(database: SqliteFile, string_id: int) -> str | None:
 
 def _add_cuda(recording: Recording, database: SqliteFile) -> None:
     def work(table: str, numbers: tuple[str, ...], *keys: str) -> Rows:
-        # A copy names the driver's call and the runtime's apart.
+        # A copy has one correlation for the driver's call and another for the runtime's.
         call = f"ifnull(nullif({database.optional(table, 'runtimeCorrelationId')}, 0), correlationId)"
         columns = ", ".join((f"start, [end], {call} & {_UNSIGNED}", *numbers, "deviceId, streamId", *keys))
         return database.rows(f"SELECT {columns} FROM {table}", 3 + len(numbers))
@@ -74,7 +72,7 @@ def _add_cuda(recording: Recording, database: SqliteFile) -> None:
 
 
 def _add_nvtx(recording: Recording, database: SqliteFile) -> None:
-    """A range is two rows with one id. Nothing says whether it was pushed or started, unless it changes thread."""
+    """Add ranges, each of which is two rows with one id. Only a change of thread tells a task from a nested range."""
 
     def origin(is_instant: int, owner: bytes, changes_thread: int, domain: int) -> RangeOrigin:
         kind = AnnotationKind.MARK if is_instant else AnnotationKind.TASK if changes_thread else AnnotationKind.RANGE

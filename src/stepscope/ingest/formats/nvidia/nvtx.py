@@ -16,7 +16,7 @@ from stepscope.ingest.recording import Annotations, EventKind, Events, Inputs, R
 from stepscope.store.arrays import Array
 from stepscope.store.columns import as_utf8
 
-# In the place of the end of a range that was open when the capture stopped.
+# This stands for the end of a range that was open when the capture stopped.
 NEVER = -(1 << 62)
 
 
@@ -42,7 +42,7 @@ class _Meaning(NamedTuple):
 
 
 def add_ranges(recording: Recording, blocks: Iterator[Block], origin_of: Callable[..., RangeOrigin]) -> None:
-    """Blocks of start, end, text (never null), and then the columns that `origin_of` takes."""
+    """Add ranges from blocks of start, end, text (never null), and then the columns that `origin_of` takes."""
     rows = gathered(map(_split_texts, blocks), 3)
     start, end, sequence = rows.numbers
     if not len(start):
@@ -86,7 +86,7 @@ def add_ranges(recording: Recording, blocks: Iterator[Block], origin_of: Callabl
 
 
 def _split_texts(block: Block) -> Block:
-    """Nearly every text of torch's is unique, so its numbers go before it is pooled."""
+    """Split the numbers off each text, since nearly every text of torch's is unique and could not be pooled."""
     start, end, texts, *origin = block
     return [start, end, *zip(*map(torch_markers.split, texts), strict=True), *origin]
 

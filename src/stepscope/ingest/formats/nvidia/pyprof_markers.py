@@ -5,8 +5,6 @@ import re
 import warnings
 from typing import Any, NamedTuple
 
-import msgspec
-
 from stepscope.contract.criteria import INSTALLED_OR_GENERATED
 from stepscope.ingest.recording import Inputs, Site
 from stepscope.store.columns import as_utf8
@@ -67,8 +65,4 @@ def _inputs(arguments: list[dict[str, Any]]) -> Inputs:
         types.append(str(argument["dtype"]) if is_array else _TYPES.get(argument["type"], ""))
         value = argument.get("value")
         values.append({"keyword": argument["name"], "value": value} if argument.get("name") else value)
-    return Inputs(_json(shapes), _json(types), None, _json(values))
-
-
-def _json(value: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+    return Inputs.encode(shapes, types, values)

@@ -21,19 +21,19 @@ Key = tuple[Any, ...]
 
 
 class Rows(NamedTuple):
-    """A query's leading columns as arrays. The others repeat, so a row has only their position in `keys`."""
+    """A query's result. The leading columns are `numbers`. The others repeat, so `key` is a position in `keys`."""
 
     numbers: list[Array]
     key: Array
     keys: list[Key]
 
     def described(self, describe: Callable[..., int], dtype: type[np.integer[Any]] = np.int32) -> Array:
-        """A column of what `describe` makes of each row's key, asking once per distinct key."""
+        """Return a column of what `describe` makes of each row's key, asking once per distinct key."""
         return np.array([describe(*key) for key in self.keys], dtype)[self.key]
 
 
 class SqliteFile:
-    """Text comes back as bytes, since these files hold whatever bytes the program gave."""
+    """An open database. Text comes back as bytes, since these files hold whatever bytes the program gave."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         connection.text_factory = bytes
@@ -47,7 +47,7 @@ class SqliteFile:
         return {text(row[1]) for row in self.all(f"PRAGMA table_info({table})")}.issuperset(columns)
 
     def optional(self, table: str, column: str, default: int | str = "NULL") -> str:
-        """SQL for a column that may be null, or that some versions lack."""
+        """Return SQL for a column that may be null, or that some versions lack."""
         return f"ifnull({column}, {default})" if self.has(table, column) else str(default)
 
     def all(self, query: str, *parameters: object) -> list[Key]:
@@ -55,10 +55,10 @@ class SqliteFile:
 
     def string(self, table: str, id_column: str, string_id: int | None) -> str | None:
         found = self.all(f"SELECT value FROM {table} WHERE {id_column} = ?", string_id)
-        return text(found[0][0]) or None if found else None
+        return (text(found[0][0]) or None) if found else None
 
     def likely_rows(self, table: str) -> int:
-        """Counting would read the whole table."""
+        """Estimate a table's rows, since counting them would read all of it."""
         return int(self.all(f"SELECT ifnull(max(rowid), 0) FROM {table}")[0][0]) if self.has(table) else 0
 
     def blocks(self, query: str) -> Iterator[Block]:
@@ -72,6 +72,7 @@ class SqliteFile:
 
 
 def gathered(blocks: Iterator[Block], numbers: int) -> Rows:
+    """Join blocks whose first `numbers` columns are integers, and whose other columns are the key."""
     columns, key = [array("q") for _ in range(numbers)], array("i")
     keys: Pool[Key] = Pool()
     for block in blocks:
@@ -82,12 +83,15 @@ def gathered(blocks: Iterator[Block], numbers: int) -> Rows:
 
 
 def text(value: object) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else "" if value is None else str(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return "" if value is None else str(value)
 
 
 @contextlib.contextmanager
 def opened(file: Path, shown_as: Path, *, is_our_copy: bool) -> Iterator[SqliteFile]:
-    """Even in read-only mode SQLite makes files beside a WAL database, unless told that it is immutable."""
+    """Open a database, and turn SQLite's errors into ours, which name `shown_as`."""
+    # Even in read-only mode SQLite makes files beside a WAL database, unless told that it is immutable.
     address = file.resolve().as_uri() + ("" if is_our_copy else "?mode=ro&immutable=1")
     try:
         with contextlib.closing(sqlite3.connect(address, uri=True)) as connection:

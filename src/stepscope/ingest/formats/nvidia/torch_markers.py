@@ -39,12 +39,17 @@ class TorchMarker(NamedTuple):
 
 
 def split(text: bytes) -> tuple[int, bytes, bool, bool, bytes | None, bytes | None]:
-    """The sequence number, or -1, and then the fields of a `Marker`. This runs for every range."""
+    """Return a range's sequence number, or -1, and then the fields of a `TorchMarker`. This runs for every range."""
     found = _SUFFIX.search(text)
     if not found:
         return -1, text, False, False, None, None
     sequence, op_id, sizes = found.groups()
-    template = None if op_id else text[: found.start(1)] + b"\0" + text[found.end(1) :] if sequence else text
+    if op_id:
+        template = None
+    elif sequence:
+        template = text[: found.start(1)] + b"\0" + text[found.end(1) :]
+    else:
+        template = text
     return int(sequence or -1), text[: found.start()], sequence is not None, op_id is not None, sizes, template
 
 
@@ -58,7 +63,7 @@ class Dialect:
         self._sequenced = {marker.name for marker in markers if marker.has_sequence and self.wrote(marker)}
 
     def wrote(self, marker: TorchMarker) -> bool:
-        """Otherwise the program pushed the range itself, and all of its text is its name."""
+        """Whether torch wrote a marker. If not, the program pushed the range, and all of its text is its name."""
         if _TORCHS_OWN.fullmatch(marker.name):
             return True
         if self._has_ids:
@@ -85,7 +90,7 @@ def shapes(marker: TorchMarker) -> str | None:
 
 
 def mark_autograd_nodes(events: Events, names: list[str]) -> None:
-    """Markers do not name a node's forward thread, and the engine's range around a node lacks its number."""
+    """Fill in what markers lack: a node's forward thread, and the sequence number of the engine's range around it."""
     evaluated = {name.removeprefix(EVALUATES_A_NODE) for name in names if name.startswith(EVALUATES_A_NODE)}
 
     def operators(chosen: Iterable[object]) -> Array:

@@ -15,12 +15,12 @@ from stepscope.ingest.recording import RecordedWindow, Recording, RunExcerpt
 
 _BEFORE_A_TRIGGER_NS = 10_000_000_000  # for the step time at that moment, which the window itself distorts
 _WINDOWS_BEFORE = 2
-# They speak of windows, which are here only to lend their modules and lines.
-_OF_WINDOWS = (THREADS_NOT_RECORDED, WINDOW_LOST, PROFILER_YIELDED, LINES_NOT_TRACED)
+# These do not apply to a ring, for which the windows are read only to find its operators' modules and lines.
+_WARNINGS_OF_WINDOWS = (THREADS_NOT_RECORDED, WINDOW_LOST, PROFILER_YIELDED, LINES_NOT_TRACED)
 
 
 def log_beside(ring: Path) -> Path | None:
-    """Of the process that saved it, unless the ring was copied out of its run."""
+    """Find the log of the process that saved a ring, unless the ring was copied out of its run."""
     log = ring.absolute().with_name(layout.LOG)
     return log if log.is_file() and is_run_folder(log.parent.parent.parent) else None
 
@@ -36,13 +36,13 @@ def read_ring(path: Path, progress: Progress | None) -> Iterator[Recording]:
 def read_stall(
     stalls: Mapping[str, tuple[str, int, int]], folder: Path, progress: Progress | None
 ) -> Iterator[Recording]:
-    """`stalls` gives each process's ring, and the start and end of the step."""
+    """Read one stalled step. `stalls` gives each process's ring, and the start and end of the step."""
     ring, start_ns, end_ns = stalls[folder.name]
     yield _with_its_watch(folder, folder / ring, (start_ns, end_ns), progress)
 
 
 def read_triggered(number: int, folder: Path, progress: Progress | None) -> Iterator[Recording]:
-    recording = read_process(folder, progress, lambda news: news.get("trigger") == number)
+    recording = read_process(folder, progress, lambda entry: entry.get("trigger") == number)
     watch = recording.watch
     assert watch
     window = next((each for each in watch.windows if each.trigger == number and each.state == "saved"), None)
@@ -56,28 +56,28 @@ def read_triggered(number: int, folder: Path, progress: Progress | None) -> Iter
 
 
 def _with_its_watch(folder: Path, file: Path, step: tuple[int, int] | None, progress: Progress | None) -> Recording:
-    lender = read_process(folder, progress, lambda news: not news.get("only_memory") and "trigger" not in news)
-    watch, lender.watch = lender.watch, None
+    whole_run = read_process(folder, progress, lambda entry: not entry.get("only_memory") and "trigger" not in entry)
+    watch, whole_run.watch = whole_run.watch, None
     assert watch
     ring = next((saved.ring for saved in watch.rings if saved.ring.name == file.name), None) or RingFile(file)
     start_ns, end_ns = step or (ring.since_ns, ring.until_ns)
     window = RecordedWindow(0, max(start_ns, ring.since_ns), end_ns, "stall", "saved", "Flight recorder")
-    watch.focus = RunExcerpt(start_ns, end_ns, window, lender)
+    watch.focus = RunExcerpt(start_ns, end_ns, window, whole_run)
     recording = replace(
-        lender.sharing_pools(),
-        process=replace(lender.process, tool="ring"),
-        devices=lender.devices,
-        annotations=lender.annotations,
-        counters=lender.counters,
-        given_costs=lender.given_costs,
-        has_subgroups=lender.has_subgroups,
+        whole_run.sharing_pools(),
+        process=replace(whole_run.process, tool="ring"),
+        devices=whole_run.devices,
+        annotations=whole_run.annotations,
+        counters=whole_run.counters,
+        given_costs=whole_run.given_costs,
+        has_subgroups=whole_run.has_subgroups,
         watch=watch,
-        notices=[notice for notice in lender.notices if notice.code not in _OF_WINDOWS],
+        notices=[notice for notice in whole_run.notices if notice.code not in _WARNINGS_OF_WINDOWS],
     )
     recording.events = ring.events(recording, start_ns, end_ns)
     return recording
 
 
 def _last_end(windows: list[RecordedWindow], before_ns: int) -> int:
-    """Steps in an earlier window were slowed by it."""
+    """Return when the last earlier window closed. The steps before that may have been slowed by it."""
     return max((each.end_ns for each in windows if each.end_ns and each.end_ns < before_ns), default=0)

@@ -11,48 +11,30 @@ import numpy as np
 
 from stepscope.ingest.formats.run.records import (
     Annotation,
+    CounterReading,
     LogLine,
     OutOfMemoryEntry,
     ProcessFacts,
-    Reading,
     RingEntry,
-    Values,
     WindowEntry,
 )
 from stepscope.ingest.recording import Annotations, Counters, Inputs, Recording, Samples, Site
 from stepscope.store.arrays import Array
 from stepscope.store.intervals import Intervals
 
+# The lists of the log that hold only integers, each with the length of its rows.
 _WIDTHS = {
-    "calls": 6,
-    "samples": 3,
-    "collections": 3,
-    "pauses": 1,
-    "cupti_releases": 1,
-    "resident": 2,
-    "resident_peak": 2,
-    "device_memory": 3,
-    "step_memory": 5,
-    "device_clock": 2,
-    "graphs": 2,
-    "tokens": 4,
-    "input_lengths": 2,
-    "cpu_time": 2,
-    "page_faults": 2,
-    "late_samples": 2,
-    "concurrent_calls": 4,
-}
-_STARTS_AT = {
-    "calls": 2,
-    "samples": 0,
-    "collections": 0,
-    "graphs": 0,
-    "tokens": 0,
-    "concurrent_calls": 0,
-}  # the end follows
+    "calls": 6, "concurrent_calls": 4, "samples": 3, "late_samples": 2, "collections": 3, "pauses": 1,
+    "cupti_releases": 1, "resident": 2, "resident_peak": 2, "device_memory": 3, "step_memory": 5, "device_clock": 2,
+    "graphs": 2, "tokens": 4, "input_lengths": 2, "cpu_time": 2, "page_faults": 2,
+}  # fmt: skip
+# The column that holds the start, in the lists whose rows are intervals. The end is in the next column.
+_STARTS_AT = {"calls": 2, "concurrent_calls": 0, "samples": 0, "collections": 0, "graphs": 0, "tokens": 0}
 
 
 class WatchLog:
+    """All lines of a log joined, up to the first that is damaged, and without impossible entries."""
+
     def __init__(self, path: Path) -> None:
         self.facts: ProcessFacts = {}
         self.out_of_memory: OutOfMemoryEntry = {}
@@ -67,7 +49,7 @@ class WatchLog:
         self._sites: list[Site] = []
         self._stacks: list[tuple[int, int]] = []
         self._annotations: list[Annotation] = []
-        self._readings: list[Reading] = []
+        self._readings: list[CounterReading] = []
         self._numbers = {name: array("q") for name in _WIDTHS}
         decode = msgspec.json.Decoder(LogLine).decode
         with path.open("rb") as lines:
@@ -107,24 +89,24 @@ class WatchLog:
         if (start := _STARTS_AT.get(name)) is not None:
             is_possible &= rows[:, start] <= rows[:, start + 1]
         if name in ("samples", "late_samples"):
-            is_possible &= np.isin(rows[:, -1], list(self._whole_stacks))
+            is_possible &= np.isin(rows[:, -1], list(self._valid_stacks))
         self.impossible += int(np.count_nonzero(~is_possible))
         return rows if is_possible.all() else rows[is_possible]
 
     @cached_property
-    def _whole_stacks(self) -> dict[int, tuple[int, Site]]:
-        """The caller and the site of each stack that has both."""
-        whole: dict[int, tuple[int, Site]] = {}
+    def _valid_stacks(self) -> dict[int, tuple[int, Site]]:
+        """Map the number of each stack to its caller and its site, if the log has both."""
+        valid: dict[int, tuple[int, Site]] = {}
         for number, (caller, site) in enumerate(self._stacks):
-            if (caller < 0 or caller in whole) and 0 <= site < len(self._sites):
-                whole[number] = caller, self._sites[site]
-        return whole
+            if (caller < 0 or caller in valid) and 0 <= site < len(self._sites):
+                valid[number] = caller, self._sites[site]
+        return valid
 
     def rows(self, name: str) -> Array:
         return self._rows[name]
 
     def samples(self, recording: Recording, worker: int = -1) -> Samples:
-        """The samples, with this log's stacks added to the recording's."""
+        """Return the samples, and add this log's stacks to the recording's."""
         start, end, stack = self.rows("samples").T
         return self._samples(recording, start, end, stack, worker)
 
@@ -134,13 +116,13 @@ class WatchLog:
 
     def _samples(self, recording: Recording, start: Array, end: Array, stack: Array, worker: int) -> Samples:
         stacks = [-1] * len(self._stacks)
-        for number, (caller, site) in self._whole_stacks.items():
+        for number, (caller, site) in self._valid_stacks.items():
             stacks[number] = recording.stacks[stacks[caller] if caller >= 0 else -1, recording.sites[site]]
         callees = np.array([_code(recording, self._callees.get(each)) for each in range(len(stacks))], np.int32)
         return Samples(start, end, np.array(stacks, np.int64)[stack], np.full(len(stack), worker), callees[stack])
 
     def pauses(self, end_ns: int) -> Intervals:
-        """Pauses and resumptions alternate, and the last pause may run to the end."""
+        """Pair each pause with the resumption after it. The last may run to `end_ns`."""
         times = np.maximum.accumulate(np.append(self.rows("pauses")[:, 0], end_ns))
         return Intervals(times[:-1:2], times[1::2])
 
@@ -148,9 +130,13 @@ class WatchLog:
         pid = str(self.facts.get("pid"))
         rows = [
             (
-                *(start, end, recording.threads[pid, str(tid)], recording.names[name], kind),
+                start,
+                end,
+                recording.threads[pid, str(tid)],
+                recording.names[name],
+                kind,
                 _code(recording, domain),
-                recording.inputs[_inputs(values)] if values else -1,
+                recording.inputs[Inputs.encode(*values)] if values else -1,
             )
             for kind, name, domain, tid, start, end, values in self._annotations
             if start <= end
@@ -167,8 +153,3 @@ class WatchLog:
 
 def _code(recording: Recording, name: str | None) -> int:
     return -1 if name is None else recording.names[name]
-
-
-def _inputs(values: Values) -> Inputs:
-    shapes, types, scalars = (msgspec.json.format(msgspec.json.encode(each), indent=0).decode() for each in values)
-    return Inputs(shapes, types, None, scalars)

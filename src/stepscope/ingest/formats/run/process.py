@@ -31,14 +31,14 @@ from stepscope.ingest.formats.run.resident_memory import resident_of_the_job, tr
 from stepscope.ingest.formats.run.ring import RingFile
 from stepscope.ingest.formats.run.tensor_memory import add_failure
 from stepscope.ingest.formats.run.windows import IsWanted, attached_intervals, read_windows
-from stepscope.ingest.recording import Calls, Crash, Process, Recording, SavedRing, WatchRecording, joined
+from stepscope.ingest.recording import Calls, Crash, Process, Recording, Samples, SavedRing, WatchRecording, joined
 from stepscope.store.intervals import Intervals
 
 _PROCESS_FACTS = {field.name for field in fields(Process)}
 
 
 def recorded_processes(run: Path) -> list[Path]:
-    """The subfolders worth reading. Launchers and helpers import torch too, but run no model."""
+    """List the subfolders that are worth reading. Launchers and other tools import torch too, but run no model."""
     read_manifest(run)
     folders = sorted(log.parent for log in (run / layout.PROCESSES).glob(f"*/{layout.LOG}") if log.stat().st_size)
     if not folders:
@@ -52,13 +52,8 @@ def recorded_processes(run: Path) -> list[Path]:
     return folders
 
 
-def _mentions(folder: Path, sign: bytes) -> bool:
-    with (folder / layout.LOG).open("rb") as lines:
-        return any(sign in line for line in lines)
-
-
-def read_process(folder: Path, progress: Progress | None = None, is_wanted: IsWanted = lambda news: True) -> Recording:
-    """`is_wanted` chooses, by what the log says of them, the windows whose files are read."""
+def read_process(folder: Path, progress: Progress | None = None, is_wanted: IsWanted = lambda entry: True) -> Recording:
+    """Read a process's folder. `is_wanted` chooses, by their entries in the log, the windows whose files are read."""
     run, log = folder.parent.parent, WatchLog(folder / layout.LOG)
     if "start_ns" not in log.facts:
         raise StepscopeError(f"{folder / layout.LOG}: the log is cut short or damaged in its first line")
@@ -70,25 +65,19 @@ def read_process(folder: Path, progress: Progress | None = None, is_wanted: IsWa
     process.ending = ending.get("description") if ending else None
     recording = Recording(process)
 
-    samples = log.samples(recording)
-    for path in sorted((folder / layout.WORKERS).glob("*.jsonl")):
-        try:
-            worker = WatchLog(path)
-        except OSError as error:
-            recording.warn(WORKER_UNREADABLE, 1, f"A DataLoader worker's samples could not be read: {error}")
-            continue
-        samples = joined(samples, worker.samples(recording, worker.facts.get("pid", 0)))
+    samples = _samples(recording, folder, log)
     call, key, start, end, mode, batch = log.rows("calls").T
     if process.command is None:  # the folder is a profile's own, so its steps are the ones that count
         key[(call == layout.Call.STEP) & (key == layout.Marker.PROFILE)] = layout.Marker.PROGRAM
     last_seen = (log.facts["start_ns"], end.max(initial=0), log.rows("samples")[:, 1].max(initial=0))
-    window_ends = (news.get("end_ns", 0) for news in log.windows.values())
+    window_ends = (entry.get("end_ns", 0) for entry in log.windows.values())
     process.end_ns = process.end_ns or int(max(*last_seen, log.rows("pauses").max(initial=0), *window_ends))
     recording.annotations, recording.counters = log.annotations(recording), log.counters(recording)
-    windows = [news for news in log.windows.values() if "start_ns" in news and news.get("collectors") != []]
-    for news in windows:  # where the log does not say, a window of operators in a job that was timed on a GPU
-        is_of_operators = "Operators" in news.get("collectors", ["Operators"])
-        news.setdefault("on_gpu", is_of_operators and len(log.rows("device_clock")) > 0)
+    windows = [entry for entry in log.windows.values() if "start_ns" in entry and entry.get("collectors") != []]
+    # If the log does not say, kernels are expected of a window of operators in a job that was timed on a GPU.
+    for entry in windows:
+        is_of_operators = "Operators" in entry.get("collectors", ["Operators"])
+        entry.setdefault("on_gpu", is_of_operators and len(log.rows("device_clock")) > 0)
     recording.watch = WatchRecording(
         torch_ready_ns=log.facts.get("torch_ready_ns"),
         calls=Calls(start, end, call, key, mode, batch),
@@ -121,14 +110,14 @@ def read_process(folder: Path, progress: Progress | None = None, is_wanted: IsWa
         has_failed = bool(ending and ending.get("status")) and not went_on
         add_failure(recording, folder, log.out_of_memory, has_failed)
     elif recording.memory:
-        recording.memory.failure = None  # a window's trace has those too that cuDNN provokes and handles
+        recording.memory.failure = None  # a window's trace also has failures that cuDNN provokes and handles
     _report_gaps(recording, log, running=ending is None)
     return recording
 
 
-def _concurrent_calls(log: WatchLog) -> Calls:
-    start, end, key, batch = log.rows("concurrent_calls").T
-    return Calls(start, end, 0 * key + layout.Call.FORWARD, key, 0 * key, batch)
+def _mentions(folder: Path, sign: bytes) -> bool:
+    with (folder / layout.LOG).open("rb") as lines:
+        return any(sign in line for line in lines)
 
 
 def _manifest(run: Path) -> Manifest:
@@ -138,11 +127,29 @@ def _manifest(run: Path) -> Manifest:
         raise StepscopeError(f"{run / layout.MANIFEST}: the run's manifest is damaged ({error})") from None
 
 
-def _saved_rings(recording: Recording, folder: Path, log: WatchLog) -> Iterator[SavedRing]:
-    for number, news in log.rings.items():
-        if news.get("removed"):
+def _samples(recording: Recording, folder: Path, log: WatchLog) -> Samples:
+    """Join the process's stack samples with those of its DataLoader workers."""
+    samples = log.samples(recording)
+    for path in sorted((folder / layout.WORKERS).glob("*.jsonl")):
+        try:
+            worker = WatchLog(path)
+        except OSError as error:
+            recording.warn(WORKER_UNREADABLE, 1, f"A DataLoader worker's samples could not be read: {error}")
             continue
-        if not news.keys() >= {"start_ns", "end_ns", "usual_ns", "begun", "is_ongoing"}:
+        samples = joined(samples, worker.samples(recording, worker.facts.get("pid", 0)))
+    return samples
+
+
+def _concurrent_calls(log: WatchLog) -> Calls:
+    start, end, key, batch = log.rows("concurrent_calls").T
+    return Calls.of(start, end, call=layout.Call.FORWARD, key=key, mode=0, batch=batch)
+
+
+def _saved_rings(recording: Recording, folder: Path, log: WatchLog) -> Iterator[SavedRing]:
+    for number, entry in log.rings.items():
+        if entry.get("removed"):
+            continue
+        if not entry.keys() >= {"start_ns", "end_ns", "usual_ns", "begun", "is_ongoing"}:
             recording.warn(RING_UNREADABLE, 1, f"The log does not say which stall ring {number} was saved for.")
             continue
         try:
@@ -150,16 +157,15 @@ def _saved_rings(recording: Recording, folder: Path, log: WatchLog) -> Iterator[
         except (OSError, StepscopeError) as error:
             recording.warn(RING_UNREADABLE, 1, f"A saved ring could not be read: {error}")
             continue
-        start, end = news["start_ns"], news["end_ns"]
-        overwritten = max(news["begun"] - ring.begun_between(start, end), 0) if start < ring.since_ns else 0
-        yield SavedRing(ring, start, end, news["usual_ns"], overwritten, news["is_ongoing"])
+        start, end = entry["start_ns"], entry["end_ns"]
+        overwritten = max(entry["begun"] - ring.begun_between(start, end), 0) if start < ring.since_ns else 0
+        yield SavedRing(ring, start, end, entry["usual_ns"], overwritten, entry["is_ongoing"])
 
 
 def _report_gaps(recording: Recording, log: WatchLog, running: bool) -> None:
     for code, message in log.notices:
-        recording.warn(
-            Code(code), code != WINDOW_WITHHELD or not recording.events, message
-        )  # a later one made up for it
+        if not (code == WINDOW_WITHHELD and recording.events):  # a later window may have made up for it
+            recording.warn(Code(code), 1, message)
     if "end_ns" not in log.facts:
         cause = (
             "It is still running, or was killed"
@@ -174,21 +180,21 @@ def _report_gaps(recording: Recording, log: WatchLog, running: bool) -> None:
     )
     recording.warn(
         UNREADABLE_EVENTS,
-        log.impossible + sum("start_ns" not in news for news in log.windows.values()),
+        log.impossible + sum("start_ns" not in entry for entry in log.windows.values()),
         "Entries of the log that end before they start, or lack a start or a stack, were left out.",
     )
     recording.warn(
         THREADS_NOT_RECORDED,
-        any(news.get("other_threads") and not news.get("superseded") for news in log.windows.values()),
+        any(entry.get("other_threads") and not entry.get("superseded") for entry in log.windows.values()),
         "Other Python threads ran the program's code during the window. Their operators are not recorded.",
     )
     recording.warn(
         TRANSFORMS_NOT_RECORDED,
-        any(news.get("hides_transforms") and not news.get("superseded") for news in log.windows.values()),
+        any(entry.get("hides_transforms") and not entry.get("superseded") for entry in log.windows.values()),
         "Operators inside vmap or other transforms are missing, and so are their FLOPs. To record "
         "their shapes, torch would have kept their tensors in memory.",
     )
-    unsaved = sum(not news.get("saved") and not news.get("superseded") for news in log.windows.values())
+    unsaved = sum(not entry.get("saved") and not entry.get("superseded") for entry in log.windows.values())
     lost = "A window was open when the recording stopped, or could not be saved. Its operators are lost."
     still_open = "A window had not been saved where the log ends, so its operators are missing."
     recording.warn(WINDOW_LOST, unsaved, still_open if running and "end_ns" not in log.facts else lost)

@@ -9,6 +9,7 @@ from stepscope.contract.redaction import redact_command
 
 # Small enough that the sum or the difference of two fits in 64 bits.
 Time = Annotated[int, Meta(ge=0, lt=1 << 62)]
+Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Number = Annotated[int, Meta(gt=-1 << 62, lt=1 << 62)]
 Small = Annotated[int, Meta(ge=-1, lt=1 << 31)]
 Id = Annotated[int, Meta(ge=-1 << 63, le=(1 << 63) - 1)]
@@ -19,7 +20,7 @@ Place = tuple[str, Small | None, str]  # file, line and function
 ModuleName = tuple[str, str, str]  # model, path and class
 Values = tuple[list[Any], list[str], list[Any]]  # shapes, types, and scalars or strings
 Annotation = tuple[Annotated[int, Meta(ge=0, le=2)], str, str | None, int, Time, Time, Values | None]
-Reading = tuple[Time, str, str | None, float | None]
+CounterReading = tuple[Time, str, str | None, float | None]
 GivenCosts = list[tuple[str, Any, Id | None, Id | None, str | None, bool]]
 
 
@@ -57,6 +58,8 @@ class ProcessFacts(TypedDict, total=False):
 
 
 class WindowEntry(TypedDict, total=False):
+    """What the log says of a window. Later entries with the same number add to it."""
+
     window: Required[Small]
     start_ns: Time
     end_ns: Time
@@ -82,6 +85,8 @@ class WindowEntry(TypedDict, total=False):
 
 
 class RingEntry(TypedDict, total=False):
+    """What the log says of a ring, and of the stall for which it was saved."""
+
     ring: Required[Small]
     start_ns: Time
     end_ns: Time
@@ -123,7 +128,7 @@ class LogLine(Struct):
     pauses: list[tuple[Time]] = []
     cupti_releases: list[tuple[Time]] = []
     annotations: list[Annotation] = []
-    counters: list[Reading] = []
+    counters: list[CounterReading] = []
     graphs: list[tuple[Time, Time]] = []
     tokens: list[tuple[Time, Time, Small, Small]] = []
     input_lengths: list[tuple[Time, Number]] = []
@@ -135,7 +140,7 @@ class LogLine(Struct):
 
 
 class PythonTrace(Struct):
-    """window-N.python.json"""
+    """The file window-N.python.json. `lines` and `module_calls` are flat lists of start, end and a position."""
 
     pid: int
     tid: int

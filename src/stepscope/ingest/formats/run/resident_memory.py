@@ -1,4 +1,4 @@
-"""The resident memory that a job would have had unrecorded: the process's, less stepscope's own."""
+"""Estimates the resident memory that a job would have had unrecorded: the process's, less stepscope's own."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,8 +11,9 @@ from stepscope.store.arrays import Array
 from stepscope.store.intervals import Intervals
 
 _NEVER = np.iinfo(np.int64).max
+# A job gives pages back in every step if the median of this many steps has this many page faults.
 _FEWEST_STEPS, _FEWEST_FAULTS = 4, 128
-_MOST_SPREAD = 1 / 6  # of the earlier peak
+_MOST_SPREAD = 1 / 6  # the largest rise that is put down to holes in the heap, as a share of the earlier peak
 
 
 class _Sizes(NamedTuple):
@@ -22,8 +23,8 @@ class _Sizes(NamedTuple):
     time: int
 
 
-class _Change(NamedTuple):
-    """What stepscope did to the process while it held the job up."""
+class _Interruption(NamedTuple):
+    """The process's sizes before and after stepscope held the job up."""
 
     before: _Sizes
     after: _Sizes
@@ -38,25 +39,32 @@ class _Change(NamedTuple):
 
 
 class _Footprint(NamedTuple):
-    preparing: _Change | None
-    opening: _Change
-    closing: _Change | None
+    """The interruptions in which one window was prepared, opened and closed."""
+
+    preparing: _Interruption | None
+    opening: _Interruption
+    closing: _Interruption | None
     is_automatic: bool
 
 
 def resident_of_the_job(log: WatchLog, pauses: Intervals) -> Array:
-    """Rows of time and bytes. A log that does not say what was ours gives its readings as they are."""
+    """Return rows of time and bytes. If the log does not say what was ours, its readings are given as they are."""
     footprints = sorted(filter(None, map(_footprint, log.windows.values())), key=lambda each: each.opening.before.time)
-    changes = [change for each in footprints for change in (each.preparing, each.opening, each.closing) if change]
-    peaks = _new_peaks(log.rows("resident_peak"), changes, pauses)
-    around = [(sizes.time, sizes.resident) for change in changes for sizes in change]
+    interruptions = [
+        interruption
+        for each in footprints
+        for interruption in (each.preparing, each.opening, each.closing)
+        if interruption
+    ]
+    peaks = _new_peaks(log.rows("resident_peak"), interruptions, pauses)
+    around = [(sizes.time, sizes.resident) for interruption in interruptions for sizes in interruption]
     time, size = _by_time(log.rows("resident"), peaks, around).T
 
     def between(start: int, end: int) -> slice:
         return slice(*np.searchsorted(time, (start, end)))
 
     is_ours = np.zeros(len(time), bool)
-    for before, after in changes:
+    for before, after in interruptions:
         is_ours[between(before.time + 1, after.time + 1)] = True
     second_step_end = int(steps[1, 0]) if len(steps := log.rows("page_faults")) > 1 else _NEVER
     for each in footprints:
@@ -81,23 +89,25 @@ def resident_of_the_job(log: WatchLog, pauses: Intervals) -> Array:
 
 
 def trim_times(windows: list[WindowEntry]) -> Array:
-    times = [news["sizes_closing"][1][-1] for news in windows if news.get("trimmed") and "sizes_closing" in news]
+    """Return the times at which stepscope gave malloc's free pages back to the system."""
+    times = [entry["sizes_closing"][1][-1] for entry in windows if entry.get("trimmed") and "sizes_closing" in entry]
     return np.array(times, np.int64)
 
 
-def _footprint(news: WindowEntry) -> _Footprint | None:
+def _footprint(entry: WindowEntry) -> _Footprint | None:
     preparing, opening, closing = (
-        _Change(_Sizes(*pair[0]), _Sizes(*pair[1])) if pair and min(pair[0][0], pair[1][0]) >= 0 else None
-        for pair in (news.get("sizes_preparing"), news.get("sizes_opening"), news.get("sizes_closing"))
+        _Interruption(_Sizes(*pair[0]), _Sizes(*pair[1])) if pair and min(pair[0][0], pair[1][0]) >= 0 else None
+        for pair in (entry.get("sizes_preparing"), entry.get("sizes_opening"), entry.get("sizes_closing"))
     )
-    is_automatic = news.get("only_memory", False) or "Operators" in news.get("collectors", ())
+    is_automatic = entry.get("only_memory", False) or "Operators" in entry.get("collectors", ())
     return _Footprint(preparing, opening, closing, is_automatic) if opening else None
 
 
 def _without_spread(log: WatchLog, footprints: list[_Footprint], time: Array, size: Array) -> Array:
-    """A job that gave pages back in every step goes on to spread its tensors over the holes that windows have left.
+    """Remove the rise that comes from a job spreading its tensors over the holes that windows left in the heap.
 
-    So its earlier peak stands, unless malloc has handed out more since or the holes cannot explain the rise.
+    That happens to a job that gave pages back in every step. So its earlier peak stands, unless malloc has handed out
+    more since, or the holes cannot explain the rise.
     """
     (step_end, faults), heap = log.rows("page_faults").T, log.rows("step_memory")
     closed = [(each.opening.before, each.closing.after) for each in footprints if each.is_automatic and each.closing]
@@ -115,16 +125,18 @@ def _without_spread(log: WatchLog, footprints: list[_Footprint], time: Array, si
     return size
 
 
-def _left_behind(opening: _Change, closing: _Change) -> int:
-    """The lesser of two upper bounds. It is negative if an earlier window's remains were given back."""
-    by_our_changes = opening.added + closing.freed + closing.added
+def _left_behind(opening: _Interruption, closing: _Interruption) -> int:
+    """Estimate what a window left resident, by the lesser of two bounds. It is negative if earlier remains went."""
+    by_interruptions = opening.added + closing.freed + closing.added
     jobs_growth = max(closing.after.heap - opening.before.heap, 0)
-    return min(by_our_changes, closing.after.resident - opening.before.resident - jobs_growth)
+    return min(by_interruptions, closing.after.resident - opening.before.resident - jobs_growth)
 
 
-def _new_peaks(readings: Array, changes: list[_Change], pauses: Intervals) -> Array:
-    """The kernel's peak says something of the job only when it rises. Each goes just before its reading."""
-    time, peak = _by_time(readings, [(sizes.time, sizes.peak) for change in changes for sizes in change]).T
+def _new_peaks(readings: Array, interruptions: list[_Interruption], pauses: Intervals) -> Array:
+    """Turn each rise of the kernel's peak into a reading just before it. A level peak says nothing of the job."""
+    time, peak = _by_time(
+        readings, [(sizes.time, sizes.peak) for interruption in interruptions for sizes in interruption]
+    ).T
     has_risen = peak[1:] > np.maximum.accumulate(peak)[:-1]
     was_paused = np.searchsorted(pauses.start, time[1:]) > np.searchsorted(pauses.end, time[:-1], "right")
     peaks: Array = np.stack([time[1:] - 1, peak[1:]], axis=1)[has_risen & ~was_paused]

@@ -10,40 +10,38 @@ from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.layout import RingKind
 from stepscope.contract.warnings import RING_NAMES_LOST, RING_RANGES_OPEN, RING_THREADS_LOST, TRUNCATED
-from stepscope.ingest.files import Content
+from stepscope.ingest.files import Content, head_of
+from stepscope.ingest.formats.run.records import Count
 from stepscope.ingest.recording import EVALUATES_A_NODE, EventKind, Events, Process, Recording
 from stepscope.store.arrays import Array
 
-_ENTRY = np.dtype(
-    [
-        *(("time", "<i8"), ("range", "<u4"), ("sequence", "<u4"), ("thread", "<u4")),
-        *(("name", "<u2"), ("forward_thread", "u1"), ("kind", "u1")),
-    ]
-)
+_ENTRY = np.dtype([
+    ("time", "<i8"), ("range", "<u4"), ("sequence", "<u4"), ("thread", "<u4"),
+    ("name", "<u2"), ("forward_thread", "u1"), ("kind", "u1"),
+])  # fmt: skip
 _BEGINNING = f'{{"format": "{layout.RING_FORMAT}"'.encode()
 _NOT_KEPT = "(name not kept)"
 
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
-
 
 class _Header(msgspec.Struct):
-    pid: _Count
-    thread: _Count
-    clock: Annotated[list[tuple[_Count, _Count]], msgspec.Meta(min_length=2)]
-    since_ns: _Count
-    until_ns: _Count
-    entries: _Count
-    begun: _Count
-    unrecorded: _Count
+    pid: Count
+    thread: Count
+    clock: Annotated[list[tuple[Count, Count]], msgspec.Meta(min_length=2)]
+    since_ns: Count
+    until_ns: Count
+    entries: Count
+    begun: Count
+    unrecorded: Count
     names: list[str]
 
 
 def is_ring(path: Path) -> bool:
-    with Content(path) as content:
-        return content.read(len(_BEGINNING)).startswith(_BEGINNING)
+    return head_of(path, len(_BEGINNING)) == _BEGINNING
 
 
 class RingFile:
+    """A ring's entries, with their times converted from the processor's ticks to nanoseconds."""
+
     def __init__(self, path: Path) -> None:
         self.name = path.name
         with Content(path) as content:
@@ -70,7 +68,7 @@ class RingFile:
         return recording
 
     def events(self, recording: Recording, start_ns: int, end_ns: int) -> Events:
-        """Those that began between the two. One that had not ended by then is cut off there."""
+        """Return the events that began between two times. One that had not ended by the second is cut off there."""
         header, end_ns = self._header, min(end_ns, self.until_ns)
         entries = self._entries[self._between(start_ns, self.until_ns)]
         entries = entries[np.argsort(entries["time"], kind="stable")]
@@ -88,7 +86,7 @@ class RingFile:
         threads = np.array([recording.threads[str(header.pid), str(tid)] for tid in tids], np.int32)
         numbers, name = np.unique(begun["name"], return_inverse=True)
         texts = [header.names[number] if 0 < number < len(header.names) else _NOT_KEPT for number in numbers]
-        _lend_to_evaluations(begun, np.array([text.startswith(EVALUATES_A_NODE) for text in texts], bool)[name])
+        _number_evaluations(begun, np.array([text.startswith(EVALUATES_A_NODE) for text in texts], bool)[name])
         sequence = begun["sequence"].astype(np.int64) - 1
         return Events.of(
             start=begun["time"],
@@ -96,7 +94,7 @@ class RingFile:
             thread=threads[thread],
             code=np.array([recording.names[text] for text in texts], np.int32)[name],
             kind=np.where(begun["kind"] == RingKind.LABEL, EventKind.ANNOTATION, EventKind.OPERATOR),
-            external_id=begins,  # which orders those that start in the same nanosecond
+            external_id=begins,  # this orders events that start in the same nanosecond
             sequence=sequence,
             forward_thread=np.where(sequence < 0, -1, begun["forward_thread"].astype(np.int32)),
         )
@@ -122,7 +120,7 @@ class RingFile:
 
 
 def _pair(entries: Array) -> tuple[Array, Array]:
-    """The row of each begin, and that of its end or -1. The next entry of the same range is its end."""
+    """Return the row of each begin, and that of its end or -1. The next entry of the same range is its end."""
     order = np.argsort(entries["range"], kind="stable")
     is_end, same = entries["kind"][order] == RingKind.END, np.diff(entries["range"][order]) == 0
     is_ended, is_last = np.append(same & is_end[1:], False)[: len(order)], np.append(~same, True)[: len(order)]
@@ -131,8 +129,8 @@ def _pair(entries: Array) -> tuple[Array, Array]:
     return order[kept], np.where(is_ended, np.roll(order, -1), -1)[kept]
 
 
-def _lend_to_evaluations(begun: Array, is_evaluation: Array) -> None:
-    """Only a node knows its sequence number. As in torch's traces, the range that evaluates it gets that too."""
+def _number_evaluations(begun: Array, is_evaluation: Array) -> None:
+    """Copy each backward node's sequence number to the range that evaluates it, as torch's traces do."""
     latest = np.maximum.accumulate(np.where(is_evaluation, np.arange(len(begun)), -1))
     nodes = np.flatnonzero((begun["forward_thread"] > 0) & (latest >= 0))
     nodes = nodes[begun["thread"][latest[nodes]] == begun["thread"][nodes]]

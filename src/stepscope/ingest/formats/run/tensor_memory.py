@@ -39,6 +39,8 @@ class _Keeper(msgspec.Struct):
 
 
 class _Census(msgspec.Struct):
+    """The tensors' storages that the job found alive, in a memory window or at a failed allocation."""
+
     storages: list[tuple[Time, Number, Small, Id, Bytes, layout.Category, Small, Small, str | None]]
     modules: list[ModuleName]
     sites: list[Place]
@@ -65,7 +67,7 @@ def add_memory_window(recording: Recording, folder: Path, window: RecordedWindow
 
 
 def add_failure(recording: Recording, folder: Path, facts: OutOfMemoryEntry, job_failed_there: bool) -> None:
-    """`facts` are the log's. A launcher may have caught the error, and only then ended the job."""
+    """Add the log's failed allocation. `job_failed_there` covers a launcher that caught it and then ended the job."""
     moment, message = facts["time_ns"], facts.get("message", "")
     on_a_gpu = _ON_A_GPU.search(message)
     memory_of(recording).failure = failure = FailedAllocation(
@@ -90,7 +92,8 @@ def add_failure(recording: Recording, folder: Path, facts: OutOfMemoryEntry, job
 def _requested_bytes(message: str) -> int | None:
     request = _REQUEST.search(message)
     size = round(float(request[1]) * 1024 ** " KMGTPE".index(request[2] or " ")) if request else None
-    return size and min(size, np.iinfo(np.int64).max)  # a size that wrapped around below zero asks for more
+    # A negative size wraps around, to more than 63 bits hold.
+    return None if size is None else min(size, np.iinfo(np.int64).max)
 
 
 @contextlib.contextmanager
