@@ -32,6 +32,8 @@ def places(findings):
 def occasional_ns(profile, place):
     database = profile._database(None)
     graph = load_graph(database, main_scope(database), database.rows("FROM processes")[0], 100_000)
-    beyond = beyond_the_median(database, graph, [parse_selector(f"line={place}", False)], profile.summary().step_ns)
-    assert [each["code"] for each in beyond["warnings"]] == ["occasional_line"]
-    return beyond["occasional_saving_ns"]
+    saving_ns, warnings = beyond_the_median(
+        database, graph, [parse_selector(f"line={place}", False)], profile.summary().step_ns
+    )
+    assert [each["code"] for each in warnings] == ["occasional_line"]
+    return saving_ns

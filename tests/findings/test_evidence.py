@@ -13,9 +13,11 @@ from stepscope.analyses.common.stacks import NO_LINE, StackFrame
 from stepscope.capture.process.other_threads import line_at
 from stepscope.capture.sampling.sampler import callee_at
 from stepscope.capture.tracing.needless_nodes import NeedlessNodes
-from stepscope.diagnose.activities import evident_activity
-from stepscope.diagnose.budget.pieces import Activity, Piece
-from stepscope.diagnose.candidates import Candidate, sample_count
+from stepscope.diagnose.activities import Activity, evident_activity
+from stepscope.diagnose.assumptions import Spread
+from stepscope.diagnose.budget.pieces import Piece
+from stepscope.diagnose.candidates import Candidate
+from stepscope.diagnose.remedies import Advice
 
 
 def test_calls_are_named_as_the_source_spells_them():
@@ -134,4 +136,5 @@ def test_a_stray_sample_does_not_make_a_timed_phase_uncertain(input_ns, samples)
         Piece(phase="input", place=NO_LINE, ns=input_ns),
         Piece(phase="other", place=NO_LINE, ns=7e5, samples=1),
     )
-    assert sample_count(Candidate("input_wait", "", "", [], {timed: 1, stray: 1}, (1, 1))) == samples
+    candidate = Candidate(title="", remedy=Advice(""), evidence=[], spread=Spread(1, 1), cuts={timed: 1, stray: 1})
+    assert candidate.samples == samples

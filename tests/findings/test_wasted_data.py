@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import stepscope
 from stepscope.analyses.common.scope import main_scope
-from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.budget.step_budget import load_budget
 from stepscope.diagnose.rules.slow_op import wasted_data
 from stepscope.peaks.peak import Peaks
 
@@ -59,10 +59,13 @@ def titles(tmp_path_factory):
             torch.ones(1, requires_grad=True).sum().backward()
             profile.step()
     database = profile.load()._database(None)
-    ledger = StepBudget(database, main_scope(database), database.rows("FROM processes")[0], Peaks())
-    names = [list(CASES)[number - 1] for number in ledger.stretch.steps.number]
+    budget = load_budget(database, main_scope(database), database.rows("FROM processes")[0], Peaks())
+    names = [list(CASES)[number - 1] for number in budget.recorded.steps.number]
     return {
-        name: [waste.title for waste in wasted_data([each for each in ledger.operations() if each.step == position])]
+        name: [
+            waste.title
+            for waste in wasted_data(budget, [each for each in budget.operations() if each.step == position])
+        ]
         for position, name in enumerate(names)
     }
 

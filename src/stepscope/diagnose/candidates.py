@@ -1,92 +1,137 @@
-"""What a rule returns: a cause, and how much of which pieces its fix would remove."""
+"""What a rule is and what it returns, with the ways of grouping pieces that rules share."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from stepscope.analyses.common.stacks import NO_LINE, Line, StackFrame
-from stepscope.diagnose.budget.pieces import Operation, Piece, SampledPiece
+from stepscope.diagnose.assumptions import Spread
+from stepscope.diagnose.budget.pieces import Operation, Piece, SampledPiece, Side, total
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.remedies import Remedy
 
 Some = TypeVar("Some", bound=Piece)
+# The views of the report that can bear a finding out.
+View = Literal["stacks", "operators", "steps", "roofline", "ranks", "collectives"]
+
+_NEIGHBOURING_LINES = 4
+_NEARLY_ALL = 0.8
+_FRAMEWORKS = {"transformers/trainer.py": "Trainer", "/trainer/trainer.py": "Lightning"}
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Candidate:
-    """`cuts` are shares of the pieces' time. On a GPU they are of the host's time or of the kernels', by `of`."""
+    """A possible finding: a cause, and how much of which pieces its fix would remove. It holds no saving."""
 
-    kind: str
     title: str
-    fix: str
-    evidence: list[str]
-    cuts: Mapping[Piece, float]
-    spread: tuple[float, float]  # how much less and more than that a real fix may save
-    of: Literal["host", "work", "both"] = "host"
-    place: Line | None = None  # if not the line with the most to save
-    extra_ns: float = 0  # a step, of a cause that is in no piece
-    extra_share: float = 1  # of that, what the fix removes
-    warmup_ns: float = 0  # in all, in steps that the quoted step time leaves out
-    is_one_off: bool = False  # its pieces do not come again, so they are no cost per step
-    waits: list[int] = field(default_factory=list)  # the replay's waits that the fix removes
-    is_host_bound_verdict: bool = False
+    remedy: Remedy
+    evidence: Sequence[str]
+    spread: Spread
+    cuts: Mapping[Piece, float] = field(default_factory=dict)  # The share of each piece that the fix removes.
+    side: Side = "host"  # On a GPU, the time that those are shares of.
+    waits: Sequence[int] = ()  # The replay's waits that the fix removes.
+    place: Line | None = None  # The line to name, if not the one with the most to save.
+    extra_ns: float = 0  # The time in each step of a cause that lies in no piece.
+    extra_share: float = 1  # The share of `extra_ns` that the fix removes.
+    warmup_ns: float = 0  # What it costs in all in warm-up, which the quoted step time leaves out.
+    is_one_off: bool = False  # Its pieces do not come again, so they are no cost per step.
+    is_host_bound_verdict: bool = False  # The profiler's own cost could be all that makes it true.
+
+    @property
+    def recurring_cuts(self) -> Mapping[Piece, float]:
+        return {} if self.is_one_off else self.cuts
+
+    @property
+    def samples(self) -> float:
+        """The number of stack samples that its size rests on, or 0 if it was timed, as the whole of input is."""
+        sampled = [piece for piece in self.cuts if piece.phase != "input"]
+        # One sample at the edge of input must not make all of that phase uncertain.
+        is_mostly_timed = 2 * total(sampled) < total(self.cuts)
+        if is_mostly_timed or self.extra_ns or self.warmup_ns or not all(piece.samples for piece in sampled):
+            return 0
+        return sum(piece.samples for piece in sampled)
+
+
+Finder = Callable[[StepBudget], Iterable[Candidate]]
+
+
+class Rule(NamedTuple):
+    """A pure function from what is left of the budget to candidates, with all that others need to know about it."""
+
+    find: Finder
+    kind: str
+    finds: str
+    leaves: str
+    seen_in: tuple[View, ...]
+    quotes: tuple[str, ...]
+
+    @property
+    def is_about_all_ranks(self) -> bool:
+        return "ranks" in self.seen_in or "collectives" in self.seen_in
+
+
+def rule(
+    kind: str, *, finds: str, leaves: str, seen_in: tuple[View, ...] = ("operators",), quotes: tuple[str, ...] = ()
+) -> Callable[[Finder], Rule]:
+    """Declare a rule.
+
+    `finds` and `leaves` are its row in docs/findings.md: what it looks for, and what it assumes that the fix leaves.
+    `seen_in` chooses the links on its card in the report. `quotes` are the openings of those sentences of its evidence
+    that can quote the program, which a shared report leaves out.
+    """
+    return lambda find: Rule(find, kind, finds, leaves, seen_in, quotes)
 
 
 def cut(pieces: Iterable[Some], share: float | Callable[[Some], float]) -> dict[Piece, float]:
+    """Make a candidate's `cuts`, from one share or from a function that gives each piece's."""
     return {each: min(max(share(each) if callable(share) else share, 0), 1) for each in pieces}
 
 
-def total(pieces: Iterable[Piece]) -> float:
-    return sum(each.ns for each in pieces)
-
-
-def sample_count(suspect: Candidate) -> float:
-    """That its size rests on. A whole phase is timed exactly."""
-    sampled = [piece for piece in suspect.cuts if piece.phase != "input"]
-    # One sample at the edge of that phase must not make all of it uncertain.
-    is_mostly_timed = 2 * total(sampled) < total(suspect.cuts)
-    counts = [piece.samples for piece in sampled]
-    return sum(counts) if all(counts) and not (suspect.extra_ns or suspect.warmup_ns or is_mostly_timed) else 0
+def is_most_of(part: float, whole: float) -> bool:
+    return part > whole / 2
 
 
 def heaviest(amounts: Iterable[tuple[Line, float]]) -> list[tuple[Line, int]]:
-    """Known lines, the largest total first."""
-    totals: Counter[Line] = Counter()
+    """Add up the amounts by line, and return the known lines with the largest total first."""
+    totals: dict[Line, float] = defaultdict(float)
     for place, amount in amounts:
-        totals[place] += amount  # type: ignore[assignment]
-    return [(place, round(amount)) for place, amount in totals.most_common() if place != NO_LINE and amount]
+        totals[place] += amount
+    ranked = sorted(totals.items(), key=lambda item: -item[1])
+    return [(place, round(amount)) for place, amount in ranked if place != NO_LINE and amount]
+
+
+def heaviest_line(amounts: Iterable[tuple[Line, float]]) -> Line | None:
+    return next((place for place, _ in heaviest(amounts)), None)
 
 
 def with_backward(forward: Iterable[Operation], operations: Iterable[Operation]) -> list[Operation]:
+    """Pick from `operations` those of `forward` and the backward work that they cause."""
     chosen = set(forward)
     return [each for each in operations if each in chosen or each.forward in chosen]
 
 
-# MERGED Gathers pieces into the places that one fix would touch.
-
-_NEIGHBOURING_LINES = 4
-_MOSTLY = 0.8
-
-
-def by_line(pieces: Iterable[Some]) -> dict[Line, list[Some]]:
+def grouped(pieces: Iterable[Some], key: Callable[[Some], Hashable]) -> list[list[Some]]:
     groups = defaultdict(list)
     for each in pieces:
-        groups[each.place].append(each)
-    return groups
+        groups[key(each)].append(each)
+    return list(groups.values())
+
+
+def by_line(pieces: Iterable[Some]) -> list[list[Some]]:
+    return grouped(pieces, lambda each: each.place)
 
 
 def by_cause(pieces: list[SampledPiece], everything: Iterable[SampledPiece]) -> list[list[SampledPiece]]:
-    """A loop spans neighbouring lines and the helpers that they call, up to a caller that does other work too."""
-    ours: dict[Line, float] = defaultdict(float)
-    whole: dict[Line, float] = defaultdict(float)
-    for totals, summed in ((ours, pieces), (whole, everything)):
-        for each in summed:
-            for place in {frame.place for frame in each.frames if frame.is_users}:
-                totals[place] += each.sampled_ns
+    """Group the pieces that one fix would touch.
 
+    A loop spans neighbouring lines and the helpers that they call, up to a caller that does other work too.
+    """
+    ours, whole = _time_under_lines(pieces), _time_under_lines(everything)
     by_entry = defaultdict(list)
     for each in pieces:
         users = [frame for frame in each.frames if frame.is_users] or [StackFrame("", is_users=True)]
-        entry = next((frame for frame in users if ours[frame.place] >= _MOSTLY * whole[frame.place]), users[-1])
+        entry = next((frame for frame in users if ours[frame.place] >= _NEARLY_ALL * whole[frame.place]), users[-1])
         by_entry[(entry.file or "", entry.function.partition(".<locals>.<")[0]), entry.line or 0].append(each)
     groups: list[list[SampledPiece]] = []
     last_function, last_line = None, 0
@@ -96,3 +141,17 @@ def by_cause(pieces: list[SampledPiece], everything: Iterable[SampledPiece]) -> 
         groups[-1] += by_entry[function, line]
         last_function, last_line = function, line
     return groups
+
+
+def framework_of(pieces: Iterable[SampledPiece]) -> str | None:
+    """Name the framework that runs the loop, since a fix is then one of its settings."""
+    files = {frame.file or "" for each in pieces for frame in each.frames if not frame.is_users}
+    return next((name for path, name in _FRAMEWORKS.items() if any(file.endswith(path) for file in files)), None)
+
+
+def _time_under_lines(pieces: Iterable[SampledPiece]) -> dict[Line, float]:
+    totals: dict[Line, float] = defaultdict(float)
+    for each in pieces:
+        for place in {frame.place for frame in each.frames if frame.is_users}:
+            totals[place] += each.sampled_ns
+    return totals

@@ -1,28 +1,32 @@
-"""Runs the rules, prices what they suspect, and keeps what is worth fixing."""
+"""Runs the rules over a step's budget, estimates what their candidates would save, and keeps what is worth fixing."""
 
-import re
 from collections.abc import Iterator
-from typing import Annotated, TypedDict
+from dataclasses import replace
+from typing import Annotated, NamedTuple, TypedDict
 
 from stepscope.analyses.common.scope import ORDINARY, Scope, main_scope
 from stepscope.analyses.common.stacks import FUNCTION_OF_LINE, NO_LINE, SAMPLES_WITH_LINES, Line
-from stepscope.analyses.table import Data
-from stepscope.contract.results import Located, SourceFile, SourceFunction, SourceLine, Warnings
-from stepscope.contract.warnings import HOST_BOUND_BY_PROFILING, WORK_OUTSIDE_WINDOW, warning
-from stepscope.diagnose.budget.pieces import Activity, Operation, Piece, SampledPiece
-from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.candidates import Candidate, heaviest, sample_count
-from stepscope.diagnose.contention import busy_machine
+from stepscope.analyses.contention import kept_from_running, share_taken_by_others
+from stepscope.contract.results import Located, SourceFile, SourceFunction, SourceLine, Warnings, columns_of
+from stepscope.contract.warnings import BUSY_MACHINE, HOST_BOUND_BY_PROFILING, WORK_OUTSIDE_WINDOW, WarningRow, warning
+from stepscope.diagnose.activities import Activity
+from stepscope.diagnose.budget.pieces import Operation, Piece, SampledPiece
+from stepscope.diagnose.budget.step_budget import StepBudget, load_budget
+from stepscope.diagnose.candidates import Candidate, Rule, heaviest
+from stepscope.diagnose.replay.recorded_steps import WHOLE_STEP
 from stepscope.diagnose.rules import RULES
-from stepscope.diagnose.rules.recompile import QUOTING_SOURCE
 from stepscope.diagnose.savings import Saving, SavingEstimator
-from stepscope.diagnose.stalls import Stall, stalls
+from stepscope.diagnose.stalls import Stall, explain_stalls
 from stepscope.diagnose.wording import at, ms
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
 
 _WORTH_FIXING = 0.05  # of the step
+_WORTH_A_NOTE = 0.1  # of the step
 _FEWEST_SAMPLES = 4
+_NOTICEABLE = 0.1
+_A_LARGE_PART = 0.25
+_MOST_LINES = 5
 
 
 class FindingLine(Located):
@@ -67,52 +71,71 @@ class Diagnosis(TypedDict):
     warnings: Warnings
 
 
-def without_quotes(finding: Finding) -> Finding:
-    """Drop the evidence that can quote the program's source."""
-    return {**finding, "evidence": [text for text in finding["evidence"] if not text.startswith(QUOTING_SOURCE)]}
+FINDING_KEYS = columns_of(Finding)
 
 
-def diagnose(database: Database, peaks: Peaks, ranks: Data | None = None) -> Diagnosis:
-    """`ranks` is the comparison of the job's ranks, if it has several."""
-    priced, stalled = _priced(database, peaks, ranks), stalls(database)
-    return {
-        "findings": priced["findings"],
-        "findings_basis": priced["findings_basis"],
-        "stalls": stalled["stalls"],
-        "warnings": priced["warnings"] + stalled["warnings"],
-    }
+class Proposal(NamedTuple):
+    """A candidate that is worth fixing. Unlike the `Finding` that is made from it, it has the typed remedy."""
+
+    rule: Rule
+    candidate: Candidate
+    saving: Saving
 
 
-def _priced(database: Database, peaks: Peaks, ranks: Data | None) -> Data:
+def diagnose(database: Database, peaks: Peaks, ranks: Row | None = None) -> Diagnosis:
+    """Diagnose the process that sets the pace. `ranks` is the comparison of the job's ranks, if it has several."""
     scope = main_scope(database)
     process = _slowest_process(database, scope, ranks["straggler"] if ranks else None)
     if process is None:
-        return {"findings": [], "findings_basis": None, "warnings": []}
-    ledger = StepBudget(database, scope, process, peaks, ranks)
-    pricing, least, warnings = SavingEstimator(ledger), _WORTH_FIXING * ledger.times.step_ns, []
-    worth_it: list[Candidate] = []
-    for rule in RULES if least else ():  # a step of no length has nothing to save
-        for suspect in list(rule(ledger, pricing)):
-            if _is_claimed(suspect, ledger) or 0 < sample_count(suspect) < _FEWEST_SAMPLES:
+        stalls, stall_warnings = explain_stalls(database, scope, {})
+        return {"findings": [], "findings_basis": None, "stalls": stalls, "warnings": stall_warnings}
+    budget = load_budget(database, scope, process, peaks, ranks)
+    proposals, warnings = propose(budget)
+    taken = share_taken_by_others(database, scope, process)
+    if taken is not None:
+        effect = "That is in its times and savings, so no operator is held to its roofline."
+        warnings.append(warning(BUSY_MACHINE, f"{kept_from_running(taken)} {effect}"))
+    stalls, stall_warnings = explain_stalls(database, scope, {process["process"]: taken})
+    return {
+        "findings": [_finding(budget, each) for each in proposals],
+        "findings_basis": {
+            "rank": process["rank"],
+            "step_ns": round(budget.times.step_ns),
+            "has_operators": bool(budget.all_operations),
+            "window_slowdown": _window_slowdown(budget),
+        },
+        "stalls": stalls,
+        "warnings": warnings + stall_warnings,
+    }
+
+
+def propose(budget: StepBudget) -> tuple[list[Proposal], list[WarningRow]]:
+    """Ask each rule in turn about what earlier findings have left. The proposal that saves most comes first."""
+    estimator, least_ns = SavingEstimator(budget), _WORTH_FIXING * budget.times.step_ns
+    if not least_ns:  # A step of no length has nothing to save.
+        return [], []
+    left, warnings = budget, []
+    accepted: dict[Candidate, Rule] = {}
+    for each_rule in RULES.values():
+        for found in each_rule.find(left):
+            candidate = _unclaimed_part(found, left)
+            if candidate is None or 0 < candidate.samples < _FEWEST_SAMPLES:
                 continue
-            if pricing.over_the_run(suspect, pricing.saving([suspect])) >= least:
-                _claim(suspect, ledger)
-                worth_it.append(suspect)
-            elif suspect.is_host_bound_verdict and pricing.saving([suspect], as_recorded=True) >= 2 * least:
+            if estimator.over_the_run(candidate, estimator.together([candidate])) >= least_ns:
+                accepted[candidate] = each_rule
+                left = left.without(candidate.cuts.keys(), candidate.side)
+            elif candidate.is_host_bound_verdict and estimator.while_profiled(candidate) >= 2 * least_ns:
                 message = "The recorded steps wait for the host, but without the profiler's cost they would not."
                 warnings.append(warning(HOST_BOUND_BY_PROFILING, message))
+    savings = estimator.savings(list(accepted), least_ns)
+    ranked = sorted(savings, key=lambda each: -estimator.over_the_run(each, savings[each].saving_ns))
+    return [Proposal(accepted[each], each, savings[each]) for each in ranked], warnings + _work_outside_window(left)
 
-    prices = pricing.prices(worth_it, least) if worth_it else {}
-    ranked = sorted(prices, key=lambda each: -pricing.over_the_run(each, prices[each].saving_ns))
-    rows = [finding_row(ledger, each, prices[each]) for each in ranked]
-    warnings += unexamined(ledger) + busy_machine(ledger)
-    basis = {
-        "rank": process["rank"],
-        "step_ns": round(ledger.times.step_ns),
-        "has_operators": bool(ledger.operations(claimed_too=True)),
-        "window_slowdown": _window_slowdown(ledger),
-    }
-    return {"findings": rows, "findings_basis": basis, "warnings": warnings}
+
+def without_quotes(finding: Finding) -> Finding:
+    """Drop the evidence that can quote the program's source."""
+    quotes = RULES[finding["kind"]].quotes
+    return {**finding, "evidence": [text for text in finding["evidence"] if not text.startswith(quotes)]}
 
 
 def _slowest_process(database: Database, scope: Scope, straggler: int | None) -> Row | None:
@@ -131,141 +154,102 @@ def _slowest_process(database: Database, scope: Scope, straggler: int | None) ->
     return rows[0] if rows else None
 
 
-def _sides(suspect: Candidate, ledger: StepBudget) -> list[str]:
-    """On a GPU an operator's time on the host and its kernels' are two pieces."""
-    sides = {"host": ["is_claimed"], "work": ["is_work_claimed"]}
-    return sides[suspect.of] if ledger.on_gpu and suspect.of in sides else ["is_claimed", "is_work_claimed"]
+def _unclaimed_part(candidate: Candidate, left: StepBudget) -> Candidate | None:
+    """Drop the pieces that an earlier finding has, or return None if that leaves the candidate nothing to save."""
+    claimed = left.claimed(candidate.side)
+    cuts = {piece: share for piece, share in candidate.cuts.items() if piece not in claimed}
+    has_cause = cuts or candidate.extra_ns or candidate.warmup_ns or candidate.waits
+    return replace(candidate, cuts=cuts) if has_cause else None
 
 
-def _is_claimed(suspect: Candidate, ledger: StepBudget) -> bool:
-    """Drops what an earlier finding has, and says whether that leaves nothing."""
-    sides = _sides(suspect, ledger)
-    suspect.cuts = {
-        piece: share
-        for piece, share in suspect.cuts.items()
-        if not any(getattr(piece, side, piece.is_claimed) for side in sides)
+def _finding(budget: StepBudget, proposal: Proposal) -> Finding:
+    candidate, saving, times = proposal.candidate, proposal.saving, budget.times
+
+    def size(piece: Piece) -> float:
+        if not (budget.on_gpu and isinstance(piece, Operation)) or candidate.side == "host":
+            return piece.ns
+        work_ns = budget.per_step(piece.work_ns)
+        return work_ns if candidate.side == "work" else max(work_ns, piece.ns)
+
+    lines = heaviest((piece.place, size(piece) * share) for piece, share in candidate.cuts.items())
+    place = candidate.place or (lines[0][0] if lines else NO_LINE)
+    share = (saving.saving_ns * times.steps + saving.one_off_ns) / (times.step_ns * times.steps + candidate.warmup_ns)
+    return {
+        "kind": proposal.rule.kind,
+        "title": candidate.title,
+        "fix": candidate.remedy.sentence,
+        "evidence": [*candidate.evidence, *_remarks(budget, place, lines)],
+        **_located(budget, place),
+        "saving_ns": int(saving.saving_ns),
+        "saving_low_ns": int(saving.low_ns),
+        "saving_high_ns": int(saving.high_ns),
+        "one_off_ns": int(saving.one_off_ns),
+        "share": min(share, 1),
+        "lines": [{**_located(budget, line), "time_ns": ns} for line, ns in lines[:_MOST_LINES]],
     }
-    return not (suspect.cuts or suspect.extra_ns or suspect.warmup_ns or suspect.waits)
 
 
-def _claim(suspect: Candidate, ledger: StepBudget) -> None:
-    for piece in suspect.cuts:
-        for side in _sides(suspect, ledger) if isinstance(piece, Operation) else ["is_claimed"]:
-            setattr(piece, side, True)
+def _remarks(budget: StepBudget, place: Line, lines: list[tuple[Line, int]]) -> Iterator[str]:
+    """Say what a reader needs in order to square the finding with the tables below it."""
+    in_all = sum(ns for _, ns in lines)
+    if others := [at(line) for line, ns in lines if line != place and ns > _A_LARGE_PART * in_all]:
+        yield f"Much of it is at {' and '.join(others)}."
+    if not budget.scope.kind:
+        return
+    phases, step_ns = budget.times.phases, budget.times.step_ns
+    own_ns = sum(ns for (kind, _), ns in phases.items() if kind == budget.scope.kind)
+    if sum(phases.values()) - own_ns > _A_LARGE_PART * own_ns:
+        yield f"A step here is {ms(step_ns)}, with the steps of other kinds averaged in."
+    elif budget.ranks:
+        of_all_ranks = budget.database.value(f"SELECT avg(duration_ns) FROM steps WHERE {budget.scope.steady}") or 1
+        if abs(step_ns / of_all_ranks - 1) > _NOTICEABLE:
+            yield f"A step of rank {budget.process['rank']} is {ms(step_ns)}."
 
 
-def _window_slowdown(ledger: StepBudget) -> float | None:
-    slowdown: float | None = ledger.database.value(
-        """
-        SELECT median(duration_ns) FILTER (list_contains(?, step) AND recorded > 0.99 AND NOT warmup)
+def _located(budget: StepBudget, place: Line) -> Located:
+    query = f"""
+        SELECT {FUNCTION_OF_LINE} FROM (
+            SELECT process, file, line, function FROM stacks UNION ALL SELECT process, file, line, function FROM events
+        ) WHERE process = ? AND file = ? AND line = ?
+    """
+    function = None if place == NO_LINE else budget.database.value(query, [budget.process["process"], *place])
+    return {"file": place[0], "line": place[1], "function": function or None}
+
+
+def _window_slowdown(budget: StepBudget) -> float | None:
+    slowdown: float | None = budget.database.value(
+        f"""
+        SELECT median(duration_ns) FILTER (list_contains(?, step) AND recorded > {WHOLE_STEP} AND NOT warmup)
                / nullif(median(duration_ns) FILTER (steady AND recorded = 0), 0)
         FROM steps WHERE process = ? AND kind = ?
         """,
-        [ledger.stretch.steps.number.tolist(), ledger.id, ledger.scope.kind],
+        [budget.recorded.steps.number.tolist(), budget.process["process"], budget.scope.kind],
     )
     return slowdown
 
 
-# MERGED A priced suspect as the row that users get: its lines, its range and its remarks.
+def _work_outside_window(left: StepBudget) -> list[WarningRow]:
+    """Warn of operators that run only in steps which the window missed, and so can be neither blamed nor cleared."""
 
-_NOTICEABLE = 0.1
-_A_LARGE_PART = 0.25
-_MOST_LINES = 5
-FINDING_KEYS = (
-    *("kind", "title", "fix", "evidence", "file", "line", "function"),
-    *("saving_ns", "saving_low_ns", "saving_high_ns", "one_off_ns", "share", "lines"),
-)
-
-
-def finding_row(ledger: StepBudget, suspect: Candidate, price: Saving) -> Row:
-    def size(piece: Piece) -> float:
-        if not (ledger.on_gpu and suspect.of != "host" and isinstance(piece, Operation)):
-            return piece.ns
-        return max(piece.work_ns / ledger.recorded_steps, piece.ns * (suspect.of == "both"))
-
-    lines = heaviest((piece.place, size(piece) * share) for piece, share in suspect.cuts.items())
-    place = suspect.place or (lines[0][0] if lines else NO_LINE)
-    steps = ledger.times.steps
-    share = (price.saving_ns * steps + price.one_off_ns) / (ledger.times.step_ns * steps + suspect.warmup_ns)
-    return {
-        "kind": suspect.kind,
-        "title": suspect.title,
-        "fix": suspect.fix,
-        "evidence": [
-            *(suspect.evidence if ledger.scope.kind else map(_without_steps, suspect.evidence)),
-            *_remarks(ledger, place, lines),
-        ],
-        **_site(ledger, place),
-        "saving_ns": int(price.saving_ns),
-        "saving_low_ns": int(price.low_ns),
-        "saving_high_ns": int(price.high_ns),
-        "one_off_ns": int(price.one_off_ns),
-        "share": min(share, 1),
-        "lines": [_site(ledger, line) | {"time_ns": ns} for line, ns in lines[:_MOST_LINES]],
-    }
-
-
-def _without_steps(sentence: str) -> str:
-    """Rules speak of a step, and a capture that has none stands as one."""
-    return re.sub(r"^A step ", "The capture ", sentence).replace(" a step", "")
-
-
-def _remarks(ledger: StepBudget, place: Line, lines: list[tuple[Line, int]]) -> Iterator[str]:
-    """What a reader needs in order to square the finding with the tables below it."""
-    total = sum(ns for _, ns in lines)
-    if others := [at(line) for line, ns in lines if line not in (place, NO_LINE) and ns > _A_LARGE_PART * total]:
-        yield f"Much of it is at {' and '.join(others)}."
-    own_ns = sum(ns for (kind, _), ns in ledger.times.phases.items() if kind == ledger.scope.kind)
-    others_ns = sum(ledger.times.phases.values()) - own_ns
-    if ledger.scope.kind and others_ns > _A_LARGE_PART * own_ns:
-        yield f"A step here is {ms(ledger.times.step_ns)}, with the steps of other kinds averaged in."
-    elif (
-        ledger.ranks and ledger.scope.kind and abs(ledger.times.step_ns / _mean_of_all_ranks(ledger) - 1) > _NOTICEABLE
-    ):
-        yield f"A step of rank {ledger.process['rank']} is {ms(ledger.times.step_ns)}."
-
-
-def _mean_of_all_ranks(ledger: StepBudget) -> float:
-    return float(ledger.database.value(f"SELECT avg(duration_ns) FROM steps WHERE {ledger.scope.steady}") or 1)
-
-
-def _site(ledger: StepBudget, place: Line) -> Row:
-    function = place != NO_LINE and ledger.database.value(
-        f"""
-        SELECT {FUNCTION_OF_LINE} FROM (
-            SELECT process, file, line, function FROM stacks UNION ALL SELECT process, file, line, function FROM events
-        ) WHERE process = ? AND file = ? AND line = ?
-        """,
-        [ledger.id, *place],
-    )
-    return {"file": place[0], "line": place[1], "function": function or None}
-
-
-# MERGED Operators that run only in steps which the window missed can be neither blamed nor cleared.
-
-_WORTH_A_NOTE = 0.1  # of the step
-
-
-def unexamined(ledger: StepBudget) -> list[Row]:
     def was_missed(piece: SampledPiece) -> bool:
-        is_compiled = any("torch/_dynamo/" in (frame.file or "") for frame in piece.frames)  # its lines are not traced
-        return piece.comes_in_bursts and piece.kind == ledger.scope.kind and not is_compiled
+        is_compiled = any("torch/_dynamo/" in (frame.file or "") for frame in piece.frames)  # Its lines are not traced.
+        return piece.comes_in_bursts and piece.step_kind == left.scope.kind and not is_compiled
 
-    lines = heaviest((each.place, each.ns) for each in ledger.sampled(Activity.TORCH) if was_missed(each))
-    is_large = lines and lines[0][1] >= _WORTH_A_NOTE * ledger.times.step_ns
-    if not (is_large and ledger.rows("FROM traced_lines WHERE process = $1 LIMIT 1")):
+    lines = heaviest((each.place, each.ns) for each in left.sampled(Activity.TORCH) if was_missed(each))
+    is_large = lines and lines[0][1] >= _WORTH_A_NOTE * left.times.step_ns
+    if not (is_large and left.rows("FROM traced_lines WHERE process = $1 LIMIT 1")):
         return []
     place, ns = lines[0]
-    step = ledger.database.value(
+    step = left.database.value(
         f"""
         SELECT min(step) FROM {SAMPLES_WITH_LINES} JOIN steps USING (process, step)
         WHERE process = ? AND file = ? AND line = ? AND {ORDINARY} AND kind = ?
         """,
-        [ledger.id, *place, ledger.scope.kind],
+        [left.process["process"], *place, left.scope.kind],
     )
-    remedy = f"--window-start {step}" if ledger.process["command"] else f"a window over step {step}"
+    window = f"--window-start {step}" if left.process["command"] else f"a window over step {step}"
     message = (
         f"{at(place)} takes {ms(ns)} a step on average, in steps that the window missed. To learn whether that can "
-        f"be saved, record again with {remedy}."
+        f"be saved, record again with {window}."
     )
     return [warning(WORK_OUTSIDE_WINDOW, message)]

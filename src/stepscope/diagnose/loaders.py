@@ -1,66 +1,44 @@
-"""What the stacks of a DataLoader and of its workers tell."""
+"""What the sampled stacks of a DataLoader's workers tell."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from statistics import median_high
+from typing import NamedTuple
 
-from stepscope.analyses.common.stacks import NO_LINE, StackFrame, below_user_code
-from stepscope.diagnose.budget.pieces import SampledPiece
-from stepscope.diagnose.budget.samples import place_of
+from stepscope.analyses.common.stacks import StackFrame
 from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.wording import at
 
-STARTS_OR_STOPS_WORKERS = re.compile(r"_MultiProcessingDataLoaderIter\.(__init__|_shutdown_workers|__del__)")
-HAS_WORKERS = re.compile(r"_MultiProcessingDataLoaderIter|_try_get_data")
-RECEIVES = re.compile(r"_try_get_data")
-ASKS_THE_SAMPLER = re.compile(r"_BaseDataLoaderIter\._next_index")
-_OF_THE_BUSIEST = 0.1
+_LEAST_OF_THE_BUSIEST = 0.1  # A worker that loads for less than this share of the busiest's time is another loader's.
 
-Weighed = list[tuple[Sequence[StackFrame], float]]
+WeighedStacks = list[tuple[Sequence[StackFrame], float]]
 
 
-def under(pieces: list[SampledPiece], function: re.Pattern[str]) -> list[SampledPiece]:
-    return [each for each in pieces if any(function.search(frame.function) for frame in each.frames)]
+class LoaderWorkers(NamedTuple):
+    """The workers that serve the ordinary steps. Those of another loader, such as evaluation's, are idle in them."""
+
+    at_once: int  # Each epoch may start new ones. It is 0 if none were sampled.
+    share_loading: float  # The share of its time for which the busiest was loading, or 1 if none were sampled.
+    loading: WeighedStacks
 
 
-class LoaderWorkers:
-    """Those that serve the ordinary steps. The workers of another loader, such as evaluation's, are idle in them."""
-
-    def __init__(self, ledger: StepBudget) -> None:
-        rows = ledger.rows(
-            "SELECT worker, stack, sum(weight_ns)::BIGINT AS ns, list(DISTINCT step) AS steps FROM samples "
-            f"WHERE process = $1 AND worker IS NOT NULL AND {ledger.scope.ordinary} GROUP BY ALL"
-        )
-        loads = [(row, frames) for row in rows if _is_loading(frames := ledger.stacks[row["stack"]])]
-        loading, sampled = Counter[int](), Counter[int]()
-        for row in rows:
-            sampled[row["worker"]] += row["ns"]
-        for row, _ in loads:
-            loading[row["worker"]] += row["ns"]
-        shares = {worker: loading[worker] / ns for worker, ns in sampled.items() if ns}
-        self.share_loading = max(shares.values(), default=1)  # of the busiest; unsampled ones count as busy
-        serving = {worker for worker, share in shares.items() if share >= _OF_THE_BUSIEST * self.share_loading}
-        self.loading: Weighed = [(frames, row["ns"]) for row, frames in loads if row["worker"] in serving]
-        seen = {(step, row["worker"]) for row in rows if row["worker"] in serving for step in row["steps"]}
-        # At once, since each epoch may start new ones.
-        self.count = median_high(Counter(step for step, _ in seen).values()) if seen else 0
+def loader_workers(budget: StepBudget) -> LoaderWorkers:
+    rows = budget.rows(
+        "SELECT worker, stack, sum(weight_ns)::BIGINT AS ns, list(DISTINCT step) AS steps FROM samples "
+        f"WHERE process = $1 AND worker IS NOT NULL AND {budget.scope.ordinary} GROUP BY ALL"
+    )
+    loads = [(row, frames) for row in rows if is_fetching(frames := budget.stacks[row["stack"]])]
+    loading, sampled = Counter[int](), Counter[int]()
+    for row in rows:
+        sampled[row["worker"]] += row["ns"]
+    for row, _ in loads:
+        loading[row["worker"]] += row["ns"]
+    shares = {worker: loading[worker] / ns for worker, ns in sampled.items() if ns}
+    busiest = max(shares.values(), default=1)
+    serving = {worker for worker, share in shares.items() if share >= _LEAST_OF_THE_BUSIEST * busiest}
+    seen = {(step, row["worker"]) for row in rows if row["worker"] in serving for step in row["steps"]}
+    at_once = median_high(Counter(step for step, _ in seen).values()) if seen else 0
+    return LoaderWorkers(at_once, busiest, [(frames, row["ns"]) for row, frames in loads if row["worker"] in serving])
 
 
-def busiest(stacks: Weighed, whole: str) -> list[str]:
-    """A sentence on the user's line, or where there is none inside the loader, on the library's function."""
-    times: Counter[str] = Counter()
-    for frames, ns in stacks:
-        inner = below_user_code(frames)
-        named = [frame for frame in inner if frame.file]
-        if _is_loading(inner) and named:
-            times[named[-1].in_words] += round(ns)
-        elif place_of(frames) != NO_LINE:
-            times[at(place_of(frames))] += round(ns)
-    return [
-        f"{ns / sum(ns for _, ns in stacks):.0%} of {whole} is in {name}." for name, ns in times.most_common(1) if ns
-    ]
-
-
-def _is_loading(frames: Sequence[StackFrame]) -> bool:
+def is_fetching(frames: Sequence[StackFrame]) -> bool:
     return any(frame.function.endswith(".fetch") for frame in frames)

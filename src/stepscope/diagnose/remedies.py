@@ -1,17 +1,186 @@
-"""Where a framework runs the loop, the fix is one of its settings."""
+"""What a finding asks the user to do.
 
-from collections.abc import Iterable
+A remedy holds the arguments that applying it would need, and its `sentence` is the finding's `fix`. A sentence may name
+other things to try as well. `Advice` is for a change that only a person can make.
+"""
 
-from stepscope.diagnose.budget.pieces import SampledPiece
-
-_BY_PATH = {"transformers/trainer.py": "Trainer", "/trainer/trainer.py": "Lightning"}
-CHECKPOINT_FIXES = {
-    "Trainer": "Raise save_steps in TrainingArguments, or set save_only_model=True.",
-    "Lightning": "Give ModelCheckpoint a larger every_n_train_steps, or use the plugin AsyncCheckpointIO.",
-}
-WORKER_SETTINGS = {"Trainer": "dataloader_num_workers"}
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal
 
 
-def framework_of(pieces: Iterable[SampledPiece]) -> str:
-    files = {frame.file or "" for each in pieces for frame in each.frames if not frame.is_users}
-    return next((name for path, name in _BY_PATH.items() if any(file.endswith(path) for file in files)), "")
+class Remedy(ABC):
+    @property
+    @abstractmethod
+    def sentence(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Advice(Remedy):
+    text: str
+
+    @property
+    def sentence(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class LoaderOption(Remedy):
+    name: str
+    value: bool | int
+
+    @property
+    def sentence(self) -> str:
+        return f"Pass {self.name}={self.value} to the DataLoader."
+
+
+@dataclass(frozen=True)
+class WorkerCount(Remedy):
+    """Change the number of a loader's workers. `current` is None if there are some but they were not sampled."""
+
+    setting: str  # This is `num_workers`, or a framework's name for it.
+    current: int | None
+    wanted: int
+
+    @property
+    def sentence(self) -> str:
+        if self.wanted == 0:
+            return f"Set {self.setting}=0, or return fewer and smaller tensors from the dataset."
+        if self.current == 0:
+            return f"Do this work once and cache it, do it for a whole batch at a time, or set {self.setting}."
+        return (
+            f"The workers cannot keep up. Make this work cheaper, or do it once and cache it, or raise {self.setting}."
+        )
+
+
+@dataclass(frozen=True)
+class PinnedMemory(Remedy):
+    sentence = "Pass pin_memory=True to the DataLoader, and non_blocking=True to .to()."
+
+
+@dataclass(frozen=True)
+class OptimizerOption(Remedy):
+    """Set an option to True where the optimizer of this class is made."""
+
+    optimizer: str
+    name: Literal["fused", "foreach"]
+
+    @property
+    def sentence(self) -> str:
+        otherwise = ", or write it with torch._foreach operators" if self.name == "foreach" else ""
+        return f"Pass {self.name}=True where it is made{otherwise}."
+
+
+@dataclass(frozen=True)
+class SparseGradients(Remedy):
+    table: tuple[int, ...]  # The shape of the embedding's weight.
+    sentence = "Pass sparse=True to the embedding, and train it with SparseAdam or SGD."
+
+
+@dataclass(frozen=True)
+class FreezeWeights(Remedy):
+    within: str | None  # The module that holds all the weights that are in no optimizer.
+    sentence = "Call requires_grad_(False) on the weights that are not trained, or run that part under torch.no_grad()."
+
+
+@dataclass(frozen=True)
+class InferenceMode(Remedy):
+    sentence = "Run it under torch.inference_mode() or torch.no_grad(). That also frees its activations at once."
+
+
+@dataclass(frozen=True)
+class AnomalyModeOff(Remedy):
+    sentence = "Remove torch.autograd.set_detect_anomaly(True), or detect_anomaly()."
+
+
+@dataclass(frozen=True)
+class Autocast(Remedy):
+    device_type: str
+    dtype: str
+    has_tf32: bool
+
+    @property
+    def sentence(self) -> str:
+        otherwise = ', or torch.set_float32_matmul_precision("high")' if self.has_tf32 else ""
+        return (
+            f'Use torch.autocast("{self.device_type}", torch.{self.dtype}){otherwise}. Check that the results hold up.'
+        )
+
+
+@dataclass(frozen=True)
+class Float32(Remedy):
+    instead_of: str
+
+    @property
+    def sentence(self) -> str:
+        if self.instead_of == "float64":
+            return "Convert the data and the model with .float(). NumPy makes float64 arrays unless told otherwise."
+        return "Compute in float32 here."
+
+
+@dataclass(frozen=True)
+class ChannelsLast(Remedy):
+    sentence = "Try channels_last, or a smaller, undilated kernel. On a CPU, try torch.set_flush_denormal(True)."
+
+
+@dataclass(frozen=True)
+class Compile(Remedy):
+    """Call torch.compile with these arguments."""
+
+    mode: Literal["default", "reduce-overhead"] = "default"
+    dynamic: bool | None = None
+
+    @property
+    def sentence(self) -> str:
+        if self.dynamic:
+            return "Pad inputs to a few fixed shapes or pass dynamic=True, and pass changing numbers as tensors."
+        if self.mode == "reduce-overhead":
+            return f'Use torch.compile(mode="{self.mode}") or CUDA graphs, or a larger batch.'
+        return "Fuse them with torch.compile, or call a fused operator such as F.rms_norm."
+
+
+@dataclass(frozen=True)
+class UseCache(Remedy):
+    sentence = (
+        "Pass the model only the new token and its cache of keys and values, or call generate() with use_cache=True."
+    )
+
+
+@dataclass(frozen=True)
+class ThreadCount(Remedy):
+    threads: int
+
+    @property
+    def sentence(self) -> str:
+        return f"Call torch.set_num_threads({self.threads}), or set OMP_NUM_THREADS={self.threads}."
+
+
+@dataclass(frozen=True)
+class UnsetVariable(Remedy):
+    name: str
+
+    @property
+    def sentence(self) -> str:
+        return f"Unset {self.name}."
+
+
+@dataclass(frozen=True)
+class SkipCollections(Remedy):
+    sentence = "Remove gc.collect(), or call it once in hundreds of steps. Tensors are freed without it."
+
+
+@dataclass(frozen=True)
+class FreezeHeap(Remedy):
+    sentence = (
+        "Call gc.freeze() after set-up, or raise gc.set_threshold(). Or keep fewer small objects: this line was "
+        "allocating when collections began."
+    )
+
+
+@dataclass(frozen=True)
+class NoSync(Remedy):
+    batches: int  # The number whose gradients are accumulated in a step.
+    sentence = (
+        "While accumulating, run all but the last batch under DDP's no_sync() or FSDP's "
+        "set_requires_gradient_sync(False)."
+    )

@@ -1,45 +1,47 @@
-"""Says what caused each stall, from the most exact evidence that accounts for it."""
+"""Says what caused each stall, from the most exact evidence that accounts for it.
+
+Timers come first, then the sampled stack as `activities.py` classifies it, and then the recorded operators.
+"""
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Annotated, TypedDict
+from collections.abc import Iterator, Mapping
+from typing import Annotated, NamedTuple, TypedDict
 
-from stepscope.analyses.common.scope import main_scope
-from stepscope.analyses.common.stacks import StackFrame, StackTable, library_call
+from stepscope.analyses.common.scope import Scope
+from stepscope.analyses.common.stacks import StackTable, library_call
 from stepscope.analyses.contention import is_computing, share_taken_by_others
-from stepscope.analyses.table import Data
 from stepscope.contract.results import SourceFile, SourceFunction, SourceLine
-from stepscope.contract.warnings import NOISY_STEPS, RING_OVERWRITTEN, warning
-from stepscope.diagnose.activities import built_in_callee, evident_activity, may_be_torch
-from stepscope.diagnose.budget.pieces import Activity
+from stepscope.contract.warnings import NOISY_STEPS, RING_OVERWRITTEN, WarningRow, warning
+from stepscope.diagnose.activities import (
+    Activity,
+    built_in_callee,
+    collection_activity,
+    evident_activity,
+    is_called_by_autograd,
+    is_in_data_loader,
+    is_waiting_for_ranks,
+    may_be_torch,
+)
 from stepscope.diagnose.wording import ms
-from stepscope.ingest.derive.tables.ranks import waits_for_ranks
 from stepscope.store.database import Database, Row
 
-_MOST = 0.5  # of the extra time, which a cause must account for
+_MOST = 0.5  # A cause must account for this share of the extra time.
 _MOSTLY_OFF_THE_CPU = 0.25
 _NEARLY_ALL = 0.75
-_BEYOND_NOISE = 4  # times the usual step, from which it is a stall whatever the cause, on a quiet machine
+_BEYOND_NOISE = 4  # From this many times the usual step, on a quiet machine, it is a stall whatever the cause.
 _STEPS_NAMED = 5
-# More than the sampler ever sleeps; and with the flight recorder, more than it takes a step to be late.
-_LONG_SILENCE_NS, _STEPS_OF_SILENCE, _LEAST_SILENCE_NS = 160e6, 1.6, 20e6
-_RUNS_PYTHON = re.compile(r"autograd::|torch::autograd::|\w+$")  # a hook's node, or a function of the user's
+_LONG_SILENCE_NS = 160e6  # The sampler never sleeps this long.
+# With the flight recorder it wakes once a step is late, which takes less than these two together.
+_STEPS_OF_SILENCE = 1.6
+_LEAST_SILENCE_NS = 20e6
+_EARLY_RING_NS = 1e10  # The ring of a step that never ends was saved early in it, and need not explain more than this.
+_RUNS_PYTHON = re.compile(r"autograd::|torch::autograd::|\w+$")  # These are a hook's node, or a function of the user's.
 _WAITS_FOR_THE_GPU = re.compile(r"aten::(_local_scalar_dense|item|nonzero|copy_)$|cuda\w*Synchronize|cudaMemcpy")
-_BY_ACTIVITY = {
-    Activity.COMPILING: ("compile", "torch.compile was compiling"),
-    Activity.IMPORTING: ("import", "an import"),
-    Activity.IO: ("io", "input or output (I/O)"),
-    Activity.SLEEP: ("sleep", "a sleep or wait"),
-    Activity.NUMPY: ("python", "Python, in NumPy or another library"),
-    Activity.PYTHON: ("python", "Python code"),
-    Activity.TRACEBACKS: ("python", "Python, formatting a traceback"),
-}
 _NOISE = "noise"
-_OF_THE_MODEL = ("forward", "backward", "optimizer")
+_PHASES_OF_THE_MODEL = ("forward", "backward", "optimizer")
 # When ranks stall together, the cause is on the one that was not merely waiting.
 _LEAST_TELLING = ("communication", _NOISE, "unknown", "blocked", "gpu")
-_KEYS = ("step", "duration_ns", "usual_ns", "has_ended", "phase", "rank", "operators", "overwritten")
 
 
 class Stall(TypedDict):
@@ -63,7 +65,18 @@ class Stall(TypedDict):
     ranks: Annotated[int, "The number of ranks that stalled in this step"]
 
 
-def stalls(database: Database) -> Data:
+class _Cause(NamedTuple):
+    kind: str
+    words: str
+
+
+_OTHER_RANKS = _Cause("communication", "waiting for other ranks")
+
+
+def explain_stalls(
+    database: Database, scope: Scope, taken_by_others: Mapping[int, float | None]
+) -> tuple[list[Stall], list[WarningRow]]:
+    """`taken_by_others` is the share of a core that a busy machine took, for the processes of which that is known."""
     rows = database.rows(
         """
         SELECT stalls.*, origin, watched, flight_recorder, threads, coalesce(world_size, 1) > 1 AS has_peers,
@@ -74,174 +87,189 @@ def stalls(database: Database) -> Data:
         FROM stalls JOIN processes USING (process) ORDER BY stalls.rank, process, step
         """
     )
-    stacks = {process: StackTable(database, process) for process in {row["process"] for row in rows}}
-    runs_of_a_rank = len({row["process"] for row in rows}) > len({row["rank"] for row in rows})
-    taken = _taken_by_others(database) if rows else {}
+    if not rows:
+        return [], []
+    taken, stacks = dict(taken_by_others), {}
+    for process in database.rows("FROM processes SEMI JOIN stalls USING (process)"):
+        stacks[process["process"]] = StackTable(database, process["process"])
+        if process["process"] not in taken:
+            taken[process["process"]] = share_taken_by_others(database, scope, process)
+    # Ranks that stall in the same step are one stall, but processes of one rank are separate runs.
+    are_separate_runs = len(stacks) > len({row["rank"] for row in rows})
     by_step = defaultdict(list)
     for row in rows:
-        row["share_of_a_core"] = 1 - (taken[row["process"]] or 0)
-        by_step[row["process"] * runs_of_a_rank, row["step"]].append(_described(row, stacks[row["process"]]))
-    found = [max(alike, key=_how_telling) | {"ranks": len(alike)} for _, alike in sorted(by_step.items())]
-    noisy = [each["step"] for each in found if each["kind"] == _NOISE]
-    found = [each for each in found if each["kind"] != _NOISE]
-    lost = sum(each["overwritten"] or 0 for each in found)
-    message = "A stall's first operators were overwritten; a larger --flight-megabytes would have kept them."
-    warnings = [warning(RING_OVERWRITTEN, message, lost)] if lost else []
-    return {"stalls": found, "warnings": warnings + _noise_warnings(noisy)}
+        stall = _SlowStep(row, stacks[row["process"]]).explained(1 - (taken[row["process"]] or 0))
+        by_step[row["process"] if are_separate_runs else 0, row["step"]].append(stall)
+    found: list[Stall] = [{**max(alike, key=_how_telling), "ranks": len(alike)} for _, alike in sorted(by_step.items())]
+    stalls = [each for each in found if each["kind"] != _NOISE]
+    return stalls, list(_warnings(stalls, [each["step"] for each in found if each["kind"] == _NOISE]))
 
 
-def _taken_by_others(database: Database) -> dict[int, float | None]:
-    scope, processes = main_scope(database), database.rows("FROM processes SEMI JOIN stalls USING (process)")
-    return {each["process"]: share_taken_by_others(database, scope, each) for each in processes}
-
-
-def _noise_warnings(steps: list[int]) -> list[Row]:
-    if not steps:
-        return []
-    named = ", ".join(map(str, steps[:_STEPS_NAMED])) + " and others" * (len(steps) > _STEPS_NAMED)
-    message = (
-        f"Step{'s' * (len(steps) > 1)} {named} took longer than usual, with no sign of a cause in the program. A busy "
-        "machine does that, so it is not counted as a stall."
-    )
-    return [warning(NOISY_STEPS, message, len(steps))]
-
-
-def _how_telling(stall: Row) -> tuple[int, int]:
+def _how_telling(stall: Stall) -> tuple[int, int]:
     kind = stall["kind"]
     return _LEAST_TELLING.index(kind) if kind in _LEAST_TELLING else len(_LEAST_TELLING), stall["duration_ns"]
 
 
-def _described(stall: Row, stacks: StackTable) -> Row:
-    frames = stacks[stall["stack"]]
-    kind, cause = _cause(stall, frames, stall["callee"] or built_in_callee(frames))
-    if _is_noise(stall, kind, frames):
-        kind = _NOISE
-    if kind == "input" and stall["worker_stack"] is not None:
-        frames, cause = stacks[stall["worker_stack"]], f"{cause}, whose worker was slow"
-    own = next((frame for frame in reversed(frames) if frame.is_users and kind != "gpu"), None)
-    return {
-        **{key: stall[key] for key in _KEYS},
-        "kind": kind,
-        "cause": cause,
-        "file": own and own.file,
-        "line": own and own.line,
-        "function": own and own.function,
-        "operator": stall["operator"] if kind == "operator" else None,
-        "ring": stall["ring"] and f"processes/{stall['origin']}/{stall['ring']}",
-    }
+def _warnings(stalls: list[Stall], noisy_steps: list[int]) -> Iterator[WarningRow]:
+    if lost := sum(each["overwritten"] or 0 for each in stalls):
+        message = "A stall's first operators were overwritten; a larger --flight-megabytes would have kept them."
+        yield warning(RING_OVERWRITTEN, message, lost)
+    if noisy_steps:
+        named = ", ".join(map(str, noisy_steps[:_STEPS_NAMED]))
+        others = " and others" if len(noisy_steps) > _STEPS_NAMED else ""
+        message = (
+            f"{'Steps' if len(noisy_steps) > 1 else 'Step'} {named}{others} took longer than usual, with no sign of a "
+            "cause in the program. A busy machine does that, so it is not counted as a stall."
+        )
+        yield warning(NOISY_STEPS, message, len(noisy_steps))
 
 
-def _is_noise(stall: Row, kind: str, frames: Sequence[StackFrame]) -> bool:
-    """Whether a step that was only a few times too long did nothing but its usual work, with fewer cores."""
-    is_slight = (
-        stall["has_ended"] and stall["duration_ns"] * stall["share_of_a_core"] < _BEYOND_NOISE * stall["usual_ns"]
-    )
-    if not (stall["watched"] and is_slight) or stall["ring"] or kind in ("gc", "compile", "gpu", "communication"):
-        return False
-    # An operator's thread spins while it waits for another that has no core, so its CPU time grows too.
-    may_have_spun = kind in ("operator", "unknown") and (stall["threads"] or 1) > 1 and not stall["on_gpu"]
-    extra = stall["duration_ns"] - stall["usual_ns"]
-    lacked_a_core = stall["on_cpu_ns"] is not None and stall["on_cpu_ns"] < _MOST * extra and not stall["on_gpu"]
-    computed = is_computing(frames, stall["callee"], stall["phase"]) if frames else stall["phase"] in _OF_THE_MODEL
-    return bool(may_have_spun or lacked_a_core) and computed
+class _SlowStep:
+    """The evidence about one row of the table `stalls`."""
+
+    def __init__(self, row: Row, stacks: StackTable) -> None:
+        self._row, self._stacks = row, stacks
+        self._frames = stacks[row["stack"]]
+        self._callee: str | None = row["callee"] or built_in_callee(self._frames)
+        self._extra_ns: float = row["duration_ns"] - row["usual_ns"]
+
+    def explained(self, share_of_a_core: float) -> Stall:
+        row, frames = self._row, self._frames
+        kind, cause = self._cause()
+        if self._is_noise(kind, share_of_a_core):
+            kind = _NOISE
+        if kind == "input" and row["worker_stack"] is not None:
+            frames, cause = self._stacks[row["worker_stack"]], f"{cause}, whose worker was slow"
+        own = next((frame for frame in reversed(frames) if frame.is_users and kind != "gpu"), None)
+        return {
+            "step": row["step"],
+            "duration_ns": row["duration_ns"],
+            "usual_ns": row["usual_ns"],
+            "has_ended": row["has_ended"],
+            "phase": row["phase"],
+            "rank": row["rank"],
+            "operators": row["operators"],
+            "overwritten": row["overwritten"],
+            "kind": kind,
+            "cause": cause,
+            "file": own.file if own else None,
+            "line": own.line if own else None,
+            "function": own.function if own else None,
+            "operator": row["operator"] if kind == "operator" else None,
+            "ring": row["ring"] and f"processes/{row['origin']}/{row['ring']}",
+            "ranks": 1,
+        }
+
+    def _cause(self) -> _Cause:
+        row, frames, extra_ns = self._row, self._frames, self._extra_ns
+        if self._explains("in_gc_ns", extra_ns):
+            return self._of_activity(collection_activity(self._callee))
+        if self._explains("compiling_ns", extra_ns):
+            return self._of_activity(Activity.COMPILING)
+        hangs_in_a_loader = not row["has_ended"] and is_in_data_loader(frames)
+        if hangs_in_a_loader or (row["phase"] == "input" and self._explains("in_phase_ns", extra_ns)):
+            return self._of_activity(Activity.INPUT)
+        if row["has_ended"] and not self._explains("on_host_ns", extra_ns):
+            return _Cause("gpu", f"the GPU's work in {row['phase']}, while the host ran as usual")
+        if row["has_peers"] and is_waiting_for_ranks(frames, self._callee):
+            return _OTHER_RANKS
+        activity = evident_activity(frames, self._callee) if frames else None
+        if activity is Activity.COMPILING or activity is Activity.IMPORTING:
+            return self._of_activity(activity)
+        if self._kept_the_sampler_out():
+            if self._is_off_cpu(extra_ns):
+                return _Cause("blocked", "the whole process was held up (stopped, swapping, or blocked with the GIL)")
+            if not self._explains("in_operators_ns", extra_ns):
+                return _Cause("python", f"Python held the GIL, in or shortly before {self._called() or 'this line'}")
+        if activity:
+            return self._of_activity(activity, self._called())
+        if not row["has_ended"]:
+            extra_ns = min(extra_ns, max(row["in_operators_ns"] or 0, row["in_collectives_ns"] or 0, _EARLY_RING_NS))
+        return self._in_torch_or_python(extra_ns)
+
+    def _in_torch_or_python(self, extra_ns: float) -> _Cause:
+        row, frames, operator = self._row, self._frames, self._row["operator"]
+        in_operators = self._explains("in_operators_ns", extra_ns)
+        may_be_waiting = not (in_operators or is_called_by_autograd(frames))
+        if may_be_waiting and self._explains("in_collectives_ns", extra_ns):
+            return _OTHER_RANKS
+        in_one = in_operators and row["operator_ns"] - (row["operator_usual_ns"] or 0) >= _MOST * extra_ns
+        if in_one and row["on_gpu"] and _WAITS_FOR_THE_GPU.match(operator):
+            return _Cause("gpu", f"waiting for the GPU in {operator}")
+        if self._is_off_cpu(extra_ns):
+            if may_be_waiting and row["has_peers"] and row["phase"] == "backward":
+                return _OTHER_RANKS
+            where = _within("off the CPU", operator if in_one else self._called())
+            return _Cause("blocked", f"{where} (blocked, stopped, or kept from a core or the GIL)")
+        if in_one and _RUNS_PYTHON.match(operator) and frames and frames[-1].is_users:
+            return _Cause("python", f"Python code inside {operator}")
+        if in_one:
+            return _Cause("operator", self._slow_operator())
+        if in_operators:
+            return _Cause("operator", f"{ms(row['in_operators_ns'])} more in many operators, most of all {operator}")
+        if not frames:
+            return _Cause("unknown", f"extra time in the phase {row['phase']}" if row["phase"] else "unknown")
+        is_torch = row["in_operators_ns"] is None and may_be_torch(frames, self._callee)
+        return self._of_activity(Activity.TORCH if is_torch else Activity.PYTHON, self._called())
+
+    def _of_activity(self, activity: Activity, called: str | None = None) -> _Cause:
+        return _Cause(activity.kind, _within(activity.words.format(callee=self._callee), called))
+
+    def _explains(self, column: str, extra_ns: float) -> bool:
+        return bool((self._row[column] or 0) >= _MOST * extra_ns)
+
+    def _is_noise(self, kind: str, share_of_a_core: float) -> bool:
+        """Whether a step that was only a few times too long did nothing but its usual work, with fewer cores."""
+        row = self._row
+        is_slight = row["has_ended"] and row["duration_ns"] * share_of_a_core < _BEYOND_NOISE * row["usual_ns"]
+        has_a_cause = kind in ("gc", "compile", "gpu", "communication")
+        if not (row["watched"] and is_slight) or row["ring"] or row["on_gpu"] or has_a_cause:
+            return False
+        # An operator's thread spins while it waits for another that has no core, so its CPU time grows too.
+        may_have_spun = kind in ("operator", "unknown") and (row["threads"] or 1) > 1
+        lacked_a_core = row["on_cpu_ns"] is not None and row["on_cpu_ns"] < _MOST * self._extra_ns
+        if not (may_have_spun or lacked_a_core):
+            return False
+        if not self._frames:
+            return row["phase"] in _PHASES_OF_THE_MODEL
+        return is_computing(self._frames, row["callee"], row["phase"])
+
+    def _kept_the_sampler_out(self) -> bool:
+        """If so, its one sample shows where Python next let go of the GIL, and says little of what came before."""
+        row, least = self._row, _LONG_SILENCE_NS
+        if row["flight_recorder"]:
+            least = min(least, _STEPS_OF_SILENCE * row["usual_ns"] + _LEAST_SILENCE_NS)
+        return bool(row["watched"] and (row["unsampled_ns"] or 0) > max(least, _NEARLY_ALL * self._extra_ns))
+
+    def _is_off_cpu(self, extra_ns: float) -> bool:
+        row = self._row
+        # On a GPU, the stepping thread always sleeps through backward.
+        is_known = row["on_cpu_ns"] is not None and not (row["on_gpu"] and row["phase"] == "backward")
+        return is_known and bool(row["on_cpu_ns"] < _MOSTLY_OFF_THE_CPU * extra_ns)
+
+    def _slow_operator(self) -> str:
+        row = self._row
+        calls, usual_calls = row["operator_calls"], row["operator_usual_calls"]
+        text = f"the operator {row['operator']} took {ms(row['operator_ns'])}"
+        if calls > 1:
+            text += f" in {calls:,} calls"
+        if usual_calls is None:
+            return text
+        if not usual_calls:
+            return f"{text}, and other steps do not call it"
+        text += f", usually {ms(row['operator_usual_ns'])}"
+        return text if usual_calls == calls else f"{text} in {usual_calls:,}"
+
+    def _called(self) -> str | None:
+        """Name the function that the user's line called."""
+        if not (called := library_call(self._frames)):
+            return None if self._callee == "operator" else self._callee
+        module = (called.file or "").removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
+        if module == "module":  # Every layer is called through torch's module.py, so that says nothing.
+            return None
+        is_method = "." in called.function  # Its class then says enough.
+        return called.function if is_method else f"{module}.{called.function}"
 
 
-def _cause(stall: Row, frames: Sequence[StackFrame], callee: str | None) -> tuple[str, str]:
-    extra = stall["duration_ns"] - stall["usual_ns"]
-
-    def explains(key: str) -> bool:
-        return bool((stall[key] or 0) >= _MOST * extra)
-
-    if explains("in_gc_ns"):
-        return "gc", "garbage collection" + f" in {callee}" * (callee or "").endswith("collect")
-    if explains("compiling_ns"):
-        return _BY_ACTIVITY[Activity.COMPILING]
-    is_loading = any("torch/utils/data/" in (frame.file or "") for frame in frames)
-    if (stall["phase"] == "input" and explains("in_phase_ns")) or (is_loading and not stall["has_ended"]):
-        return "input", "waiting for input from the DataLoader"
-    if stall["has_ended"] and not explains("on_host_ns"):
-        return "gpu", f"the GPU's work in {stall['phase']}, while the host ran as usual"
-    if stall["has_peers"] and _waits_for_ranks(frames, callee):
-        return "communication", "waiting for other ranks"
-    activity = evident_activity(frames, callee) if frames else None
-    if _kept_the_sampler_out(stall) and activity not in (Activity.COMPILING, Activity.IMPORTING):
-        if _is_off_cpu(stall, extra):
-            return "blocked", "the whole process was held up (stopped, swapping, or blocked with the GIL)"
-        if not explains("in_operators_ns"):
-            return "python", f"Python held the GIL, in or shortly before {_called(frames, callee) or 'this line'}"
-    if activity:
-        kind, text = _BY_ACTIVITY[activity]
-        is_named = activity not in (Activity.COMPILING, Activity.IMPORTING) and (name := _called(frames, callee))
-        return kind, f"{text} in {name}" if is_named else text
-    if not stall["has_ended"]:  # the ring was saved early in it
-        extra = min(extra, max(stall["in_operators_ns"] or 0, stall["in_collectives_ns"] or 0, 1e10))
-    if explains("in_collectives_ns") and not explains("in_operators_ns") and not _is_called_by_autograd(frames):
-        return "communication", "waiting for other ranks"
-    return _in_torch_or_python(stall, frames, callee, extra)
-
-
-def _kept_the_sampler_out(stall: Row) -> bool:
-    """Then its one sample shows where Python next let go of the GIL, and says little of what came before."""
-    silence, least = stall["unsampled_ns"] or 0, _LONG_SILENCE_NS
-    if stall["flight_recorder"]:
-        least = min(least, _STEPS_OF_SILENCE * stall["usual_ns"] + _LEAST_SILENCE_NS)
-    return bool(stall["watched"] and silence > max(least, _NEARLY_ALL * (stall["duration_ns"] - stall["usual_ns"])))
-
-
-def _is_off_cpu(stall: Row, extra: int) -> bool:
-    # On a GPU, the stepping thread always sleeps through backward.
-    is_known = stall["on_cpu_ns"] is not None and not (stall["on_gpu"] and stall["phase"] == "backward")
-    return is_known and bool(stall["on_cpu_ns"] < _MOSTLY_OFF_THE_CPU * extra)
-
-
-def _in_torch_or_python(stall: Row, frames: Sequence[StackFrame], callee: str | None, extra: int) -> tuple[str, str]:
-    in_operators = (stall["in_operators_ns"] or 0) >= _MOST * extra
-    in_one = in_operators and stall["operator_ns"] - (stall["operator_usual_ns"] or 0) >= _MOST * extra
-    if in_one and stall["on_gpu"] and _WAITS_FOR_THE_GPU.match(stall["operator"]):
-        return "gpu", f"waiting for the GPU in {stall['operator']}"
-    if _is_off_cpu(stall, extra):
-        if stall["has_peers"] and stall["phase"] == "backward" and not (in_operators or _is_called_by_autograd(frames)):
-            return "communication", "waiting for other ranks"
-        inside = stall["operator"] if in_one else _called(frames, callee)
-        where = f" in {inside}" * bool(inside)
-        return "blocked", f"off the CPU{where} (blocked, stopped, or kept from a core or the GIL)"
-    if in_one and _RUNS_PYTHON.match(stall["operator"]) and frames and frames[-1].is_users:
-        return "python", f"Python code inside {stall['operator']}"
-    if in_one:
-        return "operator", _slow_operator(stall)
-    if in_operators:
-        return "operator", f"{ms(stall['in_operators_ns'])} more in many operators, most of all {stall['operator']}"
-    if not frames:
-        return "unknown", f"extra time in the phase {stall['phase']}" if stall["phase"] else "unknown"
-    name = _called(frames, callee)
-    if stall["in_operators_ns"] is None and may_be_torch(frames, callee):
-        return "operator", "torch's operators" + f" in {name}" * bool(name)
-    return "python", "Python code" + f" in {name}" * bool(name)
-
-
-def _slow_operator(stall: Row) -> str:
-    calls, usual_calls, usual_ns = stall["operator_calls"], stall["operator_usual_calls"], stall["operator_usual_ns"]
-    text: str = f"the operator {stall['operator']} took {ms(stall['operator_ns'])}"
-    text += f" in {calls:,} calls" if calls > 1 else ""
-    if usual_calls is None:
-        return text
-    if not usual_calls:
-        return f"{text}, and other steps do not call it"
-    return f"{text}, usually {ms(usual_ns)}" + (f" in {usual_calls:,}" if usual_calls != calls else "")
-
-
-def _called(frames: Sequence[StackFrame], callee: str | None) -> str | None:
-    """What the user's line called."""
-    if called := library_call(frames):
-        library = (called.file or "").removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
-        is_method = "." in called.function  # whose class says enough
-        return None if library == "module" else called.function if is_method else f"{library}.{called.function}"
-    return None if callee == "operator" else callee
-
-
-def _waits_for_ranks(frames: Sequence[StackFrame], callee: str | None) -> bool:
-    return bool(frames) and (waits_for_ranks(frames[-1].file, frames[-1].function) or (callee or "").endswith(".wait"))
-
-
-def _is_called_by_autograd(frames: Sequence[StackFrame]) -> bool:
-    return any(frame.function == "_engine_run_backward" for frame in frames[:-1])
+def _within(activity: str, function: str | None) -> str:
+    return f"{activity} in {function}" if function else activity

@@ -1,133 +1,158 @@
 """The operators that the program and autograd called in the recorded steps, with their work."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from operator import itemgetter
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
 from stepscope.analyses.common.roofline import rated
-from stepscope.diagnose.budget.pieces import Operation, repeated_calls
-from stepscope.diagnose.replay.recorded_steps import RecordedSteps
-from stepscope.diagnose.replay.segments import USUAL_NS_PER_SEGMENT, less_per_event
+from stepscope.analyses.common.stacks import Line
+from stepscope.diagnose.budget.pieces import SAME_IN_LIKE_CALLS, Operation
+from stepscope.diagnose.replay.recorded_steps import RecordedSteps, event_rows
+from stepscope.diagnose.replay.segments import without_profiler_cost
 from stepscope.ingest.recording import EVALUATES_A_NODE
 from stepscope.peaks.peak import Peaks
 from stepscope.store.arrays import Array, find, pick, sum_by
-from stepscope.store.database import Database
+from stepscope.store.database import Database, Row
 from stepscope.store.intervals import containing
 from stepscope.store.schema import PHASES
 
 _OPERATOR = re.compile(r"(?!autograd::|torch::autograd::)\w+::|triton_")
 _COMPILED = re.compile(r"Torch-Compiled Region|CompiledFunction|## Call CompiledFxGraph")
 _MOST_OPERATIONS = 100_000
-_OUTLIER = 2
+_OUTLIER = 2  # times the median of like calls
+_FEWEST_FOR_A_MEDIAN = 3
 
 
-def calls_of_operators(stretch: RecordedSteps) -> Array:
-    """For each event, the outermost operator around it, or -1. Autograd's nodes and regions are not operators."""
-    events, tree = stretch.events, stretch.tree
-    is_operator = events["is_operator"] & stretch.named(events, _OPERATOR.match)
+class Cell(NamedTuple):
+    """The operators of one line in one phase. Samples cannot tell them apart, so they are sized together."""
+
+    phase: str
+    place: Line
+
+
+def outermost_operators(recorded: RecordedSteps) -> Array:
+    """For each event, find the outermost operator around it, or -1. Autograd's nodes and regions are not operators."""
+    events, tree = recorded.events, recorded.tree
+    is_operator = events["is_operator"] & recorded.named(events, _OPERATOR.match)
     return tree.nearest(tree.outermost(is_operator))
 
 
-def load_operations(database: Database, stretch: RecordedSteps, peaks: Peaks, call: Array) -> list[Operation]:
-    """In the order in which they ran."""
-    events, work, tree = stretch.events, stretch.work, stretch.tree
-    count, step = len(call), containing(stretch.steps, events["start"])
-    rows = np.flatnonzero((call == np.arange(count)) & (step >= 0) & (events["phase"] >= 0))
+class OperatorCalls:
+    """The outermost operators in the order in which they ran. They become pieces once their cells are sized.
+
+    By cell, `own_ns` is their time in a recorded step without the profiler's cost, and `window_ns` is the same with it.
+    """
+
+    def __init__(self, database: Database, recorded: RecordedSteps, peaks: Peaks, outermost: Array) -> None:
+        self._recorded = recorded
+        self._calls = _load_calls(database, recorded, outermost)
+        if self._calls:
+            _add_costs(database, recorded, peaks, outermost, self._calls)
+            _trim_outliers(self._calls.values(), recorded.has_device)
+        self.own_ns: dict[Cell, float] = defaultdict(float)
+        self.window_ns: dict[Cell, float] = defaultdict(float)
+        lengths = (recorded.events["end"] - recorded.events["start"]).tolist()
+        for row, call in self._calls.items():
+            cell = Cell(call["phase"], call["place"])
+            self.own_ns[cell] += self._per_step(call["host_ns"])
+            self.window_ns[cell] += self._per_step(lengths[row])
+
+    def pieces(self, sizes: Mapping[Cell, float]) -> list[Operation]:
+        """Share each cell's size among its calls. Those of a cell that has no size get no time."""
+        factors: dict[tuple[str, Line], float] = {cell: ns / self.own_ns[cell] for cell, ns in sizes.items()}
+        made: dict[int, Operation] = {}
+        for row, call in self._calls.items():
+            ns = self._per_step(call["host_ns"]) * factors.get((call["phase"], call["place"]), 0)
+            fields: Row = {**call, "ns": ns, "forward": made.get(call["forward"])}
+            made[row] = Operation(**fields)
+        return list(made.values())
+
+    def _per_step(self, operator_ns: float) -> float:
+        return (operator_ns + self._recorded.host_costs.call_ns) / self._recorded.count
+
+
+def _load_calls(database: Database, recorded: RecordedSteps, outermost: Array) -> dict[int, Row]:
+    """Return the fields of each `Operation` by its row, with a row in place of its `forward`."""
+    events, work, tree = recorded.events, recorded.work, recorded.tree
+    count, step = len(outermost), containing(recorded.steps, events["start"])
+    rows = np.flatnonzero((outermost == np.arange(count)) & (step >= 0) & (events["phase"] >= 0))
     rows = rows[np.argsort(events["start"][rows], kind="stable")][:_MOST_OPERATIONS]
     if not len(rows):
-        return []
-    inside = sum_by(call, np.ones(count, np.int64), count)
-    host_ns = less_per_event(events["end"] - events["start"], 2 * USUAL_NS_PER_SEGMENT * inside)
-    launcher = pick(call, stretch.launchers)
-    work_ns = sum_by(launcher, work["end"] - work["start"], count) if stretch.has_device else host_ns
-    node = tree.nearest(stretch.named(events, lambda name: name.startswith(EVALUATES_A_NODE) or "Backward" in name))
-    is_compiled = tree.nearest(stretch.named(events, _COMPILED.match)) >= 0
+        return {}
+    nested = sum_by(outermost, np.ones(count, np.int64), count)
+    host_ns = without_profiler_cost(events["end"] - events["start"], recorded.host_costs.profiler_event_ns * nested)
+    launcher = pick(outermost, recorded.launchers)
+    work_ns = sum_by(launcher, work["end"] - work["start"], count) if recorded.has_device else host_ns
+    node = tree.nearest(recorded.named(events, lambda name: name.startswith(EVALUATES_A_NODE) or "Backward" in name))
+    is_compiled = tree.nearest(recorded.named(events, _COMPILED.match)) >= 0
 
     details = database.arrays(
         f"""
         SELECT id, coalesce(shapes, '') AS shapes, coalesce(strides, '') AS strides, coalesce(graph, '') AS graph,
                coalesce(forward, -1) AS forward
-        FROM events WHERE {stretch.where} AND kind = 'operator'
+        FROM events WHERE {recorded.where} AND kind = 'operator'
         """
     )
-    row_of_detail = _rows_of(stretch, details["id"])
+    row_of_detail = event_rows(events, details["id"])
+    has_unused_node = np.isin(rows, pick(outermost, row_of_detail[details["graph"] == "unused"]))
     detail = find(row_of_detail, np.arange(len(row_of_detail)), rows)
-    has_unused_node = set(pick(call, row_of_detail[details["graph"] == "unused"]).tolist())
-    operations: dict[int, Operation] = {}
-    for (
-        row,
-        shapes,
-        strides,
-        graph,
-        forward,
-        at_step,
-        phase,
-        place,
-        name,
-        module,
-        host,
-        worked,
-        nested,
-        its_node,
-    ) in zip(
-        *(column.tolist() for column in (rows, *(details[key][detail] for key in ("shapes", "strides", "graph")))),
-        pick(call, _rows_of(stretch, details["forward"][detail])).tolist(),
-        *(column[rows].tolist() for column in (step, events["phase"], events["place"], events["name"])),
-        *(column[rows].tolist() for column in (events["module"], host_ns, work_ns, inside, pick(events["name"], node))),
-        strict=True,
-    ):
-        operations[row] = Operation(
-            phase=PHASES[phase],
-            place=stretch.lines[place],
-            row=row,
-            step=at_step,
-            name=stretch.names[name],
-            module=module,
-            inputs=(shapes or None, strides or None),
-            events=nested,
-            host_ns=host,
-            work_ns=worked,
-            node=stretch.names[its_node].removeprefix(EVALUATES_A_NODE) if its_node >= 0 else None,
-            forward=operations.get(forward),
-            graph="unused" if row in has_unused_node else graph or None,
-            is_compiled=bool(is_compiled[row]),
-        )
-    _add_work(database, stretch, peaks, call, operations)
-    listed = list(operations.values())
-    _trim_outliers(listed, stretch.has_device)
-    return listed
+    shapes, strides, graphs = (
+        [text or None for text in details[key][detail].tolist()] for key in ("shapes", "strides", "graph")
+    )
+    node_names = [name.removeprefix(EVALUATES_A_NODE) for name in recorded.names]
+    columns = {
+        "row": rows.tolist(),
+        "step": step[rows].tolist(),
+        "phase": [PHASES[code] for code in events["phase"][rows].tolist()],
+        "place": [recorded.lines[code] for code in events["place"][rows].tolist()],
+        "name": [recorded.names[code] for code in events["name"][rows].tolist()],
+        "module": events["module"][rows].tolist(),
+        "inputs": list(zip(shapes, strides, strict=True)),
+        "events": nested[rows].tolist(),
+        "host_ns": host_ns[rows].tolist(),
+        "work_ns": work_ns[rows].tolist(),
+        "node": [node_names[code] if code >= 0 else None for code in pick(events["name"], node[rows]).tolist()],
+        "forward": pick(outermost, event_rows(events, details["forward"][detail])).tolist(),
+        "graph": ["unused" if unused else graph for unused, graph in zip(has_unused_node, graphs, strict=True)],
+        "is_compiled": is_compiled[rows].tolist(),
+    }
+    return {values[0]: dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)}
 
 
-def _rows_of(stretch: RecordedSteps, ids: Array) -> Array:
-    return find(stretch.events["id"], np.arange(len(stretch.events["id"])), ids)
-
-
-def _add_work(
-    database: Database, stretch: RecordedSteps, peaks: Peaks, call: Array, by_row: dict[int, Operation]
+def _add_costs(
+    database: Database, recorded: RecordedSteps, peaks: Peaks, outermost: Array, calls: dict[int, Row]
 ) -> None:
-    """An operator can hold several that are charged. The slowest says what kind of work it is."""
+    """A call can hold several charged operators. Their amounts add up, and the slowest says what kind of work it is."""
     costs = database.connection.execute(
         f"""
-        SELECT event, family, dtype, precision, aligned, flops, bytes, compute_ns, memory_ns FROM {rated(peaks)}
-        WHERE process = ? AND event IN (SELECT id FROM events WHERE {stretch.where}) ORDER BY time_ns NULLS FIRST
+        SELECT event, family, dtype, precision, aligned, flops, compute_ns, memory_ns FROM {rated(peaks)}
+        WHERE process = ? AND event IN (SELECT id FROM events WHERE {recorded.where}) ORDER BY time_ns NULLS FIRST
         """,
-        [stretch.process["process"]],
+        [recorded.process["process"]],
     ).fetchall()
-    rows = pick(call, _rows_of(stretch, np.array([cost[0] for cost in costs], np.int64)))
+    rows = pick(outermost, event_rows(recorded.events, np.array([cost[0] for cost in costs], np.int64)))
     for row, (_, family, dtype, precision, aligned, *amounts) in zip(rows.tolist(), costs, strict=True):
-        if each := by_row.get(row):
-            each.family, each.dtype, each.precision, each.is_aligned = family, dtype, precision, aligned
-            for key, amount in zip(("flops", "bytes", "compute_ns", "memory_ns"), amounts, strict=True):
+        if call := calls.get(row):
+            call.update(family=family, dtype=dtype, precision=precision, is_aligned=aligned)
+            for key, amount in zip(("flops", "compute_ns", "memory_ns"), amounts, strict=True):
                 if amount is not None:
-                    setattr(each, key, (getattr(each, key) or 0) + amount)
+                    call[key] = call.get(key, 0) + amount
 
 
-def _trim_outliers(operations: list[Operation], has_device: bool) -> None:
+def _trim_outliers(calls: Iterable[Row], has_device: bool) -> None:
     """In so few steps, one call that the system interrupted would pass for a slow operator."""
-    for calls in repeated_calls(operations):
-        if len(calls) > 2:
-            most = _OUTLIER * median(each.host_ns for each in calls)
-            for each in calls:
-                each.host_ns = min(each.host_ns, most)
-                each.work_ns = each.work_ns if has_device else each.host_ns
+    alike, likeness = defaultdict(list), itemgetter(*SAME_IN_LIKE_CALLS)
+    for call in calls:
+        alike[likeness(call)].append(call)
+    for group in alike.values():
+        if len(group) >= _FEWEST_FOR_A_MEDIAN:
+            most = _OUTLIER * median(call["host_ns"] for call in group)
+            for call in group:
+                call["host_ns"] = min(call["host_ns"], most)
+                if not has_device:
+                    call["work_ns"] = call["host_ns"]

@@ -2,87 +2,73 @@
 
 import json
 import math
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from stepscope.analyses.common.stacks import Line, StackFrame
 from stepscope.costs.model import MATRIX_FAMILIES
+from stepscope.diagnose import assumptions
+from stepscope.diagnose.activities import Activity
 
 Shape = tuple[int, ...]
-PICKS_A_TOKEN = {"argmax", "multinomial", "topk"}
+# On a GPU an operation has two times, which fixes change separately: the host's, and that of its kernels' work.
+Side = Literal["host", "work", "both"]
+
+# Operations that agree in these fields should take equally long.
+SAME_IN_LIKE_CALLS = ("name", "inputs", "place", "module", "node")
+_PICKS_A_TOKEN = {"argmax", "multinomial", "topk"}
 
 
-class Activity(Enum):
-    TORCH = auto()
-    PYTHON = auto()
-    NUMPY = auto()  # or another library that computes
-    IO = auto()
-    SLEEP = auto()
-    COLLECTION = auto()
-    CALLED_COLLECTION = auto()
-    INPUT = auto()
-    COMPILING = auto()
-    IMPORTING = auto()
-    TRACEBACKS = auto()
-
-
-@dataclass(eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Piece:
-    """`ns` is its mean share of the host's time in a step that no window slows."""
+    """A part of the host's time. `ns` is its length in a mean step that no window slows."""
 
     phase: str
     place: Line
     ns: float = 0
-    samples: float = 0  # that `ns` rests on; 0 if it was timed
-    is_claimed: bool = False
+    samples: float = 0  # The number of stack samples that `ns` rests on, or 0 if it was timed.
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class SampledPiece(Piece):
-    """Time outside the recorded operators."""
+    """Time outside the recorded operators, as seen in samples of one stack."""
 
     activity: Activity
-    kind: str | None  # of its steps
-    frames: tuple[StackFrame, ...] = ()  # outermost first
+    step_kind: str | None
+    sampled_ns: float  # Its length before the recorded operators took their part of it.
+    frames: tuple[StackFrame, ...] = ()  # The outermost comes first.
     callee: str | None = None
-    steps: frozenset[int] = frozenset()  # in which it was seen
-    seen_ns: float = 0  # in all of those
-    sampled_ns: float = field(init=False)  # `ns`, before operators took their part of it
-    comes_in_bursts: bool = False  # in few steps, so a device's backlog cannot hide it
-
-    def __post_init__(self) -> None:
-        self.sampled_ns = self.ns
+    steps: frozenset[int] = frozenset()  # The steps in which it was seen.
+    seen_ns: float = 0  # Its total over those steps.
+    comes_in_bursts: bool = False  # It falls in few steps, so a device's backlog cannot hide it.
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Operation(Piece):
     """One call of an operator by the program or by autograd, with all that it calls in turn."""
 
-    row: int  # of the stretch's events
-    step: int
+    row: int  # Its row in `RecordedSteps.events`.
+    step: int  # Its step's position in `RecordedSteps.steps`.
     name: str
     module: int
-    inputs: tuple[str | None, str | None]  # shapes and strides, as JSON
-    events: int
-    host_ns: float  # in the window, without the profiler's cost
-    work_ns: float  # the same, or on a GPU the time of its kernels
-    node: str | None = None  # the autograd node that it runs in
-    forward: "Operation | None" = None
-    graph: str | None = None  # as in the table `events`
+    inputs: tuple[str | None, str | None]  # Shapes and strides, as JSON.
+    events: int  # The number of events in it, its own included.
+    host_ns: float  # This call's length in the window, without the profiler's cost.
+    work_ns: float  # On a GPU this is the time of its kernels, and otherwise `host_ns`.
+    node: str | None = None  # The autograd node that it runs in.
+    forward: "Operation | None" = None  # The operation that made that node.
+    graph: str | None = None  # As in the table `events`.
     is_compiled: bool = False
+    # The remaining fields are known only for operators that have a formula.
     family: str | None = None
     dtype: str | None = None
     precision: str | None = None
     is_aligned: bool | None = None
     flops: int | None = None
-    bytes: int | None = None
-    compute_ns: float | None = None  # at the device's peaks
-    memory_ns: float | None = None
-    is_work_claimed: bool = False
+    compute_ns: float | None = None  # Its arithmetic at the device's peak.
+    memory_ns: float | None = None  # Its reads and writes at the device's bandwidth.
 
     @property
     def short_name(self) -> str:
@@ -90,20 +76,46 @@ class Operation(Piece):
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
-        """Of its tensors, those in lists included."""
-        return _shapes(self.inputs[0])
+        """The shapes of its input tensors, including those in lists."""
+        return _parse_shapes(self.inputs[0])
 
     @property
     def strides(self) -> tuple[Shape, ...]:
-        return _shapes(self.inputs[1])
+        return _parse_shapes(self.inputs[1])
 
     @property
     def largest_input(self) -> int:
+        """The number of elements in its largest input."""
         return max(map(math.prod, self.shapes), default=0)
+
+    @property
+    def is_matrix_work(self) -> bool:
+        return self.family in MATRIX_FAMILIES
+
+    @property
+    def picks_a_token(self) -> bool:
+        return self.short_name in _PICKS_A_TOKEN
+
+    def usual_ns(self, faster: float = 1, smaller: float = 1) -> float | None:
+        """Estimate the time of a healthy call, or return None without a formula or a peak.
+
+        `faster` and `smaller` ask about a type that computes so many times faster and is so many times smaller.
+        """
+        if self.compute_ns is None or self.memory_ns is None:
+            return None
+        efficiency = assumptions.USUAL_SHARE_OF_PEAK_FLOPS.get(
+            self.family or "", assumptions.USUAL_SHARE_OF_PEAK_FLOPS_OTHERWISE
+        )
+        moving_ns = self.memory_ns / smaller / assumptions.USUAL_SHARE_OF_BANDWIDTH
+        return max(self.compute_ns / faster / efficiency, moving_ns)
+
+
+def total(pieces: Iterable[Piece]) -> float:
+    return sum(each.ns for each in pieces)
 
 
 @lru_cache(maxsize=4096)
-def _shapes(text: str | None) -> tuple[Shape, ...]:
+def _parse_shapes(text: str | None) -> tuple[Shape, ...]:
     def within(value: Any) -> list[Shape]:
         if not isinstance(value, list) or not value:
             return []
@@ -115,31 +127,3 @@ def _shapes(text: str | None) -> tuple[Shape, ...]:
         return tuple(within(json.loads(text or "[]")))
     except (ValueError, RecursionError):
         return ()
-
-
-# MERGED How near to the roofline healthy operators come, which is what a fixed one can be expected to reach.
-
-
-_OF_PEAK_FLOPS = {"matmul": 0.6, "convolution": 0.45}
-_OF_OTHER_FLOPS = 0.3
-_OF_BANDWIDTH = 0.6
-
-
-def is_matrix_work(operation: Operation) -> bool:
-    return operation.family in MATRIX_FAMILIES
-
-
-def usual_ns(operation: Operation, faster: float = 1, smaller: float = 1) -> float | None:
-    """In a type that is so many times faster and smaller. None without a formula or a peak."""
-    if operation.compute_ns is None or operation.memory_ns is None:
-        return None
-    computing = operation.compute_ns / faster / _OF_PEAK_FLOPS.get(operation.family or "", _OF_OTHER_FLOPS)
-    return max(computing, operation.memory_ns / smaller / _OF_BANDWIDTH)
-
-
-def repeated_calls(operations: Iterable[Operation]) -> Iterable[list[Operation]]:
-    """Those that should take equally long."""
-    alike = defaultdict(list)
-    for each in operations:
-        alike[each.name, each.inputs, each.place, each.module, each.node].append(each)
-    return alike.values()

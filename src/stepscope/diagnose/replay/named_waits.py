@@ -11,15 +11,47 @@ from stepscope.store.arrays import Array
 
 @dataclass
 class NamedWaits:
-    """Calls are rows of `Stretch.events`, and the rest are rows of `Stretch.work`."""
+    """The work that calls and other work wait for. Calls are rows of `RecordedSteps.events`, and work of its `work`."""
 
     of_calls: dict[int, list[int]] = field(default_factory=dict)
     of_work: dict[int, list[int]] = field(default_factory=dict)
-    unknown_events: list[tuple[int, int]] = field(default_factory=list)  # work that waits for one, and since when
+    unknown_events: list[tuple[int, int]] = field(
+        default_factory=list
+    )  # Work that waits for such an event, and since when.
+
+
+def named_waits(recorded: RecordedSteps, issued: Array) -> NamedWaits:
+    found, streams, last_of_launch = NamedWaits(), _Streams(recorded.work["stream"], issued), _last_of_launch(recorded)
+
+    def work_of(mark: Array) -> list[int]:
+        rows = mark[mark >= 0]
+        return sorted({*rows.tolist(), *last_of_launch[rows].tolist()})
+
+    names = "call", "time", "kind", "device", "stream", "event_stream", "event_time"
+    columns = (recorded.syncs[name].tolist() for name in names)
+    for call, called, kind, device, stream, event_stream, event_time in zip(*columns, strict=True):
+        if kind == "device" and device >= 0:
+            found.of_calls[call] = work_of(streams.device_mark(device, called))
+        elif kind == "stream" and stream >= 0:
+            found.of_calls[call] = work_of(streams.mark(stream, called))
+        elif kind == "event" and event_stream >= 0:
+            found.of_calls[call] = work_of(streams.mark(event_stream, event_time))
+        elif kind == "stream_wait":
+            waiting = streams.next_work(stream, called)
+            if event_stream >= 0:
+                streams.join(stream, called, mark := streams.mark(event_stream, event_time))
+                if waiting >= 0:
+                    found.of_work.setdefault(waiting, []).extend(work_of(mark))
+            elif waiting >= 0:
+                found.unknown_events.append((waiting, called))
+    return found
 
 
 class _Streams:
-    """A mark is a point in a stream's order: the last row of each stream that is done by then, or -1."""
+    """Follows which work each stream has waited for.
+
+    A mark stands for a point in one stream's order. It holds every stream's last row that is done by then, or -1.
+    """
 
     def __init__(self, stream: Array, issued: Array) -> None:
         keys, first = np.unique(stream, return_index=True)
@@ -29,7 +61,7 @@ class _Streams:
         self._joined: dict[tuple[int, int], list[tuple[int, Array]]] = defaultdict(list)
 
     def _around(self, stream: int, time: int) -> tuple[int, int]:
-        """Its last work up to then, and its next."""
+        """Return the stream's last work that was issued by that time, and its next, or -1 for either."""
         if (column := self._column.get(stream)) is None:
             return -1, -1
         first, stop = self._bounds[column : column + 2]
@@ -53,41 +85,14 @@ class _Streams:
         return mark
 
     def join(self, stream: int, time: int, mark: Array) -> None:
-        """Must be called in order of time."""
+        """Make a stream wait for a mark. Calls must come in order of time."""
         joined = np.maximum(self.mark(stream, time), mark)
         self._joined[stream, self._around(stream, time)[0]].append((time, joined))
 
 
-def named_waits(stretch: RecordedSteps, issued: Array) -> NamedWaits:
-    found, streams, last_of_launch = NamedWaits(), _Streams(stretch.work["stream"], issued), _last_of_launch(stretch)
-
-    def work_of(mark: Array) -> list[int]:
-        rows = mark[mark >= 0]
-        return sorted({*rows.tolist(), *last_of_launch[rows].tolist()})
-
-    names = "call", "time", "kind", "device", "stream", "event_stream", "event_time"
-    columns = (stretch.syncs[name].tolist() for name in names)
-    for call, called, kind, device, stream, event_stream, recorded in zip(*columns, strict=True):
-        if kind == "device" and device >= 0:
-            found.of_calls[call] = work_of(streams.device_mark(device, called))
-        elif kind == "stream" and stream >= 0:
-            found.of_calls[call] = work_of(streams.mark(stream, called))
-        elif kind == "event" and event_stream >= 0:
-            found.of_calls[call] = work_of(streams.mark(event_stream, recorded))
-        elif kind == "stream_wait":
-            waiting = streams.next_work(stream, called)
-            if event_stream >= 0:
-                streams.join(stream, called, mark := streams.mark(event_stream, recorded))
-                if waiting >= 0:
-                    found.of_work.setdefault(waiting, []).extend(work_of(mark))
-            elif waiting >= 0:
-                found.unknown_events.append((waiting, called))
-    return found
-
-
-def _last_of_launch(stretch: RecordedSteps) -> Array:
+def _last_of_launch(recorded: RecordedSteps) -> Array:
     """A graph runs on streams of its own choice, and the stream that launched it waits for all of it."""
-    launch = stretch.work["launch"]
-    order = np.lexsort((stretch.work["end"], launch))
+    launch = recorded.work["launch"]
+    order = np.lexsort((recorded.work["end"], launch))
     last = order[np.searchsorted(launch[order], launch, side="right") - 1]
     return np.where(launch >= 0, last, np.arange(len(launch)))

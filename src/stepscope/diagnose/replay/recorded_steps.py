@@ -1,4 +1,4 @@
-"""The recorded steps of one process that are replayed, as arrays. Times count from the first step's start."""
+"""Loads the few steps of one process that are replayed, as arrays. Times count from the first step's start."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ import numpy as np
 
 from stepscope.analyses.common.scope import Scope
 from stepscope.analyses.common.stacks import NO_LINE, Line
+from stepscope.diagnose import assumptions
+from stepscope.diagnose.assumptions import HostCosts
 from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import Spans
 from stepscope.store.arrays import Array, Pool, column_of, find, pick
@@ -17,7 +19,7 @@ from stepscope.store.schema import PHASES
 
 _MOST_EVENTS = 1_000_000
 _MOST_STEPS = 50
-WHOLE_STEP = 0.99  # a step counts as whole if this share of it was recorded
+WHOLE_STEP = 0.99  # A step counts as whole if this share of it was recorded.
 STREAMS_PER_DEVICE = 1 << 32
 
 _PHASE = f"coalesce(list_position({list(PHASES)}, phase) - 1, -1) AS phase"
@@ -26,25 +28,27 @@ _PHASE = f"coalesce(list_position({list(PHASES)}, phase) - 1, -1) AS phase"
 @dataclass
 class StepSpans(Intervals):
     number: Array = column_of(np.int64)
-    share: Array = column_of(np.float64)  # how much of it was recorded
+    share: Array = column_of(np.float64)  # The share of each step that was recorded.
 
 
 @dataclass
 class RecordedSteps:
-    """Columns have their tables' names, with -1 for null. `phase` is a position in `PHASES`; `name` and `place` are
-    codes into `names` and `lines`; `launch`, `operator`, `charged_to` and `call` are rows of `events`. A stream's
-    number includes its device. `syncs` are in order of time."""
+    """The rows of several tables that lie in these steps. Columns have their tables' names, with -1 for null.
+
+    `phase` is a position in `PHASES`, and `name` and `place` are codes into `names` and `lines`. `launch`, `operator`,
+    `charged_to` and `call` are rows of `events`. A stream's number includes its device.
+    """
 
     process: Row
-    origin_ns: int
-    backlog_ns: int  # for how long the device was still busy with earlier work then
+    origin_ns: int  # The first step's start, since the epoch.
+    backlog_ns: int  # For how long after that the device was still busy with earlier work.
     steps: StepSpans
-    is_one_pass: bool  # the capture has no steps, and stands as one
-    is_too_large: bool  # so its events were left out
+    is_one_pass: bool  # The capture has no steps, and stands as one.
+    is_too_large: bool  # A step has too many events, so all were left out.
     events: dict[str, Array]
     tree: Tree
-    work: dict[str, Array]
-    syncs: dict[str, Array]
+    work: dict[str, Array]  # The table `device_events`, by stream and then by start.
+    syncs: dict[str, Array]  # They are in order of time.
     phases: dict[str, Array]
     module_calls: Spans
     names: list[str]
@@ -54,9 +58,18 @@ class RecordedSteps:
     def has_device(self) -> bool:
         return bool(len(self.work["start"]))
 
+    @cached_property
+    def count(self) -> float:
+        """The number of steps, in which one that was partly recorded counts in part."""
+        return float(self.steps.share.sum())
+
+    @property
+    def host_costs(self) -> HostCosts:
+        return assumptions.USUAL_HOST
+
     @property
     def where(self) -> str:
-        """A condition on any table with `process` and `start_ns`."""
+        """An SQL condition that selects these steps from any table with `process` and `start_ns`."""
         first, last = self.origin_ns, self.origin_ns + int(self.steps.end[-1])
         return f"process = {self.process['process']:d} AND start_ns BETWEEN {first:d} AND {last:d}"
 
@@ -71,15 +84,15 @@ class RecordedSteps:
         return np.where(self.work["launch"] >= 0, self.work["launch"], self.work["operator"])
 
     def named(self, columns: dict[str, Array], test: Callable[[str], object]) -> Array:
-        """Which rows of `events` or `work` have a name that passes the test."""
+        """Mark the rows of `events` or `work` whose name passes the test."""
         passed: Array = np.array([bool(test(name)) for name in self.names], bool)[columns["name"]]
         return passed
 
 
 def load_recorded_steps(
-    database: Database, scope: Scope, process: Row, events_wanted: int, numbers: Sequence[int]
+    database: Database, scope: Scope, process: Row, events_wanted: int, numbers: Sequence[int] = ()
 ) -> RecordedSteps:
-    """Steps are alike, so a few speak for a long capture. `numbers` are steps to prefer, so that ranks agree."""
+    """Load about `events_wanted` events, since steps are alike. `numbers` are steps to prefer, so that ranks agree."""
     own = f"process = {process['process']:d}"
     chosen = _choose_steps(database, scope, own, events_wanted, numbers)
     is_one_pass = not chosen
@@ -114,19 +127,33 @@ def load_recorded_steps(
         places = zip(columns.pop("file"), columns.pop("line").tolist(), strict=True)
         columns["place"] = np.array([lines[place] if place[0] else 0 for place in places], np.int32)
     for link in ("launch", "operator", "charged_to"):
-        work[link] = find(events["id"], np.arange(len(events["id"])), work[link])
+        work[link] = event_rows(events, work[link])
     alone = f"coalesce(step, -1) NOT IN (SELECT step FROM steps WHERE {own} AND concurrent)"
     phases = database.arrays(f"SELECT {times}, {_PHASE} FROM phases WHERE {within} AND {alone} ORDER BY start")
     calls = database.arrays(
         f'SELECT {times}, thread, module AS code FROM module_calls WHERE {within} ORDER BY thread, start, "end" DESC'
     )
-    tree = _tree(events)
-    syncs = _syncs(database, own, origin, events)
-    backlog = 0 if process["watched"] else chosen[0]["lag_ns"]  # a window opens with the device at rest
-    labels = Spans(**calls), list(names), list(lines)
     return RecordedSteps(
-        process, origin, backlog, steps, is_one_pass, is_too_large, events, tree, work, syncs, phases, *labels
+        process=process,
+        origin_ns=origin,
+        backlog_ns=0 if process["watched"] else chosen[0]["lag_ns"],  # A window opens with the device at rest.
+        steps=steps,
+        is_one_pass=is_one_pass,
+        is_too_large=is_too_large,
+        events=events,
+        tree=_tree(events),
+        work=work,
+        syncs=_syncs(database, own, origin, events),
+        phases=phases,
+        module_calls=Spans(**calls),
+        names=list(names),
+        lines=list(lines),
     )
+
+
+def event_rows(events: dict[str, Array], ids: Array) -> Array:
+    """Turn values of `events.id` into rows of these events, or -1."""
+    return find(events["id"], np.arange(len(events["id"])), ids)
 
 
 def _stream(device: str, stream: str) -> str:
@@ -143,7 +170,7 @@ def _syncs(database: Database, own: str, origin: int, events: dict[str, Array]) 
         FROM syncs WHERE {own}
         """
     )
-    syncs["call"] = call = find(events["id"], np.arange(len(events["id"])), syncs["call"])
+    syncs["call"] = call = event_rows(events, syncs["call"])
     syncs["time"] = time = pick(events["start"], call)
     syncs["event_time"] = np.where(syncs.pop("is_timed"), syncs["event_time"], time)
     rows = np.flatnonzero(call >= 0)
@@ -157,12 +184,12 @@ def _tree(events: dict[str, Array]) -> Tree:
     is_replayed, parent = events.pop("replayed"), events.pop("parent")
     if not is_replayed.any():
         return Tree(spans)
-    stored = find(events["id"], np.arange(len(spans)), parent[is_replayed])
+    stored = event_rows(events, parent[is_replayed])
     return Tree(spans, np.append(Tree(spans.take(~is_replayed)).parent, stored))
 
 
 def _choose_steps(database: Database, scope: Scope, own: str, events_wanted: int, numbers: Sequence[int]) -> list[Row]:
-    """Whole recorded steps if there are any, or else parts of them, or else steps that were only watched."""
+    """Choose whole recorded steps if there are any, or else parts of them, or else steps that were only watched."""
     steps = database.rows(
         f"""
         SELECT step, start_ns, end_ns, coalesce(lag_ns, 0) AS lag_ns, recorded, warmup, steady,
@@ -182,7 +209,7 @@ def _choose_steps(database: Database, scope: Scope, own: str, events_wanted: int
         steps = list(filter(is_preferred, steps)) or steps
     fitting = np.searchsorted(np.cumsum([step["events"] for step in steps]), events_wanted) + 1
     count = min(int(fitting), _MOST_STEPS, len(steps))
-    first = (len(steps) - count + 1) // 2  # a trace's first steps are often not typical
+    first = (len(steps) - count + 1) // 2  # A trace's first steps are often not typical.
     return [step if step["events"] else step | {"recorded": 1.0} for step in steps[first : first + count]]
 
 

@@ -2,98 +2,93 @@
 
 from collections.abc import Iterator
 
-from stepscope.analyses.common.stacks import NO_LINE
-from stepscope.analyses.ranks.cause import HOST_WAITS
+from stepscope.analyses.common.stacks import NO_LINE, Line
+from stepscope.diagnose import assumptions
 from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.candidates import Candidate
-from stepscope.diagnose.savings import SavingEstimator
-from stepscope.diagnose.wording import ms
+from stepscope.diagnose.candidates import Candidate, rule
+from stepscope.diagnose.remedies import Advice, NoSync, Remedy
+from stepscope.diagnose.wording import ms, time_each_step
 from stepscope.store.database import Row
 
-_SMALL_BYTES = 64 << 10
-_USUALLY_SAVED = 0.5  # as by halving the bytes
-_WORTH_FIXING = 0.1  # of the step, since some communication can never be hidden
-_GRADIENTS = (
+_WORTH_FIXING = 0.1  # Some communication can never be hidden, so less than this share of the step is no fault.
+_WORTH_MENTIONING = 0.01  # of the exposed time
+# More than so many calls in a step, each of fewer bytes than this, cost by their number and not by their size.
+_FEW_CALLS = 2
+_SMALL_BYTES = 65_536
+
+_FOR_GRADIENTS = (
     "Send less: reduce gradients in 16 bits (DDP's bf16_compress_hook, or FSDP's reduce_dtype), or raise the batch "
     "size per rank."
 )
-_FIXES = {
-    "all_reduce": _GRADIENTS,
-    "reduce_scatter": _GRADIENTS,
+_IN_THE_MODEL = {
+    "all_reduce": _FOR_GRADIENTS,
+    "reduce_scatter": _FOR_GRADIENTS,
     "all_gather": "Gather less, or earlier: use a 16-bit param_dtype, reshard_after_forward=False, or prefetching.",
     "broadcast": "If these are DDP's buffers, pass broadcast_buffers=False. Otherwise broadcast less often.",
 }
-_WHILE_ACCUMULATING = (
-    "While accumulating, run all but the last batch under DDP's no_sync() or FSDP's set_requires_gradient_sync(False)."
-)
 _IN_GENERAL = "Send less or less often, or start it with async_op=True and compute while it runs."
 
 
-def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
-    if not ledger.ranks:
+@rule(
+    "communication",
+    finds="Transfer that no computation hides, from a tenth of the step; gradients reduced for every accumulated batch",
+    leaves=f"{assumptions.SENDING_LESS.left:.0%} of it; one reduction a step",
+    seen_in=("collectives", "operators"),
+)
+def find(budget: StepBudget) -> Iterator[Candidate]:
+    if not (ranks := budget.ranks) or ranks["world_size"] == 1:
         return
-    _set_waits_aside(ledger)
-    rows = [row for row in ledger.ranks["rows"] if row["exposed_ns"] is not None]
-    if not rows or ledger.ranks["world_size"] == 1:
+    if not (rows := [row for row in ranks["rows"] if row["exposed_ns"] is not None]):
         return
     # The rank that waits least sets the pace, and what it cannot hide is what all pay.
-    pace = min(rows, key=lambda row: row["blocking_ns"])
-    exposed = pace["blocking_ns"] - (pace["wait_ns"] or 0)
-    if exposed < _WORTH_FIXING * ledger.times.step_ns:
+    pace = min(rows, key=lambda row: row["blocking_ns"] or 0)
+    exposed_ns, hidden_ns = (pace["blocking_ns"] or 0) - (pace["wait_ns"] or 0), pace["overlapped_ns"] or 0
+    if exposed_ns < _WORTH_FIXING * budget.times.step_ns:
         return
-    worst = max(
-        ledger.ranks["collectives"], key=lambda row: min(row["exposed_ns"], row["time_ns"] - (row["wait_ns"] or 0))
-    )
-    hidden = f", and hides another {ms(pace['overlapped_ns'])}" * (pace["overlapped_ns"] >= exposed / 100)
+    worst = max(ranks["collectives"], key=lambda row: min(row["exposed_ns"], row["time_ns"] - (row["wait_ns"] or 0)))
+    hidden = f", and hides another {ms(hidden_ns)}" if hidden_ns >= _WORTH_MENTIONING * exposed_ns else ""
     evidence = [
-        f"Rank {pace['rank']} computes nothing for {ms(exposed)} a step while data moves{hidden}.",
+        f"Rank {pace['rank']} computes nothing for {time_each_step(budget, exposed_ns)} while data moves{hidden}.",
         f"The largest part is {worst['name']} in {worst['phase']}.",
     ]
-    is_split = pace["wait_ns"] is not None and not ledger.ranks["missing_ranks"]
-    if not is_split:
+    remedy: Remedy
+    if worst["phase"] == "backward" and (rounds := _rounds_of_reduction(budget)) > 1:
+        title, remedy = f"Gradients are reduced {rounds} times in each step", NoSync(rounds)
+        share, spread = 1 - 1 / rounds, assumptions.REDUCING_ONCE
+    else:
+        title, remedy = "Communication is not hidden behind computation", Advice(_advice(worst))
+        share, spread = assumptions.SENDING_LESS
+    if pace["wait_ns"] is None or ranks["missing_ranks"]:
         evidence.append("Without every rank's capture, some of that may be waiting for a late one.")
-    title, share, spread = "Communication is not hidden behind computation", _USUALLY_SAVED, (0.4, 1.8)
-    fix = _FIXES.get(worst["name"], _IN_GENERAL) if worst["phase"] in ("forward", "backward") else _IN_GENERAL
-    if worst["phase"] == "backward" and (rounds := _rounds_of_reduction(ledger)) > 1:
-        title, share, spread = f"Gradients are reduced {rounds} times in each step", 1 - 1 / rounds, (0.6, 1.2)
-        fix = _WHILE_ACCUMULATING
-    elif _is_latency(worst):
-        fix = "These are small, so their number is the cost. Join them into one tensor, or run them every few steps."
-    elif worst["phase"] == "forward" and worst["name"] == "all_reduce":
-        fix = "Keep tensor parallelism within one host, or lower its degree. " + _IN_GENERAL
-    place = (worst["file"], worst["line"]) if worst["file"] else _where_sampled(ledger, worst["phase"])
-    spread = spread if is_split else (0.1, spread[1])
-    cause = min(exposed, ledger.times.step_ns)
-    yield Candidate("communication", title, fix, evidence, {}, spread, place=place, extra_ns=cause, extra_share=share)
-
-
-def _is_latency(collective: Row) -> bool:
-    return (
-        collective["name"] != "broadcast" and 0 < (collective["bytes"] or 0) < _SMALL_BYTES and collective["calls"] > 2
+        spread = spread._replace(low=assumptions.LOW_WITH_MISSING_RANKS)
+    yield Candidate(
+        title=title,
+        remedy=remedy,
+        evidence=evidence,
+        spread=spread,
+        place=(worst["file"], worst["line"]) if worst["file"] else _most_sampled_line(budget, worst["phase"]),
+        extra_ns=min(exposed_ns, budget.times.step_ns),
+        extra_share=share,
     )
 
 
-def _where_sampled(ledger: StepBudget, phase: str) -> tuple[str | None, int | None]:
-    pieces = [each for each in ledger.all_sampled if each.phase == phase and each.place != NO_LINE]
+def _advice(collective: Row) -> str:
+    name, phase = collective["name"], collective["phase"]
+    if name != "broadcast" and 0 < (collective["bytes"] or 0) < _SMALL_BYTES and collective["calls"] > _FEW_CALLS:
+        return "These are small, so their number is the cost. Join them into one tensor, or run them every few steps."
+    if phase == "forward" and name == "all_reduce":
+        return f"Keep tensor parallelism within one host, or lower its degree. {_IN_GENERAL}"
+    return _IN_THE_MODEL.get(name, _IN_GENERAL) if phase in ("forward", "backward") else _IN_GENERAL
+
+
+def _most_sampled_line(budget: StepBudget, phase: str | None) -> Line:
+    pieces = [each for each in budget.all_sampled if each.phase == phase and each.place != NO_LINE]
     return max(pieces, key=lambda each: each.sampled_ns).place if pieces else NO_LINE
 
 
-def _set_waits_aside(ledger: StepBudget) -> None:
-    """A host that waits for gloo would seem to be running operators or Python."""
-    for row in ledger.rows(
-        f"""
-        SELECT phase, file, line, median(ns) AS ns FROM (
-            SELECT step, phase, file, line, sum(exposed_ns) AS ns FROM {HOST_WAITS}
-            WHERE process = $1 AND {ledger.scope.recorded} GROUP BY ALL
-        ) GROUP BY ALL ORDER BY ALL
-        """
-    ):
-        ledger.set_aside(row["phase"], (row["file"], row["line"]), row["ns"], is_waiting=True)
-
-
-def _rounds_of_reduction(ledger: StepBudget) -> int:
-    """How many of a step's backward passes reduce the same amount, with no update of the weights between them."""
-    rounds = ledger.database.value(
+def _rounds_of_reduction(budget: StepBudget) -> int:
+    """Count the backward passes of a step that reduce the same amount, with no update of the weights between them."""
+    (found,) = budget.rows(
         """
         WITH passes AS (
             SELECT step, start_ns, phase, lag(phase) OVER (PARTITION BY step ORDER BY start_ns) AS before
@@ -104,10 +99,9 @@ def _rounds_of_reduction(ledger: StepBudget) -> int:
             ASOF JOIN (FROM passes WHERE phase = 'backward' AND before = 'forward') passes
             ON sent.step = passes.step AND sent.start_ns >= passes.start_ns GROUP BY ALL
         )
-        SELECT median(rounds)::INT FROM (
+        SELECT median(rounds)::INT AS rounds FROM (
             SELECT if(min(bytes) = max(bytes), count(*), 1) AS rounds FROM reduced GROUP BY step
         )
-        """,
-        [ledger.id],
+        """
     )
-    return int(rounds or 1)
+    return int(found["rounds"] or 1)

@@ -6,66 +6,79 @@ from statistics import median
 
 import numpy as np
 
+from stepscope.diagnose import assumptions
+from stepscope.diagnose.assumptions import Gain
 from stepscope.diagnose.budget.pieces import Operation
 from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.candidates import Candidate, by_line, cut
-from stepscope.diagnose.savings import SavingEstimator
-from stepscope.diagnose.wording import counted
+from stepscope.diagnose.candidates import Candidate, by_line, cut, rule
+from stepscope.diagnose.remedies import Advice, PinnedMemory, Remedy
+from stepscope.diagnose.wording import a_step, counted
 from stepscope.store.arrays import pick, sum_by
 
-_MANY = 8
-_SMALL_NS = 200_000  # larger ones are data that has to move, as in offloading
+_MANY = 8  # copies from one line in a step
+_SMALL_NS = 200_000  # A longer copy is data that has to move, as in offloading.
+# A call that takes longer than these two together was doing something besides copying.
 _LONGEST_CALL_NS = 1_000_000
+_LONGEST_CALL_IN_COPIES = 4
+_MEBIBYTE = 2**20
 
 
-def suspects(ledger: StepBudget, pricing: SavingEstimator) -> Iterator[Candidate]:
-    stretch, work = ledger.stretch, ledger.stretch.work
-    if not stretch.has_device:
+@rule(
+    "copy",
+    finds="Copies to the GPU that are pageable, or many and small",
+    leaves=f"{assumptions.PINNED_COPIES.left:.0%} or {assumptions.JOINED_COPIES.left:.0%}, and no wait",
+)
+def find(budget: StepBudget) -> Iterator[Candidate]:
+    if not budget.recorded.has_device:
         return
-    by_row = {each.row: each for each in ledger.operations()}
-    uploads: dict[Operation, list[int]] = defaultdict(list)
-    for row in np.flatnonzero(stretch.named(work, lambda name: "HtoD" in name or "HostToDevice" in name)).tolist():
-        if work["launch"][row] >= 0 and (operation := by_row.get(int(ledger.call[work["launch"][row]]))):
-            uploads[operation].append(row)
-    # The first copy of a program also sets the device up, which no fix here would spare.
-    own_ns = sum_by(
-        pick(ledger.call, pricing.graph.segments.owner), pricing.graph.recorded.astype(int), len(ledger.call)
-    )
-    uploads = {each: rows for each, rows in uploads.items() if own_ns[each.row] < _LONGEST_CALL_NS + 4 * each.work_ns}
-    pinned = stretch.named(work, lambda name: "Pinned" in name)
+    work, uploads = budget.recorded.work, _uploads(budget)
+
+    def candidate(title: str, remedy: Remedy, operations: list[Operation], gain: Gain) -> Candidate:
+        sizes = work["bytes"][[row for each in operations for row in uploads[each]]]
+        in_all = (
+            f", of {budget.per_step(sum(sizes.tolist())) / _MEBIBYTE:,.2f} MiB in all" if (sizes >= 0).all() else ""
+        )
+        return Candidate(
+            title=title,
+            remedy=remedy,
+            evidence=[f"{a_step(budget)} makes {counted(budget.per_step(len(operations)), 'copy', 'copies')}{in_all}."],
+            cuts=cut(operations, gain.share),
+            spread=gain.spread,
+            side="both",
+            waits=budget.replayed.waits_in(operations),
+        )
+
     repeated = [
         each
-        for place, operations in by_line(uploads).items()
-        if len(operations) >= _MANY * ledger.recorded_steps and median(each.work_ns for each in operations) < _SMALL_NS
-        for each in operations
+        for own in by_line(uploads)
+        if budget.per_step(len(own)) >= _MANY and median(each.work_ns for each in own) < _SMALL_NS
+        for each in own
     ]
     if repeated:
-        yield Candidate(
-            "copy",
-            "Many separate copies to the GPU",
-            "Move constants there once, as buffers, and join what changes into one tensor before copying it.",
-            [_how_many(ledger, uploads, repeated)],
-            cut(repeated, 0.85),
-            (0.5, 1.15),
-            of="both",
-            waits=pricing.waits_in(repeated),
+        advice = Advice(
+            "Move constants there once, as buffers, and join what changes into one tensor before copying it."
         )
-    blamed = set(repeated)
-    if pageable := [each for each, rows in uploads.items() if not pinned[rows].all() and each not in blamed]:
-        # Pinned memory about doubles the rate, and the host no longer waits.
-        yield Candidate(
-            "copy",
-            "Copies to the GPU from pageable memory block the host",
-            "Pass pin_memory=True to the DataLoader, and non_blocking=True to .to().",
-            [_how_many(ledger, uploads, pageable)],
-            cut(pageable, 0.6),
-            (0.6, 1.3),
-            of="both",
-            waits=pricing.waits_in(pageable),
-        )
+        yield candidate("Many separate copies to the GPU", advice, repeated, assumptions.JOINED_COPIES)
+    is_pinned, blamed = budget.recorded.named(work, lambda name: "Pinned" in name), set(repeated)
+    if pageable := [each for each, rows in uploads.items() if not is_pinned[rows].all() and each not in blamed]:
+        title = "Copies to the GPU from pageable memory block the host"
+        yield candidate(title, PinnedMemory(), pageable, assumptions.PINNED_COPIES)
 
 
-def _how_many(ledger: StepBudget, uploads: dict[Operation, list[int]], chosen: list[Operation]) -> str:
-    sizes = ledger.stretch.work["bytes"][[row for each in chosen for row in uploads[each]]]
-    in_all = f", of {ledger.per_step(sizes.tolist()) / 2**20:,.2f} MiB in all" if (sizes >= 0).all() else ""
-    return f"A step makes {counted(len(chosen) / ledger.recorded_steps, 'copy', 'copies')}{in_all}."
+def _uploads(budget: StepBudget) -> dict[Operation, list[int]]:
+    """Return the operations that copy to the device, each with the rows of its copies in `RecordedSteps.work`."""
+    recorded, graph = budget.recorded, budget.replayed.graph
+    by_row = {each.row: each for each in budget.operations()}
+    is_upload = recorded.named(recorded.work, lambda name: "HtoD" in name or "HostToDevice" in name)
+    launcher = pick(budget.outermost, recorded.work["launch"])
+    uploads = defaultdict(list)
+    for row in np.flatnonzero(is_upload).tolist():
+        if operation := by_row.get(int(launcher[row])):
+            uploads[operation].append(row)
+    # The first copy of a program also sets the device up, which no fix here would spare.
+    own_ns = sum_by(pick(budget.outermost, graph.segments.owner), graph.as_recorded.astype(int), len(budget.outermost))
+    return {
+        each: rows
+        for each, rows in uploads.items()
+        if own_ns[each.row] < _LONGEST_CALL_NS + _LONGEST_CALL_IN_COPIES * each.work_ns
+    }

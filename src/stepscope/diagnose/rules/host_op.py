@@ -3,44 +3,49 @@
 import re
 from collections.abc import Iterator
 
-import numpy as np
-
+from stepscope.diagnose import assumptions
 from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.candidates import Candidate, by_line, cut
-from stepscope.diagnose.savings import SavingEstimator
-from stepscope.diagnose.wording import counted, main_operators, ms
+from stepscope.diagnose.candidates import Candidate, by_line, cut, rule
+from stepscope.diagnose.remedies import Advice
+from stepscope.diagnose.wording import a_step, counted, main_operators, ms
 
-_SHORTEST_NS = 200_000  # the time of a shorter one is mostly that of being called
-_LEAST_NS_PER_EVENT = 50_000  # and so is that of one which calls many small ones, as to make views
+# The time of a shorter operator is mostly that of being called, and so is that of one which calls many small ones.
+_SHORTEST_NS = 200_000
+_SHORTEST_PER_EVENT_NS = 50_000
 _ALLOCATES = re.compile(r"(new_)?empty|resize|_?pin_memory|set$")
 _MAKES = re.compile(r"rand|normal|uniform|bernoulli|zeros|ones|full|arange|linspace|eye")
 
 
-def suspects(ledger: StepBudget, pricing: SavingEstimator) -> Iterator[Candidate]:
-    operations, stretch = ledger.operations(), ledger.stretch
-    if not (stretch.has_device and any(each.work_ns for each in operations)):  # kernels must be tied to operators
+@rule(
+    "host_op",
+    finds="torch's operators that compute on the CPU, for 0.2 ms or more each, while the GPU waits",
+    leaves=f"{assumptions.MOVED_TO_THE_GPU.left:.0%}",
+)
+def find(budget: StepBudget) -> Iterator[Candidate]:
+    # Where no kernel is tied to an operator, every operator would seem to run on the CPU.
+    if not (budget.recorded.has_device and any(each.work_ns for each in budget.operations())):
         return
-    calls_the_driver = set(np.unique(ledger.call[stretch.events["is_runtime"]]).tolist())
+    calls_the_driver = set(budget.outermost[budget.recorded.events["is_runtime"]].tolist())
     on_the_cpu = [
         each
-        for each in operations
+        for each in budget.operations("host")
         # Only torch's own operators are known to run on a GPU too.
-        if each.name.startswith("aten::") and not _ALLOCATES.match(each.short_name)
-        if each.host_ns >= max(_SHORTEST_NS, _LEAST_NS_PER_EVENT * each.events)
-        if not (each.work_ns or each.is_claimed or each.row in calls_the_driver)
+        if each.name.startswith("aten::")
+        and not _ALLOCATES.match(each.short_name)
+        and each.host_ns >= max(_SHORTEST_NS, _SHORTEST_PER_EVENT_NS * each.events)
+        and not (each.work_ns or each.row in calls_the_driver)
     ]
-    for own in by_line(on_the_cpu).values():
+    for own in by_line(on_the_cpu):
         longest = max(own, key=lambda each: each.host_ns)
         if _MAKES.match(longest.short_name):
-            fix = "Make the tensor on the GPU, by passing device=, or make it once outside the step."
+            advice = "Make the tensor on the GPU, by passing device=, or make it once outside the step."
         else:
-            fix = "Move its inputs to the GPU first, or do this work once, or in a DataLoader's workers."
-        calls = counted(len(own) / ledger.recorded_steps, "call")
+            advice = "Move its inputs to the GPU first, or do this work once, or in a DataLoader's workers."
+        spent, calls = ms(budget.replayed.host_ns(own)), counted(budget.per_step(len(own)), "call")
         yield Candidate(
-            "host_op",
-            f"The GPU waits while {longest.name} runs on the CPU",
-            fix,
-            [f"A step spends {ms(pricing.on_host(own))} in {calls} of {main_operators(own)} without GPU work."],
-            cut(own, 0.95),
-            (0.6, 1.05),
+            title=f"The GPU waits while {longest.name} runs on the CPU",
+            remedy=Advice(advice),
+            evidence=[f"{a_step(budget)} spends {spent} in {calls} of {main_operators(own)} without GPU work."],
+            cuts=cut(own, assumptions.MOVED_TO_THE_GPU.share),
+            spread=assumptions.MOVED_TO_THE_GPU.spread,
         )

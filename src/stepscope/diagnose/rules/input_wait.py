@@ -1,138 +1,177 @@
 """The step waits for its data."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stepscope.analyses.common.stacks import Line, below_user_code
-from stepscope.diagnose.budget.pieces import Activity, SampledPiece
-from stepscope.diagnose.budget.samples import place_of
+from stepscope.analyses.common.stacks import NO_LINE, Line, below_user_code
+from stepscope.diagnose import assumptions
+from stepscope.diagnose.activities import Activity, is_in_data_loader, place_of
+from stepscope.diagnose.assumptions import Gain
+from stepscope.diagnose.budget.pieces import SampledPiece, total
 from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.candidates import Candidate, cut, heaviest, total
-from stepscope.diagnose.loaders import (
-    ASKS_THE_SAMPLER,
-    HAS_WORKERS,
-    RECEIVES,
-    STARTS_OR_STOPS_WORKERS,
-    LoaderWorkers,
-    busiest,
-    under,
-)
-from stepscope.diagnose.remedies import WORKER_SETTINGS, framework_of
-from stepscope.diagnose.savings import SavingEstimator
-from stepscope.diagnose.wording import ms
+from stepscope.diagnose.candidates import Candidate, cut, framework_of, heaviest_line, is_most_of, rule
+from stepscope.diagnose.loaders import WeighedStacks, is_fetching, loader_workers
+from stepscope.diagnose.remedies import Advice, LoaderOption, Remedy, WorkerCount
+from stepscope.diagnose.wording import at, counted, ms, time_each_step
 
-# What handing over a batch takes even where the samples are ready.
-_NS_PER_BATCH = 300_000
-_NS_PER_SAMPLE = 12_000
-_MOSTLY_IDLE = 0.1
+_RESTARTS_WORKERS = re.compile(r"_MultiProcessingDataLoaderIter\.(__init__|_shutdown_workers|__del__)")
+_HAS_WORKERS = re.compile(r"_MultiProcessingDataLoaderIter|_try_get_data")
+_RECEIVES = re.compile(r"_try_get_data")
+_ASKS_THE_SAMPLER = re.compile(r"_BaseDataLoaderIter\._next_index")
+_WORKER_SETTINGS: dict[str | None, str] = {"Trainer": "dataloader_num_workers"}
+
+# Restarts are the cause if they are this share of the wait, or if the median wait is below that share of the mean.
+_MUCH_RESTARTING = 0.3
+_RARELY_WAITING = 0.25
+_MOSTLY_IDLE = 0.1  # of a worker's time
+_MUCH_IN_OWN_CODE = 0.25  # of the wait
 _NOTICEABLE_NS = 1_000
+_ONE_PERCENT = 0.01
 
 
 class _Cause(NamedTuple):
     title: str
-    fix: str
+    remedy: Remedy
     evidence: list[str]
     place: Line | None = None
-    saved: float = 0.95  # of the avoidable wait
-    spread: tuple[float, float] = (0.6, 1.05)
+    gain: Gain = assumptions.CHEAPER_LOADING  # Its share is of the wait that is not the handing over of batches.
 
 
-def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
-    pieces = ledger.sampled(Activity.INPUT)
-    if not pieces:
+@rule(
+    "input_wait",
+    finds="Slow loading, in the process, in a sampler or inside workers; workers restarted each epoch, or idle while "
+    "batches are handed over. Also Python and I/O in your own functions with names like `get_batch` or `__next__`",
+    leaves=f"{assumptions.CHEAPER_LOADING.left:.0%}, and {assumptions.HANDOVER_PER_BATCH_NS / 1e6:g} ms a batch and "
+    f"{assumptions.HANDOVER_PER_SAMPLE_NS / 1e3:g} us a sample. Of a restart, "
+    f"{assumptions.PERSISTENT_WORKERS.left:.0%} of the first batch's wait",
+    seen_in=("stacks", "steps"),
+)
+def find(budget: StepBudget) -> Iterator[Candidate]:
+    if not (pieces := budget.sampled(Activity.INPUT)):
         return
-    (steps,) = ledger.rows(
+    (steps,) = budget.rows(
         f"""
         SELECT coalesce(avg(samples), 0) AS samples, median(input_ns) AS usual_ns, avg(input_ns) AS mean_ns
-        FROM steps WHERE process = $1 AND {ledger.scope.ordinary}
+        FROM steps WHERE process = $1 AND {budget.scope.ordinary}
         """
     )
-    waited, restarting = total(pieces), total(under(pieces, STARTS_OR_STOPS_WORKERS))
-    avoidable = 1 - (_NS_PER_BATCH + _NS_PER_SAMPLE * steps["samples"]) / waited
-    evidence = [f"The host spends {ms(waited)} a step on input."]
-    if steps["usual_ns"] < steps["mean_ns"] / 2:
-        usually = f"wait only {ms(steps['usual_ns'])}" if steps["usual_ns"] >= _NOTICEABLE_NS else "do not wait"
+    waited, restarting = total(pieces), total(_under(pieces, _RESTARTS_WORKERS))
+    usual_ns, mean_ns = steps["usual_ns"], steps["mean_ns"]
+    evidence = [f"The host spends {time_each_step(budget, waited)} on input."]
+    if is_most_of(mean_ns - usual_ns, mean_ns):
+        usually = f"wait only {ms(usual_ns)}" if usual_ns >= _NOTICEABLE_NS else "do not wait"
         evidence.append(f"Most steps {usually}, so the median step hides it.")
-    has_workers = total(under(pieces, HAS_WORKERS)) > waited / 2
-    has_workers |= any("_MultiProcessingDataLoaderIter" in name for name in ledger.stretch.names)
-    if restarting > 0.3 * waited or (restarting and steps["usual_ns"] < steps["mean_ns"] / 4):
+    if restarting > _MUCH_RESTARTING * waited or (restarting and usual_ns < _RARELY_WAITING * mean_ns):
         cause = _restarts(restarting, waited)
-    elif total(in_sampler := under(pieces, ASKS_THE_SAMPLER)) > waited / 2:
+    elif is_most_of(total(in_sampler := _under(pieces, _ASKS_THE_SAMPLER)), waited):
         pieces, cause = in_sampler, _sampler(in_sampler)
+    elif is_most_of(total(_under(pieces, _HAS_WORKERS)), waited) or _has_recorded_workers(budget):
+        cause = _workers(budget, pieces)
     else:
-        cause = _workers(ledger, pieces) if has_workers else _same_process(ledger, pieces)
-    cuts = cut(pieces, avoidable * cause.saved)
+        cause = _same_process(budget, pieces)
+    handover_ns = assumptions.HANDOVER_PER_BATCH_NS + assumptions.HANDOVER_PER_SAMPLE_NS * steps["samples"]
     yield Candidate(
-        "input_wait", cause.title, cause.fix, evidence + cause.evidence, cuts, cause.spread, place=cause.place
+        title=cause.title,
+        remedy=cause.remedy,
+        evidence=evidence + cause.evidence,
+        cuts=cut(pieces, (1 - handover_ns / waited) * cause.gain.share),
+        spread=cause.gain.spread,
+        place=cause.place,
     )
 
 
 def _restarts(restarting: float, waited: float) -> _Cause:
+    share, spread = assumptions.PERSISTENT_WORKERS
     return _Cause(
         "DataLoader workers are restarted every epoch",
-        "Pass persistent_workers=True to the DataLoader.",
+        LoaderOption("persistent_workers", True),
         [f"Starting and stopping workers takes {ms(restarting)} of that; the rest waits for them."],
-        saved=(restarting + 0.7 * (waited - restarting)) / waited,
-        spread=(0.7, 1.2),
+        gain=Gain((restarting + share * (waited - restarting)) / waited, spread),
     )
 
 
 def _sampler(pieces: list[SampledPiece]) -> _Cause:
-    return _Cause(
-        "Waiting for the DataLoader's sampler",
-        "Work out the batches' indices once an epoch, or cache them. Workers cannot help, since they do not run it.",
-        [f"The sampler takes {ms(total(pieces))} of that."],
+    advice = (
+        "Work out the batches' indices once an epoch, or cache them. Workers cannot help, since they do not run it."
     )
+    evidence = [f"The sampler takes {ms(total(pieces))} of that."]
+    return _Cause("Waiting for the DataLoader's sampler", Advice(advice), evidence)
 
 
-def _workers(ledger: StepBudget, pieces: list[SampledPiece]) -> _Cause:
-    workers, waited = LoaderWorkers(ledger), total(pieces)
-    count = workers.count
-    if workers.share_loading < _MOSTLY_IDLE and total(under(pieces, RECEIVES)) > waited / 2:
+def _workers(budget: StepBudget, pieces: list[SampledPiece]) -> _Cause:
+    (count, share_loading, loading), waited = loader_workers(budget), total(pieces)
+    if share_loading < _MOSTLY_IDLE and is_most_of(total(_under(pieces, _RECEIVES)), waited):
         return _Cause(
             "Batches take longer to hand over from the workers than to make",
-            f"Set {_workers_setting(pieces)}=0, or return fewer and smaller tensors from the dataset.",
-            [f"No worker is loading for more than {max(workers.share_loading, 0.01):.0%} of its time."],
-            saved=1 - workers.share_loading * count * ledger.times.step_ns / waited,
+            WorkerCount(_workers_setting(pieces), count, wanted=0),
+            [f"No worker is loading for more than {max(share_loading, _ONE_PERCENT):.0%} of its time."],
+            gain=assumptions.CHEAPER_LOADING._replace(share=1 - share_loading * count * budget.times.step_ns / waited),
         )
-    has_spare_core = not count or count + 1 < (ledger.process["cores"] or math.inf)
-    more = f", or raise {_workers_setting(pieces)}" * has_spare_core
+    remedy: Remedy = Advice("The workers cannot keep up. Make this work cheaper, or do it once and cache it.")
+    if not count or count + 1 < (budget.process["cores"] or math.inf):
+        remedy = WorkerCount(_workers_setting(pieces), count or None, _more_workers(budget, count))
     return _Cause(
-        f"Waiting for {count} DataLoader worker{'s' * (count > 1)}" if count else "Waiting for DataLoader workers",
-        f"The workers cannot keep up. Make this work cheaper, or do it once and cache it{more}.",
-        busiest(workers.loading, "the workers' time"),
-        _first(heaviest((place_of(frames), ns) for frames, ns in workers.loading)),
+        f"Waiting for {counted(count, 'DataLoader worker') if count else 'DataLoader workers'}",
+        remedy,
+        _busiest(loading, "the workers' time"),
+        heaviest_line((place_of(frames), ns) for frames, ns in loading),
     )
 
 
-def _same_process(ledger: StepBudget, pieces: list[SampledPiece]) -> _Cause:
+def _same_process(budget: StepBudget, pieces: list[SampledPiece]) -> _Cause:
     # The loop's own line holds torch's collating, which matters less than any of the user's code in the loader.
-    inside = [
-        each
-        for each in pieces
-        if not any("torch/utils/data" in (frame.file or "") for frame in below_user_code(each.frames))
-    ]
-    lines = heaviest((each.place, each.ns) for each in inside) if total(inside) > total(pieces) / 4 else []
-    if not any(each.frames for each in pieces):  # a trace can have lines for its operators alone
-        lines = heaviest((each.place, each.host_ns) for each in ledger.loading_operations())
-    if not ledger.on_gpu and (ledger.process["threads"] or 0) >= (ledger.process["cores"] or math.inf):
-        otherwise = " or do it for a whole batch at a time. Workers would save less, since the model uses every core"
+    in_own_code = [each for each in pieces if not is_in_data_loader(below_user_code(each.frames))]
+    place = None
+    if not any(each.frames for each in pieces):  # A trace can have lines for its operators alone.
+        place = heaviest_line((each.place, each.host_ns) for each in budget.loading_operations)
+    elif total(in_own_code) > _MUCH_IN_OWN_CODE * total(pieces):
+        place = heaviest_line((each.place, each.ns) for each in in_own_code)
+    remedy: Remedy
+    if not budget.on_gpu and (budget.process["threads"] or 0) >= (budget.process["cores"] or math.inf):
+        remedy = Advice(
+            "Do this work once and cache it, or do it for a whole batch at a time. Workers would save less, since the "
+            "model uses every core."
+        )
     elif any(each.phase == "input" for each in pieces):
-        otherwise = f" do it for a whole batch at a time, or set {_workers_setting(pieces)}"
+        remedy = WorkerCount(_workers_setting(pieces), 0, _more_workers(budget, 0))
     else:
-        otherwise = " do it for a whole batch at a time, or make batches in a DataLoader with workers"
-    return _Cause(
-        "Waiting for data that is made in the same process",
-        f"Do this work once and cache it,{otherwise}.",
-        busiest([(each.frames, each.ns) for each in pieces], "loading"),
-        _first(lines),
-    )
+        remedy = Advice(
+            "Do this work once and cache it, do it for a whole batch at a time, or make batches in a DataLoader with "
+            "workers."
+        )
+    evidence = _busiest([(each.frames, each.ns) for each in pieces], "loading")
+    return _Cause("Waiting for data that is made in the same process", remedy, evidence, place)
+
+
+def _busiest(stacks: WeighedStacks, whole: str) -> list[str]:
+    """Name the user's line with the most time, or the library's function where the loader runs none of their code."""
+    times: Counter[str] = Counter()
+    for frames, ns in stacks:
+        inner = below_user_code(frames)
+        if is_fetching(inner) and (named := [frame for frame in inner if frame.file]):
+            times[named[-1].in_words] += round(ns)
+        elif (place := place_of(frames)) != NO_LINE:
+            times[at(place)] += round(ns)
+    in_all = sum(ns for _, ns in stacks)
+    return [f"{ns / in_all:.0%} of {whole} is in {name}." for name, ns in times.most_common(1) if ns]
+
+
+def _under(pieces: list[SampledPiece], function: re.Pattern[str]) -> list[SampledPiece]:
+    return [each for each in pieces if any(function.search(frame.function) for frame in each.frames)]
+
+
+def _has_recorded_workers(budget: StepBudget) -> bool:
+    return any("_MultiProcessingDataLoaderIter" in name for name in budget.recorded.names)
 
 
 def _workers_setting(pieces: list[SampledPiece]) -> str:
-    return WORKER_SETTINGS.get(framework_of(pieces), "num_workers")
+    return _WORKER_SETTINGS.get(framework_of(pieces), "num_workers")
 
 
-def _first(lines: list[tuple[Line, int]]) -> Line | None:
-    return lines[0][0] if lines else None
+def _more_workers(budget: StepBudget, current: int) -> int:
+    """Give a worker to every core but the stepping thread's, and in any case ask for one more than now."""
+    cores: int = budget.process["cores"] or 0
+    return max(cores - 1, current + 1)

@@ -4,37 +4,47 @@ import re
 from collections.abc import Iterator
 
 from stepscope.analyses.common.stacks import below_user_code
-from stepscope.diagnose.budget.pieces import Activity
+from stepscope.diagnose import assumptions
+from stepscope.diagnose.activities import LOGGING_LIBRARIES, Activity
+from stepscope.diagnose.budget.pieces import total
 from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.candidates import Candidate, by_cause, cut, total
-from stepscope.diagnose.remedies import CHECKPOINT_FIXES, framework_of
-from stepscope.diagnose.savings import SavingEstimator
-from stepscope.diagnose.wording import main_callee
+from stepscope.diagnose.candidates import Candidate, by_cause, cut, framework_of, is_most_of, rule
+from stepscope.diagnose.remedies import Advice
+from stepscope.diagnose.wording import main_callee, sampled_cost
 
 _CHECKPOINTS = re.compile(r"torch/serialization|distributed/checkpoint|safetensors")
-_SAVE_LESS = "Save less often or less, or write in the background, as torch.distributed.checkpoint.async_save does."
-_LOGGERS = ("logging", "tqdm", "rich", "wandb", "mlflow", "tensorboard", "tensorboardX")
+_SAVE_LESS = {
+    "Trainer": "Raise save_steps in TrainingArguments, or set save_only_model=True.",
+    "Lightning": "Give ModelCheckpoint a larger every_n_train_steps, or use the plugin AsyncCheckpointIO.",
+    None: "Save less often or less, or write in the background, as torch.distributed.checkpoint.async_save does.",
+}
 
 
-def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
-    for pieces in by_cause(ledger.sampled(Activity.IO, Activity.SLEEP), ledger.all_sampled):
-        evidence = [f"It takes {ledger.cost(pieces)}."]
-        if called := main_callee(pieces):
-            evidence.append(f"Most of it is in {called}.")
+@rule(
+    "io",
+    finds="Checkpoints, logging, files, sleeps",
+    leaves=f"{assumptions.LESS_IO.left:.0%}, or {assumptions.NO_SLEEP.left:.0%} of a sleep",
+    seen_in=("stacks", "steps"),
+)
+def find(budget: StepBudget) -> Iterator[Candidate]:
+    for pieces in by_cause(budget.sampled(Activity.IO, Activity.SLEEP), budget.all_sampled):
         main = max(pieces, key=lambda each: each.ns)
-        inner = below_user_code(main.frames)
-        share = 0.92
-        if total(each for each in pieces if each.activity is Activity.SLEEP) > total(pieces) / 2:
-            title, share = "The step sleeps or waits", 0.98
-            fix = "Remove the sleep, or let another thread do the waiting."
+        inner, gain = below_user_code(main.frames), assumptions.LESS_IO
+        if is_most_of(total(each for each in pieces if each.activity is Activity.SLEEP), total(pieces)):
+            title, advice = "The step sleeps or waits", "Remove the sleep, or let another thread do the waiting."
+            gain = assumptions.NO_SLEEP
         elif any(_CHECKPOINTS.search(frame.file or "") for frame in inner):
-            title = "Saving or loading checkpoints"
-            fix = CHECKPOINT_FIXES.get(framework_of(pieces), _SAVE_LESS)
-        elif main.callee == "print" or any(frame.library in _LOGGERS for frame in inner):
-            title, fix = "Logging", "Log every hundredth step or so, and only summaries."
+            title, advice = "Saving or loading checkpoints", _SAVE_LESS[framework_of(pieces)]
+        elif main.callee == "print" or any(frame.library in LOGGING_LIBRARIES for frame in inner):
+            title, advice = "Logging", "Log every hundredth step or so, and only summaries."
         else:
             title = "Reading, writing or serialising files"
-            fix = "Do it less often, keep files open and buffered, or hand it to another thread."
+            advice = "Do it less often, keep files open and buffered, or hand it to another thread."
         yield Candidate(
-            "io", title, fix, evidence, cut(pieces, share), (0.65, 1.15), is_one_off=ledger.came_once(pieces)
+            title=title,
+            remedy=Advice(advice),
+            evidence=[f"It takes {sampled_cost(budget, pieces)}.", *main_callee(pieces)],
+            cuts=cut(pieces, gain.share),
+            spread=gain.spread,
+            is_one_off=budget.came_once(pieces),
         )

@@ -2,47 +2,53 @@
 
 import re
 from collections.abc import Iterator
+from statistics import fmean
 
+from stepscope.diagnose import assumptions
+from stepscope.diagnose.budget.pieces import total
 from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.candidates import Candidate, cut, total
-from stepscope.diagnose.savings import SavingEstimator
-from stepscope.diagnose.wording import counted, ms
+from stepscope.diagnose.candidates import Candidate, cut, rule
+from stepscope.diagnose.remedies import OptimizerOption
+from stepscope.diagnose.wording import counted, each_step, ms
 
 _STEP_RANGE = re.compile(r"Optimizer\.step#(\w+)\.step")
-_SAVED_BY_FUSING = {"Adam": 0.72, "AdamW": 0.72, "Adagrad": 0.6, "SGD": 0.5}
-_SAVED_BY_FOREACH = 0.4
-_SMALL_NS = 12_000
-# torch's default on a CPU is this loop, so it is no fault until it is a large part of the step.
-_LARGE_PART_ON_A_CPU = 0.25
+_TINY_NS = 12_000  # The time of a shorter operator is mostly that of being called.
+_FEW_OPERATORS = 16  # So few in a step leave foreach nothing to gather.
+_LARGE_PART_ON_A_CPU = 0.25  # torch's default on a CPU is this loop, so it is no fault below this share of the step.
 
 
-def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
-    operations = [each for each in ledger.operations() if each.phase == "optimizer"]
-    names = [found[1] for name in ledger.stretch.names if (found := _STEP_RANGE.fullmatch(name))]
+@rule(
+    "optimizer",
+    finds="No `fused` or `foreach`. On a CPU, where that is torch's default, only from a quarter of the step",
+    leaves=f"{1 - assumptions.SAVED_BY_FUSING_TINY_UPDATES:.0%} to {1 - assumptions.SAVED_BY_FOREACH_ON_A_CPU:.0%}",
+)
+def find(budget: StepBudget) -> Iterator[Candidate]:
+    operations = [each for each in budget.operations() if each.phase == "optimizer"]
+    names = [found[1] for name in budget.recorded.names if (found := _STEP_RANGE.fullmatch(name))]
     if not (operations and names) or any("_fused_" in each.name for each in operations):
         return
-    if not ledger.on_gpu and total(operations) < _LARGE_PART_ON_A_CPU * ledger.times.step_ns:
+    if not budget.on_gpu and total(operations) < _LARGE_PART_ON_A_CPU * budget.times.step_ns:
         return
-    name, count = names[0], len(operations) / ledger.recorded_steps
+    name, count = names[0], budget.per_step(len(operations))
     is_foreach = any("_foreach_" in each.name for each in operations)
-    is_tiny = ledger.per_step(each.host_ns for each in operations) < _SMALL_NS * count
-    if name in _SAVED_BY_FUSING:
-        option, share = "Pass fused=True where it is made", _SAVED_BY_FUSING[name]
-        share = 0.5 * share if ledger.on_gpu and is_foreach else max(share, 0.8 * is_tiny)
-    elif not is_foreach and (ledger.on_gpu or is_tiny) and count > 16:
-        option, share = (
-            "Pass foreach=True where it is made, or write it with torch._foreach operators",
-            _SAVED_BY_FOREACH,
-        )
-        share = 0.75 if ledger.on_gpu else share
+    is_tiny = fmean(each.host_ns for each in operations) < _TINY_NS
+    if name in assumptions.SAVED_BY_FUSING:
+        remedy, share = OptimizerOption(name, "fused"), assumptions.SAVED_BY_FUSING[name]
+        if budget.on_gpu and is_foreach:
+            share *= assumptions.LEFT_TO_FUSE_AFTER_FOREACH
+        elif is_tiny:
+            share = max(share, assumptions.SAVED_BY_FUSING_TINY_UPDATES)
+    elif not is_foreach and (budget.on_gpu or is_tiny) and count > _FEW_OPERATORS:
+        remedy = OptimizerOption(name, "foreach")
+        share = assumptions.SAVED_BY_FOREACH_ON_A_GPU if budget.on_gpu else assumptions.SAVED_BY_FOREACH_ON_A_CPU
     else:
         return
+    calls = each_step(budget, counted(count, "operator"))
     yield Candidate(
-        "optimizer",
-        f"{name} updates {'one term' if is_foreach else 'one tensor'} at a time",
-        f"{option}.",
-        [f"It calls {counted(count, 'operator')} a step, which take {ms(ledger.work_per_step(operations))}."],
-        cut(operations, share),
-        (0.6, 1.2),
-        of="both",
+        title=f"{name} updates {'one term' if is_foreach else 'one tensor'} at a time",
+        remedy=remedy,
+        evidence=[f"It calls {calls}, which take {ms(budget.work_ns(operations))}."],
+        cuts=cut(operations, share),
+        spread=assumptions.FASTER_OPTIMIZER,
+        side="both",
     )

@@ -3,32 +3,43 @@
 from collections.abc import Iterator
 
 from stepscope.analyses.common.provenance import has_stacks, is_from_nvtx
-from stepscope.diagnose.budget.pieces import Activity
+from stepscope.diagnose import assumptions
+from stepscope.diagnose.activities import Activity
+from stepscope.diagnose.budget.pieces import total
 from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.candidates import Candidate, by_cause, cut, total
-from stepscope.diagnose.savings import SavingEstimator
-from stepscope.diagnose.wording import main_callee
+from stepscope.diagnose.candidates import Candidate, by_cause, cut, is_most_of, rule
+from stepscope.diagnose.remedies import Advice
+from stepscope.diagnose.wording import main_callee, sampled_cost
 
 
-def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
-    for pieces in by_cause(ledger.sampled(Activity.PYTHON, Activity.NUMPY), ledger.all_sampled):
-        spent, is_watched = total(pieces), ledger.process["watched"]
-        is_numpy = total(each for each in pieces if each.activity is Activity.NUMPY) > spent / 2
-        evidence = [f"Outside torch's operators, this takes {ledger.cost(pieces)}."]
-        if not any(each.frames for each in pieces):
+@rule(
+    "python",
+    finds="Plain Python, NumPy and the like",
+    leaves=f"{assumptions.LESS_PYTHON.left:.0%}",
+    seen_in=("stacks",),
+)
+def find(budget: StepBudget) -> Iterator[Candidate]:
+    for pieces in by_cause(budget.sampled(Activity.PYTHON, Activity.NUMPY), budget.all_sampled):
+        has_frames = any(each.frames for each in pieces)
+        if not has_frames:
             title = "The host runs no operator for long stretches"
-            has_no_use = has_stacks(ledger.database) or is_from_nvtx(ledger.database)
-            also = "" if has_no_use else ", or with_stack=True"
-            fix = f"Find the line with `stepscope run`{also}. It may be Python, files or waiting."
-        elif is_numpy:
+            otherwise = "" if has_stacks(budget.database) or is_from_nvtx(budget.database) else ", or with_stack=True"
+            advice = f"Find the line with `stepscope run`{otherwise}. It may be Python, files or waiting."
+        elif is_most_of(total(each for each in pieces if each.activity is Activity.NUMPY), total(pieces)):
             title = "NumPy or another library computes in the step"
-            fix = "Compute this once or less often, or for the whole batch in one call, with torch where the data is."
+            advice = (
+                "Compute this once or less often, or for the whole batch in one call, with torch where the data is."
+            )
         else:
             title = "Plain Python work in the step"
-            fix = "Replace the loop by tensor operations, compute it once outside the step, or do it less often."
-        if calls := main_callee(pieces):
-            evidence.append(f"Most of it is in {calls}.")
-        # torch's own tracing of stacks slows Python, by how much is unknown.
-        is_traced = not is_watched and any(each.frames for each in pieces)
-        share, spread = (0.6, (0.3, 1.6)) if is_traced else (0.92, (0.6, 1.1))
-        yield Candidate("python", title, fix, evidence, cut(pieces, share), spread, is_one_off=ledger.came_once(pieces))
+            advice = "Replace the loop by tensor operations, compute it once outside the step, or do it less often."
+        is_traced_by_torch = has_frames and not budget.process["watched"]
+        gain = assumptions.LESS_TRACED_PYTHON if is_traced_by_torch else assumptions.LESS_PYTHON
+        yield Candidate(
+            title=title,
+            remedy=Advice(advice),
+            evidence=[f"Outside torch's operators, this takes {sampled_cost(budget, pieces)}.", *main_callee(pieces)],
+            cuts=cut(pieces, gain.share),
+            spread=gain.spread,
+            is_one_off=budget.came_once(pieces),
+        )

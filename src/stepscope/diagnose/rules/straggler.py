@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 
 from stepscope.analyses.ranks.comparison import rank_ranges
+from stepscope.diagnose import assumptions
 from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.candidates import Candidate
-from stepscope.diagnose.savings import SavingEstimator
-from stepscope.diagnose.wording import at, ms
+from stepscope.diagnose.candidates import Candidate, rule
+from stepscope.diagnose.remedies import Advice
+from stepscope.diagnose.wording import at, counted, ms, time_each_step
 
 _IN_THE_MODEL = (
     "Give all ranks equal work, for example batches with equal numbers of tokens. If the work is equal, this rank's "
     "device or host is slower: check its clocks and what else runs there, or move the rank."
 )
-_FIXES = {
+_ADVICE_BY_PHASE = {
     "input": "Give this rank the same data sizes, storage and loader workers as the others, or load further ahead.",
     "forward": _IN_THE_MODEL,
     "backward": _IN_THE_MODEL,
@@ -22,38 +23,39 @@ _FIXES = {
 }
 
 
-def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
-    if not (ledger.ranks and (late := ledger.ranks["late"])):
+@rule(
+    "straggler",
+    finds="[A rank that the others wait for](ranks.md#method), with its phase and line",
+    leaves="The slowest of the other ranks setting the pace",
+    seen_in=("ranks", "stacks"),
+)
+def find(budget: StepBudget) -> Iterator[Candidate]:
+    if not (budget.ranks and (late := budget.ranks["late"])):
         return
-    straggler, steps = ledger.ranks["straggler"], ledger.ranks["compared_steps"]
+    straggler, phase, place = budget.ranks["straggler"], late["phase"], (late["file"], late["line"])
     evidence = [
-        f"Rank {straggler} arrives {ms(late['late_ns'])} a step later than a typical rank, and is late in "
-        f"{late['late_steps']:,} of {steps:,} step{'s' * (steps > 1)}."
+        f"Rank {straggler} arrives {time_each_step(budget, late['late_ns'])} later than a typical rank, and is late in "
+        f"{late['late_steps']:,} of {counted(budget.ranks['compared_steps'], 'step')}."
     ]
-    place = (late["file"], late["line"])
-    if late["phase"]:
-        side = " on the device" if late["on_device"] else ""
-        evidence.append(
-            f"Its {late['phase']} phase takes {ms(late['phase_ns'])} more{side} than rank {late['peer']}'s."
-        )
+    if phase:
+        where = " on the device" if late["on_device"] else ""
+        evidence.append(f"Its {phase} phase takes {ms(late['phase_ns'] or 0)} more{where} than rank {late['peer']}'s.")
     if late["file"]:
-        evidence.append(f"{at(place)} takes {ms(late['line_ns'])} more{' in its workers' * late['in_workers']}.")
-    if late["phase"] and ledger.process["rank"] == straggler:  # other findings then price what every rank would gain
-        ledger.set_aside(late["phase"], place, min(late["phase_ns"], late["late_ns"]))
-        ledger.late_on_host[late["phase"]] = min(late["phase_ns"], late["late_ns"]) * (not late["on_device"])
+        where = " in its workers" if late["in_workers"] else ""
+        evidence.append(f"{at(place)} takes {ms(late['line_ns'] or 0)} more{where}.")
+    if late["basis"] == "steps":
+        spread = assumptions.STRAGGLER_TIMED_IN_STEPS
+    else:
+        spread = assumptions.STRAGGLER_WITH_A_PHASE if phase else assumptions.STRAGGLER_UNEXPLAINED
     who = f"ranks {rank_ranges(late['ranks'])}" if len(late["ranks"]) > 1 else f"rank {straggler}"
-    spread = (0.8, 1.1) if late["basis"] == "steps" else (0.5 if late["phase"] else 0, 1.2)
-    title = f"The other ranks wait for {who}"
-    cause = max(late["late_ns"], late["saving_ns"], 1)  # ranks that take turns are later together than any alone
+    cause_ns = max(late["late_ns"], late["saving_ns"], 1)  # Ranks that take turns are later together than any alone.
     yield Candidate(
-        "straggler",
-        title,
-        _FIXES[late["phase"]],
-        evidence,
-        {},
-        spread,
-        of="host" if late["phase"] and not late["on_device"] else "both",
+        title=f"The other ranks wait for {who}",
+        remedy=Advice(_ADVICE_BY_PHASE[phase]),
+        evidence=evidence,
+        spread=spread,
+        side="host" if phase and not late["on_device"] else "both",
         place=place,
-        extra_ns=cause,
-        extra_share=late["saving_ns"] / cause,
+        extra_ns=cause_ns,
+        extra_share=late["saving_ns"] / cause_ns,
     )

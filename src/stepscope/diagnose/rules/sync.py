@@ -1,77 +1,106 @@
 """The host waits for the device, which then has nothing to do until the host catches up."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from stepscope.diagnose import assumptions
 from stepscope.diagnose.budget.pieces import Operation
 from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.candidates import Candidate, cut, heaviest
-from stepscope.diagnose.savings import SavingEstimator
-from stepscope.diagnose.wording import at, counted, ms
+from stepscope.diagnose.candidates import Candidate, cut, heaviest, rule
+from stepscope.diagnose.remedies import Advice
+from stepscope.diagnose.replay.dependencies import Wait
+from stepscope.diagnose.wording import at, counted, each_step, ms
 from stepscope.store.arrays import pick
 from stepscope.store.intervals import containing
 
 _READS = {"item", "_local_scalar_dense", "is_nonzero", "to", "_to_copy", "copy"}
-_FEW_VALUES_NS = 20_000  # a longer copy is data that has to move
+_FEW_VALUES_NS = 20_000  # A longer copy is data that has to move.
+_WORTH_MENTIONING = 0.1  # of the time for which the host is blocked
+_OTHER_LINES_NAMED = 3
 
 
-def suspects(ledger: StepBudget, pricing: SavingEstimator) -> Iterator[Candidate]:
-    if not ledger.stretch.has_device:
+class _Sync(NamedTuple):
+    number: int  # Its position among the replay's waits.
+    wait: Wait
+    operation: Operation | None
+
+
+@rule(
+    "sync",
+    finds="Waits for the GPU, except the one that ends an inference step",
+    leaves=f"The replay without them, and {assumptions.RARER_READS.left:.0%} of the calls that only read a few values",
+)
+def find(budget: StepBudget) -> Iterator[Candidate]:
+    if not (budget.recorded.has_device and (syncs := _avoidable_syncs(budget))):
         return
-    stretch, graph = ledger.stretch, pricing.graph
-    events, by_row = stretch.events, {each.row: each for each in ledger.operations(claimed_too=True)}
-    found = []
-    for number, wait in enumerate(graph.dependencies.waits):
-        operation = by_row.get(int(ledger.call[wait.call]))
-        if wait.cause in ("sync", "copy") and not (operation and operation.is_claimed):
-            found.append((number, wait, operation))
-    if ledger.scope.kind != "train":  # a result has to be read in the end, so a step's last wait stays
-        issued = np.sort(graph.dependencies.issued)
-        last_launches = issued[np.searchsorted(issued, stretch.steps.end) - 1]
-        step = containing(stretch.steps, events["start"][[wait.call for _, wait, _ in found]])
-        found = [each for each, at_step in zip(found, step, strict=True) if each[1].until < last_launches[at_step]]
-    if not found:
-        return
-    waited = [(wait, wait.until - int(events["start"][wait.call])) for _, wait, _ in found]
-    longest = found[max(range(len(found)), key=lambda position: waited[position][1])]
-    name = longest[2].name if longest[2] else stretch.names[events["name"][longest[1].call]]
-    lines = heaviest((stretch.lines[events["place"][wait.call]], ns + 1) for wait, ns in waited)
-    calls = len({operation or wait.call for _, wait, operation in found}) / ledger.recorded_steps
-    often = ("once" if calls == 1 else counted(calls, "time")) + " a step" * bool(ledger.scope.kind)
-    waits = [number for number, _, _ in found]
-    reads = _reads_of_values(ledger, {operation for _, _, operation in found if operation})
-    blocked, calling = pricing.waited(waits), pricing.on_host(reads)
-    evidence = [f"The host blocks {often}, for {ms(blocked)}."]
-    if calling > blocked:
+    recorded, events = budget.recorded, budget.recorded.events
+
+    def length(sync: _Sync) -> int:
+        return sync.wait.until - int(events["start"][sync.wait.call])
+
+    longest = max(syncs, key=length)
+    name = longest.operation.name if longest.operation else recorded.names[events["name"][longest.wait.call]]
+    # Even a wait of no length names its line.
+    lines = [
+        line
+        for line, _ in heaviest((recorded.lines[events["place"][each.wait.call]], length(each) + 1) for each in syncs)
+    ]
+    calls = budget.per_step(len({each.operation or each.wait.call for each in syncs}))
+    waits = [each.number for each in syncs]
+    reads = _reads_of_values(budget, {each.operation for each in syncs if each.operation})
+    blocked_ns, reading_ns = budget.replayed.blocked_ns(waits), budget.replayed.host_ns(reads)
+    often = each_step(budget, "once" if calls == 1 else counted(calls, "time"))
+    evidence = [f"The host blocks {often}, for {ms(blocked_ns)}."]
+    if reading_ns > blocked_ns:
         title = f"Values are read from the GPU one at a time, in {name}"
     else:
         title = f"Waiting for the GPU in {name} leaves it idle afterwards"
         evidence.append("That waiting is the GPU's own work. The saving is the time for which it then stands idle.")
-    if calling > blocked / 10:
-        evidence.append(f"The calls that read take another {ms(calling)}.")
-    if lines[1:]:
-        evidence.append(f"It also blocks at {', '.join(at(place) for place, _ in lines[1:4])}.")
+    if reading_ns > _WORTH_MENTIONING * blocked_ns:
+        evidence.append(f"The calls that read take another {ms(reading_ns)}.")
+    if others := lines[1:][:_OTHER_LINES_NAMED]:
+        evidence.append(f"It also blocks at {', '.join(map(at, others))}.")
     yield Candidate(
-        "sync",
-        title,
-        "Keep values on the GPU and read them every hundredth step, and avoid shapes that depend on the data.",
-        evidence,
-        cut(reads, 0.99),
-        (0.6, 1.15),
-        of="both",
-        place=lines[0][0] if lines else None,
+        title=title,
+        remedy=Advice(
+            "Keep values on the GPU and read them every hundredth step, and avoid shapes that depend on the data."
+        ),
+        evidence=evidence,
+        cuts=cut(reads, assumptions.RARER_READS.share),
+        spread=assumptions.RARER_READS.spread,
+        side="both",
+        place=lines[0] if lines else None,
         waits=waits,
     )
 
 
-def _reads_of_values(ledger: StepBudget, waiting: set[Operation]) -> list[Operation]:
-    """Calls that only fetch a few values. They go with their waits, whereas `nonzero`, say, still has its work."""
-    stretch = ledger.stretch
-    is_download = stretch.named(stretch.work, lambda name: "DtoH" in name or "DeviceToHost" in name)
-    does_more = set(pick(ledger.call, stretch.launchers)[~is_download].tolist())
+def _avoidable_syncs(budget: StepBudget) -> list[_Sync]:
+    recorded, dependencies = budget.recorded, budget.replayed.graph.dependencies
+    by_row, claimed = {each.row: each for each in budget.all_operations}, budget.claimed("host")
+    syncs = [
+        _Sync(number, wait, by_row.get(int(budget.outermost[wait.call])))
+        for number, wait in enumerate(dependencies.waits)
+        if wait.cause in ("sync", "copy")
+    ]
+    syncs = [each for each in syncs if each.operation not in claimed]
+    if budget.scope.kind == "train":
+        return syncs
+    # A result has to be read in the end, so a wait after the step's last launch stays.
+    issued = np.sort(dependencies.issued)
+    last_launches = issued[np.searchsorted(issued, recorded.steps.end) - 1]
+    steps = containing(recorded.steps, recorded.events["start"][[each.wait.call for each in syncs]])
+    return [each for each, step in zip(syncs, steps, strict=True) if each.wait.until < last_launches[step]]
+
+
+def _reads_of_values(budget: StepBudget, waiting: set[Operation]) -> list[Operation]:
+    """Pick the calls that only fetch a few values. They go with their waits, whereas `nonzero` still has its work."""
+    recorded = budget.recorded
+    is_download = recorded.named(recorded.work, lambda name: "DtoH" in name or "DeviceToHost" in name)
+    does_more = set(pick(budget.outermost, recorded.launchers)[~is_download].tolist())
     return [
         each
-        for each in ledger.operations()
+        for each in budget.operations()
         if each in waiting and each.short_name in _READS and each.row not in does_more and each.work_ns < _FEW_VALUES_NS
     ]

@@ -3,59 +3,79 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from statistics import median
+from statistics import fmean, median
 
 from stepscope.analyses.common.stacks import NO_LINE
 from stepscope.contract.warnings import STEPS_ARE_CYCLES
-from stepscope.diagnose.budget.pieces import PICKS_A_TOKEN, Activity, Operation, is_matrix_work, usual_ns
-from stepscope.diagnose.budget.step_budget import CALL_NS, StepBudget
-from stepscope.diagnose.candidates import Candidate, by_line, cut, total, with_backward
-from stepscope.diagnose.savings import SavingEstimator
-from stepscope.diagnose.wording import main_operators, ms
+from stepscope.diagnose import assumptions
+from stepscope.diagnose.activities import Activity
+from stepscope.diagnose.assumptions import HostCosts
+from stepscope.diagnose.budget.pieces import Operation, total
+from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.candidates import Candidate, by_line, cut, is_most_of, rule, with_backward
+from stepscope.diagnose.remedies import Advice, Compile
+from stepscope.diagnose.wording import a_step, main_operators, ms
 
-_LOOP = 12  # calls of one operator from one line and module in a step
+# A line is in a loop if, in one step, it calls one operator this many times: in one module; on equal shapes in any
+# modules; or at all, where shapes were not recorded.
+_LOOP = 12
 _LOOP_OVER_MODULES = 32
 _LOOP_WITHOUT_SHAPES = 256
-_TINY_NS = 150_000
-_DISPATCH_NS = 1_500
-_LEFT_BY_GRAPHS = 0.15
-_SAVED_OF_A_SEQUENCE = 0.5  # its steps still run one after another
-_NEARBY = 4
+_TINY_NS = 150_000  # The mean operator of a loop must be shorter than this.
+_WORTH_BATCHING = 0.5  # of the loop's time
+_NEARBY = 4  # The operators that split a loop's input or gather its results lie within this many of it.
+# Evaluation's batches must be this many times smaller than training's, and its samples that many times slower.
+_SMALLER_BATCH = 12
+_SLOWER_SAMPLE = 2
+_MANY_KERNELS = 32  # in a step
+_LONGEST_DISPATCH_NS = 1_500_000  # A longer call has a reason of its own, such as loading a kernel.
+
 _RECURRENT = re.compile(r"^(lstm|gru|rnn_\w+?)(_cell)?$")
 _SPLITS = {"unbind", "split", "chunk", "split_with_sizes"}
 _TAKES = {"select", "slice", "index", "index_select", "narrow", "unsqueeze", "lift_fresh"}
 _GATHERS = {"cat", "stack", "concat", "vstack", "hstack"}
 
 
-def suspects(ledger: StepBudget, _: SavingEstimator) -> Iterator[Candidate]:
-    operations = [each for each in ledger.operations() if not each.is_claimed and each.phase != "optimizer"]
-    has_lines = ledger.process["watched"]  # a trace has at most functions, in which a model looks like a loop
-    called = [each for each in operations if not each.is_compiled and (not each.node or _is_in_a_hook(each))]
-    for loop in _loops(called, _turns(ledger, called), has_lines) if has_lines or not ledger.on_gpu else ():
-        if not _feeds_on_itself(loop, called):
-            yield from _in_a_loop(ledger, loop, with_backward(loop, operations))
-    yield from _evaluation_in_small_batches(ledger)
-    if ledger.stretch.has_device:
-        yield from _bound_by_launches(ledger, operations)
+@rule(
+    "tiny_ops",
+    finds="A Python loop of small operators, unless each pass needs the last one's result; evaluation in far smaller "
+    "batches than training; a GPU that waits for launches",
+    leaves=f"The same work in one call, or {1 - assumptions.SAVED_OF_A_RECURRENT_LOOP:.0%} of a loop over a recurrent "
+    f"cell; training's time per sample; {assumptions.FEWER_LAUNCHES.left:.0%} of the host's time",
+)
+def find(budget: StepBudget) -> Iterator[Candidate]:
+    operations = [each for each in budget.operations("host") if each.phase != "optimizer"]
+    has_lines = budget.process["watched"]  # A trace has at most functions, in which a model looks like a loop.
+    if has_lines or not budget.on_gpu:
+        called = [each for each in operations if not each.is_compiled and (not each.node or _is_in_a_hook(each))]
+        for loop in _loops(called, _turns(budget, called), has_lines):
+            if not _feeds_on_itself(loop, called):
+                yield from _batchable_loop(budget, loop, with_backward(loop, operations))
+    yield from _evaluation_in_small_batches(budget)
+    if budget.recorded.has_device:
+        yield from _bound_by_launches(budget, operations)
 
 
 def _is_in_a_hook(operation: Operation) -> bool:
-    """Or in a custom backward: autograd's own work has the line of its forward."""
-    if operation.forward is None:  # a custom Function is no operator, and its node's name has no number
+    """Whether backward work is the user's own, in a hook or a custom backward. Autograd's has its forward's line."""
+    if operation.forward is None:  # A custom Function is no operator, and its node's name has no number.
         return (operation.node or "").endswith("Backward") and operation.place != NO_LINE
     return operation.place not in (operation.forward.place, NO_LINE)
 
 
-def _turns(ledger: StepBudget, operations: list[Operation]) -> dict[Operation, int]:
-    """Within which an operator must repeat. A cycle's actions and updates each need the one before, and are no loop."""
-    if not ledger.rows(f"FROM warnings WHERE process = $1 AND code = '{STEPS_ARE_CYCLES}'"):
+def _turns(budget: StepBudget, operations: list[Operation]) -> dict[Operation, int]:
+    """Number the spans within which an operator must repeat to be in a loop.
+
+    They are the steps, or the phases if steps are cycles, whose actions and updates each need the one before.
+    """
+    if not budget.rows(f"FROM warnings WHERE process = $1 AND code = '{STEPS_ARE_CYCLES}'"):
         return {each: each.step for each in operations}
-    started = ledger.stretch.events["start"][[each.row for each in operations]]
-    return dict(zip(operations, ledger.stretch.phases["start"].searchsorted(started, "right").tolist(), strict=True))
+    started = budget.recorded.events["start"][[each.row for each in operations]]
+    return dict(zip(operations, budget.recorded.phases["start"].searchsorted(started, "right").tolist(), strict=True))
 
 
 def _loops(operations: list[Operation], turn: dict[Operation, int], has_lines: bool) -> list[list[Operation]]:
-    """Lines that repeat their operators. Those that take turns are one loop."""
+    """Find the lines that repeat their operators. Lines that alternate are one loop."""
     in_module = Counter((turn[each], each.place, each.module, each.name) for each in operations)
     on_line = Counter((turn[each], each.place, each.name, each.inputs) for each in operations)
 
@@ -65,7 +85,7 @@ def _loops(operations: list[Operation], turn: dict[Operation, int], has_lines: b
         needed = _LOOP_OVER_MODULES if each.inputs[0] else _LOOP_WITHOUT_SHAPES
         return on_line[turn[each], each.place, each.name, each.inputs] >= needed
 
-    lines = [own for own in by_line(operations).values() if 2 * sum(map(repeats, own)) > len(own)]
+    lines = [own for own in by_line(operations) if is_most_of(sum(map(repeats, own)), len(own))]
     if not has_lines:
         lines = [list(filter(repeats, own)) for own in lines]
     loops: list[list[Operation]] = []
@@ -79,9 +99,9 @@ def _loops(operations: list[Operation], turn: dict[Operation, int], has_lines: b
 
 
 def _feeds_on_itself(loop: list[Operation], called: list[Operation]) -> bool:
-    """Whether each pass needs the last one's result, so that no batching is possible. Traces record no data flow."""
+    """Guess whether each pass needs the last one's result, so that it cannot be batched. No data flow is recorded."""
     names = {each.short_name for each in loop}
-    if "embedding" in names and names & PICKS_A_TOKEN:
+    if "embedding" in names and any(each.picks_a_token for each in loop):
         return True
     step, own = loop[0].step, set(loop)
     in_step = [each for each in called if each.step == step]
@@ -93,93 +113,86 @@ def _feeds_on_itself(loop: list[Operation], called: list[Operation]) -> bool:
     if any(map(_RECURRENT.search, names)):
         return True
     # Layers applied to whole batches, with nothing new going in and no results gathered, are a chain.
-    products = [each for each in loop if is_matrix_work(each) and each.shapes]
+    products = [each for each in loop if each.is_matrix_work and each.shapes]
     is_gathered = any(each.short_name in _GATHERS for each in in_step[stop - 1 : stop + _NEARBY])
     return not is_gathered and any(len(each.shapes[0]) > 1 and each.shapes[0][0] > 1 for each in products)
 
 
-def _evaluation_in_small_batches(ledger: StepBudget) -> Iterator[Candidate]:
+def _batchable_loop(budget: StepBudget, loop: list[Operation], affected: list[Operation]) -> Iterator[Candidate]:
+    if fmean(each.host_ns for each in loop) > _TINY_NS:
+        return
+    host, (most, spread) = budget.recorded.host_costs, assumptions.BATCHED_LOOP
+    spent_ns = sum(each.host_ns + host.call_ns for each in affected)
+    batched_ns = sum(_batched_ns(each, host) for each in loop)
+    if len(affected) > len(loop):  # The gradients of slices, each as large as the whole, go with the loop.
+        batched_ns *= 1 + assumptions.BACKWARD_PER_FORWARD
+    share = assumptions.FEWER_LAUNCHES.share if budget.on_gpu else min(1 - batched_ns / spent_ns, most)
+    advice = "Do it in one call for the whole batch, with indexing, masks, bmm or torch._foreach, or compile the loop."
+    if any(_RECURRENT.search(each.short_name) for each in loop):
+        advice = "Give the whole sequence to nn.LSTM, nn.GRU or nn.RNN in one call."
+        share = min(share, assumptions.SAVED_OF_A_RECURRENT_LOOP)
+    if share >= _WORTH_BATCHING:
+        yield Candidate(
+            title="A Python loop of small operators",
+            remedy=Advice(advice),
+            evidence=[
+                f"{a_step(budget)} calls {budget.per_step(len(loop)):,.0f} operators here, in {ms(total(loop))}.",
+                f"The main ones are {main_operators(loop)}.",
+            ],
+            cuts=cut(affected, share),
+            spread=spread,
+        )
+
+
+def _batched_ns(operation: Operation, host: HostCosts) -> float:
+    """Estimate an operator's part of one large call, which reads shared weights once."""
+    working_ns = max(operation.host_ns - host.dispatch_ns * operation.events, 0)
+    if operation.compute_ns is not None and operation.is_matrix_work:
+        return min(working_ns, operation.compute_ns / assumptions.FIXED_PRODUCT_SHARE_OF_PEAK)
+    usual_ns = operation.usual_ns()
+    return working_ns * assumptions.LEFT_OF_AN_UNKNOWN_OPERATOR if usual_ns is None else min(working_ns, usual_ns)
+
+
+def _evaluation_in_small_batches(budget: StepBudget) -> Iterator[Candidate]:
     """No window records evaluation, but training's forward shows what a sample costs in a full batch."""
-    kinds = ledger.rows(
+    rows = budget.rows(
         """
         SELECT kind, median(samples) AS batch, sum(forward_ns) / sum(samples) AS ns FROM steps
         WHERE process = $1 AND steady AND samples > 0 GROUP BY kind
         """
     )
-    training, evaluation = (next((row for row in kinds if row["kind"] == kind), None) for kind in ("train", "eval"))
-    if not (training and evaluation) or _LOOP * evaluation["batch"] > training["batch"]:
+    kinds = {row["kind"]: row for row in rows}
+    if not ((training := kinds.get("train")) and (evaluation := kinds.get("eval"))):
         return
-    pieces = [each for each in ledger.sampled(Activity.TORCH) if each.kind == "eval"]
-    if evaluation["ns"] > 2 * training["ns"]:
+    if _SMALLER_BATCH * evaluation["batch"] <= training["batch"] and evaluation["ns"] > _SLOWER_SAMPLE * training["ns"]:
+        pieces = [each for each in budget.sampled(Activity.TORCH) if each.step_kind == "eval"]
         yield Candidate(
-            "tiny_ops",
-            f"Evaluation runs in batches of {evaluation['batch']:,.0f}",
-            "Evaluate in batches as large as those of training.",
-            [f"A sample's forward takes {ms(evaluation['ns'])} there, and {ms(training['ns'])} in training."],
-            cut(pieces, 1 - training["ns"] / evaluation["ns"]),
-            (0.65, 1.12),
+            title=f"Evaluation runs in batches of {evaluation['batch']:,.0f}",
+            remedy=Advice("Evaluate in batches as large as those of training."),
+            evidence=[f"A sample's forward takes {ms(evaluation['ns'])} there, and {ms(training['ns'])} in training."],
+            cuts=cut(pieces, 1 - training["ns"] / evaluation["ns"]),
+            spread=assumptions.LARGER_EVALUATION_BATCHES,
         )
 
 
-def _in_a_loop(ledger: StepBudget, loop: list[Operation], affected: list[Operation]) -> Iterator[Candidate]:
-    each_ns = sum(each.host_ns for each in loop) / len(loop)
-    if each_ns > _TINY_NS:
-        return
-    spent = sum(each.host_ns + CALL_NS for each in affected)
-    # Backward does about twice the forward's work. Slices' gradients, each as large as the whole, go with the loop.
-    batched = sum(map(_batched_ns, loop)) * (3 if len(affected) > len(loop) else 1)
-    share = 1 - _LEFT_BY_GRAPHS if ledger.on_gpu else min(1 - batched / spent, 0.97)
-    fix = "Do it in one call for the whole batch, with indexing, masks, bmm or torch._foreach, or compile the loop."
-    if any(_RECURRENT.search(each.short_name) for each in loop):
-        fix, share = (
-            "Give the whole sequence to nn.LSTM, nn.GRU or nn.RNN in one call.",
-            min(share, _SAVED_OF_A_SEQUENCE),
-        )
-    if share >= 0.5:
-        yield Candidate(
-            "tiny_ops",
-            "A Python loop of small operators",
-            fix,
-            [
-                f"A step calls {len(loop) / ledger.recorded_steps:,.0f} operators here, in {ms(total(loop))}.",
-                f"The main ones are {main_operators(loop)}.",
-            ],
-            cut(affected, share),
-            (0.65, 1.12),
-        )
-
-
-def _batched_ns(operation: Operation) -> float:
-    """Its part of one large call, which reads shared weights once."""
-    own = max(operation.host_ns - _DISPATCH_NS * operation.events, 0)
-    if operation.compute_ns is not None and is_matrix_work(operation):
-        return min(own, operation.compute_ns / 0.5)
-    usual = usual_ns(operation)
-    return min(own, usual) if usual is not None else own / 2
-
-
-def _bound_by_launches(ledger: StepBudget, operations: list[Operation]) -> Iterator[Candidate]:
+def _bound_by_launches(budget: StepBudget, operations: list[Operation]) -> Iterator[Candidate]:
     in_model = [each for each in operations if each.phase in ("forward", "backward")]
     kernels = [each.work_ns for each in in_model if each.work_ns]
-    if len(kernels) < _LOOP_OVER_MODULES * ledger.recorded_steps:
+    if budget.per_step(len(kernels)) < _MANY_KERNELS:
         return
-    # A call that takes long for a reason of its own, such as loading a kernel, is not dispatch.
-    lengths = ledger.stretch.events["end"] - ledger.stretch.events["start"]
-    quick = [each for each in in_model if lengths[each.row] < 10 * _TINY_NS]
+    lengths = budget.recorded.events["end"] - budget.recorded.events["start"]
+    evidence = [
+        f"{a_step(budget)} has {budget.per_step(len(kernels)):,.0f} operators that launch work.",
+        f"Half of them keep the GPU busy for {ms(median(kernels))} or less.",
+    ]
+    if not budget.process["watched"]:
+        evidence.append("The profiler's own cost is assumed; `stepscope run` measures it.")
+    share, spread = assumptions.FEWER_LAUNCHES
     yield Candidate(
-        "tiny_ops",
-        "The GPU waits for the host to launch small kernels",
-        'Use torch.compile(mode="reduce-overhead") or CUDA graphs, or a larger batch.',
-        [
-            f"A step has {len(kernels) / ledger.recorded_steps:,.0f} operators that launch work.",
-            f"Half of them keep the GPU busy for {ms(median(kernels))} or less.",
-            *(
-                []
-                if ledger.process["watched"]
-                else ["The profiler's own cost is assumed; `stepscope run` measures it."]
-            ),
-        ],
-        cut(quick, 1 - _LEFT_BY_GRAPHS),
-        (0.5, 1.15),
+        title="The GPU waits for the host to launch small kernels",
+        remedy=Compile(mode="reduce-overhead"),
+        evidence=evidence,
+        cuts=cut((each for each in in_model if lengths[each.row] < _LONGEST_DISPATCH_NS), share),
+        spread=spread,
         is_host_bound_verdict=True,
     )

@@ -1,1 +1,4 @@
-"""TODO: what this package holds, and what it may import."""
+"""`stepscope whatif`: replays the steps with the work that a user names removed or made faster.
+
+Start at `prediction.py`. Of `diagnose` it may import only `replay` and `assumptions`.
+"""

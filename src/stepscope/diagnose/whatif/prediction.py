@@ -1,17 +1,14 @@
 """How long would a step take with some of its work removed, or made faster?"""
 
-from collections.abc import Sequence
-from functools import reduce
-from operator import and_
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Literal, TypedDict
 
 import numpy as np
 
 from stepscope.analyses.common.provenance import is_from_ring
 from stepscope.analyses.common.scope import Scope, main_scope, step_time
-from stepscope.analyses.table import Data
 from stepscope.contract.errors import StepscopeError
-from stepscope.contract.results import Phase, TableResult
+from stepscope.contract.results import Phase, TableResult, columns_of
 from stepscope.contract.warnings import (
     COLLECTIVES_AS_RECORDED,
     DEVICE_BEHIND,
@@ -22,18 +19,22 @@ from stepscope.contract.warnings import (
     TOO_LARGE_TO_REPLAY,
     UNEVEN_STEPS,
     UNEXPLAINED_STALLS,
+    WarningRow,
     warning,
 )
 from stepscope.diagnose.replay.critical_path import parts_of_path
 from stepscope.diagnose.replay.graph import StepGraph, load_graph
 from stepscope.diagnose.replay.recorded_steps import WHOLE_STEP
 from stepscope.diagnose.replay.simulation import Replay, measured_step_times, replay, share_collectives
-from stepscope.diagnose.whatif.selectors import beyond_the_median, change_for, nothing_named, parse_selector
+from stepscope.diagnose.whatif.selectors import beyond_the_median, changes_for, parse_selector
 from stepscope.store.arrays import Array
-from stepscope.store.database import Database, Row
+from stepscope.store.database import Database
 
 _MOST_RANKS = 16
 _EVENTS = 500_000
+_POOR_REPLAY = 0.05  # of the step
+_HOST_BOUND = 0.5  # of the critical path
+_UNEVEN = 1.15  # The mean step is this many times the median.
 
 
 class PathRow(TypedDict):
@@ -73,55 +74,50 @@ class WhatifResult(TableResult[PathRow]):
     changes: Annotated[list[AskedChange], "What was asked about"]
 
 
-def whatif(database: Database, remove: Sequence[str], speedup: Sequence[str]) -> Data:
-    selectors = [parse_selector(text, False) for text in remove] + [parse_selector(text, True) for text in speedup]
+def whatif(database: Database, remove: Sequence[str], speedup: Sequence[str]) -> WhatifResult:
+    selectors = [parse_selector(text, has_speedup=False) for text in remove]
+    selectors += [parse_selector(text, has_speedup=True) for text in speedup]
     scope = main_scope(database)
-    graphs = _graphs(database, scope)
-    changes = [[graph.unchanged()] for graph in graphs]
-    for selector in selectors:
-        found = [change_for(database, graph, selector) for graph in graphs]
-        if not any(names_something for _, names_something in found):
-            raise nothing_named(graphs[0], selector)
-        for listed, (change, _) in zip(changes, found, strict=True):
-            listed.append(change)
-
-    unchanged = [listed[0] for listed in changes]
-    before, as_recorded = replay(graphs, unchanged), replay(graphs, unchanged, as_recorded=True)
-    after = replay(graphs, [reduce(and_, listed) for listed in changes])
-    recorded_ns = _median([measured_step_times(graph) for graph in graphs])
-    is_corrected = all(graph.is_corrected for graph in graphs)
+    graphs = _load_graphs(database, scope)
+    first, changes = graphs[0], changes_for(database, graphs, selectors)
+    unchanged = [graph.unchanged() for graph in graphs]
+    before, after = replay(graphs, unchanged), replay(graphs, changes)
+    recorded_ns = _median(measured_step_times(graph) for graph in graphs)
     step_ns = step_time(database, scope) if scope.kind else recorded_ns
     if not step_ns:
         raise StepscopeError("the recorded steps take no time, so there is nothing to predict")
-    replay_ns, predicted_ns = (_median([run.steps for run in runs]) for runs in (before, after))
+    replay_ns, predicted_ns = _median(run.steps for run in before), _median(run.steps for run in after)
     path_before, path_after = parts_of_path(before[0]), parts_of_path(after[0])
-    rows = [
-        dict(zip(("on", "phase", "name"), part, strict=True))
-        | {"replay_ns": path_before[part], "predicted_ns": path_after[part]}
-        for part, _ in (path_before | path_after).most_common()
-    ]
-    data = {
+    occasional_ns, line_warnings = beyond_the_median(database, first, selectors, step_ns)
+    result: WhatifResult = {
         "step_ns": step_ns,
         "replay_ns": replay_ns,
         "predicted_ns": predicted_ns,
         "saving_ns": replay_ns - predicted_ns,
         "replay_error": replay_ns / step_ns - 1,
         "recorded_step_ns": recorded_ns,
-        "recorded_replay_ns": _median([run.steps for run in as_recorded]),
-        "unexplained_ns": sum(graphs[0].unexplained.values()) // len(graphs[0].stretch.steps),
-        "is_corrected": is_corrected,
-        "has_device": any(graph.stretch.has_device for graph in graphs),
-        "steps": 0 if graphs[0].stretch.is_one_pass else len(graphs[0].stretch.steps),
-        "ranks": [graph.stretch.process["rank"] for graph in graphs],
+        "recorded_replay_ns": _median(run.steps for run in replay(graphs, unchanged, as_recorded=True)),
+        "unexplained_ns": sum(first.unexplained.values()) // len(first.recorded.steps),
+        "is_corrected": all(graph.is_corrected for graph in graphs),
+        "has_device": any(graph.recorded.has_device for graph in graphs),
+        "steps": 0 if first.recorded.is_one_pass else len(first.recorded.steps),
+        "ranks": [graph.recorded.process["rank"] for graph in graphs],
         "changes": [{"kind": each.kind, "name": each.name, "speedup": each.speedup} for each in selectors],
-        "columns": ["on", "phase", "name", "replay_ns", "predicted_ns"],
-        "rows": rows,
+        "columns": columns_of(PathRow),
+        "rows": [
+            PathRow(
+                on=part.on, phase=part.phase, name=part.name, replay_ns=path_before[part], predicted_ns=path_after[part]
+            )
+            for part, _ in (path_before | path_after).most_common()
+        ],
+        "occasional_saving_ns": occasional_ns,
+        "warnings": line_warnings,
     }
-    beyond = beyond_the_median(database, graphs[0], selectors, step_ns)
-    return data | beyond | {"warnings": beyond["warnings"] + replay_warnings(database, scope, data, before, after)}
+    result["warnings"] += _replay_warnings(database, scope, result, graphs, [*before, *after])
+    return result
 
 
-def _graphs(database: Database, scope: Scope) -> list[StepGraph]:
+def _load_graphs(database: Database, scope: Scope) -> list[StepGraph]:
     processes = database.rows(
         f"""
         FROM processes WHERE end_ns > start_ns AND coalesce(tool, '') NOT IN ('mxnet', 'allocator')
@@ -132,81 +128,62 @@ def _graphs(database: Database, scope: Scope) -> list[StepGraph]:
     )
     if not processes:
         raise StepscopeError("there is nothing to replay: that needs a run, or a trace of a PyTorch program")
-    events = _EVENTS // len(processes)
-    first = load_graph(database, scope, processes[0], events)
+    first = load_graph(database, scope, processes[0], _EVENTS // len(processes))
     if not first.weights.any():
         raise StepscopeError("there is nothing to replay: the recorded steps take no time")
-    numbers = first.stretch.steps.number.tolist()
+    numbers = first.recorded.steps.number.tolist()
     return [first, *(load_graph(database, scope, each, _EVENTS, numbers) for each in processes[1:])]
 
 
-def _median(steps: list[Array]) -> int:
-    return round(float(np.median(np.concatenate(steps))))
+def _median(step_times: Iterable[Array]) -> int:
+    return round(float(np.median(np.concatenate(list(step_times)))))
 
 
-# MERGED What a reader of a prediction should know about the replay behind it.
-
-_POOR_REPLAY = 0.05
-_HOST_BOUND = 0.5
-_UNEVEN = 1.15
-
-
-def replay_warnings(
-    database: Database, scope: Scope, data: Data, before: list[Replay], after: list[Replay]
-) -> list[Row]:
-    graphs, found = [run.graph for run in before], []
-    on_host = sum(row["replay_ns"] for row in data["rows"] if row["on"] == "host" and row["phase"] != "input")
-    ranks = database.value("SELECT max(greatest(world_size, rank + 1)) FROM processes")
+def _replay_warnings(
+    database: Database, scope: Scope, result: WhatifResult, graphs: list[StepGraph], runs: list[Replay]
+) -> Iterator[WarningRow]:
+    """Say what a reader of a prediction should know about the replay behind it."""
+    if not result["steps"]:
+        yield warning(NO_STEPS, "The capture has no steps, so it is replayed whole, as one.")
     query = f"SELECT avg(duration_ns) / nullif(median(duration_ns), 0) FROM steps WHERE {scope.steady}"
-    unevenness = database.value(query) or 1
-    has_collectives = any(len(graph.collectives) for graph in graphs)
-    for code, applies, message in (
-        (NO_STEPS, not data["steps"], "The capture has no steps, so it is replayed whole, as one."),
-        (
+    if (unevenness := database.value(query) or 1) > _UNEVEN:
+        yield warning(
             UNEVEN_STEPS,
-            unevenness > _UNEVEN,
             f"The mean step is {unevenness - 1:.0%} longer than the median, which these figures are. A cost that comes "
             "in only some steps is missing here; `summary` averages it in.",
-        ),
-        (
+        )
+    if (error := abs(result["replay_error"])) > _POOR_REPLAY:
+        yield warning(
             POOR_REPLAY,
-            abs(data["replay_error"]) > _POOR_REPLAY,
-            f"The unchanged replay is {abs(data['replay_error']):.0%} off the measured step, so the model misses "
-            "something. Go by the difference between the replay and the prediction, and take it as rough.",
-        ),
-        (
+            f"The unchanged replay is {error:.0%} off the measured step, so the model misses something. Go by the "
+            "difference between the replay and the prediction, and take it as rough.",
+        )
+    if result["unexplained_ns"] > _POOR_REPLAY * result["step_ns"]:
+        yield warning(
             UNEXPLAINED_STALLS,
-            data["unexplained_ns"] > _POOR_REPLAY * data["step_ns"],
-            f"Device work waits {data['unexplained_ns'] / 1e6:,.1f} ms a step for something that the capture lacks. "
+            f"Device work waits {result['unexplained_ns'] / 1e6:,.1f} ms a step for something that the capture lacks. "
             "The replay keeps those waits at their recorded lengths.",
-        ),
-        (
-            DEVICE_BEHIND,
-            any(run.is_device_behind for run in (*before, *after)),
-            "The host runs ahead of the device, so steps are timed by when their device work is done.",
-        ),
-        (
+        )
+    if any(run.is_device_behind for run in runs):
+        yield warning(
+            DEVICE_BEHIND, "The host runs ahead of the device, so steps are timed by when their device work is done."
+        )
+    on_host = sum(row["replay_ns"] for row in result["rows"] if row["on"] == "host" and row["phase"] != "input")
+    if on_host > _HOST_BOUND * result["replay_ns"] and not (result["is_corrected"] or is_from_ring(database)):
+        yield warning(
             PROFILED_STEPS_ONLY,
-            not (data["is_corrected"] or is_from_ring(database)) and on_host > _HOST_BOUND * data["replay_ns"],
             "Every step ran under a profiler, which slows the host. Without it the host's part is smaller, and the "
             "gains differ. `stepscope run` measures that and takes it out.",
-        ),
-        (
-            TOO_LARGE_TO_REPLAY,
-            any(graph.stretch.is_too_large for graph in graphs),
-            "A step has over a million events, so only its phases are replayed.",
-        ),
-        (
-            PARTLY_RECORDED,
-            any((graph.stretch.steps.share < WHOLE_STEP).any() for graph in graphs),
-            "The window holds only part of a step, which stands for the whole.",
-        ),
-        (
-            COLLECTIVES_AS_RECORDED,
-            has_collectives and (len(graphs) < max(ranks, 2) or not share_collectives(graphs)),
-            "Not every rank's collectives could be replayed together, so their times still include waiting for others.",
-        ),
-    ):
-        if applies:
-            found.append(warning(code, message))
-    return found
+        )
+    if any(graph.recorded.is_too_large for graph in graphs):
+        yield warning(TOO_LARGE_TO_REPLAY, "A step has over a million events, so only its phases are replayed.")
+    if any((graph.recorded.steps.share < WHOLE_STEP).any() for graph in graphs):
+        yield warning(PARTLY_RECORDED, "The window holds only part of a step, which stands for the whole.")
+    if any(len(graph.collectives) for graph in graphs):
+        ranks = database.value("SELECT max(greatest(world_size, rank + 1)) FROM processes")
+        if len(graphs) < max(ranks, 2) or not share_collectives(graphs):
+            yield warning(
+                COLLECTIVES_AS_RECORDED,
+                "Not every rank's collectives could be replayed together, so their times still include waiting for "
+                "others.",
+            )
