@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from stepscope.analyses.common.scope import COUNTED
+from stepscope.analyses.common.stacks import StackTable
 from stepscope.analyses.table import capture_warnings
 from stepscope.compat import command
 from stepscope.compat.pyprof.host_ranges import EnclosingRanges, HostRange, without_aten
@@ -70,7 +71,7 @@ class _ProcessKernels:
         # Only PyProf itself wraps torch's functions. Its captures get its own rules, so that old results still compare.
         wraps_torch = f"{self._is_call} AND regexp_matches(name, '^(torch|Tensor)\\.')"
         self._by_pyprof = database.value(f"SELECT count(*) > 0 FROM events WHERE {self._in_process} AND {wraps_torch}")
-        self._stacks = {row["stack"]: row for row in database.rows(f"FROM stacks WHERE {self._in_process}")}
+        self._stacks = StackTable(database, process)
         self._frames = cache(self._frames_of)
         self._ranges: dict[int, HostRange] = {}
         self._launched: Counter[int] = Counter()
@@ -193,18 +194,10 @@ class _ProcessKernels:
         return without_aten(operator.own_name) if self._by_pyprof else operator.own_name
 
     def _frames_of(self, stack: int | None) -> list[str]:
-        frames = []
-        while stack is not None:
-            frame = self._stacks[stack]
-            text = f"{frame['file']}:{frame['line']}"
-            if self._by_pyprof:
-                is_shown = not any(part in text for part in _LEFT_OUT_BY_PYPROF)
-            else:
-                is_shown = frame["user_stack"] == stack
-            if is_shown:
-                frames.append(text)
-            stack = frame["parent"]
-        return frames[::-1]
+        places = [f"{frame.file}:{frame.line}" for frame in self._stacks[stack] if frame.is_users or self._by_pyprof]
+        if self._by_pyprof:
+            return [place for place in places if not any(part in place for part in _LEFT_OUT_BY_PYPROF)]
+        return places
 
 
 def _layers(row: Row) -> list[str]:
