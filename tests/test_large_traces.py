@@ -93,6 +93,11 @@ def test_tables_depend_on_neither_workers_nor_blocks(read, variant):
     assert read(content, workers=3) == in_one_block
 
 
+@pytest.mark.parametrize(("between", "warnings"), [(b'], "x": [', {}), (b"], ", {"truncated": 1})])
+def test_events_after_the_array_count_as_lost_only_if_the_json_is_broken(read, between, warnings):
+    assert warning_counts(read(trace_text(3).replace(b"},\n", b"}" + between, 1), workers=0)) == warnings
+
+
 def test_workers_do_the_decoding(read, monkeypatch):
     with mock.patch.object(batch, "batch_of", wraps=batch.batch_of) as decoded_here:
         assert len(read(trace_text(), workers=2)["device_events"]) == STEPS

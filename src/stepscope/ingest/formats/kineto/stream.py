@@ -15,6 +15,8 @@ from functools import partial
 from itertools import islice, pairwise
 from typing import Any, NoReturn
 
+import msgspec
+
 from stepscope.contract.errors import StepscopeError
 from stepscope.ingest.files import Content, described
 from stepscope.ingest.formats.chrome_trace import USUAL_EVENT_BYTES, last_boundary
@@ -94,7 +96,8 @@ class TraceStream:
         end = following.start() if following else len(self._buffer)
         rest, self._buffer, self.is_followed = self._buffer[:end], self._buffer[end:], bool(following)
         # If damage made the array seem to end early, the events after it are lost and must be counted.
-        self.complete &= not _AN_EVENT.search(rest)
+        if _AN_EVENT.search(rest) and not _is_valid_ending(rest):
+            self.complete = False
         if self.complete:
             self._around_events += rest
         else:
@@ -196,6 +199,15 @@ class TraceStream:
     def error(self, cause: str) -> StepscopeError:
         which = f"trace {self.number} of the file: " if self.number > 1 or self.is_followed else ""
         return StepscopeError(f"{self._content.path}: {which}{cause}")
+
+
+def _is_valid_ending(rest: bytearray) -> bool:
+    """Whether the text from the array's closing bracket on is valid JSON. None of its values is kept."""
+    try:
+        msgspec.json.decode(b'{"traceEvents": [' + rest, type=msgspec.Raw)
+    except ValueError:
+        return False
+    return True
 
 
 @dataclass
