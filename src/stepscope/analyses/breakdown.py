@@ -1,180 +1,217 @@
-"""How long is a step, and where does its time go?"""
+"""How long is a step, and where does its time go? These are the summary's figures, without its findings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Annotated, TypedDict, TypeVar
 
-from stepscope.analyses.call_tree import library_calls
-from stepscope.analyses.common.scope import COUNTED, EventTables, main_scope, recorded_tables
-from stepscope.analyses.device import device, devices_per_step
-from stepscope.analyses.generation import generation
-from stepscope.analyses.lines import lines_of_a_step
-from stepscope.analyses.memory.usage import memory_summary
-from stepscope.analyses.modules import module_times
-from stepscope.analyses.operators import operator_times
-from stepscope.analyses.steps import step_time_warnings
-from stepscope.analyses.table import Data
-from stepscope.analyses.utilisation import utilisation
-from stepscope.contract.warnings import STEPS_INFERRED
+from stepscope.analyses.call_tree import LibraryCall, library_calls
+from stepscope.analyses.common.scope import EventTables, main_scope, recorded_tables
+from stepscope.analyses.device import DeviceRow, DeviceUsage, device, devices_per_step
+from stepscope.analyses.generation import GenerationTimes, generation_times
+from stepscope.analyses.kernels import KernelName
+from stepscope.analyses.lines import LineRow, LinesResult, lines_of_a_step
+from stepscope.analyses.memory.usage import MemoryOverview, memory_overview
+from stepscope.analyses.modules import ModuleTimes, module_times
+from stepscope.analyses.operators import OperatorTimes, operator_times
+from stepscope.analyses.steps import (
+    PhaseTimes,
+    ProcessTotals,
+    StepsOfKind,
+    StepTimes,
+    in_phase_order,
+    process_totals,
+    step_time_warnings,
+    steps_by_kind,
+)
+from stepscope.analyses.utilisation import Utilisation, utilisation
+from stepscope.contract.results import Rank
 from stepscope.costs.kernel_names import short_name
 from stepscope.peaks.peak import Peaks
-from stepscope.store.database import Database, Row
-from stepscope.store.schema import PHASES, STEP_KINDS
+from stepscope.store.database import Database
+from stepscope.store.schema import PHASES
 
 _TOP = 5
-_NEARLY_ALL, _WORTH_EXPLAINING = 0.8, 0.05  # of a step
-_OF_THE_MAIN_KIND = (
-    "step_ns",
-    "step_mean_ns",
-    "step_p95_ns",
-    "step_p99_ns",
-    "steady_steps",
-    "samples_per_second",
-    "gc_ns",
-    "clock",
-)
+_NEARLY_ALL, _WORTH_EXPLAINING = 0.8, 0.05  # shares of a step
+_Part = TypeVar("_Part")
 
 
-def step_breakdown(database: Database, peaks: Peaks) -> Data:
+class ProcessRow(TypedDict):
+    """One recorded process or trace file."""
+
+    process: Annotated[int, "Its number in [the tables](tables.md)"]
+    rank: Rank
+    origin: Annotated[str, "The file or subfolder that it came from"]
+    watched: Annotated[bool, "Whether stepscope recorded it"]
+    world_size: Annotated[int | None, "The number of ranks in the job"]
+    pid: Annotated[int | None, "Its process id"]
+    start_ns: Annotated[int, "The first moment that was recorded"]
+    end_ns: Annotated[int, "The last moment that was recorded"]
+    command: Annotated[str | None, "What `stepscope run` started"]
+    ending: Annotated[str | None, "How that command ended"]
+    python_version: Annotated[str | None, "Python's version"]
+    torch_version: Annotated[str | None, "The version of torch"]
+    device_name: Annotated[str | None, "The device that it computed on"]
+    cpu_name: Annotated[str | None, "The host's processor"]
+    threads: Annotated[int | None, "The number of torch's intra-op threads"]
+    cores: Annotated[int | None, "The cores that it may use, by its affinity and its container's quota"]
+    git_commit: Annotated[str | None, "The commit of the program's checkout"]
+    tool: Annotated[str | None, "`nsight`, `nvprof`, `mxnet`, `allocator` for memory alone, or `ring`"]
+    flight_recorder: Annotated[bool | None, "Whether the flight recorder was running"]
+
+
+class PartOfStep(TypedDict):
+    """The size of one of a step's largest parts."""
+
+    amount_ns: Annotated[int, "Its part of the mean step, or of a capture without steps"]
+    share: Annotated[float, "Its share of all the time of its sort"]
+
+
+class _KernelTime(KernelName):
+    duration_ns: Annotated[int, "Its exposed time in the recorded steps"]
+
+
+class TopOperator(OperatorTimes, PartOfStep):
+    """One of the largest operators, with its times in the recorded steps."""
+
+
+class TopKernel(_KernelTime, PartOfStep):
+    """One of the largest kernels."""
+
+
+class TopModule(ModuleTimes, PartOfStep):
+    """One of the largest modules, with its times in the recorded steps."""
+
+
+class TopLine(LineRow, PartOfStep):
+    """One of the largest lines of your own code."""
+
+
+class TopLibraryCall(LibraryCall, PartOfStep):
+    """One of the library functions that fill most of the phase `other`."""
+
+
+class StepBreakdown(StepTimes, Utilisation, ProcessTotals):
+    """The time of a step of the main kind, and its largest parts."""
+
+    steps: Annotated[int, "The number of steps, with warm-up and evaluation"]
+    kind: Annotated[str | None, "The main kind of step, which is training if there is any"]
+    phases: Annotated[PhaseTimes, "The mean steady step by phase, or the whole of a capture without steps"]
+    device_phases: Annotated[PhaseTimes | None, "A step's device work, by the phase that launched it"]
+    device_coverage: Annotated[float | None, "The share of device work whose launch is known"]
+    kinds: Annotated[list[StepsOfKind], "The same figures for each kind of step, the main one first"]
+    generation: Annotated[GenerationTimes | None, "The speed of [text generation](frameworks.md#generation)"]
+    recorded_steps: Annotated[float, "How many steps the operators, kernels and modules come from, per process"]
+    ops: Annotated[list[TopOperator], "The largest operators, by device time if there is any, or else by self time"]
+    kernels: Annotated[list[TopKernel], "The largest kernels"]
+    modules: Annotated[list[TopModule], "The largest modules, without their children"]
+    lines: Annotated[list[TopLine], "The largest lines, by host time"]
+    device_lines: Annotated[list[TopLine], "The largest lines, by the device work that they launched"]
+    worker_lines: Annotated[list[TopLine], "The largest lines inside DataLoader workers"]
+    library_calls: Annotated[list[TopLibraryCall], "What fills `other`, where one line holds nearly all of the step"]
+    devices: Annotated[list[DeviceRow], "The rows of `device`, over the whole capture"]
+    devices_per_step: Annotated[list[DeviceUsage], "The same for a mean step"]
+    memory: Annotated[MemoryOverview, "The peak of [tensors' memory](memory.md), and any trouble with it"]
+    processes: Annotated[list[ProcessRow], "The processes that were recorded"]
+
+
+def step_breakdown(database: Database, peaks: Peaks) -> StepBreakdown:
     scope = main_scope(database)
-    kinds = _kinds(database)
-    main = kinds[0] if kinds else {}
-    processes = database.rows("FROM processes ORDER BY rank, process")
-    recorded = recorded_tables(database, scope)
-    ops = operator_times(database, events=recorded.events)
+    recorded, recorded_steps = recorded_tables(database, scope), scope.recorded_steps
+    kinds = steps_by_kind(database)
+    processes = database.rows_as(ProcessRow, "FROM processes ORDER BY rank, process")
+    phases = kinds[0]["phases"] if kinds else _phase_times(database, "phases", len(processes))
     used = utilisation(database, scope, peaks)
-    by_line = lines_of_a_step(database, scope, recorded)
-    on_device = device(database)["rows"]
-    measure = "self_device_ns" if on_device else "self_cpu_ns"
-    worked = [row for row in ops["rows"] if on_device or row["kind"] != "annotation"] or ops["rows"]
-    # Shares are of all device work, also what has no operator, module or line.
-    device_ns, placed_ns = database.rows(
+    devices = device(database)["rows"]
+    # Shares of device time are of all of it, with the work that has no operator, module or line.
+    device_ns, launched_ns = database.rows(
         "SELECT coalesce(sum(duration_ns), 0) AS everything, "
-        f"coalesce(sum(duration_ns) FILTER (phase IS NOT NULL), 0) AS placed FROM {recorded.device_events}"
+        f"coalesce(sum(duration_ns) FILTER (phase IS NOT NULL), 0) AS launched FROM {recorded.device_events}"
     )[0].values()
-    worked_ns = device_ns if on_device else sum(row[measure] or 0 for row in worked)
-    memory = memory_summary(database)
-    has_modules = database.value("SELECT count(*) FROM module_calls")
-    phases = main.get("phases") or _whole_capture_phases(database)
-    is_one_line = any(row["time_ns"] > _NEARLY_ALL * by_line["total_ns"] for row in by_line["rows"][:1])
-    is_unexplained = is_one_line and phases["other_ns"] > _WORTH_EXPLAINING * sum(phases.values())
-    in_libraries = library_calls(database, scope) if is_unexplained else []
+
+    ops = operator_times(database, events=recorded.events)
+    working = [row for row in ops["rows"] if devices or row["kind"] != "annotation"] or ops["rows"]
+    work_ns = device_ns if devices else sum(row["self_cpu_ns"] for row in working)
+    top_ops = _top(working, lambda row: row["self_device_ns" if devices else "self_cpu_ns"], recorded_steps, work_ns)
+    top_kernels = _top(_longest_kernels(database, recorded), lambda row: row["duration_ns"], recorded_steps, device_ns)
+    modules = module_times(database, recorded)["rows"] if database.value("SELECT EXISTS (FROM module_calls)") else []
+    top_modules = _top(modules, lambda row: row["self_device_ns" if devices else "self_ns"], recorded_steps, work_ns)
+
+    lines = lines_of_a_step(database, scope, recorded)
+    in_libraries = library_calls(database, scope) if _is_hidden_in_one_line(lines, phases) else []
+    top_calls = _top(in_libraries, lambda row: row["time_ns"], scope.steady_steps, lines["total_ns"])
+
+    def top_lines(amount: Callable[[LineRow], int | None], steps: float, whole: int) -> list[TopLine]:
+        return [{**row, **part} for row, part in _top(lines["rows"], amount, steps, whole)]
+
+    memory, memory_warnings = memory_overview(database)
+    warnings = step_time_warnings(database, scope) + ops["warnings"] + used["warnings"] + lines["warnings"]
     return {
         "steps": sum(kind["steps"] for kind in kinds),
         "kind": scope.kind,
-        **{key: main.get(key) for key in _OF_THE_MAIN_KIND},
+        **_main_step_times(kinds),
         "phases": phases,
-        "device_phases": _by_phase(database, recorded.device_events, scope.recorded_steps or 1) if on_device else None,
-        "device_coverage": placed_ns / device_ns if device_ns else None,
+        "device_phases": _phase_times(database, recorded.device_events, recorded_steps or 1) if devices else None,
+        "device_coverage": launched_ns / device_ns if device_ns else None,
         "kinds": kinds,
-        "generation": generation(database, kinds),
+        "generation": generation_times(database, kinds),
         **used,
-        **_outside_steady_steps(database),
-        "recorded_steps": scope.recorded_steps / len(processes),
-        "ops": _top(worked, lambda row: row[measure], scope.recorded_steps, worked_ns),
-        "kernels": _top(_kernels(database, recorded), lambda row: row["duration_ns"], scope.recorded_steps, device_ns),
-        "modules": _top(
-            module_times(database, recorded)["rows"] if has_modules else [],
-            lambda row: row["self_device_ns" if on_device else "self_ns"],
-            scope.recorded_steps,
-            worked_ns,
-        ),
-        "lines": _top(by_line["rows"], lambda row: row["time_ns"], scope.steady_steps, by_line["total_ns"]),
-        "device_lines": _top(by_line["rows"], lambda row: row["device_ns"], scope.recorded_steps, device_ns),
-        "worker_lines": _top(by_line["rows"], lambda row: row["worker_ns"], scope.steady_steps),
-        "library_calls": _top(in_libraries, lambda row: row["time_ns"], scope.steady_steps, by_line["total_ns"]),
-        "devices": on_device,
-        "devices_per_step": devices_per_step(database, scope) if on_device else [],
+        **process_totals(database),
+        "recorded_steps": recorded_steps / len(processes),
+        "ops": [{**row, **part} for row, part in top_ops],
+        "kernels": [{**row, **part} for row, part in top_kernels],
+        "modules": [{**row, **part} for row, part in top_modules],
+        "lines": top_lines(lambda row: row["time_ns"], scope.steady_steps, lines["total_ns"]),
+        "device_lines": top_lines(lambda row: row["device_ns"], recorded_steps, device_ns),
+        "worker_lines": top_lines(lambda row: row["worker_ns"], scope.steady_steps, 0),
+        "library_calls": [{**row, **part} for row, part in top_calls],
+        "devices": devices,
+        "devices_per_step": devices_per_step(database, scope) if devices else [],
         "memory": memory,
         "processes": processes,
-        "warnings": step_time_warnings(database, scope)
-        + ops["warnings"]
-        + used["warnings"]
-        + by_line["warnings"]
-        + memory.pop("warnings"),
+        "warnings": warnings + memory_warnings,
     }
 
 
-def _kinds(database: Database) -> list[Row]:
-    """Counts are of the rank with the most steps; times are over the steady steps of all ranks."""
-    means = ", ".join(f"'{phase}_ns': (avg({phase}_ns) FILTER (steady))::BIGINT" for phase in PHASES)
-    rows = database.rows(
-        f"""
-        SELECT kind, max(on_rank) AS steps, count(*) FILTER (steady) AS steady_steps,
-               (median(duration_ns) FILTER (steady))::BIGINT AS step_ns,
-               (avg(duration_ns) FILTER (steady))::BIGINT AS step_mean_ns,
-               (quantile_cont(duration_ns, 0.95) FILTER (steady))::BIGINT AS step_p95_ns,
-               (quantile_cont(duration_ns, 0.99) FILTER (steady))::BIGINT AS step_p99_ns,
-               CASE WHEN bool_and(samples IS NOT NULL) FILTER (steady)
-                    THEN 1e9 * sum(samples) FILTER (period_ns NOT NULL) / nullif(sum(period_ns), 0)
-               END AS samples_per_second,
-               (avg(gc_ns) FILTER (steady))::BIGINT AS gc_ns,
-               min(clock) FILTER (steady) AS clock,
-               {{{means}}} AS phases
-        FROM (
-            SELECT *, count(*) OVER (PARTITION BY rank, kind) AS on_rank,
-                   -- A server's calls overlap or leave gaps, so its rate goes by how soon the next one comes.
-                   CASE WHEN steady AND kind != 'call' THEN duration_ns
-                        WHEN steady AND lead(steady) OVER in_turn THEN lead(start_ns) OVER in_turn - start_ns
-                   END AS period_ns
-            FROM steps WINDOW in_turn AS (PARTITION BY process ORDER BY start_ns)
-        ) GROUP BY kind
-        """
-    )
-    return sorted(rows, key=lambda row: STEP_KINDS.index(row["kind"]))
+def _main_step_times(kinds: list[StepsOfKind]) -> StepTimes:
+    main = kinds[0] if kinds else None
+    return {
+        "step_ns": main["step_ns"] if main else None,
+        "step_mean_ns": main["step_mean_ns"] if main else None,
+        "step_p95_ns": main["step_p95_ns"] if main else None,
+        "step_p99_ns": main["step_p99_ns"] if main else None,
+        "steady_steps": main["steady_steps"] if main else None,
+        "samples_per_second": main["samples_per_second"] if main else None,
+        "gc_ns": main["gc_ns"] if main else None,
+        "clock": main["clock"] if main else None,
+    }
 
 
-def _kernels(database: Database, recorded: EventTables) -> list[Row]:
-    rows = database.rows(
-        f"""
-        SELECT name, sum(duration_ns) AS duration_ns FROM {recorded.device_events}
-        GROUP BY name ORDER BY 2 DESC, 1 LIMIT {_TOP}
-        """
-    )
-    return [row | {"short_name": short_name(row["name"])} for row in rows]
-
-
-def _by_phase(database: Database, table: str, divisor: float) -> Row:
+def _phase_times(database: Database, table: str, divisor: float) -> PhaseTimes:
     query = f"SELECT phase, sum(duration_ns) AS amount FROM {table} GROUP BY phase"
     amounts = {row["phase"]: row["amount"] for row in database.rows(query)}
-    return {f"{phase}_ns": round(amounts.get(phase, 0) / divisor) for phase in PHASES}
+    loading, forward, backward, optimizer, other = (round(amounts.get(phase, 0) / divisor) for phase in PHASES)
+    return PhaseTimes(
+        input_ns=loading, forward_ns=forward, backward_ns=backward, optimizer_ns=optimizer, other_ns=other
+    )
 
 
-def _whole_capture_phases(database: Database) -> Row:
-    return _by_phase(database, "phases", database.value("SELECT count(*) FROM processes"))
+def _longest_kernels(database: Database, recorded: EventTables) -> list[_KernelTime]:
+    query = f"SELECT name, sum(duration_ns) AS ns FROM {recorded.device_events} GROUP BY 1 ORDER BY 2 DESC, 1"
+    return [
+        {"name": row["name"], "duration_ns": row["ns"], "short_name": short_name(row["name"])}
+        for row in database.rows(f"{query} LIMIT {_TOP}")
+    ]
 
 
-def _outside_steady_steps(database: Database) -> Row:
-    """Of the rank where each is largest."""
-    return database.rows(
-        f"""
-        WITH stepped AS (
-            SELECT process, min(start_ns) AS first_ns, count(*) FILTER (warmup) AS warmup_steps,
-                   coalesce(sum(duration_ns) FILTER (warmup), 0) AS warmup_ns
-            FROM steps GROUP BY process
-        ), paused AS (
-            SELECT process, sum(duration_ns) FILTER (phase = 'profiler') AS paused_ns,
-                   sum(duration_ns) FILTER (phase = 'paused') AS user_paused_ns,
-                   sum(duration_ns) FILTER (start_ns < first_ns) AS paused_at_start_ns
-            FROM phases LEFT JOIN stepped USING (process) WHERE NOT {COUNTED} GROUP BY process
-        )
-        SELECT max(end_ns - start_ns) AS total_ns,
-               (max(first_ns - start_ns - coalesce(paused_at_start_ns, 0)) FILTER (is_whole))::BIGINT AS startup_ns,
-               max(warmup_steps) FILTER (is_whole OR warmup_steps > 0) AS warmup_steps,
-               (max(warmup_ns) FILTER (is_whole OR warmup_steps > 0))::BIGINT AS warmup_ns,
-               (max(coalesce(paused_ns, 0)) FILTER (watched))::BIGINT AS paused_ns,
-               max(user_paused_ns)::BIGINT AS user_paused_ns,
-               (SELECT max(bytes) FROM memory_readings WHERE measure = 'resident') AS peak_resident_bytes,
-               (SELECT max(bytes) FROM memory_readings WHERE measure = 'device_reserved') AS peak_device_bytes
-        FROM (
-            -- What comes before a trace's first mark is only the rest of an earlier step.
-            SELECT *, watched OR process IN (SELECT process FROM warnings WHERE code = '{STEPS_INFERRED}') AS is_whole
-            FROM processes
-        ) LEFT JOIN stepped USING (process) LEFT JOIN paused USING (process)
-        """
-    )[0]
+def _is_hidden_in_one_line(lines: LinesResult, phases: PhaseTimes) -> bool:
+    """Whether one line holds nearly all of the step, so that lines cannot say what fills the phase `other`."""
+    is_one_line = bool(lines["rows"]) and lines["rows"][0]["time_ns"] > _NEARLY_ALL * lines["total_ns"]
+    return is_one_line and phases["other_ns"] > _WORTH_EXPLAINING * sum(in_phase_order(phases))
 
 
-def _top(rows: list[Row], amount: Callable[[Row], int | None], steps: float, whole: int = 0) -> list[Row]:
-    """The largest few, each with its `amount_ns` (per step, if there are steps) and its share of the whole."""
+def _top(
+    rows: Iterable[_Part], amount: Callable[[_Part], int | None], steps: float, whole: int
+) -> list[tuple[_Part, PartOfStep]]:
+    """Pick the largest few rows. Shares are of `whole`, or of the sum of all rows if that is larger."""
     ranked = sorted(((size, row) for row in rows if (size := amount(row))), key=lambda pair: -pair[0])
     whole = max(whole, sum(size for size, _ in ranked))
-    return [row | {"amount_ns": round(size / (steps or 1)), "share": size / whole} for size, row in ranked[:_TOP]]
+    return [(row, {"amount_ns": round(size / (steps or 1)), "share": size / whole}) for size, row in ranked[:_TOP]]

@@ -7,14 +7,14 @@ computing is held against its CPU time, and a call that is not known to compute 
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from stepscope.analyses.common.scope import Scope
 from stepscope.analyses.common.stacks import StackFrame, StackTable
 from stepscope.costs import formulas  # noqa: F401  (registers the operators' names)
 from stepscope.costs.model import BUILT_IN
-from stepscope.store.database import Database, Row
+from stepscope.store.database import Database
 from stepscope.store.schema import PHASES
 
 MUCH_OF_THE_TIME = 0.25
@@ -22,29 +22,30 @@ _MUCH_OF_THE_STEP = 0.125
 _TORCH_THAT_MAY_WAIT = re.compile(
     r"torch/(serialization|storage|hub|futures|multiprocessing|distributed|_inductor|utils/(data|tensorboard))"
 )
-_PLAIN_PYTHON = {
-    *("abs", "min", "max", "len", "ord", "chr", "int", "float", "str", "range", "round", "pow", "sum", "sorted"),
-    *("isinstance", "zip", "enumerate", "append", "extend", "split", "strip", "lower", "items", "keys", "values"),
-}
+_PLAIN_PYTHON = re.compile(
+    r"abs|min|max|len|ord|chr|int|float|str|range|round|pow|sum|sorted"
+    r"|isinstance|zip|enumerate|append|extend|split|strip|lower|items|keys|values"
+)
 _COMPUTING_MODULES = ("torch", "F", "nn", "np", "numpy", "math")
 _READS_OR_WRITES = re.compile(r"load|save|file|memmap|txt")
 _TENSOR_METHODS = ("operator", "backward", "apply", "item", "tolist", "half")
 
 
 class Contention(NamedTuple):
-    """Of the mean steady step of one process."""
+    """How long one process computed in its mean steady step, and for how much of that time it had no core."""
 
     step_ns: float = 0
-    computing_ns: float = 0  # at least
-    lost_ns: float = 0  # the part of that in which the thread had no core
+    computing_ns: float = 0  # a lower bound
+    lost_ns: float = 0
+    taken_by_others: float | None = None  # This is `share` where a busy machine is to blame for it.
 
     @property
     def share(self) -> float:
         return self.lost_ns / self.computing_ns if self.lost_ns else 0
 
 
-def contention(database: Database, scope: Scope, process: Row) -> Contention:
-    """Nothing is lost where CPU time does not tell, as on a GPU, which the thread waits for."""
+def contention(database: Database, scope: Scope, process: Mapping[str, Any]) -> Contention:
+    """Measure a row of `processes`. On a GPU nothing counts as lost, because there the thread waits for the device."""
     if not process["watched"] or process["device_name"] not in (None, "CPU"):
         return Contention()
     # The CPU time of a step in which stepscope held the job up includes stepscope's.
@@ -67,22 +68,17 @@ def contention(database: Database, scope: Scope, process: Row) -> Contention:
         sampled[row["phase"]][is_computing(stacks[row["stack"]], row["callee"], row["phase"])] += row["ns"]
         counts[row["phase"]] += row["samples"]
     computing = sum(
-        mean[f"{phase}_ns"] * _at_least(times[True] / max(times.total(), 1), counts[phase])
+        mean[f"{phase}_ns"] * _lower_bound(times[True] / max(times.total(), 1), counts[phase])
         for phase, times in sampled.items()
     )
-    return Contention(mean["duration_ns"], computing, max(computing - mean["cpu_ns"], 0))
+    found = Contention(mean["duration_ns"], computing, max(computing - mean["cpu_ns"], 0))
+    is_much = found.share >= MUCH_OF_THE_TIME and found.lost_ns >= _MUCH_OF_THE_STEP * found.step_ns
+    return found._replace(taken_by_others=found.share) if is_much and not _may_starve_itself(process) else found
 
 
-def share_taken_by_others(database: Database, scope: Scope, process: Row) -> float | None:
-    """The share of its computing time that a busy machine took from a process, or None if the machine was not busy.
-
-    Ranks are off the CPU while they wait for each other, and more threads than cores are the program's own doing.
-    """
-    if (process["world_size"] or 1) > 1 or (process["threads"] or 0) > (process["cores"] or math.inf):
-        return None
-    found = contention(database, scope, process)
-    is_busy = found.share >= MUCH_OF_THE_TIME and found.lost_ns >= _MUCH_OF_THE_STEP * found.step_ns
-    return found.share if is_busy else None
+def share_taken_by_others(database: Database, scope: Scope, process: Mapping[str, Any]) -> float | None:
+    """The share of its computing time that a busy machine took from a process, or None if the machine was not busy."""
+    return None if _may_starve_itself(process) else contention(database, scope, process).taken_by_others
 
 
 def kept_from_running(share: float) -> str:
@@ -97,11 +93,11 @@ def is_computing(frames: Sequence[StackFrame], callee: str | None, phase: str | 
     if not frames:
         return False
     innermost, parts = frames[-1], (callee or "").split(".")
-    if innermost.is_users and (callee is None or parts[-1] in _PLAIN_PYTHON):
+    if innermost.is_users and (callee is None or _PLAIN_PYTHON.fullmatch(parts[-1])):
         return True
-    if phase == "input":  # there even an operator can wait, for the pages of a mapped file
+    if phase == "input":  # There even an operator can wait, for the pages of a mapped file.
         return False
-    if not innermost.is_users:  # what a library's line was calling is not recorded
+    if not innermost.is_users:  # What a library's line was calling is not recorded.
         file = f"/{innermost.file}"
         return not _TORCH_THAT_MAY_WAIT.search(file) if "/torch/" in file else "forward" in innermost.function
     if parts[0] in _COMPUTING_MODULES:
@@ -109,7 +105,12 @@ def is_computing(frames: Sequence[StackFrame], callee: str | None, phase: str | 
     return parts[-1] in _TENSOR_METHODS or (len(parts) > 1 and f"aten::{parts[-1]}" in BUILT_IN)
 
 
-def _at_least(share: float, samples: int) -> float:
+def _may_starve_itself(process: Mapping[str, Any]) -> bool:
+    """Ranks are off the CPU while they wait for each other, and more threads than cores are the program's own doing."""
+    return (process["world_size"] or 1) > 1 or (process["threads"] or 0) > (process["cores"] or math.inf)
+
+
+def _lower_bound(share: float, samples: int) -> float:
     """The low end of Wilson's interval at one standard error, since a few samples can miss a sleep."""
     error = math.sqrt(share * (1 - share) * samples + 0.25)
     return (share * samples + 0.5 - error) / (samples + 1)

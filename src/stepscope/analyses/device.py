@@ -1,90 +1,156 @@
 """How busy was each device, and why was it idle?"""
 
+from collections.abc import Iterable
+from typing import Annotated, NamedTuple, TypedDict
+
 from stepscope.analyses.common.provenance import has_unseen_device
-from stepscope.analyses.common.scope import EVERYTHING, Scope, step_time
-from stepscope.analyses.table import Data
+from stepscope.analyses.common.scope import EVERYTHING, Scope
+from stepscope.contract.results import Rank, TableResult, columns_of
 from stepscope.contract.warnings import NO_DEVICE, warning
 from stepscope.store.database import Database, Row
 from stepscope.store.intervals import Intervals, union_length
 
-_COLUMNS = [
-    *("rank", "device", "name", "kernels", "span_ns", "busy_ns", "compute_ns", "exposed_comm_ns", "exposed_copy_ns"),
-    *("idle_ns", "idle_host_ns", "idle_sync_ns", "idle_launch_ns", "idle_unknown_ns"),
-]
+# The table gives each piece of work the idle time before it, and the part of that time that each cause explains.
+_SELECT_IDLE = """
+    count(*) FILTER (kind = 'kernel') AS kernels, coalesce(sum(COLUMNS('idle_.*')) FILTER ({counted}), 0)::BIGINT
+"""
 
 
-def device(database: Database) -> Data:
+class _DeviceNumber(TypedDict):
+    rank: Rank
+    device: Annotated[int, "The device's number"]
+
+
+class _DeviceName(_DeviceNumber):
+    name: Annotated[str | None, "The device's name"]
+
+
+class DeviceUsage(_DeviceNumber):
+    """How one device of one rank spent a stretch of time."""
+
+    kernels: Annotated[int, "How many kernels it ran"]
+    span_ns: Annotated[int, "The time from the first work to the last of each window, or else the mean step"]
+    busy_ns: Annotated[int, "The union of all its work"]
+    compute_ns: Annotated[int, "The time in which it computed"]
+    exposed_comm_ns: Annotated[int, "The time in which it communicated, and computed nothing"]
+    exposed_copy_ns: Annotated[int, "The time in which it only copied"]
+    idle_ns: Annotated[int, "The time in which it ran nothing"]
+    idle_host_ns: Annotated[int, "Idle time before the host launched the next work, apart from syncs"]
+    idle_sync_ns: Annotated[int, "Idle time after the host was blocked on the device, up to as long as it had waited"]
+    idle_launch_ns: Annotated[int, "Idle time after the launch of the next work began"]
+    idle_unknown_ns: Annotated[int, "Idle time before work whose launch is not in the capture"]
+
+
+class DeviceRow(_DeviceName, DeviceUsage):
+    """How one device of one rank spent the whole capture."""
+
+
+class DeviceResult(TableResult[DeviceRow]):
+    """How busy each GPU was, and why it was idle."""
+
+
+class _BusyTime(NamedTuple):
+    total: int
+    compute: int
+    exposed_comm: int
+    exposed_copy: int
+
+
+def device(database: Database) -> DeviceResult:
     # Two captures of one rank are added up, so the time between them is not taken for idleness.
-    rows: dict[tuple[int, int], Row] = {}
-    for part in _per_process(database):
-        part |= _busy_time(database, part.pop("process"), part["device"])
-        part["span_ns"] = part["busy_ns"] + part["idle_ns"]
-        row = rows.setdefault((part["rank"], part["device"]), {})
-        for column in _COLUMNS:
-            row[column] = part[column] + row.get(column, 0) if column in _COLUMNS[3:] else part[column]
-    found = [] if rows or has_unseen_device(database) else [warning(NO_DEVICE, "The capture has no device work.")]
-    return {"columns": _COLUMNS, "rows": list(rows.values()), "warnings": found}
-
-
-def devices_per_step(database: Database, scope: Scope) -> list[Row]:
-    """Of the mean step. The recorded steps say how busy a device is, and why it idles for the rest."""
-    step_ns = step_time(database, scope, "avg")
-    rows = database.rows(
+    rows: list[DeviceRow] = []
+    for row in database.rows(
         f"""
-        SELECT process, rank, device, count(*) FILTER (kind = 'kernel') AS kernels,
-               -- The time before the first is no step's.
-               coalesce(sum(COLUMNS('idle_.*')) FILTER (id > first), 0)::BIGINT, any_value(steps) AS steps
-        FROM (SELECT *, min(id) OVER (PARTITION BY process, device) AS first FROM device_events WHERE {scope.recorded})
-        JOIN (SELECT process, sum(recorded) AS steps FROM steps WHERE {scope.recorded} GROUP BY process) USING (process)
-        GROUP BY process, rank, device ORDER BY rank, device
-        """
-    )
-    found = []
-    for row in rows if scope.recorded_steps and step_ns else ():
-        busy = _busy_time(database, row["process"], row["device"], scope.recorded)
-        fitting = min(1 / row["steps"], step_ns / max(busy["busy_ns"], 1))
-        busy = {key: round(ns * fitting) for key, ns in busy.items()}
-        idle_ns, seen = max(step_ns - busy["busy_ns"], 0), row["idle_ns"]
-        causes = {key: row[key] for key in ("idle_sync_ns", "idle_launch_ns")}
-        causes["idle_unknown_ns"] = seen - row["idle_host_ns"] - sum(causes.values())
-        causes = {key: round(ns * min(1 / row["steps"], idle_ns / max(seen, 1))) for key, ns in causes.items()}
-        found.append(
-            {"rank": row["rank"], "device": row["device"], "kernels": round(row["kernels"] / row["steps"])}
-            | {"span_ns": step_ns, **busy, "idle_ns": idle_ns, **causes}
-            | {"idle_host_ns": max(idle_ns - sum(causes.values()), 0)}
-        )
-    return found
-
-
-def _per_process(database: Database) -> list[Row]:
-    return database.rows(
-        """
         WITH work AS (
-            SELECT process, rank, device, count(*) FILTER (kind = 'kernel') AS kernels,
-                   sum(COLUMNS('idle_.*'))::BIGINT,
-                   sum(idle_ns - idle_host_ns - idle_sync_ns - idle_launch_ns)::BIGINT AS idle_unknown_ns
-            FROM device_events GROUP BY process, rank, device
+            SELECT rank, device, list(DISTINCT process) AS processes, max(process) AS process,
+                   {_SELECT_IDLE.format(counted=EVERYTHING)}
+            FROM device_events GROUP BY rank, device
         )
         SELECT work.*, coalesce(devices.name, processes.device_name) AS name
         FROM work LEFT JOIN devices USING (process, device) JOIN processes USING (process)
         ORDER BY work.rank, device
         """
-    )
+    ):
+        busy = _busy_time(database, row["processes"], row["device"], EVERYTHING)
+        rows.append(
+            {
+                "rank": row["rank"],
+                "device": row["device"],
+                "name": row["name"],
+                "kernels": row["kernels"],
+                "span_ns": busy.total + row["idle_ns"],
+                "busy_ns": busy.total,
+                "compute_ns": busy.compute,
+                "exposed_comm_ns": busy.exposed_comm,
+                "exposed_copy_ns": busy.exposed_copy,
+                "idle_ns": row["idle_ns"],
+                "idle_host_ns": row["idle_host_ns"],
+                "idle_sync_ns": row["idle_sync_ns"],
+                "idle_launch_ns": row["idle_launch_ns"],
+                "idle_unknown_ns": _idle_unknown(row),
+            }
+        )
+    warnings = [] if rows or has_unseen_device(database) else [warning(NO_DEVICE, "The capture has no device work.")]
+    return {"columns": columns_of(DeviceRow), "rows": rows, "warnings": warnings}
 
 
-def _busy_time(database: Database, process: int, number: int, where: str = EVERYTHING) -> Row:
-    """Communication is exposed while nothing computes, and a copy while neither of the two runs."""
-    columns = database.arrays(
+def devices_per_step(database: Database, scope: Scope) -> list[DeviceUsage]:
+    """Each device in a mean step. The recorded steps say how long it is busy, and why it idles for the rest."""
+    if not (scope.recorded_steps and scope.mean_step_ns):
+        return []
+    # The idle time before the first work belongs to no step.
+    rows = database.rows(
         f"""
-        SELECT start_ns, duration_ns, role = 'compute' AS computes, role = 'copy' AS copies FROM device_events
-        WHERE process = {process} AND device = {number} AND {where} ORDER BY id
+        SELECT process, rank, device, {_SELECT_IDLE.format(counted="id > first")}, any_value(steps) AS steps
+        FROM (SELECT *, min(id) OVER (PARTITION BY process, device) AS first FROM device_events WHERE {scope.recorded})
+        JOIN (SELECT process, sum(recorded) AS steps FROM steps WHERE {scope.recorded} GROUP BY process) USING (process)
+        GROUP BY process, rank, device ORDER BY rank, device
         """
     )
-    work = Intervals(columns["start_ns"], columns["start_ns"] + columns["duration_ns"])
-    compute, not_copy, busy = map(union_length, (work.take(columns["computes"]), work.take(~columns["copies"]), work))
+    return [_in_mean_step(database, scope, row) for row in rows]
+
+
+def _in_mean_step(database: Database, scope: Scope, row: Row) -> DeviceUsage:
+    recorded = _busy_time(database, [row["process"]], row["device"], scope.recorded)
+    busy_scale = min(1 / row["steps"], scope.mean_step_ns / max(recorded.total, 1))
+    busy = _BusyTime(*(round(ns * busy_scale) for ns in recorded))
+    idle = max(scope.mean_step_ns - busy.total, 0)
+    idle_scale = min(1 / row["steps"], idle / max(row["idle_ns"], 1))
+    causes = row["idle_sync_ns"], row["idle_launch_ns"], _idle_unknown(row)
+    sync, launch, unknown = (round(ns * idle_scale) for ns in causes)
     return {
-        "busy_ns": busy,
-        "compute_ns": compute,
-        "exposed_comm_ns": not_copy - compute,
-        "exposed_copy_ns": busy - not_copy,
+        "rank": row["rank"],
+        "device": row["device"],
+        "kernels": round(row["kernels"] / row["steps"]),
+        "span_ns": scope.mean_step_ns,
+        "busy_ns": busy.total,
+        "compute_ns": busy.compute,
+        "exposed_comm_ns": busy.exposed_comm,
+        "exposed_copy_ns": busy.exposed_copy,
+        "idle_ns": idle,
+        "idle_host_ns": max(idle - sync - launch - unknown, 0),
+        "idle_sync_ns": sync,
+        "idle_launch_ns": launch,
+        "idle_unknown_ns": unknown,
     }
+
+
+def _idle_unknown(row: Row) -> int:
+    return int(row["idle_ns"] - row["idle_host_ns"] - row["idle_sync_ns"] - row["idle_launch_ns"])
+
+
+def _busy_time(database: Database, processes: Iterable[int], number: int, where: str) -> _BusyTime:
+    """Communication is exposed while nothing computes, and a copy while neither of the two runs."""
+    total = compute = without_copies = 0
+    for process in processes:
+        columns = database.arrays(
+            f"""
+            SELECT start_ns, duration_ns, role = 'compute' AS computes, role = 'copy' AS copies FROM device_events
+            WHERE process = {process} AND device = {number} AND {where} ORDER BY id
+            """
+        )
+        work = Intervals(columns["start_ns"], columns["start_ns"] + columns["duration_ns"])
+        total += union_length(work)
+        compute += union_length(work.take(columns["computes"]))
+        without_copies += union_length(work.take(~columns["copies"]))
+    return _BusyTime(total, compute, without_copies - compute, total - without_copies)

@@ -1,14 +1,15 @@
 """Which kernels ran, for which operator, layer and line, and how well did they use the device?"""
 
 import json
-from collections.abc import Callable
 from functools import cache, partial
+from typing import Annotated, Any, Literal, NotRequired, TypedDict, cast
 
 from stepscope.analyses.common import roofline
 from stepscope.analyses.common.provenance import graph_replay_warnings, has_unseen_device
+from stepscope.analyses.common.roofline import BytesCoverage, FlopsCoverage, Work, WorkTotals
 from stepscope.analyses.common.scope import COUNTED
 from stepscope.analyses.common.stacks import StackTable
-from stepscope.analyses.table import Data
+from stepscope.contract.results import SourceFile, SourceLine, TableResult, columns_of
 from stepscope.contract.warnings import NO_KERNELS, warning
 from stepscope.costs.formulas.fused import fused_operators
 from stepscope.costs.kernel_names import short_name
@@ -17,66 +18,11 @@ from stepscope.peaks.peak import Peaks
 from stepscope.peaks.published import tensor_core_precisions
 from stepscope.store.database import Database, Row
 
-# In a row per name, each of these is null unless all the launches agree on it.
-_OF_A_LAUNCH = [
-    *("rank", "step", "direction", "sequence", "outer_sequence", "tid", "operator", "sub", "path", "module_type"),
-    *("labels", "file", "line", "stack", "input_shapes", "dtype", "sizes", "tensor_cores", "tensor_core_eligible"),
-    *("aligned", "device", "stream", "grid", "block"),
-]
-_AS_JSON = ("labels", "input_shapes", "sizes", "grid", "block")
-_RATES = roofline.COLUMNS[: roofline.COLUMNS.index("flops_coverage")]
-
-
-def kernels(database: Database, peaks: Peaks, by_launch: bool = False, limit: int | None = None) -> Data:
-    """`limit` keeps the first launches, for a caller that will not sort them."""
-    launches = roofline.rated(peaks, _launches(peaks))
-    if by_launch:
-        own = ["index", "start_ns", "duration_ns"]
-        query = f"""
-            SELECT {", ".join(f'any_value("{column}") AS "{column}"' for column in ["name", *own, *_OF_A_LAUNCH])},
-                   process, sum(flops) AS flops, sum(bytes) AS bytes, {roofline.SELECT_SUMS}
-            FROM (FROM {launches} ORDER BY "index" {"" if limit is None or limit < 0 else f"LIMIT {limit:d}"})
-            GROUP BY process, "index" ORDER BY "index"
-        """
-    else:
-        own = [
-            "calls",
-            "duration_ns",
-            "share",
-            "mean_ns",
-            "min_ns",
-            "max_ns",
-            "operators",
-            "flops_coverage",
-            "bytes_coverage",
-        ]
-        agreed = (
-            f'CASE WHEN count("{c}") = count(*) AND min("{c}") = max("{c}") THEN min("{c}") END AS "{c}"'
-            for c in ["process", *_OF_A_LAUNCH]
-        )
-        query = f"""
-            SELECT name, {", ".join(agreed)}, count(*) AS calls, sum(time_ns) AS duration_ns,
-                   sum(time_ns) / nullif(sum(sum(time_ns)) OVER (), 0) AS share, avg(time_ns)::BIGINT AS mean_ns,
-                   min(time_ns) AS min_ns, max(time_ns) AS max_ns, histogram(operator) AS operators,
-                   sum(time_ns * (flops IS NOT NULL)::INT) / nullif(sum(time_ns), 0) AS flops_coverage,
-                   sum(time_ns * (bytes IS NOT NULL)::INT) / nullif(sum(time_ns), 0) AS bytes_coverage,
-                   sum(flops) AS flops, sum(bytes) AS bytes, {roofline.SELECT_SUMS}
-            FROM {launches} GROUP BY name ORDER BY duration_ns DESC, name
-        """
-    columns = ["name", "short_name", *own, *_OF_A_LAUNCH, *_RATES, "fused"]
-    rows = _described(database, database.rows(query), columns)
-    table = {"columns": columns, "rows": rows, **roofline.totals(database, peaks)}
-    table["warnings"] = [*table["warnings"], *graph_replay_warnings(database)]
-    count = database.value(f"SELECT count(*) FROM device_events WHERE {_IS_KERNEL}")
-    if not count:
-        message = "The capture has no GPU kernels. `ops` shows work on the CPU."
-        table["warnings"] = [] if has_unseen_device(database) else [warning(NO_KERNELS, message)]
-        table["no_work"] = None
-    return table | ({"total_rows": count} if by_launch else {})
-
-
+_ONLY_BY_LAUNCH = {"index", "start_ns"}
+_STORED_AS_JSON = ("labels", "input_shapes", "sizes", "grid", "block")
 _IS_KERNEL = f"kind IN ('kernel', 'graph') AND coalesce({COUNTED}, true)"
-# Found from ids alone, because each join and window holds its columns in memory, and kernels' names are long.
+# Each kernel's cause is found from ids alone, because joins and windows hold their columns in memory,
+# and kernels' names are long.
 _CAUSES = f"""(
     SELECT kernel.process, kernel.id, sub, tid, CASE WHEN operator IS NOT NULL THEN caller.name END AS operator,
            coalesce(charged.shapes, caller.shapes) AS input_shapes, dtype, sizes, aligned, family, precision
@@ -92,7 +38,113 @@ _CAUSES = f"""(
 )"""
 
 
+class KernelName(TypedDict):
+    """A kernel's name, in full and in short."""
+
+    name: Annotated[str, "The kernel's full name"]
+    short_name: Annotated[str, "Its name without templates and arguments"]
+
+
+class _KernelTimes(KernelName):
+    index: NotRequired[Annotated[int, "The launch's place among all, from 1, with `--by-launch`"]]
+    start_ns: NotRequired[Annotated[int, "When it began on the device, with `--by-launch`"]]
+    calls: NotRequired[Annotated[int, "How often it ran"]]
+    duration_ns: Annotated[int, "Its time on the device"]
+    share: NotRequired[Annotated[float | None, "Its share of all kernels' time"]]
+    mean_ns: NotRequired[Annotated[int, "The mean launch"]]
+    min_ns: NotRequired[Annotated[int, "The shortest launch"]]
+    max_ns: NotRequired[Annotated[int, "The longest launch"]]
+    operators: NotRequired[Annotated[list[str] | None, "The operators that launched it, the most frequent first"]]
+    flops_coverage: NotRequired[FlopsCoverage]
+    bytes_coverage: NotRequired[BytesCoverage]
+
+
+class _LaunchDetails(TypedDict):
+    rank: Annotated[int | None, "The process's rank"]
+    step: Annotated[int | None, "The step that launched it"]
+    direction: Annotated[Literal["forward", "backward", "optimizer"] | None, "The phase that launched it"]
+    sequence: Annotated[int | None, "Autograd's sequence number of its operator"]
+    outer_sequence: Annotated[int | None, "That of the outermost operator around it, where it differs"]
+    tid: Annotated[str | None, "The system's id of the thread that launched it"]
+    operator: Annotated[str | None, "The operator that launched it"]
+    sub: Annotated[int | None, "Its place among that operator's kernels, from 0"]
+    path: Annotated[str | None, "The module, which for a backward kernel is that of its forward"]
+    module_type: Annotated[str | None, "That module's class"]
+    labels: Annotated[list[str] | None, "The annotations around it"]
+    file: SourceFile
+    line: SourceLine
+    stack: Annotated[list[str] | None, "Each frame of your own code as `file:line`, outermost first"]
+    input_shapes: Annotated[Any, "The shapes of its operator's arguments"]
+    dtype: Annotated[str | None, "The type of its operator's data"]
+    sizes: Annotated[dict[str, Any] | None, "The sizes that its formula names, such as M, N and K"]
+    tensor_cores: Annotated[bool | None, "Whether it used Tensor Cores, as far as its name tells"]
+    tensor_core_eligible: Annotated[bool | None, "Whether it is matrix work in a type that the Tensor Cores take"]
+    aligned: Annotated[bool | None, "Whether the sizes are multiples of 16 bytes, as Tensor Cores need"]
+    device: Annotated[int | None, "The device's number"]
+    stream: Annotated[int | None, "The stream's number"]
+    grid: Annotated[list[int] | None, "The size of the grid, in blocks"]
+    block: Annotated[list[int] | None, "The size of a block, in threads"]
+
+
+class KernelRow(_KernelTimes, _LaunchDetails, Work):
+    """One launch, or all of one name, in which case a key that describes a launch is null unless they all agree."""
+
+    fused: Annotated[str | None, "The operators that torch.compile fused into it, as its name lists them"]
+
+
+class KernelsResult(TableResult[KernelRow], WorkTotals):
+    """Each GPU kernel with its operator, layer, line, FLOPs and bytes."""
+
+
+def kernels(database: Database, peaks: Peaks, by_launch: bool = False, limit: int | None = None) -> KernelsResult:
+    """With `by_launch`, `limit` keeps only the first launches, which suits a caller that will not sort them."""
+    launches = roofline.rated(peaks, _launches(peaks))
+    query = _by_launch(launches, limit) if by_launch else _by_name(launches)
+    left_out = KernelRow.__optional_keys__ - _ONLY_BY_LAUNCH if by_launch else _ONLY_BY_LAUNCH
+    columns = [column for column in columns_of(KernelRow) if column not in left_out]
+    rows = _finished(database, database.rows(query), columns)
+    totals, warnings = roofline.work_totals(database, peaks)
+    count = database.value(f"SELECT count(*) FROM device_events WHERE {_IS_KERNEL}")
+    if count:
+        warnings += graph_replay_warnings(database)
+    else:
+        message = "The capture has no GPU kernels. `ops` shows work on the CPU."
+        warnings = [] if has_unseen_device(database) else [warning(NO_KERNELS, message)]
+        totals["no_work"] = None
+    result: KernelsResult = {"columns": columns, "rows": rows, **totals, "warnings": warnings}
+    if by_launch:
+        result["total_rows"] = count
+    return result
+
+
+def _by_launch(launches: str, limit: int | None) -> str:
+    kept = ["name", "index", "start_ns", "duration_ns", *columns_of(_LaunchDetails)]
+    return f"""
+        SELECT {", ".join(f'any_value("{column}") AS "{column}"' for column in kept)},
+               process, sum(flops) AS flops, sum(bytes) AS bytes, {roofline.SELECT_SUMS}
+        FROM (FROM {launches} ORDER BY "index" {"" if limit is None or limit < 0 else f"LIMIT {limit:d}"})
+        GROUP BY process, "index" ORDER BY "index"
+    """
+
+
+def _by_name(launches: str) -> str:
+    agreed = (
+        f'CASE WHEN count("{key}") = count(*) AND min("{key}") = max("{key}") THEN min("{key}") END AS "{key}"'
+        for key in ["process", *columns_of(_LaunchDetails)]
+    )
+    return f"""
+        SELECT name, {", ".join(agreed)}, count(*) AS calls, sum(time_ns) AS duration_ns,
+               sum(time_ns) / nullif(sum(sum(time_ns)) OVER (), 0) AS share, avg(time_ns)::BIGINT AS mean_ns,
+               min(time_ns) AS min_ns, max(time_ns) AS max_ns, histogram(operator) AS operators,
+               sum(time_ns * (flops IS NOT NULL)::INT) / nullif(sum(time_ns), 0) AS flops_coverage,
+               sum(time_ns * (bytes IS NOT NULL)::INT) / nullif(sum(time_ns), 0) AS bytes_coverage,
+               sum(flops) AS flops, sum(bytes) AS bytes, {roofline.SELECT_SUMS}
+        FROM {launches} GROUP BY name ORDER BY duration_ns DESC, name
+    """
+
+
 def _launches(peaks: Peaks) -> str:
+    """SQL for one row per launch, with its cause and whether Tensor Cores could have taken it."""
     taken = ", ".join(
         f"({process:d}, {device:d}, '{precision}', {is_taken})"
         for (process, device), peak in peaks.of.items()
@@ -116,24 +168,25 @@ def _launches(peaks: Peaks) -> str:
     )"""
 
 
-def _described(database: Database, rows: list[Row], columns: list[str]) -> list[Row]:
-    frames_of, decode = _user_frames(database), cache(json.loads)
-    for at, row in enumerate(rows):
-        row |= roofline.rates(row) | {key: decode(row[key]) for key in _AS_JSON if row[key]}
-        row["short_name"], row["fused"] = short_name(row["name"]), fused_operators(row["name"])
-        row["stack"] = None if None in (row["process"], row["stack"]) else frames_of(row["process"], row["stack"])
-        if counts := row.get("operators"):
-            row["operators"] = sorted(counts, key=lambda name: -counts[name])
-        rows[at] = {column: row[column] for column in columns}
-    return rows
+def _finished(database: Database, rows: list[Row], columns: list[str]) -> list[KernelRow]:
+    """Add what SQL cannot compute to the query's rows, and narrow them to `columns`.
 
-
-def _user_frames(database: Database) -> Callable[[int, int], list[str]]:
-    """A stack as "file:line" for each frame of the user's own code, outermost first."""
-    stacks_of = cache(partial(StackTable, database))
+    Each row is replaced where it lies, because there can be a million launches.
+    """
+    stacks_of, decode = cache(partial(StackTable, database)), cache(json.loads)
 
     @cache
-    def frames_of(process: int, stack: int | None) -> list[str]:
+    def user_frames(process: int | None, stack: int | None) -> list[str] | None:
+        if process is None or stack is None:
+            return None
         return [f"{frame.file}:{frame.line}" for frame in stacks_of(process)[stack] if frame.is_users]
 
-    return frames_of
+    for position, row in enumerate(rows):
+        row |= roofline.work_of(row)
+        row |= {key: decode(row[key]) for key in _STORED_AS_JSON if row[key]}
+        row["short_name"], row["fused"] = short_name(row["name"]), fused_operators(row["name"])
+        row["stack"] = user_frames(row["process"], row["stack"])
+        if counts := row.get("operators"):
+            row["operators"] = sorted(counts, key=counts.get, reverse=True)
+        rows[position] = {column: row[column] for column in columns}
+    return cast(list[KernelRow], rows)  # The columns are KernelRow's own keys, so a missing one has raised above.

@@ -1,10 +1,12 @@
 """Which modules take the time, in forward and in backward, and what do they compute?"""
 
 from collections import Counter, defaultdict
+from typing import Annotated, TypedDict
 
 from stepscope.analyses.common import roofline
 from stepscope.analyses.common.provenance import (
     graph_replay_warnings,
+    has_device_work,
     has_stacks,
     is_foreign_to_torch,
     is_from_nvtx,
@@ -13,127 +15,179 @@ from stepscope.analyses.common.provenance import (
     is_watched,
     window_warnings,
 )
+from stepscope.analyses.common.roofline import Coverage, Work, WorkTotals
 from stepscope.analyses.common.scope import COUNTED, EventTables
-from stepscope.analyses.table import Data
-from stepscope.contract.warnings import MODULE_PATHS_INFERRED, MODULES_BORROWED, NO_MODULES, warning
+from stepscope.contract.results import TableResult, columns_of, table_of
+from stepscope.contract.warnings import MODULE_PATHS_INFERRED, MODULES_BORROWED, NO_MODULES, WarningRow, warning
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
 
-_HOST = ("forward_ns", "backward_ns")
-_DEVICE = ("forward_device_ns", "backward_device_ns")
-_BY_DIRECTION = ("forward_flops", "backward_flops")
-_COLUMNS = ["model", "path", "type", "calls", *_HOST, "self_ns", *_DEVICE, "self_device_ns"]
+_ByModule = dict[tuple[str, str], Counter[str]]  # A module is known by its model and its path.
 
 
-def modules(database: Database, peaks: Peaks) -> Data:
-    table, overall = module_times(database, EventTables()), roofline.totals(database, peaks)
-    work: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for row in _own_work(database, peaks) if overall["flops_coverage"] is not None else ():
-        amounts = {key: amount for key, amount in row.items() if key not in ("model", "path") and amount is not None}
-        for path in enclosing_paths(row["path"]):
-            work[row["model"], path].update(amounts)
-    for row in table["rows"]:
+class ModuleTimes(TypedDict):
+    """The calls of one module, and their time."""
+
+    model: Annotated[str, "The outermost module"]
+    path: Annotated[str, "Its name in that model's `named_modules()`"]
+    type: Annotated[str | None, "Its class"]
+    calls: Annotated[int, "How often it was called, outside backward"]
+    forward_ns: Annotated[int, "Host time inside its calls, with its children"]
+    backward_ns: Annotated[int, "Host time of the backward operators that those calls caused"]
+    self_ns: Annotated[int, "The sum of those two, without its children"]
+    forward_device_ns: Annotated[int | None, "The device work that its forward launched, with its children"]
+    backward_device_ns: Annotated[int | None, "The device work that its backward launched, with its children"]
+    self_device_ns: Annotated[int | None, "The sum of those two, without its children"]
+
+
+class _FlopsByDirection(TypedDict):
+    forward_flops: Annotated[float | None, "The part of `flops` outside backward"]
+    backward_flops: Annotated[float | None, "The part of `flops` in backward"]
+
+
+class ModuleRow(ModuleTimes, _FlopsByDirection, Work, Coverage):
+    """One module's time and work, over the whole capture."""
+
+
+class ModulesResult(TableResult[ModuleRow], WorkTotals):
+    """Forward and backward time, FLOPs and bytes by module."""
+
+
+def modules(database: Database, peaks: Peaks) -> ModulesResult:
+    times = module_times(database, EventTables())
+    totals, work_warnings = roofline.work_totals(database, peaks)
+    work = _with_children(_own_work(database, peaks) if totals["flops_coverage"] is not None else {})
+    rows: list[ModuleRow] = []
+    for row in times["rows"]:
         sums = work[row["model"], row["path"]]
-        row |= {key: sums.get(key) for key in (*_BY_DIRECTION, "flops", "bytes")}
-        row |= roofline.rates(sums) | roofline.coverage(sums)
-    warnings = table["warnings"] + (overall["warnings"] if table["rows"] else []) + graph_replay_warnings(database)
-    return {**table, **overall, "columns": [*_COLUMNS, *_BY_DIRECTION, *roofline.COLUMNS], "warnings": warnings}
-
-
-def module_times(database: Database, tables: EventTables) -> Data:
-    has_device = bool(database.value("SELECT count(*) FROM device_events"))
-    own: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    total: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for row in _own_figures(database, tables):
-        own[row["model"], row["path"]][row["measure"]] += row["amount"]
-        for path in enclosing_paths(row["path"]):
-            total[row["model"], path][row["measure"]] += row["amount"]
-    types = {(row["model"], row["path"]): row["type"] for row in database.rows("FROM modules")}
-    rows: list[Row] = [
-        {
-            "model": model,
-            "path": path,
-            "type": types.get((model, path)),
-            "calls": own[model, path]["calls"],
-            **{measure: figures[measure] for measure in _HOST},
-            "self_ns": sum(own[model, path][measure] for measure in _HOST),
-            **{measure: figures[measure] if has_device else None for measure in _DEVICE},
-            "self_device_ns": sum(own[model, path][measure] for measure in _DEVICE) if has_device else None,
+        flops: _FlopsByDirection = {
+            "forward_flops": sums.get("forward_flops"),
+            "backward_flops": sums.get("backward_flops"),
         }
-        for (model, path), figures in total.items()
-    ]
-    ranked_by = _DEVICE if has_device else _HOST
-    rows.sort(key=lambda row: (-sum(total[row["model"], row["path"]][each] for each in ranked_by), row["path"]))
-    return {"columns": _COLUMNS, "rows": rows, "warnings": window_warnings(database) + _limits(database, rows)}
+        rows.append({**row, **flops, **roofline.work_of(sums), **roofline.coverage_of(sums)})
+    warnings = times["warnings"] + (work_warnings if rows else []) + graph_replay_warnings(database)
+    return {"columns": columns_of(ModuleRow), "rows": rows, "warnings": warnings, **totals}
+
+
+def module_times(database: Database, tables: EventTables) -> TableResult[ModuleTimes]:
+    """The modules without their work, the longest first."""
+    on_device = has_device_work(database)
+    own_times = _own_times(database, tables)
+    types = {(row["model"], row["path"]): row["type"] for row in database.rows("FROM modules")}
+    rows: list[ModuleTimes] = []
+    for (model, path), total in _with_children(own_times).items():
+        own = own_times[model, path]
+        rows.append(
+            {
+                "model": model,
+                "path": path,
+                "type": types.get((model, path)),
+                "calls": own["calls"],
+                "forward_ns": total["forward"],
+                "backward_ns": total["backward"],
+                "self_ns": own["forward"] + own["backward"],
+                "forward_device_ns": total["forward_device"] if on_device else None,
+                "backward_device_ns": total["backward_device"] if on_device else None,
+                "self_device_ns": own["forward_device"] + own["backward_device"] if on_device else None,
+            }
+        )
+
+    def time_of(row: ModuleTimes) -> int:
+        if on_device:
+            return (row["forward_device_ns"] or 0) + (row["backward_device_ns"] or 0)
+        return row["forward_ns"] + row["backward_ns"]
+
+    rows.sort(key=lambda row: (-time_of(row), row["path"]))
+    return table_of(ModuleTimes, rows, window_warnings(database) + _warnings(database, bool(rows)))
 
 
 def enclosing_paths(path: str) -> list[str]:
-    """A module's own path and those of its containers."""
+    """The paths of a module's containers, outermost first, and then its own."""
     names = path.split(".") if path else []
     return [".".join(names[:depth]) for depth in range(len(names) + 1)]
 
 
-def _own_work(database: Database, peaks: Peaks) -> list[Row]:
+def _with_children(own: _ByModule) -> _ByModule:
+    total: _ByModule = defaultdict(Counter)
+    for (model, path), amounts in own.items():
+        for container in enclosing_paths(path):
+            total[model, container].update(amounts)
+    return total
+
+
+def _own_times(database: Database, tables: EventTables) -> _ByModule:
+    """Forward is the time inside a module's calls. Backward has no calls, so it is the time of its operators."""
+    own: _ByModule = defaultdict(Counter)
+    for row in database.rows(
+        f"""
+        WITH figures AS (
+            SELECT process, module, 'calls' AS measure, 1 AS amount
+            FROM {tables.module_calls} WHERE phase != 'backward'
+            UNION ALL
+            SELECT process, module, 'forward', self_ns FROM {tables.module_calls} WHERE phase != 'backward'
+            UNION ALL
+            SELECT process, module, 'backward', self_ns FROM {tables.events}
+            WHERE phase = 'backward' AND module IS NOT NULL
+            UNION ALL
+            SELECT process, module,
+                   CASE phase WHEN 'backward' THEN 'backward_device' ELSE 'forward_device' END, duration_ns
+            FROM {tables.device_events} WHERE module IS NOT NULL
+        )
+        SELECT model, path, measure, sum(amount)::BIGINT AS amount
+        FROM figures JOIN modules USING (process, module) GROUP BY ALL ORDER BY ALL
+        """
+    ):
+        own[row["model"], row["path"]][row["measure"]] = row["amount"]
+    return own
+
+
+def _own_work(database: Database, peaks: Peaks) -> _ByModule:
+    """The roofline's sums for each module, without its children and without those that are unknown."""
     by_module = "JOIN modules USING (process, module) GROUP BY model, path"
-    return database.rows(
+    rows: list[Row] = database.rows(
         f"""
         SELECT model, path, sum(flops) AS flops, sum(bytes) AS bytes, {roofline.SELECT_SUMS},
                sum(flops * (phase != 'backward')::INT) AS forward_flops,
                sum(flops * (phase = 'backward')::INT) AS backward_flops
         FROM (FROM {roofline.rated(peaks)} WHERE {COUNTED}) {by_module}
         """
-    ) + database.rows(f"SELECT model, path, {roofline.SELECT_COVERED} FROM {roofline.spent(database)} {by_module}")
-
-
-def _own_figures(database: Database, tables: EventTables) -> list[Row]:
-    """Forward is the time inside a module's calls. Backward has no calls, so it is the time of its operators."""
-    return database.rows(
-        f"""
-        WITH figures AS (
-            SELECT process, module, 'calls' AS measure, 1 AS amount
-            FROM {tables.module_calls} WHERE phase != 'backward'
-            UNION ALL
-            SELECT process, module, 'forward_ns', self_ns FROM {tables.module_calls} WHERE phase != 'backward'
-            UNION ALL
-            SELECT process, module, 'backward_ns', self_ns FROM {tables.events}
-            WHERE phase = 'backward' AND module IS NOT NULL
-            UNION ALL
-            SELECT process, module,
-                   CASE phase WHEN 'backward' THEN 'backward_device_ns' ELSE 'forward_device_ns' END, duration_ns
-            FROM {tables.device_events} WHERE module IS NOT NULL
-        )
-        SELECT model, path, measure, sum(amount)::BIGINT AS amount
-        FROM figures JOIN modules USING (process, module) GROUP BY ALL ORDER BY ALL
-        """
     )
+    rows += database.rows(f"SELECT model, path, {roofline.SELECT_COVERED} FROM {roofline.spent(database)} {by_module}")
+    own: _ByModule = defaultdict(Counter)
+    for row in rows:
+        module = row.pop("model"), row.pop("path")
+        own[module].update({key: amount for key, amount in row.items() if amount is not None})
+    return own
 
 
-def _limits(database: Database, rows: list[Row]) -> list[Row]:
+def _warnings(database: Database, has_modules: bool) -> list[WarningRow]:
+    if not has_modules:
+        reason = _why_no_modules(database)
+        return [warning(NO_MODULES, reason)] if reason else []
     if is_from_ring(database):
-        return [_borrowed(rows)]
-    if is_watched(database):
-        is_untraced = not rows and database.value("SELECT count(*) FROM events") and not is_launched(database)
-        also = "" if has_stacks(database) else ", and so does with_stack=True"
-        message = f"No module calls were recorded. The Operators collector records them{also}."
-        return [warning(NO_MODULES, message)] if is_untraced else []
-    if is_foreign_to_torch(database):
+        message = (
+            "A ring takes its modules from the run's window, in forward passes with the same operators. A module lasts "
+            "from its first operator to its last."
+        )
+        return [warning(MODULES_BORROWED, message)]
+    if is_watched(database) or is_foreign_to_torch(database):
         return []
-    if is_from_nvtx(database) and not rows:
-        return [warning(NO_MODULES, "Nsight and nvprof record no modules. For those, use `stepscope run`.")]
-    if rows:
-        message = "A trace names modules by class and counter, so paths show who called whom, not attribute names."
-        return [warning(MODULE_PATHS_INFERRED, message)]
+    message = "A trace names modules by class and counter, so paths show who called whom, not attribute names."
+    return [warning(MODULE_PATHS_INFERRED, message)]
+
+
+def _why_no_modules(database: Database) -> str | None:
+    if is_from_ring(database):
+        return "A ring takes its modules from the run's window, and none has the same operators."
+    if is_watched(database):
+        if is_launched(database) or not database.value("SELECT EXISTS (FROM events)"):
+            return None
+        also = "" if has_stacks(database) else ", and so does with_stack=True"
+        return f"No module calls were recorded. The Operators collector records them{also}."
+    if is_foreign_to_torch(database):
+        return None
+    if is_from_nvtx(database):
+        return "Nsight and nvprof record no modules. For those, use `stepscope run`."
     if has_stacks(database):
-        message = "The trace's stacks name no module. If the program calls any, `stepscope run` records them."
-        return [warning(NO_MODULES, message)]
-    return [warning(NO_MODULES, "The trace has no modules. Record it with with_stack=True, or use `stepscope run`.")]
-
-
-def _borrowed(rows: list[Row]) -> Row:
-    if not rows:
-        return warning(NO_MODULES, "A ring takes its modules from the run's window, and none has the same operators.")
-    return warning(
-        MODULES_BORROWED,
-        "A ring takes its modules from the run's window, in forward passes with the same operators. A module lasts "
-        "from its first operator to its last.",
-    )
+        return "The trace's stacks name no module. If the program calls any, `stepscope run` records them."
+    return "The trace has no modules. Record it with with_stack=True, or use `stepscope run`."

@@ -1,11 +1,14 @@
 """Which operators take the time, and what do they compute? Counts and times are those of torch's `key_averages()`."""
 
 import json
+from collections import defaultdict
+from typing import Annotated, Any, NotRequired, TypedDict
 
 from stepscope.analyses.common import roofline
 from stepscope.analyses.common.provenance import graph_replay_warnings, window_warnings
+from stepscope.analyses.common.roofline import Coverage, Work, WorkTotals
 from stepscope.analyses.common.scope import COUNTED, EVERYTHING
-from stepscope.analyses.table import Data, query_table
+from stepscope.contract.results import TableResult, columns_of
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
 
@@ -19,25 +22,86 @@ _WITH_SHAPES = """(
 _NAME = "CASE WHEN starts_with(name, 'ProfilerStep#') THEN 'ProfilerStep*' ELSE name END"
 
 
-def operators(database: Database, peaks: Peaks, by_shape: bool = False) -> Data:
-    table, overall = operator_times(database, by_shape), roofline.totals(database, peaks)
-    work = _work(database, peaks, by_shape) if overall["flops_coverage"] is not None else {}
-    for row in table["rows"]:
+class OperatorTimes(TypedDict):
+    """The calls of one operator, and their time."""
+
+    name: Annotated[str, "The operator, runtime call or annotation"]
+    input_shapes: NotRequired[Annotated[Any, "The shapes of its arguments, with `--by-shape`"]]
+    kind: Annotated[str, "`operator`, `runtime` or `annotation`"]
+    calls: Annotated[int, "How often it ran, where an overload that only calls another of its name is one call"]
+    self_cpu_ns: Annotated[int, "Host time, without the union of its children"]
+    total_cpu_ns: Annotated[int, "Host time, with its children"]
+    self_device_ns: Annotated[int | None, "The device work that it launched itself"]
+    total_device_ns: Annotated[int | None, "The device work that it and its children launched"]
+
+
+class OperatorRow(OperatorTimes, Work, Coverage):
+    """One operator's time and work, over the whole capture."""
+
+
+class OpsResult(TableResult[OperatorRow], WorkTotals):
+    """Time, FLOPs and bytes by operator, or by operator and input shapes."""
+
+    unattributed_device_ns: Annotated[int | None, "Device work that has no launch or operator in the capture"]
+
+
+class OperatorAtLine(TypedDict):
+    """The calls of one operator that one line of the user's code caused in one phase."""
+
+    name: str
+    file: str
+    line: int
+    phase: str
+    calls: int
+    self_cpu_ns: int
+    self_device_ns: int | None
+    flops: float | None
+    bytes: float | None
+
+
+class RooflinePoint(Work):
+    """The calls of one operator that agree in their shapes, precision, phase and line."""
+
+    name: str
+    shapes: str | None  # JSON
+    precision: str | None
+    phase: str
+    file: str | None
+    line: int | None
+    duration_ns: int
+    intensity: float  # FLOPs per byte
+
+
+def operators(database: Database, peaks: Peaks, by_shape: bool = False) -> OpsResult:
+    times = operator_times(database, by_shape)
+    totals, work_warnings = roofline.work_totals(database, peaks)
+    work = _work_sums(database, peaks, by_shape) if totals["flops_coverage"] is not None else {}
+    rows: list[OperatorRow] = []
+    for row in times["rows"]:
         sums = work.get((row["name"], row.get("input_shapes")), {})
-        row |= {key: sums.get(key) for key in ("flops", "bytes")} | roofline.rates(sums) | roofline.coverage(sums)
         if by_shape:
             row["input_shapes"] = json.loads(row["input_shapes"] or "null")
-    warnings = table["warnings"] + overall["warnings"] + graph_replay_warnings(database)
-    return {**table, **overall, "columns": table["columns"] + roofline.COLUMNS, "warnings": warnings}
+        rows.append({**row, **roofline.work_of(sums), **roofline.coverage_of(sums)})
+    return {
+        "columns": _columns(OperatorRow, by_shape),
+        "rows": rows,
+        "warnings": times["warnings"] + work_warnings + graph_replay_warnings(database),
+        "unattributed_device_ns": database.value(
+            "SELECT (sum(duration_ns * (launch IS NULL AND operator IS NULL)::INT))::BIGINT FROM device_events"
+        ),
+        **totals,
+    }
 
 
-def operator_times(database: Database, by_shape: bool = False, where: str = EVERYTHING, events: str = "events") -> Data:
-    table = query_table(
-        database,
+def operator_times(
+    database: Database, by_shape: bool = False, where: str = EVERYTHING, events: str = "events"
+) -> TableResult[OperatorTimes]:
+    """The operators without their work, the longest first. Their `input_shapes` are left as JSON text."""
+    keys = "1, 2" if by_shape else "1"
+    rows = database.rows_as(
+        OperatorTimes,
         f"""
-        SELECT {_NAME} AS name,
-               {"shapes AS input_shapes," if by_shape else ""}
-               min(kind) AS kind,
+        SELECT {_NAME} AS name, {"shapes" if by_shape else "NULL"} AS input_shapes, min(kind) AS kind,
                count(*) FILTER (repeats IS NULL) AS calls,
                sum(self_ns)::BIGINT AS self_cpu_ns,
                coalesce(sum(duration_ns) FILTER (repeats IS NULL), 0)::BIGINT AS total_cpu_ns,
@@ -45,43 +109,32 @@ def operator_times(database: Database, by_shape: bool = False, where: str = EVER
                (sum(device_ns) FILTER (repeats IS NULL))::BIGINT AS total_device_ns
         FROM {_WITH_SHAPES if by_shape else events}
         WHERE {COUNTED} AND NOT (replayed AND kind = 'runtime') AND {where}
-        GROUP BY {"1, 2" if by_shape else "1"}
-        ORDER BY self_device_ns DESC NULLS LAST, self_cpu_ns DESC, {"1, 2" if by_shape else "1"}
+        GROUP BY {keys} ORDER BY self_device_ns DESC NULLS LAST, self_cpu_ns DESC, {keys}
         """,
     )
-    table["unattributed_device_ns"] = database.value(
-        "SELECT (sum(duration_ns * (launch IS NULL AND operator IS NULL)::INT))::BIGINT FROM device_events"
+    if not by_shape:
+        for row in rows:
+            del row["input_shapes"]
+    return {"columns": _columns(OperatorTimes, by_shape), "rows": rows, "warnings": window_warnings(database)}
+
+
+def operators_by_line(database: Database) -> list[OperatorAtLine]:
+    return database.rows_as(
+        OperatorAtLine,
+        f"""
+        SELECT name, file, line, phase, count(*) FILTER (repeats IS NULL) AS calls, sum(self_ns)::BIGINT AS self_cpu_ns,
+               sum(self_device_ns)::BIGINT AS self_device_ns, sum(flops) AS flops, sum(bytes) AS bytes
+        FROM events WHERE {COUNTED} AND file IS NOT NULL AND kind != 'annotation'
+        GROUP BY 1, 2, 3, 4 ORDER BY coalesce(sum(self_device_ns), 0) + sum(self_ns) DESC, 1, 2, 3, 4
+        """,
     )
-    return {**table, "warnings": window_warnings(database)}
 
 
-def _work(database: Database, peaks: Peaks, by_shape: bool) -> dict[tuple[str, str | None], Row]:
-    keyed = f"""(
-        SELECT process, id AS event, {_NAME} AS operator, {"shapes" if by_shape else "NULL"} AS shapes, flops, bytes
-        FROM {_WITH_SHAPES if by_shape else "events"} WHERE {COUNTED}
-    )"""
-    names = f"(SELECT process, event, operator, shapes FROM {keyed})"
-    sources = {
-        "sum(flops) AS flops, sum(bytes) AS bytes": keyed,
-        roofline.SELECT_SUMS: f"{roofline.rated(peaks)} JOIN {names} USING (process, event)",
-        roofline.SELECT_COVERED: f"{roofline.spent(database)} JOIN {names} USING (process, event)",
-    }
-    queries = (f"SELECT operator, shapes, {sums} FROM {rows} GROUP BY 1, 2" for sums, rows in sources.items())
-    work: dict[tuple[str, str | None], Row] = {}
-    for row in (row for query in queries for row in database.rows(query)):
-        work.setdefault((row["operator"], row["shapes"]), {}).update(row)
-    return work
-
-
-# MERGED Each kind of work as a point of a roofline plot, and each operator by the line that called it.
-
-
-def work_points(database: Database, peaks: Peaks, process: int, device: int | None) -> list[Row]:
-    """One for each operator, shape, phase and line on one device, the most time first."""
+def roofline_points(database: Database, peaks: Peaks, process: int, device: int | None) -> list[RooflinePoint]:
+    """The work that one process did on one device, the longest first."""
     rows = database.rows(
         f"""
-        SELECT name, shapes, precision, phase, file, line, count(*) AS calls,
-               sum(time_ns)::BIGINT AS duration_ns,
+        SELECT name, shapes, precision, phase, file, line, sum(time_ns)::BIGINT AS duration_ns,
                sum(flops) AS flops, sum(bytes) AS bytes, {roofline.SELECT_SUMS}
         FROM (
             FROM {roofline.rated(peaks)} WHERE process = $1 AND device IS NOT DISTINCT FROM $2 AND {COUNTED}
@@ -91,15 +144,39 @@ def work_points(database: Database, peaks: Peaks, process: int, device: int | No
         """,
         [process, device],
     )
-    return [row | roofline.rates(row) | {"intensity": row["flops"] / row["bytes"]} for row in rows]
+    return [
+        {
+            "name": row["name"],
+            "shapes": row["shapes"],
+            "precision": row["precision"],
+            "phase": row["phase"],
+            "file": row["file"],
+            "line": row["line"],
+            "duration_ns": row["duration_ns"],
+            "intensity": row["flops"] / row["bytes"],
+            **roofline.work_of(row),
+        }
+        for row in rows
+    ]
 
 
-def operators_by_line(database: Database) -> list[Row]:
-    return database.rows(
-        f"""
-        SELECT name, file, line, phase, count(*) FILTER (repeats IS NULL) AS calls, sum(self_ns)::BIGINT AS self_cpu_ns,
-               sum(self_device_ns)::BIGINT AS self_device_ns, sum(flops) AS flops, sum(bytes) AS bytes
-        FROM events WHERE {COUNTED} AND file IS NOT NULL AND kind != 'annotation'
-        GROUP BY 1, 2, 3, 4 ORDER BY coalesce(sum(self_device_ns), 0) + sum(self_ns) DESC, 1, 2, 3, 4
-        """
-    )
+def _columns(row_type: type, by_shape: bool) -> list[str]:
+    return [column for column in columns_of(row_type) if by_shape or column != "input_shapes"]
+
+
+def _work_sums(database: Database, peaks: Peaks, by_shape: bool) -> dict[tuple[str, str | None], Row]:
+    """The roofline's sums, by operator and shapes."""
+    keyed = f"""(
+        SELECT process, id AS event, {_NAME} AS operator, {"shapes" if by_shape else "NULL"} AS shapes, flops, bytes
+        FROM {_WITH_SHAPES if by_shape else "events"} WHERE {COUNTED}
+    )"""
+    names = f"(SELECT process, event, operator, shapes FROM {keyed})"
+    work: dict[tuple[str, str | None], Row] = defaultdict(dict)
+    for sums, rows in (
+        ("sum(flops) AS flops, sum(bytes) AS bytes", keyed),
+        (roofline.SELECT_SUMS, f"{roofline.rated(peaks)} JOIN {names} USING (process, event)"),
+        (roofline.SELECT_COVERED, f"{roofline.spent(database)} JOIN {names} USING (process, event)"),
+    ):
+        for row in database.rows(f"SELECT operator, shapes, {sums} FROM {rows} GROUP BY 1, 2"):
+            work[row["operator"], row["shapes"]].update(row)
+    return work

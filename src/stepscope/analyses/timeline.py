@@ -2,12 +2,11 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from operator import itemgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
-from stepscope.analyses.call_tree import boxes
+from stepscope.analyses.call_tree import flame_frames
 from stepscope.analyses.common.stacks import StackFrame, StackTable
-from stepscope.store.database import Database, Row
+from stepscope.store.database import Database
 
 BINS = 500
 _MOSTLY = 0.8
@@ -19,36 +18,52 @@ class TimeRange(NamedTuple):
     start_ns: int
     end_ns: int
 
-    @property
-    def where(self) -> str:
-        return (
-            f"process = {self.process:d} AND start_ns < {self.end_ns:d} AND start_ns + duration_ns > {self.start_ns:d}"
-        )
+
+class OnTrack(TypedDict):
+    """Names a track by its kind, the number of its thread or device, and a device's stream."""
+
+    track: str
+    number: int | None
+    stream: int | None
 
 
-def longest_slices(database: Database, span: TimeRange, most: int) -> list[Row]:
-    """Longest first. An event is no longer than the one around it, so what is kept still nests."""
-    return database.rows(f"FROM {_slices(span)} ORDER BY duration_ns DESC, start_ns LIMIT {most:d}")
+class TimelineSlice(OnTrack):
+    """One bar of a timeline."""
+
+    id: int | None
+    name: str
+    start_ns: int
+    duration_ns: int
+    self_ns: int | None
+    phase: str | None
+    file: str | None
+    line: int | None
+    path: str | None
+    shapes: str | None  # JSON
+    detail: str | None
+    launch: int | None
+    operator: int | None
 
 
-def settle_phases(slices: list[Row]) -> None:
-    """Tables give a range the phase of its start. Here it gets the one that fills most of it, or else none."""
-    stretches = sorted((row for row in slices if row["track"] == "phases"), key=itemgetter("start_ns"))
-    starts = [row["start_ns"] for row in stretches]
-    for row in (row for row in slices if row["track"] not in ("phases", "stream")):
-        start, end = row["start_ns"], row["start_ns"] + row["duration_ns"]
-        crossed = stretches[max(bisect_right(starts, start) - 1, 0) : bisect_left(starts, end)]
-        if len(crossed) > 1:
-            times: Counter[str] = Counter()
-            for each in crossed:
-                times[each["phase"]] += min(end, each["start_ns"] + each["duration_ns"]) - max(start, each["start_ns"])
-            ((phase, time),) = times.most_common(1)
-            row["phase"] = phase if time >= _MOSTLY * times.total() else None
+class SliceBin(OnTrack):
+    """The slices of one track that start in one of a range's `BINS` equal parts."""
+
+    bin: int
+    count: int
+    ns: int
 
 
-def shorter_slices(database: Database, span: TimeRange, last_kept: Row) -> list[Row]:
-    """The others, by track and by which of `BINS` equal stretches they start in: their `count`, and their time."""
-    return database.rows(
+def longest_slices(database: Database, span: TimeRange, most: int) -> list[TimelineSlice]:
+    """The longest come first. An event is no longer than the one around it, so what is kept still nests."""
+    slices = database.rows_as(TimelineSlice, f"FROM {_slices(span)} ORDER BY duration_ns DESC, start_ns LIMIT {most:d}")
+    _settle_phases(slices)
+    return slices
+
+
+def shorter_slices(database: Database, span: TimeRange, last_kept: TimelineSlice) -> list[SliceBin]:
+    """Count the slices that `longest_slices` left out."""
+    return database.rows_as(
+        SliceBin,
         f"""
         SELECT track, number, stream, count(*) AS count, sum(coalesce(self_ns, duration_ns))::BIGINT AS ns,
                floor((greatest(start_ns, $3) - $3) / ($4 - $3) * {BINS})::INT AS bin
@@ -58,8 +73,8 @@ def shorter_slices(database: Database, span: TimeRange, last_kept: Row) -> list[
     )
 
 
-def sampled_slices(database: Database, span: TimeRange, stacks: StackTable) -> list[Row]:
-    """The user's frames, each for as long as samples in a row showed it. A long span uses every Nth sample."""
+def sampled_slices(database: Database, span: TimeRange, stacks: StackTable) -> list[TimelineSlice]:
+    """Each of the user's frames lasts for as long as samples in a row showed it. A long range uses every Nth sample."""
     samples = database.rows(
         f"""
         SELECT time_ns, stack, callee, phase, start_ns AS phase_start_ns
@@ -70,40 +85,77 @@ def sampled_slices(database: Database, span: TimeRange, stacks: StackTable) -> l
         span,
     )
     since = span.start_ns
-    slices: list[Row] = []
-    running: list[tuple[StackFrame, Row]] = []
+    slices: list[TimelineSlice] = []
+    running: list[tuple[StackFrame, TimelineSlice]] = []
     for sample in samples:
-        frames = boxes(stacks[sample["stack"]], sample["callee"], only_users=True)
-        if sample["phase_start_ns"] > since:  # which is known exactly, so no slice reaches back over it
+        frames = flame_frames(stacks[sample["stack"]], sample["callee"], only_users=True)
+        if sample["phase_start_ns"] > since:  # A phase's start is known exactly, so no slice reaches back over it.
             since, running = sample["phase_start_ns"], []
         for depth, frame in enumerate(frames):
             if depth == len(running) or running[depth][0] != frame:
-                begun = {"track": "python", "name": frame.function, "file": frame.file, "line": frame.line}
-                slices.append(begun | {"id": len(slices), "phase": sample["phase"], "start_ns": since})
+                slices.append(_sampled_slice(len(slices), frame, sample["phase"], since))
                 running[depth:] = [(frame, slices[-1])]
-            running[depth][1]["duration_ns"] = sample["time_ns"] - running[depth][1]["start_ns"]
+            _, current = running[depth]
+            current["duration_ns"] = sample["time_ns"] - current["start_ns"]
         del running[len(frames) :]
         since = sample["time_ns"]
     return slices
 
 
+def _sampled_slice(number: int, frame: StackFrame, phase: str, start_ns: int) -> TimelineSlice:
+    return {
+        "track": "python",
+        "number": None,
+        "stream": None,
+        "id": number,
+        "name": frame.function,
+        "start_ns": start_ns,
+        "duration_ns": 0,
+        "self_ns": None,
+        "phase": phase,
+        "file": frame.file,
+        "line": frame.line,
+        "path": None,
+        "shapes": None,
+        "detail": None,
+        "launch": None,
+        "operator": None,
+    }
+
+
+def _settle_phases(slices: list[TimelineSlice]) -> None:
+    """Give a slice that crosses phases the one that fills most of it, or none. Tables give it that of its start."""
+    phases = sorted((row for row in slices if row["track"] == "phases"), key=lambda row: row["start_ns"])
+    starts = [row["start_ns"] for row in phases]
+    for row in slices:
+        start, end = row["start_ns"], row["start_ns"] + row["duration_ns"]
+        crossed = phases[max(bisect_right(starts, start) - 1, 0) : bisect_left(starts, end)]
+        if len(crossed) > 1 and row["track"] not in ("phases", "stream"):
+            times: Counter[str | None] = Counter()
+            for each in crossed:
+                times[each["phase"]] += min(end, each["start_ns"] + each["duration_ns"]) - max(start, each["start_ns"])
+            ((phase, time),) = times.most_common(1)
+            row["phase"] = phase if time >= _MOSTLY * times.total() else None
+
+
 def _slices(span: TimeRange) -> str:
-    """A track is a `track`, a thread's or device's `number`, and a device's `stream`."""
+    """SQL for every slice that overlaps the range."""
+    within = f"process = {span.process:d} AND start_ns < {span.end_ns:d} AND start_ns + duration_ns > {span.start_ns:d}"
     times, cause = "start_ns, duration_ns, phase", "file, line, path"
     return f"""(
-        SELECT 'phases' AS track, phase AS name, {times} FROM phases WHERE {span.where}
+        SELECT 'phases' AS track, phase AS name, {times} FROM phases WHERE {within}
         UNION ALL BY NAME
-        SELECT 'collections' AS track, 'generation ' || generation AS name, {times} FROM collections WHERE {span.where}
+        SELECT 'collections' AS track, 'generation ' || generation AS name, {times} FROM collections WHERE {within}
         UNION ALL BY NAME
-        SELECT 'annotations' AS track, name, {times} FROM annotations WHERE {span.where}
+        SELECT 'annotations' AS track, name, {times} FROM annotations WHERE {within}
         UNION ALL BY NAME
         SELECT 'modules' AS track, coalesce(nullif(regexp_extract(path, '[^.]+([.][0-9]+)*$'), ''), model) AS name,
                path, type AS detail, self_ns, {times}
-        FROM (FROM module_calls WHERE {span.where}) JOIN modules USING (process, module)
+        FROM (FROM module_calls WHERE {within}) JOIN modules USING (process, module)
         UNION ALL BY NAME
         SELECT 'thread' AS track, thread AS number, id, name, shapes, self_ns, {times}, {cause}
-        FROM events WHERE {span.where} AND NOT replayed
+        FROM events WHERE {within} AND NOT replayed
         UNION ALL BY NAME
         SELECT 'stream' AS track, device AS number, stream, id, name, launch, operator, {times}, {cause}
-        FROM device_events WHERE {span.where}
+        FROM device_events WHERE {within}
     )"""

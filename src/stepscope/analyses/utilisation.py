@@ -4,50 +4,76 @@ HFU counts all matrix work that ran, and MFU leaves out what was computed a seco
 work would take at the peak of its own precision, over the time of a step.
 """
 
+from collections.abc import Iterable
 from statistics import fmean
+from typing import Annotated, NamedTuple, TypedDict
 
-from stepscope.analyses.common.roofline import rated, totals
-from stepscope.analyses.common.scope import COUNTED, EVERYTHING, Scope, step_time, steps_where
-from stepscope.analyses.table import Data
+from stepscope.analyses.common.roofline import FlopsCoverage, PeaksUsed, rated, work_totals
+from stepscope.analyses.common.scope import COUNTED, EVERYTHING, Scope, steps_where
+from stepscope.contract.results import Warnings
 from stepscope.contract.warnings import ABOVE_PEAK, UNKNOWN_PEAK, warning
 from stepscope.costs.model import MATRIX_FAMILIES
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row, literal
 
 _IS_MATRIX_WORK = f"family IN {tuple(map(str, MATRIX_FAMILIES))}"
-_FIGURES = ("mfu", "hfu", "flops_per_step", "matrix_flops_per_step", "flops_per_second")
 _NEGLIGIBLE = 0.01
 
 
-def utilisation(database: Database, scope: Scope, peaks: Peaks) -> Data:
-    """Each figure is the mean over the processes, and is of the whole capture if it has no steps."""
+class Utilisation(TypedDict):
+    """The work of a step, or of a capture without steps, as the mean over its processes."""
+
+    mfu: Annotated[float | None, "The [share of the peak](flops.md#mfu-and-hfu) that the model's matrix work uses"]
+    hfu: Annotated[float | None, "The same, with the work that was computed a second time"]
+    flops_per_step: Annotated[float | None, "The FLOPs of a step, in all families of operators"]
+    matrix_flops_per_step: Annotated[float | None, "Those of products, convolutions, attention and fused RNN layers"]
+    flops_per_second: Annotated[float | None, "The FLOPs of a step over its time"]
+    flops_coverage: FlopsCoverage
+    peaks: PeaksUsed
+    warnings: Warnings
+
+
+class _OfProcess(NamedTuple):
+    mfu: float | None
+    hfu: float | None
+    flops_per_step: float
+    matrix_flops_per_step: float
+    flops_per_second: float
+
+
+def utilisation(database: Database, scope: Scope, peaks: Peaks) -> Utilisation:
     # A step that is recorded only in part says nothing about the work of a whole one.
     whole_steps = f"kind = {literal(scope.kind or '')} AND recorded > 0.99 AND {scope.is_recorded}"
     whole_steps += " AND EXISTS (FROM costs WHERE costs.process = steps.process AND costs.step = steps.step)"
     where = steps_where(whole_steps) if scope.kind else EVERYTHING
-    overall = totals(database, peaks, where)
-    found, described = overall["warnings"], {key: overall[key] for key in ("flops_coverage", "peaks")}
-    if overall["total_flops"] is None:
-        return {**dict.fromkeys(_FIGURES), **described, "warnings": found}
-    work = {row["process"]: row for row in _work(database, peaks, where)}
-    spans = _steps(database, scope, whole_steps) if scope.kind else _captures(database)
+    totals, warnings = work_totals(database, peaks, where)
+    work, spans = {}, []
+    if totals["total_flops"] is not None:
+        work = {row["process"]: row for row in _work(database, peaks, where)}
+        spans = _steps(database, scope, whole_steps) if scope.kind else _captures(database)
     each = [_of_process(work[span["process"]], span) for span in spans if span["process"] in work and span["step_ns"]]
-    figures = {
-        key: fmean(values) if (values := [one[key] for one in each]) and None not in values else None
-        for key in _FIGURES
-    }
+    mfu, hfu = _mean(one.mfu for one in each), _mean(one.hfu for one in each)
     lacking = sorted({precision for row in work.values() for precision in row["lacking"] or ()})
-    if lacking and figures["mfu"] is None and not peaks.warnings:
+    if lacking and mfu is None and not peaks.warnings:
         message = f"MFU needs the device's peak for {', '.join(lacking)}. Give --peak {lacking[0]}=FLOPS."
-        found.append(warning(UNKNOWN_PEAK, message))
-    if (figures["hfu"] or 0) > 1:
+        warnings.append(warning(UNKNOWN_PEAK, message))
+    if (hfu or 0) > 1:
         message = (
             "There is no MFU, because the work would have run faster than the peak. Either the peak is too low, and "
             "--peak corrects it, or the work ran on a device that was not recorded, or on tensors without data."
         )
-        found.append(warning(ABOVE_PEAK, message))
-        figures |= {"mfu": None, "hfu": None}
-    return {**figures, **described, "warnings": found}
+        warnings.append(warning(ABOVE_PEAK, message))
+        mfu = hfu = None
+    return {
+        "mfu": mfu,
+        "hfu": hfu,
+        "flops_per_step": _mean(one.flops_per_step for one in each),
+        "matrix_flops_per_step": _mean(one.matrix_flops_per_step for one in each),
+        "flops_per_second": _mean(one.flops_per_second for one in each),
+        "flops_coverage": totals["flops_coverage"],
+        "peaks": totals["peaks"],
+        "warnings": warnings,
+    }
 
 
 def _work(database: Database, peaks: Peaks, where: str) -> list[Row]:
@@ -68,13 +94,13 @@ def _work(database: Database, peaks: Peaks, where: str) -> list[Row]:
 
 
 def _steps(database: Database, scope: Scope, whole_steps: str) -> list[Row]:
-    """The work is that of the recorded steps, and the time that of the headline's mean step."""
+    """The work is that of the recorded steps, and the time that of the summary's mean step."""
     query = f"SELECT process, count(*) AS steps, ? AS step_ns FROM steps WHERE {whole_steps} GROUP BY process"
-    return database.rows(query, [step_time(database, scope, "avg")])
+    return database.rows(query, [scope.mean_step_ns])
 
 
 def _captures(database: Database) -> list[Row]:
-    """From the first work to the last, without the time between windows."""
+    """Take each process as one step, from its first work to its last, without the time between windows."""
     return database.rows(
         """
         WITH work AS (
@@ -92,13 +118,20 @@ def _captures(database: Database) -> list[Row]:
     )
 
 
-def _of_process(work: Row, span: Row) -> Row:
+def _of_process(work: Row, span: Row) -> _OfProcess:
     time_ns = span["steps"] * span["step_ns"]
     has_peak = work["matrix_flops"] and work["flops_without_peak"] <= _NEGLIGIBLE * work["matrix_flops"]
-    return {
-        "mfu": work["model_ns"] / time_ns / work["devices"] if has_peak else None,
-        "hfu": work["hardware_ns"] / time_ns / work["devices"] if has_peak else None,
-        "flops_per_step": work["flops"] / span["steps"],
-        "matrix_flops_per_step": (work["matrix_flops"] or 0) / span["steps"],
-        "flops_per_second": 1e9 * work["flops"] / time_ns,
-    }
+    return _OfProcess(
+        mfu=work["model_ns"] / time_ns / work["devices"] if has_peak else None,
+        hfu=work["hardware_ns"] / time_ns / work["devices"] if has_peak else None,
+        flops_per_step=work["flops"] / span["steps"],
+        matrix_flops_per_step=(work["matrix_flops"] or 0) / span["steps"],
+        flops_per_second=1e9 * work["flops"] / time_ns,
+    )
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    """The mean is unknown if any value is, or if there are none."""
+    listed = list(values)
+    known = [value for value in listed if value is not None]
+    return fmean(known) if known and len(known) == len(listed) else None

@@ -1,4 +1,4 @@
-"""TODO: what this module does."""
+"""How a capture was recorded and what it lacks, so that each warning can name a remedy that fits it."""
 
 from stepscope.contract.warnings import (
     GRAPH_KERNELS_UNMATCHED,
@@ -8,82 +8,100 @@ from stepscope.contract.warnings import (
     WINDOW_IN_WARMUP,
     WINDOW_SHORTENED,
     WINDOW_WITHHELD,
+    WarningRow,
     warning,
 )
-from stepscope.store.database import Database, Row
+from stepscope.store.database import Database
 
-_OF_OPERATORS = "state = 'saved' AND NOT only_memory"
+_HOLDS_OPERATORS = "state = 'saved' AND NOT only_memory"
 _STEPS_FOR_DEFAULT_WINDOWS = 10
 
 
 def is_watched(database: Database) -> bool:
-    """Whether stepscope recorded the source, as opposed to another tool."""
-    return bool(database.value("SELECT bool_or(watched) FROM processes"))
-
-
-def is_from_nvtx(database: Database) -> bool:
-    """Whether Nsight or nvprof recorded the source, so that torch.profiler's settings are no remedy."""
-    return bool(database.value("SELECT bool_or(tool IN ('nsight', 'nvprof')) FROM processes"))
-
-
-def is_foreign_to_torch(database: Database) -> bool:
-    """Whether it is MXNet's, or a file of memory alone, where advice about torch's profiler would mislead."""
-    return bool(database.value("SELECT bool_or(tool IN ('mxnet', 'allocator')) FROM processes"))
-
-
-def is_from_ring(database: Database) -> bool:
-    """Whether its operators are the flight recorder's, which hardly slows them and keeps no shapes."""
-    return bool(database.value("SELECT bool_or(tool = 'ring') FROM processes"))
+    """Whether stepscope recorded the capture, as opposed to another tool."""
+    return _has_rows(database, "processes WHERE watched")
 
 
 def is_launched(database: Database) -> bool:
     """Whether `stepscope run` chose the windows, so that its flags are the remedy for a poor one."""
-    return bool(database.value("SELECT count(command) FROM processes"))
+    return _has_rows(database, "processes WHERE command IS NOT NULL")
+
+
+def is_from_nvtx(database: Database) -> bool:
+    """Whether Nsight or nvprof recorded the capture, so that torch.profiler's settings are no remedy."""
+    return _has_rows(database, "processes WHERE tool IN ('nsight', 'nvprof')")
+
+
+def is_from_ring(database: Database) -> bool:
+    """Whether the operators come from the flight recorder, which hardly slows them and keeps no shapes."""
+    return _has_rows(database, "processes WHERE tool = 'ring'")
+
+
+def is_foreign_to_torch(database: Database) -> bool:
+    """Whether the capture is MXNet's or holds only memory, so that advice about torch's profiler would mislead."""
+    return _has_rows(database, "processes WHERE tool IN ('mxnet', 'allocator')")
+
+
+def has_stacks(database: Database) -> bool:
+    """Whether torch's profiler recorded Python's stacks, so that `with_stack=True` is no remedy."""
+    if _has_rows(database, "events WHERE stack IS NOT NULL"):
+        return True
+    return not is_watched(database) and _has_rows(database, "stacks")
+
+
+def has_shapes(database: Database) -> bool:
+    return _has_rows(database, "events WHERE shapes IS NOT NULL")
+
+
+def has_device_work(database: Database) -> bool:
+    return _has_rows(database, "device_events")
+
+
+def has_unseen_device(database: Database) -> bool:
+    """Whether the program used a device whose work was not recorded, of which a warning already tells."""
+    return _has_rows(database, f"warnings WHERE code = '{UNSUPPORTED_DEVICE}'")
 
 
 def window_remedy(database: Database) -> str:
-    """For a run in which no window was saved."""
-    if not database.value("SELECT count(torch_version) FROM processes"):
+    """Say what to do about a run in which no window was saved."""
+    if not _has_rows(database, "processes WHERE torch_version IS NOT NULL"):
         return "The program did not import torch."
-    if database.value(f"SELECT count(*) FROM warnings WHERE code = '{WINDOW_WITHHELD}'"):
+    if _has_rows(database, f"warnings WHERE code = '{WINDOW_WITHHELD}'"):
         return "The other warning says why."
     if database.value("SELECT count(*) FROM steps") > _STEPS_FOR_DEFAULT_WINDOWS:
         return "Record again with the default options for windows."
     return "For a program with few steps or none, try --window-start 0."
 
 
-def window_warnings(database: Database) -> list[Row]:
-    """What a reader of operator figures should know about the window that they come from."""
+def window_warnings(database: Database) -> list[WarningRow]:
+    """Warn of a window that is missing, was cut short, or opened before the steps were typical."""
     if is_from_ring(database):
         return []
     found, launched = [], is_launched(database)
-    if not database.value("SELECT count(*) FROM events") and is_watched(database):
-        return [warning(NO_WINDOW, "No window recorded operators." + f" {window_remedy(database)}" * launched)]
+    if not _has_rows(database, "events") and is_watched(database):
+        remedy = f" {window_remedy(database)}" if launched else ""
+        return [warning(NO_WINDOW, f"No window recorded operators.{remedy}")]
     for limit, flag in (("events", "--window-events"), ("time", "--window-seconds")):
-        if count := database.value(f"SELECT count(*) FROM windows WHERE {_OF_OPERATORS} AND ended_by = '{limit}'"):
+        if count := database.value(f"SELECT count(*) FROM windows WHERE {_HOLDS_OPERATORS} AND ended_by = '{limit}'"):
             setting = flag if launched else "max_events"
             message = f"The window closed early, at its limit on {limit} ({setting}), and may hold only part of a step."
             found.append(warning(WINDOW_SHORTENED, message, count))
-    too_early = launched and database.value(
-        f"""
+    too_early = f"""
         SELECT count(*) FROM windows JOIN (SELECT process, min(end_ns) AS first_end FROM steps GROUP BY process)
-        USING (process) WHERE {_OF_OPERATORS} AND start_ns < first_end
-        """
-    )
-    if too_early:
+        USING (process) WHERE {_HOLDS_OPERATORS} AND start_ns < first_end
+    """
+    if launched and (count := database.value(too_early)):
         message = (
             "Operators include start-up or the first step, which are not typical. For steady steps, the program "
             "must run more of them than --window-start."
         )
-        found.append(warning(WINDOW_IN_WARMUP, message, too_early))
+        found.append(warning(WINDOW_IN_WARMUP, message, count))
     return found
 
 
-# MERGED Tells a reader of operators or modules that a graph's kernels could have theirs too.
-
-
-def graph_replay_warnings(database: Database) -> list[Row]:
-    if not database.value("SELECT EXISTS (FROM device_events)") or is_from_nvtx(database):
+def graph_replay_warnings(database: Database) -> list[WarningRow]:
+    """Warn of kernels that were replayed from a graph, and would have operators if its capture were given."""
+    if not has_device_work(database) or is_from_nvtx(database):
         return []
     count = database.value(
         f"""
@@ -98,12 +116,5 @@ def graph_replay_warnings(database: Database) -> list[Row]:
     return [warning(GRAPH_WITHOUT_CAPTURE, message, count)] if count else []
 
 
-def has_stacks(database: Database) -> bool:
-    """Whether torch's profiler recorded Python's stacks, so that `with_stack=True` is no remedy."""
-    return bool(database.value("SELECT EXISTS (FROM events WHERE stack IS NOT NULL)")) or (
-        not is_watched(database) and bool(database.value("SELECT EXISTS (FROM stacks)"))
-    )
-
-
-def has_unseen_device(database: Database) -> bool:
-    return bool(database.value(f"SELECT count(*) FROM warnings WHERE code = '{UNSUPPORTED_DEVICE}'"))
+def _has_rows(database: Database, rows: str) -> bool:
+    return bool(database.value(f"SELECT EXISTS (FROM {rows})"))

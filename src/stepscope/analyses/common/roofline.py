@@ -1,42 +1,99 @@
-"""How far is the work from the fastest that its device could do it?"""
+"""Holds work against the fastest that its device could do it.
+
+An analysis groups the rows of `rated` with `SELECT_SUMS`, and those of `spent` with `SELECT_COVERED`. Those sums can be
+added up further, as for a module's children, before `work_of` and `coverage_of` turn them into a result's figures.
+"""
 
 from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any
+from typing import Annotated, Any, Literal, TypedDict
 
-from stepscope.analyses.common.provenance import is_foreign_to_torch, is_from_nvtx, is_from_ring, is_watched
+from stepscope.analyses.common.provenance import (
+    has_device_work,
+    has_shapes,
+    is_foreign_to_torch,
+    is_from_nvtx,
+    is_from_ring,
+    is_watched,
+)
 from stepscope.analyses.common.scope import COUNTED, EVERYTHING
-from stepscope.analyses.table import Data
-from stepscope.contract.warnings import COSTS_ASSUMED, FLOPS_UNKNOWN, FLOPS_WITHOUT_KERNELS, FUSED_KERNELS, warning
+from stepscope.contract.warnings import (
+    COSTS_ASSUMED,
+    FLOPS_UNKNOWN,
+    FLOPS_WITHOUT_KERNELS,
+    FUSED_KERNELS,
+    WarningRow,
+    warning,
+)
 from stepscope.peaks.peak import PRECISIONS, Peaks
-from stepscope.store.database import Database, Row
+from stepscope.store.database import Database
 
-COLUMNS = [
-    *("flops", "bytes", "flops_per_second", "bytes_per_second", "bound", "efficiency", "lost_ns"),
-    *("flops_coverage", "bytes_coverage"),
-]
-# Over rows of `rated`. They can be added up further, and `rates` turns them into what a reader wants.
-SUMS = {
-    "timed_flops": "sum(flops) FILTER (time_ns IS NOT NULL)",
-    "flops_ns": "sum(time_ns) FILTER (flops IS NOT NULL)",
-    "timed_bytes": "sum(bytes) FILTER (time_ns IS NOT NULL)",
-    "bytes_ns": "sum(time_ns) FILTER (bytes IS NOT NULL)",
-    "ideal_ns": "sum(least(ideal_ns, time_ns)) FILTER (ideal_ns IS NOT NULL)",
-    "compute": "sum(time_ns) FILTER (ideal_ns IS NOT NULL AND compute_ns > memory_ns)",
-    "memory": "sum(time_ns) FILTER (ideal_ns IS NOT NULL AND compute_ns <= memory_ns)",
-    "link": "sum(time_ns) FILTER (family IN ('collective', 'transfer'))",
-}
-SELECT_SUMS = ", ".join(f'{expression} AS "{name}"' for name, expression in SUMS.items())
+SELECT_SUMS = """
+    sum(flops) FILTER (time_ns IS NOT NULL) AS timed_flops, sum(time_ns) FILTER (flops IS NOT NULL) AS flops_ns,
+    sum(bytes) FILTER (time_ns IS NOT NULL) AS timed_bytes, sum(time_ns) FILTER (bytes IS NOT NULL) AS bytes_ns,
+    sum(least(ideal_ns, time_ns)) FILTER (ideal_ns IS NOT NULL) AS ideal_ns,
+    sum(time_ns) FILTER (ideal_ns IS NOT NULL AND compute_ns > memory_ns) AS compute_bound_ns,
+    sum(time_ns) FILTER (ideal_ns IS NOT NULL AND compute_ns <= memory_ns) AS memory_bound_ns,
+    sum(time_ns) FILTER (family IN ('collective', 'transfer')) AS link_bound_ns
+"""
+SELECT_COVERED = """
+    sum(spent_ns) AS spent_ns,
+    sum(spent_ns) FILTER (flops_known) AS flops_known_ns, sum(spent_ns) FILTER (bytes_known) AS bytes_known_ns
+"""
 _WELL_COVERED = 0.95
-_ALL_BUT_TRACES = 0.99
+_FULLY_COVERED = 0.99
 _COMPILED = "^(triton_|CompiledFunction|Torch-Compiled Region|## Call CompiledFxGraph)|cpp_fused"
+
+Bound = Literal["compute", "memory", "link"]
+_BOUNDS: tuple[Bound, ...] = ("compute", "memory", "link")
+FlopsCoverage = Annotated[float | None, "The share of the time for which FLOPs are known"]
+BytesCoverage = Annotated[float | None, "The share of the time for which bytes are known"]
+
+
+class Work(TypedDict):
+    """What was computed and moved, and how near that came to the device's peaks."""
+
+    flops: Annotated[float | None, "Operations by [formula](flops.md#formulas), where a multiply-add is 2"]
+    bytes: Annotated[float | None, "Each input read once, and each result written once"]
+    flops_per_second: Annotated[float | None, "FLOPs over the time of the calls that have them"]
+    bytes_per_second: Annotated[float | None, "Bytes over the time of the calls that have them"]
+    bound: Annotated[Bound | None, "The limit of the device that holds for most of the time"]
+    efficiency: Annotated[float | None, "The time at the roofline over the real time"]
+    lost_ns: Annotated[int | None, "The real time less the time at the roofline, summed call by call"]
+
+
+class Coverage(TypedDict):
+    """How much of the time the formulas explain."""
+
+    flops_coverage: FlopsCoverage
+    bytes_coverage: BytesCoverage
+
+
+class PeakUsed(TypedDict):
+    """The peaks of one kind of device, against which work was held."""
+
+    name: Annotated[str, "The device"]
+    source: Annotated[Literal["published", "measured", "given"], "Where [the peaks](peaks.md) come from"]
+    flops: Annotated[dict[str, float], "Dense FLOPs a second, by precision"]
+    bandwidth: Annotated[float | None, "Bytes a second"]
+
+
+PeaksUsed = Annotated[list[PeakUsed], "The peaks that rates were held against"]
+
+
+class WorkTotals(Coverage):
+    """The work of a whole capture."""
+
+    total_flops: Annotated[float | None, "The FLOPs of the whole capture"]
+    total_bytes: Annotated[float | None, "The bytes of the whole capture"]
+    peaks: PeaksUsed
+    no_work: Annotated[str | None, "Why there are no FLOPs and bytes, if there are none"]
 
 
 def rated(peaks: Peaks, work: str = "costs") -> str:
-    """The rows of `work` with the time that their FLOPs alone, and their bytes alone, would take at the peak."""
+    """SQL for the rows of `work`, with the time that their FLOPs alone, and their bytes alone, take at the peak."""
     ceilings = [
-        f"({process:d}, {-1 if device is None else device:d}, '{precision}', {_number(peak.flops.get(precision))}, "
-        f"{_number(peak.bandwidth)})"
+        f"({process:d}, {-1 if device is None else device:d}, '{precision}', "
+        f"{peak.flops.get(precision) or 'NULL'}::DOUBLE, {peak.bandwidth or 'NULL'}::DOUBLE)"
         for (process, device), peak in peaks.of.items()
         for precision in PRECISIONS
     ]
@@ -52,42 +109,9 @@ def rated(peaks: Peaks, work: str = "costs") -> str:
     )"""
 
 
-def _number(value: float | None) -> str:
-    return f"{value or 'NULL'}::DOUBLE"
-
-
-def rates(sums: Mapping[str, Any]) -> Row:
-    """Of the calls that have both the figure and a time. One that beats the roofline, from a cache, loses nothing."""
-    by_bound = {bound: sums.get(bound) or 0 for bound in ("compute", "memory", "link")}
-    rated_ns = by_bound["compute"] + by_bound["memory"]
-    return {
-        "flops_per_second": 1e9 * sums["timed_flops"] / sums["flops_ns"] if sums.get("flops_ns") else None,
-        "bytes_per_second": 1e9 * sums["timed_bytes"] / sums["bytes_ns"] if sums.get("bytes_ns") else None,
-        "bound": max(by_bound, key=by_bound.__getitem__) if any(by_bound.values()) else None,
-        "efficiency": sums["ideal_ns"] / rated_ns if rated_ns else None,
-        "lost_ns": round(rated_ns - sums["ideal_ns"]) if rated_ns else None,
-    }
-
-
-def coverage(sums: Mapping[str, Any]) -> Row:
-    """From the columns of `SELECT_COVERED`."""
-    spent = sums.get("spent_ns")
-    return {
-        f"{each}_coverage": (sums.get(f"{each}_known_ns") or 0) / spent if spent else None
-        for each in ("flops", "bytes")
-    }
-
-
-COVERED = {
-    "spent_ns": "sum(spent_ns)",
-    **{f"{each}_known_ns": f"sum(spent_ns) FILTER ({each}_known)" for each in ("flops", "bytes")},
-}
-SELECT_COVERED = ", ".join(f"{expression} AS {name}" for name, expression in COVERED.items())
-
-
 def spent(database: Database) -> str:
-    """The time that coverage is a share of: device work if there is any, or else the self time of operators."""
-    if database.value("SELECT EXISTS (FROM device_events)"):
+    """SQL for the time that coverage is a share of: device work if there is any, or else operators' self time."""
+    if has_device_work(database):
         return f"""(
             SELECT process, step, module, coalesce(operator, launch) AS event, name, duration_ns AS spent_ns,
                    flops IS NOT NULL AS flops_known, traffic_bytes IS NOT NULL AS bytes_known
@@ -99,56 +123,92 @@ def spent(database: Database) -> str:
     )"""
 
 
-def totals(database: Database, peaks: Peaks, where: str = EVERYTHING) -> Data:
-    """The whole capture's work, how much of the time that explains, and what a reader should know about it."""
+def work_of(sums: Mapping[str, Any]) -> Work:
+    """Turn `flops`, `bytes` and the columns of `SELECT_SUMS` into figures.
+
+    Rates count only the calls that have a time. A call that beats the roofline, from a cache, loses nothing.
+    """
+    by_bound = {bound: sums.get(f"{bound}_bound_ns") or 0 for bound in _BOUNDS}
+    rated_ns = by_bound["compute"] + by_bound["memory"]
+    return {
+        "flops": sums.get("flops"),
+        "bytes": sums.get("bytes"),
+        "flops_per_second": 1e9 * sums["timed_flops"] / sums["flops_ns"] if sums.get("flops_ns") else None,
+        "bytes_per_second": 1e9 * sums["timed_bytes"] / sums["bytes_ns"] if sums.get("bytes_ns") else None,
+        "bound": max(by_bound, key=by_bound.__getitem__) if any(by_bound.values()) else None,
+        "efficiency": sums["ideal_ns"] / rated_ns if rated_ns else None,
+        "lost_ns": round(rated_ns - sums["ideal_ns"]) if rated_ns else None,
+    }
+
+
+def coverage_of(sums: Mapping[str, Any]) -> Coverage:
+    """Turn the columns of `SELECT_COVERED` into shares."""
+    spent_ns = sums.get("spent_ns")
+    return {
+        "flops_coverage": (sums.get("flops_known_ns") or 0) / spent_ns if spent_ns else None,
+        "bytes_coverage": (sums.get("bytes_known_ns") or 0) / spent_ns if spent_ns else None,
+    }
+
+
+def work_totals(database: Database, peaks: Peaks, where: str = EVERYTHING) -> tuple[WorkTotals, list[WarningRow]]:
+    """Add up the capture's work, and warn of what the sums leave out or assume."""
     (work,) = database.rows(
         f"""
-        SELECT count(*) AS charged, sum(flops) AS total_flops, sum(bytes) AS total_bytes,
+        SELECT count(*) AS charged, sum(flops) AS flops, sum(bytes) AS bytes,
                count(*) FILTER (assumed AND family != 'fused') AS assumed,
                coalesce(sum(flops) FILTER (time_ns IS NULL), 0) AS untimed_flops
         FROM costs WHERE {COUNTED} AND {where}
         """
     )
+    totals: WorkTotals = {
+        "total_flops": work["flops"],
+        "total_bytes": work["bytes"],
+        **coverage_of({}),
+        "peaks": [],
+        "no_work": None,
+    }
     if not work["charged"]:
-        nothing = dict.fromkeys(("total_flops", "total_bytes", "flops_coverage", "bytes_coverage"))
-        return {**nothing, "peaks": [], "no_work": _why_no_work(database), "warnings": []}
+        return {**totals, "no_work": _why_no_work(database)}, []
     times = spent(database)
-    covered = coverage(database.rows(f"SELECT {SELECT_COVERED} FROM {times} WHERE {where}")[0])
+    covered = coverage_of(database.rows(f"SELECT {SELECT_COVERED} FROM {times} WHERE {where}")[0])
     found = list(peaks.warnings)
-    if (covered["flops_coverage"] or 0) < _ALL_BUT_TRACES:
-        found += _unexplained(database, times, where)
+    if (covered["flops_coverage"] or 0) < _FULLY_COVERED:
+        found += _unknown_flops_warnings(database, times, where)
     if work["assumed"]:
         message = "Some operators' arguments were not recorded, so their FLOPs and bytes are inferred from the capture."
         found.append(warning(COSTS_ASSUMED, message, work["assumed"]))
-    if work["untimed_flops"] > (1 - _ALL_BUT_TRACES) * (work["total_flops"] or 0):
-        message = (
-            f"{work['untimed_flops'] / work['total_flops']:.0%} of the FLOPs are of operators that "
-            + (
-                "ran nothing on a device, such as those captured into a graph or run on the host. Coverage, rates "
-                if database.value("SELECT EXISTS (FROM device_events)")
-                else "computed nothing, because their tensors were meta or fake. A step's FLOPs, rates "
-            )
-            + "and MFU leave them out."
-        )
-        found.append(warning(FLOPS_WITHOUT_KERNELS, message))
-    distinct = {repr(peak): asdict(peak) for peak in peaks.of.values()}
-    amounts = {key: work[key] for key in ("total_flops", "total_bytes")}
-    return {**amounts, **covered, "peaks": list(distinct.values()), "no_work": None, "warnings": found}
+    if work["untimed_flops"] > (1 - _FULLY_COVERED) * (work["flops"] or 0):
+        found.append(_untimed_flops_warning(database, work["untimed_flops"] / work["flops"]))
+    used: list[PeakUsed] = [
+        {"name": peak.name, "source": peak.source, "flops": dict(peak.flops), "bandwidth": peak.bandwidth}
+        for peak in {repr(peak): peak for peak in peaks.of.values()}.values()
+    ]
+    return {**totals, **covered, "peaks": used}, found
 
 
 def _why_no_work(database: Database) -> str | None:
     if is_foreign_to_torch(database) or not database.value("SELECT EXISTS (FROM events WHERE kind = 'operator')"):
         return None
-    if database.value("SELECT EXISTS (FROM events WHERE shapes IS NOT NULL)"):
+    if has_shapes(database):
         return "No operator here has a formula for its FLOPs and bytes."
     if is_from_ring(database):
         return "FLOPs and bytes need the operators' shapes, which the flight recorder does not keep."
     remedy = "emit_nvtx(record_shapes=True)" if is_from_nvtx(database) else "record_shapes=True"
-    remedy += ", or the Operators collector" * is_watched(database)
+    if is_watched(database):
+        remedy += ", or the Operators collector"
     return f"FLOPs and bytes need the operators' shapes. Record them with {remedy}."
 
 
-def _unexplained(database: Database, times: str, where: str) -> list[Row]:
+def _untimed_flops_warning(database: Database, share: float) -> WarningRow:
+    if has_device_work(database):
+        why = "ran nothing on a device, such as those captured into a graph or run on the host. Coverage"
+    else:
+        why = "computed nothing, because their tensors were meta or fake. A step's FLOPs"
+    message = f"{share:.0%} of the FLOPs are of operators that {why}, rates and MFU leave them out."
+    return warning(FLOPS_WITHOUT_KERNELS, message)
+
+
+def _unknown_flops_warnings(database: Database, times: str, where: str) -> list[WarningRow]:
     unknown = database.rows(
         f"""
         SELECT coalesce(events.name, 'kernels with no launch') AS name, coalesce(min(kind), 'runtime') AS kind,
@@ -168,8 +228,9 @@ def _unexplained(database: Database, times: str, where: str) -> list[Row]:
         )
         found.append(warning(FUSED_KERNELS, message))
     if (share := sum(row["share"] for row in others)) > 1 - _WELL_COVERED:
-        message = f"FLOPs are unknown for {share:.0%} of the time, most of it in "
-        message += ", ".join(row["name"][:48] for row in others[:3]) + "."
-        is_custom = others[0]["kind"] != "runtime" and not others[0]["name"].startswith("aten::")
-        found.append(warning(FLOPS_UNKNOWN, message + " stepscope.formula can supply them." * is_custom))
+        names = ", ".join(row["name"][:48] for row in others[:3])
+        message = f"FLOPs are unknown for {share:.0%} of the time, most of it in {names}."
+        if others[0]["kind"] != "runtime" and not others[0]["name"].startswith("aten::"):
+            message += " stepscope.formula can supply them."
+        found.append(warning(FLOPS_UNKNOWN, message))
     return found

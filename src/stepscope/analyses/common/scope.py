@@ -1,33 +1,37 @@
-"""Which steps a figure speaks of."""
+"""Chooses the steps that a figure is about, and scales the recorded ones to the mean step that the summary quotes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
-from stepscope.analyses.common.provenance import (
-    is_watched,
-)
-from stepscope.store.database import Database, Row, literal
+from stepscope.analyses.common.provenance import is_watched
+from stepscope.store.database import Database, literal
 from stepscope.store.schema import PHASES, STEP_KINDS, UNCOUNTED_PHASES
 
+# These three are conditions in SQL.
 EVERYTHING = "true"
 COUNTED = f"phase NOT IN {UNCOUNTED_PHASES}"
-# What comes only now and then is best sought in all of these steps, even where few of them are steady.
+# A cost that comes only now and then is best sought in all of these steps, even where few of them are steady.
 ORDINARY = "(steady OR after_change)"
 _STEP_KEY = "process * 4294967296 + step"
 
 
 @dataclass
 class Scope:
-    """Steps of the main kind: training if there is any."""
+    """The steps of the main kind, which is training if there is any. Without a `kind`, it is the whole capture.
+
+    `steady`, `ordinary` and `recorded` are conditions in SQL on any table that has `process` and `step`.
+    """
 
     kind: str | None
     steady_steps: int
     recorded_steps: float
-    is_recorded: str = "recorded > 0"  # a condition on `steps`
+    mean_step_ns: int = 0
+    is_recorded: str = "recorded > 0"  # This is a condition on the table `steps`.
+    database: Database | None = field(default=None, repr=False, compare=False)
 
     @property
     def steady(self) -> str:
-        """A condition on any table with `process` and `step`."""
         return self._steps_that("steady") if self.kind else EVERYTHING
 
     @property
@@ -38,48 +42,24 @@ class Scope:
     def recorded(self) -> str:
         return self._steps_that(self.is_recorded) if self.recorded_steps else EVERYTHING
 
+    @cached_property
+    def host_share(self) -> float:
+        """The share of the host's time in the steady steps that belongs to them.
+
+        It is below 1 where the host spends the first of those steps waiting for the device to finish earlier work.
+        """
+        if not (self.kind and self.database):
+            return 1
+        on_host = self.database.value(f"SELECT sum(duration_ns) FROM phases WHERE {COUNTED} AND {self.steady}")
+        stepped = self.database.value(f"SELECT sum(duration_ns) FROM steps WHERE {self.steady}")
+        return min(float(stepped / on_host), 1) if on_host else 1
+
     def _steps_that(self, condition: str) -> str:
         return steps_where(f"kind = {literal(self.kind or '')} AND {condition}")
 
 
-def steps_where(condition: str) -> str:
-    return f"{_STEP_KEY} IN (SELECT {_STEP_KEY} FROM steps WHERE {condition})"
-
-
-def main_scope(database: Database) -> Scope:
-    if not is_watched(database):  # a trace has all of its steps recorded, so the steady ones speak for it
-        recorded = "steady"
-    elif database.value("SELECT EXISTS (FROM events WHERE kind = 'operator')"):
-        # A window of kernels alone would dilute the operators' time per step.
-        recorded = f"recorded > 0 AND {_STEP_KEY} IN (SELECT {_STEP_KEY} FROM events WHERE kind = 'operator')"
-    else:
-        recorded = "recorded > 0"
-    kinds = database.rows(
-        f"""
-        SELECT kind, count(*) FILTER (steady) AS steady_steps,
-               coalesce(sum(recorded) FILTER ({recorded}), 0) AS recorded_steps
-        FROM steps GROUP BY kind
-        """
-    )
-    if not kinds:
-        return Scope(None, 0, 0)
-    main = min(kinds, key=lambda row: STEP_KINDS.index(row["kind"]))
-    return Scope(**main, is_recorded=recorded)
-
-
-def step_time(database: Database, scope: Scope, average: str = "median") -> int:
-    """The one that every command quotes. Tables of a step's parts add up to its `avg`."""
-    query = f"SELECT {average}(duration_ns)::BIGINT FROM steps WHERE steady AND kind = ?"
-    return int(database.value(query, [scope.kind]) or 0)
-
-
-# MERGED Brings the recorded steps onto the headline's clock, so that their parts add up to no more than the mean step.
-#
-# MERGED A window slows the host, and device work overlaps, so the tables as they stand add up to more.
-
-
 class EventTables(NamedTuple):
-    """Each is SQL for the table of its name, or for some of its rows."""
+    """SQL that stands for each of these tables, or for some of its rows."""
 
     events: str = "events"
     module_calls: str = "module_calls"
@@ -90,16 +70,54 @@ class EventTables(NamedTuple):
         return cls(*(f"(FROM {name} WHERE {condition})" for name in cls._fields))
 
 
+def main_scope(database: Database) -> Scope:
+    if not is_watched(database):  # A trace has all of its steps recorded, so the steady ones speak for it.
+        recorded = "steady"
+    elif database.value("SELECT EXISTS (FROM events WHERE kind = 'operator')"):
+        # A window of kernels alone would dilute the operators' time per step.
+        recorded = f"recorded > 0 AND {_STEP_KEY} IN (SELECT {_STEP_KEY} FROM events WHERE kind = 'operator')"
+    else:
+        recorded = "recorded > 0"
+    kinds = database.rows(
+        f"""
+        SELECT kind, count(*) FILTER (steady) AS steady_steps,
+               coalesce(sum(recorded) FILTER ({recorded}), 0) AS recorded_steps,
+               coalesce(avg(duration_ns) FILTER (steady), 0)::BIGINT AS mean_step_ns
+        FROM steps GROUP BY kind
+        """
+    )
+    if not kinds:
+        return Scope(None, 0, 0)
+    main = min(kinds, key=lambda row: STEP_KINDS.index(row["kind"]))
+    return Scope(**main, is_recorded=recorded, database=database)
+
+
+def steps_where(condition: str) -> str:
+    """Turn a condition on the table `steps` into one on any table that has `process` and `step`."""
+    return f"{_STEP_KEY} IN (SELECT {_STEP_KEY} FROM steps WHERE {condition})"
+
+
+def step_time(database: Database, scope: Scope) -> int:
+    """The median steady step, which is the step time that every command quotes."""
+    query = "SELECT median(duration_ns)::BIGINT FROM steps WHERE steady AND kind = ?"
+    return int(database.value(query, [scope.kind]) or 0)
+
+
 def recorded_tables(database: Database, scope: Scope) -> EventTables:
-    """Device work keeps its exposed time, and a phase that a window slowed is brought down to its usual length."""
+    """The events of the recorded steps, scaled so that the parts of a step add up to no more than the mean step.
+
+    As stored they add up to more, because a window slows the host and device work overlaps. So each phase is brought
+    down to its usual length, and device work keeps only its exposed time.
+    """
     work = f"FROM device_events WHERE {scope.recorded}"
     on_host, on_device = "1", 1.0
     if scope.recorded_steps:
-        on_host = _slowdowns(database, scope)
+        on_host = _phase_factors(database, scope)
         exposed = database.value(f"SELECT sum(exposed_ns) {work}") or 1
-        on_device = min(step_time(database, scope, "avg") * scope.recorded_steps / float(exposed), 1)
+        on_device = min(scope.mean_step_ns * scope.recorded_steps / float(exposed), 1)
     exposed_ns = f"(exposed_ns * {on_device:.12e})::BIGINT"
     scaled = f"(self_ns * {on_host})::BIGINT AS self_ns, (duration_ns * {on_host})::BIGINT AS duration_ns"
+    # Multiplying by 0 keeps the null of a capture without a device.
     return EventTables(
         f"""(
             SELECT events.* REPLACE ({scaled}, self_device_ns * 0 + coalesce(launched_ns, 0) AS self_device_ns)
@@ -112,24 +130,18 @@ def recorded_tables(database: Database, scope: Scope) -> EventTables:
     )
 
 
-def share_of_host_time(database: Database, scope: Scope) -> float:
-    """That is the steady steps' own. The host can spend the first of them waiting for earlier work."""
-    on_host = database.value(f"SELECT sum(duration_ns) FROM phases WHERE {COUNTED} AND {scope.steady}")
-    stepped = database.value(f"SELECT sum(duration_ns) FROM steps WHERE {scope.steady}")
-    return min(float(stepped / on_host), 1) if scope.kind and on_host else 1
+def _phase_factors(database: Database, scope: Scope) -> str:
+    """SQL for the factor that brings a row of a recorded step down to the usual length of its `phase`."""
 
-
-def _slowdowns(database: Database, scope: Scope) -> str:
-    """In SQL, the factor for a row with a `phase`. Operators on several threads can outlast their phase."""
-
-    def by_phase(amount: str, rows: str, where: str) -> Row:
+    def by_phase(amount: str, rows: str, where: str) -> dict[str, float]:
         found = database.rows(f"SELECT phase, sum({amount})::DOUBLE AS ns FROM {rows} WHERE {where} GROUP BY phase")
-        return dict.fromkeys(PHASES, 0) | {row["phase"]: row["ns"] for row in found}
+        return dict.fromkeys(PHASES, 0.0) | {row["phase"]: row["ns"] for row in found}
 
     has_work = database.value(f"SELECT EXISTS (FROM events WHERE kind != 'annotation' AND {scope.recorded})")
-    shown = "kind != 'annotation'" if has_work else "true"
+    shown = "kind != 'annotation'" if has_work else EVERYTHING
     usual = by_phase("duration_ns", "phases", scope.steady)
-    wanted = share_of_host_time(database, scope) * scope.recorded_steps / scope.steady_steps
+    wanted = scope.host_share * scope.recorded_steps / scope.steady_steps
+    # The largest of these counts, because operators on several threads can add up to more than their phase.
     recorded = (
         by_phase("phases.duration_ns * recorded", "phases JOIN steps USING (process, step)", scope.recorded),
         by_phase("self_ns", "events", f"{shown} AND {scope.recorded}"),

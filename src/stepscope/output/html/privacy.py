@@ -5,17 +5,17 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from stepscope.analyses.table import Data
-from stepscope.diagnose.rules.recompile import QUOTING_SOURCE
+from stepscope.diagnose.findings import without_quotes
+from stepscope.diagnose.summary import Summary
 from stepscope.store.database import Database
 from stepscope.store.schema import TABLES
 
 _WORD = r"""[^\s/\\"'`,;:<>|()\[\]{}=]+"""
 _FOLDER = rf"{_WORD}(?: {_WORD}){{0,3}}[/\\]+"
 _ROOT = r"(?<![\w.>)\]<])(?:\w+://+(?:[\w.@-]+:\w+[/@])?|[A-Za-z]:[/\\]+|~?[/\\]+|\.\.?[/\\])"
-_OF_CODE = "pyx?|ipynb|[ch](?:pp)?|cuh?|so"
-_OF_DATA = "jsonl?|ya?ml|txt|csv|gz|tar|bin|pth?|ckpt|safetensors|np[yz]|pkl|pickle|parquet|sqlite"
-_FILE = rf"{_WORD}\.(?:{_OF_CODE}|{_OF_DATA})\b"
+_CODE_SUFFIXES = "pyx?|ipynb|[ch](?:pp)?|cuh?|so"
+_DATA_SUFFIXES = "jsonl?|ya?ml|txt|csv|gz|tar|bin|pth?|ckpt|safetensors|np[yz]|pkl|pickle|parquet|sqlite"
+_FILE = rf"{_WORD}\.(?:{_CODE_SUFFIXES}|{_DATA_SUFFIXES})\b"
 # A path from a root goes whole, but for a file's name. Any other must end in one, since `train/loss.total` is a label.
 _FOLDERS = re.compile(
     rf"{_ROOT}(?:{_FOLDER})+(?:(?={_FILE})|(?P<last>{_WORD}))|(?<![\w.-])(?:{_WORD}[/\\])+(?={_FILE})"
@@ -24,17 +24,19 @@ _HOST_ALONE = re.compile(r"\b\w+://[^\s/\"']+")
 _LONGEST_PATH = 4096
 
 
-def without_source(summary: Data) -> Data:
-    findings = [
-        each | {"evidence": [text for text in each["evidence"] if not text.startswith(QUOTING_SOURCE)]}
-        for each in summary["findings"]
-    ]
-    processes = [each | {"git_commit": None, "command": None} for each in summary["processes"]]
-    return summary | {"findings": findings, "processes": processes}
+def without_source(summary: Summary) -> Summary:
+    return {
+        **summary,
+        "findings": [without_quotes(finding) for finding in summary["findings"]],
+        "processes": [{**each, "git_commit": None, "command": None} for each in summary["processes"]],
+    }
 
 
 def without_folders(sources: Iterable[tuple[Path, Database]]) -> Callable[[str], str]:
-    """Folders that the captures name go first, because a space in one hides its end from the pattern."""
+    """Make a function that takes the folders out of a text.
+
+    The folders that the captures name go first, because a space in one hides its end from the general pattern.
+    """
     known = {os.getcwd(), str(Path.home())}
     for source, database in sources:
         known |= {str(source.parent), str(source.resolve().parent), *_folders(database)}

@@ -1,21 +1,28 @@
-"""What a report is about, and how much of it fits."""
+"""What each view of the report is given, what it returns, and how it shows warnings."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from stepscope.analyses.breakdown import ProcessRow
 from stepscope.analyses.common.provenance import is_launched
 from stepscope.analyses.common.scope import Scope, main_scope
 from stepscope.analyses.common.stacks import StackTable
-from stepscope.analyses.memory.usage import memory_usage
-from stepscope.analyses.steps import step_series
-from stepscope.analyses.table import Data
+from stepscope.analyses.kernels import KernelsResult, kernels
+from stepscope.analyses.memory.history import OwnerRow
+from stepscope.analyses.memory.usage import MemoryResult, memory_usage
+from stepscope.analyses.ranks.comparison import RanksResult
+from stepscope.analyses.steps import StepSeries, step_series
 from stepscope.contract.units import counted
-from stepscope.contract.warnings import Topic, declaration_of
+from stepscope.contract.warnings import Topic, WarningRow, declaration_of
+from stepscope.diagnose.summary import Summary
 from stepscope.peaks.peak import Peaks
-from stepscope.store.database import Database, Row
+from stepscope.store.database import Database
+
+# This is JSON for the page. The component in web/src/views that draws it declares its keys.
+View = Mapping[str, object]
 
 _MOST_BARS = 400
 _SHORTEST_CUT = 250
@@ -26,10 +33,12 @@ class Absent(Exception):
 
 
 class Budget(NamedTuple):
+    """The most that a view may hold of each thing, so that the page stays small."""
+
     rows: int = 1_500
     slices: int = 40_000
     frames: int = 3_000
-    characters: int = 1_000  # of one name
+    characters: int = 1_000  # in one name
 
     def halved(self) -> "Budget":
         rows, slices, frames, characters = (max(most // 2, 1) for most in self)
@@ -38,85 +47,86 @@ class Budget(NamedTuple):
 
 @dataclass
 class Subject:
+    """The capture that a report is about. What several views need is worked out here, once."""
+
     source: Path
     database: Database
     peaks: Peaks
-    summary: Data
+    summary: Summary
     is_shared: bool
-    ranks: Data | None = None  # their comparison
+    ranks: RanksResult | None = None
 
     @cached_property
     def scope(self) -> Scope:
         return main_scope(self.database)
 
     @cached_property
-    def process(self) -> Row:
-        """The one that views of a single process show: the one that findings examined."""
-        basis, processes = self.summary["findings_basis"], self.summary["processes"]
+    def process(self) -> ProcessRow:
+        """Views of a single process show this one, which is the one that the findings examined."""
+        basis = self.summary["findings_basis"]
         query = "SELECT process, count(*) AS steps FROM steps GROUP BY process"
         steps = {row["process"]: row["steps"] for row in self.database.rows(query)}
-        candidates: list[Row] = [each for each in processes if not basis or each["rank"] == basis["rank"]]
+        candidates = [each for each in self.summary["processes"] if not basis or each["rank"] == basis["rank"]]
         return max(candidates, key=lambda each: steps.get(each["process"], 0))
 
     @cached_property
-    def series(self) -> Data:
-        return step_series(self.database, self.process, self.scope.kind, _MOST_BARS)
+    def series(self) -> StepSeries:
+        return step_series(self.database, self.process["process"], self.process["watched"], self.scope.kind, _MOST_BARS)
 
     @cached_property
-    def memory(self) -> Data:
+    def kernels(self) -> KernelsResult:
+        return kernels(self.database, self.peaks)
+
+    @cached_property
+    def memory(self) -> MemoryResult[OwnerRow]:
         return memory_usage(self.database, "owner", None)
 
     @cached_property
     def stacks(self) -> StackTable:
         return StackTable(self.database, self.process["process"])
 
-    def notes(self, *topics: str, own: Iterable[Row] = ()) -> list[str]:
-        """For a view: the warnings of its `own` analysis, and the summary's on these topics or on the whole capture."""
-        return list(dict.fromkeys(as_notes(own) + notes_on(self.summary["warnings"], *topics, EVERYTHING)))
-
     @property
-    def is_of_a_ring(self) -> bool:
-        return bool(self.process["tool"] == "ring")
-
-    @property
-    def of_one_process(self) -> str:
-        """A sentence for such a view, if there are others."""
-        count = max(len(self.summary["processes"]), self.ranks["ranks"] if self.ranks else 0)
-        text = f" This is rank {self.process['rank']}, one of {count:,} processes; `--rank` writes another's report."
-        return text * (count > 1)
+    def is_from_ring(self) -> bool:
+        return self.process["tool"] == "ring"
 
     @cached_property
     def totals(self) -> str:
-        """What the sums over recorded operators are of."""
-        steps = self.database.value(
-            "SELECT sum(recorded) FROM steps SEMI JOIN events USING (process, step) WHERE recorded > 0"
-        )
-        if not steps:
+        """A sentence that says which steps the sums over recorded operators cover."""
+        query = "SELECT sum(recorded) FROM steps SEMI JOIN events USING (process, step) WHERE recorded > 0"
+        if not (recorded := self.database.value(query)):
             return "Totals over the whole capture."
-        count = len(self.summary["processes"])
-        text = "Totals over " + f"{count:,} processes, with " * (count > 1) + counted(round(steps, 1), "recorded step")
-        text += " in all" * (count > 1)
-        return text + (", which ran under a profiler." if is_launched(self.database) and not self.is_of_a_ring else ".")
+        steps, count = counted(round(recorded, 1), "recorded step"), len(self.summary["processes"])
+        text = f"Totals over {count:,} processes, with {steps} in all" if count > 1 else f"Totals over {steps}"
+        was_slowed = is_launched(self.database) and not self.is_from_ring
+        return f"{text}, which ran under a profiler." if was_slowed else f"{text}."
+
+    def with_rank(self, lead: str) -> str:
+        """Add to the lead of a view of one process which rank that is, if there are others."""
+        count = max(len(self.summary["processes"]), self.ranks["ranks"] if self.ranks else 0)
+        if count == 1:
+            return lead
+        rank = self.process["rank"]
+        return f"{lead} This is rank {rank}, one of {count:,} processes; `--rank` writes another's report."
+
+    def notes(self, *topics: Topic, own: Iterable[WarningRow] = ()) -> list[str]:
+        """A view's notes are the warnings of its `own` analysis, and the summary's on these topics or on none."""
+        return list(dict.fromkeys(as_notes(own) + notes_on(self.summary["warnings"], *topics, None)))
 
 
-# MERGED Which figures each warning bears on, so that it can stand beside them.
-
-# A warning without a topic, such as of a file cut short, may bear on anything.
-EVERYTHING = "capture"
-
-
-def notes_on(warnings: Iterable[Row], *topics: str) -> list[str]:
-    return as_notes(each for each in warnings if _topics_of(each["code"]).intersection(topics))
+def notes_on(warnings: Iterable[WarningRow], *topics: Topic | None) -> list[str]:
+    """None stands for the warnings without a topic, such as that of a file cut short, which may bear on anything."""
+    return as_notes(each for each in warnings if any(topic in topics for topic in _topics_of(each) or [None]))
 
 
-def as_notes(warnings: Iterable[Row]) -> list[str]:
-    def text(warning: Row) -> str:
-        is_counted = warning["count"] > 1 and Topic.STEP not in _topics_of(warning["code"])
-        return f"{warning['message']}" + f" (Seen {warning['count']:,} times.)" * is_counted
+def as_notes(warnings: Iterable[WarningRow]) -> list[str]:
+    def text(warning: WarningRow) -> str:
+        if warning["count"] > 1 and Topic.STEP not in _topics_of(warning):
+            return f"{warning['message']} (Seen {warning['count']:,} times.)"
+        return warning["message"]
 
     return list(dict.fromkeys(map(text, warnings)))
 
 
-def _topics_of(code: str) -> set[str]:
-    declared = declaration_of(code)
-    return set(declared.topics) if declared and declared.topics else {EVERYTHING}
+def _topics_of(warning: WarningRow) -> tuple[Topic, ...]:
+    declared = declaration_of(warning["code"])
+    return declared.topics if declared else ()

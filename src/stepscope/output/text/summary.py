@@ -1,205 +1,266 @@
-"""The summary as text."""
+"""The summary as text. The report's overview uses the same sentences."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
-from stepscope.analyses.table import Data
+from stepscope.analyses.breakdown import PartOfStep, TopLibraryCall, TopLine, TopModule
+from stepscope.analyses.device import DeviceUsage
+from stepscope.analyses.steps import StepsOfKind, in_phase_order
 from stepscope.contract.units import amount, counted, covered, duration, location, module_name, percent, rate, size
+from stepscope.diagnose.summary import Summary
 from stepscope.output.document import BLANK, BLOCKS, Document, Paragraph, TextColumn, TextTable
 from stepscope.output.text.diagnosis import findings_text, stalls_text
 from stepscope.output.text.memory import peak_sentence, trouble_text
 from stepscope.output.text.ranks import places_text, ranks_sentence
-from stepscope.store.database import Row
 from stepscope.store.schema import PHASES
 
-_NOTICEABLE_NS = 10_000_000
+KIND_NAMES = {
+    "train": "training step",
+    "eval": "evaluation step",
+    "inference": "inference step",
+    "prefill": "prefill step",
+    "decode": "decode step",
+    "mixed": "mixed step",
+    "call": "call",
+    "other": "step",
+}
 _BAR_CELLS, _NAME_CELLS = 24, 62
-KIND_NAMES = {"train": "training step", "eval": "evaluation step", "inference": "inference step", "other": "step"}
-KIND_NAMES |= {kind: f"{kind} step" for kind in ("prefill", "decode", "mixed")} | {"call": "call"}
 _NEARLY_ALL = 0.95
+_NOTICEABLE_STARTUP_NS = 10_000_000
+_NOTICEABLE_SLOWDOWN = 1.2
+_NOTICEABLE_GC_SHARE = 1 / 200
+
+_Part = TypeVar("_Part", bound=PartOfStep)
 
 
-def summary_text(data: Data) -> Document:
-    if all(process["tool"] == "allocator" for process in data["processes"]):
-        yield from trouble_text(data["memory"])
-        peak = f"{peak_sentence(data['memory'])} " if data["memory"]["peak_bytes"] else ""
-        yield Paragraph(f"{peak}The file holds only memory; see `stepscope memory`.")
+def summary_text(summary: Summary) -> Document:
+    memory = summary["memory"]
+    peak = peak_sentence(memory) if memory["peak_bytes"] else ""
+    if all(process["tool"] == "allocator" for process in summary["processes"]):
+        yield from trouble_text(memory)
+        yield Paragraph(f"{peak} The file holds only memory; see `stepscope memory`.".lstrip())
         return
-    yield from _headline_text(data)
+    yield from _headline_text(summary)
     yield BLANK
-    yield from trouble_text(data["memory"])
-    yield from places_text(data["ranks"]["last_places"] if data["ranks"] else [])
-    yield from findings_text(data)
-    yield from stalls_text(data)
-    yield from _phases_text(data)
-    peak = peak_sentence(data["memory"]) if data["memory"]["peak_bytes"] else ""
-    on_devices = device_sentence(data)
-    for sentence in filter(None, (on_devices, ranks_sentence(data["ranks"]), utilisation_sentence(data), peak)):
-        yield BLANK
-        yield Paragraph(sentence)
-    window = "Per step" if data["recorded_steps"] else "Total"
-    watched = "Per step" if data["steady_steps"] else "Total"
-    where = f"device time{at_least(data)}" if data["devices"] else "self time"
-
-    models = {row["model"] for row in data["modules"]}
-
-    def line(row: Row) -> str:
-        return location(row["file"], row["line"], row["function"])
-
-    def function(row: Row) -> str:
-        return f"{row['function']} ({row['library']})"
-
-    def module(row: Row) -> str:
-        name, is_only_model = module_name(row["model"], row["path"], row["type"]), len(models) == 1
-        return name.removeprefix(f"{row['model']}.") if is_only_model and len(name) > _NAME_CELLS else name
-
-    are_launches = all(row["kind"] == "runtime" for row in data["ops"][:1])  # as for graph replays
-    if data["kernels"] and (are_launches or at_least(data)):
-        yield from _top_text("Kernels", window, data["kernels"], lambda row: row["short_name"])
-    if not (data["kernels"] and are_launches):
-        yield from _top_text(f"Operators, by {where}", window, data["ops"], lambda row: row["name"])
-    yield from _top_text(f"Modules, by {where}", window, data["modules"], module)
-    yield from _top_text(f"Lines, by {where}", window, data["device_lines"], line)
-    yield from _top_text("Lines, by host time" if data["devices"] else "Lines", watched, data["lines"], line)
-    yield from _top_text("Library functions in the phase `other`", watched, data["library_calls"], function)
-    yield from _top_text("Lines in DataLoader workers", watched, data["worker_lines"], line)
-    if sentences := facts(data):
+    yield from trouble_text(memory)
+    yield from places_text(summary["ranks"]["last_places"] if summary["ranks"] else [])
+    yield from findings_text(summary)
+    yield from stalls_text(summary)
+    yield _phase_table(summary)
+    for sentence in (device_sentence(summary), ranks_sentence(summary["ranks"]), utilisation_sentence(summary), peak):
+        if sentence:
+            yield BLANK
+            yield Paragraph(sentence)
+    yield from _largest_parts_text(summary)
+    if sentences := list(closing_sentences(summary)):
         yield BLANK
         yield Paragraph(" ".join(sentences), "dim")
 
 
-def _headline_text(data: Data) -> Document:
-    if not data["kinds"]:
-        yield Paragraph(f"{duration(data['total_ns'])} in all, with no steps", "bold")
-    for position, sentence in enumerate(kind_sentences(data)):
-        yield Paragraph(sentence, "" if position else "bold", indent="  ")
-    if text := generation_sentence(data):
-        yield Paragraph(text, indent="  ")
-    if text := setting(data):
-        yield Paragraph(text, "dim")
-
-
-def kind_sentences(data: Data) -> Iterator[str]:
-    for position, kind in enumerate(data["kinds"]):
+def kind_sentences(summary: Summary) -> Iterator[str]:
+    """Give the count and time of each kind of step, the main kind first."""
+    for position, kind in enumerate(summary["kinds"]):
         noun = "empty step" if position and kind["kind"] == "other" else KIND_NAMES[kind["kind"]]
         text = f"{counted(kind['steps'], noun)}, {duration(kind['step_ns'])}"
         if kind["steps"] > 1:
-            text += f" {'at p50' if kind['kind'] == 'call' else 'each'} ({spread(kind)})"
-        if kind["samples_per_second"]:
-            text += f", {throughput(kind)}"
-        yield text
+            text += f" {'at p50' if kind['kind'] == 'call' else 'each'} ({spread_phrase(kind)})"
+        yield text + throughput_suffix(kind)
 
 
-def spread(kind: Row) -> str:
-    tail = "p99" if kind["kind"] == "call" else "p95"
-    return f"mean {duration(kind['step_mean_ns'])}, {tail} {duration(kind[f'step_{tail}_ns'])}"
+def spread_phrase(kind: StepsOfKind) -> str:
+    tail, tail_ns = ("p99", kind["step_p99_ns"]) if kind["kind"] == "call" else ("p95", kind["step_p95_ns"])
+    return f"mean {duration(kind['step_mean_ns'])}, {tail} {duration(tail_ns)}"
 
 
-def at_least(data: Data) -> str:
-    """For the title of device time that is given by its launches, if some of it has none."""
-    return ", at least" if data["device_coverage"] is not None and data["device_coverage"] < _NEARLY_ALL else ""
-
-
-def throughput(kind: Row) -> str:
+def throughput_suffix(kind: StepsOfKind) -> str:
     unit = {"decode": "tokens", "prefill": "prompts"}.get(kind["kind"], "samples")
-    return f"{rate(kind['samples_per_second'])} {unit}/s"
+    return f", {rate(kind['samples_per_second'])} {unit}/s" if kind["samples_per_second"] else ""
 
 
-def generation_sentence(data: Data) -> str:
-    if not (generation := data["generation"]):
+def at_least_suffix(summary: Summary) -> str:
+    """Qualify the title of device time that is placed by its launches, if much of that time has no launch."""
+    return ", at least" if _share_without_launch(summary) else ""
+
+
+def generation_sentence(summary: Summary) -> str:
+    if not (generation := summary["generation"]):
         return ""
     parts = []
     if generation["time_to_first_token_ns"] is not None:
         caveats = {
             "the model's first call": generation["first_token_is_cold"],
             "slowed by the profiler": generation["first_token_is_profiled"],
-            "one prefill step, without queueing": not data["processes"][0]["watched"],
+            "one prefill step, without queueing": not summary["processes"][0]["watched"],
         }
+        first = f"to first token {duration(generation['time_to_first_token_ns'])}"
         remark = "; ".join(text for text, applies in caveats.items() if applies)
-        parts.append(f"to first token {duration(generation['time_to_first_token_ns'])}" + f" ({remark})" * bool(remark))
+        parts.append(f"{first} ({remark})" if remark else first)
     if generation["time_per_token_ns"] is not None:
         parts.append(f"per token {duration(generation['time_per_token_ns'])}")
     return f"Time {', '.join(parts)}"
 
 
-def setting(data: Data) -> str:
-    first, ranks = data["processes"][0], (data["ranks"] or {}).get("ranks", 1)
-    shown = {process["rank"] for process in data["processes"]}
-    device = first["device_name"]
-    parts = [
-        f"CPU with {counted(first['threads'], 'thread')}" if device == "CPU" and first["threads"] else device,
-        (f"rank {first['rank']} of " * (len(shown) == 1) + counted(ranks, "rank")) if ranks > 1 else None,
-        first["torch_version"] and f"torch {first['torch_version']}",
-        first["git_commit"] and f"commit {first['git_commit'][:10]}",
-        first["ending"] != "exit status 0" and first["ending"],
-    ]
-    return ", ".join(filter(None, parts))
+def setting_line(summary: Summary) -> str:
+    """Name the device, ranks, version of torch and commit that the program ran with, and any bad ending."""
+    first, parts = summary["processes"][0], []
+    if first["device_name"] == "CPU" and first["threads"]:
+        parts.append(f"CPU with {counted(first['threads'], 'thread')}")
+    elif first["device_name"]:
+        parts.append(first["device_name"])
+    if summary["ranks"] and summary["ranks"]["ranks"] > 1:
+        ranks = counted(summary["ranks"]["ranks"], "rank")
+        parts.append(f"rank {first['rank']} of {ranks}" if rank_count(summary) == 1 else ranks)
+    if first["torch_version"]:
+        parts.append(f"torch {first['torch_version']}")
+    if first["git_commit"]:
+        parts.append(f"commit {first['git_commit'][:10]}")
+    if ending := bad_ending(summary):
+        parts.append(ending)
+    return ", ".join(parts)
 
 
-def _phases_text(data: Data) -> Document:
-    times = [data["phases"][f"{phase}_ns"] for phase in PHASES]
-    whole = sum(times)
-    block = BLOCKS[-1]
-    title = "Phase, by the GPU's clock" if data["clock"] == "device" else "Phase"
-    columns = [
-        TextColumn(title, PHASES, is_text=True),
-        TextColumn("Per step" if data["kinds"] else "Total", [duration(time) for time in times]),
-        TextColumn("Share", [percent(time, whole) for time in times]),
-        TextColumn("", [block * round(_BAR_CELLS * time / (whole or 1)) for time in times], is_text=True, style="cyan"),
-    ]
-    if launched := data["device_phases"]:
-        columns.append(
-            TextColumn(f"Device work{at_least(data)}", [duration(launched[f"{phase}_ns"]) for phase in PHASES])
-        )
-    yield TextTable(columns)
+def rank_count(summary: Summary) -> int:
+    """Count the ranks that the figures are of, which in a large job is fewer than were compared."""
+    return len({process["rank"] for process in summary["processes"]})
 
 
-def least_busy_of(data: Data) -> Row:
-    devices: list[Row] = data["devices_per_step"] or data["devices"]
+def bad_ending(summary: Summary) -> str | None:
+    ending = summary["processes"][0]["ending"]
+    return None if ending == "exit status 0" else ending
+
+
+def least_busy_device(summary: Summary) -> DeviceUsage:
+    devices: Sequence[DeviceUsage] = summary["devices_per_step"] or summary["devices"]
     return max(devices, key=lambda row: row["idle_ns"] / (row["span_ns"] or 1))
 
 
-def device_sentence(data: Data) -> str:
-    if not (devices := data["devices"]):
+def device_sentence(summary: Summary) -> str:
+    if not summary["devices"]:
         return ""
-    least_busy = least_busy_of(data)
-
-    def share(key: str) -> str:
-        return percent(least_busy[key], least_busy["span_ns"])
-
+    device = least_busy_device(summary)
+    span = device["span_ns"]
+    which = f"least busy device (rank {device['rank']})" if len(summary["devices"]) > 1 else "device"
+    whole = f"a mean step of {duration(span)}" if summary["devices_per_step"] else duration(span)
+    text = f"The {which} ran {counted(device['kernels'], 'kernel')} and was busy {percent(device['busy_ns'], span)}"
+    text += f" of {whole}"
+    if device["exposed_comm_ns"]:
+        text += f", {percent(device['exposed_comm_ns'], span)} only communicating"
     causes = {
-        "idle_host_ns": "waiting for the host",
-        "idle_sync_ns": "drained by syncs",
-        "idle_launch_ns": "launch delay",
-        "idle_unknown_ns": "unknown",
+        "waiting for the host": device["idle_host_ns"],
+        "drained by syncs": device["idle_sync_ns"],
+        "launch delay": device["idle_launch_ns"],
+        "unknown": device["idle_unknown_ns"],
     }
-    which = f"least busy device (rank {least_busy['rank']})" if len(devices) > 1 else "device"
-    text = f"The {which} ran {counted(least_busy['kernels'], 'kernel')} and was busy {share('busy_ns')} of "
-    text += "a mean step of " * bool(data["devices_per_step"]) + duration(least_busy["span_ns"])
-    if least_busy["exposed_comm_ns"]:
-        text += f", {share('exposed_comm_ns')} only communicating"
-    if idle := [f"{share(key)} {cause}" for key, cause in causes.items() if least_busy[key]]:
+    if idle := [f"{percent(ns, span)} {cause}" for cause, ns in causes.items() if ns]:
         text += f". Idle: {', '.join(idle)}"
     return text + "."
 
 
-def utilisation_sentence(data: Data) -> str:
-    if not data["flops_per_step"]:
+def utilisation_sentence(summary: Summary) -> str:
+    if not summary["flops_per_step"]:
         return ""
-    text = f"{'A step' if data['kinds'] else 'The capture'} computes "
-    text += ("at least " if (data["flops_coverage"] or 0) < 0.95 else "") + amount(data["flops_per_step"], "FLOP")
-    text += f" (a multiply-add is 2), at {amount(data['flops_per_second'], 'FLOP/s')}."
-    if data["mfu"] is not None:
-        peak, mfu, hfu = data["peaks"][0], fine_percent(data["mfu"]), fine_percent(data["hfu"])
-        text += f" MFU {mfu}{f' and HFU {hfu}' * (hfu != mfu)} of the {peak['source']} peak."
-    text += f" Formulas cover {covered(data['flops_coverage'])} of {'device' if data['devices'] else 'operator'} time."
-    return text
+    coverage = summary["flops_coverage"]
+    computes = "computes at least" if (coverage or 0) < _NEARLY_ALL else "computes"
+    text = (
+        f"{'A step' if summary['kinds'] else 'The capture'} {computes} {amount(summary['flops_per_step'], 'FLOP')} "
+        f"(a multiply-add is 2), at {amount(summary['flops_per_second'], 'FLOP/s')}."
+    )
+    if summary["mfu"] is not None and summary["hfu"] is not None:
+        mfu, hfu = fine_percent(summary["mfu"]), fine_percent(summary["hfu"])
+        used = f"MFU {mfu}" if hfu == mfu else f"MFU {mfu} and HFU {hfu}"
+        text += f" {used} of the {summary['peaks'][0]['source']} peak."
+    return f"{text} Formulas cover {covered(coverage)} of {'device' if summary['devices'] else 'operator'} time."
 
 
 def fine_percent(share: float) -> str:
     return f"{share:.1%}" if share >= 0.001 else "under 0.1%"
 
 
-def _top_text(title: str, unit: str, rows: list[Row], name: Callable[[Row], str]) -> Document:
+def library_call_name(row: TopLibraryCall) -> str:
+    return f"{row['function']} ({row['library']})"
+
+
+def top_module_name(summary: Summary, row: TopModule, longest: int = 0) -> str:
+    """A name of more than `longest` characters loses its model, if all the modules that are listed share that."""
+    name = module_name(row["model"], row["path"], row["type"])
+    is_only_model = all(each["model"] == row["model"] for each in summary["modules"])
+    return name.removeprefix(f"{row['model']}.") if is_only_model and len(name) > longest else name
+
+
+def closing_sentences(summary: Summary) -> Iterator[str]:
+    """Say what lies outside the steps, and what the figures rest on."""
+    if summary["startup_ns"] is not None:
+        yield from _startup_sentences(summary)
+        if summary["recorded_steps"] and summary["processes"][0]["watched"]:
+            yield f"Operators and modules are from {_recorded_steps_phrase(summary)}."
+    slowdown = summary["findings_basis"]["window_slowdown"] if summary["findings_basis"] else None
+    if slowdown and slowdown >= _NOTICEABLE_SLOWDOWN:
+        yield f"Those ran {slowdown:.1f} times slower than the rest, which the figures allow for."
+    if share := _share_without_launch(summary):
+        yield f"{percent(share)} of device time has no launch call in the capture."
+    step_ns = summary["step_mean_ns"] or 0
+    if summary["generation"] and (between := summary["generation"]["between_ns"] or 0) > step_ns:
+        yield f"Between generations {duration(between)} passed, which is in no step."
+    if summary["user_paused_ns"]:
+        yield f"The program paused the recording for {duration(summary['user_paused_ns'])}, which is not counted."
+    if (summary["gc_ns"] or 0) > _NOTICEABLE_GC_SHARE * step_ns:
+        yield f"Garbage collection takes {duration(summary['gc_ns'])} a step."
+    if summary["peak_resident_bytes"]:
+        on_gpu = f", and {size(summary['peak_device_bytes'])} on the GPU" if summary["peak_device_bytes"] else ""
+        yield f"The process's memory reached {size(summary['peak_resident_bytes'])}{on_gpu}."
+
+
+def _headline_text(summary: Summary) -> Document:
+    if not summary["kinds"]:
+        yield Paragraph(f"{duration(summary['total_ns'])} in all, with no steps", "bold")
+    for position, sentence in enumerate(kind_sentences(summary)):
+        yield Paragraph(sentence, "" if position else "bold", indent="  ")
+    if text := generation_sentence(summary):
+        yield Paragraph(text, indent="  ")
+    if text := setting_line(summary):
+        yield Paragraph(text, "dim")
+
+
+def _phase_table(summary: Summary) -> TextTable:
+    times = in_phase_order(summary["phases"])
+    whole = sum(times)
+    bars = [BLOCKS[-1] * round(_BAR_CELLS * time / (whole or 1)) for time in times]
+    columns = [
+        TextColumn("Phase, by the GPU's clock" if summary["clock"] == "device" else "Phase", PHASES, is_text=True),
+        TextColumn("Per step" if summary["kinds"] else "Total", [duration(time) for time in times]),
+        TextColumn("Share", [percent(time, whole) for time in times]),
+        TextColumn("", bars, is_text=True, style="cyan"),
+    ]
+    if summary["device_phases"]:
+        launched = [duration(time) for time in in_phase_order(summary["device_phases"])]
+        columns.append(TextColumn(f"Device work{at_least_suffix(summary)}", launched))
+    return TextTable(columns)
+
+
+def _largest_parts_text(summary: Summary) -> Document:
+    def line(row: TopLine) -> str:
+        return location(row["file"], row["line"], row["function"])
+
+    def module(row: TopModule) -> str:
+        return top_module_name(summary, row, _NAME_CELLS)
+
+    recorded = "Per step" if summary["recorded_steps"] else "Total"
+    sampled = "Per step" if summary["steady_steps"] else "Total"
+    measure = f"device time{at_least_suffix(summary)}" if summary["devices"] else "self time"
+    # Under graph replay the largest operator is only the launch call, so kernels say more.
+    ops_are_launches = all(row["kind"] == "runtime" for row in summary["ops"][:1])
+    if ops_are_launches or _share_without_launch(summary):
+        yield from _top_text("Kernels", recorded, summary["kernels"], lambda row: row["short_name"])
+    if not (ops_are_launches and summary["kernels"]):
+        yield from _top_text(f"Operators, by {measure}", recorded, summary["ops"], lambda row: row["name"])
+    yield from _top_text(f"Modules, by {measure}", recorded, summary["modules"], module)
+    yield from _top_text(f"Lines, by {measure}", recorded, summary["device_lines"], line)
+    yield from _top_text("Lines, by host time" if summary["devices"] else "Lines", sampled, summary["lines"], line)
+    yield from _top_text("Library functions in the phase `other`", sampled, summary["library_calls"], library_call_name)
+    yield from _top_text("Lines in DataLoader workers", sampled, summary["worker_lines"], line)
+
+
+def _top_text(title: str, unit: str, rows: list[_Part], name: Callable[[_Part], str]) -> Document:
     if rows:
         yield BLANK
         yield TextTable(
@@ -207,39 +268,29 @@ def _top_text(title: str, unit: str, rows: list[Row], name: Callable[[Row], str]
                 TextColumn(title.ljust(_NAME_CELLS), [name(row) for row in rows], is_text=True),
                 TextColumn(unit.rjust(8), [duration(row["amount_ns"]) for row in rows]),
                 TextColumn("Share", [percent(row["share"]) for row in rows]),
-            ],
+            ]
         )
 
 
-def _recorded(data: Data) -> str:
-    noun, steps = "call" if data["kind"] == "call" else "step", float(data["recorded_steps"])
+def _share_without_launch(summary: Summary) -> float:
+    """The share of device time whose launch is not in the capture, or 0 if it is too small to mention."""
+    coverage = summary["device_coverage"]
+    return 1 - coverage if coverage is not None and coverage < _NEARLY_ALL else 0
+
+
+def _startup_sentences(summary: Summary) -> Iterator[str]:
+    steps = summary["warmup_steps"]
+    warmup = f"{duration(summary['warmup_ns'])} ({counted(steps, 'step')})" if steps else None
+    if (summary["startup_ns"] or 0) >= _NOTICEABLE_STARTUP_NS:
+        startup = f"Start-up took {duration(summary['startup_ns'])}"
+        yield f"{startup} and warm-up {warmup}." if warmup else f"{startup}."
+    elif warmup:
+        yield f"Warm-up took {warmup}."
+
+
+def _recorded_steps_phrase(summary: Summary) -> str:
+    noun, steps = "call" if summary["kind"] == "call" else "step", summary["recorded_steps"]
     if steps < _NEARLY_ALL:
         return f"{percent(steps)} of one {noun}"
-    return "about " * (abs(steps - round(steps)) > 1 - _NEARLY_ALL) + counted(round(steps), f"recorded {noun}")
-
-
-def facts(data: Data) -> list[str]:
-    found = []
-    if data["startup_ns"] is not None:
-        warmup = f"{duration(data['warmup_ns'])} ({counted(data['warmup_steps'], 'step')})"
-        if data["startup_ns"] >= _NOTICEABLE_NS:
-            found.append(f"Start-up took {duration(data['startup_ns'])}")
-            found[0] += f" and warm-up {warmup}." if data["warmup_steps"] else "."
-        elif data["warmup_steps"]:
-            found.append(f"Warm-up took {warmup}.")
-        if data["recorded_steps"] and data["processes"][0]["watched"]:
-            found.append(f"Operators and modules are from {_recorded(data)}.")
-    if (slowdown := (data["findings_basis"] or {}).get("window_slowdown")) and slowdown >= 1.2:
-        found.append(f"Those ran {slowdown:.1f} times slower than the rest, which the figures allow for.")
-    if at_least(data):
-        found.append(f"{percent(1 - data['device_coverage'])} of device time has no launch call in the capture.")
-    if data["generation"] and (data["generation"]["between_ns"] or 0) > data["step_mean_ns"]:
-        found.append(f"Between generations {duration(data['generation']['between_ns'])} passed, which is in no step.")
-    if data["user_paused_ns"]:
-        found.append(f"The program paused the recording for {duration(data['user_paused_ns'])}, which is not counted.")
-    if data["gc_ns"] and data["gc_ns"] > data["step_mean_ns"] / 200:
-        found.append(f"Garbage collection takes {duration(data['gc_ns'])} a step.")
-    if data["peak_resident_bytes"]:
-        on_gpu = f", and {size(data['peak_device_bytes'])} on the GPU" if data["peak_device_bytes"] else ""
-        found.append(f"The process's memory reached {size(data['peak_resident_bytes'])}{on_gpu}.")
-    return found
+    whole = counted(round(steps), f"recorded {noun}")
+    return f"about {whole}" if abs(steps - round(steps)) > 1 - _NEARLY_ALL else whole

@@ -1,249 +1,303 @@
-"""`ops`, `modules` and `kernels` as text. They have more columns than fit, so the one sorted by is always shown."""
+"""Each table command as text, with those of its columns that fit a terminal. JSON and CSV hold them all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
-from stepscope.analyses.table import Data
+from stepscope.analyses.common.roofline import WorkTotals
+from stepscope.analyses.device import DeviceResult, DeviceRow
+from stepscope.analyses.kernels import KernelRow, KernelsResult
+from stepscope.analyses.lines import LinesResult
+from stepscope.analyses.modules import ModulesResult
+from stepscope.analyses.operators import OpsResult
+from stepscope.analyses.sql import SqlResult
+from stepscope.analyses.steps import StepRow, StepsResult
+from stepscope.contract.results import TableResult
 from stepscope.contract.units import UNKNOWN, amount, covered, duration, location, module_name, percent
+from stepscope.output.columns import (
+    BACKWARD_CPU,
+    BACKWARD_DEVICE,
+    BOUND,
+    BYTE_RATE,
+    BYTES,
+    CALLS,
+    FIGURES,
+    FLOP_RATE,
+    FLOPS,
+    FORWARD_CPU,
+    FORWARD_DEVICE,
+    INDEX,
+    LOST,
+    SELF_CPU,
+    SELF_DEVICE,
+    SELF_TIME,
+    SHARE,
+    TENSOR_CORES,
+    TIME,
+    TOTAL_CPU,
+    TOTAL_DEVICE,
+    PageColumn,
+    Unit,
+    shapes_text,
+)
 from stepscope.output.document import Document, Paragraph, TextColumn, TextTable
-from stepscope.output.text import memory, ranks
-from stepscope.store.database import Row
-from stepscope.store.schema import PHASES
 
+_Rows = Sequence[Mapping[str, Any]]
 
-def _whole(count: int | None) -> str:
-    return UNKNOWN if count is None else f"{count:,}"
-
-
-_FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "index": ("#", _whole),
-    "calls": ("Calls", _whole),
-    "duration_ns": ("Time", duration),
-    "mean_ns": ("Mean", duration),
-    "share": ("Share", percent),
-    "self_cpu_ns": ("Self CPU", duration),
-    "total_cpu_ns": ("Total CPU", duration),
-    "self_device_ns": ("Self dev.", duration),
-    "total_device_ns": ("Total dev.", duration),
-    "forward_ns": ("Forward", duration),
-    "backward_ns": ("Backward", duration),
-    "forward_device_ns": ("Dev. fwd", duration),
-    "backward_device_ns": ("Dev. bwd", duration),
-    "self_ns": ("Self", duration),
-    "flops": ("FLOPs", amount),
-    "bytes": ("Bytes", amount),
-    "flops_per_second": ("FLOP/s", amount),
-    "bytes_per_second": ("Bytes/s", amount),
-    "bound": ("Bound", lambda bound: {"compute": "comp", "memory": "mem"}.get(bound, bound or UNKNOWN)),
-    "efficiency": ("Of peak", percent),
-    "lost_ns": ("Lost", duration),
-    "tensor_cores": ("TC", lambda used: {True: "yes", False: "no"}.get(used, UNKNOWN)),
+_MOST_DEVICES_SIDE_BY_SIDE = 3
+_NOTICEABLE_SHARE = 1 / 200
+_ABBREVIATIONS = {"compute": "comp", "memory": "mem", "forward": "fwd", "backward": "bwd", "optimizer": "opt"}
+_FORMATS: dict[Unit, Callable[[Any], str]] = {
+    "ns": duration,
+    "count": "{:,}".format,
+    "share": percent,
+    "flops": amount,
+    "bytes": amount,
+    "flops/s": amount,
+    "bytes/s": amount,
+    "text": lambda word: _ABBREVIATIONS.get(word, word),
+    "yes": lambda is_so: "yes" if is_so else "no",
 }
 
 
-def _figures(data: Data, keys: str) -> list[TextColumn]:
-    """Those that have any value. A key that ends in ? is left out where there is no room."""
-    wanted = {key.rstrip("?"): key.endswith("?") for key in keys.split()}
-    if (extra := data.get("sorted_by")) in _FIGURES and wanted.get(extra, True):
-        wanted |= {key: True for key in ("flops_per_second", "bound") if key in wanted} | {extra: False}
+def table_text(result: TableResult[Any], columns: Sequence[TextColumn]) -> Document:
+    """Show a result's rows in these columns, and say how many `--limit` left out."""
+    shown = len(result["rows"])
+    total = result.get("total_rows", shown)
+    if shown:
+        yield TextTable(columns)
+    if not total:
+        yield Paragraph("No rows.", "dim")
+    elif total > shown:
+        yield Paragraph(f"{total - shown:,} more; --limit {total} shows all.", "dim")
+
+
+def steps_text(result: StepsResult) -> Document:
+    rows = result["rows"]
+    if len({row["rank"] for row in rows}) > 1:
+        numbers = TextColumn("Rank:step", [f"{row['rank']}:{row['step']}" for row in rows])
+    else:
+        numbers = TextColumn("Step", [str(row["step"]) for row in rows])
+    columns = [
+        numbers,
+        TextColumn("Kind", [row["kind"].replace("inference", "infer") for row in rows], is_text=True),
+        *_durations("Time", (row["duration_ns"] for row in rows)),
+        *_durations("Input", (row["input_ns"] for row in rows)),
+        *_durations("Forward", (row["forward_ns"] for row in rows)),
+        *_durations("Backward", (row["backward_ns"] for row in rows)),
+        *_durations("Optim.", (row["optimizer_ns"] for row in rows)),
+        *_durations("Other", (row["other_ns"] for row in rows)),
+    ]
+    if any(notes := [_step_note(row) for row in rows]):
+        columns.append(TextColumn("", notes, is_text=True, style="dim"))
+    yield from table_text(result, columns)
+
+
+def ops_text(result: OpsResult) -> Document:
+    by_shape = "input_shapes" in result["columns"]
+    yield from table_text(result, ops_columns(result["rows"], by_shape, result.get("sorted_by")))
+    if result["rows"]:
+        yield from _work_text(result)
+        if unattributed := result["unattributed_device_ns"]:
+            yield Paragraph(f"{duration(unattributed)} of device work has no launch or operator in the capture.", "dim")
+
+
+def ops_columns(rows: _Rows, by_shape: bool, sorted_by: str | None = None) -> list[TextColumn]:
+    """Lay out operators, with their work or without. A benchmark shows its own operators this way too."""
+    names = _texts("Operator", (row["name"] for row in rows))
+    on_device = _has(rows, SELF_DEVICE)
+    time = SELF_DEVICE if on_device else SELF_CPU
+    if by_shape:
+        names += _texts("Input shapes", (shapes_text(row["input_shapes"]) for row in rows))
+        return names + _figures(rows, sorted_by, [CALLS, time], [FLOP_RATE, LOST, BOUND, FLOPS, BYTES])
+    if not _has(rows, FLOPS):
+        return names + _figures(rows, sorted_by, [CALLS, SELF_CPU, TOTAL_CPU, SELF_DEVICE, TOTAL_DEVICE])
+    optional = [BYTE_RATE, SELF_CPU, TOTAL_DEVICE] if on_device else [BYTE_RATE, TOTAL_CPU]
+    return names + _figures(rows, sorted_by, [CALLS, time, FLOPS, BYTES, FLOP_RATE, BOUND, LOST], optional)
+
+
+def modules_text(result: ModulesResult) -> Document:
+    rows, sorted_by = result["rows"], result.get("sorted_by")
+    columns = _texts("Module", (module_name(row["model"], row["path"], None) for row in rows))
+    host, device = [FORWARD_CPU, BACKWARD_CPU], [FORWARD_DEVICE, BACKWARD_DEVICE]
+    on_device = _has(rows, FORWARD_DEVICE)
+    if _has(rows, FLOPS):
+        times = device if on_device else host
+        columns += _figures(rows, sorted_by, [*times, FLOPS, FLOP_RATE, BOUND, LOST], [BYTES, CALLS])
+    else:
+        columns += _figures(rows, sorted_by, [CALLS, *host, *(device if on_device else [SELF_TIME])])
+    yield from table_text(result, columns)
+    if rows:
+        yield from _work_text(result)
+
+
+def kernels_text(result: KernelsResult) -> Document:
+    columns = _kernel_columns if "calls" in result["columns"] else _launch_columns
+    yield from table_text(result, columns(result["rows"], result.get("sorted_by")))
+    if result["rows"]:
+        yield from _work_text(result)
+
+
+def lines_text(result: LinesResult) -> Document:
+    rows = result["rows"]
+    columns = [
+        TextColumn("Line", [location(row["file"], row["line"], row["function"]) for row in rows], is_text=True),
+        TextColumn("Share", [percent(row["time_ns"], result["total_ns"]) for row in rows]),
+        *_durations("Time", (row["time_ns"] for row in rows)),
+        *_durations("Per step", (row["per_step_ns"] for row in rows)),
+        *_durations("Device", (row["device_ns"] for row in rows)),
+        *_durations("Workers", (row["worker_ns"] for row in rows)),
+    ]
+    yield from table_text(result, columns)
+    if rows and result["unattributed_ns"] > _NOTICEABLE_SHARE * result["total_ns"]:
+        yield Paragraph(f"{duration(result['unattributed_ns'])} has no line of your code.", "dim")
+
+
+def device_text(result: DeviceResult) -> Document:
+    rows = result["rows"]
+    columns = _row_per_device if len(rows) > _MOST_DEVICES_SIDE_BY_SIDE else _column_per_device
+    yield from table_text(result, columns(rows) if rows else [])
+
+
+def sql_text(result: SqlResult) -> Document:
+    columns = []
+    for name in result["columns"]:
+        values = [row[name] for row in result["rows"]]
+        is_text = not all(value is None or isinstance(value, Number) for value in values)
+        columns.append(TextColumn(name, ["NULL" if value is None else str(value) for value in values], is_text))
+    yield from table_text(result, columns)
+
+
+def _step_note(row: StepRow) -> str:
+    if row["warmup"]:
+        return "warm-up"
+    return "window" if row["recorded"] and not row["steady"] else ""
+
+
+def _kernel_columns(rows: list[KernelRow], sorted_by: str | None) -> list[TextColumn]:
     return [
-        TextColumn(_FIGURES[key][0], [_FIGURES[key][1](row[key]) for row in data["rows"]], is_optional=is_optional)
-        for key, is_optional in wanted.items()
-        if _has(data, key)
+        *_texts("Kernel", (row["short_name"] for row in rows)),
+        *_texts("Operator", (", ".join(map(_without_aten, row["operators"] or ())) for row in rows)),
+        *_figures(rows, sorted_by, [CALLS, TIME, TENSOR_CORES, FLOP_RATE, BYTE_RATE], [LOST, BOUND, SHARE]),
     ]
 
 
-def _text(data: Data, title: str, text: Callable[[Row], str | None], is_optional: bool = False) -> list[TextColumn]:
-    cells = [text(row) for row in data["rows"]]
-    return [TextColumn(title, [cell or UNKNOWN for cell in cells], True, "", is_optional)] if any(cells) else []
-
-
-def _has(data: Data, key: str) -> bool:
-    return any(row.get(key) is not None for row in data["rows"])
-
-
-def ops(data: Data) -> list[TextColumn]:
-    names = _text(data, "Operator", lambda row: row["name"])
-    on_device = _has(data, "self_device_ns")
-    if "input_shapes" in data["columns"]:
-        shapes = _text(data, "Input shapes", lambda row: shapes_text(row["input_shapes"]))
-        time = "self_device_ns" if on_device else "self_cpu_ns"
-        return names + shapes + _figures(data, f"calls {time} flops_per_second? lost_ns? bound? flops? bytes?")
-    if not _has(data, "flops"):
-        return names + _figures(data, "calls self_cpu_ns total_cpu_ns self_device_ns total_device_ns")
-    time, others = (
-        ("self_device_ns", "self_cpu_ns? total_device_ns?") if on_device else ("self_cpu_ns", "total_cpu_ns?")
-    )
-    return names + _figures(data, f"calls {time} flops bytes flops_per_second bound lost_ns bytes_per_second? {others}")
-
-
-def shapes_text(shapes: object) -> str:
-    if not isinstance(shapes, list):
-        return ""
-    if shapes and all(isinstance(size, int) for size in shapes):
-        return "x".join(map(str, shapes))
-    return ", ".join(text for shape in shapes if (text := shapes_text(shape)))
-
-
-def modules(data: Data) -> list[TextColumn]:
-    names = _text(data, "Module", lambda row: module_name(row["model"], row["path"], None))
-    host, device = "forward_ns backward_ns", "forward_device_ns backward_device_ns"
-    on_device = _has(data, "forward_device_ns")
-    if not _has(data, "flops"):
-        return names + _figures(data, f"calls {host} {device if on_device else 'self_ns'}")
-    return names + _figures(data, f"{device if on_device else host} flops flops_per_second bound lost_ns bytes? calls?")
-
-
-def kernels(data: Data) -> list[TextColumn]:
-    names = _text(data, "Kernel", lambda row: row["short_name"])
-    if "calls" in data["columns"]:
-        operators = _text(data, "Operator", lambda row: ", ".join(map(_bare, row["operators"] or ())))
-        return (
-            names
-            + operators
-            + _figures(data, "calls duration_ns tensor_cores flops_per_second bytes_per_second lost_ns? bound? share?")
-        )
+def _launch_columns(rows: list[KernelRow], sorted_by: str | None) -> list[TextColumn]:
+    lines = (row["file"] and location(row["file"], row["line"] or 0, None) for row in rows)
     return [
-        *_figures({**data, "sorted_by": None}, "index"),
-        *_text(
-            data, "Dir", lambda row: {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}.get(row["direction"])
-        ),
-        *_text(data, "Operator", lambda row: row["operator"] and _bare(row["operator"])),
-        *names,
-        *(column for column in _figures(data, "duration_ns tensor_cores flops bytes") if column.title != "#"),
-        *_text(data, "Layer", lambda row: row["path"] or ":".join(row["labels"] or ()), is_optional=True),
-        *_text(data, "Line", lambda row: row["file"] and location(row["file"], row["line"], "<"), is_optional=True),
+        *_figures(rows, None, [INDEX]),
+        *_texts("Dir", (row["direction"] and _ABBREVIATIONS[row["direction"]] for row in rows)),
+        *_texts("Operator", (row["operator"] and _without_aten(row["operator"]) for row in rows)),
+        *_texts("Kernel", (row["short_name"] for row in rows)),
+        *_figures(rows, None if sorted_by == INDEX.key else sorted_by, [TIME, TENSOR_CORES, FLOPS, BYTES]),
+        *_texts("Layer", (row["path"] or ":".join(row["labels"] or ()) for row in rows), is_optional=True),
+        *_texts("Line", lines, is_optional=True),
     ]
 
 
-def _bare(operator: str) -> str:
+def _without_aten(operator: str) -> str:
     return operator.removeprefix("aten::")
 
 
-def footnote(data: Data) -> str | None:
-    if data.get("flops_coverage") is None:
-        return data.get("no_work")
-    text = f"In all, {amount(data['total_flops'], 'FLOP')} (a multiply-add is 2) for {covered(data['flops_coverage'])} "
-    text += f"of the time, and {amount(data['total_bytes'], 'B')} for {covered(data['bytes_coverage'])}."
-    if peaks := [f"{peak['name']} ({peak['source']})" for peak in data["peaks"]]:
+def _work_text(totals: WorkTotals) -> Document:
+    if totals["flops_coverage"] is None:
+        if totals["no_work"]:
+            yield Paragraph(totals["no_work"], "dim")
+        return
+    text = (
+        f"In all, {amount(totals['total_flops'], 'FLOP')} (a multiply-add is 2) for "
+        f"{covered(totals['flops_coverage'])} of the time, and {amount(totals['total_bytes'], 'B')} for "
+        f"{covered(totals['bytes_coverage'])}."
+    )
+    if peaks := [f"{peak['name']} ({peak['source']})" for peak in totals["peaks"]]:
         text += f" Peak: {', '.join(peaks)}."
-    return text
+    yield Paragraph(text, "dim")
 
 
-# MERGED Each table command as text: the columns that fit a terminal, of those that JSON and CSV hold.
+def _row_per_device(rows: list[DeviceRow]) -> list[TextColumn]:
+    def shares(title: str, part: Callable[[DeviceRow], int]) -> TextColumn:
+        return TextColumn(title, [percent(part(row), row["span_ns"]) for row in rows])
 
-
-def _times(rows: list[Row], **titles: str) -> list[TextColumn]:
-    """A column of durations for each key that has any."""
     return [
-        TextColumn(title, [duration(row[key]) for row in rows])
-        for key, title in titles.items()
-        if any(row[key] is not None for row in rows)
+        TextColumn("Rank:dev", [f"{row['rank']}:{row['device']}" for row in rows]),
+        TextColumn("Kernels", [f"{row['kernels']:,}" for row in rows]),
+        TextColumn("Span", [duration(row["span_ns"]) for row in rows]),
+        shares("Compute", lambda row: row["compute_ns"]),
+        shares("Comm", lambda row: row["exposed_comm_ns"]),
+        shares("Copy", lambda row: row["exposed_copy_ns"]),
+        shares("Idle", lambda row: row["idle_ns"]),
+        shares("host", lambda row: row["idle_host_ns"]),
+        shares("sync", lambda row: row["idle_sync_ns"]),
+        shares("launch", lambda row: row["idle_launch_ns"]),
     ]
 
 
-def _counts(rows: list[Row], title: str, key: str) -> TextColumn:
-    return TextColumn(title, [f"{row[key]:,}" for row in rows])
+def _column_per_device(rows: list[DeviceRow]) -> list[TextColumn]:
+    def times(row: DeviceRow) -> dict[str, int]:
+        return {
+            "First to last work": row["span_ns"],
+            "Busy": row["busy_ns"],
+            "  computing": row["compute_ns"],
+            "  only communicating": row["exposed_comm_ns"],
+            "  only copying": row["exposed_copy_ns"],
+            "Idle": row["idle_ns"],
+            "  waiting for the host": row["idle_host_ns"],
+            "  drained by a sync": row["idle_sync_ns"],
+            "  launch delay": row["idle_launch_ns"],
+            "  cause unknown": row["idle_unknown_ns"],
+        }
+
+    columns = [TextColumn("", ["Kernels", *times(rows[0])], is_text=True)]
+    for row in rows:
+        cells = (f"{duration(ns)} {percent(ns, row['span_ns']):>5}" for ns in times(row).values())
+        columns.append(TextColumn(f"Rank {row['rank']} device {row['device']}", [f"{row['kernels']:,}", *cells]))
+    return columns
 
 
-def _steps(data: Data) -> list[TextColumn]:
-    rows = data["rows"]
-    notes = ["warm-up" if row["warmup"] else "" if row["steady"] or not row["recorded"] else "window" for row in rows]
-    several_ranks = len({row["rank"] for row in rows}) > 1
-    steps = [f"{row['rank']}:{row['step']}" if several_ranks else str(row["step"]) for row in rows]
-    return [
-        TextColumn("Rank:step" if several_ranks else "Step", steps),
-        TextColumn("Kind", [row["kind"].replace("inference", "infer") for row in rows], is_text=True),
-        *_times(
-            rows, duration_ns="Time", **{f"{phase}_ns": phase.title()[:8].replace("mize", "m.") for phase in PHASES}
-        ),
-        *([TextColumn("", notes, is_text=True, style="dim")] if any(notes) else []),
-    ]
+def _figures(
+    rows: _Rows, sorted_by: str | None, required: Iterable[PageColumn], optional: Iterable[PageColumn] = ()
+) -> list[TextColumn]:
+    """Make a column of each figure that has any value. The `optional` ones are left out where there is no room.
 
-
-def _lines(data: Data) -> list[TextColumn]:
-    rows = data["rows"]
-    return [
-        TextColumn("Line", [location(row["file"], row["line"], row["function"]) for row in rows], is_text=True),
-        TextColumn("Share", [percent(row["time_ns"], data["total_ns"]) for row in rows]),
-        *_times(rows, time_ns="Time", per_step_ns="Per step", device_ns="Device", worker_ns="Workers"),
-    ]
-
-
-def _device(data: Data) -> list[TextColumn]:
-    """A device is a column, unless there are too many for that."""
-    rows = data["rows"]
-    if len(rows) > 3:
-        shares = {"compute_ns": "Compute", "exposed_comm_ns": "Comm", "exposed_copy_ns": "Copy", "idle_ns": "Idle"}
-        shares |= {"idle_host_ns": "host", "idle_sync_ns": "sync", "idle_launch_ns": "launch"}
-        return [
-            TextColumn("Rank:dev", [f"{row['rank']}:{row['device']}" for row in rows]),
-            _counts(rows, "Kernels", "kernels"),
-            *_times(rows, span_ns="Span"),
-            *(TextColumn(title, [percent(row[key], row["span_ns"]) for row in rows]) for key, title in shares.items()),
-        ]
-    titles = {
-        "span_ns": "First to last work",
-        "busy_ns": "Busy",
-        "compute_ns": "  computing",
-        "exposed_comm_ns": "  only communicating",
-        "exposed_copy_ns": "  only copying",
-        "idle_ns": "Idle",
-        "idle_host_ns": "  waiting for the host",
-        "idle_sync_ns": "  drained by a sync",
-        "idle_launch_ns": "  launch delay",
-        "idle_unknown_ns": "  cause unknown",
-    }
-    return [
-        TextColumn("", ["Kernels", *titles.values()], is_text=True),
-        *(
-            TextColumn(
-                f"Rank {row['rank']} device {row['device']}",
-                [
-                    f"{row['kernels']:,}",
-                    *(f"{duration(row[key])} {percent(row[key], row['span_ns']):>5}" for key in titles),
-                ],
-            )
-            for row in rows
-        ),
-    ]
-
-
-def _sql(data: Data) -> list[TextColumn]:
+    The figure that the rows are sorted by is always shown, and the FLOP rate and the bound give way to it.
+    """
+    is_optional = dict.fromkeys(required, False) | dict.fromkeys(optional, True)
+    if (sorting := FIGURES.get(sorted_by or "")) and is_optional.get(sorting, True):
+        is_optional |= {figure: True for figure in (FLOP_RATE, BOUND) if figure in is_optional}
+        is_optional[sorting] = False
     return [
         TextColumn(
-            name,
-            ["NULL" if row[name] is None else str(row[name]) for row in data["rows"]],
-            is_text=not all(row[name] is None or isinstance(row[name], Number) for row in data["rows"]),
+            figure.short_title or figure.title,
+            [UNKNOWN if row[figure.key] is None else _FORMATS[figure.unit](row[figure.key]) for row in rows],
+            is_optional=may_go,
         )
-        for name in data["columns"]
+        for figure, may_go in is_optional.items()
+        if _has(rows, figure)
     ]
 
 
-_LAYOUTS: dict[str, Callable[[Data], list[TextColumn]]] = {
-    "steps": _steps,
-    "ops": ops,
-    "modules": modules,
-    "kernels": kernels,
-    "lines": _lines,
-    "device": _device,
-    "memory": memory.columns,
-    "ranks": ranks.columns,
-    "sql": _sql,
-}
+def _has(rows: _Rows, figure: PageColumn) -> bool:
+    return any(row.get(figure.key) is not None for row in rows)
 
 
-def rows_text(command: str, data: Data) -> Document:
-    if data["rows"]:
-        yield TextTable(_LAYOUTS[command](data))
-    if not data["total_rows"]:
-        yield Paragraph("No rows.", "dim")
-    elif hidden := data["total_rows"] - len(data["rows"]):
-        yield Paragraph(f"{hidden:,} more; --limit {data['total_rows']} shows all.", "dim")
-    if data["rows"] and (work := footnote(data)):
-        yield Paragraph(work, "dim")
-    if data["rows"] and (unplaced := data.get("unattributed_device_ns")):
-        yield Paragraph(f"{duration(unplaced)} of device work has no launch or operator in the capture.", "dim")
-    if data["rows"] and data.get("unattributed_ns", 0) > data.get("total_ns", 0) / 200:
-        yield Paragraph(f"{duration(data['unattributed_ns'])} has no line of your code.", "dim")
+def _durations(title: str, values: Iterable[int | None]) -> list[TextColumn]:
+    """Make one column, or none if every value is unknown."""
+    times = list(values)
+    return [TextColumn(title, [duration(ns) for ns in times])] if any(ns is not None for ns in times) else []
+
+
+def _texts(title: str, values: Iterable[str | None], is_optional: bool = False) -> list[TextColumn]:
+    """Make one column, or none if every value is empty."""
+    cells = list(values)
+    column = TextColumn(title, [cell or UNKNOWN for cell in cells], is_text=True, is_optional=is_optional)
+    return [column] if any(cells) else []
+
+
+def rows_text(command: str, data: Any) -> Document:
+    from stepscope.output.text import memory, ranks
+
+    if command in ("memory", "ranks"):
+        return table_text(data, (memory if command == "memory" else ranks).columns(data) if data["rows"] else [])
+    if command == "ops" and "no_work" not in data:
+        return table_text(data, ops_columns(data["rows"], "input_shapes" in data["columns"]))
+    return globals()[f"{command}_text"](data)  # type: ignore[no-any-return]

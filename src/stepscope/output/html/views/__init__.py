@@ -1,12 +1,15 @@
-"""One view a file, in the order of the page's tabs. Each returns what the page draws, or raises `Absent`."""
+"""One view of the report in each file. A view returns what the page draws, or raises `Absent`.
+
+`kernels.py` is the simplest. `VIEWS` lists them in the order of the page's tabs, after the overview, which is made last
+because it links to the others.
+"""
 
 from collections.abc import Callable
 
-from stepscope.analyses.table import Data
-from stepscope.output.html.view import Budget, Subject
+from stepscope.output.html.view import Budget, Subject, View
 from stepscope.output.html.views import kernels, memory, modules, operators, python, ranks, roofline, steps, timeline
 
-VIEWS: dict[str, Callable[[Subject, Budget], Data]] = {
+VIEWS: dict[str, Callable[[Subject, Budget], View]] = {
     "steps": steps.view,
     "ranks": ranks.view,
     "timeline": timeline.view,

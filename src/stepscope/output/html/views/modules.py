@@ -1,25 +1,34 @@
-"""The module tree."""
+"""The tree of modules, with their time, work and memory."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from stepscope.analyses.memory.history import by_module, main_history
-from stepscope.analyses.modules import modules
-from stepscope.analyses.table import Data
+from stepscope.analyses.memory.history import ModuleMemoryRow, main_history, module_rows
+from stepscope.analyses.modules import ModuleRow, modules
 from stepscope.contract.units import module_name
-from stepscope.output.html.tables import CALLS, EFFICIENCY, FLOPS, PageColumn, table
-from stepscope.output.html.view import Absent, Budget, Subject, as_notes
-from stepscope.store.database import Row
+from stepscope.contract.warnings import Topic
+from stepscope.output.columns import (
+    BACKWARD_CPU,
+    BACKWARD_DEVICE,
+    CALLS,
+    EFFICIENCY,
+    FLOPS,
+    FORWARD_CPU,
+    FORWARD_DEVICE,
+    PageColumn,
+)
+from stepscope.output.html.tables import table
+from stepscope.output.html.view import Absent, Budget, Subject, View, as_notes
 
 _COLUMNS = (
     PageColumn("name", "Module", "code"),
     PageColumn("full_name", "Path", "hidden"),
     PageColumn("type", "Class", "text"),
     CALLS,
-    PageColumn("forward_device_ns", "Forward GPU", "ns", has_bar=True),
-    PageColumn("backward_device_ns", "Backward GPU", "ns", has_bar=True),
-    PageColumn("forward_ns", "Forward CPU", "ns", has_bar=True),
-    PageColumn("backward_ns", "Backward CPU", "ns", has_bar=True),
+    FORWARD_DEVICE,
+    BACKWARD_DEVICE,
+    FORWARD_CPU,
+    BACKWARD_CPU,
     FLOPS,
     EFFICIENCY,
     PageColumn(
@@ -27,34 +36,44 @@ _COLUMNS = (
     ),
     PageColumn("peak_bytes", "Rise in a call", "bytes", "The most that one call raised live memory"),
 )
-Key = tuple[str, str]
 
 
-def view(subject: Subject, budget: Budget) -> Data:
+def view(subject: Subject, budget: Budget) -> View:
     found = modules(subject.database, subject.peaks)
     if not found["rows"]:
         raise Absent(" ".join(as_notes(found["warnings"])))
     history = main_history(subject.database)
-    holders = by_module(subject.database, history)["rows"] if history else []
-    held = {(row["model"], row["module"]): row for row in holders}
-    children: dict[Key | None, list[Row]] = defaultdict(list)
-    # Rows come largest first, and a container is as large as any of its children.
-    for row in found["rows"][: budget.rows]:
-        memory = held.get((row["model"], row["path"]), {})
-        row |= {key: memory.get(key) for key in ("at_peak_bytes", "peak_bytes")}
-        row["full_name"] = module_name(row["model"], row["path"], None)
-        parent, _, name = row["path"].rpartition(".")
-        children[(row["model"], parent) if row["path"] else None].append(row | {"name": name or row["model"]})
-
-    def walk(key: Key | None, depth: int) -> Iterator[Row]:
-        for row in children[key]:
-            yield row | {"depth": depth}
-            yield from walk((row["model"], row["path"]), depth + 1)
-
-    rows = list(walk(None, 0))
-    tree = table(rows, _COLUMNS, budget.rows) | {"total": len(found["rows"]), "depths": [row["depth"] for row in rows]}
+    held = {(row["model"], row["module"]): row for row in module_rows(subject.database, history)} if history else {}
+    # Rows come largest first, and a container is as large as any of its children, so cutting them leaves a tree.
+    walked = list(_depth_first(found["rows"][: budget.rows]))
+    tree = table([_cells(row, held.get((row["model"], row["path"]))) for _, row in walked], _COLUMNS, budget.rows)
+    tree["total"], tree["depths"] = len(found["rows"]), [depth for depth, _ in walked]
     return {
         "lead": f"Each module with all that it holds, the largest first. {subject.totals}",
         "tables": [{"title": "Tree", "table": tree}],
-        "notes": subject.notes("operators", own=found["warnings"]),
+        "notes": subject.notes(Topic.OPERATORS, own=found["warnings"]),
+    }
+
+
+def _depth_first(rows: list[ModuleRow]) -> Iterator[tuple[int, ModuleRow]]:
+    """Yield each module with its depth, followed by its children in the order that they have in `rows`."""
+    children: dict[tuple[str, str] | None, list[ModuleRow]] = defaultdict(list)
+    for row in rows:
+        children[(row["model"], row["path"].rpartition(".")[0]) if row["path"] else None].append(row)
+
+    def walk(parent: tuple[str, str] | None, depth: int) -> Iterator[tuple[int, ModuleRow]]:
+        for row in children[parent]:
+            yield depth, row
+            yield from walk((row["model"], row["path"]), depth + 1)
+
+    return walk(None, 0)
+
+
+def _cells(row: ModuleRow, memory: ModuleMemoryRow | None) -> dict[str, object]:
+    return {
+        **row,
+        "name": row["path"].rpartition(".")[2] or row["model"],
+        "full_name": module_name(row["model"], row["path"], None),
+        "at_peak_bytes": memory["at_peak_bytes"] if memory else None,
+        "peak_bytes": memory["peak_bytes"] if memory else None,
     }

@@ -1,164 +1,179 @@
 """The first screen: the step, where it goes, and what to fix."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypedDict, TypeVar
 
-from stepscope.analyses.table import Data
-from stepscope.contract.units import counted, duration, module_name, percent, size
+from stepscope.analyses.breakdown import PartOfStep, TopKernel, TopLine, TopModule
+from stepscope.analyses.steps import in_phase_order
+from stepscope.contract.units import counted, duration, percent, size
+from stepscope.contract.warnings import Topic
+from stepscope.diagnose.summary import Summary
 from stepscope.output.html.finding_cards import finding_cards
-from stepscope.output.html.sentences import printed_by
 from stepscope.output.html.tables import place
-from stepscope.output.html.view import EVERYTHING, Subject, notes_on
-from stepscope.output.text import diagnosis as stall_wording
+from stepscope.output.html.view import Subject, View, notes_on
+from stepscope.output.html.views.kernels import called_by
 from stepscope.output.text import summary as wording
-from stepscope.output.text.diagnosis import nothing_found
-from stepscope.output.text.memory import peak_sentence, trouble_text
+from stepscope.output.text.diagnosis import listed_stalls, nothing_found, stall_remarks, stall_sentence, stalls_headline
+from stepscope.output.text.memory import peak_sentence, trouble_sentences
 from stepscope.output.text.ranks import place_sentences, ranks_sentence
-from stepscope.store.database import Row
-from stepscope.store.schema import PHASES
 
-_AVERAGED_IN = {"eval": "evaluation", "other": ""}
+_Part = TypeVar("_Part", bound=PartOfStep)
 
 
-def overview(subject: Subject, views: dict[str, Data], absent: list[Row]) -> Data:
+class _Tile(TypedDict):
+    title: str
+    view: str | None  # The tile links to this view.
+    notes: list[str]
+
+
+class _FigureTile(_Tile):
+    value: str
+    text: str
+
+
+class _ListTile(_Tile):
+    unit: str
+    rows: list[View]
+
+
+def overview(subject: Subject, views: Mapping[str, View], absent: Mapping[str, list[str]]) -> View:
+    """`absent` has the names of the views without data, under the reason for that."""
     of_memory = subject.memory["warnings"] if subject.summary["memory"]["peak_bytes"] else []
     warnings = subject.summary["warnings"] + of_memory
-    summary = subject.summary | {"warnings": warnings}
-    has_time = any(summary["phases"].values()) and subject.process["tool"] != "allocator"
-    last_places = summary["ranks"]["last_places"] if summary["ranks"] else []
-    figures = list(_figures(summary, views))
-    largest = list(_largest(summary, views))
-    placed = {note for each in (*figures, *largest) for note in each["notes"]}
-    beside = {topic: notes_on(warnings, topic) if has_time else [] for topic in ("step", "findings", EVERYTHING)}
-    placed.update(*beside.values(), (each["why"] for each in absent))
-    others = notes_on(warnings, EVERYTHING, "operators", "device", "flops", "lines", "memory", "ranks")
+    summary: Summary = {**subject.summary, "warnings": warnings}
+    has_time = any(in_phase_order(summary["phases"])) and subject.process["tool"] != "allocator"
+    figures, largest = list(_figures(summary, views)), list(_largest_parts(subject, summary, views))
+    step_notes = notes_on(warnings, Topic.STEP) + notes_on(warnings, None) if has_time else []
+    finding_notes = notes_on(warnings, Topic.FINDINGS) if has_time else []
+    # A note stands beside the figures that it bears on, and those that found no such place go at the end.
+    placed = {*step_notes, *finding_notes, *absent, *(note for tile in (*figures, *largest) for note in tile["notes"])}
+    others = notes_on(warnings, None, *(set(Topic) - {Topic.STEP, Topic.FINDINGS}))
+    other_kinds = [f"Also {text}." for text in wording.kind_sentences(summary)][1:]
     return {
-        "step": _step(summary) | {"notes": beside["step"] + beside[EVERYTHING]} if has_time else None,
-        "trouble": _bad_ending(summary)
-        + list(place_sentences(last_places))
-        + printed_by(trouble_text, summary["memory"]),
+        "step": _step(summary, step_notes) if has_time else None,
+        "trouble": list(_trouble(summary)),
         "findings": finding_cards(subject.source, summary, subject.is_shared, views),
-        "verdict": _verdict(summary) if has_time and not subject.is_of_a_ring else None,
-        "finding_notes": beside["findings"],
+        "verdict": _verdict(summary) if has_time and not subject.is_from_ring else None,
+        "finding_notes": finding_notes,
         "stalls": _stalls(summary),
         "figures": figures,
         "largest": largest,
-        "facts": [f"Also {text}." for text in wording.kind_sentences(summary)][1:] + wording.facts(summary),
+        "facts": [*other_kinds, *wording.closing_sentences(summary)],
         "notes": [note for note in others if note not in placed],
-        "absent": absent,
+        "absent": [{"views": names, "why": why} for why, names in absent.items()],
     }
 
 
-def _bad_ending(summary: Data) -> list[str]:
-    ending = summary["processes"][0]["ending"]
-    if ending in (None, "exit status 0"):
-        return []
-    return [f"The program did not end normally ({ending}). The figures are of what ran until then."]
+def _trouble(summary: Summary) -> Iterator[str]:
+    if ending := wording.bad_ending(summary):
+        yield f"The program did not end normally ({ending}). The figures are of what ran until then."
+    if summary["ranks"]:
+        yield from place_sentences(summary["ranks"]["last_places"])
+    yield from trouble_sentences(summary["memory"])
 
 
-def _step(summary: Data) -> Row:
-    if not summary["kinds"]:
-        title, details = "The whole capture", []
-    else:
-        main, noun = summary["kinds"][0], wording.KIND_NAMES[summary["kind"]]
-        title = f"Median {noun}"
-        speed = f", {wording.throughput(main)}" if main["samples_per_second"] else ""
-        details = [wording.spread(main)] * (main["steps"] > 1) + [counted(main["steps"], noun.split()[-1]) + speed]
-    by_clock = ", by the GPU's clock" * (summary["clock"] == "device")
-    ranks = len({process["rank"] for process in summary["processes"]})
-    by_clock += f", over all {ranks:,} ranks" * (ranks > 1)
+def _step(summary: Summary, notes: list[str]) -> View:
+    title, caption, details = "The whole capture", "Where the time goes", []
+    if summary["kinds"]:
+        main = summary["kinds"][0]
+        noun = wording.KIND_NAMES[main["kind"]]
+        title, caption = f"Median {noun}", "Where a mean step goes"
+        if main["steps"] > 1:
+            details.append(wording.spread_phrase(main))
+        details.append(counted(main["steps"], noun.split()[-1]) + wording.throughput_suffix(main))
+    if summary["clock"] == "device":
+        caption += ", by the GPU's clock"
+    if (ranks := wording.rank_count(summary)) > 1:
+        caption += f", over all {ranks:,} ranks"
     return {
         "title": title,
         "ns": summary["step_ns"] if summary["kinds"] else summary["total_ns"],
         "details": details,
-        "caption": f"Where {'a mean step' if summary['kinds'] else 'the time'} goes{by_clock}",
-        "phases": [summary["phases"][f"{phase}_ns"] for phase in PHASES],
+        "caption": caption,
+        "phases": in_phase_order(summary["phases"]),
+        "notes": notes,
     }
 
 
-def _verdict(summary: Data) -> str:
+def _verdict(summary: Summary) -> str:
     basis = summary["findings_basis"]
     if basis is None:
         return "Findings need the steps of a PyTorch program, and this capture has none."
     if not summary["findings"]:
         return f"{nothing_found(summary)} The largest parts are below."
     whole = "the mean step" if summary["kinds"] else "the capture"
-    whole += f" of rank {basis['rank']}" * (len(summary["processes"]) > 1)
-    others = [_AVERAGED_IN.get(kind["kind"], f"{kind['kind']} steps") for kind in summary["kinds"][1:]]
-    if others := [name for name in others if name]:
-        whole += f" with {' and '.join(others)}"
+    if len(summary["processes"]) > 1:
+        whole += f" of rank {basis['rank']}"
+    averaged_in = [each["kind"] for each in summary["kinds"][1:] if each["kind"] != "other"]
+    if averaged_in:
+        whole += " with " + " and ".join("evaluation" if kind == "eval" else f"{kind} steps" for kind in averaged_in)
     return f"Savings are estimates that do not overlap. Shares are of {whole}, {duration(basis['step_ns'])}."
 
 
-def _stalls(summary: Data) -> Row | None:
+def _stalls(summary: Summary) -> View | None:
     if not (stalls := summary["stalls"]):
         return None
     rows = [
-        {"text": stall_wording.stall_sentence(each, summary), "place": place(each["file"], each["line"])}
-        for each in stall_wording.listed_stalls(stalls)
+        {"text": stall_sentence(each, summary), "place": place(each["file"], each["line"])}
+        for each in listed_stalls(stalls)
     ]
-    return {
-        "title": stall_wording.stalls_headline(stalls),
-        "rows": rows,
-        "remark": " ".join(stall_wording.stall_remarks(summary)),
-    }
+    return {"title": stalls_headline(stalls), "rows": rows, "remark": " ".join(stall_remarks(summary))}
 
 
-def _figures(summary: Data, views: dict[str, Data]) -> Iterator[Row]:
-    def figure(title: str, value: str, text: str, topic: str, view: str) -> Row:
-        notes = notes_on(summary["warnings"], topic)
+def _figures(summary: Summary, views: Mapping[str, View]) -> Iterator[_FigureTile]:
+    def tile(title: str, value: str, text: str, view: str, *topics: Topic) -> _FigureTile:
+        notes = notes_on(summary["warnings"], *topics)
         return {"title": title, "value": value, "text": text, "notes": notes, "view": view if view in views else None}
 
     if (generation := summary["generation"]) and generation["time_to_first_token_ns"] is not None:
         first_token = duration(generation["time_to_first_token_ns"])
-        yield figure("Time to first token", first_token, f"{wording.generation_sentence(summary)}.", "", "steps")
+        yield tile("Time to first token", first_token, f"{wording.generation_sentence(summary)}.", "steps")
     if summary["devices"]:
-        device = wording.least_busy_of(summary)
+        device = wording.least_busy_device(summary)
         busy = percent(device["busy_ns"], device["span_ns"])
-        yield figure("GPU busy", busy, wording.device_sentence(summary), "device", "timeline")
+        yield tile("GPU busy", busy, wording.device_sentence(summary), "timeline", Topic.DEVICE)
     if (ranks := summary["ranks"]) and (exposed_ns := ranks["communication"]["exposed_ns"]) is not None:
-        yield figure("Exposed communication", duration(exposed_ns), ranks_sentence(ranks), "ranks", "ranks")
-    if summary["mfu"] is not None:
+        yield tile("Exposed communication", duration(exposed_ns), ranks_sentence(ranks), "ranks", Topic.RANKS)
+    if summary["mfu"] is not None and summary["hfu"] is not None:
         used = wording.fine_percent(summary["mfu"])
         text = f"{wording.utilisation_sentence(summary)} MFU counts the model's matrix work."
-        text += " HFU adds what is recomputed." * (wording.fine_percent(summary["hfu"]) != used)
-        yield figure("Computing power used (MFU)", used, text, "flops", "roofline")
-    if (memory := summary["memory"])["peak_bytes"]:
-        yield figure("Peak tensor memory", size(memory["peak_bytes"]), peak_sentence(memory), "memory", "memory")
+        if wording.fine_percent(summary["hfu"]) != used:
+            text += " HFU adds what is recomputed."
+        yield tile("Computing power used (MFU)", used, text, "roofline", Topic.FLOPS)
+    if peak_bytes := summary["memory"]["peak_bytes"]:
+        yield tile("Peak tensor memory", size(peak_bytes), peak_sentence(summary["memory"]), "memory", Topic.MEMORY)
 
 
-def _largest(summary: Data, views: dict[str, Data]) -> Iterator[Row]:
-    def line(row: Row) -> str:
-        function = row["function"]
-        return f"{place(row['file'], row['line'])}" + f" in {function}" * (bool(function) and function[0] != "<")
-
-    def library_call(row: Row) -> str:
-        return f"{row['function']} ({row['library']})"
-
-    def module(row: Row) -> str:
-        name, is_only_model = module_name(row["model"], row["path"], row["type"]), len(models) == 1
-        return name.removeprefix(f"{row['model']}.") if is_only_model else name
-
-    def kernel(row: Row) -> str:
-        """Many share a short name, such as `elementwise_kernel`."""
-        caller = views["kernels"]["callers"][summary["kernels"].index(row)]
-        return f"{row['short_name']}" + f" ({caller})" * bool(caller)
-
-    models = {row["model"] for row in summary["modules"]}
-    by = f"device time{wording.at_least(summary)}" if summary["devices"] else "own time"
-    lists: list[tuple[str, str, str, str, Callable[[Row], str]]] = [
-        ("lines", "Lines of your code", "python", "lines", line),
-        ("library_calls", "Library functions in the phase other", "python", "", library_call),
-        ("ops", f"Operators, by {by}", "operators", "operators", lambda row: row["name"]),
-        ("kernels", "Kernels", "kernels", "", kernel),
-        ("modules", f"Modules, by {by}", "modules", "", module),
-    ]
-    for key, title, view, topic, name in lists:
-        if summary[key] and view in views:
+def _largest_parts(subject: Subject, summary: Summary, views: Mapping[str, View]) -> Iterator[_ListTile]:
+    def tile(
+        title: str, rows: list[_Part], name: Callable[[_Part], str], view: str, *topics: Topic
+    ) -> Iterator[_ListTile]:
+        if rows and view in views:
             is_per_step = summary["steady_steps" if view == "python" else "recorded_steps"]
             yield {
                 "title": title,
                 "unit": "per step" if is_per_step else "in all",
                 "view": view,
-                "rows": [{"name": name(row), "ns": row["amount_ns"], "share": row["share"]} for row in summary[key]],
-                "notes": notes_on(summary["warnings"], topic),
+                "rows": [{"name": name(row), "ns": row["amount_ns"], "share": row["share"]} for row in rows],
+                "notes": notes_on(summary["warnings"], *topics),
             }
+
+    def line(row: TopLine) -> str:
+        at, function = f"{place(row['file'], row['line'])}", row["function"]
+        return f"{at} in {function}" if function and not function.startswith("<") else at
+
+    def module(row: TopModule) -> str:
+        return wording.top_module_name(summary, row)
+
+    def kernel(row: TopKernel) -> str:
+        # Many kernels share a short name, such as `elementwise_kernel`, so their operators tell them apart.
+        callers = next((called_by(each) for each in subject.kernels["rows"] if each["name"] == row["name"]), "")
+        return f"{row['short_name']} ({callers})" if callers else row["short_name"]
+
+    by = f"device time{wording.at_least_suffix(summary)}" if summary["devices"] else "own time"
+    in_libraries = summary["library_calls"]
+    yield from tile("Lines of your code", summary["lines"], line, "python", Topic.LINES)
+    yield from tile("Library functions in the phase other", in_libraries, wording.library_call_name, "python")
+    yield from tile(f"Operators, by {by}", summary["ops"], lambda row: row["name"], "operators", Topic.OPERATORS)
+    yield from tile("Kernels", summary["kernels"], kernel, "kernels")
+    yield from tile(f"Modules, by {by}", summary["modules"], module, "modules")

@@ -1,23 +1,26 @@
-"""Flame graphs of Python's stacks, and the table of lines."""
+"""Flame graphs of Python's stacks, and the table of the user's lines."""
 
 import heapq
+import itertools
 from collections.abc import Iterator
+from typing import TypedDict
 
-from stepscope.analyses.call_tree import Node, call_tree, weighed_stacks
-from stepscope.analyses.common.scope import EVERYTHING, share_of_host_time
+from stepscope.analyses.call_tree import CallNode, call_tree, timed_stacks
+from stepscope.analyses.common.scope import EVERYTHING
 from stepscope.analyses.common.stacks import StackFrame
 from stepscope.analyses.lines import lines
-from stepscope.analyses.table import Data
-from stepscope.output.html.tables import LINE, PageColumn, place, table
-from stepscope.output.html.view import Absent, Budget, Subject, as_notes
+from stepscope.contract.warnings import Topic
+from stepscope.output.columns import SHARE, PageColumn
+from stepscope.output.html.tables import LINE, place, table
+from stepscope.output.html.view import Absent, Budget, Subject, View, as_notes
 
-_OF_A_GRAPH = "Width is time, and each box was called by the one above it."
+_ABOUT_GRAPHS = "Width is time, and each box was called by the one above it."
 _NO_GRAPH = "No Python stacks were timed in these steps, so there is no flame graph. `stepscope run` samples them."
-_LINES = (
+_COLUMNS = (
     LINE,
     PageColumn("function", "Function", "code"),
     PageColumn("time_ns", "Time", "ns", "Backward counts for the line of its forward", has_bar=True),
-    PageColumn("share", "Share", "share"),
+    SHARE,
     PageColumn("per_step_ns", "Per step", "ns", "In a mean step of the kind that the overview quotes"),
     PageColumn("backward_ns", "In backward", "ns"),
     PageColumn("device_ns", "GPU", "ns", "Of the recorded steps only"),
@@ -25,51 +28,65 @@ _LINES = (
 )
 
 
-def view(subject: Subject, budget: Budget) -> Data:
+class _Boxes(TypedDict):
+    """The boxes of a flame graph, each after its parent and its wider siblings. Box 0 is the root."""
+
+    parent: list[int]
+    name: list[str]
+    place: list[str | None]
+    is_users: list[int]
+    ns: list[int]
+    left_out_below_ns: float | None
+
+
+def view(subject: Subject, budget: Budget) -> View:
     by_line, graphs = lines(subject.database), list(_graphs(subject, budget))
     if not graphs and not by_line["rows"]:
         raise Absent(" ".join(as_notes(by_line["warnings"])))
-    timed = (row for row in by_line["rows"] if row["time_ns"] or row["device_ns"] or row["worker_ns"])
-    rows = [row | {"share": row["time_ns"] / (by_line["total_ns"] or 1)} for row in timed]
-    rows.sort(key=lambda row: -max(row["time_ns"], row["worker_ns"] or 0))
+    timed = [row for row in by_line["rows"] if row["time_ns"] or row["device_ns"] or row["worker_ns"]]
+    timed.sort(key=lambda row: -max(row["time_ns"], row["worker_ns"] or 0))
+    rows = [{**row, "share": row["time_ns"] / (by_line["total_ns"] or 1)} for row in timed]
     return {
-        "lead": _OF_A_GRAPH + subject.of_one_process if graphs else _NO_GRAPH,
+        "lead": subject.with_rank(_ABOUT_GRAPHS) if graphs else _NO_GRAPH,
         "graphs": graphs,
-        "lines": table(rows, _LINES, budget.rows),
-        "notes": subject.notes("lines", own=by_line["warnings"]),
+        "lines": table(rows, _COLUMNS, budget.rows),
+        "notes": subject.notes(Topic.LINES, own=by_line["warnings"]),
     }
 
 
-def _graphs(subject: Subject, budget: Budget) -> Iterator[Data]:
+def _graphs(subject: Subject, budget: Budget) -> Iterator[View]:
     database, scope, process = subject.database, subject.scope, subject.process["process"]
-    steps = scope.kind and database.value(f"SELECT count(*) FROM steps WHERE process = ? AND {scope.steady}", [process])
-    parts = [("Steps", scope.steady, False, steps / (share_of_host_time(database, scope) or 1))] if steps else []
-    parts.append(("DataLoader workers", scope.steady, True, steps))
-    if not steps or subject.process["watched"]:
-        parts.append(("Whole run", EVERYTHING, False, 0))
-    for title, where, in_workers, count in parts:
-        if weighed := weighed_stacks(database, process, where, in_workers):
-            trees = (call_tree(subject.stacks, weighed, only_users) for only_users in (True, False))
-            own, whole = (_flat(tree, count or 1, budget.frames) for tree in trees)
+
+    def graph(title: str, where: str, steps: float, in_workers: bool = False) -> Iterator[View]:
+        if timed := timed_stacks(database, process, where, in_workers):
+            own = _widest_boxes(call_tree(subject.stacks, timed, only_users=True), steps or 1, budget.frames)
+            whole = _widest_boxes(call_tree(subject.stacks, timed, only_users=False), steps or 1, budget.frames)
             yield {
                 "title": title,
-                "unit": "per step" if count else "in all",
+                "unit": "per step" if steps else "in all",
                 "own": own if any(own["is_users"]) else None,
                 "all": whole,
-                "places": sorted({at for at, is_users in zip(own["place"], own["is_users"], strict=True) if is_users}),
+                "places": sorted({at for at in itertools.compress(own["place"], own["is_users"]) if at}),
             }
 
+    query = f"SELECT count(*) FROM steps WHERE process = ? AND {scope.steady}"
+    steps = database.value(query, [process]) if scope.kind else 0
+    if steps:
+        yield from graph("Steps", scope.steady, steps / (scope.host_share or 1))
+    yield from graph("DataLoader workers", scope.steady, steps, in_workers=True)
+    if not steps or subject.process["watched"]:
+        yield from graph("Whole run", EVERYTHING, 0)
 
-def _flat(root: Node, steps: float, most: int) -> Data:
-    """The widest boxes, each after its parent and its wider siblings. Box 0 is the root."""
-    boxes: list[tuple[int, StackFrame, Node]] = []
-    waiting, seen = [(-root.ns, 0, -1, StackFrame("all"), root)], 1
+
+def _widest_boxes(root: CallNode, steps: float, most: int) -> _Boxes:
+    boxes: list[tuple[int, StackFrame, CallNode]] = []
+    arrival = itertools.count()  # It settles ties in the heap.
+    waiting = [(-root.ns, next(arrival), -1, StackFrame("all"), root)]
     while waiting and len(boxes) < most:
-        *_, parent, frame, node = heapq.heappop(waiting)
-        for position, (called, child) in enumerate(node.children.items(), seen):
-            # Phases keep their own order.
-            heapq.heappush(waiting, (-(child.ns if boxes else root.ns), position, len(boxes), called, child))
-        seen += len(node.children)
+        _, _, parent, frame, node = heapq.heappop(waiting)
+        for called, child in node.children.items():
+            width = root.ns if node is root else child.ns  # The phases all tie, and so keep their own order.
+            heapq.heappush(waiting, (-width, next(arrival), len(boxes), called, child))
         boxes.append((parent, frame, node))
     return {
         "parent": [parent for parent, _, _ in boxes],

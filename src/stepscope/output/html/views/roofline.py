@@ -1,62 +1,71 @@
-"""The roofline of one device."""
+"""The roofline of the device that did most of one process's work."""
 
 import json
 
 from stepscope.analyses.common.provenance import is_foreign_to_torch
-from stepscope.analyses.common.roofline import totals
-from stepscope.analyses.operators import work_points
-from stepscope.analyses.table import Data
-from stepscope.output.html.tables import BOUND, EFFICIENCY, FLOP_RATE, LINE, LOST, PHASE, PageColumn, place, table
-from stepscope.output.html.view import Absent, Budget, Subject
-from stepscope.output.text.tables import shapes_text
-from stepscope.store.database import Row
+from stepscope.analyses.common.roofline import work_totals
+from stepscope.analyses.operators import RooflinePoint, roofline_points
+from stepscope.contract.warnings import Topic
+from stepscope.output.columns import BOUND, EFFICIENCY, FLOP_RATE, LOST, TIME, PageColumn, shapes_text
+from stepscope.output.html.tables import LINE, PHASE, place, table
+from stepscope.output.html.view import Absent, Budget, Subject, View
 
 _MOST_POINTS = 400
 _NO_WORK = "It needs operators with their shapes, which `stepscope run` records in its window."
 _COLUMNS = (
     PageColumn("name", "Operator", "code"),
-    PageColumn("duration_ns", "Time", "ns", has_bar=True),
+    TIME,
     PageColumn("shapes", "Input shapes", "code"),
     LINE,
     PHASE,
-    PageColumn(
-        "precision", "Roof", "text", "The type that it computes in: outside matrix units, narrow types use fp32"
-    ),
+    PageColumn("precision", "Roof", "text", "The type that it computes in: outside matrix units, narrow types use fp32"),
     PageColumn("intensity", "FLOP/byte", "flops"),
     FLOP_RATE,
     BOUND,
     EFFICIENCY,
     LOST,
 )
-_OF_A_POINT = ("name", "shapes", "phase", "precision", "duration_ns", "intensity", "flops_per_second", "efficiency")
 
 
-def view(subject: Subject, budget: Budget) -> Data:
+def view(subject: Subject, budget: Budget) -> View:
     database, process = subject.database, subject.process["process"]
     device = database.value(
         "SELECT device FROM costs WHERE process = ? GROUP BY device ORDER BY sum(time_ns) DESC, device", [process]
     )
-    points = work_points(database, subject.peaks, process, device)
+    points = roofline_points(database, subject.peaks, process, device)
     if not points:
-        raise Absent(totals(database, subject.peaks)["no_work"] or _NO_WORK * (not is_foreign_to_torch(database)))
-    most = min(_MOST_POINTS, budget.rows)
-    shown: list[Row] = [row | {"shapes": shapes_text(json.loads(row["shapes"] or "null"))} for row in points[:most]]
-    peak = subject.peaks.of.get((process, device))
-    used = {row["precision"] for row in shown}
-    lead = "Each dot is an operator at one shape and line, and its area is its time. "
-    if peak:
-        lead += f"The roof is the {peak.source} peak of {peak.name}: a large dot far below it is worth a look."
-        is_above = peak.bandwidth and any((row["bytes_per_second"] or 0) > peak.bandwidth for row in shown)
-        lead += " One above the slope found its data in a cache." * bool(is_above)
+        totals, _ = work_totals(database, subject.peaks)
+        raise Absent(totals["no_work"] or ("" if is_foreign_to_torch(database) else _NO_WORK))
+    shown = points[: min(_MOST_POINTS, budget.rows)]
+    dots = [_dot(point) for point in shown]
+    lead = "Each dot is an operator at one shape and line, and its area is its time."
+    roofs = []
+    if peak := subject.peaks.of.get((process, device)):
+        used = {point["precision"] for point in shown}
+        roofs = [{"precision": precision, "flops": rate} for precision, rate in peak.flops.items() if precision in used]
+        lead += f" The roof is the {peak.source} peak of {peak.name}: a large dot far below it is worth a look."
+        if peak.bandwidth and any((point["bytes_per_second"] or 0) > peak.bandwidth for point in shown):
+            lead += " One above the slope found its data in a cache."
+    rows = [{**point, **dot} for point, dot in zip(shown, dots, strict=True)]
     return {
-        "lead": lead + subject.of_one_process,
-        "points": [
-            {key: row[key] for key in _OF_A_POINT} | {"place": place(row["file"], row["line"])} for row in shown
-        ],
-        "bandwidth": peak and peak.bandwidth,
-        "roofs": [
-            {"precision": key, "flops": rate} for key, rate in (peak.flops if peak else {}).items() if key in used
-        ],
-        "table": table(shown, _COLUMNS, most) | {"total": len(points)},
-        "notes": subject.notes("flops", "operators", own=subject.peaks.warnings),
+        "lead": subject.with_rank(lead),
+        "points": dots,
+        "bandwidth": peak.bandwidth if peak else None,
+        "roofs": roofs,
+        "table": {**table(rows, _COLUMNS, len(rows)), "total": len(points)},
+        "notes": subject.notes(Topic.FLOPS, Topic.OPERATORS, own=subject.peaks.warnings),
+    }
+
+
+def _dot(point: RooflinePoint) -> View:
+    return {
+        "name": point["name"],
+        "shapes": shapes_text(json.loads(point["shapes"] or "null")),
+        "place": place(point["file"], point["line"]),
+        "phase": point["phase"],
+        "precision": point["precision"],
+        "duration_ns": point["duration_ns"],
+        "intensity": point["intensity"],
+        "flops_per_second": point["flops_per_second"],
+        "efficiency": point["efficiency"],
     }
