@@ -7,7 +7,7 @@ from stepscope.analyses.common.provenance import is_foreign_to_torch, is_from_nv
 from stepscope.analyses.common.scope import COUNTED, Scope
 from stepscope.contract.results import Rank, TableResult, columns_of
 from stepscope.contract.warnings import NO_STEADY_STEPS, NO_STEPS, STEPS_INFERRED, WarningRow, warning
-from stepscope.store.database import Database, Row
+from stepscope.store.database import Database
 from stepscope.store.schema import PHASES, STEP_KINDS
 
 StepKind = Annotated[str, "`train`, `eval`, `inference`, `prefill`, `decode`, `mixed`, `call` or `other`"]
@@ -95,13 +95,24 @@ class StepBar(TypedDict):
     stalls: int
 
 
+class StepExtent(TypedDict):
+    """Where one step lies in time. Without a number, it stands for a whole capture."""
+
+    step: int | None
+    start_ns: int
+    end_ns: int
+    duration_ns: int
+    recorded: float
+    warmup: bool
+
+
 class StepSeries(NamedTuple):
     """How the step time moved over one process's run."""
 
     steps: int
     steps_per_bar: int
     bars: list[StepBar]
-    slowest: Row | None  # This is the slowest steady step's row of the table `steps`.
+    slowest: StepExtent | None  # of the steady steps
     median_ns: float | None
     p90_ns: int | None  # Each kind of step has one, and this is the largest.
 
@@ -191,10 +202,14 @@ def step_series(database: Database, process: int, watched: bool, kind: str | Non
         """,
     )
     steady = f"FROM steps WHERE {own} AND steady"
-    slowest = database.rows(f"{steady} ORDER BY duration_ns DESC, step LIMIT 1")
+    slowest = step_extents(database, f"{own} AND steady ORDER BY duration_ns DESC, step LIMIT 1")
     median = database.value(f"SELECT median(duration_ns) {steady} AND kind = ?", [kind])
     p90 = database.value(f"SELECT max(ns) FROM (SELECT quantile_disc(duration_ns, 0.9) AS ns {steady} GROUP BY kind)")
     return StepSeries(count, per_bar, bars, slowest[0] if slowest else None, median, p90)
+
+
+def step_extents(database: Database, where: str) -> list[StepExtent]:
+    return database.rows_as(StepExtent, f"SELECT {', '.join(columns_of(StepExtent))} FROM steps WHERE {where}")
 
 
 def in_phase_order(times: PhaseTimes) -> list[int]:

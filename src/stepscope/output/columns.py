@@ -49,9 +49,7 @@ FLOPS = _figure("flops", "FLOPs", "flops", "From formulas; a multiply-add is 2")
 BYTES = _figure("bytes", "Moved", "bytes", "Each input read once, and each result written once", short="Bytes")
 FLOP_RATE = _figure("flops_per_second", "FLOP/s", "flops/s")
 BYTE_RATE = _figure("bytes_per_second", "Bytes/s", "bytes/s")
-BOUND = _figure(
-    "bound", "Bound by", "text", "Which of the device's limits this work would reach first", short="Bound"
-)
+BOUND = _figure("bound", "Bound by", "text", "Which of the device's limits this work would reach first", short="Bound")
 EFFICIENCY = _figure("efficiency", "Of peak", "share", "The fastest possible time, as a share of the time taken")
 LOST = _figure("lost_ns", "Lost", "ns", "The time taken beyond the fastest possible")
 TENSOR_CORES = _figure("tensor_cores", "Tensor Cores", "yes", "As far as its name tells", short="TC")

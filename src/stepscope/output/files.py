@@ -14,7 +14,7 @@ from stepscope.contract.run_folder import is_run_folder
 
 @contextlib.contextmanager
 def atomic_output(named: str | os.PathLike[str], sources: Sequence[Path], is_folder: bool = False) -> Iterator[Path]:
-    """Yields a draft, which takes the output's place only once it is whole."""
+    """Yield the path of a draft, which takes the output's place only once it is whole."""
     output = Path(named).expanduser()
     try:
         for source in sources:

@@ -12,13 +12,14 @@ from stepscope.store.columns import as_utf8
 from stepscope.store.database import Database, literal
 from stepscope.store.schema import TABLES
 
-FORMATS = ("perfetto", "speedscope", "parquet")
+_FORMATS = ("perfetto", "speedscope", "parquet")
+_FORMAT_BY_SUFFIX = {".json": "perfetto", ".gz": "perfetto", ".parquet": "parquet", "": "parquet"}
 
 
 def export(database: Database, source: Path, output: Path, chosen_format: str | None, table: str | None) -> None:
     chosen_format = chosen_format or _format_by_name(output)
-    if chosen_format not in FORMATS:
-        raise StepscopeError(f"cannot export {output} as {chosen_format!r}; the formats are {', '.join(FORMATS)}")
+    if chosen_format not in _FORMATS:
+        raise StepscopeError(f"cannot export {output} as {chosen_format!r}; the formats are {', '.join(_FORMATS)}")
     if table is not None and (table not in TABLES or chosen_format != "parquet"):
         raise StepscopeError(f"a table can be named for Parquet only, and is one of {', '.join(TABLES)}")
     is_folder = chosen_format == "parquet" and table is None and output.suffix != ".parquet"
@@ -36,9 +37,7 @@ def export(database: Database, source: Path, output: Path, chosen_format: str | 
 def _format_by_name(output: Path) -> str:
     if "speedscope" in output.name:
         return "speedscope"
-    return {".json": "perfetto", ".gz": "perfetto", ".parquet": "parquet", "": "parquet"}.get(
-        output.suffix, output.suffix
-    )
+    return _FORMAT_BY_SUFFIX.get(output.suffix, output.suffix)
 
 
 def _write_parquet(database: Database, table: str, path: Path) -> None:

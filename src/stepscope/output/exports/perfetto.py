@@ -1,4 +1,4 @@
-"""The timeline as Chrome trace events, which ui.perfetto.dev opens."""
+"""Writes the timeline as Chrome trace events, which ui.perfetto.dev opens. DuckDB itself makes each event's JSON."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,36 +16,9 @@ _STEPS, _PHASES, _MODULES, _COLLECTIONS = range(1_000_001, 1_000_005)
 _MODULE_TID = f"{_MODULES} + 10 * thread"
 _THREAD_TID = "thread + 1 + 10_000_000 * lane"
 _STREAM_TID = "coalesce(stream, -1) + 2 + 10_000_000 * lane"
-_LANE = "CASE WHEN lane > 0 THEN ', overlapping' END"
+_LANE_SUFFIX = "CASE WHEN lane > 0 THEN ', overlapping' END"
 _TIME = "(start_ns - getvariable('origin')) / 1000"
-
-
-def _slices(table: str, category: str, name: str, pid: str, tid: object, args: str = "") -> str:
-    # Merging into an empty object drops the nulls.
-    return f"""
-        SELECT json_object('ph', 'X', 'cat', {category}, 'name', {name}, 'pid', {pid}, 'tid', {tid}, 'ts', {_TIME},
-                           'dur', duration_ns / 1000, 'args', json_merge_patch('{{}}', json_object({args})))
-        FROM {table}
-    """
-
-
-def _names(kind: str, table: str, name: str, pid: str, tid: object = 0) -> str:
-    return f"""
-        SELECT DISTINCT json_object('ph', 'M', 'name', '{kind}_name', 'pid', {pid}, 'tid', {tid},
-                                    'args', json_object('name', {name}))
-        FROM {table}
-    """
-
-
-def _flows(end: str, table: str, pid: str, tid: str) -> str:
-    # A flow ends once, so each kernel of a graph needs one of its own.
-    return f"""
-        SELECT json_object('ph', '{end}', 'cat', 'ac2g', 'name', 'launch', 'bp', 'e', 'pid', {pid}, 'tid', {tid},
-                           'ts', {_TIME}, 'id', process * 4294967296 + work)
-        FROM {table}
-    """
-
-
+_MOST_LANES = 64
 _CAUSE = "'module', path, 'line', file || ':' || line, 'phase', phase"
 _OWN_TRACKS = f"(VALUES ({_STEPS}, 'steps'), ({_PHASES}, 'phases'), ({_COLLECTIONS}, 'gc'))"
 # Steps end during a pause and cut it into stretches, which are joined again here.
@@ -55,35 +28,29 @@ _PAUSES = """(
         FROM phases
     ) WHERE phase = 'paused' GROUP BY process, stretches_before
 )"""
-_LEVELS = """(
+_MEMORY_LEVELS = """(
     SELECT memory_timeline.*, coalesce('device ' || device, 'the host') AS place
     FROM memory_timeline JOIN memory_histories USING (process, history)
 )"""
 _LAUNCHED = "(SELECT process, launch AS id, id AS work FROM device_events)"
 
 
-def _own_annotations() -> list[str]:
-    """As async events, which may overlap. A range that a window holds is on its thread's track too."""
-    table = "(SELECT *, row_number() OVER (ORDER BY process, start_ns, duration_ns DESC) AS id FROM annotations)"
-    common = f"'cat', coalesce(domain, kind), 'name', name, 'pid', {_PID}, 'tid', thread + 1"
-    args = "'args', json_merge_patch('{}', json_object('values', arguments::JSON, 'shapes', shapes::JSON))"
-    return [
-        f"SELECT json_object('ph', 'i', 's', 'p', {common}, 'ts', {_TIME}, {args}) FROM {table} WHERE kind = 'mark'",
-        f"""
-        SELECT unnest([
-            json_object('ph', 'b', {common}, 'id', id, 'ts', {_TIME}, {args}),
-            json_object('ph', 'e', {common}, 'id', id, 'ts', {_TIME} + duration_ns / 1000)
-        ]) FROM {table} WHERE kind != 'mark'
-        """,
-    ]
-
-
-def _counter(table: str, name: str, unit: str, value: str) -> str:
-    return f"""
-        SELECT json_object('ph', 'C', 'name', {name}, 'pid', {_PID}, 'ts', {_TIME},
-                           'args', json_object('{unit}', {value}))
-        FROM (SELECT *, time_ns AS start_ns FROM {table} ORDER BY process, time_ns) WHERE {value} IS NOT NULL
-    """
+def write_perfetto(database: Database, file: BinaryIO) -> None:
+    """Times count from the capture's start, so that a double holds them to the nanosecond."""
+    origin = database.value("SELECT min(start_ns) FROM processes")
+    database.connection.execute(f"SET VARIABLE origin = {origin:d}")
+    file.write(b'{"displayTimeUnit": "ms", "baseTimeNanoseconds": %d, "traceEvents": [' % origin)
+    separator = "\n"
+    with (
+        _with_lanes(database, "events", "process, thread", "process, thread, parent") as events,
+        _with_lanes(database, "device_events", "process, device, stream", "process, device, stream") as device_events,
+    ):
+        for query in _queries(events, device_events):
+            cursor = database.connection.execute(query)
+            while rows := cursor.fetchmany(10_000):
+                file.write((separator + ",\n".join(row[0] for row in rows)).encode())
+                separator = ",\n"
+    file.write(b"\n]}\n")
 
 
 def _queries(events: str, device_events: str) -> list[str]:
@@ -93,11 +60,11 @@ def _queries(events: str, device_events: str) -> list[str]:
         _names(
             "thread",
             f"{events} JOIN threads USING (process, thread)",
-            f"concat('thread ', tid, {_LANE})",
+            f"concat('thread ', tid, {_LANE_SUFFIX})",
             _PID,
             _THREAD_TID,
         ),
-        _names("thread", device_events, f"concat('stream ', stream, {_LANE})", _DEVICE_PID, _STREAM_TID),
+        _names("thread", device_events, f"concat('stream ', stream, {_LANE_SUFFIX})", _DEVICE_PID, _STREAM_TID),
         _names("thread", f"processes, {_OWN_TRACKS} AS tracks(tid, title)", "title", _PID, "tid"),
         _names("thread", "module_calls", "'modules'", _PID, _MODULE_TID),
         _slices(
@@ -141,37 +108,67 @@ def _queries(events: str, device_events: str) -> list[str]:
         *_own_annotations(),
         _counter("memory_readings", "measure || ' memory'", "bytes", "bytes"),
         _counter("allocations", "coalesce('tensors on device ' || device, 'host tensors')", "bytes", "allocated_bytes"),
-        *(_counter(_LEVELS, f"'{name} on ' || place", "bytes", f"{name}_bytes") for name in CATEGORIES),
+        *(_counter(_MEMORY_LEVELS, f"'{name} on ' || place", "bytes", f"{name}_bytes") for name in CATEGORIES),
         _counter("counters", "concat(domain || ': ', name)", "value", "value"),
     ]
 
 
-def write_perfetto(database: Database, file: BinaryIO) -> None:
-    """Times count from the capture's start, so that a double holds them to the nanosecond."""
-    origin = database.value("SELECT min(start_ns) FROM processes")
-    database.connection.execute(f"SET VARIABLE origin = {origin:d}")
-    file.write(b'{"displayTimeUnit": "ms", "baseTimeNanoseconds": %d, "traceEvents": [' % origin)
-    separator = "\n"
-    with (
-        with_lanes(database, "events", "process, thread", "process, thread, parent") as events,
-        with_lanes(database, "device_events", "process, device, stream", "process, device, stream") as device_events,
-    ):
-        for query in _queries(events, device_events):
-            cursor = database.connection.execute(query)
-            while rows := cursor.fetchmany(10_000):
-                file.write((separator + ",\n".join(row[0] for row in rows)).encode())
-                separator = ",\n"
-    file.write(b"\n]}\n")
+def _slices(table: str, category: str, name: str, pid: str, tid: object, args: str = "") -> str:
+    # Merging into an empty object drops the nulls.
+    return f"""
+        SELECT json_object('ph', 'X', 'cat', {category}, 'name', {name}, 'pid', {pid}, 'tid', {tid}, 'ts', {_TIME},
+                           'dur', duration_ns / 1000, 'args', json_merge_patch('{{}}', json_object({args})))
+        FROM {table}
+    """
 
 
-# MERGED Spreads slices that overlap in part over extra lanes, since Perfetto drops one that does not nest.
+def _names(kind: str, table: str, name: str, pid: str, tid: object = 0) -> str:
+    return f"""
+        SELECT DISTINCT json_object('ph', 'M', 'name', '{kind}_name', 'pid', {pid}, 'tid', {tid},
+                                    'args', json_object('name', {name}))
+        FROM {table}
+    """
 
-MAX_LANES = 64
+
+def _flows(end: str, table: str, pid: str, tid: str) -> str:
+    # A flow ends once, so each kernel of a graph needs one of its own.
+    return f"""
+        SELECT json_object('ph', '{end}', 'cat', 'ac2g', 'name', 'launch', 'bp', 'e', 'pid', {pid}, 'tid', {tid},
+                           'ts', {_TIME}, 'id', process * 4294967296 + work)
+        FROM {table}
+    """
+
+
+def _own_annotations() -> list[str]:
+    """Annotations become async events, which may overlap. One that a window holds is on its thread's track too."""
+    table = "(SELECT *, row_number() OVER (ORDER BY process, start_ns, duration_ns DESC) AS id FROM annotations)"
+    common = f"'cat', coalesce(domain, kind), 'name', name, 'pid', {_PID}, 'tid', thread + 1"
+    args = "'args', json_merge_patch('{}', json_object('values', arguments::JSON, 'shapes', shapes::JSON))"
+    return [
+        f"SELECT json_object('ph', 'i', 's', 'p', {common}, 'ts', {_TIME}, {args}) FROM {table} WHERE kind = 'mark'",
+        f"""
+        SELECT unnest([
+            json_object('ph', 'b', {common}, 'id', id, 'ts', {_TIME}, {args}),
+            json_object('ph', 'e', {common}, 'id', id, 'ts', {_TIME} + duration_ns / 1000)
+        ]) FROM {table} WHERE kind != 'mark'
+        """,
+    ]
+
+
+def _counter(table: str, name: str, unit: str, value: str) -> str:
+    return f"""
+        SELECT json_object('ph', 'C', 'name', {name}, 'pid', {_PID}, 'ts', {_TIME},
+                           'args', json_object('{unit}', {value}))
+        FROM (SELECT *, time_ns AS start_ns FROM {table} ORDER BY process, time_ns) WHERE {value} IS NOT NULL
+    """
 
 
 @contextlib.contextmanager
-def with_lanes(database: Database, table: str, track: str, siblings: str) -> Iterator[str]:
-    """`table` with a `lane` column. `track` names the columns of one track, and `siblings` of slices side by side."""
+def _with_lanes(database: Database, table: str, track: str, siblings: str) -> Iterator[str]:
+    """Yield SQL for `table` with a column `lane`, which parts slices that overlap, since Perfetto drops those.
+
+    `track` names the columns that the slices of one track share, and `siblings` those of slices side by side.
+    """
     # Where no two siblings overlap, everything nests. That leaves few tracks, or none, to walk through.
     crowded = database.rows(
         f"""
@@ -209,7 +206,7 @@ def _lanes(starts: list[int], ends: list[int]) -> Iterator[int]:
                 stack.pop()
             if not stack or end <= ends[stack[-1]]:
                 holders[lane] = stack[-1] if stack else -1
-        lane = max(holders, key=holders.__getitem__, default=min(len(open_slices), MAX_LANES - 1))
+        lane = max(holders, key=holders.__getitem__, default=min(len(open_slices), _MOST_LANES - 1))
         if lane == len(open_slices):
             open_slices.append([])
         open_slices[lane].append(position)

@@ -1,20 +1,20 @@
 """Flame graphs for speedscope.app: Python stacks, and time by phase, module and operator."""
 
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
 
 import msgspec
 
 from stepscope.analyses.common.scope import COUNTED
+from stepscope.analyses.common.stacks import StackFrame, StackTable
 from stepscope.store.arrays import Pool
-from stepscope.store.database import Database, Row
+from stepscope.store.database import Database
 
-Frame = tuple[str, str | None, int | None]  # name, file, line
-Weighted = list[tuple[list[Frame], int]]
+_Profile = list[tuple[Sequence[StackFrame], int]]  # Each stack comes with its time.
 
 
 def write_speedscope(database: Database, file: BinaryIO, name: str) -> None:
-    frames: Pool[Frame] = Pool()
+    frames = Pool[tuple[str, str | None, int | None]]()
     profiles = [
         {
             "type": "sampled",
@@ -22,51 +22,41 @@ def write_speedscope(database: Database, file: BinaryIO, name: str) -> None:
             "unit": "nanoseconds",
             "startValue": 0,
             "endValue": sum(weight for _, weight in stacks),
-            "samples": [[frames[frame] for frame in stack] for stack, _ in stacks],
+            "samples": [[frames[frame.function, frame.file, frame.line] for frame in stack] for stack, _ in stacks],
             "weights": [weight for _, weight in stacks],
         }
         for process in database.rows("SELECT process, rank FROM processes ORDER BY rank")
-        for title, stacks in _profiles(database, process)
+        for title, stacks in _profiles(database, process["process"], process["rank"])
         if stacks
     ]
-    shared = [{k: v for k, v in zip(("name", "file", "line"), f, strict=True) if v is not None} for f in frames]
+    keys = ("name", "file", "line")
+    shared = [{key: part for key, part in zip(keys, frame, strict=True) if part is not None} for frame in frames]
     document = {"$schema": "https://www.speedscope.app/file-format-schema.json", "name": name, "exporter": "stepscope"}
     file.write(msgspec.json.encode({**document, "shared": {"frames": shared}, "profiles": profiles}))
 
 
-def _profiles(database: Database, process: Row) -> Iterator[tuple[str, Weighted]]:
-    own, rank = f"process = {process['process']}", f"Rank {process['rank']}"
-    stacks = {row["stack"]: row for row in database.rows(f"FROM stacks WHERE {own}")}
+def _profiles(database: Database, process: int, rank: int) -> Iterator[tuple[str, _Profile]]:
+    own, stacks = f"process = {process:d}", StackTable(database, process)
     for title, where in (
         ("Python, in steps", "worker IS NULL AND step IS NOT NULL"),
         ("Python, outside steps", "worker IS NULL AND step IS NULL"),
         ("DataLoader workers", "worker IS NOT NULL"),
     ):
-        yield f"{rank}: {title}", _python(database, stacks, f"{own} AND {COUNTED} AND {where}")
+        query = f"SELECT stack, sum(weight_ns) AS ns FROM samples WHERE {own} AND {COUNTED} AND {where}"
+        sampled = database.rows(f"{query} GROUP BY stack ORDER BY stack")
+        yield f"Rank {rank}: {title}", [(stacks[row["stack"]], row["ns"]) for row in sampled]
     operators = _work(database, "events", "self_ns", f"{own} AND kind != 'annotation'")
-    yield f"{rank}: operators", operators
-    if not operators:  # speedscope refuses a file without profiles
-        yield f"{rank}: annotations", _work(database, "events", "self_ns", own)
-    yield f"{rank}: device work", _work(database, "device_events", "duration_ns", own)
+    yield f"Rank {rank}: operators", operators
+    if not operators:  # speedscope refuses a file without profiles.
+        yield f"Rank {rank}: annotations", _work(database, "events", "self_ns", own)
+    yield f"Rank {rank}: device work", _work(database, "device_events", "duration_ns", own)
 
 
-def _python(database: Database, stacks: dict[int, Row], where: str) -> Weighted:
-    def frames(stack: Any) -> list[Frame]:
-        found = []
-        while stack is not None:
-            row = stacks[stack]
-            found.append((row["function"], row["file"], row["line"]))
-            stack = row["parent"]
-        return found[::-1]
-
-    query = f"SELECT stack, sum(weight_ns) AS weight FROM samples WHERE {where} GROUP BY stack ORDER BY stack"
-    return [(frames(row["stack"]), row["weight"]) for row in database.rows(query)]
-
-
-def _work(database: Database, table: str, weight: str, where: str) -> Weighted:
-    query = f"SELECT phase, path, name, sum({weight}) AS weight FROM {table} WHERE {where} GROUP BY ALL ORDER BY ALL"
+def _work(database: Database, table: str, weight: str, where: str) -> _Profile:
+    """Make each row a stack of its phase, the parts of its module's path, and its name."""
+    query = f"SELECT phase, path, name, sum({weight}) AS ns FROM {table} WHERE {where} GROUP BY ALL ORDER BY ALL"
     return [
-        ([(name, None, None) for name in (row["phase"], *(row["path"] or "").split("."), row["name"]) if name], total)
+        ([StackFrame(name) for name in (row["phase"], *(row["path"] or "").split("."), row["name"]) if name], row["ns"])
         for row in database.rows(query)
-        if (total := row["weight"])
+        if row["ns"]
     ]

@@ -96,5 +96,3 @@ def _html(content: PageContent, plain: str, version: str) -> bytes:
 <script type="application/json" id="content">{data}</script>
 <script>{script}</script></body></html>
 """.encode()
-
-

@@ -17,9 +17,9 @@ from stepscope.analyses.timeline import (
     shorter_slices,
 )
 from stepscope.costs.kernel_names import short_name
+from stepscope.output.columns import shapes_text
 from stepscope.output.html.tables import place
 from stepscope.output.html.view import Subject, View
-from stepscope.output.columns import shapes_text
 from stepscope.store.arrays import Pool
 from stepscope.store.intervals import Intervals
 from stepscope.store.schema import PHASES

@@ -18,7 +18,9 @@ _COLUMNS = (
     PageColumn("shapes", "Input shapes", "code"),
     LINE,
     PHASE,
-    PageColumn("precision", "Roof", "text", "The type that it computes in: outside matrix units, narrow types use fp32"),
+    PageColumn(
+        "precision", "Roof", "text", "The type that it computes in: outside matrix units, narrow types use fp32"
+    ),
     PageColumn("intensity", "FLOP/byte", "flops"),
     FLOP_RATE,
     BOUND,
