@@ -9,7 +9,7 @@ from stepscope.analyses.common.provenance import graph_replay_warnings, has_unse
 from stepscope.analyses.common.roofline import BytesCoverage, FlopsCoverage, Work, WorkTotals
 from stepscope.analyses.common.scope import COUNTED
 from stepscope.analyses.common.stacks import StackTable
-from stepscope.contract.results import SourceFile, SourceLine, TableResult, columns_of
+from stepscope.contract.results import SourceFile, SourceLine, TableResult, columns_of, table_of
 from stepscope.contract.warnings import NO_KERNELS, warning
 from stepscope.costs.formulas.fused import fused_operators
 from stepscope.costs.kernel_names import short_name
@@ -111,7 +111,7 @@ def kernels(database: Database, peaks: Peaks, by_launch: bool = False, limit: in
         message = "The capture has no GPU kernels. `ops` shows work on the CPU."
         warnings = [] if has_unseen_device(database) else [warning(NO_KERNELS, message)]
         totals["no_work"] = None
-    result: KernelsResult = {"columns": columns, "rows": rows, **totals, "warnings": warnings}
+    result: KernelsResult = {**table_of(KernelRow, rows, warnings), "columns": columns, **totals}
     if by_launch:
         result["total_rows"] = count
     return result

@@ -17,7 +17,7 @@ from stepscope.analyses.common.provenance import (
 )
 from stepscope.analyses.common.roofline import Coverage, Work, WorkTotals
 from stepscope.analyses.common.scope import COUNTED, EventTables
-from stepscope.contract.results import TableResult, columns_of, table_of
+from stepscope.contract.results import TableResult, table_of
 from stepscope.contract.warnings import MODULE_PATHS_INFERRED, MODULES_BORROWED, NO_MODULES, WarningRow, warning
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
@@ -66,7 +66,7 @@ def modules(database: Database, peaks: Peaks) -> ModulesResult:
         }
         rows.append({**row, **flops, **roofline.work_of(sums), **roofline.coverage_of(sums)})
     warnings = times["warnings"] + (work_warnings if rows else []) + graph_replay_warnings(database)
-    return {"columns": columns_of(ModuleRow), "rows": rows, "warnings": warnings, **totals}
+    return {**table_of(ModuleRow, rows, warnings), **totals}
 
 
 def module_times(database: Database, tables: EventTables) -> TableResult[ModuleTimes]:

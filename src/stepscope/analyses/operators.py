@@ -8,7 +8,7 @@ from stepscope.analyses.common import roofline
 from stepscope.analyses.common.provenance import graph_replay_warnings, window_warnings
 from stepscope.analyses.common.roofline import Coverage, Work, WorkTotals
 from stepscope.analyses.common.scope import COUNTED, EVERYTHING
-from stepscope.contract.results import TableResult, columns_of
+from stepscope.contract.results import TableResult, columns_of, table_of
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
 
@@ -83,9 +83,8 @@ def operators(database: Database, peaks: Peaks, by_shape: bool = False) -> OpsRe
             row["input_shapes"] = json.loads(row["input_shapes"] or "null")
         rows.append({**row, **roofline.work_of(sums), **roofline.coverage_of(sums)})
     return {
+        **table_of(OperatorRow, rows, times["warnings"] + work_warnings + graph_replay_warnings(database)),
         "columns": _columns(OperatorRow, by_shape),
-        "rows": rows,
-        "warnings": times["warnings"] + work_warnings + graph_replay_warnings(database),
         "unattributed_device_ns": database.value(
             "SELECT (sum(duration_ns * (launch IS NULL AND operator IS NULL)::INT))::BIGINT FROM device_events"
         ),

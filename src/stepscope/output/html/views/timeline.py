@@ -104,9 +104,10 @@ def _lead(subject: Subject, step: StepExtent, span: TimeRange) -> str:
 def _critical_path(subject: Subject, step: StepExtent) -> CriticalPathMask | None:
     if not step["recorded"] or subject.process["tool"] == "mxnet" or (step["step"] is None and subject.scope.kind):
         return None
-    graph = load_graph(subject.database, subject.scope, subject.process, 1, [step["step"]])
+    numbers = [] if step["step"] is None else [step["step"]]
+    graph = load_graph(subject.database, subject.scope, subject.process, 1, numbers)
     stretch = graph.stretch
-    if stretch.is_too_large or not (stretch.is_one_pass or stretch.steps.number.tolist() == [step["step"]]):
+    if stretch.is_too_large or not (stretch.is_one_pass or stretch.steps.number.tolist() == numbers):
         return None
     on_host, on_device = path_as_recorded(graph)
     return CriticalPathMask(graph.threads, on_host, set(on_device.tolist()))
