@@ -1,10 +1,13 @@
 """What holds for the findings of any capture."""
 
+import re
+
 from stepscope.analyses.common.scope import main_scope
 from stepscope.diagnose.replay.graph import load_graph
 from stepscope.diagnose.whatif.selectors import beyond_the_median, parse_selector
 
 ROUNDING = 1.001
+EXPONENT_OR_ZERO = re.compile(r"e\+0| 0( [mun]?s\b| a step|[.,](?!\d))")
 
 
 def check_promises(profile, step_ns=None, **options):
@@ -15,7 +18,7 @@ def check_promises(profile, step_ns=None, **options):
     for each in summary.findings:
         assert 0 <= each["saving_low_ns"] <= each["saving_ns"] <= each["saving_high_ns"]
         assert 0 < each["share"] <= 1 and each["saving_ns"] + each["one_off_ns"] > 0
-        assert "e+0" not in " ".join(each["evidence"]) and " 0 us" not in " ".join(each["evidence"])
+        assert not EXPONENT_OR_ZERO.search(" ".join(each["evidence"]))
     step_ns = step_ns or summary.findings_basis["step_ns"]
     assert sum(each["saving_high_ns"] for each in summary.findings) <= step_ns * ROUNDING
     for place in places(summary.findings):

@@ -7,7 +7,7 @@ import pytest
 from findings.promises import occasional_ns
 from made_steps import US, Timeline, profile_of
 from reading import made_traces as made
-from stepscope.diagnose.wording import counted
+from stepscope.contract.units import counted
 from support import warning_counts
 
 PEAK = "fp64=5T,fp32=10T,bf16=150T,bandwidth=1T"

@@ -10,6 +10,7 @@ import stepscope
 from findings.promises import ROUNDING, check_promises
 from made_steps import US, Timeline
 from reading import made_traces as made
+from stepscope.contract.units import duration
 from support import ROOT, TRACES, needs_traces
 
 PUBLIC = [path for part in ("pairs", "kineto", "nsys", "nvprof", "other") for path in sorted(TRACES.glob(f"{part}/*"))]
@@ -78,7 +79,7 @@ def test_public_captures(path):
 def test_a_run_on_a_gpu(tmp_path):
     profile = stepscope.load(shutil.copytree(ROOT / "tests" / "fixtures" / "demo-on-h200", tmp_path / "run"))
     waiting, launching = check_promises(profile)
-    assert waiting["evidence"][0] == f"The host spends {waiting['saving_high_ns'] / 1e6:.1f} ms a step on input."
+    assert waiting["evidence"][0] == f"The host spends {duration(waiting['saving_high_ns'])} a step on input."
     assert launching["kind"] == "tiny_ops"
 
 

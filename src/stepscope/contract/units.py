@@ -29,7 +29,7 @@ def size(number_of_bytes: int) -> str:
 
 
 def amount(value: float | None, unit: str = "") -> str:
-    """In powers of ten, as peaks are quoted."""
+    """Write a figure with a decimal prefix, as peaks are quoted."""
     if not value:
         return UNKNOWN if value is None else "0"
     for prefix, scale in (("E", 1e18), ("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
@@ -49,16 +49,18 @@ def percent(part: float | None, whole: float | None = 1) -> str:
 
 
 def covered(share: float | None) -> str:
-    """Rounded down, so that 100% means all."""
+    """Write a share rounded down, so that 100% means all."""
     return percent(share and math.floor(100 * share) / 100)
 
 
-def counted(count: float, noun: str) -> str:
-    return f"{count:,.{0 if count == round(count) else 1}f} {noun}{'' if count == 1 else 's'}"
+def counted(count: float, noun: str, plural: str | None = None) -> str:
+    """Write a count with its noun. A mean over steps need not be whole, and no count gets an exponent."""
+    number = f"{count:,.0f}" if count >= 99.95 else f"{round(count, 1 if count >= 0.95 else 2):g}"
+    return f"{number} {noun if number == '1' else plural or noun + 's'}"
 
 
 def printable(text: str) -> str:
-    """A label may hold escape sequences or line breaks, which a terminal would obey."""
+    """Escape the control characters and line breaks that a label may hold, which a terminal would obey."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

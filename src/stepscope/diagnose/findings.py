@@ -8,6 +8,7 @@ from stepscope.analyses.common.scope import ORDINARY, Scope, main_scope
 from stepscope.analyses.common.stacks import FUNCTION_OF_LINE, NO_LINE, SAMPLES_WITH_LINES, Line
 from stepscope.analyses.contention import kept_from_running, share_taken_by_others
 from stepscope.contract.results import Located, SourceFile, SourceFunction, SourceLine, Warnings, columns_of
+from stepscope.contract.units import duration
 from stepscope.contract.warnings import BUSY_MACHINE, HOST_BOUND_BY_PROFILING, WORK_OUTSIDE_WINDOW, WarningRow, warning
 from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.budget.pieces import Operation, Piece, SampledPiece
@@ -17,7 +18,7 @@ from stepscope.diagnose.replay.recorded_steps import WHOLE_STEP
 from stepscope.diagnose.rules import RULES
 from stepscope.diagnose.savings import Saving, SavingEstimator
 from stepscope.diagnose.stalls import Stall, explain_stalls
-from stepscope.diagnose.wording import at, ms
+from stepscope.diagnose.wording import at
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
 
@@ -199,11 +200,11 @@ def _remarks(budget: StepBudget, place: Line, lines: list[tuple[Line, int]]) -> 
     phases, step_ns = budget.times.phases, budget.times.step_ns
     own_ns = sum(ns for (kind, _), ns in phases.items() if kind == budget.scope.kind)
     if sum(phases.values()) - own_ns > _A_LARGE_PART * own_ns:
-        yield f"A step here is {ms(step_ns)}, with the steps of other kinds averaged in."
+        yield f"A step here is {duration(step_ns)}, with the steps of other kinds averaged in."
     elif budget.ranks:
         of_all_ranks = budget.database.value(f"SELECT avg(duration_ns) FROM steps WHERE {budget.scope.steady}") or 1
         if abs(step_ns / of_all_ranks - 1) > _NOTICEABLE:
-            yield f"A step of rank {budget.process['rank']} is {ms(step_ns)}."
+            yield f"A step of rank {budget.process['rank']} is {duration(step_ns)}."
 
 
 def _located(budget: StepBudget, place: Line) -> Located:
@@ -249,7 +250,7 @@ def _work_outside_window(left: StepBudget) -> list[WarningRow]:
     )
     window = f"--window-start {step}" if left.process["command"] else f"a window over step {step}"
     message = (
-        f"{at(place)} takes {ms(ns)} a step on average, in steps that the window missed. To learn whether that can "
-        f"be saved, record again with {window}."
+        f"{at(place)} takes {duration(ns)} a step on average, in steps that the window missed. To learn whether "
+        f"that can be saved, record again with {window}."
     )
     return [warning(WORK_OUTSIDE_WINDOW, message)]

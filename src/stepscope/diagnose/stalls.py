@@ -12,6 +12,7 @@ from stepscope.analyses.common.scope import Scope
 from stepscope.analyses.common.stacks import StackTable, library_call
 from stepscope.analyses.contention import is_computing, share_taken_by_others
 from stepscope.contract.results import SourceFile, SourceFunction, SourceLine
+from stepscope.contract.units import duration
 from stepscope.contract.warnings import NOISY_STEPS, RING_OVERWRITTEN, WarningRow, warning
 from stepscope.diagnose.activities import (
     Activity,
@@ -23,7 +24,6 @@ from stepscope.diagnose.activities import (
     is_waiting_for_ranks,
     may_be_torch,
 )
-from stepscope.diagnose.wording import ms
 from stepscope.store.database import Database, Row
 
 _MOST = 0.5  # A cause must account for this share of the extra time.
@@ -206,7 +206,9 @@ class _SlowStep:
         if in_one:
             return _Cause("operator", self._slow_operator())
         if in_operators:
-            return _Cause("operator", f"{ms(row['in_operators_ns'])} more in many operators, most of all {operator}")
+            return _Cause(
+                "operator", f"{duration(row['in_operators_ns'])} more in many operators, most of all {operator}"
+            )
         if not frames:
             return _Cause("unknown", f"extra time in the phase {row['phase']}" if row["phase"] else "unknown")
         is_torch = row["in_operators_ns"] is None and may_be_torch(frames, self._callee)
@@ -250,14 +252,14 @@ class _SlowStep:
     def _slow_operator(self) -> str:
         row = self._row
         calls, usual_calls = row["operator_calls"], row["operator_usual_calls"]
-        text = f"the operator {row['operator']} took {ms(row['operator_ns'])}"
+        text = f"the operator {row['operator']} took {duration(row['operator_ns'])}"
         if calls > 1:
             text += f" in {calls:,} calls"
         if usual_calls is None:
             return text
         if not usual_calls:
             return f"{text}, and other steps do not call it"
-        text += f", usually {ms(row['operator_usual_ns'])}"
+        text += f", usually {duration(row['operator_usual_ns'])}"
         return text if usual_calls == calls else f"{text} in {usual_calls:,}"
 
     def _called(self) -> str | None:

@@ -9,25 +9,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from stepscope.analyses.common.stacks import Line, library_call
+from stepscope.contract.units import duration
 from stepscope.diagnose.budget.pieces import Operation, SampledPiece, Shape, total
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import is_most_of
-
-
-def ms(nanoseconds: float) -> str:
-    value = nanoseconds / 1e6
-    return f"{value:,.0f} ms" if value >= 99.95 else f"{value:.1f} ms" if value >= 0.995 else f"{1000 * value:,.0f} us"
-
-
-def seconds(nanoseconds: float) -> str:
-    value = nanoseconds / 1e9
-    return f"{value:,.1f} s" if value >= 0.995 else f"{value:.2f} s" if value >= 0.095 else ms(nanoseconds)
-
-
-def counted(count: float, noun: str, plural: str = "") -> str:
-    """A mean over steps need not be whole, and no count has an exponent."""
-    number = f"{count:,.0f}" if count >= 9.95 else f"{count:.{1 if count >= 0.95 else 2}f}".rstrip("0").rstrip(".")
-    return f"{number} {noun if number == '1' else plural or noun + 's'}"
 
 
 def a_step(budget: StepBudget) -> str:
@@ -41,7 +26,7 @@ def each_step(budget: StepBudget, amount: str) -> str:
 
 
 def time_each_step(budget: StepBudget, ns: float) -> str:
-    return each_step(budget, ms(ns))
+    return each_step(budget, duration(ns))
 
 
 def work_each_step(budget: StepBudget, operations: Iterable[Operation]) -> str:
@@ -52,7 +37,7 @@ def sampled_cost(budget: StepBudget, pieces: Sequence[SampledPiece]) -> str:
     """Give a cost that came only once whole, and any other as a mean."""
     if budget.came_once(pieces):
         (step,) = max((each for each in pieces if len(each.steps) == 1), key=lambda each: each.ns).steps
-        return f"{seconds(sum(each.seen_ns for each in pieces))} in step {step} alone"
+        return f"{duration(sum(each.seen_ns for each in pieces))} in step {step} alone"
     return f"{time_each_step(budget, total(pieces))} on average"
 
 

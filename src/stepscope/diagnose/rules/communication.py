@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from stepscope.analyses.common.stacks import NO_LINE, Line
+from stepscope.contract.units import duration
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, rule
 from stepscope.diagnose.remedies import Advice, NoSync, Remedy
-from stepscope.diagnose.wording import ms, time_each_step
+from stepscope.diagnose.wording import time_each_step
 from stepscope.store.database import Row
 
 _WORTH_FIXING = 0.1  # Some communication can never be hidden, so less than this share of the step is no fault.
@@ -46,7 +47,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     if exposed_ns < _WORTH_FIXING * budget.times.step_ns:
         return
     worst = max(ranks["collectives"], key=lambda row: min(row["exposed_ns"], row["time_ns"] - (row["wait_ns"] or 0)))
-    hidden = f", and hides another {ms(hidden_ns)}" if hidden_ns >= _WORTH_MENTIONING * exposed_ns else ""
+    hidden = f", and hides another {duration(hidden_ns)}" if hidden_ns >= _WORTH_MENTIONING * exposed_ns else ""
     evidence = [
         f"Rank {pace['rank']} computes nothing for {time_each_step(budget, exposed_ns)} while data moves{hidden}.",
         f"The largest part is {worst['name']} in {worst['phase']}.",

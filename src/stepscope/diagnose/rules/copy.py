@@ -6,13 +6,14 @@ from statistics import median
 
 import numpy as np
 
+from stepscope.contract.units import counted, size
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.assumptions import Gain
 from stepscope.diagnose.budget.pieces import Operation
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, by_line, cut, rule
 from stepscope.diagnose.remedies import Advice, PinnedMemory, Remedy
-from stepscope.diagnose.wording import a_step, counted
+from stepscope.diagnose.wording import a_step
 from stepscope.store.arrays import pick, sum_by
 
 _MANY = 8  # copies from one line in a step
@@ -20,7 +21,6 @@ _SMALL_NS = 200_000  # A longer copy is data that has to move, as in offloading.
 # A call that takes longer than these two together was doing something besides copying.
 _LONGEST_CALL_NS = 1_000_000
 _LONGEST_CALL_IN_COPIES = 4
-_MEBIBYTE = 2**20
 
 
 @rule(
@@ -35,9 +35,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
 
     def candidate(title: str, remedy: Remedy, operations: list[Operation], gain: Gain) -> Candidate:
         sizes = work["bytes"][[row for each in operations for row in uploads[each]]]
-        in_all = (
-            f", of {budget.per_step(sum(sizes.tolist())) / _MEBIBYTE:,.2f} MiB in all" if (sizes >= 0).all() else ""
-        )
+        in_all = f", of {size(round(budget.per_step(sum(sizes.tolist()))))} in all" if (sizes >= 0).all() else ""
         return Candidate(
             title=title,
             remedy=remedy,

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from stepscope.analyses.common.stacks import NO_LINE, Line
+from stepscope.contract.units import counted
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.budget.pieces import Operation, total
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, cut, rule
 from stepscope.diagnose.remedies import Advice, AnomalyModeOff, UnsetVariable
-from stepscope.diagnose.wording import counted, each_step, time_each_step
+from stepscope.diagnose.wording import each_step, time_each_step
 
 _CHECKS = {"isnan", "isinf", "isfinite"}
 _READS = {"item", "is_nonzero"}
@@ -44,13 +45,14 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
 
 def _anomaly_mode(budget: StepBudget, checks: list[Operation], set_at: Line | None) -> Candidate:
     tracebacks = budget.sampled(Activity.TRACEBACKS)
+    cost = f", which takes {time_each_step(budget, total(tracebacks))}" if tracebacks else ""
     # Tracebacks are taken inside the forward operators, whose times therefore say nothing to other rules.
     distorted = cut((each for each in budget.operations() if each.phase == "forward"), 0)
     return Candidate(
         title="Autograd's anomaly mode is on",
         remedy=AnomalyModeOff(),
         evidence=[
-            f"Forward saves a traceback for each operator, which takes {time_each_step(budget, total(tracebacks))}.",
+            f"Forward saves a traceback for each operator{cost}.",
             "Backward checks each result for NaN.",
         ],
         cuts=distorted | cut([*tracebacks, *checks], assumptions.ANOMALY_MODE_OFF.share),

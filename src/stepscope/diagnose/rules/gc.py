@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from stepscope.analyses.common.scope import ORDINARY
+from stepscope.contract.units import duration
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.budget.pieces import total
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, cut, heaviest_line, rule
 from stepscope.diagnose.remedies import FreezeHeap, SkipCollections
-from stepscope.diagnose.wording import ms, sampled_cost
+from stepscope.diagnose.wording import sampled_cost
 
 
 @rule(
@@ -29,6 +30,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
         FROM collections JOIN steps USING (process, step) WHERE process = $1 AND {ORDINARY}
         """
     )
+    longest = duration(seen["longest_ns"])
     is_called = total(called) > total(automatic)
     gain = assumptions.NO_CALLED_COLLECTIONS if is_called else assumptions.FEWER_AUTOMATIC_COLLECTIONS
     yield Candidate(
@@ -36,7 +38,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
         remedy=SkipCollections() if is_called else FreezeHeap(),
         evidence=[
             f"Collections take {sampled_cost(budget, pieces)}.",
-            f"{seen['full']:,} in {seen['steps']} steps went through every object, in up to {ms(seen['longest_ns'])}.",
+            f"{seen['full']:,} in {seen['steps']} steps went through every object, in up to {longest}.",
         ],
         cuts=cut(pieces, gain.share),
         spread=gain.spread,

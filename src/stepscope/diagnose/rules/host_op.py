@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator
 
+from stepscope.contract.units import counted, duration
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, by_line, cut, rule
 from stepscope.diagnose.remedies import Advice
-from stepscope.diagnose.wording import a_step, counted, main_operators, ms
+from stepscope.diagnose.wording import a_step, main_operators
 
 # The time of a shorter operator is mostly that of being called, and so is that of one which calls many small ones.
 _SHORTEST_NS = 200_000
@@ -41,7 +42,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
             advice = "Make the tensor on the GPU, by passing device=, or make it once outside the step."
         else:
             advice = "Move its inputs to the GPU first, or do this work once, or in a DataLoader's workers."
-        spent, calls = ms(budget.replayed.host_ns(own)), counted(budget.per_step(len(own)), "call")
+        spent, calls = duration(budget.replayed.host_ns(own)), counted(budget.per_step(len(own)), "call")
         yield Candidate(
             title=f"The GPU waits while {longest.name} runs on the CPU",
             remedy=Advice(advice),

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stepscope.analyses.common.stacks import NO_LINE, Line, below_user_code
+from stepscope.contract.units import counted, duration
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.activities import Activity, is_in_data_loader, place_of
 from stepscope.diagnose.assumptions import Gain
@@ -15,7 +16,7 @@ from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, cut, framework_of, heaviest_line, is_most_of, rule
 from stepscope.diagnose.loaders import WeighedStacks, is_fetching, loader_workers
 from stepscope.diagnose.remedies import Advice, LoaderOption, Remedy, WorkerCount
-from stepscope.diagnose.wording import at, counted, ms, time_each_step
+from stepscope.diagnose.wording import at, time_each_step
 
 _RESTARTS_WORKERS = re.compile(r"_MultiProcessingDataLoaderIter\.(__init__|_shutdown_workers|__del__)")
 _HAS_WORKERS = re.compile(r"_MultiProcessingDataLoaderIter|_try_get_data")
@@ -44,8 +45,8 @@ class _Cause(NamedTuple):
     "input_wait",
     finds="Slow loading, in the process, in a sampler or inside workers; workers restarted each epoch, or idle while "
     "batches are handed over. Also Python and I/O in your own functions with names like `get_batch` or `__next__`",
-    leaves=f"{assumptions.CHEAPER_LOADING.left:.0%}, and {assumptions.HANDOVER_PER_BATCH_NS / 1e6:g} ms a batch and "
-    f"{assumptions.HANDOVER_PER_SAMPLE_NS / 1e3:g} us a sample. Of a restart, "
+    leaves=f"{assumptions.CHEAPER_LOADING.left:.0%}, and {duration(assumptions.HANDOVER_PER_BATCH_NS)} a batch and "
+    f"{duration(assumptions.HANDOVER_PER_SAMPLE_NS)} a sample. Of a restart, "
     f"{assumptions.PERSISTENT_WORKERS.left:.0%} of the first batch's wait",
     seen_in=("stacks", "steps"),
 )
@@ -62,7 +63,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     usual_ns, mean_ns = steps["usual_ns"], steps["mean_ns"]
     evidence = [f"The host spends {time_each_step(budget, waited)} on input."]
     if is_most_of(mean_ns - usual_ns, mean_ns):
-        usually = f"wait only {ms(usual_ns)}" if usual_ns >= _NOTICEABLE_NS else "do not wait"
+        usually = f"wait only {duration(usual_ns)}" if usual_ns >= _NOTICEABLE_NS else "do not wait"
         evidence.append(f"Most steps {usually}, so the median step hides it.")
     if restarting > _MUCH_RESTARTING * waited or (restarting and usual_ns < _RARELY_WAITING * mean_ns):
         cause = _restarts(restarting, waited)
@@ -88,7 +89,7 @@ def _restarts(restarting: float, waited: float) -> _Cause:
     return _Cause(
         "DataLoader workers are restarted every epoch",
         LoaderOption("persistent_workers", True),
-        [f"Starting and stopping workers takes {ms(restarting)} of that; the rest waits for them."],
+        [f"Starting and stopping workers takes {duration(restarting)} of that; the rest waits for them."],
         gain=Gain((restarting + share * (waited - restarting)) / waited, spread),
     )
 
@@ -97,7 +98,7 @@ def _sampler(pieces: list[SampledPiece]) -> _Cause:
     advice = (
         "Work out the batches' indices once an epoch, or cache them. Workers cannot help, since they do not run it."
     )
-    evidence = [f"The sampler takes {ms(total(pieces))} of that."]
+    evidence = [f"The sampler takes {duration(total(pieces))} of that."]
     return _Cause("Waiting for the DataLoader's sampler", Advice(advice), evidence)
 
 

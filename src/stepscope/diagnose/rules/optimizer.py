@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 from statistics import fmean
 
+from stepscope.contract.units import counted, duration
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.budget.pieces import total
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, cut, rule
 from stepscope.diagnose.remedies import OptimizerOption
-from stepscope.diagnose.wording import counted, each_step, ms
+from stepscope.diagnose.wording import each_step
 
 _STEP_RANGE = re.compile(r"Optimizer\.step#(\w+)\.step")
 _TINY_NS = 12_000  # The time of a shorter operator is mostly that of being called.
@@ -47,7 +48,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     yield Candidate(
         title=f"{name} updates {'one term' if is_foreach else 'one tensor'} at a time",
         remedy=remedy,
-        evidence=[f"It calls {calls}, which take {ms(budget.work_ns(operations))}."],
+        evidence=[f"It calls {calls}, which take {duration(budget.work_ns(operations))}."],
         cuts=cut(operations, share),
         spread=assumptions.FASTER_OPTIMIZER,
         side="both",

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from stepscope.analyses.common.scope import ORDINARY
 from stepscope.analyses.common.stacks import Line
+from stepscope.contract.units import counted, duration
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.activities import Activity, evident_activity, place_of
 from stepscope.diagnose.budget.pieces import total
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, cut, heaviest_line, rule
 from stepscope.diagnose.remedies import Advice, Compile
-from stepscope.diagnose.wording import a_step, at, counted, sampled_cost, seconds, time_each_step
+from stepscope.diagnose.wording import a_step, at, sampled_cost, time_each_step
 
 _SETTLED = 0.5  # After this share of the steps without a compilation, compiling has stopped.
 _FAILED_GUARD = "The last guard to fail was"
@@ -57,7 +58,7 @@ def _recompilations(budget: StepBudget) -> Iterator[Candidate]:
         else:
             evidence = [f"{compiled}, which takes {time_each_step(budget, total(pieces))} on average."]
             if warmup_ns:
-                evidence.append(f"It took {seconds(warmup_ns)} more in warm-up.")
+                evidence.append(f"It took {duration(warmup_ns)} more in warm-up.")
         if last["reason"]:
             evidence.append(f"{_FAILED_GUARD} {last['reason']}.")
         if not pieces:

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from stepscope.analyses.ranks.comparison import rank_ranges
+from stepscope.contract.units import counted, duration
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, rule
 from stepscope.diagnose.remedies import Advice
-from stepscope.diagnose.wording import at, counted, ms, time_each_step
+from stepscope.diagnose.wording import at, time_each_step
 
 _IN_THE_MODEL = (
     "Give all ranks equal work, for example batches with equal numbers of tokens. If the work is equal, this rank's "
@@ -39,10 +40,12 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     ]
     if phase:
         where = " on the device" if late["on_device"] else ""
-        evidence.append(f"Its {phase} phase takes {ms(late['phase_ns'] or 0)} more{where} than rank {late['peer']}'s.")
+        evidence.append(
+            f"Its {phase} phase takes {duration(late['phase_ns'] or 0)} more{where} than rank {late['peer']}'s."
+        )
     if late["file"]:
         where = " in its workers" if late["in_workers"] else ""
-        evidence.append(f"{at(place)} takes {ms(late['line_ns'] or 0)} more{where}.")
+        evidence.append(f"{at(place)} takes {duration(late['line_ns'] or 0)} more{where}.")
     if late["basis"] == "steps":
         spread = assumptions.STRAGGLER_TIMED_IN_STEPS
     else:

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepscope.contract.units import counted, duration
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.budget.pieces import Operation
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, cut, heaviest, rule
 from stepscope.diagnose.remedies import Advice
 from stepscope.diagnose.replay.dependencies import Wait
-from stepscope.diagnose.wording import at, counted, each_step, ms
+from stepscope.diagnose.wording import at, each_step
 from stepscope.store.arrays import pick
 from stepscope.store.intervals import containing
 
@@ -52,14 +53,14 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     reads = _reads_of_values(budget, {each.operation for each in syncs if each.operation})
     blocked_ns, reading_ns = budget.replayed.blocked_ns(waits), budget.replayed.host_ns(reads)
     often = each_step(budget, "once" if calls == 1 else counted(calls, "time"))
-    evidence = [f"The host blocks {often}, for {ms(blocked_ns)}."]
+    evidence = [f"The host blocks {often}, for {duration(blocked_ns)}." if blocked_ns else f"The host blocks {often}."]
     if reading_ns > blocked_ns:
         title = f"Values are read from the GPU one at a time, in {name}"
     else:
         title = f"Waiting for the GPU in {name} leaves it idle afterwards"
         evidence.append("That waiting is the GPU's own work. The saving is the time for which it then stands idle.")
     if reading_ns > _WORTH_MENTIONING * blocked_ns:
-        evidence.append(f"The calls that read take another {ms(reading_ns)}.")
+        evidence.append(f"The calls that read take another {duration(reading_ns)}.")
     if others := lines[1:][:_OTHER_LINES_NAMED]:
         evidence.append(f"It also blocks at {', '.join(map(at, others))}.")
     yield Candidate(

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from stepscope.analyses.contention import MUCH_OF_THE_TIME
+from stepscope.contract.units import counted
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, cut, rule
 from stepscope.diagnose.loaders import loader_workers
 from stepscope.diagnose.remedies import ThreadCount
-from stepscope.diagnose.wording import counted
 
 
 @rule(

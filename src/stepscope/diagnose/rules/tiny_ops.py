@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from statistics import fmean, median
 
 from stepscope.analyses.common.stacks import NO_LINE
+from stepscope.contract.units import duration
 from stepscope.contract.warnings import STEPS_ARE_CYCLES
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.activities import Activity
@@ -14,7 +15,7 @@ from stepscope.diagnose.budget.pieces import Operation, total
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, by_line, cut, is_most_of, rule, with_backward
 from stepscope.diagnose.remedies import Advice, Compile
-from stepscope.diagnose.wording import a_step, main_operators, ms
+from stepscope.diagnose.wording import a_step, main_operators
 
 # A line is in a loop if, in one step, it calls one operator this many times: in one module; on equal shapes in any
 # modules; or at all, where shapes were not recorded.
@@ -136,7 +137,7 @@ def _batchable_loop(budget: StepBudget, loop: list[Operation], affected: list[Op
             title="A Python loop of small operators",
             remedy=Advice(advice),
             evidence=[
-                f"{a_step(budget)} calls {budget.per_step(len(loop)):,.0f} operators here, in {ms(total(loop))}.",
+                f"{a_step(budget)} calls {budget.per_step(len(loop)):,.0f} operators here, in {duration(total(loop))}.",
                 f"The main ones are {main_operators(loop)}.",
             ],
             cuts=cut(affected, share),
@@ -166,10 +167,11 @@ def _evaluation_in_small_batches(budget: StepBudget) -> Iterator[Candidate]:
         return
     if _SMALLER_BATCH * evaluation["batch"] <= training["batch"] and evaluation["ns"] > _SLOWER_SAMPLE * training["ns"]:
         pieces = [each for each in budget.sampled(Activity.TORCH) if each.step_kind == "eval"]
+        slow, quick = duration(evaluation["ns"]), duration(training["ns"])
         yield Candidate(
             title=f"Evaluation runs in batches of {evaluation['batch']:,.0f}",
             remedy=Advice("Evaluate in batches as large as those of training."),
-            evidence=[f"A sample's forward takes {ms(evaluation['ns'])} there, and {ms(training['ns'])} in training."],
+            evidence=[f"A sample's forward takes {slow} there, and {quick} in training."],
             cuts=cut(pieces, 1 - training["ns"] / evaluation["ns"]),
             spread=assumptions.LARGER_EVALUATION_BATCHES,
         )
@@ -183,7 +185,7 @@ def _bound_by_launches(budget: StepBudget, operations: list[Operation]) -> Itera
     lengths = budget.recorded.events["end"] - budget.recorded.events["start"]
     evidence = [
         f"{a_step(budget)} has {budget.per_step(len(kernels)):,.0f} operators that launch work.",
-        f"Half of them keep the GPU busy for {ms(median(kernels))} or less.",
+        f"Half of them keep the GPU busy for {duration(median(kernels))} or less.",
     ]
     if not budget.process["watched"]:
         evidence.append("The profiler's own cost is assumed; `stepscope run` measures it.")

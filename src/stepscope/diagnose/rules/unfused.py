@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
+from stepscope.contract.units import duration
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.budget.pieces import Operation, Piece
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, cut, rule
 from stepscope.diagnose.remedies import Compile
-from stepscope.diagnose.wording import a_step, main_operators, ms
+from stepscope.diagnose.wording import a_step, main_operators
 
 _FUSIBLE = ("pointwise", "reduction", "copy")
 _FEWEST_ELEMENTS = 262_144  # The time of a smaller operator is the call's, not the memory's.
@@ -32,7 +33,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     chained = [each for chain in chains for each in chain]
     if sum(budget.work_ns([each]) * cuts[each] for each in chained) < _LARGE_PART * budget.times.step_ns:
         return
-    count, spent = budget.per_step(len(chained)), ms(budget.work_ns(chained))
+    count, spent = budget.per_step(len(chained)), duration(budget.work_ns(chained))
     yield Candidate(
         title="Elementwise operators pass large tensors through memory one at a time",
         remedy=Compile(),

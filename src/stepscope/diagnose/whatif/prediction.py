@@ -9,6 +9,7 @@ from stepscope.analyses.common.provenance import is_from_ring
 from stepscope.analyses.common.scope import Scope, main_scope, step_time
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.results import Phase, TableResult, columns_of
+from stepscope.contract.units import duration
 from stepscope.contract.warnings import (
     COLLECTIVES_AS_RECORDED,
     DEVICE_BEHIND,
@@ -161,7 +162,7 @@ def _replay_warnings(
     if result["unexplained_ns"] > _POOR_REPLAY * result["step_ns"]:
         yield warning(
             UNEXPLAINED_STALLS,
-            f"Device work waits {result['unexplained_ns'] / 1e6:,.1f} ms a step for something that the capture lacks. "
+            f"Device work waits {duration(result['unexplained_ns'])} a step for something that the capture lacks. "
             "The replay keeps those waits at their recorded lengths.",
         )
     if any(run.is_device_behind for run in runs):

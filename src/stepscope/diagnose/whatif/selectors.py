@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.units import duration
 from stepscope.contract.warnings import LINE_NOT_REPLAYED, OCCASIONAL_LINE, WarningRow, warning
 from stepscope.costs.model import Family
 from stepscope.diagnose.replay.graph import GraphChange, StepGraph
@@ -84,7 +85,7 @@ def beyond_the_median(
         if ns > _NOTICEABLE * step_ns:
             message = (
                 f"{selector.name} takes time in only some steps, which the median leaves out. Averaged over all steps, "
-                f"that is {ns / 1e6:,.1f} ms."
+                f"that is {duration(ns)}."
             )
             notes.append(warning(OCCASIONAL_LINE, message))
         elif not is_replayed:
