@@ -16,7 +16,6 @@ from stepscope.store.arrays import pick
 _MUCH_FASTER = 3  # Another type is worth a change only if it is this many times faster.
 _SLOWED_BY_MISALIGNMENT = 2  # times a healthy product's time
 _HALF_THE_BYTES = 2
-_DISPATCH_NS = 1_000
 _NS_PER_SECOND = 1e9
 _SINGLE_PRECISION_KERNEL = re.compile(r"sgemm|scudnn|f32f32_f32f32_f32")
 
@@ -44,7 +43,7 @@ def _float64(budget: StepBudget, operations: list[Operation], peaks: Mapping[str
         return
     least = assumptions.FLOAT32_SPEEDUP
     faster = peaks["fp32"] / peaks["fp64"] if {"fp32", "fp64"} <= peaks.keys() else least
-    dispatch_ns = 0 if budget.on_gpu else _DISPATCH_NS
+    dispatch_ns = 0 if budget.on_gpu else budget.recorded.host_costs.dispatch_ns
 
     def saved(each: Operation) -> float:
         after_ns = each.work_ns / (max(faster, least) if each.is_matrix_work else least)
@@ -130,7 +129,9 @@ def _misaligned(budget: StepBudget, operations: list[Operation]) -> Iterator[Can
 def _half_on_a_cpu(budget: StepBudget, operations: list[Operation], peaks: Mapping[str, float]) -> Iterator[Candidate]:
     def float32_ns(each: Operation) -> float:
         at_peak_ns = _NS_PER_SECOND * (each.flops or math.inf) / peaks["fp32"]
-        return at_peak_ns / assumptions.FIXED_PRODUCT_SHARE_OF_PEAK + _DISPATCH_NS * each.events
+        return (
+            at_peak_ns / assumptions.FIXED_PRODUCT_SHARE_OF_PEAK + budget.recorded.host_costs.dispatch_ns * each.events
+        )
 
     halves = [each for each in operations if each.is_matrix_work and each.dtype in ("float16", "bfloat16")]
     if "fp32" in peaks and (slow := [each for each in halves if each.work_ns > _MUCH_FASTER * float32_ns(each)]):
