@@ -1,70 +1,115 @@
 """The comparison of ranks as text."""
 
 from collections.abc import Iterator
+from typing import Final
 
-from stepscope.analyses.ranks.comparison import rank_ranges
-from stepscope.analyses.table import Data
-from stepscope.contract.units import amount, counted, duration, location, percent, size
+from stepscope.analyses.ranks.collectives import CollectiveRow
+from stepscope.analyses.ranks.comparison import LateRanks, RanksResult, RanksSummary, rank_ranges
+from stepscope.analyses.ranks.last_places import LastPlace
+from stepscope.contract.units import UNKNOWN, amount, counted, duration, location, percent, size
 from stepscope.output.document import BLANK, Document, Paragraph, TextColumn, TextTable
-from stepscope.store.database import Row
 
 _MOST_COLLECTIVES = 8
 _MOST_PLACES = 6
 _STUCK_NS = 2_000_000_000
-TIMES = {
-    "step_ns": "Step",
-    "late_ns": "Late by",
-    "wait_ns": "Waiting",
-    "transfer_ns": "Transfer",
-    "exposed_ns": "Exposed",
-    "overlapped_ns": "Hidden",
-    "clock_offset_ns": "Clock",
-}
+_TIMES: Final = (
+    ("step_ns", "Step"),
+    ("late_ns", "Late by"),
+    ("wait_ns", "Waiting"),
+    ("transfer_ns", "Transfer"),
+    ("exposed_ns", "Exposed"),
+    ("overlapped_ns", "Hidden"),
+    ("clock_offset_ns", "Clock"),
+)
 
 
-def verdict(data: Data) -> str:
-    if not (late := data["late"]):
-        if not data["compared_steps"]:
-            return "The ranks have no steps or collectives in common, so no straggler can be named."
-        span = counted(data["compared_steps"], "step") if data["kind"] else "the capture"
-        if uneven := data["uneven"]:
-            return (
-                f"No rank is surely a straggler, over {span}, but on average rank {uneven['slowest']} works "
-                f"{duration(uneven['difference_ns'])} longer than rank {uneven['fastest']}."
-            )
-        return f"No rank is a straggler, over {span}."
-    text = (
-        f"Rank {data['straggler']} is the straggler: {duration(late['late_ns'])} late{' a step' * bool(data['kind'])}"
+def verdict_text(result: RanksResult) -> Document:
+    """Yield what stands above the table of `stepscope ranks`."""
+    yield from places_text(result["last_places"])
+    if verdict := verdict_sentence(result):
+        yield Paragraph(verdict, "bold")
+        yield BLANK
+
+
+def columns(result: RanksResult) -> list[TextColumn]:
+    rows = result["rows"]
+    table = [TextColumn("Rank", [str(row["rank"]) for row in rows])]
+    for key, title in _TIMES:
+        if any(row[key] is not None for row in rows):
+            table.append(TextColumn(title, [_signed(row[key]) for row in rows], is_optional=key == "clock_offset_ns"))
+    if any(row["last_share"] is not None for row in rows):
+        table.append(TextColumn("Last", [percent(row["last_share"]) for row in rows], is_optional=True))
+    return table
+
+
+def collectives_text(result: RanksResult) -> Document:
+    if not (rows := result["collectives"][:_MOST_COLLECTIVES]):
+        return
+    yield BLANK
+    yield TextTable(
+        [
+            TextColumn("Collective", [row["name"] for row in rows], is_text=True),
+            TextColumn("Phase", [row["phase"] for row in rows], is_text=True, is_optional=True),
+            TextColumn("Size", [size(row["bytes"]) for row in rows]),
+            TextColumn("Calls", [f"{round(row['calls'], 1):,g}" for row in rows]),
+            TextColumn("Exposed", [duration(row["exposed_ns"]) for row in rows]),
+            TextColumn("Waiting", [duration(row["wait_ns"]) for row in rows]),
+            TextColumn("Bus speed", list(map(_bus_speed, rows))),
+        ]
     )
-    if late["phase"]:
-        text += f", in {late['phase']}{' on the device' * late['on_device']}"
-    if late["file"]:
-        text += f" at {location(late['file'], late['line'], late['function'])}"
-    return text + "." + (f" Also late: {rank_ranges(late['ranks'][1:])}." if len(late["ranks"]) > 1 else "")
+    text = "Calls and times are means per rank and step." if result["kind"] else "Calls and times are means per rank."
+    if more := len(result["collectives"]) - len(rows):
+        text += f" JSON has {more:,} more collectives."
+    yield Paragraph(text, "dim")
 
 
-def ranks_sentence(data: Data | None) -> str:
-    if not data:
+def places_text(places: list[LastPlace]) -> Document:
+    if places:
+        yield Paragraph("Where each rank last was", "bold red")
+        for sentence in place_sentences(places):
+            yield Paragraph(f"  {sentence}", indent="    ")
+        yield BLANK
+
+
+def ranks_sentence(ranks: RanksSummary | None) -> str:
+    return f"{verdict_sentence(ranks)} {communication_sentence(ranks)}".strip() if ranks else ""
+
+
+def verdict_sentence(ranks: RanksSummary) -> str:
+    """Name the straggler, or say why there is none. A single rank gets no verdict."""
+    if ranks["ranks"] < 2:
         return ""
-    return f"{verdict(data) if data['ranks'] > 1 else ''} {communication_sentence(data)}".strip()
+    if ranks["late"]:
+        return _straggler_sentence(ranks["late"], per_step=bool(ranks["kind"]))
+    if not ranks["compared_steps"]:
+        return "The ranks have no steps or collectives in common, so no straggler can be named."
+    span = counted(ranks["compared_steps"], "step") if ranks["kind"] else "the capture"
+    if uneven := ranks["uneven"]:
+        return (
+            f"No rank is surely a straggler, over {span}, but on average rank {uneven['slowest']} works "
+            f"{duration(uneven['difference_ns'])} longer than rank {uneven['fastest']}."
+        )
+    return f"No rank is a straggler, over {span}."
 
 
-def communication_sentence(data: Data) -> str:
-    if data["communication"]["exposed_ns"] is None:
+def communication_sentence(ranks: RanksSummary) -> str:
+    times = ranks["communication"]
+    if times["exposed_ns"] is None:
         return ""
-    usual = {key.removesuffix("_ns"): duration(ns) for key, ns in data["communication"].items()}
-    text = (
-        f"Communication{' per step' * bool(data['kind'])}{' and rank' if data['kind'] and data['ranks'] > 1 else ''}: "
-    )
-    text += f"{usual['exposed']} exposed and {usual['overlapped']} hidden behind computation."
-    if data["communication"]["wait_ns"] is not None:
-        text += f" Waiting for other ranks takes {usual['wait']}, and transfer {usual['transfer']}."
+    text = "Communication"
+    if ranks["kind"]:
+        text += " per step and rank" if ranks["ranks"] > 1 else " per step"
+    text += f": {duration(times['exposed_ns'])} exposed and {duration(times['overlapped_ns'])} hidden behind "
+    text += "computation."
+    if times["wait_ns"] is not None:
+        text += f" Waiting for other ranks takes {duration(times['wait_ns'])}, "
+        text += f"and transfer {duration(times['transfer_ns'])}."
     return text
 
 
-def place_sentences(places: list[Row]) -> Iterator[str]:
+def place_sentences(places: list[LastPlace]) -> Iterator[str]:
     for place in places[:_MOST_PLACES]:
-        text = f"Rank{'s' * (len(place['ranks']) > 1)} {rank_ranges(place['ranks'])}: "
+        text = f"{'Ranks' if len(place['ranks']) > 1 else 'Rank'} {rank_ranges(place['ranks'])}: "
         text += f"after {counted(place['steps'], 'step')}, "
         if place["error"]:
             text += f"raised {place['error']}"
@@ -82,63 +127,24 @@ def place_sentences(places: list[Row]) -> Iterator[str]:
         yield f"{counted(sum(len(place['ranks']) for place in rest), 'other rank')} were at {len(rest):,} more places."
 
 
-def places_text(places: list[Row]) -> Document:
-    if places:
-        yield Paragraph("Where each rank last was", "bold red")
-        for sentence in place_sentences(places):
-            yield Paragraph(f"  {sentence}", indent="    ")
-        yield BLANK
+def _straggler_sentence(late: LateRanks, per_step: bool) -> str:
+    straggler, *others = late["ranks"]
+    text = f"Rank {straggler} is the straggler: {duration(late['late_ns'])} {'late a step' if per_step else 'late'}"
+    if late["phase"]:
+        text += f", in {late['phase']}"
+    if late["on_device"]:
+        text += " on the device"
+    if late["file"]:
+        text += f" at {location(late['file'], late['line'], late['function'])}"
+    return f"{text}. Also late: {rank_ranges(others)}." if others else f"{text}."
 
 
-def verdict_text(data: Data) -> Document:
-    yield from places_text(data["last_places"])
-    if data["ranks"] > 1:
-        yield Paragraph(verdict(data), "bold")
-        yield BLANK
-
-
-def signed(ns: int | None) -> str:
+def _signed(ns: int | None) -> str:
     return "-" + duration(-ns) if ns and ns < 0 else duration(ns)
 
 
-def columns(data: Data) -> list[TextColumn]:
-    rows = data["rows"]
-    found = [TextColumn("Rank", [str(row["rank"]) for row in rows])]
-    found += [
-        TextColumn(title, [signed(row[key]) for row in rows], is_optional=key == "clock_offset_ns")
-        for key, title in TIMES.items()
-        if any(row[key] is not None for row in rows)
-    ]
-    if any(row["last_share"] is not None for row in rows):
-        found.append(
-            TextColumn(
-                "Last",
-                ["-" if row["last_share"] is None else percent(row["last_share"]) for row in rows],
-                is_optional=True,
-            )
-        )
-    return found
-
-
-def collectives_text(data: Data) -> Document:
-    if not (rows := data["collectives"][:_MOST_COLLECTIVES]):
-        return
-    bandwidths = [
-        (">" * row["includes_waiting"] + amount(row["bus_bandwidth"], "B/s")) if row["bus_bandwidth"] else "-"
-        for row in rows
-    ]
-    yield BLANK
-    yield TextTable(
-        [
-            TextColumn("Collective", [row["name"] for row in rows], is_text=True),
-            TextColumn("Phase", [row["phase"] for row in rows], is_text=True, is_optional=True),
-            TextColumn("Size", ["-" if row["bytes"] is None else size(row["bytes"]) for row in rows]),
-            TextColumn("Calls", [f"{round(row['calls'], 1):,g}" for row in rows]),
-            TextColumn("Exposed", [duration(row["exposed_ns"]) for row in rows]),
-            TextColumn("Waiting", [duration(row["wait_ns"]) for row in rows]),
-            TextColumn("Bus speed", bandwidths),
-        ],
-    )
-    more = len(data["collectives"]) - len(rows)
-    text = "Calls and times are means per rank and step." if data["kind"] else "Calls and times are means per rank."
-    yield Paragraph(text + f" JSON has {more:,} more collectives." * bool(more), "dim")
+def _bus_speed(row: CollectiveRow) -> str:
+    if not row["bus_bandwidth"]:
+        return UNKNOWN
+    speed = amount(row["bus_bandwidth"], "B/s")
+    return f">{speed}" if row["includes_waiting"] else speed

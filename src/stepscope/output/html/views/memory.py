@@ -1,13 +1,13 @@
 """Memory over time and at its peak."""
 
-from stepscope.analyses.memory.history import readings
-from stepscope.analyses.memory.usage import memory_usage
-from stepscope.analyses.table import Data
-from stepscope.output.html.sentences import printed_by
+from stepscope.analyses.memory.history import OwnerRow, TimelinePoint, levels_by_category
+from stepscope.analyses.memory.leaks import readings
+from stepscope.analyses.memory.usage import MemoryOverview, MemoryResult, memory_usage
+from stepscope.contract.warnings import Topic
 from stepscope.output.html.tables import LINE, PageColumn, table
 from stepscope.output.html.view import Absent, Budget, Subject, as_notes
-from stepscope.output.text.memory import headline, module_of, reserved_text, trouble_text
-from stepscope.store.schema import CATEGORIES
+from stepscope.output.text.memory import allocator_sentences, headline, module_of, trouble_sentences
+from stepscope.store.database import Row
 
 _OWNERS = (
     PageColumn("category", "Category", "category"),
@@ -22,8 +22,8 @@ _MEASURES = {"resident": "The process", "device_allocated": "GPU, allocated", "d
 _MOST_READINGS = 500
 
 
-def view(subject: Subject, budget: Budget) -> Data:
-    found, process = subject.memory, subject.process
+def view(subject: Subject, budget: Budget) -> Row:
+    result, process = subject.memory, subject.process
     over_the_run = [
         {
             "name": name,
@@ -33,40 +33,50 @@ def view(subject: Subject, budget: Budget) -> Data:
         for measure, name in _MEASURES.items()
         if len(rows := readings(subject.database, process["process"], measure, _MOST_READINGS)) > 1
     ]
-    if not found["peak_bytes"] and not over_the_run:
-        raise Absent(" ".join(as_notes(found["warnings"])))
+    if not result["peak_bytes"] and not over_the_run:
+        raise Absent(" ".join(as_notes(result["warnings"])))
+    content = history_view(result, budget)
+    if result["source"] == "out_of_memory":
+        # The moment of running out has no course of its own, so the chart is of the last window before it.
+        earlier = memory_usage(subject.database, "time", None)
+        if result["peak_bytes"] and earlier["source"] != "out_of_memory":
+            content["history"] = _chart(earlier, earlier["timeline"], "At the peak of an earlier window:")
+    return content | {"over_the_run": over_the_run, "notes": subject.notes(Topic.MEMORY, own=result["warnings"])}
+
+
+def history_view(result: MemoryResult[OwnerRow], budget: Budget) -> Row:
+    """Return the view of one history alone, without what is known of the rest of the run."""
+    peak_bytes = result["peak_bytes"]
     owners = [
-        row
-        | {"share": row["bytes"] / (found["peak_bytes"] or 1), "owner": module_of(row)}
-        | {"largest": row["name"] or row["operator"]}
-        for row in found["rows"]
+        {
+            **row,
+            "share": row["bytes"] / (peak_bytes or 1),
+            "owner": module_of(row),
+            "largest": row["name"] or row["operator"],
+        }
+        for row in result["rows"]
     ]
-    # The moment of running out has no course of its own, so the chart is of the last window before it.
-    course = memory_usage(subject.database, "time", None) if found["source"] == "out_of_memory" else found
     return {
-        "lead": f"{headline(found)} {reserved_text(found)}" if found["peak_bytes"] else "",
-        "trouble": printed_by(trouble_text, found),
-        "history": _history(course, found) if found["peak_bytes"] else None,
+        "lead": f"{headline(result)} {allocator_sentences(result)}" if peak_bytes else "",
+        "trouble": trouble_sentences(result),
+        "history": _chart(result, result["timeline"], "At the peak:") if peak_bytes else None,
         "owners": table(owners, _OWNERS, budget.rows),
-        "over_the_run": over_the_run,
-        "notes": subject.notes("memory", own=found["warnings"]),
+        "over_the_run": [],
+        "notes": as_notes(result["warnings"]),
     }
 
 
-def _history(found: Data, highest: Data) -> Data:
-    points = found["timeline"]
-    start = points[0]["time_ns"]
-    levels = {name: [point[f"{name}_bytes"] for point in points] for name in CATEGORIES}
+def _chart(memory: MemoryOverview, points: list[TimelinePoint], title: str) -> Row:
+    start, at_peak = points[0]["time_ns"], memory["categories"] or {}
     return {
-        "title": "At the peak:" if found["source"] == highest["source"] else "At the peak of an earlier window:",
+        "title": title,
         "ns": [point["time_ns"] - start for point in points],
         "phase": [point["phase"] for point in points],
         "categories": [
-            {"name": name, "bytes": each, "at_peak": found["categories"][name]}
-            for name, each in levels.items()
-            if any(each)
+            {"name": name, "bytes": sizes, "at_peak": at_peak[name]}
+            for name, sizes in levels_by_category(points).items()
         ],
-        "reserved": [point["reserved_bytes"] or 0 for point in points] if found["peak_reserved_bytes"] else None,
-        "peak_ns": found["peak_ns"] - start,
-        "peak_bytes": found["peak_bytes"],
+        "reserved": [point["reserved_bytes"] or 0 for point in points] if memory["peak_reserved_bytes"] else None,
+        "peak_ns": (memory["peak_ns"] or 0) - start,
+        "peak_bytes": memory["peak_bytes"],
     }

@@ -1,9 +1,11 @@
 """The ranks side by side, and their collectives."""
 
-from stepscope.analyses.table import Data
+import math
+
+from stepscope.analyses.ranks.comparison import RankRow
 from stepscope.output.html.tables import LINE, PHASE, PageColumn, table
 from stepscope.output.html.view import Absent, Budget, Subject
-from stepscope.output.text.ranks import communication_sentence, verdict
+from stepscope.output.text.ranks import communication_sentence, verdict_sentence
 from stepscope.store.database import Row
 
 _MOST_BARS = 128
@@ -38,36 +40,36 @@ _COLLECTIVE_COLUMNS = (
 )
 
 
-def view(subject: Subject, budget: Budget) -> Data:
-    data = subject.ranks
-    if not data or not (data["ranks"] > 1 or data["collectives"]):
+def view(subject: Subject, budget: Budget) -> Row:
+    result = subject.ranks
+    if not result or not (result["ranks"] > 1 or result["collectives"]):
         raise Absent("")
-    rows, late = data["rows"], data["late"]["ranks"] if data["late"] else []
+    rows, late = result["rows"], result["late"]["ranks"] if result["late"] else []
     if len(rows) > budget.rows:
         rows = sorted(rows, key=lambda row: -(row["late_ns"] or 0))
     tables = [{"title": "Ranks", "table": table(rows, _RANK_COLUMNS, budget.rows)}]
-    if data["collectives"]:
-        collectives = [row | {"includes_waiting": row["includes_waiting"] or None} for row in data["collectives"]]
+    if result["collectives"]:
+        collectives = [{**row, "includes_waiting": row["includes_waiting"] or None} for row in result["collectives"]]
         tables.append({"title": "Collectives", "table": table(collectives, _COLLECTIVE_COLUMNS, budget.rows)})
     return {
-        "headline": verdict(data) if data["ranks"] > 1 else "",
-        "lead": communication_sentence(data),
-        "bars": _bars(
-            [row for row in data["rows"] if row["step_mean_ns"] and row["exposed_ns"] is not None], set(late)
-        ),
+        "headline": verdict_sentence(result),
+        "lead": communication_sentence(result),
+        "bars": _bars(result["rows"], set(late)),
         "tables": tables,
-        "notes": subject.notes(own=data["warnings"]),
+        "notes": subject.notes(own=result["warnings"]),
     }
 
 
-def _bars(rows: list[Row], late: set[int]) -> list[Row]:
+def _bars(ranks: list[RankRow], late: set[int]) -> list[Row]:
     """Of neighbours that must share a bar, the latest is drawn, so that no straggler is averaged away."""
-    together = -(-len(rows) // _MOST_BARS) or 1
+    rows = [row for row in ranks if row["step_mean_ns"] and row["exposed_ns"] is not None]
+    together = math.ceil(len(rows) / _MOST_BARS) or 1
     bars = []
     for first in range(0, len(rows), together):
         members = rows[first : first + together]
         row = max(members, key=lambda each: (each["rank"] in late, each["late_ns"] or 0))
-        exposed = min(row["exposed_ns"], row["step_mean_ns"])
+        step = row["step_mean_ns"] or 0
+        exposed = min(row["exposed_ns"] or 0, step)
         waiting = min(row["wait_ns"] or 0, exposed)
         bars.append(
             {
@@ -75,7 +77,7 @@ def _bars(rows: list[Row], late: set[int]) -> list[Row]:
                 "first": members[0]["rank"],
                 "last": members[-1]["rank"],
                 "is_late": row["rank"] in late,
-                "parts": [row["step_mean_ns"] - exposed, exposed - waiting, waiting],
+                "parts": [step - exposed, exposed - waiting, waiting],
             }
         )
     return bars
