@@ -53,6 +53,13 @@ def test_a_layer_that_idles_is_named_through_drift(folder):
     assert result["comparable"] and result["memory"]["peak"]["change_bytes"] is None
 
 
+def test_an_estimate_whose_interval_was_not_narrowed_can_be_printed(folder):
+    """Parts that scatter more than the steps do move the estimate, and leave `rest_change` null."""
+    result = stepscope.diff(folder / "before", folder / "after", limit=1)
+    result["rest_change"] = None
+    assert str(result).startswith("Slower: +20.0%") and "taken for drift" not in str(result)
+
+
 def test_the_gate_is_on_the_low_end_of_the_interval(folder):
     sides = ["--before", *(folder / "before").iterdir(), "--after", *(folder / "after").iterdir()]
     status, out, err = command("diff", *sides, "--fail-above", "19", "--limit", "1")

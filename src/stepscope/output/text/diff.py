@@ -60,7 +60,7 @@ def verdict_text(data: Data) -> Document:
         if side["runs"] > 1:
             text += f" ({duration(min(side['run_means_ns']))} to {duration(max(side['run_means_ns']))})"
         yield Paragraph(text, indent="  ")
-    if data["verdict"] != "unknown" and f"{data['change']:.0%}" != f"{data['measured_change']:.0%}":
+    if data["rest_change"] is not None and f"{data['change']:.0%}" != f"{data['measured_change']:.0%}":
         moved = f"The mean moved by {_share(data['measured_change'])}, of which {_share(data['rest_change'])}"
         yield Paragraph(f"{moved} fell on all parts alike and is taken for drift.")
     if causes := [part_label(table, row) for table, row in data["causes"].items() if row]:
