@@ -12,7 +12,7 @@ import stepscope
 from diff.made_runs import made
 from reading.made_traces import US, op, write
 from reading.terminal import command, refusal, widest
-from stepscope.analyses.diff.runs import RunFigures, align_names, paired_names
+from stepscope.analyses.diff.runs import LineFigures, RunFigures, align_names, paired_names
 from support import STEPSCOPE, warning_counts
 
 
@@ -154,8 +154,7 @@ def test_without_steps_totals_are_compared(plain, tmp_path):
 
 def test_a_function_is_followed_into_the_cell_that_defined_it_again():
     def run(*places):
-        lines = [{"file": file, "function": function} for file, function in places]
-        return RunFigures(None, {}, [], [], lines, {"owners": None}, [])
+        return RunFigures(lines=[LineFigures(file, function, 1, 0) for file, function in places])
 
     before = run(("In[1]", "forward"), ("In[2]", "load"), ("In[2]", "collate"), ("In[3]", "<module>"))
     after = run(("In[1]", "forward"), ("In[7]", "load"), ("In[2]", "collate"), ("In[8]", "<module>"))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stepscope.analyses.diff.step_change import RunTiming, step_change
-from stepscope.analyses.timings import is_alternated, student_t, within_runs
+from stepscope.analyses.timings import is_alternated, paired_ratio, student_t, unpaired_ratio, within_runs
 
 SHARES = {"input": 0.1, "forward": 0.3, "backward": 0.45, "optimizer": 0.15}
 TRIALS = 200
@@ -123,6 +123,26 @@ def test_a_single_run_gives_a_wider_interval(added):
         np.median([change.high - change.low for change in comparisons(runs, 0.03, added=added)]) for runs in (1, 3)
     )
     assert one > 1.2 * three
+
+
+@pytest.mark.parametrize("speed", [1, 0.7])
+def test_both_ratios_cover_the_truth_when_the_sides_take_turns(speed):
+    random = np.random.default_rng(3)
+    paired, unpaired = [], []
+    for _ in range(TRIALS):
+        machine = random.lognormal(0, 0.05, 10)
+        before, after = ([factor * each * wandering(random, 80) for each in machine] for factor in (1, speed))
+        paired.append(paired_ratio([steps.mean() for steps in before], [steps.mean() for steps in after]))
+        unpaired.append(unpaired_ratio(before, after, alternated=True).ratio)
+    for ratios in (paired, unpaired):
+        assert share_of(ratios, lambda ratio: ratio.low <= speed <= ratio.high) >= 0.93
+        assert share_of(ratios, lambda ratio: ratio.verdict == ("no_change" if speed == 1 else "faster")) >= 0.93
+
+
+def test_too_few_timings_give_no_verdict():
+    assert paired_ratio([2] * 5, [1] * 5) == (0.5, None, None) and paired_ratio([2] * 5, [1] * 5).verdict == "unknown"
+    assert paired_ratio([2] * 6, [3] * 6).verdict == "slower"
+    assert paired_ratio([0], [1]) is None and unpaired_ratio([np.ones(1)], [np.ones(9)], alternated=False) is None
 
 
 def test_sides_take_turns_only_if_their_runs_mix():

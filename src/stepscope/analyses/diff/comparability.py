@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stepscope.analyses.common.scope import Scope
-from stepscope.contract.warnings import DIFFERENT_SETTING, RANKS_AS_RUNS, code_for, warning
+from stepscope.contract.warnings import DIFFERENT_SETTING, RANKS_AS_RUNS, WarningRow, code_for, warning
 from stepscope.store.database import Database, Row
 
 _FIRST_OPERATORS = 8
@@ -22,8 +22,12 @@ _SUBJECTS = {
 
 
 class RunSetup(NamedTuple):
-    facts: Row  # by the keys of _SUBJECTS; None where unknown
-    shapes: dict[str, set[str]]  # of the first operators of forward, by name and in order
+    """What a run was made with, as far as its capture tells."""
+
+    # This has the keys of _SUBJECTS, with None for what is unknown.
+    facts: Row
+    # These are the input shapes of forward's first operators, by name and in order.
+    shapes: dict[str, set[str]]
     first_rank: int = 0
 
 
@@ -40,7 +44,8 @@ def read_setup(database: Database, scope: Scope) -> RunSetup:
         """
     )
     if not facts.pop("has_device_work") and facts["recorder"] == "torch.profiler":
-        facts["device"] = "CPU"  # a trace lists the GPUs that it could see, used or not
+        # A trace lists the GPUs that it could see, used or not.
+        facts["device"] = "CPU"
     first = database.rows(
         f"""
         SELECT name, shapes FROM events
@@ -55,8 +60,8 @@ def read_setup(database: Database, scope: Scope) -> RunSetup:
     return RunSetup(facts | {"kind": scope.kind}, shapes, database.value("SELECT min(rank) FROM processes"))
 
 
-def differences(before: Sequence[RunSetup], after: Sequence[RunSetup]) -> list[Row]:
-    """Runs of one side that differ among themselves count too."""
+def differences(before: Sequence[RunSetup], after: Sequence[RunSetup]) -> list[WarningRow]:
+    """Warn of each difference in set-up, between the sides or among the runs of one."""
     found = []
     for key, subject in _SUBJECTS.items():
         old, new = ({str(run.facts[key]) for run in side if run.facts[key] is not None} for side in (before, after))
@@ -71,7 +76,7 @@ def differences(before: Sequence[RunSetup], after: Sequence[RunSetup]) -> list[R
     return found + _shapes(before, after)
 
 
-def _shapes(before: Sequence[RunSetup], after: Sequence[RunSetup]) -> list[Row]:
+def _shapes(before: Sequence[RunSetup], after: Sequence[RunSetup]) -> list[WarningRow]:
     """The first operator that both sides have sees the model's input. Batches of varying length need only overlap."""
     for name in dict.fromkeys(name for run in before for name in run.shapes):
         old, new = ({each for run in side for each in run.shapes.get(name, ())} for side in (before, after))
@@ -80,6 +85,6 @@ def _shapes(before: Sequence[RunSetup], after: Sequence[RunSetup]) -> list[Row]:
     return []
 
 
-def _differ(key: str, subject: str, old: set[str], new: set[str]) -> Row:
+def _differ(key: str, subject: str, old: set[str], new: set[str]) -> WarningRow:
     before, after = (" or ".join(sorted(values)) or "unknown" for values in (old, new))
     return warning(code_for(DIFFERENT_SETTING, key), f"Not comparable in {subject}: {before} before, {after} after.")

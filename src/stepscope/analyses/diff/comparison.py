@@ -1,22 +1,22 @@
-"""The command `diff`."""
+"""The result of `stepscope diff`: the verdict on the mean step, the gate, what explains the change, and caveats."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple, TypedDict, get_args
 
 import numpy as np
 
 from stepscope.analyses.common.scope import Scope, main_scope
 from stepscope.analyses.contention import kept_from_running, share_taken_by_others
 from stepscope.analyses.diff.comparability import differences, read_setup
-from stepscope.analyses.diff.parts import memory_change, part_tables
-from stepscope.analyses.diff.runs import SIDES, RunFigures, align_names, has_timed_steps, read_run
+from stepscope.analyses.diff.parts import MemoryChange, PartChange, PartTable, PartTables, memory_change, part_tables
+from stepscope.analyses.diff.runs import RunFigures, align_names, has_timed_steps, read_run
 from stepscope.analyses.diff.step_change import RunTiming, StepChange, step_change
-from stepscope.analyses.table import Data
-from stepscope.analyses.timings import CONFIDENCE
+from stepscope.analyses.timings import CONFIDENCE, Verdict
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.results import Warnings
 from stepscope.contract.warnings import (
     BUSY_MACHINE,
     BUSY_RUN_LEFT_OUT,
@@ -30,10 +30,56 @@ from stepscope.contract.warnings import (
     code_for,
     warning,
 )
-from stepscope.store.database import Database, Row
+from stepscope.store.database import Database
 
+SideName = Literal["before", "after"]
+SIDES: tuple[SideName, ...] = get_args(SideName)
+_TABLES: tuple[PartTable, ...] = get_args(PartTable)
 _NO_STEPS = Scope(None, 0, 0)
 _SHARE_OF_A_CAUSE = 0.25
+
+
+class DiffSide(TypedDict):
+    """The runs of one side. Figures of steps are null if it has none."""
+
+    sources: Annotated[list[str], "The runs that were compared"]
+    runs: Annotated[int, "How many they are"]
+    steps: Annotated[int | None, "Their steady steps, in all"]
+    step_ns: Annotated[int | None, "The runs' median steps, averaged"]
+    step_mean_ns: Annotated[int | None, "The runs' mean steps, averaged"]
+    run_means_ns: Annotated[list[int], "Each run's mean step"]
+
+
+class GateOutcome(TypedDict):
+    """The outcome of `--fail-above`."""
+
+    threshold: Annotated[float, "The slowdown that is allowed, as a share"]
+    status: Annotated[Literal["failed", "passed", "not_judged"], "It fails if the whole interval lies above that"]
+
+
+class DiffResult(PartTables):
+    """The result of `stepscope diff`. Changes are shares of the step before, so that 0.2 is 20% slower."""
+
+    verdict: Annotated[Verdict, "`no_change` if the interval includes zero, and `unknown` without an interval"]
+    change: Annotated[float | None, "The estimated change of the mean step"]
+    change_low: Annotated[float | None, "The low end of its interval"]
+    change_high: Annotated[float | None, "The high end of its interval"]
+    change_ns: Annotated[int | None, "`change` as time"]
+    change_low_ns: Annotated[int | None, "`change_low` as time"]
+    change_high_ns: Annotated[int | None, "`change_high` as time"]
+    confidence: Annotated[float, "The interval's confidence"]
+    measured_change: Annotated[float | None, "The ratio of the mean steps, less 1, drift included"]
+    rest_change: Annotated[float | None, "How the unchanged parts moved, where they narrowed the interval"]
+    alternated: Annotated[bool | None, "Whether the sides took turns"]
+    gate: Annotated[GateOutcome | None, "[The gate](diff.md#the-gate), if a threshold was given"]
+    comparable: Annotated[bool, "Whether nothing but the program is known to differ"]
+    per_step: Annotated[bool, "Whether times and calls are per step, and not totals over each capture"]
+    before: Annotated[DiffSide, "The runs before"]
+    after: Annotated[DiffSide, "The runs after"]
+    causes: Annotated[dict[PartTable, PartChange | None], "Each table's first row to stand out by 1/4 of the change"]
+    memory: Annotated[MemoryChange, "How memory changed"]
+    total_rows: Annotated[dict[PartTable, int], "Each table's number of rows before `--limit`"]
+    warnings: Warnings
 
 
 class NamedRun(NamedTuple):
@@ -41,98 +87,75 @@ class NamedRun(NamedTuple):
     database: Database
 
 
-def diff(before: Sequence[NamedRun], after: Sequence[NamedRun], threshold: float | None) -> Data:
-    sides = [[(source, _scope(source.database)) for source in side] for side in (before, after)]
-    stepless = [source.name for side in sides for source, scope in side if not scope.kind]
-    per_step = all(any(scope.kind for _, scope in side) for side in sides)
+_Side = list[tuple[NamedRun, Scope]]
+
+
+def diff(before: Sequence[NamedRun], after: Sequence[NamedRun], threshold: float | None) -> DiffResult:
+    # Runs without steps and runs on a busy machine are left out, unless that would leave a side empty.
+    sides: list[_Side] = [[(run, _timed_scope(run.database)) for run in side] for side in (before, after)]
+    stepless = [run.name for side in sides for run, scope in side if not scope.kind]
+    with_steps = [[(run, scope) for run, scope in side if scope.kind] for side in sides]
     busy: dict[str, float] = {}
-    if per_step:
-        sides = [[(source, scope) for source, scope in side if scope.kind] for side in sides]
-        busy = {each.name: share for side in sides for each, scope in side if (share := _taken(each.database, scope))}
-    undisturbed = [[(source, scope) for source, scope in side if source.name not in busy] for side in sides]
-    is_judged = all(undisturbed)
-    sides = undisturbed if is_judged else sides
-    settings = [[read_setup(source.database, scope) for source, scope in side] for side in sides]
-    old, new = ([read_run(each.database, scope if per_step else _NO_STEPS) for each, scope in side] for side in sides)
+    if per_step := all(with_steps):
+        sides = with_steps
+        busy = {
+            run.name: share for side in sides for run, scope in side if (share := _share_taken(run.database, scope))
+        }
+    undisturbed = [[(run, scope) for run, scope in side if run.name not in busy] for side in sides]
+    if is_judged := all(undisturbed):
+        sides = undisturbed
+
+    unlike = differences(*([read_setup(run.database, scope) for run, scope in side] for side in sides))
+    old, new = ([read_run(run.database, scope if per_step else _NO_STEPS) for run, scope in side] for side in sides)
     old = align_names(old, new)
     timings = [[run.timing for run in side if run.timing] for side in (old, new)]
+    old_side, new_side = map(_describe, sides, timings)
     measured = step_change(*timings)
     change = measured if is_judged else None
-    described = [_side([source for source, _ in side], timed) for side, timed in zip(sides, timings, strict=True)]
-    tables, memory = part_tables(old, new), memory_change(old, new)
-    verdict, unlike = _verdict(change, described[0]["step_mean_ns"]), differences(*settings)
-    return {
-        **verdict,
-        "gate": None if threshold is None else gate(change, threshold),
-        "comparable": not unlike,
-        "per_step": per_step,
-        **dict(zip(SIDES, described, strict=True)),
-        "causes": _causes(verdict, tables),
-        **tables,
-        "memory": memory,
-        "total_rows": {name: len(rows) for name, rows in tables.items()},
-        "warnings": busy_runs(busy, is_judged)
-        + unlike
-        + missing_steps(measured, stepless, per_step)
-        + uneven_steps(change, *described)
-        + one_sided(old, new)
-        + ([] if threshold is None else gate_warnings(change, threshold))
-        + of_the_runs(old, new),
-    }
-
-
-def limit_rows(result: Data, limit: int | None) -> Data:
-    memory = result["memory"] | {name: result["memory"][name][:limit] for name in ("categories", "modules")}
-    return result | {name: result[name][:limit] for name in result["total_rows"]} | {"memory": memory}
-
-
-def _scope(database: Database) -> Scope:
-    scope = main_scope(database)
-    return scope if has_timed_steps(database, scope) else _NO_STEPS
-
-
-def _taken(database: Database, scope: Scope) -> float:
-    """The most that a busy machine took from any of a run's processes, or 0."""
-    return max(share_taken_by_others(database, scope, each) or 0 for each in database.rows("FROM processes"))
-
-
-def _side(sources: list[NamedRun], timings: list[RunTiming]) -> Row:
-    means = [float(run.steps.mean()) for run in timings]
-    return {
-        "sources": [source.name for source in sources],
-        "runs": len(sources),
-        "steps": sum(len(run.steps) for run in timings) if timings else None,
-        "step_ns": round(fmean(float(np.median(run.steps)) for run in timings)) if timings else None,
-        "step_mean_ns": round(fmean(means)) if timings else None,
-        "run_means_ns": [round(mean) for mean in means],
-    }
-
-
-def _verdict(change: StepChange | None, step_ns: int) -> Row:
-    shares = {"change": "estimate", "change_low": "low", "change_high": "high"}
+    step_ns = old_side["step_mean_ns"] or 0
+    tables = part_tables(old, new)
     return {
         "verdict": change.verdict if change else "unknown",
-        **{key: change and getattr(change, field) for key, field in shares.items()},
-        **{f"{key}_ns": change and round(step_ns * getattr(change, field)) for key, field in shares.items()},
+        "change": change.estimate if change else None,
+        "change_low": change.low if change else None,
+        "change_high": change.high if change else None,
+        "change_ns": round(step_ns * change.estimate) if change else None,
+        "change_low_ns": round(step_ns * change.low) if change else None,
+        "change_high_ns": round(step_ns * change.high) if change else None,
         "confidence": CONFIDENCE,
-        "measured_change": change and change.measured,
-        "rest_change": change and change.rest,
-        "alternated": change and change.alternated,
+        "measured_change": change.measured if change else None,
+        "rest_change": change.rest if change else None,
+        "alternated": change.alternated if change else None,
+        "gate": None if threshold is None else _gate(change, threshold),
+        "comparable": not unlike,
+        "per_step": per_step,
+        "before": old_side,
+        "after": new_side,
+        "causes": {name: _cause(tables[name], change, step_ns) for name in _TABLES},
+        **tables,
+        "memory": memory_change(old, new),
+        "total_rows": {name: len(tables[name]) for name in _TABLES},
+        "warnings": [
+            *_busy_runs(busy, is_judged),
+            *unlike,
+            *_missing_steps(measured, stepless, per_step),
+            *_uneven_steps(change, old_side["step_ns"], new_side["step_ns"]),
+            *_one_sided_tables(old, new),
+            *_inconclusive_gate(change, threshold),
+            *_warnings_of_the_runs(old, new),
+        ],
     }
 
 
-def _causes(verdict: Row, tables: dict[str, list[Row]]) -> Row:
-    """Of each table, the row that stands out most in the verdict's direction, if it is large enough to matter."""
-    if verdict["verdict"] not in ("slower", "faster"):
-        return dict.fromkeys(tables)
-
-    def explains(row: Row) -> bool:
-        return bool(row["stands_out"] and row["change_ns"] / (verdict["change_ns"] or 1) >= _SHARE_OF_A_CAUSE)
-
-    return {name: next(filter(explains, rows), None) for name, rows in tables.items()}
-
-
-# MERGED The rule of `--fail-above`.
+def limit_rows(result: DiffResult, limit: int | None) -> DiffResult:
+    memory = result["memory"]
+    limited: DiffResult = {
+        **result,
+        "memory": {**memory, "categories": memory["categories"][:limit], "modules": memory["modules"][:limit]},
+    }
+    for name in _TABLES:
+        limited[name] = result[name][:limit]
+    return limited
 
 
 def parse_threshold(given: str | float) -> float:
@@ -151,28 +174,43 @@ def parse_threshold(given: str | float) -> float:
     return share
 
 
-def gate(change: StepChange | None, threshold: float) -> Row:
-    """It fails only if the whole interval lies above the threshold."""
-    status = "not_judged" if change is None else "failed" if change.low > threshold else "passed"
-    return {"threshold": threshold, "status": status}
+def _timed_scope(database: Database) -> Scope:
+    scope = main_scope(database)
+    return scope if has_timed_steps(database, scope) else _NO_STEPS
 
 
-def gate_warnings(change: StepChange | None, threshold: float) -> list[Row]:
-    if change is None or not change.low <= threshold < change.high:
-        return []
-    message = (
-        f"The gate passed, but a slowdown of up to {change.high:.1%} cannot be ruled out. "
-        "More runs, with the sides taking turns, narrow the interval."
-    )
-    return [warning(GATE_INCONCLUSIVE, message)]
+def _share_taken(database: Database, scope: Scope) -> float:
+    """Return the largest share of its computing time that a busy machine took from any process, or 0."""
+    return max(share_taken_by_others(database, scope, each) or 0 for each in database.rows("FROM processes"))
 
 
-# MERGED What limits a comparison of runs that are otherwise alike.
+def _describe(side: _Side, timings: list[RunTiming]) -> DiffSide:
+    means = [float(run.steps.mean()) for run in timings]
+    return {
+        "sources": [run.name for run, _ in side],
+        "runs": len(side),
+        "steps": sum(len(run.steps) for run in timings) if timings else None,
+        "step_ns": round(fmean(float(np.median(run.steps)) for run in timings)) if timings else None,
+        "step_mean_ns": round(fmean(means)) if timings else None,
+        "run_means_ns": [round(mean) for mean in means],
+    }
 
-_NOUNS = {"modules": "modules", "ops": "operators", "lines": "lines"}
+
+def _gate(change: StepChange | None, threshold: float) -> GateOutcome:
+    if change is None:
+        return {"threshold": threshold, "status": "not_judged"}
+    return {"threshold": threshold, "status": "failed" if change.low > threshold else "passed"}
 
 
-def missing_steps(change: StepChange | None, stepless: list[str], per_step: bool) -> list[Row]:
+def _cause(rows: list[PartChange], change: StepChange | None, step_ns: int) -> PartChange | None:
+    """Return the first row that stands out in the verdict's direction, and is large enough to matter."""
+    if change is None or change.verdict == "no_change":
+        return None
+    change_ns = round(step_ns * change.estimate) or 1
+    return next((row for row in rows if row["stands_out"] and row["change_ns"] / change_ns >= _SHARE_OF_A_CAUSE), None)
+
+
+def _missing_steps(change: StepChange | None, stepless: list[str], per_step: bool) -> list[WarningRow]:
     names = ", ".join(dict.fromkeys(stepless))
     if not per_step:
         message = (
@@ -187,7 +225,7 @@ def missing_steps(change: StepChange | None, stepless: list[str], per_step: bool
     return found
 
 
-def busy_runs(shares: dict[str, float], is_judged: bool) -> list[Row]:
+def _busy_runs(shares: dict[str, float], is_judged: bool) -> list[WarningRow]:
     """`shares` has, by the name of each run on a busy machine, how much of its computing time was taken."""
     if not shares:
         return []
@@ -198,10 +236,10 @@ def busy_runs(shares: dict[str, float], is_judged: bool) -> list[Row]:
     return [warning(BUSY_MACHINE, message, len(shares))]
 
 
-def uneven_steps(change: StepChange | None, before: Row, after: Row) -> list[Row]:
-    if change is None or change.verdict == "no_change":
+def _uneven_steps(change: StepChange | None, old_median: int | None, new_median: int | None) -> list[WarningRow]:
+    if not (change and old_median and new_median) or change.verdict == "no_change":
         return []
-    if (after["step_ns"] / before["step_ns"] - 1) / change.measured > 0.5:
+    if (new_median / old_median - 1) / change.measured > 0.5:
         return []
     message = (
         "The mean moved much more than the median, so the change is in a few steps, as with a cost that comes every "
@@ -210,17 +248,27 @@ def uneven_steps(change: StepChange | None, before: Row, after: Row) -> list[Row
     return [warning(FEW_STEPS_CHANGED, message)]
 
 
-def one_sided(before: list[RunFigures], after: list[RunFigures]) -> list[Row]:
+def _one_sided_tables(before: list[RunFigures], after: list[RunFigures]) -> list[WarningRow]:
     found = []
-    for table, noun in _NOUNS.items():
+    for table, noun in (("modules", "modules"), ("ops", "operators"), ("lines", "lines")):
         had, has = (any(getattr(run, table) for run in side) for side in (before, after))
         if had != has:
-            message = f"Only the runs {SIDES[has]} recorded {noun}, so those are not compared."
+            message = f"Only the runs {'after' if has else 'before'} recorded {noun}, so those are not compared."
             found.append(warning(code_for(NOTHING_TO_COMPARE, table), message))
     return found
 
 
-def of_the_runs(before: list[RunFigures], after: list[RunFigures]) -> list[Row]:
+def _inconclusive_gate(change: StepChange | None, threshold: float | None) -> list[WarningRow]:
+    if change is None or threshold is None or not change.low <= threshold < change.high:
+        return []
+    message = (
+        f"The gate passed, but a slowdown of up to {change.high:.1%} cannot be ruled out. "
+        "More runs, with the sides taking turns, narrow the interval."
+    )
+    return [warning(GATE_INCONCLUSIVE, message)]
+
+
+def _warnings_of_the_runs(before: list[RunFigures], after: list[RunFigures]) -> list[WarningRow]:
     counts: Counter[tuple[str, str]] = Counter()
     for name, side in zip(SIDES, (before, after), strict=True):
         for row in (row for run in side for row in run.warnings):

@@ -1,58 +1,165 @@
-"""The phases, modules, operators and lines of both sides, with those that explain most first."""
+"""The phases, lines, modules, operators and memory of both sides, with the parts that explain most first."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Literal, NamedTuple, NotRequired, TypedDict
 
 from stepscope.analyses.diff.runs import RunFigures
-from stepscope.analyses.diff.step_change import contrast
-from stepscope.store.database import Row
+from stepscope.analyses.diff.step_change import Key, contrast
+from stepscope.analyses.memory.history import OwnerRow
+from stepscope.contract.units import module_name
 
-Side = list[list[Row]]  # the rows of each run
+PartTable = Literal["phases", "modules", "device_modules", "ops", "device_ops", "lines"]
 
 
-def part_tables(before: list[RunFigures], after: list[RunFigures]) -> dict[str, list[Row]]:
+class _Label(TypedDict):
+    name: Annotated[str, "The part's name"]
+    model: NotRequired[Annotated[str, "A module's model"]]
+    path: NotRequired[Annotated[str, "A module's path"]]
+    type: NotRequired[Annotated[str | None, "A module's class"]]
+    file: NotRequired[Annotated[str, "A function's file"]]
+    function: NotRequired[Annotated[str, "A function's name"]]
+    line: NotRequired[Annotated[int, "The line of a function that changed most"]]
+
+
+class PartChange(_Label):
+    """One phase, function, module or operator on both sides, per step."""
+
+    before_ns: Annotated[int, "Its time before"]
+    after_ns: Annotated[int, "Its time after"]
+    change_ns: Annotated[int, "The difference"]
+    excess_ns: Annotated[int, "The change, less what the rest of its table did"]
+    stands_out: Annotated[bool, "Whether it moved against the rest of its table, which drift does not do"]
+    status: Annotated[Literal["both", "new", "gone"], "Which sides have it"]
+    before_calls: Annotated[float | None, "A module's or operator's calls before"]
+    after_calls: Annotated[float | None, "Its calls after"]
+
+
+class PartTables(TypedDict):
+    """In each table, the parts that stand out come first, and then the largest changes."""
+
+    phases: Annotated[list[PartChange], "Phases, from the steady steps"]
+    modules: Annotated[list[PartChange], "Modules by self time on the host, Python and sleeps included, in the window"]
+    device_modules: Annotated[list[PartChange], "Modules by self time on the device, in the window"]
+    ops: Annotated[list[PartChange], "Operators by self time on the host, in the window"]
+    device_ops: Annotated[list[PartChange], "Operators by self time on the device, in the window"]
+    lines: Annotated[list[PartChange], "Functions of your own code, from the steady steps"]
+
+
+class SizeChange(TypedDict):
+    """A size on both sides, as the mean over each side's runs."""
+
+    before_bytes: Annotated[int | None, "The size before"]
+    after_bytes: Annotated[int | None, "The size after"]
+    change_bytes: Annotated[int | None, "The difference"]
+
+
+class OwnerChange(SizeChange):
+    """One category's or module's part of the peak on both sides."""
+
+    name: Annotated[str, "The category or module"]
+
+
+class MemoryChange(TypedDict):
+    """How memory changed."""
+
+    peak: Annotated[SizeChange, "The peak of tensors"]
+    resident: Annotated[SizeChange, "The peak of the process's resident memory"]
+    categories: Annotated[list[OwnerChange], "Categories whose part of the peak changed, the largest change first"]
+    modules: Annotated[list[OwnerChange], "Modules whose part of the peak changed, the largest change first"]
+
+
+class _Part(NamedTuple):
+    label: _Label
+    time_ns: float
+    calls: float | None = None
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """A module that became another class is still the same part."""
+        return tuple(value for name, value in self.label.items() if name != "type")
+
+
+_Sides = Sequence[Sequence[RunFigures]]
+
+
+def part_tables(before: list[RunFigures], after: list[RunFigures]) -> PartTables:
     sides = (before, after)
-    phases = [[[{"name": name, "ns": ns} for name, ns in run.phases.items()] for run in side] for side in sides]
-    modules = [[[_named_module(row) for row in run.modules] for run in side] for side in sides]
-    ops = [[run.ops for run in side] for side in sides]
     return {
-        "phases": _table(phases, "ns", ("name",)),
-        "modules": _table(modules, "self_ns", ("name", "model", "path"), ("type",)),
-        "device_modules": _table(modules, "self_device_ns", ("name", "model", "path"), ("type",)),
-        "ops": _table(ops, "self_cpu_ns", ("name",)),
-        "device_ops": _table(ops, "self_device_ns", ("name",)),
-        "lines": _lines([[run.lines for run in side] for side in sides]),
+        "phases": _table(sides, lambda run: [_Part({"name": name}, ns) for name, ns in run.phases.items()]),
+        "modules": _table(sides, lambda run: _modules(run, on_device=False)),
+        "device_modules": _table(sides, lambda run: _modules(run, on_device=True)),
+        "ops": _table(sides, lambda run: [_Part({"name": op.name}, op.host_ns, op.calls) for op in run.ops]),
+        "device_ops": _table(sides, lambda run: [_Part({"name": op.name}, op.device_ns, op.calls) for op in run.ops]),
+        "lines": _function_table(sides),
     }
 
 
-def module_label(model: str, path: str) -> str:
-    return f"{model}.{path}" if path else model
+def memory_change(before: list[RunFigures], after: list[RunFigures]) -> MemoryChange:
+    sides = (before, after)
+    return {
+        "peak": _size_change(*([run.peak_bytes for run in side] for side in sides)),
+        "resident": _size_change(*([run.resident_bytes for run in side] for side in sides)),
+        "categories": _owner_changes(sides, lambda row: row["category"]),
+        "modules": _owner_changes(
+            sides, lambda row: row["model"] and module_name(row["model"], row["module"] or "", None)
+        ),
+    }
 
 
-def _named_module(row: Row) -> Row:
-    return row | {"name": module_label(row["model"], row["path"])}
+def _modules(run: RunFigures, on_device: bool) -> list[_Part]:
+    return [
+        _Part(
+            {"name": module_name(model, path, None), "model": model, "path": path, "type": kind},
+            device_ns if on_device else host_ns,
+            calls,
+        )
+        for model, path, kind, calls, host_ns, device_ns in run.modules
+    ]
 
 
-def _table(sides: list[Side], measure: str, identity: tuple[str, ...], shown: tuple[str, ...] = ()) -> list[Row]:
-    """A run that did not record this measure is left out, and without it on both sides there is no table."""
-    sides = [[run for run in side if any(row[measure] for row in run)] for side in sides]
-    if not all(sides):
+def _function_table(sides: _Sides) -> list[PartChange]:
+    """An edit renumbers lines, so functions are compared, and each points at its line that changed most."""
+
+    def functions(run: RunFigures) -> list[_Part]:
+        return [
+            _Part({"name": f"{file}:{function}", "file": file, "function": function}, time_ns)
+            for file, function, _, time_ns in run.lines
+        ]
+
+    growth: dict[tuple[str, str], dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    for sign, side in zip((-1, 1), sides, strict=True):
+        for each in (each for run in side for each in run.lines):
+            growth[each.file, each.function][each.line] += sign * each.time_ns / len(side)
+    rows = _table(sides, functions)
+    for row in rows:
+        by_line = growth[row["file"], row["function"]]
+        row["line"] = (max if row["change_ns"] >= 0 else min)(by_line, key=by_line.__getitem__)
+    return rows
+
+
+def _table(sides: _Sides, parts_of: Callable[[RunFigures], list[_Part]]) -> list[PartChange]:
+    """A run that recorded no time for these parts is left out. If that leaves a side empty, so is the table."""
+    before, after = ([run for run in map(parts_of, side) if any(part.time_ns for part in run)] for side in sides)
+    if not (before and after):
         return []
-    latest = {_key(row, identity): row for side in sides for run in side for row in run}
-    before, after = ([_sums(run, identity, measure) for run in side] for side in sides)
-    old_calls, new_calls = ([_sums(run, identity, "calls") for run in side] for side in sides)
-    parts, rows = contrast(before, after), []
+    latest = {part.key: part for run in before + after for part in run}
+    old_times, new_times = (
+        [_sums((each.key, each.time_ns) for each in run) for run in side] for side in (before, after)
+    )
+    old_calls, new_calls = ([_sums((each.key, each.calls) for each in run) for run in side] for side in (before, after))
+    parts = contrast(old_times, new_times)
     means = zip(parts.before.mean(axis=0).tolist(), parts.after.mean(axis=0).tolist(), strict=True)
+    rows: list[PartChange] = []
     for key, (old, new), excess, stands_out in zip(parts.keys, means, parts.excess, parts.stands_out, strict=True):
         if not old and not new:
             continue
-        in_before, in_after = (any(key in run for run in side) for side in (before, after))
-        has_calls = "calls" in latest[key]
+        in_before, in_after = (any(key in run for run in side) for side in (old_times, new_times))
+        has_calls = latest[key].calls is not None
         rows.append(
-            {name: latest[key][name] for name in (*identity, *shown)}
-            | {
+            {
+                **latest[key].label,
                 "before_ns": round(old),
                 "after_ns": round(new),
                 "change_ns": round(new) - round(old),
@@ -67,65 +174,27 @@ def _table(sides: list[Side], measure: str, identity: tuple[str, ...], shown: tu
     return sorted(rows, key=lambda row: (not row["stands_out"], -abs(row["change_ns"]), row["name"]))
 
 
-def _key(row: Row, identity: tuple[str, ...]) -> tuple[Any, ...]:
-    return tuple(row[name] for name in identity)
-
-
-def _sums(rows: list[Row], identity: tuple[str, ...], measure: str) -> dict[tuple[Any, ...], float]:
-    sums: dict[tuple[Any, ...], float] = defaultdict(float)
-    for row in rows:
-        sums[_key(row, identity)] += row.get(measure) or 0
+def _sums(amounts: Iterable[tuple[Key, float | None]]) -> dict[Key, float]:
+    sums: dict[Key, float] = defaultdict(float)
+    for key, amount in amounts:
+        sums[key] += amount or 0
     return sums
 
 
-def _lines(sides: list[Side]) -> list[Row]:
-    """An edit renumbers lines, so functions are compared, and each points at its line that changed most."""
-    growth: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
-    for sign, side in zip((-1, 1), sides, strict=True):
-        for row in (row for run in side for row in run):
-            growth[row["file"], row["function"]][row["line"]] += sign * row["time_ns"] / len(side)
-    named = [[[row | {"name": f"{row['file']}:{row['function']}"} for row in run] for run in side] for side in sides]
-    rows = _table(named, "time_ns", ("name", "file", "function"))
-    for row in rows:
-        by_line = growth[row["file"], row["function"]]
-        row["line"] = (max if row["change_ns"] >= 0 else min)(by_line, key=by_line.__getitem__)
-    return rows
-
-
-# MERGED Did the peak of memory change, and whose part of it?
-
-
-def memory_change(before: list[RunFigures], after: list[RunFigures]) -> Row:
-    sides = (before, after)
-    return {
-        "peak": _change(*([run.memory["peak_bytes"] for run in side] for side in sides)),
-        "resident": _change(*([run.memory["resident_bytes"] for run in side] for side in sides)),
-        "categories": _owners(sides, lambda row: row["category"]),
-        "modules": _owners(sides, lambda row: row["model"] and module_label(row["model"], row["module"])),
-    }
-
-
-def _change(before: Sequence[int | None], after: Sequence[int | None]) -> Row:
+def _size_change(before: Sequence[float | None], after: Sequence[float | None]) -> SizeChange:
     known = ([size for size in side if size is not None] for side in (before, after))
     old, new = (round(fmean(sizes)) if sizes else None for sizes in known)
     return {"before_bytes": old, "after_bytes": new, "change_bytes": None if old is None or new is None else new - old}
 
 
-def _owners(sides: Sequence[list[RunFigures]], name_of: Callable[[Row], str | None]) -> list[Row]:
-    """Those whose part of the peak changed, the largest change first."""
+def _owner_changes(sides: _Sides, name_of: Callable[[OwnerRow], str | None]) -> list[OwnerChange]:
     before, after = (
-        [_held(run.memory["owners"], name_of) for run in side if run.memory["owners"] is not None] for side in sides
+        [_sums((name_of(row), row["bytes"]) for row in run.owners) for run in side if run.owners is not None]
+        for side in sides
     )
-    names = {name for run in (*before, *after) for name in run}
-    rows = [{"name": name} | _change([run[name] for run in before], [run[name] for run in after]) for name in names]
-    return sorted(
-        (row for row in rows if row["change_bytes"]), key=lambda row: (-abs(row["change_bytes"]), row["name"])
-    )
-
-
-def _held(owners: list[Row], name_of: Callable[[Row], str | None]) -> Counter[str]:
-    held: Counter[str] = Counter()
-    for row in owners:
-        if name := name_of(row):
-            held[name] += row["bytes"]
-    return held
+    rows: list[OwnerChange] = [
+        {"name": name, **_size_change([run.get(name, 0) for run in before], [run.get(name, 0) for run in after])}
+        for name in {name for run in before + after for name in run if name}
+    ]
+    rows.sort(key=lambda row: (-abs(row["change_bytes"] or 0), row["name"]))
+    return [row for row in rows if row["change_bytes"]]

@@ -1,4 +1,8 @@
-"""Which parts moved against the rest? Drift slows every part alike, and a regression does not."""
+"""By how much did the mean step change, and is that more than noise? docs/diff.md explains the method.
+
+Drift slows every part of a step alike, and a regression does not. So where some parts moved against the rest, the rest
+serves as a yardstick of the machine's speed, which narrows the interval.
+"""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -6,33 +10,83 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from stepscope.analyses import timings
-from stepscope.analyses.timings import between_runs, unseen_drift
+from stepscope.analyses.timings import Ratio, Verdict, between_runs, is_alternated, unpaired_ratio, unseen_drift
 from stepscope.store.arrays import Array
 
-Key = TypeVar("Key", bound=Hashable)
-
-# Stricter than the verdict's, because many parts are tried.
+# This is stricter than the verdict's confidence, because many parts are tried.
 _PART_CONFIDENCE = 0.99
 _NOTABLE_SHARE = 0.02
 _NEARLY_HALF = 0.4
 # Drift is not quite uniform: it spares a sleep, and slows memory-bound work more than arithmetic.
 _DRIFT_AMONG_PARTS = 0.1
-# Added to every part before logarithms are taken, so that one which is absent or tiny has a finite ratio.
+# This is added to every part before logarithms are taken, so that one which is absent or tiny has a finite ratio.
 _PADDING_SHARE = 0.002
+_ENOUGH_FOR_A_YARDSTICK = 0.2
+_DRIFT_LEFT_BY_A_YARDSTICK = 0.25
+
+Key = TypeVar("Key", bound=Hashable)
+# A part of a step is a phase with a model and a module's path, or with None for the remainder of that phase.
+StepPart = tuple[str, tuple[str, str] | None]
+
+
+class RunTiming(NamedTuple):
+    """One run's step times in order, and its mean step in parts."""
+
+    steps: Array
+    parts: dict[StepPart, float]
+    start_ns: int
+
+
+class StepChange(NamedTuple):
+    """Each figure is a share of the step before, so that 0.2 is 20% slower."""
+
+    measured: float
+    estimate: float
+    low: float
+    high: float
+    rest: float | None  # how the unchanged parts moved, if they narrowed the interval
+    alternated: bool
+
+    @property
+    def verdict(self) -> Verdict:
+        return Ratio(1 + self.estimate, 1 + self.low, 1 + self.high).verdict
 
 
 class Contrast(NamedTuple, Generic[Key]):
-    """Arrays have a column per key, and `before` and `after` a row per run."""
+    """How each part moved against the rest. Arrays have a column per key, and `before` and `after` a row per run."""
 
     keys: list[Key]
     before: Array
     after: Array
-    excess: Array  # the change less what the common factor explains
+    excess: Array  # the change, less what the common factor explains
     stands_out: Array
 
 
+def step_change(before: Sequence[RunTiming], after: Sequence[RunTiming]) -> StepChange | None:
+    """Return None if a side has too few steps for an interval."""
+    alternated = is_alternated([run.start_ns for run in before], [run.start_ns for run in after])
+    whole = unpaired_ratio([run.steps for run in before], [run.steps for run in after], alternated)
+    if whole is None:
+        return None
+    measured, noise, margin = whole
+    estimate, low, high, rest = measured, measured - margin, measured + margin, None
+
+    parts = contrast([run.parts for run in before], [run.parts for run in after])
+    own, own_margin = _against_the_rest(parts)
+    if abs(own) > own_margin and _really_moved(parts, own, margin):
+        least, most = own - own_margin, own + own_margin
+        if min(len(before), len(after)) > 1 and abs(measured - own) <= margin:
+            estimate = own
+        else:
+            # The rest may really have changed: it moved further than drift does, or one run cannot tell.
+            least, most = min(least, measured - noise), max(most, measured + noise)
+        if least > low or most < high:
+            low, high, rest = max(low, least), min(high, most), math.expm1(measured - own)
+    return StepChange(math.expm1(measured), math.expm1(estimate), math.expm1(low), math.expm1(high), rest, alternated)
+
+
 def contrast(before: Sequence[Mapping[Key, float]], after: Sequence[Mapping[Key, float]]) -> Contrast[Key]:
+    """Find the parts that moved against the rest, given each run's time in each part."""
     keys = list(dict.fromkeys(key for run in (*before, *after) for key in run))
     times = np.array([[run.get(key, 0) for key in keys] for run in (*before, *after)], float)
     old, new = times[: len(before)], times[len(before) :]
@@ -43,10 +97,12 @@ def contrast(before: Sequence[Mapping[Key, float]], after: Sequence[Mapping[Key,
         return Contrast(keys, old, new, change, change != 0)
     logs = np.log(times + _PADDING_SHARE * times.sum(axis=1, keepdims=True).clip(min=1))
     ratios = logs[len(before) :].mean(axis=0) - logs[: len(before)].mean(axis=0)
-    # The median, unless the parts fall into two halves: then the half that moved less is the rest.
-    common = np.clip(0, _quantile(ratios, weights, _NEARLY_HALF), _quantile(ratios, weights, 1 - _NEARLY_HALF))
+    # The common factor is the median, unless the parts fall into two halves: then it is the half that moved less.
+    common = np.clip(
+        0, _weighted_quantile(ratios, weights, _NEARLY_HALF), _weighted_quantile(ratios, weights, 1 - _NEARLY_HALF)
+    )
     moved = np.abs(ratios - common)
-    speeds = np.average(logs, axis=1, weights=weights * (moved <= _quantile(moved, weights, _NEARLY_HALF)))
+    speeds = np.average(logs, axis=1, weights=weights * (moved <= _weighted_quantile(moved, weights, _NEARLY_HALF)))
     level_old, level_new = np.split(logs - speeds[:, None], [len(before)])
     scatter = between_runs(level_old, level_new, _PART_CONFIDENCE)
     margin = np.hypot(scatter, unseen_drift(len(old), len(new)) + _DRIFT_AMONG_PARTS)
@@ -55,84 +111,30 @@ def contrast(before: Sequence[Mapping[Key, float]], after: Sequence[Mapping[Key,
     return Contrast(keys, old, new, excess, (moved > margin) & (np.abs(excess) >= _NOTABLE_SHARE * expected.sum()))
 
 
-def _quantile(values: Array, weights: Array, share: float) -> float:
+def _weighted_quantile(values: Array, weights: Array, share: float) -> float:
     order = np.argsort(values, kind="stable")
     reached = np.cumsum(weights[order])
     return float(values[order][np.searchsorted(reached, share * reached[-1])])
 
 
-# MERGED By how much did the mean step change, and is that more than noise? docs/diff.md explains the method.
+def _really_moved(parts: Contrast[StepPart], direction: float, margin: float) -> bool:
+    """Tell whether the parts that stand out moved further than drift does.
 
-Part = tuple[str, tuple[str, str] | None]  # a phase, and a module in it or the remainder
-
-_ENOUGH_FOR_A_YARDSTICK = 0.2
-_DRIFT_LEFT_BY_A_YARDSTICK = 0.25
-
-
-class RunTiming(NamedTuple):
-    """One run: its steps' times in order, and the mean step in parts."""
-
-    steps: Array
-    parts: dict[Part, float]
-    start_ns: int
-
-
-class StepChange(NamedTuple):
-    """Shares of the step before: 0.2 is 20% slower."""
-
-    measured: float
-    estimate: float
-    low: float
-    high: float
-    rest: float | None  # how the unchanged parts moved, if they narrowed the interval
-    alternated: bool
-
-    @property
-    def verdict(self) -> str:
-        return "slower" if self.low > 0 else "faster" if self.high < 0 else "no_change"
-
-
-def step_change(before: Sequence[RunTiming], after: Sequence[RunTiming]) -> StepChange | None:
-    """None if a side has fewer than two steps, since nothing then shows how much they vary."""
-    if any(sum(len(run.steps) for run in side) < 2 for side in (before, after)):
-        return None
-    old, new = (np.array([run.steps.mean() for run in side]) for side in (before, after))
-    measured = math.log(new.mean() / old.mean())
-    within = timings.within_runs([run.steps for run in before], [run.steps for run in after])
-    # Scatter between runs includes that within them, but a few runs can agree by luck.
-    seen = max(within, float(timings.between_runs(np.log(old), np.log(new))))
-    alternated = timings.is_alternated([run.start_ns for run in before], [run.start_ns for run in after])
-    margin = math.hypot(seen, timings.unseen_drift(len(old), len(new), alternated))
-    estimate, low, high, rest = measured, measured - margin, measured + margin, None
-
-    parts = contrast([run.parts for run in before], [run.parts for run in after])
-    own, own_margin = _against_the_rest(parts)
-    if abs(own) > own_margin and _really_moved(parts, own, margin):
-        least, most = own - own_margin, own + own_margin
-        if min(len(old), len(new)) > 1 and abs(measured - own) <= margin:
-            estimate = own
-        else:  # the rest may really have changed: it moved further than drift does, or one run cannot tell
-            least, most = min(least, measured - seen), max(most, measured + seen)
-        if least > low or most < high:
-            low, high, rest = max(low, least), min(high, most), math.expm1(measured - own)
-    return StepChange(math.expm1(measured), math.expm1(estimate), math.expm1(low), math.expm1(high), rest, alternated)
-
-
-def _really_moved(parts: Contrast[Part], direction: float, margin: float) -> bool:
-    """Further than drift does. A part that stands still also stands out, when all the others change."""
+    A part that stands still also stands out, when all the others change.
+    """
     old, new = (side.mean(axis=0)[parts.stands_out].sum() for side in (parts.before, parts.after))
     return bool(new > old * math.exp(margin) if direction > 0 else old > new * math.exp(margin))
 
 
-def _against_the_rest(parts: Contrast[Part]) -> tuple[float, float]:
-    """The step's change and its margin, with the parts that moved alike as each run's yardstick of machine speed."""
+def _against_the_rest(parts: Contrast[StepPart]) -> tuple[float, float]:
+    """Return the step's change and its margin, in units of the parts that moved alike."""
     changed = {phase for (phase, _), stands_out in zip(parts.keys, parts.stands_out, strict=True) if stands_out}
     # Whole phases come first: they are timed exactly, and modules' shares only in the window.
     whole_phases = np.array([phase not in changed for phase, _ in parts.keys], bool)
     for rest in (whole_phases, ~parts.stands_out) if changed else ():
         old, new = (side[:, rest].sum(axis=1) / side.sum(axis=1) for side in (parts.before, parts.after))
         if max(old.mean(), new.mean()) >= _ENOUGH_FOR_A_YARDSTICK and old.all() and new.all():
-            scatter = float(timings.between_runs(np.log(old), np.log(new)))
-            left = _DRIFT_LEFT_BY_A_YARDSTICK * timings.unseen_drift(len(old), len(new))
+            scatter = float(between_runs(np.log(old), np.log(new)))
+            left = _DRIFT_LEFT_BY_A_YARDSTICK * unseen_drift(len(old), len(new))
             return float(np.log(old).mean() - np.log(new).mean()), math.hypot(scatter, left)
     return 0.0, math.inf

@@ -1,12 +1,12 @@
-"""The before-and-after page."""
+"""What the before-and-after page shows."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from stepscope.analyses.diff.runs import SIDES
+from stepscope.analyses.diff.comparison import SIDES, DiffResult, SideName
+from stepscope.analyses.diff.parts import PartTable
 from stepscope.analyses.table import Data
 from stepscope.output.html.finding_cards import finding_cards
-from stepscope.output.html.sentences import printed_by
 from stepscope.output.html.tables import PageColumn, table
 from stepscope.output.html.view import Budget, as_notes
 from stepscope.output.text import diff as wording
@@ -26,19 +26,26 @@ _MEMORY = (
     PageColumn("after_bytes", "After", "bytes"),
     PageColumn("change_bytes", "Change", "+bytes", has_bar=True),
 )
-_OF_THE_CHANGE = ("verdict", "change", "change_low", "change_high", "confidence", "per_step")
 
 
-def diff_content(result: Data, summaries: Sequence[Data], is_shared: bool, budget: Budget) -> Data:
-    headline, *details = printed_by(wording.verdict_text, result)
+def diff_content(result: DiffResult, summaries: Sequence[Data], is_shared: bool, budget: Budget) -> Row:
+    headline, *details = (paragraph.text for paragraph in wording.verdict_paragraphs(result))
+    if gate := result["gate"]:
+        details.append(wording.gate_sentence(gate))
     sides = [_side(result, name, summary, is_shared) for name, summary in zip(SIDES, summaries, strict=True)]
     tables = [_parts(result, key, title, budget) for key, title in wording.TITLES.items() if result[key]]
     if rows := wording.memory_rows(result["memory"]):
         tables.append({"title": "Memory", "table": table(rows, _MEMORY, budget.rows)})
-    view = {key: result[key] for key in _OF_THE_CHANGE} | {
+    view = {
+        "verdict": result["verdict"],
+        "change": result["change"],
+        "change_low": result["change_low"],
+        "change_high": result["change_high"],
+        "confidence": result["confidence"],
+        "per_step": result["per_step"],
         "headline": headline,
-        "details": details + ([wording.gate_sentence(result)] if result["gate"] else []),
-        "threshold": result["gate"] and result["gate"]["threshold"],
+        "details": details,
+        "threshold": gate["threshold"] if gate else None,
         "sides": sides,
         "tables": tables,
         "caveat": wording.WINDOW_CAVEAT if result["per_step"] else "Figures are totals over each whole capture.",
@@ -55,27 +62,28 @@ def diff_content(result: Data, summaries: Sequence[Data], is_shared: bool, budge
     }
 
 
-def _side(result: Data, name: str, summary: Data, is_shared: bool) -> Row:
+def _side(result: DiffResult, name: SideName, summary: Data, is_shared: bool) -> Row:
     first, *others = result[name]["sources"]
-    phases = {row["name"]: row[f"{name}_ns"] for row in result["phases"]}
+    phases = {row["name"]: row["before_ns"] if name == "before" else row["after_ns"] for row in result["phases"]}
     return {
         "title": name.title(),
-        "name": Path(first).resolve().name + f" and {len(others)} more" * bool(others),
+        "name": Path(first).resolve().name + (f" and {len(others)} more" if others else ""),
         "phases": [phases.get(phase, 0) for phase in PHASES],
         "run_means_ns": result[name]["run_means_ns"],
         "findings": finding_cards(Path(first), summary, is_shared, {}),
     }
 
 
-def _parts(result: Data, key: str, title: str, budget: Budget) -> Row:
+def _parts(result: DiffResult, key: PartTable, title: str, budget: Budget) -> Row:
     rows = [
-        row
-        | {
-            "label": wording.part_label(key, row),
-            "calls": wording.calls_text(row),
+        {
+            **row,
+            "label": wording.part_label(row),
+            "before_ns": None if row["status"] == "new" else row["before_ns"],
+            "after_ns": None if row["status"] == "gone" else row["after_ns"],
             "stands_out": row["stands_out"] or None,
+            "calls": wording.calls_text(row),
         }
-        | {"new": {"before_ns": None}, "gone": {"after_ns": None}}.get(row["status"], {})
         for row in result[key]
     ]
     label = PageColumn("label", title, "phase" if key == "phases" else "code")

@@ -1,14 +1,16 @@
 """A comparison as text, and as the one table that CSV needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from stepscope.analyses.table import Data
+from stepscope.analyses.diff.comparison import SIDES, DiffResult, GateOutcome
+from stepscope.analyses.diff.parts import MemoryChange, OwnerChange, PartChange, PartTable, SizeChange
+from stepscope.contract.results import TableResult
 from stepscope.contract.units import UNKNOWN, counted, duration, location, module_name, size
-from stepscope.contract.warnings import BUSY_MACHINE
+from stepscope.contract.warnings import BUSY_MACHINE, has_warning
 from stepscope.output.document import BLANK, Document, Paragraph, TextColumn, TextTable
 from stepscope.store.database import Row
 
-TITLES = {
+TITLES: dict[PartTable, str] = {
     "phases": "Phase",
     "lines": "Function, at the line that changed most",
     "modules": "Module, by self time",
@@ -16,67 +18,145 @@ TITLES = {
     "ops": "Operator, by self time",
     "device_ops": "Operator, by device time",
 }
-_OF_THE_WINDOW = ("modules", "device_modules", "ops", "device_ops")
+_OF_THE_WINDOW: tuple[PartTable, ...] = ("modules", "device_modules", "ops", "device_ops")
 WINDOW_CAVEAT = (
     "Modules and operators are timed under a profiler, which slows steps: they show where the change is, and need not "
     "add up to it."
 )
 _CSV_COLUMNS = [
-    *("section", "name", "line", "status", "stands_out", "before_ns", "after_ns", "change_ns", "change_low_ns"),
-    *("change_high_ns", "excess_ns", "before_calls", "after_calls", "before_bytes", "after_bytes", "change_bytes"),
+    "section",
+    "name",
+    "line",
+    "status",
+    "stands_out",
+    "before_ns",
+    "after_ns",
+    "change_ns",
+    "change_low_ns",
+    "change_high_ns",
+    "excess_ns",
+    "before_calls",
+    "after_calls",
+    "before_bytes",
+    "after_bytes",
+    "change_bytes",
 ]
+_VERDICTS = {"slower": "Slower", "faster": "Faster", "no_change": "No change beyond noise"}
 
 
-def diff_text(data: Data) -> Document:
-    yield from verdict_text(data)
+def diff_text(result: DiffResult) -> Document:
+    yield from verdict_paragraphs(result)
     for table in TITLES:
-        yield from _parts_text(data, table)
-    if data["per_step"] and any(data[table] for table in _OF_THE_WINDOW):
+        yield from _parts_text(result, table)
+    if result["per_step"] and any(result[table] for table in _OF_THE_WINDOW):
         yield BLANK
         yield Paragraph(WINDOW_CAVEAT, "dim")
-    yield from _memory_text(data["memory"])
-    if any(row["stands_out"] for table in TITLES for row in data[table]):
+    yield from _memory_text(result["memory"])
+    if any(row["stands_out"] for table in TITLES for row in result[table]):
         yield BLANK
         yield Paragraph("* moved against the rest of its table.", "dim")
-    if data["gate"]:
+    if result["gate"]:
         yield BLANK
-        yield Paragraph(gate_sentence(data), "bold")
+        yield Paragraph(gate_sentence(result["gate"]), "bold")
 
 
-def verdict_text(data: Data) -> Document:
-    if _was_busy(data):
+def as_one_table(result: DiffResult) -> TableResult[Row]:
+    """Join the tables into one, for CSV. The step and the gate come first, with their verdicts as `status`."""
+    step = {
+        "section": "step",
+        "name": "mean",
+        "status": result["verdict"],
+        "before_ns": result["before"]["step_mean_ns"],
+        "after_ns": result["after"]["step_mean_ns"],
+        "change_ns": result["change_ns"],
+        "change_low_ns": result["change_low_ns"],
+        "change_high_ns": result["change_high_ns"],
+    }
+    rows: list[Row] = [step]
+    if result["gate"]:
+        rows.append({"section": "gate", "name": "fail_above", "status": result["gate"]["status"]})
+    rows += ({"section": table, **row} for table in TITLES for row in result[table])
+    memory = result["memory"]
+    rows.append({"section": "memory", "name": "peak", **memory["peak"]})
+    rows.append({"section": "memory", "name": "resident", **memory["resident"]})
+    rows += ({"section": "memory_categories", **row} for row in memory["categories"])
+    rows += ({"section": "memory_modules", **row} for row in memory["modules"])
+    return {"columns": _CSV_COLUMNS, "rows": [dict.fromkeys(_CSV_COLUMNS) | row for row in rows], "warnings": []}
+
+
+def verdict_paragraphs(result: DiffResult) -> Iterator[Paragraph]:
+    """Yield the headline and then its details, for the terminal and the report alike."""
+    if _was_busy(result):
         yield Paragraph("No verdict: the machine was busy, so these times are not the program's own.", "bold")
-    elif data["verdict"] == "unknown":
+    elif result["verdict"] == "unknown":
         yield Paragraph("Cannot tell whether step time changed beyond noise.", "bold")
     else:
-        word = {"slower": "Slower", "faster": "Faster", "no_change": "No change beyond noise"}[data["verdict"]]
-        amount = f"{_share(data['change'])}, or {_signed(data['change_ns'])} a step"
-        interval = f"{data['confidence']:.0%} interval {_share(data['change_low'])} to {_share(data['change_high'])}"
-        yield Paragraph(f"{word}: {amount} ({interval})", "bold", indent="  ")
-    for name in ("before", "after") if data["per_step"] else ():
-        side = data[name]
+        amount = f"{_share(result['change'])}, or {_signed(result['change_ns'])} a step"
+        interval = (
+            f"{result['confidence']:.0%} interval {_share(result['change_low'])} to {_share(result['change_high'])}"
+        )
+        yield Paragraph(f"{_VERDICTS[result['verdict']]}: {amount} ({interval})", "bold", indent="  ")
+    for name in SIDES if result["per_step"] else ():
+        side = result[name]
         text = f"{name.title()}: mean {duration(side['step_mean_ns'])}, median {duration(side['step_ns'])}, "
-        text += f"{counted(side['steps'], 'step')}, {counted(side['runs'], 'run')}"
+        text += f"{counted(side['steps'] or 0, 'step')}, {counted(side['runs'], 'run')}"
         if side["runs"] > 1:
             text += f" ({duration(min(side['run_means_ns']))} to {duration(max(side['run_means_ns']))})"
         yield Paragraph(text, indent="  ")
-    if data["rest_change"] is not None and f"{data['change']:.0%}" != f"{data['measured_change']:.0%}":
-        moved = f"The mean moved by {_share(data['measured_change'])}, of which {_share(data['rest_change'])}"
+    if result["rest_change"] is not None and f"{result['change']:.0%}" != f"{result['measured_change']:.0%}":
+        moved = f"The mean moved by {_share(result['measured_change'])}, of which {_share(result['rest_change'])}"
         yield Paragraph(f"{moved} fell on all parts alike and is taken for drift.")
-    if causes := [part_label(table, row) for table, row in data["causes"].items() if row]:
+    if causes := [part_label(row) for row in result["causes"].values() if row]:
         yield Paragraph(f"Look at: {'; '.join(dict.fromkeys(causes))}", indent="  ")
-    elif data["verdict"] in ("slower", "faster") and data["comparable"]:
+    elif result["verdict"] in ("slower", "faster") and result["comparable"]:
         yield Paragraph("No part stands out. A machine that changed its speed would look the same.")
-    if not data["comparable"]:
+    if not result["comparable"]:
         yield Paragraph("The runs differ in input or set-up; see the notes.", "yellow")
 
 
-def _parts_text(data: Data, table: str) -> Document:
-    if not (rows := data[table]):
+def part_label(row: PartChange) -> str:
+    if "file" in row:
+        return location(row["file"], row["line"], row["function"])
+    return module_name(row["model"], row["path"], row["type"]) if "path" in row else row["name"]
+
+
+def calls_text(row: PartChange) -> str:
+    if row["before_calls"] is None:
+        return ""
+    before, after = (f"{calls:,.1f}".removesuffix(".0") for calls in (row["before_calls"], row["after_calls"]))
+    both = "" if before == after else f"{before} to {after}"
+    return {"new": f"{after} new", "gone": f"{before} gone", "both": both}[row["status"]]
+
+
+def memory_rows(memory: MemoryChange) -> list[OwnerChange]:
+    named: list[tuple[str, SizeChange]] = [
+        ("Tensors at their peak", memory["peak"]),
+        *((f"  {row['name']}", row) for row in memory["categories"]),
+        *((f"  of {row['name']}", row) for row in memory["modules"]),
+        ("The process at its peak", memory["resident"]),
+    ]
+    return [{**change, "name": name} for name, change in named if change["change_bytes"] is not None]
+
+
+def gate_sentence(gate: GateOutcome) -> str:
+    threshold = f"{gate['threshold'] * 100:g}%"
+    return {
+        "failed": f"Gate failed: the whole interval lies above {threshold}.",
+        "passed": f"Gate passed: no slowdown above {threshold} is established.",
+        "not_judged": f"Gate not judged: there is no interval to hold against {threshold}.",
+    }[gate["status"]]
+
+
+def why_not_judged(result: DiffResult) -> str:
+    return "the machine was busy during a side's runs" if _was_busy(result) else "each side needs at least two steps"
+
+
+def _parts_text(result: DiffResult, table: PartTable) -> Document:
+    if not (rows := result[table]):
         return
     yield BLANK
     columns = [
-        TextColumn(TITLES[table], [part_label(table, row) for row in rows], is_text=True),
+        TextColumn(TITLES[table], [part_label(row) for row in rows], is_text=True),
         TextColumn("Before", [UNKNOWN if row["status"] == "new" else duration(row["before_ns"]) for row in rows]),
         TextColumn("After", [UNKNOWN if row["status"] == "gone" else duration(row["after_ns"]) for row in rows]),
         TextColumn("Change", [_signed(row["change_ns"]) + (" *" if row["stands_out"] else "  ") for row in rows]),
@@ -84,81 +164,31 @@ def _parts_text(data: Data, table: str) -> Document:
     if any(calls := [calls_text(row) for row in rows]):
         columns.append(TextColumn("Calls", calls))
     yield TextTable(columns)
-    if hidden := data["total_rows"][table] - len(rows):
-        yield Paragraph(f"{hidden:,} more; --limit {data['total_rows'][table]} shows all.", "dim")
+    if hidden := result["total_rows"][table] - len(rows):
+        yield Paragraph(f"{hidden:,} more; --limit {result['total_rows'][table]} shows all.", "dim")
 
 
-def part_label(table: str, row: Row) -> str:
-    if table == "lines":
-        return location(row["file"], row["line"], row["function"])
-    return module_name(row["model"], row["path"], row["type"]) if "path" in row else str(row["name"])
-
-
-def calls_text(row: Row) -> str:
-    if row["before_calls"] is None:
-        return ""
-    before, after = (f"{row[key]:,.1f}".removesuffix(".0") for key in ("before_calls", "after_calls"))
-    both = "" if before == after else f"{before} to {after}"
-    return {"new": f"{after} new", "gone": f"{before} gone", "both": both}[row["status"]]
-
-
-def _memory_text(memory: Row) -> Document:
+def _memory_text(memory: MemoryChange) -> Document:
     if rows := memory_rows(memory):
         yield BLANK
         columns = [
             TextColumn("Memory", [row["name"] for row in rows], is_text=True),
-            *(TextColumn(side.title(), [size(row[f"{side}_bytes"]) for row in rows]) for side in ("before", "after")),
+            TextColumn("Before", [size(row["before_bytes"]) for row in rows]),
+            TextColumn("After", [size(row["after_bytes"]) for row in rows]),
             TextColumn("Change", [_signed(row["change_bytes"], size) for row in rows]),
         ]
         yield TextTable(columns)
 
 
-def memory_rows(memory: Row) -> list[Row]:
-    rows = [
-        {"name": "Tensors at their peak", **memory["peak"]},
-        *(row | {"name": f"  {row['name']}"} for row in memory["categories"]),
-        *(row | {"name": f"  of {row['name']}"} for row in memory["modules"]),
-        {"name": "The process at its peak", **memory["resident"]},
-    ]
-    return [row for row in rows if row["change_bytes"] is not None]
+def _was_busy(result: DiffResult) -> bool:
+    return has_warning(result["warnings"], BUSY_MACHINE)
 
 
-def gate_sentence(data: Data) -> str:
-    threshold = f"{data['gate']['threshold'] * 100:g}%"
-    return {
-        "failed": f"Gate failed: the whole interval lies above {threshold}.",
-        "passed": f"Gate passed: no slowdown above {threshold} is established.",
-        "not_judged": f"Gate not judged: there is no interval to hold against {threshold}.",
-    }[data["gate"]["status"]]
+def _share(share: float | None) -> str:
+    return UNKNOWN if share is None else f"{share:+.1%}"
 
 
-def why_not_judged(data: Data) -> str:
-    return "the machine was busy during a side's runs" if _was_busy(data) else "each side needs at least two steps"
-
-
-def _was_busy(data: Data) -> bool:
-    return any(each["code"] == BUSY_MACHINE for each in data["warnings"])
-
-
-def _share(share: float) -> str:
-    return f"{share:+.1%}"
-
-
-def _signed(amount: int, unit: Callable[[int], str] = duration) -> str:
+def _signed(amount: int | None, unit: Callable[[int], str] = duration) -> str:
+    if amount is None:
+        return UNKNOWN
     return ("+" if amount > 0 else "-" if amount else "") + unit(abs(amount))
-
-
-def as_one_table(data: Data) -> Data:
-    """The step and the gate come first, with their verdicts as `status`."""
-    step = {"section": "step", "name": "mean", "status": data["verdict"]}
-    step |= {f"{side}_ns": data[side]["step_mean_ns"] for side in ("before", "after")}
-    step |= {key: data[key] for key in ("change_ns", "change_low_ns", "change_high_ns")}
-    memory = data["memory"]
-    rows = [
-        step,
-        *([{"section": "gate", "name": "fail_above", "status": data["gate"]["status"]}] if data["gate"] else []),
-        *({"section": table} | row for table in TITLES for row in data[table]),
-        *({"section": "memory", "name": name} | memory[name] for name in ("peak", "resident")),
-        *({"section": f"memory_{name}"} | row for name in ("categories", "modules") for row in memory[name]),
-    ]
-    return {"columns": _CSV_COLUMNS, "rows": [dict.fromkeys(_CSV_COLUMNS) | row for row in rows]}
