@@ -1,4 +1,4 @@
-// What stepscope/report puts into the page. Times are nanoseconds, and unknown is null.
+// This is what stepscope/output/html/page.py puts into the page. Times are nanoseconds, and unknown is null.
 
 export type TextUnit = "text" | "code" | "place" | "module" | "detail" | "hidden" | "phase" | "category";
 export type NumberUnit =
@@ -17,7 +17,7 @@ export interface Table {
   columns: Column[];
   rows: Cell[][];
   total: number;
-  /** If the rows are a tree, in the order of a walk through it. */
+  /** Where the rows are a tree, they come depth first and each has its depth here. */
   depths?: number[];
 }
 
@@ -36,12 +36,12 @@ interface Content {
   title: string;
   setting: string;
   command: string | null;
-  /** As a shell takes it. */
+  /** The capture's path, quoted for a shell. */
   source: string | null;
   is_shared: boolean;
   version: string;
   phases: string[];
-  /** By name, in the order of their tabs. Each one's component declares what it holds. */
+  /** The views by name, in the order of their tabs. Each one's component declares what it holds. */
   views: Record<string, Noted>;
 }
 

@@ -18,7 +18,7 @@ const scrolled = new Map<string, number>();
 function App() {
   const route = useRoute();
   const [isDark, setDark] = useState(systemTheme.matches);
-  // Before the children's effects, which read colours from the style.
+  // This must come before the children's effects, which read colours from the style.
   document.documentElement.style.colorScheme = isDark ? "dark" : "light";
   useEffect(() => {
     systemTheme.onchange = (event) => setDark(event.matches);

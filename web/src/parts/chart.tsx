@@ -29,7 +29,7 @@ export function useWidth(): [RefObject<HTMLDivElement | null>, number] {
 export const across = (width: number): [number, number] => [MARGIN.left, width - MARGIN.right];
 export const upwards = (height: number): [number, number] => [height - MARGIN.bottom, MARGIN.top];
 
-/** Ticks are round in the unit, which for bytes is not round in the values. */
+/** Ticks fall on round numbers of the unit, such as MiB, which need not be round in the values. */
 export function linearAxis(
   title: string,
   [unit, size]: [string, number],
@@ -46,7 +46,7 @@ export function linearAxis(
   return { scale: scaleLinear(domain, range), title: unit ? `${title}, ${unit}` : title, ticks };
 }
 
-/** Positions are bars, and labels the numbers of the first things that they stand for. */
+/** The axis counts bars, and labels each with the number of the first step or rank that it stands for. */
 export function barAxis(title: string, bars: { first: number }[], width: number): Axis {
   const scale = scaleLinear([0, bars.length], across(width));
   const ticks = scale.ticks(Math.max(2, width / 110)).flatMap((at): Axis["ticks"] => {

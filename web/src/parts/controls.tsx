@@ -4,7 +4,7 @@ import { content } from "../content";
 import { go, type Route } from "../route";
 import { phaseColour } from "./theme";
 
-/** A sentence that was written for the terminal, where commands stand in backticks. */
+/** Shows a sentence that was written for the terminal, where commands stand in backticks. */
 export function Prose({ text }: { text: string }) {
   return <>{text.split(/`([^`]+)`/).map((part, position) => (position % 2 ? <code key={part}>{part}</code> : part))}</>;
 }
@@ -92,7 +92,7 @@ export function Search({ text, set }: { text: string; set: (text: string) => voi
   );
 }
 
-/** The line that a finding's link has narrowed the view to. */
+/** Names the line that a finding's link has narrowed the view to, and clears it on a click. */
 export function LineFilter({ route }: { route: Route }) {
   return route.parameters.at ? (
     <button type="button" class="filter" title="Show everything" onClick={() => go(route, { at: "" })}>

@@ -13,7 +13,7 @@ export interface Item {
   children: Item[];
 }
 
-/** A flat table is a tree of roots alone. */
+/** A flat table becomes a list of roots without children. */
 export function asTree(table: Table): Item[] {
   const levels: Item[][] = [[]];
   table.rows.forEach((cells, position) => {

@@ -13,9 +13,9 @@ interface Props {
   table: Table;
   label: string;
   firstRows?: number;
-  /** Only the rows of this line. */
+  /** If this is given, only the rows of this source line are shown. */
   at?: string | undefined;
-  /** Controls to stand beside the search. */
+  /** These controls stand beside the search. */
   children?: ComponentChildren;
 }
 
@@ -138,7 +138,7 @@ export function DataTable({ table, label, firstRows = 50, at, children }: Props)
   );
 }
 
-/** One scale for all of a table's bars, so that they can be compared across columns. */
+/** All of a table's bars have one scale, so that they can be compared across columns. */
 function largestBar(table: Table): number {
   const sizes = table.rows.flatMap((cells) => cells.filter((_, position) => table.columns[position]?.has_bar));
   return Math.max(1, ...sizes.map((cell) => Math.abs(Number(cell))));

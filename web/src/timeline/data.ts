@@ -1,14 +1,14 @@
-// A step as stepscope/report/tracks.py lays it out.
+// This is a step as stepscope/output/html/tracks.py lays it out.
 
 export interface Track {
   title: string;
   /** Row N holds the slices from bounds[N] up to bounds[N + 1], in order of start. */
   bounds: number[];
-  /** For equal stretches of the span, the share taken by slices that were left out. */
+  /** The span is cut into equal parts, and each has here the share of it that left-out slices take. */
   density: number[] | null;
 }
 
-/** A position among the phases or -1, and then positions in `Timeline.texts`. */
+/** `phase` is a position among the phases or -1, and the others are positions in `Timeline.texts`. */
 export type Look = [phase: number, name: number, place: number, module: number, detail: number];
 
 export interface TimelineStep {

@@ -41,7 +41,7 @@ export class Layout {
   end = (slice: number) => this.start(slice) + (this.step.length[slice] as number);
   rowOf = (slice: number) => this.rows[this.rowOfSlice[slice] as number] as Row;
 
-  /** The first slice of the row, from `from` on, that ends after `time`; or the row's stop. */
+  /** Finds the row's first slice from `from` on that ends after `time`, or else returns the row's stop. */
   endingAfter(row: Row, time: number, from = row.first): number {
     let [low, high] = [from, row.stop];
     while (low < high) {
@@ -75,7 +75,7 @@ export class Layout {
     return row ? this.nearest(row, this.start(slice)) : slice;
   }
 
-  /** The device work launched on this slice's track while it ran. */
+  /** Finds the device work that was launched on this slice's track while the slice ran. */
   launchedWithin(slice: number): number[] {
     const { bounds = [] } = this.trackOf(slice) ?? {};
     return [...this.launched].flatMap(([launch, work]) => {

@@ -13,10 +13,10 @@ const MOST_LINKS = 400;
 export interface Scene {
   layout: Layout;
   texts: string[];
-  /** Which slices keep their colour, if not all. */
+  /** Only the slices marked here keep their colour. If it is null, all do. */
   emphasis: ArrayLike<number> | null;
   selected: number | null;
-  /** Device work whose launch is drawn. */
+  /** Each of these slices of device work gets a line to its launch. */
   linked: number[];
 }
 

@@ -57,7 +57,7 @@ export class Stage {
     return y < RULER ? null : this.scene.layout.at(view.from + x * perPixel, y - RULER + view.scrolled, 3 * perPixel);
   }
 
-  /** Around the selection, if that is in view. */
+  /** Zooms around the selection if that is in view, and otherwise around the middle. */
   zoomBy(factor: number): void {
     const [{ layout, selected }, { from, to, width }] = [this.scene, this.viewport()];
     const share = selected === null ? -1 : ((layout.start(selected) + layout.end(selected)) / 2 - from) / (to - from);

@@ -6,12 +6,12 @@ import { count, duration, sum, timeUnit } from "../units";
 import { type Tables, TablesView } from "./tables";
 
 interface RankBar {
-  /** The latest of the ranks from `first` to `last`, which the bar is of. */
+  /** The bar shows this rank, which is the latest of those from `first` to `last`. */
   rank: number;
   first: number;
   last: number;
   is_late: boolean;
-  /** Its own work, exposed transfer and exposed waiting. */
+  /** The parts of its step are its own work, exposed transfer and exposed waiting. */
   parts: number[];
 }
 

@@ -30,7 +30,7 @@ interface Roofline extends Noted {
 
 const HEIGHT = 440;
 
-/** From the power of ten below the values to the one above them. */
+/** The axis runs from the power of ten below the values to the one above them. */
 function logAxis(title: string, values: number[], range: [number, number]): Axis {
   const low = Math.floor(Math.log10(Math.min(...values) / 1.2));
   const high = Math.ceil(Math.log10(Math.max(...values) * 1.2));

@@ -24,7 +24,7 @@ interface Steps extends Noted {
   kind: string;
   median_ns: number | null;
   ceiling_ns: number;
-  /** Null if there are too few steps to tell. */
+  /** This is null where an empty table would wrongly say that no step was far slower. */
   stalls: Table | null;
 }
 
