@@ -106,8 +106,8 @@ def _critical_path(subject: Subject, step: StepExtent) -> CriticalPathMask | Non
         return None
     numbers = [] if step["step"] is None else [step["step"]]
     graph = load_graph(subject.database, subject.scope, subject.process, 1, numbers)
-    stretch = graph.stretch
-    if stretch.is_too_large or not (stretch.is_one_pass or stretch.steps.number.tolist() == numbers):
+    recorded = graph.recorded
+    if recorded.is_too_large or not (recorded.is_one_pass or recorded.steps.number.tolist() == numbers):
         return None
     on_host, on_device = path_as_recorded(graph)
     return CriticalPathMask(graph.threads, on_host, set(on_device.tolist()))
