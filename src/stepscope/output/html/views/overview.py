@@ -9,13 +9,12 @@ from stepscope.contract.units import counted, duration, percent, size
 from stepscope.contract.warnings import Topic
 from stepscope.diagnose.summary import Summary
 from stepscope.output.html.finding_cards import finding_cards
-from stepscope.output.html.sentences import printed_by
 from stepscope.output.html.tables import place
 from stepscope.output.html.view import Subject, View, notes_on
 from stepscope.output.html.views.kernels import called_by
 from stepscope.output.text import summary as wording
 from stepscope.output.text.diagnosis import listed_stalls, nothing_found, stall_remarks, stall_sentence, stalls_headline
-from stepscope.output.text.memory import peak_sentence, trouble_text
+from stepscope.output.text.memory import peak_sentence, trouble_sentences
 from stepscope.output.text.ranks import place_sentences, ranks_sentence
 
 _Part = TypeVar("_Part", bound=PartOfStep)
@@ -70,7 +69,7 @@ def _trouble(summary: Summary) -> Iterator[str]:
         yield f"The program did not end normally ({ending}). The figures are of what ran until then."
     if summary["ranks"]:
         yield from place_sentences(summary["ranks"]["last_places"])
-    yield from printed_by(trouble_text, summary["memory"])
+    yield from trouble_sentences(summary["memory"])
 
 
 def _step(summary: Summary, notes: list[str]) -> View:
