@@ -37,7 +37,7 @@ def _take_costing_out() -> None:
         pipeline,
         charge=mock.Mock(),
         recomputed=lambda events, *_: np.zeros(len(events), bool),
-        CostTables=lambda *_: empty,
+        CostColumns=lambda *_: empty,
     ).start()
 
 

@@ -1,4 +1,4 @@
-"""An operator's arguments, rebuilt from what a capture recorded of them."""
+"""Rebuilds an operator's arguments from what a capture recorded of them."""
 
 import json
 import math
@@ -53,19 +53,19 @@ class Tensor:
 
     @property
     def nbytes(self) -> float:
-        """What has to be read. An expanded dimension is stored once."""
+        """The bytes that have to be read. An expanded dimension is stored only once."""
         if self.strides and 0 in self.strides and self.numel():
             return self.itemsize * math.prod(size for size, gap in zip(self.shape, self.strides, strict=False) if gap)
         return self.dense_bytes
 
     @property
     def dense_bytes(self) -> float:
-        """What has to be written for a result of this shape and type."""
+        """The bytes that have to be written for a result of this shape and type."""
         return self.itemsize * math.prod(self.shape)
 
 
 class RecordedInputs(NamedTuple):
-    """Each has an entry per argument, or is empty if the capture has none."""
+    """Each list has an entry per argument, or is empty if the capture has none."""
 
     shapes: list[Any]
     types: list[Any]
@@ -81,12 +81,12 @@ def item_size(dtype: str | None) -> float:
 
 
 def bytes_of(*arguments: object) -> float:
-    """Of those that are tensors."""
+    """Sum the bytes of those arguments that are tensors."""
     return sum(each.nbytes for each in arguments if isinstance(each, Tensor))
 
 
 def decode(*texts: str | None) -> RecordedInputs:
-    """From a JSON text for each field. A damaged trace can hold any value there."""
+    """Parse a JSON text for each field of `RecordedInputs`. A damaged trace can hold any value there."""
     try:
         fields = json.loads(f"[{','.join(text or '[]' for text in texts)}]")
     except (ValueError, RecursionError):
@@ -95,12 +95,12 @@ def decode(*texts: str | None) -> RecordedInputs:
 
 
 def rebuild(recorded: RecordedInputs) -> tuple[list[Any], dict[str, Any]]:
-    """Positional and keyword arguments: tensors, lists of tensors, plain values, None or `UNRECORDED`."""
+    """Return the positional and keyword arguments: tensors, lists of them, plain values, None or `UNRECORDED`."""
     positional, keywords = [], {}
     has_values = bool(recorded.values)
     for shape, kind, strides, value in zip_longest(*recorded):
         keyword = None
-        if isinstance(value, dict):  # PyProf's markers name keyword arguments
+        if isinstance(value, dict):  # PyProf's markers name keyword arguments.
             keyword, value = value["keyword"], value["value"]
         if kind == "TensorList" or (shape and isinstance(shape[0], list)):
             argument: Any = [Tensor(tuple(each)) for each in shape]
@@ -130,7 +130,7 @@ def _value(written: object) -> object:
 
 
 def per_dimension(value: Any, dimensions: int) -> list[int]:
-    """A stride or the like, which torch accepts as one number for all dimensions."""
+    """Expand a stride or the like, which torch accepts as one number for all dimensions."""
     values = [value] if isinstance(value, int) else list(value)
     return values * dimensions if len(values) == 1 else values
 

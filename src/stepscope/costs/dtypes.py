@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 
-# In the order of torch's ScalarType, whose numbers are what a `dtype` argument is recorded as.
-_NUMBERED = (
-    *("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"),
-    *("complex32", "complex64", "complex128", "bool", "qint8", "quint8", "qint32", "bfloat16"),
-)
 _FLOAT8 = ("float8_e5m2", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e4m3fnuz")
-_BY_NUMBER = dict(enumerate(_NUMBERED)) | dict(enumerate(_FLOAT8, 23))
 FLOAT4_PAIR = "float4_e2m1fn_x2"
+# A `dtype` argument is recorded as its number in torch's ScalarType.
+_BY_NUMBER = {
+    **dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"])),
+    **dict(enumerate(["complex32", "complex64", "complex128", "bool", "qint8", "quint8", "qint32", "bfloat16"], 8)),
+    **dict(enumerate(_FLOAT8, 23)),
+}
 
 ITEM_SIZES = {
     **dict.fromkeys(("bool", "uint8", "int8", "qint8", "quint8", *_FLOAT8, "float8_e8m0fnu", FLOAT4_PAIR), 1),
@@ -53,6 +53,7 @@ _PRECISIONS = {
 
 
 def named(recorded: str) -> str | None:
+    """Translate a type as a capture spells it, which is mostly as C++ does."""
     name = recorded.removeprefix("c10::").lower()
     return name if name in ITEM_SIZES else _IN_CPP.get(name)
 
@@ -66,7 +67,7 @@ def is_floating(dtype: str) -> bool:
 
 
 def promoted(dtypes: Iterable[str | None]) -> str | None:
-    """The type of a result computed from tensors of these types."""
+    """Return the type of a result that is computed from tensors of these types."""
     given = set(dtypes)
     known = {dtype for dtype in given if dtype}
     if known != given or not known:
@@ -77,6 +78,6 @@ def promoted(dtypes: Iterable[str | None]) -> str | None:
 
 
 def precision(dtype: str | None, is_matrix_work: bool) -> str | None:
-    """Which of a device's peaks applies. Outside matrix units, narrow types are computed as float32."""
+    """Say which of a device's peaks applies. Outside matrix units, narrow types are computed as float32."""
     found = _PRECISIONS.get(dtype or "")
     return found if is_matrix_work or found == "fp64" else "fp32"

@@ -1,4 +1,4 @@
-"""What a kernel's name tells about it. Libraries promise nothing here, so an unfamiliar name tells nothing."""
+"""Reads what a kernel's name tells about it. Libraries promise nothing here, so an unfamiliar name tells nothing."""
 
 import re
 from functools import lru_cache
@@ -43,13 +43,13 @@ def uses_tensor_cores(name: str) -> bool | None:
 
 
 def multiplies_matrices(name: str) -> bool:
-    """As opposed to the transposes, reductions and fills that a library launches around such a kernel."""
+    """Tell a product from the transposes, reductions and fills that a library launches around it."""
     used = uses_tensor_cores(name)
     return used is not False or bool(_PLAIN_MATRIX.search(name) and not _NOT_MATRIX.search(short_name(name)))
 
 
 def rounds_to_tf32(name: str) -> bool:
-    """For a kernel that is given float32. AMD's matrix cores can keep the full type; NVIDIA's cannot."""
+    """Say whether a kernel that is given float32 computes in TF32. Only AMD's matrix cores can keep the full type."""
     return bool(uses_tensor_cores(name) and (not _AMD_MATRIX.search(name) or _TF32_ON_AMD.search(name)))
 
 
@@ -58,16 +58,18 @@ def crosses_devices(name: str) -> bool:
 
 
 def element_type(name: str) -> str | None:
-    """The floating type that it works on. A kernel for 16-bit data also names float32, in which it sums."""
+    """Return the floating type that a kernel works on. One for 16-bit data also names float32, in which it sums."""
     found = [dtype for dtype, pattern in _ELEMENT_TYPES.items() if pattern.search(name)]
     if _NARROWER.search(name) or len(found) > 1:
         return None
-    return found[0] if found else "float32" if _SINGLE.search(name) else None
+    if found:
+        return found[0]
+    return "float32" if _SINGLE.search(name) else None
 
 
 @lru_cache(1 << 12)
 def short_name(name: str) -> str:
-    """Without the return type, namespaces, template arguments and parameters."""
+    """Strip a kernel's name of its return type, namespaces, template arguments and parameters."""
     if named_by_its_template := _CUTLASS.search(name):
         return named_by_its_template[1]
     bare = name.replace(_ANONYMOUS, "")

@@ -1,4 +1,4 @@
-"""What a formula returns."""
+"""Defines what a formula is and what it returns, and keeps the built-in ones by operator name."""
 
 from collections.abc import Callable, Mapping
 from enum import StrEnum
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 
 class OpCost(NamedTuple):
-    """The fields of the public `Cost` in user.py, and what only built-in formulas know."""
+    """What a formula returns: the fields of the public `stepscope.Cost`, and what only built-in formulas know."""
 
     flops: float | None
     bytes: float | None = None
@@ -14,7 +14,7 @@ class OpCost(NamedTuple):
     sizes: Mapping[str, int] | None = None  # the problem in its usual letters, such as M, N and K
     aligned: bool | None = None  # whether those sizes suit Tensor Cores
     recomputed: int = 0  # the FLOPs that only redo forward work
-    assumed: bool = False  # it rests on something that was not recorded
+    assumed: bool = False  # whether it rests on something that was not recorded
 
 
 class Family(StrEnum):
@@ -50,14 +50,14 @@ class Family(StrEnum):
 MATRIX_FAMILIES = (Family.MATMUL, Family.CONVOLUTION, Family.ATTENTION, Family.RECURRENT, Family.USER_MATRIX)
 
 
-# MERGED Formulas by operator name.
-
-
 Function = TypeVar("Function", bound=Callable[..., OpCost])
 
 
 class Formula(NamedTuple):
-    """A wrapper is charged only if nothing inside it is. Any other operator includes all that it calls."""
+    """A function from an operator's arguments to its cost, with the way to call it.
+
+    A wrapper is charged only if nothing inside it is. Any other operator includes all that it calls.
+    """
 
     function: Callable[..., OpCost]
     family: Family
@@ -69,9 +69,8 @@ class Formula(NamedTuple):
         if self.parameters is None:
             return self.function(*positional, **self.fixed)
         given = dict(zip(self.parameters, positional, strict=False)) | keywords
-        return self.function(
-            **{name: given[name] for name in self.parameters if name != "_" and name in given}, **self.fixed
-        )
+        wanted = {name: given[name] for name in self.parameters if name != "_" and name in given}
+        return self.function(**wanted, **self.fixed)
 
 
 class CostedCall(NamedTuple):
@@ -86,13 +85,18 @@ BUILT_IN: dict[str, Formula] = {}
 
 
 def qualified(names: str) -> list[str]:
+    """Split a list of operators at its spaces, and put those that have no namespace into `aten`."""
     return [name if ":" in name or "." in name else f"aten::{name}" for name in names.split()]
 
 
 def costs(
     family: Family, names: str, parameters: str | None = None, *, wrappers: bool = False, **fixed: Any
 ) -> Callable[[Function], Function]:
-    """Register a formula for operators that order their arguments alike. A parameter named `_` is skipped."""
+    """Register the decorated function as the formula of operators that order their arguments alike.
+
+    `names` and `parameters` are separated by spaces, as a namedtuple's fields are. A parameter named `_` is skipped,
+    and `fixed` is passed to every call.
+    """
 
     def register(function: Function) -> Function:
         formula = Formula(function, family, wrappers, tuple(parameters.split()) if parameters else None, fixed)

@@ -1,4 +1,4 @@
-"""Formulas that users register. The job imports this, so it needs only the standard library."""
+"""Registers and applies the formulas that users write for their own operators."""
 
 import math
 from collections.abc import Callable
@@ -41,7 +41,7 @@ def formula(*names: str, matrix: bool = False) -> Callable[[Function], Function]
 
 
 def apply(own: Formula, recorded: RecordedInputs) -> Priced | str | None:
-    """The cost; or what went wrong; or None if the capture lacks what the formula needs."""
+    """Return the cost, or a text that says what went wrong, or None if the capture lacks what the formula needs."""
     try:
         positional, keywords = rebuild(recorded)
         cost: Any = own.function(*positional, **keywords)

@@ -15,7 +15,10 @@ _FLASH = {"heads_first": False, "from_the_end": True}
 
 
 def visible_cells(queries: int, keys: int, shift: int, before: int | None, after: int | None) -> int:
-    """Query i sees the keys from `before` ahead of key i + shift to `after` past it. None is no limit."""
+    """Count the pairs of a query and a key that a causal or sliding mask keeps.
+
+    Query i sees the keys from `before` ahead of key i + shift to `after` past it. None is no limit.
+    """
 
     def running_total(row: int) -> int:
         rising = min(max(row, 0), keys)
@@ -24,9 +27,8 @@ def visible_cells(queries: int, keys: int, shift: int, before: int | None, after
     def up_to(diagonal: int) -> int:
         return running_total(queries + diagonal) - running_total(diagonal)
 
-    return (queries * keys if after is None else up_to(shift + after)) - (
-        0 if before is None else up_to(shift - before - 1)
-    )
+    cells = queries * keys if after is None else up_to(shift + after)
+    return cells if before is None else cells - up_to(shift - before - 1)
 
 
 @_attention("scaled_dot_product_attention", "query key value attn_mask _ is_causal", wrappers=True)
@@ -58,11 +60,10 @@ def attention(
     is_backward: bool = False,
 ) -> OpCost:
     """torch aligns a causal mask with the first key, and FlashAttention with the last. A mask tensor saves nothing."""
-    if not isinstance(is_causal, bool):  # not recorded, or a version that orders its arguments otherwise
+    if not isinstance(is_causal, bool):  # It was not recorded, or this version orders its arguments otherwise.
         raise NotRecorded
-    (*batch, heads, queries, width), (*key_batch, key_heads, keys, _) = (
-        _by_head(each, heads_first) for each in (query, key)
-    )
+    *batch, heads, queries, width = _by_head(query, heads_first)
+    *key_batch, key_heads, keys, _ = _by_head(key, heads_first)
     sequences, value_width = prod(broadcast(tuple(batch), tuple(key_batch))), value.shape[-1]
     before, after = (None if limit is None or limit < 0 else limit for limit in (before, after))
     shift = keys - queries if from_the_end else 0
@@ -71,10 +72,9 @@ def attention(
     tensors = bytes_of(query, key, value) + sequences * heads * queries * value_width * query.itemsize
     sizes = {"B": sequences, "H": heads, "Hkv": key_heads, "L": queries, "S": keys, "D": width, "Dv": value_width}
     sizes["causal"] = int(is_causal)
-    cost = OpCost(
-        scores + mixing, tensors + bytes_of(attn_mask), query.dtype, sizes, suit_tensor_cores(query, width, value_width)
-    )
-    if is_backward:  # the scores were not kept, so they are computed again
+    aligned = suit_tensor_cores(query, width, value_width)
+    cost = OpCost(scores + mixing, tensors + bytes_of(attn_mask), query.dtype, sizes, aligned)
+    if is_backward:  # The scores were not kept, so they are computed again.
         return cost._replace(flops=3 * scores + 2 * mixing, bytes=2 * tensors + bytes_of(attn_mask), recomputed=scores)
     return cost
 

@@ -66,20 +66,18 @@ def convolution(
     reaches = [gap * (size - 1) + 1 for size, gap in zip(weight.shape[2:], gaps, strict=True)]
     sides = zip(image, reaches, steps, pads, extras if transposed else pads, strict=True)
     if transposed:
-        result = (
-            weight.shape[1] * groups,
-            *((n - 1) * step - 2 * pad + reach + more for n, reach, step, pad, more in sides),
-        )
+        grown = ((n - 1) * step - 2 * pad + reach + more for n, reach, step, pad, more in sides)
+        result = weight.shape[1] * groups, *grown
     else:
         result = weight.shape[0], *((n + 2 * pad - reach) // step + 1 for n, reach, step, pad, _ in sides)
     cost = _between(Tensor((batch, channels, *image), input.dtype), weight, (batch, *result), transposed)
-    settings = {**_lettered("pd ph pw", pads), **_lettered("Z U V", steps), **_lettered("dd dh dw", gaps)}
+    settings = _lettered(("pd", "ph", "pw"), pads) | _lettered("ZUV", steps) | _lettered(("dd", "dh", "dw"), gaps)
     sizes = {**(cost.sizes or {}), **settings, "g": channels // weight.shape[1] if not transposed else groups}
     return cost._replace(bytes=bytes_of(input, weight, bias) + batch * prod(result) * input.itemsize, sizes=sizes)
 
 
 def convolution_with_result(input: Tensor, weight: Tensor, seen_next: Sequence[Tensor], transposed: bool) -> OpCost:
-    """For captures without strides and padding: the result is the next tensor seen that can be it."""
+    """Cost a convolution without its strides and padding, taking as its result the next tensor seen that can be."""
     channels = weight.shape[1] if transposed else weight.shape[0]
     for result in seen_next:
         if result.ndim == input.ndim == weight.ndim and result.shape[:2] == (input.shape[0], channels):
@@ -109,12 +107,13 @@ def _between(input: Tensor, weight: Tensor, result: tuple[int, ...], transposed:
     if min(result) < 0:
         raise NotRecorded
     positions = batch * prod(image if transposed else result[2:])
-    sizes = {"N": batch, "C": channels, **_lettered("D H W", image), "K": result[1]}
-    sizes |= _lettered("O P Q", result[2:]) | _lettered("T R S", weight.shape[2:])
+    sizes = {"N": batch, "C": channels, **_lettered("DHW", image), "K": result[1]}
+    sizes |= _lettered("OPQ", result[2:]) | _lettered("TRS", weight.shape[2:])
     moved = bytes_of(input, weight) + prod(result) * input.itemsize
     aligned = suit_tensor_cores(input, weight.shape[0], weight.shape[1])
     return OpCost(multiply_adds(positions * weight.numel(), input), moved, input.dtype, sizes, aligned)
 
 
-def _lettered(letters: str, values: Sequence[int]) -> dict[str, int]:
-    return dict(zip(letters.split()[-len(values) :], values, strict=True))
+def _lettered(letters: Sequence[str], values: Sequence[int]) -> dict[str, int]:
+    """Name a size for each spatial dimension. The letters are for depth, height and width."""
+    return dict(zip(letters[-len(values) :], values, strict=True))

@@ -1,4 +1,7 @@
-"""Operators that move or fill memory. Where the amount depends on data, the bytes are unknown."""
+"""Operators that mostly move or fill memory: copies, indexing, embeddings and collectives.
+
+Where the amount depends on data, the bytes are unknown.
+"""
 
 from functools import partial
 from math import prod
@@ -8,6 +11,9 @@ from stepscope.costs.arguments import UNRECORDED, Tensor, bytes_of
 from stepscope.costs.model import Family, OpCost, costs
 
 _copy = partial(costs, Family.COPY)
+_embedding = partial(costs, Family.EMBEDDING)
+_REDUCING = ("all_reduce", "allreduce_coalesced", "reduce", "reduce_scatter", "_reduce_scatter_base")
+_MOVING = ("all_gather", "_all_gather_base", "all_to_all", "broadcast", "gather", "scatter", "send", "recv")
 
 
 @_copy("copy_", "to source")
@@ -45,17 +51,18 @@ def gather(input: Tensor, index: Tensor) -> OpCost:
 
 
 @_copy("scatter_", "input _ index")
-@_copy("scatter", "input _ index", is_copied_first=True)
-@costs(Family.REDUCTION, "scatter_add_ scatter_reduce_", "input _ index", adds=True)
-@costs(Family.REDUCTION, "scatter_add scatter_reduce", "input _ index", adds=True, is_copied_first=True)
-def scatter(input: Tensor, index: Tensor, adds: bool = False, is_copied_first: bool = False) -> OpCost:
-    moved = index.nbytes + (2 + adds) * index.numel() * input.itemsize + is_copied_first * 2 * input.dense_bytes
+@_copy("scatter", "input _ index", copies=1)
+@costs(Family.REDUCTION, "scatter_add_ scatter_reduce_", "input _ index", adds=1)
+@costs(Family.REDUCTION, "scatter_add scatter_reduce", "input _ index", adds=1, copies=1)
+def scatter(input: Tensor, index: Tensor, adds: int = 0, copies: int = 0) -> OpCost:
+    """An addition reads its target as well, and a call that is not in place copies the input first."""
+    moved = index.nbytes + (2 + adds) * index.numel() * input.itemsize + copies * 2 * input.dense_bytes
     return OpCost(adds * index.numel(), moved)
 
 
 @_copy("index_copy_", "_ _ index source")
-@costs(Family.REDUCTION, "index_add_", "_ _ index source", adds=True)
-def place_rows(index: Tensor, source: Tensor, adds: bool = False) -> OpCost:
+@costs(Family.REDUCTION, "index_add_", "_ _ index source", adds=1)
+def place_rows(index: Tensor, source: Tensor, adds: int = 0) -> OpCost:
     return OpCost(adds * source.numel(), index.nbytes + (2 + adds) * source.dense_bytes)
 
 
@@ -81,14 +88,10 @@ def unknown_amount(*_: object) -> OpCost:
     return OpCost(0, None)
 
 
-# MERGED Embeddings. Only the rows that are looked up are read, but a dense gradient is written whole.
-
-_embedding = partial(costs, Family.EMBEDDING)
-
-
 @costs(Family.COPY, "embedding", "weight indices", wrappers=True)
 @costs(Family.COPY, "torch.nn.functional.embedding", "indices weight", wrappers=True)
 def look_up(weight: Tensor, indices: Tensor) -> OpCost:
+    """Only the rows that are looked up are read."""
     return OpCost(0, indices.nbytes + 2 * indices.numel() * weight.shape[1] * weight.itemsize, weight.dtype)
 
 
@@ -96,21 +99,16 @@ def look_up(weight: Tensor, indices: Tensor) -> OpCost:
 def sum_bags(weight: Tensor, indices: Tensor, offsets: Tensor, scales: object = None) -> OpCost:
     width = weight.shape[1]
     moved = bytes_of(indices, offsets, scales) + (indices.numel() + offsets.numel()) * width * weight.itemsize
-    return OpCost((1 + isinstance(scales, Tensor)) * indices.numel() * width, moved)
+    return OpCost((2 if isinstance(scales, Tensor) else 1) * indices.numel() * width, moved)
 
 
 @_embedding("embedding_dense_backward", "gradient indices rows")
 @_embedding("_embedding_bag_dense_backward", "gradient indices _ _ _ rows")
 def dense_gradient(gradient: Tensor, indices: Tensor, rows: int) -> OpCost:
+    """A dense gradient is written whole."""
     width = gradient.shape[-1]
     moved = None if rows is UNRECORDED else bytes_of(gradient, indices) + rows * width * gradient.itemsize
     return OpCost(indices.numel() * width, moved)
-
-
-# MERGED Collectives. The bytes are this rank's input, since the size of the group is not among the arguments.
-
-_REDUCING = ("all_reduce", "allreduce_coalesced", "reduce", "reduce_scatter", "_reduce_scatter_base")
-_MOVING = ("all_gather", "_all_gather_base", "all_to_all", "broadcast", "gather", "scatter", "send", "recv")
 
 
 def _on_each_backend(names: tuple[str, ...]) -> str:
@@ -122,6 +120,9 @@ def _on_each_backend(names: tuple[str, ...]) -> str:
 @costs(Family.COLLECTIVE, "symm_mem::multimem_all_reduce_ symm_mem::one_shot_all_reduce", reduces=True)
 @costs(Family.COLLECTIVE, "symm_mem::two_shot_all_reduce_", reduces=True)
 def collective(first: Tensor, *others: object, reduces: bool = False) -> OpCost:
-    """In a ring, a rank adds just under one value for each that it holds."""
+    """The bytes are this rank's input, since the size of the group is not among the arguments.
+
+    In a ring, a rank adds just under one value for each that it holds.
+    """
     elements = first.numel() + sum(each.numel() for each in others if isinstance(each, Tensor))
-    return OpCost(reduces * elements, bytes_of(first, *others))
+    return OpCost(elements if reduces else 0, bytes_of(first, *others))

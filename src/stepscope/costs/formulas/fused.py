@@ -14,13 +14,13 @@ def is_fused(name: str) -> bool:
 
 
 def fused_operators(name: str) -> str | None:
-    """As the compiler lists them in the kernel's name, which it may have shortened."""
+    """Return the operators that the compiler lists in a kernel's name, which it may have shortened."""
     found = _FUSED_NAMES.search(name)
-    return found and found[1]
+    return found[1] if found else None
 
 
 def _each_argument_once(*arguments: object) -> OpCost:
-    """Too much where a kernel only looks rows up, and too little where it updates a tensor in place."""
+    """This counts too much where a kernel only looks rows up, and too little where it updates a tensor in place."""
     if not any(isinstance(each, Tensor) for each in arguments):
         raise NotRecorded
     return OpCost(None, bytes_of(*arguments), assumed=True)

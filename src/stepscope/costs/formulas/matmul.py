@@ -60,13 +60,13 @@ def product(
 @_matmul("mkldnn_linear mkldnn::_linear_pointwise _weight_int8pack_mm", "input weight bias")
 @_matmul("mkl::_mkl_linear", "input _ weight bias")
 def linear(input: Tensor, weight: Tensor, bias: Any = None) -> OpCost:
-    return _onto(input, prod(weight.shape[:-1]), bytes_of(weight, bias))
+    return _linear_product(input, prod(weight.shape[:-1]), bytes_of(weight, bias))
 
 
 @_matmul("_weight_int4pack_mm _weight_int4pack_mm_for_cpu", "input weight _ scales")
 def packed_linear(input: Tensor, weight: Tensor, scales: Tensor) -> OpCost:
     """The weight's shape is that of its packing, but there is a scale for each output."""
-    return _onto(input, scales.shape[1], bytes_of(weight, scales))
+    return _linear_product(input, scales.shape[1], bytes_of(weight, scales))
 
 
 @_matmul("mkldnn_linear_backward", "input gradient weight wanted")
@@ -76,11 +76,10 @@ def linear_backward(input: Tensor, gradient: Tensor, weight: Tensor, wanted: lis
     return forward._replace(flops=products * (forward.flops or 0), bytes=moved)
 
 
-def _onto(input: Tensor, columns: int, weight_bytes: float) -> OpCost:
+def _linear_product(input: Tensor, columns: int, weight_bytes: float) -> OpCost:
     rows = prod(input.shape[:-1])
-    return _product(
-        input, 1, rows, columns, input.shape[-1], input.nbytes + weight_bytes + rows * columns * input.itemsize
-    )
+    moved = input.nbytes + weight_bytes + rows * columns * input.itemsize
+    return _product(input, 1, rows, columns, input.shape[-1], moved)
 
 
 @_matmul("_grouped_mm", "left right offsets bias result_type")

@@ -61,7 +61,8 @@ def gradient_sums(gradient: Tensor, input: Tensor) -> OpCost:
 def backward(
     gradient: Tensor, input: Tensor, weight: Any = None, each: int = _GRADIENT, has_bias: bool = True
 ) -> OpCost:
-    each += (2 + has_bias) * isinstance(weight, Tensor)
-    return OpCost(
-        each * input.numel(), bytes_of(gradient, input) + input.dense_bytes + (2 + has_bias) * bytes_of(weight)
-    )
+    # The weight is read, and its gradient and the bias's are summed and written.
+    affine = 3 if has_bias else 2
+    if isinstance(weight, Tensor):
+        each += affine
+    return OpCost(each * input.numel(), bytes_of(gradient, input) + input.dense_bytes + affine * bytes_of(weight))

@@ -51,8 +51,8 @@ def _update(parameters: list[Tensor], each: int, states: int) -> OpCost:
 
 @_optimizer("_fused_adam_ _fused_adamw_", "parameters _ _ _ _ _ _ _ _ weight_decay _ amsgrad")
 def adam(parameters: list[Tensor], weight_decay: float, amsgrad: bool) -> OpCost:
-    """3 for the first moment, 4 for the second, 3 for the denominator and 3 for the step."""
-    return _update(parameters, 13 + 2 * bool(weight_decay) + amsgrad, 2 + amsgrad)
+    """An element takes 3 FLOPs for the first moment, 4 for the second, 3 for the denominator and 3 for the step."""
+    return _update(parameters, (15 if weight_decay else 13) + amsgrad, 2 + amsgrad)
 
 
 @_optimizer("_fused_sgd_", "parameters _ _ weight_decay momentum _ _ nesterov")
@@ -62,4 +62,4 @@ def sgd(parameters: list[Tensor], weight_decay: float, momentum: float, nesterov
 
 @_optimizer("_fused_adagrad_", "parameters _ _ _ _ _ weight_decay")
 def adagrad(parameters: list[Tensor], weight_decay: float) -> OpCost:
-    return _update(parameters, 7 + 2 * bool(weight_decay), 1)
+    return _update(parameters, 9 if weight_decay else 7, 1)

@@ -11,14 +11,9 @@ _FUNCTIONS = (
     "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sin cos tan asin acos atan sinh cosh tanh asinh acosh "
     "atanh erf erfc erfinv lgamma digamma"
 )
-# Names, then the arguments that can be tensors, the FLOPs of each element, and the kind of the result.
+# Each row has operators, how many of their arguments can be tensors, the FLOPs of an element, and the result's type.
 _TABLE: list[tuple[str, int, int, str]] = [
-    (
-        "neg abs sign sgn floor ceil round trunc frac square relu threshold bitwise_not",
-        1,
-        1,
-        "same",
-    ),
+    ("neg abs sign sgn floor ceil round trunc frac square relu threshold bitwise_not", 1, 1, "same"),
     (_FUNCTIONS, 1, 1, "floating"),
     ("add sub rsub mul pow remainder fmod floor_divide maximum minimum fmax fmin copysign", 2, 1, "same"),
     ("clamp_min clamp_max bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift", 2, 1, "same"),
@@ -43,7 +38,8 @@ _TABLE: list[tuple[str, int, int, str]] = [
 ]
 OPERATIONS = {name: (operands, each, kind) for names, operands, each, kind in _TABLE for name in names.split()}
 _SCALES_ITS_SECOND = ("add", "sub", "rsub")
-_ONCE_SCALE_FIRST = ("add", "sub", "addcmul", "addcdiv")  # PyProf's markers have calls such as `p.add_(-lr, gradient)`
+# These once took their scale first, so PyProf's markers have calls such as `p.add_(-lr, gradient)`.
+_ONCE_SCALE_FIRST = ("add", "sub", "addcmul", "addcdiv")
 
 
 def pointwise(*arguments: Any, name: str, in_place: bool = False) -> OpCost:
@@ -84,7 +80,7 @@ def linear_unit_backward(gradient: Tensor, input: Tensor) -> OpCost:
 @costs(Family.POINTWISE, "native_dropout _fused_dropout", "input p", wrappers=True)
 @costs(Family.POINTWISE, "torch.nn.functional.dropout", "input p training", wrappers=True)
 def dropout(input: Tensor, p: Any = 0.5, training: bool = True) -> OpCost:
-    """It writes a mask too. Drawing random numbers is not counted."""
+    """Dropout writes a mask as well as its result. Drawing random numbers is not counted."""
     if not training or (p is not UNRECORDED and p == 0):
         return OpCost(0, 0)
     return OpCost(2 * input.numel(), input.nbytes + input.dense_bytes + input.numel())

@@ -9,7 +9,7 @@ from stepscope.costs.dtypes import INDEX_BYTES
 from stepscope.costs.model import Family, OpCost, costs
 
 _pooling = partial(costs, Family.POOLING)
-# The spatial dimensions of each kind, and the inputs that are blended into one output.
+# Each operator has its number of spatial dimensions, and the number of inputs that are blended into one output.
 _RESAMPLINGS = {
     **{f"{kind}{d}d": (d, 0) for kind in ("upsample_nearest", "_upsample_nearest_exact") for d in (1, 2, 3)},
     "upsample_linear1d": (1, 2),
@@ -28,19 +28,19 @@ def pool(
     ceil_mode: bool = False,
     *,
     dimensions: int,
-    with_indices: bool = False,
+    index_bytes: int = 0,
 ) -> OpCost:
     settings = [per_dimension(each, dimensions) for each in (kernel_size, stride or kernel_size, padding, dilation)]
     results = prod(input.shape[:-dimensions])
     for size, window, step, pad, gap in zip(input.shape[-dimensions:], *settings, strict=True):
-        last = (size + 2 * pad - gap * (window - 1) - 1 + (step - 1) * ceil_mode) // step
-        results *= last + (last * step < size + pad)  # a window may not start in the padding
-    return OpCost(results * prod(settings[0]), input.nbytes + results * (input.itemsize + INDEX_BYTES * with_indices))
+        last = (size + 2 * pad - gap * (window - 1) - 1 + (step - 1 if ceil_mode else 0)) // step
+        results *= last + 1 if last * step < size + pad else last  # A window may not start in the padding.
+    return OpCost(results * prod(settings[0]), input.nbytes + results * (input.itemsize + index_bytes))
 
 
-def adaptive_pool(input: Tensor, output_size: Any, *, dimensions: int, with_indices: bool = False) -> OpCost:
+def adaptive_pool(input: Tensor, output_size: Any, *, dimensions: int, index_bytes: int = 0) -> OpCost:
     results = prod(input.shape[:-dimensions]) * prod(per_dimension(output_size, dimensions))
-    return OpCost(max(input.numel(), results), input.nbytes + results * (input.itemsize + INDEX_BYTES * with_indices))
+    return OpCost(max(input.numel(), results), input.nbytes + results * (input.itemsize + index_bytes))
 
 
 def max_pool_backward(gradient: Tensor, input: Tensor, indices: Tensor) -> OpCost:
@@ -65,10 +65,10 @@ for _n in (1, 2, 3):
     _sized = partial(_pooling, dimensions=_n)
     _MAX = "input kernel_size stride padding dilation ceil_mode"
     _sized(f"max_pool{_n}d mkldnn_max_pool{_n}d", _MAX, wrappers=True)(pool)
-    _sized(f"max_pool{_n}d_with_indices", _MAX, wrappers=True, with_indices=True)(pool)
+    _sized(f"max_pool{_n}d_with_indices", _MAX, wrappers=True, index_bytes=INDEX_BYTES)(pool)
     _sized(f"avg_pool{_n}d", "input kernel_size stride padding ceil_mode", wrappers=True)(pool)
     _sized(f"adaptive_avg_pool{_n}d _adaptive_avg_pool{_n}d", "input output_size", wrappers=True)(adaptive_pool)
-    _sized(f"adaptive_max_pool{_n}d", "input output_size", wrappers=True, with_indices=True)(adaptive_pool)
+    _sized(f"adaptive_max_pool{_n}d", "input output_size", wrappers=True, index_bytes=INDEX_BYTES)(adaptive_pool)
     _pooling(f"max_pool{_n}d_with_indices_backward", "gradient input _ _ _ _ _ indices")(max_pool_backward)
     _pooling(f"adaptive_max_pool{_n}d_backward", "gradient input indices")(max_pool_backward)
     _sized(f"avg_pool{_n}d_backward", "gradient input kernel_size")(average_pool_backward)

@@ -17,9 +17,8 @@ def _through(input: Tensor, weights: int, width: int, passes: int) -> OpCost:
     tokens = prod(input.shape[:-1])
     moved = passes * (input.nbytes + (weights + tokens * width) * input.itemsize)
     sizes = {"tokens": tokens, "input": input.shape[-1], "output": width}
-    return OpCost(
-        passes * 2 * tokens * weights, moved, input.dtype, sizes, suit_tensor_cores(input, input.shape[-1], width)
-    )
+    aligned = suit_tensor_cores(input, input.shape[-1], width)
+    return OpCost(passes * 2 * tokens * weights, moved, input.dtype, sizes, aligned)
 
 
 @_recurrent("mkldnn_rnn_layer", "input from_input from_hidden")
@@ -54,7 +53,7 @@ def cell(input: Tensor, hidden: Tensor, gates: int) -> OpCost:
 @costs(Family.POINTWISE, "_thnn_fused_lstm_cell", "from_input from_hidden state", each=27, written=6)
 @costs(Family.POINTWISE, "_thnn_fused_gru_cell", "from_input from_hidden state", each=20, written=6)
 def gates(from_input: Tensor, from_hidden: Tensor, state: Tensor, each: int, written: int) -> OpCost:
-    """Per element of the state: the sums and activations of its gates, which are kept for backward, and the update."""
+    """Each element of the state takes its gates' sums and activations, which are kept for backward, and an update."""
     return OpCost(each * state.numel(), bytes_of(from_input, from_hidden, state) + written * state.dense_bytes)
 
 

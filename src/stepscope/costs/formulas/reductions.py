@@ -1,4 +1,4 @@
-"""Reductions, scans and softmax."""
+"""Reductions, scans, softmax, and the losses that have kernels of their own."""
 
 from functools import partial
 from math import prod
@@ -9,6 +9,7 @@ from stepscope.costs.dtypes import INDEX_BYTES
 from stepscope.costs.model import Family, OpCost, costs
 
 _reduction = partial(costs, Family.REDUCTION, wrappers=True)
+_loss = partial(costs, Family.LOSS)
 
 
 @_reduction("sum nansum mean prod amax amin any all count_nonzero", "input dim")
@@ -16,20 +17,20 @@ _reduction = partial(costs, Family.REDUCTION, wrappers=True)
 @_reduction("argmax argmin", "input dim", values=0, with_indices=True)
 @_reduction("aminmax", "input dim", each=2, values=2)
 @_reduction("norm linalg_vector_norm", "input _ dim", each=2)
-@_reduction("var std", "input dim", each=3, wrappers=False)  # a CPU can call `mean` for a part of the work
+@_reduction("var std", "input dim", each=3, wrappers=False)  # A CPU can call `mean` for a part of the work.
 @_reduction("var_mean std_mean", "input dim", each=3, values=2, wrappers=False)
 @_reduction("logsumexp", "input dim", each=4)
 def reduce(input: Tensor, dim: Any = None, each: int = 1, values: int = 1, with_indices: bool = False) -> OpCost:
     if isinstance(dim, Tensor):
-        if with_indices:  # the larger of two tensors, which another operator computes
+        if with_indices:  # This is the larger of two tensors, which another operator computes.
             raise NotRecorded
-        dim = None  # a tensor for the result
+        dim = None  # The tensor is there to take the result.
     results = 1
     if dim is not UNRECORDED and not isinstance(dim, bool) and dim not in (None, []) and input.shape:
         reduced = {dimension % input.ndim for dimension in per_dimension(dim, 1)}
         results = prod(size for dimension, size in enumerate(input.shape) if dimension not in reduced)
     has_indices = with_indices and (dim is not None or not values)
-    moved = input.nbytes + results * (values * input.itemsize + has_indices * INDEX_BYTES)
+    moved = input.nbytes + results * (values * input.itemsize + (INDEX_BYTES if has_indices else 0))
     return OpCost(each * input.numel(), moved)
 
 
@@ -43,11 +44,6 @@ def along_rows(input: Tensor, each: int) -> OpCost:
 @_reduction("_softmax_backward_data _log_softmax_backward_data _masked_softmax_backward", "gradient output")
 def softmax_backward(gradient: Tensor, output: Tensor) -> OpCost:
     return OpCost(4 * output.numel(), bytes_of(gradient, output) + output.dense_bytes)
-
-
-# MERGED Losses that have kernels of their own. The others are made of pointwise operators and reductions.
-
-_loss = partial(costs, Family.LOSS)
 
 
 @_loss("mse_loss l1_loss", "input target reduction", each=2)

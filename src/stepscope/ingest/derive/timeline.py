@@ -1,6 +1,10 @@
-"""Cuts the stepping thread's time into stretches that each have one phase and one step."""
+"""Cuts the stepping thread's time into stretches that each have one phase and one step.
 
-from dataclasses import dataclass, field
+Phases come from the calls that the watch saw, or that a trace shows.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
@@ -8,66 +12,12 @@ from stepscope.contract.layout import Call
 from stepscope.contract.warnings import FORWARD_INFERRED
 from stepscope.ingest.derive.nesting import nest
 from stepscope.ingest.recording import Calls, Recording, Spans
-from stepscope.store.arrays import Array, distinct, pick
+from stepscope.store.arrays import Array, column_of, distinct, pick
 from stepscope.store.intervals import Intervals, containing
 from stepscope.store.schema import PHASES, UNCOUNTED_PHASES
 
 PHASE_NAMES = (*PHASES, *UNCOUNTED_PHASES)
 INPUT, FORWARD, BACKWARD, OPTIMIZER, OTHER, PROFILER, PAUSED = range(len(PHASE_NAMES))
-
-
-@dataclass
-class StepIntervals(Intervals):
-    number: Array = field(default_factory=lambda: np.empty(0, np.int64))
-    samples: Array = field(default_factory=lambda: np.empty(0, np.int64))
-    cut_short: Array = field(default_factory=lambda: np.empty(0, bool))  # not seen from start to end
-    kind: Array = field(default_factory=lambda: np.empty(0, np.int64))  # into STEP_KINDS; -1 leaves it to the phases
-
-
-def phase_spans(*parts: tuple[Intervals, Array | int]) -> Spans:
-    """Gather intervals, each group with its phase. They may nest; the innermost counts."""
-    code = np.concatenate([np.broadcast_to(phase, len(intervals)) for intervals, phase in parts])
-    return Spans(
-        start=np.concatenate([intervals.start for intervals, _ in parts]),
-        end=np.concatenate([intervals.end for intervals, _ in parts]),
-        thread=np.zeros(len(code), np.int32),
-        code=code.astype(np.int32),
-    )
-
-
-class StepTimeline:
-    def __init__(self, phases: Spans, steps: StepIntervals, start_ns: int, end_ns: int, pauses: Intervals) -> None:
-        track = nest(phases).innermost()
-        cuts = distinct(
-            np.concatenate([track.time, steps.start, steps.end, pauses.start, pauses.end, [start_ns, end_ns]])
-        )
-        self.steps = steps
-        self.stretches = Intervals(cuts[:-1], cuts[1:])
-        innermost = track.at(np.zeros(len(self.stretches), np.int32), self.stretches.start)
-        self.phase = pick(phases.code, innermost, OTHER).astype(np.int8)
-        self.phase[containing(pauses, self.stretches.start) >= 0] = PAUSED
-        self.step_row = containing(steps, self.stretches.start)
-        self.is_unfinished = np.zeros(len(steps), bool)  # by step: the trace ended before its kernels ran
-        self.device_clock: Array | None = None  # as `Watch.device_clock`, for a trace that is timed on the device
-
-    def at(self, times: Array) -> tuple[Array, Array]:
-        """The row of `steps` (-1 if none) and the phase at each time."""
-        stretch = containing(self.stretches, times)
-        return pick(self.step_row, stretch), pick(self.phase, stretch, OTHER)
-
-    @property
-    def uncounted(self) -> Intervals:
-        return self.stretches.take(self.phase >= PROFILER)
-
-    def split_steps(self, lengths: Array) -> Array:
-        """Sum a length per stretch into a row per step and a column per phase, without pauses."""
-        parts = np.zeros((len(self.steps) + 1, len(PHASE_NAMES)), np.int64)
-        np.add.at(parts, (self.step_row, self.phase), lengths)
-        return parts[:-1, : len(PHASES)]
-
-
-# MERGED Phases, from the calls that the watch saw or that a trace shows.
-
 _PHASE_OF = {
     Call.FETCH: INPUT,
     Call.LOADER: INPUT,
@@ -80,11 +30,64 @@ _PHASE_OF = {
 }
 
 
+@dataclass
+class StepIntervals(Intervals):
+    """A process's steps, in order of time."""
+
+    number: Array = column_of(np.int64)
+    samples: Array = column_of(np.int64)
+    cut_short: Array = field(default_factory=lambda: np.empty(0, bool))  # not seen from start to end
+    kind: Array = column_of(np.int64)  # a position in STEP_KINDS, or -1 if its phases are to decide
+
+    @classmethod
+    def numbered(cls, start: Array, end: Array, **known: Array) -> Self:
+        """By default steps are numbered from 0 and whole, and their samples and kinds are unknown."""
+        count = len(start)
+        steps = cls(start, end, np.arange(count), np.full(count, -1), np.zeros(count, bool), np.full(count, -1))
+        return replace(steps, **known)
+
+
+class StepTimeline:
+    """For each of `stretches`, `phase` has its phase and `step_row` its row of `steps`."""
+
+    def __init__(self, phases: Spans, steps: StepIntervals, start_ns: int, end_ns: int, pauses: Intervals) -> None:
+        track = nest(phases).innermost()
+        cuts = distinct(
+            np.concatenate([track.time, steps.start, steps.end, pauses.start, pauses.end, [start_ns, end_ns]])
+        )
+        self.steps = steps
+        self.stretches = Intervals(cuts[:-1], cuts[1:])
+        innermost = track.at(np.zeros(len(self.stretches), np.int32), self.stretches.start)
+        self.phase = pick(phases.code, innermost, OTHER).astype(np.int8)
+        self.phase[containing(pauses, self.stretches.start) >= 0] = PAUSED
+        self.step_row = containing(steps, self.stretches.start)
+        self.is_unfinished = np.zeros(len(steps), bool)  # the steps whose kernels the trace ended before
+        self.device_clock: Array | None = None  # for a trace that is timed on the device; see device/clock.py
+
+    def at(self, times: Array) -> tuple[Array, Array]:
+        """Return the row of `steps` and the phase at each time."""
+        stretch = containing(self.stretches, times)
+        return pick(self.step_row, stretch), pick(self.phase, stretch, OTHER)
+
+    @property
+    def uncounted(self) -> Intervals:
+        """The stretches that count towards no step's time, because the profiler or a pause took them."""
+        return self.stretches.take(self.phase >= PROFILER)
+
+    def split_steps(self, lengths: Array | None = None) -> Array:
+        """Sum the stretches' lengths, or other amounts, into a row per step and a column per counted phase."""
+        if lengths is None:
+            lengths = self.stretches.end - self.stretches.start
+        parts = np.zeros((len(self.steps) + 1, len(PHASE_NAMES)), np.int64)
+        np.add.at(parts, (self.step_row, self.phase), lengths)
+        return parts[:-1, : len(PHASES)]
+
+
 def phases_of(recording: Recording, calls: Calls, steps: StepIntervals) -> Spans:
-    """Besides the calls themselves, some of the gaps between them are forward: not all of it is in modules."""
+    """Give each call its phase. Some gaps between a run's calls are forward too, as not all of it is in modules."""
     phases = np.array([_PHASE_OF[call] for call in Call])[calls.call]
     work = calls.take(np.flatnonzero(~np.isin(calls.call, (Call.ZERO_GRAD, Call.PAUSE))))
-    if not (work and recording.watch):  # a trace's calls hold all of its operators, in modules or not
+    if not (work and recording.watch):  # A trace's calls hold all of its operators, in modules or not.
         return phase_spans((calls, phases))
     work.reorder(np.argsort(work.start, kind="stable"))
     step = containing(steps, work.start)
@@ -101,10 +104,21 @@ def phases_of(recording: Recording, calls: Calls, steps: StepIntervals) -> Spans
     return phase_spans((calls, phases), (gaps.take(is_forward & (gaps.end > gaps.start)), FORWARD))
 
 
-def _within_a_forward_pass(work: Calls, step: Array) -> Array:
-    """For each gap, whether it is between modules that lead to backward, or is the loss after the last of them.
+def phase_spans(*parts: tuple[Intervals, Array | int]) -> Spans:
+    """Gather intervals, each group with its phase. They may nest; the innermost counts."""
+    code = np.concatenate([np.broadcast_to(phase, len(intervals)) for intervals, phase in parts])
+    return Spans(
+        start=np.concatenate([intervals.start for intervals, _ in parts]),
+        end=np.concatenate([intervals.end for intervals, _ in parts]),
+        thread=np.zeros(len(code), np.int32),
+        code=code.astype(np.int32),
+    )
 
-    A gap before the first module runs again is the rest of a loop, such as an environment's step, and is not.
+
+def _within_a_forward_pass(work: Calls, step: Array) -> Array:
+    """Mark the gaps that lie between modules that lead to backward, or hold the loss after the last of them.
+
+    A gap before the first module runs again is not marked. It is the rest of a loop, such as an environment's step.
     """
     is_module = work.call == Call.FORWARD
     continues = np.append(False, is_module[:-1] & (step[1:] == step[:-1]))

@@ -1,4 +1,4 @@
-"""Where in the program each piece of device work was issued, beyond its operator."""
+"""Says where in the program each piece of device work was issued: its sequence numbers, labels and stack."""
 
 import json
 
@@ -15,6 +15,7 @@ from stepscope.store.columns import Coded, Columns, Nullable
 def kernel_context(
     recording: Recording, tree: Tree, backward: BackwardLinks, launches: Launches, stacks: Track
 ) -> Columns:
+    """Build those columns of `device_events`. Sequence numbers are dropped soon after, so this is called early."""
     events, origin = recording.events, launches.origin
     if not len(origin):
         return {"sequence": origin, "outer_sequence": origin, "labels": Coded(origin, []), "stack": origin}
@@ -36,23 +37,24 @@ def kernel_labels(recording: Recording, tree: Tree, backward: BackwardLinks, lau
     return labels_around(recording, tree, _causes(backward, launches), recording.events.kind == EventKind.ANNOTATION)
 
 
-def _causes(backward: BackwardLinks, launches: Launches) -> Array:
-    origin = np.where(launches.operator >= 0, launches.operator, launches.origin)
-    forward = pick(backward.forward, origin)
-    return np.where(forward >= 0, forward, origin)
-
-
 def labels_around(recording: Recording, tree: Tree, rows: Array, is_label: Array) -> Coded:
-    """The names of the labels around each of these events, outermost first."""
+    """Return the names of the labels around each of these events as a JSON list, outermost first."""
     events, names = recording.events, list(recording.names)
     around = tree.nearest(is_label)
     current = pick(around, rows)
     chain = np.zeros(len(rows), np.int64)
     chains: list[tuple[str, ...]] = [()]
-    while len(open_ := np.flatnonzero(current >= 0)):
-        pairs, pair = np.unique(chain[open_] * len(names) + events.code[current[open_]], return_inverse=True)
-        chain[open_] = len(chains) + pair
+    while len(inside := np.flatnonzero(current >= 0)):
+        pairs, pair = np.unique(chain[inside] * len(names) + events.code[current[inside]], return_inverse=True)
+        chain[inside] = len(chains) + pair
         chains += [(names[key % len(names)], *chains[key // len(names)]) for key in pairs.tolist()]
-        current[open_] = pick(around, tree.parent[current[open_]])
+        current[inside] = pick(around, tree.parent[current[inside]])
     used, chain = np.unique(chain, return_inverse=True)
     return Coded(chain, [json.dumps(chains[each], ensure_ascii=False) for each in used])
+
+
+def _causes(backward: BackwardLinks, launches: Launches) -> Array:
+    """Return the event that issued each piece of work, or for work in backward that event's forward operator."""
+    origin = np.where(launches.operator >= 0, launches.operator, launches.origin)
+    forward = pick(backward.forward, origin)
+    return np.where(forward >= 0, forward, origin)

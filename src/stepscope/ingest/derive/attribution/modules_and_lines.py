@@ -9,12 +9,14 @@ from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import EventKind, Module, Recording
 from stepscope.store.arrays import Array, pick, where_value
 
-# Backward of recomputed or differentiated backward work is this many links from a first forward, at most.
+# The backward of recomputed or differentiated backward work is at most this many links from a first forward.
 _LINKS = 3
 
 
 @dataclass
 class Attribution:
+    """For each event, these hold its codes in the recording's modules and sites."""
+
     module: Array
     site: Array
 
@@ -26,7 +28,10 @@ def attribute(recording: Recording, tree: Tree, module_calls: Tree, backward: Ba
 
     is_user = where_value(recording.sites, recording.frames.code, lambda site: site.user)
     site = events.site.copy()
-    for spans in (recording.lines, recording.frames.take(is_user)):  # a frame tells only the function
+    for spans in (
+        recording.lines,
+        recording.frames.take(is_user),
+    ):  # Lines come first, as a frame tells only the function.
         if spans:
             site = np.where(site >= 0, site, pick(spans.code, Tree(spans).innermost().at(events.thread, events.start)))
     if (events.site >= 0).any():
@@ -45,7 +50,7 @@ def attribute(recording: Recording, tree: Tree, module_calls: Tree, backward: Ba
 
 
 def allocating_events(recording: Recording, tree: Tree) -> Array:
-    """Sort the allocations by thread and time, and give the innermost event that each one happened in."""
+    """Sort the allocations by thread and time, and return the innermost event that each one happened in."""
     allocations = recording.allocations
     if not allocations:
         return np.empty(0, np.int32)
@@ -55,7 +60,7 @@ def allocating_events(recording: Recording, tree: Tree) -> Array:
 
 
 def placed_modules(recording: Recording, module_calls: Tree) -> list[Module]:
-    """Where a source gives no paths, a module's place is where it was first called from."""
+    """List the modules, giving each that has no path the place that it was first called from."""
     modules, code = list(recording.modules), recording.module_calls.code
     by_time = np.argsort(recording.module_calls.start, kind="stable")
     for call in by_time[np.sort(np.unique(code[by_time], return_index=True)[1])]:

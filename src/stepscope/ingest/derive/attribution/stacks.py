@@ -1,4 +1,4 @@
-"""Python stacks: a trace's frames turned into the weighted samples that a run has already."""
+"""Turns a trace's Python frames into stacks, and those into the weighted samples that a run has already."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _FRAMES_AT_A_TIME = 1 << 19
 
 
 def stack_track(recording: Recording) -> Track:
-    """Each thread's stack over time. It leaves the frames sorted outermost first."""
+    """Return each thread's stack over time. This leaves the frames sorted outermost first."""
     if recording.whole_stacks:
         track = nest(recording.whole_stacks).innermost()
         return Track(track.thread, track.time, pick(recording.whole_stacks.code, track.value))
@@ -23,7 +23,7 @@ def stack_track(recording: Recording) -> Track:
 
 
 def samples_from_stacks(stacks: Track, thread: int, timeline: StepTimeline) -> Samples:
-    """One sample for each stack in each stretch of the timeline, weighing the time it was innermost."""
+    """Make a sample of each stack in each stretch of the timeline, weighted by the time that it was innermost."""
     rows = slice(*np.searchsorted(stacks.thread, [thread, thread + 1]))
     track, stretches = Track(stacks.thread[rows], stacks.time[rows], stacks.value[rows]), timeline.stretches
     keys, weights = [], []
@@ -46,6 +46,20 @@ def samples_from_stacks(stacks: Track, thread: int, timeline: StepTimeline) -> S
     return Samples(seen_at - weight, seen_at, key & 0xFFFF_FFFF, none, none)
 
 
+def user_stacks(recording: Recording) -> Array:
+    """Return for each stack the part of it that ends at its innermost frame of the user's code, or -1."""
+    sites = list(recording.sites)
+    nearest: list[int] = []
+    for stack, (caller, site) in enumerate(recording.stacks):  # Callers come before their callees.
+        nearest.append(stack if sites[site].user else nearest[caller] if caller >= 0 else -1)
+    return np.array(nearest, np.int64)
+
+
+def innermost_sites(recording: Recording) -> Array:
+    """Return the site of each stack's innermost frame."""
+    return np.array([site for _, site in recording.stacks], np.int64)
+
+
 def _intern_stacks(recording: Recording, tree: Tree) -> Array:
     stack = np.full(len(tree.parent), -1, np.int32)
     for level in filter(len, tree.levels):
@@ -53,12 +67,3 @@ def _intern_stacks(recording: Recording, tree: Tree) -> Array:
         distinct, group = np.unique(callers << 32 | tree.spans.code[level], return_inverse=True)
         stack[level] = np.array([recording.stacks[key >> 32, key & 0xFFFF_FFFF] for key in distinct.tolist()])[group]
     return stack
-
-
-def user_stacks(recording: Recording) -> Array:
-    """For each stack, the stack that ends at its innermost frame of the user's code, or -1."""
-    sites = list(recording.sites)
-    nearest: list[int] = []
-    for stack, (caller, site) in enumerate(recording.stacks):  # callers come first
-        nearest.append(stack if sites[site].user else nearest[caller] if caller >= 0 else -1)
-    return np.array(nearest, np.int64)

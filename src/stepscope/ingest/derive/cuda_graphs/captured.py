@@ -1,15 +1,16 @@
-"""The graphs in a trace of their capture: each is the launches that ran nothing then."""
+"""Reads the graphs out of a trace of their capture. A graph's nodes are the launches that ran nothing then."""
 
 import re
 from dataclasses import dataclass
 
 import numpy as np
 
-from stepscope.ingest.derive.attribution.host_events import HostEvents, host_alone
+from stepscope.ingest.derive.attribution.host_events import HostEvents, attribute_graph_capture
 from stepscope.ingest.derive.device.launches import graph_captures, operators_of
+from stepscope.ingest.derive.filters import named, rows_by_start
 from stepscope.ingest.derive.steps.inference_servers import captured_size
 from stepscope.ingest.recording import DeviceKind, EventKind, Recording
-from stepscope.store.arrays import Array, distinct, find, pick, where_value
+from stepscope.store.arrays import Array, distinct, find, pick
 from stepscope.store.intervals import containing
 
 _ADDS_A_NODE = {
@@ -21,38 +22,38 @@ _ADDS_A_NODE = {
 
 @dataclass(eq=False)
 class CapturedGraph:
-    """The arrays have an entry per node, in order of capture."""
+    """Each array has an entry per node, in order of capture."""
 
     host: HostEvents
     begun_ns: int
-    size: int | None  # of the batch, where a server's label gives it
+    size: int | None  # the batch's size, if a server's label gives it
     call: Array
     operator: Array
     kind: Array
-    kernel: Array  # into `names`; only ROCm's calls name it
-    node: Array  # its id, or 0
+    kernel: Array  # a code in the recording's names, known only from ROCm's calls
+    node: Array  # the node's id, or 0
 
 
 def captured_graphs(capture: Recording) -> list[CapturedGraph]:
-    host = host_alone(capture)
+    host = attribute_graph_capture(capture)
     events, work = capture.events, capture.device_events
     kind = np.full(len(events), -1, np.int8)
     for each, pattern in _ADDS_A_NODE.items():
-        kind[where_value(capture.names, events.code, pattern.search) & (events.kind == EventKind.RUNTIME)] = each
-    calls = np.flatnonzero((kind >= 0) & (pick(kind, host.tree.parent) < 0))  # not the driver's call inside it
-    calls = calls[np.argsort(events.start[calls], kind="stable")]
+        kind[named(capture, pattern.search, EventKind.RUNTIME)] = each
+    # A call of the driver inside a call of the runtime adds no second node.
+    calls = rows_by_start(events, (kind >= 0) & (pick(kind, host.tree.parent) < 0))
 
-    named = np.concatenate([np.empty((0, 3), np.int64), *capture.named_launches])
-    said = find(named[:, 0], np.arange(len(named)), events.correlation[calls])
+    stated = np.concatenate([np.empty((0, 3), np.int64), *capture.named_launches])
+    statement = find(stated[:, 0], np.arange(len(stated)), events.correlation[calls])
     ran = find(work.correlation, np.arange(len(work)), events.correlation[calls])
-    node = np.maximum(pick(named[:, 1], said, 0), pick(work.node, ran, 0))
-    kernel = np.where(ran >= 0, pick(work.code, ran), pick(named[:, 2], said))
+    node = np.maximum(pick(stated[:, 1], statement, 0), pick(work.node, ran, 0))
+    kernel = np.where(ran >= 0, pick(work.code, ran), pick(stated[:, 2], statement))
     spans = graph_captures(capture)
     span = containing(spans, events.start[calls])
-    is_node = (node > 0) | ((span >= 0) & (ran < 0))  # other threads can run real work meanwhile
+    is_node = (node > 0) | ((span >= 0) & (ran < 0))  # Other threads can run real work meanwhile.
     operator = operators_of(events, host.tree, calls)
 
-    labels = np.flatnonzero(where_value(capture.names, events.code, captured_size))
+    labels = np.flatnonzero(named(capture, captured_size))
     graphs, names = [], list(capture.names)
     for each in distinct(span[is_node]).tolist():
         own = is_node & (span == each)

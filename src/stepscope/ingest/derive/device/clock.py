@@ -8,52 +8,24 @@ import re
 
 import numpy as np
 
-from stepscope.ingest.derive.device.activity import ROLES, roles
-from stepscope.ingest.derive.device.launches import LAUNCHES_A_KERNEL, Launches
-from stepscope.ingest.derive.nesting import thread_slices
+from stepscope.ingest.derive.device.activity import COMPUTES, roles
+from stepscope.ingest.derive.device.launches import LAUNCHES_A_KERNEL, Launches, stream_ids
+from stepscope.ingest.derive.filters import named
 from stepscope.ingest.derive.timeline import StepTimeline
 from stepscope.ingest.recording import EventKind, Recording
-from stepscope.store.arrays import Array, pick, where_value
+from stepscope.store.arrays import Array, pick
 from stepscope.store.intervals import Intervals, holding
 
-_BEFORE_THE_CAPTURE = -1
-_QUEUED_NS = 1_000_000
+_QUEUED_NS = 1_000_000  # A kernel that starts this long after its launch was queued behind other work.
 _WAITS = re.compile(r"Synchronize|Memcpy")
 
 
-def sets_the_pace(stream: Array, computes: Array) -> Array:
-    """Streams that only copy or communicate work ahead or behind, and count when a computing stream waits for them."""
-    chosen: Array = np.isin(stream, stream[computes]) | ~computes.any()
-    return chosen
-
-
-def issue_times(recording: Recording, launches: Launches) -> Array:
-    """When the host issued each piece of work. One without a launch came between its neighbours on the stream."""
-    work = recording.device_events
-    issued = pick(recording.events.start, np.where(launches.call >= 0, launches.call, launches.operator))
-    is_known = issued >= 0
-    if is_known.all() or not is_known.any():
-        return np.where(is_known, issued, work.start)
-    streams, origin = _streams(recording), work.start.min()
-    order = np.lexsort((work.start, streams))
-    for _, part in thread_slices(streams[order]):
-        rows = order[part]
-        known, unknown = np.flatnonzero(is_known[rows]), np.flatnonzero(~is_known[rows])
-        issued[rows[unknown]] = work.start[rows[unknown]]
-        if len(between := unknown[(unknown > known.min(initial=len(rows))) & (unknown < known.max(initial=0))]):
-            spread = origin + np.interp(between, known, issued[rows[known]] - origin).astype(np.int64)
-            issued[rows[between]] = np.minimum(spread, work.start[rows[between]])
-    issued[~is_known & (work.start < work.start[is_known].min())] = _BEFORE_THE_CAPTURE
-    return issued
-
-
 def device_clock(recording: Recording, launches: Launches, timeline: StepTimeline) -> Array | None:
-    """As `Watch.device_clock`, with a row for each cut of the timeline."""
-    work, stretches = recording.device_events, timeline.stretches
-    rows = np.flatnonzero(sets_the_pace(_streams(recording), roles(recording) == ROLES.index("compute")))
+    """Return a row for each cut of the timeline: the host's time, and the device's on reaching the same point."""
+    work, stretches, issued = recording.device_events, timeline.stretches, launches.issued
+    rows = np.flatnonzero(sets_the_pace(stream_ids(work), roles(recording) == COMPUTES))
     if not (len(rows) and stretches):
         return None
-    issued = issue_times(recording, launches)
     rows = rows[np.argsort(issued[rows], kind="stable")]
     cuts = np.append(stretches.start, stretches.end[-1])
     finished = pick(np.maximum.accumulate(work.end[rows]), np.searchsorted(issued[rows], cuts) - 1)
@@ -62,7 +34,7 @@ def device_clock(recording: Recording, launches: Launches, timeline: StepTimelin
 
 
 def on_the_clock(clock: Array, intervals: Intervals) -> tuple[Array, Array]:
-    """Which of the host's intervals the clock covers, and their lengths by it."""
+    """Say which of the host's intervals the clock covers, and how long each is by that clock."""
     if len(clock) < 2:
         return np.zeros(len(intervals), bool), intervals.end - intervals.start
     host, device = clock[np.argsort(clock[:, 0], kind="stable")].T
@@ -74,30 +46,37 @@ def on_the_clock(clock: Array, intervals: Intervals) -> tuple[Array, Array]:
 
 
 def unfinished(recording: Recording, launches: Launches, steps: Intervals) -> Array:
-    """Which steps launched kernels that had yet to run when the capture ended."""
+    """Mark the steps that launched kernels which had yet to run when the capture ended."""
     events, calls = recording.events, launches.call[launches.call >= 0]
-    is_launch = where_value(recording.names, events.code, LAUNCHES_A_KERNEL.search) & (events.kind == EventKind.RUNTIME)
+    is_launch = named(recording, LAUNCHES_A_KERNEL.search, EventKind.RUNTIME)
     lost = events.start[is_launch & (events.start > events.start[calls].max())] if len(calls) else calls
     return holding(steps, lost)
 
 
-def _streams(recording: Recording) -> Array:
-    work = recording.device_events
-    return work.device.astype(np.int64) << 32 | work.stream & 0xFFFFFFFF
+def sets_the_pace(stream: Array, computes: Array) -> Array:
+    """Mark the work on streams that compute.
+
+    Streams that only copy or communicate work ahead or behind, and count only when a computing stream waits for
+    them.
+    """
+    chosen: Array = np.isin(stream, stream[computes]) | ~computes.any()
+    return chosen
 
 
 def _end_of_unseen_backlog(recording: Recording, launches: Launches, rows: Array) -> int:
-    """A trace can lack the work that was launched before it began, and show only that something waited for that."""
+    """Return when the device finished the work that was launched before the trace began, or 0.
+
+    A trace can lack that work, and show only that something waited for it.
+    """
     events, work = recording.events, recording.device_events
     if not len(rows := rows[launches.call[rows] >= 0]):
         return 0
-    _, stream = np.unique(_streams(recording)[rows], return_inverse=True)
+    _, stream = np.unique(stream_ids(work)[rows], return_inverse=True)
     rows = rows[stream == np.bincount(stream, work.end[rows] - work.start[rows]).argmax()]
     first = rows[work.start[rows].argmin()]
     if work.start[first] - events.end[launches.call[first]] > _QUEUED_NS:
         return int(work.start[first])
-    waits = where_value(recording.names, events.code, _WAITS.search) & (events.kind == EventKind.RUNTIME)
-    waits &= events.start < work.start[first]
+    waits = named(recording, _WAITS.search, EventKind.RUNTIME) & (events.start < work.start[first])
     start, end = events.start[waits], events.end[waits].clip(max=work.start[first])
     # A call can be slow for a reason of its own, and must then not hide much that the host did before it.
     is_long = end - start > (start - events.start.min()).clip(min=_QUEUED_NS)

@@ -9,28 +9,28 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.costs import dtypes
-from stepscope.ingest.derive.device.activity import ROLES, roles
-from stepscope.ingest.derive.device.clock import issue_times
+from stepscope.ingest.derive.device.activity import COMMUNICATES, COMPUTES, roles
 from stepscope.ingest.derive.device.launches import Launches
+from stepscope.ingest.derive.filters import named, rows_by_start, sorted_by_start
 from stepscope.ingest.derive.nesting import Tree, thread_slices
 from stepscope.ingest.recording import EventKind, Inputs, Recording, Spans, joined
-from stepscope.store.arrays import Array, column_of, find, pick, where_value
-from stepscope.store.intervals import Intervals, containing, covered, reached_before, union
+from stepscope.store.arrays import Array, column_of, find, pick
+from stepscope.store.intervals import Intervals, covered, holding, reached_before, times_of, union
 
 _LABEL = re.compile(r"([a-z]ccl|gloo|mpi|ucc):\w|symm_mem::")
 RUNS_ON_THE_HOST = re.compile(r"(gloo|mpi):\w")
-# Its label has the output as its input. gloo's has the root's whole list.
+# The label of a scatter on a device has one rank's share as its input, whereas gloo's has the root's whole list.
 _SCATTERS_ON_A_DEVICE = re.compile(r"[a-z]ccl:scatter")
 _ISSUES = re.compile(r"c10d::")
-_COMPUTES = re.compile(r"(?!c10d::|_c10d_functional|autograd::|torch::(autograd|distributed))\w+::")
+_DOES_COMPUTATION = re.compile(r"(?!c10d::|_c10d_functional|autograd::|torch::(autograd|distributed))\w+::")
 _LONG_GAP_NS = 1_000_000
-_CLOCK_SLACK_NS = 10_000  # by which a kernel may seem to start before the one that it waited for has ended
-# As they are spelled once underscores and case are gone. Where one contains another, the longer comes first.
-_NAMES = (
-    *("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "send_recv", "broadcast", "barrier"),
-    *("dispatch", "combine", "reduce", "gather", "scatter", "send", "recv"),
-)
-_SPELLINGS = {"crossdevicereduce": "all_reduce"} | {name.replace("_", ""): name for name in _NAMES}
+_CLOCK_SLACK_NS = 10_000  # A kernel may seem to start this long before the one that it waited for has ended.
+# Names are looked for without underscores or case. Where one contains another, the longer comes first.
+_COMPOUND_NAMES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "send_recv")
+_SIMPLE_NAMES = ("broadcast", "barrier", "dispatch", "combine", "reduce", "gather", "scatter", "send", "recv")
+_SPELLINGS = {"crossdevicereduce": "all_reduce"} | {
+    name.replace("_", ""): name for name in _COMPOUND_NAMES + _SIMPLE_NAMES
+}
 
 
 class CollectiveInfo(NamedTuple):
@@ -42,90 +42,72 @@ class CollectiveInfo(NamedTuple):
 
 @dataclass
 class Collectives(Intervals):
-    """`issuer` is a row of the host events, and `kind` a position in the list that comes with them."""
+    """A rank's collectives. The last three columns are lengths of time, each a part of the one before."""
 
-    kind: Array = column_of(np.int32)
+    info: Array = column_of(np.int32)  # a position in the list of `CollectiveInfo` that comes with them
     device: Array = column_of(np.int32)
-    issuer: Array = column_of(np.int32)
+    issuer: Array = column_of(np.int32)  # a row of the host events
     issued: Array = column_of(np.int64)
-    counted: Array = column_of(np.int64)
-    exposed: Array = column_of(np.int64)
-    blocking: Array = column_of(np.int64)
+    counted: Array = column_of(np.int64)  # not overlapped by an earlier collective
+    exposed: Array = column_of(np.int64)  # not hidden by computation
+    blocking: Array = column_of(np.int64)  # in a gap that lasts until a collective ends
 
 
 def find_collectives(recording: Recording, tree: Tree, launches: Launches) -> tuple[Collectives, list[CollectiveInfo]]:
-    kinds: list[CollectiveInfo] = []
-    found = joined(_on_the_host(recording, kinds), _on_devices(recording, tree, launches, kinds))
-    return found.take(np.argsort(found.start, kind="stable")), kinds
+    infos: list[CollectiveInfo] = []
+    found = joined(_on_the_host(recording, infos), _on_devices(recording, tree, launches, infos))
+    return sorted_by_start(found), infos
 
 
-def _on_devices(recording: Recording, tree: Tree, launches: Launches, kinds: list[CollectiveInfo]) -> Collectives:
+def _on_devices(recording: Recording, tree: Tree, launches: Launches, infos: list[CollectiveInfo]) -> Collectives:
     events, work, role = recording.events, recording.device_events, roles(recording)
-    rows = np.flatnonzero(role == ROLES.index("communication"))
+    rows = np.flatnonzero(role == COMMUNICATES)
     if not len(rows):
         return Collectives()
     own, operator, origin = work.take(rows), launches.operator[rows], launches.origin[rows]
-    label = pick(tree.nearest(where_value(recording.names, events.code, _LABEL.match)), origin)
+    label = pick(tree.nearest(named(recording, _LABEL.match)), origin)
     described = recording.message_events
     of_kernel, of_operator = (
         pick(described.code, find(described.start, np.flatnonzero(side), start))
         for side, start in ((described.thread < 0, own.start), (described.thread >= 0, pick(events.start, operator)))
     )
-    kind = _describe(recording, kinds, own.code, label, np.where(of_kernel >= 0, of_kernel, of_operator))
+    info = _describe(recording, infos, own.code, label, np.where(of_kernel >= 0, of_kernel, of_operator))
     counted, exposed, blocking = np.zeros((3, len(rows)), np.int64)
     for device, same in thread_slices(own.device):
-        gaps = _gaps(work.take((work.device == device) & (role == ROLES.index("compute"))))
+        gaps = _gaps(work.take((work.device == device) & (role == COMPUTES)))
         parts = _counted_parts(own.take(same))
         counted[same] = parts.end - parts.start
         exposed[same] = covered(gaps, parts)
         blocking[same] = covered(gaps.take(_holds_an_end(gaps, parts)), parts)
-    return Collectives(
-        own.start, own.end, kind, own.device, origin, issue_times(recording, launches)[rows], counted, exposed, blocking
-    )
+    return Collectives(own.start, own.end, info, own.device, origin, launches.issued[rows], counted, exposed, blocking)
 
 
-def _on_the_host(recording: Recording, kinds: list[CollectiveInfo]) -> Collectives:
+def _on_the_host(recording: Recording, infos: list[CollectiveInfo]) -> Collectives:
     events = recording.events
-    rows = _in_order(events, where_value(recording.names, events.code, RUNS_ON_THE_HOST.match))
+    rows = rows_by_start(events, named(recording, RUNS_ON_THE_HOST.match))
     if not len(rows):
         return Collectives()
     own, none = events.take(rows), np.full(len(rows), -1, np.int32)
-    calls = _in_order(events, where_value(recording.names, events.code, _ISSUES.match))
+    calls = rows_by_start(events, named(recording, _ISSUES.match))
     issuer = pick(calls, np.searchsorted(events.start[calls], own.start, side="right") - 1).astype(np.int32)
+    issued = np.where(issuer >= 0, pick(events.start, issuer), own.start)
     parts = _counted_parts(own)
-    exposed = covered(_stalls(recording, own), parts)
-    kind = _describe(recording, kinds, own.code, rows, none)
-    return Collectives(
-        own.start,
-        own.end,
-        kind,
-        none,
-        issuer,
-        np.where(issuer >= 0, pick(events.start, issuer), own.start),
-        parts.end - parts.start,
-        exposed,
-        exposed,
-    )
-
-
-def _in_order(events: Spans, chosen: Array) -> Array:
-    rows = np.flatnonzero(chosen)
-    ordered: Array = rows[np.argsort(events.start[rows], kind="stable")]
-    return ordered
+    exposed = covered(_host_waits(recording, own, events.thread[calls]), parts)
+    info = _describe(recording, infos, own.code, rows, none)
+    return Collectives(own.start, own.end, info, none, issuer, issued, parts.end - parts.start, exposed, exposed)
 
 
 def _counted_parts(collectives: Intervals) -> Intervals:
     return Intervals(reached_before(collectives).clip(collectives.start, collectives.end), collectives.end)
 
 
-def _stalls(recording: Recording, collectives: Spans) -> Intervals:
-    """A wait for gloo leaves no event. It shows as a gap between operators: a long one, or one in which it ends."""
+def _host_waits(recording: Recording, collectives: Spans, calling_threads: Array) -> Intervals:
+    """A wait for gloo leaves no event. It shows as a gap between operators: a long one, or one in which gloo ends."""
     events = recording.events
-    computes = where_value(recording.names, events.code, _COMPUTES.match) & (events.kind == EventKind.OPERATOR)
+    computes = named(recording, _DOES_COMPUTATION.match, EventKind.OPERATOR)
     # gloo's threads copy its buffers. Point-to-point calls run on the caller's thread, which does compute.
-    callers = events.thread[where_value(recording.names, events.code, _ISSUES.match)]
-    rows = _in_order(events, computes & ~np.isin(events.thread, np.setdiff1d(collectives.thread, callers)))
-    gaps = _gaps(Intervals(events.start[rows], events.end[rows]))
+    computes &= ~np.isin(events.thread, np.setdiff1d(collectives.thread, calling_threads))
+    gaps = _gaps(times_of(events, rows_by_start(events, computes)))
     # On a busy host the waiter takes the core of gloo's thread, which then notes the end long after the gap.
     return gaps.take((gaps.end - gaps.start >= _LONG_GAP_NS) | _holds_an_end(gaps, collectives))
 
@@ -136,29 +118,29 @@ def _gaps(work: Intervals) -> Intervals:
 
 
 def _holds_an_end(gaps: Intervals, collectives: Intervals) -> Array:
-    ends = np.append(collectives.end - 1, collectives.end - _CLOCK_SLACK_NS)
-    holds: Array = np.isin(np.arange(len(gaps)), containing(gaps, ends))
-    return holds
+    return holding(gaps, np.append(collectives.end - 1, collectives.end - _CLOCK_SLACK_NS))
 
 
-def _describe(recording: Recording, kinds: list[CollectiveInfo], code: Array, label: Array, message: Array) -> Array:
-    """Adds to `kinds`. The trace's own description is trusted most, then torch's label, then the kernel's name."""
+def _describe(recording: Recording, infos: list[CollectiveInfo], code: Array, label: Array, message: Array) -> Array:
+    """Add the distinct descriptions of these collectives to `infos`, and return each one's position there.
+
+    The trace's own description is trusted most, then torch's label, then the kernel's name.
+    """
     names, inputs, messages = list(recording.names), list(recording.inputs), list(recording.messages)
     sources = np.stack([code, pick(recording.events.code, label), pick(recording.events.inputs, label), message], 1)
     distinct, positions = np.unique(sources, axis=0, return_inverse=True)
-    first, usual_size = len(kinds), None if recording.has_subgroups else recording.process.world_size
+    first, default_size = len(infos), None if recording.has_subgroups else recording.process.world_size
     for own, labelled, given, described in distinct.tolist():
-        said = messages[described] if described >= 0 else None
+        stated = messages[described] if described >= 0 else None
         label_text = names[labelled] if labelled >= 0 else ""
-        name = _name(said.name if said else "", label_text, names[own])
+        name = _name(stated.name if stated else "", label_text, names[own])
         is_one_share = name.endswith("gather") or _SCATTERS_ON_A_DEVICE.match(label_text)
-        group_size = said.group_size if said and said.group_size > 0 else usual_size
-        size = _bytes(said.elements, said.dtype) if said and said.elements >= 0 else None
+        group_size = stated.group_size if stated and stated.group_size > 0 else default_size
+        size = _bytes(stated.elements, stated.dtype) if stated and stated.elements >= 0 else None
         if size is None and given >= 0 and (size := _input_bytes(inputs[given])) and is_one_share:
             size = size * group_size if group_size else None
-        kinds.append(
-            CollectiveInfo(name, (said and said.group) or None, group_size, size if (size or 0) < 1 << 62 else None)
-        )
+        group = stated.group if stated and stated.group else None
+        infos.append(CollectiveInfo(name, group, group_size, size if (size or 0) < 1 << 62 else None))
     return (first + positions.ravel()).astype(np.int32)
 
 

@@ -6,20 +6,24 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.contract.warnings import KERNEL_BEFORE_LAUNCH, KERNELS_WITHOUT_LAUNCH, LAUNCHES_WITHOUT_KERNEL
-from stepscope.ingest.derive.nesting import Tree
-from stepscope.ingest.recording import EventKind, Events, Recording
-from stepscope.store.arrays import Array, distinct, find, pick, where_value
+from stepscope.ingest.derive.filters import named
+from stepscope.ingest.derive.nesting import Tree, thread_slices
+from stepscope.ingest.recording import DeviceEvents, EventKind, Events, Recording
+from stepscope.store.arrays import Array, distinct, find, pick
 from stepscope.store.intervals import Intervals, containing
 
 LAUNCHES_A_KERNEL = re.compile(r"Launch\w*Kernel|GraphLaunch")
+_MOST_WRONG_IDS = 0.05  # Beyond this share, the operators that a trace's kernels name are not believed.
+_BEFORE_THE_CAPTURE = -1
 
 
 @dataclass
 class Launches:
-    """For each device event, rows of the host events; -1 where there is none."""
+    """Each array has an entry per device event. All but `issued` hold rows of the host events."""
 
     call: Array
     operator: Array
+    issued: Array  # when the host issued the work
     captured: Array | None = None  # for a replayed kernel, the event that stands for its launch in the graph's capture
 
     @property
@@ -30,30 +34,8 @@ class Launches:
 
     @property
     def charged(self) -> Array:
-        """A graph's kernels have no operator, so their launch call stands in."""
+        """The host event whose device time the work counts as: its operator, or for a graph's kernel its launch."""
         return np.where(self.operator >= 0, self.operator, self.call)
-
-
-def _named_operators(events: Events, calls: Array) -> Array:
-    """The operator that each runtime call names. Some traces misuse that id, so the times must agree too."""
-    named = find(events.external_id, np.flatnonzero(events.kind != EventKind.RUNTIME), events.external_id[calls])
-    named[(events.start[calls] < events.start[named]) | (events.start[calls] > events.end[named])] = -1
-    return named
-
-
-def move_calls_to_their_operators(events: Events) -> None:
-    """CUPTI and torch can give one thread two different ids, which would keep a call out of its operator."""
-    calls = np.flatnonzero(events.kind == EventKind.RUNTIME)
-    calls = calls[~np.isin(events.thread[calls], events.thread[events.kind != EventKind.RUNTIME])]
-    if len(calls):
-        named = _named_operators(events, calls)
-        events.thread[calls[named >= 0]] = events.thread[named[named >= 0]]
-
-
-def operators_of(events: Events, tree: Tree, calls: Array) -> Array:
-    """With times in whole microseconds only the id can tell which of two neighbours made the call."""
-    named = _named_operators(events, calls)
-    return np.where(named >= 0, named, tree.nearest(events.kind == EventKind.OPERATOR)[calls])
 
 
 def link_launches(recording: Recording, tree: Tree) -> Launches:
@@ -66,11 +48,65 @@ def link_launches(recording: Recording, tree: Tree) -> Launches:
         operator[launched] = operators_of(events, tree, call[launched])
         claimed = find(events.external_id, np.flatnonzero(~is_call), work.external_id)
         checkable = launched & (claimed >= 0)
-        if np.count_nonzero(claimed[checkable] != operator[checkable]) <= 0.05 * np.count_nonzero(checkable):
+        if np.count_nonzero(claimed[checkable] != operator[checkable]) <= _MOST_WRONG_IDS * np.count_nonzero(checkable):
             plausible = ~launched & (pick(events.start, claimed) <= work.start)
             operator[plausible] = claimed[plausible]
     _report_broken_links(recording, call)
-    return Launches(call, operator)
+    return Launches(call, operator, _issue_times(recording, np.where(call >= 0, call, operator)))
+
+
+def move_calls_to_their_operators(events: Events) -> None:
+    """Put runtime calls on their operators' threads, since CUPTI and torch can give one thread two ids."""
+    calls = np.flatnonzero(events.kind == EventKind.RUNTIME)
+    calls = calls[~np.isin(events.thread[calls], events.thread[events.kind != EventKind.RUNTIME])]
+    if len(calls):
+        named = _named_operators(events, calls)
+        events.thread[calls[named >= 0]] = events.thread[named[named >= 0]]
+
+
+def operators_of(events: Events, tree: Tree, calls: Array) -> Array:
+    """Find the operator of each runtime call. With times in whole microseconds, only its id tells neighbours apart."""
+    named = _named_operators(events, calls)
+    return np.where(named >= 0, named, tree.nearest(events.kind == EventKind.OPERATOR)[calls])
+
+
+def graph_captures(recording: Recording) -> Intervals:
+    """Return the times during which a CUDA graph was being captured, when launches run nothing."""
+    starts = np.sort(recording.events.start[named(recording, lambda name: "StreamBeginCapture" in name)])
+    ends = np.sort(recording.events.start[named(recording, lambda name: "StreamEndCapture" in name)])
+    return Intervals(starts, np.append(ends, np.iinfo(np.int64).max)[np.searchsorted(ends, starts)])
+
+
+def stream_ids(work: DeviceEvents) -> Array:
+    """Number the streams so that those of different devices differ."""
+    return work.device.astype(np.int64) << 32 | work.stream & 0xFFFFFFFF
+
+
+def _named_operators(events: Events, calls: Array) -> Array:
+    """Find the operator that each runtime call names. Some traces misuse that id, so times must agree too."""
+    named = find(events.external_id, np.flatnonzero(events.kind != EventKind.RUNTIME), events.external_id[calls])
+    named[(events.start[calls] < events.start[named]) | (events.start[calls] > events.end[named])] = -1
+    return named
+
+
+def _issue_times(recording: Recording, origin: Array) -> Array:
+    """Work that has no host event is taken to have been issued between its neighbours on the stream."""
+    work = recording.device_events
+    issued = pick(recording.events.start, origin)
+    is_known = issued >= 0
+    if is_known.all() or not is_known.any():
+        return np.where(is_known, issued, work.start)
+    streams, zero = stream_ids(work), work.start.min()
+    order = np.lexsort((work.start, streams))
+    for _, part in thread_slices(streams[order]):
+        rows = order[part]
+        known, unknown = np.flatnonzero(is_known[rows]), np.flatnonzero(~is_known[rows])
+        issued[rows[unknown]] = work.start[rows[unknown]]
+        if len(between := unknown[(unknown > known.min(initial=len(rows))) & (unknown < known.max(initial=0))]):
+            spread = zero + np.interp(between, known, issued[rows[known]] - zero).astype(np.int64)
+            issued[rows[between]] = np.minimum(spread, work.start[rows[between]])
+    issued[~is_known & (work.start < work.start[is_known].min())] = _BEFORE_THE_CAPTURE
+    return issued
 
 
 def _report_broken_links(recording: Recording, call: Array) -> None:
@@ -87,8 +123,7 @@ def _report_broken_links(recording: Recording, call: Array) -> None:
         f"Device events start up to {lead.max(initial=0) / 1000:.1f} us before their launch: the host and "
         "device clocks are skewed. The links are kept.",
     )
-    launches = np.flatnonzero(where_value(recording.names, events.code, LAUNCHES_A_KERNEL.search))
-    launches = launches[(events.kind[launches] == EventKind.RUNTIME) & (events.correlation[launches] >= 0)]
+    launches = np.flatnonzero(named(recording, LAUNCHES_A_KERNEL.search, EventKind.RUNTIME) & (events.correlation >= 0))
     launches = launches[containing(graph_captures(recording), events.start[launches]) < 0]
     launched = distinct(events.correlation[launches])
     recording.warn(
@@ -96,14 +131,3 @@ def _report_broken_links(recording: Recording, call: Array) -> None:
         int(np.count_nonzero(find(work.correlation, np.arange(len(work)), launched) < 0)),
         "Kernel launches have no kernel in the capture, so device time is understated.",
     )
-
-
-def graph_captures(recording: Recording) -> Intervals:
-    """While a graph is being captured, launches run nothing."""
-    events = recording.events
-
-    def times(name: str) -> Array:
-        return np.sort(events.start[where_value(recording.names, events.code, lambda each: name in each)])
-
-    starts, ends = times("StreamBeginCapture"), np.append(times("StreamEndCapture"), np.iinfo(np.int64).max)
-    return Intervals(starts, ends[np.searchsorted(ends, starts)])

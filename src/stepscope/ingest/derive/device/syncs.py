@@ -17,14 +17,11 @@ _CALLS = {
     "event": re.compile(r"EventSynchronize"),
     "stream_wait": re.compile(r"StreamWaitEvent"),
 }
-_NO_STREAM = 0xFFFF_FFFF  # CUPTI's, which some tools write as -1
-
-
-def sync_kind(call: str) -> str | None:
-    return next((kind for kind, pattern in _CALLS.items() if pattern.search(call)), None)
+_NO_STREAM = 0xFFFF_FFFF  # This is CUPTI's value, which some tools write as -1.
 
 
 def sync_columns(recording: Recording) -> Columns:
+    """Build the table `syncs`."""
     events = recording.events
     records = np.concatenate([np.empty((0, 6), np.int64), *recording.syncs])
     calls = np.flatnonzero((events.kind == EventKind.RUNTIME) & (events.correlation >= 0) & bool(len(records)))
@@ -51,13 +48,17 @@ def sync_columns(recording: Recording) -> Columns:
     }
 
 
+def sync_kind(call: str) -> str | None:
+    """Return the kind of sync that a runtime call of this name makes, if it makes one."""
+    return next((kind for kind, pattern in _CALLS.items() if pattern.search(call)), None)
+
+
 def _kind_code(call: str) -> int:
     kind = sync_kind(call)
     return SYNC_KINDS.index(kind) if kind else -1
 
 
 def _times_of(events: Events, calls: Array, correlations: Array) -> Array:
-    """Some traces leave out the calls that record events. Correlations count up, so the next call stands in."""
+    """Return when these calls began. Some traces omit calls that record events, so the next call stands in."""
     calls = calls[np.argsort(events.correlation[calls], kind="stable")]
-    times: Array = events.start[calls[np.searchsorted(events.correlation[calls], correlations)]]
-    return times
+    return events.start.take(calls[np.searchsorted(events.correlation[calls], correlations)])

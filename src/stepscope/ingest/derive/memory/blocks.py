@@ -1,31 +1,26 @@
-"""The blocks of one device's history: those that the allocator reported, joined with those that were counted."""
+"""Finds the blocks of one device's history: those that the allocator reported, and storages that the job counted."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from stepscope.contract.layout import Category
 from stepscope.contract.warnings import FREES_MISSING, FREES_REPEATED
+from stepscope.ingest.derive.filters import grouped
 from stepscope.ingest.derive.memory.origins import NEVER, Origins, categories, earlier_categories
 from stepscope.ingest.recording import HOST, MemoryHistory, Recording, Storages, joined
 from stepscope.store.arrays import Array, column_of, pick
 
-BEFORE = -1
+BEFORE = -1  # the start of a block that is older than the history
 _GPU_BLOCK_BYTES = 512
 
 
 @dataclass
 class Blocks(Storages):
-    """Alive from `start` (or BEFORE) to `end` (or NEVER). `allocation` and `free` are rows of the changes, or -1."""
+    """Each block is alive from `start` to `end`. `allocation` and `free` are rows of the changes."""
 
     allocation: Array = column_of(np.int64)
     free: Array = column_of(np.int64)
-
-
-def unreported(storages: Storages) -> Blocks:
-    none = np.full(len(storages), -1)
-    return Blocks(**vars(storages), allocation=none, free=none)
 
 
 def blocks_of(recording: Recording, history: MemoryHistory, device: int, changes: Origins) -> Blocks:
@@ -49,10 +44,16 @@ def blocks_of(recording: Recording, history: MemoryHistory, device: int, changes
     return joined(blocks, unreported(rest.take((rest.start <= history.end_ns) & (rest.bytes > 0))))
 
 
+def unreported(storages: Storages) -> Blocks:
+    """Make blocks of storages whose allocation and free were not reported."""
+    none = np.full(len(storages), -1)
+    return Blocks(**vars(storages), allocation=none, free=none)
+
+
 def _reported(recording: Recording, history: MemoryHistory, changes: Origins) -> Blocks:
     kind = changes.category if history.source == "timeline" else np.zeros(len(changes), np.int8)
-    allocation, free, lost, stray = pair(changes.bytes, changes.address, kind)
-    if history.source != "window":  # where other threads' frees are expected to be missing
+    allocation, free, lost, stray = _pair(changes.bytes, changes.address, kind)
+    if history.source != "window":  # A window is expected to lack other threads' frees.
         message = "Allocations that have no free before their address is used again were taken to end there."
         recording.warn(FREES_MISSING, lost, message)
         recording.warn(FREES_REPEATED, stray, "Frees of blocks that were already free were left out.")
@@ -76,8 +77,40 @@ def _reported(recording: Recording, history: MemoryHistory, changes: Origins) ->
     )
 
 
+def _pair(size: Array, address: Array, kind: Array) -> tuple[Array, Array, int, int]:
+    """Pair one device's allocations with its frees. Without addresses, a free takes the newest block like it.
+
+    The result is each block's allocation and free, as rows or -1, then how often an address was allocated again
+    without a free, and how often one was freed twice.
+    """
+    rows = np.flatnonzero(size)
+    if (address[rows] >= 0).all():
+        keys = [address[rows]]
+    else:
+        keys = [np.abs(size[rows]), kind[rows]]
+        keys.append(_depths(np.sign(size[rows]), keys))
+    order, is_first = grouped(keys)
+    rows = rows[order]
+    allocates, has_next = size[rows] > 0, np.append(~is_first[1:], False)[: len(rows)]
+    after_allocation = np.append(False, allocates[:-1])[: len(rows)] & ~is_first
+    starts = allocates | is_first
+    allocation = np.where(allocates, rows, -1)[starts]
+    free = np.where(allocates, np.where(has_next, np.roll(rows, -1), -1), rows)[starts]
+    return allocation, free, int((allocates & after_allocation).sum()), int((~starts & ~after_allocation).sum())
+
+
+def _depths(sign: Array, keys: list[Array]) -> Array:
+    """Return each block's place in the stack of those like it. Its allocation and free share that, as an address."""
+    order, is_first = grouped(keys)
+    height = np.cumsum(sign[order])
+    height -= (height - sign[order])[is_first][np.cumsum(is_first) - 1]
+    depth = np.empty(len(order), np.int64)
+    depth[order] = height + (sign[order] < 0)
+    return depth
+
+
 def _neighbours(blocks: Blocks, seen: Storages) -> tuple[Array, Array]:
-    """For each sighting, the last block to start at its address by then, and the first to start there later."""
+    """Return for each counted storage the last block to start at its address by then, and the first to do so later."""
     candidates = np.flatnonzero(np.isin(blocks.address, seen.address))
     addresses = np.concatenate([blocks.address[candidates], seen.address])
     order = np.lexsort([np.concatenate([blocks.start[candidates], seen.start]), addresses])
@@ -92,7 +125,11 @@ def _neighbours(blocks: Blocks, seen: Storages) -> tuple[Array, Array]:
 
 
 def _label(blocks: Blocks, rows: Array, seen: Storages) -> None:
-    """A model's parameters, gradients and state were looked up. Other claims are weaker than a block's origin."""
+    """Give blocks what the job knew of their storages.
+
+    A model's parameters, gradients and state were looked up, and are certain. Other claims are weaker than a block's
+    origin.
+    """
     strongest_last = np.argsort(-seen.category, kind="stable")
     rows, seen = rows[strongest_last], seen.take(strongest_last)
     is_certain = seen.category <= Category.OPTIMIZER
@@ -116,54 +153,3 @@ def _count_overlaps_once(storages: Storages) -> None:
     ends = storages.address[rows] + storages.bytes[rows]
     reached = np.append(0, np.maximum.accumulate(ends)[:-1])
     storages.bytes[rows] = (ends - np.maximum(storages.address[rows], reached)).clip(min=0)
-
-
-# MERGED Pairs each allocation with its free.
-
-
-class Pairs(NamedTuple):
-    """Rows of the changes. A block from before them has no allocation (-1), and one that lasts no free."""
-
-    allocation: Array
-    free: Array
-    lost_frees: int  # an address was allocated again without a free between
-    stray_frees: int  # an address was freed twice
-
-
-def pair(size: Array, address: Array, kind: Array) -> Pairs:
-    """The changes are one device's, in order. Without addresses, a free takes the newest block of its size and kind."""
-    rows = np.flatnonzero(size)
-    if (address[rows] >= 0).all():
-        keys = [address[rows]]
-    else:
-        keys = [np.abs(size[rows]), kind[rows]]
-        keys.append(_depths(np.sign(size[rows]), keys))
-    order, is_first = _grouped(keys)
-    rows = rows[order]
-    allocates, has_next = size[rows] > 0, np.append(~is_first[1:], False)[: len(rows)]
-    after_allocation = np.append(False, allocates[:-1])[: len(rows)] & ~is_first
-    starts = allocates | is_first
-    return Pairs(
-        allocation=np.where(allocates, rows, -1)[starts],
-        free=np.where(allocates, np.where(has_next, np.roll(rows, -1), -1), rows)[starts],
-        lost_frees=int(np.count_nonzero(allocates & after_allocation)),
-        stray_frees=int(np.count_nonzero(~starts & ~after_allocation)),
-    )
-
-
-def _grouped(keys: list[Array]) -> tuple[Array, Array]:
-    """The order that brings equal keys together and keeps theirs, and where in it each group starts."""
-    order = np.lexsort(keys)
-    is_first = np.ones(len(order), bool)
-    is_first[1:] = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
-    return order, is_first
-
-
-def _depths(sign: Array, keys: list[Array]) -> Array:
-    """Each block's place in the stack of its like, which its allocation and its free share. It serves as an address."""
-    order, is_first = _grouped(keys)
-    height = np.cumsum(sign[order])
-    height -= (height - sign[order])[is_first][np.cumsum(is_first) - 1]
-    depth = np.empty(len(order), np.int64)
-    depth[order] = height + (sign[order] < 0)
-    return depth

@@ -1,108 +1,45 @@
-"""Where each allocation came from, and what that says of its block."""
+"""Finds where in the program each allocation or free happened, and guesses from that what its block is for."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from stepscope.contract.layout import Category
-from stepscope.ingest.derive.attribution.autograd import BackwardLinks, link_backward
-from stepscope.ingest.derive.attribution.charging import recomputed
-from stepscope.ingest.derive.attribution.modules_and_lines import Attribution, allocating_events, attribute
-from stepscope.ingest.derive.nesting import Tree, nest, sort_outermost_first
+from stepscope.ingest.derive.attribution.host_events import AttributedEvents
+from stepscope.ingest.derive.attribution.modules_and_lines import allocating_events
+from stepscope.ingest.derive.filters import name_starts_with
+from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.derive.timeline import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER, StepTimeline
-from stepscope.ingest.recording import Recording, TracedAllocations
-from stepscope.store.arrays import Array, column_of, pick, where_value
+from stepscope.ingest.recording import TracedAllocations
+from stepscope.store.arrays import Array, column_of, pick
 from stepscope.store.intervals import containing
 
-NEVER = np.iinfo(np.int64).max
-
-
-@dataclass
-class AllocatingEvents:
-    """The recording that holds the allocations, with what has been derived of its events."""
-
-    recording: Recording
-    tree: Tree
-    backward: BackwardLinks
-    attribution: Attribution
-    is_recomputed: Array
-
-
-def placed_operators(recording: Recording) -> AllocatingEvents:
-    events = recording.events
-    tree = nest(events, events.kind, events.external_id)
-    sort_outermost_first(recording.frames)
-    sort_outermost_first(recording.lines)
-    backward = link_backward(recording, tree)
-    attribution = attribute(recording, tree, nest(recording.module_calls), backward)
-    return AllocatingEvents(recording, tree, backward, attribution, recomputed(events, tree, backward))
+NEVER = np.iinfo(np.int64).max  # the end of a block that was not freed
 
 
 @dataclass
 class Origins(TracedAllocations):
-    """In order of time. `end` is when the phase was over, and `operator_end` when the operator was."""
+    """Allocations and frees in order of time. `end` is when the phase ended, and `operator_end` the operator."""
 
     module: Array = column_of(np.int32)
     operator: Array = column_of(np.int32)
     operator_end: Array = column_of(np.int64)
 
 
-def origins_of(operators: AllocatingEvents, timeline: StepTimeline) -> Origins:
-    changes = operators.recording.allocations
+def origins_of(host: AttributedEvents, timeline: StepTimeline) -> Origins:
+    changes = host.recording.allocations
     if isinstance(changes, TracedAllocations):
         none = np.full(len(changes), -1, np.int32)
         found = Origins(**vars(changes), module=none, operator=none, operator_end=none)
         found.end = _next_phase_in_history(changes)
     else:
-        found = _from_operators(operators, timeline)
+        found = _from_events(host, timeline)
     found.reorder(np.argsort(found.start, kind="stable"))
     return found
 
 
-def _next_phase_in_history(changes: TracedAllocations) -> Array:
-    """The time of the next allocation in another phase."""
-    made = np.flatnonzero(changes.bytes > 0)
-    turns = made[1:][np.diff(changes.phase[made]) != 0]
-    times: Array = np.append(changes.start[turns], NEVER - 1)[np.searchsorted(turns, np.arange(len(changes)), "right")]
-    return times
-
-
-def _from_operators(operators: AllocatingEvents, timeline: StepTimeline) -> Origins:
-    recording, tree, attribution = operators.recording, operators.tree, operators.attribution
-    events, event = recording.events, allocating_events(recording, tree)
-    changes = recording.allocations
-    is_aten = where_value(recording.names, events.code, lambda name: name.startswith("aten::"))
-    outermost = pick(tree.nearest(is_aten & (pick(tree.nearest(is_aten), tree.parent) < 0)), event)
-    in_node = pick(operators.backward.node, event) >= 0
-
-    # Compiled code allocates outside any operator, where the line and module of a range's start may be long past.
-    module, site = pick(attribution.module, event), pick(attribution.site, event)
-    for found, spans in ((module, recording.module_calls), (site, recording.lines)):
-        if spans:
-            running = pick(spans.code, Tree(spans).innermost().at(changes.thread, changes.start))
-            np.copyto(found, running, where=(outermost < 0) & ~in_node & (running >= 0))
-
-    stretch = containing(timeline.stretches, changes.start)
-    timed_phase = pick(timeline.phase, stretch, OTHER)
-    # A call that raised, as when memory ran out, is in no phase.
-    phase = np.select([in_node, (timed_phase >= OTHER) & (module >= 0)], [BACKWARD, FORWARD], timed_phase)
-    turns = np.flatnonzero(np.diff(timeline.phase, append=-1))
-    phase_end = np.append(timeline.stretches.end[turns], NEVER - 1)[np.searchsorted(turns, stretch)]
-    clears = where_value(recording.names, pick(events.code, event), lambda name: name.startswith("Optimizer.zero_grad"))
-    told = {Category.ACTIVATIONS: pick(operators.is_recomputed, event, False), Category.GRADIENTS: clears}
-    return Origins(
-        **vars(changes) | {"end": np.where((phase == timed_phase) & (stretch >= 0), phase_end, NEVER - 1)},
-        site=site,
-        phase=phase.astype(np.int8),
-        category=np.select(list(told.values()), list(told), -1).astype(np.int8),
-        module=module,
-        operator=pick(events.code, np.where(outermost >= 0, outermost, event)),
-        operator_end=pick(events.end, outermost),
-    )
-
-
 def categories(made: Origins, freed_ns: Array, freed_phase: Array, state_is_known: bool) -> Array:
-    """By the phase that made each block, and whether the block outlived it."""
+    """Guess each block's category from the phase that made it, and whether it outlived that phase."""
     lasts = (freed_ns > made.end) | ((freed_phase >= 0) & (freed_phase != made.phase))
     rules = {
         Category.TEMPORARY: freed_ns <= made.operator_end,
@@ -117,8 +54,51 @@ def categories(made: Origins, freed_ns: Array, freed_phase: Array, state_is_know
 
 
 def earlier_categories(freed: Origins) -> Array:
-    """Of blocks from before the history, by what freed them. An optimizer frees state that it has replaced."""
+    """Guess the categories of blocks from before the history by what freed them.
+
+    What an optimizer frees is state that it has replaced.
+    """
     is_state = (freed.phase == OPTIMIZER) & (freed.category < 0)
     return np.select(
         [freed.category == Category.GRADIENTS, is_state], [Category.GRADIENTS, Category.OPTIMIZER], Category.UNKNOWN
+    )
+
+
+def _next_phase_in_history(changes: TracedAllocations) -> Array:
+    """Return for each change the time of the next allocation in another phase."""
+    made = np.flatnonzero(changes.bytes > 0)
+    turns = made[1:][np.diff(changes.phase[made]) != 0]
+    return np.append(changes.start[turns], NEVER - 1).take(np.searchsorted(turns, np.arange(len(changes)), "right"))
+
+
+def _from_events(host: AttributedEvents, timeline: StepTimeline) -> Origins:
+    recording, tree, attribution = host.recording, host.tree, host.attribution
+    events, event = recording.events, allocating_events(recording, tree)
+    changes = recording.allocations
+    outermost = pick(tree.nearest(tree.outermost(name_starts_with(recording, "aten::"))), event)
+    in_node = pick(host.backward.node, event) >= 0
+
+    # Compiled code allocates outside any operator, where the line and module of a range's start may be long past.
+    module, site = pick(attribution.module, event), pick(attribution.site, event)
+    for found, spans in ((module, recording.module_calls), (site, recording.lines)):
+        if spans:
+            running = pick(spans.code, Tree(spans).innermost().at(changes.thread, changes.start))
+            np.copyto(found, running, where=(outermost < 0) & ~in_node & (running >= 0))
+
+    stretch = containing(timeline.stretches, changes.start)
+    timed_phase = pick(timeline.phase, stretch, OTHER)
+    # A call that raised, as when memory ran out, is in no phase.
+    phase = np.select([in_node, (timed_phase >= OTHER) & (module >= 0)], [BACKWARD, FORWARD], timed_phase)
+    turns = np.flatnonzero(np.diff(timeline.phase, append=-1))
+    phase_end = np.append(timeline.stretches.end[turns], NEVER - 1)[np.searchsorted(turns, stretch)]
+    clears = pick(name_starts_with(recording, "Optimizer.zero_grad"), event, False)
+    told = {Category.ACTIVATIONS: pick(host.is_recomputed, event, False), Category.GRADIENTS: clears}
+    return Origins(
+        **vars(changes) | {"end": np.where((phase == timed_phase) & (stretch >= 0), phase_end, NEVER - 1)},
+        site=site,
+        phase=phase.astype(np.int8),
+        category=np.select(list(told.values()), list(told), -1).astype(np.int8),
+        module=module,
+        operator=pick(events.code, np.where(outermost >= 0, outermost, event)),
+        operator_end=pick(events.end, outermost),
     )

@@ -1,4 +1,4 @@
-"""How much was alive at each moment of one device's history."""
+"""Plays each of a recording's histories through on each device, to find the bytes in use at every moment."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stepscope.contract.layout import Category
+from stepscope.ingest.derive.attribution.host_events import AttributedEvents
 from stepscope.ingest.derive.memory.blocks import BEFORE, Blocks, blocks_of, unreported
-from stepscope.ingest.derive.memory.origins import NEVER, AllocatingEvents, Origins, origins_of
+from stepscope.ingest.derive.memory.origins import NEVER, Origins, origins_of
 from stepscope.ingest.derive.timeline import StepTimeline
 from stepscope.ingest.recording import (
     HOST,
@@ -24,9 +25,10 @@ from stepscope.store.schema import MOST_TIMELINE_POINTS
 
 
 class UsageCurve:
-    """A moment is a place in the order of changes, since many can share a time. Moment 0 is the history's start.
+    """The bytes in use on one device at each moment of a history.
 
-    A block is alive from the moment `born` up to, but not at, the moment `freed`.
+    A moment is a place in the order of changes, since many can share a time. Moment 0 is the history's start. A
+    block is alive from the moment `born` up to, but not at, the moment `freed`.
     """
 
     def __init__(self, history: MemoryHistory, device: int, changes: Origins, blocks: Blocks) -> None:
@@ -45,7 +47,7 @@ class UsageCurve:
         self.freed = np.maximum(self.freed, self.born)
         self.level = self._level_of(slice(None))
         self.reserved = np.full(len(self.times), -1)
-        if device != HOST:  # whose totals go stale between windows
+        if device != HOST:  # The host's totals go stale between windows.
             self._follow_totals(history, device, changes, of_change)
         self.peak = int(self.level.argmax())
 
@@ -54,12 +56,12 @@ class UsageCurve:
         return alive
 
     def moments_at(self, times: Array | int) -> Array:
-        """The last moment by each time."""
+        """Return the last moment at or before each time."""
         moments: Array = (np.searchsorted(self.times, times, "right") - 1).clip(min=0)
         return moments
 
     def outline(self) -> tuple[Array, list[Array]]:
-        """Few enough moments to draw, the peak among them, and each category's bytes at those."""
+        """Choose few enough moments to draw, the peak among them, and return each category's bytes at those."""
         moments = np.arange(len(self.times))
         if len(moments) > MOST_TIMELINE_POINTS:
             parts = np.array_split(moments, MOST_TIMELINE_POINTS // 2 - 1)
@@ -68,11 +70,11 @@ class UsageCurve:
         return moments, [self._level_of(self.blocks.category == category)[moments] for category in Category]
 
     def during(self, spans: Intervals) -> tuple[Array, Array, Array]:
-        """For each span, the bytes allocated, the bytes freed, and the highest rise above the level at its start."""
+        """Return for each span the bytes allocated, the bytes freed, and the highest rise above its starting level."""
         before, last = self.moments_at(spans.start - 1), self.moments_at(spans.end)
         change = np.diff(self.level, prepend=self.level[0])
         allocated, freed = np.cumsum(change.clip(min=0)), np.cumsum(-change.clip(max=0))
-        order = np.argsort(before, kind="stable")  # since what lies between two spans is reduced too
+        order = np.argsort(before, kind="stable")  # `reduceat` also passes over what lies between two spans.
         highest = np.empty(len(spans), np.int64)
         bounds = np.stack([before[order], last[order] + 1], axis=1).ravel()
         highest[order] = np.maximum.reduceat(np.append(self.level, 0), bounds)[::2]
@@ -83,7 +85,7 @@ class UsageCurve:
         return np.cumsum(sum_by(self.born[rows], size, count) - sum_by(self.freed[rows], size, count))[:-1]
 
     def _follow_totals(self, history: MemoryHistory, device: int, changes: Origins, of_change: Array) -> None:
-        """What the allocator counts beyond the known blocks is there all the same, as blocks without an owner."""
+        """Add what the allocator counts beyond the known blocks, as blocks without an owner."""
         latest = (np.searchsorted(of_change, np.arange(len(self.times)), "right") - 1).clip(min=0)
         missing = np.zeros(len(self.times), np.int64)
         held = [segment.bytes for segment in history.segments if segment.device == device]
@@ -99,13 +101,12 @@ class UsageCurve:
         born, freed = (each[missing[turns] > 0] for each in (turns, np.append(turns[1:], len(missing))))
         none = np.full(len(born), -1)
         start, end = np.where(born > 0, self.times[born], BEFORE), np.append(self.times, NEVER)[freed]
-        unknown = Storages(start, end, none + 1 + device, none, missing[born], none + 1 + Category.UNKNOWN, *[none] * 3)
+        devices, categories = np.full(len(born), device), np.full(len(born), Category.UNKNOWN.value)
+        unknown = Storages(start, end, devices, none, missing[born], categories, module=none, site=none, name=none)
         self.blocks = joined(self.blocks, unreported(unknown))
         self.born, self.freed = np.append(self.born, born), np.append(self.freed, freed)
         self.level += missing
 
-
-# MERGED Replays each of a recording's histories on each of its devices, and the moment of a failed allocation.
 
 # torch's profiler starts a little before a window is said to, and stops a little after.
 _MARGIN_NS = 1_000_000
@@ -113,25 +114,27 @@ _MARGIN_NS = 1_000_000
 
 @dataclass
 class DeviceHistory:
+    """One device's part of a history. `phase` and `operator` say where each of its blocks was made."""
+
     history: MemoryHistory
     device: int
-    replay: UsageCurve
-    phase: Array  # of each block
+    usage: UsageCurve
+    phase: Array
     operator: Array
 
 
-def replay_histories(recording: Recording, operators: AllocatingEvents, timeline: StepTimeline) -> list[DeviceHistory]:
+def device_histories(recording: Recording, host: AttributedEvents, timeline: StepTimeline) -> list[DeviceHistory]:
     memory = recording.memory or MemoryRecording()
-    if not (operators.recording.allocations or memory.histories or memory.failure):
+    if not (host.recording.allocations or memory.histories or memory.failure):
         return []
-    changes = origins_of(operators, timeline)
-    histories = memory.histories
-    if changes and not (histories or recording.watch):
-        histories = [MemoryHistory("trace", int(changes.start[0]), int(changes.start[-1]))]
-    replayed = [each for history in histories for each in _on_each_device(recording, history, changes)]
-    for each in replayed:
-        _lend_lines(operators, each.replay.blocks)
-    return [*replayed, *(_at_failure(recording, memory.failure, replayed) if memory.failure else ())]
+    changes = origins_of(host, timeline)
+    recorded = memory.histories
+    if changes and not (recorded or recording.watch):
+        recorded = [MemoryHistory("trace", int(changes.start[0]), int(changes.start[-1]))]
+    histories = [each for history in recorded for each in _on_each_device(recording, history, changes)]
+    for each in histories:
+        _give_lines_to_state(host, each.usage.blocks)
+    return [*histories, *(_at_failure(recording, memory.failure, histories) if memory.failure else ())]
 
 
 def _on_each_device(recording: Recording, history: MemoryHistory, changes: Origins) -> Iterator[DeviceHistory]:
@@ -142,40 +145,40 @@ def _on_each_device(recording: Recording, history: MemoryHistory, changes: Origi
     reserving = np.array([segment.device for segment in history.segments], np.int32)
     for device in distinct(np.concatenate([changes.device, history.storages.device, reserving])).tolist():
         own = changes.take(changes.device == device)
-        yield _replayed(history, device, own, blocks_of(recording, history, device, own))
+        yield _device_history(history, device, own, blocks_of(recording, history, device, own))
 
 
-def _replayed(history: MemoryHistory, device: int, changes: Origins, blocks: Blocks) -> DeviceHistory:
-    replay = UsageCurve(history, device, changes, blocks)
-    made = np.where(replay.blocks.start == BEFORE, -1, replay.blocks.allocation)
-    return DeviceHistory(history, device, replay, pick(changes.phase, made), pick(changes.operator, made))
+def _device_history(history: MemoryHistory, device: int, changes: Origins, blocks: Blocks) -> DeviceHistory:
+    usage = UsageCurve(history, device, changes, blocks)
+    made = np.where(usage.blocks.start == BEFORE, -1, usage.blocks.allocation)
+    return DeviceHistory(history, device, usage, pick(changes.phase, made), pick(changes.operator, made))
 
 
-def _lend_lines(operators: AllocatingEvents, blocks: Blocks) -> None:
+def _give_lines_to_state(host: AttributedEvents, blocks: Blocks) -> None:
     """A module's parameters and their state were made long before, so they get the line that first uses the module."""
-    module, site = operators.attribution.module, operators.attribution.site
+    module, site = host.attribution.module, host.attribution.site
     placed = np.flatnonzero((module >= 0) & (site >= 0))[::-1]
-    first_site = np.full(len(operators.recording.modules) + 1, -1)
+    first_site = np.full(len(host.recording.modules) + 1, -1)
     first_site[module[placed]] = site[placed]
     lacking = (blocks.site < 0) & (blocks.category <= Category.OPTIMIZER)
     blocks.site[lacking] = first_site[blocks.module[lacking]]
 
 
 def _at_failure(
-    recording: Recording, failure: FailedAllocation, replayed: list[DeviceHistory]
+    recording: Recording, failure: FailedAllocation, histories: list[DeviceHistory]
 ) -> Iterator[DeviceHistory]:
-    """A history that covers the moment knows more than a count made there: every block, with its line."""
+    """Yield the state at a failed allocation. A history that covers it knows more than the count that was made then."""
     state = failure.state or MemoryHistory("out_of_memory", failure.time_ns, failure.time_ns, is_whole=True)
-    for each in replayed:
+    for each in histories:
         lasts_until = each.history.end_ns if each.history.source == "window" else NEVER
         if each.device == failure.device and each.history.start_ns <= failure.time_ns <= lasts_until:
-            moment = int(each.replay.moments_at(failure.time_ns))
-            alive = np.flatnonzero(each.replay.alive_at(moment))
-            blocks = each.replay.blocks.take(alive)
+            moment = int(each.usage.moments_at(failure.time_ns))
+            alive = np.flatnonzero(each.usage.alive_at(moment))
+            blocks = each.usage.blocks.take(alive)
             blocks.start[:], blocks.end[:], blocks.allocation[:], blocks.free[:] = BEFORE, NEVER, -1, -1
             state = replace(state, totals=[], segments=state.segments or each.history.segments)
-            replay = UsageCurve(state, each.device, Origins(), blocks)
-            replay.reserved[:] = each.replay.reserved[moment]
-            yield DeviceHistory(state, each.device, replay, each.phase[alive], each.operator[alive])
+            usage = UsageCurve(state, each.device, Origins(), blocks)
+            usage.reserved[:] = each.usage.reserved[moment]
+            yield DeviceHistory(state, each.device, usage, each.phase[alive], each.operator[alive])
             return
     yield from _on_each_device(recording, state, Origins())

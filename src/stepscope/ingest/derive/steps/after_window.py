@@ -12,7 +12,7 @@ from stepscope.contract.warnings import FASTER_AFTER_WINDOW, SLOWER_AFTER_WINDOW
 from stepscope.ingest.recording import Recording, WatchRecording
 from stepscope.store.arrays import Array
 
-_NOTABLE = 0.05  # of a step
+_NOTABLE = 0.05  # A change of this share of a step is worth a warning.
 _NS_PER_FAULT = 2_000
 _FEWEST_STEPS = 3
 _STEPS_NEARBY = 8
@@ -21,8 +21,8 @@ _CLEAR_TREND = 0.8  # a correlation
 _MOST_WINDOWS = 4
 
 
-class Timed(NamedTuple):
-    """The steady steps of one kind that no window touched, in order. Unknown is -1."""
+class UndisturbedSteps(NamedTuple):
+    """The steady steps of one kind that no window touched, in order. An unknown figure is -1."""
 
     row: Array
     start: Array
@@ -31,18 +31,18 @@ class Timed(NamedTuple):
     faults: Array
     on_device: Array
 
-    def take(self, chosen: Array) -> "Timed":
-        return Timed(*(column[chosen] for column in self))
+    def take(self, chosen: Array) -> "UndisturbedSteps":
+        return UndisturbedSteps(*(column[chosen] for column in self))
 
 
-def openings(watch: WatchRecording, starts: Array) -> list[int]:
-    """Of the first few windows that have enough of the steps with these starts before them."""
+def window_openings(watch: WatchRecording, starts: Array) -> list[int]:
+    """Return when the first few windows opened, of those that have enough of these steps' starts before them."""
     opened = sorted(each.start_ns for each in watch.windows if each.state != "superseded")
     return [each for each in opened if np.searchsorted(starts, each) > _FEWEST_STEPS][:_MOST_WINDOWS]
 
 
-def report_change(recording: Recording, steps: Timed, opened: int) -> bool:
-    """Says whether the window that opened then changed the job's speed, and if so warns."""
+def report_change(recording: Recording, steps: UndisturbedSteps, opened: int) -> bool:
+    """Say whether the window that opened at that time changed the job's speed, and if so warn of it."""
     before, after = steps.take(steps.start < opened), steps.take(steps.start >= opened)
     if min(len(before.row), len(after.row)) < _FEWEST_STEPS:
         return False
@@ -59,20 +59,20 @@ def report_change(recording: Recording, steps: Timed, opened: int) -> bool:
     return cause is not None
 
 
-def _slower_launches(before: Timed, after: Timed) -> str | None:
-    """Only times can show it, so nearly every later step must be slower than all the earlier ones."""
+def _slower_launches(before: UndisturbedSteps, after: UndisturbedSteps) -> str | None:
+    """Blame CUPTI if nearly every later step is slower than all earlier ones, since only times can show it."""
     is_on_device = before.on_device.all() and after.on_device.any()
     if is_on_device and np.quantile(after.duration[after.on_device], 0.1) > before.duration.max():
         return "torch's profiler can leave launches slower."
     return None
 
 
-def _other_faults(before: Timed, after: Timed, change_ns: float) -> str | None:
-    """A busy machine changes times but not these counts. They must jump at the window, and stay so."""
+def _other_faults(before: UndisturbedSteps, after: UndisturbedSteps, change_ns: float) -> str | None:
+    """Explain a change by page faults, which a busy machine leaves alone. They must jump at the window and stay so."""
     before, after = before.take(before.faults >= 0), after.take(after.faults >= 0)
     if min(len(before.row), len(after.row)) < _FEWEST_STEPS:
         return None
-    old, new = (np.sign(change_ns) * each.faults for each in (before, after))  # so that a real change is a rise
+    old, new = (np.sign(change_ns) * each.faults for each in (before, after))  # A real change is then a rise.
     # A busy machine stretches the faults along with the rest of the step.
     worked = np.where((before.on_cpu > 0) & ~before.on_device, before.on_cpu, before.duration)
     rise, least = new.mean() - old.mean(), _NOTABLE * np.median(worked) / _NS_PER_FAULT
@@ -89,7 +89,7 @@ def _other_faults(before: Timed, after: Timed, change_ns: float) -> str | None:
 
 
 def _level_ahead(rows: Array, counts: Array, row: float) -> float:
-    """How high the counts would have got by themselves, as when a heap settles or inputs keep growing."""
+    """Return how high the counts would have got by themselves, as when a heap settles or inputs keep growing."""
     level = float(counts[-_FEWEST_STEPS:].mean())
     if np.ptp(counts) and np.corrcoef(rows, counts)[0, 1] > _CLEAR_TREND:
         return max(level, float(np.polyval(np.polyfit(rows, counts, 1), row)))

@@ -1,80 +1,87 @@
-"""The steps of a model that many threads call. Each call is one, so they can overlap."""
+"""Finds the steps of a model that many threads call. Each call is one step, so steps can overlap.
+
+The watch follows one call at a time. Those calls make up the timeline, and the others are added to the tables last.
+"""
 
 import numpy as np
 
 from stepscope.contract.layout import Call
 from stepscope.ingest.derive.device.clock import on_the_clock
-from stepscope.ingest.derive.timeline import FORWARD, StepIntervals, StepTimeline
+from stepscope.ingest.derive.filters import sorted_by_start
+from stepscope.ingest.derive.steps.table import TimedSteps
+from stepscope.ingest.derive.timeline import FORWARD, StepIntervals
 from stepscope.ingest.recording import WatchRecording, joined
-from stepscope.store.arrays import Array
-from stepscope.store.columns import Coded, Columns, Nullable
-from stepscope.store.intervals import Intervals, covered, union
-from stepscope.store.schema import PHASES, STEP_KINDS
+from stepscope.store.arrays import Array, pick
+from stepscope.store.columns import Coded, Columns, Nullable, Values
+from stepscope.store.intervals import covered, times_of, union
+from stepscope.store.schema import STEP_KINDS
 
-CALL = STEP_KINDS.index("call")
+_CALL = STEP_KINDS.index("call")
+
+_Rows = dict[str, Array | int]  # by column; a number stands for every row
 
 
 def served_calls(watch: WatchRecording) -> StepIntervals:
-    """Those that were followed, of the module that took longest. The others become `watch.concurrent`."""
+    """Return the followed calls of the module that took longest, and keep only its calls in `watch.concurrent`."""
     followed = watch.calls.take(watch.calls.call == Call.FORWARD)
     if not (watch.serves and followed) or np.isin(watch.calls.call, (Call.BACKWARD, Call.OPTIMIZER, Call.STEP)).any():
         watch.concurrent = watch.concurrent.take(slice(0))
         return StepIntervals()
     keys, counts = np.unique(followed.key, return_counts=True)
     lengths = followed.end - followed.start
-    # Not by the sum, which one call that compiles would decide. Modules that are made for each request never repeat.
-    usual = [
+    # One call that compiles would decide a sum of lengths. Modules that are made for each request never repeat.
+    typical = [
         np.sort(lengths[followed.key == key])[(count - 1) // 2] if count > 1 else 0
         for key, count in zip(keys, counts, strict=True)
     ]
-    key = keys[(counts * usual).argmax()]
+    key = keys[(counts * typical).argmax()]
     followed, watch.concurrent = followed.take(followed.key == key), watch.concurrent.take(watch.concurrent.key == key)
     followed.reorder(np.argsort(followed.start, kind="stable"))
     followed.end[:-1] = np.minimum(followed.end[:-1], followed.start[1:])
     watch.concurrent.reorder(np.argsort(watch.concurrent.start, kind="stable"))
     number = np.arange(len(followed)) + np.searchsorted(watch.concurrent.start, followed.start)
-    count = len(followed)
-    return StepIntervals(
-        followed.start, followed.end, number, followed.batch, np.zeros(count, bool), np.full(count, CALL)
-    )
+    kind = np.full(len(followed), _CALL)
+    return StepIntervals.numbered(followed.start, followed.end, number=number, samples=followed.batch, kind=kind)
 
 
-def with_concurrent_calls(
-    watch: WatchRecording, timeline: StepTimeline, steps: Columns, phases: Columns
-) -> tuple[Columns, Columns]:
-    """The tables of those names, with a row for each call that ran beside the followed one."""
-    calls, followed = watch.concurrent, timeline.steps
+def with_concurrent_calls(watch: WatchRecording, steps: TimedSteps, phases: Columns) -> tuple[Columns, Columns]:
+    """Return the tables `steps` and `phases`, with a row added for each call that ran beside the followed one."""
+    calls, timeline, followed = watch.concurrent, steps.timeline, steps.timeline.steps
     number = np.arange(len(calls)) + np.searchsorted(followed.start, calls.start, side="right")
     is_timed, on_device = on_the_clock(watch.device_clock, calls)
-    duration = np.where(is_timed, on_device, calls.end - calls.start)
-    warmup = calls.start < followed.end[np.asarray(steps["warmup"])].max(initial=0)
-    disturbed = joined(Intervals(followed.start, followed.end).take(np.asarray(steps["recorded"]) > 0), watch.attached)
-    disturbed = joined(disturbed, timeline.uncounted)
-    steady = ~warmup & (covered(union(disturbed.take(np.argsort(disturbed.start))), calls) == 0)
-    rows: dict[str, Array | int] = {"step": number, "kind": CALL}
-    rows |= {"warmup": warmup, "steady": steady, "concurrent": True, "clock": is_timed}
-    rows |= {"start_ns": calls.start, "end_ns": calls.end, "duration_ns": duration, "samples": calls.batch}
-    rows |= {f"{phase}_ns": duration * (phase == "forward") for phase in PHASES}
-    stretches: dict[str, Array | int] = {
-        "phase": FORWARD,
+    on_host = calls.end - calls.start
+    duration = np.where(is_timed, on_device, on_host)
+    warmup = calls.start < followed.end[steps.warmup].max(initial=0)
+    disturbed = joined(joined(times_of(followed, steps.recorded > 0), watch.attached), timeline.uncounted)
+    more_steps: _Rows = {
+        "step": number,
+        "kind": _CALL,
+        "warmup": warmup,
+        "steady": ~warmup & (covered(union(sorted_by_start(disturbed)), calls) == 0),
+        "concurrent": True,
+        "clock": is_timed,
         "start_ns": calls.start,
-        "duration_ns": calls.end - calls.start,
+        "end_ns": calls.end,
+        "duration_ns": duration,
+        "forward_ns": duration,
+        "samples": calls.batch,
     }
-    phases = {**phases, "step": Nullable(np.append(followed.number, -1)[timeline.step_row])}
-    return _extended(steps, rows, len(calls)), _extended(phases, {"step": number, **stretches}, len(calls))
+    more_phases: _Rows = {"step": number, "phase": FORWARD, "start_ns": calls.start, "duration_ns": on_host}
+    phases = {**phases, "step": Nullable(pick(followed.number, timeline.step_row))}
+    return _extended(steps.columns(), more_steps, len(calls)), _extended(phases, more_phases, len(calls))
 
 
-def _extended(columns: Columns, rows: dict[str, Array | int], count: int) -> Columns:
-    """A column that the rows lack is null, or else zero."""
+def _extended(columns: Columns, rows: _Rows, count: int) -> Columns:
+    """Append rows to a table. A column that they lack is null in them if it can be, and otherwise zero."""
 
-    def longer(name: str, values: Array, missing: int) -> Array:
-        return np.append(values, np.full(count, rows.get(name, missing), values.dtype))
+    def longer(name: str, column: Values) -> Values:
+        if isinstance(column, Coded):
+            return Coded(appended(column.codes, rows.get(name, -1)), column.values)
+        if isinstance(column, Nullable):
+            return Nullable(appended(column.numbers, rows.get(name, -1)))
+        return appended(np.asarray(column), rows.get(name, 0))
 
-    return {
-        name: Coded(longer(name, column.codes, -1), column.values)
-        if isinstance(column, Coded)
-        else Nullable(longer(name, column.numbers, -1))
-        if isinstance(column, Nullable)
-        else longer(name, np.asarray(column), 0)
-        for name, column in columns.items()
-    }
+    def appended(values: Array, more: Array | int) -> Array:
+        return np.append(values, np.full(count, more, values.dtype))
+
+    return {name: longer(name, column) for name, column in columns.items()}

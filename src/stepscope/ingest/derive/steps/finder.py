@@ -1,4 +1,12 @@
-"""Joins updates into cycles where a loop's parts take turns, since no one of them says how fast the loop goes."""
+"""Finds steps from the calls that the watch saw, or that a trace shows.
+
+No one signal serves every loop. In order of trust they are `stepscope.step()`, an optimizer's step, a backward pass,
+a batch from a DataLoader, and a call of the first module that repeats. This runs after the job because the right
+answer often depends on what came later: a second optimizer, or a backward that never came.
+
+A stretch is the calls up to and including one update. Where a loop's parts take turns, several stretches are joined
+into a cycle, since no one of them says how fast the loop goes.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,10 +23,14 @@ from stepscope.ingest.recording import Calls, Recording
 from stepscope.store.arrays import Array
 from stepscope.store.intervals import Intervals, covered, union
 
-_REGULAR = 2 / 3
+_REGULAR = 2 / 3  # Optimizers must take turns in one rhythm for this share of the run.
+_INPUT = (Call.FETCH, Call.LOADER)
+_LEARNING = Mode.GRAD | Mode.TRAINING
 
 
 class _Call(NamedTuple):
+    """One row of `Calls`."""
+
     call: int
     key: int
     start: int
@@ -27,73 +39,13 @@ class _Call(NamedTuple):
     batch: int
 
 
-def actions_in(stretch: list[_Call], learning_batch: int) -> list[_Call]:
-    """The calls that come before learning, of the module that is called for each action."""
-    leading = takewhile(lambda each: each.call != Call.BACKWARD and not each.mode & Mode.GRAD, stretch)
-    calls = [each for each in leading if each.call == Call.FORWARD and may_be_an_action(each.batch, learning_batch)]
-    counts = Counter(each.key for each in calls)
-    # A critic is called once more, for the state in which the rollout ends.
-    often = [key for key, count in counts.items() if count > max(counts.values()) / 2]
-    actor = min(often, key=counts.__getitem__, default=None)
-    return [each for each in calls if each.key == actor]
-
-
-def rollouts(stretches: list[list[_Call]], pauses: Intervals) -> dict[int, int]:
-    """If the loop acts and learns by turns: the stretches that begin a cycle, and how many samples each acts on.
-
-    Each stretch but the last ends with an update.
-    """
-    learnt = [each for stretch in stretches[:-1] for each in stretch if each.call in (Call.FETCH, Call.FORWARD)]
-    if not learnt or any(each.call == Call.FETCH for each in learnt):  # then its data comes from a loader
-        return {}
-    batch = max((each.batch for each in learnt if each.mode & Mode.GRAD), default=-1)
-    *acting, after = (actions_in(stretch, batch) for stretch in stretches)
-    acted = {at: sum(each.batch for each in calls) for at, calls in enumerate(acting) if calls}
-    if len(acted) < 2:
-        return {}
-    if 2 * len(acted) > len(acting) and len(after) < max(map(len, acting)):
-        # It acts between any two updates. Where it skips the model, as to explore, its samples are unknown.
-        is_regular = len(acted) >= len(acting) - 1 and len(set(list(acted.values())[1:])) == 1
-        return {at: acted.get(at, -1) if is_regular else -1 for at in range(len(acting))}
-    if 0 not in acted or len(after) == len(acting[max(acted)]):  # evaluation comes after training, and acting before it
-        return {}
-    start, end = np.array([(acting[at][0].start, acting[at][-1].end) for at in acted]).T
-    rollout, cycle = Intervals(start[1:], end[1:]), Intervals(end[:-1], end[1:])
-    own, whole = (each.end - each.start - covered(pauses, each) for each in (rollout, cycle))
-    return acted if np.median(own / whole.clip(min=1)) >= LEAST_SHARE_OF_ACTING else {}
-
-
-def turns(stretches: list[list[_Call]]) -> list[int]:
-    """Gives the stretches that begin a cycle, if one optimizer steps only after so many steps of another."""
-    uses: dict[int, list[int]] = {}
-    for at, stretch in enumerate(stretches):
-        for key in {each.key for each in stretch if each.call == Call.OPTIMIZER}:
-            uses.setdefault(key, []).append(at)
-    rarest = min(uses.values(), key=len, default=[])
-    strides = Counter(later - earlier for earlier, later in pairwise(rarest)).most_common(1)
-    if not (strides and 1 < strides[0][0] <= MOST_TURNS and strides[0][1] >= _REGULAR * (len(rarest) - 1)):
-        return []
-    is_throughout = len(rarest) * strides[0][0] >= _REGULAR * len(stretches)
-    return [0, *(at + 1 for at in rarest if at + 1 < len(stretches))] if is_throughout else []
-
-
-# MERGED Finds steps from the calls that the watch saw, or that a trace shows.
-#
-# MERGED No one signal serves every loop. In order of trust: `stepscope.step()`, an optimizer's step, a backward pass, a
-# MERGED batch from a DataLoader, a call of the first module that repeats. This runs after the job because the right
-# MERGED answer often depends on what came later: a second optimizer, or a backward that never came.
-
-_INPUT = (Call.FETCH, Call.LOADER)
-_LEARNING = Mode.GRAD | Mode.TRAINING
-
-
 class _Step(NamedTuple):
     start: int
     end: int
-    calls: list[_Call]
+    samples: int
     cut_short: bool = False
-    samples: int | None = None  # if its calls do not say
     updates: int = 0  # if it is a cycle
+    continues: bool = False  # it belongs to the same cycle as the step before
 
 
 def find_steps(recording: Recording, calls: Calls, torch_ready_ns: int = 0) -> StepIntervals:
@@ -105,47 +57,25 @@ def find_steps(recording: Recording, calls: Calls, torch_ready_ns: int = 0) -> S
     if Call.STEP in calls.call:
         steps = _marked_steps(seen, torch_ready_ns)
     elif ends := _optimizer_ends(seen) or _backward_ends(seen):
-        steps = _cycles(stretches := _split_after(seen, ends), pauses) or _training_steps(stretches)
+        steps = _update_steps(_split_after(seen, ends), pauses)
     else:
         steps = _forward_steps(seen)
-    rows = [(step.start, step.end, step.samples or _samples(step.calls), step.updates) for step in steps]
-    start, end, samples, updates = np.array(rows, np.int64).reshape(-1, 4).T
-    cut_short = np.array([step.cut_short for step in steps], bool)
+
+    start, end, samples, cut_short, updates, _ = np.array(steps, np.int64).reshape(-1, len(_Step._fields)).T
     start[1:] = np.maximum(start[1:], end[:-1])
-    if (most := np.bincount(updates, minlength=1)[1:]).any():
-        held = f"{most.argmax() + 1:,} updates" if most.argmax() else "one update"
+    if updates.any():
+        commonest = np.bincount(updates[updates > 0]).argmax()
+        held = f"{commonest:,} updates" if commonest > 1 else "one update"
         message = f"The loop's parts take turns, so a step is their whole cycle, with {held}."
         recording.warn(STEPS_ARE_CYCLES, 1, message)
-    return StepIntervals(
-        start, np.maximum(start, end), np.arange(len(steps)), samples, cut_short, np.full(len(steps), -1)
-    )
+    return StepIntervals.numbered(start, np.maximum(start, end), samples=samples, cut_short=cut_short > 0)
 
 
 def _marks_to_pass_over(calls: Calls) -> Array:
-    """A profile inside a run often covers a few steps of it, so its marks are for want of a better signal."""
+    """A profile inside a run often covers only a few steps, so its marks count only if there is no better signal."""
     of_a_profile: Array = (calls.call == Call.STEP) & (calls.key != Marker.PROGRAM)
     better = np.isin(calls.call, (Call.STEP, Call.BACKWARD, Call.OPTIMIZER)) & ~of_a_profile
-    return of_a_profile & bool(better.any())
-
-
-def _split_after(seen: list[_Call], ends: list[int]) -> list[list[_Call]]:
-    """A stretch of calls up to each end, and a last one with whatever follows."""
-    return [seen[after + 1 : last + 1] for after, last in pairwise([-1, *ends, len(seen)])]
-
-
-def _first_start(calls: list[_Call]) -> int:
-    """Where work begins, leaving out an earlier pass over the data, such as one to find its mean."""
-    leading = list(takewhile(lambda each: each.call in _INPUT, calls))
-    accumulated = max(sum(each.call == Call.BACKWARD for each in calls), 1)  # their batches may be fetched together
-    fetches: dict[int, list[int]] = {}
-    for at, each in enumerate(leading):
-        if each.call == Call.FETCH:
-            fetches[each.key] = fetches.get(each.key, []) if at and leading[at - 1].call == Call.FETCH else []
-            fetches[each.key].append(at)
-    position = min((own[-accumulated:][0] for own in fetches.values()), default=0)
-    if position and calls[position - 1].call == Call.LOADER:  # which started its workers
-        position -= 1
-    return min(each.start for each in calls[position:])
+    return of_a_profile if better.any() else np.zeros(len(calls), bool)
 
 
 def _marked_steps(seen: list[_Call], torch_ready_ns: int) -> list[_Step]:
@@ -157,9 +87,9 @@ def _marked_steps(seen: list[_Call], torch_ready_ns: int) -> list[_Step]:
     first = stretches[0]
     starts = [_first_start(first) if len(first) > 1 else min(torch_ready_ns, first[0].start)]
     starts += [stretch[-1].end for stretch in stretches]
-    steps = [_Step(start, stretch[-1].end, stretch) for start, stretch in zip(starts, stretches, strict=False)]
-    if not has_work(first) and has_work(tail):  # step() stands at the top of the loop
-        return [*steps[1:], _Step(starts[-1], tail[-1].end, tail)]
+    steps = [_Step(start, each[-1].end, _samples(each)) for start, each in zip(starts, stretches, strict=False)]
+    if not has_work(first) and has_work(tail):  # Then step() stands at the top of the loop.
+        return [*steps[1:], _Step(starts[-1], tail[-1].end, _samples(tail))]
     return steps
 
 
@@ -186,26 +116,90 @@ def _backward_ends(seen: list[_Call]) -> list[int]:
     return last_of_their_run if len(last_of_their_run) > 1 else ends
 
 
-def _cycles(stretches: list[list[_Call]], pauses: Intervals) -> list[_Step]:
-    """The steps of a loop that acts and learns by turns. Its samples are those that it acts on."""
-    acted, tail = rollouts(stretches, pauses), stretches[-1]
-    steps: list[_Step] = []
-    for first, stop in pairwise([*acted, len(stretches) - 1]):
-        start = steps[-1].end if steps else _first_start(stretches[first])
-        steps.append(_Step(start, stretches[stop - 1][-1].end, [], False, acted[first], stop - first))
-    return _with_last_unfinished(steps) + (_forward_steps(tail) if steps else [])
+def _update_steps(stretches: list[list[_Call]], pauses: Intervals) -> list[_Step]:
+    """Find the steps of a loop that learns. Each stretch but the last ends with an update."""
+    acted = _rollouts(stretches, pauses)
+    if not acted:
+        return _join_cycles(_training_steps(stretches))
+    # The samples of a loop that acts and learns by turns are those that it acts on.
+    *updates, tail = stretches
+    starts = [_first_start(updates[0]), *(stretch[-1].end for stretch in updates)]
+    steps = [
+        _Step(starts[at], stretch[-1].end, acted.get(at, 0), updates=1, continues=at not in acted)
+        for at, stretch in enumerate(updates)
+    ]
+    return _join_cycles(steps) + _forward_steps(tail)
 
 
-def _with_last_unfinished(cycles: list[_Step]) -> list[_Step]:
-    is_short = len(cycles) > 1 and cycles[-1].updates < min(each.updates for each in cycles[-3:-1])
-    return [*cycles[:-1], cycles[-1]._replace(cut_short=True)] if is_short else cycles
+def _join_cycles(steps: list[_Step]) -> list[_Step]:
+    """Join each step that continues a cycle to the one before. A last cycle with too few updates was cut short."""
+    cycles: list[_Step] = []
+    for step in steps:
+        if step.continues:
+            before = cycles.pop()
+            sizes = before.samples, step.samples
+            samples = sum(sizes) if min(sizes) >= 0 and any(sizes) else -1
+            step = _Step(before.start, step.end, samples, updates=max(before.updates, 1) + 1)
+        cycles.append(step)
+    if len(cycles) > 1 and cycles[-1].updates < min(each.updates for each in cycles[-3:-1]):
+        cycles[-1] = cycles[-1]._replace(cut_short=True)
+    return cycles
+
+
+def _rollouts(stretches: list[list[_Call]], pauses: Intervals) -> dict[int, int]:
+    """If the loop acts and learns by turns, map each stretch that begins a cycle to the samples that it acts on."""
+    learnt = [each for stretch in stretches[:-1] for each in stretch if each.call in (Call.FETCH, Call.FORWARD)]
+    if not learnt or any(each.call == Call.FETCH for each in learnt):  # Then its data comes from a loader.
+        return {}
+    batch = max((each.batch for each in learnt if each.mode & Mode.GRAD), default=-1)
+    *acting, after = (_actions_in(stretch, batch) for stretch in stretches)
+    acted = {at: sum(each.batch for each in calls) for at, calls in enumerate(acting) if calls}
+    if len(acted) < 2:
+        return {}
+    if 2 * len(acted) > len(acting) and len(after) < max(map(len, acting)):
+        # It acts between any two updates. Where it skips the model, as to explore, its samples are unknown.
+        is_regular = len(acted) >= len(acting) - 1 and len(set(list(acted.values())[1:])) == 1
+        return {at: acted.get(at, -1) if is_regular else -1 for at in range(len(acting))}
+    # Acting comes before training, whereas evaluation comes after it.
+    if 0 not in acted or len(after) == len(acting[max(acted)]):
+        return {}
+    start, end = np.array([(acting[at][0].start, acting[at][-1].end) for at in acted]).T
+    rollout, cycle = Intervals(start[1:], end[1:]), Intervals(end[:-1], end[1:])
+    own, whole = (each.end - each.start - covered(pauses, each) for each in (rollout, cycle))
+    return acted if np.median(own / whole.clip(min=1)) >= LEAST_SHARE_OF_ACTING else {}
+
+
+def _actions_in(stretch: list[_Call], learning_batch: int) -> list[_Call]:
+    """Return the calls that choose actions: those of the acting module that come before learning."""
+    leading = takewhile(lambda each: each.call != Call.BACKWARD and not each.mode & Mode.GRAD, stretch)
+    calls = [each for each in leading if each.call == Call.FORWARD and may_be_an_action(each.batch, learning_batch)]
+    counts = Counter(each.key for each in calls)
+    # A critic is called once more, for the state in which the rollout ends.
+    often = [key for key, count in counts.items() if count > max(counts.values()) / 2]
+    actor = min(often, key=counts.__getitem__, default=None)
+    return [each for each in calls if each.key == actor]
+
+
+def _optimizer_turns(stretches: list[list[_Call]]) -> list[int]:
+    """If one optimizer steps only after so many steps of another, return the stretches that begin a cycle."""
+    uses: dict[int, list[int]] = {}
+    for at, stretch in enumerate(stretches):
+        for key in {each.key for each in stretch if each.call == Call.OPTIMIZER}:
+            uses.setdefault(key, []).append(at)
+    rarest = min(uses.values(), key=len, default=[])
+    strides = Counter(later - earlier for earlier, later in pairwise(rarest)).most_common(1)
+    if not (strides and 1 < strides[0][0] <= MOST_TURNS and strides[0][1] >= _REGULAR * (len(rarest) - 1)):
+        return []
+    is_throughout = len(rarest) * strides[0][0] >= _REGULAR * len(stretches)
+    return [0, *(at + 1 for at in rarest if at + 1 < len(stretches))] if is_throughout else []
 
 
 def _training_steps(stretches: list[list[_Call]]) -> list[_Step]:
+    """Make a step of each update, and steps of the evaluation that may come before it."""
     _mark_other_loaders(stretches)
     evaluates = _evaluation_test(stretches[:-1])
     steps: list[_Step] = []
-    firsts = set(turns(stretches[:-1]))
+    firsts = set(_optimizer_turns(stretches[:-1]))
     for at, stretch in enumerate(stretches):
         first, stop = _evaluation_within(stretch, evaluates)
         if evaluation := _forward_steps(stretch[first:stop]):
@@ -217,15 +211,9 @@ def _training_steps(stretches: list[list[_Call]]) -> list[_Step]:
             steps += evaluation
         if stretch is not stretches[-1]:
             start = steps[-1].end if steps else _first_start(stretch[stop:])
-            step = _Step(start, stretch[-1].end, stretch[stop:])
-            if firsts and at not in firsts and not evaluation:  # the other optimizer's turn has yet to come
-                before = steps.pop()
-                sizes = before.samples or _samples(before.calls), _samples(step.calls)
-                step = _Step(
-                    before.start, step.end, [], False, sum(sizes) if min(sizes) >= 0 else -1, max(before.updates, 1) + 1
-                )
-            steps.append(step)
-    return _with_last_unfinished(steps) if firsts else steps
+            continues = bool(firsts) and at not in firsts and not evaluation
+            steps.append(_Step(start, stretch[-1].end, _samples(stretch[stop:]), continues=continues))
+    return steps
 
 
 def _mark_other_loaders(stretches: list[list[_Call]]) -> None:
@@ -243,7 +231,7 @@ def _mark_other_loaders(stretches: list[list[_Call]]) -> None:
 
 
 def _with_loader(stretch: list[_Call]) -> Iterator[tuple[int | None, _Call]]:
-    """Each call with the loader whose batch is in hand."""
+    """Yield each call with the loader whose batch is in hand."""
     loader = None
     for each in stretch:
         if each.call in _INPUT:
@@ -252,7 +240,7 @@ def _with_loader(stretch: list[_Call]) -> Iterator[tuple[int | None, _Call]]:
 
 
 def _evaluation_test(stretches: list[list[_Call]]) -> Callable[[_Call], bool]:
-    """Tell evaluation from forward calls that belong to training, such as a teacher's under no_grad."""
+    """Return a test that tells evaluation from forward calls of training, such as a teacher's under no_grad."""
     steps_with: Counter[tuple[int, int]] = Counter()
     feeds_backward: set[tuple[int, int]] = set()
     for stretch in stretches:
@@ -276,7 +264,7 @@ def _evaluation_test(stretches: list[list[_Call]]) -> Callable[[_Call], bool]:
 
 
 def _evaluation_within(stretch: list[_Call], evaluates: Callable[[_Call], bool]) -> tuple[int, int]:
-    """The slice of a stretch that is evaluation, with its loader's calls; (0, 0) if there is none."""
+    """Return the bounds of a stretch's evaluation, with its loader's calls, or (0, 0) if it has none."""
     found = list(_evaluation_calls(stretch, evaluates))
     if not found:
         return 0, 0
@@ -298,7 +286,7 @@ def _evaluation_calls(stretch: list[_Call], evaluates: Callable[[_Call], bool]) 
     for at, each in enumerate(stretch):
         if not evaluates(each):
             mid_step |= each.call == Call.BACKWARD or (each.call == Call.FORWARD and bool(each.mode & Mode.GRAD))
-        elif not mid_step or stretch[at - 1].call == Call.FETCH:  # an epoch can end amid accumulation
+        elif not mid_step or stretch[at - 1].call == Call.FETCH:  # An epoch can end amid accumulation.
             mid_step = False
             yield at
 
@@ -315,24 +303,45 @@ def _forward_steps(calls: list[_Call]) -> list[_Step]:
         repeating = next((key for key, times in times_called.items() if times > 1), None)
         if len(firsts) == 1 and repeating is not None:
             firsts = [at for at in forwards if calls[at].key == repeating]
-            firsts[0] -= firsts[0] > 0 and calls[firsts[0] - 1].call == Call.FETCH
+            if firsts[0] and calls[firsts[0] - 1].call == Call.FETCH:
+                firsts[0] -= 1
     groups = [calls[first:stop] for first, stop in pairwise([*firsts, len(calls)])]
     if not groups:
         return []
     starts = [_first_start(groups[0]), *(group[0].start for group in groups[1:])]
-    *whole, last = map(_Step, starts, [*starts[1:], calls[-1].end], groups)
+    *whole, last = map(_Step, starts, [*starts[1:], calls[-1].end], map(_samples, groups))
     # Unless a loader ran out after it, nothing shows how long the last one went on after its forward.
     return [*whole, last._replace(cut_short=calls[-1].call == Call.FORWARD)]
 
 
+def _split_after(seen: list[_Call], ends: list[int]) -> list[list[_Call]]:
+    """Cut the calls into a stretch up to each end, and a last one with whatever follows."""
+    return [seen[after + 1 : last + 1] for after, last in pairwise([-1, *ends, len(seen)])]
+
+
+def _first_start(calls: list[_Call]) -> int:
+    """Return when work begins, leaving out an earlier pass over the data, such as one to find its mean."""
+    leading = list(takewhile(lambda each: each.call in _INPUT, calls))
+    accumulated = max(sum(each.call == Call.BACKWARD for each in calls), 1)  # Their batches may be fetched at once.
+    fetches: dict[int, list[int]] = {}
+    for at, each in enumerate(leading):
+        if each.call == Call.FETCH:
+            fetches[each.key] = fetches.get(each.key, []) if at and leading[at - 1].call == Call.FETCH else []
+            fetches[each.key].append(at)
+    position = min((own[-accumulated:][0] for own in fetches.values()), default=0)
+    if position and calls[position - 1].call == Call.LOADER:  # That call started the loader's workers.
+        position -= 1
+    return min(each.start for each in calls[position:])
+
+
 def _samples(calls: list[_Call]) -> int:
-    """The first loader's batches, or else what the first module was given for each backward; -1 if unseen."""
+    """Count the first loader's batches, or else what the first module was given for each backward, or return -1."""
     fetches = [each for each in calls if each.call == Call.FETCH]
     if any(each.batch >= 0 for each in fetches):
         sizes = [each.batch for each in fetches if each.key == fetches[0].key]
     else:
         forwards: list[_Call] = []
-        if any(each.mode & Mode.GRAD for each in calls):  # then a forward without gradients is not the batch
+        if any(each.mode & Mode.GRAD for each in calls):  # Then a forward without gradients is not the batch.
             calls = [each for each in calls if each.call != Call.FORWARD or each.mode & Mode.GRAD]
         for at, each in enumerate(takewhile(lambda each: each.call != Call.OPTIMIZER, calls)):
             if each.call == Call.FORWARD and (not forwards or calls[at - 1].call == Call.BACKWARD):

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepscope.ingest.derive.device.launches import Launches
+from stepscope.ingest.derive.filters import rows_by_start
 from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import DeviceKind, EventKind, Recording
 from stepscope.store.arrays import Array, distinct, sum_by, where_value
 from stepscope.store.intervals import Intervals, times_of
 
-# Of operators and of kernels.
+# These patterns match the names of both operators and kernels.
 MODEL_WORK = re.compile(
     r"mm(?![a-z])|matmul|linear|conv(?!er)|einsum|embedding|attention|lstm|gru|rnn|gemv|nvjet|flash|fmha|^Cijk_"
     r"|^Torch-Compiled Region|^CompiledFunction$|GraphLaunch",
@@ -29,14 +30,14 @@ _ONCE_IN_A_PASS = re.compile(
     r"^aten::(?:argmax|multinomial|randn?|randint)$|_loss|DeviceSynchronize|GraphLaunch|DtoH"
     r"|^Torch-Compiled Region: 0/|multi_tensor_apply"
 )
-_MOST_IN_A_PASS = 8  # of the name by which passes are cut
+_MOST_IN_A_PASS = 8  # The name by which passes are cut may occur this often in each.
 _MOST_NAMES = 64
 _MOST_IN_A_LAYER, _MANY_LAYERS = 12, 10
 _ALIKE = 2 / 3
 
 
 def repeated_passes(recording: Recording, tree: Tree, launches: Launches, thread: int) -> Intervals:
-    """By the thread's operators, or else by the device's work."""
+    """Find the passes of a model from the thread's operators, or else from the device's work."""
     events, names = recording.events, list(recording.names)
     is_operator = (events.thread == thread) & (events.kind == EventKind.OPERATOR)
     if not is_operator.any():
@@ -45,12 +46,11 @@ def repeated_passes(recording: Recording, tree: Tree, launches: Launches, thread
     outermost = tree.nearest(tree.outermost(is_call))
     code = events.code.copy()
     reads = (recording.device_events.kind == DeviceKind.COPY) & (launches.call >= 0)
-    code[launches.call[reads]] = recording.device_events.code[reads]  # only the copy says which way it goes
+    code[launches.call[reads]] = recording.device_events.code[reads]  # Only the copy says which way it goes.
     rows = np.flatnonzero(is_call)
     calls = distinct(outermost[rows])
-    return _passes(
-        names, code[rows], np.searchsorted(calls, outermost[rows]), events.code[calls], times_of(events, calls)
-    )
+    call = np.searchsorted(calls, outermost[rows])
+    return _passes(names, code[rows], call, events.code[calls], times_of(events, calls))
 
 
 def _of_kernels(recording: Recording, launches: Launches) -> Intervals:
@@ -58,8 +58,7 @@ def _of_kernels(recording: Recording, launches: Launches) -> Intervals:
     if not (launches.call >= 0).any():
         rows = np.flatnonzero(work.device == work.device[:1])
         return _passes(names, work.code[rows], np.arange(len(rows)), work.code[rows], times_of(work, rows))
-    calls = np.flatnonzero(events.kind == EventKind.RUNTIME)
-    calls = calls[np.argsort(events.start[calls], kind="stable")]
+    calls = rows_by_start(events, events.kind == EventKind.RUNTIME)
     # A call goes by the name of what it launched. A graph's has many kernels, by which graphs are told apart.
     code, is_graph = events.code.copy(), where_value(names, events.code, lambda name: "GraphLaunch" in name)
     code[launches.call[launches.call >= 0]] = work.code[launches.call >= 0]
@@ -78,22 +77,22 @@ def _passes(names: list[str], code: Array, call: Array, code_of_call: Array, cal
     model_calls = distinct(work.call[work.is_model])
     gaps = firsts - np.append(-1, model_calls)[np.searchsorted(model_calls, firsts)] - 1
     # The calls that lead up to the first pass as they do to the second prepare its input.
-    firsts -= _alike_for(*(code_of_call[first - gaps.min() : first][::-1] for first in firsts[:2]))
+    firsts -= _common_prefix(*(code_of_call[first - gaps.min() : first][::-1] for first in firsts[:2]))
     # The last pass goes on for as long as it does what the one before did.
     last, former = (model_calls[np.searchsorted(model_calls, firsts[at]) :] for at in (-1, -2))
     size = min(len(former) - len(last), len(last))
     ending = code_of_call[former[size - 1] : firsts[-1]]
-    stops = np.append(firsts[1:], last[size - 1] + max(_alike_for(code_of_call[last[size - 1] :], ending), 1))
+    stops = np.append(firsts[1:], last[size - 1] + max(_common_prefix(code_of_call[last[size - 1] :], ending), 1))
     start = calls.start[firsts]
     return Intervals(start, np.minimum(calls.end[stops - 1], np.append(start[1:], calls.end.max())))
 
 
-def _alike_for(one: Array, other: Array) -> int:
+def _common_prefix(one: Array, other: Array) -> int:
     return int(np.append(one[: len(other)] != other[: len(one)], True).argmax())
 
 
 class _Work:
-    """The model's work and the signs of a pass, in order. A cutting is a list of places in it, one in each pass."""
+    """The model's work and the signs of a pass, in order. Cuts are positions in it, one in each pass."""
 
     def __init__(self, names: list[str], code: Array, call: Array) -> None:
         self._names, self.code, self.call = names, code, call
@@ -104,14 +103,14 @@ class _Work:
         self._sums_before = [np.cumsum(each) - each for each in (weights, weights * self._model_before)]
 
     def first_of_each_pass(self) -> Array:
-        """Positions among the model's work. The shortest repetition counts."""
+        """Return where each pass begins, as a position among the model's work. The shortest repetition counts."""
         total = int(self.is_model.sum())
-        for cuts, has_layers in sorted(self._cuttings(), key=lambda each: -len(each[0])):
-            is_usual = self._usual_stretches(cuts)
-            unit = slice(*cuts[is_usual.argmax() :][:2])
+        for cuts, has_layers in sorted(self._candidate_cuts(), key=lambda each: -len(each[0])):
+            is_commonest = self._commonest_stretches(cuts)
+            unit = slice(*cuts[is_commonest.argmax() :][:2])
             size, at = int(self.is_model[unit].sum()), int(self._model_before[unit.start])
             if (
-                is_usual.mean() >= _ALIKE
+                is_commonest.mean() >= _ALIKE
                 and size * len(cuts) > total / 2
                 and self._is_a_pass(unit, has_layers, total % size == 0)
             ):
@@ -119,26 +118,26 @@ class _Work:
                 start = int(self._is_lookup[self.is_model].argmax()) if total % size else 0
                 firsts = self._model_before[cuts] - (at - start) % size
                 firsts = np.concatenate([firsts[:1] - size, firsts, firsts[-1:] + size])
-                whole: Array = firsts[(firsts >= 0) & (firsts + size <= total)]
-                return whole
+                return firsts.compress((firsts >= 0) & (firsts + size <= total))
         return np.empty(0, np.int64)
 
-    def _cuttings(self) -> Iterator[tuple[Array, bool]]:
-        """At every so many of one name, or wherever a long row of like layers is broken. Says whether it is that."""
+    def _candidate_cuts(self) -> Iterator[tuple[Array, bool]]:
+        """Yield cuts at every so many of one name, with False, and at breaks in a long row of layers, with True."""
         counts = np.bincount(self.code)
         for name in [name for name in np.argsort(counts, kind="stable") if counts[name] > 1][:_MOST_NAMES]:
             places = np.flatnonzero(self.code == name)
             yield from ((places[::stride], False) for stride in range(1, min(_MOST_IN_A_PASS + 1, len(places))))
-            breaks = np.flatnonzero(~self._usual_stretches(places))
+            breaks = np.flatnonzero(~self._commonest_stretches(places))
             if len(breaks) > 2 and np.ptp(np.diff(breaks)) == 0 and breaks[1] - breaks[0] >= _MANY_LAYERS:
                 yield places[breaks], True
 
-    def _usual_stretches(self, cuts: Array) -> Array:
+    def _commonest_stretches(self, cuts: Array) -> Array:
+        """Mark the stretches between cuts that hold the commonest sequence of the model's work."""
         plain, placed = (np.diff(sums[cuts]) for sums in self._sums_before)
         marks = placed - plain * (self._model_before[cuts[:-1]] - 1)
         _, which, alike = np.unique(marks, return_inverse=True, return_counts=True)
-        is_usual: Array = which == alike.argmax()
-        return is_usual
+        is_commonest: Array = which == alike.argmax()
+        return is_commonest
 
     def _is_a_pass(self, unit: slice, has_layers: bool, leaves_nothing_over: bool) -> bool:
         names = [self._names[code] for code in distinct(self.code[unit]).tolist()]
@@ -147,7 +146,7 @@ class _Work:
             return any(map(pattern.search, names))
 
         if not np.isin(self.code[self.is_model], self.code[unit]).all():
-            return has(_LOOKUP) and has(_CHOOSES)  # decoding, after an encoder of another kind
+            return has(_LOOKUP) and has(_CHOOSES)  # This is decoding, after an encoder of another kind.
         lookups, calls = int(self._is_lookup[unit].sum()), len(distinct(self.call[unit]))
         # Some transformers look positions up in each layer.
         embeds = 0 < lookups < calls and not (has(_ATTENDS) and calls <= _MOST_IN_A_LAYER * lookups)

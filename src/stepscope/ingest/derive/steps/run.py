@@ -1,59 +1,65 @@
-"""The steps and the timeline of a process that stepscope watched."""
+"""Finds the steps of a process that stepscope watched, and leaves out what was paused or is not asked about.
 
+A stall or a triggered window is read as the whole process and then cut down to an excerpt, so that its steps keep
+the numbers that they have in the run.
+"""
+
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from stepscope.contract.layout import Call
-from stepscope.ingest.derive.attribution.flight_recorder import borrow_modules_and_lines
+from stepscope.ingest.derive.attribution.flight_recorder import copy_modules_and_lines
 from stepscope.ingest.derive.steps.concurrent_calls import served_calls
 from stepscope.ingest.derive.steps.finder import find_steps
 from stepscope.ingest.derive.steps.generation import split_generation
 from stepscope.ingest.derive.steps.stall_causes import with_late_samples
 from stepscope.ingest.derive.steps.stalls import stall_columns
-from stepscope.ingest.derive.steps.table import step_table
+from stepscope.ingest.derive.steps.table import TimedSteps
 from stepscope.ingest.derive.timeline import StepIntervals, StepTimeline, phases_of
 from stepscope.ingest.recording import EventKind, IntervalsT, Recording, WatchRecording, joined
 from stepscope.store.arrays import Array
 from stepscope.store.columns import Columns
 from stepscope.store.intervals import containing, covered, holding
 
+_SLACK_NS = 1_000  # A window opens at the moment when a step ends, so the two times may differ by this much.
 
-class Watched(NamedTuple):
+
+class RunSteps(NamedTuple):
     steps: StepIntervals
-    stalls: Columns | None = None  # of a focus, which could not tell them by itself
+    stalls: Columns | None = None  # An excerpt's stalls are found before it is cut out, by the whole run's steps.
 
 
-def watched_steps(recording: Recording, watch: WatchRecording) -> Watched:
-    """Also leaves out of the recording what is paused, or outside the focus."""
+def find_run_steps(recording: Recording, watch: WatchRecording) -> RunSteps:
+    """Find the steps, and remove from the recording what is paused or outside the excerpt."""
     assert recording.process.start_ns is not None
-    drop_paused(recording, watch)
+    _drop_paused(recording, watch)
     ready = watch.torch_ready_ns or recording.process.start_ns
     steps = served_calls(watch) or split_generation(find_steps(recording, watch.calls, ready), watch)
-    steps, calls = unpaused_steps(recording, watch, steps), watch.calls
+    steps, calls = _unpaused_steps(recording, watch, steps), watch.calls
     if not watch.focus:
-        return Watched(steps)
+        return RunSteps(steps)
     whole = replace(recording, notices=[])
-    timeline = watch_timeline(whole, watch, steps)
-    stalls = stall_columns(whole, timeline, step_table(whole, timeline), watch.samples, None)
-    steps = focused(recording, watch, steps)
+    stalls = stall_columns(whole, TimedSteps(whole, run_timeline(whole, watch, steps)), watch.samples, None)
+    steps = _cut_to_excerpt(recording, watch, steps)
     if watch.focus.lender:
-        borrow_modules_and_lines(recording, watch.focus.lender, calls)
-    return Watched(steps, stalls)
+        copy_modules_and_lines(recording, watch.focus.lender, calls)
+    return RunSteps(steps, stalls)
 
 
-def watch_timeline(recording: Recording, watch: WatchRecording, steps: StepIntervals) -> StepTimeline:
+def run_timeline(recording: Recording, watch: WatchRecording, steps: StepIntervals) -> StepTimeline:
     process = recording.process
     assert process.start_ns is not None and process.end_ns is not None
     return StepTimeline(phases_of(recording, watch.calls, steps), steps, process.start_ns, process.end_ns, watch.pauses)
 
 
-# MERGED Leaves out what happened between the program's `pause()` and `resume()`.
+def _drop_paused(recording: Recording, watch: WatchRecording) -> None:
+    """Remove what happened between the program's `pause()` and `resume()`.
 
-
-def drop_paused(recording: Recording, watch: WatchRecording) -> None:
-    """The ends of steps stay, so that steps keep the numbers that a schedule knows them by."""
+    The ends of steps stay, so that steps keep the numbers that a schedule knows them by.
+    """
     if not watch.pauses:
         return
 
@@ -66,13 +72,10 @@ def drop_paused(recording: Recording, watch: WatchRecording) -> None:
     recording.annotations = annotations.take((pause_at_start < 0) | (pause_at_start != pause_at_end))
     recording.counters = counters.take(unpaused(counters.start))
     watch.samples = watch.samples.take(unpaused(watch.samples.end))
-    watch.collections = watch.collections[unpaused(watch.collections[:, 0])]
-    watch.resident = watch.resident[unpaused(watch.resident[:, 0])]
-    watch.step_memory = watch.step_memory[unpaused(watch.step_memory[:, 0])]
-    watch.device_memory = watch.device_memory[unpaused(watch.device_memory[:, 0])]
+    _keep_readings(watch, unpaused)
 
 
-def unpaused_steps(recording: Recording, watch: WatchRecording, steps: StepIntervals) -> StepIntervals:
+def _unpaused_steps(recording: Recording, watch: WatchRecording, steps: StepIntervals) -> StepIntervals:
     """A step that a pause touches is not typical, and is none at all if the pause took all of its work."""
     if not watch.pauses:
         return steps
@@ -86,12 +89,7 @@ def unpaused_steps(recording: Recording, watch: WatchRecording, steps: StepInter
     return steps.take(~touched | has_work)
 
 
-# MERGED Leaves out all of a run but one stretch. Steps keep the numbers that they have in the whole.
-
-_SLACK_NS = 1_000  # a window opens at the moment when a step ends
-
-
-def focused(recording: Recording, watch: WatchRecording, steps: StepIntervals) -> StepIntervals:
+def _cut_to_excerpt(recording: Recording, watch: WatchRecording, steps: StepIntervals) -> StepIntervals:
     assert watch.focus and recording.process.end_ns
     start, end = watch.focus.start_ns, min(watch.focus.end_ns, recording.process.end_ns)
     watch.windows, watch.is_whole = [watch.focus.window], False
@@ -118,7 +116,13 @@ def focused(recording: Recording, watch: WatchRecording, steps: StepIntervals) -
     watch.calls = clipped(watch.calls.take((watch.calls.end > start) & (watch.calls.start < end)))
     watch.pauses, watch.graphs = clipped(watch.pauses), clipped(watch.graphs)
     recording.annotations, recording.counters = clipped(recording.annotations), clipped(recording.counters)
-    for readings in ("collections", "resident", "device_memory", "step_memory"):
-        setattr(watch, readings, getattr(watch, readings)[inside(getattr(watch, readings)[:, 0])])
+    _keep_readings(watch, inside)
     watch.described["compilations"] = [row for row in watch.described["compilations"] if start <= row[0] <= end]
     return steps
+
+
+def _keep_readings(watch: WatchRecording, at_times: Callable[[Array], Array]) -> None:
+    watch.collections, watch.resident, watch.device_memory, watch.step_memory = (
+        readings[at_times(readings[:, 0])]
+        for readings in (watch.collections, watch.resident, watch.device_memory, watch.step_memory)
+    )

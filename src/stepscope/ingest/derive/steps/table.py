@@ -1,10 +1,10 @@
-"""Each step's parts and kind, and which steps count as steady."""
+"""Times each step and its phases, and decides which steps are warm-up and which are steady."""
 
 import numpy as np
 
 from stepscope.contract.warnings import STEPS_UNDER_CUPTI
 from stepscope.ingest.derive.device.clock import on_the_clock
-from stepscope.ingest.derive.steps.after_window import Timed, openings, report_change
+from stepscope.ingest.derive.steps.after_window import UndisturbedSteps, report_change, window_openings
 from stepscope.ingest.derive.timeline import BACKWARD, FORWARD, OPTIMIZER, StepTimeline
 from stepscope.ingest.recording import EventKind, Recording, WatchRecording
 from stepscope.store.arrays import Array, pick
@@ -13,92 +13,113 @@ from stepscope.store.intervals import Intervals, containing, covered, union
 from stepscope.store.schema import PHASES, STEP_KINDS
 
 _TRAIN, _PREFILL, _INFERENCE, _EVAL, _OTHER = map(STEP_KINDS.index, ("train", "prefill", "inference", "eval", "other"))
-_SLOW = 1.5  # an early step that takes this many times the usual is still warming up
+_SLOW = 1.5  # An early step that takes this many times as long as later ones is still warming up.
 _EARLY_STEPS = 5
-_NEAR_ITS_END = 0.1  # of a step
+_NEAR_ITS_END = 0.1  # A reading within this share of a step from its end is taken to be at its end.
 
 
-def step_table(recording: Recording, timeline: StepTimeline) -> Columns:
-    steps, watch = timeline.steps, recording.watch
-    parts = timeline.split_steps(timeline.stretches.end - timeline.stretches.start)
-    kind = np.where(steps.kind >= 0, steps.kind, _kinds(parts))
-    unknown = np.full(len(steps), -1)
-    on_device, warmup, recorded = np.zeros(len(steps), bool), np.zeros(len(steps), bool), np.ones(len(steps))
-    under_cupti = np.zeros(len(steps), bool)
-    collecting = resident = on_cpu = in_graphs = faults = lag = unknown
-    if watch:
-        recorded = (covered(_windows(watch), steps) / parts.sum(axis=1).clip(min=1)).clip(max=1)
-        under_cupti = covered(union(watch.attached), steps) > 0
+class TimedSteps:
+    """The figures of the table `steps`, with an entry for each of the timeline's steps. An unknown figure is -1."""
+
+    def __init__(self, recording: Recording, timeline: StepTimeline) -> None:
+        self.timeline, steps, watch = timeline, timeline.steps, recording.watch
+        self.parts = timeline.split_steps()  # a column for each phase
+        self.kind = np.where(steps.kind >= 0, steps.kind, _kinds(self.parts))
+        self.recorded = np.ones(len(steps))  # the share of the step that lies in a window
+        self.under_cupti = self.on_device = self.after_change = self.warmup = np.zeros(len(steps), bool)
+        self.in_gc = self.resident = self.on_cpu = self.in_graphs = self.faults = self.lag = np.full(len(steps), -1)
+        if watch:
+            self._read_watch(watch)
+            self._retime_on_device(watch.device_clock)
+        elif timeline.device_clock is not None:
+            self._retime_on_device(timeline.device_clock)
+            on_host, reached = timeline.device_clock.T
+            self.lag = reached[np.searchsorted(on_host, steps.start)] + on_host[0] - steps.start
+        self.duration = self.parts.sum(axis=1)
+        self.steady = self._choose_steady(recording)
+
+    def columns(self) -> Columns:
+        steps = self.timeline.steps
+        return {
+            "step": steps.number,
+            "kind": Coded(self.kind, STEP_KINDS),
+            "warmup": self.warmup,
+            "recorded": self.recorded,
+            "steady": self.steady,
+            "after_change": self.after_change,
+            "concurrent": np.zeros(len(steps), bool),
+            "clock": Coded(self.on_device.astype(np.int8), ("host", "device")),
+            "start_ns": steps.start,
+            "end_ns": steps.end,
+            "lag_ns": Nullable(self.lag),
+            "duration_ns": self.duration,
+            **{f"{phase}_ns": self.parts[:, column].copy() for column, phase in enumerate(PHASES)},
+            "gc_ns": Nullable(self.in_gc),
+            "cpu_ns": Nullable(self.on_cpu),
+            "graph_ns": Nullable(self.in_graphs),
+            "samples": Nullable(steps.samples),
+            "resident_bytes": Nullable(self.resident),
+            "page_faults": Nullable(self.faults),
+        }
+
+    def _read_watch(self, watch: WatchRecording) -> None:
+        timeline, steps, on_host = self.timeline, self.timeline.steps, self.parts.sum(axis=1)
+        self.recorded = (covered(_windows(watch), steps) / on_host.clip(min=1)).clip(max=1)
+        self.under_cupti = covered(union(watch.attached), steps) > 0
         collections = Intervals(watch.collections[:, 0], watch.collections[:, 1])
-        collecting = timeline.split_steps(covered(collections, timeline.stretches)).sum(axis=1)
-        on_cpu = unknown if watch.serves else _cpu_time(watch.cpu_time, steps)  # whose readings are of many threads
-        in_graphs = covered(watch.graphs, steps)
-        resident = pick(watch.resident[:, 1], np.searchsorted(watch.resident[:, 0], steps.end) - 1)
-        is_near_a_window = np.append(0, recorded)[:-1] + recorded > 0
-        faults = np.where(is_near_a_window, -1, _page_faults(watch.page_faults, steps, parts.sum(axis=1)))
-        on_device = _retime_on_device(watch.device_clock, timeline, parts)
-    elif timeline.device_clock is not None:
-        on_device, (moment, reached) = (
-            _retime_on_device(timeline.device_clock, timeline, parts),
-            timeline.device_clock.T,
-        )
-        lag = reached[np.searchsorted(moment, steps.start)] + moment[0] - steps.start
-    durations, is_main = parts.sum(axis=1), kind == kind.min(initial=_OTHER)
-    undisturbed = recorded == 0, ~under_cupti, on_device, ~_follows_a_window(recording, steps, recorded)
-    after_change = np.zeros(len(steps), bool)
-    preferences = [~steps.cut_short]
-    if not watch:
-        warmup = _one_time_work(recording, steps, durations, is_main & ~timeline.is_unfinished)
-        preferences = [~timeline.is_unfinished, ~warmup, ~steps.cut_short]
-    elif watch.is_whole:
-        warmup = _warmup(kind, durations, recorded, is_main)
-        for opened in openings(watch, steps.start[is_main]):
-            # Next to faster later steps, all those before the window would pass for warm-up.
-            is_before = steps.start < opened
-            early_warmup = _warmup(kind, durations, recorded, is_main & is_before)
-            usable = _steady(kind, ~steps.cut_short, ~early_warmup, *undisturbed)
-            rows = np.flatnonzero(usable & is_main & (recorded == 0) & ~early_warmup)
-            timed = Timed(rows, steps.start[rows], durations[rows], on_cpu[rows], faults[rows], on_device[rows])
-            if report_change(recording, timed, opened):
-                warmup, after_change = early_warmup, usable & ~_steady(kind, usable, is_before)
-                break
-        preferences.append(~warmup)
-    steady = _steady(kind, *preferences, *undisturbed) & ~after_change
-    recording.warn(
-        STEPS_UNDER_CUPTI,
-        (steady & under_cupti & (recorded == 0) & is_main).any(),
-        "Every step ran near a window, while CUPTI slowed its launches, so the step time may be too high.",
-    )
-    return {
-        "step": steps.number,
-        "kind": Coded(kind, STEP_KINDS),
-        "warmup": warmup,
-        "recorded": recorded,
-        "steady": steady,
-        "after_change": after_change,
-        "concurrent": np.zeros(len(steps), bool),
-        "clock": Coded(on_device.astype(np.int8), ("host", "device")),
-        "start_ns": steps.start,
-        "end_ns": steps.end,
-        "lag_ns": Nullable(lag),
-        "duration_ns": durations,
-        **{f"{phase}_ns": parts[:, column].copy() for column, phase in enumerate(PHASES)},
-        "gc_ns": Nullable(collecting),
-        "cpu_ns": Nullable(on_cpu),
-        "graph_ns": Nullable(in_graphs),
-        "samples": Nullable(steps.samples),
-        "resident_bytes": Nullable(resident),
-        "page_faults": Nullable(faults),
-    }
+        self.in_gc = timeline.split_steps(covered(collections, timeline.stretches)).sum(axis=1)
+        if not watch.serves:  # A server's readings are of many threads.
+            self.on_cpu = _cpu_time(watch.cpu_time, steps)
+        self.in_graphs = covered(watch.graphs, steps)
+        self.resident = pick(watch.resident[:, 1], np.searchsorted(watch.resident[:, 0], steps.end) - 1)
+        is_near_a_window = np.append(0, self.recorded)[:-1] + self.recorded > 0
+        self.faults = np.where(is_near_a_window, -1, _page_faults(watch.page_faults, steps, on_host))
+
+    def _retime_on_device(self, clock: Array) -> None:
+        self.on_device, _ = on_the_clock(clock, self.timeline.steps)
+        _, lengths = on_the_clock(clock, self.timeline.stretches)
+        self.parts[self.on_device] = self.timeline.split_steps(lengths)[self.on_device]
+
+    def _choose_steady(self, recording: Recording) -> Array:
+        """This also finds the warm-up, and the steps whose speed a window changed."""
+        watch, steps, unfinished = recording.watch, self.timeline.steps, self.timeline.is_unfinished
+        is_main, is_outside = self.kind == self.kind.min(initial=_OTHER), self.recorded == 0
+        undisturbed = is_outside, ~self.under_cupti, self.on_device, ~_follows_a_window(recording, steps, self.recorded)
+        if not watch:
+            self.warmup = _one_time_work(recording, steps, self.duration, is_main & ~unfinished)
+            return _steady(self.kind, ~unfinished, ~self.warmup, ~steps.cut_short, *undisturbed)
+        if watch.is_whole:
+            self.warmup = self._warmup_among(is_main)
+            for opened in window_openings(watch, steps.start[is_main]):
+                # Next to faster later steps, all those before the window would pass for warm-up.
+                is_before = steps.start < opened
+                warmup = self._warmup_among(is_main & is_before)
+                usable = _steady(self.kind, ~steps.cut_short, ~warmup, *undisturbed)
+                rows = np.flatnonzero(usable & is_main & is_outside & ~warmup)
+                figures = steps.start, self.duration, self.on_cpu, self.faults, self.on_device
+                if report_change(recording, UndisturbedSteps(rows, *(each[rows] for each in figures)), opened):
+                    self.warmup, self.after_change = warmup, usable & ~_steady(self.kind, usable, is_before)
+                    break
+        steady = _steady(self.kind, ~steps.cut_short, ~self.warmup, *undisturbed)
+        steady[self.after_change] = False
+        if (steady & self.under_cupti & is_outside & is_main).any():
+            message = "Every step ran near a window, while CUPTI slowed its launches, so the step time may be too high."
+            recording.warn(STEPS_UNDER_CUPTI, 1, message)
+        return steady
+
+    def _warmup_among(self, among: Array) -> Array:
+        warmup, rows = np.zeros(len(among), bool), np.flatnonzero(among)
+        warmup[rows[: _warmup_length(self.duration[rows], self.recorded[rows] > 0)]] = True
+        warmup[:1] |= self.kind[:1] == _PREFILL  # That is the model's first call of all.
+        return warmup
 
 
 def _kinds(parts: Array) -> Array:
     trains = (parts[:, BACKWARD] > 0) | (parts[:, OPTIMIZER] > 0)
-    if parts[:, BACKWARD].any():  # then a stray zero_grad does not make a step a training step
+    if parts[:, BACKWARD].any():  # Then a stray zero_grad does not make a step a training step.
         trains = (parts[:, BACKWARD] > 0) | (trains & (parts[:, FORWARD] == 0))
     forward_only = _EVAL if trains.any() else _INFERENCE
-    kinds: Array = np.select([trains, parts[:, FORWARD] > 0], [_TRAIN, forward_only], _OTHER)
-    return kinds
+    return np.select([trains, parts[:, FORWARD] > 0], [_TRAIN, forward_only], _OTHER)
 
 
 def _cpu_time(readings: Array, steps: Intervals) -> Array:
@@ -128,26 +149,12 @@ def _windows(watch: WatchRecording) -> Intervals:
     return Intervals(start, end)
 
 
-def _retime_on_device(clock: Array, timeline: StepTimeline, parts: Array) -> Array:
-    """Replace the parts of the steps that the device's clock covers, and say which those are."""
-    on_device, _ = on_the_clock(clock, timeline.steps)
-    parts[on_device] = timeline.split_steps(on_the_clock(clock, timeline.stretches)[1])[on_device]
-    return on_device
-
-
-def _warmup(kind: Array, durations: Array, recorded: Array, among: Array) -> Array:
-    warmup, rows = np.zeros(len(kind), bool), np.flatnonzero(among)
-    warmup[rows[: _warmup_length(durations[rows], recorded[rows] > 0)]] = True
-    warmup[:1] |= kind[:1] == _PREFILL  # the model's first call of all
-    return warmup
-
-
 def _one_time_work(recording: Recording, steps: Intervals, durations: Array, among: Array) -> Array:
-    """A trace mostly begins after warm-up. Its first steps count as that only if no later one is nearly as slow."""
+    """Mark a trace's warm-up. Most begin after it, so first steps count only if no later one is nearly as slow."""
     warmup, rows = np.zeros(len(steps), bool), np.flatnonzero(among)
     slowest_later = np.maximum.accumulate(durations[rows][::-1])[::-1][1:]
     is_slow = (durations[rows[:-1]] > _SLOW * slowest_later)[: min(_EARLY_STEPS, len(rows) // 2)]
-    if len(rows) == 2 and is_slow.any():  # the second may be only a part of one
+    if len(rows) == 2 and is_slow.any():  # The second may be only a part of a step.
         called = recording.events.start[recording.events.kind != EventKind.RUNTIME]
         first, second = np.bincount(containing(steps, called) + 1, minlength=len(steps) + 1)[rows + 1]
         is_slow &= second >= first / 2
@@ -156,7 +163,7 @@ def _one_time_work(recording: Recording, steps: Intervals, durations: Array, amo
 
 
 def _warmup_length(durations: Array, in_window: Array) -> int:
-    """The first step, the early ones up to the last that is slow, and any slow ones straight after."""
+    """Count the first step, the early ones up to the last that is slow, and any slow ones straight after."""
     half = len(durations) // 2
     if not half:
         return 0
@@ -168,10 +175,11 @@ def _warmup_length(durations: Array, in_window: Array) -> int:
 
 
 def _follows_a_window(recording: Recording, steps: Intervals, recorded: Array) -> Array:
-    """In such a step a rank waits for the peers that took longer to save theirs, or pages are fetched again."""
-    has_peers = bool(recording.watch and (recording.process.world_size or 0) > 1)
-    follows: Array = np.append(False, recorded > 0)[:-1] & has_peers
+    """Mark the steps in which a rank waits for peers that took longer to save a window, or pages are fetched again."""
+    follows = np.zeros(len(steps), bool)
     if recording.watch:
+        if (recording.process.world_size or 0) > 1:
+            follows[1:] = recorded[:-1] > 0
         outside = np.flatnonzero(recorded == 0)
         next_ones = np.searchsorted(steps.end[outside], recording.watch.trims)
         follows[outside[next_ones[next_ones < len(outside)]]] = True

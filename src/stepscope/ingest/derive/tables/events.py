@@ -1,70 +1,36 @@
-"""The columns of `events`, `device_events` and `allocations`."""
-
-from dataclasses import dataclass
+"""Builds the tables `events`, `device_events` and `allocations`, except for their costs."""
 
 import numpy as np
 
-from stepscope.ingest.derive.attribution.autograd import BackwardLinks
-from stepscope.ingest.derive.attribution.modules_and_lines import Attribution, allocating_events
-from stepscope.ingest.derive.device.activity import ROLES, exposed_times, idle_causes, roles
-from stepscope.ingest.derive.device.clock import issue_times
+from stepscope.ingest.derive.attribution.host_events import HostEvents
+from stepscope.ingest.derive.attribution.modules_and_lines import allocating_events
+from stepscope.ingest.derive.device.activity import COMMUNICATES, ROLES, exposed_times, idle_causes, roles
 from stepscope.ingest.derive.device.launches import Launches
-from stepscope.ingest.derive.nesting import Track, Tree, repeats
-from stepscope.ingest.derive.timeline import BACKWARD, PAUSED, PHASE_NAMES, StepTimeline
-from stepscope.ingest.recording import DeviceKind, EventKind, Module, Recording, Site
+from stepscope.ingest.derive.nesting import Track, repeats
+from stepscope.ingest.derive.tables.columns import cause_columns, input_columns, interval_columns, when_columns
+from stepscope.ingest.derive.timeline import BACKWARD, PAUSED, StepTimeline
+from stepscope.ingest.recording import DeviceKind, EventKind
 from stepscope.store.arrays import Array, pick, sum_by
 from stepscope.store.columns import Coded, Columns, Nullable
-from stepscope.store.intervals import Intervals
 
 
-def interval_columns(intervals: Intervals) -> Columns:
-    return {"start_ns": intervals.start, "duration_ns": intervals.end - intervals.start}
+class EventColumns:
+    def __init__(self, host: HostEvents, launches: Launches, timeline: StepTimeline) -> None:
+        self._host, self._recording, self._launches, self._timeline = host, host.recording, launches, timeline
+        self._step_row, self._phase = timeline.at(host.recording.events.start)
+        self._phase[(host.backward.node >= 0) & (self._phase != PAUSED)] = BACKWARD
 
-
-def when_columns(timeline: StepTimeline, step_row: Array, phase: Array) -> Columns:
-    return {"step": Coded(step_row, timeline.steps.number.tolist()), "phase": Coded(phase, PHASE_NAMES)}
-
-
-def site_columns(sites: list[Site], codes: Array) -> Columns:
-    return {name: Coded(codes, [getattr(site, name) for site in sites]) for name in ("file", "line", "function")}
-
-
-def cause_columns(recording: Recording, modules: list[Module], module: Array, site: Array) -> Columns:
-    path = Coded(module, [each.path for each in modules])
-    return {"module": Nullable(module), "path": path, **site_columns(list(recording.sites), site)}
-
-
-def input_columns(recording: Recording, codes: Array) -> Columns:
-    names = ("shapes", "types", "strides", "arguments")
-    return {name: Coded(codes, [each[at] for each in recording.inputs]) for at, name in enumerate(names)}
-
-
-@dataclass
-class EventTables:
-    recording: Recording
-    tree: Tree
-    backward: BackwardLinks
-    launches: Launches
-    attribution: Attribution
-    modules: list[Module]
-    timeline: StepTimeline
-    stacks: Track
-
-    def __post_init__(self) -> None:
-        self._step_row, self._phase = self.timeline.at(self.recording.events.start)
-        self._phase[(self.backward.node >= 0) & (self._phase != PAUSED)] = BACKWARD
-
-    def host(self) -> Columns:
-        recording, events, work = self.recording, self.recording.events, self.recording.device_events
+    def host(self, stacks: Track) -> Columns:
+        recording, events, work = self._recording, self._recording.events, self._recording.device_events
         own_device_time = total_device_time = np.broadcast_to(-1, len(events))
-        self_time = self.tree.self_time()
+        self_time = self._host.tree.self_time()
         if work:
-            own_device_time = sum_by(self.launches.charged, work.end - work.start, len(events))
-            total_device_time = self.tree.totals(own_device_time)
+            own_device_time = sum_by(self._launches.charged, work.end - work.start, len(events))
+            total_device_time = self._host.tree.totals(own_device_time)
         return {
             "id": np.arange(len(events), dtype=np.int32),
-            "parent": Nullable(self.tree.parent),
-            "repeats": Nullable(repeats(self.tree)),
+            "parent": Nullable(self._host.tree.parent),
+            "repeats": Nullable(repeats(self._host.tree)),
             "thread": events.thread,
             "kind": Coded(events.kind, [kind.name.lower() for kind in EventKind]),
             "name": Coded(events.code, list(recording.names)),
@@ -72,21 +38,22 @@ class EventTables:
             "self_ns": self_time,
             "self_device_ns": Nullable(own_device_time),
             "device_ns": Nullable(total_device_time),
-            **when_columns(self.timeline, self._step_row, self._phase),
-            **self._cause_columns(self.attribution.module, self.attribution.site),
-            "forward": Nullable(self.backward.forward),
-            "stack": Nullable(self.stacks.at(events.thread, events.start)),
+            **when_columns(self._timeline, self._step_row, self._phase),
+            **cause_columns(recording, self._host.modules, self._host.attribution.module, self._host.attribution.site),
+            "forward": Nullable(self._host.backward.forward),
+            "stack": Nullable(stacks.at(events.thread, events.start)),
             **input_columns(recording, events.inputs),
         }
 
     def device(self) -> Columns:
-        recording, work, origin = self.recording, self.recording.device_events, self.launches.origin
-        idle, role, phase = idle_causes(recording, self.launches.call), roles(recording), pick(self._phase, origin)
+        recording, work, origin = self._recording, self._recording.device_events, self._launches.origin
+        idle, role, phase = idle_causes(recording, self._launches.call), roles(recording), pick(self._phase, origin)
         # A bucket of gradients is reduced when its last is ready, but it is not that one module's work.
-        cause = np.where((role == ROLES.index("communication")) & (phase == BACKWARD), -1, origin)
+        cause = np.where((role == COMMUNICATES) & (phase == BACKWARD), -1, origin)
+        module, site = pick(self._host.attribution.module, cause), pick(self._host.attribution.site, cause)
         step_row = pick(self._step_row, origin)
-        if (origin < 0).any():  # or shares of a step would leave such work out
-            step_row[origin < 0] = self.timeline.at(issue_times(recording, self.launches)[origin < 0])[0]
+        if (origin < 0).any():  # Work without a host event needs a step too, or shares of a step would omit it.
+            step_row[origin < 0] = self._timeline.at(self._launches.issued[origin < 0])[0]
         return {
             "id": np.arange(len(work), dtype=np.int32),
             "device": work.device,
@@ -95,11 +62,11 @@ class EventTables:
             "role": Coded(role, ROLES),
             "name": Coded(work.code, list(recording.names)),
             **interval_columns(work),
-            "launch": Nullable(self.launches.call),
-            "operator": Nullable(self.launches.operator),
-            **when_columns(self.timeline, step_row, phase),
-            **self._cause_columns(pick(self.attribution.module, cause), pick(self.attribution.site, cause)),
-            "exposed_ns": exposed_times(recording.device_events, role),
+            "launch": Nullable(self._launches.call),
+            "operator": Nullable(self._launches.operator),
+            **when_columns(self._timeline, step_row, phase),
+            **cause_columns(recording, self._host.modules, module, site),
+            "exposed_ns": exposed_times(work, role),
             "idle_ns": idle.total,
             "idle_host_ns": idle.host,
             "idle_sync_ns": idle.sync,
@@ -110,9 +77,9 @@ class EventTables:
         }
 
     def allocations(self) -> Columns:
-        allocations = self.recording.allocations
-        event = allocating_events(self.recording, self.tree)
-        step_row, phase = self.timeline.at(allocations.start)
+        allocations = self._recording.allocations
+        event = allocating_events(self._recording, self._host.tree)
+        step_row, phase = self._timeline.at(allocations.start)
         return {
             "time_ns": allocations.start,
             "thread": allocations.thread,
@@ -122,13 +89,10 @@ class EventTables:
             "address": Nullable(allocations.address),
             "allocated_bytes": Nullable(allocations.allocated),
             "reserved_bytes": Nullable(allocations.reserved),
-            **when_columns(self.timeline, step_row, np.where(event >= 0, pick(self._phase, event), phase)),
+            **when_columns(self._timeline, step_row, np.where(event >= 0, pick(self._phase, event), phase)),
         }
 
     def places(self, rows: Array) -> Columns:
-        """The step, phase and module of these events."""
-        when = when_columns(self.timeline, self._step_row[rows], self._phase[rows])
-        return {**when, "module": Nullable(self.attribution.module[rows])}
-
-    def _cause_columns(self, module: Array, site: Array) -> Columns:
-        return cause_columns(self.recording, self.modules, module, site)
+        """Return the step, phase and module of these events."""
+        when = when_columns(self._timeline, self._step_row[rows], self._phase[rows])
+        return {**when, "module": Nullable(self._host.attribution.module[rows])}

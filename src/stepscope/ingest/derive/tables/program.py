@@ -1,20 +1,42 @@
-"""The columns of `annotations` and `counters`."""
+"""Builds the tables of the program's own structure: its annotations, counters, modules, stacks and lines."""
 
 import math
 
 import numpy as np
 
 from stepscope.contract.layout import AnnotationKind
-from stepscope.ingest.derive.tables.events import input_columns, interval_columns, when_columns
+from stepscope.ingest.derive.attribution.host_events import HostEvents
+from stepscope.ingest.derive.attribution.stacks import user_stacks
+from stepscope.ingest.derive.filters import sorted_by_start
+from stepscope.ingest.derive.nesting import Tree
+from stepscope.ingest.derive.tables.columns import (
+    NamedTables,
+    input_columns,
+    interval_columns,
+    site_columns,
+    when_columns,
+    when_columns_at,
+)
 from stepscope.ingest.derive.timeline import StepTimeline
-from stepscope.ingest.recording import Recording
-from stepscope.store.columns import Coded, Columns
+from stepscope.ingest.recording import Recording, Samples
+from stepscope.store.arrays import sum_by
+from stepscope.store.columns import Coded, Columns, Nullable, from_rows
 from stepscope.store.intervals import covered
 
 
-def annotation_columns(recording: Recording, timeline: StepTimeline) -> Columns:
-    annotations, names = recording.annotations, list(recording.names)
-    annotations.reorder(np.argsort(annotations.start, kind="stable"))
+def program_tables(host: HostEvents, timeline: StepTimeline, samples: Samples) -> NamedTables:
+    recording = host.recording
+    yield "annotations", _annotations(recording, timeline)
+    yield "counters", _counters(recording, timeline)
+    yield "modules", from_rows("modules", [(code, *module) for code, module in enumerate(host.modules)])
+    yield "module_calls", _module_calls(host.module_calls, timeline)
+    yield "stacks", _stacks(recording)
+    yield "samples", _samples(recording, samples, timeline)
+    yield "traced_lines", _traced_lines(recording, timeline)
+
+
+def _annotations(recording: Recording, timeline: StepTimeline) -> Columns:
+    annotations, names = sorted_by_start(recording.annotations), list(recording.names)
     return {
         "kind": Coded(annotations.kind, [kind.name.lower() for kind in AnnotationKind]),
         "name": Coded(annotations.code, names),
@@ -22,18 +44,68 @@ def annotation_columns(recording: Recording, timeline: StepTimeline) -> Columns:
         "thread": annotations.thread,
         **interval_columns(annotations),
         "paused_ns": covered(timeline.uncounted, annotations),
-        **when_columns(timeline, *timeline.at(annotations.start)),
+        **when_columns_at(timeline, annotations.start),
         **input_columns(recording, annotations.inputs),
     }
 
 
-def counter_columns(recording: Recording, timeline: StepTimeline) -> Columns:
-    counters, names = recording.counters, list(recording.names)
-    counters.reorder(np.argsort(counters.start, kind="stable"))
+def _counters(recording: Recording, timeline: StepTimeline) -> Columns:
+    counters, names = sorted_by_start(recording.counters), list(recording.names)
     return {
         "time_ns": counters.start,
         "name": Coded(counters.code, names),
         "domain": Coded(counters.domain, names),
         "value": [None if math.isnan(value) else value for value in counters.value.tolist()],
-        **when_columns(timeline, *timeline.at(counters.start)),
+        **when_columns_at(timeline, counters.start),
+    }
+
+
+def _module_calls(tree: Tree, timeline: StepTimeline) -> Columns:
+    calls = tree.spans
+    return {
+        "module": calls.code,
+        "thread": calls.thread,
+        **interval_columns(calls),
+        "self_ns": tree.self_time(),
+        **when_columns_at(timeline, calls.start),
+    }
+
+
+def _stacks(recording: Recording) -> Columns:
+    caller, site = np.array(list(recording.stacks), np.int64).reshape(-1, 2).T
+    return {
+        "stack": np.arange(len(site)),
+        "parent": Nullable(caller),
+        **site_columns(recording, site),
+        "user_stack": Nullable(user_stacks(recording)),
+    }
+
+
+def _samples(recording: Recording, samples: Samples, timeline: StepTimeline) -> Columns:
+    return {
+        "time_ns": samples.end,
+        "weight_ns": samples.end - samples.start,
+        "stack": samples.stack,
+        "worker": Nullable(samples.worker),
+        "callee": Coded(samples.callee, list(recording.names)),
+        **when_columns_at(timeline, samples.end),
+    }
+
+
+def _traced_lines(recording: Recording, timeline: StepTimeline) -> Columns:
+    """Sum the time of the user's lines by step, line and phase, which are packed into one key."""
+    lines = recording.lines
+    # Cut where phases change: one line can hold a whole forward pass, or a whole loop in a library.
+    cuts = np.sort(np.concatenate([lines.start, lines.end, timeline.stretches.start]), kind="stable")
+    order = np.argsort(lines.start, kind="stable")
+    latest = np.searchsorted(lines.start[order], cuts[:-1], side="right") - 1
+    inside = np.flatnonzero(latest >= 0)
+    inside = inside[cuts[inside] < lines.end[order[latest[inside]]]]
+    step_row, phase = timeline.at(cuts[inside])
+    keys = (step_row.astype(np.int64) + 1) << 32 | lines.code[order[latest[inside]]].astype(np.int64) << 4 | phase
+    key, group = np.unique(keys, return_inverse=True)
+    return {
+        **site_columns(recording, key >> 4 & 0xFFF_FFFF),
+        "time_ns": sum_by(group, np.diff(cuts)[inside], len(key)),
+        **when_columns(timeline, (key >> 32) - 1, key & 15),
     }

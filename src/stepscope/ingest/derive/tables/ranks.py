@@ -1,23 +1,22 @@
-"""The small tables by which ranks are compared."""
+"""Builds the small tables by which ranks are compared: their collectives, their waits, and where each was last."""
 
 import re
-from collections.abc import Iterator
 
 import numpy as np
 
-from stepscope.ingest.derive.attribution.modules_and_lines import Attribution
-from stepscope.ingest.derive.attribution.stacks import user_stacks
+from stepscope.ingest.derive.attribution.host_events import HostEvents
+from stepscope.ingest.derive.attribution.stacks import innermost_sites, user_stacks
 from stepscope.ingest.derive.device.collectives import CollectiveInfo, find_collectives
 from stepscope.ingest.derive.device.launches import Launches
-from stepscope.ingest.derive.nesting import Tree
-from stepscope.ingest.derive.tables.events import interval_columns, site_columns, when_columns
+from stepscope.ingest.derive.tables.columns import NamedTables, interval_columns, site_columns, when_columns
 from stepscope.ingest.derive.timeline import BACKWARD, PHASE_NAMES, StepTimeline
-from stepscope.ingest.recording import Recording, Samples, Site
+from stepscope.ingest.recording import Recording, Samples, Site, WatchRecording
 from stepscope.store.arrays import Array, pick, sum_by, where_value
 from stepscope.store.columns import Coded, Columns, Nullable, from_rows
 
 _WAITING_FILE = re.compile(r"torch/distributed/(distributed_c10d|_functional_collectives|fsdp/.*_fsdp_collectives)\.py")
 _WAITING_IN_DDP = re.compile(r"_distributed_broadcast_coalesced|_pre_forward|_verify_param_shape|_sync_params")
+_ENGINE = "_engine_run_backward"
 _PHASE_BY_FILE = {
     "torch/utils/data/": "input",
     "torch/autograd/__init__": "backward",
@@ -26,37 +25,37 @@ _PHASE_BY_FILE = {
 }
 
 
-def rank_tables(
-    recording: Recording,
-    tree: Tree,
-    launches: Launches,
-    attribution: Attribution,
-    timeline: StepTimeline,
-    samples: Samples,
-) -> Iterator[tuple[str, Columns]]:
-    yield "collectives", _collectives(recording, tree, launches, attribution, timeline)
+def rank_tables(host: HostEvents, launches: Launches, timeline: StepTimeline, samples: Samples) -> NamedTables:
+    recording = host.recording
+    yield "collectives", _collectives(host, launches, timeline)
     samples = samples.take((samples.worker < 0) & (samples.stack >= 0)) if recording.watch else Samples()
     is_waiting = _is_waiting(recording, samples)
     yield "step_samples", _step_samples(recording, samples, is_waiting, timeline)
-    yield "last_places", from_rows("last_places", list(_last_place(recording, samples, is_waiting, timeline)))
+    rows = [_last_place(recording, recording.watch, samples, is_waiting, timeline)] if recording.watch else []
+    yield "last_places", from_rows("last_places", rows)
 
 
-def _collectives(
-    recording: Recording, tree: Tree, launches: Launches, attribution: Attribution, timeline: StepTimeline
-) -> Columns:
-    found, kinds = find_collectives(recording, tree, launches)
+def waits_for_ranks(file: str | None, function: str | None) -> bool:
+    """Say whether a stack whose innermost frame is this one is waiting for other ranks."""
+    file = file or ""
+    is_of_ddp = file.endswith(("torch/nn/parallel/distributed.py", "torch/distributed/utils.py"))
+    return bool(_WAITING_FILE.search(file) or (is_of_ddp and _WAITING_IN_DDP.search(function or "")))
+
+
+def _collectives(host: HostEvents, launches: Launches, timeline: StepTimeline) -> Columns:
+    found, infos = find_collectives(host.recording, host.tree, launches)
     step_row, phase = timeline.at(found.issued)
     # In backward, the line would be that of whichever gradient filled the bucket.
-    site = np.where(phase == BACKWARD, -1, pick(attribution.site, found.issuer))
+    site = np.where(phase == BACKWARD, -1, pick(host.attribution.site, found.issuer))
     return {
-        **{name: Coded(found.kind, [getattr(kind, name) for kind in kinds]) for name in CollectiveInfo._fields},
+        **{name: Coded(found.info, [getattr(info, name) for info in infos]) for name in CollectiveInfo._fields},
         "device": Nullable(found.device),
         **interval_columns(found),
         "counted_ns": found.counted,
         "exposed_ns": found.exposed,
         "blocking_ns": found.blocking,
         **when_columns(timeline, step_row, phase),
-        **site_columns(list(recording.sites), site),
+        **site_columns(host.recording, site),
     }
 
 
@@ -64,19 +63,10 @@ def _waits(site: Site) -> bool:
     return waits_for_ranks(site.file, site.function)
 
 
-def waits_for_ranks(file: str | None, function: str | None) -> bool:
-    """Of a stack's innermost frame."""
-    file = file or ""
-    is_of_ddp = file.endswith(("torch/nn/parallel/distributed.py", "torch/distributed/utils.py"))
-    return bool(_WAITING_FILE.search(file) or (is_of_ddp and _WAITING_IN_DDP.search(function or "")))
-
-
 def _is_waiting(recording: Recording, samples: Samples) -> Array:
-    """By the innermost frame, or by a call such as `work.wait()`, which has none."""
-    site = np.array([site for _, site in recording.stacks], np.int64)
-    on_a_handle = where_value(recording.names, samples.callee, lambda name: name.endswith(".wait"))
-    is_waiting: Array = where_value(recording.sites, site, _waits)[samples.stack] | on_a_handle
-    return is_waiting
+    """Mark the samples that wait for other ranks, by their innermost frame or by a call such as `work.wait()`."""
+    in_a_wait = where_value(recording.sites, innermost_sites(recording)[samples.stack], _waits)
+    return in_a_wait | where_value(recording.names, samples.callee, lambda name: name.endswith(".wait"))
 
 
 def _step_samples(recording: Recording, samples: Samples, is_waiting: Array, timeline: StepTimeline) -> Columns:
@@ -86,50 +76,45 @@ def _step_samples(recording: Recording, samples: Samples, is_waiting: Array, tim
     cells, cell = np.unique((step_row.astype(np.int64) * len(PHASE_NAMES) + phase)[rows], return_inverse=True)
     weight = samples.end - samples.start
     return {
-        "waiting_ns": sum_by(cell, (weight * is_waiting)[rows], len(cells)),
-        "hook_ns": sum_by(cell, (weight * in_hook)[rows], len(cells)),
+        "waiting_ns": sum_by(cell, np.where(is_waiting, weight, 0)[rows], len(cells)),
+        "hook_ns": sum_by(cell, np.where(in_hook, weight, 0)[rows], len(cells)),
         **when_columns(timeline, *np.divmod(cells, len(PHASE_NAMES))),
     }
 
 
 def _is_called_by_autograd(recording: Recording) -> Array:
-    """For each stack, whether it goes on below the frame in which autograd's engine runs."""
-    is_engine = [(site.function or "") == "_engine_run_backward" for site in recording.sites]
-    has_engine: list[bool] = []
-    for caller, site in recording.stacks:  # callers come first
-        has_engine.append(is_engine[site] or (caller >= 0 and has_engine[caller]))
-    return np.array(
-        [has and not is_engine[site] for has, (_, site) in zip(has_engine, recording.stacks, strict=True)], bool
-    )
+    """Mark the stacks that go on below the frame in which autograd's engine runs."""
+    is_engine = where_value(recording.sites, innermost_sites(recording), lambda site: site.function == _ENGINE)
+    has_engine = is_engine.copy()
+    for stack, (caller, _) in enumerate(recording.stacks):  # Callers come before their callees.
+        if caller >= 0 and has_engine[caller]:
+            has_engine[stack] = True
+    return has_engine & ~is_engine
 
 
 def _last_place(
-    recording: Recording, samples: Samples, is_waiting: Array, timeline: StepTimeline
-) -> Iterator[tuple[object, ...]]:
-    if not (watch := recording.watch):
-        return
-    steps, error = int(np.count_nonzero(~timeline.steps.cut_short)), watch.crash and watch.crash.error
+    recording: Recording, watch: WatchRecording, samples: Samples, is_waiting: Array, timeline: StepTimeline
+) -> tuple[object, ...]:
+    """Return the row that says where the process crashed, or else where it was last seen in the user's code."""
+    steps, error = int(np.count_nonzero(~timeline.steps.cut_short)), watch.crash.error if watch.crash else None
     in_users_code = np.flatnonzero(pick(user_stacks(recording), samples.stack) >= 0)
     if (watch.crash and watch.crash.file) or not len(in_users_code):
         place = watch.crash[1:] if watch.crash else (None, None, None)
-        yield recording.process.end_ns, steps, None, *place, None, None, watch.is_finished, error
-        return
+        return recording.process.end_ns, steps, None, *place, None, None, watch.is_finished, error
     last = int(in_users_code[-1])
     frames = _frames(recording, int(samples.stack[last]))
-    phase = next(
-        (phase for each in frames for part, phase in _PHASE_BY_FILE.items() if part in (each.file or "")), None
-    )
+    phases = (phase for each in frames for part, phase in _PHASE_BY_FILE.items() if part in (each.file or ""))
     waits_in = None
     if is_waiting[last]:
         waits_in = frames[-1].function if _waits(frames[-1]) else list(recording.names)[samples.callee[last]]
     changed = np.flatnonzero(samples.stack[:last] != samples.stack[last]).max(initial=-1)
     still_ns = int(samples.end[last] - samples.end[changed + 1])
     own = next(each for each in reversed(frames) if each.user)
-    yield int(samples.end[last]), steps, phase or "other", *own[:3], waits_in, still_ns, watch.is_finished, error
+    return int(samples.end[last]), steps, next(phases, "other"), *own[:3], waits_in, still_ns, watch.is_finished, error
 
 
 def _frames(recording: Recording, stack: int) -> list[Site]:
-    """Outermost first."""
+    """List a stack's frames, outermost first."""
     stacks, sites, frames = list(recording.stacks), list(recording.sites), []
     while stack >= 0:
         stack, site = stacks[stack]

@@ -1,0 +1,42 @@
+"""Picks and orders the rows of a recording's columns."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from stepscope.ingest.recording import EventKind, IntervalsT, Recording, Spans
+from stepscope.store.arrays import Array, where_value
+from stepscope.store.intervals import Intervals
+
+
+def named(recording: Recording, test: Callable[[str], object], kind: EventKind | None = None) -> Array:
+    """Mark the host events whose name passes the test, and which are of the kind if one is given."""
+    matches = where_value(recording.names, recording.events.code, test)
+    return matches if kind is None else matches & (recording.events.kind == kind)
+
+
+def name_starts_with(recording: Recording, prefix: str) -> Array:
+    return named(recording, lambda name: name.startswith(prefix))
+
+
+def rows_by_start(intervals: Intervals, chosen: Array) -> Array:
+    """Return the rows of the marked intervals in order of time."""
+    rows = np.flatnonzero(chosen)
+    return rows.take(np.argsort(intervals.start[rows], kind="stable"))
+
+
+def sorted_by_start(intervals: IntervalsT) -> IntervalsT:
+    return intervals.take(np.argsort(intervals.start, kind="stable"))
+
+
+def spans_of(spans: Spans, chosen: Array) -> Spans:
+    """Copy the chosen rows, without the further columns that events and annotations have."""
+    return Spans(spans.start[chosen], spans.end[chosen], spans.thread[chosen], spans.code[chosen])
+
+
+def grouped(keys: Sequence[Array]) -> tuple[Array, Array]:
+    """Return the stable order that brings rows with equal keys together, and mark where in it each group starts."""
+    order = np.lexsort(keys)
+    is_first = np.ones(len(order), bool)
+    is_first[1:] = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
+    return order, is_first
