@@ -110,7 +110,7 @@ def test_a_run_keeps_the_peak_of_its_processor_at_its_thread_count(recorded):
 def test_the_stored_peak_is_read_without_torch_or_the_cache(recorded, tmp_path):
     code = (
         "import sys, pathlib; sys.modules['torch'] = None\n"
-        "from stepscope.ingest import building; from stepscope.peaks import choosing as peaks\n"
+        "from stepscope.ingest import building; from stepscope.peaks import selection as peaks\n"
         "from stepscope.store.database import Database\n"
         "run = pathlib.Path(sys.argv[1])\n"
         "print(peaks.peaks_of(run, Database(building.tables_of(run)), None).of[0, None].bandwidth)"

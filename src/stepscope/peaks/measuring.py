@@ -1,4 +1,7 @@
-"""A measured peak, and the files that keep such peaks."""
+"""Measures this machine's peaks by running `probe.py`, once for each kind of hardware, and caches the results.
+
+Nothing is measured while a job runs, since each would slow the other.
+"""
 
 import contextlib
 import fcntl
@@ -20,15 +23,25 @@ import msgspec
 from stepscope.capture import current
 from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeWarning
-from stepscope.contract.machine import cpu_name
+from stepscope.contract.machine import cpu_name, usable_cores
 from stepscope.peaks.peak import PRECISIONS, Hardware, NoPeak, Peak
 from stepscope.peaks.published import published_peak
 from stepscope.store.cache import peaks_folder
 
 _Rate = Annotated[float, msgspec.Meta(gt=0)]
+_PROBE = Path(__file__).with_name("probe.py")
+# Raise this when the probe would give different figures.
+_METHOD = 1
+# Most of this is for importing torch from a cold network disk.
+_TIMEOUT_SECONDS = 60.0
+_DISTURBED_LASTS_SECONDS = 3600
+_VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+JOB_IS_RUNNING = "nothing is measured while the job runs"
 
 
 class MeasuredPeak(msgspec.Struct, frozen=True, kw_only=True):
+    """What the probe prints, which is also an entry of the cache and of a run folder's `peaks.json`."""
+
     kind: Literal["cpu", "gpu"]
     name: str | None = None
     threads: int | None = None
@@ -45,9 +58,75 @@ class MeasuredPeak(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def peak(self) -> Peak:
-        flops = {precision: self.flops[precision] for precision in PRECISIONS if precision in self.flops}
+        flops: dict[str, float] = {
+            precision: self.flops[precision] for precision in PRECISIONS if precision in self.flops
+        }
         name = self.hardware.title + (", estimated while busy" if self.disturbed else "")
         return Peak(name, "measured", flops, self.bandwidth)
+
+
+# This holds what the process has tried, so that it pays for a failure or an unwritable cache only once.
+_outcomes: dict[Path, MeasuredPeak | str] = {}
+
+
+def known_peak(device: int | None) -> Peak | None:
+    """Return the peak of a CUDA device, or of the CPU for None, if that needs no measuring. A job may call this."""
+    with contextlib.suppress(NoPeak):
+        return _own_peak(device, may_measure=False)
+    return None
+
+
+def measured_peak(device: int | None) -> Peak | None:
+    """Do as `known_peak`, but measure if need be. Warn and return None if that fails, or a recording is under way."""
+    try:
+        return _own_peak(device, may_measure=True)
+    except NoPeak as failure:
+        warnings.warn(f"this device's peak is unknown: {failure}", StepscopeWarning, stacklevel=2)
+        return None
+
+
+def measurement_here(hardware: Hardware, *, may_measure: bool = True, afresh: bool = False) -> MeasuredPeak:
+    """Return a measurement by this interpreter's torch, from the cache if it has one, or raise `NoPeak`."""
+    try:
+        version = metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        raise NoPeak("measuring it needs torch") from None
+    if not afresh and (found := cached(hardware, version)):
+        return found
+    if not may_measure or current.watch or current.session or os.environ.get(layout.RUN_FOLDER_VARIABLE):
+        raise NoPeak(JOB_IS_RUNNING)
+    return measure(hardware, version, afresh=afresh)
+
+
+def cached(hardware: Hardware, torch_version: str) -> MeasuredPeak | None:
+    """Return an earlier measurement if there is one. Raise `NoPeak` if this process has already failed to make it."""
+    path = _cache_file(hardware, torch_version)
+    with contextlib.suppress(OSError):
+        for found in read_measurements(path):
+            if not found.disturbed or time.time() - path.stat().st_mtime < _DISTURBED_LASTS_SECONDS:
+                return found
+    if isinstance(outcome := _outcomes.get(path), str):
+        raise NoPeak(outcome)
+    return outcome
+
+
+def measure(hardware: Hardware, torch_version: str, python: str | None = None, *, afresh: bool = False) -> MeasuredPeak:
+    """Run the probe with `python`, which has that version of torch. The caller must know that no job is running.
+
+    If the hardware has no thread count or no GPU's name, torch's defaults are measured.
+    """
+    path = _cache_file(hardware, torch_version)
+    with _exclusive_use():
+        if not afresh and (found := cached(hardware, torch_version)):  # Another process may have been quicker.
+            return found
+        try:
+            _outcomes[path] = found = _probe(hardware, python or sys.executable)
+        except NoPeak as failure:
+            _outcomes[path] = reason = f"measuring it failed ({failure})"
+            raise NoPeak(reason) from None
+        for entry in {path, _cache_file(found.hardware, found.torch_version)}:
+            write_measurements(entry, [found])
+    return found
 
 
 def read_measurements(path: Path) -> list[MeasuredPeak]:
@@ -59,7 +138,7 @@ def read_measurements(path: Path) -> list[MeasuredPeak]:
 
 
 def write_measurements(path: Path, measurements: list[MeasuredPeak]) -> None:
-    """Moved into place, because others may be reading. A read-only or full disk costs only the keeping."""
+    """Replace the file at once, since others may be reading it. On a read-only or full disk nothing is kept."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         draft.write_bytes(msgspec.json.format(msgspec.json.encode(measurements)) + b"\n")
@@ -69,53 +148,20 @@ def write_measurements(path: Path, measurements: list[MeasuredPeak]) -> None:
             draft.unlink()
 
 
-# MERGED Runs the probe, once for each kind of hardware. Whether now is a good time is for the caller to say.
+def _own_peak(device: int | None, may_measure: bool) -> Peak:
+    from stepscope.capture.torch_internals.program import torch
 
-_PROBE = Path(__file__).with_name("probe.py")
-# Raise this when the probe would give different figures.
-_METHOD = 1
-# Mostly for importing torch from a cold network disk.
-_TIMEOUT_SECONDS = 60.0
-_DISTURBED_LASTS_SECONDS = 3600
-_VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-
-# What this process has tried, so that neither a failure nor an unwritable cache is paid for on every question.
-_outcomes: dict[Path, MeasuredPeak | str] = {}
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if device is None:
+        hardware = Hardware("cpu", cpu_name(), torch.get_num_threads())
+    else:
+        gpu = torch.cuda.get_device_properties(device)
+        hardware = Hardware("gpu", gpu.name or None, None, gpu.total_memory, gpu.multi_processor_count)
+        with contextlib.suppress(NoPeak):
+            return published_peak(hardware)
+    return measurement_here(hardware, may_measure=may_measure).peak
 
 
-def cached(hardware: Hardware, torch_version: str) -> MeasuredPeak | None:
-    """Raises `NoPeak` if this process has already failed to measure it."""
-    path = _entry(hardware, torch_version)
-    with contextlib.suppress(OSError):
-        for found in read_measurements(path):
-            if not found.disturbed or time.time() - path.stat().st_mtime < _DISTURBED_LASTS_SECONDS:
-                return found
-    if isinstance(outcome := _outcomes.get(path), str):
-        raise NoPeak(outcome)
-    return outcome
-
-
-def measure(hardware: Hardware, torch_version: str, python: str | None = None, *, afresh: bool = False) -> MeasuredPeak:
-    """`python` has that version of torch. Without threads or a GPU's name, torch's defaults are measured."""
-    path = _entry(hardware, torch_version)
-    with _turn():
-        if not afresh and (found := cached(hardware, torch_version)):  # another process may have been quicker
-            return found
-        try:
-            _outcomes[path] = found = _probe(hardware, python or sys.executable)
-        except NoPeak as failure:
-            _outcomes[path] = reason = f"measuring it failed ({failure})"
-            raise NoPeak(reason) from None
-        for entry in {path, _entry(found.hardware, found.torch_version)}:
-            write_measurements(entry, [found])
-    return found
-
-
-def _entry(hardware: Hardware, torch_version: str) -> Path:
+def _cache_file(hardware: Hardware, torch_version: str) -> Path:
     # A package's version lacks the build's suffix that torch itself reports.
     facts: list[object] = [_METHOD, *hardware, torch_version.partition("+")[0]]
     if hardware.kind == "cpu":
@@ -126,13 +172,13 @@ def _entry(hardware: Hardware, torch_version: str) -> Path:
 
 
 @contextlib.contextmanager
-def _turn() -> Iterator[None]:
-    """Two probes at once would each see half the machine."""
+def _exclusive_use() -> Iterator[None]:
+    """Wait for other processes' probes to end, since two at once would each see half the machine."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # a read-only cache, or a file system without locks
+        with contextlib.suppress(OSError):  # The cache may be read-only, or its file system may have no locks.
             peaks_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = stack.enter_context((peaks_folder() / f"{os.uname().nodename}.lock").open("a"))
-            deadline = time.monotonic() + _TIMEOUT_SECONDS  # the holder may have been suspended
+            deadline = time.monotonic() + _TIMEOUT_SECONDS  # The lock's holder may have been suspended.
             while time.monotonic() < deadline:
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -160,50 +206,3 @@ def _probe(hardware: Hardware, python: str) -> MeasuredPeak:
 
 def _last_line(output: bytes) -> bytes:
     return output.strip().rpartition(b"\n")[2]
-
-
-# MERGED The peaks of the machine that this process is on, and when it may be measured.
-
-JOB_IS_RUNNING = "nothing is measured while the job runs"
-
-
-def known_peak(device: int | None) -> Peak | None:
-    """Of a CUDA device, or of the CPU for None, from the table or the cache. Safe to call while the job runs."""
-    with contextlib.suppress(NoPeak):
-        return _own_peak(device, may_measure=False)
-    return None
-
-
-def measured_peak(device: int | None) -> Peak | None:
-    """As `known_peak`, but measures if need be. Warns and gives None if that fails, or a recording is under way."""
-    try:
-        return _own_peak(device, may_measure=True)
-    except NoPeak as failure:
-        warnings.warn(f"this device's peak is unknown: {failure}", StepscopeWarning, stacklevel=2)
-        return None
-
-
-def measurement_here(hardware: Hardware, *, may_measure: bool = True, afresh: bool = False) -> MeasuredPeak:
-    """With this interpreter's torch. Raises `NoPeak`."""
-    try:
-        version = metadata.version("torch")
-    except metadata.PackageNotFoundError:
-        raise NoPeak("measuring it needs torch") from None
-    if not afresh and (found := cached(hardware, version)):
-        return found
-    if not may_measure or current.watch or current.session or os.environ.get(layout.RUN_FOLDER_VARIABLE):
-        raise NoPeak(JOB_IS_RUNNING)
-    return measure(hardware, version, afresh=afresh)
-
-
-def _own_peak(device: int | None, may_measure: bool) -> Peak:
-    from stepscope.capture.torch_internals.program import torch
-
-    if device is None:
-        hardware = Hardware("cpu", cpu_name(), torch.get_num_threads())
-    else:
-        gpu = torch.cuda.get_device_properties(device)
-        hardware = Hardware("gpu", gpu.name or None, None, gpu.total_memory, gpu.multi_processor_count)
-        with contextlib.suppress(NoPeak):
-            return published_peak(hardware)
-    return measurement_here(hardware, may_measure=may_measure).peak

@@ -1,4 +1,4 @@
-"""The text of `--peak`."""
+"""Parses the text of `--peak`, which names a device, gives figures, or does both."""
 
 import math
 import re
@@ -9,12 +9,12 @@ from stepscope.peaks.peak import PRECISIONS, Peak
 from stepscope.peaks.published import MODELS
 
 LOCAL = "local"
-EXAMPLE = "bf16=989T,bandwidth=3.35T"
+_EXAMPLE = "bf16=989T,bandwidth=3.35T"
 
 _FIGURES = (*PRECISIONS, "bandwidth")
 _EXPONENTS = {"": 0, "m": 6, "g": 9, "t": 12, "p": 15}
 _NUMBER = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?) ?([mgtp]?)(?:b/s|(?:fl)?op/?s)?")
-# Anything outside these has lost its suffix, or has one too many.
+# A rate outside these bounds has lost its suffix, or has one too many.
 _LEAST, _MOST = 1e6, 1e20
 
 
@@ -28,7 +28,7 @@ class Override(NamedTuple):
         if not self.figures:
             return peak
         figures = ({**peak.flops, "bandwidth": peak.bandwidth} if peak else {}) | self.figures
-        flops = {name: rate for name in PRECISIONS if (rate := figures.get(name))}
+        flops: dict[str, float] = {name: rate for name in PRECISIONS if (rate := figures.get(name))}
         return Peak(f"{peak.name}, amended" if peak else "given figures", "given", flops, figures.get("bandwidth"))
 
 
@@ -36,7 +36,7 @@ def parse(text: str | None) -> Override:
     if text is None:
         return Override(None, {})
     if not isinstance(text, str):
-        raise StepscopeError(f"--peak: expected text such as 'h100-sxm' or {EXAMPLE!r}, not {text!r}")
+        raise StepscopeError(f"--peak: expected text such as 'h100-sxm' or {_EXAMPLE!r}, not {text!r}")
     device, figures = None, dict[str, float]()
     for part in (part.strip().lower() for part in text.split(",")):
         name, is_figure, value = (piece.strip() for piece in part.partition("="))
@@ -61,7 +61,7 @@ def _device(name: str) -> str:
     if variants := [each for each in MODELS if each.startswith(f"{key}-") or each in (f"{key}a", f"{key}x")]:
         raise StepscopeError(f"--peak: {name!r} does not say which variant; use {' or '.join(variants)}")
     raise StepscopeError(
-        f"--peak: {name!r} is not a device; use {LOCAL}, figures such as {EXAMPLE}, or one of {', '.join(MODELS)}"
+        f"--peak: {name!r} is not a device; use {LOCAL}, figures such as {_EXAMPLE}, or one of {', '.join(MODELS)}"
     )
 
 

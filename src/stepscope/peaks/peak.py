@@ -1,11 +1,14 @@
-"""A device's ceilings."""
+"""Defines a device's peak rates, and the description of hardware by which they are looked up."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
+
+from stepscope.contract.warnings import WarningRow
 
 # `fp32` is the rate of the ordinary cores, and `tf32` that of Tensor Cores on float32 data.
-PRECISIONS = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "fp4", "int8")
+Precision = Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "fp4", "int8"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,10 @@ class Peak:
 
 @dataclass
 class Peaks:
-    """By process and device number, which is None for the host. `warnings` say why a device has no entry."""
+    """A source's peaks by process and device number, which is None for the host. `warnings` explain any that lack."""
 
     of: dict[tuple[int, int | None], Peak] = field(default_factory=dict)
-    warnings: list[dict[str, Any]] = field(default_factory=list)
-
-
-# MERGED What tells one device from another.
+    warnings: list[WarningRow] = field(default_factory=list)
 
 
 class Hardware(NamedTuple):
@@ -45,7 +45,7 @@ class Hardware(NamedTuple):
 
 
 class NoPeak(Exception):
-    """Its text says why. `choices` are the values of `--peak` that are likely to suit."""
+    """No peak is known, and the text says why. `choices` are the values of `--peak` that are likely to suit."""
 
     def __init__(self, reason: str, *choices: str) -> None:
         super().__init__(reason)

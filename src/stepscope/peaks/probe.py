@@ -1,6 +1,7 @@
 """Times matrix products and memory traffic, and prints the best rates as JSON.
 
-A script for a process of its own. It imports nothing of stepscope, which the job's interpreter need not have.
+This script is run by path, in a process of its own. It imports nothing of stepscope, which the job's interpreter need
+not have.
 """
 
 import contextlib
@@ -18,18 +19,18 @@ import torch as _torch
 torch: Any = _torch
 
 _SECONDS = 1.2
-# Long enough to reach full speed, and short enough to fit between two turns of another process.
+# A sample is long enough to reach full speed, and short enough to fit between two turns of another process.
 _SAMPLE_SECONDS = 0.003
 _SIZES = (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
 _QUIET_SHARE = 0.8
 
-Call = Callable[[], object]
+_Call = Callable[[], object]
 
 
-class Trial(NamedTuple):
+class _Trial(NamedTuple):
     figure: str
     amount: float  # FLOPs or bytes of one call
-    call: Call
+    call: _Call
     calls: int = 1
 
 
@@ -39,17 +40,17 @@ class Probe:
         self._is_gpu = device.type == "cuda"
 
     def measure(self, duration: float) -> tuple[dict[str, float], bool]:
-        """The best rates, and whether other processes took some of the cores meanwhile."""
-        trials: list[Trial] = []
+        """Return the best rates, and whether other processes took some of the cores meanwhile."""
+        trials: list[_Trial] = []
         for precision, product in self._products():
-            with contextlib.suppress(RuntimeError, AttributeError, TypeError):  # not on this device, or this torch
+            with contextlib.suppress(RuntimeError, AttributeError, TypeError):  # This device or torch lacks it.
                 trials += self._sized(precision, product)
-        with contextlib.suppress(RuntimeError):  # out of memory
+        with contextlib.suppress(RuntimeError):  # The device may be out of memory.
             trials += self._traffic()
         best: dict[str, float] = {}
         elapsed = computed = 0.0
         deadline = time.perf_counter() + duration
-        # In rounds, so that a disturbance costs every figure a few samples and no figure all of them.
+        # Trials take turns, so that a disturbance costs every figure a few samples and no figure all of them.
         while trials and time.perf_counter() < deadline:
             for trial in trials:
                 before = time.process_time()
@@ -59,7 +60,7 @@ class Probe:
                     elapsed, computed = elapsed + seconds, computed + time.process_time() - before
         return best, not self._is_gpu and computed < _QUIET_SHARE * _cores() * elapsed
 
-    def _time(self, trial: Trial) -> float:
+    def _time(self, trial: _Trial) -> float:
         if self._is_gpu:
             torch.set_float32_matmul_precision("high" if trial.figure == "tf32" else "highest")
             torch.cuda.synchronize()
@@ -70,10 +71,10 @@ class Probe:
             torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    def _sized(self, precision: str, product: Callable[[int], Call]) -> list[Trial]:
-        """Grown from tiny, because a precision without hardware can be a thousand times slower than the next."""
+    def _sized(self, precision: str, product: Callable[[int], _Call]) -> list[_Trial]:
+        """Grow the product from a tiny size, since a precision without hardware can be a thousand times slower."""
         for size in _SIZES:
-            trial = Trial(precision, 2 * size**3, product(size))
+            trial = _Trial(precision, 2 * size**3, product(size))
             seconds = self._time(trial)
             # A first call loads code and any call can be interrupted, so a slow one is not believed at once.
             for _ in range(3):
@@ -83,7 +84,7 @@ class Probe:
                 break
         return [trial._replace(calls=max(1, int(_SAMPLE_SECONDS / seconds)))]
 
-    def _products(self) -> Iterator[tuple[str, Callable[[int], Call]]]:
+    def _products(self) -> Iterator[tuple[str, Callable[[int], _Call]]]:
         types = {"fp32": torch.float32, "fp64": torch.float64, "fp16": torch.float16, "bf16": torch.bfloat16}
         if self._is_gpu and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0):
             types["tf32"] = torch.float32
@@ -100,27 +101,27 @@ class Probe:
     def _matrix(self, size: int, dtype: Any) -> Any:
         return torch.rand(size, size, device=self._device).to(dtype)
 
-    def _product(self, dtype: Any, transposed: bool, size: int) -> Call:
+    def _product(self, dtype: Any, transposed: bool, size: int) -> _Call:
         left, right = self._matrix(size, dtype), self._matrix(size, dtype)
         return partial(torch.mm, left, right.T if transposed else right, out=torch.empty_like(left))
 
-    def _pointwise_convolution(self, size: int) -> Call:
+    def _pointwise_convolution(self, size: int) -> _Call:
         image = self._matrix(size, torch.float32).view(1, 8, size // 8, size).permute(0, 3, 1, 2)
         return partial(torch.conv2d, image, self._matrix(size, torch.float32).view(size, size, 1, 1))
 
-    def _integer_product(self, size: int) -> Call:
+    def _integer_product(self, size: int) -> _Call:
         left, right = torch.randint(-8, 8, (2, size, size), dtype=torch.int8, device=self._device)
         return partial(torch._int_mm, left, right.T)
 
-    def _scaled_product(self, size: int) -> Call:
+    def _scaled_product(self, size: int) -> _Call:
         left, right = self._matrix(size, torch.float8_e4m3fn), self._matrix(size, torch.float8_e4m3fn)
         one = torch.ones((), device=self._device)
         return partial(
             torch._scaled_mm, left, right.T, scale_a=one, scale_b=one, out_dtype=torch.bfloat16, use_fast_accum=True
         )
 
-    def _traffic(self) -> list[Trial]:
-        """Over more memory than the caches hold, which grow with the cores."""
+    def _traffic(self) -> list[_Trial]:
+        """Make trials that move more memory than the caches hold, which grow with the cores."""
         if self._is_gpu:
             size = min(1 << 30, torch.cuda.mem_get_info()[0] // 2 >> 20 << 20)
         else:
@@ -129,14 +130,13 @@ class Probe:
         first, second = values.chunk(2)
         calls = 8 if self._is_gpu else 1
         return [
-            Trial("bandwidth", 2 * size, values.neg_, calls),
-            Trial("bandwidth", size, partial(first.copy_, second), calls),
+            _Trial("bandwidth", 2 * size, values.neg_, calls),
+            _Trial("bandwidth", size, partial(first.copy_, second), calls),
         ]
 
 
 def _cores() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return int(min(torch.get_num_threads(), usable))
+    return int(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
 
 
 def _choose_gpu(wanted: dict[str, Any]) -> dict[str, Any]:
@@ -152,7 +152,7 @@ def _choose_gpu(wanted: dict[str, Any]) -> dict[str, Any]:
 
 
 def main(wanted: dict[str, Any]) -> None:
-    signal.alarm(60)  # in case whoever waits for this has been killed
+    signal.alarm(60)  # Whoever waits for this process may be killed, and then cannot end it.
     if wanted["kind"] == "gpu":
         found, device = _choose_gpu(wanted), torch.device("cuda")
     else:
@@ -172,4 +172,4 @@ def main(wanted: dict[str, Any]) -> None:
 
 if __name__ == "__main__":
     main(json.loads(sys.argv[1]))
-    os._exit(0)  # torch is slow to shut down
+    os._exit(0)  # torch is slow to shut down.

@@ -1,4 +1,7 @@
-"""Published peaks without sparsity. docs/peaks.md says where each row was read."""
+"""The table of GPUs' published peaks without sparsity, and the finding of a GPU in it.
+
+docs/peaks.md says where each row was read.
+"""
 
 import re
 from typing import NamedTuple
@@ -18,7 +21,9 @@ class GpuModel(NamedTuple):
 
     @property
     def peak(self) -> Peak:
-        flops = {name: float(round(self.teraflops[name] * 1e12)) for name in PRECISIONS if name in self.teraflops}
+        flops: dict[str, float] = {
+            name: float(round(self.teraflops[name] * 1e12)) for name in PRECISIONS if name in self.teraflops
+        }
         return Peak(self.name, "published", flops, self.bandwidth_gb * 1e9)
 
 
@@ -42,7 +47,7 @@ _RTX_A6000 = _rates(fp64=0.605, fp32=38.7, tf32=77.4, half=154.8, int8=309.7)
 _L4 = _rates(fp64=0.473, fp32=30.3, tf32=60, half=121, fp8=242, int8=242)
 _L40 = _rates(fp64=1.41, fp32=90.5, tf32=90.5, half=181, fp8=362, int8=362)
 _L40S = _rates(fp64=1.43, fp32=91.6, tf32=183, half=362, fp8=733, int8=733)
-# With fp32 accumulation, which torch uses and which halves a GeForce's rate.
+# These are the rates with fp32 accumulation, which torch uses and which halves a GeForce's speed.
 _RTX_3090 = _rates(fp64=0.556, fp32=35.6, tf32=35.6, half=71.2, int8=284)
 _RTX_4090 = _rates(fp64=1.29, fp32=82.6, tf32=82.6, half=165.2, fp8=330.3, int8=660.6)
 _RTX_5090 = _rates(fp64=1.64, fp32=104.8, tf32=104.8, half=209.5, fp8=419, fp4=1676, int8=838)
@@ -69,7 +74,7 @@ _MI355X = _rates(fp64=78.6, fp32=157.3, half=2516.6, fp8=5033.2, fp4=10066.3, in
 
 _A100_SXM = r"a100 (sxm4( \d+gb)?|pg509 2\d0)"
 _A100_PCIE = r"a100 (pcie( \d+gb)?|\d+gb pcie)"
-_MI250_OR_X = "mi250x ?/ ?mi250"  # ROCm gives both this one name
+_MI250_OR_X = "mi250x ?/ ?mi250"  # ROCm gives both this one name.
 
 MODELS = {
     model.key: model
@@ -130,23 +135,11 @@ MODELS = {
     )
 }
 
-# Rates in the table that are those of ordinary cores, as that of fp32 is taken to be.
+# These rates in the table are those of ordinary cores, as that of fp32 always is.
 _WITHOUT_TENSOR_CORES = {
     "p100": ("fp64", "fp16"),
     **dict.fromkeys(("v100", "v100s", "t4", "a10", "a40", "l4", "l40", "l40s", "rtx"), ("fp64",)),
 }
-
-
-def tensor_core_precisions(peak: Peak) -> dict[str, bool]:
-    """Whether a device's Tensor Cores take each precision, as far as that is known."""
-    model = next((each for each in MODELS.values() if each.name == peak.name.removesuffix(", amended")), None)
-    if not model:  # whatever has TF32 takes the 16-bit types too
-        return dict.fromkeys(("fp32", "tf32", "fp16", "bf16") if "tf32" in peak.flops else (), True)
-    taken = model.teraflops.keys() - set(_WITHOUT_TENSOR_CORES.get(model.key.partition("-")[0], ()))
-    return {precision: precision in taken for precision in PRECISIONS} | {"fp32": "tf32" in taken}
-
-
-# MERGED Finds a GPU in the table. The whole name must match, since a near name is usually a different device.
 
 
 _BRAND = re.compile(r"^((nvidia|tesla|geforce|amd|radeon|instinct) )+")
@@ -157,7 +150,10 @@ _MOST_RESERVED_GIB = 16
 
 
 def published_peak(gpu: Hardware) -> Peak:
-    """Raises `NoPeak` unless exactly one row fits all that is known of the GPU."""
+    """Look a GPU up, and raise `NoPeak` unless exactly one row fits all that is known of it.
+
+    The whole name must match, since a near name is usually a different device.
+    """
     name = _BRAND.sub("", re.sub(r"[\s_-]+", " ", (gpu.name or "").lower()).strip())
     if "mig" in name.split():
         raise NoPeak("it is a slice of a GPU")
@@ -179,6 +175,15 @@ def published_peak(gpu: Hardware) -> Peak:
     raise NoPeak("it is not in the table")
 
 
+def tensor_core_precisions(peak: Peak) -> dict[str, bool]:
+    """Say whether a device's Tensor Cores take each precision, as far as that is known."""
+    model = next((each for each in MODELS.values() if each.name == peak.name.removesuffix(", amended")), None)
+    if not model:  # Whatever has TF32 takes the 16-bit types too.
+        return dict.fromkeys(("fp32", "tf32", "fp16", "bf16") if "tf32" in peak.flops else (), True)
+    taken = model.teraflops.keys() - set(_WITHOUT_TENSOR_CORES.get(model.key.partition("-")[0], ()))
+    return {precision: precision in taken for precision in PRECISIONS} | {"fp32": "tf32" in taken}
+
+
 def _fits(model: GpuModel, gpu: Hardware) -> bool:
     if gpu.multiprocessors and gpu.multiprocessors != model.multiprocessors:
         return False
@@ -190,6 +195,6 @@ def _fits(model: GpuModel, gpu: Hardware) -> bool:
 
 
 def _has_named_capacity(model: GpuModel, name: str) -> bool:
-    if name.startswith("gh200"):  # the 480 GB or 120 GB of its name belong to the CPU
+    if name.startswith("gh200"):  # The 480 GB or 120 GB of its name belong to the CPU.
         return True
     return all(int(size) in model.memory_gib for size in re.findall(r"(\d+)gb", name))

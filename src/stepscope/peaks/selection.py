@@ -1,4 +1,8 @@
-"""The measured peaks that a run folder keeps, so that it has them on any machine."""
+"""Decides which peaks a source is measured against.
+
+`--peak` comes first, then the published table, then a measurement. A run folder keeps its measurements, so that it
+has them on any machine.
+"""
 
 import contextlib
 import os
@@ -9,31 +13,80 @@ from typing import NamedTuple
 import msgspec
 
 from stepscope.contract import layout
-from stepscope.contract.machine import cpu_name
+from stepscope.contract.machine import cpu_name, usable_cores
 from stepscope.contract.run_folder import is_run_folder, read_ending, read_interpreter, read_manifest
 from stepscope.contract.warnings import UNFINISHED, UNKNOWN_PEAK, warning
 from stepscope.launch.liveness import is_alive
-from stepscope.peaks import measuring
-from stepscope.peaks.measuring import JOB_IS_RUNNING, MeasuredPeak, measurement_here
+from stepscope.peaks.measuring import (
+    JOB_IS_RUNNING,
+    MeasuredPeak,
+    cached,
+    measure,
+    measurement_here,
+    read_measurements,
+    write_measurements,
+)
 from stepscope.peaks.override import LOCAL, parse
 from stepscope.peaks.peak import Hardware, NoPeak, Peak, Peaks
 from stepscope.peaks.published import MODELS, published_peak
 from stepscope.store.database import Database, Row
 
+_CPU_FIGURES = "fp32=FLOPS,bandwidth=BYTES"
 
-class RunPeaks:
-    """Each method takes a row of `processes`, and raises `NoPeak`."""
+
+class _UsedDevice(NamedTuple):
+    """A device that a process computed on."""
+
+    process: Row
+    device: int | None
+    hardware: Hardware
+    has_work: bool
+    problem: str | None = None  # why `hardware` does not tell its peak
+
+
+def peaks_of(source: Path, database: Database, given: str | None) -> Peaks:
+    """Choose a peak for each device that the source used. `given` is the text of `--peak`.
+
+    A process with no work to rate gets neither a measurement nor a warning.
+    """
+    override = parse(given)
+    run = _RunPeaks(source, database) if is_run_folder(source) else None
+    peaks, reasons = Peaks(), Counter[str]()
+    for used in _used_devices(database):
+        try:
+            peak = _peak(used, override.device, run)
+        except NoPeak as failure:
+            peak = None
+            if used.has_work and (override.device or not override.figures):
+                reasons[_explain(used, failure, override.device)] += 1
+        if peak := override.amend(peak):
+            peaks.of[used.process["process"], used.device] = peak
+    peaks.warnings = [warning(UNKNOWN_PEAK, reason, count) for reason, count in reasons.items()]
+    return peaks
+
+
+def measure_after_job(run: Path, database: Database) -> None:
+    """Keep in the run folder the peaks that the table lacks. `peaks_of` reports what failed."""
+    peaks = _RunPeaks(run, database)
+    for used in _used_devices(database):
+        if used.has_work and used.process["has_operators"] and not used.problem and not _in_table(used.hardware):
+            with contextlib.suppress(NoPeak):
+                peaks.measure(used.hardware, used.process)
+
+
+class _RunPeaks:
+    """The measurements that a run folder keeps. Each `process` is a row of `processes`, and failures raise `NoPeak`."""
 
     def __init__(self, run: Path, database: Database) -> None:
-        self._run, self._database = run, database
+        self._run, self._database, self._file = run, database, run / layout.PEAKS
 
     def find(self, hardware: Hardware, process: Row, *, is_needed: bool) -> Peak:
-        """For a reader. It never measures a GPU, which the program that asks may be using."""
+        """Find a peak for a reader. It never measures a GPU, which the program that asks may be using."""
         if found := self._stored(hardware):
             return found.peak
         if hardware.kind == "cpu":
             _check_is_alike(hardware, process)
-        found = measuring.cached(hardware, process["torch_version"] or "")
+        found = cached(hardware, process["torch_version"] or "")
         if not found:
             # The launcher measures before it summarises, or has a reason not to.
             is_launcher = layout.is_launcher(str(self._run), read_manifest(self._run), os.getpid())
@@ -43,13 +96,13 @@ class RunPeaks:
         return self._keep(hardware, found)
 
     def measure(self, hardware: Hardware, process: Row) -> Peak:
-        """For the launcher. It uses the job's own interpreter, which only it knows to be safe to start."""
+        """Measure with the job's own interpreter. This is for the launcher, which alone knows that to be safe."""
         if os.environ.get(layout.RUN_FOLDER_VARIABLE) or not self.has_ended():
             raise NoPeak(JOB_IS_RUNNING)
         if hardware.kind == "cpu":
             _check_is_alike(hardware, process)
         version, python = process["torch_version"] or "", read_interpreter(self._run, process["origin"])
-        return self._keep(hardware, measuring.cached(hardware, version) or measuring.measure(hardware, version, python))
+        return self._keep(hardware, cached(hardware, version) or measure(hardware, version, python))
 
     def has_ended(self) -> bool:
         if "command" in read_manifest(self._run):
@@ -60,105 +113,42 @@ class RunPeaks:
         return not is_unfinished and not any(_ran_here(rank) and is_alive(rank["pid"]) for rank in ranks)
 
     def _stored(self, hardware: Hardware) -> MeasuredPeak | None:
-        return next(
-            (each for each in measuring.read_measurements(self._run / layout.PEAKS) if each.hardware == hardware), None
-        )
+        return next((each for each in read_measurements(self._file) if each.hardware == hardware), None)
 
     def _keep(self, hardware: Hardware, found: MeasuredPeak) -> Peak:
         found = msgspec.structs.replace(found, **hardware._asdict())
         if not self._stored(hardware):
-            measuring.write_measurements(
-                self._run / layout.PEAKS, [*measuring.read_measurements(self._run / layout.PEAKS), found]
-            )
+            write_measurements(self._file, [*read_measurements(self._file), found])
         return found.peak
 
 
-def _check_is_alike(cpu: Hardware, process: Row) -> None:
-    if not cpu.name or not cpu.threads:
-        raise NoPeak("the run does not say which processor it had", LOCAL)
-    if cpu.name != cpu_name() or (cpu.threads > measuring.usable_cores() and not _ran_here(process)):
-        raise NoPeak("it was not measured, and this machine differs")
-
-
-def _ran_here(process: Row) -> bool:
-    return f"{process['origin']}-".startswith(layout.process_name(process["pid"]) + "-")
-
-
-# MERGED Decides which peaks a source is measured against.
-
-_CPU_FIGURES = "fp32=FLOPS,bandwidth=BYTES"
-
-
-class _Use(NamedTuple):
-    """A device that a process computed on."""
-
-    process: Row
-    device: int | None
-    hardware: Hardware
-    has_work: bool
-    doubt: str | None = None  # why `hardware` cannot be gone by
-
-
-def peaks_of(source: Path, database: Database, given: str | None) -> Peaks:
-    """`given` is the text of `--peak`. A process with no work to rate gets neither a measurement nor a warning."""
-    override = parse(given)
-    run = RunPeaks(source, database) if is_run_folder(source) else None
-    peaks, reasons = Peaks(), Counter[str]()
-    for use in _uses(database):
-        try:
-            peak = _peak(use, override.device, run)
-        except NoPeak as failure:
-            peak = None
-            if use.has_work and (override.device or not override.figures):
-                reasons[_explain(use, failure, override.device)] += 1
-        if peak := override.amend(peak):
-            peaks.of[use.process["process"], use.device] = peak
-    peaks.warnings = [warning(UNKNOWN_PEAK, reason, count) for reason, count in reasons.items()]
-    return peaks
-
-
-def measure_after_job(run: Path, database: Database) -> None:
-    """Keep in the run folder the peaks that the table lacks. `peaks_of` reports what failed."""
-    peaks = RunPeaks(run, database)
-    for use in _uses(database):
-        if use.has_work and use.process["has_operators"] and not use.doubt and not _in_table(use.hardware):
-            with contextlib.suppress(NoPeak):
-                peaks.measure(use.hardware, use.process)
-
-
-def _in_table(hardware: Hardware) -> Peak | None:
-    with contextlib.suppress(NoPeak):
-        return published_peak(hardware) if hardware.kind == "gpu" else None
-    return None
-
-
-def _peak(use: _Use, given: str | None, run: RunPeaks | None) -> Peak:
-    hardware = use.hardware
+def _peak(used: _UsedDevice, given: str | None, run: _RunPeaks | None) -> Peak:
+    hardware = used.hardware
     if given == LOCAL:
         here = Hardware("cpu", cpu_name(), hardware.threads) if hardware.kind == "cpu" else Hardware("gpu")
         return measurement_here(here, may_measure=run is None or run.has_ended()).peak
     if given:
         return MODELS[given].peak
-    if use.doubt:
-        raise NoPeak(use.doubt)
+    if used.problem:
+        raise NoPeak(used.problem)
     if hardware.kind == "cpu":
         if not run:
             raise NoPeak("the capture does not name its machine", LOCAL, _CPU_FIGURES)
-        return run.find(hardware, use.process, is_needed=use.has_work)
+        return run.find(hardware, used.process, is_needed=used.has_work)
     try:
         return published_peak(hardware)
     except NoPeak as unlisted:
         if not run:
             raise
         try:
-            return run.find(hardware, use.process, is_needed=use.has_work)
+            return run.find(hardware, used.process, is_needed=used.has_work)
         except NoPeak as unmeasured:
             raise NoPeak(f"{unlisted}, and {unmeasured}", *unlisted.choices, *unmeasured.choices) from None
 
 
-def _explain(use: _Use, failure: NoPeak, given: str | None) -> str:
-    kind = use.hardware.kind.upper()
-    name = f"the {kind}" if kind == "CPU" or not use.hardware.name else use.hardware.name[:60]
+def _explain(used: _UsedDevice, failure: NoPeak, given: str | None) -> str:
+    kind = used.hardware.kind.upper()
+    name = f"the {kind}" if kind == "CPU" or not used.hardware.name else used.hardware.name[:60]
     subject = f"this machine's {kind}" if given == LOCAL else name
     if failure.choices:
         remedy = " or ".join(f"--peak {choice}" for choice in failure.choices)
@@ -169,7 +159,24 @@ def _explain(use: _Use, failure: NoPeak, given: str | None) -> str:
     return f"No peak for {subject}: {failure}. Give {remedy}."
 
 
-def _uses(database: Database) -> list[_Use]:
+def _in_table(hardware: Hardware) -> Peak | None:
+    with contextlib.suppress(NoPeak):
+        return published_peak(hardware) if hardware.kind == "gpu" else None
+    return None
+
+
+def _check_is_alike(cpu: Hardware, process: Row) -> None:
+    if not cpu.name or not cpu.threads:
+        raise NoPeak("the run does not say which processor it had", LOCAL)
+    if cpu.name != cpu_name() or (cpu.threads > usable_cores() and not _ran_here(process)):
+        raise NoPeak("it was not measured, and this machine differs")
+
+
+def _ran_here(process: Row) -> bool:
+    return f"{process['origin']}-".startswith(layout.process_name(process["pid"]) + "-")
+
+
+def _used_devices(database: Database) -> list[_UsedDevice]:
     processes = database.rows(
         "SELECT *, process IN (SELECT process FROM events WHERE kind = 'operator') AS has_operators "
         "FROM processes ORDER BY process"
@@ -185,30 +192,29 @@ def _uses(database: Database) -> list[_Use]:
             "FROM (SELECT DISTINCT process, device FROM device_events) GROUP BY process"
         )
     }
-    return [
-        use
-        for process in processes
-        for use in [_gpu(process, device, listed[process["process"]]) for device in busy.get(process["process"], ())]
-        or [_host(process)]
-    ]
+    used = []
+    for process in processes:
+        gpus = [_gpu(process, device, listed[process["process"]]) for device in busy.get(process["process"], ())]
+        used += gpus or [_host(process)]
+    return used
 
 
-def _host(process: Row) -> _Use:
+def _host(process: Row) -> _UsedDevice:
     has_work = bool(process["has_operators"])
     if process["watched"] and process["device_name"] not in (None, "CPU"):
         gpu = Hardware("gpu", process["device_name"])
-        return _Use(process, None, gpu, has_work, "none of its work was recorded")
-    doubt = "the job may have used its GPU" if (process["cpu_name"] or "").startswith("Apple") else None
-    return _Use(process, None, Hardware("cpu", process["cpu_name"], process["threads"]), has_work, doubt)
+        return _UsedDevice(process, None, gpu, has_work, "none of its work was recorded")
+    return _UsedDevice(process, None, Hardware("cpu", process["cpu_name"], process["threads"]), has_work)
 
 
-def _gpu(process: Row, device: int | None, listed: dict[int | None, Hardware]) -> _Use:
+def _gpu(process: Row, device: int | None, listed: dict[int | None, Hardware]) -> _UsedDevice:
     if device in listed:
-        return _Use(process, device, listed[device], True)
+        return _UsedDevice(process, device, listed[device], True)
     if not listed:
         name = process["device_name"] if process["watched"] and process["device_name"] != "CPU" else None
-        return _Use(process, device, Hardware("gpu", name), True, None if name else "the capture does not describe it")
+        problem = None if name else "the capture does not describe it"
+        return _UsedDevice(process, device, Hardware("gpu", name), True, problem)
     # ROCm numbers a device in a way that matches no entry of the list, which is harmless if all are alike.
     if len({(gpu.name, gpu.multiprocessors, round((gpu.memory_bytes or 0) / 2**30)) for gpu in listed.values()}) == 1:
-        return _Use(process, device, next(iter(listed.values())), True)
-    return _Use(process, device, Hardware("gpu"), True, "its number matches none of the different GPUs listed")
+        return _UsedDevice(process, device, next(iter(listed.values())), True)
+    return _UsedDevice(process, device, Hardware("gpu"), True, "its number matches none of the different GPUs listed")

@@ -1,15 +1,14 @@
-"""A list of peaks as text."""
+"""Writes the result of `stepscope peaks` as text."""
 
-from stepscope.analyses.table import Data
 from stepscope.contract.units import UNKNOWN
 from stepscope.output.document import Document, Paragraph, TextColumn, TextTable
+from stepscope.peaks.listing import PeakRow, PeaksResult
 from stepscope.peaks.override import LOCAL
 from stepscope.peaks.peak import PRECISIONS
-from stepscope.store.database import Row
 
 
-def peaks_text(data: Data) -> Document:
-    rows = data["rows"]
+def peaks_text(result: PeaksResult) -> Document:
+    rows = result["rows"]
     if rows[0]["key"] != LOCAL:
         yield TextTable([TextColumn("Device", [row["key"] for row in rows], is_text=True), *_figures(rows)])
         yield Paragraph("Dense TFLOP/s, as published. Name a device with --peak.", "dim")
@@ -20,14 +19,14 @@ def peaks_text(data: Data) -> Document:
     yield Paragraph(f"TFLOP/s, {rows[0]['source']}.", "dim")
 
 
-def _figures(rows: list[Row]) -> list[TextColumn]:
-    units = {**dict.fromkeys(PRECISIONS, 1e12), "bandwidth": 1e9}
+def _figures(rows: list[PeakRow]) -> list[TextColumn]:
+    """Make a column of each figure that any of the devices has."""
+    figures = [(str(precision), [row[precision] for row in rows], 1e12) for precision in PRECISIONS]
+    figures.append(("GB/s", [row["bandwidth"] for row in rows], 1e9))
     return [
-        TextColumn(
-            key.replace("bandwidth", "GB/s"), [_figure(row[key] / unit) if row[key] else UNKNOWN for row in rows]
-        )
-        for key, unit in units.items()
-        if any(row[key] for row in rows)
+        TextColumn(title, [_figure(rate / unit) if rate else UNKNOWN for rate in rates])
+        for title, rates, unit in figures
+        if any(rates)
     ]
 
 
