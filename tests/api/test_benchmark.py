@@ -18,9 +18,12 @@ from torch import nn
 
 import stepscope
 from programs import MS, record
+from results import mismatches
 from stepscope import StepscopeError
+from stepscope.analyses.timings import median_interval
 from stepscope.benchmarking import timing
-from stepscope.benchmarking.timing import median_interval, ratio_figures, time_figures
+from stepscope.benchmarking.result import BenchmarkData
+from stepscope.benchmarking.timing import ratio_figures, time_figures
 from support import ROOT, warning_counts
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -383,6 +386,7 @@ def test_the_result_is_data_and_prints_within_80_columns(clock):
     variants = {"[red]first": clock.taking(2 * MS, MS), "long " * 20: clock.taking(3 * MS, MS)}
     result = quick(variants, leaf(8), reference="[red]first", repeats=20, operators=True)
     assert json.loads(json.dumps(result)) == pickle.loads(pickle.dumps(result)) == result
+    assert mismatches(result, BenchmarkData) == []
     assert not hasattr(result, "forward")
     lines = str(result).splitlines()
     assert max(map(len, lines)) <= 80

@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-# Not a seed that programs use. An upstream gradient equal to the input makes a normalisation's gradient vanish.
+# Programs must not use the same seed: an upstream gradient equal to the input makes a normalisation's gradient vanish.
 _SEED = 1_518_500_249
 
 Edge = tuple[Any, int]  # an autograd node, and which of its inputs
 
 
 def upstream_gradient(position: int, like: Tensor) -> Tensor:
-    """The same values for each variant's output at this position, whatever its type, device and layout."""
+    """Return the same random values for each variant's output at this position, whatever its type and layout."""
     if like.is_nested:
         return torch.randn_like(like)
     generator = torch.Generator().manual_seed(_SEED + position)
     shape = (*like.shape, 2) if like.is_complex() else like.shape
-    # Rounded to the coarsest type, so that every type holds them exactly.
+    # The values are rounded to the coarsest type, so that every type holds them exactly.
     values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").bfloat16().float()
     values = torch.view_as_complex(values) if like.is_complex() else values
     if like.is_mkldnn:
@@ -34,27 +34,17 @@ def is_differentiable(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _edges(outputs: Sequence[object], ends: Collection[Any] = ()) -> Iterator[Edge]:
-    waiting: list[Edge] = [get_gradient_edge(each)[:2] for each in outputs if isinstance(each, Tensor)]
-    seen = set()
-    while waiting:
-        edge = waiting.pop()
-        if edge[0] is not None and edge not in seen:
-            seen.add(edge)
-            yield edge
-            if edge[0] not in ends:
-                waiting += edge[0].next_functions
-
-
 class BackwardPass:
+    """Runs one variant's backward, again and again, with the same upstream gradients."""
+
     def __init__(self) -> None:
         self._older_nodes: set[Any] = set()
         self._upstream: dict[int, Tensor] = {}
 
     def find_older_graph(self, forward: Callable[[], Sequence[object]]) -> None:
-        """A closure can hold a tensor with a history. Its nodes are those that two calls have in common.
+        """Find the nodes of captured tensors that have a history, which are those that two calls have in common.
 
-        They are marked, not kept, since two graphs at once may not fit in memory.
+        The first call's nodes are marked, not kept, since two graphs at once may not fit in memory.
         """
 
         def nodes() -> Iterator[Any]:
@@ -71,9 +61,9 @@ class BackwardPass:
         self._older_nodes = {node for node in nodes() if node.metadata.pop(mark, False)}
 
     def prepare(self, outputs: Sequence[object]) -> tuple[list[Any], Callable[[], Sequence[Tensor | None]]]:
-        """What the outputs depend on, and a call that does nothing but compute the gradient of each of those."""
+        """Return what the outputs depend on, and a call that does nothing but compute the gradients of those."""
         roots = {at: each for at, each in enumerate(outputs) if isinstance(each, Tensor) and each.requires_grad}
-        # Found anew for each graph: a function can make leaves of its own, or take another branch.
+        # The sources are found anew for each graph: a function can make its own leaves, or take another branch.
         sources = [
             GradientEdge(node, slot) if node in self._older_nodes else node.variable
             for node, slot in _edges(list(roots.values()), self._older_nodes)
@@ -90,3 +80,15 @@ class BackwardPass:
         if kept is None or output.is_nested or (kept.shape, kept.dtype) != (output.shape, output.dtype):
             kept = self._upstream[position] = upstream_gradient(position, output)
         return kept
+
+
+def _edges(outputs: Sequence[object], ends: Collection[Any] = ()) -> Iterator[Edge]:
+    waiting: list[Edge] = [get_gradient_edge(each)[:2] for each in outputs if isinstance(each, Tensor)]
+    seen = set()
+    while waiting:
+        edge = waiting.pop()
+        if edge[0] is not None and edge not in seen:
+            seen.add(edge)
+            yield edge
+            if edge[0] not in ends:
+                waiting += edge[0].next_functions

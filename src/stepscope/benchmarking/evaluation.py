@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from stepscope.contract.errors import StepscopeError
 @dataclass
 class Gradient:
     name: str | None  # None for a tensor that is neither an input nor a module's parameter
-    source: Any
+    source: Any  # a leaf tensor, or the edge into an older graph
     value: Tensor | None  # None if backward does not reach it
 
     @property
@@ -32,35 +33,35 @@ class Evaluation:
 
 
 def evaluate(variant: Variant, order: Sequence[str] = ()) -> Evaluation:
-    """Outputs with the names in `order` are put in that order, which decides each one's upstream gradient."""
+    """Call a variant once. Outputs with the names in `order` take that order, which decides their upstream gradient."""
     with variant.blamed():
         outputs = _values(variant.call())
         outputs = {path: outputs[path] for path in order} if set(order) == set(outputs) else outputs
-        answer = _answer(variant, outputs)
+        evaluation = _evaluation(variant, outputs)
         if variant.runs_backward:
             sources, backward = variant.backward.prepare(list(outputs.values()))
             found = {
-                _identity(source): Gradient(None, source, None if value is None else on_host(value))
+                _identity(source): Gradient(None, source, None if value is None else _on_host(value))
                 for source, value in zip(sources, backward(), strict=True)
             }
             for name, source in _named_sources(variant).items():
                 reached = found.pop(id(source), None)
-                answer.gradients.append(Gradient(name, source, reached.value if reached else None))
-            answer.gradients += found.values()
-    return answer
+                evaluation.gradients.append(Gradient(name, source, reached.value if reached else None))
+            evaluation.gradients += found.values()
+    return evaluation
 
 
 def evaluate_with_numpy(reference: Variant) -> Evaluation:
     args, kwargs = with_tensors((reference.args, reference.kwargs), _as_array)
     with reference.blamed():
-        return _answer(reference, _values(reference.function(*args, **kwargs)))
+        return _evaluation(reference, _values(reference.function(*args, **kwargs)))
 
 
 def given_gradients(
-    backward: Callable[..., Any], reference: Variant, answer: Evaluation, owner: Variant, numpy: bool
+    backward: Callable[..., Any], reference: Variant, evaluation: Evaluation, owner: Variant, numpy: bool
 ) -> list[Gradient]:
-    """From the user's own backward. Parameters are those of `owner`."""
-    upstream = [upstream_gradient(at, each) for at, each in enumerate(answer.outputs.values())]
+    """Call the user's `reference_backward`, whose gradients may go on with the parameters of `owner`."""
+    upstream = [upstream_gradient(at, each) for at, each in enumerate(evaluation.outputs.values())]
     if not numpy:
         device = next((each.device for each in reference.inputs.values()), None)
         upstream = [each.to(device) for each in upstream]
@@ -80,27 +81,26 @@ def given_gradients(
     gradients: dict[int, Gradient] = {}
     for (name, source), value in zip(sources.items(), values, strict=False):
         if value is not None:
-            earlier = gradients.get(id(source))  # the same tensor was given twice
-            total = on_host(value) if earlier is None else on_host(value) + on_host(earlier.value)
+            # A tensor that was given twice gets the sum.
+            earlier = gradients.get(id(source))
+            total = _on_host(value) if earlier is None else _on_host(value) + _on_host(earlier.value)
             gradients[id(source)] = Gradient(earlier.name if earlier else name, source, total)
     return list(gradients.values())
 
 
-def on_host(value: Any) -> Tensor:
+def _on_host(value: Any) -> Tensor:
     if not isinstance(value, Tensor):
-        import numpy
-
-        return torch.from_numpy(numpy.array(value, order="C"))
+        return torch.from_numpy(np.array(value, order="C"))
     value = value.detach()
     if value.is_nested:
-        return torch.cat([on_host(each).flatten() for each in value.unbind()])
+        return torch.cat([_on_host(each).flatten() for each in value.unbind()])
     dense = value.dequantize() if value.is_quantized else value.to_dense()
     return dense.to("cpu", copy=True).resolve_conj().resolve_neg()  # type: ignore[no-any-return]
 
 
-def _answer(variant: Variant, outputs: dict[str, Any]) -> Evaluation:
+def _evaluation(variant: Variant, outputs: dict[str, Any]) -> Evaluation:
     types = [each.dtype for each in variant.inputs.values()]
-    return Evaluation({path: on_host(value) for path, value in outputs.items()}, types)
+    return Evaluation({path: _on_host(value) for path, value in outputs.items()}, types)
 
 
 def _values(output: object) -> dict[str, Any]:
@@ -120,6 +120,6 @@ def _identity(source: Any) -> Hashable:
 
 
 def _as_array(tensor: Tensor) -> Any:
-    values = on_host(tensor)
+    values = _on_host(tensor)
     numpy_lacks_it = values.is_floating_point() and values.dtype not in (torch.float16, torch.float64)
     return (values.float() if numpy_lacks_it else values).numpy()

@@ -5,14 +5,12 @@ import json
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any, NotRequired, TypedDict
 
 import torch
 
-from stepscope.benchmarking.result import Row, Warn
 from stepscope.benchmarking.state import Accelerators
 from stepscope.benchmarking.timing import VariantTimer
-from stepscope.benchmarking.variants import tensors
 from stepscope.capture.process.log import Log, now
 from stepscope.capture.windows import gpu_tracing
 from stepscope.capture.windows.controller import WindowClient, WindowController
@@ -22,13 +20,31 @@ from stepscope.capture.windows.settings import Trace
 from stepscope.capture.windows.step_detector import Progress
 from stepscope.capture.windows.window import ProfilerWindow
 from stepscope.contract import layout
-from stepscope.contract.warnings import KERNELS_LOST, NO_OPERATORS, STEPS_INFERRED, Code
+from stepscope.contract.warnings import KERNELS_LOST, NO_OPERATORS, STEPS_INFERRED, WarningRow, warning
+
+if TYPE_CHECKING:
+    from stepscope.analyses.operators import OperatorTimes
 
 _MOST_CALLS = 10
 _DURATION_NS = 50_000_000
 _LABEL = "stepscope.benchmark "
 
-Key = tuple[int, str]  # a variant's position, and a direction
+
+class OperatorPerCall(TypedDict):
+    """One operator's counts and times as `stepscope ops` gives them, as means per call of the variant."""
+
+    name: Annotated[str, "The operator, runtime call or annotation"]
+    input_shapes: NotRequired[Annotated[Any, "The shapes of its arguments, with `by_shape`"]]
+    kind: Annotated[str, "`operator`, `runtime` or `annotation`"]
+    calls: Annotated[float, "How often it ran"]
+    self_cpu_ns: Annotated[int, "Host time, without its children"]
+    total_cpu_ns: Annotated[int, "Host time, with its children"]
+    self_device_ns: Annotated[int | None, "The device work that it launched itself"]
+    total_device_ns: Annotated[int | None, "The device work that it and its children launched"]
+
+
+# There is a table for each variant's position and direction.
+OperatorTables = dict[tuple[int, str], list[OperatorPerCall]]
 
 
 class _Operators(Trace):
@@ -40,17 +56,20 @@ def operator_tables(
     by_shape: bool,
     accelerators: Accelerators,
     seed: Callable[[int], None],
-    warn: Warn,
-) -> dict[Key, list[Row]]:
+    warnings: list[WarningRow],
+) -> OperatorTables:
     """One window serves all variants, since starting the profiler and reading its trace are what is slow."""
     with tempfile.TemporaryDirectory(prefix="stepscope-") as folder:
-        log = Log(str(Path(folder, layout.LOG)), lambda message: warn(NO_OPERATORS, message))
-        log.share = 1  # the trace is deleted at once
+        log = Log(str(Path(folder, layout.LOG)), lambda message: warnings.append(warning(NO_OPERATORS, message)))
+        # The trace is deleted at once, so it may take all of the free space.
+        log.share = 1
         with _open_window(log, _Operators(device=bool(accelerators.modules), shapes=by_shape)) as window:
             for position, timer in enumerate(timers if window and window.holds_the_profiler else ()):
                 seed(0)
                 _record(position, timer, accelerators.synchronize)
-        return _read(Path(folder), by_shape, bool(window.news["on_gpu"]), warn) if window and window.trace else {}
+        if not (window and window.trace):
+            return {}
+        return _read(Path(folder), by_shape, bool(window.news["on_gpu"]), warnings)
 
 
 class _Untimed:
@@ -88,7 +107,7 @@ def _record(position: int, timer: VariantTimer, synchronize: Callable[[], None])
 
         output = marked("forward", variant.call)
         if variant.runs_backward:
-            marked("backward", variant.backward.prepare(list(tensors(output).values()))[1])
+            marked("backward", variant.prepare_backward(output))
 
     with variant.blamed():
         run(is_counted=False)
@@ -96,7 +115,8 @@ def _record(position: int, timer: VariantTimer, synchronize: Callable[[], None])
             run(is_counted=True)
 
 
-def _read(folder: Path, by_shape: bool, on_gpu: bool, warn: Warn) -> dict[Key, list[Row]]:
+def _read(folder: Path, by_shape: bool, on_gpu: bool, warnings: list[WarningRow]) -> OperatorTables:
+    # These load Arrow and DuckDB, which should not be in the process while calls are timed.
     from stepscope.analyses.operators import operator_times
     from stepscope.analyses.table import capture_warnings
     from stepscope.ingest.building import store_tables
@@ -108,21 +128,29 @@ def _read(folder: Path, by_shape: bool, on_gpu: bool, warn: Warn) -> dict[Key, l
     with contextlib.closing(database):
         spans = "list([start_ns, start_ns + duration_ns]) AS spans"
         for row in database.rows(f"SELECT name, {spans} FROM events WHERE {is_ours} GROUP BY name"):
-            # By time, not by nesting: on an accelerator, backward runs on threads of its own.
+            # Operators are chosen by time, not by nesting: on an accelerator, backward runs on threads of its own.
             inside = " OR ".join(f"start_ns BETWEEN {start} AND {end}" for start, end in row["spans"])
             totals = operator_times(database, by_shape, f"NOT {is_ours} AND ({inside})")["rows"]
             position, direction = row["name"].removeprefix(_LABEL).split()
             tables[int(position), direction] = [_per_call(total, len(row["spans"])) for total in totals]
-        if on_gpu and not database.value("SELECT count(*) FROM events WHERE kind = 'runtime'"):  # not even our syncs
-            warn(KERNELS_LOST, "The recording of the GPU failed, so operators have no device time.")
-        for each in capture_warnings(database):
-            if each["code"] != STEPS_INFERRED:
-                warn(Code(each["code"]), each["message"])
+        # A working recording would have at least our own syncs.
+        if on_gpu and not database.value("SELECT count(*) FROM events WHERE kind = 'runtime'"):
+            warnings.append(warning(KERNELS_LOST, "The recording of the GPU failed, so operators have no device time."))
+        warnings += ({**each, "count": 1} for each in capture_warnings(database) if each["code"] != STEPS_INFERRED)
     return tables
 
 
-def _per_call(total: Row, calls: int) -> Row:
-    times = {key: round(value / calls) for key, value in total.items() if key.endswith("_ns") and value is not None}
+def _per_call(total: "OperatorTimes", calls: int) -> OperatorPerCall:
     count = total["calls"] / calls
-    shapes = {"input_shapes": json.loads(total["input_shapes"] or "null")} if "input_shapes" in total else {}
-    return total | times | shapes | {"calls": int(count) if count.is_integer() else round(count, 2)}
+    row: OperatorPerCall = {
+        **total,
+        "calls": int(count) if count.is_integer() else round(count, 2),
+        "self_cpu_ns": round(total["self_cpu_ns"] / calls),
+        "total_cpu_ns": round(total["total_cpu_ns"] / calls),
+    }
+    for key in ("self_device_ns", "total_device_ns"):
+        if (ns := total[key]) is not None:
+            row[key] = round(ns / calls)
+    if "input_shapes" in total:
+        row["input_shapes"] = json.loads(total["input_shapes"] or "null")
+    return row

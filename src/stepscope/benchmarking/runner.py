@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from stepscope.benchmarking.checks import ReferenceChecker, Tolerances
-from stepscope.benchmarking.operators import Key, operator_tables
-from stepscope.benchmarking.result import BenchmarkResult, Row, Warn, as_records
+from stepscope.benchmarking.checks import ReferenceChecker, Tolerances, VariantCheck
+from stepscope.benchmarking.operators import OperatorTables, operator_tables
+from stepscope.benchmarking.result import BenchmarkResult, DirectionFigures, VariantFigures
 from stepscope.benchmarking.state import Accelerators, RandomState, TensorBackup
-from stepscope.benchmarking.timing import Rounds, VariantTimer, ratio_figures, time_figures, time_in_rounds
+from stepscope.benchmarking.timing import Direction, VariantTimer, ratio_figures, time_figures, time_in_rounds
 from stepscope.benchmarking.variants import Given, Variant, variants_of
 from stepscope.capture import current, runtime
 from stepscope.capture.windows import gpu_tracing
 from stepscope.contract.errors import StepscopeError
-from stepscope.contract.warnings import GRAPH_RECORDED, INPUT_CHANGED, OPERATORS_SLOWED, Code, warning
+from stepscope.contract.warnings import GRAPH_RECORDED, INPUT_CHANGED, OPERATORS_SLOWED, WarningRow, warning
 
 _WARMUP_SHARE = 0.1
 
@@ -65,64 +65,63 @@ def benchmark(
     if isinstance(reference, str) and (reference_backward or numpy):
         raise StepscopeError("reference_backward and numpy need a function as the reference, not a variant's name")
     variants = variants_of(fn, args, kwargs or {})
-    standard = None if reference is None else _reference_among(variants, reference, args, kwargs or {})
+    reference_variant = None if reference is None else _reference_among(variants, reference, args, kwargs or {})
     duration_ns = 0 if repeats else (1 if seconds is None else seconds) * 1e9
-    warnings: list[Row] = []
-
-    def warn(code: Code, message: str) -> None:
-        warnings.append(warning(code, message))
+    warnings: list[WarningRow] = []
 
     with _undisturbed(), contextlib.ExitStack() as restoring:
-        everything = [*variants, standard] if standard else variants
+        everything = [*variants, reference_variant] if reference_variant else variants
         accelerators, randomness = Accelerators(), RandomState()
         restoring.callback(randomness.restore)
         accelerators.find(tensor for each in everything for tensor in (each.inputs | each.parameters).values())
         randomness.include(accelerators.modules)
-        contents = TensorBackup(tensor for each in everything for tensor in (*each.inputs.values(), *each.buffers))
-        restoring.callback(contents.restore)
+        backup = TensorBackup(tensor for each in everything for tensor in (*each.inputs.values(), *each.buffers))
+        restoring.callback(backup.restore)
 
         for variant in variants:
             accelerators.find(variant.try_out(True if reference_backward else backward))
             randomness.include(accelerators.modules)
             variant.find_older_graph()
-            _warn_of_surprises(variant, contents.restore(), warn)
+            warnings += _surprises(variant, changed=backup.restore())
         timers = [VariantTimer(variant, accelerators.synchronize) for variant in variants]
         for timer in timers:
             timer.warm_up(warmup, duration_ns * _WARMUP_SHARE)
 
-        # After warm-up, so that it is the optimised code that is checked; before timing, so that a mistake in the
-        # reference costs no wait.
-        checks: dict[str, Row] = {}
-        if standard:
+        # Checks come after warm-up, so that it is the optimised code that is checked, and before timing, so that a
+        # mistake in the reference costs no wait.
+        checks: dict[str, VariantCheck] = {}
+        if reference_variant:
 
             def start_afresh() -> None:
-                contents.restore()
+                backup.restore()
                 randomness.seed(0)
 
-            checker = ReferenceChecker(standard, reference_backward, numpy, Tolerances(rtol, atol), start_afresh, warn)
+            checker = ReferenceChecker(
+                reference_variant, reference_backward, numpy, Tolerances(rtol, atol), start_afresh, warnings
+            )
             expected = checker.expected(variants)
-            checks = {each.name: checker.check(each, expected) for each in variants if each is not standard}
+            checks = {each.name: checker.check(each, expected) for each in variants if each is not reference_variant}
             del expected
 
         time_in_rounds(timers, randomness.seed, duration_ns, repeats)
-        tables = operator_tables(timers, by_shape, accelerators, randomness.seed, warn) if operators else {}
+        tables = operator_tables(timers, by_shape, accelerators, randomness.seed, warnings) if operators else {}
 
     described = {
-        variant.name: described_variant(timers, position, items, tables) | {"check": checks.get(variant.name)}
+        variant.name: _describe(timers, position, items, tables, checks.get(variant.name))
         for position, variant in enumerate(variants)
     }
-    warn_of_slow_tables(described, warn)
-    data = {
-        "variants": described,
-        "reference": standard and standard.name,
-        "passed": all(check["passed"] for check in checks.values()) if checks else None,
-        "rounds": len(timers[0].rounds),
-        "torch_version": str(torch.__version__),
-        "threads": torch.get_num_threads(),
-        "accelerators": accelerators.names,
-        "warnings": warnings,
-    }
-    return BenchmarkResult(as_records(data))
+    return BenchmarkResult(
+        {
+            "variants": described,
+            "reference": reference_variant.name if reference_variant else None,
+            "passed": all(check["passed"] for check in checks.values()) if checks else None,
+            "rounds": len(timers[0].rounds),
+            "torch_version": str(torch.__version__),
+            "threads": torch.get_num_threads(),
+            "accelerators": accelerators.names,
+            "warnings": warnings + _slowed_tables(described),
+        }
+    )
 
 
 def _require_numbers(kind: type, least: int, **options: Any) -> None:
@@ -145,7 +144,7 @@ def _reference_among(
 
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Keeps other profiles out, and these calls out of the steps of a `stepscope run`."""
+    """Keep other profiles out, and these calls out of the steps of a `stepscope run`."""
     runtime.claim_profiler()
     with contextlib.ExitStack() as ending:
         ending.callback(runtime.release_profiler)
@@ -153,51 +152,58 @@ def _undisturbed() -> Iterator[None]:
             watch.pause()
             ending.callback(watch.resume)
         if watch:
-            gpu_tracing.detach(watch.recorder.log)  # or the launches that are timed would be slower
+            # While CUPTI is attached, the launches that are timed would be slower.
+            gpu_tracing.detach(watch.recorder.log)
         yield
 
 
-def _warn_of_surprises(variant: Variant, changed: set[int], warn: Warn) -> None:
+def _surprises(variant: Variant, changed: set[int]) -> Iterator[WarningRow]:
+    """`changed` has the `id` of each tensor that the variant's first calls wrote to."""
     if written := [path for path, tensor in variant.inputs.items() if id(tensor) in changed]:
         message = f"{variant.name!r} changes {', '.join(written)} in place, so timed calls start from earlier results."
-        warn(INPUT_CHANGED, message)
+        yield warning(INPUT_CHANGED, message)
     if variant.is_differentiable and not variant.runs_backward:
         message = f"The forward of {variant.name!r} records a graph. To time inference, use torch.no_grad()."
-        warn(GRAPH_RECORDED, message)
+        yield warning(GRAPH_RECORDED, message)
 
 
-# MERGED One variant's part of the result.
+def _describe(
+    timers: Sequence[VariantTimer],
+    position: int,
+    items: float | None,
+    tables: OperatorTables,
+    check: VariantCheck | None,
+) -> VariantFigures:
+    timer = timers[position]
+    if items is None:
+        items = timer.variant.batch_size
+    elif items == int(items):
+        items = int(items)
+    else:
+        items = float(items)  # JSON cannot hold NumPy's numbers.
+
+    def figures(direction: Direction) -> DirectionFigures | None:
+        if not (rounds := timer.times(direction)):
+            return None
+        ratio = ratio_figures(rounds, timers[0].times(direction) if position else None)
+        return {**time_figures(rounds, items), **ratio, "operators": tables.get((position, direction))}
+
+    return {
+        "items_per_call": items,
+        "calls_per_sample": timer.calls_per_sample,
+        "forward": figures("forward"),
+        "backward": figures("backward"),
+        "total": figures("total"),
+        "check": check,
+    }
 
 
-def warn_of_slow_tables(described: dict[str, Row], warn: Warn) -> None:
+def _slowed_tables(described: dict[str, VariantFigures]) -> list[WarningRow]:
     slowed = [
         f"{name} {direction}"
         for name, variant in described.items()
-        for direction in ("forward", "backward")
-        if (figures := variant[direction])
-        and sum(row["self_cpu_ns"] for row in figures["operators"] or ()) > 2 * figures["median_ns"]
+        for direction, figures in (("forward", variant["forward"]), ("backward", variant["backward"]))
+        if figures and sum(row["self_cpu_ns"] for row in figures["operators"] or ()) > 2 * figures["median_ns"]
     ]
-    if slowed:
-        cause = "The profiler or a busy machine made operators take over twice the timed median"
-        warn(OPERATORS_SLOWED, f"{cause}: {', '.join(slowed)}.")
-
-
-def described_variant(
-    timers: Sequence[VariantTimer], position: int, items: float | None, tables: dict[Key, list[Row]]
-) -> Row:
-    timer = timers[position]
-    items = timer.variant.batch_size if items is None else int(items) if items == int(items) else float(items)
-    described: Row = {"items_per_call": items, "calls_per_sample": timer.calls_per_sample}
-    for direction in ("forward", "backward", "total"):
-        described[direction] = None
-        if rounds := _rounds(timer, direction):
-            baseline = _rounds(timers[0], direction) if position else None
-            figures = time_figures(rounds, items) | ratio_figures(rounds, baseline)
-            described[direction] = figures | {"operators": tables.get((position, direction))}
-    return described
-
-
-def _rounds(timer: VariantTimer, direction: str) -> Rounds | None:
-    if direction != "forward" and not timer.variant.runs_backward:
-        return None
-    return [[getattr(sample, direction) for sample in samples] for samples in timer.rounds]
+    cause = "The profiler or a busy machine made operators take over twice the timed median"
+    return [warning(OPERATORS_SLOWED, f"{cause}: {', '.join(slowed)}.")] if slowed else []

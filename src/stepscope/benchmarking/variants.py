@@ -1,4 +1,4 @@
-"""A function with its inputs."""
+"""The variants of a benchmark, each a function with its inputs, and the tensors that are nested in those."""
 
 import contextlib
 import copy
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from stepscope.benchmarking.backward import BackwardPass, is_differentiable
 from stepscope.contract.errors import StepscopeError
 
-# A function, or a tuple of a function and the inputs that it takes in place of the shared ones.
+# A variant is given as a function, or as a tuple of a function and inputs that replace the shared ones.
 Given = Callable[..., Any] | tuple[Any, ...]
 
 
@@ -33,7 +33,7 @@ class Variant:
 
     @property
     def parameters(self) -> dict[str, Tensor]:
-        """Named alike with and without `torch.compile`."""
+        """The module's parameters, whose names are the same with and without `torch.compile`."""
         return {name.replace("_orig_mod.", ""): each for name, each in self._module.named_parameters()}
 
     @property
@@ -49,7 +49,7 @@ class Variant:
         return self.function(*self.args, **self.kwargs)
 
     def try_out(self, backward: bool | None, remedy: str = "") -> list[Tensor]:
-        """Settle whether backward is to run. Returns the outputs of a first call."""
+        """Make a first call, settle whether backward is to run, and return that call's outputs."""
         with self.blamed(remedy):
             outputs = list(tensors(self.call()).values())
         self.is_differentiable = any(map(is_differentiable, outputs))
@@ -61,6 +61,9 @@ class Variant:
         self.runs_backward = self.is_differentiable and backward is not False
         return outputs
 
+    def prepare_backward(self, output: object) -> Callable[[], object]:
+        return self.backward.prepare(list(tensors(output).values()))[1]
+
     def find_older_graph(self) -> None:
         if self.runs_backward:
             with self.blamed():
@@ -68,6 +71,7 @@ class Variant:
 
     @contextlib.contextmanager
     def blamed(self, remedy: str = "") -> Iterator[None]:
+        """Turn any exception into a `StepscopeError` that names this variant."""
         try:
             yield
         except Exception as error:
@@ -85,32 +89,8 @@ def variants_of(given: Given | Mapping[str, Given], args: tuple[Any, ...], kwarg
     return [Variant(name, each, args, kwargs) for name, each in given.items()]
 
 
-def _name_of(given: object) -> str:
-    function = given[0] if isinstance(given, tuple) and given else given
-    name = getattr(function, "__name__", None)
-    return name if isinstance(name, str) else type(function).__name__
-
-
-def _without_history(inputs: Any) -> Any:
-    """Backward is to end at the inputs. One that is given twice stays one tensor, which attention looks for."""
-    cut = {id(each): each.detach().requires_grad_() for each in tensors(inputs).values() if each.grad_fn is not None}
-    return with_tensors(inputs, lambda tensor: cut.get(id(tensor), tensor))
-
-
-# MERGED Tensors inside tuples, lists, mappings and dataclasses.
-
-
-def _children(value: Any) -> list[tuple[Any, Any]] | None:
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if isinstance(value, tuple | list):
-        return list(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    return None
-
-
 def leaves(value: object, path: str) -> Iterator[tuple[str, Any]]:
+    """Yield all that is nested in tuples, lists, mappings and dataclasses, with paths such as `args[0]['mask']`."""
     children = _children(value)
     if children is None:
         yield path, value
@@ -123,7 +103,7 @@ def tensors(value: object, path: str = "") -> dict[str, Tensor]:
 
 
 def with_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    """A container in which nothing changes stays the same object."""
+    """Apply `change` to every nested tensor. A container in which nothing changes stays the same object."""
     if isinstance(value, Tensor):
         return change(value)
     children = _children(value) or []
@@ -139,5 +119,29 @@ def with_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
         if isinstance(rebuilt, dict):
             rebuilt[key] = child
         else:
-            object.__setattr__(rebuilt, key, child)  # the dataclass may be frozen
+            # The dataclass may be frozen.
+            object.__setattr__(rebuilt, key, child)
     return rebuilt
+
+
+def _children(value: Any) -> list[tuple[Any, Any]] | None:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, tuple | list):
+        return list(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return None
+
+
+def _name_of(given: object) -> str:
+    function = given[0] if isinstance(given, tuple) and given else given
+    name = getattr(function, "__name__", None)
+    return name if isinstance(name, str) else type(function).__name__
+
+
+def _without_history(inputs: Any) -> Any:
+    """Detach the inputs, so that backward ends at them."""
+    # A tensor that is given twice stays one tensor, since attention takes a faster path then.
+    cut = {id(each): each.detach().requires_grad_() for each in tensors(inputs).values() if each.grad_fn is not None}
+    return with_tensors(inputs, lambda tensor: cut.get(id(tensor), tensor))

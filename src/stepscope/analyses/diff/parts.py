@@ -19,7 +19,7 @@ class _Label(TypedDict):
     path: NotRequired[Annotated[str, "A module's path"]]
     type: NotRequired[Annotated[str | None, "A module's class"]]
     file: NotRequired[Annotated[str, "A function's file"]]
-    function: NotRequired[Annotated[str, "A function's name"]]
+    function: NotRequired[Annotated[str | None, "A function's name"]]
     line: NotRequired[Annotated[int, "The line of a function that changed most"]]
 
 
@@ -128,7 +128,7 @@ def _function_table(sides: _Sides) -> list[PartChange]:
             for file, function, _, time_ns in run.lines
         ]
 
-    growth: dict[tuple[str, str], dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    growth: dict[tuple[str, str | None], dict[int, float]] = defaultdict(lambda: defaultdict(float))
     for sign, side in zip((-1, 1), sides, strict=True):
         for each in (each for run in side for each in run.lines):
             growth[each.file, each.function][each.line] += sign * each.time_ns / len(side)

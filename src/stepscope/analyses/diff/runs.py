@@ -39,7 +39,7 @@ class OperatorFigures(NamedTuple):
 
 class LineFigures(NamedTuple):
     file: str
-    function: str
+    function: str | None
     line: int
     time_ns: float
 

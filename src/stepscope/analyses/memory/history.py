@@ -296,7 +296,3 @@ def _histories(database: Database, clauses: str) -> list[History]:
 def _within(history: History) -> str:
     """Return the SQL condition that picks a history's rows from any table of memory."""
     return f"process = {history['process']:d} AND history = {history['history']:d}"
-
-
-def by_module(database: Database, history: History) -> dict[str, list[ModuleMemoryRow]]:
-    return {"rows": module_rows(database, history)}

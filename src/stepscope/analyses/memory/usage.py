@@ -119,11 +119,6 @@ def memory_overview(database: Database) -> tuple[MemoryOverview, list[WarningRow
     return _overview(database, history), warnings
 
 
-def memory_summary(database: Database) -> dict[str, Any]:
-    overview, warnings = memory_overview(database)
-    return {**overview, "warnings": warnings}
-
-
 def _on_device(everywhere: list[History], device: int | str) -> list[History]:
     chosen = [each for each in everywhere if _device_name(each) == str(device).removeprefix("cuda:")]
     if everywhere and not chosen:

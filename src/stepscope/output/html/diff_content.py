@@ -5,9 +5,11 @@ from pathlib import Path
 
 from stepscope.analyses.diff.comparison import SIDES, DiffResult, SideName
 from stepscope.analyses.diff.parts import PartTable
-from stepscope.analyses.table import Data
+from stepscope.diagnose.summary import Summary
+from stepscope.output.columns import PageColumn
 from stepscope.output.html.finding_cards import finding_cards
-from stepscope.output.html.tables import PageColumn, table
+from stepscope.output.html.page import PageContent
+from stepscope.output.html.tables import table
 from stepscope.output.html.view import Budget, as_notes
 from stepscope.output.text import diff as wording
 from stepscope.store.database import Row
@@ -28,7 +30,7 @@ _MEMORY = (
 )
 
 
-def diff_content(result: DiffResult, summaries: Sequence[Data], is_shared: bool, budget: Budget) -> Row:
+def diff_content(result: DiffResult, summaries: Sequence[Summary], is_shared: bool, budget: Budget) -> PageContent:
     headline, *details = (paragraph.text for paragraph in wording.verdict_paragraphs(result))
     if gate := result["gate"]:
         details.append(wording.gate_sentence(gate))
@@ -62,7 +64,7 @@ def diff_content(result: DiffResult, summaries: Sequence[Data], is_shared: bool,
     }
 
 
-def _side(result: DiffResult, name: SideName, summary: Data, is_shared: bool) -> Row:
+def _side(result: DiffResult, name: SideName, summary: Summary, is_shared: bool) -> Row:
     first, *others = result[name]["sources"]
     phases = {row["name"]: row["before_ns"] if name == "before" else row["after_ns"] for row in result["phases"]}
     return {

@@ -3,23 +3,21 @@
 from stepscope.analyses.memory.history import OwnerRow
 from stepscope.analyses.memory.usage import MemoryResult
 from stepscope.contract import __version__
-from stepscope.output.document import TextTable, warnings_text
-from stepscope.output.html.page import page
+from stepscope.output.document import warnings_text
+from stepscope.output.html.page import PageContent, page
 from stepscope.output.html.static import static_html
-from stepscope.output.html.view import Budget
+from stepscope.output.html.view import Budget, View
 from stepscope.output.html.views.memory import history_view
-from stepscope.output.text.memory import columns, overview_text
-from stepscope.store.database import Row
+from stepscope.output.text.memory import memory_text
 
 _PLAIN_ROWS = 20
 
 
 def memory_page(result: MemoryResult[OwnerRow]) -> str:
-    def content(budget: Budget) -> Row:
-        views = {"memory": history_view(result, budget)}
+    def content(budget: Budget) -> PageContent:
+        views: dict[str, View] = {"memory": history_view(result, budget)}
         return {"title": "Memory", "setting": "", "command": None, "source": None, "is_shared": False, "views": views}
 
-    largest = result.copy()
-    largest["rows"] = result["rows"][:_PLAIN_ROWS]
-    plain = static_html([*overview_text(result), TextTable(columns(largest)), *warnings_text(result["warnings"])])
+    largest: MemoryResult[OwnerRow] = {**result, "rows": result["rows"][:_PLAIN_ROWS]}
+    plain = static_html([*memory_text(largest), *warnings_text(result["warnings"])])
     return page(content, plain, str, __version__).decode()

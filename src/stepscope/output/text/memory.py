@@ -25,13 +25,18 @@ from stepscope.analyses.memory.usage import MemoryOverview, MemoryResult
 from stepscope.contract.results import Located
 from stepscope.contract.units import UNKNOWN, counted, duration, location, module_name, percent, size
 from stepscope.output.document import BLANK, BLOCKS, Document, Paragraph, TextColumn, TextTable
+from stepscope.output.text.tables import table_text
 
 _CHART_CELLS = 44
 _SHOWN_AT_FAILURE = 5
 
 
+def memory_text(result: MemoryResult[Any]) -> Document:
+    yield from overview_text(result)
+    yield from table_text(result, columns(result))
+
+
 def overview_text(result: MemoryResult[Any]) -> Document:
-    """Yield what stands above the table of `stepscope memory`."""
     yield from trouble_text(result)
     if result["peak_bytes"] is None:
         return

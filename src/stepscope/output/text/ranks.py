@@ -1,30 +1,26 @@
 """The comparison of ranks as text."""
 
 from collections.abc import Iterator
-from typing import Final
 
 from stepscope.analyses.ranks.collectives import CollectiveRow
 from stepscope.analyses.ranks.comparison import LateRanks, RanksResult, RanksSummary, rank_ranges
 from stepscope.analyses.ranks.last_places import LastPlace
 from stepscope.contract.units import UNKNOWN, amount, counted, duration, location, percent, size
 from stepscope.output.document import BLANK, Document, Paragraph, TextColumn, TextTable
+from stepscope.output.text.tables import table_text
 
 _MOST_COLLECTIVES = 8
 _MOST_PLACES = 6
 _STUCK_NS = 2_000_000_000
-_TIMES: Final = (
-    ("step_ns", "Step"),
-    ("late_ns", "Late by"),
-    ("wait_ns", "Waiting"),
-    ("transfer_ns", "Transfer"),
-    ("exposed_ns", "Exposed"),
-    ("overlapped_ns", "Hidden"),
-    ("clock_offset_ns", "Clock"),
-)
+
+
+def ranks_text(result: RanksResult) -> Document:
+    yield from verdict_text(result)
+    yield from table_text(result, columns(result))
+    yield from collectives_text(result)
 
 
 def verdict_text(result: RanksResult) -> Document:
-    """Yield what stands above the table of `stepscope ranks`."""
     yield from places_text(result["last_places"])
     if verdict := verdict_sentence(result):
         yield Paragraph(verdict, "bold")
@@ -34,9 +30,18 @@ def verdict_text(result: RanksResult) -> Document:
 def columns(result: RanksResult) -> list[TextColumn]:
     rows = result["rows"]
     table = [TextColumn("Rank", [str(row["rank"]) for row in rows])]
-    for key, title in _TIMES:
-        if any(row[key] is not None for row in rows):
-            table.append(TextColumn(title, [_signed(row[key]) for row in rows], is_optional=key == "clock_offset_ns"))
+    times = {
+        "Step": [row["step_ns"] for row in rows],
+        "Late by": [row["late_ns"] for row in rows],
+        "Waiting": [row["wait_ns"] for row in rows],
+        "Transfer": [row["transfer_ns"] for row in rows],
+        "Exposed": [row["exposed_ns"] for row in rows],
+        "Hidden": [row["overlapped_ns"] for row in rows],
+        "Clock": [row["clock_offset_ns"] for row in rows],
+    }
+    for title, cells in times.items():
+        if any(ns is not None for ns in cells):
+            table.append(TextColumn(title, list(map(_signed, cells)), is_optional=title == "Clock"))
     if any(row["last_share"] is not None for row in rows):
         table.append(TextColumn("Last", [percent(row["last_share"]) for row in rows], is_optional=True))
     return table

@@ -4,8 +4,9 @@ from stepscope.analyses.memory.history import OwnerRow, TimelinePoint, levels_by
 from stepscope.analyses.memory.leaks import readings
 from stepscope.analyses.memory.usage import MemoryOverview, MemoryResult, memory_usage
 from stepscope.contract.warnings import Topic
-from stepscope.output.html.tables import LINE, PageColumn, table
-from stepscope.output.html.view import Absent, Budget, Subject, as_notes
+from stepscope.output.columns import PageColumn
+from stepscope.output.html.tables import LINE, table
+from stepscope.output.html.view import Absent, Budget, Subject, View, as_notes
 from stepscope.output.text.memory import allocator_sentences, headline, module_of, trouble_sentences
 from stepscope.store.database import Row
 
@@ -22,7 +23,7 @@ _MEASURES = {"resident": "The process", "device_allocated": "GPU, allocated", "d
 _MOST_READINGS = 500
 
 
-def view(subject: Subject, budget: Budget) -> Row:
+def view(subject: Subject, budget: Budget) -> View:
     result, process = subject.memory, subject.process
     over_the_run = [
         {

@@ -3,8 +3,9 @@
 import math
 
 from stepscope.analyses.ranks.comparison import RankRow
-from stepscope.output.html.tables import LINE, PHASE, PageColumn, table
-from stepscope.output.html.view import Absent, Budget, Subject
+from stepscope.output.columns import PageColumn
+from stepscope.output.html.tables import LINE, PHASE, table
+from stepscope.output.html.view import Absent, Budget, Subject, View
 from stepscope.output.text.ranks import communication_sentence, verdict_sentence
 from stepscope.store.database import Row
 
@@ -40,7 +41,7 @@ _COLLECTIVE_COLUMNS = (
 )
 
 
-def view(subject: Subject, budget: Budget) -> Row:
+def view(subject: Subject, budget: Budget) -> View:
     result = subject.ranks
     if not result or not (result["ranks"] > 1 or result["collectives"]):
         raise Absent("")
