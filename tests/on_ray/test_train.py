@@ -167,7 +167,7 @@ def test_a_worker_with_another_stepscope_trains_unrecorded_and_its_traceback_is_
     def train(config):
         return 1 / config
 
-    recorded = training._recording(train, None, {})
+    recorded = training._with_recording(train, None, {})
     monkeypatch.setattr(stepscope, "__version__", "0.0")
     assert recorded(2) == 0.5
     assert "this worker is not recorded: it has stepscope 0.0" in capfd.readouterr().err
