@@ -134,11 +134,16 @@ def test_the_memory_page_needs_no_network_and_keeps_names_as_text(output):
     path = output / "000001_memory_trace_plot.html"
     assert profiler.summary == [("MemTrace", str(path))]
     page = path.read_text()
-    assert "of step 0" in page and "inputs<td>8.00 KiB" in page
-    assert not re.search(r"<script|https?:|\bsrc=|href=|url\(", page)
+    assert "default-src 'none'" in page and "<script>&" not in page and "&lt;script&gt;&amp;" in page
+    (view,) = json.loads(re.search(r'id="content">(.*?)</script>', page)[1])["views"].values()
+    at_peak = {each["name"]: each["at_peak"] for each in view["history"]["categories"]}
+    assert "of step 0" in view["lead"] and at_peak["inputs"] == 8 << 10
+    keys = [each["key"] for each in view["owners"]["columns"]]
+    owners = [dict(zip(keys, row, strict=True)) for row in view["owners"]["rows"]]
     for category in ("parameters", "gradients"):
-        assert re.search(rf"{category}<td>32.0 MiB<td>\d+%<td>ModuleDict.&lt;script&gt;&amp;<td>\S*test_xformers", page)
-        assert f"<title>{category}</title>" in page
+        owner = next(each for each in owners if each["category"] == category)
+        assert (at_peak[category], owner["bytes"], owner["owner"]) == (32 << 20, 32 << 20, "ModuleDict.<script>&")
+        assert "test_xformers" in owner["place"]
 
 
 def test_a_memory_window_without_allocations_says_so(output):

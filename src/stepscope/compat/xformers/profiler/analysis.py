@@ -67,7 +67,7 @@ def throughput(database: Database, peaks: Peaks, steps: int, total_ns: int) -> W
     tflop_per_step = tflops = hfu = mfu = None
     if flops := used["flops_per_step"]:  # The whole window counts as one step here.
         tflop_per_step, tflops = flops / 1e12 / steps, flops / 1e12 * 1e9 / total_ns
-    if used["hfu"] is not None:
+    if flops and used["flops_per_second"] and used["hfu"] is not None and used["mfu"] is not None:
         # `utilisation` divides by the time from the first work to the last, but on a CPU the steps are longer.
         working = 1e9 * flops / used["flops_per_second"] / total_ns
         hfu, mfu = used["hfu"] * working, used["mfu"] * working
