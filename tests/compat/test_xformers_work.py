@@ -19,7 +19,7 @@ from profiles import Training, calls, multiply
 from stepscope.capture import current
 from stepscope.capture.torch_internals.kineto import Kineto
 from stepscope.compat.xformers.profiler import analysis
-from stepscope.compat.xformers.profiler.session import OnDemandSession
+from stepscope.compat.xformers.profiler.session import _Profiler
 from stepscope.peaks import measuring
 from stepscope.peaks.measuring import MeasuredPeak, measured_peak
 from stepscope.peaks.peak import NoPeak
@@ -256,7 +256,7 @@ def test_an_unlisted_gpu_has_unknown_shares(output, monkeypatch, probes):
 
 def test_launches_alone_are_not_held_against_the_cpus_peak(output, monkeypatch):
     measured_peak(None)
-    monkeypatch.setattr(OnDemandSession, "has_model_on_a_gpu", True)
+    monkeypatch.setattr(_Profiler, "has_model_on_a_gpu", True)
     with pytest.warns(stepscope.StepscopeWarning, match="GPU's work was not recorded"):
         assert dict(run(output, BOTH[:1]).summary)["MFU"] == "unknown"
 

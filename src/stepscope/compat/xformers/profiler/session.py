@@ -41,73 +41,8 @@ class SecondProfiler(ProfilerBusy, ValueError):
     """Another profiler is running. xformers raises a `ValueError` for that, so this is one too."""
 
 
-class OnDemandSession(SavedSession):
-    """A session whose windows open and close on request, as scheduled classes are entered and left."""
-
-    def __init__(self) -> None:
-        super().__init__(self._requested_turn)
-        self.step_ended_ns = 0
-        self._collector: Collector | Trace | None = None
-        self._until: int | None = None
-        self._on_closed: _OnClosed | None = None
-        self._is_between_steps = False
-
-    @property
-    def has_model_on_a_gpu(self) -> bool:
-        return self._using is not None and self._using.watch.device.index is not None
-
-    def open_window(
-        self, collector: Collector | Trace, on_closed: _OnClosed | None = None, until: int | None = None
-    ) -> None:
-        """Open a window, which lasts until `close_window()` or until `until` steps are done."""
-        self._on_closed, self._until = on_closed, until
-        self._request(collector)
-
-    def close_window(self) -> None:
-        self._request(None)
-
-    @shielded
-    def advance(self, marker: Marker) -> None:
-        with self._lock:
-            before = self.step_number
-            super().advance(marker)
-            if self.step_number == before or not (using := self._using):
-                return
-            self._is_between_steps = True
-            try:
-                if self._step_ended():
-                    using.watch.held_up_since(self.step_ended_ns)
-            finally:
-                self._is_between_steps = False
-
-    def _step_ended(self) -> bool:
-        """Act on the end of a step, and return whether that took work, which is then charged to no step."""
-        raise NotImplementedError
-
-    def _request(self, collector: Collector | Trace | None) -> None:
-        with self._lock:
-            self._collector = collector
-            self._policy.take_turn(self._requested_turn(self.step_number), is_fresh=True)
-            # A window that outlasted its step by an instant would make the next one count as disturbed.
-            super()._follow_schedule(self.step_ended_ns if self._is_between_steps else now())
-
-    def _requested_turn(self, step: int) -> Turn | None:
-        if self._collector is None or (self._until is not None and step >= self._until):
-            return None
-        return Turn((self._collector,), is_last=step + 1 == self._until)
-
-    def _follow_schedule(self, moment: int) -> None:
-        self.step_ended_ns = moment
-        super()._follow_schedule(moment)
-
-    @shielded
-    def _window_closed(self, window: ProfilerWindow) -> None:
-        if self._on_closed and window.trace:  # If it has no trace, the session has already warned.
-            self._on_closed(window, window.trace)
-
-
-class _Profiler(OnDemandSession):
-    """What `profile()` returns, and what each scheduled class is built with."""
+class _Profiler(SavedSession):
+    """What `profile()` returns. Each scheduled class is built with it, and asks it to open and close a window."""
 
     def __init__(
         self,
@@ -115,7 +50,7 @@ class _Profiler(OnDemandSession):
         schedule: Iterable[tuple[Any, int, int]],
         module: torch.nn.Module | None,
     ) -> None:
-        super().__init__()
+        super().__init__(self._requested_turn)
         self._first_entries = self._entries = _checked_schedule(schedule)
         if not self._entries:
             logger.warning("You gave an empty schedule, so no profiler will run and only steps are timed.")
@@ -127,6 +62,12 @@ class _Profiler(OnDemandSession):
         self.entry: ScheduleEntry | None = None  # This is the entry that is on.
         self._sub_profiler: Any = None
         self._unavailable: list[Any] = []
+        self.step_ended_ns = 0
+        self._is_between_steps = False
+        # These three describe the window that the scheduled class has asked for.
+        self._collector: Collector | Trace | None = None
+        self._until: int | None = None
+        self._on_closed: _OnClosed | None = None
 
     @property
     def summary(self) -> list[tuple[str, Any]]:
@@ -143,6 +84,10 @@ class _Profiler(OnDemandSession):
     @property
     def last_step(self) -> int:
         return self._entries[-1].end if self._entries else 0
+
+    @property
+    def has_model_on_a_gpu(self) -> bool:
+        return self._using is not None and self._using.watch.device.index is not None
 
     def start(self) -> Self:
         try:
@@ -171,6 +116,30 @@ class _Profiler(OnDemandSession):
     def format_summary(self) -> str:
         return str(self.logged_summary)
 
+    def open_window(
+        self, collector: Collector | Trace, on_closed: _OnClosed | None = None, until: int | None = None
+    ) -> None:
+        """Open a window, which lasts until `close_window()` or until `until` steps are done."""
+        self._on_closed, self._until = on_closed, until
+        self._request(collector)
+
+    def close_window(self) -> None:
+        self._request(None)
+
+    @shielded
+    def advance(self, marker: Marker) -> None:
+        with self._lock:
+            before = self.step_number
+            super().advance(marker)
+            if self.step_number == before or not (using := self._using):
+                return
+            self._is_between_steps = True
+            try:
+                if self._step_ended():
+                    using.watch.held_up_since(self.step_ended_ns)
+            finally:
+                self._is_between_steps = False
+
     def _create_output_filename(self, filename: str) -> Path:
         """Return a name for a scheduled class's file that no other step or rank will use."""
         if not self.worker_name:
@@ -180,6 +149,7 @@ class _Profiler(OnDemandSession):
         return folder / f"{self.done_steps:06}_{self.worker_name}{Path(filename).suffix}"
 
     def _step_ended(self) -> bool:
+        """Step, leave and enter scheduled classes. Return whether any ran, since that time is charged to no step."""
         was_on = self.entry
         if was_on:
             self._sub_profiler.step()
@@ -220,6 +190,27 @@ class _Profiler(OnDemandSession):
                 sub_profiler.__exit__(*exception)
             finally:
                 self.close_window()
+
+    def _request(self, collector: Collector | Trace | None) -> None:
+        with self._lock:
+            self._collector = collector
+            self._policy.take_turn(self._requested_turn(self.step_number), is_fresh=True)
+            # A window that outlasted its step by an instant would make the next one count as disturbed.
+            super()._follow_schedule(self.step_ended_ns if self._is_between_steps else now())
+
+    def _requested_turn(self, step: int) -> Turn | None:
+        if self._collector is None or (self._until is not None and step >= self._until):
+            return None
+        return Turn((self._collector,), is_last=step + 1 == self._until)
+
+    def _follow_schedule(self, moment: int) -> None:
+        self.step_ended_ns = moment
+        super()._follow_schedule(moment)
+
+    @shielded
+    def _window_closed(self, window: ProfilerWindow) -> None:
+        if self._on_closed and window.trace:  # If it has no trace, the session has already warned.
+            self._on_closed(window, window.trace)
 
 
 def worker_name() -> str:
