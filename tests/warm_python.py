@@ -15,7 +15,7 @@ from unittest import mock
 
 from reading.terminal import command
 from stepscope.launch import job
-from stepscope.launch.journals import Journals
+from stepscope.launch.job import Journals
 
 # Given with -c, so that its frames are not taken for the program's.
 _SERVER = """

@@ -142,11 +142,11 @@ def test_an_interpreter_without_stepscope_is_recorded_behind_a_shell(tmp_path):
 
 def test_a_failure_inside_the_watch_costs_one_warning_and_nothing_else(tmp_path):
     body = """
-        from stepscope.capture.torch_internals import batches
+        from stepscope.capture.torch_internals import batches as internals
         model = mlp()
         for step, (x,) in enumerate(batches(12)):
             if step == 6:
-                batches.dataset_of = None
+                internals.dataset_of = None
             model(x).sum().backward()
         print("finished", torch.autograd._profiler_enabled(), sys.gettrace())
     """

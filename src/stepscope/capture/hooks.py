@@ -75,6 +75,8 @@ class _Superseded(Exception):
 
 
 class _Hooks:
+    """The listeners for the table of patches, grouped by the scopes in which they apply."""
+
     def __init__(self, all_patches: Patches, log: Log) -> None:
         self._patches, self._log = all_patches, log
         self._ranges: dict[int, End] = {}  # the ends of the optimizers' open ranges
@@ -211,7 +213,7 @@ def _tensors_swapped(args: Arguments, _: Keywords) -> Instead | None:
     is_recording = current.watch and current.watch.windows.may_refer_to_tensors
     if len(args) != 2 or not (is_recording or kineto.has_abandoned()):
         return None
-    with graph_captures.held_off():  # as it is while a window closes
+    with graph_captures.held_off():  # this also keeps a window from closing meanwhile
         return Instead(None) if swapping.swap(*args) else None
 
 

@@ -93,10 +93,7 @@ class Runtime:
             self._undo()
 
     def join(self, session: current.ActiveSession, folder: str, tell: Callable[[str], None]) -> Recorder:
-        """Take in a profile and return its recorder.
-
-        Inside a job, a profile gets a recorder and a folder of its own.
-        """
+        """Take in a profile and return its recorder, which inside a job is a new one with a folder of its own."""
         recorder = self.recorder
         if self._manifest is not None:
             recorder = self._profiles_recorder = Recorder(folder, self._interval, tell)

@@ -43,10 +43,7 @@ def create(requested: Path | None, name: str, *, force: bool, manifest: dict[str
 
 
 def join(folder: Path, rank: int, world_size: int, *, force: bool, manifest: dict[str, Any]) -> Path:
-    """Add a rank to a shared folder.
-
-    Ranks do not talk: each leaves a file of its number, which shows up a second run.
-    """
+    """Add a rank to a shared folder. Each rank leaves a file of its number, by which a second run is noticed."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if _holds_other_files(folder):

@@ -58,9 +58,9 @@ def proven_library(cache: Path, failure_note: Path) -> Path:
     return folder / _LIBRARY
 
 
-def compile_command(output: Path, *more_flags: str) -> list[str]:
+def _compile_command(output: Path) -> list[str]:
     source = str(SOURCES / "callback.cpp")
-    flags = *_FLAGS, *extension.compile_flags(), *more_flags
+    flags = *_FLAGS, *extension.compile_flags()
     return [*_compiler(), *flags, source, "-o", str(output), *extension.link_flags()]
 
 
@@ -109,7 +109,7 @@ def _compiler() -> list[str]:
 def _build(folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         library = Path(scratch, _LIBRARY)
-        command = compile_command(library)
+        command = _compile_command(library)
         tell_user(f"building the flight recorder for torch {program.VERSION}, this once")
         _run("it did not compile", command, _COMPILE_SECONDS, folder / "compile.log")
         places = json.dumps([str(SOURCES.parent.parent / "__init__.py"), str(library), list(map(str, sys.path))])

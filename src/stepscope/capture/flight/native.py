@@ -36,6 +36,8 @@ class _Totals(ctypes.Structure):
 
 
 class RingCopy(NamedTuple):
+    """The entries of all rings, with the header that a reader needs to make sense of them."""
+
     header: dict[str, Any]
     entries: memoryview
 

@@ -63,6 +63,8 @@ class _StepTimer:
 
 
 class FlightOptions(NamedTuple):
+    """The options of `stepscope run` that concern the flight recorder."""
+
     cache: str
     megabytes: float
     saves: int

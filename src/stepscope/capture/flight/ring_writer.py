@@ -75,10 +75,7 @@ class RingWriter:
             start_thread(self._write_and_tidy, None)
 
     def finish(self, seconds: float, is_mid_step: bool) -> None:
-        """Wait for the writes, and remove unwanted rings.
-
-        No thread is started, since an exiting interpreter may refuse.
-        """
+        """Wait for the writes and tidy up, without starting a thread, which an exiting interpreter may refuse."""
         deadline = time.monotonic() + seconds
         while self._unwritten and time.monotonic() < deadline:
             time.sleep(0.005)
@@ -89,10 +86,7 @@ class RingWriter:
             self._writing.release()
 
     def _less_telling_than(self, stall: ObservedStall) -> ObservedStall | None:
-        """Pick the kept stall to drop.
-
-        A checkpoint every hundred steps must not crowd out the stall that comes once.
-        """
+        """Pick a kept stall to drop, so that a regular checkpoint cannot crowd out the stall that comes once."""
         seen = Counter(each.place for each in self._kept)
         repeated = [each for each in self._kept if seen[each.place] > 1 and stall.place not in seen]
         shorter = [each for each in self._kept if stall.is_much_longer_than(each)]

@@ -20,6 +20,8 @@ from stepscope.contract.warnings import SAVED_TENSORS_UNSUPPORTED
 
 
 class OwnershipTracker:
+    """Takes a census as a window opens and closes, and in between classifies the tensors of each watched call."""
+
     def __init__(self, log: Log, finds_leaks: bool) -> None:
         """Take the first census. Do this just before torch's profiler starts."""
         self._log = log

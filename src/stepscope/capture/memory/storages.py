@@ -12,11 +12,13 @@ from stepscope.capture.torch_internals.tensors import StorageLocation, storages_
 from stepscope.capture.tracing.module_paths import describe_owners
 from stepscope.contract.layout import Category
 
-MOST_STORAGES = 500_000
+_MOST_STORAGES = 500_000
 _FROZEN_BY_PYTHON = 10_000  # more are the work of gc.freeze(), which hides them
 
 
 class TrackedStorage(weakref.ref[Any]):
+    """A weak reference to a storage, with what is known of it."""
+
     __slots__ = ("address", "bytes", "category", "device", "module", "name", "seen", "site")
 
     address: int
@@ -77,7 +79,7 @@ class StorageTracker:
             for each, owner in zip(self.all, owners, strict=True)
             if each.bytes
         ]
-        is_whole = len(self.all) < MOST_STORAGES and gc.get_freeze_count() < _FROZEN_BY_PYTHON
+        is_whole = len(self.all) < _MOST_STORAGES and gc.get_freeze_count() < _FROZEN_BY_PYTHON
         return {"storages": records, "modules": list(modules)[1:], "sites": list(sites)[1:], "is_whole": is_whole}
 
     def _known(self, location: StorageLocation) -> TrackedStorage | None:
@@ -87,7 +89,7 @@ class StorageTracker:
 
     def _add(self, location: StorageLocation) -> TrackedStorage | None:
         storage, device, address = location
-        if len(self.all) >= MOST_STORAGES:
+        if len(self.all) >= _MOST_STORAGES:
             return None
         if (earlier := self._by_storage.get(id(storage))) and earlier() is storage:
             self._note_death(earlier)

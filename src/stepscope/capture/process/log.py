@@ -55,7 +55,7 @@ class Log:
         self.follower: Log | None = None
         self.journal: memoryview | None = None  # in 64-bit words
         self.ending: str | None = None  # a file whose existence means that the run is over
-        self.share = 0.1  # of the free disk and memory that a recording may take; the job may need the rest
+        self.share = 0.1  # the part of free disk and memory that a recording may take
         self.sharers = 1  # ranks, which split that share
         self.window_numbers = count()
         self._tell = tell

@@ -84,10 +84,7 @@ def is_our_tracer(function: object) -> bool:
 
 
 def _post(pending: object) -> Callable[..., object]:
-    """Return a built-in that queues `bool(pending)`.
-
-    A pending call is a C function that returns -1 for an exception.
-    """
+    """Return a built-in that queues `bool(pending)`, whose C function returns 0 or -1 as pending calls must."""
     api = ctypes.pythonapi
     return functools.partial(api.Py_AddPendingCall, api.PyObject_IsTrue, ctypes.py_object(pending))
 
@@ -163,10 +160,7 @@ class Gates:
                 sigaction(number, saved, None)
 
     def hold(self, error: BaseException) -> bool:
-        """Say whether the exception is held.
-
-        It is not if it ends the program, and an earlier one has waited too long.
-        """
+        """Hold an exception and say so, unless it ends the program and an earlier one has waited too long."""
         if not held:
             self._held_since = time.monotonic()
         elif time.monotonic() > self._held_since + _PATIENCE_SECONDS and not isinstance(error, Exception):

@@ -26,17 +26,11 @@ class SwitchInterval:
 
     @property
     def variable(self) -> ctypes.c_ulong | None:
-        """The variable that a sleep may clear.
-
-        It is None for an odd interval, which `select` would read as a descriptor.
-        """
+        """The variable that a sleep may clear, or None if the interval is odd: `select` would watch a descriptor."""
         return None if self.microseconds % 2 else self._variable
 
     def sleep(self, seconds: float) -> None:
-        """Sleep, and wake with the interval cleared.
-
-        Call `restore` only once the stack is read, as the GIL can be lost.
-        """
+        """Wake with the interval cleared. Call `restore` only once the stack is read, as the GIL can be lost again."""
         if (variable := self.variable) is None:
             time.sleep(seconds)
         else:

@@ -40,15 +40,6 @@ def graph_breaks() -> list[tuple[str, int, str, str | None]]:
     ]
 
 
-def _utilities() -> Any:
-    return sys.modules.get("torch._dynamo.utils")
-
-
-def _first_words(reason: str | None) -> str | None:
-    """Cut a reason short, since torch goes on to quote the program's source, which a run does not keep."""
-    return reason and " ".join(reason.partition("\n")[0].partition("  # ")[0].split(": ", 1)[-1].split())[:160]
-
-
 class _WithOneMore:
     """Stands in for a compiled region's list of hooks, and yields ours after them."""
 
@@ -100,3 +91,12 @@ def hide_from_compiler(function: Any, *, callees_too: bool) -> None:
         frames = torch._C._dynamo.eval_frame
         callees = frames._FrameAction.SKIP if callees_too else frames._FrameAction.DEFAULT
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
+
+
+def _utilities() -> Any:
+    return sys.modules.get("torch._dynamo.utils")
+
+
+def _first_words(reason: str | None) -> str | None:
+    """Cut a reason short, since torch goes on to quote the program's source, which a run does not keep."""
+    return reason and " ".join(reason.partition("\n")[0].partition("  # ")[0].split(": ", 1)[-1].split())[:160]

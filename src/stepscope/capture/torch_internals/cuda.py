@@ -93,7 +93,7 @@ def comes_to_rest(may_wait: bool = True) -> bool:
         current = [torch.cuda.current_stream(device) for device in devices_in_use()]
         if not _fall_idle(current, _WAIT_SECONDS * may_wait):
             return False
-        if graph_captures.is_any_under_way():  # on one of the side streams
+        if graph_captures.is_any_under_way():  # a side stream is being captured, and must not be queried
             return True
         return _fall_idle(list(_streams_beside(current)), _WAIT_FOR_SIDE_STREAMS_SECONDS * may_wait)
     return True

@@ -51,7 +51,7 @@ class Cupti:
     error: str | None = None  # kept, since Kineto may not try again after it
     sessions: int = 0  # prepared or running
     last_used: float = 0
-    failed_attempts: int = 0  # to detach it
+    failed_attempts: int = 0  # at detaching it
     next_attempt: float = 0
 
 
@@ -338,7 +338,7 @@ def _is_running(thread: str) -> bool:
 
 
 def _dispatch_custom_operators(patches: Patches) -> None:
-    """From 2.14 on, torch calls what `custom_op` made past its dispatcher, where the profiler cannot see it."""
+    """Send what `custom_op` made through the dispatcher. From 2.14 on, torch bypasses that, and so the profiler."""
     with contextlib.suppress(AttributeError):  # before 2.14
         enable_shortcut = torch._ops.OpOverload._enable_pyobj_dispatch
 

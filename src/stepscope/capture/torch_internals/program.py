@@ -62,7 +62,6 @@ def is_in_backward() -> bool:
 
 
 def with_subclasses(kind: type) -> set[type]:
-    """Return a class and all its subclasses."""
     children: list[type] = type.__subclasses__(kind)
     return {kind}.union(*map(with_subclasses, children))
 

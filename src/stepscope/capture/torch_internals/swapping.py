@@ -19,7 +19,8 @@ from stepscope.capture.torch_internals.tensors import unobserved
 torch: Any = _torch  # much of what follows has no type stubs
 
 _swap: Any = getattr(torch._C, "_swap_tensor_impl", None)  # the original, before any patch
-_WEAK_COUNT_AT, _FLAG = 12, 1 << 31  # in a TensorImpl; the count is 1 without weak references, and shares its word
+_WEAK_COUNT_AT = 12  # the offset in a TensorImpl; the count is 1 without weak references
+_FLAG = 1 << 31  # a bit that shares the count's word
 
 
 def _weak_count(tensor: Any) -> ctypes.c_uint32:

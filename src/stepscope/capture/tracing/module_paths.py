@@ -42,10 +42,7 @@ class CalledModules:
 
 
 def describe_owners(called: list[Any], modules: list[Any] | None = None) -> dict[int, Description]:
-    """Describe modules by their ids.
-
-    A program may call only `model.encoder`, so owners are sought among all modules.
-    """
+    """Describe modules by id. A program may call only `model.encoder`, so owners are sought among all modules."""
     if not called:
         return {}
     live = {id(each): each for each in called}

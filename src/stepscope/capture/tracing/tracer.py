@@ -61,6 +61,8 @@ def _may_run_user_code(thread: threading.Thread) -> bool:
 
 
 class Tracer:
+    """The trace function of one window. It hands each new frame to the log of lines, of modules or of transforms."""
+
     def __init__(
         self, check_limits: Callable[[], None], on_thread_start: Callable[[], None], transforms: RetentionLimiter | None
     ) -> None:
@@ -108,10 +110,7 @@ class Tracer:
         self._install(self._on_call)
 
     def reinstall(self) -> None:
-        """Put our trace function back.
-
-        It is lost when a handler raises, or the program restores the None that it saw.
-        """
+        """Put our trace function back after a handler has raised, or the program has restored the None that it saw."""
         if self._installed and gettrace() is None:
             self._end_calls()
             self.lines.follow_running_frames()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stepscope.capture.process.log import Log, now
 from stepscope.capture.process.nvtx_ranges import nvtx
@@ -13,10 +13,12 @@ from stepscope.capture.process.signals import shielded
 from stepscope.capture.process.weak import WeakObjects
 from stepscope.capture.torch_internals import profiler
 from stepscope.capture.torch_internals.program import Tensor, is_jit_tracing
-from stepscope.capture.tracing.ranges import TorchRanges
-from stepscope.capture.windows.window import ProfilerWindow
 from stepscope.contract.layout import AnnotationKind
 from stepscope.contract.warnings import COUNTER_NOT_A_NUMBER, RECORDS_DROPPED, code_for
+
+if TYPE_CHECKING:  # a program that annotates itself and is not recorded need not load windows
+    from stepscope.capture.tracing.ranges import TorchRanges
+    from stepscope.capture.windows.window import ProfilerWindow
 
 Described = tuple[list[Any], list[str], list[Any]]  # the shapes, types, and scalars or strings of some values
 
@@ -24,11 +26,6 @@ MOST_RECORDS = 500_000  # of annotations, and of counter readings: about 50 MB o
 _MOST_ITEMS = 32
 _MOST_CHARACTERS = 1000
 _DEEPEST = 2
-
-
-def _ranges_of(window: ProfilerWindow | None) -> TorchRanges | None:
-    """Return the window's ranges, or None where torch would only repeat to Nsight what the annotation has told it."""
-    return window.ranges if window and not (nvtx and profiler.only_emits_nvtx()) else None
 
 
 class OpenSpan:
@@ -117,6 +114,11 @@ class AnnotationLog:
             )
             for log in filter(None, (self._log, self._log.follower)):
                 log.notice(code_for(RECORDS_DROPPED, kind), message)
+
+
+def _ranges_of(window: ProfilerWindow | None) -> TorchRanges | None:
+    """Return the window's ranges, or None where torch would only repeat to Nsight what the annotation has told it."""
+    return window.ranges if window and not (nvtx and profiler.only_emits_nvtx()) else None
 
 
 def _describe_all(values: Sequence[object]) -> Described | None:

@@ -45,10 +45,7 @@ class Generation:
         self.has_run_model, self.is_decoding = False, not is_first
 
     def model_called(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Note a call of the model.
-
-        A program's own loop shows only in its inputs: a long one, then a token at a time.
-        """
+        """Note a call. A program's own loop shows only in its inputs: a long one, and then a token at a time."""
         if self.depth:
             self.has_run_model = True
         elif (length := batches.sequence_length(args, kwargs)) != self._input_length:

@@ -84,10 +84,7 @@ class Serving:
         return was_on
 
     def wait_for_calls(self) -> None:
-        """Wait at exit for other threads' calls, which a window delays.
-
-        One that is inside torch as Python ends aborts.
-        """
+        """Wait at exit for calls that a window delays, since a thread that is inside torch as Python ends aborts it."""
         windows, start = self._watch.windows, time.monotonic()
         while self._inside - {get_ident()}:
             patience = _WINDOW_SECONDS if windows.window or windows.is_switching else _CALL_SECONDS
@@ -96,10 +93,7 @@ class Serving:
             time.sleep(0.005)
 
     def _has_many_callers(self, key: int) -> bool:
-        """Note the calling thread, and say whether this is a server.
-
-        It uses the system's ids, as Python's are reused.
-        """
+        """Say whether this is a server. Threads go by the system's ids, since Python's are reused at once."""
         thread = get_native_id()
         previous, changes = self._callers.get(key, (thread, 0))
         if self._watch.is_open_to_calls and (key in self._callers or len(self._callers) < _MODULES_REMEMBERED):

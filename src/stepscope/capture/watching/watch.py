@@ -32,7 +32,7 @@ from stepscope.capture.windows.window import ProfilerWindow, is_mid_flight
 from stepscope.contract.criteria import StallRule
 from stepscope.contract.layout import Call, Marker, Mode
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it is loaded only on request
     from stepscope.capture.flight.recorder import FlightRecorder
 
 FETCH, LOADER, FORWARD, BACKWARD, OPTIMIZER, ZERO_GRAD, STEP, PAUSE = Call
@@ -75,7 +75,7 @@ class Watch:
         self._batch_seen = False
         self._batch_first: set[int] = set()
         self._pending_source: StepSource | None = None
-        self._highest_call = -1
+        self._highest_call = -1  # the greatest `Call` that this thread has made, which shows whether it trains
         self._has_crashed = False
         self._last_end = 0
         self._follows_modules = features.COMPILER.is_usable(recorder.log)
@@ -87,16 +87,15 @@ class Watch:
         if manifest and (options := manifest.get("flight_recorder")):
             from stepscope.capture.flight import recorder as flight
 
-            self.flight = flight.FlightRecorder(
-                recorder, flight.FlightOptions(**options), StallRule(**manifest["stall"])
-            )
+            rule = StallRule(**manifest["stall"])
+            self.flight = flight.FlightRecorder(recorder, flight.FlightOptions(**options), rule)
         self.listen()
 
     is_being_compiled = staticmethod(program.is_compiling)
 
-    def inherit(self, parents: "Watch") -> None:
+    def inherit(self, parent: "Watch") -> None:
         """Take over from the parent's watch in a forked child, which has any profiler that the program was running."""
-        if parents.windows.why_off == YIELDED:
+        if parent.windows.why_off == YIELDED:
             self.windows.why_off = YIELDED
             if self.flight:
                 self.flight.obstacle = "this process was forked while a profiler ran; start it by `spawn`"
@@ -363,10 +362,7 @@ class Watch:
                 self.windows.open_at_start()
 
     def _look_for_idle_cupti(self) -> None:
-        """Ask the main thread to detach an idle CUPTI.
-
-        From the sampler's thread, that could deadlock against the job.
-        """
+        """Ask the main thread to detach an idle CUPTI, since doing so on the sampler's could deadlock the job."""
         if self._has_idle_cupti() and self._is_on_main_thread:
             self._giving_up_cupti.post()
 
@@ -463,10 +459,7 @@ class Watch:
         MODULE_CALL.__code__ = ANNOUNCED_MODULE_CALL_CODE if announced else MODULE_CALL_CODE
 
     def _take_over(self, call: Call) -> bool:
-        """Make this the stepping thread if it does more than the present one, or that one has quit.
-
-        Say whether it is.
-        """
+        """Try to make this the stepping thread. It must do more than the present one, or that one must have quit."""
         # Threads that act for a learner may never all be between calls.
         learns = call is BACKWARD and self._learner in (None, get_ident())
         if (

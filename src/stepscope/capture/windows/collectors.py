@@ -108,10 +108,7 @@ class Nsight(_WhileOpen):
 
 
 def checked(given: object) -> Collectors:
-    """Return instances of the given collector or collectors.
-
-    Each is an instance, or a class that needs no arguments.
-    """
+    """Return instances of one collector or several, each given as an instance or a class that needs no arguments."""
     listed: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     for each in listed:
         if not (isinstance(each, Trace | Collector) or (isinstance(each, type) and issubclass(each, Trace))):

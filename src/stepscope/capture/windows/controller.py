@@ -31,6 +31,8 @@ _WAIT_FOR_ITS_THREAD_SECONDS = 0.5
 
 
 class WindowListener(Protocol):
+    """Hears from the controller of each window that opens, and of each wait that it causes."""
+
     def held_up_since(self, start: int) -> int:
         """Note that stepscope has kept the job waiting since `start`, and return the time."""
 
@@ -102,14 +104,11 @@ class WindowController:
             self.close_if_due(now())
 
     def step_ended(self, moment: int) -> int:
-        """Act on a step that the detector has found.
-
-        Return the time, which is later than `moment` if the job waited.
-        """
+        """Act on the end of a step, and return the time, which is later than `moment` if the job was kept waiting."""
         progress = self._progress
         has_work = self._owned or kineto.cupti.is_attached or (self.triggers and self.triggers.policy.request)
         if self._automatic.is_idle and progress.steps > 1 and not (has_work or progress.growing_bytes):
-            return moment  # as nearly all steps of a job do
+            return moment  # nearly all steps of a job end here
         progress.is_on_a_gpu, owner, growth = cuda.is_in_use(), self._owned and self._owned[1], 1.0
         for client in self._jobs:
             if client.policy.step_ended() and client is owner and (window := self.window):
@@ -278,7 +277,7 @@ class WindowController:
             if self.why_off:
                 return "profiler" if self.why_off == YIELDED else "exit"
             return min(self._holds, default="exit")
-        if client.policy.is_paused:  # from another thread, or during backward
+        if client.policy.is_paused:  # a pause from another thread, or during backward, could not close it
             return "pause"
         if window.must_end_by or not (window.is_open and window.settings):
             return window.must_end_by

@@ -22,10 +22,7 @@ def _registered() -> Collection[str]:
 
 
 def save_given_costs(trace: Path, target: Path) -> set[str]:
-    """Apply the program's formulas to a trace and save the results.
-
-    Return a message for each way in which one failed.
-    """
+    """Save what the program's formulas give for a trace, and return a message for each way in which one failed."""
     if not _registered():
         return set()
     from stepscope.costs import user

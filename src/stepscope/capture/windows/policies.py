@@ -92,7 +92,7 @@ class Policy:
 
 
 class Scheduled(Policy):
-    """A profile's windows. Neighbouring turns with equal collectors share one."""
+    """Decides a profile's windows. Neighbouring turns with equal collectors share one."""
 
     def __init__(self) -> None:
         self.turn: Turn | None = None
@@ -138,7 +138,7 @@ class _Kind(Enum):
 
 
 class Automatic(Policy):
-    """One window of operators after `limits.start` steps, and one of memory before it, and again if memory grows.
+    """Opens one window of operators after `limits.start` steps, one of memory before it, and more if memory grows.
 
     Until a loop shows itself, an opening window stands in for them. A more trusted source of steps starts the count
     again, and its windows replace the earlier ones. A pause or a profile cuts a window of operators into parts.
@@ -230,10 +230,7 @@ class Automatic(Policy):
         return [] if window.ended_by in _INTERRUPTIONS and has_more else self.conclude()
 
     def conclude(self) -> list[WindowState]:
-        """Join the parts into one window, which replaces the one before.
-
-        Return those that are no longer worth keeping.
-        """
+        """Join the parts into one window, which replaces the one before, and return the unwanted windows."""
         parts, self._parts = self._parts, []
         if not parts:
             return []
@@ -301,7 +298,7 @@ class TriggerRequest:
 
 
 class Triggered(Policy):
-    """The window that `stepscope trigger` asks for. On a GPU it is prepared a step ahead."""
+    """Decides the window that `stepscope trigger` asks for. On a GPU it is prepared a step ahead."""
 
     def __init__(self, limits: WindowLimits, progress: Progress) -> None:
         self.request: TriggerRequest | None = None

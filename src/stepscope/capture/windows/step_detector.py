@@ -62,7 +62,7 @@ class Progress:
 
 
 class StepDetector:
-    """Is told of each outermost call, and answers with the source of the step that the call ends, if any."""
+    """Looks at each outermost call, and returns the source of the step that the call ends, if it ends one."""
 
     def __init__(self) -> None:
         self.optimizers = WeakObjects()
@@ -122,10 +122,7 @@ class StepDetector:
         return _BY_OPTIMIZER
 
     def _ends_a_rollout(self, call: Call, mode: int, batch: int, moment: int) -> bool:
-        """Say whether an agent turns from acting to learning.
-
-        The first time may be an evaluation, and does not count.
-        """
+        """Say whether an agent turns from acting to learning, except the first time, which may be an evaluation."""
         if not self._may_act or call not in (_FETCH, _FORWARD):
             return False
         if call is _FORWARD and not mode & _GRAD:

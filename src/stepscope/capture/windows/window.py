@@ -270,10 +270,7 @@ class ProfilerWindow:
         self.tracer, self.ranges, self.is_saved = None, None, self.trace is not None
 
     def mute_if_overfull(self) -> bool:
-        """Stop recording if far past the limit, from any thread.
-
-        Say whether the window should be checked again soon.
-        """
+        """Stop recording if far past the limit, from any thread, and say whether to check again soon."""
         kineto, limit = self._kineto, self.settings and self.settings.max_events
         if not (kineto and limit):
             return False
@@ -314,7 +311,6 @@ class ProfilerWindow:
         self._kineto = self.tracer = self.ranges = None
 
     def note(self, **notes: object) -> None:
-        """Log facts about the window."""
         self._notes |= notes
         self._log.add(("windows", {"window": self.number, **notes}))
 

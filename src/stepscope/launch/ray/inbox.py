@@ -68,10 +68,7 @@ class Inbox:
         self._latest.append(new)
 
     def _set_aside(self, old: Sender) -> None:
-        """Move a replaced worker's folder to an earlier attempt.
-
-        Otherwise it and its successor would be the same rank.
-        """
+        """Move a restarted worker's folder to an earlier attempt, or it and its successor would be the same rank."""
         self._latest.remove(old)
         self._attempts[old.rank] += 1
         attempt = self._run / f"{ATTEMPT_PREFIX}{self._attempts[old.rank]}"

@@ -29,15 +29,14 @@ class FileChange(NamedTuple):
 
 
 class Mirror:
+    """Remembers how much of a folder has been sent."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._copied: dict[str, tuple[int, int]] = {}  # size and time of the last change
 
     def changes(self) -> Iterator[FileChange]:
-        """Yield the changes since the last call.
-
-        Logs come after the files that they name, so the copy can stop anywhere.
-        """
+        """Yield what is new. Logs come after the files that they name, so that the copy can stop anywhere."""
         logs = self._scan(f"*{_LOG_SUFFIX}")  # first, as a window's files are complete before the log says so
         others = {name: state for name, state in self._scan("*").items() if not name.endswith(_LOG_SUFFIX)}
         for name, state in (others | logs).items():
