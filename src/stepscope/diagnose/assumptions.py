@@ -7,7 +7,8 @@ no fact, and stands at the top of that rule.
 
 from typing import NamedTuple
 
-# The host. Origin: judgements, checked only by benchmarks/findings.py.
+# The host. `replay/host_costs.py` measures these in each capture, so the usual figures stand only where it cannot tell.
+# Origin, unless another is given: judgements, checked only by benchmarks/findings.py.
 
 
 class HostCosts(NamedTuple):
@@ -15,6 +16,7 @@ class HostCosts(NamedTuple):
 
     call_ns: float  # Python and binding code around an operator that the program calls, which no event covers.
     dispatch_ns: float  # Dispatching one operator, whether the program or another operator calls it.
+    small_operator_ns: float  # The same with the least that an operator adds to set its computation up.
     autograd_node_ns: float  # Recording one node of autograd's graph.
     compiled_region_ns: float  # Guards and wrappers, each time that compiled code is entered.
     runtime_call_ns: float  # A call of CUDA's or HIP's runtime that does not block.
@@ -24,11 +26,21 @@ class HostCosts(NamedTuple):
 USUAL_HOST = HostCosts(
     call_ns=2_500,
     dispatch_ns=1_500,
+    small_operator_ns=3_000,
     autograd_node_ns=3_000,
     compiled_region_ns=60_000,
     runtime_call_ns=3_000,
     profiler_event_ns=1_400,
 )
+# The time of `aten::as_strided` on the usual host. Origin: the median of what `replay/host_costs.py` measured in 12
+# runs, mostly of benchmarks/faults, on an AMD EPYC with torch 2.13.
+USUAL_AS_STRIDED_NS = 650
+# The profiler's part of a view's self time. Origin: benchmarks/host_costs.py on the same machine while it was busy,
+# where runs gave from 0.42 to 0.84.
+PROFILER_SHARE_OF_A_VIEW = 0.65
+# A host is taken to be at most this many times quicker or slower than usual. Beyond that, the profiler is what differs.
+MOST_HOST_DIFFERENCE = 2
+SLOWEST_RUNTIME_CALL_NS = 20_000  # If even the quicker launches take longer, something blocks them.
 # Handing over a batch takes this long even if its samples are ready.
 HANDOVER_PER_BATCH_NS = 300_000
 HANDOVER_PER_SAMPLE_NS = 12_000

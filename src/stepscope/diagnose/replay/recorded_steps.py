@@ -8,8 +8,8 @@ import numpy as np
 
 from stepscope.analyses.common.scope import Scope
 from stepscope.analyses.common.stacks import NO_LINE, Line
-from stepscope.diagnose import assumptions
 from stepscope.diagnose.assumptions import HostCosts
+from stepscope.diagnose.replay.host_costs import measure_host_costs
 from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import Spans
 from stepscope.store.arrays import Array, Pool, column_of, find, pick
@@ -53,6 +53,7 @@ class RecordedSteps:
     module_calls: Spans
     names: list[str]
     lines: list[Line]
+    host_costs: HostCosts
 
     @property
     def has_device(self) -> bool:
@@ -62,10 +63,6 @@ class RecordedSteps:
     def count(self) -> float:
         """The number of steps, in which one that was partly recorded counts in part."""
         return float(self.steps.share.sum())
-
-    @property
-    def host_costs(self) -> HostCosts:
-        return assumptions.USUAL_HOST
 
     @property
     def where(self) -> str:
@@ -148,6 +145,7 @@ def load_recorded_steps(
         module_calls=Spans(**calls),
         names=list(names),
         lines=list(lines),
+        host_costs=measure_host_costs(database, within),
     )
 
 

@@ -32,7 +32,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
         if budget.on_gpu:
             return 1 - left_ns / max(each.work_ns, 1)
         # The text is longer in the mean step than in the window, and one token's work is the same in both.
-        return 1 - budget.per_step(left_ns + host.call_ns + host.dispatch_ns * each.events) / max(each.ns, 1)
+        return 1 - budget.per_step(left_ns + host.call_ns + host.small_operator_ns * each.events) / max(each.ns, 1)
 
     first, second, *_ = (shape[-1] for shape in tokens.values())
     yield Candidate(

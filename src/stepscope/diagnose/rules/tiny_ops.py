@@ -188,7 +188,7 @@ def _bound_by_launches(budget: StepBudget, operations: list[Operation]) -> Itera
         f"Half of them keep the GPU busy for {duration(median(kernels))} or less.",
     ]
     if not budget.process["watched"]:
-        evidence.append("The profiler's own cost is assumed; `stepscope run` measures it.")
+        evidence.append("The profiler's own cost is estimated; `stepscope run` measures it.")
     share, spread = assumptions.FEWER_LAUNCHES
     yield Candidate(
         title="The GPU waits for the host to launch small kernels",
