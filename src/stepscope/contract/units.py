@@ -19,7 +19,9 @@ def duration(nanoseconds: float | None) -> str:
     return f"{nanoseconds:.0f} ns"
 
 
-def size(number_of_bytes: int) -> str:
+def size(number_of_bytes: int | None) -> str:
+    if number_of_bytes is None:
+        return UNKNOWN
     if number_of_bytes < 0:
         return f"-{size(-number_of_bytes)}"
     for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
@@ -66,7 +68,7 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def location(file: str, line: int, function: str | None) -> str:
+def location(file: str, line: int | None, function: str | None) -> str:
     inside = file.removeprefix(os.getcwd() + os.sep)
     return f"{inside}:{line}" + ("" if not function or function.startswith("<") else f" in {function}")
 

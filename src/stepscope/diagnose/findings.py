@@ -6,7 +6,8 @@ from typing import Annotated, NamedTuple, TypedDict
 
 from stepscope.analyses.common.scope import ORDINARY, Scope, main_scope
 from stepscope.analyses.common.stacks import FUNCTION_OF_LINE, NO_LINE, SAMPLES_WITH_LINES, Line
-from stepscope.analyses.contention import kept_from_running, share_taken_by_others
+from stepscope.analyses.contention import kept_from_running
+from stepscope.analyses.ranks.comparison import RanksResult
 from stepscope.contract.results import Located, SourceFile, SourceFunction, SourceLine, Warnings, columns_of
 from stepscope.contract.units import duration
 from stepscope.contract.warnings import BUSY_MACHINE, HOST_BOUND_BY_PROFILING, WORK_OUTSIDE_WINDOW, WarningRow, warning
@@ -83,7 +84,7 @@ class Proposal(NamedTuple):
     saving: Saving
 
 
-def diagnose(database: Database, peaks: Peaks, ranks: Row | None = None) -> Diagnosis:
+def diagnose(database: Database, peaks: Peaks, ranks: RanksResult | None = None) -> Diagnosis:
     """Diagnose the process that sets the pace. `ranks` is the comparison of the job's ranks, if it has several."""
     scope = main_scope(database)
     process = _slowest_process(database, scope, ranks["straggler"] if ranks else None)
@@ -92,7 +93,7 @@ def diagnose(database: Database, peaks: Peaks, ranks: Row | None = None) -> Diag
         return {"findings": [], "findings_basis": None, "stalls": stalls, "warnings": stall_warnings}
     budget = load_budget(database, scope, process, peaks, ranks)
     proposals, warnings = propose(budget)
-    taken = share_taken_by_others(database, scope, process)
+    taken = budget.contention.taken_by_others
     if taken is not None:
         effect = "That is in its times and savings, so no operator is held to its roofline."
         warnings.append(warning(BUSY_MACHINE, f"{kept_from_running(taken)} {effect}"))

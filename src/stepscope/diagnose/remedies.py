@@ -4,19 +4,39 @@ A remedy holds the arguments that applying it would need, and its `sentence` is 
 other things to try as well. `Advice` is for a change that only a person can make.
 """
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal
+from enum import Enum
+from typing import Literal, Protocol
 
 
-class Remedy(ABC):
+class Remedy(Protocol):
     @property
-    @abstractmethod
     def sentence(self) -> str: ...
 
 
+class Switch(Enum):
+    """The remedies that take no argument."""
+
+    PINNED_MEMORY = "Pass pin_memory=True to the DataLoader, and non_blocking=True to .to()."
+    INFERENCE_MODE = "Run it under torch.inference_mode() or torch.no_grad(). That also frees its activations at once."
+    ANOMALY_MODE_OFF = "Remove torch.autograd.set_detect_anomaly(True), or detect_anomaly()."
+    CHANNELS_LAST = "Try channels_last, or a smaller, undilated kernel. On a CPU, try torch.set_flush_denormal(True)."
+    USE_CACHE = (
+        "Pass the model only the new token and its cache of keys and values, or call generate() with use_cache=True."
+    )
+    SKIP_COLLECTIONS = "Remove gc.collect(), or call it once in hundreds of steps. Tensors are freed without it."
+    FREEZE_HEAP = (
+        "Call gc.freeze() after set-up, or raise gc.set_threshold(). Or keep fewer small objects: this line was "
+        "allocating when collections began."
+    )
+
+    @property
+    def sentence(self) -> str:
+        return self.value
+
+
 @dataclass(frozen=True)
-class Advice(Remedy):
+class Advice:
     text: str
 
     @property
@@ -25,7 +45,7 @@ class Advice(Remedy):
 
 
 @dataclass(frozen=True)
-class LoaderOption(Remedy):
+class LoaderOption:
     name: str
     value: bool | int
 
@@ -35,7 +55,7 @@ class LoaderOption(Remedy):
 
 
 @dataclass(frozen=True)
-class WorkerCount(Remedy):
+class WorkerCount:
     """Change the number of a loader's workers. `current` is None if there are some but they were not sampled."""
 
     setting: str  # This is `num_workers`, or a framework's name for it.
@@ -54,12 +74,7 @@ class WorkerCount(Remedy):
 
 
 @dataclass(frozen=True)
-class PinnedMemory(Remedy):
-    sentence = "Pass pin_memory=True to the DataLoader, and non_blocking=True to .to()."
-
-
-@dataclass(frozen=True)
-class OptimizerOption(Remedy):
+class OptimizerOption:
     """Set an option to True where the optimizer of this class is made."""
 
     optimizer: str
@@ -72,29 +87,21 @@ class OptimizerOption(Remedy):
 
 
 @dataclass(frozen=True)
-class SparseGradients(Remedy):
+class SparseGradients:
     table: tuple[int, ...]  # The shape of the embedding's weight.
+
     sentence = "Pass sparse=True to the embedding, and train it with SparseAdam or SGD."
 
 
 @dataclass(frozen=True)
-class FreezeWeights(Remedy):
+class FreezeWeights:
     within: str | None  # The module that holds all the weights that are in no optimizer.
+
     sentence = "Call requires_grad_(False) on the weights that are not trained, or run that part under torch.no_grad()."
 
 
 @dataclass(frozen=True)
-class InferenceMode(Remedy):
-    sentence = "Run it under torch.inference_mode() or torch.no_grad(). That also frees its activations at once."
-
-
-@dataclass(frozen=True)
-class AnomalyModeOff(Remedy):
-    sentence = "Remove torch.autograd.set_detect_anomaly(True), or detect_anomaly()."
-
-
-@dataclass(frozen=True)
-class Autocast(Remedy):
+class Autocast:
     device_type: str
     dtype: str
     has_tf32: bool
@@ -108,7 +115,7 @@ class Autocast(Remedy):
 
 
 @dataclass(frozen=True)
-class Float32(Remedy):
+class Float32:
     instead_of: str
 
     @property
@@ -119,12 +126,7 @@ class Float32(Remedy):
 
 
 @dataclass(frozen=True)
-class ChannelsLast(Remedy):
-    sentence = "Try channels_last, or a smaller, undilated kernel. On a CPU, try torch.set_flush_denormal(True)."
-
-
-@dataclass(frozen=True)
-class Compile(Remedy):
+class Compile:
     """Call torch.compile with these arguments."""
 
     mode: Literal["default", "reduce-overhead"] = "default"
@@ -140,14 +142,7 @@ class Compile(Remedy):
 
 
 @dataclass(frozen=True)
-class UseCache(Remedy):
-    sentence = (
-        "Pass the model only the new token and its cache of keys and values, or call generate() with use_cache=True."
-    )
-
-
-@dataclass(frozen=True)
-class ThreadCount(Remedy):
+class ThreadCount:
     threads: int
 
     @property
@@ -156,7 +151,7 @@ class ThreadCount(Remedy):
 
 
 @dataclass(frozen=True)
-class UnsetVariable(Remedy):
+class UnsetVariable:
     name: str
 
     @property
@@ -165,21 +160,9 @@ class UnsetVariable(Remedy):
 
 
 @dataclass(frozen=True)
-class SkipCollections(Remedy):
-    sentence = "Remove gc.collect(), or call it once in hundreds of steps. Tensors are freed without it."
-
-
-@dataclass(frozen=True)
-class FreezeHeap(Remedy):
-    sentence = (
-        "Call gc.freeze() after set-up, or raise gc.set_threshold(). Or keep fewer small objects: this line was "
-        "allocating when collections began."
-    )
-
-
-@dataclass(frozen=True)
-class NoSync(Remedy):
+class NoSync:
     batches: int  # The number whose gradients are accumulated in a step.
+
     sentence = (
         "While accumulating, run all but the last batch under DDP's no_sync() or FSDP's "
         "set_requires_gradient_sync(False)."

@@ -8,6 +8,7 @@ from stepscope.analyses.common.scope import Scope
 from stepscope.analyses.common.stacks import StackTable
 from stepscope.analyses.contention import Contention, contention
 from stepscope.analyses.ranks.cause import HOST_WAITS
+from stepscope.analyses.ranks.comparison import RanksResult
 from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.budget.operations import OperatorCalls, outermost_operators
 from stepscope.diagnose.budget.pieces import Operation, Piece, SampledPiece, Side, total
@@ -32,7 +33,7 @@ class StepBudget:
     database: Database
     scope: Scope
     process: Row  # Its row of the table `processes`.
-    ranks: Row | None  # The comparison of the job's ranks, if it has several.
+    ranks: RanksResult | None  # The comparison of the job's ranks, if it has several.
     peak: Peak | None
     contention: Contention
     stacks: StackTable
@@ -110,7 +111,9 @@ class StepBudget:
         return min(max(self.contention.lost_ns / max(in_torch, 1), self.contention.share), 1)
 
 
-def load_budget(database: Database, scope: Scope, process: Row, peaks: Peaks, ranks: Row | None = None) -> StepBudget:
+def load_budget(
+    database: Database, scope: Scope, process: Row, peaks: Peaks, ranks: RanksResult | None = None
+) -> StepBudget:
     recorded = load_recorded_steps(
         database, scope, process, _EVENTS_OF_A_RUN if process["watched"] else _EVENTS_OF_A_TRACE
     )

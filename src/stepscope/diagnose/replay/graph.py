@@ -1,7 +1,8 @@
 """One process's steps, ready to be replayed, and a change to replay them with."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from stepscope.diagnose.replay.recorded_steps import RecordedSteps, load_recorde
 from stepscope.diagnose.replay.segments import corrected_weights, cut_segments, host_threads, watched_phases
 from stepscope.ingest.derive.device.clock import sets_the_pace
 from stepscope.store.arrays import Array, pick
-from stepscope.store.database import Database, Row
+from stepscope.store.database import Database
 from stepscope.store.intervals import containing
 
 
@@ -37,7 +38,6 @@ class StepGraph:
 
     def __init__(self, recorded: RecordedSteps, watched: Array | None) -> None:
         self.recorded, self.is_corrected = recorded, watched is not None
-        self.stretch = recorded
         events, work, threads = recorded.events, recorded.work, host_threads(recorded)
         self.threads = threads
         self.dependencies = found = find_dependencies(recorded, threads)
@@ -81,7 +81,7 @@ class StepGraph:
 
 
 def load_graph(
-    database: Database, scope: Scope, process: Row, events_wanted: int, numbers: Sequence[int] = ()
+    database: Database, scope: Scope, process: Mapping[str, Any], events_wanted: int, numbers: Sequence[int] = ()
 ) -> StepGraph:
     recorded = load_recorded_steps(database, scope, process, events_wanted, numbers)
     return StepGraph(recorded, watched_phases(database, scope, process))

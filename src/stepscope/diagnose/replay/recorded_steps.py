@@ -1,8 +1,9 @@
 """Loads the few steps of one process that are replayed, as arrays. Times count from the first step's start."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +40,7 @@ class RecordedSteps:
     `charged_to` and `call` are rows of `events`. A stream's number includes its device.
     """
 
-    process: Row
+    process: Mapping[str, Any]
     origin_ns: int  # The first step's start, since the epoch.
     backlog_ns: int  # For how long after that the device was still busy with earlier work.
     steps: StepSpans
@@ -87,7 +88,7 @@ class RecordedSteps:
 
 
 def load_recorded_steps(
-    database: Database, scope: Scope, process: Row, events_wanted: int, numbers: Sequence[int] = ()
+    database: Database, scope: Scope, process: Mapping[str, Any], events_wanted: int, numbers: Sequence[int] = ()
 ) -> RecordedSteps:
     """Load about `events_wanted` events, since steps are alike. `numbers` are steps to prefer, so that ranks agree."""
     own = f"process = {process['process']:d}"
@@ -211,7 +212,7 @@ def _choose_steps(database: Database, scope: Scope, own: str, events_wanted: int
     return [step if step["events"] else step | {"recorded": 1.0} for step in steps[first : first + count]]
 
 
-def _whole_capture(database: Database, process: Row) -> Row:
+def _whole_capture(database: Database, process: Mapping[str, Any]) -> Row:
     events = database.value("SELECT count(*) FROM events WHERE process = ?", [process["process"]])
     times = {"start_ns": process["start_ns"], "end_ns": process["end_ns"], "lag_ns": 0}
     return {"step": 0, **times, "recorded": 1.0, "events": events}

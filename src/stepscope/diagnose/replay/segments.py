@@ -4,8 +4,10 @@ The stepping thread hands backward to autograd's threads and waits for them, so 
 The profiler's own cost is taken out of the segments by comparing them with steps that were only watched.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from stepscope.diagnose import assumptions
 from stepscope.diagnose.replay.recorded_steps import RecordedSteps
 from stepscope.ingest.derive.nesting import Tree
 from stepscope.store.arrays import Array, column_of, distinct, pick
-from stepscope.store.database import Database, Row
+from stepscope.store.database import Database
 from stepscope.store.intervals import Intervals, containing
 from stepscope.store.schema import PHASES
 
@@ -92,7 +94,7 @@ def cut_segments(recorded: RecordedSteps, threads: list[int], extra_cuts: Array)
     return Segments(start, end, owner, phase, step, module, is_spare).take(np.lexsort((is_spare, end)))
 
 
-def watched_phases(database: Database, scope: Scope, process: Row) -> Array | None:
+def watched_phases(database: Database, scope: Scope, process: Mapping[str, Any]) -> Array | None:
     """Return the host's time by phase in a typical step that no window touched, if there is one."""
     if not process["watched"]:
         return None

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from stepscope.analyses.common.stacks import NO_LINE, Line
+from stepscope.analyses.ranks.collectives import CollectiveRow
 from stepscope.contract.units import duration
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, rule
 from stepscope.diagnose.remedies import Advice, NoSync, Remedy
 from stepscope.diagnose.wording import time_each_step
-from stepscope.store.database import Row
 
 _WORTH_FIXING = 0.1  # Some communication can never be hidden, so less than this share of the step is no fault.
 _WORTH_MENTIONING = 0.01  # of the exposed time
@@ -73,7 +73,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     )
 
 
-def _advice(collective: Row) -> str:
+def _advice(collective: CollectiveRow) -> str:
     name, phase = collective["name"], collective["phase"]
     if name != "broadcast" and 0 < (collective["bytes"] or 0) < _SMALL_BYTES and collective["calls"] > _FEW_CALLS:
         return "These are small, so their number is the cost. Join them into one tensor, or run them every few steps."

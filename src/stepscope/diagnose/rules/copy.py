@@ -12,7 +12,7 @@ from stepscope.diagnose.assumptions import Gain
 from stepscope.diagnose.budget.pieces import Operation
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, by_line, cut, rule
-from stepscope.diagnose.remedies import Advice, PinnedMemory, Remedy
+from stepscope.diagnose.remedies import Advice, Remedy, Switch
 from stepscope.diagnose.wording import a_step
 from stepscope.store.arrays import pick, sum_by
 
@@ -60,7 +60,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     is_pinned, blamed = budget.recorded.named(work, lambda name: "Pinned" in name), set(repeated)
     if pageable := [each for each, rows in uploads.items() if not is_pinned[rows].all() and each not in blamed]:
         title = "Copies to the GPU from pageable memory block the host"
-        yield candidate(title, PinnedMemory(), pageable, assumptions.PINNED_COPIES)
+        yield candidate(title, Switch.PINNED_MEMORY, pageable, assumptions.PINNED_COPIES)
 
 
 def _uploads(budget: StepBudget) -> dict[Operation, list[int]]:

@@ -9,7 +9,7 @@ from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.budget.pieces import Operation, total
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, cut, rule
-from stepscope.diagnose.remedies import Advice, AnomalyModeOff, UnsetVariable
+from stepscope.diagnose.remedies import Advice, Switch, UnsetVariable
 from stepscope.diagnose.wording import each_step, time_each_step
 
 _CHECKS = {"isnan", "isinf", "isfinite"}
@@ -50,7 +50,7 @@ def _anomaly_mode(budget: StepBudget, checks: list[Operation], set_at: Line | No
     distorted = cut((each for each in budget.operations() if each.phase == "forward"), 0)
     return Candidate(
         title="Autograd's anomaly mode is on",
-        remedy=AnomalyModeOff(),
+        remedy=Switch.ANOMALY_MODE_OFF,
         evidence=[
             f"Forward saves a traceback for each operator{cost}.",
             "Backward checks each result for NaN.",

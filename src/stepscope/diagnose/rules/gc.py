@@ -9,7 +9,7 @@ from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.budget.pieces import total
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, cut, heaviest_line, rule
-from stepscope.diagnose.remedies import FreezeHeap, SkipCollections
+from stepscope.diagnose.remedies import Switch
 from stepscope.diagnose.wording import sampled_cost
 
 
@@ -35,7 +35,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     gain = assumptions.NO_CALLED_COLLECTIONS if is_called else assumptions.FEWER_AUTOMATIC_COLLECTIONS
     yield Candidate(
         title="The program calls the garbage collector" if is_called else "Automatic garbage collection",
-        remedy=SkipCollections() if is_called else FreezeHeap(),
+        remedy=Switch.SKIP_COLLECTIONS if is_called else Switch.FREEZE_HEAP,
         evidence=[
             f"Collections take {sampled_cost(budget, pieces)}.",
             f"{seen['full']:,} in {seen['steps']} steps went through every object, in up to {longest}.",

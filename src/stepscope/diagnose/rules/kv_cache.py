@@ -9,7 +9,7 @@ from stepscope.diagnose import assumptions
 from stepscope.diagnose.budget.pieces import Operation, Shape
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, cut, rule
-from stepscope.diagnose.remedies import UseCache
+from stepscope.diagnose.remedies import Switch
 from stepscope.diagnose.wording import work_each_step
 
 
@@ -37,7 +37,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     first, second, *_ = (shape[-1] for shape in tokens.values())
     yield Candidate(
         title="Each token recomputes the whole text",
-        remedy=UseCache(),
+        remedy=Switch.USE_CACHE,
         evidence=[
             f"The model gets {first:,} tokens in one step and {second:,} in the next.",
             f"Work on all of them takes {work_each_step(budget, repeated)}.",

@@ -7,7 +7,7 @@ from stepscope.diagnose import assumptions
 from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, cut, rule
-from stepscope.diagnose.remedies import FreezeWeights, InferenceMode
+from stepscope.diagnose.remedies import FreezeWeights, Switch
 from stepscope.diagnose.replay.recorded_steps import WHOLE_STEP
 from stepscope.diagnose.wording import main_operators
 
@@ -77,7 +77,7 @@ def _graphs_that_never_run(budget: StepBudget, for_keeping_activations: float) -
     if cuts:
         yield Candidate(
             title="Inference records a graph for a backward that never comes",
-            remedy=InferenceMode(),
+            remedy=Switch.INFERENCE_MODE,
             evidence=["Its results require gradients, so every activation is kept until they are dropped."],
             cuts=cuts,
             spread=assumptions.INFERENCE_MODE,

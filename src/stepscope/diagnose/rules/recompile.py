@@ -16,7 +16,6 @@ from stepscope.diagnose.wording import a_step, at, sampled_cost, time_each_step
 _SETTLED = 0.5  # After this share of the steps without a compilation, compiling has stopped.
 _FAILED_GUARD = "The last guard to fail was"
 _BREAK_REASON = "Here:"
-QUOTING_SOURCE = (_FAILED_GUARD, _BREAK_REASON)
 
 
 @rule(

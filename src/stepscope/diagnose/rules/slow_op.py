@@ -17,7 +17,7 @@ from stepscope.diagnose.assumptions import Gain
 from stepscope.diagnose.budget.pieces import SAME_IN_LIKE_CALLS, Operation
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, by_line, cut, grouped, rule, with_backward
-from stepscope.diagnose.remedies import Advice, ChannelsLast, Remedy, SparseGradients
+from stepscope.diagnose.remedies import Advice, Remedy, SparseGradients, Switch
 from stepscope.diagnose.wording import a_step, main_operators, sized, work_each_step
 
 # An operator is far from its roofline if it takes this many times as long as a healthy one, and is not too short to
@@ -143,7 +143,7 @@ def _is_far(operation: Operation, on_gpu: bool) -> bool:
 
 def _remedy_for(operation: Operation) -> Remedy:
     if operation.family == "convolution":
-        return ChannelsLast()
+        return Switch.CHANNELS_LAST
     if operation.is_matrix_work:
         return Advice(
             "Join small products into one, and keep inputs contiguous. On a CPU, try torch.set_flush_denormal(True)."

@@ -4,10 +4,11 @@ import re
 import tokenize
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from stepscope.analyses.table import Data
 from stepscope.diagnose.findings import Finding
 from stepscope.diagnose.rules import RULES
+from stepscope.diagnose.summary import Summary
 from stepscope.output.html.tables import place
 from stepscope.store.database import Row
 
@@ -16,7 +17,7 @@ _LINES_AFTER = 2
 _LEFT_OUT = ("file", "line", "lines")
 
 
-def finding_cards(source: Path, summary: Data, is_shared: bool, views: Mapping[str, Row]) -> list[Row]:
+def finding_cards(source: Path, summary: Summary, is_shared: bool, views: Mapping[str, Mapping[str, Any]]) -> list[Row]:
     return [
         {
             **{key: value for key, value in finding.items() if key not in _LEFT_OUT},
@@ -28,7 +29,7 @@ def finding_cards(source: Path, summary: Data, is_shared: bool, views: Mapping[s
     ]
 
 
-def _links(finding: Finding, views: Mapping[str, Row]) -> Iterator[Row]:
+def _links(finding: Finding, views: Mapping[str, Mapping[str, Any]]) -> Iterator[Row]:
     """Link to the views that the finding's rule names, but only where they hold its line and so are not empty."""
     at, rule = place(finding["file"], finding["line"]), RULES[finding["kind"]]
 
@@ -56,7 +57,7 @@ def _links(finding: Finding, views: Mapping[str, Row]) -> Iterator[Row]:
         yield link("This line on the roofline", "roofline", at=at)
 
 
-def _excerpt(source: Path, summary: Data, finding: Finding) -> Row | None:
+def _excerpt(source: Path, summary: Summary, finding: Finding) -> Row | None:
     """Quote the source around a finding's line, if the file on disk is still the one that ran."""
     file, line = finding["file"], finding["line"]
     # A trace can name any file, and the report may be passed on, so nothing but Python source is read.

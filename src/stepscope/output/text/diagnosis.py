@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from stepscope.analyses.table import Data
 from stepscope.contract.results import Located
 from stepscope.contract.units import counted, duration, location, percent
 from stepscope.contract.warnings import KERNELS_LOST, WORK_OUTSIDE_WINDOW, has_warning
 from stepscope.diagnose.findings import Finding
 from stepscope.diagnose.rules import RULES
 from stepscope.diagnose.stalls import Stall
+from stepscope.diagnose.summary import Summary
 from stepscope.output.document import BLANK, Document, Paragraph
 
 _MARGIN = " " * 3
@@ -16,7 +16,7 @@ _MUCH_OF_THE_TIME = 0.05
 _MOST_STALLS = 10
 
 
-def findings_text(summary: Data) -> Document:
+def findings_text(summary: Summary) -> Document:
     if (basis := summary["findings_basis"]) is None:
         return
     if not summary["findings"]:
@@ -35,7 +35,7 @@ def findings_text(summary: Data) -> Document:
         yield BLANK
 
 
-def nothing_found(summary: Data) -> str:
+def nothing_found(summary: Summary) -> str:
     if has_warning(summary["warnings"], KERNELS_LOST):
         return "The recording failed: it has none of the GPU's kernels, so they could not be looked into."
     if (basis := summary["findings_basis"]) and not basis["has_operators"]:
@@ -49,7 +49,7 @@ def nothing_found(summary: Data) -> str:
     return "Nothing worth fixing was found."
 
 
-def stalls_text(summary: Data) -> Document:
+def stalls_text(summary: Summary) -> Document:
     if not (stalls := summary["stalls"]):
         return
     yield Paragraph(stalls_headline(stalls), "bold")
@@ -71,7 +71,7 @@ def listed_stalls(stalls: list[Stall]) -> list[Stall]:
     return sorted(chosen, key=lambda stall: stall["step"])
 
 
-def stall_sentence(stall: Stall, summary: Data) -> str:
+def stall_sentence(stall: Stall, summary: Summary) -> str:
     took = "took" if stall["has_ended"] else "had not ended after"
     on_rank = f" on rank {stall['rank']}" if summary["ranks"] and summary["ranks"]["ranks"] > 1 else ""
     saved = f" {counted(stall['operators'] or 0, 'operator')} saved." if stall["ring"] else ""
@@ -81,7 +81,7 @@ def stall_sentence(stall: Stall, summary: Data) -> str:
     )
 
 
-def stall_remarks(summary: Data) -> Iterator[str]:
+def stall_remarks(summary: Summary) -> Iterator[str]:
     stalls = summary["stalls"]
     if len(stalls) > _MOST_STALLS:
         yield f"`stepscope summary --format json` has the other {len(stalls) - _MOST_STALLS:,}."
@@ -108,7 +108,7 @@ def _saving(finding: Finding, is_per_step: bool) -> str:
 
 def _location(located: Located, margin: str) -> Document:
     if located["file"]:
-        yield Paragraph(margin + location(located["file"], located["line"] or 0, located["function"]), "cyan", margin)
+        yield Paragraph(margin + location(located["file"], located["line"], located["function"]), "cyan", margin)
 
 
 def _lost_ns(stalls: list[Stall]) -> int:
