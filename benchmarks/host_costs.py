@@ -3,7 +3,7 @@
     python benchmarks/host_costs.py
 
 A capture shows only the sum of an operator's dispatch and the profiler's cost. This times the same views with and
-without the profiler, which is where `PROFILER_SHARE_OF_A_VIEW` in diagnose/assumptions.py comes from.
+without the profiler, as a check on `PROFILER_SHARE_OF_A_VIEW` in diagnose/assumptions.py.
 """
 
 import tempfile

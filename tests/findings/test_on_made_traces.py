@@ -162,13 +162,23 @@ def test_small_kernels_that_wait_for_their_launches(tmp_path):
 def test_a_host_bound_verdict_that_the_profiler_caused_is_withheld(tmp_path):
     def step(t):
         for number in range(100):
-            t.events += [made.op("aten::view", t.now + at, 1) for at in range(0, 12, 2)]
+            t.events += [made.op("aten::detach", t.now + at, 1) for at in range(0, 12, 2)]
             t.launch(f"my::op{number}", 16, 9)
         t.synchronize()
 
     summary = profile_of(tmp_path, step).summary(peak=PEAK)
     assert summary.findings == []
     assert "host_bound_by_profiling" in warning_counts(summary)
+
+
+def test_a_host_bound_verdict_stands_where_views_show_the_profiler_to_be_cheap(tmp_path):
+    def step(t):
+        for number in range(100):
+            t.events += [made.op("aten::view", t.now + at, 1) for at in range(0, 12, 2)]
+            t.launch(f"my::op{number}", 16, 9)
+        t.synchronize()
+
+    assert [kind for kind, _ in found(tmp_path, step)] == ["tiny_ops"]
 
 
 def test_long_gaps_in_a_trace_without_stacks_are_python_with_no_line(tmp_path):

@@ -35,9 +35,9 @@ USUAL_HOST = HostCosts(
 # The time of `aten::as_strided` on the usual host. Origin: the median of what `replay/host_costs.py` measured in 12
 # runs, mostly of benchmarks/faults, on an AMD EPYC with torch 2.13.
 USUAL_AS_STRIDED_NS = 650
-# The profiler's part of a view's self time. Origin: benchmarks/host_costs.py on the same machine while it was busy,
-# where runs gave from 0.42 to 0.84.
-PROFILER_SHARE_OF_A_VIEW = 0.65
+# The profiler's part of a view's self time. Origin: benchmarks/host_costs.py gave from 0.42 to 0.84 on the same machine
+# while it was busy. Choosing a half is a judgement, checked by the public traces that have a fixed twin.
+PROFILER_SHARE_OF_A_VIEW = 0.5
 # A host is taken to be at most this many times quicker or slower than usual. Beyond that, the profiler is what differs.
 MOST_HOST_DIFFERENCE = 2
 SLOWEST_RUNTIME_CALL_NS = 20_000  # If even the quicker launches take longer, something blocks them.
