@@ -5,7 +5,6 @@ import numpy as np
 from stepscope.ingest.derive.attribution.autograd import GRAPH_USES, graph_use, link_backward, recomputed
 from stepscope.ingest.derive.attribution.charging import charge
 from stepscope.ingest.derive.attribution.host_events import HostEvents
-from stepscope.ingest.derive.attribution.kernel_context import kernel_context, kernel_labels
 from stepscope.ingest.derive.attribution.modules_and_lines import attribute, placed_modules
 from stepscope.ingest.derive.attribution.stacks import samples_from_stacks, stack_track
 from stepscope.ingest.derive.cuda_graphs.restoring import restore_operators
@@ -21,7 +20,7 @@ from stepscope.ingest.derive.steps.trace import trace_timeline
 from stepscope.ingest.derive.steps.trace_calls import stepping_thread
 from stepscope.ingest.derive.tables.columns import NamedTables, interval_columns, when_columns
 from stepscope.ingest.derive.tables.costs import CostColumns
-from stepscope.ingest.derive.tables.events import EventColumns
+from stepscope.ingest.derive.tables.events import EventColumns, kernel_context, kernel_labels
 from stepscope.ingest.derive.tables.memory import memory_tables
 from stepscope.ingest.derive.tables.process import process_tables
 from stepscope.ingest.derive.tables.program import program_tables

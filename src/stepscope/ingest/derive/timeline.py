@@ -11,7 +11,7 @@ import numpy as np
 from stepscope.contract.layout import Call
 from stepscope.contract.warnings import FORWARD_INFERRED
 from stepscope.ingest.derive.nesting import nest
-from stepscope.ingest.recording import Calls, Recording, Spans
+from stepscope.ingest.recording import Calls, Recording, Spans, concatenated
 from stepscope.store.arrays import Array, column_of, distinct, pick
 from stepscope.store.intervals import Intervals, containing
 from stepscope.store.schema import PHASES, UNCOUNTED_PHASES
@@ -105,14 +105,8 @@ def phases_of(recording: Recording, calls: Calls, steps: StepIntervals) -> Spans
 
 
 def phase_spans(*parts: tuple[Intervals, Array | int]) -> Spans:
-    """Gather intervals, each group with its phase. They may nest; the innermost counts."""
-    code = np.concatenate([np.broadcast_to(phase, len(intervals)) for intervals, phase in parts])
-    return Spans(
-        start=np.concatenate([intervals.start for intervals, _ in parts]),
-        end=np.concatenate([intervals.end for intervals, _ in parts]),
-        thread=np.zeros(len(code), np.int32),
-        code=code.astype(np.int32),
-    )
+    """Gather groups of intervals, each with its phase. They may nest, and then the innermost counts."""
+    return concatenated([Spans.of(each.start, each.end, thread=0, code=phase) for each, phase in parts])
 
 
 def _within_a_forward_pass(work: Calls, step: Array) -> Array:

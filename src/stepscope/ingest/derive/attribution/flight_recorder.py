@@ -43,7 +43,7 @@ def copy_modules_and_lines(recording: Recording, window: Recording, calls: Calls
             # What passes between two operators could be on either side of a module's edge, so it is its container's.
             start = np.where(first < 0, segment.start, events.start[rows][first])
             end = np.where(first < 0, segment.end, np.maximum.accumulate(events.end[rows])[last])
-            copied.append(Spans(start, end, np.full(len(start), thread, np.int32), module.astype(np.int32)))
+            copied.append(Spans.of(start, end, thread=thread, code=module))
     recording.module_calls = concatenated(copied)
 
 

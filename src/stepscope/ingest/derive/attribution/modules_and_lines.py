@@ -1,5 +1,6 @@
-"""Gives each event its module and its line of the user's code, and each allocation its event."""
+"""Gives each event its module, its line of the user's code and its labels, and each allocation its event."""
 
+import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from stepscope.ingest.derive.attribution.autograd import BackwardLinks
 from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import EventKind, Module, Recording
 from stepscope.store.arrays import Array, pick, where_value
+from stepscope.store.columns import Coded
 
 # The backward of recomputed or differentiated backward work is at most this many links from a first forward.
 _LINKS = 3
@@ -71,3 +73,19 @@ def placed_modules(recording: Recording, module_calls: Tree) -> list[Module]:
             outer = modules[code[caller]]
             modules[code[call]] = Module(outer.model, f"{outer.path}.{module.model}".lstrip("."), module.type)
     return modules
+
+
+def labels_around(recording: Recording, tree: Tree, rows: Array, is_label: Array) -> Coded:
+    """Return the names of the labels around each of these events as a JSON list, outermost first."""
+    events, names = recording.events, list(recording.names)
+    around = tree.nearest(is_label)
+    current = pick(around, rows)
+    chain = np.zeros(len(rows), np.int64)
+    chains: list[tuple[str, ...]] = [()]
+    while len(inside := np.flatnonzero(current >= 0)):
+        pairs, pair = np.unique(chain[inside] * len(names) + events.code[current[inside]], return_inverse=True)
+        chain[inside] = len(chains) + pair
+        chains += [(names[key % len(names)], *chains[key // len(names)]) for key in pairs.tolist()]
+        current[inside] = pick(around, tree.parent[current[inside]])
+    used, chain = np.unique(chain, return_inverse=True)
+    return Coded(chain, [json.dumps(chains[each], ensure_ascii=False) for each in used])

@@ -42,8 +42,7 @@ def samples_from_stacks(stacks: Track, thread: int, timeline: StepTimeline) -> S
         return Samples()
     key, weight = np.concatenate(keys), np.concatenate(weights)
     seen_at = stretches.start[key >> 32]
-    none = np.full(len(key), -1, np.int32)
-    return Samples(seen_at - weight, seen_at, key & 0xFFFF_FFFF, none, none)
+    return Samples.of(seen_at - weight, seen_at, stack=key & 0xFFFF_FFFF)
 
 
 def user_stacks(recording: Recording) -> Array:

@@ -13,8 +13,7 @@ from stepscope.contract.warnings import (
 from stepscope.ingest.derive.attribution.autograd import BackwardLinks
 from stepscope.ingest.derive.attribution.charging import Charges
 from stepscope.ingest.derive.attribution.host_events import HostEvents
-from stepscope.ingest.derive.attribution.kernel_context import labels_around
-from stepscope.ingest.derive.attribution.modules_and_lines import Attribution
+from stepscope.ingest.derive.attribution.modules_and_lines import Attribution, labels_around
 from stepscope.ingest.derive.cuda_graphs.captured import CapturedGraph, captured_graphs
 from stepscope.ingest.derive.cuda_graphs.matching import Match, match_replays, replayed_work
 from stepscope.ingest.derive.device.launches import Launches

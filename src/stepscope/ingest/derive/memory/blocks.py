@@ -41,13 +41,7 @@ def blocks_of(recording: Recording, history: MemoryHistory, device: int, changes
         rest.bytes += -rest.bytes % _GPU_BLOCK_BYTES
     if history.is_counted:
         _count_overlaps_once(rest)
-    return joined(blocks, unreported(rest.take((rest.start <= history.end_ns) & (rest.bytes > 0))))
-
-
-def unreported(storages: Storages) -> Blocks:
-    """Make blocks of storages whose allocation and free were not reported."""
-    none = np.full(len(storages), -1)
-    return Blocks(**vars(storages), allocation=none, free=none)
+    return joined(blocks, Blocks.of(**vars(rest.take((rest.start <= history.end_ns) & (rest.bytes > 0)))))
 
 
 def _reported(recording: Recording, history: MemoryHistory, changes: Origins) -> Blocks:

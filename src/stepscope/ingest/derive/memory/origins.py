@@ -29,9 +29,7 @@ class Origins(TracedAllocations):
 def origins_of(host: AttributedEvents, timeline: StepTimeline) -> Origins:
     changes = host.recording.allocations
     if isinstance(changes, TracedAllocations):
-        none = np.full(len(changes), -1, np.int32)
-        found = Origins(**vars(changes), module=none, operator=none, operator_end=none)
-        found.end = _next_phase_in_history(changes)
+        found = Origins.of(**vars(changes) | {"end": _next_phase_in_history(changes)})
     else:
         found = _from_events(host, timeline)
     found.reorder(np.argsort(found.start, kind="stable"))

@@ -7,7 +7,7 @@ import numpy as np
 
 from stepscope.contract.layout import Category
 from stepscope.ingest.derive.attribution.host_events import AttributedEvents
-from stepscope.ingest.derive.memory.blocks import BEFORE, Blocks, blocks_of, unreported
+from stepscope.ingest.derive.memory.blocks import BEFORE, Blocks, blocks_of
 from stepscope.ingest.derive.memory.origins import NEVER, Origins, origins_of
 from stepscope.ingest.derive.timeline import StepTimeline
 from stepscope.ingest.recording import (
@@ -16,7 +16,6 @@ from stepscope.ingest.recording import (
     MemoryHistory,
     MemoryRecording,
     Recording,
-    Storages,
     joined,
 )
 from stepscope.store.arrays import Array, distinct, pick, sum_by
@@ -99,11 +98,9 @@ class UsageCurve:
         missing = missing.clip(min=0)
         turns = np.flatnonzero(np.diff(missing, prepend=-1))
         born, freed = (each[missing[turns] > 0] for each in (turns, np.append(turns[1:], len(missing))))
-        none = np.full(len(born), -1)
         start, end = np.where(born > 0, self.times[born], BEFORE), np.append(self.times, NEVER)[freed]
-        devices, categories = np.full(len(born), device), np.full(len(born), Category.UNKNOWN.value)
-        unknown = Storages(start, end, devices, none, missing[born], categories, module=none, site=none, name=none)
-        self.blocks = joined(self.blocks, unreported(unknown))
+        unknown = Blocks.of(start, end, device=device, bytes=missing[born], category=Category.UNKNOWN)
+        self.blocks = joined(self.blocks, unknown)
         self.born, self.freed = np.append(self.born, born), np.append(self.freed, freed)
         self.level += missing
 

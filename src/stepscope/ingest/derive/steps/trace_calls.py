@@ -74,8 +74,7 @@ def trace_calls(recording: Recording, tree: Tree, backward: BackwardLinks, threa
 
 
 def calls_of(intervals: Intervals, call: Call, key: Array | int = 0, mode: Array | int = 0) -> Calls:
-    columns = (np.full(len(intervals), value, np.int64) for value in (call, key, mode, -1))
-    return Calls(intervals.start, intervals.end, *columns)
+    return Calls.of(intervals.start, intervals.end, call=call, key=key, mode=mode, batch=-1)
 
 
 def labelled(recording: Recording, label: re.Pattern[str]) -> Array:

@@ -2,14 +2,15 @@
 
 import numpy as np
 
+from stepscope.ingest.derive.attribution.autograd import BackwardLinks
 from stepscope.ingest.derive.attribution.host_events import HostEvents
-from stepscope.ingest.derive.attribution.modules_and_lines import allocating_events
+from stepscope.ingest.derive.attribution.modules_and_lines import allocating_events, labels_around
 from stepscope.ingest.derive.device.activity import COMMUNICATES, ROLES, exposed_times, idle_causes, roles
 from stepscope.ingest.derive.device.launches import Launches
-from stepscope.ingest.derive.nesting import Track, repeats
+from stepscope.ingest.derive.nesting import Track, Tree, repeats
 from stepscope.ingest.derive.tables.columns import cause_columns, input_columns, interval_columns, when_columns
 from stepscope.ingest.derive.timeline import BACKWARD, PAUSED, StepTimeline
-from stepscope.ingest.recording import DeviceKind, EventKind
+from stepscope.ingest.recording import DeviceKind, EventKind, Recording
 from stepscope.store.arrays import Array, pick, sum_by
 from stepscope.store.columns import Coded, Columns, Nullable
 
@@ -96,3 +97,35 @@ class EventColumns:
         """Return the step, phase and module of these events."""
         when = when_columns(self._timeline, self._step_row[rows], self._phase[rows])
         return {**when, "module": Nullable(self._host.attribution.module[rows])}
+
+
+def kernel_context(
+    recording: Recording, tree: Tree, backward: BackwardLinks, launches: Launches, stacks: Track
+) -> Columns:
+    """Build the columns that say where device work was issued. They need the events' sequence numbers."""
+    events, origin = recording.events, launches.origin
+    if not len(origin):
+        return {"sequence": origin, "outer_sequence": origin, "labels": Coded(origin, []), "stack": origin}
+    origin = np.where(launches.operator >= 0, launches.operator, origin)
+    node, cause = pick(backward.node, origin), _causes(backward, launches)
+    around = tree.nearest(events.sequence >= 0)
+    numbered = np.where(node >= 0, node, pick(around, origin))
+    is_outermost = (events.sequence >= 0) & (pick(around, tree.parent) < 0)
+    sequence, outer = pick(events.sequence, numbered), pick(events.sequence, pick(tree.nearest(is_outermost), origin))
+    return {
+        "sequence": Nullable(sequence),
+        "outer_sequence": Nullable(np.where(outer == sequence, -1, outer)),
+        "labels": kernel_labels(recording, tree, backward, launches),
+        "stack": Nullable(pick(stacks.at(events.thread, events.start), cause)),
+    }
+
+
+def kernel_labels(recording: Recording, tree: Tree, backward: BackwardLinks, launches: Launches) -> Coded:
+    return labels_around(recording, tree, _causes(backward, launches), recording.events.kind == EventKind.ANNOTATION)
+
+
+def _causes(backward: BackwardLinks, launches: Launches) -> Array:
+    """Return the event that issued each piece of work, or for work in backward that event's forward operator."""
+    origin = np.where(launches.operator >= 0, launches.operator, launches.origin)
+    forward = pick(backward.forward, origin)
+    return np.where(forward >= 0, forward, origin)

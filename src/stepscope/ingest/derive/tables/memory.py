@@ -13,7 +13,7 @@ from stepscope.ingest.derive.memory.usage import DeviceHistory, device_histories
 from stepscope.ingest.derive.nesting import repeats
 from stepscope.ingest.derive.tables.columns import NamedTables, cause_columns, when_columns
 from stepscope.ingest.derive.timeline import BACKWARD, OPTIMIZER, StepTimeline
-from stepscope.ingest.recording import HOST, EventKind, Module, Recording, joined
+from stepscope.ingest.recording import HOST, EventKind, Module, Recording, concatenated
 from stepscope.store.arrays import Array, pick, sum_by
 from stepscope.store.columns import Coded, Columns, Nullable, from_rows
 from stepscope.store.schema import CATEGORIES
@@ -60,9 +60,7 @@ class _HistoryTables:
         }
 
     def blocks(self) -> Columns:
-        blocks = Blocks()
-        for each in self._histories:
-            blocks = joined(blocks, each.usage.blocks)
+        blocks = concatenated([Blocks(), *(each.usage.blocks for each in self._histories)])
         parts = [
             (number, each.usage.alive_at(each.usage.peak), each.phase, each.operator)
             for number, each in enumerate(self._histories)
