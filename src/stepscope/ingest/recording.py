@@ -28,8 +28,6 @@ from stepscope.store.intervals import Intervals
 EVALUATES_A_NODE = "autograd::engine::evaluate_function: "
 # A longer event has lost its start or its end, as when a profiler writes 0 for a time that it could not take.
 LONGEST_EVENT_NS = 30 * 24 * 3600 * 10**9
-
-
 HOST = -1  # the device number of the host's own memory
 IntervalsT = TypeVar("IntervalsT", bound=Intervals)
 

@@ -25,8 +25,6 @@ from stepscope.store.schema import TABLES, Column
 _ROWS_PER_GROUP = 1 << 17
 _VALUES_AT_ONCE = 1 << 14
 _MOST_ROWS_WAITING = 2 * _ROWS_PER_GROUP
-
-
 _ARROW_TYPES = {"integer": pa.int64(), "real": pa.float64(), "boolean": pa.bool_(), "text": pa.string()}
 _NUMPY_TYPES = {"integer": np.int64, "real": np.float64, "boolean": np.bool_}
 

@@ -53,8 +53,6 @@ _BARE_TEXTS = [
     )
 ]
 _scan = json.JSONDecoder(parse_int=str).raw_decode
-
-
 _HEAD_BYTES = 16 << 10
 # A process's first profile begins by naming the devices. Later ones go straight to events.
 _SIGN = re.compile(

@@ -14,13 +14,13 @@ from stepscope.ingest.formats.kineto.python_names import MODULE_PREFIX
 from stepscope.ingest.recording import DeviceKind, EventKind
 
 ABSENT = Raw(b"null")
-_Id = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
-
 
 ALLOCATION_NAME = "[memory]"
 FAILED_ALLOCATION_NAME = "[OutOfMemory]"
 FAILED_ADDRESS = -2  # marks a failed allocation until it is set apart from the others
 ALLOCATION_CATEGORY = "allocation"  # given by us, since these events have had several categories, and none
+
+_Id = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class Args(Struct, gc=False, frozen=True):
@@ -78,7 +78,7 @@ class TraceEvent(Struct, gc=False):
     args: Args = Args()
 
 
-class QuickEvent(TraceEvent, gc=False):
+class _QuickEvent(TraceEvent, gc=False):
     """An event whose times are decoded as numbers, which is exact for all but odd or very large ones."""
 
     ts: int | float = math.nan  # type: ignore[assignment]
@@ -86,7 +86,7 @@ class QuickEvent(TraceEvent, gc=False):
 
 
 decode_events = msgspec.json.Decoder(list[TraceEvent], strict=False).decode
-decode_quick_events = msgspec.json.Decoder(list[QuickEvent], strict=False).decode
+decode_quick_events = msgspec.json.Decoder(list[_QuickEvent], strict=False).decode
 decode_event = msgspec.json.Decoder(TraceEvent, strict=False).decode
 
 

@@ -37,8 +37,6 @@ _OBJECT_START = re.compile(rb'\{\s*"(?:schemaVersion|traceEvents)"\s*:')
 _NEXT_TRACE = re.compile(_OBJECT_START.pattern + rb'|(?<=[\]}])\s*(?:\xef\xbb\xbf)?(?:\{\s*"\w+"\s*:|\[\s*\{\s*")')
 _AN_EVENT = re.compile(rb'"ph"\s*:\s*"X"')
 _SEPARATORS = re.compile(rb"[\s,]*")
-
-
 _BLOCKS_IN_A_GROUP = 8
 _BOUNDARY = re.compile(rb'\}\s*,(?=\s*\{\s*")')
 _scan = json.JSONDecoder(strict=False, parse_int=str).raw_decode
