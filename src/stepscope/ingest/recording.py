@@ -285,7 +285,6 @@ Recordings = Iterator[Recording | StepscopeError]
 
 
 def joined(earlier: IntervalsT, later: IntervalsT) -> IntervalsT:
-    """Return the rows of both tables."""
     return concatenated([earlier, later]) if earlier else later
 
 

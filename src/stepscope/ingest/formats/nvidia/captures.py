@@ -51,13 +51,14 @@ def read_capture(path: Path, progress: Progress | None = None) -> Iterator[Recor
         tool = nvprof if nvprof.wrote(database) else nsight if nsight.wrote(database) else None
         if tool is None:
             raise StepscopeError(f"{path}: a SQLite database, but not one from Nsight Systems or nvprof")
+        progress = progress or (lambda size: None)
         row_progress = _RowProgress(path.stat().st_size, sum(map(database.likely_rows, tool.TABLES)), progress)
         database.on_rows = row_progress.advance
         for recording in tool.recordings(database, path.name):
             _report_gaps(recording, path)
             yield recording
             del recording  # before the next is read
-        row_progress.finish()
+        progress(row_progress.left)
 
 
 def _report_gaps(recording: Recording, path: Path) -> None:
@@ -77,19 +78,13 @@ def _report_gaps(recording: Recording, path: Path) -> None:
 class _RowProgress:
     """Reports progress in bytes, by letting each row stand for its share of the file."""
 
-    def __init__(self, size: int, rows: int, progress: Progress | None) -> None:
-        self._left, self._per_row, self._progress = size, size // max(rows, 1), progress
+    def __init__(self, size: int, rows: int, progress: Progress) -> None:
+        self.left, self._per_row, self._progress = size, size // max(rows, 1), progress
 
     def advance(self, rows: int) -> None:
-        self._report(min(self._left, rows * self._per_row))
-
-    def finish(self) -> None:
-        self._report(self._left)
-
-    def _report(self, size: int) -> None:
-        self._left -= size
-        if self._progress:
-            self._progress(size)
+        size = min(self.left, rows * self._per_row)
+        self.left -= size
+        self._progress(size)
 
 
 @contextlib.contextmanager
