@@ -17,7 +17,7 @@ _Holder = Annotated[str | None, "The class of the container that grows, or `grap
 _HasGraph = Annotated[bool, "Whether autograd's graph is kept"]
 
 
-class Keeper(Located):
+class RetainingLine(Located):
     """A line that was seen to keep what a step made."""
 
     holder: _Holder
@@ -41,7 +41,7 @@ class Leak(Located):
     was_examined: Annotated[bool, "Whether a window looked for the cause"]
     holder: _Holder
     has_graph: _HasGraph
-    keepers: Annotated[list[Keeper], "The lines that keep it, the largest first"]
+    keepers: Annotated[list[RetainingLine], "The lines that keep it, the largest first"]
     allocated_at: Annotated[list[GrowingAllocation], "The lines that allocate it, the largest first"]
 
 
@@ -96,7 +96,7 @@ def _as_leak(database: Database, growth: _Growth) -> Leak | None:
     )
     parameters = {"process": growth["process"], "window": window, "on_gpu": on_gpu, "least": _LEAST_SHARE * rate}
     keepers = database.rows_as(
-        Keeper,
+        RetainingLine,
         """
         SELECT file, line, function, holder, has_graph, bytes FROM keepers
         WHERE process = $process AND "window" = $window AND bytes >= $least

@@ -233,11 +233,7 @@ def _course_table(result: MemoryResult[Any]) -> TextTable:
 
 def _sizes(title: str, sizes: Sequence[int | None], is_optional: bool = False) -> list[TextColumn]:
     """Return a column of sizes, or none if they are all zero or unknown."""
-    return (
-        [TextColumn(title, [UNKNOWN if each is None else size(each) for each in sizes], is_optional=is_optional)]
-        if any(sizes)
-        else []
-    )
+    return [TextColumn(title, list(map(size, sizes)), is_optional=is_optional)] if any(sizes) else []
 
 
 def _owner_columns(rows: Sequence[OwnerRow | BlockRow]) -> list[TextColumn]:

@@ -55,7 +55,7 @@ def collectives_text(result: RanksResult) -> Document:
         [
             TextColumn("Collective", [row["name"] for row in rows], is_text=True),
             TextColumn("Phase", [row["phase"] for row in rows], is_text=True, is_optional=True),
-            TextColumn("Size", [UNKNOWN if row["bytes"] is None else size(row["bytes"]) for row in rows]),
+            TextColumn("Size", [size(row["bytes"]) for row in rows]),
             TextColumn("Calls", [f"{round(row['calls'], 1):,g}" for row in rows]),
             TextColumn("Exposed", [duration(row["exposed_ns"]) for row in rows]),
             TextColumn("Waiting", [duration(row["wait_ns"]) for row in rows]),
