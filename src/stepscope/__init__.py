@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stepscope.api.comparing import diff
-    from stepscope.api.loading import Profile, load
-    from stepscope.api.profiling import profile
+    from stepscope.api.reading import Profile, diff, load
+    from stepscope.api.recording import profile
     from stepscope.api.result import Result
     from stepscope.benchmarking.runner import benchmark
     from stepscope.capture.api.annotations import annotate, counter, mark, task
@@ -37,14 +36,13 @@ __all__ = [
 
 # Each name is imported on first use. Reading needs DuckDB and Arrow, recording needs torch, and neither loads both.
 _READING = {
-    "api.comparing": ("diff",),
-    "api.loading": ("load", "Profile"),
+    "api.reading": ("load", "Profile", "diff"),
     "api.result": ("Result",),
     "contract.protocols": ("Window",),
     "costs.user": ("formula", "Cost"),
 }
 _RECORDING = {
-    "api.profiling": ("profile",),
+    "api.recording": ("profile",),
     "benchmarking.runner": ("benchmark",),
     "capture.api.annotations": ("annotate", "counter", "mark", "task"),
     "capture.api.wrapping": ("wrap",),

@@ -33,7 +33,7 @@ def places(findings):
 
 
 def occasional_ns(profile, place):
-    database = profile._database(None)
+    database = profile._loaded.database()
     graph = load_graph(database, main_scope(database), database.rows("FROM processes")[0], 100_000)
     saving_ns, warnings = beyond_the_median(
         database, graph, [parse_selector(f"line={place}", False)], profile.summary().step_ns

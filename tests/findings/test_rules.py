@@ -24,7 +24,7 @@ def page_with_the_declared_rules():
 
 def budget_of(folder, step):
     profile = profile_of(folder, step)
-    database, peaks = profile._database(None), profile._peaks("fp32=10T,bf16=150T,bandwidth=1T", None)
+    database, peaks = profile._loaded.database(), profile._loaded.peaks("fp32=10T,bf16=150T,bandwidth=1T")
     return load_budget(database, main_scope(database), database.rows("FROM processes")[0], peaks)
 
 

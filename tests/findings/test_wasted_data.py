@@ -58,7 +58,7 @@ def titles(tmp_path_factory):
             case()
             torch.ones(1, requires_grad=True).sum().backward()
             profile.step()
-    database = profile.load()._database(None)
+    database = profile.load()._loaded.database()
     budget = load_budget(database, main_scope(database), database.rows("FROM processes")[0], Peaks())
     names = [list(CASES)[number - 1] for number in budget.recorded.steps.number]
     return {

@@ -1,4 +1,4 @@
-"""The shape that every table command returns, and its sorting."""
+"""What every table command does to its result: it adds the capture's warnings, sorts the rows and limits them."""
 
 from numbers import Number
 from typing import Any, TypeVar, cast
@@ -8,27 +8,21 @@ from stepscope.contract.results import TableResult
 from stepscope.contract.warnings import WarningRow
 from stepscope.store.database import Database
 
-Data = dict[str, Any]
 Arranged = TypeVar("Arranged", bound=TableResult[Any])
 
 _ASCENDING_NUMBERS = ("step", "rank", "process", "device", "line", "start_ns", "index")
 
 
 def capture_warnings(database: Database) -> list[WarningRow]:
-    """Equal warnings of several ranks are one warning."""
+    """List what was dropped or repaired in reading. Equal warnings of several ranks become one."""
     return database.rows_as(
         WarningRow,
         "SELECT code, sum(count)::BIGINT AS count, message FROM warnings GROUP BY code, message ORDER BY code, message",
     )
 
 
-def query_table(database: Database, query: str) -> Data:
-    rows = database.rows(query)
-    return {"columns": [column[0] for column in database.connection.description], "rows": rows, "warnings": []}
-
-
 def arrange(table: Arranged, sort: str | None, limit: int | None) -> Arranged:
-    """`sort` is a column, with or without `_ns`, and optionally `:asc` or `:desc`. Nulls go last."""
+    """Sort by a column, named with or without `_ns` and optionally with `:asc` or `:desc`. Nulls go last."""
     rows, column = table["rows"], None
     if limit is not None and limit < 0:
         raise StepscopeError(f"the limit must be 0 or more, not {limit}")

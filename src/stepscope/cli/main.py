@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from stepscope.cli import diff, doctor, peaks, read, run, trigger
+from stepscope.cli import machine, read, run
 from stepscope.contract import __version__
 from stepscope.contract.errors import StepscopeError
 
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)  # any new flag could break a script that abbreviates
+        super().__init__(allow_abbrev=False, **options)  # Any new flag could break a script that abbreviates.
 
     def error(self, message: str) -> NoReturn:
         raise StepscopeError(f"{message} (see `{self.prog} --help`)")
@@ -23,12 +23,8 @@ def _parser() -> _Parser:
     parser = _Parser(prog="stepscope", description="Says where a PyTorch step's time goes.")
     parser.add_argument("--version", action="version", version=f"stepscope {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    run.add_command(commands)
-    read.add_commands(commands)
-    trigger.add_command(commands)
-    diff.add_command(commands)
-    peaks.add_command(commands)
-    doctor.add_command(commands)
+    for add in (run.add_run, read.add_commands, run.add_trigger, read.add_diff, machine.add_peaks, machine.add_doctor):
+        add(commands)
     return parser
 
 
@@ -37,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _execute(list(sys.argv[1:] if arguments is None else arguments))
     except StepscopeError as error:
         return _refuse(str(error))
-    except OSError as error:  # the machine's, such as a full or missing folder for temporary files
+    except OSError as error:  # The machine is at fault, as with a full or missing folder for temporary files.
         return _refuse(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
     except MemoryError:
         return _refuse("this machine has too little free memory to read the source")

@@ -15,7 +15,7 @@ _NEEDED_AFTER_DECODING = (
     "stepscope.store.parquet",
     "numpy.ma",
     "duckdb",
-    "stepscope.api.loading",
+    "stepscope.api.reading",
 )
 
 _is_ours = False

@@ -1,15 +1,20 @@
-"""The commands that read a capture."""
+"""The commands that read captures."""
 
 import argparse
 import contextlib
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from stepscope.cli.own_process import prepare_to_read
-from stepscope.cli.progress import progress
+from stepscope.cli.streams import add_format_option, print_as, progress
+from stepscope.contract.errors import StepscopeError
+
+if TYPE_CHECKING:
+    from stepscope.analyses.diff.comparison import DiffResult
 
 _TEXT_ROWS = 30
 _PATH_ROWS = 12
+_DIFF_ROWS = 5
 _COMMANDS = {
     "summary": "step time, what is worth fixing, and where the time goes",
     "steps": "each step's time, by phase",
@@ -42,7 +47,7 @@ def add_commands(commands: Any) -> None:
         )
         parser.add_argument("--ray", metavar="ADDRESS", help="read the ranks on this Ray cluster, or on a `local` one")
         if name not in ("report", "export"):
-            parser.add_argument("--format", dest="printed_as", choices=("text", "json", "csv"), default="text")
+            add_format_option(parser)
         if name not in ("summary", "report", "export"):
             parser.add_argument("--sort", metavar="COLUMN", help="a JSON key, optionally with :asc or :desc")
             parser.add_argument(
@@ -100,16 +105,12 @@ def _execute(options: argparse.Namespace) -> int:
         given = {name: vars(options)[name] for name in _OF_LOADING}
         databases = open_source(options.source, on_progress=on_progress, **given)
 
-    # Only now, because a large source's workers leave time to import these.
-    from stepscope.api.loading import Profile
-    from stepscope.api.result import result_text
-    from stepscope.cli.printing import print_as, print_notes
+    # This import comes only now, because a large source's workers leave time for it.
+    from stepscope.api.reading import Profile
 
-    result = getattr(Profile(databases.source, databases), options.command)(**arguments)
-    if printed_as:
-        print_as(printed_as, result, result_text)
-    else:
-        print_notes(result)
+    result = getattr(Profile(databases), options.command)(**arguments)
+    print_as(printed_as, result, result._as_text)
+    if not printed_as:
         print(f"Wrote {options.output}", file=sys.stderr)
     return 0
 
@@ -117,7 +118,6 @@ def _execute(options: argparse.Namespace) -> int:
 def _run_formulas(file: str) -> None:
     import runpy
 
-    from stepscope.contract.errors import StepscopeError
     from stepscope.costs.user import REGISTERED
 
     try:
@@ -127,3 +127,51 @@ def _run_formulas(file: str) -> None:
         raise StepscopeError(f"{file}: {type(error).__name__}: {error}") from None
     if not REGISTERED:
         raise StepscopeError(f"{file}: registers no formula; decorate a function with @stepscope.formula(NAME)")
+
+
+def add_diff(commands: Any) -> None:
+    text = "whether step time changed beyond noise, and what explains it"
+    parser = commands.add_parser("diff", help=text, description=text)
+    parser.set_defaults(execute=_diff)
+    parser.add_argument("sides", nargs="*", metavar="BEFORE AFTER", help="each a source, or a folder of run folders")
+    for side in ("before", "after"):
+        parser.add_argument(f"--{side}", nargs="+", action="extend", metavar="SOURCE", help=f"the runs {side}")
+    parser.add_argument(
+        "--fail-above",
+        metavar="PERCENT",
+        help="exit 1 if the whole 95%% interval of the slowdown lies above this, such as 5%%; 2 if there is none",
+    )
+    parser.add_argument("--report", "-o", metavar="FILE", help="also write a before-and-after page, as HTML")
+    parser.add_argument("--share", action="store_true", help="leave folders and source text out of that page")
+    parser.add_argument("--rank", type=int, metavar="N", help="only this rank")
+    add_format_option(parser)
+    parser.add_argument(
+        "--limit", type=int, metavar="N", help=f"rows of each table (default: {_DIFF_ROWS} as text, else all)"
+    )
+
+
+def _diff(options: argparse.Namespace) -> int:
+    prepare_to_read()
+    from stepscope.api.reading import diff
+    from stepscope.output.text.diff import as_one_table, diff_text, why_not_judged
+
+    before, after = _sides(options)
+    limit = _DIFF_ROWS if options.printed_as == "text" and options.limit is None else options.limit
+    given = {name: getattr(options, name) for name in ("fail_above", "rank", "report", "share")}
+    with progress("the runs") as on_progress:
+        result = cast("DiffResult", diff(before, after, limit=limit, on_progress=on_progress, **given))
+    if options.report:
+        print(f"Wrote {options.report}", file=sys.stderr)
+    print_as(options.printed_as, result, diff_text, as_one_table)
+    status = result["gate"] and result["gate"]["status"]
+    if status == "not_judged":
+        raise StepscopeError(f"--fail-above cannot be judged: {why_not_judged(result)}")
+    return 1 if status == "failed" else 0
+
+
+def _sides(options: argparse.Namespace) -> tuple[list[str], list[str]]:
+    if len(options.sides) == 2 and not options.before and not options.after:
+        return options.sides[:1], options.sides[1:]
+    if options.before and options.after and not options.sides:
+        return options.before, options.after
+    raise StepscopeError("name two sides: `diff BEFORE AFTER`, or `diff --before A B C --after D E F`")

@@ -1,4 +1,4 @@
-"""`stepscope run`."""
+"""The commands that record a job: `run` and `trigger`."""
 
 import argparse
 import contextlib
@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from stepscope.cli.progress import progress
+from stepscope.cli.streams import add_format_option, print_as, progress
 from stepscope.contract.criteria import StallRule
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.layout import DEFAULT_WINDOW
 
 _USAGE = """stepscope run [OPTIONS] SCRIPT [ARGS...]
        stepscope run [OPTIONS] -m MODULE [ARGS...]
@@ -30,12 +31,11 @@ def _at_least(least: float, kind: Callable[[str], float]) -> Callable[[str], flo
 
 
 _WINDOW_OPTIONS = {
-    "start": (5, _at_least(0, int), "steps to let pass first; 0 opens it when torch is imported"),
-    "steps": (3, _at_least(0, int), "steps that it covers; 0 turns windows off"),
-    "events": (200_000, _at_least(1, int), "close it early at about this many events"),
-    "seconds": (30, _at_least(0.001, float), "close it early after this long"),
+    "start": (DEFAULT_WINDOW.start, _at_least(0, int), "steps to let pass first; 0 opens it when torch is imported"),
+    "steps": (DEFAULT_WINDOW.steps, _at_least(0, int), "steps that it covers; 0 turns windows off"),
+    "events": (DEFAULT_WINDOW.events, _at_least(1, int), "close it early at about this many events"),
+    "seconds": (DEFAULT_WINDOW.seconds, _at_least(0.001, float), "close it early after this long"),
 }
-DEFAULT_WINDOW = {name: default for name, (default, *_) in _WINDOW_OPTIONS.items()} | {"memory_steps": 1}
 _FLIGHT_OPTIONS = {
     "megabytes": (24, _at_least(0.01, float), "size of each thread's ring, and the most that one save takes"),
     "saves": (8, _at_least(1, int), "saved rings that each process keeps"),
@@ -49,16 +49,14 @@ _GROUPS: dict[str, Mapping[str, tuple[float, Callable[[str], float], str]]] = {
     "flight": _FLIGHT_OPTIONS,
     "stall": _STALL_OPTIONS,
 }
-_TAKE_A_VALUE = (
-    *("-o", "--output", "--memory-steps"),
-    *(f"--{prefix}-{name}" for prefix, group in _GROUPS.items() for name in group),
-)
+_GROUPED_FLAGS = [f"--{prefix}-{name}" for prefix, group in _GROUPS.items() for name in group]
+_TAKE_A_VALUE = ["-o", "--output", "--memory-steps", *_GROUPED_FLAGS]
 
 
-def add_command(commands: Any) -> None:
+def add_run(commands: Any) -> None:
     text = "record a program, unchanged, print its summary and write its report"
     parser = commands.add_parser("run", help=text, description=text, usage=_USAGE)
-    parser.set_defaults(execute=_execute)
+    parser.set_defaults(execute=_run)
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: stepscope-runs/NAME-DATE-TIME")
     parser.add_argument("--force", action="store_true", help="replace the run that DIR holds, unless it is still going")
     parser.add_argument(
@@ -76,7 +74,7 @@ def add_command(commands: Any) -> None:
             )
     meaning = "steps that the memory window covers; 0 turns it off (1)"
     parser.add_argument(
-        "--memory-steps", type=_at_least(0, int), default=DEFAULT_WINDOW["memory_steps"], metavar="N", help=meaning
+        "--memory-steps", type=_at_least(0, int), default=DEFAULT_WINDOW.memory_steps, metavar="N", help=meaning
     )
     meaning = "open windows even where CUPTI cannot be detached afterwards, or the GPU's driver would be woken"
     window.add_argument("--kernels", action="store_true", help=meaning)
@@ -93,7 +91,7 @@ def split_off_program(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _command(program: list[str]) -> tuple[list[str], str, Path]:
-    """The command, a name for its run, and where its source is."""
+    """Return the command to start, a name for its run, and the folder of its source."""
     from stepscope.contract.redaction import redact_command
 
     if program in ([], ["--"], ["-m"]):
@@ -117,7 +115,7 @@ def _chosen(options: argparse.Namespace, prefix: str) -> dict[str, Any]:
     return {name: getattr(options, f"{prefix}_{name}") for name in _GROUPS[prefix]}
 
 
-def _execute(options: argparse.Namespace) -> int:
+def _run(options: argparse.Namespace) -> int:
     from stepscope.launch import folder, job, sharing
 
     command, name, place = _command(options.program)
@@ -148,7 +146,7 @@ def _execute(options: argparse.Namespace) -> int:
     status, was_interrupted = job.run(command, run, seat.keep_fresh)
     # From here on nothing may cost the program its exit status, not even a closed stderr.
     with contextlib.suppress(OSError, KeyboardInterrupt, SystemExit):
-        write_report: Callable[[], str] | None = None
+        write_report: Callable[[], Path] | None = None
         with _told_if_it_fails("summary"):
             if seat.leave(status, job.describe(status)):
                 write_report = _summarise(run, may_measure=not was_interrupted)
@@ -170,10 +168,30 @@ def _told_if_it_fails(what: str) -> Iterator[None]:
         print(f"stepscope: no {what}:", *str(error).splitlines(), file=sys.stderr)
 
 
-def _summarise(run: Path, may_measure: bool) -> Callable[[], str]:
-    """Returns what writes the report from the same summary."""
-    from stepscope.api.after_job import load_finished, summarise
+def _summarise(run: Path, may_measure: bool) -> Callable[[], Path]:
+    """Print the summary, and return the function that writes the report from it."""
+    from stepscope.api.reading import load_finished, print_summary
 
     with progress(str(run)) as on_progress:
         profile = load_finished(run, on_progress)
-    return summarise(profile, may_measure=may_measure)
+    return print_summary(profile, may_measure=may_measure)
+
+
+def add_trigger(commands: Any) -> None:
+    text = "record a window now, on every rank of a running job"
+    parser = commands.add_parser("trigger", help=text, description=text)
+    parser.set_defaults(execute=_trigger)
+    parser.add_argument("run", type=Path, metavar="RUN", help="the job's run folder")
+    parser.add_argument("--steps", type=int, default=3, metavar="N", help="steps that the window covers (3)")
+    parser.add_argument(
+        "--timeout", type=float, default=60, metavar="SECONDS", help="stop waiting then; the request stands (60)"
+    )
+    add_format_option(parser)
+
+
+def _trigger(options: argparse.Namespace) -> int:
+    from stepscope.launch.triggering import trigger
+    from stepscope.output.text.trigger import trigger_text
+
+    print_as(options.printed_as, trigger(options.run, options.steps, options.timeout), trigger_text)
+    return 0

@@ -1,13 +1,69 @@
-"""Standard streams for a command whose reader may be gone, or whose disk may be full."""
+"""What a command writes: its result to stdout, and notes and progress to stderr."""
 
+import argparse
 import contextlib
 import io
 import os
 import sys
-from collections.abc import Iterator
-from typing import Any, TextIO
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 from stepscope.contract.errors import StepscopeError
+
+if TYPE_CHECKING:
+    from stepscope.output.document import Document
+
+Printed = TypeVar("Printed", bound=Mapping[str, Any])
+
+
+def add_format_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", dest="printed_as", choices=("text", "json", "csv"), default="text")
+
+
+def print_as(
+    printed_as: str | None,
+    result: Printed,
+    as_text: "Callable[[Printed], Document]",
+    as_csv: Callable[[Printed], Mapping[str, Any]] = dict,
+) -> None:
+    """Print the result in that format, if there is one, and then its warnings."""
+    from stepscope.output.document import warnings_text
+    from stepscope.output.exports.results import write_csv, write_json
+    from stepscope.output.terminal import print_document
+
+    if printed_as in ("json", "csv") and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    if printed_as == "json":  # It holds the warnings itself.
+        write_json(sys.stdout, result)
+        return
+    if printed_as == "csv":
+        write_csv(sys.stdout, as_csv(result))
+    elif printed_as == "text":
+        print_document(sys.stdout, as_text(result))
+    sys.stdout.flush()  # Otherwise the notes would come first where both streams go to one file.
+    print_document(sys.stderr, warnings_text(result["warnings"]))
+
+
+@contextlib.contextmanager
+def progress(name: str) -> Iterator[Callable[[int, int], None]]:
+    """Show how far an import has come. A terminal gets one line that is redrawn, and a log a line now and then."""
+    live = sys.stderr.isatty()
+    every = 0.2 if live else 5.0
+    due = time.monotonic() + every
+
+    def update(done: int, total: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due or (live and done >= total):
+            due = time.monotonic() + every
+            text = f"Reading {name[-40:]}: {done / total:.0%} of {total / 1e6:,.0f} MB" if done < total else "Linking"
+            print(f"\r\x1b[K{text}" if live else text, end="" if live else "\n", file=sys.stderr, flush=True)
+
+    try:
+        yield update
+    finally:
+        if live:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
 class _Forgiving(io.FileIO):
@@ -27,7 +83,7 @@ class _Forgiving(io.FileIO):
 
 
 def _like(stream: TextIO | None, holds_the_result: bool) -> TextIO:
-    """Python gives None for a descriptor that was closed when it started."""
+    """Reopen a standard stream. Python gives None for one whose descriptor was closed when it started."""
     file = _Forgiving(stream.fileno(), "w", closefd=False) if stream else _Forgiving(os.devnull, "w")
     file.holds_the_result = holds_the_result
     encoding = stream.encoding if stream else "utf-8"
@@ -38,6 +94,7 @@ def _like(stream: TextIO | None, holds_the_result: bool) -> TextIO:
 
 @contextlib.contextmanager
 def forgiving_streams() -> Iterator[None]:
+    """Replace the standard streams by ones that survive a reader that has gone, or a full disk."""
     with (
         _like(sys.stdout, holds_the_result=True) as results,
         _like(sys.stderr, holds_the_result=False) as notes,

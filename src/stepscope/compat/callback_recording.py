@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
-from stepscope.api.sessions import ScheduledSession
+from stepscope.api.recording import ScheduledSession
 from stepscope.capture import current
 from stepscope.capture.api.session import warn
 from stepscope.capture.process.log import now, tell_user
@@ -18,6 +18,7 @@ from stepscope.capture.windows.collectors import Operators
 from stepscope.capture.windows.schedules import always, cycle, schedule_of
 from stepscope.capture.windows.settings import Trace
 from stepscope.contract import layout
+from stepscope.contract.layout import DEFAULT_WINDOW
 from stepscope.launch.folder import is_free_for
 
 Output = str | os.PathLike[str] | None
@@ -28,9 +29,8 @@ class _MemoryTrace(Trace):
 
 
 # By default a callback opens the same windows as `stepscope run`.
-_MOST_EVENTS = 200_000
-_OPERATORS = Operators(max_events=_MOST_EVENTS)
-_MEMORY = _MemoryTrace(memory=True, lines=True, owners=True, only_memory=True, max_events=_MOST_EVENTS)
+_OPERATORS = Operators(max_events=DEFAULT_WINDOW.events)
+_MEMORY = _MemoryTrace(memory=True, lines=True, owners=True, only_memory=True, max_events=DEFAULT_WINDOW.events)
 
 
 class _CallbackSession(ScheduledSession):

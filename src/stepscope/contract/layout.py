@@ -3,6 +3,7 @@
 import os
 import struct
 from enum import IntEnum, IntFlag
+from typing import NamedTuple
 
 FORMAT = "stepscope-run"
 FORMAT_VERSION = 1
@@ -40,6 +41,20 @@ JOURNAL_ROWS_AT = 4096  # A ring of the latest calls begins here.
 JOURNAL_CALL = struct.Struct("6q")
 JOURNAL_BYTES = 1 << 18
 JOURNAL_CALLS = (JOURNAL_BYTES - JOURNAL_ROWS_AT) // JOURNAL_CALL.size
+
+
+class WindowLimits(NamedTuple):
+    """The options of `stepscope run` that concern windows, as the manifest has them under `window`."""
+
+    start: int
+    steps: int
+    events: int
+    seconds: float
+    memory_steps: int = 0
+    kernels: bool = False  # The user wants windows even where they leave a mark on the job.
+
+
+DEFAULT_WINDOW = WindowLimits(start=5, steps=3, events=200_000, seconds=30, memory_steps=1)
 
 
 def process_name(pid: int) -> str:

@@ -8,7 +8,7 @@ from stepscope.analyses.common.scope import ORDINARY, Scope, main_scope
 from stepscope.analyses.common.stacks import FUNCTION_OF_LINE, NO_LINE, SAMPLES_WITH_LINES, Line
 from stepscope.analyses.contention import kept_from_running
 from stepscope.analyses.ranks.comparison import RanksResult
-from stepscope.contract.results import Located, SourceFile, SourceFunction, SourceLine, Warnings, columns_of
+from stepscope.contract.results import Located, SourceFile, SourceFunction, SourceLine, Warnings
 from stepscope.contract.units import duration
 from stepscope.contract.warnings import BUSY_MACHINE, HOST_BOUND_BY_PROFILING, WORK_OUTSIDE_WINDOW, WarningRow, warning
 from stepscope.diagnose.activities import Activity
@@ -71,9 +71,6 @@ class Diagnosis(TypedDict):
     findings_basis: Annotated[FindingsBasis | None, "What the findings are about, or null if nothing can be examined"]
     stalls: Annotated[list[Stall], "Steps that were far slower than their neighbours, each with its cause"]
     warnings: Warnings
-
-
-FINDING_KEYS = columns_of(Finding)
 
 
 class Proposal(NamedTuple):

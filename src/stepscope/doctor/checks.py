@@ -6,7 +6,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, NamedTuple
 
-from stepscope.api.loading import Profile
+from stepscope.api.reading import Profile
 from stepscope.contract.units import duration, size
 from stepscope.contract.warnings import (
     CUPTI_ATTACHED,

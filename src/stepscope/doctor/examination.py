@@ -13,9 +13,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from stepscope.api.after_job import load_finished
+from stepscope.api.reading import load_finished
 from stepscope.contract import __version__
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.layout import DEFAULT_WINDOW
 from stepscope.contract.results import columns_of
 from stepscope.doctor.checks import CHECKS, REPORT_IT, RecordedJob
 from stepscope.doctor.result import CheckRow, DoctorResult, Versions
@@ -32,8 +33,8 @@ class _JobFailed(Exception):
     pass
 
 
-def examine(python: list[str], window: Mapping[str, object]) -> DoctorResult:
-    """Run every check. `python` is the command that starts the interpreter, and `window` has the defaults of `run`."""
+def examine(python: list[str]) -> DoctorResult:
+    """Run every check. `python` is the command that starts the interpreter."""
     versions = Versions(stepscope=__version__, python=None, torch=None, cuda=None, driver=None, rocm=None)
     with tempfile.TemporaryDirectory(prefix="stepscope-") as scratch:
         script = [*python, shutil.copy(_JOB, scratch)]  # Inside the package, its lines would not count as a user's.
@@ -43,17 +44,17 @@ def examine(python: list[str], window: Mapping[str, object]) -> DoctorResult:
             rows = [_row(None, "environment", "fail", str(failure), "Name a Python that can import torch.")]
         else:
             versions = {"stepscope": __version__, **environment["versions"]}
-            rows = list(_all_devices(script, window, environment))
+            rows = list(_all_devices(script, environment))
     passed = all(row["result"] != "fail" for row in rows)
     return {"passed": passed, "versions": versions, "columns": columns_of(CheckRow), "rows": rows, "warnings": []}
 
 
-def _all_devices(script: list[str], window: Mapping[str, object], environment: JobEnvironment) -> Iterator[CheckRow]:
+def _all_devices(script: list[str], environment: JobEnvironment) -> Iterator[CheckRow]:
     if tuple(map(int, environment["versions"]["python"].split(".")[:2])) < (3, 11):
         yield _row(None, "environment", "fail", "this Python is too old to be recorded", "Use Python 3.11 or newer.")
         return
     for name, device in ({"CPU": "cpu"} | environment["gpus"]).items():
-        yield from _one_device(script, window, name, device)
+        yield from _one_device(script, name, device)
     if not environment["gpus"]:
         is_built = environment["versions"]["cuda"] or environment["versions"]["rocm"]
         yield from _skipped("GPU", "torch sees no GPU" if is_built else "this torch is not built for CUDA or ROCm")
@@ -61,9 +62,9 @@ def _all_devices(script: list[str], window: Mapping[str, object], environment: J
         yield from _skipped(name.upper(), "stepscope does not trace this kind of device")
 
 
-def _one_device(script: list[str], window: Mapping[str, object], name: str, device: str) -> Iterator[CheckRow]:
+def _one_device(script: list[str], name: str, device: str) -> Iterator[CheckRow]:
     with tempfile.TemporaryDirectory(prefix="stepscope-") as scratch:
-        manifest = {"command": ["doctor"], "launcher_pid": os.getpid(), "window": window}
+        manifest = {"command": ["doctor"], "launcher_pid": os.getpid(), "window": DEFAULT_WINDOW._asdict()}
         run = folder.create(Path(scratch), "doctor", force=False, manifest=manifest)
         try:
             known: KnownAnswers = _output_of([*script, device], job.environment(run))

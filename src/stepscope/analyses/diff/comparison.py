@@ -90,7 +90,7 @@ class NamedRun(NamedTuple):
 _Side = list[tuple[NamedRun, Scope]]
 
 
-def diff(before: Sequence[NamedRun], after: Sequence[NamedRun], threshold: float | None) -> DiffResult:
+def compare_runs(before: Sequence[NamedRun], after: Sequence[NamedRun], threshold: float | None) -> DiffResult:
     # Runs without steps and runs on a busy machine are left out, unless that would leave a side empty.
     sides: list[_Side] = [[(run, _timed_scope(run.database)) for run in side] for side in (before, after)]
     stepless = [run.name for side in sides for run, scope in side if not scope.kind]

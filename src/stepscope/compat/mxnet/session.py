@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stepscope.api.sessions import SavedSession
+from stepscope.api.recording import SavedSession
 from stepscope.capture import current
 from stepscope.capture.api.session import warn
 from stepscope.capture.process.forks import after_fork

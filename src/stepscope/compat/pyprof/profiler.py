@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import torch
 
-from stepscope.api.sessions import SavedSession
+from stepscope.api.recording import SavedSession
 from stepscope.capture import current
 from stepscope.capture.api.session import warn
 from stepscope.capture.process import nvtx_ranges

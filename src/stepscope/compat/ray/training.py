@@ -14,6 +14,7 @@ from typing import Any
 from stepscope.capture.process.log import tell_user
 from stepscope.contract import __version__, layout
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.layout import DEFAULT_WINDOW
 from stepscope.contract.run_folder import is_run_folder
 from stepscope.launch import folder as folders
 from stepscope.launch.job import describe
@@ -26,10 +27,10 @@ def fit(
     output: str | os.PathLike[str] | None = None,
     *,
     force: bool = False,
-    window_start: int = 5,
-    window_steps: int = 3,
-    window_events: int = 200_000,
-    window_seconds: float = 30,
+    window_start: int = DEFAULT_WINDOW.start,
+    window_steps: int = DEFAULT_WINDOW.steps,
+    window_events: int = DEFAULT_WINDOW.events,
+    window_seconds: float = DEFAULT_WINDOW.seconds,
     memory_steps: int = 1,
     kernels: bool = False,
 ) -> Any:
@@ -136,9 +137,9 @@ def _conclude(run: Path, inbox: Inbox, failure: str | None) -> None:
         folders.close(run, 1 if failure else 0, failure or describe(0))
         if not any((run / layout.PROCESSES).iterdir()):
             raise StepscopeError(f"no worker sent anything; each node needs stepscope {__version__} and torch")
-        from stepscope.api.after_job import load_finished, summarise
+        from stepscope.api.reading import load_finished, print_summary
 
-        print(f"Report: {summarise(load_finished(run), may_measure=False)()}", file=sys.stderr)
+        print(f"Report: {print_summary(load_finished(run), may_measure=False)()}", file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from torch.profiler import ProfilerAction, ProfilerActivity
 
-from stepscope.api.sessions import SavedSession
+from stepscope.api.recording import SavedSession
 from stepscope.capture.api.session import warn
 from stepscope.capture.process.log import now
 from stepscope.capture.torch_internals.compiler import hide_from_compiler
@@ -35,7 +35,7 @@ from stepscope.compat.torch_profiler.results import EventList, Results
 from stepscope.contract.errors import ScheduleError, StepscopeError
 
 if TYPE_CHECKING:
-    from stepscope.api.loading import Profile
+    from stepscope.api.reading import Profile
 
 _OPTIONS_IN_A_TRACE = ("record_shapes", "profile_memory", "with_stack", "with_modules", "with_flops")
 _NONE, _WARMUP = ProfilerAction.NONE, ProfilerAction.WARMUP

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
 
-from stepscope.api.loading import Profile, load
+from stepscope.api.reading import Profile, load
 from stepscope.compat.command import run
 from stepscope.contract.errors import StepscopeError
 from stepscope.costs.kernel_names import short_name

@@ -2,7 +2,6 @@
 
 from stepscope.analyses.memory.history import OwnerRow
 from stepscope.analyses.memory.usage import MemoryResult
-from stepscope.contract import __version__
 from stepscope.output.document import warnings_text
 from stepscope.output.html.page import PageContent, page
 from stepscope.output.html.static import static_html
@@ -20,4 +19,4 @@ def memory_page(result: MemoryResult[OwnerRow]) -> str:
 
     largest: MemoryResult[OwnerRow] = {**result, "rows": result["rows"][:_PLAIN_ROWS]}
     plain = static_html([*memory_text(largest), *warnings_text(result["warnings"])])
-    return page(content, plain, str, __version__).decode()
+    return page(content, plain, str).decode()

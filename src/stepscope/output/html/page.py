@@ -5,22 +5,29 @@ import hashlib
 import shlex
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from html import escape
 from importlib.resources import files
+from itertools import chain
 from typing import TypedDict
 
 import msgspec
 
+from stepscope.contract import __version__
 from stepscope.contract.redaction import redact_text
 from stepscope.contract.units import printable
+from stepscope.diagnose.summary import Summary
+from stepscope.output.document import warnings_text
 from stepscope.output.exports.results import map_strings
 from stepscope.output.html.palette import CATEGORY_COLOURS, PHASE_COLOURS
+from stepscope.output.html.privacy import without_folders, without_source
+from stepscope.output.html.static import static_html
 from stepscope.output.html.view import Absent, Budget, Subject, View
 from stepscope.output.html.views import VIEWS
 from stepscope.output.html.views.overview import overview
 from stepscope.output.terminal import shortened
-from stepscope.output.text.summary import setting_line
+from stepscope.output.text.summary import setting_line, summary_text
 from stepscope.store.columns import as_utf8
 
 MOST_BYTES = 7_500_000
@@ -37,7 +44,18 @@ class PageContent(TypedDict):
     views: dict[str, View]
 
 
-def report_content(subject: Subject, budget: Budget) -> PageContent:
+def report_page(subject: Subject) -> bytes:
+    """Make the report of one capture."""
+    scrub: Callable[[str], str] = str
+    if subject.is_shared:
+        scrub = without_folders([(subject.source, subject.database)])
+        subject = replace(subject, summary=without_source(subject.summary))
+    summary: Summary = map_strings(subject.summary, scrub)
+    plain = static_html(chain(summary_text(summary), warnings_text(summary["warnings"])))
+    return page(partial(_report_content, subject), plain, scrub)
+
+
+def _report_content(subject: Subject, budget: Budget) -> PageContent:
     """Gather every view of one capture that has data. The overview says how to record the others."""
     views: dict[str, View] = {}
     absent: dict[str, list[str]] = defaultdict(list)
@@ -57,13 +75,11 @@ def report_content(subject: Subject, budget: Budget) -> PageContent:
     }
 
 
-def page(
-    content_within: Callable[[Budget], PageContent], plain: str, scrub: Callable[[str], str], version: str
-) -> bytes:
+def page(content_within: Callable[[Budget], PageContent], plain: str, scrub: Callable[[str], str]) -> bytes:
     """Write the page, halving its budget until it fits. `plain` is HTML for viewers that run no scripts."""
     budget = Budget()
     while True:  # Only a capture with thousands of very long names needs a second round.
-        html = _html(map_strings(content_within(budget), partial(_fit, scrub, budget)), plain, version)
+        html = _html(map_strings(content_within(budget), partial(_fit, scrub, budget)), plain)
         if len(html) <= MOST_BYTES or budget == budget.halved():
             return html
         budget = budget.halved()
@@ -74,13 +90,13 @@ def _fit(scrub: Callable[[str], str], budget: Budget, text: str) -> str:
     return shortened(printable(as_utf8(scrub(redact_text(text)))), budget.characters)
 
 
-def _html(content: PageContent, plain: str, version: str) -> bytes:
+def _html(content: PageContent, plain: str) -> bytes:
     assets = files("stepscope.output.html") / "assets"
     script, style = ((assets / name).read_text(encoding="utf-8") for name in ("report.js", "report.css"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     colours = {"phase": PHASE_COLOURS, "category": CATEGORY_COLOURS}
     variables = "".join(f"--{of}-{name}:{colour};" for of, each in colours.items() for name, colour in each.items())
-    whole = {**content, "version": version, "phases": list(PHASE_COLOURS)}
+    whole = {**content, "version": __version__, "phases": list(PHASE_COLOURS)}
     # Without a `<`, no text can end the element that holds it.
     data = msgspec.json.encode(whole, enc_hook=lambda array: array.tolist()).decode().replace("<", "\\u003c")
     return f"""<!doctype html>

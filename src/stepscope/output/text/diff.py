@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from stepscope.analyses.diff.comparison import SIDES, DiffResult, GateOutcome
+from stepscope.analyses.diff.comparison import SIDES, DiffResult, GateOutcome, limit_rows
 from stepscope.analyses.diff.parts import MemoryChange, OwnerChange, PartChange, PartTable, SizeChange
 from stepscope.contract.results import TableResult
 from stepscope.contract.units import UNKNOWN, counted, duration, location, module_name, size
@@ -43,6 +43,8 @@ _CSV_COLUMNS = [
 ]
 _VERDICTS = {"slower": "Slower", "faster": "Faster", "no_change": "No change beyond noise"}
 
+_BRIEF_ROWS = 5
+
 
 def diff_text(result: DiffResult) -> Document:
     yield from verdict_paragraphs(result)
@@ -58,6 +60,10 @@ def diff_text(result: DiffResult) -> Document:
     if result["gate"]:
         yield BLANK
         yield Paragraph(gate_sentence(result["gate"]), "bold")
+
+
+def brief_diff_text(result: DiffResult) -> Document:
+    return diff_text(limit_rows(result, _BRIEF_ROWS))
 
 
 def as_one_table(result: DiffResult) -> TableResult[Row]:

@@ -291,13 +291,3 @@ def _texts(title: str, values: Iterable[str | None], is_optional: bool = False) 
     cells = list(values)
     column = TextColumn(title, [cell or UNKNOWN for cell in cells], is_text=True, is_optional=is_optional)
     return [column] if any(cells) else []
-
-
-def rows_text(command: str, data: Any) -> Document:
-    from stepscope.output.text import memory, ranks
-
-    if command in ("memory", "ranks"):
-        return table_text(data, (memory if command == "memory" else ranks).columns(data) if data["rows"] else [])
-    if command == "ops" and "no_work" not in data:
-        return table_text(data, ops_columns(data["rows"], "input_shapes" in data["columns"]))
-    return globals()[f"{command}_text"](data)  # type: ignore[no-any-return]

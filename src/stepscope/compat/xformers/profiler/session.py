@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from stepscope.api.sessions import SavedSession
+from stepscope.api.recording import SavedSession
 from stepscope.capture.api.session import warn
 from stepscope.capture.process.log import now
 from stepscope.capture.process.signals import shielded

@@ -1,17 +1,24 @@
 """What the before-and-after page shows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
-from stepscope.analyses.diff.comparison import SIDES, DiffResult, SideName
+from stepscope.analyses.diff.comparison import SIDES, DiffResult, NamedRun, SideName, limit_rows
 from stepscope.analyses.diff.parts import PartTable
 from stepscope.diagnose.summary import Summary
 from stepscope.output.columns import PageColumn
+from stepscope.output.document import warnings_text
+from stepscope.output.exports.results import map_strings
 from stepscope.output.html.finding_cards import finding_cards
-from stepscope.output.html.page import PageContent
+from stepscope.output.html.page import PageContent, page
+from stepscope.output.html.privacy import without_folders, without_source
+from stepscope.output.html.static import static_html
 from stepscope.output.html.tables import table
 from stepscope.output.html.view import Budget, as_notes
 from stepscope.output.text import diff as wording
+from stepscope.output.text.diff import diff_text
 from stepscope.store.database import Row
 from stepscope.store.schema import PHASES
 
@@ -29,8 +36,21 @@ _MEMORY = (
     PageColumn("change_bytes", "Change", "+bytes", has_bar=True),
 )
 
+_PLAIN_ROWS = 10
 
-def diff_content(result: DiffResult, summaries: Sequence[Summary], is_shared: bool, budget: Budget) -> PageContent:
+
+def diff_page(result: DiffResult, runs: Sequence[NamedRun], summaries: Sequence[Summary], is_shared: bool) -> bytes:
+    """Make the page. `summaries` are those of each side's first run."""
+    scrub: Callable[[str], str] = str
+    if is_shared:
+        scrub = without_folders((Path(run.name), run.database) for run in runs)
+        summaries = [without_source(each) for each in summaries]
+    brief: DiffResult = map_strings(limit_rows(result, _PLAIN_ROWS), scrub)
+    plain = static_html(chain(diff_text(brief), warnings_text(brief["warnings"])))
+    return page(partial(_content, result, summaries, is_shared), plain, scrub)
+
+
+def _content(result: DiffResult, summaries: Sequence[Summary], is_shared: bool, budget: Budget) -> PageContent:
     headline, *details = (paragraph.text for paragraph in wording.verdict_paragraphs(result))
     if gate := result["gate"]:
         details.append(wording.gate_sentence(gate))

@@ -1,13 +1,16 @@
-"""The base of `stepscope.profile` and of the drop-ins: a session with a run folder."""
+"""Recording from Python: a session that has a run folder, and `stepscope.profile` around one.
+
+The drop-ins subclass the sessions. `profile` only holds one, so that it shows nothing but what is documented.
+"""
 
 from __future__ import annotations
 
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from stepscope.capture.api.session import Session, warn
 from stepscope.capture.process.log import tell_user
@@ -15,15 +18,16 @@ from stepscope.capture.process.signals import shielded
 from stepscope.capture.torch_internals.compiler import hide_from_compiler
 from stepscope.capture.torch_internals.program import place_among_ranks
 from stepscope.capture.windows.policies import CLOSE_STEPS
-from stepscope.capture.windows.schedules import Schedule
+from stepscope.capture.windows.schedules import Schedule, cycle, schedule_of
 from stepscope.capture.windows.window import ProfilerWindow
 from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.protocols import Window
 from stepscope.launch import folder as folders
 from stepscope.launch.scrubbing import scrub
 
 if TYPE_CHECKING:
-    from stepscope.api.loading import Profile
+    from stepscope.api.reading import Profile
 
 _SMALL_TRACE_BYTES = 1 << 16
 
@@ -38,7 +42,7 @@ class SavedSession(Session):
         """The results so far, as `stepscope.load` gives them. A window that is still open is not among them."""
         if self.folder is None:
             raise StepscopeError("the profile has not been started, so it has no results")
-        from stepscope.api.loading import load
+        from stepscope.api.reading import load
 
         self.flush()
         return load(self.folder)
@@ -122,3 +126,74 @@ def _opened_in_vain(window: ProfilerWindow) -> bool:
         return False
     text = window.trace.read_bytes()
     return not any(category in text for category in (b'"cpu_op"', b'"kernel"'))
+
+
+class profile:
+    """Records the program into a run folder, in a `with` block or from `start()` to `stop()`.
+
+    Every step is watched. `collectors` (by default `Operators()`) run throughout, or in the active steps of a
+    `stepscope.cycle`; a schedule can also be a list of `(collectors, first step, step to stop before)`.
+    `on_window` is called with each window once it has closed. `output` must be new or empty, unless `force`
+    replaces the run in it; by default it is a new folder in `stepscope-runs`.
+    """
+
+    def __init__(
+        self,
+        output: str | os.PathLike[str] | None = None,
+        *,
+        collectors: Any = None,
+        schedule: cycle | Iterable[tuple[Any, int, int]] | None = None,
+        on_window: Callable[[Window], object] | None = None,
+        force: bool = False,
+    ) -> None:
+        if on_window is not None and not callable(on_window):
+            raise TypeError(f"on_window is a function that takes a window, not {on_window!r}")
+        self._session = ScheduledSession(schedule_of(schedule, collectors), output, force, on_window)
+
+    def start(self) -> Self:
+        self._session.start()
+        return self
+
+    def stop(self) -> None:
+        """Stop recording. This does nothing unless the profile is running."""
+        self._session.stop()
+
+    def step(self) -> None:
+        """End a step."""
+        self._session.step()
+
+    def pause(self) -> None:
+        """Count nothing until `resume()`. Steps are still numbered. Before `start()`, it starts paused."""
+        self._session.pause()
+
+    def resume(self) -> None:
+        self._session.resume()
+
+    def load(self) -> Profile:
+        """The results so far, as `stepscope.load` gives them. A window that is still open is not among them."""
+        return self._session.load()
+
+    @property
+    def folder(self) -> Path | None:
+        return self._session.folder
+
+    @property
+    def step_number(self) -> int:
+        """How many steps have ended."""
+        return self._session.step_number
+
+    @property
+    def windows(self) -> list[Window]:
+        """The windows that have closed."""
+        return [*self._session.windows]
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        if self.folder is None:
+            return "<stepscope.profile, not started>"
+        return f"<stepscope.profile of {self.step_number:,} steps in {self.folder}; .load() gives the results>"
