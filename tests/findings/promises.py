@@ -7,7 +7,7 @@ from stepscope.diagnose.replay.graph import load_graph
 from stepscope.diagnose.whatif.selectors import beyond_the_median, parse_selector
 
 ROUNDING = 1.001
-EXPONENT_OR_ZERO = re.compile(r"e\+0| 0( [mun]?s\b| a step|[.,](?!\d))")
+EXPONENT_OR_ZERO = re.compile(r"e\+0|\b(takes?|for|in|spends|another) 0(?!\.\d)\b")
 
 
 def check_promises(profile, step_ns=None, **options):

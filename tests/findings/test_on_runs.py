@@ -303,7 +303,7 @@ def test_a_sleep_in_one_step_is_no_cost_per_step(tmp_path):
     findings = {each["line"]: each for each in check_promises(run.profile)}
     once, always = findings[run.line("once")], findings[run.line("always")]
     assert (once["saving_ns"], once["one_off_ns"]) == (0, pytest.approx(600 * MS, rel=0.2))
-    assert re.match(r"It takes 0\.\d\d s in step 2[01] alone", once["evidence"][0])
+    assert re.match(r"It takes \d{3} ms in step 2[01] alone", once["evidence"][0])
     assert always["one_off_ns"] == 0 < always["saving_ns"]
 
 
