@@ -17,7 +17,7 @@ _SOON_AFTER_NS = 5_000_000
 _OCCASIONAL = ("input", "other")
 
 
-class StepTimes(NamedTuple):
+class MeanStep(NamedTuple):
     """Means per step of the main kind, with the other kinds' steps averaged in."""
 
     steps: int
@@ -26,10 +26,10 @@ class StepTimes(NamedTuple):
     phases: dict[tuple[str, str], float]  # The host's time by kind of step and phase.
 
 
-def step_times(database: Database, process: Row, main_kind: str | None) -> StepTimes:
+def mean_step(database: Database, process: Row, main_kind: str | None) -> MeanStep:
     """A capture that has no steps, and so no main kind, stands as one step."""
     if not main_kind:
-        return StepTimes(1, process["end_ns"] - process["start_ns"], {}, {})
+        return MeanStep(1, process["end_ns"] - process["start_ns"], {}, {})
     kinds = database.rows(
         f"""
         SELECT kind, count(*) AS steps, count(*) FILTER (steady) AS steady, count(*) FILTER {ORDINARY} AS ordinary,
@@ -52,10 +52,10 @@ def step_times(database: Database, process: Row, main_kind: str | None) -> StepT
         kind, phase = row["kind"], row["phase"]
         if kind in weights and phase in PHASES:
             phases[kind, phase] = row["ns"] * (weights if phase in _OCCASIONAL else steady_weights)[kind]
-    return StepTimes(steps, sum(row["ns"] * row["steps"] / steps for row in kinds), weights, phases)
+    return MeanStep(steps, sum(row["ns"] * row["steps"] / steps for row in kinds), weights, phases)
 
 
-def sampled_pieces(database: Database, process: Row, times: StepTimes, stacks: StackTable) -> list[SampledPiece]:
+def sampled_pieces(database: Database, process: Row, times: MeanStep, stacks: StackTable) -> list[SampledPiece]:
     """Share each phase's exact length among its stacks. One that could be operators or Python is given as TORCH."""
     collections = _collections(database, process["process"], times, stacks)
     seen = defaultdict(list)
@@ -105,7 +105,7 @@ def sampled_pieces(database: Database, process: Row, times: StepTimes, stacks: S
     return pieces + collections
 
 
-def _collections(database: Database, process: int, times: StepTimes, stacks: StackTable) -> list[SampledPiece]:
+def _collections(database: Database, process: int, times: MeanStep, stacks: StackTable) -> list[SampledPiece]:
     """Share the exact time of garbage collections among the stacks that were seen as they ended."""
     pieces = []
     for row in database.rows(

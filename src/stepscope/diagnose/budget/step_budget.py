@@ -13,7 +13,7 @@ from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.budget.operations import OperatorCalls, outermost_operators
 from stepscope.diagnose.budget.pieces import Operation, Piece, SampledPiece, Side, total
 from stepscope.diagnose.budget.replayed import ReplayedSteps
-from stepscope.diagnose.budget.samples import StepTimes, sampled_pieces, step_times
+from stepscope.diagnose.budget.samples import MeanStep, mean_step, sampled_pieces
 from stepscope.diagnose.budget.sizing import Sizing
 from stepscope.diagnose.replay.recorded_steps import RecordedSteps, load_recorded_steps
 from stepscope.peaks.peak import Peak, Peaks
@@ -37,7 +37,7 @@ class StepBudget:
     peak: Peak | None
     contention: Contention
     stacks: StackTable
-    times: StepTimes
+    times: MeanStep
     recorded: RecordedSteps
     outermost: Array  # For each of the recorded events, the row of the operation that holds it, or -1.
     replayed: ReplayedSteps
@@ -117,7 +117,7 @@ def load_budget(
     recorded = load_recorded_steps(
         database, scope, process, _EVENTS_OF_A_RUN if process["watched"] else _EVENTS_OF_A_TRACE
     )
-    stacks, times = StackTable(database, process["process"]), step_times(database, process, scope.kind)
+    stacks, times = StackTable(database, process["process"]), mean_step(database, process, scope.kind)
     outermost = outermost_operators(recorded)
     calls = OperatorCalls(database, recorded, peaks, outermost)
     sizing = Sizing(database, scope, recorded, sampled_pieces(database, process, times, stacks), calls)
