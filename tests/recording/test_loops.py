@@ -46,6 +46,8 @@ def test_a_critics_turns_and_the_generators_are_one_step(tmp_path):
     assert (run.calls("aten::relu"), run.calls("aten::tanh")) == (18, 3)
 
 
+# These calls come before the program shows itself to be a server, and outweigh all later ones.
+SLOW_AT_FIRST = "model.register_forward_pre_hook(lambda *_: time.sleep(0.5 if len(results) < 2 else 0))"
 SERVER = """
     import threading
     class Waiting(nn.Module):
@@ -69,7 +71,7 @@ SERVER = """
 
 @pytest.mark.parametrize(
     ("at_once", "first", "compiling"),
-    [(3, "Waiting()", ""), (1, "nn.Identity()", "model = torch.compile(model, backend='eager')")],
+    [(3, "Waiting()", ""), (1, "nn.Identity()", f"model = torch.compile(model, backend='eager'); {SLOW_AT_FIRST}")],
     ids=["at once", "compiled"],
 )
 def test_a_thread_per_request_gives_calls_and_their_operators(tmp_path, at_once, first, compiling):

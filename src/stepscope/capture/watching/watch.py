@@ -385,7 +385,8 @@ class Watch:
             if not (mode & _GRAD and self.detector.trains):
                 self._generation.model_called(args, kwargs)
             seen, self._batch_seen = self._batch_seen, False
-            return id(args[0]), mode, batches.given_batch_size(args, kwargs, seen)
+            # A compiled module has one key, whether its call is heard through the module or through Dynamo.
+            return id(program.compiled_region_of(args[0])), mode, batches.given_batch_size(args, kwargs, seen)
         if call is OPTIMIZER:
             return id(entry_points.optimizer_among(args, kwargs)), 0, -1
         return id(batches.dataset_of(args[0])), 0, -1
