@@ -1,20 +1,137 @@
-"""Makes the reference pages from the declarations in the source: PYTHONPATH=tests python tests/reference.py"""
+"""Writes the reference pages from the source's declarations: PYTHONPATH=tests python tests/reference.py"""
 
-_RESULTS = {
-    "summary": "diagnose.summary.Summary",
-    "steps": "analyses.steps.StepsResult",
-    "ops": "analyses.operators.OpsResult",
-    "modules": "analyses.modules.ModulesResult",
-    "kernels": "analyses.kernels.KernelsResult",
-    "lines": "analyses.lines.LinesResult",
-    "device": "analyses.device.DeviceResult",
-    "memory": "analyses.memory.usage.MemoryResult",
-    "ranks": "analyses.ranks.comparison.RanksResult",
-    "whatif": "diagnose.whatif.prediction.WhatifResult",
-    "diff": "analyses.diff.comparison.DiffResult",
-    "sql": "analyses.sql.SqlResult",
-    "trigger": "launch.triggering.TriggerResult",
-    "doctor": "doctor.result.DoctorResult",
-    "peaks": "peaks.listing.PeaksResult",
-    "benchmark": "benchmarking.result.BenchmarkData",
+import types
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from results import is_record, keys_of
+from stepscope.analyses.device import DeviceResult
+from stepscope.analyses.diff.comparison import DiffResult
+from stepscope.analyses.kernels import KernelsResult
+from stepscope.analyses.lines import LinesResult
+from stepscope.analyses.memory.usage import MemoryResult, MemoryRow
+from stepscope.analyses.modules import ModulesResult
+from stepscope.analyses.operators import OpsResult
+from stepscope.analyses.ranks.comparison import RanksResult
+from stepscope.analyses.sql import SqlResult
+from stepscope.analyses.steps import StepsResult
+from stepscope.benchmarking.result import BenchmarkData
+from stepscope.contract.results import TableResult
+from stepscope.contract.warnings import DECLARED
+from stepscope.diagnose.summary import Summary
+from stepscope.diagnose.whatif.prediction import WhatifResult
+from stepscope.doctor.result import DoctorResult
+from stepscope.launch.triggering import TriggerResult
+from stepscope.peaks.listing import PeaksResult
+from stepscope.store.schema import OWNER, TABLES
+from support import ROOT
+
+RESULTS = {
+    "summary": Summary,
+    "steps": StepsResult,
+    "ops": OpsResult,
+    "modules": ModulesResult,
+    "kernels": KernelsResult,
+    "lines": LinesResult,
+    "device": DeviceResult,
+    "memory": MemoryResult[MemoryRow],
+    "ranks": RanksResult,
+    "whatif": WhatifResult,
+    "diff": DiffResult,
+    "sql": SqlResult,
+    "trigger": TriggerResult,
+    "doctor": DoctorResult,
+    "peaks": PeaksResult,
+    "benchmark": BenchmarkData,
 }
+_WORDS = {int: "integer", float: "number", str: "text", bool: "boolean", type(None): "null", Any: "any", object: "any"}
+_OF_EVERY_TABLE = {name: key for name, key in keys_of(TableResult).items() if name != "rows"}
+
+
+def records_in(kind):
+    """The TypedDicts that a type is, or that its lists and unions hold."""
+    return [kind] if is_record(kind) else [each for inner in get_args(kind) for each in records_in(inner)]
+
+
+def results_page():
+    sections, described = [], set()
+
+    def describe(heading, kind):
+        keys = {name: key for name, key in keys_of(kind).items() if key != _OF_EVERY_TABLE.get(name)}
+        sections.append(f"{heading}\n\n{(get_origin(kind) or kind).__doc__}\n\n{_keys_table(keys)}")
+        describe_inner(keys)
+
+    def describe_inner(keys):
+        for inner in (each for key in keys.values() for each in records_in(key.type)):
+            if inner not in described:
+                described.add(inner)
+                describe(f"### {inner.__name__}", inner)
+
+    describe_inner(_OF_EVERY_TABLE)
+    for command, kind in RESULTS.items():
+        describe(f"## {command}", kind)
+    introduction = """\
+These are the keys of `--format json`, and of the results in Python. A key that ends in `_ns` is a time in nanoseconds,
+and an unknown value is null. [Commands](commands.md#what-the-figures-mean) explains how the figures are worked out.
+Every result has `warnings`, and one with `rows` has the other keys of this table too."""
+    return "\n".join([f"# Results\n\n{introduction}\n\n{_keys_table(_OF_EVERY_TABLE)}", *sections])
+
+
+def warnings_page():
+    introduction = """\
+A result lists its warnings under `warnings`, and the text shows each as a note. The message has the particulars. In a
+code, `*` stands for the name of a part, a setting or a table.
+
+| Severity | Meaning |
+|---|---|
+| `info` | The figures are right, but could be misread |
+| `doubt` | A figure may be wrong or rough |
+| `loss` | Something is missing from the result |
+| `error` | A part of stepscope did not work |"""
+    rows = [(f"`{code}`", each.severity, each.remedy) for code, each in sorted(DECLARED.items())]
+    return f"# Warnings\n\n{introduction}\n\n{_table(('Code', 'Severity', 'What to do'), rows)}"
+
+
+def tables_page():
+    def listed(columns):
+        return _table(("Column", "Type", "Meaning"), [(f"`{each.name}`", each.type, each.meaning) for each in columns])
+
+    sections = (
+        f"\n## {name}\n\n{table.meaning}\n\n{listed(table.columns[len(OWNER) :])}" for name, table in TABLES.items()
+    )
+    introduction = "`stepscope sql` queries these, and `stepscope export` writes them. Every table begins with:"
+    return f"# Tables\n\n{introduction}\n\n{listed(OWNER)}{''.join(sections)}"
+
+
+def _keys_table(keys):
+    rows = [
+        (f"`{name}`", _in_words(key.type) + ("" if key.is_required else ", if present"), key.meaning)
+        for name, key in keys.items()
+    ]
+    return _table(("Key", "Type", "Meaning"), rows)
+
+
+def _in_words(kind):
+    origin, arguments = get_origin(kind), get_args(kind)
+    if is_record(kind):
+        return f"[{kind.__name__}](#{kind.__name__.lower()})"
+    if origin is Annotated:
+        return _in_words(arguments[0])
+    if origin in (Union, types.UnionType):
+        return " or ".join(map(_in_words, arguments))
+    if origin is Literal:
+        return " or ".join(f"`{each}`" for each in arguments)
+    if origin in (list, tuple):
+        return f"list of {_in_words(arguments[0])}"
+    return f"{_in_words(arguments[1])} by name" if origin is dict else _WORDS[kind]
+
+
+def _table(titles, rows):
+    lines = [f"| {' | '.join(titles)} |", "|---" * len(titles) + "|", *(f"| {' | '.join(row)} |" for row in rows)]
+    return "\n".join(lines) + "\n"
+
+
+PAGES = {"results.md": results_page, "warnings.md": warnings_page, "tables.md": tables_page}
+
+if __name__ == "__main__":
+    for name, page in PAGES.items():
+        (ROOT / "docs" / name).write_text(page())

@@ -11,12 +11,12 @@ from stepscope.capture.windows.policies import (
     Scheduled,
     Triggered,
     TriggerRequest,
-    WindowLimits,
     limit_reached,
 )
 from stepscope.capture.windows.schedules import Turn, cycle
 from stepscope.capture.windows.settings import Trace
 from stepscope.capture.windows.step_detector import Progress, StepBoundary
+from stepscope.contract.layout import WindowLimits
 
 MS = 1_000_000
 DEFAULTS = WindowLimits(start=5, steps=3, events=200_000, seconds=30, memory_steps=1)

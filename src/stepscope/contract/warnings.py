@@ -40,6 +40,8 @@ class Declaration(NamedTuple):
 
 
 class WarningRow(TypedDict):
+    """Something that was dropped, repaired or left in doubt."""
+
     code: Annotated[str, "One of [the warnings](warnings.md)"]
     count: Annotated[int, "How often it happened"]
     message: Annotated[str, "What happened, and what it means for the figures"]

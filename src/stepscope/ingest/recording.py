@@ -346,7 +346,7 @@ class MemoryHistory:
         return self.is_whole and self.source in ("window", "out_of_memory")
 
 
-class Keeper(NamedTuple):
+class KeepingLine(NamedTuple):
     """A line that keeps what a step made, as in the table `keepers`."""
 
     window: int
@@ -376,7 +376,7 @@ class FailedAllocation:
 @dataclass
 class MemoryRecording:
     histories: list[MemoryHistory] = field(default_factory=list)
-    keepers: list[Keeper] = field(default_factory=list)
+    keepers: list[KeepingLine] = field(default_factory=list)
     failure: FailedAllocation | None = None
     # Windows that only followed memory ran more slowly, so their operators and allocations are kept here instead.
     apart: Recording | None = None
@@ -452,7 +452,7 @@ class RunExcerpt(NamedTuple):
     start_ns: int
     end_ns: int
     window: RecordedWindow
-    lender: Recording | None = None  # the run's windows, from which a ring's operators take modules and lines
+    whole_run: Recording | None = None  # the run's windows, from which a ring's operators take modules and lines
 
 
 @dataclass
@@ -484,5 +484,5 @@ class WatchRecording:
     late_samples: Samples = field(default_factory=Samples)  # taken because a step was late; they have no length
     serves: bool = False  # whether its model was called from many threads
     concurrent: Calls = field(default_factory=Calls)  # forward calls that ran beside the one that was followed
-    focus: RunExcerpt | None = None
+    excerpt: RunExcerpt | None = None
     is_whole: bool = True  # False once deriving has cut it down to the excerpt

@@ -9,7 +9,7 @@ Unit = Literal[
 ]  # fmt: skip
 
 
-class PageColumn(NamedTuple):
+class ColumnSpec(NamedTuple):
     """How one key of a table's rows is shown."""
 
     key: str
@@ -21,11 +21,11 @@ class PageColumn(NamedTuple):
 
 
 # Each figure below can be found here by its key, so that the terminal can show the one that `--sort` names.
-FIGURES: dict[str, PageColumn] = {}
+FIGURES: dict[str, ColumnSpec] = {}
 
 
-def _figure(key: str, title: str, unit: Unit, help: str = "", has_bar: bool = False, short: str = "") -> PageColumn:
-    FIGURES[key] = PageColumn(key, title, unit, help, has_bar, short)
+def _figure(key: str, title: str, unit: Unit, help: str = "", has_bar: bool = False, short: str = "") -> ColumnSpec:
+    FIGURES[key] = ColumnSpec(key, title, unit, help, has_bar, short)
     return FIGURES[key]
 
 

@@ -26,11 +26,10 @@ from stepscope.capture.watching.memory_monitor import MemoryMonitor
 from stepscope.capture.watching.serving import Serving
 from stepscope.capture.windows import gpu_tracing
 from stepscope.capture.windows.controller import SWITCHED_OFF, YIELDED, WindowController
-from stepscope.capture.windows.policies import WindowLimits
 from stepscope.capture.windows.step_detector import Progress, StepBoundary, StepDetector, StepSource
 from stepscope.capture.windows.window import ProfilerWindow, is_mid_flight
 from stepscope.contract.criteria import StallRule
-from stepscope.contract.layout import Call, Marker, Mode
+from stepscope.contract.layout import Call, Marker, Mode, WindowLimits
 
 if TYPE_CHECKING:  # it is loaded only on request
     from stepscope.capture.flight.recorder import FlightRecorder

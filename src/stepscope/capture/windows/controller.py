@@ -15,12 +15,13 @@ from stepscope.capture.process.signals import get_ident, gettrace, shielded
 from stepscope.capture.torch_internals import cuda, features, graph_captures, kineto, profiler
 from stepscope.capture.torch_internals.program import is_in_backward
 from stepscope.capture.windows import gpu_tracing
-from stepscope.capture.windows.policies import CLOSE_STEPS, Automatic, Policy, Triggered, WindowLimits, limit_reached
+from stepscope.capture.windows.policies import CLOSE_STEPS, Automatic, Policy, Triggered, limit_reached
 from stepscope.capture.windows.schedules import Turn
 from stepscope.capture.windows.settings import can_trace_lines, has_room_for_a_window
 from stepscope.capture.windows.step_detector import Progress, StepBoundary
 from stepscope.capture.windows.triggers import Triggers
 from stepscope.capture.windows.window import ProfilerWindow, is_mid_flight
+from stepscope.contract.layout import WindowLimits
 from stepscope.contract.warnings import PROFILER_YIELDED, WINDOW_WITHHELD
 
 YIELDED = "it runs a profiler of its own"

@@ -6,13 +6,14 @@
 import math
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from stepscope.capture.memory import leaks
 from stepscope.capture.windows.schedules import Turn
 from stepscope.capture.windows.settings import Trace
 from stepscope.capture.windows.step_detector import Progress, StepBoundary
 from stepscope.capture.windows.window import Collectors
+from stepscope.contract.layout import WindowLimits
 
 CLOSE_STEPS = 10  # CUPTI stays attached for a window that is no further off
 
@@ -26,17 +27,6 @@ _MOST_MEMORY_WINDOWS = 6
 _NOTICE_NS = 2_000_000_000  # each rank looks for triggers twice a second, perhaps through a network file system
 _LIMITS = ("events", "time")
 _INTERRUPTIONS = ("pause", "profiler", "memory", "call")
-
-
-class WindowLimits(NamedTuple):
-    """The options of `stepscope run` that concern windows."""
-
-    start: int
-    steps: int
-    events: int
-    seconds: float
-    memory_steps: int = 0
-    kernels: bool = False  # the user wants windows even where they leave a mark on the job
 
 
 class WindowState(Protocol):

@@ -14,7 +14,7 @@ from stepscope.diagnose import assumptions
 from stepscope.diagnose.replay.named_waits import NamedWaits, named_waits
 from stepscope.diagnose.replay.recorded_steps import RecordedSteps
 from stepscope.ingest.derive.device.syncs import sync_kind
-from stepscope.ingest.derive.nesting import thread_slices
+from stepscope.ingest.derive.filters import group_slices
 from stepscope.store.arrays import Array, pick
 
 _FREES = re.compile(r"(?:cuda|hip)Free(?:Host)?")
@@ -63,7 +63,7 @@ def find_dependencies(recorded: RecordedSteps, threads: list[int]) -> Dependenci
     for wait in own_waits:
         issued[wait.work] = called[wait.work]
     gap = start - pick(end, previous, _BEFORE_THE_CAPTURE)
-    streams = [rows for _, rows in thread_slices(work["stream"])]
+    streams = [rows for _, rows in group_slices(work["stream"])]
     for rows in streams:
         # Without a launch it was queued before the capture, or else it is taken to be issued as it starts.
         is_queued = (launch[rows] < 0) & ((gap[rows] < assumptions.PROMPT_NS) | (np.cumsum(launch[rows] >= 0) == 0))

@@ -1,6 +1,7 @@
 """Picks and orders the rows of a recording's columns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -40,3 +41,10 @@ def grouped(keys: Sequence[Array]) -> tuple[Array, Array]:
     is_first = np.ones(len(order), bool)
     is_first[1:] = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
     return order, is_first
+
+
+def group_slices(thread: Array) -> Iterator[tuple[int, slice]]:
+    """Yield each value of a sorted column, such as one of threads, with the slice of rows that have it."""
+    if len(thread):
+        for first, stop in pairwise([0, *(np.flatnonzero(np.diff(thread)) + 1).tolist(), len(thread)]):
+            yield int(thread[first]), slice(first, stop)

@@ -6,11 +6,11 @@ siblings. This is torch's rule too, which `nest_measured` eases for times that w
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
 from stepscope.contract.errors import StepscopeError
+from stepscope.ingest.derive.filters import group_slices
 from stepscope.ingest.recording import Spans
 from stepscope.store.arrays import Array, pick, sum_by
 
@@ -31,8 +31,8 @@ class Track:
     def at(self, thread: Array, time: Array) -> Array:
         """Return the value at each of the given times, which must be sorted by thread."""
         values = np.full(len(time), -1, np.int32)
-        own = dict(thread_slices(self.thread))
-        for number, rows in thread_slices(thread):
+        own = dict(group_slices(self.thread))
+        for number, rows in group_slices(thread):
             if changes := own.get(number):
                 latest = np.searchsorted(self.time[changes], time[rows], side="right") - 1
                 values[rows] = pick(self.value[changes], latest)
@@ -92,7 +92,7 @@ class Tree:
         lasting = np.flatnonzero(spans.end > spans.start).astype(np.int32)
         threads = spans.thread[lasting]
         track = Track(threads.repeat(2), np.empty(2 * len(lasting), np.int64), np.empty(2 * len(lasting), np.int32))
-        for _, rows in thread_slices(threads):
+        for _, rows in group_slices(threads):
             # At one instant, inner spans close before outer ones, and all close before any opens.
             opening, closing = lasting[rows], lasting[rows][::-1]
             time, value = (column[2 * rows.start : 2 * rows.stop] for column in (track.time, track.value))
@@ -165,20 +165,13 @@ def repeats(tree: Tree) -> Array:
     return np.where(repeated, tree.nearest(~repeated), np.int32(-1))
 
 
-def thread_slices(thread: Array) -> Iterator[tuple[int, slice]]:
-    """Yield each value of a sorted column, such as one of threads, with the slice of rows that have it."""
-    if len(thread):
-        for first, stop in pairwise([0, *(np.flatnonzero(np.diff(thread)) + 1).tolist(), len(thread)]):
-            yield int(thread[first]), slice(first, stop)
-
-
 def _parents(spans: Spans) -> Array:
     """Each span first tries the one before it as its parent.
 
     A candidate that ends too early is swapped for its own candidate, since everything skipped ends earlier still.
     """
     parent = np.empty(len(spans), np.int32)
-    for _, rows in thread_slices(spans.thread):
+    for _, rows in group_slices(spans.thread):
         start, end = spans.start[rows], spans.end[rows]
         needed_end = np.maximum(end, start + 1)
         candidate = np.arange(-1, len(start) - 1, dtype=np.int32)

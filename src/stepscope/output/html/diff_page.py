@@ -8,7 +8,7 @@ from pathlib import Path
 from stepscope.analyses.diff.comparison import SIDES, DiffResult, NamedRun, SideName, limit_rows
 from stepscope.analyses.diff.parts import PartTable
 from stepscope.diagnose.summary import Summary
-from stepscope.output.columns import PageColumn
+from stepscope.output.columns import ColumnSpec
 from stepscope.output.document import warnings_text
 from stepscope.output.exports.results import map_strings
 from stepscope.output.html.finding_cards import finding_cards
@@ -23,17 +23,17 @@ from stepscope.store.database import Row
 from stepscope.store.schema import PHASES
 
 _OF_A_PART = (
-    PageColumn("before_ns", "Before", "ns"),
-    PageColumn("after_ns", "After", "ns"),
-    PageColumn("change_ns", "Change", "+ns", has_bar=True),
-    PageColumn("stands_out", "Stands out", "yes", "It moved against the rest of its table, which drift does not do"),
-    PageColumn("calls", "Calls", "text"),
+    ColumnSpec("before_ns", "Before", "ns"),
+    ColumnSpec("after_ns", "After", "ns"),
+    ColumnSpec("change_ns", "Change", "+ns", has_bar=True),
+    ColumnSpec("stands_out", "Stands out", "yes", "It moved against the rest of its table, which drift does not do"),
+    ColumnSpec("calls", "Calls", "text"),
 )
 _MEMORY = (
-    PageColumn("name", "Memory", "text"),
-    PageColumn("before_bytes", "Before", "bytes"),
-    PageColumn("after_bytes", "After", "bytes"),
-    PageColumn("change_bytes", "Change", "+bytes", has_bar=True),
+    ColumnSpec("name", "Memory", "text"),
+    ColumnSpec("before_bytes", "Before", "bytes"),
+    ColumnSpec("after_bytes", "After", "bytes"),
+    ColumnSpec("change_bytes", "Change", "+bytes", has_bar=True),
 )
 
 _PLAIN_ROWS = 10
@@ -108,5 +108,5 @@ def _parts(result: DiffResult, key: PartTable, title: str, budget: Budget) -> Ro
         }
         for row in result[key]
     ]
-    label = PageColumn("label", title, "phase" if key == "phases" else "code")
+    label = ColumnSpec("label", title, "phase" if key == "phases" else "code")
     return {"title": title, "table": table(rows, (label, *_OF_A_PART), budget.rows)}

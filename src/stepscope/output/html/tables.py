@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
 from stepscope.contract.units import location
-from stepscope.output.columns import PageColumn
+from stepscope.output.columns import ColumnSpec
 
-LINE = PageColumn("place", "Line", "place", "The innermost line of your own code")
-PHASE = PageColumn("phase", "Phase", "phase")
+LINE = ColumnSpec("place", "Line", "place", "The innermost line of your own code")
+PHASE = ColumnSpec("phase", "Phase", "phase")
 
 _INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|lib/python[\d.]+)/")
 
@@ -22,7 +22,7 @@ class PageTable(TypedDict):
     depths: NotRequired[list[int]]
 
 
-def table(rows: Sequence[Mapping[str, Any]], columns: Sequence[PageColumn], most: int) -> PageTable:
+def table(rows: Sequence[Mapping[str, Any]], columns: Sequence[ColumnSpec], most: int) -> PageTable:
     """Keep the first `most` rows, and the columns in which they have anything. `file` and `line` give a `place`."""
     kept = [{"place": place(row.get("file"), row.get("line")), **row} for row in rows[:most]]
     shown = [column for column in columns if any(_is_something(row.get(column.key), column) for row in kept)]
@@ -43,7 +43,7 @@ def place(file: str | None, line: int | None) -> str | None:
     return _INSTALLED.sub("", location(file, line or 0, None)).removesuffix(":0")
 
 
-def _is_something(value: object, column: PageColumn) -> bool:
+def _is_something(value: object, column: ColumnSpec) -> bool:
     return bool(value) if column.unit == "ns" else value not in (None, "")
 
 

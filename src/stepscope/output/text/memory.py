@@ -32,11 +32,11 @@ _SHOWN_AT_FAILURE = 5
 
 
 def memory_text(result: MemoryResult[Any]) -> Document:
-    yield from overview_text(result)
-    yield from table_text(result, columns(result))
+    yield from _overview_text(result)
+    yield from table_text(result, _columns(result))
 
 
-def overview_text(result: MemoryResult[Any]) -> Document:
+def _overview_text(result: MemoryResult[Any]) -> Document:
     yield from trouble_text(result)
     if result["peak_bytes"] is None:
         return
@@ -49,7 +49,7 @@ def overview_text(result: MemoryResult[Any]) -> Document:
     yield BLANK
 
 
-def columns(result: MemoryResult[Any]) -> list[TextColumn]:
+def _columns(result: MemoryResult[Any]) -> list[TextColumn]:
     layouts: dict[str, Callable[[list[Any]], list[TextColumn]]] = {
         "owner": _owner_columns,
         "category": _category_columns,

@@ -15,19 +15,19 @@ _STUCK_NS = 2_000_000_000
 
 
 def ranks_text(result: RanksResult) -> Document:
-    yield from verdict_text(result)
-    yield from table_text(result, columns(result))
-    yield from collectives_text(result)
+    yield from _verdict_text(result)
+    yield from table_text(result, _columns(result))
+    yield from _collectives_text(result)
 
 
-def verdict_text(result: RanksResult) -> Document:
+def _verdict_text(result: RanksResult) -> Document:
     yield from places_text(result["last_places"])
     if verdict := verdict_sentence(result):
         yield Paragraph(verdict, "bold")
         yield BLANK
 
 
-def columns(result: RanksResult) -> list[TextColumn]:
+def _columns(result: RanksResult) -> list[TextColumn]:
     rows = result["rows"]
     table = [TextColumn("Rank", [str(row["rank"]) for row in rows])]
     times = {
@@ -47,7 +47,7 @@ def columns(result: RanksResult) -> list[TextColumn]:
     return table
 
 
-def collectives_text(result: RanksResult) -> Document:
+def _collectives_text(result: RanksResult) -> Document:
     if not (rows := result["collectives"][:_MOST_COLLECTIVES]):
         return
     yield BLANK

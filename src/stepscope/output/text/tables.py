@@ -36,7 +36,7 @@ from stepscope.output.columns import (
     TIME,
     TOTAL_CPU,
     TOTAL_DEVICE,
-    PageColumn,
+    ColumnSpec,
     Unit,
     shapes_text,
 )
@@ -255,7 +255,7 @@ def _column_per_device(rows: list[DeviceRow]) -> list[TextColumn]:
 
 
 def _figures(
-    rows: _Rows, sorted_by: str | None, required: Iterable[PageColumn], optional: Iterable[PageColumn] = ()
+    rows: _Rows, sorted_by: str | None, required: Iterable[ColumnSpec], optional: Iterable[ColumnSpec] = ()
 ) -> list[TextColumn]:
     """Make a column of each figure that has any value. The `optional` ones are left out where there is no room.
 
@@ -276,7 +276,7 @@ def _figures(
     ]
 
 
-def _has(rows: _Rows, figure: PageColumn) -> bool:
+def _has(rows: _Rows, figure: ColumnSpec) -> bool:
     return any(row.get(figure.key) is not None for row in rows)
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepscope.ingest.derive.filters import name_starts_with, named
-from stepscope.ingest.derive.nesting import Tree, thread_slices
+from stepscope.ingest.derive.filters import group_slices, name_starts_with, named
+from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import EVALUATES_A_NODE, EventKind, Events, Recording
 from stepscope.store.arrays import Array, distinct, find, pick, where_value
 
@@ -79,7 +79,7 @@ def graph_use(recording: Recording, backward: BackwardLinks) -> Array:
         use = pick(use, backward.node)
     forward = numbered[backward.node[numbered] < 0]
     ran = np.append(distinct(events.sequence[nodes]), -1)
-    for _, rows in thread_slices(events.thread[forward]):
+    for _, rows in group_slices(events.thread[forward]):
         # The number goes up only after an operator that made a node.
         made = forward[rows][:-1][np.diff(events.sequence[forward[rows]]) > 0]
         number = events.sequence[made]
@@ -100,7 +100,7 @@ def _creators(recording: Recording, nodes: Array, is_node: Array) -> Array:
     """
     events = recording.events
     best = np.full(len(nodes), -1, np.int32)
-    for _, rows in thread_slices(events.thread):
+    for _, rows in group_slices(events.thread):
         is_forward = (events.sequence[rows] >= 0) & (events.forward_thread[rows] <= 0) & ~is_node[rows]
         # Operators that create no node carry the next number too, so the last to carry it is the creator.
         found = find(events.sequence, rows.start + np.flatnonzero(is_forward)[::-1], events.sequence[nodes])

@@ -13,8 +13,7 @@ from stepscope.costs.model import Family
 from stepscope.ingest.derive.attribution.host_events import HostEvents
 from stepscope.ingest.derive.cuda_graphs.captured import CapturedGraph
 from stepscope.ingest.derive.device.launches import Launches
-from stepscope.ingest.derive.filters import named
-from stepscope.ingest.derive.nesting import thread_slices
+from stepscope.ingest.derive.filters import group_slices, named
 from stepscope.ingest.derive.steps.inference_servers import served_batch
 from stepscope.ingest.recording import DeviceKind
 from stepscope.store.arrays import Array, find, per_used_value, pick, where_value
@@ -65,7 +64,7 @@ def match_replays(
     kind = np.where(work.kind == DeviceKind.KERNEL, per_used_value(names, work.code, _kind_in_disguise, -1), work.kind)
     outcomes: dict[object, Match | str] = {}
     left: Counter[str] = Counter()
-    for call, among in thread_slices(launches.call[rows]):
+    for call, among in group_slices(launches.call[rows]):
         own = rows[among]
         batch = served_batch(names[label[call]]) if label[call] >= 0 else None
         size, is_ordered = batch.size if batch else None, bool(work.node[own].all() or not np.ptp(work.stream[own]))

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.contract.warnings import IMPOSSIBLE_DURATIONS, UNSUPPORTED_DEVICE
-from stepscope.ingest.derive.filters import named, rows_by_start
-from stepscope.ingest.derive.nesting import thread_slices
+from stepscope.ingest.derive.filters import group_slices, named, rows_by_start
 from stepscope.ingest.recording import DeviceKind, EventKind, Recording
 from stepscope.store.arrays import Array, pick, where_value
 from stepscope.store.intervals import Intervals, covered, reached_before, times_of, union
@@ -70,7 +69,7 @@ def idle_causes(recording: Recording, launch_calls: Array) -> Idle:
     """
     work = recording.device_events
     gap_start = work.start.copy()
-    for _, rows in thread_slices(work.device):
+    for _, rows in group_slices(work.device):
         on_device = Intervals(work.start[rows], work.end[rows])
         gap_start[rows] = np.minimum(reached_before(on_device), on_device.start)
     if recording.watch:  # What the device did between two windows is unknown.

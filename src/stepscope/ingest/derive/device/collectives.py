@@ -11,8 +11,8 @@ import numpy as np
 from stepscope.costs import dtypes
 from stepscope.ingest.derive.device.activity import COMMUNICATES, COMPUTES, roles
 from stepscope.ingest.derive.device.launches import Launches
-from stepscope.ingest.derive.filters import named, rows_by_start, sorted_by_start
-from stepscope.ingest.derive.nesting import Tree, thread_slices
+from stepscope.ingest.derive.filters import group_slices, named, rows_by_start, sorted_by_start
+from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import EventKind, Inputs, Recording, Spans, joined
 from stepscope.store.arrays import Array, column_of, find, pick
 from stepscope.store.intervals import Intervals, covered, holding, reached_before, times_of, union
@@ -73,7 +73,7 @@ def _on_devices(recording: Recording, tree: Tree, launches: Launches, infos: lis
     )
     info = _describe(recording, infos, own.code, label, np.where(of_kernel >= 0, of_kernel, of_operator))
     counted, exposed, blocking = np.zeros((3, len(rows)), np.int64)
-    for device, same in thread_slices(own.device):
+    for device, same in group_slices(own.device):
         gaps = _gaps(work.take((work.device == device) & (role == COMPUTES)))
         parts = _counted_parts(own.take(same))
         counted[same] = parts.end - parts.start

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.contract.warnings import KERNEL_BEFORE_LAUNCH, KERNELS_WITHOUT_LAUNCH, LAUNCHES_WITHOUT_KERNEL
-from stepscope.ingest.derive.filters import named
-from stepscope.ingest.derive.nesting import Tree, thread_slices
+from stepscope.ingest.derive.filters import group_slices, named
+from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import DeviceEvents, EventKind, Events, Recording
 from stepscope.store.arrays import Array, distinct, find, pick
 from stepscope.store.intervals import Intervals, containing
@@ -98,7 +98,7 @@ def _issue_times(recording: Recording, origin: Array) -> Array:
         return np.where(is_known, issued, work.start)
     streams, zero = stream_ids(work), work.start.min()
     order = np.lexsort((work.start, streams))
-    for _, part in thread_slices(streams[order]):
+    for _, part in group_slices(streams[order]):
         rows = order[part]
         known, unknown = np.flatnonzero(is_known[rows]), np.flatnonzero(~is_known[rows])
         issued[rows[unknown]] = work.start[rows[unknown]]

@@ -39,13 +39,13 @@ def find_run_steps(recording: Recording, watch: WatchRecording) -> RunSteps:
     ready = watch.torch_ready_ns or recording.process.start_ns
     steps = served_calls(watch) or split_generation(find_steps(recording, watch.calls, ready), watch)
     steps, calls = _unpaused_steps(recording, watch, steps), watch.calls
-    if not watch.focus:
+    if not watch.excerpt:
         return RunSteps(steps)
     whole = replace(recording, notices=[])
     stalls = stall_columns(whole, TimedSteps(whole, run_timeline(whole, watch, steps)), watch.samples, None)
     steps = _cut_to_excerpt(recording, watch, steps)
-    if watch.focus.lender:
-        copy_modules_and_lines(recording, watch.focus.lender, calls)
+    if watch.excerpt.whole_run:
+        copy_modules_and_lines(recording, watch.excerpt.whole_run, calls)
     return RunSteps(steps, stalls)
 
 
@@ -90,9 +90,9 @@ def _unpaused_steps(recording: Recording, watch: WatchRecording, steps: StepInte
 
 
 def _cut_to_excerpt(recording: Recording, watch: WatchRecording, steps: StepIntervals) -> StepIntervals:
-    assert watch.focus and recording.process.end_ns
-    start, end = watch.focus.start_ns, min(watch.focus.end_ns, recording.process.end_ns)
-    watch.windows, watch.is_whole = [watch.focus.window], False
+    assert watch.excerpt and recording.process.end_ns
+    start, end = watch.excerpt.start_ns, min(watch.excerpt.end_ns, recording.process.end_ns)
+    watch.windows, watch.is_whole = [watch.excerpt.window], False
     watch.concurrent = watch.concurrent.take(slice(0))
     steps = steps.take((steps.start >= start - _SLACK_NS) & (steps.end <= end + _SLACK_NS))
     if steps:

@@ -34,7 +34,7 @@ def stall_columns(recording: Recording, steps: TimedSteps, samples: Samples, hos
     stalls = list(found)
     is_ordinary[stalls] = False
     unended = [each for each in watch.rings if each.is_ongoing] if watch else []
-    if watch and (excerpt := watch.focus):
+    if watch and (excerpt := watch.excerpt):
         stalls = [row for row in stalls if excerpt.start_ns <= intervals.start[row] < excerpt.end_ns]
         unended = [each for each in unended if excerpt.start_ns <= each.start_ns < excerpt.end_ns]
     message = f"Only the {_MOST_STALLS:,} longest stalls are listed."

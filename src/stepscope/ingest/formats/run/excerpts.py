@@ -49,7 +49,7 @@ def read_triggered(number: int, folder: Path, progress: Progress | None) -> Iter
     if window is None or window.end_ns is None:
         raise StepscopeError(f"{folder}: it has no saved window of trigger {number}")
     before = max(_BEFORE_A_TRIGGER_NS, _WINDOWS_BEFORE * (window.end_ns - window.start_ns))
-    watch.focus = RunExcerpt(
+    watch.excerpt = RunExcerpt(
         max(window.start_ns - before, _last_end(watch.windows, window.start_ns)), window.end_ns, window
     )
     yield recording
@@ -62,7 +62,7 @@ def _with_its_watch(folder: Path, file: Path, step: tuple[int, int] | None, prog
     ring = next((saved.ring for saved in watch.rings if saved.ring.name == file.name), None) or RingFile(file)
     start_ns, end_ns = step or (ring.since_ns, ring.until_ns)
     window = RecordedWindow(0, max(start_ns, ring.since_ns), end_ns, "stall", "saved", "Flight recorder")
-    watch.focus = RunExcerpt(start_ns, end_ns, window, whole_run)
+    watch.excerpt = RunExcerpt(start_ns, end_ns, window, whole_run)
     recording = replace(
         whole_run.sharing_pools(),
         process=replace(whole_run.process, tool="ring"),

@@ -16,7 +16,7 @@ from stepscope.ingest.formats.run.records import Bytes, Id, ModuleName, Number, 
 from stepscope.ingest.recording import (
     HOST,
     FailedAllocation,
-    Keeper,
+    KeepingLine,
     MemoryHistory,
     Module,
     RecordedWindow,
@@ -59,7 +59,9 @@ def add_memory_window(recording: Recording, folder: Path, window: RecordedWindow
         census = _add_census(recording, history, folder / layout.window_memory(window.window))
         history.last_step_ns = census.last_step_ns if census.last_step_ns >= 0 else None
         memory.keepers += [
-            Keeper(window.window, each.holder, each.bytes, each.on_gpu, each.has_graph, _site(recording, each.site))
+            KeepingLine(
+                window.window, each.holder, each.bytes, each.on_gpu, each.has_graph, _site(recording, each.site)
+            )
             for each in census.keepers
         ]
         if (snapshot := folder / layout.window_snapshot(window.window)).exists():

@@ -2,7 +2,7 @@
 
 from stepscope.analyses.kernels import KernelRow
 from stepscope.contract.warnings import Topic
-from stepscope.output.columns import CALLS, MEAN, RATES, SHARE, TENSOR_CORES, TIME, PageColumn
+from stepscope.output.columns import CALLS, MEAN, RATES, SHARE, TENSOR_CORES, TIME, ColumnSpec
 from stepscope.output.html.tables import table
 from stepscope.output.html.view import Absent, Budget, Subject, View
 
@@ -11,17 +11,17 @@ _ABOUT_RATES = (
     "such as Winograd's, can pass the peak."
 )
 _COLUMNS = (
-    PageColumn("short_name", "Kernel", "code"),
+    ColumnSpec("short_name", "Kernel", "code"),
     TIME,
-    PageColumn("called_by", "Operator", "code"),
+    ColumnSpec("called_by", "Operator", "code"),
     CALLS,
     SHARE._replace(help="Of all kernels' time"),
     MEAN,
     TENSOR_CORES,
     *RATES,
-    PageColumn("name", "Full name", "detail"),
-    PageColumn("place", "Line", "detail"),
-    PageColumn("path", "Module", "detail"),
+    ColumnSpec("name", "Full name", "detail"),
+    ColumnSpec("place", "Line", "detail"),
+    ColumnSpec("path", "Module", "detail"),
 )
 
 

@@ -4,20 +4,20 @@ from stepscope.analyses.memory.history import OwnerRow, TimelinePoint, levels_by
 from stepscope.analyses.memory.leaks import readings
 from stepscope.analyses.memory.usage import MemoryOverview, MemoryResult, memory_usage
 from stepscope.contract.warnings import Topic
-from stepscope.output.columns import PageColumn
+from stepscope.output.columns import ColumnSpec
 from stepscope.output.html.tables import LINE, table
 from stepscope.output.html.view import Absent, Budget, Subject, View, as_notes
 from stepscope.output.text.memory import allocator_sentences, headline, module_of, trouble_sentences
 from stepscope.store.database import Row
 
 _OWNERS = (
-    PageColumn("category", "Category", "category"),
-    PageColumn("bytes", "Alive", "bytes", has_bar=True),
-    PageColumn("share", "Share", "share"),
-    PageColumn("blocks", "Blocks", "count"),
-    PageColumn("owner", "Module", "module"),
+    ColumnSpec("category", "Category", "category"),
+    ColumnSpec("bytes", "Alive", "bytes", has_bar=True),
+    ColumnSpec("share", "Share", "share"),
+    ColumnSpec("blocks", "Blocks", "count"),
+    ColumnSpec("owner", "Module", "module"),
     LINE,
-    PageColumn("largest", "Largest block", "code", "What holds it, or the operator that made it"),
+    ColumnSpec("largest", "Largest block", "code", "What holds it, or the operator that made it"),
 )
 _MEASURES = {"resident": "The process", "device_allocated": "GPU, allocated", "device_reserved": "GPU, reserved"}
 _MOST_READINGS = 500

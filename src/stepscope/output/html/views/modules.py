@@ -15,15 +15,15 @@ from stepscope.output.columns import (
     FLOPS,
     FORWARD_CPU,
     FORWARD_DEVICE,
-    PageColumn,
+    ColumnSpec,
 )
 from stepscope.output.html.tables import table
 from stepscope.output.html.view import Absent, Budget, Subject, View, as_notes
 
 _COLUMNS = (
-    PageColumn("name", "Module", "code"),
-    PageColumn("full_name", "Path", "hidden"),
-    PageColumn("type", "Class", "text"),
+    ColumnSpec("name", "Module", "code"),
+    ColumnSpec("full_name", "Path", "hidden"),
+    ColumnSpec("type", "Class", "text"),
     CALLS,
     FORWARD_DEVICE,
     BACKWARD_DEVICE,
@@ -31,10 +31,10 @@ _COLUMNS = (
     BACKWARD_CPU,
     FLOPS,
     EFFICIENCY,
-    PageColumn(
+    ColumnSpec(
         "at_peak_bytes", "Held at the peak", "bytes", "Its weights, gradients, state and activations alive then"
     ),
-    PageColumn("peak_bytes", "Rise in a call", "bytes", "The most that one call raised live memory"),
+    ColumnSpec("peak_bytes", "Rise in a call", "bytes", "The most that one call raised live memory"),
 )
 
 

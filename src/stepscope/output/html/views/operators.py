@@ -12,14 +12,14 @@ from stepscope.output.columns import (
     SELF_DEVICE,
     TOTAL_CPU,
     TOTAL_DEVICE,
-    PageColumn,
+    ColumnSpec,
     shapes_text,
 )
 from stepscope.output.html.tables import LINE, PHASE, place, table
 from stepscope.output.html.view import Absent, Budget, Subject, View, as_notes
 
-_NAME = PageColumn("name", "Operator", "code")
-_SHAPES = PageColumn("shapes", "Input shapes", "code")
+_NAME = ColumnSpec("name", "Operator", "code")
+_SHAPES = ColumnSpec("shapes", "Input shapes", "code")
 
 
 def view(subject: Subject, budget: Budget) -> View:

@@ -10,7 +10,7 @@ from stepscope.analyses.common.scope import EVERYTHING
 from stepscope.analyses.common.stacks import StackFrame
 from stepscope.analyses.lines import lines
 from stepscope.contract.warnings import Topic
-from stepscope.output.columns import SHARE, PageColumn
+from stepscope.output.columns import SHARE, ColumnSpec
 from stepscope.output.html.tables import LINE, place, table
 from stepscope.output.html.view import Absent, Budget, Subject, View, as_notes
 
@@ -18,13 +18,13 @@ _ABOUT_GRAPHS = "Width is time, and each box was called by the one above it."
 _NO_GRAPH = "No Python stacks were timed in these steps, so there is no flame graph. `stepscope run` samples them."
 _COLUMNS = (
     LINE,
-    PageColumn("function", "Function", "code"),
-    PageColumn("time_ns", "Time", "ns", "Backward counts for the line of its forward", has_bar=True),
+    ColumnSpec("function", "Function", "code"),
+    ColumnSpec("time_ns", "Time", "ns", "Backward counts for the line of its forward", has_bar=True),
     SHARE,
-    PageColumn("per_step_ns", "Per step", "ns", "In a mean step of the kind that the overview quotes"),
-    PageColumn("backward_ns", "In backward", "ns"),
-    PageColumn("device_ns", "GPU", "ns", "Of the recorded steps only"),
-    PageColumn("worker_ns", "In workers", "ns", "Sampled in DataLoader workers, beside the step"),
+    ColumnSpec("per_step_ns", "Per step", "ns", "In a mean step of the kind that the overview quotes"),
+    ColumnSpec("backward_ns", "In backward", "ns"),
+    ColumnSpec("device_ns", "GPU", "ns", "Of the recorded steps only"),
+    ColumnSpec("worker_ns", "In workers", "ns", "Sampled in DataLoader workers, beside the step"),
 )
 
 

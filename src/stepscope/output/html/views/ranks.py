@@ -3,7 +3,7 @@
 import math
 
 from stepscope.analyses.ranks.comparison import RankRow
-from stepscope.output.columns import PageColumn
+from stepscope.output.columns import ColumnSpec
 from stepscope.output.html.tables import LINE, PHASE, table
 from stepscope.output.html.view import Absent, Budget, Subject, View
 from stepscope.output.text.ranks import communication_sentence, verdict_sentence
@@ -11,33 +11,33 @@ from stepscope.store.database import Row
 
 _MOST_BARS = 128
 _RANK_COLUMNS = (
-    PageColumn("rank", "Rank", "count"),
-    PageColumn("step_ns", "Step", "ns", "The median"),
-    PageColumn(
+    ColumnSpec("rank", "Rank", "count"),
+    ColumnSpec("step_ns", "Step", "ns", "The median"),
+    ColumnSpec(
         "late_ns", "Late by", "+ns", "How much longer than a typical rank it keeps the others waiting, in a step"
     ),
-    PageColumn("wait_ns", "Waiting", "ns", "In collectives, until the last rank joins them", has_bar=True),
-    PageColumn("transfer_ns", "Transfer", "ns", "In collectives, once all ranks have joined"),
-    PageColumn("exposed_ns", "Exposed", "ns", "Waiting and transfer in which it computes nothing", has_bar=True),
-    PageColumn("overlapped_ns", "Hidden", "ns", "Waiting and transfer behind computation"),
-    PageColumn("last_share", "Joins last", "share", "Of its collectives"),
-    PageColumn("clock_offset_ns", "Clock", "+ns", "How far its clock is ahead of the first rank's"),
+    ColumnSpec("wait_ns", "Waiting", "ns", "In collectives, until the last rank joins them", has_bar=True),
+    ColumnSpec("transfer_ns", "Transfer", "ns", "In collectives, once all ranks have joined"),
+    ColumnSpec("exposed_ns", "Exposed", "ns", "Waiting and transfer in which it computes nothing", has_bar=True),
+    ColumnSpec("overlapped_ns", "Hidden", "ns", "Waiting and transfer behind computation"),
+    ColumnSpec("last_share", "Joins last", "share", "Of its collectives"),
+    ColumnSpec("clock_offset_ns", "Clock", "+ns", "How far its clock is ahead of the first rank's"),
 )
 _COLLECTIVE_COLUMNS = (
-    PageColumn("name", "Collective", "code"),
+    ColumnSpec("name", "Collective", "code"),
     PHASE,
     LINE,
-    PageColumn("bytes", "Size", "bytes", "The larger of its input and its output"),
-    PageColumn("group_size", "Ranks", "count"),
-    PageColumn("calls", "Calls", "ratio", "Per rank and step"),
-    PageColumn("exposed_ns", "Exposed", "ns", has_bar=True),
-    PageColumn("wait_ns", "Waiting", "ns"),
-    PageColumn("transfer_call_ns", "One transfer", "ns", "The median"),
-    PageColumn("bandwidth", "Bytes/s", "bytes/s", "Its size over its transfer time"),
-    PageColumn(
+    ColumnSpec("bytes", "Size", "bytes", "The larger of its input and its output"),
+    ColumnSpec("group_size", "Ranks", "count"),
+    ColumnSpec("calls", "Calls", "ratio", "Per rank and step"),
+    ColumnSpec("exposed_ns", "Exposed", "ns", has_bar=True),
+    ColumnSpec("wait_ns", "Waiting", "ns"),
+    ColumnSpec("transfer_call_ns", "One transfer", "ns", "The median"),
+    ColumnSpec("bandwidth", "Bytes/s", "bytes/s", "Its size over its transfer time"),
+    ColumnSpec(
         "bus_bandwidth", "Bus bytes/s", "bytes/s", "What each link carries, to compare with the hardware's figure"
     ),
-    PageColumn("includes_waiting", "With waits", "yes", "Not all of its ranks are here, so its speed is a lower bound"),
+    ColumnSpec("includes_waiting", "With waits", "yes", "Not all of its ranks are here, so its speed is a lower bound"),
 )
 
 

@@ -6,22 +6,22 @@ from stepscope.analyses.common.provenance import is_foreign_to_torch
 from stepscope.analyses.common.roofline import work_totals
 from stepscope.analyses.operators import RooflinePoint, roofline_points
 from stepscope.contract.warnings import Topic
-from stepscope.output.columns import BOUND, EFFICIENCY, FLOP_RATE, LOST, TIME, PageColumn, shapes_text
+from stepscope.output.columns import BOUND, EFFICIENCY, FLOP_RATE, LOST, TIME, ColumnSpec, shapes_text
 from stepscope.output.html.tables import LINE, PHASE, place, table
 from stepscope.output.html.view import Absent, Budget, Subject, View
 
 _MOST_POINTS = 400
 _NO_WORK = "It needs operators with their shapes, which `stepscope run` records in its window."
 _COLUMNS = (
-    PageColumn("name", "Operator", "code"),
+    ColumnSpec("name", "Operator", "code"),
     TIME,
-    PageColumn("shapes", "Input shapes", "code"),
+    ColumnSpec("shapes", "Input shapes", "code"),
     LINE,
     PHASE,
-    PageColumn(
+    ColumnSpec(
         "precision", "Roof", "text", "The type that it computes in: outside matrix units, narrow types use fp32"
     ),
-    PageColumn("intensity", "FLOP/byte", "flops"),
+    ColumnSpec("intensity", "FLOP/byte", "flops"),
     FLOP_RATE,
     BOUND,
     EFFICIENCY,

@@ -4,19 +4,19 @@ from stepscope.analyses.steps import StepSeries, no_steps
 from stepscope.contract.criteria import FEWEST_NEIGHBOURS, StallRule
 from stepscope.contract.warnings import Topic
 from stepscope.diagnose.summary import Summary
-from stepscope.output.columns import TIME, PageColumn
+from stepscope.output.columns import TIME, ColumnSpec
 from stepscope.output.html.tables import LINE, table
 from stepscope.output.html.view import Absent, Budget, Subject, View
 from stepscope.output.text.summary import rank_count
 
 _HEADROOM = 3
 _STALL_COLUMNS = (
-    PageColumn("step", "Step", "count"),
-    PageColumn("rank", "Rank", "count"),
+    ColumnSpec("step", "Step", "count"),
+    ColumnSpec("rank", "Rank", "count"),
     TIME,
-    PageColumn("ratio", "Of usual", "ratio", "Against the median of the steps around it"),
-    PageColumn("phase", "Grew most", "phase"),
-    PageColumn("cause", "Cause", "text"),
+    ColumnSpec("ratio", "Of usual", "ratio", "Against the median of the steps around it"),
+    ColumnSpec("phase", "Grew most", "phase"),
+    ColumnSpec("cause", "Cause", "text"),
     LINE._replace(help="The line of your code that is furthest above its usual time"),
 )
 
