@@ -1,6 +1,6 @@
 """Columns as NumPy arrays, with look-ups and sums over them. In a column of codes or rows, -1 means none."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import field
 from typing import Any, Generic, TypeVar
 
@@ -49,6 +49,25 @@ def distinct(values: Array) -> Array:
     """Like `np.unique`, whose hashing is over ten times slower on millions of nearly sorted times or ids."""
     ordered = np.sort(values)
     return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
+def grouped(keys: Sequence[Array]) -> tuple[Array, Array]:
+    """Return the stable order that brings rows with equal keys together, and mark where in it each group starts."""
+    order = np.lexsort(keys)
+    is_first = np.ones(len(order), bool)
+    is_first[1:] = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
+    return order, is_first
+
+
+def distinct_rows(keys: Sequence[Array]) -> tuple[Array, Array]:
+    """Return the distinct rows of some columns, sorted by the last column first, and each row's position among them.
+
+    This is many times faster than `np.unique` on an axis.
+    """
+    order, is_first = grouped(keys)
+    position = np.empty(len(order), np.int64)
+    position[order] = np.cumsum(is_first) - 1
+    return np.stack([key[order[is_first]] for key in keys], axis=1), position
 
 
 def sum_by(groups: Array, values: Array, size: int) -> Array:

@@ -1,6 +1,6 @@
 """Picks and orders the rows of a recording's columns."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -33,14 +33,6 @@ def sorted_by_start(intervals: IntervalsT) -> IntervalsT:
 def spans_of(spans: Spans, chosen: Array) -> Spans:
     """Copy the chosen rows, without the further columns that events and annotations have."""
     return Spans(spans.start[chosen], spans.end[chosen], spans.thread[chosen], spans.code[chosen])
-
-
-def grouped(keys: Sequence[Array]) -> tuple[Array, Array]:
-    """Return the stable order that brings rows with equal keys together, and mark where in it each group starts."""
-    order = np.lexsort(keys)
-    is_first = np.ones(len(order), bool)
-    is_first[1:] = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
-    return order, is_first
 
 
 def group_slices(thread: Array) -> Iterator[tuple[int, slice]]:

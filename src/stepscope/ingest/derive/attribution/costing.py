@@ -15,10 +15,10 @@ from stepscope.costs.formulas.free import VIEWS
 from stepscope.costs.kernel_names import element_type
 from stepscope.costs.model import CostedCall, Family, OpCost
 from stepscope.ingest.derive.device.launches import Launches
-from stepscope.ingest.derive.filters import grouped, named
+from stepscope.ingest.derive.filters import named
 from stepscope.ingest.derive.nesting import nest
 from stepscope.ingest.recording import EventKind, Inputs, Recording
-from stepscope.store.arrays import Array, per_used_value, pick, where_value
+from stepscope.store.arrays import Array, distinct_rows, per_used_value, pick, where_value
 
 _FOLLOWING = 8  # A convolution's result is looked for among this many operators from it on.
 _TYPES = ("float16", "bfloat16", "float32", "float64")
@@ -61,7 +61,6 @@ class Costing:
 
     def _cost_by_arguments(self) -> None:
         events, recording = self._events, self._recording
-
         own = user.REGISTERED.keys() | recording.given_costs.keys()
         has_formula = named(recording, lambda name: name in own or self._formula(name)) & self._has_shapes
         if own:  # An annotation need not have arguments.
@@ -117,21 +116,20 @@ class Costing:
 
     def _cost_distinct(self, rows: Array, cost_of: Callable[..., CostedCall | None], *keys: Array) -> None:
         """Call `cost_of` once for each distinct combination of the keys, which have an entry for each of the rows."""
-        order, is_first = grouped(keys)
+        combinations, which = distinct_rows(keys)
         positions = []
-        for combination in zip(*(key[order[is_first]].tolist() for key in keys), strict=True):
+        for combination in combinations.tolist():
             call = cost_of(*combination)
             positions.append(len(self.calls) if call else -1)
             if call:
                 self.calls.append(call)
-        self.index[rows[order]] = np.array(positions, np.int32)[np.cumsum(is_first) - 1]
+        self.index[rows] = np.array(positions, np.int32)[which]
 
 
 def _infer_tensor_info(recording: Recording, launches: Launches | None) -> tuple[list[TensorInfo | None], Array]:
     """Find out about tensors that a capture describes only in part, from kernels' names and from the job's log.
 
-    The result is a list of what was found, and each event's position in it. The list ends with None, for position
-    -1.
+    Return a list of what was found, and each event's position in it. The list ends with None, for position -1.
     """
     events, work = recording.events, recording.device_events
     known = [*(TensorInfo(0, 0, each) for each in _TYPES), *(TensorInfo(*each) for each in recording.tensor_lists)]

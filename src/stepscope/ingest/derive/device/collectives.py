@@ -14,7 +14,7 @@ from stepscope.ingest.derive.device.launches import Launches
 from stepscope.ingest.derive.filters import group_slices, named, rows_by_start, sorted_by_start
 from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import EventKind, Inputs, Recording, Spans, joined
-from stepscope.store.arrays import Array, column_of, find, pick
+from stepscope.store.arrays import Array, column_of, distinct_rows, find, pick
 from stepscope.store.intervals import Intervals, covered, holding, reached_before, times_of, union
 
 _LABEL = re.compile(r"([a-z]ccl|gloo|mpi|ucc):\w|symm_mem::")
@@ -127,8 +127,8 @@ def _describe(recording: Recording, infos: list[CollectiveInfo], code: Array, la
     The trace's own description is trusted most, then torch's label, then the kernel's name.
     """
     names, inputs, messages = list(recording.names), list(recording.inputs), list(recording.messages)
-    sources = np.stack([code, pick(recording.events.code, label), pick(recording.events.inputs, label), message], 1)
-    distinct, positions = np.unique(sources, axis=0, return_inverse=True)
+    sources = code, pick(recording.events.code, label), pick(recording.events.inputs, label), message
+    distinct, positions = distinct_rows(sources)
     first, default_size = len(infos), None if recording.has_subgroups else recording.process.world_size
     for own, labelled, given, described in distinct.tolist():
         stated = messages[described] if described >= 0 else None
@@ -141,7 +141,7 @@ def _describe(recording: Recording, infos: list[CollectiveInfo], code: Array, la
             size = size * group_size if group_size else None
         group = stated.group if stated and stated.group else None
         infos.append(CollectiveInfo(name, group, group_size, size if (size or 0) < 1 << 62 else None))
-    return (first + positions.ravel()).astype(np.int32)
+    return (first + positions).astype(np.int32)
 
 
 def _name(*spellings: str) -> str:

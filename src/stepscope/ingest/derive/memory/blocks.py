@@ -6,10 +6,9 @@ import numpy as np
 
 from stepscope.contract.layout import Category
 from stepscope.contract.warnings import FREES_MISSING, FREES_REPEATED
-from stepscope.ingest.derive.filters import grouped
 from stepscope.ingest.derive.memory.origins import NEVER, Origins, categories, earlier_categories
 from stepscope.ingest.recording import HOST, MemoryHistory, Recording, Storages, joined
-from stepscope.store.arrays import Array, column_of, pick
+from stepscope.store.arrays import Array, column_of, grouped, pick
 
 BEFORE = -1  # the start of a block that is older than the history
 _GPU_BLOCK_BYTES = 512

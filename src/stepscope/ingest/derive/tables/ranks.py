@@ -9,9 +9,9 @@ from stepscope.ingest.derive.attribution.stacks import innermost_sites, user_sta
 from stepscope.ingest.derive.device.collectives import CollectiveInfo, find_collectives
 from stepscope.ingest.derive.device.launches import Launches
 from stepscope.ingest.derive.tables.columns import NamedTables, interval_columns, site_columns, when_columns
-from stepscope.ingest.derive.timeline import BACKWARD, PHASE_NAMES, StepTimeline
+from stepscope.ingest.derive.timeline import BACKWARD, StepTimeline
 from stepscope.ingest.recording import Recording, Samples, Site, WatchRecording
-from stepscope.store.arrays import Array, pick, sum_by, where_value
+from stepscope.store.arrays import Array, distinct_rows, pick, sum_by, where_value
 from stepscope.store.columns import Coded, Columns, Nullable, from_rows
 
 _WAITING_FILE = re.compile(r"torch/distributed/(distributed_c10d|_functional_collectives|fsdp/.*_fsdp_collectives)\.py")
@@ -73,12 +73,12 @@ def _step_samples(recording: Recording, samples: Samples, is_waiting: Array, tim
     step_row, phase = timeline.at(samples.end)
     in_hook = (phase == BACKWARD) & ~is_waiting & _is_called_by_autograd(recording)[samples.stack]
     rows = (is_waiting | in_hook) & ((recording.process.world_size or 0) > 1)
-    cells, cell = np.unique((step_row.astype(np.int64) * len(PHASE_NAMES) + phase)[rows], return_inverse=True)
+    cells, cell = distinct_rows([phase[rows], step_row[rows]])
     weight = samples.end - samples.start
     return {
         "waiting_ns": sum_by(cell, np.where(is_waiting, weight, 0)[rows], len(cells)),
         "hook_ns": sum_by(cell, np.where(in_hook, weight, 0)[rows], len(cells)),
-        **when_columns(timeline, *np.divmod(cells, len(PHASE_NAMES))),
+        **when_columns(timeline, cells[:, 1], cells[:, 0]),
     }
 
 
