@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +17,7 @@ from stepscope.capture.torch_internals import profiler
 from stepscope.capture.torch_internals.program import place_among_ranks
 from stepscope.capture.windows.collectors import Operators
 from stepscope.capture.windows.schedules import always, cycle, schedule_of
-from stepscope.capture.windows.settings import Trace
+from stepscope.capture.windows.settings import MEMORY_WINDOW
 from stepscope.contract import layout
 from stepscope.contract.layout import DEFAULT_WINDOW
 from stepscope.launch.folder import is_free_for
@@ -24,13 +25,9 @@ from stepscope.launch.folder import is_free_for
 Output = str | os.PathLike[str] | None
 
 
-class _MemoryTrace(Trace):
-    name = "Memory"
-
-
 # By default a callback opens the same windows as `stepscope run`.
 _OPERATORS = Operators(max_events=DEFAULT_WINDOW.events)
-_MEMORY = _MemoryTrace(memory=True, lines=True, owners=True, only_memory=True, max_events=DEFAULT_WINDOW.events)
+_MEMORY = replace(MEMORY_WINDOW, max_events=DEFAULT_WINDOW.events)
 
 
 class _CallbackSession(ScheduledSession):

@@ -14,10 +14,9 @@ from stepscope.capture.process.log import Log, now, tell_user
 from stepscope.capture.process.signals import get_ident, shielded
 from stepscope.capture.process.user_code import is_ours
 from stepscope.capture.sampling.recorder import Recorder
-from stepscope.capture.torch_internals import profiler, program
+from stepscope.capture.torch_internals import kineto, profiler, program
 from stepscope.capture.torch_internals.compiler import hide_from_compiler
 from stepscope.capture.watching.watch import Watch
-from stepscope.capture.windows import gpu_tracing
 from stepscope.capture.windows.controller import WindowClient
 from stepscope.capture.windows.policies import CLOSE_STEPS, Scheduled
 from stepscope.capture.windows.schedules import Schedule
@@ -290,7 +289,7 @@ class Session:
     def _detach_between_windows(self, using: _Running, moment: int) -> None:
         if self._window:
             self._last_step_with_window = self.step_number
-        elif self._using and gpu_tracing.is_attached() and not self._may_open_a_window_soon():
+        elif self._using and kineto.cupti.is_attached and not self._may_open_a_window_soon():
             using.watch.windows.detach(moment)
 
     def _follow_schedule(self, moment: int) -> None:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Protocol, cast
+from typing import Protocol
 
 from stepscope.capture.process import nvtx_ranges
 from stepscope.capture.process.log import Log, now
@@ -88,10 +88,7 @@ class WindowController:
         return bool(self.window or self._abandoned)
 
     def open_at_start(self, is_importing: bool = False) -> None:
-        """Open the opening window if it is safe.
-
-        It is tried at torch's import, at CUDA's start and at the first forward.
-        """
+        """Open the opening window if it is safe. This is tried at torch's import, CUDA's start and a first forward."""
         if self._progress.steps or not self._automatic.is_due:
             return
         # Without the tracer nothing would limit an opening window.
@@ -133,7 +130,7 @@ class WindowController:
             if self.triggers:
                 self.triggers.refuse(self.why_off)
             return self.detach(moment) if self._steps_since_off > CLOSE_STEPS else moment
-        is_unneeded = gpu_tracing.is_attached() and not any(client.policy.is_due_soon for client in self._jobs)
+        is_unneeded = kineto.cupti.is_attached and not any(client.policy.is_due_soon for client in self._jobs)
         return self.detach(moment) if is_unneeded else moment
 
     @shielded
@@ -242,10 +239,7 @@ class WindowController:
         self.window, self._owned, self.profile, self._abandoned, self._jobs = None, None, None, {}, []
 
     def look_from_sampler(self) -> bool:
-        """Mute a window that overflows.
-
-        One native call can run operators without end, and its thread cannot stop them.
-        """
+        """Mute a window that overflows. One native call can run operators without end, unchecked by its own thread."""
         return (window := self.window) is not None and not self.is_switching and window.mute_if_overfull()
 
     def detach(self, moment: int) -> int:
@@ -394,8 +388,8 @@ class WindowController:
             self.close(now(), "exit")
 
 
-def _supersede(windows: object) -> None:
-    for window in cast(list[ProfilerWindow], windows):
+def _supersede(windows: list[ProfilerWindow]) -> None:
+    for window in windows:
         window.supersede()
 
 

@@ -45,10 +45,6 @@ def wait_for_kernels(log: Log) -> None:
         log.notice(DEVICE_BUSY, "The GPU was still busy when a window closed, so its last kernels are missing.")
 
 
-def is_attached() -> bool:
-    return cupti.is_attached
-
-
 def idle_seconds() -> float:
     """Return how long CUPTI has been attached with no window opening or closing."""
     return time.monotonic() - cupti.last_used if cupti.is_attached else 0

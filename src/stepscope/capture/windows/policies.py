@@ -4,15 +4,14 @@
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Protocol
 
 from stepscope.capture.memory import leaks
 from stepscope.capture.windows.schedules import Turn
-from stepscope.capture.windows.settings import Trace
+from stepscope.capture.windows.settings import MEMORY_WINDOW, OPERATORS_WINDOW, Trace
 from stepscope.capture.windows.step_detector import Progress, StepBoundary
-from stepscope.capture.windows.window import Collectors
+from stepscope.capture.windows.window import ProfilerWindow
 from stepscope.contract.layout import WindowLimits
 
 CLOSE_STEPS = 10  # CUPTI stays attached for a window that is no further off
@@ -29,30 +28,15 @@ _LIMITS = ("events", "time")
 _INTERRUPTIONS = ("pause", "profiler", "memory", "call")
 
 
-class WindowState(Protocol):
-    """What a policy may know of a window."""
-
-    collectors: Collectors
-    steps: int
-    is_open: bool
-    ended_by: str | None
-    is_saved: bool
-    ran_out_of_memory: bool
-
-
-class _Operators(Trace):
-    name = "Operators"
-
-
-class _Memory(Trace):
-    name = "Memory"
-
-
 def limit_reached(settings: Trace, elapsed_ns: int, events: int, callbacks: int, growth: float = 1) -> str | None:
     """Name the limit that a window has reached. `growth` looks a step ahead, so that none is cut off in the middle."""
     if elapsed_ns * growth > settings.max_seconds * 1e9:
         return "time"
     return "events" if events * growth > (settings.max_events or math.inf) or callbacks > settings.max_lines else None
+
+
+def _limited(settings: Trace, limits: WindowLimits) -> Trace:
+    return replace(settings, max_events=limits.events, max_seconds=limits.seconds)
 
 
 class Policy:
@@ -72,11 +56,11 @@ class Policy:
     def opened(self) -> None:
         """Note that the turn last offered has become an open window."""
 
-    def reason_to_close(self, window: WindowState) -> str | None:
+    def reason_to_close(self, window: ProfilerWindow) -> str | None:
         """Say why a window that is open, or only prepared, is to close now, if it is."""
         raise NotImplementedError
 
-    def closed(self, window: WindowState) -> list[WindowState]:
+    def closed(self, window: ProfilerWindow) -> list[ProfilerWindow]:
         """Note that a window has closed, and return those that are no longer worth keeping."""
         return []
 
@@ -90,10 +74,7 @@ class Scheduled(Policy):
         self._is_full = False
 
     def take_turn(self, turn: Turn | None, is_fresh: bool = False) -> None:
-        """Set the step's turn.
-
-        A window that reached its limit stays closed until a gap in the schedule, or `is_fresh`.
-        """
+        """A window that reached its limit stays closed until a gap in the schedule, or a turn that `is_fresh`."""
         self.turn = turn
         self._is_full &= turn is not None and not is_fresh
 
@@ -106,7 +87,7 @@ class Scheduled(Policy):
     def opened(self) -> None:
         self._is_over = False
 
-    def reason_to_close(self, window: WindowState) -> str | None:
+    def reason_to_close(self, window: ProfilerWindow) -> str | None:
         turn = self.turn_to_open(is_step_end=True)
         goes_on = turn and turn.collectors == window.collectors and not (turn.is_warmup and window.is_open)
         if self._is_over:
@@ -115,7 +96,7 @@ class Scheduled(Policy):
             return None
         return "pause" if self.is_paused else "steps"
 
-    def closed(self, window: WindowState) -> list[WindowState]:
+    def closed(self, window: ProfilerWindow) -> list[ProfilerWindow]:
         self._is_over, self._is_full = False, window.ended_by in _LIMITS
         return []
 
@@ -144,11 +125,11 @@ class Automatic(Policy):
         self._offered = _Kind.OPENING
         self._kind: _Kind | None = None  # of the window that is under way
         self._is_outdated = False  # that window is of an earlier loop, or of the start
-        self._parts: list[WindowState] = []
-        self._kept: list[WindowState] = []
+        self._parts: list[ProfilerWindow] = []
+        self._kept: list[ProfilerWindow] = []
         self._memory_windows_left = _MOST_MEMORY_WINDOWS if limits.steps and limits.memory_steps else 0
-        self._kept_memory: list[WindowState] = []
-        self._outdated_memory: list[WindowState] = []
+        self._kept_memory: list[ProfilerWindow] = []
+        self._outdated_memory: list[ProfilerWindow] = []
         self._explained_bytes, self._explained_at = 0.0, 0
 
     @property
@@ -203,7 +184,7 @@ class Automatic(Policy):
         if self._kind is _Kind.LEAK:
             self._explained_bytes, self._explained_at = self._progress.growing_bytes, self._progress.steps
 
-    def reason_to_close(self, window: WindowState) -> str | None:
+    def reason_to_close(self, window: ProfilerWindow) -> str | None:
         if not window.is_open:
             return None if self._limits.start - self._progress.steps <= 1 else "loop"
         if self._is_outdated:
@@ -212,14 +193,14 @@ class Automatic(Policy):
         earlier = 0 if wanted else sum(part.steps for part in self._parts)
         return "steps" if window.steps + earlier >= (wanted or self._limits.steps) else None
 
-    def closed(self, window: WindowState) -> list[WindowState]:
+    def closed(self, window: ProfilerWindow) -> list[ProfilerWindow]:
         if self._kind in (_Kind.MEMORY, _Kind.LEAK):
             return self._memory_closed(window)
         self._parts.append(window)
         has_more = len(self._parts) < _MOST_PARTS and sum(part.steps for part in self._parts) < self._limits.steps
         return [] if window.ended_by in _INTERRUPTIONS and has_more else self.conclude()
 
-    def conclude(self) -> list[WindowState]:
+    def conclude(self) -> list[ProfilerWindow]:
         """Join the parts into one window, which replaces the one before, and return the unwanted windows."""
         parts, self._parts = self._parts, []
         if not parts:
@@ -235,29 +216,12 @@ class Automatic(Policy):
 
     def _offer(self, kind: _Kind, is_warmup: bool = False) -> Turn:
         self._offered, limits = kind, self._limits
-        settings: Trace
         if kind in (_Kind.MEMORY, _Kind.LEAK):
-            settings = _Memory(
-                lines=True,
-                memory=True,
-                owners=True,
-                leaks=kind is _Kind.LEAK,
-                only_memory=True,
-                max_events=limits.events,
-                max_seconds=limits.seconds,
-            )
-            return Turn((settings,))
-        is_opening = kind is _Kind.OPENING
+            return Turn((replace(_limited(MEMORY_WINDOW, limits), leaks=kind is _Kind.LEAK),))
         memory = not self._progress.steps and limits.memory_steps > 0  # the job may end before its memory window
-        settings = _Operators(
-            lines=True,
-            shapes=True,
-            memory=memory,
-            owners=memory,
-            max_events=min(limits.events, _OPENING_EVENTS) if is_opening else limits.events,
-            max_seconds=limits.seconds,
-            max_lines=_OPENING_CALLBACKS if is_opening else math.inf,
-        )
+        settings = replace(_limited(OPERATORS_WINDOW, limits), memory=memory, owners=memory)
+        if kind is _Kind.OPENING:
+            settings = replace(settings, max_events=min(limits.events, _OPENING_EVENTS), max_lines=_OPENING_CALLBACKS)
         return Turn((settings,), is_warmup)
 
     def _memory_due(self) -> _Kind | None:
@@ -268,7 +232,7 @@ class Automatic(Policy):
             return None if self.is_due and progress.gives_pages_back else _Kind.MEMORY
         return _Kind.LEAK if progress.growing_bytes > 4 * self._explained_bytes else None
 
-    def _memory_closed(self, window: WindowState) -> list[WindowState]:
+    def _memory_closed(self, window: ProfilerWindow) -> list[ProfilerWindow]:
         self._kind, self._memory_windows_left = None, self._memory_windows_left - 1
         if not (window.steps or window.ended_by in _LIMITS or window.ran_out_of_memory):
             return [window]  # the loop ended or paused just as it opened
@@ -293,7 +257,7 @@ class Triggered(Policy):
     def __init__(self, limits: WindowLimits, progress: Progress) -> None:
         self.request: TriggerRequest | None = None
         self.progress = progress
-        self._collectors = (_Operators(shapes=True, lines=True, max_events=limits.events, max_seconds=limits.seconds),)
+        self._collectors = (_limited(OPERATORS_WINDOW, limits),)
         self._warmed_up_at = -1
         self._is_outdated = False
 
@@ -326,10 +290,10 @@ class Triggered(Policy):
         if self.request:
             self.request.start = self.progress.steps
 
-    def reason_to_close(self, window: WindowState) -> str | None:
+    def reason_to_close(self, window: ProfilerWindow) -> str | None:
         if window.is_open and self._is_outdated:
             return "loop"
         return "steps" if not self.request or window.steps >= self.request.steps else None
 
-    def closed(self, window: WindowState) -> list[WindowState]:
+    def closed(self, window: ProfilerWindow) -> list[ProfilerWindow]:
         return [] if window.ended_by in _LIMITS or (window.steps and window.ended_by != "shapes") else [window]

@@ -56,6 +56,18 @@ class Trace:
         )
 
 
+@dataclass(frozen=True)
+class NamedTrace(Trace):
+    """Settings with a name, under which the window reports them and switches them off."""
+
+    name: str = ""
+
+
+# These are the windows of `stepscope run`, without their limits.
+OPERATORS_WINDOW = NamedTrace(name="Operators", shapes=True, lines=True)
+MEMORY_WINDOW = NamedTrace(name="Memory", memory=True, lines=True, owners=True, only_memory=True)
+
+
 def affordable(wanted: Trace, log: Log, may_trace_gpu: bool, why_no_shapes: str | None) -> Trace:
     """Cut the settings down to what cannot harm the job, and to what its free disk and memory can hold."""
     if wanted.shapes and wanted.lines and not (why_no_shapes or wanted.is_as_torchs) and gettrace() is not None:

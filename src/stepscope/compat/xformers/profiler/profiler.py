@@ -7,7 +7,7 @@ import gzip
 import re
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -16,7 +16,7 @@ from torch.profiler import ProfilerActivity
 
 from stepscope.capture.api.session import warn
 from stepscope.capture.windows.collectors import MAX_EVENTS, Nsight
-from stepscope.capture.windows.settings import Trace
+from stepscope.capture.windows.settings import MEMORY_WINDOW, NamedTrace, Trace
 from stepscope.capture.windows.window import ProfilerWindow
 from stepscope.compat.xformers.profiler.session import _Profiler, worker_name
 from stepscope.compat.xformers.profiler.summary import read_window
@@ -28,13 +28,6 @@ __all__ = ["MemSnapshotsProfiler", "NsightProfiler", "PyTorchProfiler", "PyTorch
 
 _DEVICE_EVENT = re.compile(rb'"cat":\s*"(?:kernel|gpu_mem)')
 _CHUNK_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class NamedTrace(Trace):
-    """Settings with a name, under which the window reports them and switches them off."""
-
-    name: str = ""
 
 
 class WindowProfiler:
@@ -54,9 +47,7 @@ class MemSnapshotsProfiler(WindowProfiler):
     """Writes a page of the live bytes over time by category, and of what is alive at the peak."""
 
     def __enter__(self) -> Self:
-        settings = NamedTrace(
-            name=type(self).__name__, memory=True, lines=True, owners=True, only_memory=True, max_events=MAX_EVENTS
-        )
+        settings = replace(MEMORY_WINDOW, name=type(self).__name__, max_events=MAX_EVENTS)
         self.main_profiler.open_window(settings, self._on_closed)
         return self
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from stepscope.capture.api.session import warn
+from stepscope.capture.windows.settings import NamedTrace
 from stepscope.capture.windows.window import ProfilerWindow
-from stepscope.compat.xformers.profiler.profiler import NamedTrace, WindowProfiler
+from stepscope.compat.xformers.profiler.profiler import WindowProfiler
 
 if TYPE_CHECKING:
     from stepscope.compat.xformers.profiler.analysis import WindowReport
