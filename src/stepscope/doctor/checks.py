@@ -7,17 +7,8 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, NamedTuple
 
 from stepscope.api.reading import Profile
+from stepscope.contract import warnings
 from stepscope.contract.units import duration, size
-from stepscope.contract.warnings import (
-    CUPTI_ATTACHED,
-    KERNELS_LOST,
-    LINES_NOT_TRACED,
-    PART_FAILED,
-    PART_UNSUPPORTED,
-    PROFILER_YIELDED,
-    WINDOW_WITHHELD,
-    Code,
-)
 from stepscope.launch.job import describe
 
 if TYPE_CHECKING:
@@ -34,16 +25,17 @@ class RecordedJob(NamedTuple):
     known: KnownAnswers
     on_gpu: bool
 
-    def warning(self, *codes: Code) -> str | None:
+    def warning(self, *codes: warnings.Code) -> str | None:
         """Return the message of the first warning that has one of these codes, or is of such a family."""
-        rows = self.profile.sql("SELECT code, message FROM warnings").rows
-        return next(
-            (str(row["message"]) for row in rows if any(fnmatchcase(row["code"], code) for code in codes)), None
-        )
+        for row in self.profile.sql("SELECT code, message FROM warnings").rows:
+            if any(fnmatchcase(row["code"], code) for code in codes):
+                return str(row["message"])
+        return None
 
     @property
     def why_no_window(self) -> str:
-        return self.warning(WINDOW_WITHHELD, PROFILER_YIELDED, PART_FAILED, PART_UNSUPPORTED) or REPORT_IT
+        causes = warnings.WINDOW_WITHHELD, warnings.PROFILER_YIELDED, warnings.PART_FAILED, warnings.PART_UNSUPPORTED
+        return self.warning(*causes) or REPORT_IT
 
 
 class CheckOutcome(NamedTuple):
@@ -72,14 +64,14 @@ def _check_kernels(job: RecordedJob) -> CheckOutcome:
     detail = f"{len(places)} of {_WINDOW_STEPS} found, {placed} with the right module and line"
     if len(places) == placed == _WINDOW_STEPS:
         return CheckOutcome(detail)
-    if lost := job.warning(KERNELS_LOST):
+    if lost := job.warning(warnings.KERNELS_LOST):
         cause = "".join(f"{each}. " for each in lost.split(". ") if each.startswith("CUPTI"))
         remedy = (
             "Stop other tools that trace the GPU, and check that the driver supports torch's CUDA. Where CUPTI lacks "
             "privileges, load the driver with NVreg_RestrictProfilingToAdminUsers=0."
         )
         return CheckOutcome(detail, cause + remedy)
-    return CheckOutcome(detail, job.warning(LINES_NOT_TRACED) or job.why_no_window)
+    return CheckOutcome(detail, job.warning(warnings.LINES_NOT_TRACED) or job.why_no_window)
 
 
 def _check_memory(job: RecordedJob) -> CheckOutcome:
@@ -102,7 +94,7 @@ def _check_speed(job: RecordedJob) -> CheckOutcome:
     detail = f"a tiny operator took {before} before the window and {after} after it"
     if not job.known["is_slower"]:
         return CheckOutcome(detail)
-    return CheckOutcome(detail, f"{job.warning(CUPTI_ATTACHED) or REPORT_IT} {_WITHOUT_WINDOWS}")
+    return CheckOutcome(detail, f"{job.warning(warnings.CUPTI_ATTACHED) or REPORT_IT} {_WITHOUT_WINDOWS}")
 
 
 def _check_reopening(job: RecordedJob) -> CheckOutcome:

@@ -26,7 +26,7 @@ class Versions(TypedDict):
 class CheckRow(TypedDict):
     """One check on one kind of device."""
 
-    device: Annotated[str | None, "`CPU` or the GPU's name, or null for a check of the environment"]
+    device: Annotated[str | None, "`CPU`, a GPU's name, or a skipped kind such as `GPU`; null for `environment`"]
     check: Annotated[str, "One of [the checks](support.md#stepscope-doctor), or `environment` or `job`"]
     result: Annotated[Literal["pass", "fail", "skipped"], "How the check ended"]
     detail: Annotated[str, "What was found, or why the check was skipped"]

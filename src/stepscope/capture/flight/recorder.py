@@ -115,10 +115,7 @@ class FlightRecorder:
                 self._log.add(("facts", {"flight_recorder": True}))
 
     def step_ended(self, is_first: bool, moment: int, next_start: int | None) -> None:
-        """Judge the step that has ended.
-
-        A source's first step starts afresh, and without `next_start` the next is spared.
-        """
+        """Judge the step. A source's first one starts afresh, and without `next_start` the next is not judged."""
         if not self._running:
             return
         if is_first:
@@ -181,9 +178,8 @@ class FlightRecorder:
             (native, writer), self._running = self._running, None
             native.stop()
             with self._guarding():
-                writer.finish(
-                    _WAIT_AT_EXIT_SECONDS, is_mid_step=has_crashed
-                )  # without a crash, no step followed the last
+                # Without a crash, no step followed the last.
+                writer.finish(_WAIT_AT_EXIT_SECONDS, is_mid_step=has_crashed)
 
     def _seen_late(self, stack: int, native: NativeCallback, writer: RingWriter) -> int:
         """Note the stack of a late step, and return when to look again."""

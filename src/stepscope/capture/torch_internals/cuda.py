@@ -91,11 +91,11 @@ def comes_to_rest(may_wait: bool = True) -> bool:
         return False
     with contextlib.suppress(RuntimeError), graph_captures.left_unspoiled():  # a device that has failed is at rest
         current = [torch.cuda.current_stream(device) for device in devices_in_use()]
-        if not _fall_idle(current, _WAIT_SECONDS * may_wait):
+        if not _fall_idle(current, _WAIT_SECONDS if may_wait else 0):
             return False
         if graph_captures.is_any_under_way():  # a side stream is being captured, and must not be queried
             return True
-        return _fall_idle(list(_streams_beside(current)), _WAIT_FOR_SIDE_STREAMS_SECONDS * may_wait)
+        return _fall_idle(list(_streams_beside(current)), _WAIT_FOR_SIDE_STREAMS_SECONDS if may_wait else 0)
     return True
 
 

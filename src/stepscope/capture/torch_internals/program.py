@@ -88,14 +88,10 @@ def class_name(module: Any) -> str:
 
 def distributed_info() -> dict[str, object]:
     """Return what torch.profiler writes about a distributed job, which TensorBoard and other readers look for."""
-    distributed = torch.distributed
-    if not (distributed.is_available() and distributed.is_initialized()):
+    if not (place := place_among_ranks()):
         return {}
-    info = {
-        "backend": distributed.get_backend(),
-        "rank": distributed.get_rank(),
-        "world_size": distributed.get_world_size(),
-    }
+    distributed = torch.distributed
+    info = {"backend": distributed.get_backend(), **place}
     if describe_groups := getattr(distributed.distributed_c10d, "_get_all_pg_configs", None):
         info |= {"pg_count": distributed.get_pg_count(), "pg_config": describe_groups()}
     if info["backend"] == "nccl":

@@ -8,7 +8,7 @@ import json
 import os
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stepscope.capture.process.log import Log
@@ -69,7 +69,12 @@ def restore_labels(path: str) -> None:
     def true_label(found: re.Match[bytes]) -> bytes:
         return json.dumps(bytes.fromhex(found[1].decode()).decode(errors="replace"))[1:-1].encode()
 
-    with open(path, "rb") as disguised, open(f"{path}.new", "wb") as restored:
-        while chunk := disguised.read(_CHUNK_BYTES) + disguised.readline():
-            restored.write(_DISGUISED.sub(true_label, chunk))
+    rewrite(path, lambda chunk: _DISGUISED.sub(true_label, chunk))
+
+
+def rewrite(path: str, change: Callable[[bytes], bytes]) -> None:
+    """Pass a large file through `change`, in chunks of whole lines."""
+    with open(path, "rb") as old, open(f"{path}.new", "wb") as new:
+        while chunk := old.read(_CHUNK_BYTES) + old.readline():
+            new.write(change(chunk))
     os.replace(f"{path}.new", path)

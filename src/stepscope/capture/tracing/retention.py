@@ -36,10 +36,7 @@ class RetentionLimiter:
         self._hidden: tuple[int, Any] | None = None  # since when, and the range's handle
 
     def is_too_much(self, events: int, moment: int, bytes_before_closing: int | None = None) -> bool:
-        """Say whether shapes cost too much.
-
-        Only what closing frees tells kept tensors from the program's own growth.
-        """
+        """Say whether shapes cost too much. Only what closing frees tells kept tensors from the job's own growth."""
         kept = live_bytes() - self._at_start if bytes_before_closing is None else bytes_before_closing - live_bytes()
         hides_much = self.hidden_ns > _MOST_TIME_HIDDEN * max(moment - self.first_ns, 0)
         return hides_much or kept - events * MEMORY_BYTES_PER_EVENT > 2 * _MOST_BYTES

@@ -81,10 +81,7 @@ class MemoryMonitor:
         self._latest_ns = now() + max(_PERIOD_NS, round(cost / _LATER_SHARE))
 
     def _look_at_pages(self) -> None:
-        """Note whether the second step fetches many pages again.
-
-        A window's holes in malloc's heap can end that for good.
-        """
+        """Note whether the second step fetches many pages again, which a window's holes in the heap can end."""
         if self._steps == 1:
             self._first_step_end, self._progress.gives_pages_back = (thread_time_ns(), _pages_gone()), False
         elif self._device.index is None and private_resident_bytes() >= 0 and _is_alone():

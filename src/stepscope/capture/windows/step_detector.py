@@ -80,10 +80,7 @@ class StepDetector:
         self._last_rollout_end = 0
 
     def before(self, call: Call, key: int, mode: int, batch: int, moment: int) -> StepSource | None:
-        """Look at a call as it begins.
-
-        Until the program trains, a step is known to be over only when the next begins.
-        """
+        """Look at a call as it begins. Until the program trains, only the next step's start shows a step's end."""
         if self._ends_a_rollout(call, mode, batch, moment):
             return StepBoundary.CYCLE, 0
         if self.trains:

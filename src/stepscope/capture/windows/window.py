@@ -26,15 +26,8 @@ from stepscope.capture.tracing.tracer import Tracer
 from stepscope.capture.windows import gpu_tracing
 from stepscope.capture.windows.given_costs import save_given_costs
 from stepscope.capture.windows.settings import FEWEST_EVENTS, TRACE_BYTES_PER_EVENT, Trace, affordable, can_trace_lines
-from stepscope.contract import layout
+from stepscope.contract import layout, warnings
 from stepscope.contract.errors import CollectorUnavailable
-from stepscope.contract.warnings import (
-    COLLECTOR_UNAVAILABLE,
-    FORMULA_FAILED,
-    LINES_NOT_TRACED,
-    PROFILER_BUSY,
-    code_for,
-)
 
 _FILES = (
     layout.window_trace,
@@ -146,7 +139,7 @@ class ProfilerWindow:
             return
         if profiler.is_on():
             message = "A window was skipped because torch's own profiler was running, and two at once would crash."
-            self._log.warn(PROFILER_BUSY, message)
+            self._log.warn(warnings.PROFILER_BUSY, message)
         elif not self._failed.issuperset(map(_identity, self._traces)):
             with self._footprint.preparing():
                 self._attempt(self._traces, self._prepare_kineto, self.settings)
@@ -185,7 +178,7 @@ class ProfilerWindow:
         if self._kineto and self.settings and self.settings.lines:
             if gettrace() is not None:
                 message = "A debugger or coverage tool is tracing, so operators have no module or line."
-                self._log.notice(LINES_NOT_TRACED, message)
+                self._log.notice(warnings.LINES_NOT_TRACED, message)
             if self.settings.shapes and not self.settings.is_as_torchs:
                 self._retention = RetentionLimiter(self.ranges)
             self.tracer = Tracer(check_limits, on_thread_start, self._retention)
@@ -372,7 +365,7 @@ class ProfilerWindow:
         self.trace = trace
         with self._log.guarding("formulas of the program"):
             if failures := save_given_costs(trace, self.folder / layout.window_costs(self.number)):
-                self._log.warn(FORMULA_FAILED, "; ".join(sorted(failures)[:5]))
+                self._log.warn(warnings.FORMULA_FAILED, "; ".join(sorted(failures)[:5]))
 
     def _attempt(self, collectors: list[Any], action: Callable[..., object], *arguments: object) -> bool:
         """Call `action`, and say whether it worked. If it raises, switch the collectors off with a warning."""
@@ -384,7 +377,7 @@ class ProfilerWindow:
             part = f"{' and '.join(names)} collector"
             if isinstance(error, CollectorUnavailable):
                 message = f"The {part} cannot work here: {error}. The program goes on without it."
-                self._log.warn(code_for(COLLECTOR_UNAVAILABLE, names[0]), message)
+                self._log.warn(warnings.code_for(warnings.COLLECTOR_UNAVAILABLE, names[0]), message)
             else:
                 self._log.failure(part, error)
             return False

@@ -31,7 +31,7 @@ def fit(
     window_steps: int = DEFAULT_WINDOW.steps,
     window_events: int = DEFAULT_WINDOW.events,
     window_seconds: float = DEFAULT_WINDOW.seconds,
-    memory_steps: int = 1,
+    memory_steps: int = DEFAULT_WINDOW.memory_steps,
     kernels: bool = False,
 ) -> Any:
     """Return or raise what `trainer.fit()` does, and record every worker into one run folder on this machine.

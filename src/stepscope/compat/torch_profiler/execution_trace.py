@@ -9,11 +9,10 @@ import torch.profiler
 
 from stepscope.capture import current
 from stepscope.capture.torch_internals import profiler
-from stepscope.capture.tracing.ranges import restore_labels
+from stepscope.capture.tracing.ranges import restore_labels, rewrite
 from stepscope.capture.windows.window import ProfilerWindow
 from stepscope.compat.torch_profiler.exports import mend_names
 
-_CHUNK_BYTES = 1 << 20
 _ROOT_PREFIX = b"[pytorch|profiler|execution_trace|"
 
 
@@ -78,12 +77,6 @@ def record_function_with_args_exit(handle: Any) -> None:
     profiler.end_range(handle)
 
 
-def observer_from_environment() -> Any:
-    """The observer that ENABLE_PYTORCH_EXECUTION_TRACE asks for, or None."""
-    build = getattr(ExecutionTraceObserver, "build_execution_trace_obs_from_env", None)  # Older torch lacks it.
-    return build() if build else None
-
-
 def clean_up_observer(observer: Any) -> None:
     """Finish the file of any object with `start`, `stop` and `cleanup`."""
     observer.cleanup()
@@ -96,7 +89,4 @@ def clean_up_observer(observer: Any) -> None:
 def _mend(file: str, root_prefix: bytes) -> None:
     path = os.path.realpath(file)
     restore_labels(path)
-    with open(path, "rb") as source, open(f"{path}.new", "wb") as mended:
-        while chunk := source.read(_CHUNK_BYTES) + source.readline():
-            mended.write(mend_names(chunk).replace(_ROOT_PREFIX, root_prefix))
-    os.replace(f"{path}.new", path)
+    rewrite(path, lambda chunk: mend_names(chunk).replace(_ROOT_PREFIX, root_prefix))

@@ -25,11 +25,7 @@ from stepscope.capture.windows.settings import Trace
 from stepscope.capture.windows.window import Collectors, ProfilerWindow
 from stepscope.compat.torch_profiler.activities import CPU, Requested, choose, device_name, parse
 from stepscope.compat.torch_profiler.events import FunctionEvent, FunctionEventAvg
-from stepscope.compat.torch_profiler.execution_trace import (
-    ObserverCollector,
-    clean_up_observer,
-    observer_from_environment,
-)
+from stepscope.compat.torch_profiler.execution_trace import ExecutionTraceObserver, ObserverCollector, clean_up_observer
 from stepscope.compat.torch_profiler.exports import write_chrome_trace, write_memory_timeline
 from stepscope.compat.torch_profiler.results import EventList, Results
 from stepscope.contract.errors import ScheduleError, StepscopeError
@@ -93,7 +89,9 @@ class profile:
         self.with_flops = with_flops
         self.with_modules = with_modules
         self.experimental_config = experimental_config
-        self.execution_trace_observer = execution_trace_observer or (observer_from_environment() if enabled else None)
+        self.execution_trace_observer = execution_trace_observer
+        if enabled and not execution_trace_observer:  # ENABLE_PYTORCH_EXECUTION_TRACE may ask for one.
+            self.execution_trace_observer = ExecutionTraceObserver.build_execution_trace_obs_from_env()
         self.acc_events = acc_events
         self.custom_trace_id_callback = custom_trace_id_callback
         self._metadata: dict[str, object] = {}

@@ -19,11 +19,7 @@ from stepscope.contract.errors import StepscopeError
 _CONNECT_SECONDS = 5
 # Ray's sockets lie about 70 bytes below its folder, and a socket's whole path may have only 103.
 _LONGEST_TEMPORARY_PARENT = 12
-_LOOPBACK_ONLY = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
+_LOOPBACK_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def import_ray() -> Any:
