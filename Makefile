@@ -18,7 +18,7 @@ WEB_INSTALLED := web/node_modules/.package-lock.json
 CAPTURE_TESTS := $(addprefix tests/,harm recording api compat memory flight frameworks on_ray ranks/test_gloo_jobs.py \
 	findings/test_on_runs.py costs/test_against_torch.py reading/test_against_torch.py)
 
-.PHONY: install environment demo test test-all test-capture test-gpu test-standin on-standin lint bundle
+.PHONY: install environment demo test test-all test-capture test-gpu test-standin on-standin lint docs bundle
 
 demo: $(INSTALLED)
 	$(BIN)/stepscope run examples/train.py
@@ -55,6 +55,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	npm --prefix web run --silent check
+
+# The reference pages are made from the declarations in the source.
+docs: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python tests/reference.py
 
 # The report's script and style are committed, so that installing needs no Node.
 bundle: $(WEB_INSTALLED)

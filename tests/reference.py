@@ -1,5 +1,6 @@
-"""Writes the reference pages from the source's declarations: PYTHONPATH=tests python tests/reference.py"""
+"""Writes the reference pages from the source's declarations. `make docs` runs it."""
 
+import re
 import types
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -17,6 +18,7 @@ from stepscope.analyses.steps import StepsResult
 from stepscope.benchmarking.result import BenchmarkData
 from stepscope.contract.results import TableResult
 from stepscope.contract.warnings import DECLARED
+from stepscope.diagnose.rules import RULES
 from stepscope.diagnose.summary import Summary
 from stepscope.diagnose.whatif.prediction import WhatifResult
 from stepscope.doctor.result import DoctorResult
@@ -102,6 +104,14 @@ def tables_page():
     return f"# Tables\n\n{introduction}\n\n{listed(OWNER)}{''.join(sections)}"
 
 
+def findings_page():
+    """Only the table of rules is generated."""
+    rows = [(f"`{rule.kind}`", rule.finds, rule.leaves) for rule in RULES.values()]
+    table = _table(("`kind`", "Finds", "Assumes that the fix leaves"), rows)
+    before, after = re.split(r"\| `kind` \| Finds .*\n(?:\|.*\n)+", (ROOT / "docs" / "findings.md").read_text())
+    return before + table + after
+
+
 def _keys_table(keys):
     rows = [
         (f"`{name}`", _in_words(key.type) + ("" if key.is_required else ", if present"), key.meaning)
@@ -130,7 +140,12 @@ def _table(titles, rows):
     return "\n".join(lines) + "\n"
 
 
-PAGES = {"results.md": results_page, "warnings.md": warnings_page, "tables.md": tables_page}
+PAGES = {
+    "results.md": results_page,
+    "warnings.md": warnings_page,
+    "tables.md": tables_page,
+    "findings.md": findings_page,
+}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():

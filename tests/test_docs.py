@@ -4,25 +4,13 @@ import re
 
 import pytest
 
-from stepscope.store.schema import OWNER, TABLES
+import reference
 from support import PAGES, ROOT, stepscope, stepscope_json
 
 
-def tables_page():
-    def rows(columns):
-        lines = (f"| `{column.name}` | {column.type} | {column.meaning} |\n" for column in columns)
-        return "| Column | Type | Meaning |\n|---|---|---|\n" + "".join(lines)
-
-    sections = (
-        f"\n## {name}\n\n{table.meaning}\n\n{rows(table.columns[len(OWNER) :])}" for name, table in TABLES.items()
-    )
-    introduction = "`stepscope sql` queries these, and `stepscope export` writes them. Every table begins with:"
-    return f"# Tables\n\n{introduction}\n\n{rows(OWNER)}{''.join(sections)}"
-
-
-def test_the_tables_page_is_the_schema():
-    remedy = "run `PYTHONPATH=tests python tests/test_docs.py > docs/tables.md`"
-    assert (ROOT / "docs" / "tables.md").read_text() == tables_page(), remedy
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_a_reference_page_is_what_the_source_declares(name):
+    assert (ROOT / "docs" / name).read_text() == reference.PAGES[name](), "run `make docs`"
 
 
 @pytest.mark.slow
@@ -47,10 +35,13 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
 
 
+def test_the_files_that_the_guides_name_exist():
+    source = [str(path) for folder in ("src", "tests", "benchmarks") for path in (ROOT / folder).rglob("*")]
+    text = (ROOT / "docs" / "architecture.md").read_text() + (ROOT / "CONTRIBUTING.md").read_text()
+    named = re.findall(r"`([\w/]+\.(?:py|h))`", re.sub(r"```.*?```", "", text, flags=re.DOTALL))
+    assert named and [name for name in named if not any(path.endswith(f"/{name}") for path in source)] == []
+
+
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in PAGES[1:] if f"{page.name}) |" not in readme] == []
-
-
-if __name__ == "__main__":
-    print(tables_page(), end="")

@@ -1,6 +1,5 @@
-"""What holds for every rule. To update their table in the docs: PYTHONPATH=tests python tests/findings/test_rules.py"""
+"""What holds for every rule."""
 
-import re
 from dataclasses import FrozenInstanceError
 
 import pytest
@@ -14,13 +13,6 @@ from stepscope.diagnose.remedies import Autocast
 from stepscope.diagnose.rules import RULES
 from support import ROOT
 
-PAGE = ROOT / "docs" / "findings.md"
-
-
-def page_with_the_declared_rules():
-    rows = "".join(f"| `{rule.kind}` | {rule.finds} | {rule.leaves} |\n" for rule in RULES.values())
-    return re.sub(r"(\| `kind` \| Finds .*\n.*\n)(\|.*\n)+", lambda table: table[1] + rows, PAGE.read_text())
-
 
 def budget_of(folder, step):
     profile = profile_of(folder, step)
@@ -31,11 +23,6 @@ def budget_of(folder, step):
 def slow_product(timeline):
     timeline.launch("aten::mm", 10, 2000, **{"Input Dims": [[2000, 2000]] * 2, "Input type": ["float"] * 2})
     timeline.backward()
-
-
-def test_the_docs_list_the_rules_as_they_declare_themselves():
-    assert "| `unfused` |" in PAGE.read_text()
-    assert PAGE.read_text() == page_with_the_declared_rules(), __doc__
 
 
 def test_each_file_of_rules_is_registered_under_its_own_name():
@@ -86,7 +73,3 @@ def test_launches_that_block_do_not_measure_a_call(tmp_path):
         timeline.backward()
 
     assert budget_of(tmp_path, step).recorded.host_costs.runtime_call_ns == USUAL_HOST.runtime_call_ns
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page_with_the_declared_rules())

@@ -1,157 +1,105 @@
-"""Lists the public surface, one promise a line: PYTHONPATH=tests python tests/released/surface.py"""
+"""Lists what the user docs show. At a release: PYTHONPATH=tests python tests/released/surface.py"""
 
 import argparse
 import importlib
 import inspect
-import tempfile
+import re
 from pathlib import Path
-
-import torch
+from typing import get_args, get_origin
 
 import stepscope
-from bad_input import samples
-from stepscope.capture.api.wrapping import Wrapping
+from reference import RESULTS
+from results import is_record, keys_of
 from stepscope.cli.main import _parser
+from stepscope.contract.warnings import DECLARED
 from stepscope.diagnose.rules import RULES
-from stepscope.doctor.examination import examine
-from stepscope.launch import folder
-from stepscope.launch.triggering import _outcome
-from stepscope.store import cache
 from stepscope.store.schema import TABLES
-from support import ROOT, stepscope_json
+from support import PAGES, ROOT
 
-HERE = Path(__file__).resolve().parent
-TABLE_COMMANDS = ("steps", "ops", "modules", "kernels", "lines", "device", "memory", "ranks", "whatif")
+LIST = Path(__file__).with_name("surface.txt")
 DROP_INS = ("torch_profiler", "xformers", "mxnet.profiler", "pyprof", "ray")
-OF_DROP_INS = ("transformers.StepscopeCallback", "lightning.StepscopeProfiler")
-MADE_BY_STEPSCOPE = (
-    "Profile",
-    "Result",
-    "Window",
-    "Collector",
-    "EventList",
-    "FunctionEvent",
-    "FunctionEventAvg",
-    "MXNetError",
-)
-# Their attributes are settings, which only stepscope reads.
-OPAQUE = ("Operators", "DeviceOnly", "Stacks", "Memory", "Nsight", "ExecutionGraph", "cycle")
-# The keys of these are the user's data.
-KEYED_BY_DATA = ("variants",)
+CALLBACKS = {"transformers": "StepscopeCallback", "lightning": "StepscopeProfiler"}
+# Users are handed these, and never construct them.
+HANDED_OUT = ("Profile", "Result", "Window", "Collector", "EventList", "FunctionEvent", "FunctionEventAvg")
+# The docs show the members of these. Those of the drop-ins' classes are tested against the tools that they imitate.
+WITH_MEMBERS = (stepscope.Profile, stepscope.Result, stepscope.profile, stepscope.task, stepscope.annotate)
 
 
-def parameters(name, function):
-    for position, each in enumerate(
-        each for each in inspect.signature(function).parameters.values() if each.name != "self"
-    ):
-        is_tuned = type(each.default) in (int, float) and each.default > 1  # so its value may change
-        written = str(each.replace(annotation=each.empty, default=... if is_tuned else each.default))
-        written = written.replace("Ellipsis", "...")
-        is_positional = each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
-        yield f"{name}({written})" + f" at {position}" * is_positional
-
-
-def members(name, owner):
-    own = [each for each in owner.__mro__ if each.__module__.startswith("stepscope")]
-    for member in {key for each in own for key in (*vars(each), *vars(each).get("__annotations__", ()))}:
-        if member in ("__enter__", "__call__") or not member.startswith("_"):
-            yield f"{name}.{member}"
-            if inspect.isfunction(method := getattr(owner, member, None)) and not member.startswith("_"):
-                yield from parameters(f"{name}.{member}", method)
-
-
-def python_names():
-    for name in stepscope.__all__:
-        value, whole = getattr(stepscope, name), f"stepscope.{name}"
-        yield whole
-        if inspect.isclass(value) and issubclass(value, Exception):
-            yield from (f"{whole} is a {base.__name__}" for base in value.__mro__[1:-3])
-            continue
-        if name not in MADE_BY_STEPSCOPE:
-            yield from parameters(whole, value)
-        if inspect.isclass(value) and name not in OPAQUE:
-            yield from members(whole, value)
-    yield from (f"stepscope.wrap().{name}" for name in ("undo", "__enter__") if hasattr(Wrapping, name))
-    for module in DROP_INS:
-        for name in _compat(module).__all__:
-            yield (whole := f"stepscope.compat.{module}.{name}")
-            value = getattr(_compat(module), name)
-            if callable(value) and value.__module__.startswith("stepscope") and name not in MADE_BY_STEPSCOPE:
-                yield from parameters(whole, value)
-    for path in OF_DROP_INS:
-        module, name = path.split(".")
-        yield from parameters(f"stepscope.compat.{path}", getattr(_compat(module), name))
-
-
-def _compat(module):
-    return importlib.import_module(f"stepscope.compat.{module}")
-
-
-def flags():
+def offered():
+    """Everything that a program could use, as pairs of an owner and a name."""
+    yield from python_names("stepscope", stepscope, stepscope.__all__)
+    for name in (*DROP_INS, *CALLBACKS):
+        module = importlib.import_module(f"stepscope.compat.{name}")
+        yield from python_names(module.__name__, module, [CALLBACKS[name]] if name in CALLBACKS else module.__all__)
     (commands,) = [each for each in _parser()._actions if isinstance(each, argparse._SubParsersAction)]
     for command, parser in commands.choices.items():
-        for action in (each for each in parser._actions if not isinstance(each, argparse._HelpAction)):
-            for flag in action.option_strings or [action.metavar]:
-                yield f"stepscope {command} {flag}"
-                yield from (f"stepscope {command} {flag} {choice}" for choice in action.choices or ())
+        for action in parser._actions:
+            yield from ((f"command {command}", flag) for flag in action.option_strings)
+            yield from ((f"command {command} {action.option_strings[-1]}", each) for each in action.choices or ())
+    for command, kind in RESULTS.items():
+        yield from json_keys(f"json {command}", kind)
+    for name, table in TABLES.items():
+        yield from ((f"table {name}", f"{column.name}={column.type}") for column in table.columns)
+    yield from (("findings", kind) for kind in RULES)
+    yield from (("warnings", code) for code in DECLARED)
+    source = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
+    yield from (("variables", name) for name in re.findall(r'"(STEPSCOPE_\w+)"', source))
 
 
-def keys(path, value):
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            named = f"{path}.{'NAME' if path.endswith(KEYED_BY_DATA) else key}"
-            yield named
-            yield from keys(named, inner)
-    elif isinstance(value, list | tuple):
-        # All warnings have one shape, and whether a timed result has any depends on the machine's load.
-        for inner in value:
-            yield from keys("json any .warnings[]" if path.endswith(" .warnings") else f"{path}[]", inner)
+def python_names(owner, module, names):
+    for name in names:
+        yield owner, name
+        value = getattr(module, name)
+        if not (callable(value) and value.__module__.startswith("stepscope")):
+            continue
+        if inspect.isclass(value) and issubclass(value, Exception):
+            yield from ((f"{owner}.{name} is a", base.__name__) for base in value.__bases__)
+            continue
+        if name not in HANDED_OUT:
+            yield from parameters(f"{owner}.{name}()", value)
+        for member in dir(value) if value in WITH_MEMBERS else ():
+            if not member.startswith("_") and not hasattr(dict, member):
+                yield f"{owner}.{name}", member
+                if inspect.isfunction(method := getattr(value, member)):
+                    yield from parameters(f"{owner}.{name}.{member}()", method)
 
 
-def json_keys():
-    """As far as these sources bring them out."""
-    ranks, generating = (stepscope.load(HERE / "format-1" / name) for name in ("two_ranks", "in_python"))
-    on_a_gpu = stepscope.load(ROOT / "tests" / "fixtures" / "demo-on-h200")
-    yield from keys("json summary ", generating.summary(peak="fp32=1T,bandwidth=1T"))
-    for profile in (ranks, on_a_gpu):
-        for command in ("summary", *TABLE_COMMANDS):
-            yield from keys(f"json {command} ", getattr(profile, command)())
-    yield from keys("json ops ", on_a_gpu.ops(by_shape=True))
-    yield from keys("json kernels ", on_a_gpu.kernels(by_launch=True, limit=1))
-    yield from keys("json whatif ", ranks.whatif(remove="phase=input", speedup="op=aten::mm:2"))
-    for by in ("category", "block", "operator", "module", "annotation", "time"):
-        yield from keys("json memory ", ranks.memory(by=by))
-    yield from keys("json sql ", ranks.sql("SELECT 1 WHERE false"))
-    yield from keys("json diff ", stepscope.diff(ranks, on_a_gpu, fail_above="5%"))
-    weights = torch.ones(4, requires_grad=True)
-    yield from keys(
-        "json benchmark ", stepscope.benchmark(torch.sin, weights, reference=torch.sin, backward=True, repeats=5)
-    )
-    yield from keys("json peaks ", stepscope_json("peaks"))
-    yield from keys("json doctor ", examine(["false"], {}))
-    yield from keys("json diff ", stepscope.diff(on_a_gpu, on_a_gpu))
-    yield from keys("json diff ", stepscope.diff(ranks, ranks))
-    yield from keys("json trigger ", _outcome(HERE, 1, [{"state": "saved", "start": 1}]))
-    with tempfile.TemporaryDirectory() as scratch:
-        for kind in ("run", "snapshot", "ranks"):
-            made = stepscope.load(samples.sample(kind, Path(scratch)))
-            yield from keys("json summary ", made.summary(peak="fp32=1T,bandwidth=1T"))
-            yield from keys("json memory ", made.memory())
-            yield from keys("json ranks ", made.ranks())
+def parameters(owner, function):
+    """`name@N` can be passed at position N, and `name?` can be left out."""
+    for at, each in enumerate(each for each in inspect.signature(function).parameters.values() if each.name != "self"):
+        position = f"@{at}" if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) else ""
+        yield owner, each.name + position + ("" if each.default is each.empty else "?")
 
 
-def others():
-    yield from (f"finding {rule.__module__.rpartition('.')[2]}" for rule in RULES)
-    yield from (f"variable {name}" for name in (cache.FOLDER_VARIABLE, folder.PARENT_VARIABLE))
+def json_keys(path, kind):
+    if is_record(kind):
+        for name, key in keys_of(kind).items():
+            yield path, name
+            yield from json_keys("json any.warnings" if name == "warnings" else f"{path}.{name}", key.type)
+    for inner in () if is_record(kind) else get_args(kind):
+        yield from json_keys(path + {list: "[]", dict: ".*"}.get(get_origin(kind), ""), inner)
 
 
-def columns():
-    return (f"table {name}.{column.name} {column.type}" for name, table in TABLES.items() for column in table.columns)
+def documented():
+    manual = [page for page in PAGES if page.name not in ("architecture.md", "CONTRIBUTING.md")]
+    text = "".join(file.read_text() for file in (*manual, *(ROOT / "examples").glob("*.py")))
+    words = set(re.findall(r"[\w*]+", text)) | set(re.findall(r"\w+", text.replace("-", "_")))
+    shown = {(owner, name) for owner, name in offered() if "@" in name or _is_among(name, words)}
+    return {(owner, name) for owner, name in shown if not owner.endswith("()") or owner[:-2].split(".")[-1] in words}
 
 
-def surface():
-    return sorted({*python_names(), *flags(), *json_keys(), *columns(), *others()})
+def _is_among(name, words):
+    word = re.match(r"[\w*]+", name.replace("-", "_"))[0]
+    return word in words or f"__{word}" in words  # A flag is also a keyword argument.
+
+
+def promised():
+    lines = (line.split(": ") for line in LIST.read_text().splitlines())
+    return {(owner, name) for owner, names in lines for name in names.split()}
 
 
 if __name__ == "__main__":
-    print("\n".join(surface()))
+    by_owner = {}
+    for owner, name in sorted(documented()):
+        by_owner.setdefault(owner, []).append(name)
+    LIST.write_text("".join(f"{owner}: {' '.join(names)}\n" for owner, names in by_owner.items()))

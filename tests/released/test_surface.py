@@ -1,11 +1,9 @@
-"""A program that was written against a release keeps working. So lines may be added to surface.txt, but never leave."""
+"""A program that follows the user docs of a release keeps working."""
 
-from released.surface import HERE, surface
-
-PROMISED = set((HERE / "surface.txt").read_text().splitlines())
+from released.surface import offered, promised
 
 
-def test_every_promise_is_kept_and_every_public_name_is_promised():
-    offered = set(surface())
-    assert sorted(PROMISED - offered) == [], "users' programs rely on these"
-    assert sorted(offered - PROMISED) == [], "make these private, or add them to surface.txt for good"
+def test_everything_that_the_last_release_documented_is_still_there():
+    assert ("stepscope.Profile.ops()", "by_shape?") in promised()
+    remedy = "keep these, or put the upgrade step into CHANGELOG.md and take them out of surface.txt"
+    assert sorted(promised() - set(offered())) == [], remedy
