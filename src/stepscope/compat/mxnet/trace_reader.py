@@ -16,7 +16,7 @@ from stepscope.ingest.derive.nesting import Tree, nest, repeats
 from stepscope.ingest.formats.kineto.trace import add_trace
 from stepscope.ingest.recording import Allocations, EventKind, Process, Recording
 from stepscope.output.exports.results import csv_cell
-from stepscope.store.arrays import Array, Pool, pick, sum_by, where_value
+from stepscope.store.arrays import Array, Pool, distinct_rows, pick, sum_by, where_value
 from stepscope.store.intervals import Intervals
 
 _HEADINGS = ("Attribute Name", "Requested Size", "Device", "Actual Size", "Reuse?")
@@ -150,10 +150,10 @@ class _WindowReader:
         live_blocks.has_scopes |= bool(is_scope.any())
         event = allocating_events(self._recording, tree)
         keys = [pick(events.code, pick(tree.nearest(marked), event)) for marked in (is_scope, is_outermost)]
-        pairs, position = _distinct_rows(keys)
+        pairs, position = distinct_rows(keys)
         texts = [
             (self._names[scope] if scope >= 0 else scopes.UNKNOWN) + (self._names[name] if name >= 0 else "unknown")
-            for scope, name in pairs
+            for scope, name in pairs.tolist()
         ]
         labels: Array = np.array([live_blocks.labels[text] for text in texts], np.int64)[position]
         return labels
@@ -172,8 +172,8 @@ class _WindowReader:
         those `counted` to the statistics.
         """
         kept = np.searchsorted(self._switches, when.end) % 2 == 0
-        rows, position = _distinct_rows([key[kept] for key in keys])
-        series = [series_of(*row) for row in rows]
+        rows, position = distinct_rows([key[kept] for key in keys])
+        series = [series_of(*row) for row in rows.tolist()]
         codes = np.array([self.records.code_of(each) for each in series], np.int64)
         self.records.codes.frombytes(codes[position].tobytes())
         self.records.starts.frombytes(when.start[kept].tobytes())
@@ -182,16 +182,6 @@ class _WindowReader:
         for each, amounts in zip(series, grouped, strict=False):
             total, least, most, last = map(int, (amounts.sum(), amounts.min(), amounts.max(), amounts[-1]))
             self._aggregates.add(each, Aggregate(len(amounts), total, least, most, last))
-
-
-def _distinct_rows(columns: list[Array]) -> tuple[list[list[int]], Array]:
-    """Return the distinct rows and each row's position among them, many times faster than `np.unique` on an axis."""
-    order = np.lexsort(columns)
-    ordered = np.stack(columns)[:, order]
-    is_first = np.diff(ordered, prepend=ordered[:, :1] - 1).any(axis=0)
-    position = np.empty(len(order), np.int64)
-    position[order] = np.cumsum(is_first) - 1
-    return ordered[:, is_first].T.tolist(), position
 
 
 def _device_name(device: int) -> str:
