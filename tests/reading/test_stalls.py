@@ -43,7 +43,7 @@ def test_the_rule(tmp_path, lengths, steps):
 def test_a_trace_names_the_operator(tmp_path):
     (stall,) = stalls(tmp_path, [10] * 10 + [210] + [10] * 10)
     assert (stall["duration_ns"], stall["usual_ns"], stall["operators"]) == (210_000_000, 10_000_000, 3)
-    assert (stall["operator"], stall["cause"]) == ("aten::mm", "the operator aten::mm took 206 ms, usually 6.0 ms")
+    assert (stall["operator"], stall["cause"]) == ("aten::mm", "the operator aten::mm took 206 ms, usually 6.00 ms")
 
 
 def noisy_steps():
