@@ -86,6 +86,7 @@ def test_a_run_on_a_gpu(tmp_path):
 @needs_traces
 @pytest.mark.parametrize(("name", "true_ms"), [("sum-synced", 90), ("copies-blocking", 77)])
 def test_the_first_finding_of_a_pair_is_what_its_twin_saves(name, true_ms):
+    """`PROFILER_SHARE_OF_A_VIEW` was fitted to the first pair, so only the second is independent evidence."""
     first = stepscope.load(TRACES / "pairs" / f"{name}.json.gz").summary().findings[0]
     assert (first["kind"], first["saving_ns"] / 1e6) == ("sync", pytest.approx(true_ms, rel=0.05))
     assert "a step" not in " ".join(first["evidence"]).lower()  # it has none

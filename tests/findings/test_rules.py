@@ -6,7 +6,7 @@ import pytest
 
 from made_steps import US, profile_of
 from stepscope.analyses.common.scope import main_scope
-from stepscope.diagnose.assumptions import USUAL_HOST
+from stepscope.diagnose.assumptions import MOST_PROFILER_EVENT_NS, USUAL_HOST
 from stepscope.diagnose.budget.step_budget import load_budget
 from stepscope.diagnose.findings import propose
 from stepscope.diagnose.remedies import Autocast
@@ -73,3 +73,22 @@ def test_launches_that_block_do_not_measure_a_call(tmp_path):
         timeline.backward()
 
     assert budget_of(tmp_path, step).recorded.host_costs.runtime_call_ns == USUAL_HOST.runtime_call_ns
+
+
+def test_views_that_compute_do_not_pass_for_the_profilers_cost(tmp_path):
+    def step(timeline):
+        for _ in range(5):
+            timeline.host(400, "aten::select")  # as on a sparse tensor
+        timeline.backward()
+
+    assert budget_of(tmp_path, step).recorded.host_costs.profiler_event_ns == MOST_PROFILER_EVENT_NS
+
+
+def test_short_launches_that_block_are_still_found(tmp_path):
+    def step(timeline):
+        for _ in range(20):
+            timeline.launch("aten::relu", 10, 10, blocks=True)
+        timeline.backward()
+
+    proposals, _ = propose(budget_of(tmp_path, step))
+    assert [each.candidate.title for each in proposals] == ["Every launch blocks"]

@@ -7,8 +7,8 @@ no fact, and stands at the top of that rule.
 
 from typing import NamedTuple
 
-# The host. `replay/host_costs.py` measures these in each capture, so the usual figures stand only where it cannot tell.
-# Origin, unless another is given: judgements, checked only by benchmarks/findings.py.
+# The host. `replay/host_costs.py` takes the last two costs from each capture where it can, and scales the others.
+# Origin, unless another is given: judgements, not measured on any host. benchmarks/findings.py exercises them on a CPU.
 
 
 class HostCosts(NamedTuple):
@@ -32,11 +32,12 @@ USUAL_HOST = HostCosts(
     runtime_call_ns=3_000,
     profiler_event_ns=1_400,
 )
-# The time of `aten::as_strided` on the usual host. Origin: the median of what `replay/host_costs.py` measured in 12
-# runs, mostly of benchmarks/faults, on an AMD EPYC with torch 2.13.
+# The recorded time of `aten::as_strided` on the host for which those figures are taken to hold. Origin: the median of
+# what `replay/host_costs.py` measured in 12 runs, mostly of benchmarks/faults, on an AMD EPYC with torch 2.13.
 USUAL_AS_STRIDED_NS = 650
 # The profiler's part of a view's self time. Origin: benchmarks/host_costs.py gave from 0.42 to 0.84 on the same machine
-# while it was busy. Choosing a half is a judgement, checked by the public traces that have a fixed twin.
+# while it was busy. A half was chosen after 0.65 had missed a known saving: for the public trace `sum-synced`, whose
+# fixed twin saves 90 ms, 0.65 gives 84 ms and a half gives 90. So it is fitted to that one trace, which is no check.
 PROFILER_SHARE_OF_A_VIEW = 0.5
 # A host is taken to be at most this many times quicker or slower than usual. Beyond that, the profiler is what differs.
 MOST_HOST_DIFFERENCE = 2
@@ -45,15 +46,15 @@ SLOWEST_RUNTIME_CALL_NS = 20_000  # If even the quicker launches take longer, so
 HANDOVER_PER_BATCH_NS = 300_000
 HANDOVER_PER_SAMPLE_NS = 12_000
 
-# The profiler's effect on recorded steps. Origin: judgements, checked only by benchmarks/findings.py.
+# The profiler's effect on recorded steps. Origin: judgements, not measured.
 
-MOST_PROFILER_EVENT_NS = 4_000  # When a run is fitted to its watched steps, no more than this goes for each event.
+MOST_PROFILER_EVENT_NS = 4_000  # No more than this is taken out for each event, unless `as_strided` takes longer.
 LEAST_LEFT_OF_AN_EVENT = 0.25  # At least this much of a recorded length is the program's own.
 LEAST_LEFT_OF_TRACED_PYTHON = 0.05  # Tracing lines can slow a tight loop twentyfold.
 LEFT_BETWEEN_OPERATORS_WITH_STACKS = 0.5  # with_stack=True about doubles the time between operators.
 PHASE_NOISE = 1.1  # A phase can take this many times its usual length by chance.
 
-# The GPU's driver. Origin: judgements, checked by benchmarks/replay.py on public traces.
+# The GPU's driver. Origin: judgements, checked only as a whole, by benchmarks/replay.py on public traces.
 
 PROMPT_NS = 30_000  # Device work that starts this soon after other work ends was waiting for it.
 HOST_WAKING_NS = 120_000  # The host can take this long to notice that the work it waits for is done.

@@ -52,7 +52,9 @@ class StepGraph:
         lengths = np.where(segments.phase >= 0, segments.end - segments.start, 0)
         is_first = segments.start == pick(events["start"], call)
         # A call that blocks keeps, in its first segment, the time that it would take if it did not.
-        unblocked = np.where(is_first, lengths.clip(max=recorded.host_costs.runtime_call_ns), 0)
+        all_launches_block = any(wait.cause == "blocking" for wait in found.waits)  # They then cannot measure that.
+        costs = assumptions.USUAL_HOST if all_launches_block else recorded.host_costs
+        unblocked = np.where(is_first, lengths.clip(max=costs.runtime_call_ns), 0)
         self.as_recorded: Array = np.where(self.is_blocked, unblocked, lengths).astype(float)
         self.weights = self.as_recorded
         if watched is not None:

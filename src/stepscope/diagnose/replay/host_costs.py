@@ -1,8 +1,8 @@
-"""Measures what calling torch costs on the host that ran the job, from the capture itself.
+"""Estimates what calling torch costs on the host that ran the job, from the capture itself.
 
-An operator that only makes a view computes nothing, so its self time is one dispatch and the profiler's cost for one
-event. Nearly every view ends in `as_strided`, whose time depends least on the program and so tells how quick the host
-is. Launches give the cost of calling the GPU's runtime.
+Only the cost of calling the GPU's runtime is measured outright, from launches. An operator that only makes a view has
+a self time of one dispatch and the profiler's cost for one event, and the profiler's share of that is assumed. The
+other costs are the usual ones, scaled by the time of `as_strided`, which depends least on the program.
 """
 
 import numpy as np
@@ -33,6 +33,8 @@ def measure_host_costs(database: Database, within: str) -> HostCosts:
     )
     usual, most = assumptions.USUAL_HOST, assumptions.MOST_HOST_DIFFERENCE
     slowness = min(max(as_strided_ns / assumptions.USUAL_AS_STRIDED_NS, 1 / most), most) if as_strided_ns else 1
+    # Views of sparse tensors and of subclasses do real work, so a high cost needs `as_strided` to be slow as well.
+    most_event_ns = max(assumptions.MOST_PROFILER_EVENT_NS, as_strided_ns)
     return HostCosts(
         call_ns=slowness * usual.call_ns,
         dispatch_ns=slowness * usual.dispatch_ns,
@@ -40,7 +42,7 @@ def measure_host_costs(database: Database, within: str) -> HostCosts:
         autograd_node_ns=slowness * usual.autograd_node_ns,
         compiled_region_ns=slowness * usual.compiled_region_ns,
         runtime_call_ns=launch_ns if 0 < launch_ns <= assumptions.SLOWEST_RUNTIME_CALL_NS else usual.runtime_call_ns,
-        profiler_event_ns=assumptions.PROFILER_SHARE_OF_A_VIEW * view_ns or usual.profiler_event_ns,
+        profiler_event_ns=min(assumptions.PROFILER_SHARE_OF_A_VIEW * view_ns, most_event_ns) or usual.profiler_event_ns,
     )
 
 
