@@ -47,7 +47,7 @@ class Candidate:
         """The number of stack samples that its size rests on, or 0 if it was timed, as the whole of input is."""
         sampled = [piece for piece in self.cuts if piece.phase != "input"]
         # One sample at the edge of input must not make all of that phase uncertain.
-        is_mostly_timed = 2 * total(sampled) < total(self.cuts)
+        is_mostly_timed = is_most_of(total(self.cuts) - total(sampled), total(self.cuts))
         if is_mostly_timed or self.extra_ns or self.warmup_ns or not all(piece.samples for piece in sampled):
             return 0
         return sum(piece.samples for piece in sampled)

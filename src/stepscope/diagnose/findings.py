@@ -8,7 +8,7 @@ from stepscope.analyses.common.scope import ORDINARY, Scope, main_scope
 from stepscope.analyses.common.stacks import FUNCTION_OF_LINE, NO_LINE, SAMPLES_WITH_LINES, Line
 from stepscope.analyses.contention import kept_from_running
 from stepscope.analyses.ranks.comparison import RanksResult
-from stepscope.contract.results import Located, SourceFile, SourceFunction, SourceLine, Warnings
+from stepscope.contract.results import Located, Warnings
 from stepscope.contract.units import duration
 from stepscope.contract.warnings import BUSY_MACHINE, HOST_BOUND_BY_PROFILING, WORK_OUTSIDE_WINDOW, WarningRow, warning
 from stepscope.diagnose.activities import Activity
@@ -26,7 +26,7 @@ from stepscope.store.database import Database, Row
 _WORTH_FIXING = 0.05  # of the step
 _WORTH_A_NOTE = 0.1  # of the step
 _FEWEST_SAMPLES = 4
-_NOTICEABLE = 0.1
+_NOTICEABLE = 0.1  # A rank's step is quoted if it differs by this share from the mean of all ranks.
 _A_LARGE_PART = 0.25
 _MOST_LINES = 5
 
@@ -37,16 +37,13 @@ class FindingLine(Located):
     time_ns: Annotated[int, "The line's part of the time that the fix removes from a step"]
 
 
-class Finding(TypedDict):
+class Finding(Located):
     """A cause that is worth fixing, at the line of your own code with the most to save."""
 
     kind: Annotated[str, "The [rule](findings.md#rules) that found it"]
     title: Annotated[str, "The cause, in a few words"]
     fix: Annotated[str, "What to change"]
     evidence: Annotated[list[str], "Sentences that bear it out"]
-    file: SourceFile
-    line: SourceLine
-    function: SourceFunction
     saving_ns: Annotated[int, "The estimated saving in a mean step, or 0 for a cost that came only once"]
     saving_low_ns: Annotated[int, "The low end of that estimate's range"]
     saving_high_ns: Annotated[int, "The high end of that estimate's range"]
@@ -85,16 +82,14 @@ def diagnose(database: Database, peaks: Peaks, ranks: RanksResult | None = None)
     """Diagnose the process that sets the pace. `ranks` is the comparison of the job's ranks, if it has several."""
     scope = main_scope(database)
     process = _slowest_process(database, scope, ranks["straggler"] if ranks else None)
+    stalls, stall_warnings = explain_stalls(database, scope)
     if process is None:
-        stalls, stall_warnings = explain_stalls(database, scope, {})
         return {"findings": [], "findings_basis": None, "stalls": stalls, "warnings": stall_warnings}
     budget = load_budget(database, scope, process, peaks, ranks)
     proposals, warnings = propose(budget)
-    taken = budget.contention.taken_by_others
-    if taken is not None:
+    if (taken := budget.contention.taken_by_others) is not None:
         effect = "That is in its times and savings, so no operator is held to its roofline."
         warnings.append(warning(BUSY_MACHINE, f"{kept_from_running(taken)} {effect}"))
-    stalls, stall_warnings = explain_stalls(database, scope, {process["process"]: taken})
     return {
         "findings": [_finding(budget, each) for each in proposals],
         "findings_basis": {
@@ -110,9 +105,9 @@ def diagnose(database: Database, peaks: Peaks, ranks: RanksResult | None = None)
 
 def propose(budget: StepBudget) -> tuple[list[Proposal], list[WarningRow]]:
     """Ask each rule in turn about what earlier findings have left. The proposal that saves most comes first."""
-    estimator, least_ns = SavingEstimator(budget), _WORTH_FIXING * budget.times.step_ns
-    if not least_ns:  # A step of no length has nothing to save.
+    if not (step_ns := budget.times.step_ns):  # A step of no length has nothing to save.
         return [], []
+    estimator, least_ns = SavingEstimator(budget), _WORTH_FIXING * step_ns
     left, warnings = budget, []
     accepted: dict[Candidate, Rule] = {}
     for each_rule in RULES.values():
@@ -123,7 +118,7 @@ def propose(budget: StepBudget) -> tuple[list[Proposal], list[WarningRow]]:
             if estimator.over_the_run(candidate, estimator.together([candidate])) >= least_ns:
                 accepted[candidate] = each_rule
                 left = left.without(candidate.cuts.keys(), candidate.side)
-            elif candidate.is_host_bound_verdict and estimator.while_profiled(candidate) >= 2 * least_ns:
+            elif candidate.is_host_bound_verdict and estimator.while_profiled(candidate) >= _WORTH_A_NOTE * step_ns:
                 message = "The recorded steps wait for the host, but without the profiler's cost they would not."
                 warnings.append(warning(HOST_BOUND_BY_PROFILING, message))
     savings = estimator.savings(list(accepted), least_ns)

@@ -37,11 +37,7 @@ class Switch(Enum):
 
 @dataclass(frozen=True)
 class Advice:
-    text: str
-
-    @property
-    def sentence(self) -> str:
-        return self.text
+    sentence: str
 
 
 @dataclass(frozen=True)

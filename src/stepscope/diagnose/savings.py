@@ -179,10 +179,8 @@ def _effect_of(budget: StepBudget, candidate: Candidate) -> _Effect:
         change.device = left[pick(budget.outermost, budget.recorded.launchers)]
     for phase, ns in sampled_by_phase.items():
         rows = graph.segments.in_phase(phase) & (budget.replayed.is_between_operators | (phase == "input"))
-        replayed_ns = (graph.weights if graph.is_corrected else graph.as_recorded)[rows].sum() / len(
-            budget.recorded.steps
-        )
-        if replayed_ns:
+        weights = graph.weights if graph.is_corrected else graph.as_recorded
+        if replayed_ns := weights[rows].sum() / len(budget.recorded.steps):
             change.host[rows] *= max(1 - ns / replayed_ns, 0)
         if graph.is_corrected:
             outside_ns += max(ns - replayed_ns, 0)

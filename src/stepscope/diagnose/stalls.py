@@ -5,25 +5,17 @@ Timers come first, then the sampled stack as `activities.py` classifies it, and 
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Annotated, NamedTuple, TypedDict
+from collections.abc import Iterator
+from typing import Annotated, NamedTuple
 
 from stepscope.analyses.common.scope import Scope
 from stepscope.analyses.common.stacks import StackTable, library_call
 from stepscope.analyses.contention import is_computing, share_taken_by_others
-from stepscope.contract.results import SourceFile, SourceFunction, SourceLine
+from stepscope.contract.results import Located
 from stepscope.contract.units import duration
 from stepscope.contract.warnings import NOISY_STEPS, RING_OVERWRITTEN, WarningRow, warning
-from stepscope.diagnose.activities import (
-    Activity,
-    built_in_callee,
-    collection_activity,
-    evident_activity,
-    is_called_by_autograd,
-    is_in_data_loader,
-    is_waiting_for_ranks,
-    may_be_torch,
-)
+from stepscope.diagnose import activities
+from stepscope.diagnose.activities import Activity
 from stepscope.store.database import Database, Row
 
 _MOST = 0.5  # A cause must account for this share of the extra time.
@@ -44,7 +36,7 @@ _PHASES_OF_THE_MODEL = ("forward", "backward", "optimizer")
 _LEAST_TELLING = ("communication", _NOISE, "unknown", "blocked", "gpu")
 
 
-class Stall(TypedDict):
+class Stall(Located):
     """A step that was far slower than its neighbours, with its cause."""
 
     step: Annotated[int, "The step's number"]
@@ -57,9 +49,6 @@ class Stall(TypedDict):
     overwritten: Annotated[int | None, "The number of its operators that the flight recorder no longer held"]
     kind: Annotated[str, "The kind of cause, such as `gc`, `io` or `communication`"]
     cause: Annotated[str, "The cause in words"]
-    file: SourceFile
-    line: SourceLine
-    function: SourceFunction
     operator: Annotated[str | None, "The operator with the most extra time, if the kind is `operator`"]
     ring: Annotated[str | None, "The flight recorder's file that holds it, within the run folder"]
     ranks: Annotated[int, "The number of ranks that stalled in this step"]
@@ -73,10 +62,7 @@ class _Cause(NamedTuple):
 _OTHER_RANKS = _Cause("communication", "waiting for other ranks")
 
 
-def explain_stalls(
-    database: Database, scope: Scope, taken_by_others: Mapping[int, float | None]
-) -> tuple[list[Stall], list[WarningRow]]:
-    """`taken_by_others` is the share of a core that a busy machine took, for the processes of which that is known."""
+def explain_stalls(database: Database, scope: Scope) -> tuple[list[Stall], list[WarningRow]]:
     rows = database.rows(
         """
         SELECT stalls.*, origin, watched, flight_recorder, threads, coalesce(world_size, 1) > 1 AS has_peers,
@@ -89,11 +75,9 @@ def explain_stalls(
     )
     if not rows:
         return [], []
-    taken, stacks = dict(taken_by_others), {}
-    for process in database.rows("FROM processes SEMI JOIN stalls USING (process)"):
-        stacks[process["process"]] = StackTable(database, process["process"])
-        if process["process"] not in taken:
-            taken[process["process"]] = share_taken_by_others(database, scope, process)
+    processes = database.rows("FROM processes SEMI JOIN stalls USING (process)")
+    stacks = {each["process"]: StackTable(database, each["process"]) for each in processes}
+    taken = {each["process"]: share_taken_by_others(database, scope, each) for each in processes}
     # Ranks that stall in the same step are one stall, but processes of one rank are separate runs.
     are_separate_runs = len(stacks) > len({row["rank"] for row in rows})
     by_step = defaultdict(list)
@@ -130,7 +114,7 @@ class _SlowStep:
     def __init__(self, row: Row, stacks: StackTable) -> None:
         self._row, self._stacks = row, stacks
         self._frames = stacks[row["stack"]]
-        self._callee: str | None = row["callee"] or built_in_callee(self._frames)
+        self._callee: str | None = row["callee"] or activities.built_in_callee(self._frames)
         self._extra_ns: float = row["duration_ns"] - row["usual_ns"]
 
     def explained(self, share_of_a_core: float) -> Stall:
@@ -163,17 +147,17 @@ class _SlowStep:
     def _cause(self) -> _Cause:
         row, frames, extra_ns = self._row, self._frames, self._extra_ns
         if self._explains("in_gc_ns", extra_ns):
-            return self._of_activity(collection_activity(self._callee))
+            return self._of_activity(activities.collection_activity(self._callee))
         if self._explains("compiling_ns", extra_ns):
             return self._of_activity(Activity.COMPILING)
-        hangs_in_a_loader = not row["has_ended"] and is_in_data_loader(frames)
+        hangs_in_a_loader = not row["has_ended"] and activities.is_in_data_loader(frames)
         if hangs_in_a_loader or (row["phase"] == "input" and self._explains("in_phase_ns", extra_ns)):
             return self._of_activity(Activity.INPUT)
         if row["has_ended"] and not self._explains("on_host_ns", extra_ns):
             return _Cause("gpu", f"the GPU's work in {row['phase']}, while the host ran as usual")
-        if row["has_peers"] and is_waiting_for_ranks(frames, self._callee):
+        if row["has_peers"] and activities.is_waiting_for_ranks(frames, self._callee):
             return _OTHER_RANKS
-        activity = evident_activity(frames, self._callee) if frames else None
+        activity = activities.evident_activity(frames, self._callee) if frames else None
         if activity is Activity.COMPILING or activity is Activity.IMPORTING:
             return self._of_activity(activity)
         if self._kept_the_sampler_out():
@@ -190,7 +174,7 @@ class _SlowStep:
     def _in_torch_or_python(self, extra_ns: float) -> _Cause:
         row, frames, operator = self._row, self._frames, self._row["operator"]
         in_operators = self._explains("in_operators_ns", extra_ns)
-        may_be_waiting = not (in_operators or is_called_by_autograd(frames))
+        may_be_waiting = not (in_operators or activities.is_called_by_autograd(frames))
         if may_be_waiting and self._explains("in_collectives_ns", extra_ns):
             return _OTHER_RANKS
         in_one = in_operators and row["operator_ns"] - (row["operator_usual_ns"] or 0) >= _MOST * extra_ns
@@ -206,12 +190,11 @@ class _SlowStep:
         if in_one:
             return _Cause("operator", self._slow_operator())
         if in_operators:
-            return _Cause(
-                "operator", f"{duration(row['in_operators_ns'])} more in many operators, most of all {operator}"
-            )
+            more = duration(row["in_operators_ns"])
+            return _Cause("operator", f"{more} more in many operators, most of all {operator}")
         if not frames:
             return _Cause("unknown", f"extra time in the phase {row['phase']}" if row["phase"] else "unknown")
-        is_torch = row["in_operators_ns"] is None and may_be_torch(frames, self._callee)
+        is_torch = row["in_operators_ns"] is None and activities.may_be_torch(frames, self._callee)
         return self._of_activity(Activity.TORCH if is_torch else Activity.PYTHON, self._called())
 
     def _of_activity(self, activity: Activity, called: str | None = None) -> _Cause:

@@ -1,6 +1,7 @@
 """Places the budget's pieces in the replay, which tells what they cost beside a GPU."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -19,38 +20,30 @@ from stepscope.store.schema import PHASES
 _LONGEST_LEAD_IN_NS = 200_000  # A longer time before an operator is other work than calling it.
 
 
+@dataclass(frozen=True, eq=False)
 class ReplayedSteps:
-    """The recorded steps as a graph without the profiler's cost. It is built on first use, so never for a CPU.
+    """The recorded steps as a graph without the profiler's cost. It is built on first use, so never for a CPU."""
 
-    `late_on_host` is, by phase, the time that the finding about a straggler accounts for.
-    """
-
-    def __init__(
-        self,
-        database: Database,
-        scope: Scope,
-        recorded: RecordedSteps,
-        outermost: Array,
-        late_on_host: dict[str, float],
-    ) -> None:
-        self._database, self._scope, self._recorded = database, scope, recorded
-        self._outermost, self._late_on_host = outermost, late_on_host
+    database: Database
+    scope: Scope
+    recorded: RecordedSteps
+    outermost: Array
+    late_on_host: dict[str, float]  # By phase, the time that the finding about a straggler accounts for.
 
     @cached_property
     def graph(self) -> StepGraph:
-        recorded, process = self._recorded, self._recorded.process
-        graph = StepGraph(recorded, watched_phases(self._database, self._scope, process))
+        recorded, process = self.recorded, self.recorded.process
+        graph = StepGraph(recorded, watched_phases(self.database, self.scope, process))
         segments = graph.segments
         if not graph.is_corrected:
-            graph.weights = without_profiler_cost(
-                graph.as_recorded, recorded.host_costs.profiler_event_ns / SEGMENTS_PER_EVENT
-            )
+            cost_ns = recorded.host_costs.profiler_event_ns / SEGMENTS_PER_EVENT
+            graph.weights = without_profiler_cost(graph.as_recorded, cost_ns)
             has_samples = "FROM samples WHERE process = ? LIMIT 1"
-            if not process["watched"] and self._database.rows(has_samples, [process["process"]]):
-                is_slowed = (pick(self._outermost, segments.owner) < 0) & (segments.phase > PHASES.index("input"))
+            if not process["watched"] and self.database.rows(has_samples, [process["process"]]):
+                is_slowed = (pick(self.outermost, segments.owner) < 0) & (segments.phase > PHASES.index("input"))
                 graph.weights[is_slowed] *= assumptions.LEFT_BETWEEN_OPERATORS_WITH_STACKS
         # A straggler's lateness would hide the device's work from the other fixes.
-        for phase, ns in self._late_on_host.items():
+        for phase, ns in self.late_on_host.items():
             rows = segments.in_phase(phase)
             if phase_ns := graph.weights[rows].sum() / max(len(recorded.steps), 1):
                 graph.weights[rows] *= max(1 - ns / phase_ns, 0)
@@ -64,7 +57,7 @@ class ReplayedSteps:
     def operator_of_segment(self) -> Array:
         """The outermost operator of each segment. Time between two goes with the second, if that is of its phase."""
         segments = self.graph.segments
-        operator = pick(self._outermost, segments.owner)
+        operator = pick(self.outermost, segments.owner)
         busy = np.flatnonzero(operator >= 0)
         following = pick(busy, np.searchsorted(busy, np.arange(len(operator))).clip(max=len(busy) - 1))
         leads_in = pick(segments.phase, following) == segments.phase
@@ -73,23 +66,23 @@ class ReplayedSteps:
 
     @property
     def is_between_operators(self) -> Array:
-        return pick(self._outermost, self.graph.segments.owner) < 0
+        return pick(self.outermost, self.graph.segments.owner) < 0
 
     def host_ns(self, operations: Iterable[Operation]) -> float:
         """Return the host's own work for these operations in a step, without their waits."""
         inside = np.isin(self.operator_of_segment, [each.row for each in operations])
-        return float(self.graph.weights[inside].sum()) / self._recorded.count
+        return float(self.graph.weights[inside].sum()) / self.recorded.count
 
     def waits_in(self, operations: Iterable[Operation]) -> list[int]:
         """Return the numbers of the graph's waits that lie inside these operations."""
-        if not self._recorded.has_device:
+        if not self.recorded.has_device:
             return []
-        inside = np.isin(self._outermost[self.graph.wait_calls], [each.row for each in operations])
+        inside = np.isin(self.outermost[self.graph.wait_calls], [each.row for each in operations])
         return np.flatnonzero(inside).tolist()
 
     def blocked_ns(self, waits: Sequence[int]) -> float:
         """Return for how long these waits block the host in a step."""
-        return float(self._delay_by_wait[list(waits)].sum()) / self._recorded.count
+        return float(self._delay_by_wait[list(waits)].sum()) / self.recorded.count
 
     @cached_property
     def _delay_by_wait(self) -> Array:

@@ -114,9 +114,8 @@ class StepBudget:
 def load_budget(
     database: Database, scope: Scope, process: Row, peaks: Peaks, ranks: RanksResult | None = None
 ) -> StepBudget:
-    recorded = load_recorded_steps(
-        database, scope, process, _EVENTS_OF_A_RUN if process["watched"] else _EVENTS_OF_A_TRACE
-    )
+    events_wanted = _EVENTS_OF_A_RUN if process["watched"] else _EVENTS_OF_A_TRACE
+    recorded = load_recorded_steps(database, scope, process, events_wanted)
     stacks, times = StackTable(database, process["process"]), mean_step(database, process, scope.kind)
     outermost = outermost_operators(recorded)
     calls = OperatorCalls(database, recorded, peaks, outermost)

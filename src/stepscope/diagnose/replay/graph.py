@@ -38,8 +38,8 @@ class StepGraph:
 
     def __init__(self, recorded: RecordedSteps, watched: Array | None) -> None:
         self.recorded, self.is_corrected = recorded, watched is not None
-        events, work, threads = recorded.events, recorded.work, host_threads(recorded)
-        self.threads = threads
+        events, work = recorded.events, recorded.work
+        self.threads = threads = host_threads(recorded)
         self.dependencies = found = find_dependencies(recorded, threads)
         self.wait_calls = np.array([wait.call for wait in found.waits], np.int64)
         until = np.array([wait.until for wait in found.waits], np.int64)
@@ -62,7 +62,7 @@ class StepGraph:
 
         self.durations: Array = (work["end"] - work["start"]).astype(float)
         self.step_of_work = np.where(work["launch"] >= 0, containing(recorded.steps, found.issued), -1)
-        self.sets_the_pace = sets_the_pace(work["stream"], work["role"] == "compute") | recorded.is_one_pass
+        self.sets_the_pace = sets_the_pace(work["stream"], work["role"] == "compute") | (recorded.kind is None)
         # Earlier work that is in the capture is replayed, and so can be made faster.
         earlier = work["end"][self.sets_the_pace & (found.issued < 0)]
         is_unseen = recorded.backlog_ns > earlier.max(initial=0) + assumptions.BACKLOG_SLACK_NS

@@ -15,9 +15,8 @@ class NamedWaits:
 
     of_calls: dict[int, list[int]] = field(default_factory=dict)
     of_work: dict[int, list[int]] = field(default_factory=dict)
-    unknown_events: list[tuple[int, int]] = field(
-        default_factory=list
-    )  # Work that waits for such an event, and since when.
+    # Each pair is work that waits for an event whose stream is not known, and the time since when.
+    unknown_events: list[tuple[int, int]] = field(default_factory=list)
 
 
 def named_waits(recorded: RecordedSteps, issued: Array) -> NamedWaits:

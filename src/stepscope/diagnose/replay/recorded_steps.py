@@ -13,7 +13,7 @@ from stepscope.diagnose.assumptions import HostCosts
 from stepscope.diagnose.replay.host_costs import measure_host_costs
 from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import Spans
-from stepscope.store.arrays import Array, Pool, column_of, find, pick
+from stepscope.store.arrays import Array, Pool, column_of, find, pick, where_value
 from stepscope.store.database import Database, Row
 from stepscope.store.intervals import Intervals
 from stepscope.store.schema import PHASES
@@ -44,7 +44,7 @@ class RecordedSteps:
     origin_ns: int  # The first step's start, since the epoch.
     backlog_ns: int  # For how long after that the device was still busy with earlier work.
     steps: StepSpans
-    is_one_pass: bool  # The capture has no steps, and stands as one.
+    kind: str | None  # The steps' kind, or None if the capture has no steps and stands as one.
     is_too_large: bool  # A step has too many events, so all were left out.
     events: dict[str, Array]
     tree: Tree
@@ -83,8 +83,7 @@ class RecordedSteps:
 
     def named(self, columns: dict[str, Array], test: Callable[[str], object]) -> Array:
         """Mark the rows of `events` or `work` whose name passes the test."""
-        passed: Array = np.array([bool(test(name)) for name in self.names], bool)[columns["name"]]
-        return passed
+        return where_value(self.names, columns["name"], test)
 
 
 def load_recorded_steps(
@@ -93,7 +92,7 @@ def load_recorded_steps(
     """Load about `events_wanted` events, since steps are alike. `numbers` are steps to prefer, so that ranks agree."""
     own = f"process = {process['process']:d}"
     chosen = _choose_steps(database, scope, own, events_wanted, numbers)
-    is_one_pass = not chosen
+    kind = scope.kind if chosen else None
     chosen = chosen or [_whole_capture(database, process)]
     origin, end = chosen[0]["start_ns"], chosen[-1]["end_ns"]
     steps = StepSpans(*(np.array([row[key] for row in chosen]) for key in ("start_ns", "end_ns", "step", "recorded")))
@@ -136,7 +135,7 @@ def load_recorded_steps(
         origin_ns=origin,
         backlog_ns=0 if process["watched"] else chosen[0]["lag_ns"],  # A window opens with the device at rest.
         steps=steps,
-        is_one_pass=is_one_pass,
+        kind=kind,
         is_too_large=is_too_large,
         events=events,
         tree=_tree(events),

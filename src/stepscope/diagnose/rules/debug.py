@@ -51,10 +51,7 @@ def _anomaly_mode(budget: StepBudget, checks: list[Operation], set_at: Line | No
     return Candidate(
         title="Autograd's anomaly mode is on",
         remedy=Switch.ANOMALY_MODE_OFF,
-        evidence=[
-            f"Forward saves a traceback for each operator{cost}.",
-            "Backward checks each result for NaN.",
-        ],
+        evidence=[f"Forward saves a traceback for each operator{cost}.", "Backward checks each result for NaN."],
         cuts=distorted | cut([*tracebacks, *checks], assumptions.ANOMALY_MODE_OFF.share),
         spread=assumptions.ANOMALY_MODE_OFF.spread,
         side="both",

@@ -129,9 +129,8 @@ def _misaligned(budget: StepBudget, operations: list[Operation]) -> Iterator[Can
 def _half_on_a_cpu(budget: StepBudget, operations: list[Operation], peaks: Mapping[str, float]) -> Iterator[Candidate]:
     def float32_ns(each: Operation) -> float:
         at_peak_ns = _NS_PER_SECOND * (each.flops or math.inf) / peaks["fp32"]
-        return (
-            at_peak_ns / assumptions.FIXED_PRODUCT_SHARE_OF_PEAK + budget.recorded.host_costs.dispatch_ns * each.events
-        )
+        dispatching_ns = budget.recorded.host_costs.dispatch_ns * each.events
+        return at_peak_ns / assumptions.FIXED_PRODUCT_SHARE_OF_PEAK + dispatching_ns
 
     halves = [each for each in operations if each.is_matrix_work and each.dtype in ("float16", "bfloat16")]
     if "fp32" in peaks and (slow := [each for each in halves if each.work_ns > _MUCH_FASTER * float32_ns(each)]):

@@ -30,7 +30,7 @@ _RARELY_WAITING = 0.25
 _MOSTLY_IDLE = 0.1  # of a worker's time
 _MUCH_IN_OWN_CODE = 0.25  # of the wait
 _NOTICEABLE_NS = 1_000
-_ONE_PERCENT = 0.01
+_LEAST_SHARE_QUOTED = 0.01
 
 
 class _Cause(NamedTuple):
@@ -108,7 +108,7 @@ def _workers(budget: StepBudget, pieces: list[SampledPiece]) -> _Cause:
         return _Cause(
             "Batches take longer to hand over from the workers than to make",
             WorkerCount(_workers_setting(pieces), count, wanted=0),
-            [f"No worker is loading for more than {max(share_loading, _ONE_PERCENT):.0%} of its time."],
+            [f"No worker is loading for more than {max(share_loading, _LEAST_SHARE_QUOTED):.0%} of its time."],
             gain=assumptions.CHEAPER_LOADING._replace(share=1 - share_loading * count * budget.times.step_ns / waited),
         )
     remedy: Remedy = Advice("The workers cannot keep up. Make this work cheaper, or do it once and cache it.")

@@ -62,10 +62,9 @@ def _recompilations(budget: StepBudget) -> Iterator[Candidate]:
             evidence.append(f"{_FAILED_GUARD} {last['reason']}.")
         if not pieces:
             place = _calling_line(budget) or defined_at
+    habit = "compiled the same code again and again" if is_one_off else "keeps recompiling"
     yield Candidate(
-        title="torch.compile compiled the same code again and again"
-        if is_one_off
-        else "torch.compile keeps recompiling",
+        title=f"torch.compile {habit}",
         remedy=Compile(dynamic=True),
         evidence=evidence,
         cuts=cut(pieces, assumptions.STABLE_SHAPES.share),

@@ -44,10 +44,8 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     longest = max(syncs, key=length)
     name = longest.operation.name if longest.operation else recorded.names[events["name"][longest.wait.call]]
     # Even a wait of no length names its line.
-    lines = [
-        line
-        for line, _ in heaviest((recorded.lines[events["place"][each.wait.call]], length(each) + 1) for each in syncs)
-    ]
+    by_line = heaviest((recorded.lines[events["place"][each.wait.call]], length(each) + 1) for each in syncs)
+    lines = [line for line, _ in by_line]
     calls = budget.per_step(len({each.operation or each.wait.call for each in syncs}))
     waits = [each.number for each in syncs]
     reads = _reads_of_values(budget, {each.operation for each in syncs if each.operation})

@@ -73,7 +73,7 @@ class LineShares:
             f"SELECT step, phase, sum({amount}) AS ns FROM {timed} WHERE process = $process AND {_IS_THE_LINE} "
             f"AND phase IN {PHASES} GROUP BY ALL"
         ):
-            if (at := 0 if recorded.is_one_pass else positions.get(row["step"])) is not None:
+            if (at := positions.get(row["step"]) if recorded.kind else 0) is not None:
                 times[at, row["phase"]] += row["ns"]
         return times
 
@@ -85,12 +85,6 @@ class LineShares:
             rows = segments.in_phase(phase) & (segments.step == step)
             python_ns = ns - lengths[rows & in_events & ~is_python].sum()
             shares[rows & is_python] = np.clip(python_ns / max(lengths[rows & is_python].sum(), 1), 0, 1)
-
-    @cached_property
-    def _kind(self) -> str | None:
-        recorded = self._graph.recorded
-        query, first = "SELECT min(kind) FROM steps WHERE process = ? AND step = ?", int(recorded.steps.number[0])
-        return None if recorded.is_one_pass else self._database.value(query, [recorded.process["process"], first])
 
     @cached_property
     def _sampled(self) -> list[Row]:
@@ -119,7 +113,7 @@ class LineShares:
                    sum(weight) AS per_step
             FROM judged LEFT JOIN sampled USING (step, phase) GROUP BY phase, kind, is_usual HAVING sum(line_ns) > 0
             """,
-            kind=self._kind,
+            kind=self._graph.recorded.kind,
         )
 
     def _in_workers(self) -> float:
@@ -133,6 +127,6 @@ class LineShares:
             SELECT sum(line_ns) / sum((SELECT count(*) FROM own WHERE step BETWEEN first AND last)) AS ns
             FROM workers WHERE line_ns > 0
             """,
-            kind=self._kind,
+            kind=self._graph.recorded.kind,
         )
         return float(row["ns"] or 0)

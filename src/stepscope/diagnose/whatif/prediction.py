@@ -7,22 +7,11 @@ import numpy as np
 
 from stepscope.analyses.common.provenance import is_from_ring
 from stepscope.analyses.common.scope import Scope, main_scope, step_time
+from stepscope.contract import warnings
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.results import Phase, TableResult, columns_of
 from stepscope.contract.units import duration
-from stepscope.contract.warnings import (
-    COLLECTIVES_AS_RECORDED,
-    DEVICE_BEHIND,
-    NO_STEPS,
-    PARTLY_RECORDED,
-    POOR_REPLAY,
-    PROFILED_STEPS_ONLY,
-    TOO_LARGE_TO_REPLAY,
-    UNEVEN_STEPS,
-    UNEXPLAINED_STALLS,
-    WarningRow,
-    warning,
-)
+from stepscope.contract.warnings import WarningRow, warning
 from stepscope.diagnose.replay.critical_path import parts_of_path
 from stepscope.diagnose.replay.graph import StepGraph, load_graph
 from stepscope.diagnose.replay.recorded_steps import WHOLE_STEP
@@ -101,7 +90,7 @@ def whatif(database: Database, remove: Sequence[str], speedup: Sequence[str]) ->
         "unexplained_ns": sum(first.unexplained.values()) // len(first.recorded.steps),
         "is_corrected": all(graph.is_corrected for graph in graphs),
         "has_device": any(graph.recorded.has_device for graph in graphs),
-        "steps": 0 if first.recorded.is_one_pass else len(first.recorded.steps),
+        "steps": len(first.recorded.steps) if first.recorded.kind else 0,
         "ranks": [graph.recorded.process["rank"] for graph in graphs],
         "changes": [{"kind": each.kind, "name": each.name, "speedup": each.speedup} for each in selectors],
         "columns": columns_of(PathRow),
@@ -145,46 +134,46 @@ def _replay_warnings(
 ) -> Iterator[WarningRow]:
     """Say what a reader of a prediction should know about the replay behind it."""
     if not result["steps"]:
-        yield warning(NO_STEPS, "The capture has no steps, so it is replayed whole, as one.")
+        yield warning(warnings.NO_STEPS, "The capture has no steps, so it is replayed whole, as one.")
     query = f"SELECT avg(duration_ns) / nullif(median(duration_ns), 0) FROM steps WHERE {scope.steady}"
     if (unevenness := database.value(query) or 1) > _UNEVEN:
         yield warning(
-            UNEVEN_STEPS,
+            warnings.UNEVEN_STEPS,
             f"The mean step is {unevenness - 1:.0%} longer than the median, which these figures are. A cost that comes "
             "in only some steps is missing here; `summary` averages it in.",
         )
     if (error := abs(result["replay_error"])) > _POOR_REPLAY:
         yield warning(
-            POOR_REPLAY,
+            warnings.POOR_REPLAY,
             f"The unchanged replay is {error:.0%} off the measured step, so the model misses something. Go by the "
             "difference between the replay and the prediction, and take it as rough.",
         )
     if result["unexplained_ns"] > _POOR_REPLAY * result["step_ns"]:
         yield warning(
-            UNEXPLAINED_STALLS,
+            warnings.UNEXPLAINED_STALLS,
             f"Device work waits {duration(result['unexplained_ns'])} a step for something that the capture lacks. "
             "The replay keeps those waits at their recorded lengths.",
         )
     if any(run.is_device_behind for run in runs):
-        yield warning(
-            DEVICE_BEHIND, "The host runs ahead of the device, so steps are timed by when their device work is done."
-        )
+        message = "The host runs ahead of the device, so steps are timed by when their device work is done."
+        yield warning(warnings.DEVICE_BEHIND, message)
     on_host = sum(row["replay_ns"] for row in result["rows"] if row["on"] == "host" and row["phase"] != "input")
     if on_host > _HOST_BOUND * result["replay_ns"] and not (result["is_corrected"] or is_from_ring(database)):
         yield warning(
-            PROFILED_STEPS_ONLY,
+            warnings.PROFILED_STEPS_ONLY,
             "Every step ran under a profiler, which slows the host. Without it the host's part is smaller, and the "
             "gains differ. `stepscope run` measures that and takes it out.",
         )
     if any(graph.recorded.is_too_large for graph in graphs):
-        yield warning(TOO_LARGE_TO_REPLAY, "A step has over a million events, so only its phases are replayed.")
+        message = "A step has over a million events, so only its phases are replayed."
+        yield warning(warnings.TOO_LARGE_TO_REPLAY, message)
     if any((graph.recorded.steps.share < WHOLE_STEP).any() for graph in graphs):
-        yield warning(PARTLY_RECORDED, "The window holds only part of a step, which stands for the whole.")
+        yield warning(warnings.PARTLY_RECORDED, "The window holds only part of a step, which stands for the whole.")
     if any(len(graph.collectives) for graph in graphs):
         ranks = database.value("SELECT max(greatest(world_size, rank + 1)) FROM processes")
         if len(graphs) < max(ranks, 2) or not share_collectives(graphs):
             yield warning(
-                COLLECTIVES_AS_RECORDED,
+                warnings.COLLECTIVES_AS_RECORDED,
                 "Not every rank's collectives could be replayed together, so their times still include waiting for "
                 "others.",
             )

@@ -107,7 +107,7 @@ def _critical_path(subject: Subject, step: StepExtent) -> CriticalPathMask | Non
     numbers = [] if step["step"] is None else [step["step"]]
     graph = load_graph(subject.database, subject.scope, subject.process, 1, numbers)
     recorded = graph.recorded
-    if recorded.is_too_large or not (recorded.is_one_pass or recorded.steps.number.tolist() == numbers):
+    if recorded.is_too_large or (recorded.kind and recorded.steps.number.tolist() != numbers):
         return None
     on_host, on_device = path_as_recorded(graph)
     return CriticalPathMask(graph.threads, on_host, set(on_device.tolist()))
