@@ -4,6 +4,7 @@ import io
 import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import TextIO
 
 from rich.cells import cell_len, set_cell_size
@@ -24,24 +25,18 @@ class _Console(Console):
         raise BrokenPipeError  # rich would exit with status 1, which means a failed gate.
 
 
+_plain_console = partial(_Console, markup=False, highlight=False, emoji=False)
+
+
 def print_document(stream: TextIO, blocks: Iterable[Block]) -> None:
     width = min(max(shutil.get_terminal_size().columns, _NARROWEST), _WIDEST) if stream.isatty() else _USUAL_WIDTH
-    _print_blocks(_Console(file=stream, width=width, markup=False, highlight=False, emoji=False), blocks)
+    _print_blocks(_plain_console(file=stream, width=width), blocks)
 
 
 def plain_text(blocks: Iterable[Block]) -> str:
     """The document without colours, whatever terminal or notebook the program runs in."""
     text = io.StringIO()
-    console = Console(
-        file=text,
-        width=_USUAL_WIDTH,
-        color_system=None,
-        markup=False,
-        highlight=False,
-        emoji=False,
-        force_jupyter=False,
-    )
-    _print_blocks(console, blocks)
+    _print_blocks(_plain_console(file=text, width=_USUAL_WIDTH, color_system=None, force_jupyter=False), blocks)
     return text.getvalue().rstrip()
 
 

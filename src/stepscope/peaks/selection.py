@@ -17,15 +17,7 @@ from stepscope.contract.machine import cpu_name, usable_cores
 from stepscope.contract.run_folder import is_run_folder, read_ending, read_interpreter, read_manifest
 from stepscope.contract.warnings import UNFINISHED, UNKNOWN_PEAK, warning
 from stepscope.launch.liveness import is_alive
-from stepscope.peaks.measuring import (
-    JOB_IS_RUNNING,
-    MeasuredPeak,
-    cached,
-    measure,
-    measurement_here,
-    read_measurements,
-    write_measurements,
-)
+from stepscope.peaks import measuring
 from stepscope.peaks.override import LOCAL, parse
 from stepscope.peaks.peak import Hardware, NoPeak, Peak, Peaks
 from stepscope.peaks.published import MODELS, published_peak
@@ -86,23 +78,23 @@ class _RunPeaks:
             return found.peak
         if hardware.kind == "cpu":
             _check_is_alike(hardware, process)
-        found = cached(hardware, process["torch_version"] or "")
+        found = measuring.cached(hardware, process["torch_version"] or "")
         if not found:
             # The launcher measures before it summarises, or has a reason not to.
             is_launcher = layout.is_launcher(str(self._run), read_manifest(self._run), os.getpid())
             if hardware.kind == "gpu" or not is_needed or is_launcher:
                 raise NoPeak("it has not been measured", LOCAL)
-            found = measurement_here(hardware, may_measure=self.has_ended())
+            found = measuring.measurement_here(hardware, may_measure=self.has_ended())
         return self._keep(hardware, found)
 
     def measure(self, hardware: Hardware, process: Row) -> Peak:
         """Measure with the job's own interpreter. This is for the launcher, which alone knows that to be safe."""
         if os.environ.get(layout.RUN_FOLDER_VARIABLE) or not self.has_ended():
-            raise NoPeak(JOB_IS_RUNNING)
+            raise NoPeak(measuring.JOB_IS_RUNNING)
         if hardware.kind == "cpu":
             _check_is_alike(hardware, process)
         version, python = process["torch_version"] or "", read_interpreter(self._run, process["origin"])
-        return self._keep(hardware, cached(hardware, version) or measure(hardware, version, python))
+        return self._keep(hardware, measuring.cached(hardware, version) or measuring.measure(hardware, version, python))
 
     def has_ended(self) -> bool:
         if "command" in read_manifest(self._run):
@@ -112,13 +104,13 @@ class _RunPeaks:
         is_unfinished = self._database.value(f"SELECT count(*) FROM warnings WHERE code = '{UNFINISHED}'")
         return not is_unfinished and not any(_ran_here(rank) and is_alive(rank["pid"]) for rank in ranks)
 
-    def _stored(self, hardware: Hardware) -> MeasuredPeak | None:
-        return next((each for each in read_measurements(self._file) if each.hardware == hardware), None)
+    def _stored(self, hardware: Hardware) -> measuring.MeasuredPeak | None:
+        return next((each for each in measuring.read_measurements(self._file) if each.hardware == hardware), None)
 
-    def _keep(self, hardware: Hardware, found: MeasuredPeak) -> Peak:
+    def _keep(self, hardware: Hardware, found: measuring.MeasuredPeak) -> Peak:
         found = msgspec.structs.replace(found, **hardware._asdict())
         if not self._stored(hardware):
-            write_measurements(self._file, [*read_measurements(self._file), found])
+            measuring.write_measurements(self._file, [*measuring.read_measurements(self._file), found])
         return found.peak
 
 
@@ -126,7 +118,7 @@ def _peak(used: _UsedDevice, given: str | None, run: _RunPeaks | None) -> Peak:
     hardware = used.hardware
     if given == LOCAL:
         here = Hardware("cpu", cpu_name(), hardware.threads) if hardware.kind == "cpu" else Hardware("gpu")
-        return measurement_here(here, may_measure=run is None or run.has_ended()).peak
+        return measuring.measurement_here(here, may_measure=run is None or run.has_ended()).peak
     if given:
         return MODELS[given].peak
     if used.problem:

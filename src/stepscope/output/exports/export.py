@@ -17,7 +17,8 @@ _FORMAT_BY_SUFFIX = {".json": "perfetto", ".gz": "perfetto", ".parquet": "parque
 
 
 def export(database: Database, source: Path, output: Path, chosen_format: str | None, table: str | None) -> None:
-    chosen_format = chosen_format or _format_by_name(output)
+    by_name = "speedscope" if "speedscope" in output.name else _FORMAT_BY_SUFFIX.get(output.suffix, output.suffix)
+    chosen_format = chosen_format or by_name
     if chosen_format not in _FORMATS:
         raise StepscopeError(f"cannot export {output} as {chosen_format!r}; the formats are {', '.join(_FORMATS)}")
     if table is not None and (table not in TABLES or chosen_format != "parquet"):
@@ -32,12 +33,6 @@ def export(database: Database, source: Path, output: Path, chosen_format: str | 
             _write_parquet(database, table or "events", draft)
         else:
             _write_json(database, chosen_format, draft, as_utf8(source.name), compressed=output.suffix == ".gz")
-
-
-def _format_by_name(output: Path) -> str:
-    if "speedscope" in output.name:
-        return "speedscope"
-    return _FORMAT_BY_SUFFIX.get(output.suffix, output.suffix)
 
 
 def _write_parquet(database: Database, table: str, path: Path) -> None:

@@ -73,15 +73,7 @@ def _content(result: DiffResult, summaries: Sequence[Summary], is_shared: bool, 
         "caveat": wording.WINDOW_CAVEAT if result["per_step"] else "Figures are totals over each whole capture.",
         "notes": as_notes(result["warnings"]),
     }
-    title = " to ".join(side["name"] for side in sides)
-    return {
-        "title": title,
-        "setting": "",
-        "command": None,
-        "source": None,
-        "is_shared": is_shared,
-        "views": {"diff": view},
-    }
+    return PageContent(" to ".join(side["name"] for side in sides), {"diff": view}, is_shared=is_shared)
 
 
 def _side(result: DiffResult, name: SideName, summary: Summary, is_shared: bool) -> Row:

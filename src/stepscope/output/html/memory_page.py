@@ -5,7 +5,7 @@ from stepscope.analyses.memory.usage import MemoryResult
 from stepscope.output.document import warnings_text
 from stepscope.output.html.page import PageContent, page
 from stepscope.output.html.static import static_html
-from stepscope.output.html.view import Budget, View
+from stepscope.output.html.view import Budget
 from stepscope.output.html.views.memory import history_view
 from stepscope.output.text.memory import memory_text
 
@@ -14,8 +14,7 @@ _PLAIN_ROWS = 20
 
 def memory_page(result: MemoryResult[OwnerRow]) -> str:
     def content(budget: Budget) -> PageContent:
-        views: dict[str, View] = {"memory": history_view(result, budget)}
-        return {"title": "Memory", "setting": "", "command": None, "source": None, "is_shared": False, "views": views}
+        return PageContent("Memory", {"memory": history_view(result, budget)})
 
     largest: MemoryResult[OwnerRow] = {**result, "rows": result["rows"][:_PLAIN_ROWS]}
     plain = static_html([*memory_text(largest), *warnings_text(result["warnings"])])

@@ -10,7 +10,7 @@ from functools import partial
 from html import escape
 from importlib.resources import files
 from itertools import chain
-from typing import TypedDict
+from typing import NamedTuple
 
 import msgspec
 
@@ -29,19 +29,20 @@ from stepscope.output.html.views.overview import overview
 from stepscope.output.terminal import shortened
 from stepscope.output.text.summary import setting_line, summary_text
 from stepscope.store.columns import as_utf8
+from stepscope.store.database import Row
 
 MOST_BYTES = 7_500_000
 
 
-class PageContent(TypedDict):
+class PageContent(NamedTuple):
     """All that a page shows. This is `Content` in web/src/content.ts."""
 
     title: str
-    setting: str
-    command: str | None
-    source: str | None  # as a shell takes it
-    is_shared: bool
     views: dict[str, View]
+    setting: str = ""
+    command: str | None = None
+    source: str | None = None  # as a shell takes it
+    is_shared: bool = False
 
 
 def report_page(subject: Subject) -> bytes:
@@ -65,21 +66,21 @@ def _report_content(subject: Subject, budget: Budget) -> PageContent:
         except Absent as reason:
             if str(reason):
                 absent[str(reason)].append(name)
-    return {
-        "title": subject.source.resolve().name,
-        "setting": setting_line(subject.summary),
-        "command": subject.process["command"],
-        "source": "SOURCE" if subject.is_shared else shlex.quote(str(subject.source)),
-        "is_shared": subject.is_shared,
-        "views": {"overview": overview(subject, views, absent), **views},
-    }
+    return PageContent(
+        title=subject.source.resolve().name,
+        views={"overview": overview(subject, views, absent), **views},
+        setting=setting_line(subject.summary),
+        command=subject.process["command"],
+        source="SOURCE" if subject.is_shared else shlex.quote(str(subject.source)),
+        is_shared=subject.is_shared,
+    )
 
 
 def page(content_within: Callable[[Budget], PageContent], plain: str, scrub: Callable[[str], str]) -> bytes:
     """Write the page, halving its budget until it fits. `plain` is HTML for viewers that run no scripts."""
     budget = Budget()
     while True:  # Only a capture with thousands of very long names needs a second round.
-        html = _html(map_strings(content_within(budget), partial(_fit, scrub, budget)), plain)
+        html = _html(map_strings(content_within(budget)._asdict(), partial(_fit, scrub, budget)), plain)
         if len(html) <= MOST_BYTES or budget == budget.halved():
             return html
         budget = budget.halved()
@@ -90,7 +91,7 @@ def _fit(scrub: Callable[[str], str], budget: Budget, text: str) -> str:
     return shortened(printable(as_utf8(scrub(redact_text(text)))), budget.characters)
 
 
-def _html(content: PageContent, plain: str) -> bytes:
+def _html(content: Row, plain: str) -> bytes:
     assets = files("stepscope.output.html") / "assets"
     script, style = ((assets / name).read_text(encoding="utf-8") for name in ("report.js", "report.css"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()

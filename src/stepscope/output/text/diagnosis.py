@@ -42,9 +42,8 @@ def nothing_found(summary: Summary) -> str:
         return "Nothing worth fixing was found, though no operators were recorded to look into."
     if has_warning(summary["warnings"], WORK_OUTSIDE_WINDOW):
         return "Nothing worth fixing was found, but the window missed a large cost; see the note."
-    if _lost_ns(summary["stalls"]) > _MUCH_OF_THE_TIME * (summary["step_mean_ns"] or 0) * (
-        summary["steady_steps"] or 0
-    ):
+    steady_ns = (summary["step_mean_ns"] or 0) * (summary["steady_steps"] or 0)
+    if _lost_ns(summary["stalls"]) > _MUCH_OF_THE_TIME * steady_ns:
         return "Nothing worth fixing was found, apart from the stalls."
     return "Nothing worth fixing was found."
 
@@ -96,10 +95,8 @@ def stall_remarks(summary: Summary) -> Iterator[str]:
 
 def _saving(finding: Finding, is_per_step: bool) -> str:
     saving = duration(finding["saving_ns"]) + (" a step" if is_per_step else "")
-    spread, share = (
-        f"{duration(finding['saving_low_ns'])} to {duration(finding['saving_high_ns'])}",
-        percent(finding["share"]),
-    )
+    spread = f"{duration(finding['saving_low_ns'])} to {duration(finding['saving_high_ns'])}"
+    share = percent(finding["share"])
     if not finding["one_off_ns"]:
         return f"{saving} ({spread}, {share})"
     once = f"{duration(finding['one_off_ns'])} once ({share} of all steps' time)"

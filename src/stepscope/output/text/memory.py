@@ -32,21 +32,16 @@ _SHOWN_AT_FAILURE = 5
 
 
 def memory_text(result: MemoryResult[Any]) -> Document:
-    yield from _overview_text(result)
-    yield from table_text(result, _columns(result))
-
-
-def _overview_text(result: MemoryResult[Any]) -> Document:
     yield from trouble_text(result)
-    if result["peak_bytes"] is None:
-        return
-    yield Paragraph(headline(result), "bold", indent="  ")
-    if text := allocator_sentences(result):
-        yield Paragraph(text)
-    if result["by"] in ("owner", "time"):
+    if result["peak_bytes"] is not None:
+        yield Paragraph(headline(result), "bold", indent="  ")
+        if text := allocator_sentences(result):
+            yield Paragraph(text)
+        if result["by"] in ("owner", "time"):
+            yield BLANK
+            yield _course_table(result)
         yield BLANK
-        yield _course_table(result)
-    yield BLANK
+    yield from table_text(result, _columns(result))
 
 
 def _columns(result: MemoryResult[Any]) -> list[TextColumn]:

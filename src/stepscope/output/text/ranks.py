@@ -15,16 +15,12 @@ _STUCK_NS = 2_000_000_000
 
 
 def ranks_text(result: RanksResult) -> Document:
-    yield from _verdict_text(result)
-    yield from table_text(result, _columns(result))
-    yield from _collectives_text(result)
-
-
-def _verdict_text(result: RanksResult) -> Document:
     yield from places_text(result["last_places"])
     if verdict := verdict_sentence(result):
         yield Paragraph(verdict, "bold")
         yield BLANK
+    yield from table_text(result, _columns(result))
+    yield from _collectives_text(result)
 
 
 def _columns(result: RanksResult) -> list[TextColumn]:

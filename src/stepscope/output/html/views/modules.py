@@ -7,16 +7,8 @@ from stepscope.analyses.memory.history import ModuleMemoryRow, main_history, mod
 from stepscope.analyses.modules import ModuleRow, modules
 from stepscope.contract.units import module_name
 from stepscope.contract.warnings import Topic
-from stepscope.output.columns import (
-    BACKWARD_CPU,
-    BACKWARD_DEVICE,
-    CALLS,
-    EFFICIENCY,
-    FLOPS,
-    FORWARD_CPU,
-    FORWARD_DEVICE,
-    ColumnSpec,
-)
+from stepscope.output import columns
+from stepscope.output.columns import ColumnSpec
 from stepscope.output.html.tables import table
 from stepscope.output.html.view import Absent, Budget, Subject, View, as_notes
 
@@ -24,13 +16,13 @@ _COLUMNS = (
     ColumnSpec("name", "Module", "code"),
     ColumnSpec("full_name", "Path", "hidden"),
     ColumnSpec("type", "Class", "text"),
-    CALLS,
-    FORWARD_DEVICE,
-    BACKWARD_DEVICE,
-    FORWARD_CPU,
-    BACKWARD_CPU,
-    FLOPS,
-    EFFICIENCY,
+    columns.CALLS,
+    columns.FORWARD_DEVICE,
+    columns.BACKWARD_DEVICE,
+    columns.FORWARD_CPU,
+    columns.BACKWARD_CPU,
+    columns.FLOPS,
+    columns.EFFICIENCY,
     ColumnSpec(
         "at_peak_bytes", "Held at the peak", "bytes", "Its weights, gradients, state and activations alive then"
     ),
