@@ -59,7 +59,8 @@ def __getattr__(name: str) -> Any:
     if module is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if module in _RECORDING:
-        import_module("stepscope.capture.torch_internals")  # It explains what to install if torch is missing.
+        # Under `run`, importing torch loads most of capture, so it must come before any of that is half loaded.
+        import_module("stepscope.capture.torch_internals")
     found = globals()[name] = getattr(import_module(f"stepscope.{module}"), name)
     return found
 
