@@ -3,6 +3,8 @@
 import gzip
 import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -163,6 +165,26 @@ with WorkerPool(2) as pool:
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
 
 
+def test_workers_find_a_stepscope_that_was_imported_by_a_relative_path(tmp_path):
+    """A notebook beside a copy of the package imports it so, and another release may be installed."""
+    shutil.copytree(Path(stepscope.__file__).parent, tmp_path / "stepscope")
+    (tmp_path / "stepscope" / "only_here.py").write_text("def double(number): return 2 * number")
+    program = """
+from stepscope.ingest.workers import WorkerPool
+from stepscope.only_here import double
+
+with WorkerPool(1) as pool:
+    assert list(pool.map(double, iter([2]))) == [(2, 4)]
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=120)
+
+
+def test_workers_are_spawned_where_threads_cannot_be_counted(monkeypatch):
+    monkeypatch.setattr(WorkerPool, "may_fork", True)
+    with mock.patch("os.listdir", side_effect=FileNotFoundError), WorkerPool(1) as pool:
+        assert list(pool.map(abs, iter([-1]))) == [(-1, 1)]
+
+
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     """Large enough to start workers by itself. Padding keeps it quick to write and read."""
@@ -245,6 +267,29 @@ def wait_for_end_of(workers):
 def test_workers_end_when_their_parent_is_killed(tmp_path, large):
     workers, _ = load_in_a_script(tmp_path, large, "os.kill(os.getpid(), signal.SIGKILL)")
     wait_for_end_of(workers)
+
+
+@needs_proc
+def test_a_busy_fork_keeps_neither_its_sibling_nor_the_output_of_a_killed_parent():
+    program = """
+import os, signal, time
+from pathlib import Path
+from stepscope.ingest.workers import WorkerPool
+
+WorkerPool.may_fork = True
+with WorkerPool(2) as pool:
+    next(pool.map(time.sleep, iter([0, 600])))
+    print(Path("/proc/thread-self/children").read_text(), flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # any other thread would rule out a fork
+    with subprocess.Popen([sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE) as parent:
+        idle, busy = map(int, parent.stdout.readline().split())
+        try:
+            wait_for_end_of([idle])
+            parent.communicate(timeout=60)
+        finally:
+            os.kill(busy, signal.SIGKILL)
 
 
 def run_as_a_command(folder, source, halfway):

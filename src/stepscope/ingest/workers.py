@@ -21,6 +21,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.context import ForkProcess
+from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
 from stepscope.contract.machine import usable_cores
@@ -87,7 +88,7 @@ class WorkerPool:
         if not self._count:
             yield from ((item, function(item)) for item in items)
             return
-        forks = self.may_fork and len(os.listdir("/proc/self/task")) == 1  # libraries' own threads count too
+        forks = self.may_fork and _has_one_thread()
         try:
             self._workers.extend(_Worker(self._inherited, forks) for _ in range(self._count))
         except OSError as error:
@@ -122,7 +123,7 @@ class _Worker:
         self._requests, self._replies = open(requests, "wb"), open(replies, "rb")  # noqa: SIM115
         try:
             if forks:
-                self._process: _Fork | subprocess.Popen[bytes] = _Fork(its_requests, its_replies, [requests, replies])
+                self._process: _Fork | subprocess.Popen[bytes] = _Fork(its_requests, its_replies, inherited)
             else:
                 self._process = _spawn(its_requests, its_replies, inherited)
         finally:
@@ -154,6 +155,14 @@ class _Worker:
             self._requests.close()
 
 
+def _has_one_thread() -> bool:
+    """Count libraries' own threads too. Where /proc is not mounted, there may be any number."""
+    try:
+        return len(os.listdir("/proc/self/task")) == 1
+    except OSError:
+        return False
+
+
 def _pipe() -> list[int]:
     """Make a large pipe. Its ends avoid the numbers of the standard streams, which are free if those are closed."""
     ends = os.pipe()
@@ -166,9 +175,12 @@ def _pipe() -> list[int]:
 
 
 def _spawn(requests: int, replies: int, inherited: list[int]) -> subprocess.Popen[bytes]:
+    paths, our_folder = list(filter(os.path.isabs, sys.path)), str(Path(__file__).parents[2])
+    if our_folder not in paths:  # it was reached by a relative entry, and the worker must import the same stepscope
+        paths.insert(0, our_folder)
     return subprocess.Popen(
         # -I keeps out start-up hooks on PYTHONPATH, and modules in the working directory.
-        [sys.executable, "-I", "-B", "-c", _PROGRAM, str(requests), str(replies), *filter(os.path.isabs, sys.path)],
+        [sys.executable, "-I", "-B", "-c", _PROGRAM, str(requests), str(replies), *paths],
         env=os.environ | {"OPENBLAS_NUM_THREADS": "1", _IS_WORKER: "1"},  # NumPy's threads only slow its start
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
@@ -179,16 +191,19 @@ def _spawn(requests: int, replies: int, inherited: list[int]) -> subprocess.Pope
 class _Fork(ForkProcess):
     """A forked worker, which can be waited for like a `Popen`."""
 
-    def __init__(self, requests: int, replies: int, parents_ends: list[int]) -> None:
+    def __init__(self, requests: int, replies: int, inherited: list[int]) -> None:
         super().__init__(daemon=True)
-        self._ends, self._parents_ends = (requests, replies), parents_ends
+        self._ends, self._inherited = (requests, replies), inherited
         self.start()
 
     def run(self) -> None:
         os.environ[_IS_WORKER] = "1"
         signal.signal(signal.SIGINT, lambda *_: None)
-        for end in self._parents_ends:  # or the pipes would stay open after the parent's death
-            os.close(end)
+        # A pipe ends only when no process holds it, and a fork holds its siblings' pipes and its parent's output.
+        # Their numbers stay taken, since file objects still own them. Standard error is kept for a crash's traceback.
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {2, *self._ends, *self._inherited}:
+            os.dup2(nowhere, descriptor)
         _serve(*self._ends)
 
     def wait(self) -> int:
