@@ -128,6 +128,7 @@ def _give_type(arguments: list[Any], dtype: str | None) -> None:
 
 def _with_lists(name: str, positional: list[Any], recorded: RecordedInputs, info: TensorInfo) -> list[Any]:
     """Give the lists their type, and one tensor to stand for each list that was too long to record."""
+    # An optimizer also counts its steps with these calls, in lists that hold one float32 for each parameter.
     counts_steps = name == "aten::_foreach_sub_" or (
         name == "aten::_foreach_add_" and recorded.types[1] != "TensorList" and positional[-1] == 1
     )

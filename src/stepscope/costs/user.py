@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from stepscope.costs import dtypes
 from stepscope.costs.arguments import NotRecorded, RecordedInputs, Tensor, rebuild
-from stepscope.costs.model import Family, Formula, Function
-from stepscope.costs.model import OpCost as Priced
+from stepscope.costs.model import Family, Formula, Function, OpCost
 
 REGISTERED: dict[str, Formula] = {}
 
@@ -40,7 +39,7 @@ def formula(*names: str, matrix: bool = False) -> Callable[[Function], Function]
     return register
 
 
-def apply(own: Formula, recorded: RecordedInputs) -> Priced | str | None:
+def apply(own: Formula, recorded: RecordedInputs) -> OpCost | str | None:
     """Return the cost, or a text that says what went wrong, or None if the capture lacks what the formula needs."""
     try:
         positional, keywords = rebuild(recorded)
@@ -52,7 +51,7 @@ def apply(own: Formula, recorded: RecordedInputs) -> Priced | str | None:
         flops, moved, dtype = Cost(*cost)
         first = next((each.dtype for each in positional if isinstance(each, Tensor)), None)
         named = dtypes.named(str(dtype).removeprefix("torch.")) if dtype else first
-        return Priced(_amount(flops), _amount(moved), named)
+        return OpCost(_amount(flops), _amount(moved), named)
     except NotRecorded:
         return None
     except Exception as error:

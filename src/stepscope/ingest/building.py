@@ -28,9 +28,9 @@ OnProgress = Callable[[int, int], None]
 MOST_PARTS_IN_FULL = 16
 
 
-def tables_of(path: Path, on_progress: OnProgress | None = None) -> Path:
+def tables_of(path: Path) -> Path:
     """Return the folder that holds all tables of a source."""
-    return TableBuilder(path, on_progress).whole()
+    return TableBuilder(path).whole()
 
 
 def store_tables(run: Path, on_progress: OnProgress | None = None) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 from stepscope.contract.errors import StepscopeError
 from stepscope.costs.user import REGISTERED
 from stepscope.ingest.files import USUAL_RATIO, MachineError, Progress, unpacked_name
-from stepscope.ingest.rank_identity import ProcessIdentity, contents_of, identity_of
+from stepscope.ingest.rank_identity import ProcessIdentity, identity_of
 from stepscope.ingest.recording import Recording
 from stepscope.ingest.sources.recognition import Reader
 from stepscope.ingest.workers import WorkerPool, possible_workers
@@ -56,9 +56,8 @@ def import_all(tasks: Sequence[ImportTask], folder: Path, advance: Progress, ray
 def import_elsewhere(task: ImportTask) -> ImportResult:
     """Import a part on a Ray worker, which shares only the source with its caller, and so returns the files' bytes."""
     if not task.part.exists():
-        return ImportResult(
-            failures=[StepscopeError(f"{task.part}: a worker cannot see it; use storage that all nodes share")]
-        )
+        failure = StepscopeError(f"{task.part}: a worker cannot see it; use storage that all nodes share")
+        return ImportResult(failures=[failure])
     with tempfile.TemporaryDirectory(prefix="stepscope-") as scratch:
         result = _import_part(task, Path(scratch), None)
         result.files = {f"{file.parent.name}/{file.name}": file.read_bytes() for file in Path(scratch).glob("*/*")}
@@ -143,7 +142,7 @@ def _write_process(task: ImportTask, folder: Path, process: int, recording: Reco
     from stepscope.store.parquet import in_background, write_table
 
     steps: list[int] = []
-    contents = contents_of(recording)  # before deriving adds to it
+    identity = identity_of(process, task.part, recording)
     try:
         with in_background() as run:
             for name, columns in derive_tables(recording):
@@ -154,4 +153,5 @@ def _write_process(task: ImportTask, folder: Path, process: int, recording: Reco
                 del columns  # before the next table is made
     except StepscopeError as error:
         raise StepscopeError(f"{task.part}: {error}") from None
-    return identity_of(process, task.part, recording.process, steps, contents)
+    start_ns, end_ns = recording.process.start_ns or 0, recording.process.end_ns or 0
+    return identity._replace(start_ns=start_ns, end_ns=end_ns, steps=(min(steps), max(steps)) if steps else None)

@@ -9,52 +9,41 @@ from typing import NamedTuple
 
 from stepscope.contract.warnings import RANK_ASSUMED, RANK_REPEATED, TRUNCATED, WINDOWS_OF_ONE_PROCESS
 from stepscope.ingest.files import unpacked_name
-from stepscope.ingest.recording import Notice, Process, Recording
-
-
-class ContentSummary(NamedTuple):
-    """What tells a capture from a copy of it."""
-
-    digest: bytes  # the same for every copy of a capture, however it is packed
-    events: int
-    is_cut: bool
-    is_watched: bool
+from stepscope.ingest.recording import Notice, Recording
 
 
 class ProcessIdentity(NamedTuple):
     """What is kept of a process once its tables are written, to compare it with the others."""
 
     process: int
-    rank: int | None
-    pid: int | None
-    start_ns: int
-    end_ns: int
-    steps: tuple[int, int] | None  # its first and its last
     name: str  # of its file, after that of the archive around it
+    rank: int | None
     world_size: int | None
-    contents: ContentSummary
+    pid: int | None
+    digest: bytes  # the same for every copy of a capture, however it is packed
+    events: int
+    is_cut: bool
+    is_watched: bool
+    # These are known only once its tables are derived.
+    start_ns: int = 0
+    end_ns: int = 0
+    steps: tuple[int, int] | None = None  # its first and its last
 
 
-def contents_of(recording: Recording) -> ContentSummary:
+def identity_of(number: int, part: Path, recording: Recording) -> ProcessIdentity:
+    """Call this before deriving, which changes the recording."""
     tables = (recording.events, recording.device_events, recording.frames, recording.allocations, recording.counters)
-    process, events = recording.process, sum(map(len, tables))
+    process, events, is_watched = recording.process, sum(map(len, tables)), recording.watch is not None
     # Two processes of a run, or two snapshots, can be alike in having no events.
-    name = unpacked_name(process.origin) if recording.watch or not events else None
-    digest = hashlib.sha256(ascii([process.rank, process.pid, name, sorted(recording.names)]).encode())
+    origin = unpacked_name(process.origin) if is_watched or not events else None
+    digest = hashlib.sha256(ascii([process.rank, process.pid, origin, sorted(recording.names)]).encode())
     for table in tables:
         digest.update(table.start.tobytes())
         digest.update(table.end.tobytes())
-    is_cut = not recording.watch and any(notice.code == TRUNCATED for notice in recording.notices)
-    return ContentSummary(digest.digest(), events, is_cut, bool(recording.watch))
-
-
-def identity_of(
-    number: int, part: Path, process: Process, steps: Sequence[int], contents: ContentSummary
-) -> ProcessIdentity:
-    span = (int(min(steps)), int(max(steps))) if steps else None
+    is_cut = not is_watched and any(notice.code == TRUNCATED for notice in recording.notices)
     name = part.name if process.origin == part.name else f"{part.name}/{process.origin}"
-    times = process.start_ns or 0, process.end_ns or 0
-    return ProcessIdentity(number, process.rank, process.pid, *times, span, name, process.world_size, contents)
+    ids = process.rank, process.world_size, process.pid
+    return ProcessIdentity(number, name, *ids, digest.digest(), events, is_cut, is_watched)
 
 
 def uncounted_processes(identities: Sequence[ProcessIdentity]) -> dict[int, str]:
@@ -62,19 +51,19 @@ def uncounted_processes(identities: Sequence[ProcessIdentity]) -> dict[int, str]
     reasons: dict[int, str] = {}
     by_digest: dict[bytes, ProcessIdentity] = {}
     by_name: dict[str, ProcessIdentity] = {}
-    for each in sorted(identities, key=lambda each: (each.contents.is_cut, -each.contents.events, len(each.name))):
-        same = by_digest.setdefault(each.contents.digest, each)
+    for each in sorted(identities, key=lambda each: (each.is_cut, -each.events, len(each.name))):
+        same = by_digest.setdefault(each.digest, each)
         fullest = by_name.setdefault(unpacked_name(each.name), each)
         if same is not each:
             whose = "an earlier trace in the same file" if same.name == each.name else same.name
             reasons[each.process] = f"{each.name}: it holds the same events as {whose}, which are counted once"
-        elif each.contents.is_cut and fullest.name != each.name and each.rank in (None, fullest.rank):
+        elif each.is_cut and fullest.name != each.name and each.rank in (None, fullest.rank):
             reasons[each.process] = f"{each.name}: it is cut short, and is taken for a copy of {fullest.name}"
     named = [each for each in identities if each.rank is not None]
     world_size = max((each.world_size or 0 for each in named), default=0)
     if 0 < world_size <= len({each.rank for each in named}):
         for each in identities:
-            if each.rank is None and each.process not in reasons and not each.contents.is_watched:
+            if each.rank is None and each.process not in reasons and not each.is_watched:
                 reasons[each.process] = f"{each.name}: it names no rank, and all {world_size} of the job's are there"
     return reasons
 

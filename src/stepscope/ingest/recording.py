@@ -1,7 +1,7 @@
 """What an importer hands over: one process's capture as columns, with nothing derived yet.
 
-Start at `Recording`. The classes before it are its rows and tables. Those after it describe memory, and then what
-only stepscope's own runs have.
+Start at `Recording`, near the end. The classes before it are its rows and tables, then those that describe memory,
+then what only stepscope's own runs have.
 
 Times are int64 nanoseconds, since the Unix epoch if the source allows. Rows may come in any order, and none may end
 before it starts. A value that repeats is kept once in a `Pool`, and a column holds its code. In a column of codes or
@@ -15,7 +15,6 @@ from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-import msgspec
 import numpy as np
 
 from stepscope.contract.criteria import StallRule
@@ -72,6 +71,8 @@ class Inputs(NamedTuple):
 
     @classmethod
     def encode(cls, shapes: list[Any], types: list[str], values: list[Any]) -> Self:
+        import msgspec  # late, because the drop-ins load this module into the user's job
+
         def as_json(entries: list[Any]) -> str:
             return msgspec.json.format(msgspec.json.encode(entries), indent=0).decode()
 
@@ -217,83 +218,6 @@ class Process:
 
 
 @dataclass
-class Recording:
-    """All that a source says of one process. Only `process` is required; fill in what the format has.
-
-    Most formats need `events`, and `device_events` for a GPU. Nesting follows from the times. Steps follow from
-    annotations such as `ProfilerStep#3`, or from repetition.
-    """
-
-    process: Process
-    devices: list[Device] = field(default_factory=list)
-
-    # Pools, which give the codes for the tables below, as in `recording.names["aten::mm"]`.
-    threads: Pool[tuple[str, str]] = field(default_factory=Pool)  # pid and tid, as the source spells them
-    names: Pool[str] = field(default_factory=Pool)
-    inputs: Pool[Inputs] = field(default_factory=Pool)
-    geometries: Pool[tuple[str | None, str | None]] = field(default_factory=Pool)  # grid and block, as JSON arrays
-    sites: Pool[Site] = field(default_factory=Pool)
-    stacks: Pool[tuple[int, int]] = field(default_factory=Pool)  # the codes of the caller's stack and of a site
-    modules: Pool[Module] = field(default_factory=Pool)
-    tensor_lists: Pool[tuple[int, int, str]] = field(default_factory=Pool)  # length, elements and their type
-    messages: Pool[CollectiveMessage] = field(default_factory=Pool)
-
-    # What happened.
-    events: Events = field(default_factory=Events)
-    device_events: DeviceEvents = field(default_factory=DeviceEvents)
-    allocations: Allocations = field(default_factory=Allocations)
-    annotations: Annotations = field(default_factory=Annotations)
-    counters: Counters = field(default_factory=Counters)
-
-    # The context of events, which is joined to them by thread and time.
-    frames: Spans = field(default_factory=Spans)  # Python calls, which nest; codes into `sites`
-    whole_stacks: Spans = field(default_factory=Spans)  # in place of `frames`; codes into `stacks`
-    lines: Spans = field(default_factory=Spans)  # the user's running line; codes into `sites`
-    module_calls: Spans = field(default_factory=Spans)  # codes into `modules`
-    list_calls: Spans = field(default_factory=Spans)  # calls that take a list of tensors; codes into `tensor_lists`
-    message_events: Spans = field(default_factory=Spans)  # collectives' operators and kernels; codes into `messages`
-
-    # Launch calls that name their kernel, as arrays with rows of correlation, graph node and a code into `names`.
-    named_launches: list[Array] = field(default_factory=list)
-    # Arrays with rows of a sync's correlation, device and stream, and the same of the call that recorded its event.
-    syncs: list[Array] = field(default_factory=list)
-    # Traces that were taken while the process captured its CUDA graphs. They share `names` and `inputs`.
-    graph_captures: list[Recording] | None = None
-    has_subgroups: bool = False  # whether some process group has only a part of the job's ranks
-    memory: MemoryRecording | None = None  # what is known of memory besides `allocations`; see `memory_of`
-    notices: list[Notice] = field(default_factory=list)  # see `warn`
-
-    # Only stepscope's own runs have these.
-    watch: WatchRecording | None = None
-    given_costs: dict[str, dict[str, GivenCost]] = field(default_factory=dict)  # by name, then by inputs as JSON
-    # The sequence numbers of backward nodes that serve weights which no optimizer updates, by `events.graph`.
-    needless_nodes: dict[str, list[int]] = field(default_factory=dict)
-
-    def sharing_pools(self) -> Recording:
-        """Return an empty recording that shares this one's process, pools and warnings."""
-        pools: dict[str, Any] = {name: value for name, value in vars(self).items() if isinstance(value, Pool)}
-        return Recording(self.process, notices=self.notices, **pools)
-
-    def warn(self, code: Code, count: int, message: str) -> None:
-        """Report what was dropped, repaired or left unknown, unless `count` is 0. Codes are in contract/warnings.py."""
-        if count:
-            self.notices.append(Notice(code, int(count), message))
-
-
-# What a reader gives: each process in turn, and an error for each piece that it had to leave out.
-Recordings = Iterator[Recording | StepscopeError]
-
-
-def joined(earlier: IntervalsT, later: IntervalsT) -> IntervalsT:
-    return concatenated([earlier, later]) if earlier else later
-
-
-def concatenated(parts: list[IntervalsT]) -> IntervalsT:
-    names = [column.name for column in fields(parts[-1])]
-    return type(parts[-1])(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names})
-
-
-@dataclass
 class TracedAllocations(Allocations):
     """Allocations from a source that has no operators, and itself says where each came from."""
 
@@ -382,12 +306,6 @@ class MemoryRecording:
     apart: Recording | None = None
 
 
-def memory_of(recording: Recording) -> MemoryRecording:
-    """Return the recording's `memory`, which is made at first use."""
-    recording.memory = recording.memory or MemoryRecording()
-    return recording.memory
-
-
 class Crash(NamedTuple):
     """The exception that ended a process, and the user's line that it came from."""
 
@@ -468,21 +386,98 @@ class WatchRecording:
     step_memory: Array  # time, heap, private resident and device bytes, whether it follows a window
     device_clock: Array  # host time, the device's time on reaching the same point of the program
     windows: list[RecordedWindow]
-    pauses: Intervals = field(default_factory=Intervals)  # between the program's `pause()` and `resume()`
-    attached: Intervals = field(default_factory=Intervals)  # while CUPTI slowed launches; sorted, and may overlap
-    graphs: Intervals = field(default_factory=Intervals)  # calls outside training that built autograd's graph
-    cpu_time: Array = field(default_factory=lambda: np.empty((0, 2), np.int64))  # time, the thread's CPU time
-    page_faults: Array = field(default_factory=lambda: np.empty((0, 2), np.int64))  # a step's end, the count so far
-    trims: Array = field(default_factory=lambda: np.empty(0, np.int64))  # when malloc's free pages were given back
-    tokens: Array = field(default_factory=lambda: np.empty((0, 4), np.int64))  # start, end, is first, tokens made
-    input_lengths: Array = field(default_factory=lambda: np.empty((0, 2), np.int64))  # time, length from then on
-    described: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)  # whole rows, by table
-    is_finished: bool = True  # whether the process wrote the end of its log
-    crash: Crash | None = None
-    stall_rule: StallRule = field(default_factory=StallRule)
-    rings: list[SavedRing] = field(default_factory=list)
-    late_samples: Samples = field(default_factory=Samples)  # taken because a step was late; they have no length
-    serves: bool = False  # whether its model was called from many threads
-    concurrent: Calls = field(default_factory=Calls)  # forward calls that ran beside the one that was followed
+    pauses: Intervals  # between the program's `pause()` and `resume()`
+    attached: Intervals  # while CUPTI slowed launches; sorted, and may overlap
+    graphs: Intervals  # calls outside training that built autograd's graph
+    cpu_time: Array  # time, the thread's CPU time
+    page_faults: Array  # a step's end, the count so far
+    trims: Array  # when malloc's free pages were given back
+    tokens: Array  # start, end, is first, tokens made
+    input_lengths: Array  # time, length from then on
+    described: dict[str, list[tuple[Any, ...]]]  # whole rows, by table
+    is_finished: bool  # whether the process wrote the end of its log
+    crash: Crash | None
+    stall_rule: StallRule
+    rings: list[SavedRing]
+    late_samples: Samples  # taken because a step was late; they have no length
+    serves: bool  # whether its model was called from many threads
+    concurrent: Calls  # forward calls that ran beside the one that was followed
     excerpt: RunExcerpt | None = None
     is_whole: bool = True  # False once deriving has cut it down to the excerpt
+
+
+@dataclass
+class Recording:
+    """All that a source says of one process. Only `process` is required; fill in what the format has.
+
+    Most formats need `events`, and `device_events` for a GPU. Nesting follows from the times. Steps follow from
+    annotations such as `ProfilerStep#3`, or from repetition.
+    """
+
+    process: Process
+    devices: list[Device] = field(default_factory=list)
+
+    # Pools, which give the codes for the tables below, as in `recording.names["aten::mm"]`.
+    threads: Pool[tuple[str, str]] = field(default_factory=Pool)  # pid and tid, as the source spells them
+    names: Pool[str] = field(default_factory=Pool)
+    inputs: Pool[Inputs] = field(default_factory=Pool)
+    geometries: Pool[tuple[str | None, str | None]] = field(default_factory=Pool)  # grid and block, as JSON arrays
+    sites: Pool[Site] = field(default_factory=Pool)
+    stacks: Pool[tuple[int, int]] = field(default_factory=Pool)  # the codes of the caller's stack and of a site
+    modules: Pool[Module] = field(default_factory=Pool)
+    tensor_lists: Pool[tuple[int, int, str]] = field(default_factory=Pool)  # length, elements and their type
+    messages: Pool[CollectiveMessage] = field(default_factory=Pool)
+
+    # What happened.
+    events: Events = field(default_factory=Events)
+    device_events: DeviceEvents = field(default_factory=DeviceEvents)
+    allocations: Allocations = field(default_factory=Allocations)
+    annotations: Annotations = field(default_factory=Annotations)
+    counters: Counters = field(default_factory=Counters)
+
+    # The context of events, which is joined to them by thread and time.
+    frames: Spans = field(default_factory=Spans)  # Python calls, which nest; codes into `sites`
+    whole_stacks: Spans = field(default_factory=Spans)  # in place of `frames`; codes into `stacks`
+    lines: Spans = field(default_factory=Spans)  # the user's running line; codes into `sites`
+    module_calls: Spans = field(default_factory=Spans)  # codes into `modules`
+    list_calls: Spans = field(default_factory=Spans)  # calls that take a list of tensors; codes into `tensor_lists`
+    message_events: Spans = field(default_factory=Spans)  # collectives' operators and kernels; codes into `messages`
+
+    # Launch calls that name their kernel, as arrays with rows of correlation, graph node and a code into `names`.
+    named_launches: list[Array] = field(default_factory=list)
+    # Arrays with rows of a sync's correlation, device and stream, and the same of the call that recorded its event.
+    syncs: list[Array] = field(default_factory=list)
+    # Traces that were taken while the process captured its CUDA graphs. They share `names` and `inputs`.
+    graph_captures: list[Recording] | None = None
+    has_subgroups: bool = False  # whether some process group has only a part of the job's ranks
+    memory: MemoryRecording = field(default_factory=MemoryRecording)  # what is known besides `allocations`
+    notices: list[Notice] = field(default_factory=list)  # see `warn`
+
+    # Only stepscope's own runs have these.
+    watch: WatchRecording | None = None
+    given_costs: dict[str, dict[str, GivenCost]] = field(default_factory=dict)  # by name, then by inputs as JSON
+    # The sequence numbers of backward nodes that serve weights which no optimizer updates, by `events.graph`.
+    needless_nodes: dict[str, list[int]] = field(default_factory=dict)
+
+    def sharing_pools(self) -> Recording:
+        """Return an empty recording that shares this one's process, pools and warnings."""
+        pools: dict[str, Any] = {name: value for name, value in vars(self).items() if isinstance(value, Pool)}
+        return Recording(self.process, notices=self.notices, **pools)
+
+    def warn(self, code: Code, count: int, message: str) -> None:
+        """Report what was dropped, repaired or left unknown, unless `count` is 0. Codes are in contract/warnings.py."""
+        if count:
+            self.notices.append(Notice(code, int(count), message))
+
+
+# What a reader gives: each process in turn, and an error for each piece that it had to leave out.
+Recordings = Iterator[Recording | StepscopeError]
+
+
+def joined(earlier: IntervalsT, later: IntervalsT) -> IntervalsT:
+    return concatenated([earlier, later]) if earlier else later
+
+
+def concatenated(parts: list[IntervalsT]) -> IntervalsT:
+    names = [column.name for column in fields(parts[-1])]
+    return type(parts[-1])(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names})

@@ -20,7 +20,7 @@ class Pool(dict[Key, int], Generic[Key]):
         return code
 
 
-def column_of(dtype: type[np.number[Any]], none: int = -1) -> Any:
+def column_of(dtype: type[np.generic], none: int = -1) -> Any:
     """Declare a dataclass's field as a column, empty at first, in which the value `none` stands for unknown."""
     return field(default_factory=lambda: np.empty(0, dtype), metadata={"none": none})
 

@@ -9,12 +9,21 @@ from stepscope.costs.formulas import data_movement, pointwise, reductions
 from stepscope.costs.model import Family, OpCost, costs
 
 _optimizer = partial(costs, Family.OPTIMIZER)
+_each = partial(_optimizer, wrappers=True)
 
 
 def _is_tensor_list(argument: object) -> bool:
     return isinstance(argument, list) and all(isinstance(item, Tensor) for item in argument)
 
 
+@_each("_foreach_norm", single=lambda tensor, *_: reductions.reduce(tensor, each=2))
+@_each("_foreach_max", single=reductions.reduce)
+@_each(
+    "_amp_foreach_non_finite_check_and_unscale_",
+    single=lambda tensor, *_: OpCost(2 * tensor.numel(), 2 * tensor.dense_bytes),
+)
+@costs(Family.COPY, "_foreach_copy_", wrappers=True, single=lambda to, source, *_: data_movement.copy(to, source))
+@costs(Family.COPY, "_foreach_zero_", wrappers=True, single=data_movement.fill)
 def for_each(*arguments: Any, single: Callable[..., OpCost]) -> OpCost:
     # torch records a list of over 30 tensors as empty.
     count = max(len(argument) for argument in arguments if _is_tensor_list(argument))
@@ -25,20 +34,9 @@ def for_each(*arguments: Any, single: Callable[..., OpCost]) -> OpCost:
     return OpCost(sum(part.flops or 0 for part in parts), sum(part.bytes or 0 for part in parts), parts[0].dtype)
 
 
-_each = partial(_optimizer, wrappers=True)
 for _name in pointwise.OPERATIONS:
     _each(f"_foreach_{_name}", single=partial(pointwise.pointwise, name=_name))(for_each)
     _each(f"_foreach_{_name}_", single=partial(pointwise.pointwise, name=_name, in_place=True))(for_each)
-_each("_foreach_norm", single=lambda tensor, *_: reductions.reduce(tensor, each=2))(for_each)
-_each("_foreach_max", single=reductions.reduce)(for_each)
-_each(
-    "_amp_foreach_non_finite_check_and_unscale_",
-    single=lambda tensor, *_: OpCost(2 * tensor.numel(), 2 * tensor.dense_bytes),
-)(for_each)
-costs(Family.COPY, "_foreach_copy_", wrappers=True, single=lambda to, source, *_: data_movement.copy(to, source))(
-    for_each
-)
-costs(Family.COPY, "_foreach_zero_", wrappers=True, single=data_movement.fill)(for_each)
 
 
 def _update(parameters: list[Tensor], each: int, states: int) -> OpCost:

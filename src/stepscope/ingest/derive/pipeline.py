@@ -22,8 +22,7 @@ from stepscope.ingest.derive.tables.columns import NamedTables, interval_columns
 from stepscope.ingest.derive.tables.costs import CostColumns
 from stepscope.ingest.derive.tables.events import EventColumns, kernel_context, kernel_labels
 from stepscope.ingest.derive.tables.memory import memory_tables
-from stepscope.ingest.derive.tables.process import process_tables
-from stepscope.ingest.derive.tables.program import program_tables
+from stepscope.ingest.derive.tables.program import process_tables, program_tables
 from stepscope.ingest.derive.tables.ranks import rank_tables
 from stepscope.ingest.derive.timeline import StepTimeline
 from stepscope.ingest.recording import Recording, Samples

@@ -3,7 +3,7 @@
 Phases come from the calls that the watch saw, or that a trace shows.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -36,15 +36,13 @@ class StepIntervals(Intervals):
 
     number: Array = column_of(np.int64)
     samples: Array = column_of(np.int64)
-    cut_short: Array = field(default_factory=lambda: np.empty(0, bool))  # not seen from start to end
+    cut_short: Array = column_of(np.bool_, none=False)  # not seen from start to end
     kind: Array = column_of(np.int64)  # a position in STEP_KINDS, or -1 if its phases are to decide
 
     @classmethod
-    def numbered(cls, start: Array, end: Array, **known: Array) -> Self:
+    def numbered(cls, start: Array, end: Array, **known: Array | int) -> Self:
         """By default steps are numbered from 0 and whole, and their samples and kinds are unknown."""
-        count = len(start)
-        steps = cls(start, end, np.arange(count), np.full(count, -1), np.zeros(count, bool), np.full(count, -1))
-        return replace(steps, **known)
+        return cls.of(start, end, **{"number": np.arange(len(start)), **known})
 
 
 class StepTimeline:

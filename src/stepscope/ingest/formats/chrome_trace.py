@@ -8,7 +8,7 @@ from decimal import Decimal
 import msgspec
 import numpy as np
 
-from stepscope.contract.warnings import DAMAGED_GZIP, NEGATIVE_DURATIONS, UNKNOWN_CATEGORIES
+from stepscope.contract.warnings import DAMAGED_GZIP, NEGATIVE_DURATIONS, TRUNCATED, UNKNOWN_CATEGORIES
 from stepscope.ingest.recording import Recording
 from stepscope.store.arrays import Array
 
@@ -61,6 +61,11 @@ def quick_nanoseconds(microseconds: list[int | float]) -> Array:
 def report_damage_after_events(recording: Recording, name: str, damage: str | None) -> None:
     """Warn if a file's events are complete, but its compression failed a check."""
     recording.warn(DAMAGED_GZIP, bool(damage), f"{name}: {damage}, so some of its figures may be wrong.")
+
+
+def report_cut_short(recording: Recording, name: str, cause: str, events_read: int, bytes_left: int) -> None:
+    loss = f"the {bytes_left:,} bytes after them, and whatever followed, are lost"
+    recording.warn(TRUNCATED, 1, f"{name} is incomplete: {cause}. {events_read:,} whole events were read; {loss}.")
 
 
 def report_skipped_events(recording: Recording, backwards: int, unknown: int, unknown_kinds: Iterable[str]) -> None:

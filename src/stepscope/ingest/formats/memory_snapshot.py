@@ -35,7 +35,6 @@ from stepscope.ingest.recording import (
     Storages,
     TracedAllocations,
     joined,
-    memory_of,
 )
 from stepscope.store.arrays import Array, Pool
 from stepscope.store.schema import PHASES
@@ -97,22 +96,20 @@ def read_snapshot(path: Path, progress: Progress | None) -> Recording:
     recording.warn(JOINED_FILES, bool(unread), message)
     with _as_snapshot(path):
         segments, traces = _parts(snapshot)
-        history, stacks = (
-            MemoryHistory("snapshot", 0, 0, is_whole=True, segments=_segments(segments)),
-            SnapshotStacks(recording),
-        )
+        history = MemoryHistory("snapshot", 0, 0, is_whole=True, segments=list(map(_summed, segments)))
+        stacks = SnapshotStacks(recording)
         allocations = TracedAllocations()
         for device, entries in enumerate(traces):
             if entries:
                 allocations = joined(allocations, _changes(recording, stacks, history, device, entries))
-        if not (allocations or segments or recording.memory):
+        if not (allocations or segments or recording.memory.failure):
             raise StepscopeError(f"{path}: the snapshot is empty; the allocator held nothing, and has no history")
         allocations.reorder(np.argsort(allocations.start, kind="stable"))
         if allocations:
             history.start_ns, history.end_ns = int(allocations.start[0]), int(allocations.start[-1])
         history.storages = _live_blocks(stacks, segments, history, allocations)
         recording.events = _annotations(recording, snapshot)
-    recording.allocations, memory_of(recording).histories = allocations, [history]
+    recording.allocations, recording.memory.histories = allocations, [history]
     message = "The snapshot has no history, so the peak is what was alive when it was taken."
     recording.warn(NO_HISTORY, not allocations, message)
     return recording
@@ -121,7 +118,7 @@ def read_snapshot(path: Path, progress: Progress | None) -> Recording:
 def read_segments(path: Path) -> list[Segment]:
     snapshot, _ = load_plain_data(path, None)
     with _as_snapshot(path):
-        return _segments(_parts(snapshot)[0])
+        return list(map(_summed, _parts(snapshot)[0]))
 
 
 def load_plain_data(path: Path, progress: Progress | None) -> tuple[Any, int]:
@@ -183,19 +180,15 @@ class SnapshotStacks:
                 self._of_frame.clear()
         origins = [self._frame(frame["filename"], frame["line"], frame["name"]) for frame in frames]
         site = next((each.site for each in origins if each.site >= 0), -1)
-        _, phase, category = next(
-            (each for each in origins if each.phase >= 0), _Origin(phase=_OTHER if origins else -1)
-        )
-        return _Origin(site, phase, category)
+        deciding = next((each for each in origins if each.phase >= 0), _Origin(phase=_OTHER if origins else -1))
+        return deciding._replace(site=site)
 
     def _frame(self, file: str, line: int, function: str) -> _Origin:
         if (found := self._of_frame.get((file, line, function))) is None:
             is_users = (file.endswith(".py") or file.startswith("<ipython")) and not is_library(file, self._installed)
-            site = (
-                self._recording.sites[Site(file, line, str(function), user=True)]
-                if is_users and 0 <= line < 1 << 31
-                else -1
-            )
+            site = -1
+            if is_users and 0 <= line < 1 << 31:
+                site = self._recording.sites[Site(file, line, str(function), user=True)]
             place = f"{file}:{function}".replace("\\", "/")
             signs = (_Origin(site, phase, category) for sign, phase, category in _SIGNS if sign.search(place))
             found = self._of_frame[file, line, function] = next(signs, _Origin(site))
@@ -233,19 +226,16 @@ def _blocks(segment: dict[str, Any]) -> Iterator[tuple[int, int, int | None, lis
         address += size
 
 
-def _segments(segments: list[Any]) -> list[Segment]:
-    def summed(segment: dict[str, Any]) -> Segment:
-        blocks = list(_blocks(segment))
-        return Segment(
-            device=_size(segment.get("device", 0)),
-            address=segment["address"],
-            bytes=_size(segment["total_size"]),
-            used_bytes=sum(size for _, size, requested, _ in blocks if requested is not None),
-            requested_bytes=sum(requested or 0 for _, _, requested, _ in blocks),
-            largest_free_bytes=max((size for _, size, requested, _ in blocks if requested is None), default=0),
-        )
-
-    return list(map(summed, segments))
+def _summed(segment: dict[str, Any]) -> Segment:
+    blocks = list(_blocks(segment))
+    return Segment(
+        device=_size(segment.get("device", 0)),
+        address=segment["address"],
+        bytes=_size(segment["total_size"]),
+        used_bytes=sum(size for _, size, requested, _ in blocks if requested is not None),
+        requested_bytes=sum(requested or 0 for _, _, requested, _ in blocks),
+        largest_free_bytes=max((size for _, size, requested, _ in blocks if requested is None), default=0),
+    )
 
 
 def _changes(
@@ -267,7 +257,7 @@ def _changes(
     if len(failed := np.flatnonzero(action == _FAIL)):
         last = failed[-1]
         failure = FailedAllocation(int(time[last]), len(failed), None, device, int(size[last]), site=int(site[last]))
-        memory_of(recording).failure = failure
+        recording.memory.failure = failure
 
     reserved = np.cumsum(np.select([action == _RESERVE, action == _RELEASE], [size, -size]))
     held = sum(segment.bytes for segment in history.segments if segment.device == device)

@@ -10,7 +10,7 @@ import numpy as np
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.layout import Category
 from stepscope.ingest.files import Content, Progress, head_of
-from stepscope.ingest.recording import MemoryHistory, Process, Recording, TracedAllocations, memory_of
+from stepscope.ingest.recording import MemoryHistory, Process, Recording, TracedAllocations
 
 _ARRAY_OF_ROWS = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[\s*\[\s*[^\s\[\]{]")
 # These are in the order of torch's own. Its seventh, "autograd detail", is the gradients of activations.
@@ -47,5 +47,5 @@ def read_memory_timeline(path: Path, progress: Progress | None) -> Recording:
     recording.allocations = TracedAllocations.of(
         time, time, thread=recording.threads["", ""], device=0, bytes=size, category=np.array(_CATEGORIES)[category]
     )
-    memory_of(recording).histories.append(MemoryHistory("timeline", first, max(first, int(time[-1])), is_whole=True))
+    recording.memory.histories.append(MemoryHistory("timeline", first, max(first, int(time[-1])), is_whole=True))
     return recording

@@ -16,24 +16,12 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
+from stepscope.contract import warnings
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.layout import AnnotationKind
-from stepscope.contract.warnings import (
-    MXNET_PROFILE,
-    REPAIRED_EVENTS,
-    TRUNCATED,
-    UNMATCHED_BEGINS,
-    UNMATCHED_ENDS,
-    UNREADABLE_EVENTS,
-)
 from stepscope.ingest.files import Content, Progress, head_of
-from stepscope.ingest.formats.chrome_trace import (
-    UNREADABLE,
-    last_boundary,
-    nanoseconds,
-    report_damage_after_events,
-    report_skipped_events,
-)
+from stepscope.ingest.formats import chrome_trace
+from stepscope.ingest.formats.chrome_trace import UNREADABLE, last_boundary, nanoseconds
 from stepscope.ingest.recording import Annotations, Counters, EventKind, Events, Process, Recording
 from stepscope.store.arrays import Array, Pool
 
@@ -88,7 +76,7 @@ def read_profile(path: Path, progress: Progress | None = None) -> Recording:
     if not (recording.events or recording.annotations or recording.counters):
         raise StepscopeError(f"{path}: the MXNet profile has no whole and readable operator, task or counter")
     recording.warn(
-        MXNET_PROFILE,
+        warnings.MXNET_PROFILE,
         1,
         "An MXNet profile has no steps, phases, modules, lines, shapes or kernels. "
         "Operators on a GPU are timed from the host, and count as CPU time. Tasks, API calls and memory are in "
@@ -280,17 +268,13 @@ def _columns_of(rows: "array[int]") -> Array:
 
 def _report_file(recording: Recording, name: str, stream: _ProfileStream, damage: str | None) -> None:
     if stream.is_closed:
-        report_damage_after_events(recording, name, damage)
+        chrome_trace.report_damage_after_events(recording, name, damage)
     elif damage or stream.bytes_after_last_event:
-        recording.warn(
-            TRUNCATED,
-            1,
-            f"{name} is incomplete: {damage or 'it ends inside an event'}. {stream.read:,} whole events were read; "
-            f"the {stream.bytes_after_last_event:,} bytes after them, and whatever followed, are lost.",
-        )
+        cause = damage or "it ends inside an event"
+        chrome_trace.report_cut_short(recording, name, cause, stream.read, stream.bytes_after_last_event)
     else:
         recording.warn(
-            TRUNCATED,
+            warnings.TRUNCATED,
             1,
             f"{name} has no closing bracket, as when continuous mode ends without a final dump(). Its "
             f"{stream.read:,} events were read; the last moments may be missing.",
@@ -299,15 +283,15 @@ def _report_file(recording: Recording, name: str, stream: _ProfileStream, damage
 
 def _report_events(recording: Recording, stream: _ProfileStream, columns: _ProfileColumns) -> None:
     recording.warn(
-        REPAIRED_EVENTS,
+        warnings.REPAIRED_EVENTS,
         stream.repaired,
         "Events whose names were not valid JSON (a bare quote, a backslash, a cut character) were repaired and kept.",
     )
     recording.warn(
-        UNREADABLE_EVENTS,
+        warnings.UNREADABLE_EVENTS,
         stream.unreadable + columns.unusable,
         "Events that were beyond repair, or had no usable time or value, were left out.",
     )
-    recording.warn(UNMATCHED_BEGINS, columns.unmatched_begins, "Spans that begin and never end were left out.")
-    recording.warn(UNMATCHED_ENDS, columns.unmatched_ends, "Spans that end and never began were left out.")
-    report_skipped_events(recording, columns.backwards, columns.unknown.total(), columns.unknown)
+    recording.warn(warnings.UNMATCHED_BEGINS, columns.unmatched_begins, "Spans that begin and never end were left out.")
+    recording.warn(warnings.UNMATCHED_ENDS, columns.unmatched_ends, "Spans that end and never began were left out.")
+    chrome_trace.report_skipped_events(recording, columns.backwards, columns.unknown.total(), columns.unknown)

@@ -10,13 +10,7 @@ from stepscope.ingest.formats.kineto.trace import is_our_export, is_trace, read_
 from stepscope.ingest.formats.memory_snapshot import is_pickle, read_snapshot
 from stepscope.ingest.formats.memory_timeline import is_memory_timeline, read_memory_timeline
 from stepscope.ingest.formats.mxnet_profile import is_mxnet_profile, read_profile
-from stepscope.ingest.formats.nvidia.captures import (
-    DATABASE_SUFFIXES,
-    REPORT_SUFFIXES,
-    is_database,
-    is_report,
-    read_capture,
-)
+from stepscope.ingest.formats.nvidia import captures as nvidia
 from stepscope.ingest.recording import Recording, Recordings
 
 
@@ -32,8 +26,8 @@ class Format(NamedTuple):
 
 # The first format that recognises a file reads it. The last also gets every unknown file, and says what that is.
 FORMATS = [
-    Format(is_database, read_capture, DATABASE_SUFFIXES, has_any_name=True),
-    Format(is_report, read_capture, REPORT_SUFFIXES, has_any_name=True),
+    Format(nvidia.is_database, nvidia.read_capture, nvidia.DATABASE_SUFFIXES, has_any_name=True),
+    Format(nvidia.is_report, nvidia.read_capture, nvidia.REPORT_SUFFIXES, has_any_name=True),
     Format(is_pickle, read_snapshot),
     Format(is_memory_timeline, read_memory_timeline),
     Format(is_mxnet_profile, read_profile),

@@ -30,10 +30,8 @@ def attribute(recording: Recording, tree: Tree, module_calls: Tree, backward: Ba
 
     is_user = where_value(recording.sites, recording.frames.code, lambda site: site.user)
     site = events.site.copy()
-    for spans in (
-        recording.lines,
-        recording.frames.take(is_user),
-    ):  # Lines come first, as a frame tells only the function.
+    # Lines come first, as a frame tells only the function.
+    for spans in (recording.lines, recording.frames.take(is_user)):
         if spans:
             site = np.where(site >= 0, site, pick(spans.code, Tree(spans).innermost().at(events.thread, events.start)))
     if (events.site >= 0).any():

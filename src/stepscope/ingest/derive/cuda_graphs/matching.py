@@ -140,8 +140,7 @@ class _GraphReplay:
     def _aligned(self, graph: CapturedGraph) -> Array:
         """Return the node of each piece of work, going by their order.
 
-        cuBLAS asks for many empty fills, which run nothing. Where only some ran, it is unknown which, and they get
-        -1.
+        cuBLAS asks for many empty fills, which run nothing. If only some ran, it is unknown which, and they get -1.
         """
         own, captured = (
             np.cumsum(each.kind == DeviceKind.KERNEL) * len(DeviceKind) + each.kind for each in (self, graph)
@@ -203,8 +202,7 @@ def _kind_in_disguise(kernel: str) -> DeviceKind:
 def _compare_with_launch(launched: int, stated: str | None, operator: str | None, replayed: int, name: str) -> int:
     """Judge by their names whether a replayed kernel can be the one that an operator launched.
 
-    `launched` and `replayed` are kinds of device work, and `stated` is the kernel that the launch call names, if
-    any.
+    `launched` and `replayed` are kinds of device work, and `stated` is the kernel that the launch names, if any.
     """
     if launched != replayed:
         return _CONTRADICTS

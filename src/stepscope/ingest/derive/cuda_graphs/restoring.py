@@ -4,12 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stepscope.contract.warnings import (
-    GRAPH_CAPTURE_UNUSED,
-    GRAPH_KERNELS_UNMATCHED,
-    GRAPH_MATCHED_BY_ORDER,
-    GRAPH_PADDED,
-)
+from stepscope.contract import warnings
 from stepscope.ingest.derive.attribution.autograd import BackwardLinks
 from stepscope.ingest.derive.attribution.charging import Charges
 from stepscope.ingest.derive.attribution.host_events import HostEvents
@@ -30,26 +25,26 @@ def restore_operators(host: HostEvents, launches: Launches) -> tuple[HostEvents,
     replayed = len(replayed_work(host, launches))
     if not replayed:
         message = "A graph capture was given, but no kernel here is recorded as part of a graph's replay."
-        recording.warn(GRAPH_CAPTURE_UNUSED, 1, message)
+        recording.warn(warnings.GRAPH_CAPTURE_UNUSED, 1, message)
         return host, launches
     graphs = [graph for capture in recording.graph_captures for graph in captured_graphs(capture)]
     if not graphs:
         rank = "" if recording.process.rank is None else f" (rank {recording.process.rank})"
         message = f"Replayed kernels keep no operator: no graph was captured for {recording.process.origin}{rank}."
-        recording.warn(GRAPH_KERNELS_UNMATCHED, replayed, f"{message} Give a folder with each rank's capture.")
+        recording.warn(warnings.GRAPH_KERNELS_UNMATCHED, replayed, f"{message} Give a folder with each rank's capture.")
         return host, launches
     matches, left = match_replays(host, launches, graphs)
     for reason, _ in left.most_common(1):
         message = f"Replayed kernels keep no operator, because the graph capture does not fit them: {reason}."
-        recording.warn(GRAPH_KERNELS_UNMATCHED, left.total(), message)
+        recording.warn(warnings.GRAPH_KERNELS_UNMATCHED, left.total(), message)
     recording.warn(
-        GRAPH_MATCHED_BY_ORDER,
+        warnings.GRAPH_MATCHED_BY_ORDER,
         _kernels([match for match in matches if not match.is_proven]),
         "The capture does not name its kernels, so replayed ones got their operators by order. Their number and kinds "
         "agree, and no name contradicts it.",
     )
     recording.warn(
-        GRAPH_PADDED,
+        warnings.GRAPH_PADDED,
         _kernels([match for match in matches if match.is_padded]),
         "Replayed kernels have the shapes of the next larger batch that was captured, to which a server pads.",
     )

@@ -1,7 +1,6 @@
 """Says what each device event is for and why the device was idle before it, and warns of doubtful device data."""
 
 import re
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from stepscope.contract.warnings import IMPOSSIBLE_DURATIONS, UNSUPPORTED_DEVICE
 from stepscope.ingest.derive.filters import group_slices, named, rows_by_start
 from stepscope.ingest.recording import DeviceKind, EventKind, Recording
 from stepscope.store.arrays import Array, pick, where_value
+from stepscope.store.columns import Columns
 from stepscope.store.intervals import Intervals, covered, reached_before, times_of, union
 
 ROLES = ("compute", "communication", "copy")
@@ -31,16 +31,6 @@ _UNSEEN_EFFECT = (
 )
 
 
-@dataclass
-class Idle:
-    """The gap before each device event, and its parts by cause. Without a launch call the cause is unknown."""
-
-    total: Array
-    host: Array
-    sync: Array
-    launch: Array
-
-
 def roles(recording: Recording) -> Array:
     """Return each device event's position in `ROLES`."""
     work = recording.device_events
@@ -61,8 +51,8 @@ def exposed_times(work: Intervals, role: Array) -> Array:
     return exposed
 
 
-def idle_causes(recording: Recording, launch_calls: Array) -> Idle:
-    """Split each gap at the launch that ends it.
+def idle_columns(recording: Recording, launch_calls: Array) -> Columns:
+    """Split the gap before each device event at the launch that ends it. Without a launch its cause is unknown.
 
     Before the launch the host is at fault. If it was blocked in a sync when the gap began, then without the
     sync it could have been ahead by as long as it had waited, so that much of its part goes to the sync.
@@ -80,7 +70,12 @@ def idle_causes(recording: Recording, launch_calls: Array) -> Idle:
     launched = pick(recording.events.start, launch_calls).clip(gap_start, work.start)
     before_launch = np.where(known, launched - gap_start, 0)
     sync = np.minimum(before_launch, _waited_until(recording, gap_start))
-    return Idle(work.start - gap_start, before_launch - sync, sync, np.where(known, work.start - launched, 0))
+    return {
+        "idle_ns": work.start - gap_start,
+        "idle_host_ns": before_launch - sync,
+        "idle_sync_ns": sync,
+        "idle_launch_ns": np.where(known, work.start - launched, 0),
+    }
 
 
 def report_impossible_durations(recording: Recording) -> None:

@@ -10,17 +10,13 @@ from stepscope.ingest.derive.attribution.host_events import AttributedEvents
 from stepscope.ingest.derive.memory.blocks import BEFORE, Blocks, blocks_of
 from stepscope.ingest.derive.memory.origins import NEVER, Origins, origins_of
 from stepscope.ingest.derive.timeline import StepTimeline
-from stepscope.ingest.recording import (
-    HOST,
-    FailedAllocation,
-    MemoryHistory,
-    MemoryRecording,
-    Recording,
-    joined,
-)
+from stepscope.ingest.recording import HOST, FailedAllocation, MemoryHistory, Recording, joined
 from stepscope.store.arrays import Array, distinct, pick, sum_by
 from stepscope.store.intervals import Intervals
 from stepscope.store.schema import MOST_TIMELINE_POINTS
+
+# torch's profiler starts a little before a window is said to, and stops a little after.
+_MARGIN_NS = 1_000_000
 
 
 class UsageCurve:
@@ -105,10 +101,6 @@ class UsageCurve:
         self.level += missing
 
 
-# torch's profiler starts a little before a window is said to, and stops a little after.
-_MARGIN_NS = 1_000_000
-
-
 @dataclass
 class DeviceHistory:
     """One device's part of a history. `phase` and `operator` say where each of its blocks was made."""
@@ -121,7 +113,7 @@ class DeviceHistory:
 
 
 def device_histories(recording: Recording, host: AttributedEvents, timeline: StepTimeline) -> list[DeviceHistory]:
-    memory = recording.memory or MemoryRecording()
+    memory = recording.memory
     if not (host.recording.allocations or memory.histories or memory.failure):
         return []
     changes = origins_of(host, timeline)

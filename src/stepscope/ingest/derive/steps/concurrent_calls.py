@@ -40,8 +40,7 @@ def served_calls(watch: WatchRecording) -> StepIntervals:
     followed.end[:-1] = np.minimum(followed.end[:-1], followed.start[1:])
     watch.concurrent.reorder(np.argsort(watch.concurrent.start, kind="stable"))
     number = np.arange(len(followed)) + np.searchsorted(watch.concurrent.start, followed.start)
-    kind = np.full(len(followed), _CALL)
-    return StepIntervals.numbered(followed.start, followed.end, number=number, samples=followed.batch, kind=kind)
+    return StepIntervals.of(followed.start, followed.end, number=number, samples=followed.batch, kind=_CALL)
 
 
 def with_concurrent_calls(watch: WatchRecording, steps: TimedSteps, phases: Columns) -> tuple[Columns, Columns]:

@@ -99,7 +99,7 @@ class _Work:
         self.is_model, self._is_lookup = (where_value(names, code, pattern.search) for pattern in (MODEL_WORK, _LOOKUP))
         self._model_before = np.cumsum(self.is_model) - self.is_model
         # Sums of random weights are equal where two stretches have the same names in the same places.
-        weights = np.random.default_rng(0).integers(1, 1 << 30, len(names))[code] * self.is_model
+        weights = np.where(self.is_model, np.random.default_rng(0).integers(1, 1 << 30, len(names))[code], 0)
         self._sums_before = [np.cumsum(each) - each for each in (weights, weights * self._model_before)]
 
     def first_of_each_pass(self) -> Array:

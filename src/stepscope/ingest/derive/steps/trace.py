@@ -104,9 +104,9 @@ def _marked(recording: Recording, marks: Spans) -> StepIntervals:
     names, start, end = list(recording.names), marks.start, marks.end
     end[:-1] = np.minimum(end[:-1], start[1:])
     number = np.array([int(found[0]) for code in marks.code if (found := _NUMBER.search(names[code]))], np.int64)
-    return StepIntervals.numbered(
-        start, end, number=number if len(distinct(number)) == len(marks) else np.arange(len(marks))
-    )
+    if len(distinct(number)) == len(marks):
+        return StepIntervals.of(start, end, number=number)
+    return StepIntervals.numbered(start, end)
 
 
 def _outermost(spans: Spans) -> Spans:

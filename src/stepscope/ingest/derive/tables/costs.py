@@ -54,7 +54,7 @@ class CostColumns:
         calls, index = self._charges.calls, self._charges.index[rows]
         time, device = events.end[rows] - events.start[rows], np.full(len(rows), -1)
         time[np.isin(rows, self._charges.without_data)] = -1
-        # Kernels can show that a product ran in TF32, or a copy crossed devices. Those values follow all the calls'.
+        # Kernels can show that a product ran in TF32, or a copy crossed devices. Each list ends with that value.
         precisions = [*(dtypes.precision(each.cost.dtype, each.family.is_matrix_work) for each in calls), "tf32"]
         families = [*(each.family.value for each in calls), Family.TRANSFER.value]
         precision, family = index.copy(), index.copy()
@@ -73,10 +73,8 @@ class CostColumns:
             is_copy = where_value(calls, index, lambda each: each.family is Family.COPY)
             precision[is_fp32 & any_kernel(kernel_names.rounds_to_tf32)] = len(calls)
             family[is_copy & any_kernel(kernel_names.crosses_devices)] = len(calls)
-        flops, redone = (
-            self._amounts(index, lambda cost: cost.flops),
-            self._amounts(index, lambda cost: cost.recomputed),
-        )
+        flops = self._amounts(index, lambda cost: cost.flops)
+        redone = self._amounts(index, lambda cost: cost.recomputed)
         return {
             "event": rows,
             "name": Coded(events.code[rows], list(self._recording.names)),

@@ -5,7 +5,7 @@ import numpy as np
 from stepscope.ingest.derive.attribution.autograd import BackwardLinks
 from stepscope.ingest.derive.attribution.host_events import HostEvents
 from stepscope.ingest.derive.attribution.modules_and_lines import allocating_events, labels_around
-from stepscope.ingest.derive.device.activity import COMMUNICATES, ROLES, exposed_times, idle_causes, roles
+from stepscope.ingest.derive.device.activity import COMMUNICATES, ROLES, exposed_times, idle_columns, roles
 from stepscope.ingest.derive.device.launches import Launches
 from stepscope.ingest.derive.nesting import Track, Tree, repeats
 from stepscope.ingest.derive.tables.columns import cause_columns, input_columns, interval_columns, when_columns
@@ -48,7 +48,7 @@ class EventColumns:
 
     def device(self) -> Columns:
         recording, work, origin = self._recording, self._recording.device_events, self._launches.origin
-        idle, role, phase = idle_causes(recording, self._launches.call), roles(recording), pick(self._phase, origin)
+        role, phase = roles(recording), pick(self._phase, origin)
         # A bucket of gradients is reduced when its last is ready, but it is not that one module's work.
         cause = np.where((role == COMMUNICATES) & (phase == BACKWARD), -1, origin)
         module, site = pick(self._host.attribution.module, cause), pick(self._host.attribution.site, cause)
@@ -68,10 +68,7 @@ class EventColumns:
             **when_columns(self._timeline, step_row, phase),
             **cause_columns(recording, self._host.modules, module, site),
             "exposed_ns": exposed_times(work, role),
-            "idle_ns": idle.total,
-            "idle_host_ns": idle.host,
-            "idle_sync_ns": idle.sync,
-            "idle_launch_ns": idle.launch,
+            **idle_columns(recording, self._launches.call),
             "grid": Coded(work.geometry, [grid for grid, _ in recording.geometries]),
             "block": Coded(work.geometry, [block for _, block in recording.geometries]),
             "bytes": Nullable(work.bytes),

@@ -13,7 +13,7 @@ from stepscope.ingest.derive.memory.usage import DeviceHistory, device_histories
 from stepscope.ingest.derive.nesting import repeats
 from stepscope.ingest.derive.tables.columns import NamedTables, cause_columns, when_columns
 from stepscope.ingest.derive.timeline import BACKWARD, OPTIMIZER, StepTimeline
-from stepscope.ingest.recording import HOST, EventKind, Module, Recording, concatenated
+from stepscope.ingest.recording import HOST, EventKind, Recording, concatenated
 from stepscope.store.arrays import Array, pick, sum_by
 from stepscope.store.columns import Coded, Columns, Nullable, from_rows
 from stepscope.store.schema import CATEGORIES
@@ -24,9 +24,8 @@ _MOST_READINGS = 2000
 
 def memory_tables(host: HostEvents, timeline: StepTimeline) -> NamedTables:
     recording = host.recording
-    window = recording.memory.apart if recording.memory else None
-    allocating = attribute_memory_window(window) if window else host
-    tables = _HistoryTables(recording, device_histories(recording, allocating, timeline), timeline, host.modules)
+    allocating = attribute_memory_window(recording.memory.apart) if recording.memory.apart else host
+    tables = _HistoryTables(host, device_histories(recording, allocating, timeline), timeline)
     yield "memory_histories", tables.histories()
     yield "blocks", tables.blocks()
     yield "memory_timeline", tables.levels()
@@ -38,10 +37,9 @@ def memory_tables(host: HostEvents, timeline: StepTimeline) -> NamedTables:
 
 
 class _HistoryTables:
-    def __init__(
-        self, recording: Recording, histories: list[DeviceHistory], timeline: StepTimeline, modules: list[Module]
-    ):
-        self._recording, self._histories, self._timeline, self._modules = recording, histories, timeline, modules
+    def __init__(self, host: HostEvents, histories: list[DeviceHistory], timeline: StepTimeline) -> None:
+        self._recording, self._modules = host.recording, host.modules
+        self._histories, self._timeline = histories, timeline
 
     def histories(self) -> Columns:
         rows = np.array([self._peak(each) for each in self._histories], np.int64).reshape(-1, 10)
@@ -127,7 +125,7 @@ class _HistoryTables:
         return from_rows("segments", rows)
 
     def failures(self) -> Columns:
-        failure = self._recording.memory.failure if self._recording.memory else None
+        failure = self._recording.memory.failure
         if not failure:
             return from_rows("failed_allocations", [])
         states = {
@@ -172,15 +170,14 @@ def _growth(recording: Recording, timeline: StepTimeline) -> Columns:
         readings = undisturbed(np.stack([steps, size, follows_window], axis=1)[size >= 0].tolist())
         if found := growth(readings[:: -1 - len(readings) // _MOST_READINGS][::-1], LEAST_RISE[measure]):
             # The growth began that many steps ago, not counting the steps of any windows between.
-            counted = np.cumsum(np.diff(steps, prepend=0) * (follows_window == 0))
+            counted = np.cumsum(np.where(follows_window, 0, np.diff(steps, prepend=0)))
             rows.append((measure, *found, int(time[np.searchsorted(counted, counted[-1] - found.steps)])))
     return from_rows("growth", rows)
 
 
 def _keepers(recording: Recording) -> Columns:
     sites = [*(site[:3] for site in recording.sites), (None, None, None)]
-    keepers = recording.memory.keepers if recording.memory else []
-    return from_rows("keepers", [(*keeper[:-1], *sites[keeper.site]) for keeper in keepers])
+    return from_rows("keepers", [(*keeper[:-1], *sites[keeper.site]) for keeper in recording.memory.keepers])
 
 
 def _stacked(parts: list[Any], width: int) -> Array:

@@ -1,6 +1,7 @@
-"""Builds the tables of the program's own structure: its annotations, counters, modules, stacks and lines."""
+"""Builds the tables of the program's structure, such as modules and stacks, and those of the process that ran it."""
 
 import math
+from dataclasses import asdict, astuple
 
 import numpy as np
 
@@ -18,10 +19,10 @@ from stepscope.ingest.derive.tables.columns import (
     when_columns_at,
 )
 from stepscope.ingest.derive.timeline import StepTimeline
-from stepscope.ingest.recording import Recording, Samples
+from stepscope.ingest.recording import Recording, Samples, WatchRecording
 from stepscope.store.arrays import sum_by
 from stepscope.store.columns import Coded, Columns, Nullable, from_rows
-from stepscope.store.intervals import covered
+from stepscope.store.intervals import Intervals, covered
 
 
 def program_tables(host: HostEvents, timeline: StepTimeline, samples: Samples) -> NamedTables:
@@ -33,6 +34,26 @@ def program_tables(host: HostEvents, timeline: StepTimeline, samples: Samples) -
     yield "stacks", _stacks(recording)
     yield "samples", _samples(recording, samples, timeline)
     yield "traced_lines", _traced_lines(recording, timeline)
+
+
+def process_tables(recording: Recording, timeline: StepTimeline) -> NamedTables:
+    """The warnings are among these tables, so they must be built after all others."""
+    process, watch = recording.process, recording.watch
+    for name in ("settings", "compilations", "graph_breaks"):
+        yield name, from_rows(name, watch.described.get(name, []) if watch else [])
+    yield "windows", from_rows("windows", [astuple(window) for window in watch.windows] if watch else [])
+    yield "collections", _collections(watch, timeline) if watch else from_rows("collections", [])
+    yield "memory_readings", _memory_readings(watch) if watch else from_rows("memory_readings", [])
+
+    if recording.device_events and not process.device_name:
+        # Some traces number a device in a way that matches no entry of their own list.
+        names = {device.device: device.name for device in recording.devices}
+        process.device_name = names.get(int(recording.device_events.device[0]), next(iter(names.values()), None))
+    facts = asdict(process) | {"watched": watch is not None}
+    yield "processes", {name: [value] for name, value in facts.items() if name != "rank"}
+    yield "devices", from_rows("devices", recording.devices)
+    yield "threads", from_rows("threads", [(code, *ids) for code, ids in enumerate(recording.threads)])
+    yield "warnings", from_rows("warnings", recording.notices)
 
 
 def _annotations(recording: Recording, timeline: StepTimeline) -> Columns:
@@ -109,3 +130,20 @@ def _traced_lines(recording: Recording, timeline: StepTimeline) -> Columns:
         "time_ns": sum_by(group, np.diff(cuts)[inside], len(key)),
         **when_columns(timeline, (key >> 32) - 1, key & 15),
     }
+
+
+def _collections(watch: WatchRecording, timeline: StepTimeline) -> Columns:
+    start, end, generation = watch.collections.T
+    return {**interval_columns(Intervals(start, end)), "generation": generation, **when_columns_at(timeline, start)}
+
+
+def _memory_readings(watch: WatchRecording) -> Columns:
+    measures = {
+        "resident": watch.resident,
+        "heap": watch.step_memory[watch.step_memory[:, 1] >= 0, :2],
+        "device_allocated": watch.device_memory[:, [0, 1]],
+        "device_reserved": watch.device_memory[:, [0, 2]],
+    }
+    time, size = np.concatenate(list(measures.values())).T
+    measure = np.repeat(np.arange(len(measures)), [len(readings) for readings in measures.values()])
+    return {"time_ns": time, "measure": Coded(measure, list(measures)), "bytes": size}

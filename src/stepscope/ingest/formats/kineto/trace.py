@@ -6,28 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from stepscope.contract.errors import StepscopeError
-from stepscope.contract.warnings import (
-    EVENTS_WITHOUT_TIME,
-    JOINED_FILES,
-    REPAIRED_EVENTS,
-    TRUNCATED,
-    UNREADABLE_EVENTS,
-)
+from stepscope.contract.warnings import EVENTS_WITHOUT_TIME, JOINED_FILES, REPAIRED_EVENTS, UNREADABLE_EVENTS
 from stepscope.ingest.files import Content, Progress, head_of
-from stepscope.ingest.formats.chrome_trace import report_damage_after_events, report_skipped_events
+from stepscope.ingest.formats import chrome_trace
 from stepscope.ingest.formats.kineto.columns import TraceColumns
 from stepscope.ingest.formats.kineto.events import FAILED_ADDRESS
 from stepscope.ingest.formats.kineto.stream import TraceStream
-from stepscope.ingest.recording import (
-    Allocations,
-    Device,
-    FailedAllocation,
-    Process,
-    Recording,
-    Recordings,
-    joined,
-    memory_of,
-)
+from stepscope.ingest.recording import Allocations, Device, FailedAllocation, Process, Recording, Recordings, joined
 from stepscope.ingest.workers import WorkerPool, possible_workers
 
 _WORTHWHILE_BYTES = 64 << 20  # below this, starting the workers takes about as long as they save
@@ -115,7 +100,7 @@ def _add_allocations(recording: Recording, allocations: Allocations) -> None:
     if failed := allocations.take(has_failed := allocations.address == FAILED_ADDRESS):
         last = failed.start.argmax()
         moment, device, size = (int(column[last]) for column in (failed.start, failed.device, failed.bytes))
-        memory_of(recording).failure = FailedAllocation(moment, len(failed), None, device, size)
+        recording.memory.failure = FailedAllocation(moment, len(failed), None, device, size)
         allocations = allocations.take(~has_failed)
     recording.allocations = joined(recording.allocations, allocations)
 
@@ -156,14 +141,10 @@ def _report_losses(
     recording: Recording, name: str, stream: TraceStream, columns: TraceColumns, damage: str | None
 ) -> None:
     if not stream.complete:
-        recording.warn(
-            TRUNCATED,
-            1,
-            f"{name} is incomplete: {damage or 'it ends inside its events'}. {stream.read:,} whole events were "
-            f"read; the {stream.bytes_after_last_event:,} bytes after them, and whatever followed, are lost.",
-        )
+        cause = damage or "it ends inside its events"
+        chrome_trace.report_cut_short(recording, name, cause, stream.read, stream.bytes_after_last_event)
     else:
-        report_damage_after_events(recording, name, damage)
+        chrome_trace.report_damage_after_events(recording, name, damage)
     recording.warn(
         REPAIRED_EVENTS,
         stream.repaired,
@@ -179,4 +160,4 @@ def _report_losses(
         columns.unstamped,
         "Events that are stamped 0, because the profiler could not take their time, were left out.",
     )
-    report_skipped_events(recording, columns.backwards, columns.unknown, columns.unknown_categories)
+    chrome_trace.report_skipped_events(recording, columns.backwards, columns.unknown, columns.unknown_categories)

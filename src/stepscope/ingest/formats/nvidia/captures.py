@@ -46,7 +46,7 @@ def journals(path: Path) -> list[Path]:
     return [file for file in beside if len(file.name) < 256 and file.is_file() and file.stat().st_size]
 
 
-def read_capture(path: Path, progress: Progress | None = None) -> Iterator[Recording]:
+def read_capture(path: Path, progress: Progress | None) -> Iterator[Recording]:
     with _database_of(path) as database:
         tool = nvprof if nvprof.wrote(database) else nsight if nsight.wrote(database) else None
         if tool is None:

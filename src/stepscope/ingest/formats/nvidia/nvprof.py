@@ -76,7 +76,6 @@ def wrote(database: SqliteFile) -> bool:
 
 
 def recordings(database: SqliteFile, origin: str) -> Iterator[Recording]:
-
     recording = Recording(Process(origin, tool="nvprof"))
     if database.has(_DEVICES, "id", "name"):
         name = "(SELECT value FROM StringTable WHERE _id_ = name AND name > 0)"

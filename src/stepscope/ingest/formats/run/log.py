@@ -9,15 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from stepscope.ingest.formats.run.records import (
-    Annotation,
-    CounterReading,
-    LogLine,
-    OutOfMemoryEntry,
-    ProcessFacts,
-    RingEntry,
-    WindowEntry,
-)
+from stepscope.ingest.formats.run import records
 from stepscope.ingest.recording import Annotations, Counters, Inputs, Recording, Samples, Site
 from stepscope.store.arrays import Array
 from stepscope.store.intervals import Intervals
@@ -36,10 +28,10 @@ class WatchLog:
     """All lines of a log joined, up to the first that is damaged, and without impossible entries."""
 
     def __init__(self, path: Path) -> None:
-        self.facts: ProcessFacts = {}
-        self.out_of_memory: OutOfMemoryEntry = {}
-        self.windows: dict[int, WindowEntry] = {}
-        self.rings: dict[int, RingEntry] = {}
+        self.facts: records.ProcessFacts = {}
+        self.out_of_memory: records.OutOfMemoryEntry = {}
+        self.windows: dict[int, records.WindowEntry] = {}
+        self.rings: dict[int, records.RingEntry] = {}
         self.is_mid_line = False  # as a log is while it is being written
         self.notices: list[tuple[str, str]] = []
         self.unreadable_bytes = 0
@@ -48,10 +40,10 @@ class WatchLog:
         self._callees: dict[int, str | None] = {}
         self._sites: list[Site] = []
         self._stacks: list[tuple[int, int]] = []
-        self._annotations: list[Annotation] = []
-        self._readings: list[CounterReading] = []
+        self._annotations: list[records.Annotation] = []
+        self._readings: list[records.CounterReading] = []
         self._numbers = {name: array("q") for name in _WIDTHS}
-        decode = msgspec.json.Decoder(LogLine).decode
+        decode = msgspec.json.Decoder(records.LogLine).decode
         with path.open("rb") as lines:
             for line in filterfalse(bytes.isspace, lines):
                 try:
@@ -63,7 +55,7 @@ class WatchLog:
         self._rows = {name: self._possible_rows(name) for name in _WIDTHS}
         self.impossible += sum(end < start for *_, start, end, _ in self._annotations)
 
-    def _add(self, batch: LogLine) -> None:
+    def _add(self, batch: records.LogLine) -> None:
         for facts in batch.facts:
             self.facts |= facts
         for failure in batch.out_of_memory:

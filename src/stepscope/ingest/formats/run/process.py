@@ -8,22 +8,10 @@ from typing import Any
 
 import msgspec
 
-from stepscope.contract import layout
+from stepscope.contract import layout, warnings
 from stepscope.contract.criteria import StallRule
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.run_folder import read_ending, read_manifest
-from stepscope.contract.warnings import (
-    RING_UNREADABLE,
-    THREADS_NOT_RECORDED,
-    TRANSFORMS_NOT_RECORDED,
-    TRUNCATED,
-    UNFINISHED,
-    UNREADABLE_EVENTS,
-    WINDOW_LOST,
-    WINDOW_WITHHELD,
-    WORKER_UNREADABLE,
-    Code,
-)
 from stepscope.ingest.files import Progress
 from stepscope.ingest.formats.run.log import WatchLog
 from stepscope.ingest.formats.run.records import Manifest
@@ -109,7 +97,7 @@ def read_process(folder: Path, progress: Progress | None = None, is_wanted: IsWa
         went_on = (start[call == layout.Call.FORWARD] > log.out_of_memory["time_ns"]).any()
         has_failed = bool(ending and ending.get("status")) and not went_on
         add_failure(recording, folder, log.out_of_memory, has_failed)
-    elif recording.memory:
+    else:
         recording.memory.failure = None  # a window's trace also has failures that cuDNN provokes and handles
     _report_gaps(recording, log, running=ending is None)
     return recording
@@ -134,7 +122,7 @@ def _samples(recording: Recording, folder: Path, log: WatchLog) -> Samples:
         try:
             worker = WatchLog(path)
         except OSError as error:
-            recording.warn(WORKER_UNREADABLE, 1, f"A DataLoader worker's samples could not be read: {error}")
+            recording.warn(warnings.WORKER_UNREADABLE, 1, f"A DataLoader worker's samples could not be read: {error}")
             continue
         samples = joined(samples, worker.samples(recording, worker.facts.get("pid", 0)))
     return samples
@@ -150,12 +138,13 @@ def _saved_rings(recording: Recording, folder: Path, log: WatchLog) -> Iterator[
         if entry.get("removed"):
             continue
         if not entry.keys() >= {"start_ns", "end_ns", "usual_ns", "begun", "is_ongoing"}:
-            recording.warn(RING_UNREADABLE, 1, f"The log does not say which stall ring {number} was saved for.")
+            message = f"The log does not say which stall ring {number} was saved for."
+            recording.warn(warnings.RING_UNREADABLE, 1, message)
             continue
         try:
             ring = RingFile(folder / layout.ring_file(number))
         except (OSError, StepscopeError) as error:
-            recording.warn(RING_UNREADABLE, 1, f"A saved ring could not be read: {error}")
+            recording.warn(warnings.RING_UNREADABLE, 1, f"A saved ring could not be read: {error}")
             continue
         start, end = entry["start_ns"], entry["end_ns"]
         overwritten = max(entry["begun"] - ring.begun_between(start, end), 0) if start < ring.since_ns else 0
@@ -164,32 +153,30 @@ def _saved_rings(recording: Recording, folder: Path, log: WatchLog) -> Iterator[
 
 def _report_gaps(recording: Recording, log: WatchLog, running: bool) -> None:
     for code, message in log.notices:
-        if not (code == WINDOW_WITHHELD and recording.events):  # a later window may have made up for it
-            recording.warn(Code(code), 1, message)
+        if not (code == warnings.WINDOW_WITHHELD and recording.events):  # a later window may have made up for it
+            recording.warn(warnings.Code(code), 1, message)
     if "end_ns" not in log.facts:
-        cause = (
-            "It is still running, or was killed"
-            if running
-            else "It was killed, left by exec or os._exit, or could not write"
-        )
-        recording.warn(UNFINISHED, 1, f"The process's log has no end. {cause}. The last moments may be missing.")
+        stopped = "It was killed, left by exec or os._exit, or could not write"
+        cause = "It is still running, or was killed" if running else stopped
+        message = f"The process's log has no end. {cause}. The last moments may be missing."
+        recording.warn(warnings.UNFINISHED, 1, message)
     recording.warn(
-        TRUNCATED,
+        warnings.TRUNCATED,
         log.unreadable_bytes > 0 and not (running and log.is_mid_line),
         f"The last {log.unreadable_bytes:,} bytes of the log are cut short or damaged, and were left out.",
     )
     recording.warn(
-        UNREADABLE_EVENTS,
+        warnings.UNREADABLE_EVENTS,
         log.impossible + sum("start_ns" not in entry for entry in log.windows.values()),
         "Entries of the log that end before they start, or lack a start or a stack, were left out.",
     )
     recording.warn(
-        THREADS_NOT_RECORDED,
+        warnings.THREADS_NOT_RECORDED,
         any(entry.get("other_threads") and not entry.get("superseded") for entry in log.windows.values()),
         "Other Python threads ran the program's code during the window. Their operators are not recorded.",
     )
     recording.warn(
-        TRANSFORMS_NOT_RECORDED,
+        warnings.TRANSFORMS_NOT_RECORDED,
         any(entry.get("hides_transforms") and not entry.get("superseded") for entry in log.windows.values()),
         "Operators inside vmap or other transforms are missing, and so are their FLOPs. To record "
         "their shapes, torch would have kept their tensors in memory.",
@@ -197,4 +184,4 @@ def _report_gaps(recording: Recording, log: WatchLog, running: bool) -> None:
     unsaved = sum(not entry.get("saved") and not entry.get("superseded") for entry in log.windows.values())
     lost = "A window was open when the recording stopped, or could not be saved. Its operators are lost."
     still_open = "A window had not been saved where the log ends, so its operators are missing."
-    recording.warn(WINDOW_LOST, unsaved, still_open if running and "end_ns" not in log.facts else lost)
+    recording.warn(warnings.WINDOW_LOST, unsaved, still_open if running and "end_ns" not in log.facts else lost)

@@ -23,7 +23,6 @@ from stepscope.ingest.recording import (
     Recording,
     Site,
     Storages,
-    memory_of,
 )
 
 _REQUEST = re.compile(r"allocate (\d{1,19}(?:\.\d+)?) ?(?:([KMGTPE])i?B|bytes)")
@@ -52,18 +51,14 @@ class _Census(msgspec.Struct):
 
 
 def add_memory_window(recording: Recording, folder: Path, window: RecordedWindow) -> None:
-    memory = memory_of(recording)
     history = MemoryHistory("window", window.start_ns, window.end_ns or window.start_ns, window.window)
-    memory.histories.append(history)
+    recording.memory.histories.append(history)
     with _reporting_damage(recording):
         census = _add_census(recording, history, folder / layout.window_memory(window.window))
         history.last_step_ns = census.last_step_ns if census.last_step_ns >= 0 else None
-        memory.keepers += [
-            KeepingLine(
-                window.window, each.holder, each.bytes, each.on_gpu, each.has_graph, _site(recording, each.site)
-            )
-            for each in census.keepers
-        ]
+        for each in census.keepers:
+            facts = each.holder, each.bytes, each.on_gpu, each.has_graph
+            recording.memory.keepers.append(KeepingLine(window.window, *facts, _site(recording, each.site)))
         if (snapshot := folder / layout.window_snapshot(window.window)).exists():
             history.segments = read_segments(snapshot)
 
@@ -72,7 +67,7 @@ def add_failure(recording: Recording, folder: Path, facts: OutOfMemoryEntry, job
     """Add the log's failed allocation. `job_failed_there` covers a launcher that caught it and then ended the job."""
     moment, message = facts["time_ns"], facts.get("message", "")
     on_a_gpu = _ON_A_GPU.search(message)
-    memory_of(recording).failure = failure = FailedAllocation(
+    recording.memory.failure = failure = FailedAllocation(
         time_ns=moment,
         count=facts.get("count", 1),
         is_fatal=facts.get("is_fatal") or job_failed_there,

@@ -26,7 +26,6 @@ from stepscope.ingest.recording import (
     Site,
     Spans,
     joined,
-    memory_of,
 )
 from stepscope.store.arrays import Array
 from stepscope.store.intervals import Intervals
@@ -65,7 +64,7 @@ def read_windows(
                 _read_window(apart, folder, entry, None)
             add_memory_window(recording, folder, window)
     if is_apart:
-        memory_of(recording).apart = apart
+        recording.memory.apart = apart
     return windows
 
 
