@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stepscope.analyses.diff.step_change import RunTiming, step_change
-from stepscope.analyses.timings import is_alternated, paired_ratio, student_t, unpaired_ratio, within_runs
+from stepscope.analyses.timings import Ratio, is_alternated, paired_ratio, student_t, unpaired_ratio, within_runs
 
 SHARES = {"input": 0.1, "forward": 0.3, "backward": 0.45, "optimizer": 0.15}
 TRIALS = 200
@@ -133,7 +133,8 @@ def test_both_ratios_cover_the_truth_when_the_sides_take_turns(speed):
         machine = random.lognormal(0, 0.05, 10)
         before, after = ([factor * each * wandering(random, 80) for each in machine] for factor in (1, speed))
         paired.append(paired_ratio([steps.mean() for steps in before], [steps.mean() for steps in after]))
-        unpaired.append(unpaired_ratio(before, after, alternated=True).ratio)
+        estimate, _, margin = unpaired_ratio(before, after, alternated=True)
+        unpaired.append(Ratio(*np.exp([estimate, estimate - margin, estimate + margin])))
     for ratios in (paired, unpaired):
         assert share_of(ratios, lambda ratio: ratio.low <= speed <= ratio.high) >= 0.93
         assert share_of(ratios, lambda ratio: ratio.verdict == ("no_change" if speed == 1 else "faster")) >= 0.93

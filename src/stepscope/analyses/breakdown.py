@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Annotated, TypedDict, TypeVar
 
 from stepscope.analyses.call_tree import LibraryCall, library_calls
-from stepscope.analyses.common.scope import EventTables, main_scope, recorded_tables
+from stepscope.analyses.common.provenance import window_warnings
+from stepscope.analyses.common.records import all_null, select_keys
+from stepscope.analyses.common.scope import EventTables, main_scope, recorded_tables, sum_by_phase
 from stepscope.analyses.device import DeviceRow, DeviceUsage, device, devices_per_step
 from stepscope.analyses.generation import GenerationTimes, generation_times
 from stepscope.analyses.kernels import KernelName
@@ -128,11 +130,11 @@ def step_breakdown(database: Database, peaks: Peaks) -> StepBreakdown:
     )[0].values()
 
     ops = operator_times(database, events=recorded.events)
-    working = [row for row in ops["rows"] if devices or row["kind"] != "annotation"] or ops["rows"]
+    working = [row for row in ops if devices or row["kind"] != "annotation"] or ops
     work_ns = device_ns if devices else sum(row["self_cpu_ns"] for row in working)
     top_ops = _top(working, lambda row: row["self_device_ns" if devices else "self_cpu_ns"], recorded_steps, work_ns)
     top_kernels = _top(_longest_kernels(database, recorded), lambda row: row["duration_ns"], recorded_steps, device_ns)
-    modules = module_times(database, recorded)["rows"] if database.value("SELECT EXISTS (FROM module_calls)") else []
+    modules = module_times(database, recorded) if database.value("SELECT EXISTS (FROM module_calls)") else []
     top_modules = _top(modules, lambda row: row["self_device_ns" if devices else "self_ns"], recorded_steps, work_ns)
 
     lines = lines_of_a_step(database, scope, recorded)
@@ -143,11 +145,11 @@ def step_breakdown(database: Database, peaks: Peaks) -> StepBreakdown:
         return [{**row, **part} for row, part in _top(lines["rows"], amount, steps, whole)]
 
     memory, memory_warnings = memory_overview(database)
-    warnings = step_time_warnings(database, scope) + ops["warnings"] + used["warnings"] + lines["warnings"]
+    warnings = step_time_warnings(database, scope) + window_warnings(database) + used["warnings"] + lines["warnings"]
     return {
         "steps": sum(kind["steps"] for kind in kinds),
         "kind": scope.kind,
-        **_main_step_times(kinds),
+        **(select_keys(StepTimes, kinds[0]) if kinds else all_null(StepTimes)),
         "phases": phases,
         "device_phases": _phase_times(database, recorded.device_events, recorded_steps or 1) if devices else None,
         "device_coverage": launched_ns / device_ns if device_ns else None,
@@ -171,27 +173,9 @@ def step_breakdown(database: Database, peaks: Peaks) -> StepBreakdown:
     }
 
 
-def _main_step_times(kinds: list[StepsOfKind]) -> StepTimes:
-    main = kinds[0] if kinds else None
-    return {
-        "step_ns": main["step_ns"] if main else None,
-        "step_mean_ns": main["step_mean_ns"] if main else None,
-        "step_p95_ns": main["step_p95_ns"] if main else None,
-        "step_p99_ns": main["step_p99_ns"] if main else None,
-        "steady_steps": main["steady_steps"] if main else None,
-        "samples_per_second": main["samples_per_second"] if main else None,
-        "gc_ns": main["gc_ns"] if main else None,
-        "clock": main["clock"] if main else None,
-    }
-
-
 def _phase_times(database: Database, table: str, divisor: float) -> PhaseTimes:
-    query = f"SELECT phase, sum(duration_ns) AS amount FROM {table} GROUP BY phase"
-    amounts = {row["phase"]: row["amount"] for row in database.rows(query)}
-    loading, forward, backward, optimizer, other = (round(amounts.get(phase, 0) / divisor) for phase in PHASES)
-    return PhaseTimes(
-        input_ns=loading, forward_ns=forward, backward_ns=backward, optimizer_ns=optimizer, other_ns=other
-    )
+    amounts = sum_by_phase(database, "duration_ns", table)
+    return select_keys(PhaseTimes, {f"{phase}_ns": round(amounts[phase] / divisor) for phase in PHASES})
 
 
 def _longest_kernels(database: Database, recorded: EventTables) -> list[_KernelTime]:

@@ -1,18 +1,20 @@
 """How busy was each device, and why was it idle?"""
 
 from collections.abc import Iterable
-from typing import Annotated, NamedTuple, TypedDict
+from typing import Annotated, TypedDict
 
 from stepscope.analyses.common.provenance import has_unseen_device
+from stepscope.analyses.common.records import select_keys
 from stepscope.analyses.common.scope import EVERYTHING, Scope
-from stepscope.contract.results import Rank, TableResult, columns_of
+from stepscope.contract.results import Rank, TableResult, table_of
 from stepscope.contract.warnings import NO_DEVICE, warning
 from stepscope.store.database import Database, Row
 from stepscope.store.intervals import Intervals, union_length
 
 # The table gives each piece of work the idle time before it, and the part of that time that each cause explains.
 _SELECT_IDLE = """
-    count(*) FILTER (kind = 'kernel') AS kernels, coalesce(sum(COLUMNS('idle_.*')) FILTER ({counted}), 0)::BIGINT
+    count(*) FILTER (kind = 'kernel') AS kernels, coalesce(sum(COLUMNS('idle_.*')) FILTER ({counted}), 0)::BIGINT,
+    coalesce(sum(idle_ns - idle_host_ns - idle_sync_ns - idle_launch_ns) FILTER ({counted}), 0) AS idle_unknown_ns
 """
 
 
@@ -49,13 +51,6 @@ class DeviceResult(TableResult[DeviceRow]):
     """How busy each GPU was, and why it was idle."""
 
 
-class _BusyTime(NamedTuple):
-    total: int
-    compute: int
-    exposed_comm: int
-    exposed_copy: int
-
-
 def device(database: Database) -> DeviceResult:
     # Two captures of one rank are added up, so the time between them is not taken for idleness.
     rows: list[DeviceRow] = []
@@ -72,26 +67,9 @@ def device(database: Database) -> DeviceResult:
         """
     ):
         busy = _busy_time(database, row["processes"], row["device"], EVERYTHING)
-        rows.append(
-            {
-                "rank": row["rank"],
-                "device": row["device"],
-                "name": row["name"],
-                "kernels": row["kernels"],
-                "span_ns": busy.total + row["idle_ns"],
-                "busy_ns": busy.total,
-                "compute_ns": busy.compute,
-                "exposed_comm_ns": busy.exposed_comm,
-                "exposed_copy_ns": busy.exposed_copy,
-                "idle_ns": row["idle_ns"],
-                "idle_host_ns": row["idle_host_ns"],
-                "idle_sync_ns": row["idle_sync_ns"],
-                "idle_launch_ns": row["idle_launch_ns"],
-                "idle_unknown_ns": _idle_unknown(row),
-            }
-        )
+        rows.append(select_keys(DeviceRow, row | busy | {"span_ns": busy["busy_ns"] + row["idle_ns"]}))
     warnings = [] if rows or has_unseen_device(database) else [warning(NO_DEVICE, "The capture has no device work.")]
-    return {"columns": columns_of(DeviceRow), "rows": rows, "warnings": warnings}
+    return table_of(DeviceRow, rows, warnings)
 
 
 def devices_per_step(database: Database, scope: Scope) -> list[DeviceUsage]:
@@ -112,34 +90,17 @@ def devices_per_step(database: Database, scope: Scope) -> list[DeviceUsage]:
 
 def _in_mean_step(database: Database, scope: Scope, row: Row) -> DeviceUsage:
     recorded = _busy_time(database, [row["process"]], row["device"], scope.recorded)
-    busy_scale = min(1 / row["steps"], scope.mean_step_ns / max(recorded.total, 1))
-    busy = _BusyTime(*(round(ns * busy_scale) for ns in recorded))
-    idle = max(scope.mean_step_ns - busy.total, 0)
-    idle_scale = min(1 / row["steps"], idle / max(row["idle_ns"], 1))
-    causes = row["idle_sync_ns"], row["idle_launch_ns"], _idle_unknown(row)
-    sync, launch, unknown = (round(ns * idle_scale) for ns in causes)
-    return {
-        "rank": row["rank"],
-        "device": row["device"],
-        "kernels": round(row["kernels"] / row["steps"]),
-        "span_ns": scope.mean_step_ns,
-        "busy_ns": busy.total,
-        "compute_ns": busy.compute,
-        "exposed_comm_ns": busy.exposed_comm,
-        "exposed_copy_ns": busy.exposed_copy,
-        "idle_ns": idle,
-        "idle_host_ns": max(idle - sync - launch - unknown, 0),
-        "idle_sync_ns": sync,
-        "idle_launch_ns": launch,
-        "idle_unknown_ns": unknown,
-    }
+    busy_scale = min(1 / row["steps"], scope.mean_step_ns / max(recorded["busy_ns"], 1))
+    busy = {key: round(ns * busy_scale) for key, ns in recorded.items()}
+    idle_ns = max(scope.mean_step_ns - busy["busy_ns"], 0)
+    idle_scale = min(1 / row["steps"], idle_ns / max(row["idle_ns"], 1))
+    causes = {key: round(row[key] * idle_scale) for key in ("idle_sync_ns", "idle_launch_ns", "idle_unknown_ns")}
+    causes["idle_host_ns"] = max(idle_ns - sum(causes.values()), 0)
+    totals = {"kernels": round(row["kernels"] / row["steps"]), "span_ns": scope.mean_step_ns, "idle_ns": idle_ns}
+    return select_keys(DeviceUsage, row | totals | busy | causes)
 
 
-def _idle_unknown(row: Row) -> int:
-    return int(row["idle_ns"] - row["idle_host_ns"] - row["idle_sync_ns"] - row["idle_launch_ns"])
-
-
-def _busy_time(database: Database, processes: Iterable[int], number: int, where: str) -> _BusyTime:
+def _busy_time(database: Database, processes: Iterable[int], number: int, where: str) -> dict[str, int]:
     """Communication is exposed while nothing computes, and a copy while neither of the two runs."""
     total = compute = without_copies = 0
     for process in processes:
@@ -153,4 +114,5 @@ def _busy_time(database: Database, processes: Iterable[int], number: int, where:
         total += union_length(work)
         compute += union_length(work.take(columns["computes"]))
         without_copies += union_length(work.take(~columns["copies"]))
-    return _BusyTime(total, compute, without_copies - compute, total - without_copies)
+    exposed = {"exposed_comm_ns": without_copies - compute, "exposed_copy_ns": total - without_copies}
+    return {"busy_ns": total, "compute_ns": compute, **exposed}

@@ -7,6 +7,17 @@ from stepscope.analyses.common.scope import COUNTED
 from stepscope.analyses.steps import StepsOfKind
 from stepscope.store.database import Database
 
+# The time between the first step and the last that belongs to no step, on the rank that has most of it.
+_BETWEEN_GENERATIONS = f"""
+    SELECT max(ns)::BIGINT FROM (
+        SELECT coalesce(sum(duration_ns) FILTER (step IS NULL AND {COUNTED}), 0) AS ns
+        FROM phases JOIN (
+            SELECT process, min(start_ns) AS first_ns, max(end_ns) AS last_ns FROM steps GROUP BY process
+        ) USING (process)
+        WHERE start_ns >= first_ns AND start_ns < last_ns GROUP BY process
+    )
+"""
+
 
 class _FirstToken(TypedDict):
     time_to_first_token_ns: Annotated[int | None, "The median steady prefill step, without the wait for a loader"]
@@ -47,21 +58,5 @@ def generation_times(database: Database, kinds: list[StepsOfKind]) -> Generation
         "time_per_token_ns": decode["step_ns"] if decode else None,
         "time_per_token_p95_ns": decode["step_p95_ns"] if decode else None,
         "tokens_per_second": decode["samples_per_second"] if decode else None,
-        "between_ns": _between_generations(database) if is_watched(database) else None,
+        "between_ns": database.value(_BETWEEN_GENERATIONS) if is_watched(database) else None,
     }
-
-
-def _between_generations(database: Database) -> int | None:
-    """The time between the first step and the last that belongs to no step, on the rank that has most of it."""
-    between: int | None = database.value(
-        f"""
-        SELECT max(ns)::BIGINT FROM (
-            SELECT coalesce(sum(duration_ns) FILTER (step IS NULL AND {COUNTED}), 0) AS ns
-            FROM phases JOIN (
-                SELECT process, min(start_ns) AS first_ns, max(end_ns) AS last_ns FROM steps GROUP BY process
-            ) USING (process)
-            WHERE start_ns >= first_ns AND start_ns < last_ns GROUP BY process
-        )
-        """
-    )
-    return between

@@ -136,8 +136,8 @@ def _by_name(launches: str) -> str:
         SELECT name, {", ".join(agreed)}, count(*) AS calls, sum(time_ns) AS duration_ns,
                sum(time_ns) / nullif(sum(sum(time_ns)) OVER (), 0) AS share, avg(time_ns)::BIGINT AS mean_ns,
                min(time_ns) AS min_ns, max(time_ns) AS max_ns, histogram(operator) AS operators,
-               sum(time_ns * (flops IS NOT NULL)::INT) / nullif(sum(time_ns), 0) AS flops_coverage,
-               sum(time_ns * (bytes IS NOT NULL)::INT) / nullif(sum(time_ns), 0) AS bytes_coverage,
+               sum(if(flops IS NULL, 0, time_ns)) / nullif(sum(time_ns), 0) AS flops_coverage,
+               sum(if(bytes IS NULL, 0, time_ns)) / nullif(sum(time_ns), 0) AS bytes_coverage,
                sum(flops) AS flops, sum(bytes) AS bytes, {roofline.SELECT_SUMS}
         FROM {launches} GROUP BY name ORDER BY duration_ns DESC, name
     """

@@ -11,13 +11,13 @@ from typing import Annotated, TypedDict
 
 from stepscope.analyses.common.provenance import has_stacks, is_foreign_to_torch, is_from_nvtx, is_from_ring, is_watched
 from stepscope.analyses.common.scope import (
-    COUNTED,
     EVERYTHING,
     EventTables,
     Scope,
     main_scope,
     recorded_tables,
     steps_where,
+    sum_by_phase,
 )
 from stepscope.analyses.common.stacks import FUNCTION_OF_LINE, NO_LINE, SAMPLES_WITH_LINES, Line
 from stepscope.contract.results import SourceFunction, TableResult, columns_of
@@ -95,9 +95,9 @@ class _Samples:
     def __init__(self, database: Database, where: str) -> None:
         self._database, self.where = database, where
         self.is_watched = is_watched(database)
-        self.counts = _phase_totals(database, "samples", "1", f"worker IS NULL AND {where}")
-        self._lengths = _phase_totals(database, "phases", "duration_ns", where)
-        self._weights = _by_phase(database, SAMPLES_WITH_LINES, "weight_ns", f"worker IS NULL AND {where}")
+        self.counts = sum_by_phase(database, "1", "samples", f"worker IS NULL AND {where}")
+        self._lengths = sum_by_phase(database, "duration_ns", "phases", where)
+        self._weights = _sum_by_line(database, "weight_ns", SAMPLES_WITH_LINES, f"worker IS NULL AND {where}")
 
     def host_times(self, operators: _ByPhase, host_share: float) -> _ByPhase:
         """Share each phase's length among lines, by their `operators` where samples cannot tell."""
@@ -108,7 +108,7 @@ class _Samples:
             has_operators = bool(operators[phase].keys() - {NO_LINE})
             if has_operators and phase == "backward":
                 times[phase] = self._backward_times(length, operators)
-            elif has_operators and self.counts.get(phase, 0) < enough:
+            elif has_operators and self.counts[phase] < enough:
                 times[phase] = _shared(length, operators[phase])
             else:
                 times[phase] = _shared(length, self._weights[phase])
@@ -124,16 +124,16 @@ class _Samples:
     @cached_property
     def _in_hooks(self) -> Counter[Line]:
         where = f"worker IS NULL AND {self.where} AND phase = 'backward' AND {_IN_A_HOOK}"
-        return _over_phases(_by_phase(self._database, SAMPLES_WITH_LINES, "weight_ns", where))
+        return _over_phases(_sum_by_line(self._database, "weight_ns", SAMPLES_WITH_LINES, where))
 
 
 def _table(database: Database, samples: _Samples, recorded: EventTables, host_share: float = 1) -> LinesResult:
     operators = _operator_times(database, recorded)
     times = samples.host_times(operators, host_share)
     on_host, in_backward, in_operators = _over_phases(times), times.get("backward", Counter()), _over_phases(operators)
-    on_device = _over_phases(_by_phase(database, recorded.device_events, "duration_ns", EVERYTHING))
+    on_device = _over_phases(_sum_by_line(database, "duration_ns", recorded.device_events, EVERYTHING))
     of_workers = f"worker IS NOT NULL AND {samples.where}"
-    in_workers = _over_phases(_by_phase(database, SAMPLES_WITH_LINES, "weight_ns", of_workers))
+    in_workers = _over_phases(_sum_by_line(database, "weight_ns", SAMPLES_WITH_LINES, of_workers))
     functions = _functions(database)
     rows: list[LineRow] = [
         {
@@ -161,7 +161,7 @@ def _table(database: Database, samples: _Samples, recorded: EventTables, host_sh
 
 
 def _operator_times(database: Database, recorded: EventTables) -> _ByPhase:
-    return _by_phase(database, recorded.events, "self_ns", "kind != 'annotation'")
+    return _sum_by_line(database, "self_ns", recorded.events, "kind != 'annotation'")
 
 
 def _functions(database: Database) -> dict[Line, str | None]:
@@ -174,12 +174,7 @@ def _functions(database: Database) -> dict[Line, str | None]:
     return {(row["file"], row["line"]): row["function"] for row in rows}
 
 
-def _phase_totals(database: Database, table: str, amount: str, where: str) -> dict[str, int]:
-    query = f"SELECT phase, sum({amount})::BIGINT AS amount FROM {table} WHERE {COUNTED} AND {where} GROUP BY phase"
-    return {row["phase"]: row["amount"] for row in database.rows(query)}
-
-
-def _by_phase(database: Database, table: str, amount: str, where: str) -> _ByPhase:
+def _sum_by_line(database: Database, amount: str, table: str, where: str) -> _ByPhase:
     query = f"SELECT phase, file, line, sum({amount})::BIGINT AS amount FROM {table} WHERE {where} GROUP BY ALL"
     amounts: _ByPhase = defaultdict(Counter)
     for row in database.rows(query):
@@ -201,7 +196,7 @@ def _shared(length: int, weights: Counter[Line]) -> Counter[Line]:
 
 
 def _warnings(database: Database, samples: _Samples, has_lines: bool) -> list[WarningRow]:
-    count = sum(samples.counts.values())
+    count = samples.counts.total()
     if samples.is_watched and count < _ENOUGH_SAMPLES_IN_ALL:
         return [warning(FEW_SAMPLES, f"Few stack samples fell here ({count}), so times by line are rough.")]
     if is_foreign_to_torch(database):

@@ -3,18 +3,7 @@
 from collections import Counter, defaultdict
 from typing import Annotated, TypedDict
 
-from stepscope.analyses.common import roofline
-from stepscope.analyses.common.provenance import (
-    graph_replay_warnings,
-    has_device_work,
-    has_stacks,
-    is_foreign_to_torch,
-    is_from_nvtx,
-    is_from_ring,
-    is_launched,
-    is_watched,
-    window_warnings,
-)
+from stepscope.analyses.common import provenance, roofline
 from stepscope.analyses.common.roofline import Coverage, Work, WorkTotals
 from stepscope.analyses.common.scope import COUNTED, EventTables
 from stepscope.contract.results import TableResult, table_of
@@ -54,24 +43,21 @@ class ModulesResult(TableResult[ModuleRow], WorkTotals):
 
 
 def modules(database: Database, peaks: Peaks) -> ModulesResult:
-    times = module_times(database, EventTables())
     totals, work_warnings = roofline.work_totals(database, peaks)
     work = _with_children(_own_work(database, peaks) if totals["flops_coverage"] is not None else {})
     rows: list[ModuleRow] = []
-    for row in times["rows"]:
+    for row in module_times(database, EventTables()):
         sums = work[row["model"], row["path"]]
-        flops: _FlopsByDirection = {
-            "forward_flops": sums.get("forward_flops"),
-            "backward_flops": sums.get("backward_flops"),
-        }
+        flops = _FlopsByDirection(forward_flops=sums.get("forward_flops"), backward_flops=sums.get("backward_flops"))
         rows.append({**row, **flops, **roofline.work_of(sums), **roofline.coverage_of(sums)})
-    warnings = times["warnings"] + (work_warnings if rows else []) + graph_replay_warnings(database)
+    warnings = provenance.window_warnings(database) + _warnings(database, bool(rows))
+    warnings += (work_warnings if rows else []) + provenance.graph_replay_warnings(database)
     return {**table_of(ModuleRow, rows, warnings), **totals}
 
 
-def module_times(database: Database, tables: EventTables) -> TableResult[ModuleTimes]:
+def module_times(database: Database, tables: EventTables) -> list[ModuleTimes]:
     """The modules without their work, the longest first."""
-    on_device = has_device_work(database)
+    on_device = provenance.has_device_work(database)
     own_times = _own_times(database, tables)
     types = {(row["model"], row["path"]): row["type"] for row in database.rows("FROM modules")}
     rows: list[ModuleTimes] = []
@@ -97,8 +83,7 @@ def module_times(database: Database, tables: EventTables) -> TableResult[ModuleT
             return (row["forward_device_ns"] or 0) + (row["backward_device_ns"] or 0)
         return row["forward_ns"] + row["backward_ns"]
 
-    rows.sort(key=lambda row: (-time_of(row), row["path"]))
-    return table_of(ModuleTimes, rows, window_warnings(database) + _warnings(database, bool(rows)))
+    return sorted(rows, key=lambda row: (-time_of(row), row["path"]))
 
 
 def enclosing_paths(path: str) -> list[str]:
@@ -164,30 +149,30 @@ def _warnings(database: Database, has_modules: bool) -> list[WarningRow]:
     if not has_modules:
         reason = _why_no_modules(database)
         return [warning(NO_MODULES, reason)] if reason else []
-    if is_from_ring(database):
+    if provenance.is_from_ring(database):
         message = (
             "A ring takes its modules from the run's window, in forward passes with the same operators. A module lasts "
             "from its first operator to its last."
         )
         return [warning(MODULES_BORROWED, message)]
-    if is_watched(database) or is_foreign_to_torch(database):
+    if provenance.is_watched(database) or provenance.is_foreign_to_torch(database):
         return []
     message = "A trace names modules by class and counter, so paths show who called whom, not attribute names."
     return [warning(MODULE_PATHS_INFERRED, message)]
 
 
 def _why_no_modules(database: Database) -> str | None:
-    if is_from_ring(database):
+    if provenance.is_from_ring(database):
         return "A ring takes its modules from the run's window, and none has the same operators."
-    if is_watched(database):
-        if is_launched(database) or not database.value("SELECT EXISTS (FROM events)"):
+    if provenance.is_watched(database):
+        if provenance.is_launched(database) or not database.value("SELECT EXISTS (FROM events)"):
             return None
-        also = "" if has_stacks(database) else ", and so does with_stack=True"
+        also = "" if provenance.has_stacks(database) else ", and so does with_stack=True"
         return f"No module calls were recorded. The Operators collector records them{also}."
-    if is_foreign_to_torch(database):
+    if provenance.is_foreign_to_torch(database):
         return None
-    if is_from_nvtx(database):
+    if provenance.is_from_nvtx(database):
         return "Nsight and nvprof record no modules. For those, use `stepscope run`."
-    if has_stacks(database):
+    if provenance.has_stacks(database):
         return "The trace's stacks name no module. If the program calls any, `stepscope run` records them."
     return "The trace has no modules. Record it with with_stack=True, or use `stepscope run`."

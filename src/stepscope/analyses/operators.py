@@ -6,6 +6,7 @@ from typing import Annotated, Any, NotRequired, TypedDict
 
 from stepscope.analyses.common import roofline
 from stepscope.analyses.common.provenance import graph_replay_warnings, window_warnings
+from stepscope.analyses.common.records import select_keys
 from stepscope.analyses.common.roofline import Coverage, Work, WorkTotals
 from stepscope.analyses.common.scope import COUNTED, EVERYTHING
 from stepscope.contract.results import TableResult, columns_of, table_of
@@ -73,20 +74,19 @@ class RooflinePoint(Work):
 
 
 def operators(database: Database, peaks: Peaks, by_shape: bool = False) -> OpsResult:
-    times = operator_times(database, by_shape)
     totals, work_warnings = roofline.work_totals(database, peaks)
     work = _work_sums(database, peaks, by_shape) if totals["flops_coverage"] is not None else {}
     rows: list[OperatorRow] = []
-    for row in times["rows"]:
+    for row in operator_times(database, by_shape):
         sums = work.get((row["name"], row.get("input_shapes")), {})
         if by_shape:
             row["input_shapes"] = json.loads(row["input_shapes"] or "null")
         rows.append({**row, **roofline.work_of(sums), **roofline.coverage_of(sums)})
     return {
-        **table_of(OperatorRow, rows, times["warnings"] + work_warnings + graph_replay_warnings(database)),
-        "columns": _columns(OperatorRow, by_shape),
+        **table_of(OperatorRow, rows, window_warnings(database) + work_warnings + graph_replay_warnings(database)),
+        "columns": [column for column in columns_of(OperatorRow) if by_shape or column != "input_shapes"],
         "unattributed_device_ns": database.value(
-            "SELECT (sum(duration_ns * (launch IS NULL AND operator IS NULL)::INT))::BIGINT FROM device_events"
+            "SELECT sum(if(launch IS NULL AND operator IS NULL, duration_ns, 0))::BIGINT FROM device_events"
         ),
         **totals,
     }
@@ -94,7 +94,7 @@ def operators(database: Database, peaks: Peaks, by_shape: bool = False) -> OpsRe
 
 def operator_times(
     database: Database, by_shape: bool = False, where: str = EVERYTHING, events: str = "events"
-) -> TableResult[OperatorTimes]:
+) -> list[OperatorTimes]:
     """The operators without their work, the longest first. Their `input_shapes` are left as JSON text."""
     keys = "1, 2" if by_shape else "1"
     rows = database.rows_as(
@@ -114,7 +114,7 @@ def operator_times(
     if not by_shape:
         for row in rows:
             del row["input_shapes"]
-    return {"columns": _columns(OperatorTimes, by_shape), "rows": rows, "warnings": window_warnings(database)}
+    return rows
 
 
 def operators_by_line(database: Database) -> list[OperatorAtLine]:
@@ -134,7 +134,7 @@ def roofline_points(database: Database, peaks: Peaks, process: int, device: int 
     rows = database.rows(
         f"""
         SELECT name, shapes, precision, phase, file, line, sum(time_ns)::BIGINT AS duration_ns,
-               sum(flops) AS flops, sum(bytes) AS bytes, {roofline.SELECT_SUMS}
+               sum(flops) AS flops, sum(bytes) AS bytes, sum(flops) / sum(bytes) AS intensity, {roofline.SELECT_SUMS}
         FROM (
             FROM {roofline.rated(peaks)} WHERE process = $1 AND device IS NOT DISTINCT FROM $2 AND {COUNTED}
             AND flops > 0 AND bytes > 0 AND time_ns > 0 AND family NOT IN ('collective', 'transfer')
@@ -143,24 +143,7 @@ def roofline_points(database: Database, peaks: Peaks, process: int, device: int 
         """,
         [process, device],
     )
-    return [
-        {
-            "name": row["name"],
-            "shapes": row["shapes"],
-            "precision": row["precision"],
-            "phase": row["phase"],
-            "file": row["file"],
-            "line": row["line"],
-            "duration_ns": row["duration_ns"],
-            "intensity": row["flops"] / row["bytes"],
-            **roofline.work_of(row),
-        }
-        for row in rows
-    ]
-
-
-def _columns(row_type: type, by_shape: bool) -> list[str]:
-    return [column for column in columns_of(row_type) if by_shape or column != "input_shapes"]
+    return [select_keys(RooflinePoint, {**row, **roofline.work_of(row)}) for row in rows]
 
 
 def _work_sums(database: Database, peaks: Peaks, by_shape: bool) -> dict[tuple[str, str | None], Row]:

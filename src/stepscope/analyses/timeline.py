@@ -5,6 +5,7 @@ from collections import Counter
 from typing import NamedTuple, TypedDict
 
 from stepscope.analyses.call_tree import flame_frames
+from stepscope.analyses.common.records import all_null
 from stepscope.analyses.common.stacks import StackFrame, StackTable
 from stepscope.store.database import Database
 
@@ -104,22 +105,15 @@ def sampled_slices(database: Database, span: TimeRange, stacks: StackTable) -> l
 
 def _sampled_slice(number: int, frame: StackFrame, phase: str, start_ns: int) -> TimelineSlice:
     return {
+        **all_null(TimelineSlice),
         "track": "python",
-        "number": None,
-        "stream": None,
         "id": number,
         "name": frame.function,
         "start_ns": start_ns,
         "duration_ns": 0,
-        "self_ns": None,
         "phase": phase,
         "file": frame.file,
         "line": frame.line,
-        "path": None,
-        "shapes": None,
-        "detail": None,
-        "launch": None,
-        "operator": None,
     }
 
 

@@ -46,10 +46,6 @@ class LogRatio(NamedTuple):
     noise: float  # from the scatter that was seen
     margin: float  # with the allowance for drift added
 
-    @property
-    def ratio(self) -> Ratio:
-        return Ratio(*(math.exp(self.estimate + offset) for offset in (0, -self.margin, self.margin)))
-
 
 def paired_ratio(before: Sequence[float], after: Sequence[float]) -> Ratio | None:
     """Take the median of the pairs' own ratios, in which drift cancels. A pair that took no time before is left out."""

@@ -4,13 +4,14 @@ HFU counts all matrix work that ran, and MFU leaves out what was computed a seco
 work would take at the peak of its own precision, over the time of a step.
 """
 
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Annotated, NamedTuple, TypedDict
+from typing import Annotated, Any, TypedDict
 
+from stepscope.analyses.common.records import select_keys
 from stepscope.analyses.common.roofline import FlopsCoverage, PeaksUsed, rated, work_totals
 from stepscope.analyses.common.scope import COUNTED, EVERYTHING, Scope, steps_where
-from stepscope.contract.results import Warnings
+from stepscope.contract.results import Warnings, columns_of
 from stepscope.contract.warnings import ABOVE_PEAK, UNKNOWN_PEAK, warning
 from stepscope.costs.model import MATRIX_FAMILIES
 from stepscope.peaks.peak import Peaks
@@ -20,25 +21,20 @@ _IS_MATRIX_WORK = f"family IN {tuple(map(str, MATRIX_FAMILIES))}"
 _NEGLIGIBLE = 0.01
 
 
-class Utilisation(TypedDict):
-    """The work of a step, or of a capture without steps, as the mean over its processes."""
-
+class _StepWork(TypedDict):
     mfu: Annotated[float | None, "The [share of the peak](flops.md#mfu-and-hfu) that the model's matrix work uses"]
     hfu: Annotated[float | None, "The same, with the work that was computed a second time"]
     flops_per_step: Annotated[float | None, "The FLOPs of a step, in all families of operators"]
     matrix_flops_per_step: Annotated[float | None, "Those of products, convolutions, attention and fused RNN layers"]
     flops_per_second: Annotated[float | None, "The FLOPs of a step over its time"]
+
+
+class Utilisation(_StepWork):
+    """The work of a step, or of a capture without steps, as the mean over its processes."""
+
     flops_coverage: FlopsCoverage
     peaks: PeaksUsed
     warnings: Warnings
-
-
-class _OfProcess(NamedTuple):
-    mfu: float | None
-    hfu: float | None
-    flops_per_step: float
-    matrix_flops_per_step: float
-    flops_per_second: float
 
 
 def utilisation(database: Database, scope: Scope, peaks: Peaks) -> Utilisation:
@@ -52,28 +48,19 @@ def utilisation(database: Database, scope: Scope, peaks: Peaks) -> Utilisation:
         work = {row["process"]: row for row in _work(database, peaks, where)}
         spans = _steps(database, scope, whole_steps) if scope.kind else _captures(database)
     each = [_of_process(work[span["process"]], span) for span in spans if span["process"] in work and span["step_ns"]]
-    mfu, hfu = _mean(one.mfu for one in each), _mean(one.hfu for one in each)
+    mean = _mean(each)
     lacking = sorted({precision for row in work.values() for precision in row["lacking"] or ()})
-    if lacking and mfu is None and not peaks.warnings:
+    if lacking and mean["mfu"] is None and not peaks.warnings:
         message = f"MFU needs the device's peak for {', '.join(lacking)}. Give --peak {lacking[0]}=FLOPS."
         warnings.append(warning(UNKNOWN_PEAK, message))
-    if (hfu or 0) > 1:
+    if (mean["hfu"] or 0) > 1:
         message = (
             "There is no MFU, because the work would have run faster than the peak. Either the peak is too low, and "
             "--peak corrects it, or the work ran on a device that was not recorded, or on tensors without data."
         )
         warnings.append(warning(ABOVE_PEAK, message))
-        mfu = hfu = None
-    return {
-        "mfu": mfu,
-        "hfu": hfu,
-        "flops_per_step": _mean(one.flops_per_step for one in each),
-        "matrix_flops_per_step": _mean(one.matrix_flops_per_step for one in each),
-        "flops_per_second": _mean(one.flops_per_second for one in each),
-        "flops_coverage": totals["flops_coverage"],
-        "peaks": totals["peaks"],
-        "warnings": warnings,
-    }
+        mean["mfu"] = mean["hfu"] = None
+    return {**mean, "flops_coverage": totals["flops_coverage"], "peaks": totals["peaks"], "warnings": warnings}
 
 
 def _work(database: Database, peaks: Peaks, where: str) -> list[Row]:
@@ -118,10 +105,10 @@ def _captures(database: Database) -> list[Row]:
     )
 
 
-def _of_process(work: Row, span: Row) -> _OfProcess:
+def _of_process(work: Row, span: Row) -> _StepWork:
     time_ns = span["steps"] * span["step_ns"]
     has_peak = work["matrix_flops"] and work["flops_without_peak"] <= _NEGLIGIBLE * work["matrix_flops"]
-    return _OfProcess(
+    return _StepWork(
         mfu=work["model_ns"] / time_ns / work["devices"] if has_peak else None,
         hfu=work["hardware_ns"] / time_ns / work["devices"] if has_peak else None,
         flops_per_step=work["flops"] / span["steps"],
@@ -130,8 +117,8 @@ def _of_process(work: Row, span: Row) -> _OfProcess:
     )
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
-    """The mean is unknown if any value is, or if there are none."""
-    listed = list(values)
-    known = [value for value in listed if value is not None]
-    return fmean(known) if known and len(known) == len(listed) else None
+def _mean(processes: Sequence[Mapping[str, Any]]) -> _StepWork:
+    """A figure's mean is unknown if it is so for any process, or if there are none."""
+    figures = {key: [each[key] for each in processes] for key in columns_of(_StepWork)}
+    means = {key: fmean(values) if values and None not in values else None for key, values in figures.items()}
+    return select_keys(_StepWork, means)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple, TypedDict
 import torch
 from torch import Tensor
 
+from stepscope.analyses.common.records import all_null
 from stepscope.benchmarking.evaluation import Evaluation, Gradient, evaluate, evaluate_with_numpy, given_gradients
 from stepscope.benchmarking.variants import Variant
 from stepscope.contract.errors import StepscopeError
@@ -167,16 +168,7 @@ def _typical_size(values: Tensor) -> float:
 
 
 def _incomparable(name: str, problem: str) -> TensorCheck:
-    return {
-        "name": name,
-        "passed": False,
-        "problem": problem,
-        "max_error": None,
-        "mismatched": None,
-        "elements": None,
-        "rtol": None,
-        "atol": None,
-    }
+    return {**all_null(TensorCheck), "name": name, "passed": False, "problem": problem}
 
 
 def _compare(

@@ -130,7 +130,7 @@ def _read(folder: Path, by_shape: bool, on_gpu: bool, warnings: list[WarningRow]
         for row in database.rows(f"SELECT name, {spans} FROM events WHERE {is_ours} GROUP BY name"):
             # Operators are chosen by time, not by nesting: on an accelerator, backward runs on threads of its own.
             inside = " OR ".join(f"start_ns BETWEEN {start} AND {end}" for start, end in row["spans"])
-            totals = operator_times(database, by_shape, f"NOT {is_ours} AND ({inside})")["rows"]
+            totals = operator_times(database, by_shape, f"NOT {is_ours} AND ({inside})")
             position, direction = row["name"].removeprefix(_LABEL).split()
             tables[int(position), direction] = [_per_call(total, len(row["spans"])) for total in totals]
         # A working recording would have at least our own syncs.

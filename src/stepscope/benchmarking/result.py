@@ -19,7 +19,7 @@ _FAILURES_A_VARIANT = 3
 class DirectionFigures(TimeFigures, RatioFigures):
     """A variant's forward, its backward, or both."""
 
-    operators: Annotated[list[OperatorPerCall] | None, "Its operators under the profiler; null for `total`"]
+    operators: Annotated[list[OperatorPerCall] | None, "Its operators, if recorded; null for `total`"]
 
 
 class VariantFigures(TypedDict):

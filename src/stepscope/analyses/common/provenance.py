@@ -1,16 +1,7 @@
 """How a capture was recorded and what it lacks, so that each warning can name a remedy that fits it."""
 
-from stepscope.contract.warnings import (
-    GRAPH_KERNELS_UNMATCHED,
-    GRAPH_WITHOUT_CAPTURE,
-    NO_WINDOW,
-    UNSUPPORTED_DEVICE,
-    WINDOW_IN_WARMUP,
-    WINDOW_SHORTENED,
-    WINDOW_WITHHELD,
-    WarningRow,
-    warning,
-)
+from stepscope.contract import warnings as codes
+from stepscope.contract.warnings import WarningRow, warning
 from stepscope.store.database import Database
 
 _HOLDS_OPERATORS = "state = 'saved' AND NOT only_memory"
@@ -49,6 +40,10 @@ def has_stacks(database: Database) -> bool:
     return not is_watched(database) and _has_rows(database, "stacks")
 
 
+def has_operators(database: Database) -> bool:
+    return _has_rows(database, "events WHERE kind = 'operator'")
+
+
 def has_shapes(database: Database) -> bool:
     return _has_rows(database, "events WHERE shapes IS NOT NULL")
 
@@ -59,14 +54,14 @@ def has_device_work(database: Database) -> bool:
 
 def has_unseen_device(database: Database) -> bool:
     """Whether the program used a device whose work was not recorded, of which a warning already tells."""
-    return _has_rows(database, f"warnings WHERE code = '{UNSUPPORTED_DEVICE}'")
+    return _has_rows(database, f"warnings WHERE code = '{codes.UNSUPPORTED_DEVICE}'")
 
 
 def window_remedy(database: Database) -> str:
     """Say what to do about a run in which no window was saved."""
     if not _has_rows(database, "processes WHERE torch_version IS NOT NULL"):
         return "The program did not import torch."
-    if _has_rows(database, f"warnings WHERE code = '{WINDOW_WITHHELD}'"):
+    if _has_rows(database, f"warnings WHERE code = '{codes.WINDOW_WITHHELD}'"):
         return "The other warning says why."
     if database.value("SELECT count(*) FROM steps") > _STEPS_FOR_DEFAULT_WINDOWS:
         return "Record again with the default options for windows."
@@ -80,12 +75,12 @@ def window_warnings(database: Database) -> list[WarningRow]:
     found, launched = [], is_launched(database)
     if not _has_rows(database, "events") and is_watched(database):
         remedy = f" {window_remedy(database)}" if launched else ""
-        return [warning(NO_WINDOW, f"No window recorded operators.{remedy}")]
+        return [warning(codes.NO_WINDOW, f"No window recorded operators.{remedy}")]
     for limit, flag in (("events", "--window-events"), ("time", "--window-seconds")):
         if count := database.value(f"SELECT count(*) FROM windows WHERE {_HOLDS_OPERATORS} AND ended_by = '{limit}'"):
             setting = flag if launched else "max_events"
             message = f"The window closed early, at its limit on {limit} ({setting}), and may hold only part of a step."
-            found.append(warning(WINDOW_SHORTENED, message, count))
+            found.append(warning(codes.WINDOW_SHORTENED, message, count))
     too_early = f"""
         SELECT count(*) FROM windows JOIN (SELECT process, min(end_ns) AS first_end FROM steps GROUP BY process)
         USING (process) WHERE {_HOLDS_OPERATORS} AND start_ns < first_end
@@ -95,7 +90,7 @@ def window_warnings(database: Database) -> list[WarningRow]:
             "Operators include start-up or the first step, which are not typical. For steady steps, the program "
             "must run more of them than --window-start."
         )
-        found.append(warning(WINDOW_IN_WARMUP, message, count))
+        found.append(warning(codes.WINDOW_IN_WARMUP, message, count))
     return found
 
 
@@ -109,11 +104,11 @@ def graph_replay_warnings(database: Database) -> list[WarningRow]:
             SELECT process, id AS launch FROM events WHERE kind = 'runtime' AND contains(name, 'GraphLaunch')
         ) USING (process, launch)
         WHERE process NOT IN (SELECT process FROM events WHERE replayed)
-        AND NOT EXISTS (FROM warnings WHERE code = '{GRAPH_KERNELS_UNMATCHED}')
+        AND NOT EXISTS (FROM warnings WHERE code = '{codes.GRAPH_KERNELS_UNMATCHED}')
         """
     )
     message = "Kernels replayed from a graph have no operator. --graph-capture takes a trace of its capture."
-    return [warning(GRAPH_WITHOUT_CAPTURE, message, count)] if count else []
+    return [warning(codes.GRAPH_WITHOUT_CAPTURE, message, count)] if count else []
 
 
 def _has_rows(database: Database, rows: str) -> bool:

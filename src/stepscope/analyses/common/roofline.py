@@ -5,25 +5,14 @@ added up further, as for a module's children, before `work_of` and `coverage_of`
 """
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Annotated, Any, Literal, TypedDict
 
-from stepscope.analyses.common.provenance import (
-    has_device_work,
-    has_shapes,
-    is_foreign_to_torch,
-    is_from_nvtx,
-    is_from_ring,
-    is_watched,
-)
+from stepscope.analyses.common import provenance
+from stepscope.analyses.common.records import all_null, select_keys
 from stepscope.analyses.common.scope import COUNTED, EVERYTHING
-from stepscope.contract.warnings import (
-    COSTS_ASSUMED,
-    FLOPS_UNKNOWN,
-    FLOPS_WITHOUT_KERNELS,
-    FUSED_KERNELS,
-    WarningRow,
-    warning,
-)
+from stepscope.contract import warnings as codes
+from stepscope.contract.warnings import WarningRow, warning
 from stepscope.peaks.peak import PRECISIONS, Peaks
 from stepscope.store.database import Database
 
@@ -111,7 +100,7 @@ def rated(peaks: Peaks, work: str = "costs") -> str:
 
 def spent(database: Database) -> str:
     """SQL for the time that coverage is a share of: device work if there is any, or else operators' self time."""
-    if has_device_work(database):
+    if provenance.has_device_work(database):
         return f"""(
             SELECT process, step, module, coalesce(operator, launch) AS event, name, duration_ns AS spent_ns,
                    flops IS NOT NULL AS flops_known, traffic_bytes IS NOT NULL AS bytes_known
@@ -160,15 +149,8 @@ def work_totals(database: Database, peaks: Peaks, where: str = EVERYTHING) -> tu
         FROM costs WHERE {COUNTED} AND {where}
         """
     )
-    totals: WorkTotals = {
-        "total_flops": work["flops"],
-        "total_bytes": work["bytes"],
-        **coverage_of({}),
-        "peaks": [],
-        "no_work": None,
-    }
     if not work["charged"]:
-        return {**totals, "no_work": _why_no_work(database)}, []
+        return {**all_null(WorkTotals), "peaks": [], "no_work": _why_no_work(database)}, []
     times = spent(database)
     covered = coverage_of(database.rows(f"SELECT {SELECT_COVERED} FROM {times} WHERE {where}")[0])
     found = list(peaks.warnings)
@@ -176,36 +158,34 @@ def work_totals(database: Database, peaks: Peaks, where: str = EVERYTHING) -> tu
         found += _unknown_flops_warnings(database, times, where)
     if work["assumed"]:
         message = "Some operators' arguments were not recorded, so their FLOPs and bytes are inferred from the capture."
-        found.append(warning(COSTS_ASSUMED, message, work["assumed"]))
+        found.append(warning(codes.COSTS_ASSUMED, message, work["assumed"]))
     if work["untimed_flops"] > (1 - _FULLY_COVERED) * (work["flops"] or 0):
         found.append(_untimed_flops_warning(database, work["untimed_flops"] / work["flops"]))
-    used: list[PeakUsed] = [
-        {"name": peak.name, "source": peak.source, "flops": dict(peak.flops), "bandwidth": peak.bandwidth}
-        for peak in {repr(peak): peak for peak in peaks.of.values()}.values()
-    ]
-    return {**totals, **covered, "peaks": used}, found
+    distinct = {repr(peak): peak for peak in peaks.of.values()}
+    used = [select_keys(PeakUsed, asdict(peak)) for peak in distinct.values()]
+    return WorkTotals(total_flops=work["flops"], total_bytes=work["bytes"], **covered, peaks=used, no_work=None), found
 
 
 def _why_no_work(database: Database) -> str | None:
-    if is_foreign_to_torch(database) or not database.value("SELECT EXISTS (FROM events WHERE kind = 'operator')"):
+    if provenance.is_foreign_to_torch(database) or not provenance.has_operators(database):
         return None
-    if has_shapes(database):
+    if provenance.has_shapes(database):
         return "No operator here has a formula for its FLOPs and bytes."
-    if is_from_ring(database):
+    if provenance.is_from_ring(database):
         return "FLOPs and bytes need the operators' shapes, which the flight recorder does not keep."
-    remedy = "emit_nvtx(record_shapes=True)" if is_from_nvtx(database) else "record_shapes=True"
-    if is_watched(database):
+    remedy = "emit_nvtx(record_shapes=True)" if provenance.is_from_nvtx(database) else "record_shapes=True"
+    if provenance.is_watched(database):
         remedy += ", or the Operators collector"
     return f"FLOPs and bytes need the operators' shapes. Record them with {remedy}."
 
 
 def _untimed_flops_warning(database: Database, share: float) -> WarningRow:
-    if has_device_work(database):
+    if provenance.has_device_work(database):
         why = "ran nothing on a device, such as those captured into a graph or run on the host. Coverage"
     else:
         why = "computed nothing, because their tensors were meta or fake. A step's FLOPs"
     message = f"{share:.0%} of the FLOPs are of operators that {why}, rates and MFU leave them out."
-    return warning(FLOPS_WITHOUT_KERNELS, message)
+    return warning(codes.FLOPS_WITHOUT_KERNELS, message)
 
 
 def _unknown_flops_warnings(database: Database, times: str, where: str) -> list[WarningRow]:
@@ -226,11 +206,11 @@ def _unknown_flops_warnings(database: Database, times: str, where: str) -> list[
             f"{amount} of the time is in code that torch.compile generated. Its FLOPs are unknown, and its bytes "
             "are those of its arguments, where they are recorded."
         )
-        found.append(warning(FUSED_KERNELS, message))
+        found.append(warning(codes.FUSED_KERNELS, message))
     if (share := sum(row["share"] for row in others)) > 1 - _WELL_COVERED:
         names = ", ".join(row["name"][:48] for row in others[:3])
         message = f"FLOPs are unknown for {share:.0%} of the time, most of it in {names}."
         if others[0]["kind"] != "runtime" and not others[0]["name"].startswith("aten::"):
             message += " stepscope.formula can supply them."
-        found.append(warning(FLOPS_UNKNOWN, message))
+        found.append(warning(codes.FLOPS_UNKNOWN, message))
     return found

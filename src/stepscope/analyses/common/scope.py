@@ -1,10 +1,11 @@
 """Chooses the steps that a figure is about, and scales the recorded ones to the mean step that the summary quotes."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from stepscope.analyses.common.provenance import is_watched
+from stepscope.analyses.common.provenance import has_operators, is_watched
 from stepscope.store.database import Database, literal
 from stepscope.store.schema import PHASES, STEP_KINDS, UNCOUNTED_PHASES
 
@@ -73,7 +74,7 @@ class EventTables(NamedTuple):
 def main_scope(database: Database) -> Scope:
     if not is_watched(database):  # A trace has all of its steps recorded, so the steady ones speak for it.
         recorded = "steady"
-    elif database.value("SELECT EXISTS (FROM events WHERE kind = 'operator')"):
+    elif has_operators(database):
         # A window of kernels alone would dilute the operators' time per step.
         recorded = f"recorded > 0 AND {_STEP_KEY} IN (SELECT {_STEP_KEY} FROM events WHERE kind = 'operator')"
     else:
@@ -101,6 +102,12 @@ def step_time(database: Database, scope: Scope) -> int:
     """The median steady step, which is the step time that every command quotes."""
     query = "SELECT median(duration_ns)::BIGINT FROM steps WHERE steady AND kind = ?"
     return int(database.value(query, [scope.kind]) or 0)
+
+
+def sum_by_phase(database: Database, amount: str, table: str, where: str = EVERYTHING) -> Counter[str]:
+    """Sum an expression in SQL over each phase's rows, without the pauses."""
+    query = f"SELECT phase, sum({amount}) AS total FROM {table} WHERE {COUNTED} AND {where} GROUP BY 1 ORDER BY 1"
+    return Counter({row["phase"]: row["total"] for row in database.rows(query)})
 
 
 def recorded_tables(database: Database, scope: Scope) -> EventTables:
@@ -132,20 +139,16 @@ def recorded_tables(database: Database, scope: Scope) -> EventTables:
 
 def _phase_factors(database: Database, scope: Scope) -> str:
     """SQL for the factor that brings a row of a recorded step down to the usual length of its `phase`."""
-
-    def by_phase(amount: str, rows: str, where: str) -> dict[str, float]:
-        found = database.rows(f"SELECT phase, sum({amount})::DOUBLE AS ns FROM {rows} WHERE {where} GROUP BY phase")
-        return dict.fromkeys(PHASES, 0.0) | {row["phase"]: row["ns"] for row in found}
-
     has_work = database.value(f"SELECT EXISTS (FROM events WHERE kind != 'annotation' AND {scope.recorded})")
     shown = "kind != 'annotation'" if has_work else EVERYTHING
-    usual = by_phase("duration_ns", "phases", scope.steady)
+    usual = sum_by_phase(database, "duration_ns", "phases", scope.steady)
     wanted = scope.host_share * scope.recorded_steps / scope.steady_steps
+    with_steps = "phases JOIN steps USING (process, step)"
     # The largest of these counts, because operators on several threads can add up to more than their phase.
     recorded = (
-        by_phase("phases.duration_ns * recorded", "phases JOIN steps USING (process, step)", scope.recorded),
-        by_phase("self_ns", "events", f"{shown} AND {scope.recorded}"),
-        by_phase("self_ns", "module_calls", scope.recorded),
+        sum_by_phase(database, "phases.duration_ns * recorded", with_steps, scope.recorded),
+        sum_by_phase(database, "self_ns", "events", f"{shown} AND {scope.recorded}"),
+        sum_by_phase(database, "self_ns", "module_calls", scope.recorded),
     )
     factors = {phase: min(usual[phase] * wanted / max(1, *(each[phase] for each in recorded)), 1) for phase in PHASES}
     return f"CASE phase {' '.join(f'WHEN {literal(phase)} THEN {factors[phase]:.12e}' for phase in PHASES)} ELSE 0 END"

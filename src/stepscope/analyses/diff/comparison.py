@@ -15,21 +15,10 @@ from stepscope.analyses.diff.parts import MemoryChange, PartChange, PartTable, P
 from stepscope.analyses.diff.runs import RunFigures, align_names, has_timed_steps, read_run
 from stepscope.analyses.diff.step_change import RunTiming, StepChange, step_change
 from stepscope.analyses.timings import CONFIDENCE, Verdict
+from stepscope.contract import warnings as codes
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.results import Warnings
-from stepscope.contract.warnings import (
-    BUSY_MACHINE,
-    BUSY_RUN_LEFT_OUT,
-    FEW_STEPS_CHANGED,
-    GATE_INCONCLUSIVE,
-    NO_STEPS,
-    NOTHING_TO_COMPARE,
-    RUN_LEFT_OUT,
-    TOO_FEW_STEPS,
-    WarningRow,
-    code_for,
-    warning,
-)
+from stepscope.contract.warnings import WarningRow, code_for, warning
 from stepscope.store.database import Database
 
 SideName = Literal["before", "after"]
@@ -76,7 +65,7 @@ class DiffResult(PartTables):
     per_step: Annotated[bool, "Whether times and calls are per step, and not totals over each capture"]
     before: Annotated[DiffSide, "The runs before"]
     after: Annotated[DiffSide, "The runs after"]
-    causes: Annotated[dict[PartTable, PartChange | None], "Each table's first row to stand out by 1/4 of the change"]
+    causes: Annotated[dict[PartTable, PartChange | None], "By table, a row that explains a quarter of the change"]
     memory: Annotated[MemoryChange, "How memory changed"]
     total_rows: Annotated[dict[PartTable, int], "Each table's number of rows before `--limit`"]
     warnings: Warnings
@@ -217,11 +206,11 @@ def _missing_steps(change: StepChange | None, stepless: list[str], per_step: boo
             f"No steps were found in {names}. Figures are totals over each whole capture, and nothing tells a change "
             "from noise or from a longer capture. Mark steps with stepscope.step(), or the profiler's step()."
         )
-        return [warning(NO_STEPS, message)]
-    found = [warning(RUN_LEFT_OUT, f"Left out, for having no steps: {names}.", len(stepless))] if stepless else []
+        return [warning(codes.NO_STEPS, message)]
+    found = [warning(codes.RUN_LEFT_OUT, f"Left out, for having no steps: {names}.", len(stepless))] if stepless else []
     if change is None:
         message = "A side has one step, which does not show how much steps vary. Record more steps, or more runs."
-        found.append(warning(TOO_FEW_STEPS, message))
+        found.append(warning(codes.TOO_FEW_STEPS, message))
     return found
 
 
@@ -231,9 +220,9 @@ def _busy_runs(shares: dict[str, float], is_judged: bool) -> list[WarningRow]:
         return []
     names, reason = ", ".join(shares), kept_from_running(max(shares.values()))
     if is_judged:
-        return [warning(BUSY_RUN_LEFT_OUT, f"Left out, for a busy machine: {names}. {reason}", len(shares))]
+        return [warning(codes.BUSY_RUN_LEFT_OUT, f"Left out, for a busy machine: {names}. {reason}", len(shares))]
     message = f"The machine was busy during {names}. {reason} Record again when it is quiet."
-    return [warning(BUSY_MACHINE, message, len(shares))]
+    return [warning(codes.BUSY_MACHINE, message, len(shares))]
 
 
 def _uneven_steps(change: StepChange | None, old_median: int | None, new_median: int | None) -> list[WarningRow]:
@@ -245,7 +234,7 @@ def _uneven_steps(change: StepChange | None, old_median: int | None, new_median:
         "The mean moved much more than the median, so the change is in a few steps, as with a cost that comes every "
         "Nth. A window may have missed those."
     )
-    return [warning(FEW_STEPS_CHANGED, message)]
+    return [warning(codes.FEW_STEPS_CHANGED, message)]
 
 
 def _one_sided_tables(before: list[RunFigures], after: list[RunFigures]) -> list[WarningRow]:
@@ -254,7 +243,7 @@ def _one_sided_tables(before: list[RunFigures], after: list[RunFigures]) -> list
         had, has = (any(getattr(run, table) for run in side) for side in (before, after))
         if had != has:
             message = f"Only the runs {'after' if has else 'before'} recorded {noun}, so those are not compared."
-            found.append(warning(code_for(NOTHING_TO_COMPARE, table), message))
+            found.append(warning(code_for(codes.NOTHING_TO_COMPARE, table), message))
     return found
 
 
@@ -265,7 +254,7 @@ def _inconclusive_gate(change: StepChange | None, threshold: float | None) -> li
         f"The gate passed, but a slowdown of up to {change.high:.1%} cannot be ruled out. "
         "More runs, with the sides taking turns, narrow the interval."
     )
-    return [warning(GATE_INCONCLUSIVE, message)]
+    return [warning(codes.GATE_INCONCLUSIVE, message)]
 
 
 def _warnings_of_the_runs(before: list[RunFigures], after: list[RunFigures]) -> list[WarningRow]:

@@ -1,7 +1,7 @@
 """The phases, lines, modules, operators and memory of both sides, with the parts that explain most first."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Annotated, Literal, NamedTuple, NotRequired, TypedDict
 
@@ -88,10 +88,10 @@ def part_tables(before: list[RunFigures], after: list[RunFigures]) -> PartTables
     sides = (before, after)
     return {
         "phases": _table(sides, lambda run: [_Part({"name": name}, ns) for name, ns in run.phases.items()]),
-        "modules": _table(sides, lambda run: _modules(run, on_device=False)),
-        "device_modules": _table(sides, lambda run: _modules(run, on_device=True)),
-        "ops": _table(sides, lambda run: [_Part({"name": op.name}, op.host_ns, op.calls) for op in run.ops]),
-        "device_ops": _table(sides, lambda run: [_Part({"name": op.name}, op.device_ns, op.calls) for op in run.ops]),
+        "modules": _table(sides, lambda run: _modules(run, "self_ns")),
+        "device_modules": _table(sides, lambda run: _modules(run, "self_device_ns")),
+        "ops": _table(sides, lambda run: _operators(run, "self_cpu_ns")),
+        "device_ops": _table(sides, lambda run: _operators(run, "self_device_ns")),
         "lines": _function_table(sides),
     }
 
@@ -108,15 +108,14 @@ def memory_change(before: list[RunFigures], after: list[RunFigures]) -> MemoryCh
     }
 
 
-def _modules(run: RunFigures, on_device: bool) -> list[_Part]:
-    return [
-        _Part(
-            {"name": module_name(model, path, None), "model": model, "path": path, "type": kind},
-            device_ns if on_device else host_ns,
-            calls,
-        )
-        for model, path, kind, calls, host_ns, device_ns in run.modules
-    ]
+def _modules(run: RunFigures, measure: Literal["self_ns", "self_device_ns"]) -> Iterator[_Part]:
+    for row in run.modules:
+        label = _Label(name=module_name(row["model"], row["path"], None), model=row["model"], path=row["path"])
+        yield _Part({**label, "type": row["type"]}, run.per_step(row[measure]), run.per_step(row["calls"]))
+
+
+def _operators(run: RunFigures, measure: Literal["self_cpu_ns", "self_device_ns"]) -> Iterator[_Part]:
+    return (_Part({"name": row["name"]}, run.per_step(row[measure]), run.per_step(row["calls"])) for row in run.ops)
 
 
 def _function_table(sides: _Sides) -> list[PartChange]:
@@ -139,9 +138,10 @@ def _function_table(sides: _Sides) -> list[PartChange]:
     return rows
 
 
-def _table(sides: _Sides, parts_of: Callable[[RunFigures], list[_Part]]) -> list[PartChange]:
+def _table(sides: _Sides, parts_of: Callable[[RunFigures], Iterable[_Part]]) -> list[PartChange]:
     """A run that recorded no time for these parts is left out. If that leaves a side empty, so is the table."""
-    before, after = ([run for run in map(parts_of, side) if any(part.time_ns for part in run)] for side in sides)
+    listed = ([list(parts_of(run)) for run in side] for side in sides)
+    before, after = ([run for run in side if any(part.time_ns for part in run)] for side in listed)
     if not (before and after):
         return []
     latest = {part.key: part for run in before + after for part in run}

@@ -6,35 +6,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import NamedTuple
 
-from stepscope.analyses.common.provenance import is_watched
-from stepscope.analyses.common.scope import COUNTED, EventTables, Scope, recorded_tables
+from stepscope.analyses.common.provenance import is_watched, window_warnings
+from stepscope.analyses.common.scope import EventTables, Scope, recorded_tables, sum_by_phase
 from stepscope.analyses.diff.step_change import RunTiming, StepPart
 from stepscope.analyses.lines import lines_of_a_step
 from stepscope.analyses.memory.history import OwnerRow, main_history, owners
-from stepscope.analyses.modules import module_times
-from stepscope.analyses.operators import operator_times
+from stepscope.analyses.modules import ModuleTimes, module_times
+from stepscope.analyses.operators import OperatorTimes, operator_times
 from stepscope.analyses.table import capture_warnings
 from stepscope.contract.warnings import NO_STEADY_STEPS, WarningRow, warning
 from stepscope.store.database import Database, literal
 from stepscope.store.schema import PHASES
 
 _NOTEBOOK_CELL = re.compile(r"In\[\d+\]")
-
-
-class ModuleFigures(NamedTuple):
-    model: str
-    path: str
-    type: str | None
-    calls: float
-    host_ns: float
-    device_ns: float
-
-
-class OperatorFigures(NamedTuple):
-    name: str
-    calls: float
-    host_ns: float
-    device_ns: float
 
 
 class LineFigures(NamedTuple):
@@ -46,17 +30,24 @@ class LineFigures(NamedTuple):
 
 @dataclass
 class RunFigures:
-    """Self times and calls are per step, or without steps totals per process. What was not recorded is empty."""
+    """Phases and lines are per step, and modules and operators are totals over `recorded_steps`.
+
+    In a run without steps, each process counts as one. What was not recorded is empty.
+    """
 
     timing: RunTiming | None = None
     phases: dict[str, float] = field(default_factory=dict)
-    modules: list[ModuleFigures] = field(default_factory=list)
-    ops: list[OperatorFigures] = field(default_factory=list)
+    recorded_steps: float = 0
+    modules: list[ModuleTimes] = field(default_factory=list)
+    ops: list[OperatorTimes] = field(default_factory=list)
     lines: list[LineFigures] = field(default_factory=list)
     peak_bytes: int | None = None
     resident_bytes: int | None = None
     owners: list[OwnerRow] | None = None
     warnings: list[WarningRow] = field(default_factory=list)
+
+    def per_step(self, total: int | None) -> float:
+        return total / self.recorded_steps if total else 0
 
 
 def read_run(database: Database, scope: Scope) -> RunFigures:
@@ -69,25 +60,13 @@ def read_run(database: Database, scope: Scope) -> RunFigures:
     ops = operator_times(database, events=recorded.events)
     lines = lines_of_a_step(database, scope, recorded if recorded_steps else EventTables())
     history = main_history(database)
-
-    def per_step(*totals: int | None) -> list[float]:
-        return [total / recorded_steps if total else 0 for total in totals]
-
     return RunFigures(
         timing=_timing(database, scope, phases) if scope.kind else None,
         phases=phases,
-        modules=[
-            ModuleFigures(
-                row["model"], row["path"], row["type"], *per_step(row["calls"], row["self_ns"], row["self_device_ns"])
-            )
-            for row in module_times(database, recorded)["rows"]
-        ],
+        recorded_steps=recorded_steps,
+        modules=module_times(database, recorded),
         # An annotation's self time is what ran outside operators, which phases, modules and lines place better.
-        ops=[
-            OperatorFigures(row["name"], *per_step(row["calls"], row["self_cpu_ns"], row["self_device_ns"]))
-            for row in ops["rows"]
-            if row["kind"] != "annotation" or row["self_device_ns"]
-        ],
+        ops=[row for row in ops if row["kind"] != "annotation" or row["self_device_ns"]],
         lines=[
             LineFigures(row["file"], row["function"], row["line"], row["time_ns"] / steady_steps)
             for row in lines["rows"]
@@ -95,7 +74,7 @@ def read_run(database: Database, scope: Scope) -> RunFigures:
         peak_bytes=history["peak_bytes"] if history else None,
         resident_bytes=database.value("SELECT max(bytes) FROM memory_readings WHERE measure = 'resident'"),
         owners=owners(database, history) if history else None,
-        warnings=capture_warnings(database) + ops["warnings"] + _unsteady_warnings(database, scope),
+        warnings=capture_warnings(database) + window_warnings(database) + _unsteady_warnings(database, scope),
     )
 
 
@@ -110,7 +89,7 @@ def align_names(before: list[RunFigures], after: list[RunFigures]) -> list[RunFi
     """
     before = _in_later_cells(before, after)
     files = paired_names(*({each.file for run in side for each in run.lines} for side in (before, after)))
-    models = paired_names(*({each.model for run in side for each in run.modules} for side in (before, after)))
+    models = paired_names(*({each["model"] for run in side for each in run.modules} for side in (before, after)))
     return [_with_names(run, files, models) for run in before]
 
 
@@ -150,7 +129,7 @@ def _with_names(run: RunFigures, files: dict[str, str], models: dict[str, str]) 
     run = replace(
         run,
         lines=[each._replace(file=files.get(each.file, each.file)) for each in run.lines],
-        modules=[each._replace(model=models.get(each.model, each.model)) for each in run.modules],
+        modules=[{**row, "model": models.get(row["model"], row["model"])} for row in run.modules],
     )
     if run.owners:
         run.owners = [{**row, "model": models.get(row["model"] or "", row["model"])} for row in run.owners]
@@ -165,15 +144,10 @@ def _with_names(run: RunFigures, files: dict[str, str], models: dict[str, str]) 
 
 def _phases(database: Database, scope: Scope, processes: int) -> dict[str, float]:
     if not scope.kind:
-        return {phase: total / processes for phase, total in _phase_totals(database, "true").items()}
+        return {phase: total / processes for phase, total in sum_by_phase(database, "duration_ns", "phases").items()}
     means = ", ".join(f"avg({phase}_ns) AS {literal(phase)}" for phase in PHASES)
     by_step = f"SELECT {means} FROM steps WHERE {_timed(scope)} GROUP BY step"
     return database.rows(f"SELECT avg(COLUMNS(*)) FROM ({by_step})")[0]
-
-
-def _phase_totals(database: Database, where: str) -> dict[str, int]:
-    query = f"SELECT phase, sum(duration_ns) AS total FROM phases WHERE {COUNTED} AND {where} GROUP BY 1 ORDER BY 1"
-    return {row["phase"]: row["total"] for row in database.rows(query)}
 
 
 def _timed(scope: Scope) -> str:
@@ -207,9 +181,9 @@ def _module_shares(database: Database, scope: Scope) -> dict[str, dict[tuple[str
     times: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
     for row in (row for row in rows if row["time"]):
         times[row["phase"]][row["model"], row["path"]] = row["time"]
-    lengths = _phase_totals(database, scope.recorded)
+    lengths = sum_by_phase(database, "duration_ns", "phases", scope.recorded)
     return {
-        phase: {module: time / max(lengths.get(phase, 0), own.total()) for module, time in own.items()}
+        phase: {module: time / max(lengths[phase], own.total()) for module, time in own.items()}
         for phase, own in times.items()
     }
 

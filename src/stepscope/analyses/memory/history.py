@@ -1,8 +1,9 @@
 """Queries on one history, which is a stretch of one device's memory: its peak, who owns that, and its course."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Annotated, Final, Literal, TypedDict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, Literal, TypedDict
 
 from stepscope.analyses.modules import enclosing_paths
 from stepscope.contract.results import Located, Phase, Rank, columns_of
@@ -106,17 +107,6 @@ class TimelinePoint(TypedDict):
     unknown_bytes: _InCategory
 
 
-_CATEGORY_KEYS: Final = (
-    "parameters_bytes",
-    "gradients_bytes",
-    "optimizer_bytes",
-    "activations_bytes",
-    "inputs_bytes",
-    "temporary_bytes",
-    "unknown_bytes",
-)
-
-
 class Fragmentation(TypedDict):
     """How a GPU's allocator used what it held, at the moment of a snapshot."""
 
@@ -166,6 +156,7 @@ class History(HistoryRow, InModule, Located):
     operator: str | None
 
 
+MemoryRow = OwnerRow | CategoryRow | BlockRow | RangeMemoryRow | ModuleMemoryRow | TimelinePoint
 _FLOWS = "calls, allocated_bytes, freed_bytes, allocated_bytes - freed_bytes AS net_bytes, peak_bytes"
 
 
@@ -209,7 +200,7 @@ def owners(database: Database, history: History) -> list[OwnerRow]:
     )
 
 
-def category_rows(database: Database, history: History) -> list[CategoryRow]:
+def _category_rows(database: Database, history: History) -> list[CategoryRow]:
     return database.rows_as(
         CategoryRow,
         f"""
@@ -221,10 +212,10 @@ def category_rows(database: Database, history: History) -> list[CategoryRow]:
 
 def category_sizes(database: Database, history: History) -> dict[str, int]:
     """Return the bytes of every category at the peak, with 0 for those that hold nothing."""
-    return dict.fromkeys(CATEGORIES, 0) | {row["category"]: row["bytes"] for row in category_rows(database, history)}
+    return dict.fromkeys(CATEGORIES, 0) | {row["category"]: row["bytes"] for row in _category_rows(database, history)}
 
 
-def block_rows(database: Database, history: History) -> list[BlockRow]:
+def _block_rows(database: Database, history: History) -> list[BlockRow]:
     return database.rows_as(
         BlockRow,
         f"""
@@ -234,7 +225,7 @@ def block_rows(database: Database, history: History) -> list[BlockRow]:
     )
 
 
-def range_rows(database: Database, history: History, kind: str) -> list[RangeMemoryRow]:
+def _range_rows(database: Database, history: History, kind: str) -> list[RangeMemoryRow]:
     query = f"SELECT name, {_FLOWS} FROM memory_ranges WHERE {_within(history)} AND kind = ?"
     return database.rows_as(RangeMemoryRow, f"{query} ORDER BY peak_bytes DESC, name", [kind])
 
@@ -264,9 +255,9 @@ def timeline(database: Database, history: History) -> list[TimelinePoint]:
     return database.rows_as(TimelinePoint, query)
 
 
-def levels_by_category(points: Sequence[TimelinePoint]) -> dict[str, list[int]]:
-    """Return the bytes at each point, for every category that ever holds any."""
-    levels = {key.removesuffix("_bytes"): [point[key] for point in points] for key in _CATEGORY_KEYS}
+def levels_by_category(points: Sequence[Mapping[str, Any]]) -> dict[str, list[int]]:
+    """Return the bytes at each `TimelinePoint`, for every category that ever holds any."""
+    levels = {category: [point[f"{category}_bytes"] for point in points] for category in CATEGORIES}
     return {category: sizes for category, sizes in levels.items() if any(sizes)}
 
 
@@ -296,3 +287,15 @@ def _histories(database: Database, clauses: str) -> list[History]:
 def _within(history: History) -> str:
     """Return the SQL condition that picks a history's rows from any table of memory."""
     return f"process = {history['process']:d} AND history = {history['history']:d}"
+
+
+# Each choice of `--by`, with the type of its rows and the query for them.
+TABLES_BY: dict[str, tuple[type, Callable[[Database, History], Sequence[MemoryRow]]]] = {
+    "owner": (OwnerRow, owners),
+    "category": (CategoryRow, _category_rows),
+    "block": (BlockRow, _block_rows),
+    "operator": (RangeMemoryRow, partial(_range_rows, kind="operator")),
+    "module": (ModuleMemoryRow, module_rows),
+    "annotation": (RangeMemoryRow, partial(_range_rows, kind="annotation")),
+    "time": (TimelinePoint, timeline),
+}

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Literal, TypedDict
 
+from stepscope.analyses.common.records import all_null, select_keys
 from stepscope.contract.growth import LARGE_RISE
 from stepscope.contract.results import Located, Rank
 from stepscope.store.database import Database
@@ -138,9 +139,7 @@ def _as_leak(database: Database, growth: _Growth) -> Leak | None:
         "steps": growth["steps"],
         "bytes_per_step": round(rate),
         "was_examined": window is not None,
-        "file": blamed["file"] if blamed else None,
-        "line": blamed["line"] if blamed else None,
-        "function": blamed["function"] if blamed else None,
+        **(select_keys(Located, blamed) if blamed else all_null(Located)),
         "holder": keeper["holder"] if keeper else None,
         "has_graph": has_graph,
         "keepers": keepers,

@@ -2,18 +2,9 @@
 
 from typing import Annotated, TypedDict
 
-from stepscope.analyses.memory.history import (
-    Device,
-    Fragmentation,
-    InModule,
-    OwnerRow,
-    Step,
-    category_sizes,
-    fragmentation,
-    history_by_id,
-    owners,
-    with_module_paths,
-)
+from stepscope.analyses.common.records import select_keys
+from stepscope.analyses.memory import history
+from stepscope.analyses.memory.history import Device, Fragmentation, InModule, OwnerRow, Step
 from stepscope.contract.results import Located, Rank
 from stepscope.contract.warnings import UNFINISHED
 from stepscope.store.database import Database
@@ -37,7 +28,7 @@ class OutOfMemory(InModule, Located):
     reserved_bytes: Annotated[int | None, "What the allocator then held"]
     categories: Annotated[dict[str, int] | None, "`alive_bytes` by category"]
     fragmentation: Annotated[Fragmentation | None, "How the allocator used what it held"]
-    largest: Annotated[list[OwnerRow], "The ten largest owners of what was alive"]
+    largest: Annotated[list[OwnerRow], "The ten largest history.owners of what was alive"]
 
 
 class LastSample(TypedDict):
@@ -54,28 +45,23 @@ class LastSample(TypedDict):
 
 def out_of_memory(database: Database) -> OutOfMemory | None:
     """Return the earliest failure that ended a rank, or else the earliest of any kind."""
-    first = f"FROM {with_module_paths('failed_allocations')} ORDER BY is_fatal DESC, time_ns, process LIMIT 1"
-    failures = database.rows_as(
-        OutOfMemory,
-        f"""
-        SELECT * EXCLUDE (process, history, path), NULL AS alive_bytes, NULL AS reserved_bytes, NULL AS categories,
-               NULL AS fragmentation, [] AS largest
-        {first}
-        """,
-    )
+    failed = history.with_module_paths("failed_allocations")
+    failures = database.rows(f"FROM {failed} ORDER BY is_fatal DESC, time_ns, process LIMIT 1")
     if not failures:
         return None
-    process, history_id = database.value(f"SELECT [process, history] {first}")
-    if history_id is None:
-        return failures[0]
-    history = history_by_id(database, process, history_id)
+    (row,) = failures
+    unknown = dict.fromkeys(("alive_bytes", "reserved_bytes", "categories", "fragmentation"))
+    failure = select_keys(OutOfMemory, {**row, **unknown, "largest": []})
+    if row["history"] is None:
+        return failure
+    at_failure = history.history_by_id(database, row["process"], row["history"])
     return {
-        **failures[0],
-        "alive_bytes": history["peak_bytes"],
-        "reserved_bytes": history["reserved_bytes"],
-        "categories": category_sizes(database, history),
-        "fragmentation": fragmentation(database, history),
-        "largest": owners(database, history)[:_LARGEST_OWNERS],
+        **failure,
+        "alive_bytes": at_failure["peak_bytes"],
+        "reserved_bytes": at_failure["reserved_bytes"],
+        "categories": history.category_sizes(database, at_failure),
+        "fragmentation": history.fragmentation(database, at_failure),
+        "largest": history.owners(database, at_failure)[:_LARGEST_OWNERS],
     }
 
 

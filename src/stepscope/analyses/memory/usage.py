@@ -1,63 +1,33 @@
 """The result of `stepscope memory`, its part of the summary, and the warnings about both."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Annotated, Any, TypedDict
 
 from stepscope.analyses.common.provenance import is_from_nvtx, is_launched, is_watched, window_remedy
+from stepscope.analyses.common.records import select_keys
 from stepscope.analyses.memory.history import (
-    BlockRow,
-    CategoryRow,
+    TABLES_BY,
     Device,
     Fragmentation,
     History,
     HistoryRow,
     HistorySource,
-    ModuleMemoryRow,
-    OwnerRow,
+    MemoryRow,
     PeakSite,
-    RangeMemoryRow,
     TimelinePoint,
-    block_rows,
-    category_rows,
     category_sizes,
     fragmentation,
     histories,
     main_history,
-    module_rows,
-    owners,
-    range_rows,
     timeline,
 )
 from stepscope.analyses.memory.leaks import Leak, leaks
 from stepscope.analyses.memory.out_of_memory import LastSample, OutOfMemory, last_sample, out_of_memory
+from stepscope.contract import warnings as codes
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.results import RowType, TableResult, table_of
-from stepscope.contract.warnings import (
-    CATEGORIES_INFERRED,
-    HISTORY_STARTS_MID_RUN,
-    MEMORY_ROSE_LATER,
-    NO_MEMORY,
-    PEAK_EXCEEDS_CAPACITY,
-    WINDOW_IN_WARMUP,
-    WINDOW_SHORTENED,
-    WarningRow,
-    warning,
-)
+from stepscope.contract.warnings import WarningRow, warning
 from stepscope.store.database import Database
 
-MemoryRow = OwnerRow | CategoryRow | BlockRow | RangeMemoryRow | ModuleMemoryRow | TimelinePoint
-
-# Each choice of `--by`, with the type of its rows and the query for them.
-TABLES_BY: dict[str, tuple[type, Callable[[Database, History], Sequence[MemoryRow]]]] = {
-    "owner": (OwnerRow, owners),
-    "category": (CategoryRow, category_rows),
-    "block": (BlockRow, block_rows),
-    "operator": (RangeMemoryRow, partial(range_rows, kind="operator")),
-    "module": (ModuleMemoryRow, module_rows),
-    "annotation": (RangeMemoryRow, partial(range_rows, kind="annotation")),
-    "time": (TimelinePoint, timeline),
-}
 _NOTABLE_RISE = 16 << 20
 
 
@@ -101,14 +71,14 @@ def memory_usage(database: Database, by: str, device: int | str | None) -> Memor
     shown = next(iter(candidates), None)
     overview = _overview(database, shown)
     row_type, query = TABLES_BY[by]
-    rows = list(query(database, shown)) if shown else []
+    rows: list[MemoryRow] = list(query(database, shown)) if shown else []
     warnings = _limits(database, shown, overview["capacity_bytes"]) if shown else [_no_memory(database)]
     return {
         **overview,
         "by": by,
         **table_of(row_type, rows, warnings),
         "timeline": timeline(database, shown) if shown else [],
-        "histories": list(map(_history_row, everywhere)),
+        "histories": [select_keys(HistoryRow, each) for each in everywhere],
     }
 
 
@@ -133,6 +103,7 @@ def _device_name(history: History) -> str:
 
 def _overview(database: Database, history: History | None) -> MemoryOverview:
     watched = is_watched(database)
+    capacity = "SELECT memory_bytes FROM devices WHERE process = ? AND device = ?"
     return {
         "peak_bytes": history["peak_bytes"] if history else None,
         "rank": history["rank"] if history else None,
@@ -142,44 +113,13 @@ def _overview(database: Database, history: History | None) -> MemoryOverview:
         "reserved_bytes": history["reserved_bytes"] if history else None,
         "peak_reserved_bytes": history["peak_reserved_bytes"] if history else None,
         "categories": category_sizes(database, history) if history else None,
-        "reached": _peak_site(history) if history else None,
-        "capacity_bytes": _capacity(database, history) if history else None,
+        "reached": select_keys(PeakSite, history) if history else None,
+        "capacity_bytes": database.value(capacity, (history["process"], history["device"])) if history else None,
         "fragmentation": fragmentation(database, history) if history else None,
         "is_whole": history["is_whole"] if history else None,
         "growth": leaks(database) if watched else [],
         "out_of_memory": out_of_memory(database),
         "last_sample": last_sample(database) if watched else None,
-    }
-
-
-def _capacity(database: Database, history: History) -> int | None:
-    query = "SELECT memory_bytes FROM devices WHERE process = ? AND device = ?"
-    capacity: int | None = database.value(query, (history["process"], history["device"]))
-    return capacity
-
-
-def _peak_site(history: History) -> PeakSite:
-    return {
-        "step": history["step"],
-        "phase": history["phase"],
-        "operator": history["operator"],
-        "model": history["model"],
-        "module": history["module"],
-        "file": history["file"],
-        "line": history["line"],
-        "function": history["function"],
-    }
-
-
-def _history_row(history: History) -> HistoryRow:
-    return {
-        "rank": history["rank"],
-        "device": history["device"],
-        "source": history["source"],
-        "window": history["window"],
-        "step": history["step"],
-        "peak_bytes": history["peak_bytes"],
-        "peak_reserved_bytes": history["peak_reserved_bytes"],
     }
 
 
@@ -199,7 +139,7 @@ def _no_memory(database: Database) -> WarningRow:
         remedy = "Add the collector Memory(), or profile_memory=True."
     else:
         remedy = "Record the trace with profile_memory=True, or use `stepscope run`."
-    return warning(NO_MEMORY, f"No allocations were recorded. {remedy}")
+    return warning(codes.NO_MEMORY, f"No allocations were recorded. {remedy}")
 
 
 def _limits(database: Database, history: History, capacity_bytes: int | None) -> list[WarningRow]:
@@ -208,22 +148,22 @@ def _limits(database: Database, history: History, capacity_bytes: int | None) ->
     is_inferred = not history["is_counted"] and history["source"] != "timeline"
     if is_inferred:
         message = "Categories are inferred from the phase that allocated each block, and from how long it lived."
-        found.append(warning(CATEGORIES_INFERRED, message))
+        found.append(warning(codes.CATEGORIES_INFERRED, message))
     if not history["is_whole"] and history["reserved_bytes"] is None:
         message = "The history starts mid-run, and what was alive before it is not recorded. The true peak is higher."
-        found.append(warning(HISTORY_STARTS_MID_RUN, message))
+        found.append(warning(codes.HISTORY_STARTS_MID_RUN, message))
     elif history["earlier_bytes"] and not history["is_counted"] and history["end_ns"] > history["start_ns"]:
         message = f"The history starts mid-run: {_size(history['earlier_bytes'])} were allocated before it."
         if is_inferred:
             message += " Their owners may be unknown."
-        found.append(warning(HISTORY_STARTS_MID_RUN, message))
+        found.append(warning(codes.HISTORY_STARTS_MID_RUN, message))
     for bound, verb in ((capacity_bytes, "has"), (history["peak_reserved_bytes"], "had reserved")):
         if bound and history["peak_bytes"] > bound:
             message = (
                 f"The peak is more than the {_size(bound)} that device {_device_name(history)} {verb}, so frees are "
                 "missing from the history, and the peak is overstated."
             )
-            found.append(warning(PEAK_EXCEEDS_CAPACITY, message))
+            found.append(warning(codes.PEAK_EXCEEDS_CAPACITY, message))
             break
     if history["source"] == "window":
         found += _window_limits(database, history) + _later_rise(database, history)
@@ -234,13 +174,14 @@ def _window_limits(database: Database, history: History) -> list[WarningRow]:
     found = []
     where = (history["process"], history["window"])
     if database.value("SELECT ended_by IN ('events', 'time') FROM windows WHERE process = ? AND \"window\" = ?", where):
-        found.append(warning(WINDOW_SHORTENED, "The memory window closed early, at a limit, and may miss the peak."))
+        message = "The memory window closed early, at a limit, and may miss the peak."
+        found.append(warning(codes.WINDOW_SHORTENED, message))
     first_end = database.value("SELECT min(end_ns) FROM steps WHERE process = ?", where[:1])
     if is_launched(database) and first_end and history["start_ns"] < first_end:
         message = (
             "Memory is of start-up and the first step, before the optimizer has its state. Later steps may need more."
         )
-        found.append(warning(WINDOW_IN_WARMUP, message))
+        found.append(warning(codes.WINDOW_IN_WARMUP, message))
     return found
 
 
@@ -258,7 +199,7 @@ def _later_rise(database: Database, history: History) -> list[WarningRow]:
     if (rise or 0) < max(_NOTABLE_RISE, history["peak_bytes"] / 4):
         return []
     message = f"Later steps held {_size(rise)} more than this window, so the peak of the whole run is higher."
-    return [warning(MEMORY_ROSE_LATER, message)]
+    return [warning(codes.MEMORY_ROSE_LATER, message)]
 
 
 def _size(size: int) -> str:

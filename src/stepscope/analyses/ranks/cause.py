@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Annotated, Literal
 
 from stepscope.analyses.common.provenance import is_watched
+from stepscope.analyses.common.records import all_null
 from stepscope.analyses.common.scope import EventTables, main_scope
 from stepscope.analyses.lines import lines_where
 from stepscope.analyses.ranks.lateness import own_work
@@ -37,16 +38,7 @@ class StragglerCause(Located):
 
 def find_cause(late: Database, peer: Database, late_ns: float, by_own_work: bool) -> StragglerCause:
     """Each database holds one rank. With `by_own_work`, all steady steps count, and otherwise the recorded ones."""
-    cause: StragglerCause = {
-        "phase": None,
-        "phase_ns": None,
-        "on_device": None,
-        "file": None,
-        "line": None,
-        "function": None,
-        "line_ns": None,
-        "in_workers": None,
-    }
+    cause = all_null(StragglerCause)
     own, peers = map(_steady_phases if by_own_work else _recorded_phases, (late, peer))
     phase, on_device = max(own, key=lambda key: own[key] - peers[key])
     phase_ns = own[phase, on_device] - peers[phase, on_device]

@@ -10,6 +10,7 @@ from typing import Annotated
 
 import numpy as np
 
+from stepscope.analyses.common.records import select_keys
 from stepscope.contract.results import Located
 from stepscope.store.arrays import Array, pick
 from stepscope.store.database import Database
@@ -38,17 +39,13 @@ class _Collective(Located):
     phase: Annotated[str, "The phase that issues it"]
 
 
-class _DescribedCollective(_Collective):
-    description: int  # a hash of the other keys
-
-
 class CollectiveRow(_Collective):
     """The calls of one collective from one phase and line, with sizes that are within a factor of two."""
 
     calls: Annotated[float, "Calls per rank and step"]
     time_ns: Annotated[int, "Time in them, per rank and step"]
-    wait_ns: Annotated[int | None, "The part of that before the last rank has joined"]
-    exposed_ns: Annotated[int, "The part of that in which the rank computes nothing"]
+    wait_ns: Annotated[int | None, "The part of `time_ns` before the last rank has joined"]
+    exposed_ns: Annotated[int, "The part of `time_ns` in which the rank computes nothing"]
     transfer_call_ns: Annotated[int, "The median transfer of one call"]
     includes_waiting: Annotated[bool, "Whether transfer may hold waiting, so that bandwidths are lower bounds"]
     bandwidth: Annotated[int | None, "Its bytes a second of transfer"]
@@ -99,15 +96,14 @@ def collective_table(
     database: Database, columns: dict[str, Array], rank_steps: int, has_all_ranks: bool
 ) -> list[CollectiveRow]:
     """Sum up some of the matched collectives, which come from `rank_steps` steps over all ranks."""
-    described = database.rows_as(
-        _DescribedCollective,
+    described = database.rows(
         """
         SELECT DISTINCT hash(name, bytes, group_size, phase, file, line) AS description,
                name, bytes, group_size, phase, file, line, function
         FROM collectives
-        """,
+        """
     )
-    by_hash = {each["description"]: each for each in described}
+    by_hash = {row["description"]: select_keys(_Collective, row) for row in described}
     order = np.argsort(columns["description"], kind="stable")
     alike: dict[object, list[tuple[Array, _Collective]]] = defaultdict(list)
     for rows in filter(len, np.split(order, np.flatnonzero(np.diff(columns["description"][order])) + 1)):
@@ -133,13 +129,8 @@ def _collective_row(
     bandwidth = round(size * 1e9 / transfer) if size and transfer > 0 else None
     factor = _bus_factor(first["name"], first["group_size"])
     return {
-        "name": first["name"],
+        **first,
         "bytes": size,
-        "group_size": first["group_size"],
-        "phase": first["phase"],
-        "file": first["file"],
-        "line": first["line"],
-        "function": first["function"],
         "calls": len(rows) / rank_steps,
         "time_ns": round(columns["counted"][rows].sum() / rank_steps),
         "wait_ns": round(columns["waited"][rows].sum() / rank_steps) if is_split else None,

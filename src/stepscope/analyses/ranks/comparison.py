@@ -1,31 +1,22 @@
 """The result of `stepscope ranks`. It needs the small tables of all ranks, and the full ones of two at most."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from statistics import median
-from typing import Annotated, TypedDict
+from typing import Annotated, Any, TypedDict
 
 import numpy as np
 
 from stepscope.analyses.common.provenance import is_watched
+from stepscope.analyses.common.records import select_keys
 from stepscope.analyses.ranks.cause import StragglerCause, find_cause
 from stepscope.analyses.ranks.collectives import LATEST, CollectiveRow, collective_table, match_collectives
 from stepscope.analyses.ranks.last_places import LastPlace, last_places
 from stepscope.analyses.ranks.lateness import Basis, Lateness, UnevenRanks, by_own_work, by_waits
-from stepscope.contract.results import Rank, TableResult, columns_of
-from stepscope.contract.warnings import (
-    CLOCKS_UNALIGNED,
-    COLLECTIVES_UNMATCHED,
-    FEW_COMPARED_STEPS,
-    GROUPS_UNKNOWN,
-    NO_COLLECTIVES,
-    ONE_RANK,
-    RANK_WITHOUT_COLLECTIVES,
-    RANKS_MISSING,
-    WarningRow,
-    warning,
-)
+from stepscope.contract import warnings as codes
+from stepscope.contract.results import Rank, TableResult, columns_of, table_of
+from stepscope.contract.warnings import WarningRow, warning
 from stepscope.store.arrays import Array
 from stepscope.store.database import Database, literal
 from stepscope.store.schema import PHASES, STEP_KINDS
@@ -49,7 +40,7 @@ class Communication(TypedDict):
 
 class _RankSteps(TypedDict):
     rank: Rank
-    steps: Annotated[int, "Its number of steps"]
+    steps: Annotated[int, "Its number of steps of the main kind, or 0 if none of them is steady"]
     step_ns: Annotated[int | None, "Its median steady step"]
     step_mean_ns: Annotated[int | None, "Its mean steady step"]
     late_ns: Annotated[int | None, "How much longer it works in a step than the median of the others"]
@@ -117,32 +108,26 @@ def compare_ranks(database: Database, of_rank: Callable[[int], Database]) -> Ran
             by_rank[process["rank"]]["clock_offset_ns"] = matched.offsets[process["process"]]
 
     step_ns = median([row["step_mean_ns"] for row in rows if row["step_mean_ns"] is not None] or [0])
-    lateness = _lateness(database, kind, columns, step_ns, world_size, matched.islands)
+    lateness = _lateness(database, kind, columns, step_ns, matched.islands)
     if lateness:
         for rank, late_ns in zip(lateness.ranks.tolist(), lateness.mean.tolist(), strict=True):
             by_rank[rank]["late_ns"] = round(late_ns)
     late = _late_ranks(lateness, of_rank) if lateness and lateness.late else None
-    return {
+    result: RanksResult = {
         "straggler": late["ranks"][0] if late else None,
         "late": late,
         "uneven": lateness.uneven if lateness and not late else None,
         "ranks": len(rows),
-        "communication": {
-            "wait_ns": _known_median(row["wait_ns"] for row in rows),
-            "transfer_ns": _known_median(row["transfer_ns"] for row in rows),
-            "exposed_ns": _known_median(row["exposed_ns"] for row in rows),
-            "overlapped_ns": _known_median(row["overlapped_ns"] for row in rows),
-        },
+        "communication": _median_communication(rows),
         "compared_steps": len(lateness.steps) if lateness else 0,
         "kind": kind,
         "world_size": world_size,
         "missing_ranks": missing,
-        "columns": columns_of(RankRow),
-        "rows": rows,
+        **table_of(RankRow, rows),
         "collectives": collective_table(database, columns, sum(step_counts.values()), has_all_ranks=not missing),
         "last_places": last_places(database) if len(rows) > 1 or missing else [],
-        "warnings": _warnings(database, rows, world_size, missing, columns, lateness),
     }
+    return {**result, "warnings": _warnings(database, result, columns)}
 
 
 def has_ranks(database: Database) -> bool:
@@ -152,17 +137,7 @@ def has_ranks(database: Database) -> bool:
 
 def ranks_summary(result: RanksResult) -> RanksSummary:
     """Leave out the parts that grow with the number of ranks."""
-    return {
-        "straggler": result["straggler"],
-        "late": result["late"],
-        "uneven": result["uneven"],
-        "ranks": result["ranks"],
-        "communication": result["communication"],
-        "compared_steps": result["compared_steps"],
-        "kind": result["kind"],
-        "world_size": result["world_size"],
-        "last_places": result["last_places"],
-    }
+    return select_keys(RanksSummary, result)
 
 
 def pace_setter(result: RanksResult) -> int:
@@ -179,9 +154,9 @@ def rank_ranges(ranks: list[int]) -> str:
     return ", ".join(texts) + (f" and {more:,} more" if (more := sum(map(len, runs[_RANGES_LISTED:]))) else "")
 
 
-def _known_median(times: Iterable[int | None]) -> int | None:
-    known = [ns for ns in times if ns is not None]
-    return round(median(known)) if known else None
+def _median_communication(rows: Sequence[Mapping[str, Any]]) -> Communication:
+    known = {key: [row[key] for row in rows if row[key] is not None] for key in columns_of(Communication)}
+    return select_keys(Communication, {key: round(median(times)) if times else None for key, times in known.items()})
 
 
 def _step_times(database: Database, kind: str | None) -> dict[int, RankRow]:
@@ -244,15 +219,10 @@ def _add_communication(by_rank: dict[int, RankRow], columns: dict[str, Array], s
 
 
 def _lateness(
-    database: Database,
-    kind: str | None,
-    columns: dict[str, Array],
-    step_ns: float,
-    world_size: int | None,
-    islands: dict[int, int],
+    database: Database, kind: str | None, columns: dict[str, Array], step_ns: float, islands: dict[int, int]
 ) -> Lateness | None:
     whole_run, more_cpu = None, dict[int, float]()
-    if kind and is_watched(database) and (world_size or 0) > 1:
+    if kind and is_watched(database) and database.value("SELECT max(world_size) > 1 FROM processes"):
         whole_run, more_cpu = by_own_work(database, kind, step_ns, islands)
     span = step_ns or database.value("SELECT median(end_ns - start_ns) FROM processes")
     recorded = by_waits(columns, span, islands, more_cpu) if (columns["wait"] >= 0).any() else None
@@ -277,45 +247,40 @@ def _late_ranks(lateness: Lateness, of_rank: Callable[[int], Database]) -> LateR
     }
 
 
-def _warnings(
-    database: Database,
-    rows: list[RankRow],
-    world_size: int | None,
-    missing: list[int],
-    columns: dict[str, Array],
-    lateness: Lateness | None,
-) -> list[WarningRow]:
-    found, count = [], len(rows)
+def _warnings(database: Database, result: RanksResult, columns: dict[str, Array]) -> list[WarningRow]:
+    rows, count, missing, world_size = result["rows"], result["ranks"], result["missing_ranks"], result["world_size"]
+    found = []
     if missing:
         message = (
             f"Only {count:,} of the job's {world_size:,} ranks {'is' if count == 1 else 'are'} here (missing: "
             f"{rank_ranges(missing)}). The straggler may be a missing one, and waiting for it counts as transfer."
         )
-        found.append(warning(RANKS_MISSING, message))
+        found.append(warning(codes.RANKS_MISSING, message))
     elif count == 1:
-        found.append(warning(ONE_RANK, "There is only one rank, so there is nothing to compare."))
+        found.append(warning(codes.ONE_RANK, "There is only one rank, so there is nothing to compare."))
     if count > 1 and not len(columns["rank"]):
         remedy = "No window covered one." if is_watched(database) else "For NCCL, record with the CUDA activity."
-        found.append(warning(NO_COLLECTIVES, f"No collective was recorded in a step, so waits are unknown. {remedy}"))
+        message = f"No collective was recorded in a step, so waits are unknown. {remedy}"
+        found.append(warning(codes.NO_COLLECTIVES, message))
     elif count > 1 and (unmatched := int(np.count_nonzero(columns["wait"] < 0))):
         message = (
             f"{unmatched:,} of {len(columns['wait']):,} collectives have no counterpart on the other ranks. They "
             "count as exposed or overlapped, but not as waiting or transfer."
         )
-        found.append(warning(COLLECTIVES_UNMATCHED, message))
+        found.append(warning(codes.COLLECTIVES_UNMATCHED, message))
     if len(columns["rank"]) and (silent := [row["rank"] for row in rows if row["exposed_ns"] is None]):
         message = f"No collective was recorded in a step of rank {rank_ranges(silent)}, so waits for it are unknown."
-        found.append(warning(RANK_WITHOUT_COLLECTIVES, message))
+        found.append(warning(codes.RANK_WITHOUT_COLLECTIVES, message))
     if count > 1 and columns["has_unknown_members"].any():
         message = (
             "The job has subgroups, and the capture does not say which one runs each collective. Those that end "
             "together are taken for one, and the ranks' clocks to agree."
         )
-        found.append(warning(GROUPS_UNKNOWN, message))
+        found.append(warning(codes.GROUPS_UNKNOWN, message))
     elif any(row["wait_ns"] is not None and row["clock_offset_ns"] is None for row in rows):
         message = "No collective ends on all its ranks together, so waits hold any difference between their clocks."
-        found.append(warning(CLOCKS_UNALIGNED, message))
-    if lateness and lateness.late and len(lateness.steps) < _FEW_STEPS and not is_watched(database):
+        found.append(warning(codes.CLOCKS_UNALIGNED, message))
+    if result["late"] and result["compared_steps"] < _FEW_STEPS and not is_watched(database):
         message = "The straggler was found in so few steps that it may be chance, or a profiler that started late."
-        found.append(warning(FEW_COMPARED_STEPS, message))
+        found.append(warning(codes.FEW_COMPARED_STEPS, message))
     return found
