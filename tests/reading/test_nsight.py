@@ -176,6 +176,16 @@ def test_pyprofs_markers_give_an_operator_its_arguments_line_and_stack(load):
     assert {row["line"]: row["device_ns"] for row in profile.lines().rows} == {7: 5, 12: 0}
 
 
+def test_a_frame_without_a_line_number_keeps_its_time(load):
+    made = Nsight()
+    for start, frame in ((0, "net.py"), (100, "net.py:7")):
+        made.range(str({"traceMarker": [frame]}), start, start + 100)
+        made.range("mm, seq = 1", start + 10, start + 90).kernel("k", start + 20)
+    lines = load(made).lines()
+    assert {row["line"]: row["device_ns"] for row in lines.rows} == {None: 5, 7: 5}
+    assert sum(row["time_ns"] for row in lines.rows) + lines["unattributed_ns"] == lines["total_ns"]
+
+
 def test_a_marker_that_is_no_literal_is_counted_and_never_run(load, tmp_path):
     made = ranges(
         f"{{'mod': 'torch', 'op': 'add', 'args': [open({str(tmp_path / 'ran')!r}, 'w')]}}",

@@ -20,7 +20,7 @@ from stepscope.analyses.common.scope import (
     sum_by_phase,
 )
 from stepscope.analyses.common.stacks import FUNCTION_OF_LINE, NO_LINE, SAMPLES_WITH_LINES, Line
-from stepscope.contract.results import SourceFunction, TableResult, columns_of
+from stepscope.contract.results import SourceFunction, SourceLine, TableResult, columns_of
 from stepscope.contract.warnings import FEW_SAMPLES, LINES_ARE_FUNCTIONS, NO_LINES, WarningRow, warning
 from stepscope.store.database import Database
 
@@ -42,7 +42,7 @@ class LineRow(TypedDict):
     """The time of one line, where it was the innermost frame of your own code."""
 
     file: Annotated[str, "The file of your own code"]
-    line: Annotated[int, "The line in that file"]
+    line: SourceLine
     function: SourceFunction
     time_ns: Annotated[int, "Its estimated host time over the steady steps, or over all with `--whole-run`"]
     per_step_ns: Annotated[int | None, "Its part of the summary's mean step"]
@@ -148,9 +148,9 @@ def _table(database: Database, samples: _Samples, recorded: EventTables, host_sh
             "worker_ns": in_workers[file, line] if in_workers else None,
         }
         for file, line in {*on_host, *in_backward, *in_operators, *on_device, *in_workers}
-        if file is not None and line is not None
+        if file is not None
     ]
-    rows.sort(key=lambda row: (-row["time_ns"], -(row["worker_ns"] or 0), row["file"], row["line"]))
+    rows.sort(key=lambda row: (-row["time_ns"], -(row["worker_ns"] or 0), row["file"], row["line"] or 0))
     return {
         "columns": columns_of(LineRow),
         "rows": rows,

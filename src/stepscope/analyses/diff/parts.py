@@ -20,7 +20,7 @@ class _Label(TypedDict):
     type: NotRequired[Annotated[str | None, "A module's class"]]
     file: NotRequired[Annotated[str, "A function's file"]]
     function: NotRequired[Annotated[str | None, "A function's name"]]
-    line: NotRequired[Annotated[int, "The line of a function that changed most"]]
+    line: NotRequired[Annotated[int | None, "The line of a function that changed most"]]
 
 
 class PartChange(_Label):
@@ -127,7 +127,7 @@ def _function_table(sides: _Sides) -> list[PartChange]:
             for file, function, _, time_ns in run.lines
         ]
 
-    growth: dict[tuple[str, str | None], dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    growth: dict[tuple[str, str | None], dict[int | None, float]] = defaultdict(lambda: defaultdict(float))
     for sign, side in zip((-1, 1), sides, strict=True):
         for each in (each for run in side for each in run.lines):
             growth[each.file, each.function][each.line] += sign * each.time_ns / len(side)

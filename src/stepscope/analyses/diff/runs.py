@@ -24,7 +24,7 @@ _NOTEBOOK_CELL = re.compile(r"In\[\d+\]")
 class LineFigures(NamedTuple):
     file: str
     function: str | None
-    line: int
+    line: int | None
     time_ns: float
 
 
