@@ -55,7 +55,7 @@ class Timeline:
         self.now = end
 
     def cuda(self, name, until=0, **named):
-        """A call that takes 2, or returns at `until`. With `named` it has a sync record. Returns its correlation."""
+        """A call that takes 2, or returns at the time `until`. `named` adds a sync record. Returns its correlation."""
         link, end = next(self._links), max(self.now + 2, until)
         self.events.append(made.call(self.now, end - self.now, link, name))
         self.events += [made.sync_record(self.now, end - self.now, link, **named)] if named else []

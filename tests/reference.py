@@ -9,7 +9,8 @@ from stepscope.analyses.device import DeviceResult
 from stepscope.analyses.diff.comparison import DiffResult
 from stepscope.analyses.kernels import KernelsResult
 from stepscope.analyses.lines import LinesResult
-from stepscope.analyses.memory.usage import MemoryResult, MemoryRow
+from stepscope.analyses.memory.history import MemoryRow
+from stepscope.analyses.memory.usage import MemoryResult
 from stepscope.analyses.modules import ModulesResult
 from stepscope.analyses.operators import OpsResult
 from stepscope.analyses.ranks.comparison import RanksResult

@@ -62,9 +62,19 @@ def plain(tmp_path_factory):
 
 
 def test_the_importer(extended, tmp_path):
-    (tmp_path / "log").write_text("# op log\n0 900 aten::mm\n100 400 aten::copy_\n1000 1500 aten::mm\n")
-    rows = json.loads(answer(extended, "ops", tmp_path / "log", "--format", "json"))["rows"]
-    assert {row["name"]: row["self_cpu_ns"] for row in rows} == {"aten::mm": 1100, "aten::copy_": 300}
+    lines = ["# op log"]
+    for step, start in enumerate((1000, 2000, 3000)):
+        lines += [f"range {start} {start + 1000} 0 ProfilerStep#{step}", f"op {start + 100} {start + 400} 0 lib::mm"]
+        lines += [
+            f"launch {start + 200} {start + 250} {step + 1} run",
+            f"kernel {start + 300} {start + 900} {step + 1} k",
+        ]
+    (tmp_path / "log").write_text("\n".join(lines))
+    row = json.loads(answer(extended, "ops", tmp_path / "log", "--format", "json"))["rows"][0]
+    assert (row["name"], row["self_cpu_ns"], row["self_device_ns"]) == ("lib::mm", 3 * 250, 3 * 600)
+    summary = answer(extended, "summary", tmp_path / "log", "--format", "json")
+    assert (json.loads(summary)["steps"], json.loads(summary)["step_ns"]) == (3, 1000)
+    assert "with_stack" not in summary and "record_shapes" not in summary
 
 
 def test_the_formula(extended, plain):

@@ -110,3 +110,16 @@ def test_without_a_device_its_time_is_unknown_and_not_zero(tmp_path):
     profile = load(tmp_path, [op("aten::mm", 0, 10)])
     assert ops_by_name(profile)["aten::mm"]["self_device_ns"] is None
     assert (profile.device().rows, warning_counts(profile.device())) == ([], {"no_device": 1})
+
+
+def test_without_launch_calls_a_steps_idle_time_has_no_known_cause(tmp_path):
+    events = []
+    for step in range(4):
+        start = 100 * step
+        events += [
+            annotation(f"ProfilerStep#{step}", start, 100),
+            op("aten::mm", start + 5, 10),
+            kernel(start + 20, 60),
+        ]
+    (device,) = load(tmp_path, events).summary().devices_per_step
+    assert (device["idle_host_ns"], device["idle_unknown_ns"]) == (0, 40 * US)

@@ -5,7 +5,6 @@ from typing import Annotated, TypedDict, TypeVar
 
 from stepscope.analyses.call_tree import LibraryCall, library_calls
 from stepscope.analyses.common.provenance import window_warnings
-from stepscope.analyses.common.records import all_null, select_keys
 from stepscope.analyses.common.scope import EventTables, main_scope, recorded_tables, sum_by_phase
 from stepscope.analyses.device import DeviceRow, DeviceUsage, device, devices_per_step
 from stepscope.analyses.generation import GenerationTimes, generation_times
@@ -25,7 +24,7 @@ from stepscope.analyses.steps import (
     steps_by_kind,
 )
 from stepscope.analyses.utilisation import Utilisation, utilisation
-from stepscope.contract.results import Rank
+from stepscope.contract.results import Rank, all_null, select_keys
 from stepscope.costs.kernel_names import short_name
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database
@@ -56,7 +55,7 @@ class ProcessRow(TypedDict):
     threads: Annotated[int | None, "The number of torch's intra-op threads"]
     cores: Annotated[int | None, "The cores that it may use, by its affinity and its container's quota"]
     git_commit: Annotated[str | None, "The commit of the program's checkout"]
-    tool: Annotated[str | None, "`nsight`, `nvprof`, `mxnet`, `allocator` for memory alone, or `ring`"]
+    tool: Annotated[str | None, "What recorded it, as in [the table](tables.md#processes)"]
     flight_recorder: Annotated[bool | None, "Whether the flight recorder was running"]
 
 

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from typing import Annotated, TypedDict
 
 from stepscope.analyses.common.provenance import has_unseen_device
-from stepscope.analyses.common.records import select_keys
 from stepscope.analyses.common.scope import EVERYTHING, Scope
-from stepscope.contract.results import Rank, TableResult, table_of
+from stepscope.contract.results import Rank, TableResult, select_keys, table_of
 from stepscope.contract.warnings import NO_DEVICE, warning
 from stepscope.store.database import Database, Row
 from stepscope.store.intervals import Intervals, union_length
@@ -79,7 +78,8 @@ def devices_per_step(database: Database, scope: Scope) -> list[DeviceUsage]:
     # The idle time before the first work belongs to no step.
     rows = database.rows(
         f"""
-        SELECT process, rank, device, {_SELECT_IDLE.format(counted="id > first")}, any_value(steps) AS steps
+        SELECT process, rank, device, {_SELECT_IDLE.format(counted="id > first")},
+               count(launch) AS launches, any_value(steps) AS steps
         FROM (SELECT *, min(id) OVER (PARTITION BY process, device) AS first FROM device_events WHERE {scope.recorded})
         JOIN (SELECT process, sum(recorded) AS steps FROM steps WHERE {scope.recorded} GROUP BY process) USING (process)
         GROUP BY process, rank, device ORDER BY rank, device
@@ -95,7 +95,10 @@ def _in_mean_step(database: Database, scope: Scope, row: Row) -> DeviceUsage:
     idle_ns = max(scope.mean_step_ns - busy["busy_ns"], 0)
     idle_scale = min(1 / row["steps"], idle_ns / max(row["idle_ns"], 1))
     causes = {key: round(row[key] * idle_scale) for key in ("idle_sync_ns", "idle_launch_ns", "idle_unknown_ns")}
-    causes["idle_host_ns"] = max(idle_ns - sum(causes.values()), 0)
+    # The rest is time in which the host had launched nothing, which only a capture with launches can show.
+    rest = max(idle_ns - sum(causes.values()), 0)
+    causes["idle_host_ns"] = 0
+    causes["idle_host_ns" if row["launches"] else "idle_unknown_ns"] += rest
     totals = {"kernels": round(row["kernels"] / row["steps"]), "span_ns": scope.mean_step_ns, "idle_ns": idle_ns}
     return select_keys(DeviceUsage, row | totals | busy | causes)
 

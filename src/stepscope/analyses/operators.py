@@ -6,10 +6,9 @@ from typing import Annotated, Any, NotRequired, TypedDict
 
 from stepscope.analyses.common import roofline
 from stepscope.analyses.common.provenance import graph_replay_warnings, window_warnings
-from stepscope.analyses.common.records import select_keys
 from stepscope.analyses.common.roofline import Coverage, Work, WorkTotals
 from stepscope.analyses.common.scope import COUNTED, EVERYTHING
-from stepscope.contract.results import TableResult, columns_of, table_of
+from stepscope.contract.results import TableResult, columns_of, select_keys, table_of
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
 

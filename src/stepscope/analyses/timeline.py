@@ -5,8 +5,8 @@ from collections import Counter
 from typing import NamedTuple, TypedDict
 
 from stepscope.analyses.call_tree import flame_frames
-from stepscope.analyses.common.records import all_null
 from stepscope.analyses.common.stacks import StackFrame, StackTable
+from stepscope.contract.results import all_null
 from stepscope.store.database import Database
 
 BINS = 500

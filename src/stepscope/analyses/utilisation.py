@@ -8,10 +8,9 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Annotated, Any, TypedDict
 
-from stepscope.analyses.common.records import select_keys
 from stepscope.analyses.common.roofline import FlopsCoverage, PeaksUsed, rated, work_totals
 from stepscope.analyses.common.scope import COUNTED, EVERYTHING, Scope, steps_where
-from stepscope.contract.results import Warnings, columns_of
+from stepscope.contract.results import Warnings, columns_of, select_keys
 from stepscope.contract.warnings import ABOVE_PEAK, UNKNOWN_PEAK, warning
 from stepscope.costs.model import MATRIX_FAMILIES
 from stepscope.peaks.peak import Peaks

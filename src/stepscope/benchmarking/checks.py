@@ -8,10 +8,10 @@ from typing import Annotated, Any, NamedTuple, TypedDict
 import torch
 from torch import Tensor
 
-from stepscope.analyses.common.records import all_null
 from stepscope.benchmarking.evaluation import Evaluation, Gradient, evaluate, evaluate_with_numpy, given_gradients
 from stepscope.benchmarking.variants import Variant
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.results import all_null
 from stepscope.contract.warnings import GRADIENTS_UNCHECKED, WarningRow, warning
 
 # The default `rtol` goes by the bits of precision that a type has at least. It allows for sums in another order.

@@ -29,7 +29,7 @@ class StallRule(NamedTuple):
         return max(median + self.least_extra(median), longest_usual(lower_quartile, upper_quartile))
 
     def least_extra(self, median: float) -> float:
-        """By how much a step must be longer than the median to pass both options."""
+        """Return the least by which a stall is longer than the median step."""
         return max((self.factor - 1) * median, self.ms * 1e6)
 
 

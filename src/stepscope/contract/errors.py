@@ -14,7 +14,7 @@ class ProfilerBusy(StepscopeError, RuntimeError):
 
 
 class CollectorUnavailable(StepscopeError):
-    """For a collector to raise, with the reason, where it cannot work on this machine."""
+    """A collector raises this, with the reason, where it cannot work on this machine."""
 
 
 class StepscopeWarning(UserWarning):

@@ -4,8 +4,8 @@ A result is a TypedDict, so mypy checks every key and the value is already the c
 means, through `Annotated` or one of the aliases below, and docs/results.md is made from that.
 """
 
-from collections.abc import Iterable
-from typing import Annotated, Generic, NotRequired, TypedDict, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Generic, NotRequired, TypedDict, TypeVar, cast
 
 from stepscope.contract.warnings import WarningRow
 
@@ -44,3 +44,13 @@ def columns_of(row_type: type) -> list[str]:
 
 def table_of(row_type: type[RowType], rows: list[RowType], warnings: Iterable[WarningRow] = ()) -> TableResult[RowType]:
     return {"columns": columns_of(row_type), "rows": rows, "warnings": list(warnings)}
+
+
+def select_keys(row_type: type[RowType], row: Mapping[str, object]) -> RowType:
+    """Narrow a query's row, or a subclass of `row_type`, to the keys of that type. One that is missing raises."""
+    return cast(RowType, {key: row[key] for key in columns_of(row_type)})
+
+
+def all_null(row_type: type[RowType]) -> RowType:
+    """A row of which nothing is known. The caller must fill in each key that cannot be null."""
+    return cast(RowType, dict.fromkeys(columns_of(row_type)))

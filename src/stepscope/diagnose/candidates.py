@@ -30,9 +30,9 @@ class Candidate:
     spread: Spread
     cuts: Mapping[Piece, float] = field(default_factory=dict)  # The share of each piece that the fix removes.
     side: Side = "host"  # On a GPU, the time that those are shares of.
-    waits: Sequence[int] = ()  # The replay's waits that the fix removes.
+    waits: Sequence[int] = ()  # The waits that the fix removes, by their places in `graph.dependencies.waits`.
     place: Line | None = None  # The line to name, if not the one with the most to save.
-    extra_ns: float = 0  # The time in each step of a cause that lies in no piece.
+    extra_ns: float = 0  # The time in each step of a cause that lies in no piece. It is added to the replay's saving.
     extra_share: float = 1  # The share of `extra_ns` that the fix removes.
     warmup_ns: float = 0  # What it costs in all in warm-up, which the quoted step time leaves out.
     is_one_off: bool = False  # Its pieces do not come again, so they are no cost per step.

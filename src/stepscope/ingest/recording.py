@@ -213,7 +213,7 @@ class Process:
     threads: int | None = None
     cores: int | None = None
     git_commit: str | None = None
-    tool: str | None = None
+    tool: str | None = None  # An importer names its tool here, which stops advice about torch's profiler.
     flight_recorder: bool = False
 
 

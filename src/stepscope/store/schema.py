@@ -120,8 +120,8 @@ TABLES = {
         text("git_commit", "Commit of the program's checkout"),
         text(
             "tool",
-            "`nsight`, `nvprof` or `mxnet` for their files, `allocator` for memory alone, `ring` for what the flight "
-            "recorder saved, otherwise null",
+            "Null for a run or torch's trace, `allocator` for memory alone, `ring` for what the flight recorder saved, "
+            "and otherwise the tool's name, such as `nsight`, `nvprof` or `mxnet`",
         ),
         boolean("flight_recorder", "Whether that was running"),
     ),

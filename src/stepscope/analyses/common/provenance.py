@@ -29,8 +29,8 @@ def is_from_ring(database: Database) -> bool:
 
 
 def is_foreign_to_torch(database: Database) -> bool:
-    """Whether the capture is MXNet's or holds only memory, so that advice about torch's profiler would mislead."""
-    return _has_rows(database, "processes WHERE tool IN ('mxnet', 'allocator')")
+    """Whether the capture is of another framework or holds only memory, so that advice about torch would mislead."""
+    return _has_rows(database, "processes WHERE tool NOT IN ('nsight', 'nvprof', 'ring')")
 
 
 def has_stacks(database: Database) -> bool:

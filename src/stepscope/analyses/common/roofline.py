@@ -9,9 +9,9 @@ from dataclasses import asdict
 from typing import Annotated, Any, Literal, TypedDict
 
 from stepscope.analyses.common import provenance
-from stepscope.analyses.common.records import all_null, select_keys
 from stepscope.analyses.common.scope import COUNTED, EVERYTHING
 from stepscope.contract import warnings as codes
+from stepscope.contract.results import all_null, select_keys
 from stepscope.contract.warnings import WarningRow, warning
 from stepscope.peaks.peak import PRECISIONS, Peaks
 from stepscope.store.database import Database

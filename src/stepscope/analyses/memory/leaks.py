@@ -2,9 +2,8 @@
 
 from typing import Annotated, Literal, TypedDict
 
-from stepscope.analyses.common.records import all_null, select_keys
 from stepscope.contract.growth import LARGE_RISE
-from stepscope.contract.results import Located, Rank
+from stepscope.contract.results import Located, Rank, all_null, select_keys
 from stepscope.store.database import Database
 
 # A line is blamed only if it accounts for this share of the growth.

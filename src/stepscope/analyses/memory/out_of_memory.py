@@ -2,10 +2,9 @@
 
 from typing import Annotated, TypedDict
 
-from stepscope.analyses.common.records import select_keys
 from stepscope.analyses.memory import history
 from stepscope.analyses.memory.history import Device, Fragmentation, InModule, OwnerRow, Step
-from stepscope.contract.results import Located, Rank
+from stepscope.contract.results import Located, Rank, select_keys
 from stepscope.contract.warnings import UNFINISHED
 from stepscope.store.database import Database
 

@@ -2,8 +2,13 @@
 
 from typing import Annotated, Any, TypedDict
 
-from stepscope.analyses.common.provenance import is_from_nvtx, is_launched, is_watched, window_remedy
-from stepscope.analyses.common.records import select_keys
+from stepscope.analyses.common.provenance import (
+    is_foreign_to_torch,
+    is_from_nvtx,
+    is_launched,
+    is_watched,
+    window_remedy,
+)
 from stepscope.analyses.memory.history import (
     TABLES_BY,
     Device,
@@ -24,7 +29,7 @@ from stepscope.analyses.memory.leaks import Leak, leaks
 from stepscope.analyses.memory.out_of_memory import LastSample, OutOfMemory, last_sample, out_of_memory
 from stepscope.contract import warnings as codes
 from stepscope.contract.errors import StepscopeError
-from stepscope.contract.results import RowType, TableResult, table_of
+from stepscope.contract.results import RowType, TableResult, select_keys, table_of
 from stepscope.contract.warnings import WarningRow, warning
 from stepscope.store.database import Database
 
@@ -133,6 +138,8 @@ def _no_memory(database: Database) -> WarningRow:
         remedy = "The flight recorder keeps none; the run's own memory window has them."
     elif is_from_nvtx(database):
         remedy = "Nsight and nvprof do not see torch's allocator; use `stepscope run`."
+    elif is_foreign_to_torch(database):
+        remedy = "This format has none."
     elif is_launched(database):
         remedy = f"No memory window was saved. {window_remedy(database)}"
     elif is_watched(database):

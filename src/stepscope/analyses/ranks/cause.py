@@ -4,11 +4,10 @@ from collections import Counter
 from typing import Annotated, Literal
 
 from stepscope.analyses.common.provenance import is_watched
-from stepscope.analyses.common.records import all_null
 from stepscope.analyses.common.scope import EventTables, main_scope
 from stepscope.analyses.lines import lines_where
 from stepscope.analyses.ranks.lateness import own_work
-from stepscope.contract.results import Located
+from stepscope.contract.results import Located, all_null
 from stepscope.store.database import Database
 from stepscope.store.schema import PHASES
 

@@ -10,8 +10,7 @@ from typing import Annotated
 
 import numpy as np
 
-from stepscope.analyses.common.records import select_keys
-from stepscope.contract.results import Located
+from stepscope.contract.results import Located, select_keys
 from stepscope.store.arrays import Array, pick
 from stepscope.store.database import Database
 

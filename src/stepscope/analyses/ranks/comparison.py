@@ -9,13 +9,12 @@ from typing import Annotated, Any, TypedDict
 import numpy as np
 
 from stepscope.analyses.common.provenance import is_watched
-from stepscope.analyses.common.records import select_keys
 from stepscope.analyses.ranks.cause import StragglerCause, find_cause
 from stepscope.analyses.ranks.collectives import LATEST, CollectiveRow, collective_table, match_collectives
 from stepscope.analyses.ranks.last_places import LastPlace, last_places
 from stepscope.analyses.ranks.lateness import Basis, Lateness, UnevenRanks, by_own_work, by_waits
 from stepscope.contract import warnings as codes
-from stepscope.contract.results import Rank, TableResult, columns_of, table_of
+from stepscope.contract.results import Rank, TableResult, columns_of, select_keys, table_of
 from stepscope.contract.warnings import WarningRow, warning
 from stepscope.store.arrays import Array
 from stepscope.store.database import Database, literal

@@ -61,7 +61,9 @@ def _print_kernels(source: Path) -> None:
 def kernels_in(database: Database) -> Iterator[KernelLine]:
     """Yield a capture's kernels, process by process and in order of start."""
     for process in database.rows("SELECT process, tool FROM processes ORDER BY rank, process"):
-        yield from _ProcessKernels(database, process["process"], has_markers=process["tool"] is not None).kernels()
+        yield from _ProcessKernels(
+            database, process["process"], has_markers=process["tool"] in ("nsight", "nvprof")
+        ).kernels()
 
 
 class _ProcessKernels:

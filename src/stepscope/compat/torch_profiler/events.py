@@ -58,7 +58,7 @@ class EventName(NamedTuple):
 
 
 @dataclass(eq=False)
-class EventColumns:
+class FunctionEventColumns:
     """The events of one window. The `parent` of a kernel is the operator that launched it."""
 
     values: dict[str, Array]
@@ -158,7 +158,7 @@ class FunctionEvent(_EventBase):
     flops: int = _column("flops")  # An unknown count is 0, since programs add these up.
     _kind: int = _column("kind")
 
-    def __init__(self, columns: EventColumns, row: int) -> None:
+    def __init__(self, columns: FunctionEventColumns, row: int) -> None:
         self._columns, self._row = columns, row
         label: int = columns.values["label"].item(row)
         self.trace_name, self.name, self.overload_name = columns.labels[label]

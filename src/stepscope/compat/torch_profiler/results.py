@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 from torch.profiler import DeviceType
 
-from stepscope.compat.torch_profiler.events import SIZES, TIMES, EventColumns, FunctionEvent, FunctionEventAvg
+from stepscope.compat.torch_profiler.events import SIZES, TIMES, FunctionEvent, FunctionEventAvg, FunctionEventColumns
 from stepscope.compat.torch_profiler.table import TableStyle, format_table
 from stepscope.store.arrays import sum_by
 
@@ -32,7 +32,7 @@ class Results:
         self.metadata: dict[str, object] = {}
         self._use_device, self._profile_memory, self._with_flops = use_device, profile_memory, with_flops
         self._first_of_last_cycle = 0
-        self._read: list[EventColumns] = []
+        self._read: list[FunctionEventColumns] = []
         self._events: tuple[int, EventList[FunctionEvent]] | None = None
 
     def begin_cycle(self, metadata: Mapping[str, object]) -> None:
@@ -43,7 +43,7 @@ class Results:
     def traces_of_last_cycle(self) -> list[Path]:
         return self.traces[self._first_of_last_cycle :]
 
-    def columns(self) -> list[EventColumns]:
+    def columns(self) -> list[FunctionEventColumns]:
         # The import is late so that a job which only records never loads the derivation.
         from stepscope.compat.torch_profiler.trace_reader import read_events
 
@@ -148,7 +148,7 @@ class EventList(list[Row]):
         return self.table()
 
 
-def _sum_alike(columns: EventColumns, by_inputs: bool, by_stack: bool) -> Iterator[FunctionEventAvg]:
+def _sum_alike(columns: FunctionEventColumns, by_inputs: bool, by_stack: bool) -> Iterator[FunctionEventAvg]:
     """Sum a window's events in NumPy, so that only one Python object is made for each group.
 
     The groups are in order of first appearance. They may be finer than was asked for, so the caller merges them.

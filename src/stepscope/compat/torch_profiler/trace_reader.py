@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from stepscope.capture.api.session import warn
-from stepscope.compat.torch_profiler.events import SIZES, TIMES, EventColumns, EventName, RowKind
+from stepscope.compat.torch_profiler.events import SIZES, TIMES, EventName, FunctionEventColumns, RowKind
 from stepscope.contract.warnings import TRUNCATED, UNREADABLE_EVENTS
 from stepscope.ingest.derive.attribution.autograd import BackwardLinks, link_backward
 from stepscope.ingest.derive.attribution.stacks import stack_track
@@ -44,7 +44,7 @@ _LOSSES = (TRUNCATED, UNREADABLE_EVENTS)
 _HIDDEN_FRAME = re.compile(r"(?:^|/)stepscope/(?:api|capture|compat)/|autograd/__init__.*: (?:_make_grads|backward)$")
 
 
-def read_events(trace: Path, use_device: str | None, with_flops: bool, origin_ns: int | None) -> EventColumns:
+def read_events(trace: Path, use_device: str | None, with_flops: bool, origin_ns: int | None) -> FunctionEventColumns:
     """Read a trace. The events' times count from `origin_ns`, or else from the first event."""
     recording = Recording(Process(trace.name))
     add_trace(recording, trace, None, in_process=True)  # Workers would take cores and memory from the job.
@@ -58,7 +58,7 @@ def read_events(trace: Path, use_device: str | None, with_flops: bool, origin_ns
     is_listed[: len(reader.repeated)] = reader.repeated < 0
     if origin_ns is None:
         origin_ns = values["start"].item(order[0]) if len(order) else 0
-    return EventColumns(
+    return FunctionEventColumns(
         values=values,
         order=order[is_listed[order]],
         labels=[_event_name(name) for name in recording.names],

@@ -8,7 +8,8 @@ from importlib import import_module
 
 from stepscope.diagnose.candidates import Rule
 
-# Where two rules could claim the same time, the earlier one has it.
+# Where two rules could claim the same time or the same wait, the earlier one has it. So a particular cause must come
+# before the rules that take whatever is left: `python`, `sync`, `slow_op` and `tiny_ops`.
 _MODULES = (
     "straggler",
     "communication",

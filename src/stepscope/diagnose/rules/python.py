@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from stepscope.analyses.common.provenance import has_stacks, is_from_nvtx
+from stepscope.analyses.common.provenance import has_stacks
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.budget.pieces import total
@@ -23,7 +23,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
         has_frames = any(each.frames for each in pieces)
         if not has_frames:
             title = "The host runs no operator for long stretches"
-            otherwise = "" if has_stacks(budget.database) or is_from_nvtx(budget.database) else ", or with_stack=True"
+            otherwise = "" if has_stacks(budget.database) or budget.process["tool"] else ", or with_stack=True"
             advice = f"Find the line with `stepscope run`{otherwise}. It may be Python, files or waiting."
         elif is_most_of(total(each for each in pieces if each.activity is Activity.NUMPY), total(pieces)):
             title = "NumPy or another library computes in the step"
