@@ -11,7 +11,12 @@ import pytest
 
 from support import ROOT
 
-NOT_PYTHON = ("report/assets/report.js", "report/assets/report.css", "capture/flight/callback.cpp", "py.typed")
+NOT_PYTHON = (
+    "output/html/assets/report.js",
+    "output/html/assets/report.css",
+    "capture/flight/callback.cpp",
+    "py.typed",
+)
 
 
 @pytest.fixture(scope="module")
