@@ -1,5 +1,6 @@
 """The manual's commands and Python examples run, on files with the names that they use."""
 
+import gzip
 import re
 import shlex
 import shutil
@@ -15,6 +16,7 @@ from bad_input import samples
 from reading.terminal import command
 from stepscope.cli import run as run_command
 from stepscope.cli.main import _parser
+from stepscope.ingest.files import zstd
 from support import PAGES, ROOT
 
 TWO_RANKS = ROOT / "tests" / "released" / "format-1" / "two_ranks"
@@ -53,7 +55,9 @@ def named_files(tmp_path_factory):
         shutil.copytree(ON_A_GPU, folder / name)
     (trace,) = ON_A_GPU.glob("processes/*/*.trace.json.gz")
     shutil.copy(trace, folder / "trace.json.gz")
+    (folder / "trace.json.zst").write_bytes(zstd.compress(gzip.decompress(trace.read_bytes())))
     samples.ranks(folder / "traces")
+    shutil.make_archive(folder / "traces", "gztar", folder, "traces")
     samples.snapshot(folder / "snapshot.pickle")
     samples.nvprof(folder / "net.sql")
     (folder / "reports").mkdir()

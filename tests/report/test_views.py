@@ -57,7 +57,7 @@ def test_a_gpu_run_has_every_view(show, tmp_path):
         ("kineto/tb-resnet50-2021-06-workers0", "Modules"),
         ("kineto/hta-sampled-2rank", "Modules Python Memory"),
         ("kineto/hta-non-gpu.json.gz", "Modules Kernels Python Memory"),
-        ("nsys/cs336-zx-nvtx.sqlite", "Steps Modules Python Roofline Memory"),
+        ("nsys/cs336-zx-nvtx.sqlite", "Modules Python Roofline Memory"),
         ("memory/cs336-wedson-train.pickle", "Steps Timeline Modules Operators Kernels Python Roofline"),
     ],
 )

@@ -9,7 +9,6 @@ from stepscope.benchmarking.timing import Direction, RatioFigures, TimeFigures
 from stepscope.contract.results import Warnings
 from stepscope.contract.units import UNKNOWN, counted, duration, rate
 from stepscope.output.document import BLANK, Document, Paragraph, TextColumn, TextTable, warnings_text
-from stepscope.output.terminal import plain_text
 
 _TITLES: dict[Direction, str] = {"forward": "Forward", "backward": "Backward", "total": "Both"}
 _OPERATORS_ALONE, _OPERATORS_AMONG_OTHERS = 10, 5
@@ -82,6 +81,8 @@ class BenchmarkResult(_Record):
         return self
 
     def __str__(self) -> str:
+        from stepscope.output.terminal import plain_text  # This is late, so that rich is not loaded before timing.
+
         return plain_text(_benchmark_text(cast(BenchmarkData, self)))
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:

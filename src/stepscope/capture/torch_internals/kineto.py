@@ -247,7 +247,7 @@ def _config(with_syncs: bool, is_trace_only: bool) -> Any:
     # torch 2.13 has the second option, and stops a third sooner with it.
     for options in ({"trace_only": is_trace_only}, {}):
         with contextlib.suppress(TypeError):
-            return profiler._ExperimentalConfig(enable_cuda_sync_events=with_syncs, **options)
+            return profiler.ExperimentalConfig(enable_cuda_sync_events=with_syncs, **options)
     return None
 
 

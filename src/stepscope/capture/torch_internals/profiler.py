@@ -14,7 +14,7 @@ from stepscope.capture.torch_internals.features import PROFILER, RANGES
 
 torch: Any = _torch  # much of what follows has no type stubs
 
-_ExperimentalConfig: Any = getattr(getattr(torch._C, "_profiler", None), "_ExperimentalConfig", None)
+ExperimentalConfig: Any = getattr(getattr(torch._C, "_profiler", None), "_ExperimentalConfig", None)
 _starting_on: set[int] = set()
 
 

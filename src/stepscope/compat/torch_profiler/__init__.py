@@ -19,7 +19,7 @@ from torch.profiler import (
     tensorboard_trace_handler,
 )
 
-from stepscope.capture.torch_internals.profiler import _ExperimentalConfig
+from stepscope.capture.torch_internals.profiler import ExperimentalConfig as _ExperimentalConfig
 from stepscope.compat.torch_profiler.events import FunctionEvent, FunctionEventAvg
 from stepscope.compat.torch_profiler.execution_trace import (
     ExecutionGraphObserver,
