@@ -8,7 +8,6 @@ import copy
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
@@ -31,7 +30,7 @@ from stepscope.diagnose.findings import Finding
 from stepscope.diagnose.summary import Summary
 from stepscope.ingest.building import OnProgress, store_tables
 from stepscope.ingest.databases import Databases, open_source, reporting_os_errors
-from stepscope.output.document import BLANK, Document, Paragraph, warnings_text
+from stepscope.output.document import BLANK, Document, Paragraph, with_warnings
 from stepscope.output.exports.results import pandas_frame
 from stepscope.output.files import atomic_output
 from stepscope.output.terminal import print_document
@@ -302,7 +301,7 @@ def print_summary(profile: Profile, *, may_measure: bool) -> Callable[[], Path]:
             measure_after_job(loaded.path, loaded.database(loaded.shown_rank()))
     print_document(sys.stderr, [BLANK, Paragraph("stepscope", "bold cyan")])
     summary = loaded.summary()
-    print_document(sys.stderr, chain(summary_text(summary), warnings_text(summary["warnings"])))
+    print_document(sys.stderr, with_warnings(summary_text(summary), summary["warnings"]))
 
     def write_report() -> Path:
         loaded.write_report(report, summary=summary)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stepscope.contract.errors import StepscopeError
-from stepscope.output.document import Document, warnings_text
+from stepscope.output.document import Document, with_warnings
 from stepscope.output.exports.results import arrow_table, pandas_frame
 from stepscope.output.html.static import static_html
 from stepscope.output.terminal import plain_text
@@ -51,5 +51,4 @@ class Result(dict[str, Any]):
         return static_html(self._document())
 
     def _document(self) -> Document:
-        yield from self._as_text(self)
-        yield from warnings_text(self["warnings"])
+        return with_warnings(self._as_text(self), self["warnings"])

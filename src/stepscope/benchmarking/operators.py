@@ -16,7 +16,7 @@ from stepscope.capture.windows import gpu_tracing
 from stepscope.capture.windows.controller import WindowClient, WindowController
 from stepscope.capture.windows.policies import Scheduled
 from stepscope.capture.windows.schedules import Turn
-from stepscope.capture.windows.settings import Trace
+from stepscope.capture.windows.settings import NamedTrace
 from stepscope.capture.windows.step_detector import Progress
 from stepscope.capture.windows.window import ProfilerWindow
 from stepscope.contract import layout
@@ -47,10 +47,6 @@ class OperatorPerCall(TypedDict):
 OperatorTables = dict[tuple[int, str], list[OperatorPerCall]]
 
 
-class _Operators(Trace):
-    name = "Operators"
-
-
 def operator_tables(
     timers: Sequence[VariantTimer],
     by_shape: bool,
@@ -63,7 +59,8 @@ def operator_tables(
         log = Log(str(Path(folder, layout.LOG)), lambda message: warnings.append(warning(NO_OPERATORS, message)))
         # The trace is deleted at once, so it may take all of the free space.
         log.share = 1
-        with _open_window(log, _Operators(device=bool(accelerators.modules), shapes=by_shape)) as window:
+        settings = NamedTrace(name="Operators", device=bool(accelerators.modules), shapes=by_shape)
+        with _open_window(log, settings) as window:
             for position, timer in enumerate(timers if window and window.holds_the_profiler else ()):
                 seed(0)
                 _record(position, timer, accelerators.synchronize)
@@ -83,7 +80,7 @@ class _Untimed:
 
 
 @contextlib.contextmanager
-def _open_window(log: Log, settings: Trace) -> Iterator[ProfilerWindow | None]:
+def _open_window(log: Log, settings: NamedTrace) -> Iterator[ProfilerWindow | None]:
     controller, policy = WindowController(log, _Untimed(), Progress()), Scheduled()
     controller.profile = WindowClient(policy, log)
     policy.take_turn(Turn((settings,)))

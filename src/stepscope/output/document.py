@@ -32,6 +32,11 @@ BLANK = Paragraph("")
 BLOCKS = " ▁▂▃▄▅▆▇█"  # Bars and sparklines are drawn with these, from the lowest to the full one.
 
 
+def with_warnings(document: Document, warnings: Iterable[WarningRow]) -> Document:
+    yield from document
+    yield from warnings_text(warnings)
+
+
 def warnings_text(warnings: Iterable[WarningRow]) -> Document:
     for warning in warnings:
         times = f" ({warning['count']:,})" if warning["count"] > 1 else ""

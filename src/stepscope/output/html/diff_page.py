@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 from stepscope.analyses.diff.comparison import SIDES, DiffResult, NamedRun, SideName, limit_rows
 from stepscope.analyses.diff.parts import PartTable
 from stepscope.diagnose.summary import Summary
 from stepscope.output.columns import ColumnSpec
-from stepscope.output.document import warnings_text
+from stepscope.output.document import with_warnings
 from stepscope.output.exports.results import map_strings
 from stepscope.output.html.finding_cards import finding_cards
 from stepscope.output.html.page import PageContent, page
@@ -46,7 +45,7 @@ def diff_page(result: DiffResult, runs: Sequence[NamedRun], summaries: Sequence[
         scrub = without_folders((Path(run.name), run.database) for run in runs)
         summaries = [without_source(each) for each in summaries]
     brief: DiffResult = map_strings(limit_rows(result, _PLAIN_ROWS), scrub)
-    plain = static_html(chain(diff_text(brief), warnings_text(brief["warnings"])))
+    plain = static_html(with_warnings(diff_text(brief), brief["warnings"]))
     return page(partial(_content, result, summaries, is_shared), plain, scrub)
 
 

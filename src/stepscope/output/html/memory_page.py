@@ -2,7 +2,7 @@
 
 from stepscope.analyses.memory.history import OwnerRow
 from stepscope.analyses.memory.usage import MemoryResult
-from stepscope.output.document import warnings_text
+from stepscope.output.document import with_warnings
 from stepscope.output.html.page import PageContent, page
 from stepscope.output.html.static import static_html
 from stepscope.output.html.view import Budget
@@ -17,5 +17,5 @@ def memory_page(result: MemoryResult[OwnerRow]) -> str:
         return PageContent("Memory", {"memory": history_view(result, budget)})
 
     largest: MemoryResult[OwnerRow] = {**result, "rows": result["rows"][:_PLAIN_ROWS]}
-    plain = static_html([*memory_text(largest), *warnings_text(result["warnings"])])
+    plain = static_html(with_warnings(memory_text(largest), result["warnings"]))
     return page(content, plain, str).decode()

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from html import escape
 from importlib.resources import files
-from itertools import chain
 from typing import NamedTuple
 
 import msgspec
@@ -18,7 +17,7 @@ from stepscope.contract import __version__
 from stepscope.contract.redaction import redact_text
 from stepscope.contract.units import printable
 from stepscope.diagnose.summary import Summary
-from stepscope.output.document import warnings_text
+from stepscope.output.document import with_warnings
 from stepscope.output.exports.results import map_strings
 from stepscope.output.html.palette import CATEGORY_COLOURS, PHASE_COLOURS
 from stepscope.output.html.privacy import without_folders, without_source
@@ -52,7 +51,7 @@ def report_page(subject: Subject) -> bytes:
         scrub = without_folders([(subject.source, subject.database)])
         subject = replace(subject, summary=without_source(subject.summary))
     summary: Summary = map_strings(subject.summary, scrub)
-    plain = static_html(chain(summary_text(summary), warnings_text(summary["warnings"])))
+    plain = static_html(with_warnings(summary_text(summary), summary["warnings"]))
     return page(partial(_report_content, subject), plain, scrub)
 
 
