@@ -9,6 +9,7 @@ import shutil
 import stat
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
+_NO_NEW_PRIVILEGES = 38
 
 
 def call(name: str, *arguments: object) -> int:
@@ -18,6 +19,11 @@ def call(name: str, *arguments: object) -> int:
     if result < 0:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
     return result
+
+
+def forbid_privileges() -> None:
+    """Give up gaining rights by setuid programs, as Landlock and seccomp demand."""
+    call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
 
 
 def is_within(path: str, *folders: str) -> bool:
@@ -38,9 +44,13 @@ def remove_tree(folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
+def draft_beside(path: str) -> str:
+    return os.path.join(os.path.dirname(path), f".stepscope-{os.urandom(4).hex()}")
+
+
 def copy_file(source: str, target: str, *, is_emptied: bool = False) -> None:
     """Put a copy in the target's place in one step, since other processes may be reading it."""
-    draft = os.path.join(os.path.dirname(target), f".stepscope-{os.getpid()}")
+    draft = draft_beside(target)
     shutil.copyfile(os.devnull if is_emptied else source, draft)
     status = os.stat(source)
     os.chmod(draft, stat.S_IMODE(status.st_mode))

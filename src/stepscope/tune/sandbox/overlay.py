@@ -1,216 +1,103 @@
-"""The best backend: a mount namespace in which every writable file system lies under an overlay.
-
-Everything is made read-only first, so whatever cannot be overlaid refuses writes and never lets them through.
-"""
+"""The best backend: a mount namespace with overlays, and help with what an unprivileged overlay cannot do."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
-import re
 import shutil
 import stat
-import struct
-import time
-from collections import deque
-from collections.abc import Iterable
 from pathlib import Path
 
-from stepscope.tune.sandbox.linux import call, copy_file, is_within
+from stepscope.tune.sandbox import calls
+from stepscope.tune.sandbox.linux import call, copy_file, draft_beside, is_within, remove_tree
 from stepscope.tune.sandbox.trial import Trial
+from stepscope.tune.sandbox.view import View
 
 _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
-_BIND, _MOVE, _RECURSIVE, _PRIVATE = 0x1000, 0x2000, 0x4000, 0x40000
-_MOUNT_SETATTR, _AT_CWD, _AT_RECURSIVE = 442, -100, 0x8000
-_READ_ONLY = struct.pack("4Q", 1, 0, 0, 0)
-_NOT_FILES = {"autofs", "devtmpfs", "devpts", "mqueue", "hugetlbfs", "nsfs", "rpc_pipefs"}
-_SYSTEM_FOLDERS = {"/proc", "/sys", "/dev", "/usr", "/etc", "/snap", "/var/lib"}
-_COPIED_BYTES = 64 << 20
-_SEARCH_SECONDS = 0.15
-_MOST_FOREIGN = 300
+_NO_REPLACING, _DETACH = 1, 2
 
 
-def enter(trial: Trial) -> bool:
-    """Give this process its own view of all files. Return whether that took a user namespace."""
-    user, group = os.geteuid(), os.getegid()
-    try:
-        call("unshare", _NEW_MOUNTS)
-        is_unprivileged = False
-    except PermissionError:
-        call("unshare", _NEW_MOUNTS | _NEW_USER)
-        is_unprivileged = True
-        Path("/proc/self/setgroups").write_text("deny")
-        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
-        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    # Our mounts must not show outside, and one made outside later would be writable here.
-    _mount("none", "/", _RECURSIVE | _PRIVATE)
-    _View(trial, is_unprivileged).build()
-    # After a plain chroot the program could not make a user namespace of its own.
-    os.chdir(trial.root)
-    _mount(".", "/", _MOVE)
-    os.chroot(".")
-    os.chdir(trial.work)
-    return is_unprivileged
+class Overlay:
+    """Gives this process, and those that it starts, their own view of all files from the moment it is made."""
 
-
-class _View:
-    def __init__(self, trial: Trial, is_unprivileged: bool) -> None:
-        self._trial, self._root, self._is_unprivileged = trial, trial.root, is_unprivileged
-        self._scratch = os.path.dirname(trial.folder)
-        self._mounts = _mounts()
-        self._count = 0
-        self._allowance = _COPIED_BYTES
-
-    def build(self) -> None:
-        os.mkdir(self._root)
-        self._show("/")
-        self._cover("/")
-        for path in ("/proc", "/sys"):
-            if path in self._mounts:
-                _mount(path, self._root + path, _BIND | _RECURSIVE)
-        # A socket cannot be reached through an overlay, and the GPU's and the name service's daemons listen on some.
-        for path in set(re.findall(r" (/.*)", os.fsdecode(Path("/proc/net/unix").read_bytes()))):
-            with contextlib.suppress(OSError):
-                if stat.S_ISSOCK(os.stat(path).st_mode):
-                    self._show(os.path.realpath(path))
-        _mount("tmpfs", self._root + self._scratch, kind="tmpfs", options="size=1m,mode=700")  # hides the other trials
-        os.mkdir(self._root + self._trial.shared)
-        _mount(self._trial.shared, self._root + self._trial.shared, _BIND)
-
-    def _show(self, path: str) -> None:
-        """Show the real path, with all mounts below it, read-only."""
-        _mount(path, self._root + path, _BIND | _RECURSIVE)
-        call("syscall", _MOUNT_SETATTR, _AT_CWD, self._root + path, _AT_RECURSIVE, _READ_ONLY, len(_READ_ONLY))
-
-    def _cover(self, path: str) -> None:
-        """Make writable what can be of a path that is shown read-only."""
-        if is_within(path, "/proc", "/sys", self._scratch):
-            return
-        below = [point for point in self._mounts if point != path and is_within(point, path)]
-        parts = [point for point in below if not any(other != point and is_within(point, other) for other in below)]
-        # Devices can be written on a read-only mount, and cannot be opened through an overlay.
-        if path != "/dev" and self._mounts.get(path, True):
-            if os.path.isfile(path):
-                self._copy_mounted_file(path)
-            elif self._overlay(path):
-                for part in parts:
-                    if os.path.exists(self._root + part):
-                        self._show(part)
-            elif below and os.access(path, os.R_OK | os.X_OK):
-                # In a user namespace, a folder with mounts below it cannot be a layer. Those beside them can.
-                entries = list(os.scandir(path))
-                parts = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False) or entry.path in below]
-                if path == self._trial.work or (os.access(path, os.W_OK) and not is_within(path, *_SYSTEM_FOLDERS)):
-                    self._rebuild(path, entries, parts)
-        for part in parts:
-            self._cover(part)
-
-    def _overlay(self, path: str) -> bool:
-        layer = self._new_folder()
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        self._ids = user, group = os.geteuid(), os.getegid()
         try:
-            if path == "/dev/shm":  # a loader's batches must stay in memory, with the room that they would have had
-                _mount("tmpfs", layer, kind="tmpfs", options=f"size={shutil.disk_usage(path).total}")
-            os.mkdir(f"{layer}/work")
-            for folder in sorted({path, *(name for name in self._trial.foreign_folders if is_within(name, path))}):
-                with contextlib.suppress(FileNotFoundError):
-                    self._make_like(folder, f"{layer}/upper/{os.path.relpath(folder, path)}".removesuffix("/."))
-            # Names that are relative or go through a descriptor need no escaping. Unless the overlay is volatile,
-            # its end waits until the whole file system is flushed.
-            os.chdir(layer)
-            lower = os.open(path, os.O_PATH | os.O_DIRECTORY)
-            features = "userxattr" if self._is_unprivileged else "redirect_dir=on,metacopy=on"
-            options = f"lowerdir=/proc/self/fd/{lower},upperdir=upper,workdir=work,index=off,volatile,{features}"
-            try:
-                _mount("overlay", self._root + path, kind="overlay", options=options)
-            finally:
-                os.close(lower)
-        except OSError:
-            return False
-        return True
+            call("unshare", _NEW_MOUNTS)
+            self._is_unprivileged = False
+        except PermissionError:
+            call("unshare", _NEW_MOUNTS | _NEW_USER)
+            self._is_unprivileged = True
+            Path("/proc/self/setgroups").write_text("deny")
+            Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+            Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+        self._pinned = View(trial, self._is_unprivileged).enter()
+        os.chdir(trial.work)
 
-    def _rebuild(self, path: str, entries: list[os.DirEntry[str]], parts: list[str]) -> None:
-        """Stand a writable folder in for one that cannot be overlaid. Files too large to copy stay read-only."""
-        folder, shown = f"{self._new_folder()}/folder", []
-        self._make_like(path, folder)
-        for entry in entries:
-            target = f"{folder}/{entry.name}"
-            if entry.is_symlink():
-                os.symlink(os.readlink(entry), target)
-            elif entry.path in parts or not self._copy(entry.path, target):
-                (Path.mkdir if entry.is_dir() else Path.touch)(Path(target))
-                shown.append(entry.path)
-        _mount(folder, self._root + path, _BIND)
-        for name in shown:
-            with contextlib.suppress(FileNotFoundError):  # it has been deleted meanwhile
-                self._show(name)
+    def intercept(self) -> int | None:
+        """Ask for the calls that an unprivileged overlay may refuse. Without our help they fail, which is safe."""
+        if self._is_unprivileged or self._pinned:
+            kinds = {"open", "write", "rename", *(("remove", "mark") if self._pinned else ())}
+            with contextlib.suppress(OSError):
+                return calls.intercept(kinds, unless_opened_with=os.O_EXCL)
+        return None
 
-    def _copy_mounted_file(self, path: str) -> None:
-        if os.access(path, os.W_OK) and self._copy(path, copy := f"{self._new_folder()}/file"):
-            _mount(copy, self._root + path, _BIND)
+    def handle(self, made: calls.Call) -> int | None:
+        is_emptied = made.kind == "remove" or (made.kind == "open" and bool(made.flags & os.O_TRUNC))
+        is_followed = made.kind not in ("rename", "remove")
+        for path in (os.path.realpath(name) for name in made.paths if is_followed or not os.path.islink(name)):
+            if path in self._pinned and (
+                made.kind == "rename" or os.path.isfile(path) or (made.kind == "remove" and not os.listdir(path))
+            ):
+                self._unpin(path, is_emptied)
+        if made.kind == "rename":
+            if made.flags & ~_NO_REPLACING or (made.flags and os.path.lexists(made.paths[1])):
+                return None
+            _move(*made.paths)
+            return 0
+        # The overlay cannot copy a file whose owner or group has no name in the namespace.
+        path = os.path.realpath(made.paths[0])
+        if self._is_unprivileged and is_followed and os.path.isfile(path) and os.access(path, os.W_OK):
+            status = os.stat(path)
+            if (status.st_uid, status.st_gid) != self._ids and not is_within(path, "/proc", "/sys", self.trial.shared):
+                copy_file(path, path, is_emptied=is_emptied)
+        return None
 
-    def _copy(self, path: str, target: str) -> bool:
-        with contextlib.suppress(OSError):
-            if os.path.isfile(path) and (size := os.path.getsize(path)) <= self._allowance:
-                copy_file(path, target)
-                self._allowance -= size
-                return True
-        return False
+    def close(self) -> None:
+        """Do nothing, since the mounts end with the last process."""
 
-    def _make_like(self, path: str, target: str) -> None:
-        status = os.stat(path)
-        os.mkdir(target)
-        os.chmod(target, stat.S_IMODE(status.st_mode) | stat.S_IRWXU)
-        if not self._is_unprivileged:
-            with contextlib.suppress(OSError):  # root in a container may not know the owner
-                os.chown(target, status.st_uid, status.st_gid)
-
-    def _new_folder(self) -> str:
-        self._count += 1
-        os.mkdir(folder := f"{self._trial.folder}/{self._count}")
-        return folder
+    def _unpin(self, path: str, is_emptied: bool) -> None:
+        """Put a copy in the place of one of our mounts, which could be neither renamed nor deleted."""
+        if os.path.isdir(path):
+            shutil.copytree(path, draft := draft_beside(path), symlinks=True)
+        else:
+            copy_file(path, draft := draft_beside(path), is_emptied=is_emptied)
+        with contextlib.suppress(OSError):  # an overlay lies on top of a read-only mount
+            while True:
+                call("umount2", path, _DETACH)
+        os.replace(draft, path)
+        self._pinned.remove(path)
 
 
-def foreign_folders(work: str) -> list[str]:
-    """Find the folders on the way to likely writes whose owner or group is not the user's own.
-
-    A user namespace has no name for those owners, so an overlay cannot copy such a folder, nor write anything below it.
-    """
-    ours = (os.geteuid(), os.getegid())
-    named = [work, *(os.path.realpath(value) for value in os.environ.values() if value.startswith("/"))]
-    found = {path for path in named if os.access(path, os.W_OK) and os.path.isdir(path)}
-    automounts = {point for point, holds_files in _mounts().items() if not holds_files}
-    for start in (work, "/"):
-        queue, deadline, most = deque([start]), time.monotonic() + _SEARCH_SECONDS, len(found) + _MOST_FOREIGN
-        while queue and time.monotonic() < deadline and len(found) < most:
-            with contextlib.suppress(OSError), os.scandir(queue.popleft()) as entries:
-                for entry in entries:
-                    if time.monotonic() > deadline or len(found) >= most:
-                        break
-                    if entry.path in _SYSTEM_FOLDERS | automounts or not entry.is_dir(follow_symlinks=False):
-                        continue
-                    status = entry.stat()
-                    is_foreign = (status.st_uid, status.st_gid) != ours
-                    if (is_foreign or start == "/") and os.access(entry, os.W_OK):
-                        found.add(entry.path)
-                    if is_foreign or start != "/":
-                        queue.append(entry.path)
-    return _with_parents(found)
-
-
-def _with_parents(paths: Iterable[str]) -> list[str]:
-    return sorted({str(folder) for path in paths for folder in (Path(path), *Path(path).parents)})
-
-
-def _mounts() -> dict[str, bool]:
-    """Return each mount point, with whether it holds files that can be written."""
-    mounts = {}
-    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
-        fields = line.split(b" ")
-        point = os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), fields[4]))
-        kind = os.fsdecode(fields[fields.index(b"-") + 1])
-        mounts[point] = fields[5].startswith(b"rw") and kind not in _NOT_FILES
-    return mounts
-
-
-def _mount(source: str, target: str, flags: int = 0, kind: str | None = None, options: str | None = None) -> None:
-    call("mount", source, target, kind, flags, options)
+def _move(source: str, target: str) -> None:
+    """Rename, or else copy: an unprivileged overlay cannot move old folders, and one disk may have several overlays."""
+    try:
+        os.rename(source, target)
+        return
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.EOVERFLOW):
+            raise
+    source, target = source.rstrip("/"), target.rstrip("/")
+    is_folder, draft = stat.S_ISDIR(os.lstat(source).st_mode), draft_beside(target)
+    try:
+        if is_folder:
+            shutil.copytree(source, draft, symlinks=True)
+        else:
+            shutil.copy2(source, draft, follow_symlinks=False)
+        os.rename(draft, target)
+    except OSError:
+        (remove_tree if is_folder else os.unlink)(draft)
+        raise
+    (remove_tree if is_folder else os.unlink)(source)

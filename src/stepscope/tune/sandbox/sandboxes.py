@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
@@ -21,11 +21,10 @@ import psutil
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.tune.sandbox.linux import Descendants, is_within, process_status, remove_tree
-from stepscope.tune.sandbox.overlay import foreign_folders
-from stepscope.tune.sandbox.supervisor import free_bytes
+from stepscope.tune.sandbox.supervisor import BACKENDS, FULL, free_bytes
 from stepscope.tune.sandbox.trial import Trial
+from stepscope.tune.sandbox.view import foreign_folders
 
-BACKENDS = ("overlay",)
 _START_SECONDS = 20
 _STOP_SECONDS = 0.1
 _RESERVE_BYTES = 1 << 30
@@ -55,7 +54,7 @@ class Sandboxes:
 
     shared: Path  # the one folder whose files are the same for the launcher and every trial
 
-    def __init__(self, work: Path, backends: Sequence[str] = BACKENDS, reserve: int | None = None) -> None:
+    def __init__(self, work: Path, backends: Iterable[str] = BACKENDS, reserve: int | None = None) -> None:
         """`reserve` is how many bytes trials must leave free: by default 1 GiB, or a twentieth of a small disk."""
         self._work = os.path.realpath(work)
         self._numbers = itertools.count()
@@ -93,7 +92,7 @@ class Sandboxes:
         files = {str(path): content for path, content in replaced.items()}
         trial = Trial(
             self.backend, folder, str(self.shared), self._work, [*map(str, command)], dict(environment), files,
-            self._foreign, self._reserve,
+            self._foreign, [*map(os.path.realpath, sys.path)], self._reserve,
         )  # fmt: skip
         sandbox = Sandbox(trial, output, self._lifeline)
         self._cleanup.callback(sandbox.end)
@@ -107,7 +106,6 @@ class Sandboxes:
         if free_bytes(place) < self._reserve:
             raise StepscopeError(f"{place} is nearly full")
         self._scratch = tempfile.mkdtemp(prefix="stepscope-", dir=place)
-        self._cleanup.callback(remove_tree, self._scratch)
         sweeper = subprocess.Popen(
             _python("sweep", self._scratch), stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, cwd="/", start_new_session=True
         )
@@ -115,6 +113,7 @@ class Sandboxes:
         self._lifeline = sweeper.stdin.fileno()
         self._cleanup.callback(sweeper.communicate)
         self._cleanup.callback(sweeper.kill)  # a fork of the launcher might hold its input open
+        self._cleanup.callback(remove_tree, self._scratch)
         self.shared = Path(self._scratch, "shared")
         self.shared.mkdir()
 
@@ -149,7 +148,7 @@ class Sandbox:
     """One trial, with every process that it starts."""
 
     def __init__(self, trial: Trial, output: Path, lifeline: int) -> None:
-        self._trial = trial
+        self._trial, self._output = trial, output
         output.write_bytes(b"")
         with open(output, "ab") as log:
             self._supervisor = subprocess.Popen(
@@ -175,7 +174,12 @@ class Sandbox:
     def poll(self) -> int | None:
         """Return the command's status, negative for a signal, once it has ended."""
         if self._status is None and (line := self._read_line(0)) is not None:
-            self._status = int(line or -signal.SIGKILL)
+            self._status = -signal.SIGKILL if line.strip() in ("", FULL) else int(line)
+            if line.strip() == FULL:
+                self.end()  # which makes room for the message
+                place = Path(self._trial.folder).parents[1]
+                with contextlib.suppress(OSError), open(self._output, "a") as log:
+                    log.write(f"\nThe trial was ended because {place} is nearly full. Set TMPDIR to a larger disk.\n")
         return self._status
 
     def processes(self) -> list[psutil.Process]:
@@ -210,10 +214,11 @@ class Sandbox:
 
     def end(self) -> None:
         """Kill the trial's processes, wait for them, and delete what they wrote."""
+        if self.poll() is None:
+            self._status = -signal.SIGKILL
         if self._has_ended:
             return
         self.cpu_seconds()
-        self._status = -signal.SIGKILL if self.poll() is None else self._status
         self._signal(signal.SIGKILL)  # in case the supervisor has been killed
         self._supervisor.terminate()
         self._supervisor.communicate()
@@ -222,7 +227,7 @@ class Sandbox:
 
     def original(self, path: str) -> str:
         """Return a path, or any text, with the user's own paths in place of those that the trial saw."""
-        return path.replace(f"{self._trial.root}/", "/")
+        return path.replace(f"{self._trial.root}/", "/") if self._trial.backend == "landlock" else path
 
     def _look(self) -> dict[int, psutil.Process]:
         if self._supervisor.poll() is None:
@@ -257,4 +262,4 @@ def _has_stopped(pid: int) -> bool:
 def _python(function: str, argument: str) -> list[str]:
     """Return the command for a function of `supervisor`, in a Python that the user's settings cannot reach."""
     code = f"import sys; sys.path.append(sys.argv[1]); import {__package__}.supervisor as s; s.{function}()"
-    return [sys.executable, "-I", "-S", "-c", code, str(Path(__file__).parents[3]), argument]
+    return [sys.executable, "-I", "-S", "-B", "-c", code, str(Path(__file__).parents[3]), argument]

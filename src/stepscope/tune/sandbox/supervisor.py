@@ -1,7 +1,7 @@
 """The process that starts one trial, reaps its orphans, and ends them all when the launcher says so or dies.
 
 It reads a `Trial` from its input. It writes one line when the trial has started (empty, or why it could not), and
-another with the command's status. Its standard error is the trial's output.
+another with the command's status, or `FULL`. Its standard error is the trial's output.
 """
 
 from __future__ import annotations
@@ -15,65 +15,55 @@ import signal
 import socket
 import stat
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import NoReturn
 
-from stepscope.tune.sandbox import overlay
+from stepscope.tune.sandbox import calls
+from stepscope.tune.sandbox.landlock import Landlock
 from stepscope.tune.sandbox.linux import Descendants, call, remove_tree
+from stepscope.tune.sandbox.overlay import Overlay
 from stepscope.tune.sandbox.trial import Trial
 
+BACKENDS: dict[str, type[Overlay | Landlock]] = {"overlay": Overlay, "landlock": Landlock}  # the best comes first
+FULL = "full"
 _SET_DEATH_SIGNAL, _SET_SUBREAPER = 1, 36
 _ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_CHECK_SECONDS = 0.1
+_CHECK_SECONDS = 0.05
 _TMPFS = 0x01021994
 
 
 def supervise() -> None:
+    launcher = os.getppid()
     trial = Trial(*marshal.load(sys.stdin.buffer))
     os.set_inheritable(int(sys.argv[-1]), False)  # the sweeper's input, which the trial must not hold open
-    call("prctl", _SET_SUBREAPER, 1, 0, 0, 0)
-    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, *_ENDINGS):
-        signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    ours, theirs = socket.socketpair()
-    try:
-        if not (child := os.fork()):
-            _become(trial, theirs)
-        theirs.close()
-        _watch(trial, child, ours, signals)
-    finally:
-        _kill_all()
-        remove_tree(trial.folder)
+    call("prctl", _SET_SUBREAPER, 1, 0, 0, 0)
+    with contextlib.ExitStack() as cleanup:
+        try:
+            # The supervisor is confined too, so that nothing it does for the trial can reach the real files.
+            backend = BACKENDS[trial.backend](trial)
+            cleanup.callback(backend.close)
+            cleanup.callback(_kill_all)
+            for path, content in backend.trial.replaced.items():
+                _replace(Path(path), content)
+            signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+            for number in (signal.SIGCHLD, *_ENDINGS):
+                signal.signal(number, lambda *_: None)
+            child = _start(backend)
+        except OSError as error:
+            _report(str(error).replace("\n", " "))
+            return
+        _report("")
+        _watch(trial, child, launcher, signals)
 
 
 def sweep() -> None:
     """Delete the scratch folder once the launcher and all supervisors, who hold our input open, have ended."""
     sys.stdin.buffer.read()
     remove_tree(sys.argv[-1])
-
-
-def _become(trial: Trial, supervisor: socket.socket) -> NoReturn:
-    try:
-        os.setsid()  # a program that signals its own group must not hit the supervisor
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(2, 1)
-        overlay.enter(trial)
-        for path, content in trial.replaced.items():
-            _replace(Path(path), content)
-        call("prctl", _SET_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
-            signal.signal(number, signal.SIG_DFL)
-        try:
-            os.execvpe(trial.command[0], trial.command, trial.environment)
-        except OSError as error:
-            raise OSError(f"{trial.command[0]}: {error.strerror}") from None
-    except BaseException as error:
-        supervisor.sendall(os.fsencode(str(error).replace("\n", " ") or repr(error)))
-    finally:
-        os._exit(127)
 
 
 def _replace(path: Path, content: bytes | None) -> None:
@@ -89,32 +79,52 @@ def _replace(path: Path, content: bytes | None) -> None:
     path.chmod(mode)
 
 
-def _watch(trial: Trial, child: int, start: socket.socket, signals: int) -> None:
-    launcher, is_full = os.getppid(), False
-    awaited = [0, signals, start.fileno()]
+def _start(backend: Overlay | Landlock) -> int:
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    if not (child := os.fork()):
+        _become(backend, theirs)
+    theirs.close()
+    while True:
+        failure, listeners, *_ = socket.recv_fds(ours, 4096, 1)
+        if listeners:
+            threading.Thread(target=calls.serve, args=(listeners[0], backend.handle), daemon=True).start()
+        elif failure:
+            raise OSError(os.fsdecode(failure))
+        else:  # the command has been executed, which closed the other end
+            return child
+
+
+def _become(backend: Overlay | Landlock, supervisor: socket.socket) -> NoReturn:
+    command, subject = backend.trial.command, "seccomp"
+    try:
+        os.setsid()  # a program that signals its own group must not hit the supervisor
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        call("prctl", _SET_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
+            signal.signal(number, signal.SIG_DFL)
+        if (listener := backend.intercept()) is not None:
+            socket.send_fds(supervisor, [b"."], [listener])
+        subject = command[0]
+        os.execvpe(command[0], command, backend.trial.environment)
+    except Exception as error:
+        supervisor.send(os.fsencode(f"{subject}: {getattr(error, 'strerror', error)}"))
+    finally:
+        os._exit(127)
+
+
+def _watch(trial: Trial, child: int, launcher: int, signals: int) -> None:
     while os.getppid() == launcher:
-        ready = select.select(awaited, [], [], _CHECK_SECONDS)[0]
-        if 0 in ready or (signals in ready and set(os.read(signals, 4096)) & set(_ENDINGS)):
+        ready = select.select([0, signals], [], [], _CHECK_SECONDS)[0]
+        if 0 in ready or (ready and set(os.read(signals, 4096)) & set(_ENDINGS)):
             return
-        if start.fileno() in ready:
-            _report(start.recv(4096))
-            awaited.remove(start.fileno())
-        if start.fileno() in awaited:
-            continue
+        if free_bytes(trial.shared) < trial.reserve:
+            _report(FULL)
+            return
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == child:
-                    _report(b"%d" % os.waitstatus_to_exitcode(ended[1]))
-        if not is_full and (is_full := free_bytes(trial.folder) < trial.reserve):
-            _kill_all()
-            remove_tree(trial.folder)
-            place = os.path.dirname(os.path.dirname(trial.folder))
-            print(
-                f"\nstepscope ended this trial because {place} is nearly full. Set TMPDIR to a larger disk.",
-                file=sys.stderr,
-                flush=True,
-            )
-            _report(b"%d" % -signal.SIGKILL)
+                    _report(str(os.waitstatus_to_exitcode(ended[1])))
 
 
 def free_bytes(folder: str) -> int:
@@ -128,9 +138,9 @@ def free_bytes(folder: str) -> int:
     return free
 
 
-def _report(line: bytes) -> None:
+def _report(line: str) -> None:
     with contextlib.suppress(BrokenPipeError):
-        os.write(1, line + b"\n")
+        os.write(1, os.fsencode(f"{line}\n"))
 
 
 def _kill_all() -> None:

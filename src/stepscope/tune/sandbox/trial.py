@@ -14,6 +14,7 @@ class Trial(NamedTuple):
     environment: dict[str, str]
     replaced: dict[str, bytes | None]
     foreign_folders: list[str]  # those that an overlay in a user namespace could not copy by itself
+    import_paths: list[str]  # the launcher's own, which show where packages are installed as editable
     reserve: int  # the bytes that must stay free where the scratch folder is
 
     @property
