@@ -14,7 +14,8 @@ from stepscope.contract.warnings import BUSY_MACHINE, HOST_BOUND_BY_PROFILING, W
 from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.budget.pieces import Operation, Piece, SampledPiece
 from stepscope.diagnose.budget.step_budget import StepBudget, load_budget
-from stepscope.diagnose.candidates import Candidate, Rule, heaviest
+from stepscope.diagnose.candidates import Candidate, Rule, framework_of, heaviest
+from stepscope.diagnose.frameworks import fix_under
 from stepscope.diagnose.replay.recorded_steps import WHOLE_STEP
 from stepscope.diagnose.rules import RULES
 from stepscope.diagnose.savings import Saving, SavingEstimator
@@ -171,7 +172,7 @@ def _finding(budget: StepBudget, proposal: Proposal) -> Finding:
     return {
         "kind": proposal.rule.kind,
         "title": candidate.title,
-        "fix": candidate.remedy.sentence,
+        "fix": fix_under(framework_of(budget.all_sampled), candidate.remedy),
         "evidence": [*candidate.evidence, *_remarks(budget, place, lines)],
         **_located(budget, place),
         "saving_ns": int(saving.saving_ns),

@@ -18,9 +18,15 @@ class Switch(Enum):
     """The remedies that take no argument."""
 
     PINNED_MEMORY = "Pass pin_memory=True to the DataLoader, and non_blocking=True to .to()."
-    INFERENCE_MODE = "Run it under torch.inference_mode() or torch.no_grad(). That also frees its activations at once."
+    INFERENCE_MODE = (
+        "Run it under torch.no_grad(), or torch.inference_mode() if training uses none of its results. That also frees "
+        "its activations at once."
+    )
     ANOMALY_MODE_OFF = "Remove torch.autograd.set_detect_anomaly(True), or detect_anomaly()."
-    CHANNELS_LAST = "Try channels_last, or a smaller, undilated kernel. On a CPU, try torch.set_flush_denormal(True)."
+    CHANNELS_LAST = (
+        "Try model.to(memory_format=torch.channels_last), or a smaller, undilated kernel. On a CPU, try "
+        "torch.set_flush_denormal(True) before any other use of torch."
+    )
     USE_CACHE = (
         "Pass the model only the new token and its cache of keys and values, or call generate() with use_cache=True."
     )
@@ -61,7 +67,11 @@ class WorkerCount:
     @property
     def sentence(self) -> str:
         if self.wanted == 0:
-            return f"Set {self.setting}=0, or return fewer and smaller tensors from the dataset."
+            prefix = self.setting.removesuffix("num_workers")
+            return (
+                f"Set {self.setting}=0, without {prefix}persistent_workers or {prefix}prefetch_factor, or return fewer "
+                "and smaller tensors from the dataset."
+            )
         if self.current == 0:
             return f"Do this work once and cache it, do it for a whole batch at a time, or set {self.setting}."
         return (
@@ -71,29 +81,35 @@ class WorkerCount:
 
 @dataclass(frozen=True)
 class OptimizerOption:
-    """Set an option to True where the optimizer of this class is made."""
+    """Set an option to True where the optimizer of this class in torch.optim is made."""
 
     optimizer: str
     name: Literal["fused", "foreach"]
 
     @property
     def sentence(self) -> str:
-        otherwise = ", or write it with torch._foreach operators" if self.name == "foreach" else ""
-        return f"Pass {self.name}=True where it is made{otherwise}."
+        instead = ", in place of any foreach=True" if self.name == "fused" else ""  # The two together are refused.
+        return f"Pass {self.name}=True to torch.optim.{self.optimizer}{instead}."
 
 
 @dataclass(frozen=True)
 class SparseGradients:
     table: tuple[int, ...]  # The shape of the embedding's weight.
 
-    sentence = "Pass sparse=True to the embedding, and train it with SparseAdam or SGD."
+    sentence = (
+        "Pass sparse=True to the embedding, and give its weight an optimizer of its own: SparseAdam, or SGD without "
+        "weight_decay or fused. Leave it out of clip_grad_norm_."
+    )
 
 
 @dataclass(frozen=True)
 class FreezeWeights:
     within: str | None  # The module that holds all the weights that are in no optimizer.
 
-    sentence = "Call requires_grad_(False) on the weights that are not trained, or run that part under torch.no_grad()."
+    sentence = (
+        "Call requires_grad_(False) on the weights that are not trained, or run that part under torch.no_grad() if no "
+        "trained layer comes before it."
+    )
 
 
 @dataclass(frozen=True)
@@ -104,9 +120,11 @@ class Autocast:
 
     @property
     def sentence(self) -> str:
-        otherwise = ', or torch.set_float32_matmul_precision("high")' if self.has_tf32 else ""
+        otherwise = ', or call torch.set_float32_matmul_precision("high")' if self.has_tf32 else ""
+        scaling = " Training in float16 needs a torch.amp.GradScaler." if self.dtype == "float16" else ""
         return (
-            f'Use torch.autocast("{self.device_type}", torch.{self.dtype}){otherwise}. Check that the results hold up.'
+            f'Run forward under torch.autocast("{self.device_type}", torch.{self.dtype}){otherwise}.{scaling} '
+            "Check that the results hold up."
         )
 
 
@@ -118,6 +136,8 @@ class Float32:
     def sentence(self) -> str:
         if self.instead_of == "float64":
             return "Convert the data and the model with .float(). NumPy makes float64 arrays unless told otherwise."
+        if self.instead_of == "complex128":  # float() would drop the imaginary parts.
+            return "Convert complex tensors with .cfloat(), and the others with .float()."
         return "Compute in float32 here."
 
 
@@ -131,7 +151,10 @@ class Compile:
     @property
     def sentence(self) -> str:
         if self.dynamic:
-            return "Pad inputs to a few fixed shapes or pass dynamic=True, and pass changing numbers as tensors."
+            return (
+                "Pad inputs to a few fixed shapes or give torch.compile dynamic=True, and pass changing numbers as "
+                "tensors."
+            )
         if self.mode == "reduce-overhead":
             return f'Use torch.compile(mode="{self.mode}") or CUDA graphs, or a larger batch.'
         return "Fuse them with torch.compile, or call a fused operator such as F.rms_norm."
@@ -143,7 +166,10 @@ class ThreadCount:
 
     @property
     def sentence(self) -> str:
-        return f"Call torch.set_num_threads({self.threads}), or set OMP_NUM_THREADS={self.threads}."
+        return (
+            f"Call torch.set_num_threads({self.threads}), or set OMP_NUM_THREADS={self.threads} if the program sets no "
+            "number itself."
+        )
 
 
 @dataclass(frozen=True)
@@ -160,6 +186,6 @@ class NoSync:
     batches: int  # The number whose gradients are accumulated in a step.
 
     sentence = (
-        "While accumulating, run all but the last batch under DDP's no_sync() or FSDP's "
-        "set_requires_gradient_sync(False)."
+        "While accumulating, run forward and backward of all but the last batch under model.no_sync(). With "
+        "fully_shard, call model.set_requires_gradient_sync(is_last_batch) before each."
     )

@@ -1,5 +1,6 @@
 """Ranks stand idle while data moves between them."""
 
+import re
 from collections.abc import Iterator
 
 from stepscope.analyses.common.stacks import NO_LINE, Line
@@ -17,16 +18,7 @@ _WORTH_MENTIONING = 0.01  # of the exposed time
 _FEW_CALLS = 2
 _SMALL_BYTES = 65_536
 
-_FOR_GRADIENTS = (
-    "Send less: reduce gradients in 16 bits (DDP's bf16_compress_hook, or FSDP's reduce_dtype), or raise the batch "
-    "size per rank."
-)
-_IN_THE_MODEL = {
-    "all_reduce": _FOR_GRADIENTS,
-    "reduce_scatter": _FOR_GRADIENTS,
-    "all_gather": "Gather less, or earlier: use a 16-bit param_dtype, reshard_after_forward=False, or prefetching.",
-    "broadcast": "If these are DDP's buffers, pass broadcast_buffers=False. Otherwise broadcast less often.",
-}
+_FIRST_WITH_FORWARD_SYNC_BUFFERS = (2, 13)
 _IN_GENERAL = "Send less or less often, or start it with async_op=True and compute while it runs."
 
 
@@ -57,7 +49,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
         title, remedy = f"Gradients are reduced {rounds} times in each step", NoSync(rounds)
         share, spread = 1 - 1 / rounds, assumptions.REDUCING_ONCE
     else:
-        title, remedy = "Communication is not hidden behind computation", Advice(_advice(worst))
+        title, remedy = "Communication is not hidden behind computation", Advice(_advice(budget, worst))
         share, spread = assumptions.SENDING_LESS
     if pace["wait_ns"] is None or ranks["missing_ranks"]:
         evidence.append("Without every rank's capture, some of that may be waiting for a late one.")
@@ -73,13 +65,38 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     )
 
 
-def _advice(collective: CollectiveRow) -> str:
+def _advice(budget: StepBudget, collective: CollectiveRow) -> str:
     name, phase = collective["name"], collective["phase"]
     if name != "broadcast" and 0 < (collective["bytes"] or 0) < _SMALL_BYTES and collective["calls"] > _FEW_CALLS:
         return "These are small, so their number is the cost. Join them into one tensor, or run them every few steps."
     if phase == "forward" and name == "all_reduce":
         return f"Keep tensor parallelism within one host, or lower its degree. {_IN_GENERAL}"
-    return _IN_THE_MODEL.get(name, _IN_GENERAL) if phase in ("forward", "backward") else _IN_GENERAL
+    match name if phase in ("forward", "backward") else None:
+        case "all_reduce" | "reduce_scatter":
+            hook = (
+                "bf16_compress_hook" if budget.on_gpu else "fp16_compress_hook"
+            )  # DDP refuses the first without NCCL.
+            return (
+                f"Send less: reduce gradients in 16 bits (DDP's {hook}, or FSDP's reduce_dtype), or raise the batch "
+                "size per rank."
+            )
+        case "all_gather":
+            return (
+                "Gather less, or earlier: with fully_shard, use a 16-bit param_dtype, reshard_after_forward=False, or "
+                "prefetching."
+            )
+        case "broadcast":
+            option = unsynced_buffers(budget.process["torch_version"])
+            return f"If these are DDP's buffers, pass {option}. Otherwise broadcast less often."
+    return _IN_GENERAL
+
+
+def unsynced_buffers(torch_version: str | None) -> str:
+    """Name the option that keeps DDP from broadcasting its buffers in every forward."""
+    if not (found := re.match(r"(\d+)\.(\d+)", torch_version or "")):
+        return "forward_sync_buffers=False (before torch 2.13, broadcast_buffers=False)"
+    is_renamed = (int(found[1]), int(found[2])) >= _FIRST_WITH_FORWARD_SYNC_BUFFERS
+    return "forward_sync_buffers=False" if is_renamed else "broadcast_buffers=False"
 
 
 def _most_sampled_line(budget: StepBudget, phase: str | None) -> Line:

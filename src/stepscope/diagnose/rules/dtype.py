@@ -57,9 +57,10 @@ def _float64(budget: StepBudget, operations: list[Operation], peaks: Mapping[str
     ]
     if first := next((each.place for each in doubles if each.place != NO_LINE), None):
         evidence.append(f"The first{' in a step' if budget.scope.kind else ''} is at {at(first)}.")
+    has_complex = any(each.dtype == "complex128" for each in doubles)
     yield Candidate(
         title="The step computes in float64",
-        remedy=Float32(instead_of="float64"),
+        remedy=Float32(instead_of="complex128" if has_complex else "float64"),
         evidence=evidence,
         cuts=cut(doubles, saved),
         spread=assumptions.FLOAT64_TO_FLOAT32,

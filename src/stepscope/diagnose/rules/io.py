@@ -14,8 +14,8 @@ from stepscope.diagnose.wording import main_callee, sampled_cost
 
 _CHECKPOINTS = re.compile(r"torch/serialization|distributed/checkpoint|safetensors")
 _SAVE_LESS = {
-    "Trainer": "Raise save_steps in TrainingArguments, or set save_only_model=True.",
-    "Lightning": "Give ModelCheckpoint a larger every_n_train_steps, or use the plugin AsyncCheckpointIO.",
+    "Trainer": "Raise save_steps in TrainingArguments, or set save_only_model=True if you will not resume.",
+    "Lightning": "Raise ModelCheckpoint's every_n_train_steps or every_n_epochs, or use the plugin AsyncCheckpointIO.",
     None: "Save less often or less, or write in the background, as torch.distributed.checkpoint.async_save does.",
 }
 

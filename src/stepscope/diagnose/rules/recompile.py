@@ -109,7 +109,7 @@ def _graph_breaks(budget: StepBudget) -> Iterator[Candidate]:
     yield Candidate(
         title="Graph breaks split the compiled code",
         remedy=Advice(
-            "Move this out of the compiled function, or write it with tensors; fullgraph=True shows each break."
+            "Move this out of the compiled function, or write it with tensors; TORCH_LOGS=graph_breaks lists them all."
         ),
         evidence=[
             f"{a_step(budget)} enters {counted(regions, 'compiled region')}.",

@@ -28,6 +28,9 @@ _SHORTEST_NS = 100_000
 _SHORTEST_ON_A_GPU_NS = 20_000
 _PLAIN = re.compile(r"add|sub|mul|sum|mean|copy|clone|contiguous|reshape|flatten|to|cat|stack")
 _SHAPES_NAMED = 3
+_DIMENSIONS_OF_IMAGES = 4
+# Threads that have already started keep their own mode.
+_FLUSH_DENORMALS = "On a CPU, try torch.set_flush_denormal(True) before any other use of torch."
 
 _FAR_MORE = 8  # A wasteful tensor has this many times the elements of what it was made from, or of what is kept.
 _SMALL_TENSOR = 1024  # elements
@@ -143,11 +146,13 @@ def _is_far(operation: Operation, on_gpu: bool) -> bool:
 
 def _remedy_for(operation: Operation) -> Remedy:
     if operation.family == "convolution":
-        return Switch.CHANNELS_LAST
+        shapes = (operation.forward or operation).shapes
+        if not shapes or len(shapes[0]) == _DIMENSIONS_OF_IMAGES:  # channels_last refuses any other tensor.
+            return Switch.CHANNELS_LAST
+        layout = "torch.channels_last_3d, or " if len(shapes[0]) > _DIMENSIONS_OF_IMAGES else ""
+        return Advice(f"Try {layout}a smaller, undilated kernel. {_FLUSH_DENORMALS}")
     if operation.is_matrix_work:
-        return Advice(
-            "Join small products into one, and keep inputs contiguous. On a CPU, try torch.set_flush_denormal(True)."
-        )
+        return Advice(f"Join small products into one, and keep inputs contiguous. {_FLUSH_DENORMALS}")
     if any(strides and strides[-1] > 1 for strides in operation.strides):
         return Advice(
             "It reads memory out of order. Keep the tensor in the layout that is used, so that it need not be permuted."

@@ -128,7 +128,7 @@ def _batchable_loop(budget: StepBudget, loop: list[Operation], affected: list[Op
     if len(affected) > len(loop):  # The gradients of slices, each as large as the whole, go with the loop.
         batched_ns *= 1 + assumptions.BACKWARD_PER_FORWARD
     share = assumptions.FEWER_LAUNCHES.share if budget.on_gpu else min(1 - batched_ns / spent_ns, most)
-    advice = "Do it in one call for the whole batch, with indexing, masks, bmm or torch._foreach, or compile the loop."
+    advice = "Do it in one call for the whole batch, by indexing, masks, bmm or torch._foreach_*, or compile the loop."
     if any(_RECURRENT.search(each.short_name) for each in loop):
         advice = "Give the whole sequence to nn.LSTM, nn.GRU or nn.RNN in one call."
         share = min(share, assumptions.SAVED_OF_A_RECURRENT_LOOP)
