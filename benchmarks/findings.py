@@ -165,8 +165,8 @@ def read_round(folder: Path) -> Round:
 
 def per_step(finding: Finding, steps: int) -> Finding:
     """The truth is a difference of mean steps, so a one-off cost is spread over them."""
-    keys = ("saving_ns", "saving_low_ns", "saving_high_ns")
-    return finding | {key: finding[key] + finding["one_off_ns"] / steps for key in keys}
+    ends = ("ns", "low_ns", "high_ns")
+    return finding | {f"saving_{end}": finding[f"saving_{end}"] + finding[f"one_off_{end}"] / steps for end in ends}
 
 
 def score(program: Program, folder: Path, rounds: int, rescore: bool) -> Score:

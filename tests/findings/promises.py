@@ -17,12 +17,16 @@ def check_promises(profile, step_ns=None, **options):
         return []
     for each in summary.findings:
         assert 0 <= each["saving_low_ns"] <= each["saving_ns"] <= each["saving_high_ns"]
+        assert 0 <= each["one_off_low_ns"] <= each["one_off_ns"] <= each["one_off_high_ns"]
+        assert each["saving_low_ns"] + each["one_off_low_ns"] < each["saving_high_ns"] + each["one_off_high_ns"]
+        assert each["basis"] == "estimated"
         assert 0 < each["share"] <= 1 and each["saving_ns"] + each["one_off_ns"] > 0
         assert not EXPONENT_OR_ZERO.search(" ".join(each["evidence"]))
     step_ns = step_ns or summary.findings_basis["step_ns"]
     assert sum(each["saving_high_ns"] for each in summary.findings) <= step_ns * ROUNDING
     for place in places(summary.findings):
         result = profile.whatif(remove=f"line={place}")
+        assert result.basis == "estimated"
         assert 0 <= result.predicted_ns <= result.replay_ns * ROUNDING, place
     return summary.findings
 

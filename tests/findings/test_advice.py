@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from made_steps import profile_of
+from programs import record
 from reading import made_traces as made
 from stepscope.diagnose.assumptions import SAVED_BY_FUSING
 from stepscope.diagnose.frameworks import fix_under
@@ -112,3 +113,24 @@ def test_lightning_clips_a_fused_optimizers_gradients_only_as_advised(tmp_path):
     assert distance_moved() == pytest.approx(0.5, rel=0.001)
     with pytest.raises(RuntimeError, match="does not allow for gradient clipping"):
         distance_moved(gradient_clip_val=0.5)
+
+
+@pytest.mark.slow
+def test_a_class_that_only_shares_torchs_name_is_not_given_its_options(tmp_path):
+    run = record(
+        tmp_path,
+        """
+        class Adafactor(torch.optim.Optimizer):
+            def step(self):
+                for weight in self.param_groups[0]["params"]:
+                    weight.data.mul_(1).add_(0).mul_(1)
+
+        weights = [nn.Parameter(torch.ones(2)) for _ in range(500)]
+        optimizer = Adafactor(weights, {"lr": 1})
+        for step in range(60):
+            weights[0].sum().backward()
+            optimizer.step()
+        """,
+    )
+    (finding,) = [each for each in run.profile.summary().findings if each["kind"] == "optimizer"]
+    assert "=True" not in finding["fix"] and "torch._foreach_*" in finding["fix"]

@@ -282,7 +282,8 @@ def test_recompilation_is_found_though_it_passes_for_warm_up(tmp_path):
     assert "compiled 5 times" in finding["evidence"][0] and "size mismatch" in finding["evidence"][-1]
     ((repeated,),) = run.sql("SELECT sum(duration_ns) FROM compilations WHERE earlier > 0")
     assert (finding["saving_high_ns"], finding["one_off_ns"]) == (0, pytest.approx(repeated, rel=0.2))
-    assert re.search(r"Save about [\d.]+ m?s once \(\d+% of all steps' time\): recompile", run.process.stderr)
+    expected = r"Save about [\d.]+ m?s once \(estimated, .+? to .+?, \d+% of all steps' time\): recompile"
+    assert re.search(expected, " ".join(run.process.stderr.split()))
     check_promises(run.profile)
 
 

@@ -164,7 +164,7 @@ def test_the_command(tmp_path):
 def test_the_text_gives_the_replays_error(tmp_path):
     trace = made.write(tmp_path / "trace.json", trace_of(device_bound))
     text = command("whatif", trace, "--remove", "phase=input").out
-    assert "Predicted: 4.01 ms, 1.00 ms less (20%)" in text and "an error of +0.0%" in text
+    assert "Predicted: 4.01 ms, 1.00 ms less (20%), estimated with" in text and "an error of +0.0%" in text
     assert widest(text) <= 80
 
 

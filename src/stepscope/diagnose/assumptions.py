@@ -86,7 +86,7 @@ NORMAL_COMPILATIONS = 3  # A second compilation makes sizes dynamic, and a third
 
 
 class Spread(NamedTuple):
-    """The least and the most that a real fix saves, as multiples of the estimate."""
+    """The least and the most that a fix of one kind saves, as multiples of the estimate, apart from `COMMON_ERROR`."""
 
     low: float
     high: float
@@ -103,7 +103,10 @@ class Gain(NamedTuple):
         return 1 - self.share
 
 
-RUN_TO_RUN_DRIFT = 0.1  # This widens every range.
+# The error that all estimates share, whatever the fix: the machine's speed drifts, and one part of a step changes the
+# speed of the others through caches and the allocator. It is the only fitted figure in a range. Origin: the least that
+# puts 80% of the `open` programs' true savings within their ranges was 0.38.
+COMMON_ERROR = 0.4
 
 # straggler
 STRAGGLER_TIMED_IN_STEPS = Spread(0.8, 1.1)
@@ -142,7 +145,7 @@ LESS_PYTHON = Gain(0.92, Spread(0.6, 1.1))
 LESS_TRACED_PYTHON = Gain(0.6, Spread(0.3, 1.6))  # torch's tracing of stacks slows Python by an unknown amount.
 
 # threads
-FEWER_THREADS = Spread(0.65, 1.15)
+FEWER_THREADS = Spread(0, 1.15)  # While the stepping thread is off the CPU, the others may be doing its work.
 LEFT_ON_THE_CPU = 0.75  # Waking and spinning threads also costs the stepping thread some of its time on the CPU.
 LEAST_ON_THE_CPU = 0.05
 

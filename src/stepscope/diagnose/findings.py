@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, NamedTuple, TypedDict
+from typing import Annotated, Literal, NamedTuple, TypedDict
 
 from stepscope.analyses.common.scope import ORDINARY, Scope, main_scope
 from stepscope.analyses.common.stacks import FUNCTION_OF_LINE, NO_LINE, SAMPLES_WITH_LINES, Line
@@ -49,6 +49,9 @@ class Finding(Located):
     saving_low_ns: Annotated[int, "The low end of that estimate's range"]
     saving_high_ns: Annotated[int, "The high end of that estimate's range"]
     one_off_ns: Annotated[int, "What the fix saves once in the run, or 0"]
+    one_off_low_ns: Annotated[int, "The low end of that saving's range"]
+    one_off_high_ns: Annotated[int, "The high end of that saving's range"]
+    basis: Annotated[Literal["estimated"], "How the savings were found: the fix was not tried"]
     share: Annotated[float, "Both savings as a share of all steps' time"]
     lines: Annotated[list[FindingLine], "Up to five lines that share the saving"]
 
@@ -179,6 +182,9 @@ def _finding(budget: StepBudget, proposal: Proposal) -> Finding:
         "saving_low_ns": int(saving.low_ns),
         "saving_high_ns": int(saving.high_ns),
         "one_off_ns": int(saving.one_off_ns),
+        "one_off_low_ns": int(saving.one_off_low_ns),
+        "one_off_high_ns": int(saving.one_off_high_ns),
+        "basis": "estimated",
         "share": min(share, 1),
         "lines": [{**_located(budget, line), "time_ns": ns} for line, ns in lines[:_MOST_LINES]],
     }

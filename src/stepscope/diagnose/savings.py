@@ -1,7 +1,8 @@
 """Estimates what a candidate's fix would save.
 
 On a CPU the pieces run one after another, so the saving is their sum. On a GPU the steps are replayed without them.
-Either way a saving is no more than its cause, and all savings together leave the device its own work.
+Either way an estimate is no more than its cause, and all savings together leave the device its own work. A range is
+meant to hold the true saving 80% of the time.
 """
 
 import math
@@ -15,24 +16,27 @@ import numpy as np
 
 from stepscope.analyses.common.scope import ORDINARY
 from stepscope.diagnose import assumptions
+from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.budget.pieces import Operation, SampledPiece, total
 from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.candidates import Candidate
+from stepscope.diagnose.candidates import Candidate, is_most_of
 from stepscope.diagnose.replay.graph import GraphChange, StepGraph
 from stepscope.diagnose.replay.simulation import replay
 from stepscope.store.arrays import pick
 from stepscope.store.intervals import containing
 
-_Z_OF_NINETY_PERCENT = 1.64
+_Z_OF_EIGHTY_PERCENT = 1.28
 
 
 class Saving(NamedTuple):
-    """An estimate per step with its range, and what the fix saves once in the run besides."""
+    """An estimate per step and what the fix saves once in the run besides, each with its range."""
 
     saving_ns: float
     low_ns: float
     high_ns: float
     one_off_ns: float
+    one_off_low_ns: float
+    one_off_high_ns: float
 
 
 class _Effect(NamedTuple):
@@ -62,7 +66,7 @@ class SavingEstimator:
         wanted = sum(high - savings[candidate] for candidate, (_, high) in ranges.items())
         fitting = min(max(spare, 0) / wanted, 1) if wanted else 0
         return {
-            each: Saving(savings[each], low, savings[each] + fitting * (high - savings[each]), _one_off_ns(each))
+            each: Saving(savings[each], low, savings[each] + fitting * (high - savings[each]), *self._one_off(each))
             for each, (low, high) in ranges.items()
         }
 
@@ -80,11 +84,25 @@ class SavingEstimator:
         return saving_ns + _one_off_ns(candidate) / self._budget.times.steps
 
     def _range(self, candidate: Candidate, saving: float) -> tuple[float, float]:
-        samples, (low, high) = candidate.samples, candidate.spread
-        error = math.hypot(assumptions.RUN_TO_RUN_DRIFT, _Z_OF_NINETY_PERCENT / math.sqrt(samples) if samples else 0)
-        most = min(self._cause_ns(candidate), self._room([candidate], at_best=True))
-        top = min(saving * (1 + math.hypot(high - 1, error)), most)
-        return saving * max(1 - math.hypot(1 - low, error), 0), max(top, saving)
+        low, high = _multiples(candidate)
+        top = min(saving * high, self._room([candidate], at_best=True))
+        if not self._may_exceed_its_cause(candidate):
+            top = min(top, self._cause_ns(candidate))
+        return saving * low, max(top, saving)
+
+    def _may_exceed_its_cause(self, candidate: Candidate) -> bool:
+        """On a CPU a cause competes with the model for cores and caches, so its removal can gain more than its length.
+
+        That was measured for runs. A sleep competes for nothing.
+        """
+        sleeps = (each for each in candidate.cuts if isinstance(each, SampledPiece) and each.activity is Activity.SLEEP)
+        is_on_a_cpu = self._budget.process["watched"] and not self._budget.on_gpu
+        return is_on_a_cpu and not is_most_of(total(sleeps), total(candidate.cuts))
+
+    def _one_off(self, candidate: Candidate) -> tuple[float, float, float]:
+        """Return what a fix saves once, with its range, whose top is at most all steps' time."""
+        ns, (low, high), times = _one_off_ns(candidate), _multiples(candidate), self._budget.times
+        return ns, ns * low, max(min(ns * high, times.step_ns * times.steps + candidate.warmup_ns), ns)
 
     def _sum(self, candidates: Sequence[Candidate]) -> float:
         by_phase: dict[str, float] = defaultdict(float)
@@ -159,6 +177,13 @@ class SavingEstimator:
         if candidate not in self._effects:
             self._effects[candidate] = _effect_of(self._budget, candidate)
         return self._effects[candidate]
+
+
+def _multiples(candidate: Candidate) -> assumptions.Spread:
+    """Return a range's ends as multiples of its estimate. The three errors are independent, so their squares add up."""
+    samples, (low, high) = candidate.samples, candidate.spread
+    errors = assumptions.COMMON_ERROR, _Z_OF_EIGHTY_PERCENT / math.sqrt(samples) if samples else 0
+    return assumptions.Spread(max(1 - math.hypot(1 - low, *errors), 0), 1 + math.hypot(high - 1, *errors))
 
 
 def _effect_of(budget: StepBudget, candidate: Candidate) -> _Effect:

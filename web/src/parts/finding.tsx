@@ -14,6 +14,9 @@ export interface Finding {
   saving_low_ns: number;
   saving_high_ns: number;
   one_off_ns: number;
+  one_off_low_ns: number;
+  one_off_high_ns: number;
+  basis: string;
   share: number;
   excerpt: { first: number; line: number; lines: string[] } | { missing: string } | null;
   links: { text: string; view: string; parameters: Parameters }[];
@@ -49,6 +52,8 @@ export function FindingCard({ finding, isPerStep }: { finding: Finding; isPerSte
 function Saving({ finding, isPerStep }: { finding: Finding; isPerStep: boolean }) {
   const once = finding.one_off_ns > 0 && `${duration(finding.one_off_ns)} once`;
   const isOnlyOnce = once && !finding.saving_ns;
+  const low = isOnlyOnce ? finding.one_off_low_ns : finding.saving_low_ns;
+  const high = isOnlyOnce ? finding.one_off_high_ns : finding.saving_high_ns;
   const whole = isPerStep ? "a mean step" : "the capture";
   return (
     <div class="saving">
@@ -58,11 +63,9 @@ function Saving({ finding, isPerStep }: { finding: Finding; isPerStep: boolean }
       <span>
         {percent(finding.share)} of {once ? "all steps' time" : whole}
       </span>
-      {!isOnlyOnce && (
-        <span class="quiet">
-          {duration(finding.saving_low_ns)} to {duration(finding.saving_high_ns)}
-        </span>
-      )}
+      <span class="quiet">
+        {finding.basis}, {duration(low)} to {duration(high)}
+      </span>
     </div>
   );
 }

@@ -53,6 +53,7 @@ class WhatifResult(TableResult[PathRow]):
     predicted_ns: Annotated[int, "The median step replayed with the changes"]
     saving_ns: Annotated[int, "`replay_ns` less `predicted_ns`"]
     occasional_saving_ns: Annotated[int, "Host time that a `line=` also saves in a mean step, if few steps run it"]
+    basis: Annotated[Literal["estimated"], "How the savings were found: the changes were replayed, not tried"]
     replay_error: Annotated[float, "`replay_ns` over `step_ns`, less 1"]
     recorded_step_ns: Annotated[int, "The median recorded step, with the profiler's cost"]
     recorded_replay_ns: Annotated[int, "The median step replayed unchanged, with the profiler's cost"]
@@ -84,6 +85,7 @@ def whatif(database: Database, remove: Sequence[str], speedup: Sequence[str]) ->
         "replay_ns": replay_ns,
         "predicted_ns": predicted_ns,
         "saving_ns": replay_ns - predicted_ns,
+        "basis": "estimated",
         "replay_error": replay_ns / step_ns - 1,
         "recorded_step_ns": recorded_ns,
         "recorded_replay_ns": _median(run.steps for run in replay(graphs, unchanged, as_recorded=True)),

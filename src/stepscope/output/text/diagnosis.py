@@ -95,12 +95,19 @@ def stall_remarks(summary: Summary) -> Iterator[str]:
 
 def _saving(finding: Finding, is_per_step: bool) -> str:
     saving = duration(finding["saving_ns"]) + (" a step" if is_per_step else "")
-    spread = f"{duration(finding['saving_low_ns'])} to {duration(finding['saving_high_ns'])}"
+    spread = f"{finding['basis']}, {_between(finding['saving_low_ns'], finding['saving_high_ns'])}"
     share = percent(finding["share"])
     if not finding["one_off_ns"]:
         return f"{saving} ({spread}, {share})"
-    once = f"{duration(finding['one_off_ns'])} once ({share} of all steps' time)"
-    return f"{saving} ({spread}) and {once}" if finding["saving_ns"] else once
+    once = f"{duration(finding['one_off_ns'])} once"
+    once_spread = f"{_between(finding['one_off_low_ns'], finding['one_off_high_ns'])}, {share} of all steps' time"
+    if finding["saving_ns"]:
+        return f"{saving} ({spread}) and {once} ({once_spread})"
+    return f"{once} ({finding['basis']}, {once_spread})"
+
+
+def _between(low_ns: int, high_ns: int) -> str:
+    return f"{duration(low_ns)} to {duration(high_ns)}"
 
 
 def _location(located: Located, margin: str) -> Document:

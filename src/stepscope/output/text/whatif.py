@@ -44,4 +44,4 @@ def _prediction(result: WhatifResult) -> str:
     )
     difference, direction = abs(result["saving_ns"]), "less" if result["saving_ns"] >= 0 else "more"
     amount = f"{duration(difference)} {direction} ({percent(difference, result['replay_ns'])})"
-    return f"Predicted: {duration(result['predicted_ns'])}, {amount}, with {changes}"
+    return f"Predicted: {duration(result['predicted_ns'])}, {amount}, {result['basis']} with {changes}"
