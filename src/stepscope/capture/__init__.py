@@ -4,6 +4,7 @@ Start at `runtime.py`, which owns everything that is added to a process. Each pa
 
     api               profiles, annotations and `wrap`, which the program calls
     runtime, hooks    start and stop a recording, and connect the patches to the watch
+    trial             what a trial of `stepscope tune` adds: its survey, laps, overrides and evidence
     current           the recording under way, with `step`, `pause` and `resume`
     watching          times each loader, forward, backward and optimizer call
     windows, flight   torch's profiler for a few steps, and the rings of recent operators

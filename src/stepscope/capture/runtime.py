@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from stepscope.capture import current
@@ -28,7 +29,7 @@ from stepscope.contract import layout
 from stepscope.contract.errors import ProfilerBusy
 
 if TYPE_CHECKING:
-    from stepscope.capture.watching.watch import Watch
+    from stepscope.capture.watching.watch import Observer, Watch
 
 _RANK_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed")
 _AFTER_THE_PROGRAMS_FINALIZERS = -1000
@@ -69,9 +70,14 @@ class Runtime:
         """A runtime without a manifest belongs to a profile, and opens no window unasked."""
         self._manifest, self._launcher = manifest, launcher
         self._interval = SwitchInterval()
+        self._trial = manifest.get("trial") if manifest else None
+        self._observer: Observer | None = None
         self._patches = Patches(lambda error: self.recorder.log.failure("watch", error))
         self._is_helper = os.path.exists(process_folder(run, os.getppid()))
         self.recorder = Recorder(run, self._interval, tell, launcher)
+        if self._trial:
+            self.recorder.samples = not self._trial["socket"]
+            _seed_python()
         self._profiles_recorder: Recorder | None = None  # set while a profile runs inside a job
         Runtime.active = self
         self._patches.apply(PatchScope.PROCESS, _listeners_that_hide(self._interval))
@@ -86,6 +92,8 @@ class Runtime:
     def close(self, crash: BaseException | None = None, is_exiting: bool = False) -> None:
         """Finish the recording, and leave the process as it was."""
         if watch := current.watch:
+            if watch.observer and crash is None:
+                watch.observer.finish()
             watch.note_crash(crash)
             watch.finish(is_exiting)
         self.recorder.finish(waits=not is_exiting)
@@ -125,6 +133,11 @@ class Runtime:
                 log.add(("facts", {"torch_version": program.VERSION, "torch_ready_ns": now()}))
             watch = self._start_watch()
             hooks.apply(self._patches, log, PatchScope.PROFILE if self._manifest is None else PatchScope.RUN)
+            if self._trial:
+                from stepscope.capture.trial.start import start_trial
+
+                run, start_ns, stop = self.recorder.run, self.recorder.start_ns, partial(self.close, is_exiting=True)
+                watch.observer = self._observer = start_trial(self._trial, self._patches, run, start_ns, stop)
         if self._manifest is not None and not self._is_helper:
             self.recorder.start()
             watch.prepare(runs_a_model=_program_name() not in _RANK_LAUNCHERS)
@@ -133,6 +146,7 @@ class Runtime:
         from stepscope.capture.watching.watch import Watch
 
         current.watch = Watch(self.recorder, self._manifest)
+        current.watch.observer = self._observer
         return current.watch
 
     def _undo(self) -> None:
@@ -167,7 +181,9 @@ class Runtime:
         if self._manifest is None:
             self._undo()
             return
+        samples = self.recorder.samples
         self.recorder, self._is_helper = Recorder(self.recorder.run, self._interval, tell_user, self._launcher), True
+        self.recorder.samples = samples
         self.recorder.on_start = self._finish_with_multiprocessing
         if parents_watch:
             self._start_watch().inherit(parents_watch)
@@ -236,6 +252,13 @@ def _listeners_that_hide(interval: SwitchInterval) -> dict[str, Listener]:
         "switch_interval_set": interval_set,
         "switch_interval_read": lambda *_: Instead(1e-6 * interval.microseconds),
     }
+
+
+def _seed_python() -> None:
+    """Seed a trial as its interpreter starts, since the program may draw numbers before it imports torch."""
+    import random
+
+    random.seed(os.environ.get("RANK", "0"))
 
 
 def _program_name() -> str:

@@ -17,6 +17,8 @@ class PatchScope(Enum):
     WINDOW = auto()  # while a window is open
     HISTORY = auto()  # while a memory window keeps the history of the GPU's allocator
     TRAINER = auto()  # from the import of the callback for Hugging Face's Trainer on
+    TRIAL = auto()  # in the processes of `stepscope tune`
+    SETTINGS = auto()  # like TRIAL: the calls that its recording notes, and that a trial can override
 
 
 _STRATEGIES = ("lightning.pytorch.strategies.strategy:Strategy", "pytorch_lightning.strategies.strategy:Strategy")
@@ -87,4 +89,33 @@ PATCHES = {
     },
     # A trainer tells its callbacks of no error.
     PatchScope.TRAINER: {"transformers.trainer:Trainer.train": "training_runs"},
+    PatchScope.TRIAL: {
+        "torch.nn:Module.__init__": "module_made",
+        "torch.amp:autocast.__enter__": "autocast_begins",
+        "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch": "batch_made",
+        "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._reset": "workers_resume",
+        "torch.nn.functional:dropout": "dropout",
+        "torch.nn.functional:scaled_dot_product_attention": "attention",
+    },
+    PatchScope.SETTINGS: {
+        "torch.utils.data:DataLoader.__init__": "loader",
+        "torch.optim:Optimizer.__init__": "optimizer",
+        "torch.nn.parallel:DistributedDataParallel.__init__": "data_parallel",
+        "torch.nn:MultiheadAttention.forward": "multihead_attention",
+        "torch.autograd:set_detect_anomaly.__init__": "anomaly_switch",
+        "torch.autograd:detect_anomaly.__enter__": "anomaly_block",
+        "torch.utils.checkpoint:checkpoint": "checkpoint",
+        "torch.utils.checkpoint:checkpoint_sequential": "checkpoint_sequential",
+        "torch:compile": "compile",
+        "torch.nn:Module.compile": "compile_in_place",
+        "torch:from_numpy": "from_numpy",
+        "torch:set_num_threads": "set_threads",
+        "torch.cuda:empty_cache": "empty_cache",
+        "gc:collect": "collect",
+        "transformers.generation.utils:GenerationMixin.generate": "generate",
+        "transformers.modeling_utils:PreTrainedModel.gradient_checkpointing_enable": "enable_checkpointing",
+        "transformers.training_args:TrainingArguments.__post_init__": "training_arguments",
+        "lightning.pytorch.trainer.trainer:Trainer.__init__": "lightning_trainer",
+        "pytorch_lightning.trainer.trainer:Trainer.__init__": "lightning_trainer",
+    },
 }

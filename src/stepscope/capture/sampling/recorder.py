@@ -37,6 +37,7 @@ class Recorder:
     ) -> None:
         self.run = run
         self.started = False
+        self.samples = True  # A timed trial does without, so that nothing interrupts it.
         self.on_start: Callable[[], None] | None = None
         folder = first_choice = process_folder(run, os.getpid())
         while os.path.exists(folder):  # exec keeps the process id, and the system reuses them
@@ -66,8 +67,9 @@ class Recorder:
         self.resume()
 
     def resume(self) -> None:
-        gc.callbacks.extend(self._collection_callbacks)
-        self.sampler.start()
+        if self.samples:
+            gc.callbacks.extend(self._collection_callbacks)
+            self.sampler.start()
 
     def suspend(self, waits: bool = False) -> None:
         self.sampler.stop(waits)
@@ -100,6 +102,8 @@ class Recorder:
 
     def new_worker_sampler(self, parent: int | None, outermost: CodeType) -> Sampler | None:
         """Make a sampler for a DataLoader's worker, whose stacks go into the folder of the process that it serves."""
+        if not self.samples:
+            return None
         folder = os.path.join(process_folder(self.run, parent or 0), layout.WORKERS)
         try:
             with contextlib.suppress(FileExistsError):

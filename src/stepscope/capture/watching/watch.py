@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from time import perf_counter_ns
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from stepscope.capture.memory import out_of_memory
 from stepscope.capture.memory.ownership import OwnershipTracker
@@ -45,6 +45,18 @@ _ABANDONED_NS = 5_000_000_000
 Begun = tuple[Call, int, int, int, int, Any]  # call, key, start, mode, batch size, the object called
 
 
+class Observer(Protocol):
+    """Hears of each watched call and each step's end. Only the trials of `stepscope tune` have one."""
+
+    def call_begins(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+
+    def call_ended(self, call: Call, result: object) -> None: ...
+
+    def step_ended(self, source: StepSource) -> None: ...
+
+    def finish(self) -> None: ...
+
+
 class Watch:
     """Logs the job's calls, and tells windows, clocks and the flight recorder of its steps.
 
@@ -61,6 +73,7 @@ class Watch:
         self.windows = WindowController(recorder.log, self, self.progress, limits, recorder.run)
         self.serving, self.compiled = Serving(self), CompiledCalls(self)
         self.flight: FlightRecorder | None = None
+        self.observer: Observer | None = None
         self.working = True
         self.paused = False
         self._memory = MemoryMonitor(recorder.log, self.progress, self.device)
@@ -136,6 +149,8 @@ class Watch:
             ):
                 self.device.mark(start)
                 start = self._step_ended(source, start)
+            if self.observer:
+                self.observer.call_begins(call, args, kwargs)
             if window := self.windows.window:
                 window.reinstall_tracer()
                 window.tell_ownership(OwnershipTracker.call_begins, call, args, kwargs)
@@ -179,6 +194,8 @@ class Watch:
                 self.flight.is_mid_step = True
             if self.device.is_running:
                 self.device.mark(end)
+            if self.observer:
+                self.observer.call_ended(call, result)
             if raised is None and (window := self.windows.window):
                 window.tell_ownership(OwnershipTracker.call_ended, call, result)
             elif raised is not None and not self._open and allocators.is_out_of_memory(raised):
@@ -427,6 +444,8 @@ class Watch:
         windows, progress, was_open = self.windows, self.progress, self.windows.window
         if not progress.count(source, moment):
             windows.check()
+            if self.observer:
+                self.observer.step_ended(source)
             return moment
         if self.flight:
             self.flight.step_ended(progress.steps == 1, moment, self.undisturbed_from(moment))
@@ -441,6 +460,8 @@ class Watch:
             self._memory.window_closed()
             if self.flight and program.place_among_ranks():
                 self.flight.restart(None)  # the next step waits for ranks that take longer to save theirs
+        if self.observer:
+            self.observer.step_ended(source)
         return moment
 
     def _look_at_settings(self) -> None:

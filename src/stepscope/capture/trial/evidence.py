@@ -1,0 +1,120 @@
+"""Samples what a trial computes: its losses, its models' outputs and its weights.
+
+Samples stay on their device until the trial ends, so that taking them never waits for a GPU.
+"""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import chain
+from typing import Any
+
+import torch
+
+from stepscope.capture.trial.models import tensors_in, weights_of
+from stepscope.contract.trials import OutputSample
+
+_SAMPLE = 256
+_STRIDE = 2_654_435_761  # This prime spreads the sample over rows and columns alike.
+_EARLY_UPDATE = 4  # Rounding has not yet been amplified much by then.
+_MOST_CALLS_IN_A_STEP = 8
+_MOST_OUTPUTS = 2_000
+_MOST_LOSSES = 20_000
+
+
+class Sampled:
+    def __init__(self, nudge: float) -> None:
+        self._nudge = nudge
+        self._updates = 0
+        self._losses: dict[int, list[torch.Tensor]] = defaultdict(list)
+        self._outputs: dict[str, tuple[list[int], torch.Tensor, torch.Tensor, torch.Tensor | None]] = {}
+        self._weights: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+        self._names: dict[int, str] = {}
+        self._shapes: Counter[str] = Counter()
+
+    def meet(self, models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> None:
+        """Take the first sample of weights that are new. Their names go by shape, which outlasts a renaming."""
+        for kind, tensor in _tensors_of(models, optimizers):
+            if id(tensor) not in self._names and (data := _readable(tensor)) is not None and data.is_floating_point():
+                shape = f"{kind} {list(tensor.shape)}"
+                self._names[id(tensor)] = name = f"{shape} {self._shapes[shape]}"
+                self._shapes[shape] += 1
+                if self._nudge and kind == "weight":
+                    _add_noise(data, self._nudge, seed=len(self._names))
+                self._weights["first"][name] = _sample(data)
+
+    def add_loss(self, roots: Iterable[object]) -> None:
+        if self._updates < _MOST_LOSSES:
+            readable = (_readable(each) for each in roots)
+            self._losses[self._updates] += [each.mean(dtype=torch.float64) for each in readable if each is not None]
+
+    def add_output(self, step: int, call: int, result: object) -> None:
+        if call >= _MOST_CALLS_IN_A_STEP or len(self._outputs) >= _MOST_OUTPUTS:
+            return
+        for place, tensor in enumerate(tensors_in(result)):
+            if (data := _readable(tensor)) is not None:
+                data = torch.view_as_real(data) if data.is_complex() else data
+                data = data if data.is_floating_point() else data.double()
+                last = _sample(data[:, -1]) if data.dim() == 3 else None
+                norm = torch.linalg.vector_norm(data)
+                self._outputs[f"{step} {call} {place}"] = list(data.shape), norm, _sample(data), last
+
+    def count_update(self) -> bool:
+        """Say whether the early sample of the weights is due."""
+        self._updates += 1
+        return self._updates == _EARLY_UPDATE
+
+    def add_weights(self, moment: str, models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> None:
+        for _, tensor in _tensors_of(models, optimizers):
+            if (name := self._names.get(id(tensor))) and (data := _readable(tensor)) is not None:
+                self._weights[moment][name] = _sample(data)
+
+    def losses(self) -> list[float]:
+        return [sum(map(float, each)) for update, each in self._losses.items() if each and update < self._updates]
+
+    def outputs(self) -> dict[str, OutputSample]:
+        return {
+            key: OutputSample(shape, float(norm), values.tolist(), [] if last is None else last.tolist())
+            for key, (shape, norm, values, last) in self._outputs.items()
+        }
+
+    def weights(self) -> dict[str, dict[str, list[float]]]:
+        return {moment: {name: each.tolist() for name, each in of.items()} for moment, of in self._weights.items()}
+
+
+def _tensors_of(models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    for model in models:
+        yield from (("weight", each) for each in model.parameters())
+        yield from (("buffer", each) for each in model.buffers())
+    yield from (("weight", each) for each in chain.from_iterable(map(weights_of, optimizers)))
+
+
+def _readable(tensor: Any) -> torch.Tensor | None:
+    """Return a tensor's own plain data, or None if it has none that can be read without disturbing the program."""
+    if not isinstance(tensor, torch.Tensor) or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    with contextlib.suppress(RuntimeError, ValueError):  # Lazy weights and tensors inside vmap have no storage.
+        data: Any = tensor.detach()
+        data = data.to_local() if hasattr(data, "to_local") else data
+        is_plain = type(data) is torch.Tensor and data.layout is torch.strided and not (data.is_nested or data.is_meta)
+        if is_plain and not data.is_quantized and data.numel() and data.untyped_storage().size():
+            return data if data.element_size() > 1 or not data.is_floating_point() else None  # type: ignore[no-any-return]
+    return None
+
+
+def _sample(data: torch.Tensor) -> torch.Tensor:
+    """`take` counts in the logical order, so the sample does not depend on the layout."""
+    return data.take(_places(data.numel(), data.device))
+
+
+@cache
+def _places(elements: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(min(elements, _SAMPLE), device=device) * _STRIDE % elements
+
+
+def _add_noise(data: torch.Tensor, size: float, seed: int) -> None:
+    generator = torch.Generator(data.device).manual_seed(seed)
+    noise = torch.randn(data.shape, generator=generator, device=data.device, dtype=torch.float32)
+    with torch.inference_mode(data.is_inference()):
+        data.data.add_(noise.mul_(data).mul_(size))  # `.data` keeps autograd from noticing.

@@ -1,0 +1,101 @@
+"""Gives every trial the same random numbers, even where a change makes torch draw them in another order."""
+
+import contextlib
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from stepscope.capture.process.patch_table import PatchScope
+from stepscope.capture.process.patches import CustomPatch, Patches
+from stepscope.contract.trials import TrialPlan
+
+
+def equalise(plan: TrialPlan, patches: Patches) -> None:
+    """Seed torch and NumPy. A program that seeds them itself does so later, and has its way."""
+    seed = int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else 0
+    torch.manual_seed(seed)
+    patches.after_import("numpy.random", lambda: _seed_numpy(seed))
+    listeners: dict[str, Any] = {"workers_resume": _draw_as_new_workers_would}
+    if plan.seeds_batches:
+        listeners["batch_made"] = replaced_by(_seeded_by_its_indices)
+    if plan.without_dropout:
+        listeners |= {"dropout": replaced_by(_steady_dropout), "attention": replaced_by(_steady_attention)}
+        patches.after_import("torch._inductor.config", _have_inductor_draw_like_torch)
+    patches.apply(PatchScope.TRIAL, listeners)
+
+
+def replaced_by(make: Callable[[Any], Callable[..., Any]]) -> CustomPatch:
+    """Make a patch that puts another function in the original's place, for as long as the trial lives."""
+    return CustomPatch(lambda _, owner, name: setattr(owner, name, make(getattr(owner, name))))
+
+
+def random_state() -> object:
+    """Return something that changes whenever a global generator is drawn from."""
+    generators = [torch.default_generator, *torch.cuda.default_generators]
+    numpy = sys.modules.get("numpy.random")
+    return [each.get_state().tolist() for each in generators], random.getstate(), numpy and str(numpy.get_state()[2:])
+
+
+def _seed_numpy(seed: int) -> None:
+    numpy: Any = sys.modules["numpy.random"]
+    numpy.seed(seed)
+    numpy.bit_generator.randbits = random.Random(seed).getrandbits  # `default_rng()` takes its entropy from here.
+
+
+def _draw_as_new_workers_would(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """New workers take one number from the generator each epoch. Without it, later epochs would shuffle otherwise."""
+    if not kwargs.get("first_iter"):
+        torch.empty((), dtype=torch.int64).random_(generator=args[1].generator)
+
+
+def _seeded_by_its_indices(fetch: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """A batch is then augmented alike whichever process makes it."""
+
+    def seeded_fetch(self: Any, indices: Any) -> Any:
+        with _seeded(hash(repr(indices)) % 2**32):
+            return fetch(self, indices)
+
+    return seeded_fetch
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with contextlib.ExitStack() as restoring:
+        restoring.callback(torch.default_generator.set_state, torch.default_generator.get_state())
+        restoring.callback(random.setstate, random.getstate())
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        if numpy := sys.modules.get("numpy.random"):
+            restoring.callback(numpy.set_state, numpy.get_state())
+            numpy.seed(seed)
+        yield
+
+
+# A mask depends on the layout, the kernel and the compiler. A factor does not, and still shows a change of the rate.
+
+
+def _steady_dropout(_: object) -> Callable[..., torch.Tensor]:
+    def dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
+        if not training:
+            return input
+        return input.mul_(1 - p / 2) if inplace else input * (1 - p / 2)
+
+    return dropout
+
+
+def _steady_attention(attend: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def attention(
+        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        return attend(query, key, value, attn_mask, 0.0, *args, **kwargs) * (1 - dropout_p / 2)
+
+    return attention
+
+
+def _have_inductor_draw_like_torch() -> None:
+    config: Any = sys.modules["torch._inductor.config"]
+    config.fallback_random = True

@@ -1,0 +1,63 @@
+"""Finds the expression in the user's code that is behind a call."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
+from itertools import islice
+from types import CodeType, FrameType
+
+from stepscope.capture.process.user_code import is_ours, is_users
+from stepscope.contract.trials import SeenCall, Site
+
+
+class CallRegister:
+    """Numbers the places that make each kind of call. Unlike lines, the numbers hold when the source is edited."""
+
+    def __init__(self) -> None:
+        self.calls: dict[tuple[str, Site | None], SeenCall] = {}
+        self._places: Counter[str] = Counter()
+
+    def note(self, name: str, subject: object = None) -> SeenCall:
+        """Note the call under way. A library's methods of `subject`, such as its constructors, count as part of it."""
+        frames = (each for each in _frames() if is_users(each.f_code.co_filename) or not _is_method_of(each, subject))
+        caller = next(frames, None)
+        site = current_site()
+        if (name, site) not in self.calls:
+            is_direct = caller is not None and is_users(caller.f_code.co_filename)
+            self.calls[name, site] = SeenCall(name, self._places[name], site, is_direct)
+            self._places[name] += 1
+        return self.calls[name, site]
+
+
+def current_site() -> Site | None:
+    return next(user_stack(), None)
+
+
+def user_stack(constructing: object = None) -> Iterator[Site]:
+    """Yield the user's calls that are under way, innermost first, without the constructors of `constructing`."""
+    for frame in _frames():
+        is_constructor = frame.f_code.co_name == "__init__" and _is_method_of(frame, constructing)
+        if is_users(frame.f_code.co_filename) and not is_constructor:
+            yield _site(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if not is_ours(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+def _is_method_of(frame: FrameType, subject: object) -> bool:
+    code = frame.f_code
+    return subject is not None and code.co_argcount > 0 and frame.f_locals.get(code.co_varnames[0]) is subject
+
+
+@cache
+def _site(code: CodeType, file: str, offset: int) -> Site:
+    """`file` is part of the cache's key, because equal code in two files compares equal."""
+    line, end_line, _, end_byte = next(islice(code.co_positions(), offset // 2, None))
+    return Site(os.path.abspath(file), line or 0, end_line or 0, end_byte or 0)

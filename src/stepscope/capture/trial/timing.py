@@ -1,0 +1,142 @@
+"""A timed trial: it runs as many steps as the launcher asks for, says how long they took, and waits."""
+
+import hashlib
+import json
+import os
+import resource
+import socket
+import sys
+import threading
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+
+from stepscope.capture.process.log import now
+from stepscope.capture.process.patch_table import PatchScope
+from stepscope.capture.process.patches import Patches
+from stepscope.capture.process.weak import WeakObjects
+from stepscope.capture.torch_internals import compiler, program
+from stepscope.capture.trial.evidence import Sampled
+from stepscope.capture.trial.models import Models, unwrapped
+from stepscope.capture.trial.overrides import Overrides
+from stepscope.capture.windows.step_detector import StepSource
+from stepscope.contract.layout import Call
+from stepscope.contract.trials import Evidence, Lap, Override, TrialPlan
+
+
+class TimedTrial:
+    """Observes the watch. In a job of several ranks all make the change, and the first alone reports."""
+
+    def __init__(self, plan: TrialPlan, patches: Patches, start_ns: int) -> None:
+        self._plan, self._source = plan, tuple(plan.step_source)
+        self._models, self._optimizers = Models(patches), WeakObjects()
+        self._overrides = Overrides([Override(**each) for each in plan.overrides], patches)
+        self._sampled = Sampled(plan.nudge)
+        self._loader_workers: set[tuple[int, bool]] = set()
+        self._has_new_optimizer = self._has_optimizer = False
+        self._steps = self._calls_in_step = self._compile_ns = 0
+        self._lap_start, self._lap_ends_at = start_ns, plan.warmup_steps
+        self._launcher: TextIO | None = None
+        self._reporter: int | None = None  # The process that has connected, which a forked child is not.
+        patches.apply(PatchScope.SETTINGS, {"optimizer": self._optimizer_made})
+
+    def call_begins(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        is_new = False
+        if call is Call.FORWARD:
+            number, is_new = self._models.number_of(args[0])
+            if number is not None and is_new:
+                self._overrides.meet(number, args[0], unwrapped(args[0]))
+        elif call is Call.BACKWARD:
+            self._sampled.add_loss(args[0])
+        elif call is Call.LOADER and isinstance(args[0], torch.utils.data.DataLoader):
+            self._loader_workers.add((args[0].num_workers, args[0].persistent_workers))
+        if is_new or (self._has_new_optimizer and call in (Call.FORWARD, Call.BACKWARD, Call.OPTIMIZER)):
+            self._has_new_optimizer = False
+            self._sampled.meet(self._models.living().values(), self._optimizers.living())
+
+    def call_ended(self, call: Call, result: object) -> None:
+        if call is Call.FORWARD:
+            if self._steps < self._plan.warmup_steps or self._steps % self._plan.steps_between_outputs == 0:
+                self._sampled.add_output(self._steps, self._calls_in_step, result)
+            self._calls_in_step += 1
+        elif call is Call.OPTIMIZER:
+            self._has_optimizer = True
+            self._count_update()
+
+    def step_ended(self, source: StepSource) -> None:
+        if source != self._source:
+            return
+        self._steps, self._calls_in_step = self._steps + 1, 0
+        if not self._has_optimizer:
+            self._count_update()
+        if self._steps == self._lap_ends_at and self._reports():
+            self._end_lap()
+
+    def finish(self) -> None:
+        """The launcher learns of the program's end from its process."""
+
+    def _optimizer_made(self, args: tuple[Any, ...], _: object) -> Any:
+        def made(_: object, error: BaseException | None) -> None:
+            if error is None:
+                self._optimizers.add(args[0])
+                self._has_new_optimizer = True
+
+        return made
+
+    def _count_update(self) -> None:
+        if self._sampled.count_update():
+            self._sampled.add_weights("early", self._models.living().values(), self._optimizers.living())
+
+    def _reports(self) -> bool:
+        if self._reporter is None and not program.place_among_ranks().get("rank"):
+            self._reporter = os.getpid()
+            connection = socket.socket(socket.AF_UNIX)
+            connection.settimeout(None)  # The program may have set a default.
+            connection.connect(self._plan.socket)
+            self._launcher = connection.makefile("rw")
+        return self._reporter == os.getpid()
+
+    def _end_lap(self) -> None:
+        if torch.cuda.is_initialized():
+            for device in range(torch.cuda.device_count()):
+                if torch.cuda.memory_reserved(device):
+                    torch.cuda.synchronize(device)
+        elapsed = now() - self._lap_start
+        before, self._compile_ns = self._compile_ns, sum(each[1] for each in compiler.compilations())
+        steps = self._ask(Lap(elapsed, max(self._compile_ns - before, 0), threading.active_count()))
+        while not steps:
+            steps = self._ask(self._evidence())
+        self._lap_start, self._lap_ends_at = now(), self._steps + steps
+
+    def _ask(self, message: Lap | Evidence) -> int:
+        assert self._launcher
+        print(json.dumps(message, default=vars), file=self._launcher, flush=True)
+        if not (answer := self._launcher.readline()):
+            os._exit(1)  # The launcher has gone, and the program must not run on.
+        return int(answer)
+
+    def _evidence(self) -> Evidence:
+        self._sampled.add_weights("last", self._models.living().values(), self._optimizers.living())
+        peak_bytes, device_share = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 0.0
+        if torch.cuda.is_initialized():
+            device = max(range(torch.cuda.device_count()), key=torch.cuda.max_memory_allocated)
+            peak_bytes = torch.cuda.max_memory_allocated(device)
+            device_share = peak_bytes / torch.cuda.get_device_properties(device).total_memory
+        return Evidence(
+            losses=self._sampled.losses(),
+            outputs=self._sampled.outputs(),
+            weights=self._sampled.weights(),
+            has_optimizer=self._has_optimizer,
+            precision=self._models.precision(),
+            loader_workers=sorted(self._loader_workers),
+            peak_bytes=peak_bytes,
+            device_share=device_share,
+            loaded_files=_digests_of_loaded(self._plan.changed_files),
+        )
+
+
+def _digests_of_loaded(names: list[str]) -> list[str]:
+    files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
+    paths = [Path(file) for file in files if isinstance(file, str) and os.path.basename(file) in names]
+    return [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths if path.is_file()]

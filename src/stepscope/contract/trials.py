@@ -1,0 +1,195 @@
+"""What `stepscope tune` and the processes of its trials say to each other.
+
+The launcher puts a `TrialPlan` into the manifest. A recording answers with a `Survey`, in a file. A timed trial connects
+to the plan's socket and sends a `Lap`. Each line that it is sent then is a number of steps to run before the next `Lap`,
+or 0 to ask for its `Evidence`. None of this is stored, so the format can change freely.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+SURVEY = "survey.json"
+FLOAT32_EPSILON = 2.0**-23
+
+Scalar = bool | int | float | str | None
+
+
+@dataclass(frozen=True)
+class Override:
+    """A change that is made inside the running program, because its source has no place for it.
+
+    - `keywords` passes `values` to the calls named `target`, and `skip` leaves those calls out.
+    - `call` calls the function at `target` with `arguments`, and `assign` gives that attribute their one value.
+    - `method` calls the method `target` of a model's part, and `around` runs the model inside the context `target`.
+    """
+
+    kind: Literal["keywords", "skip", "call", "assign", "method", "around"]
+    target: str
+    arguments: tuple[Scalar, ...] = ()
+    values: dict[str, Scalar] = field(default_factory=dict)  # A text such as "torch.bfloat16" stands for that object.
+    number: int | None = None  # Of the model, or of the place that makes the call. None stands for all.
+    path: str = ""  # Of the part within its model.
+
+
+@dataclass(frozen=True)
+class TrialPlan:
+    socket: str = ""  # It is empty for the recording.
+    enough: list[tuple[float, int]] = field(default_factory=list)  # Any of these seconds and steps ends the recording.
+    step_source: tuple[int, int] = (0, 0)
+    warmup_steps: int = 0
+    steps_between_outputs: int = 1
+    seeds_batches: bool = False
+    without_dropout: bool = False
+    nudge: float = 0  # The relative noise that a control's weights get.
+    changed_files: list[str] = field(default_factory=list)  # Their names, without folders.
+    overrides: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Site:
+    """An expression in the user's code. No two calls end at the same place."""
+
+    file: str
+    line: int
+    end_line: int
+    end_byte: int  # Within the line, as UTF-8.
+
+
+@dataclass
+class SeenCall:
+    """The calls of one kind that one place made."""
+
+    name: str
+    number: int  # Among the places that make such calls.
+    site: Site | None
+    is_direct: bool  # The site itself makes the call, and not a library below it.
+    settings: dict[str, Scalar] = field(default_factory=dict)
+    parameters: list[str] = field(default_factory=list)  # Of a constructor, in order.
+    calls_in_loop: int = 0
+
+
+@dataclass
+class SeenLoader:
+    made: SeenCall
+    is_iterable: bool
+    fetched_at: Site | None = None
+    starts: int = 0
+    wait_share: float = 0  # Of the loop's time, with the starts.
+    start_share: float = 0
+    cpu_share: float = 0  # Of the wait.
+
+
+@dataclass
+class SeenOptimizer:
+    made: SeenCall
+    kind: str
+    accepts: list[str]  # Those of `fused` and `foreach` that its class takes.
+    share: float = 0
+
+
+@dataclass
+class ModelPart:
+    path: str
+    made: list[Site]  # The user's calls that led to it, innermost first, but for those that made others like it.
+
+
+@dataclass
+class ModelCall:
+    site: Site | None
+    calls: int = 0
+    with_graph: int = 0
+    differentiated: int = 0
+    in_training: int = 0
+    in_inference_mode: int = 0
+
+
+@dataclass
+class SeenModel:
+    """A module that the program calls from outside any other."""
+
+    number: int
+    parts: list[ModelPart]  # What runs when it is called: itself, or under Lightning its children.
+    made: list[Site]
+    calls: list[ModelCall]
+    dtype: str
+    convolves_images: bool
+    is_channels_last: bool
+    is_data_parallel: bool
+    attention: str | None  # Of a Hugging Face model.
+    untrained: list[ModelPart]  # These get gradients that no optimizer uses.
+    sparse_candidates: list[ModelPart]  # Large embeddings whose optimizer would treat sparse gradients alike.
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The machine epsilon of each thing that can be made less precise."""
+
+    weights: float = 0
+    autocast: float = 0
+    matmul: float = 0
+    convolution: float = 0
+
+
+@dataclass
+class Survey:
+    """What the program uses and leaves unused, as its recording saw it."""
+
+    step_source: tuple[int, int]
+    steps: int
+    has_ended: bool
+    lead_ns: int  # From the interpreter's start to the end of the first step.
+    loop_ns: int  # From there on.
+    rank: int
+    world_size: int  # It is 0 without a process group.
+    cores: int
+    threads: int
+    device_type: str
+    has_bfloat16: bool
+    has_tf32: bool
+    tunes_cudnn: bool  # It does so already, or has asked for deterministic algorithms.
+    precision: Precision
+    host_bytes: int
+    device_bytes: int
+    device_free_bytes: int
+    loop: list[Site]  # The user's stack as a step ends, outermost first.
+    backward: Site | None
+    backwards_per_step: float
+    recompilations: int
+    model_draws: bool  # Random numbers, as dropout does.
+    dataset_draws: bool
+    calls: list[SeenCall]
+    loaders: list[SeenLoader]
+    optimizers: list[SeenOptimizer]
+    models: list[SeenModel]
+
+
+@dataclass(frozen=True)
+class Lap:
+    """The steps since the launcher last said to go on. The first lap starts with the interpreter."""
+
+    ns: int
+    compile_ns: int
+    threads: int  # Of Python.
+
+
+@dataclass(frozen=True)
+class OutputSample:
+    shape: list[int]
+    norm: float
+    values: list[float]
+    last_position: list[float]  # Of a sequence, which is all that a decoder with a cache returns.
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a trial computed, and what it took."""
+
+    losses: list[float]  # Summed for each update.
+    outputs: dict[str, OutputSample]  # By step, call and tensor.
+    weights: dict[str, dict[str, list[float]]]  # Samples by moment ("first", "early", "last") and tensor.
+    has_optimizer: bool
+    precision: Precision
+    loader_workers: list[tuple[int, bool]]  # Their number and whether they persist.
+    peak_bytes: int
+    device_share: float  # Of the GPU's memory, at the peak.
+    loaded_files: list[str]  # The digests of those that have a changed file's name.
