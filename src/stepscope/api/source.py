@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stepscope.analyses.ranks.comparison import RanksResult, compare_ranks, has_ranks, pace_setter
 from stepscope.analyses.table import capture_warnings
+from stepscope.analyses.tuning import read_tuning
 from stepscope.contract.warnings import ONE_RANK_SHOWN, WarningRow, warning
 from stepscope.diagnose.summary import Summary, summarise
 from stepscope.ingest.databases import Databases
@@ -42,7 +43,7 @@ class LoadedSource:
 
     def summary(self, peak: str | None = None, rank: int | None = None) -> Summary:
         shown = self.shown_rank(rank)
-        summary = summarise(self.database(shown), self.peaks(peak, shown), self._ranks_if_any)
+        summary = summarise(self.database(shown), self.peaks(peak, shown), self._ranks_if_any, read_tuning(self.path))
         summary["warnings"][:0] = self.warnings(rank)
         if shown != rank:
             message = (

@@ -6,9 +6,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from stepscope.cli import machine, read, run
+from stepscope.cli import machine, read, run, tune
 from stepscope.contract import __version__
 from stepscope.contract.errors import StepscopeError
+
+_STARTS_A_PROGRAM = {"run": run.TAKE_A_VALUE, "tune": tune.TAKE_A_VALUE}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,7 +25,7 @@ def _parser() -> _Parser:
     parser = _Parser(prog="stepscope", description="Says where a PyTorch step's time goes.")
     parser.add_argument("--version", action="version", version=f"stepscope {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for add in (run.add_run, read.add_commands, run.add_trigger, read.add_diff, machine.add_peaks, machine.add_doctor):
+    for add in (run.add_run, tune.add_tune, read.add_commands, run.add_trigger, read.add_diff, machine.add_peaks, machine.add_doctor):
         add(commands)
     return parser
 
@@ -43,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _execute(arguments: list[str]) -> int:
     try:
-        ours, program = run.split_off_program(arguments) if arguments[:1] == ["run"] else (arguments, [])
+        take_a_value = _STARTS_A_PROGRAM.get(arguments[0]) if arguments else None
+        ours, program = run.split_off_program(arguments, take_a_value) if take_a_value else (arguments, [])
         options = _parser().parse_args(ours, argparse.Namespace(program=program))
         status: int = options.execute(options)
         return status

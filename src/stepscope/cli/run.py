@@ -50,7 +50,7 @@ _GROUPS: dict[str, Mapping[str, tuple[float, Callable[[str], float], str]]] = {
     "stall": _STALL_OPTIONS,
 }
 _GROUPED_FLAGS = [f"--{prefix}-{name}" for prefix, group in _GROUPS.items() for name in group]
-_TAKE_A_VALUE = ["-o", "--output", "--memory-steps", *_GROUPED_FLAGS]
+TAKE_A_VALUE = ["-o", "--output", "--memory-steps", *_GROUPED_FLAGS]
 
 
 def add_run(commands: Any) -> None:
@@ -80,22 +80,22 @@ def add_run(commands: Any) -> None:
     window.add_argument("--kernels", action="store_true", help=meaning)
 
 
-def split_off_program(arguments: list[str]) -> tuple[list[str], list[str]]:
+def split_off_program(arguments: list[str], take_a_value: list[str]) -> tuple[list[str], list[str]]:
     """Everything from the script, `-m` or `--` on is the program's, even if it looks like an option of ours."""
     at = 1
     while at < len(arguments) and arguments[at].startswith("-") and arguments[at] != "--":
         if arguments[at].startswith("-m"):
             break
-        at += 2 if arguments[at] in _TAKE_A_VALUE else 1
+        at += 2 if arguments[at] in take_a_value else 1
     return arguments[:at], arguments[at:]
 
 
-def _command(program: list[str]) -> tuple[list[str], str, Path]:
+def command_of(program: list[str], subcommand: str) -> tuple[list[str], str, Path]:
     """Return the command to start, a name for its run, and the folder of its source."""
     from stepscope.contract.redaction import redact_command
 
     if program in ([], ["--"], ["-m"]):
-        raise StepscopeError("name a script, -m MODULE, or -- COMMAND (see `stepscope run --help`)")
+        raise StepscopeError(f"name a script, -m MODULE, or -- COMMAND (see `stepscope {subcommand} --help`)")
     if program[0] == "--":
         shown = redact_command(program[1:])
         if not shutil.which(program[1]):
@@ -106,7 +106,7 @@ def _command(program: list[str]) -> tuple[list[str], str, Path]:
         return [sys.executable, *program], program[0][2:] or program[1], Path()
     script = Path(program[0])
     if not script.exists():
-        hint = f"; to run a command, write `stepscope run -- {script} ...`" if shutil.which(script) else ""
+        hint = f"; to run a command, write `stepscope {subcommand} -- {script} ...`" if shutil.which(script) else ""
         raise StepscopeError(f"{redact_command(program)[0]}: no such file{hint}")
     return [sys.executable, *program], script.stem, script.resolve().parent
 
@@ -118,7 +118,7 @@ def _chosen(options: argparse.Namespace, prefix: str) -> dict[str, Any]:
 def _run(options: argparse.Namespace) -> int:
     from stepscope.launch import folder, job, sharing
 
-    command, name, place = _command(options.program)
+    command, name, place = command_of(options.program, "run")
     manifest: dict[str, Any] = {
         "command": command,
         "git_commit": folder.git_commit(place),
@@ -157,7 +157,16 @@ def _run(options: argparse.Namespace) -> int:
         if write_report is not None and not options.no_report:
             with _told_if_it_fails("report"):
                 print(f"Report: {write_report()}", file=sys.stderr)
+        if write_report is not None and not is_shared:
+            print(f"Measure the fixes: stepscope tune {_as_typed(options.program)}", file=sys.stderr)
     return job.exit_like(status)
+
+
+def _as_typed(program: list[str]) -> str:
+    """Quote the program for a shell. This often ends up in a job's log, so it goes without secrets."""
+    from stepscope.contract.redaction import redact_command
+
+    return shlex.join(redact_command(program))
 
 
 @contextlib.contextmanager

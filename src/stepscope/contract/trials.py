@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 SURVEY = "survey.json"
-FLOAT32_EPSILON = 2.0**-23
+# The keywords that `torch.utils.checkpoint.checkpoint` takes for itself.
+CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
 
 Scalar = bool | int | float | str | None
 
@@ -91,6 +92,7 @@ class SeenOptimizer:
 class ModelPart:
     path: str
     made: list[Site]  # The user's calls that led to it, innermost first, but for those that made others like it.
+    is_torchs: bool = False  # Its class is one of torch's own.
 
 
 @dataclass
@@ -154,6 +156,9 @@ class Survey:
     loop: list[Site]  # The user's stack as a step ends, outermost first.
     backward: Site | None
     backwards_per_step: float
+    always_reduces: bool  # No data-parallel model was ever called under `no_sync`.
+    page_faults: int  # In the loop.
+    compiles: bool
     recompilations: int
     model_draws: bool  # Random numbers, as dropout does.
     dataset_draws: bool

@@ -126,6 +126,11 @@ BUSY_MACHINE = _doubt("busy_machine", "Record again when the machine is quiet.",
 NOISY_STEPS = _info("noisy_steps", "Record again on a quiet machine to be sure of those steps.", Topic.STEP)
 STALLS_LEFT_OUT = _loss("stalls_left_out", "Find the other slow steps with `steps --sort duration`.")
 
+# Trials of `stepscope tune`.
+TRIALS_DISTURBED = _doubt("trials_disturbed", "Tune again when the machine is quiet.", Topic.FINDINGS)
+SOURCE_CHANGED = _doubt("source_changed", "Tune again, and leave the source alone meanwhile.", Topic.FINDINGS)
+TUNING_UNREADABLE = _loss("tuning_unreadable", "Tune again. The patches in the folder still apply.", Topic.FINDINGS)
+
 # Windows and their operators.
 NO_WINDOW = _loss("no_window", "Run more steps than `--window-start`, or lower it.", Topic.FINDINGS, Topic.OPERATORS)
 WINDOW_WITHHELD = _loss("window_withheld", "Give `--kernels` to accept the harm that is named.", Topic.OPERATORS)

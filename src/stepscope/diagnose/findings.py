@@ -16,6 +16,7 @@ from stepscope.diagnose.budget.pieces import Operation, Piece, SampledPiece
 from stepscope.diagnose.budget.step_budget import StepBudget, load_budget
 from stepscope.diagnose.candidates import Candidate, Rule, framework_of, heaviest
 from stepscope.diagnose.frameworks import fix_under
+from stepscope.diagnose.remedies import Remedy
 from stepscope.diagnose.replay.recorded_steps import WHOLE_STEP
 from stepscope.diagnose.rules import RULES
 from stepscope.diagnose.savings import Saving, SavingEstimator
@@ -105,6 +106,15 @@ def diagnose(database: Database, peaks: Peaks, ranks: RanksResult | None = None)
         "stalls": stalls,
         "warnings": warnings + stall_warnings,
     }
+
+
+def remedies_with_shares(database: Database, peaks: Peaks) -> Iterator[tuple[Remedy, float]]:
+    """Yield each finding's typed remedy, with the share of all steps' time that it is estimated to save."""
+    scope = main_scope(database)
+    if process := _slowest_process(database, scope, None):
+        budget = load_budget(database, scope, process, peaks, None)
+        for proposal in propose(budget)[0]:
+            yield proposal.candidate.remedy, _finding(budget, proposal)["share"]
 
 
 def propose(budget: StepBudget) -> tuple[list[Proposal], list[WarningRow]]:

@@ -6,25 +6,26 @@ from typing import Annotated
 
 from stepscope.analyses.breakdown import StepBreakdown, step_breakdown
 from stepscope.analyses.ranks.comparison import RanksResult, RanksSummary, ranks_summary
+from stepscope.analyses.tuning import Tuning
 from stepscope.diagnose.findings import Diagnosis, diagnose
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database
 
 
-class Summary(Diagnosis, StepBreakdown):
+class Summary(Diagnosis, StepBreakdown, Tuning):
     """The step's time, what to fix, and the step's largest parts."""
 
     ranks: Annotated[RanksSummary | None, "[The comparison of ranks](ranks.md), where there is one"]
 
 
-def summarise(database: Database, peaks: Peaks, compare_ranks: Callable[[], RanksResult | None]) -> Summary:
+def summarise(database: Database, peaks: Peaks, compare_ranks: Callable[[], RanksResult | None], tuning: Tuning) -> Summary:
     """`compare_ranks` is called while the breakdown is under way, and returns None if there is nothing to compare."""
     # The breakdown is nearly all SQL and the findings are half Python, so the two overlap well.
     with database.for_another_thread() as its_own, ThreadPoolExecutor(1) as thread:
         under_way = thread.submit(step_breakdown, its_own, peaks)
         ranks = compare_ranks()
         diagnosis, breakdown = diagnose(database, peaks, ranks), under_way.result()
-    warnings = breakdown["warnings"] + diagnosis["warnings"]
+    warnings = breakdown["warnings"] + diagnosis["warnings"] + tuning["warnings"]
     if ranks and ranks["ranks"] > 1:
         warnings += ranks["warnings"]
-    return {**diagnosis, **breakdown, "ranks": ranks_summary(ranks) if ranks else None, "warnings": warnings}
+    return {**diagnosis, **breakdown, **tuning, "ranks": ranks_summary(ranks) if ranks else None, "warnings": warnings}

@@ -39,8 +39,10 @@ def describe(
     number: int, model: nn.Module, calls: list[ModelCall], is_parallel: bool, origins: Origins, optimizers: Sequence[Any]
 ) -> SeenModel:
     def parts(paths: Iterator[str]) -> list[ModelPart]:
-        found = list(paths)
-        return [ModelPart(path, origins.of(model.get_submodule(path))) for path in found if len(found) <= _MOST_PARTS]
+        found = {path: model.get_submodule(path) for path in paths}
+        if len(found) > _MOST_PARTS:
+            return []
+        return [ModelPart(path, origins.of(each), type(each).__module__.startswith("torch.")) for path, each in found.items()]
 
     trained = {id(weight) for optimizer in optimizers for weight in weights_of(optimizer)}
     kernels = [each.weight for each in model.modules() if isinstance(each, nn.Conv2d | nn.ConvTranspose2d)]

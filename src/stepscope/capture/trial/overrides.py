@@ -14,9 +14,7 @@ from stepscope.capture.process.patch_table import PatchScope
 from stepscope.capture.process.patches import CustomPatch, Instead, Listener, Patches
 from stepscope.capture.trial.seeds import replaced_by
 from stepscope.capture.trial.sites import CallRegister
-from stepscope.contract.trials import Override, Scalar
-
-CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
+from stepscope.contract.trials import CHECKPOINT_OPTIONS, Override, Scalar
 
 
 class Overrides:
@@ -37,7 +35,7 @@ class Overrides:
             if each.kind == "method" and each.number == number:
                 getattr(model.get_submodule(each.path), each.target)(*each.arguments, **values)
             elif each.kind == "around" and each.number == number:
-                _AROUND[each.target](called, model, *each.arguments, **values)
+                _AROUND[each.target](called, model.get_submodule(each.path), *each.arguments, **values)
 
     def _make_settings(self) -> None:
         for each in self._all:
@@ -115,6 +113,10 @@ def _without_graph(_: Any, model: Any, even_in_training: bool) -> None:
     _wrap_forward(model, lambda: torch.no_grad() if even_in_training or not model.training else contextlib.nullcontext())
 
 
+def _compiled(_: Any, model: Any, mode: str | None) -> None:
+    model.forward = torch.compile(model.forward, mode=mode)
+
+
 def _without_sync(wrapper: Any, _: Any, batches: int) -> None:
     """DistributedDataParallel decides during forward whether the next backward reduces the gradients."""
     numbers = count(1)
@@ -129,6 +131,7 @@ def _without_sync(wrapper: Any, _: Any, batches: int) -> None:
 
 _AROUND: dict[str, Callable[..., None]] = {
     "autocast": _in_autocast,
+    "compile": _compiled,
     "float32": _in_float32,
     "no_grad": _without_graph,
     "no_sync": _without_sync,

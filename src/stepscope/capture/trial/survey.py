@@ -72,7 +72,7 @@ class Surveyor:
         self._backward: Site | None = None
         self._state_before_forward: object = None
         self._ranks: dict[str, int] = {}
-        self._is_over = False
+        self._always_reduces, self._is_over, self._faults_before = True, False, 0
         names = set(PATCHES[PatchScope.SETTINGS].values())
         patches.apply(PatchScope.SETTINGS, {name: partial(self._setting_made, name) for name in names})
         patches.apply(PatchScope.TRIAL, {"module_made": self._origins.module_made, "batch_made": self._batch_made})
@@ -116,6 +116,7 @@ class Surveyor:
         if progress.steps == 1:
             self._first_end, self._loop = now(), list(user_stack())[::-1]
             self._ranks = program.place_among_ranks()
+            self._faults_before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
             self._spent.clear()
         if progress.steps == 2:  # The models may be gone by the time that a short program ends.
             self._describe_models()
@@ -166,6 +167,7 @@ class Surveyor:
             return None
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):
             self._parallel.add(number)
+            self._always_reduces &= module.require_backward_grad_sync
         site = current_site()
         call = self._model_calls[number].setdefault(site, ModelCall(site))
         call.calls += 1
@@ -240,6 +242,9 @@ class Surveyor:
             loop=self._loop,
             backward=self._backward,
             backwards_per_step=spent["calls", Call.BACKWARD] / max(progress.steps - 1, 1),
+            always_reduces=self._always_reduces,
+            page_faults=resource.getrusage(resource.RUSAGE_SELF).ru_minflt - self._faults_before,
+            compiles=bool(compiler.compilations()),
             recompilations=sum(1 for each in compiler.compilations() if each[2]),
             model_draws="model" in self._drawing,
             dataset_draws="dataset" in self._drawing,

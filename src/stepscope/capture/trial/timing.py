@@ -7,6 +7,7 @@ import resource
 import socket
 import sys
 import threading
+import traceback
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -46,7 +47,7 @@ class TimedTrial:
         if call is Call.FORWARD:
             number, is_new = self._models.number_of(args[0])
             if number is not None and is_new:
-                self._overrides.meet(number, args[0], unwrapped(args[0]))
+                self._change_model(number, args[0])
         elif call is Call.BACKWARD:
             self._sampled.add_loss(args[0])
         elif call is Call.LOADER and isinstance(args[0], torch.utils.data.DataLoader):
@@ -75,6 +76,13 @@ class TimedTrial:
 
     def finish(self) -> None:
         """The launcher learns of the program's end from its process."""
+
+    def _change_model(self, number: int, called: torch.nn.Module) -> None:
+        try:
+            self._overrides.meet(number, called, unwrapped(called))
+        except Exception:  # The watch would swallow it, and the trial would go on without its change.
+            traceback.print_exc()
+            os._exit(1)
 
     def _optimizer_made(self, args: tuple[Any, ...], _: object) -> Any:
         def made(_: object, error: BaseException | None) -> None:

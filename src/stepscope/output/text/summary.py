@@ -12,6 +12,7 @@ from stepscope.output.document import BLANK, BLOCKS, Document, Paragraph, TextCo
 from stepscope.output.text.diagnosis import findings_text, stalls_text
 from stepscope.output.text.memory import peak_sentence, trouble_text
 from stepscope.output.text.ranks import places_text, ranks_sentence
+from stepscope.output.text.tuning import tuning_text
 from stepscope.store.schema import PHASES
 
 KIND_NAMES = {
@@ -44,6 +45,9 @@ def summary_text(summary: Summary) -> Document:
     yield BLANK
     yield from trouble_text(memory)
     yield from places_text(summary["ranks"]["last_places"] if summary["ranks"] else [])
+    if summary["tuning"]:
+        yield from tuning_text(summary)
+        yield BLANK
     yield from findings_text(summary)
     yield from stalls_text(summary)
     yield _phase_table(summary)

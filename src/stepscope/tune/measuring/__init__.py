@@ -1,0 +1,1 @@
+"""Measures versions of a program against each other. Start at `bench.py`."""

@@ -1,0 +1,57 @@
+"""Decides from the survey which steps a trial runs, and how many trials can be alive at once."""
+
+import math
+from itertools import pairwise
+from typing import NamedTuple
+
+from stepscope.contract.errors import StepscopeError
+from stepscope.contract.machine import free_memory
+from stepscope.contract.trials import Survey, TrialPlan
+
+_MOST_WARMUP_STEPS = 5
+_MOST_LAPS = 12
+_SHORTEST_LAP_NS = 150_000_000  # A thawed process finds its caches cold, and a GPU its queue empty.
+_FEWEST_LAPS = 4
+_NS_BETWEEN_OUTPUTS = 10_000_000
+_MOST_OUTPUT_STEPS = 200
+_MOST_ALIVE = 6
+_GROWTH = 1.5  # A change may take this much more memory than the baseline.
+_CUDA_CONTEXT_BYTES = 1 << 30
+
+
+class Schedule(NamedTuple):
+    plan: TrialPlan
+    laps: list[int]  # The steps in each.
+    most_alive: int  # With 1, the versions run one after the other.
+
+    @property
+    def steps(self) -> int:
+        return self.plan.warmup_steps + sum(self.laps)
+
+
+def schedule_for(survey: Survey) -> Schedule:
+    """A trial runs the steps that the recording did, which the program is therefore known to have."""
+    if survey.steps < 4:
+        raise StepscopeError(f"the program made only {survey.steps} of the 4 steps that a trial needs")
+    warmup = min(max(survey.steps // 4, 2), _MOST_WARMUP_STEPS)
+    timed, step_ns = survey.steps - warmup, survey.loop_ns / (survey.steps - 1)
+    count = min(max(int(timed * step_ns / _SHORTEST_LAP_NS), _FEWEST_LAPS), _MOST_LAPS, timed)
+    plan = TrialPlan(
+        step_source=survey.step_source,
+        warmup_steps=warmup,
+        steps_between_outputs=math.ceil(max(_NS_BETWEEN_OUTPUTS / step_ns, survey.steps / _MOST_OUTPUT_STEPS)),
+        seeds_batches=survey.dataset_draws or any(each.made.settings.get("num_workers") for each in survey.loaders),
+    )
+    laps = [end - start for start, end in pairwise(timed * lap // count for lap in range(count + 1))]
+    return Schedule(plan, laps, _most_alive(survey))
+
+
+def _most_alive(survey: Survey) -> int:
+    if survey.world_size:  # Two jobs would meet at one port.
+        return 1
+    workers = max((int(each.made.settings.get("num_workers") or 0) for each in survey.loaders), default=0)
+    room = free_memory() / (survey.host_bytes * (_GROWTH + workers / 2))
+    if survey.device_type != "cpu":
+        free = survey.device_free_bytes + survey.device_bytes
+        room = min(room, free / (_GROWTH * survey.device_bytes + _CUDA_CONTEXT_BYTES))
+    return max(int(min(room, _MOST_ALIVE)), 1)

@@ -1,0 +1,37 @@
+"""Stores the weights of image convolutions channels-last, which the activations then follow."""
+
+from collections.abc import Iterator
+
+import dataclasses
+
+import libcst as cst
+from libcst import matchers as m
+
+from stepscope.diagnose.remedies import Switch
+from stepscope.tune.editing.edits import Edit, replace_node
+from stepscope.tune.remedies.change import Change, Program, first_site, whole
+
+_FLATTENING_VIEW = m.Call(m.Attribute(attr=m.Name("view")), [m.AtLeastN(n=2)])
+
+
+def changes(program: Program) -> Iterator[Change]:
+    models = [each for each in program.survey.models if each.convolves_images and not each.is_channels_last]
+    if not models:
+        return
+    edit, override = program.with_method([whole(each) for each in models], "to", memory_format="torch.channels_last")
+    reshapes = list(_views_as_reshapes(program))
+    with_reshapes = dataclasses.replace(edit, edits=[*edit.edits, *reshapes]) if edit and reshapes else None
+    yield Change(
+        label="channels_last",
+        instruction="Call model.to(memory_format=torch.channels_last) before the optimizer is made.",
+        ways=[edit, with_reshapes, override],
+        promise=max(program.found(Switch.CHANNELS_LAST), 0.15),
+        site=first_site(models[0].made),
+    )
+
+
+def _views_as_reshapes(program: Program) -> Iterator[Edit]:
+    """`view` raises where it would flatten a channels-last tensor, and `reshape` copies it."""
+    for file, node in program.mentions(m.FunctionDef(m.Name("forward"))):
+        for call in file.find(_FLATTENING_VIEW, node):
+            yield replace_node(file, cst.ensure_type(cst.ensure_type(call, cst.Call).func, cst.Attribute).attr, "reshape")

@@ -1,0 +1,77 @@
+"""Turns `torch.compile` on or off, makes its shapes dynamic, or adds CUDA graphs."""
+
+from collections.abc import Iterator
+
+from stepscope.contract.trials import Override, SeenCall
+from stepscope.diagnose.remedies import Compile
+from stepscope.tune.editing.edits import call_method
+from stepscope.tune.remedies.change import Change, Program, edited, first_site, overridden, trainer_change
+
+_GRAPHS = "reduce-overhead"
+
+
+def changes(program: Program) -> Iterator[Change]:
+    if calls := program.calls("compile_in_place") or program.calls("compile"):
+        yield from _with_other_settings(program, [each for each in calls if each.is_direct])
+    elif program.survey.models:
+        yield _switched_on(program, None)
+        if program.on_gpu:
+            yield _switched_on(program, _GRAPHS)
+
+
+def _switched_on(program: Program, mode: str | None) -> Change:
+    """`Module.compile` is used because the wrapper that `torch.compile` returns would rename a checkpoint's keys."""
+    promise = max(program.found(Compile), 0.2 if program.on_gpu else 0.1) * (0.8 if mode else 1)
+    if program.trainer:
+        values = {"torch_compile": True, "torch_compile_mode": mode} if mode else {"torch_compile": True}
+        return trainer_change(program, promise, {**values}, group="compile", compiles=True)
+    parts = [(model, part) for model in program.survey.models for part in model.parts]
+    arguments = f'mode="{mode}"' if mode else ""
+    # The method does nothing for torch's own classes, such as Sequential.
+    bindings = (None if part.is_torchs else program.sources.part_binding(model.made, part) for model, part in parts)
+    return Change(
+        label=f"torch.compile({arguments})" if mode else "torch.compile",
+        instruction=f"Call the model through torch.compile({', '.join(filter(None, ['model', arguments]))}).",
+        ways=[
+            edited(call_method(binding, f"compile({arguments})") for binding in bindings),
+            overridden(*(Override("around", "compile", (mode,), {}, model.number, part.path) for model, part in parts)),
+        ],
+        promise=promise,
+        site=first_site(program.survey.models[0].made),
+        group="compile",
+        compiles=True,
+    )
+
+
+def _with_other_settings(program: Program, calls: list[SeenCall]) -> Iterator[Change]:
+    recompiles, site = program.survey.recompilations > 1, calls[0].site if calls else None
+    promise = max(program.found(Compile), 0.3) if recompiles else 0.02
+    if calls and recompiles and not any(each.settings.get("dynamic") for each in calls):
+        yield Change(
+            label="dynamic=True",
+            instruction="Pass dynamic=True to torch.compile.",
+            ways=program.with_arguments(calls, dynamic=True),
+            promise=promise,
+            site=site,
+            group="compile",
+            compiles=True,
+        )
+    if calls and program.on_gpu and not any({"mode", "backend"} & each.settings.keys() for each in calls):
+        yield Change(
+            label=f'mode="{_GRAPHS}"',
+            instruction=f'Pass mode="{_GRAPHS}" to torch.compile.',
+            ways=program.with_arguments(calls, mode=_GRAPHS),
+            promise=0.1,
+            site=site,
+            group="compile",
+            compiles=True,
+        )
+    # This leaves the wrappers in place, and with them the keys of the program's checkpoints.
+    yield Change(
+        label="torch.compile off",
+        instruction='Call torch.compiler.set_stance("force_eager").',
+        ways=program.with_call("torch.compiler.set_stance", "force_eager"),
+        promise=0.9 * promise,
+        site=site,
+        group="compile",
+    )

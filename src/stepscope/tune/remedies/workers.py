@@ -1,0 +1,57 @@
+"""Gives a loader that keeps the loop waiting more workers, or none where they cost more than they do."""
+
+from collections.abc import Iterator
+
+import math
+
+from stepscope.contract.trials import Scalar, SeenLoader
+from stepscope.diagnose.remedies import WorkerCount
+from stepscope.tune.remedies.change import WORTH_A_TRIAL, Change, Program, trainer_change
+
+_MOST_WORKERS = 16
+_MOSTLY = 0.5
+
+
+def changes(program: Program) -> Iterator[Change]:
+    # Each worker of an iterable dataset would go through all of it.
+    loaders = [each for each in program.survey.loaders if not each.is_iterable and "num_workers" in each.made.settings]
+    for loader in loaders:
+        if loader.wait_share < 2 * WORTH_A_TRIAL:
+            continue
+        present = int(loader.made.settings["num_workers"] or 0)
+        for count in dict.fromkeys(_counts(program, loader, present)):
+            if count != present:
+                yield _change(program, loader, count)
+
+
+def _counts(program: Program, loader: SeenLoader, present: int) -> Iterator[int]:
+    """Enough workers make a batch in the time that the rest of the step takes. Those that only wait need no core."""
+    needed = math.ceil(max(present, 1) * (loader.wait_share if not present else 1) / max(1 - loader.wait_share, 0.01))
+    computes = loader.cpu_share > _MOSTLY
+    if loader.start_share < _MOSTLY * loader.wait_share or not present:
+        yield min(max(needed + 1, 2 * present), program.cores_per_rank, _MOST_WORKERS)
+        if not computes:
+            yield min(max(needed + 1, 2 * present), _MOST_WORKERS)
+    is_advised = any(isinstance(each, WorkerCount) and not each.wanted for each, _ in program.findings)
+    if present and (is_advised or computes or loader.start_share > _MOSTLY * loader.wait_share):
+        yield 0
+
+
+def _change(program: Program, loader: SeenLoader, count: int) -> Change:
+    values: dict[str, Scalar] = {"num_workers": count}
+    if not count:  # A loader without workers refuses their other settings.
+        values |= {"prefetch_factor": None} | ({"persistent_workers": False} if loader.made.settings["persistent_workers"] else {})
+    elif loader.starts > 1:
+        values["persistent_workers"] = True
+    group, promise = f"loader {loader.made.number}", loader.wait_share * (0.8 if count else 0.4)
+    if program.trainer and not loader.made.is_direct:
+        return trainer_change(program, promise, {f"dataloader_{key}": value for key, value in values.items()}, group=group)
+    label = ", ".join(f"{key}={value}" for key, value in values.items() if value is not None)
+    return Change(
+        label=label,
+        instruction=f"Pass {label} to the DataLoader.",
+        ways=program.with_arguments([loader.made], **values),
+        promise=promise,
+        site=loader.made.site,
+        group=group,
+    )
