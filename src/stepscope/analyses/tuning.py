@@ -42,7 +42,9 @@ class TrialRow(Measurement):
     file: SourceFile
     line: SourceLine
     patch: Annotated[str | None, "The first of the patches that has it, if any"]
-    is_by_hand: Annotated[bool, "Whether it was made inside the running program, for want of a safe place in the source"]
+    is_by_hand: Annotated[
+        bool, "Whether it was made inside the running program, for want of a safe place in the source"
+    ]
     on_top_of: Annotated[list[str], "The labels of changes that both sides had, where those had hidden its gain"]
 
 

@@ -25,7 +25,15 @@ def _parser() -> _Parser:
     parser = _Parser(prog="stepscope", description="Says where a PyTorch step's time goes.")
     parser.add_argument("--version", action="version", version=f"stepscope {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for add in (run.add_run, tune.add_tune, read.add_commands, run.add_trigger, read.add_diff, machine.add_peaks, machine.add_doctor):
+    for add in (
+        run.add_run,
+        tune.add_tune,
+        read.add_commands,
+        run.add_trigger,
+        read.add_diff,
+        machine.add_peaks,
+        machine.add_doctor,
+    ):
         add(commands)
     return parser
 

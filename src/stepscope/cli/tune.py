@@ -97,4 +97,6 @@ def _status_printer(budget: float) -> Callable[[str], None]:
     def clock(seconds: float) -> str:
         return f"{seconds // 60:.0f}:{int(seconds % 60):02}"
 
-    return lambda text: print(f"[{clock(time.monotonic() - start)} of {clock(budget)}] {printable(text)}", file=sys.stderr)
+    return lambda text: print(
+        f"[{clock(time.monotonic() - start)} of {clock(budget)}] {printable(text)}", file=sys.stderr
+    )

@@ -1,8 +1,8 @@
 """What `stepscope tune` and the processes of its trials say to each other.
 
-The launcher puts a `TrialPlan` into the manifest. A recording answers with a `Survey`, in a file. A timed trial connects
-to the plan's socket and sends a `Lap`. Each line that it is sent then is a number of steps to run before the next `Lap`,
-or 0 to ask for its `Evidence`. None of this is stored, so the format can change freely.
+The launcher puts a `TrialPlan` into the manifest. A recording answers with a `Survey`, in a file. A timed trial
+connects to the plan's socket and sends a `Lap`. Each line that it is sent then is a number of steps to run before the
+next `Lap`, or 0 to ask for its `Evidence`. None of this is stored, so the format can change freely.
 """
 
 from dataclasses import dataclass, field
@@ -139,6 +139,7 @@ class Survey:
     step_source: tuple[int, int]
     steps: int
     has_ended: bool
+    setup_ns: int  # From the interpreter's start to the first call of a loader or a model.
     lead_ns: int  # From the interpreter's start to the end of the first step.
     loop_ns: int  # From there on.
     rank: int

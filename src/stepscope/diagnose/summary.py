@@ -18,7 +18,9 @@ class Summary(Diagnosis, StepBreakdown, Tuning):
     ranks: Annotated[RanksSummary | None, "[The comparison of ranks](ranks.md), where there is one"]
 
 
-def summarise(database: Database, peaks: Peaks, compare_ranks: Callable[[], RanksResult | None], tuning: Tuning) -> Summary:
+def summarise(
+    database: Database, peaks: Peaks, compare_ranks: Callable[[], RanksResult | None], tuning: Tuning
+) -> Summary:
     """`compare_ranks` is called while the breakdown is under way, and returns None if there is nothing to compare."""
     # The breakdown is nearly all SQL and the findings are half Python, so the two overlap well.
     with database.for_another_thread() as its_own, ThreadPoolExecutor(1) as thread:

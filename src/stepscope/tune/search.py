@@ -34,7 +34,9 @@ def payback_step(bench: Bench, entry: Entry) -> int | None:
 class Search:
     """It can be interrupted at any point, and `patches` then still returns only what was measured."""
 
-    def __init__(self, bench: Bench, survey: Survey, contenders: list[Contender], on_heat: Callable[[], None]) -> None:
+    def __init__(
+        self, bench: Bench, survey: Survey, contenders: list[Contender], on_heat: Callable[[], object]
+    ) -> None:
         self.contenders = contenders
         self.ran_out_of_time = False
         self._bench, self._survey, self._on_heat = bench, survey, on_heat
@@ -66,7 +68,11 @@ class Search:
             singles = [Patch([each], each.entry) for each in self._winners(name) if not each.on_top_of]
             whole = [each for each in combined if self._passes(each.entry, name)]
             # A change that was measured again as a patch goes by the fresh figure, which its selection did not favour.
-            singles = [each for each in singles if all(each.contenders != other.contenders for other in combined if other.entry.rounds)]
+            singles = [
+                each
+                for each in singles
+                if all(each.contenders != other.contenders for other in combined if other.entry.rounds)
+            ]
             if choices := whole or singles:
                 best[name] = max(choices, key=lambda each: self._estimate(each.entry))
         same, lower = best.get(layout.FIX_PATCH), best.get(layout.PRECISION_PATCH)
@@ -94,7 +100,9 @@ class Search:
             return False
         if speedup is None:
             return True
-        if not entry.is_whole or (entry.verdict and entry.verdict.results == "different" and entry.is_checked_without_dropout):
+        if not entry.is_whole or (
+            entry.verdict and entry.verdict.results == "different" and entry.is_checked_without_dropout
+        ):
             return False
         if is_gain(speedup):
             return len(entry.rounds) < 2 and speedup.low < _PLAIN_GAIN
@@ -110,14 +118,18 @@ class Search:
         if is_gain(self._bench.speedup(entry)) and self._has_time_for(2, 0):
             self._bench.check_without_dropout(entry)
         crashed = entry.failure and entry.failure.status == "failed"
-        is_wrong = entry.verdict and entry.verdict.results == "different" and not self._bench.may_differ_by_dropout(entry)
+        is_wrong = (
+            entry.verdict and entry.verdict.results == "different" and not self._bench.may_differ_by_dropout(entry)
+        )
         if len(contender.ways) > 1 and (crashed or (is_wrong and is_gain(self._bench.speedup(entry)))):
             del contender.ways[0]
             contender.enter()
 
     def _try_what_was_hidden(self) -> None:
         """Where work overlaps, as with a GPU or workers, the slowest part hides the gains in the others."""
-        overlaps = self._survey.device_type != "cpu" or any(each.made.settings.get("num_workers") for each in self._survey.loaders)
+        overlaps = self._survey.device_type != "cpu" or any(
+            each.made.settings.get("num_workers") for each in self._survey.loaders
+        )
         winners = self._winners(layout.FIX_PATCH)
         if not overlaps or math.prod(self._estimate(each.entry) for each in winners) < _PLAIN_GAIN:
             return
@@ -137,7 +149,11 @@ class Search:
     def _leave_out_the_costly(self) -> None:
         """Run the program on, to see whether it lasts until a one-off cost has paid back."""
         steps = [payback_step(self._bench, each.entry) or 0 for each in self._winners(layout.PRECISION_PATCH)]
-        if max(steps, default=0) > self._survey.steps and self._most_steps is None and self._has_time_for(0, self._reserve()):
+        if (
+            max(steps, default=0) > self._survey.steps
+            and self._most_steps is None
+            and self._has_time_for(0, self._reserve())
+        ):
             seconds = min(self._bench.seconds_left - self._reserve(), self._most_reserved / 2)
             self._most_steps = self._bench.count_steps(max(steps), seconds)
 
@@ -149,7 +165,11 @@ class Search:
             return "It is in no patch, because the program ends before it has paid back."
         if step and step * (self._bench.step_ns or 0) > _LONGEST_PAYBACK_NS:
             return "It is in no patch, because it takes over an hour to pay back."
-        if entry.evidence and baseline and entry.evidence.device_share > max(_FULL_DEVICE, 1.02 * baseline.device_share):
+        if (
+            entry.evidence
+            and baseline
+            and entry.evidence.device_share > max(_FULL_DEVICE, 1.02 * baseline.device_share)
+        ):
             return "It is in no patch, because it leaves the GPU too little memory for a larger batch."
         return None
 
@@ -171,7 +191,9 @@ class Search:
             if not self._has_time_for(len(wanted), 0):
                 self.ran_out_of_time = True
                 return
-            patches = {name: Patch(winners, entry_of(name, winners, may_end_early=False)) for name, winners in wanted.items()}
+            patches = {
+                name: Patch(winners, entry_of(name, winners, may_end_early=False)) for name, winners in wanted.items()
+            }
             for name, patch in patches.items():
                 self._combined[name].append(patch)
             self._bench.measure([each.entry for each in patches.values()])
@@ -179,7 +201,10 @@ class Search:
                 self._bench.check_without_dropout(patch.entry)
             self._on_heat()
             wanted = {name: each.contenders[:-1] for name, each in patches.items() if self._falls_short(each, name)}
-        attempts = ([each.entry for each in combined if self._is_sound(each.entry, name)] for name, combined in self._combined.items())
+        attempts = (
+            [each.entry for each in combined if self._is_sound(each.entry, name)]
+            for name, combined in self._combined.items()
+        )
         self._narrow([max(entries, key=self._estimate) for entries in attempts if entries])
 
     def _falls_short(self, patch: Patch, name: str) -> bool:

@@ -68,7 +68,9 @@ class _Session:
     def measure(self, request: Request, given: tuple[bytes, dict[Path, bytes | None]] | None) -> Tuning:
         try:
             if given and request.patch:
-                entry = Entry(request.patch.name, Version(given[1]), may_compile=b"compile" in given[0], may_end_early=False)
+                entry = Entry(
+                    request.patch.name, Version(given[1]), may_compile=b"compile" in given[0], may_end_early=False
+                )
                 self._given = given[0], entry
                 self._search.measure_given(entry)
             else:
@@ -101,7 +103,9 @@ class _Session:
             "folder": str(self._sources.root),
         }
         patches = search.patches()
-        rows = [reporting.trial_row(bench, each, patches, search.reason_to_leave_out(each)) for each in search.contenders]
+        rows = [
+            reporting.trial_row(bench, each, patches, search.reason_to_leave_out(each)) for each in search.contenders
+        ]
         tuning["trials"] = reporting.in_order(rows)
         originals = self._sources.contents()
         for name, key in ((layout.FIX_PATCH, "patch"), (layout.PRECISION_PATCH, "precision_patch")):
@@ -118,9 +122,13 @@ class _Session:
             tuning["trials"] = [reporting.given_row(bench, entry, layout.GIVEN_PATCH)]
             tuning["patch"] = reporting.patch_row(bench, entry, layout.GIVEN_PATCH, [entry.label], text)
         if bench.busy_runs:
-            message = "Other processes kept the program from running, so the rounds that they disturbed were thrown away."
+            message = (
+                "Other processes kept the program from running, so the rounds that they disturbed were thrown away."
+            )
             tuning["warnings"].append(warning(TRIALS_DISTURBED, message, bench.busy_runs))
-        if changed := [path.name for path, content in originals.items() if not path.is_file() or path.read_bytes() != content]:
+        if changed := [
+            path.name for path, content in originals.items() if not path.is_file() or path.read_bytes() != content
+        ]:
             message = f"{changed[0]} was changed during the trials, so they may have compared unlike programs."
             tuning["warnings"].append(warning(SOURCE_CHANGED, message))
         write_tuning(self._run, tuning)

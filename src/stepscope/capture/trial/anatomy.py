@@ -30,19 +30,29 @@ class Origins:
         if reference is None or reference() is not module:  # A copy is made without its constructor.
             return []
         inside = set(map(id, module.modules()))
-        alike = [other for key, (each, other) in self._made.items() if type(each()) is type(module) and key not in inside]
+        alike = [
+            other for key, (each, other) in self._made.items() if type(each()) is type(module) and key not in inside
+        ]
         own = (depth for depth in range(len(stack)) if all(other[: depth + 1] != stack[: depth + 1] for other in alike))
         return stack[next(own, len(stack)) :]
 
 
 def describe(
-    number: int, model: nn.Module, calls: list[ModelCall], is_parallel: bool, origins: Origins, optimizers: Sequence[Any]
+    number: int,
+    model: nn.Module,
+    calls: list[ModelCall],
+    is_parallel: bool,
+    origins: Origins,
+    optimizers: Sequence[Any],
 ) -> SeenModel:
     def parts(paths: Iterator[str]) -> list[ModelPart]:
         found = {path: model.get_submodule(path) for path in paths}
         if len(found) > _MOST_PARTS:
             return []
-        return [ModelPart(path, origins.of(each), type(each).__module__.startswith("torch.")) for path, each in found.items()]
+        return [
+            ModelPart(path, origins.of(each), type(each).__module__.startswith("torch."))
+            for path, each in found.items()
+        ]
 
     trained = {id(weight) for optimizer in optimizers for weight in weights_of(optimizer)}
     kernels = [each.weight for each in model.modules() if isinstance(each, nn.Conv2d | nn.ConvTranspose2d)]
@@ -86,5 +96,5 @@ def _sparse_candidates(model: nn.Module, optimizers: Sequence[Any]) -> Iterator[
     }
     for path, module in model.named_modules():
         is_dense = isinstance(module, nn.Embedding | nn.EmbeddingBag) and not module.sparse
-        if is_dense and id(module.weight) in alike and module.weight.numel() >= _LARGE_EMBEDDING:  # type: ignore[operator]
+        if is_dense and id(module.weight) in alike and module.weight.numel() >= _LARGE_EMBEDDING:
             yield path

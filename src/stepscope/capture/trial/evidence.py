@@ -16,6 +16,7 @@ from stepscope.capture.trial.models import tensors_in, weights_of
 from stepscope.contract.trials import OutputSample
 
 _SAMPLE = 256
+_BLOCK = 1 << 20
 _STRIDE = 2_654_435_761  # This prime spreads the sample over rows and columns alike.
 _EARLY_UPDATE = 4  # Rounding has not yet been amplified much by then.
 _MOST_CALLS_IN_A_STEP = 8
@@ -23,13 +24,40 @@ _MOST_OUTPUTS = 2_000
 _MOST_LOSSES = 20_000
 
 
+Span = tuple[torch.Tensor, int, int]
+
+
+class _Tape:
+    """Keeps samples in a few large blocks.
+
+    Small lasting allocations would pin the top of malloc's heap, and spare the program its usual page faults.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: dict[torch.device, tuple[torch.Tensor, int]] = {}
+
+    def add(self, values: torch.Tensor) -> Span:
+        block, start = self._blocks.get(values.device, (None, _BLOCK))
+        if block is None or start + values.numel() > _BLOCK:
+            with torch.inference_mode(False):
+                block, start = torch.empty(_BLOCK, dtype=torch.float64, device=values.device), 0
+        end = start + values.numel()
+        block[start:end] = values
+        self._blocks[values.device] = block, end
+        return block, start, end
+
+
+def _read(span: Span | None) -> list[float]:
+    return span[0][span[1] : span[2]].tolist() if span else []
+
+
 class Sampled:
     def __init__(self, nudge: float) -> None:
-        self._nudge = nudge
+        self._nudge, self._keep = nudge, _Tape().add
         self._updates = 0
-        self._losses: dict[int, list[torch.Tensor]] = defaultdict(list)
-        self._outputs: dict[str, tuple[list[int], torch.Tensor, torch.Tensor, torch.Tensor | None]] = {}
-        self._weights: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+        self._losses: dict[int, list[Span]] = defaultdict(list)
+        self._outputs: dict[str, tuple[list[int], Span, Span, Span | None]] = {}
+        self._weights: dict[str, dict[str, Span]] = defaultdict(dict)
         self._names: dict[int, str] = {}
         self._shapes: Counter[str] = Counter()
 
@@ -42,12 +70,12 @@ class Sampled:
                 self._shapes[shape] += 1
                 if self._nudge and kind == "weight":
                     _add_noise(data, self._nudge, seed=len(self._names))
-                self._weights["first"][name] = _sample(data)
+                self._weights["first"][name] = self._keep(_sample(data))
 
     def add_loss(self, roots: Iterable[object]) -> None:
         if self._updates < _MOST_LOSSES:
             readable = (_readable(each) for each in roots)
-            self._losses[self._updates] += [each.mean(dtype=torch.float64) for each in readable if each is not None]
+            self._losses[self._updates] += [self._keep(each.real.mean()) for each in readable if each is not None]
 
     def add_output(self, step: int, call: int, result: object) -> None:
         if call >= _MOST_CALLS_IN_A_STEP or len(self._outputs) >= _MOST_OUTPUTS:
@@ -56,9 +84,9 @@ class Sampled:
             if (data := _readable(tensor)) is not None:
                 data = torch.view_as_real(data) if data.is_complex() else data
                 data = data if data.is_floating_point() else data.double()
-                last = _sample(data[:, -1]) if data.dim() == 3 else None
-                norm = torch.linalg.vector_norm(data)
-                self._outputs[f"{step} {call} {place}"] = list(data.shape), norm, _sample(data), last
+                last = self._keep(_sample(data[:, -1])) if data.dim() == 3 else None
+                norm = self._keep(torch.linalg.vector_norm(data))
+                self._outputs[f"{step} {call} {place}"] = list(data.shape), norm, self._keep(_sample(data)), last
 
     def count_update(self) -> bool:
         """Say whether the early sample of the weights is due."""
@@ -68,19 +96,23 @@ class Sampled:
     def add_weights(self, moment: str, models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> None:
         for _, tensor in _tensors_of(models, optimizers):
             if (name := self._names.get(id(tensor))) and (data := _readable(tensor)) is not None:
-                self._weights[moment][name] = _sample(data)
+                self._weights[moment][name] = self._keep(_sample(data))
 
     def losses(self) -> list[float]:
-        return [sum(map(float, each)) for update, each in self._losses.items() if each and update < self._updates]
+        return [
+            sum(_read(span)[0] for span in each)
+            for update, each in self._losses.items()
+            if each and update < self._updates
+        ]
 
     def outputs(self) -> dict[str, OutputSample]:
         return {
-            key: OutputSample(shape, float(norm), values.tolist(), [] if last is None else last.tolist())
+            key: OutputSample(shape, _read(norm)[0], _read(values), _read(last))
             for key, (shape, norm, values, last) in self._outputs.items()
         }
 
     def weights(self) -> dict[str, dict[str, list[float]]]:
-        return {moment: {name: each.tolist() for name, each in of.items()} for moment, of in self._weights.items()}
+        return {moment: {name: _read(each) for name, each in of.items()} for moment, of in self._weights.items()}
 
 
 def _tensors_of(models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -99,7 +131,7 @@ def _readable(tensor: Any) -> torch.Tensor | None:
         data = data.to_local() if hasattr(data, "to_local") else data
         is_plain = type(data) is torch.Tensor and data.layout is torch.strided and not (data.is_nested or data.is_meta)
         if is_plain and not data.is_quantized and data.numel() and data.untyped_storage().size():
-            return data if data.element_size() > 1 or not data.is_floating_point() else None  # type: ignore[no-any-return]
+            return data if data.element_size() > 1 or not data.is_floating_point() else None
     return None
 
 
@@ -114,7 +146,11 @@ def _places(elements: int, device: torch.device) -> torch.Tensor:
 
 
 def _add_noise(data: torch.Tensor, size: float, seed: int) -> None:
+    """Scale the rows and the columns. Noise as large as the tensor would change how malloc serves the program later."""
     generator = torch.Generator(data.device).manual_seed(seed)
-    noise = torch.randn(data.shape, generator=generator, device=data.device, dtype=torch.float32)
     with torch.inference_mode(data.is_inference()):
-        data.data.add_(noise.mul_(data).mul_(size))  # `.data` keeps autograd from noticing.
+        values = torch.atleast_1d(data.data)  # `.data` keeps autograd from noticing.
+        for dimension in range(min(values.dim(), 2)):
+            shape = [values.shape[dimension], *[1] * (values.dim() - dimension - 1)]
+            noise = torch.randn(shape, generator=generator, device=data.device, dtype=data.dtype)
+            values.addcmul_(values, noise, value=size)

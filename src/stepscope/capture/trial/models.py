@@ -11,6 +11,7 @@ from torch import nn
 
 from stepscope.capture.process.patch_table import PatchScope
 from stepscope.capture.process.patches import Patches
+from stepscope.capture.torch_internals import cuda
 from stepscope.contract.trials import Precision
 
 _TF32_EPSILON = 2.0**-10
@@ -50,9 +51,9 @@ class Models:
             if (found := main_dtype(model)) and found[1] >= self._most_elements:
                 self._weights, self._most_elements = torch.finfo(found[0]).eps, found[1]
             uses_cudnn = any(isinstance(each, nn.modules.conv._ConvNd | nn.RNNBase) for each in model.modules())
-            if uses_cudnn and torch.cuda.is_initialized() and _cudnn.conv.fp32_precision == "tf32":
+            if uses_cudnn and cuda.is_in_use() and _cudnn.conv.fp32_precision == "tf32":
                 self._convolution = _TF32_EPSILON
-        is_tf32 = torch.cuda.is_initialized() and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        is_tf32 = cuda.is_in_use() and torch.backends.cuda.matmul.fp32_precision == "tf32"
         return Precision(self._weights, self._autocast, _TF32_EPSILON if is_tf32 else 0, self._convolution)
 
     def _autocast_begins(self, args: tuple[Any, ...], _: object) -> None:

@@ -71,7 +71,9 @@ def _options_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 
 def _decoded(value: Scalar) -> object:
-    return getattr(torch, value.removeprefix("torch.")) if isinstance(value, str) and value.startswith("torch.") else value
+    return (
+        getattr(torch, value.removeprefix("torch.")) if isinstance(value, str) and value.startswith("torch.") else value
+    )
 
 
 def _call_directly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -82,7 +84,10 @@ def _call_in_turn(functions: Any, segments: int, input: Any, *_: Any, **__: Any)
     return functools.reduce(lambda value, function: function(value), functions, input)
 
 
-_WITHOUT_CHECKPOINTS: dict[str, Callable[..., Any]] = {"checkpoint": _call_directly, "checkpoint_sequential": _call_in_turn}
+_WITHOUT_CHECKPOINTS: dict[str, Callable[..., Any]] = {
+    "checkpoint": _call_directly,
+    "checkpoint_sequential": _call_in_turn,
+}
 
 
 def _wrap_forward(model: Any, context: Callable[[], Any], inputs: Any = None, outputs: Any = None) -> None:
@@ -90,7 +95,9 @@ def _wrap_forward(model: Any, context: Callable[[], Any], inputs: Any = None, ou
     forward = model.forward
 
     def cast(tree: Any, types: Any) -> Any:
-        return tree_map_only(torch.Tensor, lambda x: x.to(types[1]) if x.dtype is types[0] else x, tree) if types else tree
+        return (
+            tree_map_only(torch.Tensor, lambda x: x.to(types[1]) if x.dtype is types[0] else x, tree) if types else tree
+        )
 
     @functools.wraps(forward)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -110,7 +117,9 @@ def _in_float32(_: Any, model: Any) -> None:
 
 
 def _without_graph(_: Any, model: Any, even_in_training: bool) -> None:
-    _wrap_forward(model, lambda: torch.no_grad() if even_in_training or not model.training else contextlib.nullcontext())
+    _wrap_forward(
+        model, lambda: torch.no_grad() if even_in_training or not model.training else contextlib.nullcontext()
+    )
 
 
 def _compiled(_: Any, model: Any, mode: str | None) -> None:

@@ -18,7 +18,9 @@ def start_trial(
     """Call this once torch has been imported."""
     plan = TrialPlan(**given)
     seeds.equalise(plan, patches)
-    observer = TimedTrial(plan, patches, start_ns) if plan.socket else Surveyor(plan, patches, run, start_ns, stop_recording)
+    observer = (
+        TimedTrial(plan, patches, start_ns) if plan.socket else Surveyor(plan, patches, run, start_ns, stop_recording)
+    )
     for method in (observer.call_begins, observer.call_ended, observer.step_ended):
         hide_from_compiler(method, callees_too=True)
     return observer

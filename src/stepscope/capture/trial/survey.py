@@ -17,7 +17,7 @@ from stepscope.capture.process.log import now
 from stepscope.capture.process.patch_table import PATCHES, PatchScope
 from stepscope.capture.process.patches import End, Patches
 from stepscope.capture.process.weak import WeakObjects
-from stepscope.capture.torch_internals import batches, compiler, entry_points, program
+from stepscope.capture.torch_internals import batches, compiler, cuda, entry_points, program
 from stepscope.capture.trial import anatomy
 from stepscope.capture.trial.models import Models, tensors_in
 from stepscope.capture.trial.seeds import random_state
@@ -56,7 +56,7 @@ class Surveyor:
     def __init__(self, plan: TrialPlan, patches: Patches, run: str, start_ns: int, stop: Callable[[], None]) -> None:
         self._plan, self._run, self._start_ns, self._stop = plan, run, start_ns, stop
         self._register, self._origins, self._models = CallRegister(), anatomy.Origins(), Models(patches)
-        self._progress, self._first_end = Progress(), 0
+        self._progress, self._first_call, self._first_end = Progress(), 0, 0
         self._loop: list[Site] = []
         self._loaders: dict[int, list[SeenLoader]] = defaultdict(list)  # by their dataset
         self._optimizers: dict[int, SeenOptimizer] = {}
@@ -78,7 +78,7 @@ class Surveyor:
         patches.apply(PatchScope.TRIAL, {"module_made": self._origins.module_made, "batch_made": self._batch_made})
 
     def call_begins(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        key, model_call = 0, None
+        key, model_call, self._first_call = 0, None, self._first_call or now()
         if call is Call.FORWARD:
             model_call = self._model_called(args[0])
             self._state_before_forward = self._state_to_check("model")
@@ -158,7 +158,7 @@ class Surveyor:
                 known.append(SeenLoader(call, isinstance(made.dataset, torch.utils.data.IterableDataset)))
         elif call.name == "optimizer":
             call.settings |= {key: made.defaults.get(key) for key in ("fused", "foreach")}
-            accepts = [key for key in ("fused", "foreach") if key in call.parameters]
+            accepts: list[str] = [key for key in ("fused", "foreach") if key in call.parameters]
             self._optimizers[id(made)] = SeenOptimizer(call, type(made).__name__, accepts)
             self._living_optimizers.add(made)
 
@@ -209,7 +209,7 @@ class Surveyor:
         (folder / "draft").replace(folder / SURVEY)
 
     def _survey(self, has_ended: bool) -> Survey:
-        progress, spent, on_gpu = self._progress, self._spent, torch.cuda.is_initialized()
+        progress, spent, on_gpu = self._progress, self._spent, cuda.is_in_use()
         loop_ns = max(progress.ends[2] - self._first_end, 1)
         for key, loaders in self._loaders.items():
             wait_ns = spent["FETCH", key] + spent["LOADER", key]
@@ -225,6 +225,7 @@ class Surveyor:
             step_source=progress.source,
             steps=progress.steps,
             has_ended=has_ended,
+            setup_ns=(self._first_call or self._first_end) - self._start_ns,
             lead_ns=self._first_end - self._start_ns,
             loop_ns=loop_ns,
             rank=self._ranks.get("rank", 0),

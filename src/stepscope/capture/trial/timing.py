@@ -17,7 +17,7 @@ from stepscope.capture.process.log import now
 from stepscope.capture.process.patch_table import PatchScope
 from stepscope.capture.process.patches import Patches
 from stepscope.capture.process.weak import WeakObjects
-from stepscope.capture.torch_internals import compiler, program
+from stepscope.capture.torch_internals import compiler, cuda, program
 from stepscope.capture.trial.evidence import Sampled
 from stepscope.capture.trial.models import Models, unwrapped
 from stepscope.capture.trial.overrides import Overrides
@@ -106,7 +106,7 @@ class TimedTrial:
         return self._reporter == os.getpid()
 
     def _end_lap(self) -> None:
-        if torch.cuda.is_initialized():
+        if cuda.is_in_use():
             for device in range(torch.cuda.device_count()):
                 if torch.cuda.memory_reserved(device):
                     torch.cuda.synchronize(device)
@@ -127,7 +127,7 @@ class TimedTrial:
     def _evidence(self) -> Evidence:
         self._sampled.add_weights("last", self._models.living().values(), self._optimizers.living())
         peak_bytes, device_share = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 0.0
-        if torch.cuda.is_initialized():
+        if cuda.is_in_use():
             device = max(range(torch.cuda.device_count()), key=torch.cuda.max_memory_allocated)
             peak_bytes = torch.cuda.max_memory_allocated(device)
             device_share = peak_bytes / torch.cuda.get_device_properties(device).total_memory

@@ -61,7 +61,9 @@ def baseline_sentence(result: Tuning) -> str:
     if not (basis and basis["step_ns"]):
         return "The baseline was not measured."
     steps = counted(basis["steps"], "step")
-    return f"Baseline: {duration(basis['step_ns'])} a step, {size(basis['peak_bytes'])}. Each trial ran its first {steps}."
+    return (
+        f"Baseline: {duration(basis['step_ns'])} a step, {size(basis['peak_bytes'])}. Each trial ran its first {steps}."
+    )
 
 
 def outcome(row: Measurement) -> str:
@@ -101,7 +103,9 @@ def remarks(result: Tuning) -> Iterator[str]:
             notes = [*_advice(row), *notes]
         if notes:
             yield f"{row['label']}: {' '.join(notes)}"
-    if (basis := result["tuning"]) and (untried := [row["label"] for row in result["trials"] if row["status"] == "not_tried"]):
+    if (basis := result["tuning"]) and (
+        untried := [row["label"] for row in result["trials"] if row["status"] == "not_tried"]
+    ):
         yield f"Not tried, {_ENDINGS[basis['ended_by']]}: {', '.join(untried)}."
 
 

@@ -1,1 +1,1 @@
-"""Changes the user's source in memory. `source.py` finds the places, `edits.py` rewrites them, `patches.py` has diffs."""
+"""Changes the user's source in memory: `source.py` finds places, `edits.py` rewrites them, `patches.py` has diffs."""

@@ -156,7 +156,9 @@ class _Editor(cst.CSTTransformer):
         for first, last, context in sorted(spans, key=lambda span: (span[1] - span[0], span)):
             if inner := list(chain.from_iterable(slots[first : last + 1])):
                 slots[first : last + 1] = [[self._with_block(context, inner)], *([] for _ in range(last - first))]
-        for place, code, is_before in dict.fromkeys((at, e.code, e.is_before) for at, e in edits if isinstance(e, Insert)):
+        for place, code, is_before in dict.fromkeys(
+            (at, e.code, e.is_before) for at, e in edits if isinstance(e, Insert)
+        ):
             new: list[Any] = list(cst.parse_module(code).body)
             if m.matches(slots[place][-1] if slots[place] else originals[place], _IMPORT):
                 new[0] = new[0].with_changes(leading_lines=[cst.EmptyLine(indent=False)])
@@ -187,7 +189,11 @@ def _with_argument(call: cst.Call, name: str, code: str | None, parameters: Sequ
             arguments[-1] = _ending_like(arguments[-1], present)
     elif code is not None and unpacked:
         # The mapping may hold the name under other flags, and a second value would then raise.
-        elements = unpacked.value.elements if isinstance(unpacked.value, cst.Dict) else [cst.StarredDictElement(unpacked.value)]
+        elements = (
+            unpacked.value.elements
+            if isinstance(unpacked.value, cst.Dict)
+            else [cst.StarredDictElement(unpacked.value)]
+        )
         merged = cst.Dict([*elements, cst.DictElement(cst.SimpleString(f'"{name}"'), cst.parse_expression(code))])
         arguments[arguments.index(unpacked)] = unpacked.with_changes(value=merged)
     elif code is not None:
@@ -210,7 +216,10 @@ def _followed_by(call: cst.Call, new: cst.Arg) -> list[cst.Arg]:
         gap = gap.with_changes(first_line=comment, empty_lines=[])
         if comment.comment:
             new = new.with_deep_changes(ending, first_line=cst.TrailingWhitespace())
-    return [last.with_changes(comma=cst.Comma(whitespace_after=gap), whitespace_after_arg=cst.SimpleWhitespace("")), new]
+    return [
+        last.with_changes(comma=cst.Comma(whitespace_after=gap), whitespace_after_arg=cst.SimpleWhitespace("")),
+        new,
+    ]
 
 
 def _ending_like(argument: cst.Arg, last: cst.Arg) -> cst.Arg:
@@ -228,8 +237,12 @@ def _last_import(module: cst.Module) -> cst.BaseStatement | None:
 def _with_import(module: cst.Module, name: str) -> cst.Module:
     """Import the standard library's modules first, and torch last, since variables may have to be set before it."""
     body = list(module.body)
-    imports = {place: module.code_for_node(each.body[0]) for place, each in enumerate(body) if m.matches(each, _IMPORT)}  # type: ignore[union-attr]
-    if any(code == f"import {name}" or (code.startswith(f"import {name}.") and " as " not in code) for code in imports.values()):
+    lines: dict[int, Any] = {place: each for place, each in enumerate(body) if m.matches(each, _IMPORT)}
+    imports = {place: module.code_for_node(each.body[0]) for place, each in lines.items()}
+    if any(
+        code == f"import {name}" or (code.startswith(f"import {name}.") and " as " not in code)
+        for code in imports.values()
+    ):
         return module
     new: Any = cst.parse_statement(f"import {name}")
     ordinary = [place for place, code in imports.items() if not code.startswith("from __future__")]
@@ -237,7 +250,10 @@ def _with_import(module: cst.Module, name: str) -> cst.Module:
         body.insert(max(imports, default=0 if module.get_docstring() is not None else -1) + 1, new)
     elif name in sys.stdlib_module_names:
         first = body[ordinary[0]]
-        body[ordinary[0] : ordinary[0] + 1] = new.with_changes(leading_lines=first.leading_lines), first.with_changes(leading_lines=[])
+        body[ordinary[0] : ordinary[0] + 1] = (
+            new.with_changes(leading_lines=first.leading_lines),
+            first.with_changes(leading_lines=[]),
+        )
     else:
         body.insert(body.index(_last_import(module)) + 1, new)  # type: ignore[arg-type]
     return module.with_changes(body=body)

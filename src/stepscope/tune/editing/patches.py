@@ -56,16 +56,23 @@ def _applied_to_copies(patch: bytes, root: Path) -> dict[Path, bytes | None]:
                 (copies / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(root / name, copies / name)
         _apply(copies, patch)
-        return {(root / name).resolve(): (copies / name).read_bytes() if (copies / name).exists() else None for name in names}
+        return {
+            (root / name).resolve(): (copies / name).read_bytes() if (copies / name).exists() else None
+            for name in names
+        }
 
 
 def _apply(folder: Path, patch: bytes, *flags: str) -> bytes:
     finished = _git(folder, "apply", "--whitespace=nowarn", *flags, given=patch)
     if finished.returncode:
-        raise StepscopeError(finished.stderr.decode(errors="replace").strip().rpartition("\n")[2].removeprefix("error: "))
+        raise StepscopeError(
+            finished.stderr.decode(errors="replace").strip().rpartition("\n")[2].removeprefix("error: ")
+        )
     return finished.stdout
 
 
-def _git(folder: Path, *words: str, given: bytes = b"", in_repository: bool = False) -> subprocess.CompletedProcess[bytes]:
+def _git(
+    folder: Path, *words: str, given: bytes = b"", in_repository: bool = False
+) -> subprocess.CompletedProcess[bytes]:
     environment = os.environ if in_repository else {**os.environ, "GIT_DIR": os.devnull}
     return subprocess.run(["git", *words], cwd=folder, input=given, capture_output=True, env=environment)

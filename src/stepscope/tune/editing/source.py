@@ -43,7 +43,9 @@ class SourceFile:
     def statement_of(self, node: cst.CSTNode) -> cst.BaseStatement:
         """Return the innermost statement around the node that has lines of its own."""
         around = (node, *self.ancestors(node))
-        return next(each for each in around if isinstance(each, cst.BaseStatement) and isinstance(self.parent(each), Block))
+        return next(
+            each for each in around if isinstance(each, cst.BaseStatement) and isinstance(self.parent(each), Block)
+        )
 
     def siblings(self, statement: cst.BaseStatement) -> Sequence[cst.BaseStatement]:
         block = self.parent(statement)
@@ -114,7 +116,9 @@ class Sources:
             if not isinstance(holder, cst.Return):
                 target = _target_of(file, value, holder)
                 statement = file.statement_of(value)
-                is_plain = isinstance(target, cst.Name | cst.Attribute) and isinstance(statement, cst.SimpleStatementLine)
+                is_plain = isinstance(target, cst.Name | cst.Attribute) and isinstance(
+                    statement, cst.SimpleStatementLine
+                )
                 return Binding(file, statement, file.code(target)) if target and is_plain else None
         return None
 

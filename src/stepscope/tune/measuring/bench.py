@@ -16,7 +16,7 @@ from stepscope.contract.trials import Evidence, Survey
 from stepscope.tune.measuring.checking import Verdict, check, nudge_for
 from stepscope.tune.measuring.process import Launcher, TimedRun, TrialFailure, Version
 from stepscope.tune.measuring.schedule import Schedule
-from stepscope.tune.measuring.speed import Round, Speedup, drift_between, speedup
+from stepscope.tune.measuring.speed import Drift, Round, Speedup, drift_of, speedup
 
 _BUSY = 0.15  # of a run's time
 _MOSTLY_ON_A_CPU = 0.8
@@ -25,6 +25,7 @@ _HOPELESS_BELOW = 1.02
 _PATIENCE = 6  # times what the baseline takes
 _SPARE_SECONDS = 10
 _HANDLING_SECONDS = 0.3
+_HEAD_START = 0.9  # of the time that set-up takes
 _NOTICEABLE_ONE_OFF_NS = 500_000_000
 _OTHER_MASKS = "Its dropout draws other masks, as another seed would. The results were compared without dropout."
 
@@ -81,6 +82,7 @@ class Bench:
         self._launcher, self._survey, self._on_status = launcher, survey, on_status
         self._lead_seconds, self._lap_seconds = survey.lead_ns / 1e9, survey.loop_ns / 1e9 / len(schedule.laps)
         self._baseline_totals: list[int] = []
+        self._timed: list[Entry] = []
         self._without_dropout: list[Evidence] = []
         self._heats, self._order = 0, random.Random(0)
 
@@ -101,16 +103,23 @@ class Bench:
     def seconds_for(self, entries: int) -> float:
         """Estimate a heat of this many entries."""
         runs = entries + 1 + (self._control.evidence is None)
-        return runs * (self._lead_seconds + self._lap_seconds * len(self.schedule.laps) + _HANDLING_SECONDS)
+        each = self._lead_seconds + self._lap_seconds * len(self.schedule.laps) + _HANDLING_SECONDS
+        at_once = 1 if self.baseline.needs_the_machine else min(runs, self.schedule.most_alive, self._survey.cores)
+        shared = min(_HEAD_START * self._survey.setup_ns / 1e9, self._lead_seconds) * (1 - 1 / at_once)
+        return runs * (each - 0.8 * shared)
 
     def speedup(self, entry: Entry) -> Speedup | None:
-        return speedup(entry.rounds, drift_between(self._baseline_totals)) if entry.rounds else None
+        return speedup(entry.rounds, self._drift()) if entry.rounds else None
 
     def measure(self, entries: Sequence[Entry], against: Entry | None = None, spare_seconds: float = 0) -> None:
         """Give each entry one more round, or a failure. A slow start may not eat into the last `spare_seconds`."""
         base = against or self.baseline
         control = [self._control] if self._control.evidence is None else []
-        alone = [each for each in entries if each.needs_the_machine or base.needs_the_machine or self.schedule.most_alive == 1]
+        alone = [
+            each
+            for each in entries
+            if each.needs_the_machine or base.needs_the_machine or self.schedule.most_alive == 1
+        ]
         together = [each for each in entries if each not in alone]
         size = self.schedule.most_alive - 1
         waiting = [*control, *together] if together else []
@@ -128,7 +137,9 @@ class Bench:
         if not self.may_differ_by_dropout(entry):
             return
         versions = [*([] if self._without_dropout else [self.baseline.version, self._control.version]), entry.version]
-        entry.verdict = Verdict("unverified", remark="Its dropout differs, and there was no time to compare without it.")
+        entry.verdict = Verdict(
+            "unverified", remark="Its dropout differs, and there was no time to compare without it."
+        )
         entry.is_checked_without_dropout = True
         self._on_status(f"checking {entry.label} without dropout")
         with contextlib.suppress(TrialFailure):
@@ -155,12 +166,17 @@ class Bench:
                 return self.schedule.steps + len(run.laps) * lap if failure.status == "failed" else None
         return None
 
+    def _drift(self) -> Drift:
+        return drift_of(self._control.rounds, [each.rounds for each in self._timed])
+
     def _heat(self, base: Entry, entries: Sequence[Entry], spare_seconds: float, takes_turns: bool) -> list[Entry]:
         """Return the entries that have to run again with the machine to themselves."""
         self._heats += 1
         order = [base, *entries] if self._heats % 2 else [*entries, base]
         runs: dict[Entry, _Run] = {}
-        self._on_status("trying " + ("; ".join(each.label for each in entries if each is not self._control) or "the baseline"))
+        self._on_status(
+            "trying " + ("; ".join(each.label for each in entries if each is not self._control) or "the baseline")
+        )
         try:
             for group in [[base, *entries]] if takes_turns else [[each] for each in order]:
                 self._run_group(group, runs, base, spare_seconds, takes_turns)
@@ -173,13 +189,20 @@ class Bench:
             raise failure
         return again
 
-    def _run_group(self, group: list[Entry], runs: dict[Entry, _Run], base: Entry, spare: float, takes_turns: bool) -> None:
+    def _run_group(
+        self, group: list[Entry], runs: dict[Entry, _Run], base: Entry, spare: float, takes_turns: bool
+    ) -> None:
         with contextlib.ExitStack() as alive:
             for entry in group:
                 timed = alive.enter_context(contextlib.closing(self._start(entry.version, is_alone=not takes_turns)))
-                runs[entry] = run = _Run(entry, timed)
+                runs[entry] = _Run(entry, timed)
+            if takes_turns:
+                self._set_up_side_by_side([runs[each].timed for each in group])
+            for run in self._order.sample([runs[each] for each in group], len(group)):
                 with self._noting_failure(run):
-                    run.lead_ns = timed.warm_up(self._limit(entry, self._lead_seconds, spare + self.seconds_for(0))).ns
+                    run.lead_ns = run.timed.warm_up(
+                        self._limit(run.entry, self._lead_seconds, spare + self.seconds_for(0))
+                    )
             going = [runs[each] for each in group]
             for steps in self.schedule.laps:
                 going = [run for run in going if not (run.entry.failure or run.is_finished or base.failure)]
@@ -191,6 +214,13 @@ class Bench:
                     if not run.entry.failure and (is_last or self._is_hopeless(run, runs.get(base), takes_turns)):
                         with self._noting_failure(run):
                             self._finish(run, is_whole=is_last)
+
+    def _set_up_side_by_side(self, runs: list[TimedRun]) -> None:
+        """Let the runs import and load together, which is not timed, and stop them short of their first steps."""
+        seconds = _HEAD_START * self._survey.setup_ns / 1e9
+        end = min(time.monotonic() + seconds * max(len(runs) / self._survey.cores, 1), self.deadline)
+        while runs := [run for run in runs if not run.pause_after(seconds if time.monotonic() < end else 0)]:
+            time.sleep(0.05)
 
     def _start(self, version: Version, is_alone: bool, without_dropout: bool = False) -> TimedRun:
         if self.seconds_left <= 0:
@@ -217,10 +247,12 @@ class Bench:
 
     def _is_hopeless(self, run: _Run, base: _Run | None, takes_turns: bool) -> bool:
         laps = len(run.times)
-        if not (run.entry.may_end_early and base and run is not base and _HOPELESS_AFTER_LAPS <= laps <= len(base.times)):
+        if not (
+            run.entry.may_end_early and base and run is not base and _HOPELESS_AFTER_LAPS <= laps <= len(base.times)
+        ):
             return False
         so_far = _round(base, run, takes_turns)[0]
-        return speedup([so_far], drift_between(self._baseline_totals)).high < _HOPELESS_BELOW
+        return speedup([so_far], self._drift()).high < _HOPELESS_BELOW
 
     def _finish(self, run: _Run, is_whole: bool) -> None:
         evidence = run.timed.evidence(self._limit(run.entry, self._lead_seconds, 0))
@@ -247,9 +279,11 @@ class Bench:
             elif run.is_finished and is_busy:
                 entry.busy_rounds += 1
                 self.busy_runs += entry not in (base, self._control)
-            elif run.is_finished and entry in (self.baseline, self._control):
+            elif run.is_finished and entry is self.baseline:
                 self._baseline_totals.append(sum(run.times))
             elif run.is_finished and entry is not base:
+                if not entry.rounds:
+                    self._timed.append(entry)
                 this_round, one_off_ns = _round(reference, run, takes_turns)
                 entry.rounds.append(this_round)
                 entry.one_off_ns = one_off_ns if entry.one_off_ns is None else entry.one_off_ns

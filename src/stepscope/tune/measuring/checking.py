@@ -72,7 +72,9 @@ def check(baseline: Evidence, control: Evidence, changed: Evidence, is_whole: bo
             *(each for moment in moments for each in _of_weights(baseline, control, changed, moment, floor)),
         ]
         has_like_updates = _have_updates_of_like_size(baseline, control, changed)
-    is_coarser = any(new > old for old, new in zip(astuple(baseline.precision), astuple(changed.precision), strict=True))
+    is_coarser = any(
+        new > old for old, new in zip(astuple(baseline.precision), astuple(changed.precision), strict=True)
+    )
     is_coarse = is_coarser and max(astuple(changed.precision)) > _COARSE_EPSILON
     if beyond := [each for each in deviations if not _is_close(each, is_coarse)]:
         first = max((each for each in beyond if each.kind == beyond[0].kind), key=lambda each: each.size)
@@ -102,7 +104,9 @@ def _is_telling(deviation: _Deviation, floor: float) -> bool:
 def _why_unverified(kind: str, deviations: list[_Deviation]) -> str:
     if any(each.kind == kind for each in deviations):
         return f"The baseline's own {kind} varies too much from run to run to compare with."
-    return {"loss": "No loss", "outputs": "No model's output", "weights": "No change of the weights"}[kind] + " was seen."
+    return {"loss": "No loss", "outputs": "No model's output", "weights": "No change of the weights"}[
+        kind
+    ] + " was seen."
 
 
 def _of_losses(baseline: Evidence, control: Evidence, changed: Evidence, floor: float) -> Iterator[_Deviation]:
@@ -111,7 +115,9 @@ def _of_losses(baseline: Evidence, control: Evidence, changed: Evidence, floor: 
     usable = np.abs(old[np.isfinite(old)])
     if not usable.any():
         return
-    scale = np.fmax(np.where(np.isfinite(old), np.abs(old), 0), np.median(usable) or usable.mean())  # A loss may cross 0.
+    scale = np.fmax(
+        np.where(np.isfinite(old), np.abs(old), 0), np.median(usable) or usable.mean()
+    )  # A loss may cross 0.
     own, sizes = (_distances(old, each.losses[:count]) / scale for each in (control, changed))
     so_far = np.maximum.accumulate(own)
     for update, size in enumerate(sizes):
@@ -151,7 +157,9 @@ def _output_distance(old: OutputSample, new: OutputSample | None) -> float | Non
     return None
 
 
-def _of_weights(baseline: Evidence, control: Evidence, changed: Evidence, moment: str, floor: float) -> Iterator[_Deviation]:
+def _of_weights(
+    baseline: Evidence, control: Evidence, changed: Evidence, moment: str, floor: float
+) -> Iterator[_Deviation]:
     """Compare how the weights have moved: all of them together, and each tensor by its median element.
 
     Adam moves an element with no gradient to speak of by a whole step either way, which a median passes over.
@@ -177,7 +185,9 @@ def _of_weights(baseline: Evidence, control: Evidence, changed: Evidence, moment
 
 def _have_updates_of_like_size(baseline: Evidence, control: Evidence, changed: Evidence) -> bool:
     """A lower precision turns updates a little, but unlike another learning rate it does not lengthen them."""
-    old, own, new = (sum(np.nansum(np.abs(move)) for move in _moves(each, "early").values()) for each in (baseline, control, changed))
+    old, own, new = (
+        sum(np.nansum(np.abs(move)) for move in _moves(each, "early").values()) for each in (baseline, control, changed)
+    )
     return bool(abs(new - old) <= _UPDATE_SIZE_IN_LOWER_PRECISION * old + _TIMES_THE_CONTROL * abs(own - old))
 
 

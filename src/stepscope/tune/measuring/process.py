@@ -60,7 +60,9 @@ class Launcher:
     def __init__(self, sandboxes: Sandboxes, command: Sequence[str]) -> None:
         self._sandboxes, self._command = sandboxes, command
         # Compiled code is shared between trials, as it would be between the user's own runs.
-        caches = {name: str(sandboxes.shared / name.lower()) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+        caches = {
+            name: str(sandboxes.shared / name.lower()) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+        }
         self._environment = caches | offline_environment() | {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}
 
     def start(self, version: Version, plan: TrialPlan, window: layout.WindowLimits = _NO_WINDOWS) -> "Process":
@@ -118,9 +120,21 @@ class TimedRun:
         self._process = launcher.start(version, replace(plan, socket=address))
         self._connection: socket.socket | None = None
         self._pid = 0
+        self._head_start: float | None = None
         self._before: Usage | None = None
 
-    def warm_up(self, deadline: float) -> Lap:
+    def pause_after(self, cpu_seconds: float) -> bool:
+        """Freeze a run that is starting, once it has computed for this long. Say whether it is frozen."""
+        if self._head_start is None and (used := self._process.sandbox.cpu_seconds()) >= cpu_seconds:
+            self._process.sandbox.freeze()
+            self._head_start = used
+        return self._head_start is not None
+
+    def warm_up(self, deadline: float) -> int:
+        """Return the nanoseconds that the program took to the end of its warm-up."""
+        start = time.monotonic() - (self._head_start or 0)
+        if self._head_start is not None:
+            self._process.sandbox.thaw()
         while self._connection is None:
             self._await(self._server, deadline, "to start")
             connection = self._server.accept()[0]
@@ -129,10 +143,10 @@ class TimedRun:
                 self._connection = connection
             else:
                 connection.close()
-        lap = self._receive(Lap, deadline)
+        self._receive(Lap, deadline)
         if not self._is_alone:
             self._process.sandbox.freeze()
-        return lap
+        return round(1e9 * (time.monotonic() - start))
 
     def advance(self, steps: int, deadline: float) -> None:
         self._before = self._before or self._counters()

@@ -33,7 +33,9 @@ def changes(program: Program) -> Iterator[Change]:
         if not sites:
             return
         instruction, site = f"Run forward and the loss under {context}.", sites[0]
-        around = (Override("around", "autocast", (device,), {"dtype": "torch.bfloat16"}, each.number) for each in models)
+        around = (
+            Override("around", "autocast", (device,), {"dtype": "torch.bfloat16"}, each.number) for each in models
+        )
         ways = [edited(_blocks(program, sites, context)), overridden(*around)]
     yield Change(
         label="bf16 autocast",

@@ -50,7 +50,7 @@ def overridden(*overrides: Override) -> Way:
 
 @dataclass(frozen=True)
 class Program:
-    """What is known of the program: its survey, its source, and its findings' remedies with their shares of the step."""
+    """What is known of the program: its survey, its source, and its findings' remedies with their shares."""
 
     survey: Survey
     sources: Sources
@@ -111,7 +111,9 @@ class Program:
         call = f"{name}({', '.join([*map(literal, arguments), *(f'{key}={code}' for key, code in values.items())])})"
         return [
             edited(call_method(self.sources.part_binding(model.made, part), call) for model, part in parts),
-            overridden(*(Override("method", name, arguments, {**values}, model.number, part.path) for model, part in parts)),
+            overridden(
+                *(Override("method", name, arguments, {**values}, model.number, part.path) for model, part in parts)
+            ),
         ]
 
     def with_call(self, function: str, argument: Scalar) -> list[Way | None]:

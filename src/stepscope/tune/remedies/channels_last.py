@@ -1,8 +1,7 @@
 """Stores the weights of image convolutions channels-last, which the activations then follow."""
 
-from collections.abc import Iterator
-
 import dataclasses
+from collections.abc import Iterator
 
 import libcst as cst
 from libcst import matchers as m
@@ -34,4 +33,6 @@ def _views_as_reshapes(program: Program) -> Iterator[Edit]:
     """`view` raises where it would flatten a channels-last tensor, and `reshape` copies it."""
     for file, node in program.mentions(m.FunctionDef(m.Name("forward"))):
         for call in file.find(_FLATTENING_VIEW, node):
-            yield replace_node(file, cst.ensure_type(cst.ensure_type(call, cst.Call).func, cst.Attribute).attr, "reshape")
+            yield replace_node(
+                file, cst.ensure_type(cst.ensure_type(call, cst.Call).func, cst.Attribute).attr, "reshape"
+            )

@@ -20,7 +20,10 @@ def changes(program: Program) -> Iterator[Change]:
         return
     switches = program.calls("enable_checkpointing")
     direct = [each for each in calls if each.is_direct]
-    edits = [*(remove_call(program.located(each)) for each in switches), *(_plain_call(program, each) for each in direct)]
+    edits = [
+        *(remove_call(program.located(each)) for each in switches),
+        *(_plain_call(program, each) for each in direct),
+    ]
     yield Change(
         label="checkpointing off",
         instruction="Call the checkpointed modules directly.",
@@ -38,7 +41,11 @@ def _plain_call(program: Program, call: SeenCall) -> Edit | None:
 
     def rewrite(old: cst.Call) -> cst.Call:
         given = old.args[2:3] if is_sequential else old.args[1:]
-        kept = [cst.Arg(each.value, each.keyword, each.equal, star=each.star) for each in given if not (each.keyword and each.keyword.value in CHECKPOINT_OPTIONS)]
+        kept = [
+            cst.Arg(each.value, each.keyword, each.equal, star=each.star)
+            for each in given
+            if not (each.keyword and each.keyword.value in CHECKPOINT_OPTIONS)
+        ]
         function = old.args[0].value
         if isinstance(function, cst.Lambda) and not function.lpar:
             function = function.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])

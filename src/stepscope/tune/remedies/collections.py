@@ -9,6 +9,7 @@ from stepscope.diagnose.remedies import Switch
 from stepscope.tune.editing.edits import Edit, Insert, remove_call
 from stepscope.tune.remedies.change import Change, Program, edited, overridden
 
+
 def changes(program: Program) -> Iterator[Change]:
     calls = [each for each in program.calls("collect") if each.calls_in_loop > 1]
     if calls:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from stepscope.contract.trials import Override, SeenCall
+from stepscope.contract.trials import Override, Scalar, SeenCall
 from stepscope.diagnose.remedies import Compile
 from stepscope.tune.editing.edits import call_method
 from stepscope.tune.remedies.change import Change, Program, edited, first_site, overridden, trainer_change
@@ -23,8 +23,8 @@ def _switched_on(program: Program, mode: str | None) -> Change:
     """`Module.compile` is used because the wrapper that `torch.compile` returns would rename a checkpoint's keys."""
     promise = max(program.found(Compile), 0.2 if program.on_gpu else 0.1) * (0.8 if mode else 1)
     if program.trainer:
-        values = {"torch_compile": True, "torch_compile_mode": mode} if mode else {"torch_compile": True}
-        return trainer_change(program, promise, {**values}, group="compile", compiles=True)
+        values: dict[str, Scalar] = {"torch_compile_mode": mode} if mode else {"torch_compile": True}
+        return trainer_change(program, promise, values, group="compile", compiles=True)
     parts = [(model, part) for model in program.survey.models for part in model.parts]
     arguments = f'mode="{mode}"' if mode else ""
     # The method does nothing for torch's own classes, such as Sequential.

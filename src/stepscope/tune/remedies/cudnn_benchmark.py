@@ -18,7 +18,10 @@ def changes(program: Program) -> Iterator[Change]:
     survey = program.survey
     if not program.on_gpu or survey.tunes_cudnn or not any(model.convolves_images for model in survey.models):
         return
-    present = [replace_node(file, cst.ensure_type(node, cst.Assign).value, "True") for file, node in program.mentions(_ASSIGNMENT)]
+    present = [
+        replace_node(file, cst.ensure_type(node, cst.Assign).value, "True")
+        for file, node in program.mentions(_ASSIGNMENT)
+    ]
     edit = edited(present or [after_imports(program.main_file, f"{_SWITCH} = True", "torch")])
     if program.lightning:
         edit = program.with_arguments([program.lightning], benchmark=True)[0]

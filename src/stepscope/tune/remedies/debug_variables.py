@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from stepscope.diagnose.remedies import UnsetVariable
 from stepscope.tune.remedies.change import Change, Program, Way
 
+
 def changes(program: Program) -> Iterator[Change]:
     for remedy, share in program.findings:
         if isinstance(remedy, UnsetVariable):

@@ -45,10 +45,14 @@ def _where_it_is_made(program: Program) -> Iterator[Edit | None]:
 
 
 def _around_the_models(program: Program) -> Iterator[Edit | None]:
-    """Convert the model and its one input. Unlike a change of the default type, this leaves the random numbers alone."""
+    """Convert the model and its one input. Unlike a change of types at their source, this keeps the random numbers."""
     for model in program.survey.models:
         if model.dtype == "float64":
             yield call_method(program.sources.binding(model.made), "float()")
             for at in (program.sources.call_at(call.site) for call in model.calls):
                 is_simple = at and len(at.call.args) == 1 and not at.call.args[0].star
-                yield Rewrite(at.file, at.call.args[0].value, rewrite=lambda old: with_method(old, "float")) if at and is_simple else None
+                yield (
+                    Rewrite(at.file, at.call.args[0].value, rewrite=lambda old: with_method(old, "float"))
+                    if at and is_simple
+                    else None
+                )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from stepscope.diagnose.remedies import Switch
 from stepscope.tune.remedies.change import Change, Program
 
+
 def changes(program: Program) -> Iterator[Change]:
     if not program.on_gpu and program.survey.models:
         yield Change(

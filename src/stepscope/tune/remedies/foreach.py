@@ -6,6 +6,7 @@ from stepscope.contract.trials import SeenOptimizer
 from stepscope.diagnose.remedies import OptimizerOption
 from stepscope.tune.remedies.change import WORTH_A_TRIAL, Change, Program
 
+
 def changes(program: Program) -> Iterator[Change]:
     def loops_over_weights(each: SeenOptimizer) -> bool:
         settings = each.made.settings

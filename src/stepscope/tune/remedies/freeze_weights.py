@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from stepscope.diagnose.remedies import FreezeWeights
 from stepscope.tune.remedies.change import Change, Program, first_site
 
+
 def changes(program: Program) -> Iterator[Change]:
     parts = [(model, part) for model in program.survey.models for part in model.untrained]
     if parts:

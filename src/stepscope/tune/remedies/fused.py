@@ -5,10 +5,15 @@ from collections.abc import Iterator
 from stepscope.diagnose.remedies import OptimizerOption
 from stepscope.tune.remedies.change import WORTH_A_TRIAL, Change, Program, trainer_change
 
+
 def changes(program: Program) -> Iterator[Change]:
-    optimizers = [each for each in program.survey.optimizers if "fused" in each.accepts and not each.made.settings["fused"]]
+    optimizers = [
+        each for each in program.survey.optimizers if "fused" in each.accepts and not each.made.settings["fused"]
+    ]
     # On a GPU the loop's own clock misses the optimizer's kernels.
-    promise = max(program.found(OptimizerOption), 0.7 * sum(each.share for each in optimizers), 0.05 if program.on_gpu else 0)
+    promise = max(
+        program.found(OptimizerOption), 0.7 * sum(each.share for each in optimizers), 0.05 if program.on_gpu else 0
+    )
     if not optimizers or promise < WORTH_A_TRIAL or _is_refused_by_lightning(program):
         return
     if program.trainer and not optimizers[0].made.is_direct:

@@ -31,7 +31,9 @@ def changes(program: Program) -> Iterator[Change]:
         yield Change(
             label="need_weights=False",
             instruction="Pass need_weights=False to the attention.",
-            ways=[edited(set_arguments(program.sources.call_at(each.site), {"need_weights": "False"}) for each in calls)],
+            ways=[
+                edited(set_arguments(program.sources.call_at(each.site), {"need_weights": "False"}) for each in calls)
+            ],
             promise=_PROMISE,
             site=calls[0].site,
         )

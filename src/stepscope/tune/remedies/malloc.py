@@ -1,9 +1,8 @@
 """Raises glibc's thresholds on a CPU, so that each step need not fault in again the pages that the last one freed."""
 
-from collections.abc import Iterator
-
 import os
 import platform
+from collections.abc import Iterator
 
 from stepscope.tune.editing.edits import after_imports
 from stepscope.tune.remedies.change import WORTH_A_TRIAL, Change, Program, Way, edited

@@ -25,7 +25,10 @@ def changes(program: Program) -> Iterator[Change]:
     yield Change(
         label="no_sync()",
         instruction=NoSync(batches).sentence,
-        ways=[edited([_edit(program, models[0])]), overridden(Override("around", "no_sync", (batches,), {}, models[0].number))],
+        ways=[
+            edited([_edit(program, models[0])]),
+            overridden(Override("around", "no_sync", (batches,), {}, models[0].number)),
+        ],
         promise=max(program.found(NoSync), 0.15),
         site=program.survey.backward,
     )
@@ -43,7 +46,9 @@ def _edit(program: Program, model: SeenModel) -> Edit | None:
     if loop is None or loop not in file.ancestors(forward.call):
         return None
     body = list(loop.body.body)
-    first, last = (next(place for place, each in enumerate(body) if each in file.ancestors(at.call)) for at in (forward, backward))
+    first, last = (
+        next(place for place, each in enumerate(body) if each in file.ancestors(at.call)) for at in (forward, backward)
+    )
     if not (is_last := _last_batch_test(file, loop, body[first : last + 1], body[last + 1 :])):
         return None
     context = f"contextlib.nullcontext() if {is_last} else {file.code(forward.call.func)}.no_sync()"
@@ -54,7 +59,11 @@ def _last_batch_test(file: SourceFile, loop: cst.CSTNode, wrapped: list[Any], la
     for place, statement in enumerate(later):
         if isinstance(statement, cst.If) and file.find(_STEPS, statement.body):
             # The test is to be made earlier than now, so nothing in between may change what it reads.
-            targets = (node for each in (*wrapped, *later[:place]) for node in file.find(m.AssignTarget() | m.AugAssign(), each))
+            targets = (
+                node
+                for each in (*wrapped, *later[:place])
+                for node in file.find(m.AssignTarget() | m.AugAssign(), each)
+            )
             changed = {file.code(name) for node in targets for name in file.find(m.Name(), node.target)}  # type: ignore[attr-defined]
             read = {file.code(name) for name in file.find(m.Name(), statement.test)}
             return None if changed & read else file.code(statement.test)

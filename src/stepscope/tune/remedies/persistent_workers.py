@@ -8,6 +8,7 @@ from stepscope.contract.trials import SeenCall
 from stepscope.tune.editing.edits import Edit, argument_of, set_arguments
 from stepscope.tune.remedies.change import WORTH_A_TRIAL, Change, Program, edited, trainer_change
 
+
 def changes(program: Program) -> Iterator[Change]:
     for loader in program.survey.loaders:
         made, group = loader.made, f"loader {loader.made.number}"
@@ -20,7 +21,10 @@ def changes(program: Program) -> Iterator[Change]:
         yield Change(
             label="persistent_workers=True",
             instruction="Pass persistent_workers=True to the DataLoader.",
-            ways=[edited([if_it_has_workers(program, made, "persistent_workers", "True")]), program.with_arguments([made], persistent_workers=True)[1]],
+            ways=[
+                edited([if_it_has_workers(program, made, "persistent_workers", "True")]),
+                program.with_arguments([made], persistent_workers=True)[1],
+            ],
             promise=loader.start_share,
             site=made.site,
             group=group,
@@ -28,7 +32,7 @@ def changes(program: Program) -> Iterator[Change]:
 
 
 def if_it_has_workers(program: Program, made: SeenCall, name: str, code: str) -> Edit | None:
-    """Set an option that a loader without workers refuses, so that the program still runs when a flag turns them off."""
+    """Set an option that a loader without workers refuses, in such a way that a flag can still turn them off."""
     if not (at := program.located(made)):
         return None
     given = argument_of(at.call, "num_workers", made.parameters)

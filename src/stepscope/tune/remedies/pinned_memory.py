@@ -11,6 +11,7 @@ from stepscope.tune.editing.edits import Edit, set_arguments
 from stepscope.tune.editing.source import Located
 from stepscope.tune.remedies.change import Change, Program, edited, trainer_change
 
+
 def changes(program: Program) -> Iterator[Change]:
     loaders = [each for each in program.survey.loaders if each.starts and "pin_memory" in each.made.settings]
     if not (program.on_gpu and loaders):
@@ -25,7 +26,10 @@ def changes(program: Program) -> Iterator[Change]:
         yield Change(
             label="pin_memory=True" if unpinned else "non_blocking=True",
             instruction=Switch.PINNED_MEMORY.sentence,
-            ways=[edited([*pinning, *copies]), program.with_arguments(unpinned, pin_memory=True)[1] if unpinned else None],
+            ways=[
+                edited([*pinning, *copies]),
+                program.with_arguments(unpinned, pin_memory=True)[1] if unpinned else None,
+            ],
             promise=promise,
             site=loaders[0].made.site,
         )

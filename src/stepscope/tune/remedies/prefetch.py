@@ -20,7 +20,10 @@ def changes(program: Program) -> Iterator[Change]:
         yield Change(
             label=f"prefetch_factor={_BATCHES}",
             instruction=f"Pass prefetch_factor={_BATCHES} to the DataLoader.",
-            ways=[edited([if_it_has_workers(program, made, "prefetch_factor", str(_BATCHES))]), program.with_arguments([made], prefetch_factor=_BATCHES)[1]],
+            ways=[
+                edited([if_it_has_workers(program, made, "prefetch_factor", str(_BATCHES))]),
+                program.with_arguments([made], prefetch_factor=_BATCHES)[1],
+            ],
             promise=wait_share / 5,
             site=made.site,
             group=group,

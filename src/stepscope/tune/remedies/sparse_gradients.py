@@ -7,6 +7,7 @@ from stepscope.diagnose.remedies import SparseGradients
 from stepscope.tune.editing.edits import set_arguments
 from stepscope.tune.remedies.change import Change, Program, edited, first_site, overridden
 
+
 def changes(program: Program) -> Iterator[Change]:
     tables = [(model, part) for model in program.survey.models for part in model.sparse_candidates]
     if not tables:
@@ -19,7 +20,12 @@ def changes(program: Program) -> Iterator[Change]:
         instruction="Pass sparse=True to the embedding.",
         ways=[
             edited(set_arguments(at, {"sparse": "True"}) for at in constructors),
-            overridden(*(Override("method", "__setattr__", ("sparse", True), {}, model.number, part.path) for model, part in tables)),
+            overridden(
+                *(
+                    Override("method", "__setattr__", ("sparse", True), {}, model.number, part.path)
+                    for model, part in tables
+                )
+            ),
         ],
         promise=max(program.found(SparseGradients), 0.2),
         site=sites[0],

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from stepscope.diagnose.remedies import Autocast
 from stepscope.tune.remedies.change import Change, Program, trainer_change
 
+
 def changes(program: Program) -> Iterator[Change]:
     survey = program.survey
     is_float32 = any(model.dtype == "float32" for model in survey.models) and not survey.precision.autocast

@@ -7,6 +7,7 @@ from stepscope.diagnose.remedies import ThreadCount
 from stepscope.tune.editing.edits import after_imports, set_arguments
 from stepscope.tune.remedies.change import Change, Program, edited, overridden
 
+
 def changes(program: Program) -> Iterator[Change]:
     present, cores = program.survey.threads, program.cores_per_rank
     advised = {each.threads: share for each, share in program.findings if isinstance(each, ThreadCount)}

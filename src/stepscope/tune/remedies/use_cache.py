@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from stepscope.tune.remedies.change import Change, Program
 
+
 def changes(program: Program) -> Iterator[Change]:
     if calls := [each for each in program.calls("generate") if each.settings.get("use_cache") is False]:
         yield Change(

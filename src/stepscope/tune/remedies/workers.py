@@ -1,8 +1,7 @@
 """Gives a loader that keeps the loop waiting more workers, or none where they cost more than they do."""
 
-from collections.abc import Iterator
-
 import math
+from collections.abc import Iterator
 
 from stepscope.contract.trials import Scalar, SeenLoader
 from stepscope.diagnose.remedies import WorkerCount
@@ -40,12 +39,16 @@ def _counts(program: Program, loader: SeenLoader, present: int) -> Iterator[int]
 def _change(program: Program, loader: SeenLoader, count: int) -> Change:
     values: dict[str, Scalar] = {"num_workers": count}
     if not count:  # A loader without workers refuses their other settings.
-        values |= {"prefetch_factor": None} | ({"persistent_workers": False} if loader.made.settings["persistent_workers"] else {})
+        values |= {"prefetch_factor": None} | (
+            {"persistent_workers": False} if loader.made.settings["persistent_workers"] else {}
+        )
     elif loader.starts > 1:
         values["persistent_workers"] = True
     group, promise = f"loader {loader.made.number}", loader.wait_share * (0.8 if count else 0.4)
     if program.trainer and not loader.made.is_direct:
-        return trainer_change(program, promise, {f"dataloader_{key}": value for key, value in values.items()}, group=group)
+        return trainer_change(
+            program, promise, {f"dataloader_{key}": value for key, value in values.items()}, group=group
+        )
     label = ", ".join(f"{key}={value}" for key, value in values.items() if value is not None)
     return Change(
         label=label,
