@@ -16,6 +16,7 @@ from stepscope.analyses.operators import OpsResult
 from stepscope.analyses.ranks.comparison import RanksResult
 from stepscope.analyses.sql import SqlResult
 from stepscope.analyses.steps import StepsResult
+from stepscope.analyses.tuning import Tuning
 from stepscope.benchmarking.result import BenchmarkData
 from stepscope.contract.results import TableResult
 from stepscope.contract.warnings import DECLARED
@@ -26,10 +27,12 @@ from stepscope.doctor.result import DoctorResult
 from stepscope.launch.triggering import TriggerResult
 from stepscope.peaks.listing import PeaksResult
 from stepscope.store.schema import OWNER, TABLES
+from stepscope.tune.remedies.catalogue import REMEDIES
 from support import ROOT
 
 RESULTS = {
     "summary": Summary,
+    "tune": Tuning,
     "steps": StepsResult,
     "ops": OpsResult,
     "modules": ModulesResult,
@@ -113,6 +116,13 @@ def findings_page():
     return before + table + after
 
 
+def tune_page():
+    """Only the table of remedies is generated."""
+    table = _table(("Remedy", "What it does"), [(f"`{name}`", module.__doc__) for name, module in REMEDIES.items()])
+    before, after = re.split(r"\| Remedy \| What it does .*\n(?:\|.*\n)+", (ROOT / "docs" / "tune.md").read_text())
+    return before + table + after
+
+
 def _keys_table(keys):
     rows = [
         (f"`{name}`", _in_words(key.type) + ("" if key.is_required else ", if present"), key.meaning)
@@ -146,6 +156,7 @@ PAGES = {
     "warnings.md": warnings_page,
     "tables.md": tables_page,
     "findings.md": findings_page,
+    "tune.md": tune_page,
 }
 
 if __name__ == "__main__":

@@ -64,6 +64,7 @@ class SeenCall:
     number: int  # Among the places that make such calls.
     site: Site | None
     is_direct: bool  # The site itself makes the call, and not a library below it.
+    is_torchs: bool = False  # torch's compiler makes it, for its own ends.
     settings: dict[str, Scalar] = field(default_factory=dict)
     parameters: list[str] = field(default_factory=list)  # Of a constructor, in order.
     calls_in_loop: int = 0

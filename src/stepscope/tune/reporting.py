@@ -96,6 +96,8 @@ def _remarks(bench: Bench, entry: Entry, verdict: Verdict) -> Iterator[str]:
     if entry.busy_rounds and not entry.rounds:
         yield "The machine was too busy to tell."
     yield verdict.remark
+    if bench.baseline.compiles_in_laps and entry.rounds and not entry.compiles_in_laps:
+        yield "The baseline compiled again during these steps. That part of the gain ends when its compiling would."
     if verdict.results in ("same", "close") and entry.evidence and (baseline := bench.baseline.evidence):
         old, new = baseline.loader_workers, entry.evidence.loader_workers
         persistence_differs = {persists for _, persists in old} != {persists for _, persists in new}

@@ -2,12 +2,14 @@ import type { Noted } from "../content";
 import { Notes, Prose } from "../parts/controls";
 import { type Finding, FindingCard } from "../parts/finding";
 import { PhaseBar, PhaseFigures } from "../parts/phase-bar";
+import { type Tuning, TuningSection } from "../parts/tuning";
 import { href, titleOf } from "../route";
 import { duration, percent } from "../units";
 
 interface Overview extends Noted {
   step: (Noted & { title: string; ns: number; details: string[]; caption: string; phases: number[] }) | null;
   trouble: string[];
+  tuning: Tuning | null;
   findings: Finding[];
   verdict: string | null;
   finding_notes: string[];
@@ -47,6 +49,7 @@ export function OverviewView({ view }: { view: Overview }) {
           <Notes notes={step.notes} />
         </section>
       )}
+      {view.tuning && <TuningSection tuning={view.tuning} />}
       {view.verdict && (
         <section aria-label="Findings">
           <div class="heading">

@@ -149,7 +149,7 @@ def _add_noise(data: torch.Tensor, size: float, seed: int) -> None:
     """Scale the rows and the columns. Noise as large as the tensor would change how malloc serves the program later."""
     generator = torch.Generator(data.device).manual_seed(seed)
     with torch.inference_mode(data.is_inference()):
-        values = torch.atleast_1d(data.data)  # `.data` keeps autograd from noticing.
+        values = data.data if data.dim() else data.data[None]  # `.data` keeps autograd from noticing.
         for dimension in range(min(values.dim(), 2)):
             shape = [values.shape[dimension], *[1] * (values.dim() - dimension - 1)]
             noise = torch.randn(shape, generator=generator, device=data.device, dtype=data.dtype)

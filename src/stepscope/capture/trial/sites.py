@@ -26,7 +26,8 @@ class CallRegister:
         site = current_site()
         if (name, site) not in self.calls:
             is_direct = caller is not None and is_users(caller.f_code.co_filename)
-            self.calls[name, site] = SeenCall(name, self._places[name], site, is_direct)
+            is_torchs = caller is not None and str(caller.f_globals.get("__name__")).startswith("torch._")
+            self.calls[name, site] = SeenCall(name, self._places[name], site, is_direct, is_torchs)
             self._places[name] += 1
         return self.calls[name, site]
 

@@ -57,6 +57,7 @@ class Surveyor:
         self._plan, self._run, self._start_ns, self._stop = plan, run, start_ns, stop
         self._register, self._origins, self._models = CallRegister(), anatomy.Origins(), Models(patches)
         self._progress, self._first_call, self._first_end = Progress(), 0, 0
+        self._held_up_ns = 0  # by the recording's windows
         self._loop: list[Site] = []
         self._loaders: dict[int, list[SeenLoader]] = defaultdict(list)  # by their dataset
         self._optimizers: dict[int, SeenOptimizer] = {}
@@ -99,6 +100,8 @@ class Surveyor:
         begun, key, start, cpu_start, model_call = self._open.pop()
         self._spent[begun.name, key] += now() - start
         self._spent["calls", begun] += 1
+        if self._open and self._open[-1][0] is Call.OPTIMIZER:  # Its closure is no part of the update.
+            self._spent["OPTIMIZER", self._open[-1][1]] -= now() - start
         if begun in (Call.FETCH, Call.LOADER):
             self._spent["cpu", key] += time.thread_time_ns() - cpu_start
             if call is Call.LOADER or key in self._starting:
@@ -109,7 +112,8 @@ class Surveyor:
             if model_call:
                 _follow_graph(model_call, result)
 
-    def step_ended(self, source: StepSource) -> None:
+    def step_ended(self, source: StepSource, held_up_ns: int) -> None:
+        self._held_up_ns += held_up_ns
         progress = self._progress
         if self._is_over or not progress.count(source, now()):
             return
@@ -117,10 +121,11 @@ class Surveyor:
             self._first_end, self._loop = now(), list(user_stack())[::-1]
             self._ranks = program.place_among_ranks()
             self._faults_before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            self._held_up_ns = 0
             self._spent.clear()
         if progress.steps == 2:  # The models may be gone by the time that a short program ends.
             self._describe_models()
-        seconds = (now() - self._first_end) / 1e9
+        seconds = (now() - self._first_end - self._held_up_ns) / 1e9
         # A slow start is paid again by every trial, so the steps that follow it may as well take longer.
         scale = max(1, (self._first_end - self._start_ns) / 2e9 / self._plan.enough[0][0])
         is_about_to_train = self._living_optimizers and source[0] < StepBoundary.BACKWARD
@@ -210,7 +215,7 @@ class Surveyor:
 
     def _survey(self, has_ended: bool) -> Survey:
         progress, spent, on_gpu = self._progress, self._spent, cuda.is_in_use()
-        loop_ns = max(progress.ends[2] - self._first_end, 1)
+        loop_ns = max(progress.ends[2] - self._first_end - self._held_up_ns, 1)
         for key, loaders in self._loaders.items():
             wait_ns = spent["FETCH", key] + spent["LOADER", key]
             for loader in loaders:

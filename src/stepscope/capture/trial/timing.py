@@ -65,7 +65,7 @@ class TimedTrial:
             self._has_optimizer = True
             self._count_update()
 
-    def step_ended(self, source: StepSource) -> None:
+    def step_ended(self, source: StepSource, held_up_ns: int) -> None:
         if source != self._source:
             return
         self._steps, self._calls_in_step = self._steps + 1, 0

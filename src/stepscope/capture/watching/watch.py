@@ -52,7 +52,7 @@ class Observer(Protocol):
 
     def call_ended(self, call: Call, result: object) -> None: ...
 
-    def step_ended(self, source: StepSource) -> None: ...
+    def step_ended(self, source: StepSource, held_up_ns: int) -> None: ...
 
     def finish(self) -> None: ...
 
@@ -445,7 +445,7 @@ class Watch:
         if not progress.count(source, moment):
             windows.check()
             if self.observer:
-                self.observer.step_ended(source)
+                self.observer.step_ended(source, 0)
             return moment
         if self.flight:
             self.flight.step_ended(progress.steps == 1, moment, self.undisturbed_from(moment))
@@ -455,14 +455,14 @@ class Watch:
         if progress.steps.bit_count() == 1:  # ever more rarely, as these seldom change
             self._look_at_settings()
             self.compiled.log_compilations()
-        moment = windows.step_ended(moment)
+        resumed = windows.step_ended(moment)
         if was_open and not windows.window:
             self._memory.window_closed()
             if self.flight and program.place_among_ranks():
                 self.flight.restart(None)  # the next step waits for ranks that take longer to save theirs
         if self.observer:
-            self.observer.step_ended(source)
-        return moment
+            self.observer.step_ended(source, resumed - moment)
+        return resumed
 
     def _look_at_settings(self) -> None:
         if is_tracing():

@@ -28,6 +28,8 @@ def without_source(summary: Summary) -> Summary:
     return {
         **summary,
         "findings": [without_quotes(finding) for finding in summary["findings"]],
+        "patch": summary["patch"] and {**summary["patch"], "diff": None},
+        "precision_patch": summary["precision_patch"] and {**summary["precision_patch"], "diff": None},
         "processes": [{**each, "git_commit": None, "command": None} for each in summary["processes"]],
     }
 

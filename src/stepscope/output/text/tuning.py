@@ -18,7 +18,7 @@ _OUTCOMES = {
     "out_of_memory": "out of memory",
 }
 _ENDINGS = {"budget": "for lack of time; raise --budget", "interrupt": "because of the interrupt", "done": ""}
-_PATCH_NAMES = {layout.FIX_PATCH: "Patched program", layout.PRECISION_PATCH: "With lower precision too"}
+_PATCH_NAMES = {layout.FIX_PATCH: "Patched program", layout.PRECISION_PATCH: "In lower precision"}
 
 
 def tuning_text(result: Tuning, run: Path | None = None) -> Document:

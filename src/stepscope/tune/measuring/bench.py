@@ -16,7 +16,7 @@ from stepscope.contract.trials import Evidence, Survey
 from stepscope.tune.measuring.checking import Verdict, check, nudge_for
 from stepscope.tune.measuring.process import Launcher, TimedRun, TrialFailure, Version
 from stepscope.tune.measuring.schedule import Schedule
-from stepscope.tune.measuring.speed import Drift, Round, Speedup, drift_of, speedup
+from stepscope.tune.measuring.speed import Round, Speedup, drift_of, speedup
 
 _BUSY = 0.15  # of a run's time
 _MOSTLY_ON_A_CPU = 0.8
@@ -44,6 +44,7 @@ class Entry:
     may_end_early: bool = True
     rounds: list[Round] = field(default_factory=list)
     busy_rounds: int = 0
+    compiles_in_laps: bool = False
     one_off_ns: float | None = None
     evidence: Evidence | None = None
     is_whole: bool = False  # The evidence is of all the steps.
@@ -109,7 +110,7 @@ class Bench:
         return runs * (each - 0.8 * shared)
 
     def speedup(self, entry: Entry) -> Speedup | None:
-        return speedup(entry.rounds, self._drift()) if entry.rounds else None
+        return self._speedup(entry.rounds) if entry.rounds else None
 
     def measure(self, entries: Sequence[Entry], against: Entry | None = None, spare_seconds: float = 0) -> None:
         """Give each entry one more round, or a failure. A slow start may not eat into the last `spare_seconds`."""
@@ -166,8 +167,9 @@ class Bench:
                 return self.schedule.steps + len(run.laps) * lap if failure.status == "failed" else None
         return None
 
-    def _drift(self) -> Drift:
-        return drift_of(self._control.rounds, [each.rounds for each in self._timed])
+    def _speedup(self, rounds: Sequence[Round]) -> Speedup:
+        took_turns = all(each.took_turns for each in rounds)
+        return speedup(rounds, drift_of(self._control.rounds, [each.rounds for each in self._timed], took_turns))
 
     def _heat(self, base: Entry, entries: Sequence[Entry], spare_seconds: float, takes_turns: bool) -> list[Entry]:
         """Return the entries that have to run again with the machine to themselves."""
@@ -252,7 +254,7 @@ class Bench:
         ):
             return False
         so_far = _round(base, run, takes_turns)[0]
-        return speedup([so_far], self._drift()).high < _HOPELESS_BELOW
+        return self._speedup([so_far]).high < _HOPELESS_BELOW
 
     def _finish(self, run: _Run, is_whole: bool) -> None:
         evidence = run.timed.evidence(self._limit(run.entry, self._lead_seconds, 0))
@@ -268,6 +270,7 @@ class Bench:
             self._lead_seconds, self._lap_seconds = reference.lead_ns / 1e9, fmean(reference.times) / 1e9
         for run in [runs[each] for each in (base, *entries) if each in runs]:
             entry = run.entry
+            entry.compiles_in_laps |= any(lap.compile_ns for lap in run.timed.laps)
             is_busy = max(reference.timed.usage.lost_share, run.timed.usage.lost_share) > _BUSY
             # The others may have taken its memory, or a port or a lock that the program needs.
             was_crowded = entry.failure and (entry is self._control or entry.failure.status == "out_of_memory")

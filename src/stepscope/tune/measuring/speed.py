@@ -10,8 +10,9 @@ from stepscope.analyses.timings import student_t
 from stepscope.store.arrays import Array
 
 _USUAL_LAP_ERROR = 0.05  # It is assumed where a single lap shows none.
-_WEIGHT_OF_THE_PRIOR = 6  # in degrees of freedom
-_WEIGHT_OF_THE_ASSUMED_DRIFT = 1.5
+_WEIGHT_OF_THE_PRIOR = 5  # in degrees of freedom
+_DRIFT_IN_TURNS, _DRIFT_OF_WHOLE_RUNS = 0.015, 0.05  # These are assumed until the program's own runs say more.
+_LEAST_DRIFT = 0.01
 
 
 class Drift(NamedTuple):
@@ -20,8 +21,8 @@ class Drift(NamedTuple):
     Processes differ by where their memory lies, however well they are paired. Whole runs also meet another machine.
     """
 
-    in_turns: float = 0.015
-    in_whole_runs: float = 0.05
+    size: float
+    freedom: float  # The degrees of freedom that it rests on.
 
 
 class Round(NamedTuple):
@@ -45,27 +46,26 @@ def speedup(rounds: Sequence[Round], drift: Drift) -> Speedup:
     """
     whole = _longest(rounds)
     logs, count = _log_ratios(whole), len(whole)
-    expected = drift.in_turns if all(each.took_turns for each in whole) else drift.in_whole_runs
-    freedom = _WEIGHT_OF_THE_PRIOR + count - 1
-    variance = (_WEIGHT_OF_THE_PRIOR * (_lap_variance(whole) + expected**2) + count * float(logs.var())) / freedom
-    margin, mean = student_t(freedom) * math.sqrt(variance / count), float(logs.mean())
+    of_laps, laps = _lap_variance(whole), len(whole[0].changed)
+    prior = of_laps + drift.size**2
+    variance = (_WEIGHT_OF_THE_PRIOR * prior + count * float(logs.var())) / (_WEIGHT_OF_THE_PRIOR + count - 1)
+    # This is Welch's formula for the degrees of freedom of a sum of two variances.
+    freedom = prior**2 / (of_laps**2 / max(laps - 1, 1) + drift.size**4 / drift.freedom)
+    margin, mean = student_t(round(freedom, 1)) * math.sqrt(variance / count), float(logs.mean())
     return Speedup(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
 
 
-def drift_of(control: Sequence[Round], repeated: Iterable[Sequence[Round]]) -> Drift:
+def drift_of(control: Sequence[Round], repeated: Iterable[Sequence[Round]], took_turns: bool) -> Drift:
     """Learn this program's drift from the control, whose true ratio is 1, and from every version's repeated rounds."""
-    squares = [_WEIGHT_OF_THE_ASSUMED_DRIFT * each**2 for each in Drift()]
-    freedom = [_WEIGHT_OF_THE_ASSUMED_DRIFT] * 2
+    squares, freedom = (_DRIFT_IN_TURNS if took_turns else _DRIFT_OF_WHOLE_RUNS) ** 2, 1
     for rounds in filter(None, repeated):
-        for kind, took_turns in enumerate((True, False)):
-            alike = [each for each in _longest(rounds) if each.took_turns is took_turns]
-            if gained := len(alike) if rounds is control else max(len(alike) - 1, 0):
-                logs = _log_ratios(alike)
-                scatter = float(((logs - (0 if rounds is control else logs.mean())) ** 2).sum())
-                squares[kind] += scatter - gained * _lap_variance(alike)
-                freedom[kind] += gained
-    learned = (math.sqrt(max(total, 0) / count) for total, count in zip(squares, freedom, strict=True))
-    return Drift(*(max(each, assumed * 0.6) for each, assumed in zip(learned, Drift(), strict=True)))
+        alike = [each for each in _longest(rounds) if each.took_turns is took_turns]
+        if gained := len(alike) if rounds is control else max(len(alike) - 1, 0):
+            logs = _log_ratios(alike)
+            squares += float(((logs - (0 if rounds is control else logs.mean())) ** 2).sum())
+            squares -= gained * _lap_variance(alike)
+            freedom += gained
+    return Drift(math.sqrt(max(squares / freedom, _LEAST_DRIFT**2)), freedom + 1)
 
 
 def _longest(rounds: Sequence[Round]) -> list[Round]:

@@ -82,7 +82,7 @@ class Program:
         return next(iter(self.calls("lightning_trainer")), None)
 
     def calls(self, *names: str) -> list[SeenCall]:
-        return [call for call in self.survey.calls if call.name in names]
+        return [call for call in self.survey.calls if call.name in names and not call.is_torchs]
 
     def found(self, *remedies: object) -> float:
         """Return the share of the step that findings expect of these remedies, or of remedies of these classes."""

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 
-from stepscope.contract.trials import Override, Scalar, SeenCall
+from libcst import matchers as m
+
+from stepscope.contract.trials import ModelPart, Override, Scalar, SeenCall, SeenModel
 from stepscope.diagnose.remedies import Compile
-from stepscope.tune.editing.edits import call_method
+from stepscope.tune.editing.edits import Edit, Insert, call_method
 from stepscope.tune.remedies.change import Change, Program, edited, first_site, overridden, trainer_change
 
 _GRAPHS = "reduce-overhead"
+_CHECKPOINTS = m.Name(m.MatchRegex(r"(?i).*(state_dict|save|checkpoint|ckpt|export).*"))
 
 
 def changes(program: Program) -> Iterator[Change]:
@@ -20,20 +23,17 @@ def changes(program: Program) -> Iterator[Change]:
 
 
 def _switched_on(program: Program, mode: str | None) -> Change:
-    """`Module.compile` is used because the wrapper that `torch.compile` returns would rename a checkpoint's keys."""
     promise = max(program.found(Compile), 0.2 if program.on_gpu else 0.1) * (0.8 if mode else 1)
     if program.trainer:
         values: dict[str, Scalar] = {"torch_compile_mode": mode} if mode else {"torch_compile": True}
         return trainer_change(program, promise, values, group="compile", compiles=True)
     parts = [(model, part) for model in program.survey.models for part in model.parts]
     arguments = f'mode="{mode}"' if mode else ""
-    # The method does nothing for torch's own classes, such as Sequential.
-    bindings = (None if part.is_torchs else program.sources.part_binding(model.made, part) for model, part in parts)
     return Change(
         label=f"torch.compile({arguments})" if mode else "torch.compile",
         instruction=f"Call the model through torch.compile({', '.join(filter(None, ['model', arguments]))}).",
         ways=[
-            edited(call_method(binding, f"compile({arguments})") for binding in bindings),
+            edited(_edit(program, model, part, arguments) for model, part in parts),
             overridden(*(Override("around", "compile", (mode,), {}, model.number, part.path) for model, part in parts)),
         ],
         promise=promise,
@@ -41,6 +41,20 @@ def _switched_on(program: Program, mode: str | None) -> Change:
         group="compile",
         compiles=True,
     )
+
+
+def _edit(program: Program, model: SeenModel, part: ModelPart, arguments: str) -> Edit | None:
+    """The wrapper that `torch.compile` returns renames a checkpoint's keys, which `Module.compile` does not.
+
+    That method does nothing for torch's own classes, so they get the wrapper, in a program that has no checkpoints.
+    """
+    binding = program.sources.part_binding(model.made, part)
+    if not (binding and part.is_torchs):
+        return call_method(binding, f"compile({arguments})")
+    if not binding.name.isidentifier() or any(program.mentions(_CHECKPOINTS)):
+        return None
+    code = f"{binding.name} = torch.compile({', '.join(filter(None, [binding.name, arguments]))})"
+    return Insert(binding.file, binding.statement, ("torch",), code=code)
 
 
 def _with_other_settings(program: Program, calls: list[SeenCall]) -> Iterator[Change]:

@@ -13,11 +13,13 @@ from stepscope.output.html.tables import place
 from stepscope.output.html.view import Subject, View, notes_on
 from stepscope.output.html.views.kernels import called_by
 from stepscope.output.text import summary as wording
+from stepscope.output.text import tuning as trials
 from stepscope.output.text.diagnosis import listed_stalls, nothing_found, stall_remarks, stall_sentence, stalls_headline
 from stepscope.output.text.memory import peak_sentence, trouble_sentences
 from stepscope.output.text.ranks import place_sentences, ranks_sentence
 
 _Part = TypeVar("_Part", bound=PartOfStep)
+_MOST_DIFF_LINES = 300
 
 
 class _Tile(TypedDict):
@@ -52,6 +54,7 @@ def overview(subject: Subject, views: Mapping[str, View], absent: Mapping[str, l
     return {
         "step": _step(summary, step_notes) if has_time else None,
         "trouble": list(_trouble(summary)),
+        "tuning": _tuning(summary) if summary["tuning"] else None,
         "findings": finding_cards(subject.source, summary, subject.is_shared, views),
         "verdict": _verdict(summary) if has_time and not subject.is_from_ring else None,
         "finding_notes": finding_notes,
@@ -108,6 +111,36 @@ def _verdict(summary: Summary) -> str:
     if averaged_in:
         whole += " with " + " and ".join("evaluation" if kind == "eval" else f"{kind} steps" for kind in averaged_in)
     return f"Savings are estimates that do not overlap. Shares are of {whole}, {duration(basis['step_ns'])}."
+
+
+def _tuning(summary: Summary) -> View:
+    rows = [
+        {
+            "outcome": trials.outcome(row),
+            "gains": row["status"] == "faster",
+            "label": row["label"],
+            "place": place(row["file"], row["line"]),
+            "results": trials.results_phrase(row),
+            "memory": size(row["peak_bytes"]),
+        }
+        for row in trials.tried(summary)
+    ]
+    patches = [
+        {"file": each["file"], "sentence": trials.patch_sentence(each), "lines": _diff_lines(each["diff"])}
+        for each in trials.patches(summary)
+    ]
+    return {
+        "baseline": trials.baseline_sentence(summary),
+        "rows": rows,
+        "remarks": list(trials.remarks(summary)),
+        "patches": patches,
+        "verdict": None if patches else trials.why_no_patch(summary),
+    }
+
+
+def _diff_lines(diff: str | None) -> list[str]:
+    lines = (diff or "").expandtabs().splitlines()
+    return [*lines[:_MOST_DIFF_LINES], "…"] if len(lines) > _MOST_DIFF_LINES else lines
 
 
 def _stalls(summary: Summary) -> View | None:

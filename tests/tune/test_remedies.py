@@ -1,0 +1,311 @@
+"""Each remedy finds its place in a program that runs, and both its edit and its override make the change."""
+
+import sys
+
+import pytest
+
+from stepscope.diagnose.remedies import Switch
+from tuning import surveyed
+
+# It reports its own state after every step, so a test sees whether a change took effect.
+CARELESS = """
+    import gc
+    import json
+    import time
+
+    import torch
+    from torch import nn
+    from torch.utils.checkpoint import checkpoint
+    from torch.utils.data import DataLoader
+
+    torch.set_num_threads(1)
+    torch.autograd.set_detect_anomaly(True)
+    gc.freeze()
+    seen = {"stems": 0, "collections": 0}
+    gc.callbacks.append(lambda phase, info: seen.update(collections=seen["collections"] + (info["generation"] == 2)))
+
+    class Photos(torch.utils.data.Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, number):
+            time.sleep(0.01)
+            return torch.full((3, 6, 6), float(number)) + torch.randn(3, 6, 6), number
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.backbone = nn.Conv2d(3, 4, 3)
+            self.stem = nn.Linear(16, 8)
+            self.attention = nn.MultiheadAttention(8, 2)
+            self.table = nn.Embedding(70_000, 8)
+            self.stem.register_forward_pre_hook(lambda *_: seen.update(stems=seen["stems"] + 1))
+
+        def forward(self, images, numbers):
+            hidden = checkpoint(self.stem, self.backbone(images).flatten(2), use_reentrant=False)
+            hidden, _ = self.attention(hidden, hidden, hidden)
+            return hidden.mean(1) + self.table(numbers)
+
+    def build():
+        return Net()
+
+    model, judge = build().train(), nn.Linear(8, 1).eval()
+    optimizer = torch.optim.SGD([*model.stem.parameters(), *model.attention.parameters(), model.table.weight], 0.01)
+    loader = DataLoader(Photos(), batch_size=2, shuffle=True)
+    for epoch in range(3):
+        for images, numbers in loader:
+            seen.update(stems=0, collections=0)
+            output = model(images, numbers)
+            loss = nn.functional.cross_entropy(output, numbers)
+            optimizer.zero_grad()
+            loss.backward()
+            score = judge(output.detach().float())
+            gc.collect()
+            print(json.dumps({
+                "workers": loader.num_workers, "anomaly": torch.is_anomaly_enabled(),
+                "collects": seen["collections"] > 0,
+                "recomputes": seen["stems"] > 1, "frozen": not model.backbone.weight.requires_grad,
+                "graph": score.requires_grad, "sparse": model.table.weight.grad.is_sparse,
+                "channels_last": not model.backbone.weight.is_contiguous(), "threads": torch.get_num_threads(),
+                "denormals": (torch.tensor(1e-39) * 1).item() > 0,
+            }), flush=True)
+            optimizer.step()
+"""
+AS_WRITTEN = {
+    "workers": 0,
+    "anomaly": True,
+    "collects": True,
+    "recomputes": True,
+    "frozen": False,
+    "graph": True,
+    "sparse": False,
+    "channels_last": False,
+    "threads": 1,
+    "denormals": True,
+}
+MENDED = {key: 2 if key in ("workers", "threads") else not value for key, value in AS_WRITTEN.items()}
+EDITS = {
+    "anomaly mode off": ["- torch.autograd.set_detect_anomaly(True)"],
+    "no gc.collect()": ["- gc.collect()"],
+    "requires_grad_(False)": ["+ model.backbone.requires_grad_(False)"],
+    "channels_last": ["+ model.to(memory_format=torch.channels_last)"],
+    "set_num_threads(2)": ["- torch.set_num_threads(1)", "+ torch.set_num_threads(2)"],
+    "flush denormals": ["+ torch.set_flush_denormal(True)"],
+    "sparse=True": ["- self.table = nn.Embedding(70_000, 8)", "+ self.table = nn.Embedding(70_000, 8, sparse=True)"],
+    "num_workers=2, persistent_workers=True": [
+        "- loader = DataLoader(Photos(), batch_size=2, shuffle=True)",
+        "+ loader = DataLoader(Photos(), batch_size=2, shuffle=True, num_workers=2, persistent_workers=True)",
+    ],
+    "checkpointing off": [
+        "- hidden = checkpoint(self.stem, self.backbone(images).flatten(2), use_reentrant=False)",
+        "+ hidden = self.stem(self.backbone(images).flatten(2))",
+    ],
+    "torch.no_grad()": [
+        "- score = judge(output.detach().float())",
+        "+ with torch.no_grad():",
+        "+ score = judge(output.detach().float())",
+    ],
+}
+OTHER_EDITS = {
+    "need_weights=False": [
+        "- hidden, _ = self.attention(hidden, hidden, hidden)",
+        "+ hidden, _ = self.attention(hidden, hidden, hidden, need_weights=False)",
+    ],
+    "gc.freeze()": ["+ gc.freeze()", "+ gc.set_threshold(100_000)"],
+    "bf16 autocast": [
+        "- output = model(images, numbers)",
+        "- loss = nn.functional.cross_entropy(output, numbers)",
+        '+ with torch.autocast("cpu", torch.bfloat16):',
+        "+ output = model(images, numbers)",
+        "+ loss = nn.functional.cross_entropy(output, numbers)",
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def careless(tmp_path_factory):
+    folder, findings = tmp_path_factory.mktemp("careless"), [(Switch.FREEZE_HEAP, 0.1)]
+    with surveyed(folder, CARELESS, [sys.executable], findings, cores=2, has_bfloat16=True) as program:
+        yield program
+
+
+def test_each_remedy_has_its_edit(careless):
+    expected = EDITS | OTHER_EDITS
+    assert {label: careless.lines(label) for label in expected} == expected
+    # The program mentions checkpoints, whose keys the wrapper around `judge` could rename.
+    assert not careless.contender("torch.compile").way.edits
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_the_changes_take_effect_together(careless, by_hand):
+    assert careless.printed(careless.entry(*EDITS, by_hand=by_hand)) == MENDED
+
+
+def test_they_keep_the_results_of_an_unseeded_program_with_random_data(careless):
+    assert careless.printed(careless.bench.baseline) == AS_WRITTEN
+    same, lower = careless.entry(*EDITS, "need_weights=False"), careless.entry("bf16 autocast")
+    careless.bench.measure([same, lower])
+    assert (same.failure, same.verdict.results, lower.failure, lower.verdict.results) == (None, "same", None, "close")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("optimizer", "labels"),
+    [
+        ("AdamW(weights)", {"fused=True"}),
+        ("AdamW(weights, fused=True)", set()),
+        ("RMSprop(weights)", {"foreach=True"}),
+        ("Muon(weights)", set()),
+    ],
+)
+def test_an_optimizer_gets_only_options_that_its_class_takes(tmp_path, optimizer, labels):
+    source = f"""
+        import torch
+        model = torch.nn.Linear(256, 256, bias=False)
+        weights = model.parameters()
+        optimizer = torch.optim.{optimizer}
+        for _ in range(8):
+            model(torch.ones(1, 256)).sum().backward()
+            optimizer.step()
+    """
+    with surveyed(tmp_path, source, [sys.executable]) as program:
+        assert {each.change.label for each in program.contenders if each.change.group == "optimizer"} == labels
+
+
+@pytest.mark.slow
+def test_float64_that_has_no_one_source_is_converted_around_the_model(tmp_path):
+    source = """
+        import numpy, torch
+        rows = torch.tensor(numpy.random.default_rng().normal(size=(8, 4, 16)))
+        model = torch.nn.Linear(16, 4).to(rows.dtype)
+        for row in rows:
+            output = model(row)
+    """
+    with surveyed(tmp_path, source, [sys.executable]) as program:
+        assert program.lines("float32") == ["+ model.float()", "- output = model(row)", "+ output = model(row.float())"]
+        entries = [program.entry("float32", by_hand=each) for each in (False, True)]
+        program.bench.measure(entries)
+        assert [each.verdict.results for each in entries] == ["close", "close"]
+
+
+@pytest.mark.slow
+def test_dropout_that_draws_other_masks_is_checked_without_it_and_another_rate_is_not_hidden(tmp_path):
+    source = """
+        import torch
+        from torch import nn
+        model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Dropout(0.5), nn.Flatten(), nn.Linear(128, 4))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for images in torch.randn(12, 4, 3, 6, 6):
+            optimizer.zero_grad()
+            model(images).square().mean().backward()
+            optimizer.step()
+    """
+    with surveyed(tmp_path, source, [sys.executable]) as program:
+        entries = program.entry("channels_last"), program.entry("channels_last")
+        ((path, content),) = entries[1].version.files.items()
+        entries[1].version.files[path] = content.replace(b"0.5", b"0.4")
+        program.bench.measure(entries)
+        assert [each.verdict.results for each in entries] == ["different", "different"]
+        for each in entries:
+            program.bench.check_without_dropout(each)
+        assert [each.verdict.results for each in entries] == ["same", "different"]
+
+
+@pytest.mark.slow
+def test_ranks_under_torchrun_reduce_once_a_step(tmp_path):
+    source = """
+        import json, torch
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+        optimizer, reductions = torch.optim.SGD(model.parameters(), 0.1), []
+        model.register_comm_hook(None, lambda _, bucket: reductions.append(1) or allreduce_hook(None, bucket))
+        for step in range(10):
+            reductions.clear()
+            for batch in range(4):
+                model(torch.randn(2, 8)).square().mean().backward()
+            if torch.distributed.get_rank() == 0:
+                print(json.dumps({"reductions": len(reductions)}), flush=True)
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.distributed.barrier()
+    """
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    with surveyed(tmp_path, source, torchrun) as program:
+        assert "+ with contextlib.nullcontext() if batch == 4 - 1 else model.no_sync():" in program.lines("no_sync()")
+        edited, by_hand = (program.entry("no_sync()", "larger DDP buckets", by_hand=each) for each in (False, True))
+        assert [program.printed(each) for each in (edited, by_hand)] == [{"reductions": 1}] * 2
+        program.bench.measure([edited])
+        assert edited.verdict.results == "same"
+
+
+@pytest.mark.slow
+def test_generation_gets_its_cache_and_fused_attention(tmp_path):
+    source = """
+        import torch, transformers
+        config = transformers.GPT2Config(vocab_size=64, n_embd=32, n_layer=2, n_head=2, eos_token_id=None)
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        model.generate(torch.randint(64, (1, 8)), max_new_tokens=16, use_cache=False)
+    """
+    with surveyed(tmp_path, source, [sys.executable]) as program:
+        labels = "use_cache=True", 'attn_implementation="sdpa"'
+        assert all(label in program.lines(label)[1] for label in labels)
+        entries = [program.entry(*labels, by_hand=each) for each in (False, True)]
+        program.bench.measure(entries)
+        assert [each.verdict.results for each in entries] == ["same", "same"]
+
+
+@pytest.mark.slow
+def test_under_trainer_its_own_settings_are_edited(tmp_path):
+    source = """
+        import json, torch, transformers
+        config = transformers.GPT2Config(vocab_size=20_000, n_embd=64, n_layer=1, n_head=2)
+        rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (12, 2))]
+        settings = transformers.TrainingArguments(
+            "out", max_steps=12, per_device_train_batch_size=1, report_to=[], disable_tqdm=True, logging_strategy="no",
+            use_cpu=True,
+            optim="adamw_torch",
+            gradient_checkpointing=True,
+        )
+        class Teller(transformers.TrainerCallback):
+            def on_step_begin(self, *_, model, optimizer, **__):
+                state = {"fused": optimizer.defaults["fused"], "recomputes": model.is_gradient_checkpointing}
+                print(json.dumps(state | {"bf16": settings.bf16}), flush=True)
+        model = transformers.GPT2LMHeadModel(config)
+        transformers.Trainer(model, settings, train_dataset=rows, callbacks=[Teller]).train()
+    """
+    with surveyed(tmp_path, source, [sys.executable], has_bfloat16=True) as program:
+        labels = 'optim="adamw_torch_fused"', "gradient_checkpointing=False", "bf16=True"
+        assert [program.lines(label)[-1] for label in labels] == [f"+ {label}," for label in labels]
+        for by_hand in (False, True):
+            assert program.printed(program.entry(*labels, by_hand=by_hand)) == {
+                "fused": True,
+                "recomputes": False,
+                "bf16": True,
+            }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "is_fused"), [("32-true", True), ("bf16-mixed", False)])
+def test_under_lightning_its_own_settings_are_edited(tmp_path, precision, is_fused):
+    source = f"""
+        import lightning, torch
+        class Task(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = torch.nn.Linear(1024, 1024)
+            def training_step(self, batch):
+                return self.net(batch).square().mean()
+            def configure_optimizers(self):
+                return torch.optim.AdamW(self.parameters())
+        trainer = lightning.Trainer(max_epochs=1, precision="{precision}", gradient_clip_val=1, detect_anomaly=True)
+        trainer.fit(Task(), torch.utils.data.DataLoader(torch.randn(12, 1024)))
+    """
+    with surveyed(tmp_path, source, [sys.executable], has_bfloat16=True) as program:
+        assert "detect_anomaly=False" in program.lines("anomaly mode off")[1]
+        assert any(each.remedy == "fused" for each in program.contenders) == is_fused
+        if is_fused:
+            assert 'precision="bf16-mixed"' in program.lines("bf16 autocast")[1]
+        entry = program.entry("anomaly mode off", "fused=True" if is_fused else "foreach=True")
+        program.bench.measure([entry])
+        assert entry.verdict.results == "same"
