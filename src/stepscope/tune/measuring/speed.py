@@ -57,7 +57,7 @@ def speedup(rounds: Sequence[Round], drift: Drift) -> Speedup:
 
 def drift_of(control: Sequence[Round], repeated: Iterable[Sequence[Round]], took_turns: bool) -> Drift:
     """Learn this program's drift from the control, whose true ratio is 1, and from every version's repeated rounds."""
-    squares, freedom = (_DRIFT_IN_TURNS if took_turns else _DRIFT_OF_WHOLE_RUNS) ** 2, 1
+    squares, freedom = 0.0, 0
     for rounds in filter(None, repeated):
         alike = [each for each in _longest(rounds) if each.took_turns is took_turns]
         if gained := len(alike) if rounds is control else max(len(alike) - 1, 0):
@@ -65,7 +65,10 @@ def drift_of(control: Sequence[Round], repeated: Iterable[Sequence[Round]], took
             squares += float(((logs - (0 if rounds is control else logs.mean())) ** 2).sum())
             squares -= gained * _lap_variance(alike)
             freedom += gained
-    return Drift(math.sqrt(max(squares / freedom, _LEAST_DRIFT**2)), freedom + 1)
+    # The assumption guards against a few runs that agree by luck, and never narrows what the runs have shown.
+    assumed = _DRIFT_IN_TURNS if took_turns else _DRIFT_OF_WHOLE_RUNS
+    variance = max((squares + assumed**2) / (freedom + 1), squares / max(freedom, 1), _LEAST_DRIFT**2)
+    return Drift(math.sqrt(variance), freedom + 2)
 
 
 def _longest(rounds: Sequence[Round]) -> list[Round]:
