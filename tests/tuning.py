@@ -1,6 +1,7 @@
 """For the tests of `tune`: a program's survey and remedies, and single trials of them."""
 
 import contextlib
+import copy
 import difflib
 import json
 import subprocess
@@ -14,7 +15,7 @@ from stepscope.tune.candidates import contenders_for, entry_of
 from stepscope.tune.editing.edits import applied
 from stepscope.tune.editing.source import Sources
 from stepscope.tune.measuring.bench import Bench
-from stepscope.tune.measuring.process import Launcher
+from stepscope.tune.measuring.process import Launcher, TimedRun
 from stepscope.tune.measuring.schedule import schedule_for
 from stepscope.tune.recording import record
 from stepscope.tune.remedies.catalogue import REMEDIES
@@ -31,9 +32,20 @@ class Surveyed:
         self.launcher = Launcher(sandboxes, command)
         self.survey = record(self.launcher, run.parent, 0, time.monotonic() + 240)
         vars(self.survey).update(pretend)
-        self.sources = Sources(folder)
+        self.sources = Sources(folder, command)
         self.contenders = contenders_for(Program(self.survey, self.sources, findings), list(REMEDIES))
         self.bench = Bench(self.launcher, self.survey, schedule_for(self.survey), time.monotonic() + 900, print)
+
+    @contextlib.contextmanager
+    def with_source(self, change):
+        """The same survey with more source after its last line, which is as if that had not yet run."""
+        file, other = self.sources.root / "train.py", copy.copy(self)
+        file.write_text(change(before := file.read_text()))
+        try:
+            other.contenders = contenders_for(Program(self.survey, Sources(file.parent), []), list(REMEDIES))
+            yield other
+        finally:
+            file.write_text(before)
 
     def contender(self, label):
         (found,) = [each for each in self.contenders if each.change.label == label]
@@ -58,7 +70,7 @@ class Surveyed:
 
     def printed(self, entry):
         """Run a version for a trial's steps, and return the last line of JSON that it printed."""
-        with contextlib.closing(self.bench._start(entry.version, is_alone=True)) as run:
+        with contextlib.closing(TimedRun(self.launcher, entry.version, self.bench.schedule.plan, is_alone=True)) as run:
             run.warm_up(self.bench.deadline)
             run.advance(sum(self.bench.schedule.laps), self.bench.deadline)
             return json.loads([line for line in run._process.output().splitlines() if line.startswith("{")][-1])

@@ -48,7 +48,7 @@ def trained(change="", seed=0, nudge=0.0, steps=24, data_seed=None):
             sampled.add_weights("early", [model], [optimizer])
     sampled.add_weights("last", [model], [optimizer])
     precision = dataclasses.replace(FLOAT32, autocast=2.0**-7) if "bf16" in change else FLOAT32
-    return Evidence(sampled.losses(), sampled.outputs(), sampled.weights(), True, precision, [], 0, 0, [])
+    return Evidence(sampled.losses(), sampled.outputs(), sampled.weights(), {}, True, precision, [], 0, 0, [])
 
 
 def inferred(alter=lambda output, step: output, nudge=0.0):
@@ -58,7 +58,7 @@ def inferred(alter=lambda output, step: output, nudge=0.0):
     with torch.inference_mode():
         for step in range(8):
             sampled.add_output(step, 0, {"logits": alter(model(torch.randn(4, 5, 16)), step)})
-    return Evidence([], sampled.outputs(), sampled.weights(), False, FLOAT32, [], 0, 0, [])
+    return Evidence([], sampled.outputs(), sampled.weights(), {}, False, FLOAT32, [], 0, 0, [])
 
 
 @functools.cache
@@ -92,6 +92,18 @@ def test_reordered_rounding_is_the_same(change):
 )
 def test_corruption_is_caught(change):
     assert verdicts(change) == {"different"}
+
+
+def test_a_hyperparameter_that_a_short_trial_would_not_show_is_compared_exactly():
+    def with_decay(decay):
+        sampled, model = Sampled(0), nn.Linear(2, 2)
+        optimizer = torch.optim.AdamW(model.parameters(), weight_decay=decay, fused=not decay)
+        sampled.meet([model], [optimizer])
+        sampled.add_weights("early", [model], [optimizer])
+        return [dataclasses.replace(each, hyperparameters=sampled.hyperparameters) for each in references(0)]
+
+    verdict = check(*with_decay(0.01), with_decay(0)[0], is_whole=True)
+    assert (verdict.results, verdict.remark) == ("different", "Its optimizer has another weight_decay.")
 
 
 def test_a_lower_precision_is_close_by_the_largest_change_of_the_loss():

@@ -96,6 +96,23 @@ def test_statements_at_the_start_follow_the_imports_and_get_their_own(tmp_path):
     assert found == before.replace("import os", "import gc\nimport os").replace("f()", "import torch\n\ng()\nf()")
 
 
+FLAGS = """parser.add_argument("-j", "--workers", default=0)
+parser.add_argument("--debug", action="store_true")
+DataLoader(d, num_workers=args.workers)
+if args.debug:
+    detect()
+"""
+
+
+@pytest.mark.parametrize(("command", "expected"), [([], FLAGS.replace("default=0", "default=8")), (["-j", "0"], None)])
+def test_a_setting_that_comes_from_a_flag_stays_a_flag(tmp_path, command, expected):
+    (file := tmp_path / "train.py").write_text(FLAGS)
+    sources = Sources(tmp_path, command)
+    edit = edits.set_arguments(sources.call_at(site_of(file, "DataLoader")), {"num_workers": "8"})
+    assert (edit and edits.applied([edit])[file].decode()) == expected
+    assert edits.remove_call(sources.call_at(site_of(file, "detect"))) is None
+
+
 SAVED = {
     "Windows line ends": b"import torch\r\nif a:\r\n    o = Adam(p)\r\n",
     "a byte order mark": b"\xef\xbb\xbfo = Adam(p)\nif a:\n    f()\n",

@@ -59,7 +59,8 @@ CARELESS = """
             loss = nn.functional.cross_entropy(output, numbers)
             optimizer.zero_grad()
             loss.backward()
-            score = judge(output.detach().float())
+            for row in output.detach().float():
+                score = judge(row)
             gc.collect()
             print(json.dumps({
                 "workers": loader.num_workers, "anomaly": torch.is_anomaly_enabled(),
@@ -101,9 +102,9 @@ EDITS = {
         "+ hidden = self.stem(self.backbone(images).flatten(2))",
     ],
     "torch.no_grad()": [
-        "- score = judge(output.detach().float())",
+        "- score = judge(row)",
         "+ with torch.no_grad():",
-        "+ score = judge(output.detach().float())",
+        "+ score = judge(row)",
     ],
 }
 OTHER_EDITS = {
@@ -146,6 +147,66 @@ def test_they_keep_the_results_of_an_unseeded_program_with_random_data(careless)
     same, lower = careless.entry(*EDITS, "need_weights=False"), careless.entry("bf16 autocast")
     careless.bench.measure([same, lower])
     assert (same.failure, same.verdict.results, lower.failure, lower.verdict.results) == (None, "same", None, "close")
+
+
+@pytest.mark.parametrize(
+    ("later", "label"),
+    [
+        ("optimizer.add_param_group({'params': model.backbone.parameters()})", "requires_grad_(False)"),
+        ("optimizer = torch.optim.AdamW(model.parameters())", "requires_grad_(False)"),
+        ("from safetensors.torch import save_file", "channels_last"),
+    ],
+)
+def test_no_edit_is_made_that_would_harm_the_job_after_a_trial_has_ended(careless, later, label):
+    assert careless.contender(label).way.edits
+    with careless.with_source(lambda text: f"{text}{later}\n") as changed:
+        assert not changed.contender(label).way.edits and changed.contender(label).change.caution
+
+
+def test_workers_do_not_persist_where_the_dataset_changes_between_epochs(careless):
+    with careless.with_source(lambda text: f"{text}    loader.dataset.size = epoch\n") as changed:
+        assert [each.change.label for each in changed.contenders if each.remedy == "workers"][:1] == ["num_workers=2"]
+
+
+@pytest.mark.slow
+def test_batches_that_workers_made_during_a_slow_start_are_no_gain(tmp_path):
+    source = """
+        import time, torch
+        class Slow(torch.utils.data.Dataset):
+            def __len__(self):
+                return 1000
+            def __getitem__(self, number):
+                time.sleep(0.2)
+                return torch.ones(4)
+        model = torch.nn.Linear(4, 4)
+        for step, rows in enumerate(torch.utils.data.DataLoader(Slow(), num_workers=4)):
+            model(rows).sum().backward()
+            time.sleep(0 if step else 1.5)
+    """
+    with surveyed(tmp_path, source, [sys.executable]) as program:
+        program.bench.measure([entry := program.entry("prefetch_factor=6")])
+        assert not entry.rounds[0].took_turns
+        assert program.bench.speedup(entry).estimate < 1.3  # The 24 batches in its queue would make it 2.
+
+
+@pytest.mark.slow
+def test_a_moving_average_that_is_never_called_is_checked_too(tmp_path):
+    source = """
+        import copy, torch
+        model = torch.nn.Linear(8, 8)
+        average = copy.deepcopy(model)
+        for rows in torch.randn(12, 4, 8):
+            model(rows).square().mean().backward()
+            with torch.no_grad():
+                model.weight -= 0.01 * model.weight.grad
+                average.weight.lerp_(model.weight, 0.1)
+    """
+    with surveyed(tmp_path, source, [sys.executable]) as program:
+        entry = program.entry("flush denormals")
+        ((path, content),) = entry.version.files.items()
+        entry.version.files[path] = content.replace(b"0.1)", b"0.2)")
+        program.bench.measure([entry])
+        assert entry.verdict[:2] == ("different", "weights")
 
 
 @pytest.mark.slow

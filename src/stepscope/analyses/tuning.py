@@ -11,6 +11,7 @@ from stepscope.contract.warnings import TUNING_UNREADABLE, warning
 
 Status = Literal["faster", "no_gain", "slower", "unknown", "failed", "timed_out", "out_of_memory", "not_tried"]
 Results = Literal["same", "close", "different", "unverified"]
+Ending = Literal["done", "budget", "interrupt", "failure"]
 
 _MOST_BYTES = 16 << 20
 
@@ -63,7 +64,7 @@ class TuningBasis(TypedDict):
     step_ns: Annotated[int | None, "The baseline's mean step, with all that the program does between steps"]
     peak_bytes: Annotated[int | None, "The baseline's peak memory"]
     steps: Annotated[int, "The number of steps that each trial ran and that were checked"]
-    ended_by: Annotated[Literal["done", "budget", "interrupt"], "Why the search ended"]
+    ended_by: Annotated[Ending, "Why the search ended"]
     folder: Annotated[str, "The folder in which the patches apply"]
 
 

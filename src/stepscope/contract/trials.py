@@ -104,6 +104,8 @@ class ModelCall:
     differentiated: int = 0
     in_training: int = 0
     in_inference_mode: int = 0
+    in_a_row: int = 0  # With no backward since the last call from here, as in an evaluation.
+    returns_a_tensor: bool = False
 
 
 @dataclass
@@ -148,6 +150,7 @@ class Survey:
     cores: int
     threads: int
     device_type: str
+    device_uuid: str
     has_bfloat16: bool
     has_tf32: bool
     tunes_cudnn: bool  # It does so already, or has asked for deterministic algorithms.
@@ -171,12 +174,24 @@ class Survey:
 
 
 @dataclass(frozen=True)
+class LoaderQueue:
+    """The batches that a lap took from a loader's workers, and those that lay ready as it began and ended."""
+
+    fetched: int
+    ready_before: int
+    ready_after: int
+
+
+@dataclass(frozen=True)
 class Lap:
     """The steps since the launcher last said to go on. The first lap starts with the interpreter."""
 
     ns: int
     compile_ns: int
+    thread_cpu_ns: int
+    process_cpu_ns: int
     threads: int  # Of Python.
+    queue: LoaderQueue | None  # It is None without workers, and near an epoch's end, when the queue runs dry anyway.
 
 
 @dataclass(frozen=True)
@@ -194,6 +209,7 @@ class Evidence:
     losses: list[float]  # Summed for each update.
     outputs: dict[str, OutputSample]  # By step, call and tensor.
     weights: dict[str, dict[str, list[float]]]  # Samples by moment ("first", "early", "last") and tensor.
+    hyperparameters: dict[str, dict[str, float]]  # Of each weight's optimizer, by moment and tensor.
     has_optimizer: bool
     precision: Precision
     loader_workers: list[tuple[int, bool]]  # Their number and whether they persist.

@@ -128,6 +128,7 @@ STALLS_LEFT_OUT = _loss("stalls_left_out", "Find the other slow steps with `step
 
 # Trials of `stepscope tune`.
 TRIALS_DISTURBED = _doubt("trials_disturbed", "Tune again when the machine is quiet.", Topic.FINDINGS)
+TRIALS_CUT_SHORT = _loss("trials_cut_short", "Mend the cause, and tune again.", Topic.FINDINGS)
 SOURCE_CHANGED = _doubt("source_changed", "Tune again, and leave the source alone meanwhile.", Topic.FINDINGS)
 TUNING_UNREADABLE = _loss("tuning_unreadable", "Tune again. The patches in the folder still apply.", Topic.FINDINGS)
 

@@ -1,11 +1,14 @@
 """A change on its way through the search, and a patch that combines several."""
 
+import ast
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import libcst as cst
+
 from stepscope.tune.editing.edits import applied
-from stepscope.tune.measuring.bench import Entry
+from stepscope.tune.measuring.entry import Entry
 from stepscope.tune.measuring.process import Version
 from stepscope.tune.remedies.catalogue import REMEDIES
 from stepscope.tune.remedies.change import Change, Program, Way
@@ -42,13 +45,25 @@ class Patch:
 def contenders_for(program: Program, remedies: Sequence[str]) -> list[Contender]:
     """Return the changes that apply, with the likeliest gains first. Those that compile take longest, and go last."""
     contenders = []
+    program.sources.files(program.survey.loop)  # These define the flags that edits must respect.
     for name in remedies:
         for change in REMEDIES[name].changes(program):
-            ways = [way for way in change.ways if way and (not way.edits or applied(way.edits))]
+            ways = [way for way in change.ways if way and _is_usable(way)]
             if ways:
                 contenders.append(Contender(name, change, ways))
     slow_to_start = {each for each in contenders if each.change.compiles and not program.survey.compiles}
     return sorted(contenders, key=lambda each: (each in slow_to_start, -each.change.promise))
+
+
+def _is_usable(way: Way) -> bool:
+    """Edits must change something, and leave valid Python."""
+    try:
+        contents = applied(way.edits)
+        for path, content in contents.items():
+            ast.parse(content, path)
+    except (SyntaxError, ValueError, cst.ParserSyntaxError):
+        return False
+    return bool(contents or not way.edits)
 
 
 def entry_of(label: str, contenders: Sequence[Contender], may_end_early: bool = True) -> Entry:

@@ -1,12 +1,14 @@
 """Turns the state of the search into the rows that are stored."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from stepscope.analyses.tuning import Measurement, PatchRow, Status, TrialRow
 from stepscope.contract.redaction import redact_text
 from stepscope.tune.candidates import Contender, Patch
-from stepscope.tune.measuring.bench import Bench, Entry
+from stepscope.tune.measuring.bench import Bench
 from stepscope.tune.measuring.checking import Verdict
+from stepscope.tune.measuring.entry import Entry
+from stepscope.tune.remedies.change import Change
 from stepscope.tune.search import LEAST_GAIN, is_gain, payback_step
 
 _WIDE = 1.1  # An interval that reaches this far does not show that there is no gain.
@@ -15,8 +17,8 @@ _ORDER: list[Status] = ["faster", "no_gain", "unknown", "slower", "out_of_memory
 
 def trial_row(bench: Bench, contender: Contender, patches: Mapping[str, Patch], left_out: str | None) -> TrialRow:
     change, measurement = contender.change, _measurement(bench, contender.entry)
-    if left_out and measurement["status"] == "faster":
-        measurement["remarks"].append(left_out)
+    if measurement["status"] == "faster":
+        measurement["remarks"] += filter(None, (left_out, change.caution))
     return {
         "remedy": contender.remedy,
         "label": change.label,
@@ -44,8 +46,9 @@ def given_row(bench: Bench, entry: Entry, name: str) -> TrialRow:
     }
 
 
-def patch_row(bench: Bench, entry: Entry, name: str, labels: list[str], text: bytes) -> PatchRow:
-    measurement = _measurement(bench, entry)
+def patch_row(bench: Bench, entry: Entry, name: str, changes: Sequence[Change], text: bytes) -> PatchRow:
+    measurement, labels = _measurement(bench, entry), [each.label for each in changes]
+    measurement["remarks"] += filter(None, (each.caution for each in changes))
     step_ns = round(bench.step_ns / measurement["speedup"]) if bench.step_ns and measurement["speedup"] else None
     diff = redact_text(text.decode(errors="replace"))
     return {"file": name, "changes": labels, **measurement, "step_ns": step_ns, "diff": diff}
@@ -102,4 +105,4 @@ def _remarks(bench: Bench, entry: Entry, verdict: Verdict) -> Iterator[str]:
         old, new = baseline.loader_workers, entry.evidence.loader_workers
         persistence_differs = {persists for _, persists in old} != {persists for _, persists in new}
         if old != new and (persistence_differs or bench.schedule.plan.seeds_batches):
-            yield "Its loader may draw other random numbers, as another seed would. The trials were given equal ones."
+            yield "A seeded run may shuffle or augment differently, as with another seed. Trials had equal draws."

@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from stepscope.contract import layout
 from stepscope.contract.trials import Survey
 from stepscope.tune.candidates import Contender, Patch, entry_of
-from stepscope.tune.measuring.bench import Bench, Entry
+from stepscope.tune.measuring.bench import Bench
+from stepscope.tune.measuring.entry import Entry
+from stepscope.tune.measuring.process import TrialFailure
 from stepscope.tune.measuring.speed import Speedup
 
 LEAST_GAIN = 1.03  # A smaller one is not worth a change to the source.
@@ -16,7 +18,6 @@ _MOST_ROUNDS = 3
 _PATCH_ROUNDS, _MOST_PATCH_ROUNDS = 3, 6
 _NARROW = 1.04  # An interval's top over its estimate.
 _RESERVED_SHARE = 0.35  # of the time, for the patches
-_FULL_DEVICE = 0.9
 _LONGEST_PAYBACK_NS = 3600e9
 
 
@@ -89,7 +90,8 @@ class Search:
             if not heat:
                 self.ran_out_of_time = True
                 return
-            self._bench.measure([each.entry for each in heat], against, self._reserve())
+            self._bench.spare_seconds = self._reserve()
+            self._bench.measure([each.entry for each in heat], against)
             for contender in heat:
                 self._follow_up(contender)
             self._on_heat()
@@ -142,6 +144,8 @@ class Search:
         ]
         try:
             self._try(hidden, entry_of("the winners", winners, may_end_early=False))
+        except TrialFailure:  # The winners fail together, which combining them will sort out.
+            pass
         finally:
             gains = {each.change: each for each in hidden if is_gain(self._bench.speedup(each.entry))}
             self.contenders[:] = [gains.get(each.change, each) for each in self.contenders]
@@ -159,18 +163,13 @@ class Search:
 
     def reason_to_leave_out(self, contender: Contender) -> str | None:
         """Say why a change that gains is in no patch, if that is for its cost."""
-        entry, step = contender.entry, payback_step(self._bench, contender.entry)
-        baseline = self._bench.baseline.evidence
+        step = payback_step(self._bench, contender.entry)
         if step and self._most_steps is not None and step > self._most_steps:
             return "It is in no patch, because the program ends before it has paid back."
         if step and step * (self._bench.step_ns or 0) > _LONGEST_PAYBACK_NS:
             return "It is in no patch, because it takes over an hour to pay back."
-        if (
-            entry.evidence
-            and baseline
-            and entry.evidence.device_share > max(_FULL_DEVICE, 1.02 * baseline.device_share)
-        ):
-            return "It is in no patch, because it leaves the GPU too little memory for a larger batch."
+        if self._bench.fills_memory(contender.entry):
+            return "It is in no patch, because it leaves too little memory for a larger batch."
         return None
 
     def _winners(self, patch: str) -> list[Contender]:
@@ -184,6 +183,7 @@ class Search:
 
     def _combine(self) -> None:
         """Measure the patched copies. If changes get in each other's way, the one with the least gain is dropped."""
+        self._bench.spare_seconds = 0
         wanted = {name: self._winners(name) for name in self._combined}
         if not any(map(self._needs_precision_patch, wanted[layout.PRECISION_PATCH])):
             del wanted[layout.PRECISION_PATCH]
@@ -195,6 +195,8 @@ class Search:
                 name: Patch(winners, entry_of(name, winners, may_end_early=False)) for name, winners in wanted.items()
             }
             for name, patch in patches.items():
+                # The compiler's cache is warm by now, which it will not be at the user's first run.
+                patch.entry.one_off_ns = sum(each.entry.one_off_ns or 0 for each in patch.contenders) or None
                 self._combined[name].append(patch)
             self._bench.measure([each.entry for each in patches.values()])
             for patch in patches.values():
@@ -228,10 +230,10 @@ class Search:
     def _passes(self, entry: Entry, patch: str) -> bool:
         return is_gain(self._bench.speedup(entry)) and self._is_sound(entry, patch)
 
-    @staticmethod
-    def _is_sound(entry: Entry, patch: str) -> bool:
+    def _is_sound(self, entry: Entry, patch: str) -> bool:
         allowed = ("same", "close") if patch == layout.PRECISION_PATCH else ("same",)
-        return not entry.failure and entry.is_whole and entry.verdict is not None and entry.verdict.results in allowed
+        has_passed = entry.is_whole and entry.verdict is not None and entry.verdict.results in allowed
+        return has_passed and not (entry.failure or self._bench.fills_memory(entry))
 
     def _needs_precision_patch(self, contender: Contender) -> bool:
         return contender.change.lowers_precision or not self._is_sound(contender.entry, layout.FIX_PATCH)

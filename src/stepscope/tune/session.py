@@ -3,13 +3,13 @@
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from stepscope.analyses.tuning import Tuning, no_tuning, write_tuning
+from stepscope.analyses.tuning import Ending, Tuning, no_tuning, write_tuning
 from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.trials import Survey
-from stepscope.contract.warnings import SOURCE_CHANGED, TRIALS_DISTURBED, warning
+from stepscope.contract.warnings import SOURCE_CHANGED, TRIALS_CUT_SHORT, TRIALS_DISTURBED, WarningRow, warning
 from stepscope.diagnose.findings import remedies_with_shares
 from stepscope.ingest.building import store_tables
 from stepscope.ingest.databases import open_source
@@ -19,7 +19,9 @@ from stepscope.tune import reporting
 from stepscope.tune.candidates import contenders_for
 from stepscope.tune.editing.patches import as_patch, read_patch
 from stepscope.tune.editing.source import Sources
-from stepscope.tune.measuring.bench import Bench, Entry, OutOfTime
+from stepscope.tune.measuring.bench import Bench
+from stepscope.tune.measuring.entry import Entry
+from stepscope.tune.measuring.heat import OutOfTime
 from stepscope.tune.measuring.process import Launcher, TrialFailure, Version
 from stepscope.tune.measuring.schedule import schedule_for
 from stepscope.tune.recording import ProgramFailed, record
@@ -29,6 +31,7 @@ from stepscope.tune.sandbox.sandboxes import Sandboxes
 from stepscope.tune.search import Search
 
 _CLOSING_SECONDS = 2  # for the report
+_CONTAINMENT = "Trials write to scratch space, with trackers offline. The program's own network calls still go out."
 
 
 class Request(NamedTuple):
@@ -48,6 +51,7 @@ def tune(request: Request, take_folder: Callable[[], Lease], on_status: Callable
         launcher, lease = Launcher(sandboxes, request.command), take_folder()
         lease.keep_fresh()
         try:
+            on_status(_CONTAINMENT)
             on_status("recording")
             survey = record(launcher, lease.run, request.budget, deadline)
         except BaseException:
@@ -55,7 +59,7 @@ def tune(request: Request, take_folder: Callable[[], Lease], on_status: Callable
             raise
         lease.leave(0, "exit status 0")
         bench = Bench(launcher, survey, schedule_for(survey), deadline, on_status)
-        session = _Session(lease.run, bench, survey, Sources(_root(work, survey)))
+        session = _Session(lease.run, bench, survey, Sources(_root(work, survey), request.command))
         return lease.run, session.measure(request, given)
 
 
@@ -81,9 +85,11 @@ class _Session:
             return self._save("interrupt")
         except OutOfTime:
             return self._save("budget")
-        except TrialFailure as failure:
-            self._save("interrupt")
-            raise ProgramFailed(failure) from None
+        except (TrialFailure, StepscopeError) as failure:
+            error = ProgramFailed(failure) if isinstance(failure, TrialFailure) else failure
+            if not self._bench.step_ns:
+                raise error from None
+            return self._save("failure", warning(TRIALS_CUT_SHORT, f"The search ended early, because {error}"))
         return self._save("budget" if self._search.ran_out_of_time else "done")
 
     def _findings(self) -> list[tuple[object, float]]:
@@ -91,10 +97,10 @@ class _Session:
         database = open_source(self._run, None, None, None, None, None).whole
         return list(remedies_with_shares(database, peaks_of(self._run, database, None)))
 
-    def _save(self, ended_by: Literal["done", "budget", "interrupt"]) -> Tuning:
+    def _save(self, ended_by: Ending, *warnings: WarningRow) -> Tuning:
         """This is called after every heat, so that even a kill keeps what was measured."""
         bench, search, tuning = self._bench, self._search, no_tuning()
-        evidence = bench.baseline.evidence
+        evidence, tuning["warnings"] = bench.baseline.evidence, list(warnings)
         tuning["tuning"] = {
             "step_ns": round(bench.step_ns) if bench.step_ns else None,
             "peak_bytes": evidence.peak_bytes if evidence else None,
@@ -112,15 +118,15 @@ class _Session:
             if patch := patches.get(name):
                 contents = {path: content or b"" for path, content in patch.entry.version.files.items()}
                 (self._run / name).write_bytes(text := as_patch(contents, originals, self._sources.root))
-                labels = [each.change.label for each in patch.contenders]
-                tuning[key] = reporting.patch_row(bench, patch.entry, name, labels, text)  # type: ignore[literal-required]
+                changes = [each.change for each in patch.contenders]
+                tuning[key] = reporting.patch_row(bench, patch.entry, name, changes, text)  # type: ignore[literal-required]
             else:
                 (self._run / name).unlink(missing_ok=True)
         if self._given:
             text, entry = self._given
             (self._run / layout.GIVEN_PATCH).write_bytes(text)
             tuning["trials"] = [reporting.given_row(bench, entry, layout.GIVEN_PATCH)]
-            tuning["patch"] = reporting.patch_row(bench, entry, layout.GIVEN_PATCH, [entry.label], text)
+            tuning["patch"] = reporting.patch_row(bench, entry, layout.GIVEN_PATCH, [], text)
         if bench.busy_runs:
             message = (
                 "Other processes kept the program from running, so the rounds that they disturbed were thrown away."

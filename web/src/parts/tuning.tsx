@@ -1,10 +1,10 @@
-import { Prose } from "./controls";
+import { Notes, Prose } from "./controls";
 
 export interface Tuning {
   baseline: string;
   rows: { outcome: string; gains: boolean; label: string; place: string | null; results: string; memory: string }[];
   remarks: string[];
-  patches: { file: string; sentence: string; lines: string[] }[];
+  patches: { file: string; sentence: string; remarks: string[]; lines: string[] }[];
   verdict: string | null;
 }
 
@@ -20,6 +20,7 @@ export function TuningSection({ tuning }: { tuning: Tuning }) {
       {tuning.patches.map((patch) => (
         <article key={patch.file} class="card cause">
           <h3>{patch.sentence}</h3>
+          <Notes notes={patch.remarks} />
           {patch.lines.length > 0 && <Diff file={patch.file} lines={patch.lines} />}
         </article>
       ))}

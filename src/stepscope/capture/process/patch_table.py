@@ -91,9 +91,11 @@ PATCHES = {
     PatchScope.TRAINER: {"transformers.trainer:Trainer.train": "training_runs"},
     PatchScope.TRIAL: {
         "torch.nn:Module.__init__": "module_made",
+        "torch.nn:Module.__setstate__": "module_copied",
         "torch.amp:autocast.__enter__": "autocast_begins",
         "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch": "batch_made",
         "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._reset": "workers_resume",
+        "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._next_data": "workers_asked",
         "torch.nn.functional:dropout": "dropout",
         "torch.nn.functional:scaled_dot_product_attention": "attention",
     },

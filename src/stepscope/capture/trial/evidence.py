@@ -5,7 +5,7 @@ Samples stay on their device until the trial ends, so that taking them never wai
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -22,6 +22,7 @@ _EARLY_UPDATE = 4  # Rounding has not yet been amplified much by then.
 _MOST_CALLS_IN_A_STEP = 8
 _MOST_OUTPUTS = 2_000
 _MOST_LOSSES = 20_000
+_IMPLEMENTATIONS = {"params", "fused", "foreach", "capturable", "differentiable"}
 
 
 Span = tuple[torch.Tensor, int, int]
@@ -54,6 +55,7 @@ def _read(span: Span | None) -> list[float]:
 class Sampled:
     def __init__(self, nudge: float) -> None:
         self._nudge, self._keep = nudge, _Tape().add
+        self.hyperparameters: dict[str, dict[str, float]] = {}
         self._updates = 0
         self._losses: dict[int, list[Span]] = defaultdict(list)
         self._outputs: dict[str, tuple[list[int], Span, Span, Span | None]] = {}
@@ -61,7 +63,7 @@ class Sampled:
         self._names: dict[int, str] = {}
         self._shapes: Counter[str] = Counter()
 
-    def meet(self, models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> None:
+    def meet(self, models: Iterable[torch.nn.Module], optimizers: Sequence[Any]) -> None:
         """Take the first sample of weights that are new. Their names go by shape, which outlasts a renaming."""
         for kind, tensor in _tensors_of(models, optimizers):
             if id(tensor) not in self._names and (data := _readable(tensor)) is not None and data.is_floating_point():
@@ -93,7 +95,10 @@ class Sampled:
         self._updates += 1
         return self._updates == _EARLY_UPDATE
 
-    def add_weights(self, moment: str, models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> None:
+    def add_weights(self, moment: str, models: Iterable[torch.nn.Module], optimizers: Sequence[Any]) -> None:
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            names = filter(None, (self._names.get(id(weight)) for weight in group["params"]))
+            self.hyperparameters |= dict.fromkeys((f"{moment} {name}" for name in names), _numbers_of(group))
         for _, tensor in _tensors_of(models, optimizers):
             if (name := self._names.get(id(tensor))) and (data := _readable(tensor)) is not None:
                 self._weights[moment][name] = self._keep(_sample(data))
@@ -113,6 +118,16 @@ class Sampled:
 
     def weights(self) -> dict[str, dict[str, list[float]]]:
         return {moment: {name: _read(each) for name, each in of.items()} for moment, of in self._weights.items()}
+
+
+def _numbers_of(group: dict[str, Any]) -> dict[str, float]:
+    """Return an optimizer's settings, but for those that only choose how it computes."""
+    numbers = {}
+    for key in group.keys() - _IMPLEMENTATIONS:
+        for place, value in enumerate(group[key] if isinstance(group[key], tuple) else [group[key]]):
+            if isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1):
+                numbers[f"{key}[{place}]" if isinstance(group[key], tuple) else key] = float(value)
+    return numbers
 
 
 def _tensors_of(models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -11,6 +11,7 @@ from torch import nn
 
 from stepscope.capture.process.patch_table import PatchScope
 from stepscope.capture.process.patches import Patches
+from stepscope.capture.process.weak import WeakObjects
 from stepscope.capture.torch_internals import cuda
 from stepscope.contract.trials import Precision
 
@@ -27,6 +28,7 @@ class Models:
         self._numbers: dict[int, int] = {}
         self._autocast = self._weights = self._convolution = 0.0
         self._most_elements = 0
+        self._all = WeakObjects()
         patches.apply(PatchScope.TRIAL, {"autocast_begins": self._autocast_begins})
 
     def number_of(self, called: object) -> tuple[int | None, bool]:
@@ -44,6 +46,16 @@ class Models:
 
     def living(self) -> dict[int, nn.Module]:
         return {number: model for number, each in enumerate(self._references) if (model := each()) is not None}
+
+    def follow_twins(self, patches: Patches) -> None:
+        listeners = dict.fromkeys(("module_made", "module_copied"), lambda args, _: self._all.add(args[0]))
+        patches.apply(PatchScope.TRIAL, listeners)
+
+    def with_twins(self) -> list[nn.Module]:
+        """Add to the models the other modules of their classes, such as a moving average that is never called."""
+        models = list(self.living().values())
+        classes = {type(model) for model in models}
+        return [*models, *(each for each in self._all.living() if type(each) in classes and "_modules" in vars(each))]
 
     def precision(self) -> Precision:
         """Describe the largest model so far. The answer is kept, since the models may be gone when the program ends."""

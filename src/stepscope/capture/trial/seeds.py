@@ -75,14 +75,19 @@ def _seeded(seed: int) -> Iterator[None]:
         yield
 
 
-# A mask depends on the layout, the kernel and the compiler. A factor does not, and still shows a change of the rate.
+def _factor(like: torch.Tensor, rate: float) -> torch.Tensor:
+    """A mask depends on the layout, the kernel and the compiler, and one random factor in its place does not.
+
+    It still shows a change of the rate, or of the generator's state, as when a checkpoint recomputes with another.
+    """
+    return 1 - rate * torch.rand((), device=like.device, dtype=torch.float32)
 
 
 def _steady_dropout(_: object) -> Callable[..., torch.Tensor]:
     def dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
-        if not training:
+        if not (training and p):
             return input
-        return input.mul_(1 - p / 2) if inplace else input * (1 - p / 2)
+        return input.mul_(_factor(input, p)) if inplace else input * _factor(input, p)
 
     return dropout
 
@@ -91,7 +96,8 @@ def _steady_attention(attend: Callable[..., torch.Tensor]) -> Callable[..., torc
     def attention(
         query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, *args: Any, **kwargs: Any
     ) -> torch.Tensor:
-        return attend(query, key, value, attn_mask, 0.0, *args, **kwargs) * (1 - dropout_p / 2)
+        output = attend(query, key, value, attn_mask, 0.0, *args, **kwargs)
+        return output * _factor(output, dropout_p) if dropout_p else output
 
     return attention
 

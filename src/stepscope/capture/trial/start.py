@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from stepscope.capture.process.patch_table import PatchScope
 from stepscope.capture.process.patches import Patches
 from stepscope.capture.torch_internals.compiler import hide_from_compiler
 from stepscope.capture.trial import seeds
@@ -18,9 +19,8 @@ def start_trial(
     """Call this once torch has been imported."""
     plan = TrialPlan(**given)
     seeds.equalise(plan, patches)
-    observer = (
-        TimedTrial(plan, patches, start_ns) if plan.socket else Surveyor(plan, patches, run, start_ns, stop_recording)
-    )
+    patches.apply(PatchScope.SETTINGS, {"training_arguments": lambda args, _: setattr(args[0], "push_to_hub", False)})
+    observer = TimedTrial(plan, patches) if plan.socket else Surveyor(plan, patches, run, start_ns, stop_recording)
     for method in (observer.call_begins, observer.call_ended, observer.step_ended):
         hide_from_compiler(method, callees_too=True)
     return observer

@@ -40,6 +40,8 @@ from stepscope.contract.trials import (
 
 _CALLS_CHECKED_FOR_DRAWS = 4
 _FIRST_GPU_WITH_TF32 = 8
+_NOTICEABLE_WAIT = 0.06
+_BATCHES_PER_WORKER = 10
 # The attributes that are noted of an object once it has been made.
 _ATTRIBUTES = {
     "loader": ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory"),
@@ -58,11 +60,13 @@ class Surveyor:
         self._register, self._origins, self._models = CallRegister(), anatomy.Origins(), Models(patches)
         self._progress, self._first_call, self._first_end = Progress(), 0, 0
         self._held_up_ns = 0  # by the recording's windows
+        self._cores = granted_cores()
         self._loop: list[Site] = []
         self._loaders: dict[int, list[SeenLoader]] = defaultdict(list)  # by their dataset
         self._optimizers: dict[int, SeenOptimizer] = {}
         self._living_optimizers = WeakObjects()
         self._model_calls: dict[int, dict[Site | None, ModelCall]] = defaultdict(dict)
+        self._called_since_backward: set[int] = set()
         self._parallel: set[int] = set()
         self._described: dict[int, SeenModel] = {}
         self._open: list[tuple[Call, int, int, int, ModelCall | None]] = []
@@ -85,6 +89,7 @@ class Surveyor:
             self._state_before_forward = self._state_to_check("model")
         elif call is Call.BACKWARD:
             self._backward = current_site()
+            self._called_since_backward.clear()
         elif call is Call.OPTIMIZER:
             key = id(entry_points.optimizer_among(args, kwargs))
         elif call in (Call.FETCH, Call.LOADER):
@@ -130,6 +135,10 @@ class Surveyor:
         scale = max(1, (self._first_end - self._start_ns) / 2e9 / self._plan.enough[0][0])
         is_about_to_train = self._living_optimizers and source[0] < StepBoundary.BACKWARD
         limits = self._plan.enough[-1:] if is_about_to_train else self._plan.enough
+        # Workers deliver in bursts, so a trial of them needs several batches from each.
+        waits = sum(self._spent["FETCH", key] for key in self._loaders) > _NOTICEABLE_WAIT * seconds * 1e9
+        if waits and not is_about_to_train:
+            limits = [(limits[0][0], max(limits[0][1], _BATCHES_PER_WORKER * min(self._cores, 16))), *limits[1:]]
         if any(seconds >= scale * least_seconds and progress.steps >= steps for least_seconds, steps in limits):
             self._save(has_ended=False)
             self._stop()
@@ -176,6 +185,8 @@ class Surveyor:
         site = current_site()
         call = self._model_calls[number].setdefault(site, ModelCall(site))
         call.calls += 1
+        call.in_a_row += id(call) in self._called_since_backward
+        self._called_since_backward.add(id(call))
         call.in_training += module.training
         call.in_inference_mode += torch.is_inference_mode_enabled()
         return call
@@ -223,7 +234,8 @@ class Surveyor:
                 loader.cpu_share = spent["cpu", key] / max(wait_ns, 1)
         for key, optimizer in self._optimizers.items():
             optimizer.share = spent["OPTIMIZER", key] / loop_ns
-        is_recent_gpu = on_gpu and torch.cuda.get_device_capability()[0] >= _FIRST_GPU_WITH_TF32
+        device = max(range(torch.cuda.device_count()), key=torch.cuda.max_memory_reserved) if on_gpu else None
+        is_recent_gpu = on_gpu and torch.cuda.get_device_capability(device)[0] >= _FIRST_GPU_WITH_TF32
         has_bfloat16_cores = torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
         cudnn = torch.backends.cudnn
         return Survey(
@@ -235,16 +247,17 @@ class Surveyor:
             loop_ns=loop_ns,
             rank=self._ranks.get("rank", 0),
             world_size=self._ranks.get("world_size", 0),
-            cores=granted_cores(),
+            cores=self._cores,
             threads=torch.get_num_threads(),
             device_type="cuda" if on_gpu else "cpu",
+            device_uuid=str(getattr(torch.cuda.get_device_properties(device), "uuid", "")) if on_gpu else "",
             has_bfloat16=is_recent_gpu if on_gpu else has_bfloat16_cores,
             has_tf32=is_recent_gpu,
             tunes_cudnn=bool(cudnn.benchmark or cudnn.deterministic or torch.are_deterministic_algorithms_enabled()),
             precision=self._models.precision(),
             host_bytes=1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
-            device_bytes=torch.cuda.max_memory_reserved() if on_gpu else 0,
-            device_free_bytes=torch.cuda.mem_get_info()[0] if on_gpu else 0,
+            device_bytes=torch.cuda.max_memory_reserved(device) if on_gpu else 0,
+            device_free_bytes=torch.cuda.mem_get_info(device)[0] if on_gpu else 0,
             loop=self._loop,
             backward=self._backward,
             backwards_per_step=spent["calls", Call.BACKWARD] / max(progress.steps - 1, 1),
@@ -269,5 +282,6 @@ def _follow_graph(call: ModelCall, result: object) -> None:
 
     nodes = [tensor.grad_fn for tensor in tensors_in(result) if tensor.grad_fn]
     call.with_graph += bool(nodes)
+    call.returns_a_tensor = isinstance(result, torch.Tensor)
     for node in nodes if not call.differentiated else ():
         node.register_prehook(differentiated)

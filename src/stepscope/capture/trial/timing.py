@@ -7,7 +7,10 @@ import resource
 import socket
 import sys
 import threading
+import time
 import traceback
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -23,13 +26,13 @@ from stepscope.capture.trial.models import Models, unwrapped
 from stepscope.capture.trial.overrides import Overrides
 from stepscope.capture.windows.step_detector import StepSource
 from stepscope.contract.layout import Call
-from stepscope.contract.trials import Evidence, Lap, Override, TrialPlan
+from stepscope.contract.trials import Evidence, Lap, LoaderQueue, Override, TrialPlan
 
 
 class TimedTrial:
     """Observes the watch. In a job of several ranks all make the change, and the first alone reports."""
 
-    def __init__(self, plan: TrialPlan, patches: Patches, start_ns: int) -> None:
+    def __init__(self, plan: TrialPlan, patches: Patches) -> None:
         self._plan, self._source = plan, tuple(plan.step_source)
         self._models, self._optimizers = Models(patches), WeakObjects()
         self._overrides = Overrides([Override(**each) for each in plan.overrides], patches)
@@ -37,10 +40,13 @@ class TimedTrial:
         self._loader_workers: set[tuple[int, bool]] = set()
         self._has_new_optimizer = self._has_optimizer = False
         self._steps = self._calls_in_step = self._compile_ns = 0
-        self._lap_start, self._lap_ends_at = start_ns, plan.warmup_steps
+        self._lap_start, self._lap_ends_at = _clocks(), plan.warmup_steps
+        self._queue = _Queue()
         self._launcher: TextIO | None = None
         self._reporter: int | None = None  # The process that has connected, which a forked child is not.
+        self._models.follow_twins(patches)
         patches.apply(PatchScope.SETTINGS, {"optimizer": self._optimizer_made})
+        patches.apply(PatchScope.TRIAL, {"workers_asked": self._queue.fetches_from})
 
     def call_begins(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         is_new = False
@@ -54,7 +60,7 @@ class TimedTrial:
             self._loader_workers.add((args[0].num_workers, args[0].persistent_workers))
         if is_new or (self._has_new_optimizer and call in (Call.FORWARD, Call.BACKWARD, Call.OPTIMIZER)):
             self._has_new_optimizer = False
-            self._sampled.meet(self._models.living().values(), self._optimizers.living())
+            self._sampled.meet(self._models.with_twins(), self._optimizers.living())
 
     def call_ended(self, call: Call, result: object) -> None:
         if call is Call.FORWARD:
@@ -94,7 +100,7 @@ class TimedTrial:
 
     def _count_update(self) -> None:
         if self._sampled.count_update():
-            self._sampled.add_weights("early", self._models.living().values(), self._optimizers.living())
+            self._sampled.add_weights("early", self._models.with_twins(), self._optimizers.living())
 
     def _reports(self) -> bool:
         if self._reporter is None and not program.place_among_ranks().get("rank"):
@@ -110,12 +116,14 @@ class TimedTrial:
             for device in range(torch.cuda.device_count()):
                 if torch.cuda.memory_reserved(device):
                     torch.cuda.synchronize(device)
-        elapsed = now() - self._lap_start
+        elapsed = [after - before for before, after in zip(self._lap_start, _clocks(), strict=True)]
         before, self._compile_ns = self._compile_ns, sum(each[1] for each in compiler.compilations())
-        steps = self._ask(Lap(elapsed, max(self._compile_ns - before, 0), threading.active_count()))
+        compile_ns, threads = max(self._compile_ns - before, 0), threading.active_count()
+        steps = self._ask(Lap(elapsed[0], compile_ns, elapsed[1], elapsed[2], threads, self._queue.end_lap()))
         while not steps:
             steps = self._ask(self._evidence())
-        self._lap_start, self._lap_ends_at = now(), self._steps + steps
+        self._queue.begin_lap()
+        self._lap_start, self._lap_ends_at = _clocks(), self._steps + steps
 
     def _ask(self, message: Lap | Evidence) -> int:
         assert self._launcher
@@ -125,7 +133,7 @@ class TimedTrial:
         return int(answer)
 
     def _evidence(self) -> Evidence:
-        self._sampled.add_weights("last", self._models.living().values(), self._optimizers.living())
+        self._sampled.add_weights("last", self._models.with_twins(), self._optimizers.living())
         peak_bytes, device_share = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 0.0
         if cuda.is_in_use():
             device = max(range(torch.cuda.device_count()), key=torch.cuda.max_memory_allocated)
@@ -135,6 +143,7 @@ class TimedTrial:
             losses=self._sampled.losses(),
             outputs=self._sampled.outputs(),
             weights=self._sampled.weights(),
+            hyperparameters=self._sampled.hyperparameters,
             has_optimizer=self._has_optimizer,
             precision=self._models.precision(),
             loader_workers=sorted(self._loader_workers),
@@ -142,6 +151,45 @@ class TimedTrial:
             device_share=device_share,
             loaded_files=_digests_of_loaded(self._plan.changed_files),
         )
+
+
+class _Queue:
+    """Follows the queue of a loader's workers. Batches that they made before a lap began would make it look quick."""
+
+    def __init__(self) -> None:
+        self._iterator: Callable[[], Any] = lambda: None
+        self._at_start: tuple[int, int] | None = None
+
+    def fetches_from(self, args: tuple[Any, ...], _: object) -> None:
+        if args[0] is not self._iterator() or not args[0]._rcvd_idx:
+            self._iterator, self._at_start = weakref.ref(args[0]), None
+
+    def begin_lap(self) -> None:
+        self._at_start = self._state()
+
+    def end_lap(self) -> LoaderQueue | None:
+        before, after = self._at_start, self._state()
+        return (
+            LoaderQueue(after[0] - before[0], before[1], after[1])
+            if before and after and after[0] > before[0]
+            else None
+        )
+
+    def _state(self) -> tuple[int, int] | None:
+        """Return how many batches have been fetched in this epoch, and how many lie ready."""
+        iterator = self._iterator()
+        if (
+            iterator is None
+            or iterator._send_idx - iterator._rcvd_idx < iterator._prefetch_factor * iterator._num_workers
+        ):
+            return None
+        queues = {iterator._data_queue, iterator._worker_result_queue}
+        out_of_order = sum(len(task) > 1 for task in iterator._task_info.values())
+        return iterator._rcvd_idx, sum(each.qsize() for each in queues) + out_of_order
+
+
+def _clocks() -> tuple[int, int, int]:
+    return now(), time.thread_time_ns(), time.process_time_ns()
 
 
 def _digests_of_loaded(names: list[str]) -> list[str]:

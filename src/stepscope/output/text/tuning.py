@@ -17,7 +17,12 @@ _OUTCOMES = {
     "timed_out": "timed out",
     "out_of_memory": "out of memory",
 }
-_ENDINGS = {"budget": "for lack of time; raise --budget", "interrupt": "because of the interrupt", "done": ""}
+_ENDINGS = {
+    "budget": "for lack of time; raise --budget",
+    "interrupt": "because of the interrupt",
+    "failure": "because of a failure",
+    "done": "for lack of time",
+}
 _PATCH_NAMES = {layout.FIX_PATCH: "Patched program", layout.PRECISION_PATCH: "In lower precision"}
 
 
@@ -42,6 +47,8 @@ def tuning_text(result: Tuning, run: Path | None = None) -> Document:
     for patch in patches(result):
         is_good = patch["status"] == "faster" and patch["results"] in ("same", "close")
         yield Paragraph(patch_sentence(patch), "bold green" if is_good else "bold", "  ")
+        for sentence in patch["remarks"]:
+            yield Paragraph(f"  {sentence}", "yellow", "  ")
         if patch["file"] != layout.GIVEN_PATCH:
             yield Paragraph(f"Apply it: {_apply_command(basis['folder'], run, patch)}", wraps=False)
     if not patches(result):
@@ -98,10 +105,9 @@ def remarks(result: Tuning) -> Iterator[str]:
     """Say what a row has no room for, where it bears on what the user should do."""
     for row in tried(result):
         gains = row["status"] == "faster"
-        notes = row["remarks"] if gains or row["speedup"] is None or row["remedy"] == "patch" else []
-        if gains and row["remedy"] != "patch":
-            notes = [*_advice(row), *notes]
-        if notes:
+        notes = row["remarks"] if gains or row["speedup"] is None else []
+        notes = [*(_advice(row) if gains else ()), *notes] if row["patch"] is None else list(_advice(row))
+        if notes and row["remedy"] != "patch":  # A patch's remarks stand under its own figure.
             yield f"{row['label']}: {' '.join(notes)}"
     if (basis := result["tuning"]) and (
         untried := [row["label"] for row in result["trials"] if row["status"] == "not_tried"]

@@ -23,6 +23,7 @@ class Edit:
     file: SourceFile
     node: cst.CSTNode
     imports: tuple[str, ...] = ()
+    others: tuple["Edit", ...] = ()  # Those that go with it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,13 +60,23 @@ def set_arguments(at: Located | None, values: Mapping[str, str | None], paramete
     """Give a call these arguments, which are code. None removes one. `parameters` name those given by position."""
     if at is None:
         return None
+    direct, of_flags = dict(values), []
+    for name, code in values.items():
+        present = argument_of(at.call, name, parameters)
+        if present and (found := at.file.flag_in(present.value)):
+            file, flag = found
+            is_constant = code is not None and m.matches(cst.parse_expression(code), m.Integer() | m.Name())
+            if not (flag.default and code and is_constant and isinstance(present.value, cst.Attribute)):
+                return None
+            of_flags.append(replace_node(file, flag.default, code))
+            del direct[name]
 
     def rewrite(call: cst.Call) -> cst.Call:
-        for name, code in values.items():
+        for name, code in direct.items():
             call = _with_argument(call, name, code, parameters)
         return call
 
-    return Rewrite(at.file, at.call, rewrite=rewrite)
+    return Rewrite(at.file, at.call, rewrite=rewrite, others=tuple(of_flags))
 
 
 def argument_of(call: cst.Call, name: str, parameters: Sequence[str] = ()) -> cst.Arg | None:
@@ -91,6 +102,9 @@ def remove_call(at: Located | None) -> Edit | None:
     if at is None or not isinstance(expression := at.file.parent(at.call), cst.Expr):
         return None
     file, line = at.file, at.file.parent(expression)
+    guards = [each.test for each in file.ancestors(at.call) if isinstance(each, cst.If)]
+    if any(file.flag_in(each) for each in (*guards[:1], *at.call.args)):  # The flag is the way to turn it off.
+        return None
     assert isinstance(line, cst.SimpleStatementLine | cst.SimpleStatementSuite)
     block = line if isinstance(line, cst.SimpleStatementSuite) else file.parent(line)
     owner = file.parent(block) if block else None
@@ -117,7 +131,7 @@ def with_method(value: cst.BaseExpression, method: str) -> cst.Call:
 def applied(edits: Iterable[Edit]) -> dict[Path, bytes]:
     """Return the new content of each file that the edits change."""
     by_file: dict[SourceFile, list[Edit]] = defaultdict(list)
-    for edit in edits:
+    for edit in (each for first in edits for each in (first, *first.others)):
         by_file[edit.file].append(edit)
     contents = {}
     for file, its_edits in by_file.items():

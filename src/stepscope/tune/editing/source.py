@@ -10,16 +10,18 @@ from libcst import matchers as m
 from libcst.metadata import MetadataWrapper, ParentNodeProvider, PositionProvider
 
 from stepscope.contract.trials import ModelPart, Site
+from stepscope.tune.editing.flags import Flag, flags_in
 
 Block = cst.IndentedBlock | cst.Module
 
+_OPTION = m.Attribute(m.Name(m.MatchRegex("(?!self$).*")) | m.Attribute())
 # These methods of a module return the module itself.
 _CHAINED = m.OneOf(*map(m.Name, ("to", "cuda", "cpu", "eval", "train", "float", "double", "half", "requires_grad_")))
 
 
 class SourceFile:
-    def __init__(self, path: Path, content: bytes) -> None:
-        self.path, self.content = path, content
+    def __init__(self, path: Path, content: bytes, sources: "Sources") -> None:
+        self.path, self.content, self._sources = path, content, sources
         self.module = cst.parse_module(content)
         resolved = MetadataWrapper(self.module, unsafe_skip_copy=True)
         self._ranges, self._parents = resolved.resolve(PositionProvider), resolved.resolve(ParentNodeProvider)
@@ -52,6 +54,11 @@ class SourceFile:
         assert isinstance(block, Block)
         return block.body
 
+    def flag_in(self, expression: cst.CSTNode) -> tuple["SourceFile", Flag] | None:
+        """Return the flag that an expression such as `args.workers` reads, with the file that defines it."""
+        reads = (cst.ensure_type(each, cst.Attribute).attr.value for each in self.find(_OPTION, expression))
+        return next(filter(None, map(self._sources.flags.get, reads)), None)
+
     def call_at(self, site: Site) -> cst.Call | None:
         return self._calls.get((site.end_line, site.end_byte))
 
@@ -83,14 +90,18 @@ class Binding(NamedTuple):
 class Sources:
     """The files that a patch can change: those of the user's, below the folder in which it will be applied."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root.resolve()
+    def __init__(self, root: Path, command: Sequence[str] = ()) -> None:
+        self.root, self._command = root.resolve(), command
+        self.flags: dict[str, tuple[SourceFile, Flag]] = {}  # Of the files that have been looked at.
         self._files: dict[Path, SourceFile | None] = {}
 
     def file(self, name: str) -> SourceFile | None:
         path = Path(name).resolve()
         if path not in self._files:
-            self._files[path] = _parsed(path) if path.is_relative_to(self.root) and path.suffix == ".py" else None
+            file = _parsed(path, self) if path.is_relative_to(self.root) and path.suffix == ".py" else None
+            self._files[path] = file
+            if file:
+                self.flags |= {name: (file, flag) for name, flag in flags_in(file.module, self._command)}
         return self._files[path]
 
     def contents(self) -> dict[Path, bytes]:
@@ -131,10 +142,10 @@ class Sources:
         return model._replace(name=model.name + "".join(steps)) if is_spellable else None
 
 
-def _parsed(path: Path) -> SourceFile | None:
+def _parsed(path: Path, sources: Sources) -> SourceFile | None:
     """A file that would not be written back byte for byte is not edited."""
     try:
-        file = SourceFile(path, path.read_bytes())
+        file = SourceFile(path, path.read_bytes(), sources)
     except (OSError, SyntaxError, ValueError, RecursionError, cst.ParserSyntaxError):
         return None
     return file if file.module.bytes == file.content else None

@@ -4,6 +4,7 @@ Training amplifies rounding, by an amount that differs from program to program. 
 with its weights nudged by far more than rounding moves them. A change that strays no further than that is the same.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import astuple
 from typing import NamedTuple
@@ -35,6 +36,7 @@ _CLOSE = _Limits(loss=0.001, outputs=0.005, weights=0.02)
 _CLOSE_IN_LOWER_PRECISION = _Limits(loss=0.02, outputs=0.05, weights=0.5)
 _LATE_FACTOR = 5
 _UPDATE_SIZE_IN_LOWER_PRECISION = 0.05
+_OTHER_CALLS = "It calls its models less often or on other shapes, so not every output could be compared."
 
 
 class Verdict(NamedTuple):
@@ -57,11 +59,17 @@ def nudge_for(precision: Precision) -> float:
     return max(_LEAST_NUDGE, max(astuple(precision)) / 4)
 
 
+def worst(*verdicts: Verdict) -> Verdict:
+    return max(verdicts, key=lambda each: ("same", "close", "unverified", "different").index(each.results))
+
+
 def check(baseline: Evidence, control: Evidence, changed: Evidence, is_whole: bool) -> Verdict:
     """`is_whole` says that the changed run went as far as the others, so that their last weights compare."""
     trains, floor = bool(baseline.losses), 2 * nudge_for(baseline.precision)
     if is_whole and len(changed.losses) != len(baseline.losses):
         return Verdict("different", remark="It made another number of updates.")
+    if name := _changed_hyperparameter(baseline, control, changed, is_whole):
+        return Verdict("different", remark=f"Its optimizer has another {name}.")
     if not trains and not _have_like_outputs(baseline, changed):
         return Verdict("unverified", remark="Its models' calls or shapes differ, so the outputs cannot be compared.")
     moments = ("early", "last") if is_whole else ("early",)
@@ -79,15 +87,27 @@ def check(baseline: Evidence, control: Evidence, changed: Evidence, is_whole: bo
     if beyond := [each for each in deviations if not _is_close(each, is_coarse)]:
         first = max((each for each in beyond if each.kind == beyond[0].kind), key=lambda each: each.size)
         return Verdict("different", first.kind, first.size if np.isfinite(first.size) else None)
-    if is_coarse and not has_like_updates:
+    if not has_like_updates:
         return Verdict("different", "weights")
     needed = ["loss", "weights"] if baseline.has_optimizer else ["loss"] if trains else ["outputs"]
     for kind in needed:
         if not any(each.kind == kind and _is_telling(each, floor) for each in deviations):
             return Verdict("unverified", remark=_why_unverified(kind, deviations))
+    remark = "" if _have_like_outputs(baseline, changed) else _OTHER_CALLS
     if is_coarser or any(each.size > each.allowed for each in deviations):
-        return Verdict("close", needed[0], max(each.size for each in deviations if each.kind == needed[0]))
-    return Verdict("same")
+        return Verdict("close", needed[0], max(each.size for each in deviations if each.kind == needed[0]), remark)
+    return Verdict("same", remark=remark)
+
+
+def _changed_hyperparameter(baseline: Evidence, control: Evidence, changed: Evidence, is_whole: bool) -> str | None:
+    """A short trial cannot show what weight decay or a beta does to a long job. Some schedules follow the loss."""
+    for key, old in baseline.hyperparameters.items():
+        new = changed.hyperparameters.get(key, {}) if is_whole or key.startswith("early") else {}
+        for name in sorted(old.keys() & new.keys()):
+            is_fixed = control.hyperparameters.get(key, old).get(name) == old[name]
+            if is_fixed and not math.isclose(old[name], new[name], rel_tol=1e-4):
+                return name
+    return None
 
 
 def _is_close(deviation: _Deviation, is_coarse: bool) -> bool:

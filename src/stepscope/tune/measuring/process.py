@@ -53,6 +53,10 @@ class TrialFailure(Exception):
         super().__init__(cause)
         self.status, self.cause, self.details = status, cause, details
 
+    @property
+    def last_words(self) -> str:
+        return self.details.rpartition("\n")[2][:200] if self.cause.startswith("It raised") else self.cause
+
 
 class Launcher:
     """Starts the user's command, each time in a new sandbox and with a run folder that is thrown away."""
@@ -160,11 +164,6 @@ class TimedRun:
         self._account()
         self._send(0)
         return self._receive(Evidence, deadline)
-
-    @property
-    def has_helpers(self) -> bool:
-        """Whether other threads or processes work for the loop."""
-        return any(lap.threads > 1 for lap in self.laps) or self.usage.processes > 1
 
     def close(self) -> None:
         self._process.sandbox.end()

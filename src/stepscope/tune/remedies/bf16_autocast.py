@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import libcst as cst
 from libcst import matchers as m
 
-from stepscope.contract.trials import Override, Site
+from stepscope.contract.trials import ModelCall, Override, Site
 from stepscope.diagnose.remedies import Autocast
-from stepscope.tune.editing.edits import Edit, Wrap
+from stepscope.tune.editing.edits import Edit, Rewrite, Wrap, with_method
 from stepscope.tune.remedies.change import Change, Program, edited, overridden, trainer_change
 
 _MOST_STATEMENTS = 8
@@ -29,14 +29,15 @@ def changes(program: Program) -> Iterator[Change]:
         ways = program.with_arguments([program.lightning], precision="bf16-mixed")
     else:
         # Evaluation keeps its precision, since the trial may never reach the code that takes its results.
-        sites = [call.site for model in models for call in model.calls if call.differentiated or not program.trains]
+        calls = [call for model in models for call in model.calls if call.differentiated or not program.trains]
+        sites = [call.site for call in calls]
         if not sites:
             return
         instruction, site = f"Run forward and the loss under {context}.", sites[0]
         around = (
             Override("around", "autocast", (device,), {"dtype": "torch.bfloat16"}, each.number) for each in models
         )
-        ways = [edited(_blocks(program, sites, context)), overridden(*around)]
+        ways = [edited([*_blocks(program, sites, context), *_casts(program, calls)]), overridden(*around)]
     yield Change(
         label="bf16 autocast",
         instruction=instruction,
@@ -46,6 +47,13 @@ def changes(program: Program) -> Iterator[Change]:
         group="precision",
         lowers_precision=True,
     )
+
+
+def _casts(program: Program, calls: list[ModelCall]) -> Iterator[Edit | None]:
+    """NumPy has no bfloat16, so a program that uses it gets the outputs in float32, as it did."""
+    for call in calls if any(program.mentions(m.Name("numpy"))) else ():
+        at = program.sources.call_at(call.site) if call.returns_a_tensor else None
+        yield at and Rewrite(at.file, at.call, rewrite=lambda old: with_method(old, "float"))
 
 
 def _blocks(program: Program, sites: list[Site | None], context: str) -> Iterator[Edit | None]:

@@ -11,6 +11,9 @@ from stepscope.tune.editing.edits import Edit, after_imports, call_method, liter
 from stepscope.tune.editing.source import Located, SourceFile, Sources
 
 WORTH_A_TRIAL = 0.03  # of the step
+_LOADS_AN_OPTIMIZER = m.Attribute(attr=m.Name("load_state")) | m.Attribute(
+    m.MatchIfTrue(lambda node: "opt" in cst.Module([]).code_for_node(node).lower()), m.Name("load_state_dict")
+)
 _SETTINGS_CLASS = m.Name(m.MatchRegex(r"\w*(Arguments|Config)"))
 
 
@@ -32,6 +35,7 @@ class Change:
     ways: Sequence[Way | None]  # The next is tried if one fails or changes the results. None is one that cannot be had.
     promise: float  # The share of the step that it is likely to save, which decides the order of trials.
     site: Site | None = None
+    caution: str = ""  # What a short trial cannot show about it.
     group: str = ""  # A patch has at most one change of a group.
     lowers_precision: bool = False
     compiles: bool = False  # It makes the program compile, which takes a trial far longer.
@@ -62,7 +66,7 @@ class Program:
 
     @property
     def trains(self) -> bool:
-        return self.survey.backward is not None or self.survey.backwards_per_step > 0
+        return self.survey.backward is not None or self.survey.backwards_per_step > 0 or bool(self.survey.optimizers)
 
     @property
     def cores_per_rank(self) -> int:
@@ -80,6 +84,11 @@ class Program:
     @property
     def lightning(self) -> SeenCall | None:
         return next(iter(self.calls("lightning_trainer")), None)
+
+    @property
+    def may_resume(self) -> bool:
+        """Whether it can load an optimizer's state, which then comes from a run without the change."""
+        return bool(self.trainer or self.lightning or any(self.mentions(_LOADS_AN_OPTIMIZER)))
 
     def calls(self, *names: str) -> list[SeenCall]:
         return [call for call in self.survey.calls if call.name in names and not call.is_torchs]
@@ -124,7 +133,11 @@ class Program:
     def mentions(self, pattern: m.BaseMatcherNode) -> Iterator[tuple[SourceFile, cst.CSTNode]]:
         """Search the files that hold the loop, the models' calls and their making."""
         of_models = ([*model.made, *(call.site for call in model.calls)] for model in self.survey.models)
-        sites = [*self.survey.loop, *(site for sites in of_models for site in sites)]
+        sites = [
+            *self.survey.loop,
+            *(each.made.site for each in self.survey.optimizers),
+            *(site for sites in of_models for site in sites),
+        ]
         return ((file, node) for file in self.sources.files(sites) for node in file.find(pattern))
 
 

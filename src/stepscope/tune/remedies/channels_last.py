@@ -20,13 +20,23 @@ def changes(program: Program) -> Iterator[Change]:
     edit, override = program.with_method([whole(each) for each in models], "to", memory_format="torch.channels_last")
     reshapes = list(_views_as_reshapes(program))
     with_reshapes = dataclasses.replace(edit, edits=[*edit.edits, *reshapes]) if edit and reshapes else None
+    caution = _hazard(program)
     yield Change(
         label="channels_last",
         instruction="Call model.to(memory_format=torch.channels_last) before the optimizer is made.",
-        ways=[edit, with_reshapes, override],
+        ways=[override] if caution else [edit, with_reshapes, override],
+        caution=caution,
         promise=max(program.found(Switch.CHANNELS_LAST), 0.15),
         site=first_site(models[0].made),
     )
+
+
+def _hazard(program: Program) -> str:
+    if any(program.mentions(m.Name("safetensors"))):
+        return "safetensors refuses to save such weights, so make them contiguous first."
+    if program.may_resume and any(each.made.settings["fused"] for each in program.survey.optimizers):
+        return "A fused optimizer must not resume from a checkpoint that was saved in the other layout."
+    return ""
 
 
 def _views_as_reshapes(program: Program) -> Iterator[Edit]:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from stepscope.diagnose.remedies import OptimizerOption
 from stepscope.tune.remedies.change import WORTH_A_TRIAL, Change, Program, trainer_change
 
+_FLOAT16_EPSILON = 2.0**-10
+
 
 def changes(program: Program) -> Iterator[Change]:
     optimizers = [
@@ -21,10 +23,17 @@ def changes(program: Program) -> Iterator[Change]:
             yield trainer_change(program, promise, {"optim": "adamw_torch_fused"}, group="optimizer")
         return
     made = [each.made for each in optimizers]
+    edit, override = program.with_arguments(made, fused=True, foreach=None)
+    # An older checkpoint switches `fused` off again, but a gradient scaler still takes the optimizer for a fused one.
+    would_raise = program.may_resume and program.survey.precision.autocast == _FLOAT16_EPSILON
+    caution = "An optimizer that resumes from an older checkpoint is unfused again"
     yield Change(
         label="fused=True",
         instruction=OptimizerOption(optimizers[0].kind, "fused").sentence,
-        ways=program.with_arguments(made, fused=True, foreach=None),
+        ways=[None if would_raise else edit, override],
+        caution=f"{caution}{', and then raises under a GradScaler' if would_raise else ''}."
+        if program.may_resume
+        else "",
         promise=promise,
         site=made[0].site,
         group="optimizer",

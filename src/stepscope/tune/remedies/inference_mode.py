@@ -15,8 +15,9 @@ _NO_GRAD = m.Attribute(m.Name("torch"), m.Name("no_grad"))
 
 def changes(program: Program) -> Iterator[Change]:
     def is_needless(call: ModelCall) -> bool:
-        # A model in training mode may join the loss later in the job, when the trial has long ended.
-        return bool(call.with_graph) and not call.differentiated and not (program.trains and call.in_training)
+        # A call that is no part of an evaluation may join the loss later in the job, when the trial has long ended.
+        evaluates = program.survey.backward and call.in_a_row and not call.in_training
+        return bool(call.with_graph and not call.differentiated and (evaluates or not program.trains))
 
     every_call = [(model, call) for model in program.survey.models for call in model.calls]
     used = {call.site for _, call in every_call if call.differentiated}

@@ -13,6 +13,10 @@ from stepscope.tune.editing.source import SourceFile
 from stepscope.tune.remedies.change import Change, Program, edited, overridden
 
 _STEPS = m.Call(m.Attribute(attr=m.Name("step")))
+_OPTIMIZER_STEPS = m.Call(
+    m.Attribute(m.MatchIfTrue(lambda node: "sched" not in cst.Module([]).code_for_node(node)), m.Name("step"))
+)
+_CONDITION = m.If(~m.Comparison(m.Name("__name__"))) | m.IfExp()
 _COUNTING_LOOP = m.For(m.Name(), m.Call(m.Name("range"), [m.Arg(m.Name() | m.Attribute() | m.Integer())]))
 
 
@@ -45,13 +49,21 @@ def _edit(program: Program, model: SeenModel) -> Edit | None:
     loop = next((each for each in file.ancestors(backward.call) if isinstance(each, cst.For | cst.While)), None)
     if loop is None or loop not in file.ancestors(forward.call):
         return None
+    # A second place that steps, as for the batches left over in an epoch, would use gradients that were not reduced.
+    if len(file.find(_OPTIMIZER_STEPS)) > 1:
+        return None
     body = list(loop.body.body)
     first, last = (
         next(place for place, each in enumerate(body) if each in file.ancestors(at.call)) for at in (forward, backward)
     )
     if not (is_last := _last_batch_test(file, loop, body[first : last + 1], body[last + 1 :])):
         return None
-    context = f"contextlib.nullcontext() if {is_last} else {file.code(forward.call.func)}.no_sync()"
+    name = file.code(forward.call.func)
+    wrapping = filter(None, map(program.located, program.calls("data_parallel")))
+    # Under other flags the model may not be wrapped.
+    if any(m.matches(each, _CONDITION) for at in wrapping for each in at.file.ancestors(at.call)):
+        is_last += f' or not hasattr({name}, "no_sync")'
+    context = f"contextlib.nullcontext() if {is_last} else {name}.no_sync()"
     return Wrap(file, body[first], ("contextlib",), last=body[last], context=context)
 
 

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 from stepscope.contract.trials import Scalar, SeenLoader
 from stepscope.diagnose.remedies import WorkerCount
-from stepscope.tune.remedies.change import WORTH_A_TRIAL, Change, Program, trainer_change
+from stepscope.tune.editing.edits import argument_of, set_arguments
+from stepscope.tune.remedies.change import WORTH_A_TRIAL, Change, Program, edited, trainer_change
+from stepscope.tune.remedies.persistent_workers import CAUTION, changes_its_dataset, if_it_has_workers
 
 _MOST_WORKERS = 16
 _MOSTLY = 0.5
@@ -42,7 +44,7 @@ def _change(program: Program, loader: SeenLoader, count: int) -> Change:
         values |= {"prefetch_factor": None} | (
             {"persistent_workers": False} if loader.made.settings["persistent_workers"] else {}
         )
-    elif loader.starts > 1:
+    elif loader.starts > 1 and not changes_its_dataset(program, loader.made):
         values["persistent_workers"] = True
     group, promise = f"loader {loader.made.number}", loader.wait_share * (0.8 if count else 0.4)
     if program.trainer and not loader.made.is_direct:
@@ -50,10 +52,17 @@ def _change(program: Program, loader: SeenLoader, count: int) -> Change:
             program, promise, {f"dataloader_{key}": value for key, value in values.items()}, group=group
         )
     label = ", ".join(f"{key}={value}" for key, value in values.items() if value is not None)
+    ways, persists = program.with_arguments([loader.made], **values), values.get("persistent_workers")
+    at = program.located(loader.made)
+    given = argument_of(at.call, "num_workers", loader.made.parameters) if at else None
+    if persists and at and given and at.file.flag_in(given.value):
+        counted = set_arguments(at, {"num_workers": str(count)}, loader.made.parameters)
+        ways[0] = edited([counted, if_it_has_workers(program, loader.made, "persistent_workers", "True")])
     return Change(
         label=label,
         instruction=f"Pass {label} to the DataLoader.",
-        ways=program.with_arguments([loader.made], **values),
+        ways=ways,
+        caution=CAUTION if persists else "",
         promise=promise,
         site=loader.made.site,
         group=group,

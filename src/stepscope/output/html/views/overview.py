@@ -126,7 +126,12 @@ def _tuning(summary: Summary) -> View:
         for row in trials.tried(summary)
     ]
     patches = [
-        {"file": each["file"], "sentence": trials.patch_sentence(each), "lines": _diff_lines(each["diff"])}
+        {
+            "file": each["file"],
+            "sentence": trials.patch_sentence(each),
+            "remarks": each["remarks"],
+            "lines": _diff_lines(each["diff"]),
+        }
         for each in trials.patches(summary)
     ]
     return {
