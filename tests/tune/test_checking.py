@@ -48,7 +48,7 @@ def trained(change="", seed=0, nudge=0.0, steps=24, data_seed=None):
             sampled.add_weights("early", [model], [optimizer])
     sampled.add_weights("last", [model], [optimizer])
     precision = dataclasses.replace(FLOAT32, autocast=2.0**-7) if "bf16" in change else FLOAT32
-    return Evidence(sampled.losses(), sampled.outputs(), sampled.weights(), {}, True, precision, [], 0, 0, [])
+    return Evidence(sampled.losses(), sampled.outputs(), {}, sampled.weights(), {}, True, precision, [], 0, 0, [])
 
 
 def inferred(alter=lambda output, step: output, nudge=0.0):
@@ -58,7 +58,7 @@ def inferred(alter=lambda output, step: output, nudge=0.0):
     with torch.inference_mode():
         for step in range(8):
             sampled.add_output(step, 0, {"logits": alter(model(torch.randn(4, 5, 16)), step)})
-    return Evidence([], sampled.outputs(), sampled.weights(), {}, False, FLOAT32, [], 0, 0, [])
+    return Evidence([], sampled.outputs(), {}, sampled.weights(), {}, False, FLOAT32, [], 0, 0, [])
 
 
 @functools.cache

@@ -5,6 +5,9 @@ import sys
 import pytest
 
 from stepscope.diagnose.remedies import Switch
+from stepscope.tune.measuring.entry import Entry
+from stepscope.tune.measuring.process import Version
+from stepscope.tune.measuring.schedule import schedule_for
 from tuning import surveyed
 
 # It reports its own state after every step, so a test sees whether a change took effect.
@@ -93,7 +96,7 @@ EDITS = {
     "set_num_threads(2)": ["- torch.set_num_threads(1)", "+ torch.set_num_threads(2)"],
     "flush denormals": ["+ torch.set_flush_denormal(True)"],
     "sparse=True": ["- self.table = nn.Embedding(70_000, 8)", "+ self.table = nn.Embedding(70_000, 8, sparse=True)"],
-    "num_workers=2, persistent_workers=True": [
+    "num_workers=2, persistent": [
         "- loader = DataLoader(Photos(), batch_size=2, shuffle=True)",
         "+ loader = DataLoader(Photos(), batch_size=2, shuffle=True, num_workers=2, persistent_workers=True)",
     ],
@@ -142,10 +145,13 @@ def test_the_changes_take_effect_together(careless, by_hand):
     assert careless.printed(careless.entry(*EDITS, by_hand=by_hand)) == MENDED
 
 
+@pytest.mark.slow
 def test_they_keep_the_results_of_an_unseeded_program_with_random_data(careless):
     assert careless.printed(careless.bench.baseline) == AS_WRITTEN
     same, lower = careless.entry(*EDITS, "need_weights=False"), careless.entry("bf16 autocast")
     careless.bench.measure([same, lower])
+    assert same.verdict.results == "different"  # Workers augment with generators of their own.
+    careless.bench.check_with_equal_draws(same)
     assert (same.failure, same.verdict.results, lower.failure, lower.verdict.results) == (None, "same", None, "close")
 
 
@@ -166,6 +172,55 @@ def test_no_edit_is_made_that_would_harm_the_job_after_a_trial_has_ended(careles
 def test_workers_do_not_persist_where_the_dataset_changes_between_epochs(careless):
     with careless.with_source(lambda text: f"{text}    loader.dataset.size = epoch\n") as changed:
         assert [each.change.label for each in changed.contenders if each.remedy == "workers"][:1] == ["num_workers=2"]
+
+
+@pytest.mark.slow
+def test_persistent_workers_keep_the_order_of_a_seeded_program(tmp_path):
+    source = """
+        import torch
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 4)
+        loader = torch.utils.data.DataLoader(torch.randn(16, 4), 4, shuffle=True, num_workers=1)
+        for epoch in range(5):
+            for rows in loader:
+                model(rows).square().mean().backward()
+    """
+    with surveyed(tmp_path, source, [sys.executable]) as program:
+        edited, by_hand = (program.entry("persistent_workers=True", by_hand=each) for each in (False, True))
+        program.bench.measure([edited, by_hand])
+        program.bench.check_with_equal_draws(by_hand)
+        assert (edited.verdict.results, edited.is_checked_with_equal_draws) == ("same", False)
+        assert (by_hand.verdict.results, by_hand.verdict.difference) == ("close", None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("old", "new", "remark"),
+    [
+        ("argmax", "argmin", "the variable best has other values"),
+        ("sum(best)", "sum(best) + 1", "never ran train.py:9"),
+        ("best = None", "best = 0", None),
+    ],
+)
+def test_what_a_patch_does_beyond_the_model_is_not_passed(tmp_path, old, new, remark):
+    source = """
+        import torch
+        model, best = torch.nn.Linear(8, 8), []
+        for rows in torch.randn(12, 4, 8):
+            best += model(rows).argmax(1).tolist()
+            if not best:
+                best = None
+        model(rows)
+        total = sum(best)
+    """
+    with surveyed(tmp_path, source, [sys.executable]) as program:
+        bench, file = program.bench, tmp_path / "train.py"
+        bench.schedule = schedule_for(program.survey, is_for_a_patch=True)
+        bench.measure(
+            [entry := Entry("patch", Version({file: file.read_text().replace(old, new).encode()}), may_end_early=False)]
+        )
+        bench.check_reach(entry)
+        assert entry.verdict.results == ("unverified" if remark else "same") and (remark or "") in entry.verdict.remark
 
 
 @pytest.mark.slow
@@ -268,7 +323,7 @@ def test_dropout_that_draws_other_masks_is_checked_without_it_and_another_rate_i
         program.bench.measure(entries)
         assert [each.verdict.results for each in entries] == ["different", "different"]
         for each in entries:
-            program.bench.check_without_dropout(each)
+            program.bench.check_with_equal_draws(each)
         assert [each.verdict.results for each in entries] == ["same", "different"]
 
 

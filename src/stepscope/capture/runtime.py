@@ -77,7 +77,7 @@ class Runtime:
         self.recorder = Recorder(run, self._interval, tell, launcher)
         if self._trial:
             self.recorder.samples = not self._trial["socket"]
-            _seed_python()
+            _begin_trial(self._trial, run)
         self._profiles_recorder: Recorder | None = None  # set while a profile runs inside a job
         Runtime.active = self
         self._patches.apply(PatchScope.PROCESS, _listeners_that_hide(self._interval))
@@ -254,11 +254,15 @@ def _listeners_that_hide(interval: SwitchInterval) -> dict[str, Listener]:
     }
 
 
-def _seed_python() -> None:
-    """Seed a trial as its interpreter starts, since the program may draw numbers before it imports torch."""
+def _begin_trial(plan: dict[str, Any], run: str) -> None:
+    """Do what cannot wait for torch's import, before which the program may draw numbers and run changed lines."""
     import random
 
+    from stepscope.capture.trial.coverage import note_reached
+
     random.seed(os.environ.get("RANK", "0"))
+    if plan["wanted_lines"]:
+        note_reached(plan["wanted_lines"], run)
 
 
 def _program_name() -> str:

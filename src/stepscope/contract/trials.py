@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 SURVEY = "survey.json"
+REACHED = "reached.txt"
 # The keywords that `torch.utils.checkpoint.checkpoint` takes for itself.
 CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
 
@@ -39,8 +40,9 @@ class TrialPlan:
     step_source: tuple[int, int] = (0, 0)
     warmup_steps: int = 0
     steps_between_outputs: int = 1
-    seeds_batches: bool = False
-    without_dropout: bool = False
+    equalises_draws: bool = False  # It cancels the ways in which a change can make torch draw other random numbers.
+    samples_variables: bool = False
+    wanted_lines: dict[str, list[int]] = field(default_factory=dict)  # Those of them that run are noted in `REACHED`.
     nudge: float = 0  # The relative noise that a control's weights get.
     changed_files: list[str] = field(default_factory=list)  # Their names, without folders.
     overrides: list[dict[str, Any]] = field(default_factory=list)
@@ -165,6 +167,7 @@ class Survey:
     page_faults: int  # In the loop.
     compiles: bool
     recompilations: int
+    is_seeded: bool  # By the program itself.
     model_draws: bool  # Random numbers, as dropout does.
     dataset_draws: bool
     calls: list[SeenCall]
@@ -208,6 +211,7 @@ class Evidence:
 
     losses: list[float]  # Summed for each update.
     outputs: dict[str, OutputSample]  # By step, call and tensor.
+    variables: dict[str, list[float]]  # Samples of the loop's own arrays, by step and name.
     weights: dict[str, dict[str, list[float]]]  # Samples by moment ("first", "early", "last") and tensor.
     hyperparameters: dict[str, dict[str, float]]  # Of each weight's optimizer, by moment and tensor.
     has_optimizer: bool

@@ -26,9 +26,9 @@ class ProgramFailed(StepscopeError):
         self.output = "\n".join(failure.details.splitlines()[-_SHOWN_LINES:])
 
 
-def record(launcher: Launcher, run: Path, budget: float, deadline: float) -> Survey:
-    """Record into `run`. The more time there is, the more steps this takes, and so every trial after it."""
-    least = max(budget / 100, 1.5)
+def record(launcher: Launcher, run: Path, seconds: float, deadline: float) -> Survey:
+    """Record into `run`. This takes about `seconds` of steps, and so does every trial after it."""
+    least = max(seconds, 1.5)
     plan = TrialPlan(enough=[(least, 40), (2.5 * least, 10), (8 * least, 4)])
     process = launcher.start(Version(), plan, layout.DEFAULT_WINDOW)
     try:

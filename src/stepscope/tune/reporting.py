@@ -61,8 +61,8 @@ def in_order(rows: list[TrialRow]) -> list[TrialRow]:
 def _measurement(bench: Bench, entry: Entry) -> Measurement:
     speedup = None if entry.failure else bench.speedup(entry)
     verdict = (None if entry.failure else entry.verdict) or Verdict("unverified")
-    if bench.may_differ_by_dropout(entry):
-        verdict = Verdict("unverified", remark="Its results differ, perhaps only by the masks of dropout.")
+    if bench.may_differ_by_draws(entry):
+        verdict = Verdict("unverified", remark="Its results differ, perhaps only by the random numbers.")
     return {
         "status": _status(bench, entry),
         "speedup": speedup.estimate if speedup else None,
@@ -101,8 +101,3 @@ def _remarks(bench: Bench, entry: Entry, verdict: Verdict) -> Iterator[str]:
     yield verdict.remark
     if bench.baseline.compiles_in_laps and entry.rounds and not entry.compiles_in_laps:
         yield "The baseline compiled again during these steps. That part of the gain ends when its compiling would."
-    if verdict.results in ("same", "close") and entry.evidence and (baseline := bench.baseline.evidence):
-        old, new = baseline.loader_workers, entry.evidence.loader_workers
-        persistence_differs = {persists for _, persists in old} != {persists for _, persists in new}
-        if old != new and (persistence_differs or bench.schedule.plan.seeds_batches):
-            yield "A seeded run may shuffle or augment differently, as with another seed. Trials had equal draws."

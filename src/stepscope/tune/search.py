@@ -58,7 +58,8 @@ class Search:
     def measure_given(self, entry: Entry) -> None:
         """Measure a patch of the user's own."""
         self._bench.measure([entry])
-        self._bench.check_without_dropout(entry)
+        self._bench.check_with_equal_draws(entry)
+        self._bench.check_reach(entry)
         self._on_heat()
         self._narrow([entry])
 
@@ -85,7 +86,9 @@ class Search:
     def _try(self, contenders: Sequence[Contender], against: Entry | None = None) -> None:
         while waiting := sorted(filter(self._needs_a_round, contenders), key=self._urgency):
             heat = waiting[: self._bench.heat_size]
-            while heat and not self._has_time_for(len(heat), self._reserve()):
+            # The estimate rests on a cold start until something has run, so the first change is tried regardless.
+            fewest = 0 if self._bench.baseline.evidence else 1
+            while len(heat) > fewest and not self._has_time_for(len(heat), self._reserve()):
                 heat.pop()
             if not heat:
                 self.ran_out_of_time = True
@@ -103,7 +106,7 @@ class Search:
         if speedup is None:
             return True
         if not entry.is_whole or (
-            entry.verdict and entry.verdict.results == "different" and entry.is_checked_without_dropout
+            entry.verdict and entry.verdict.results == "different" and entry.is_checked_with_equal_draws
         ):
             return False
         if is_gain(speedup):
@@ -118,11 +121,9 @@ class Search:
     def _follow_up(self, contender: Contender) -> None:
         entry = contender.entry
         if is_gain(self._bench.speedup(entry)) and self._has_time_for(2, 0):
-            self._bench.check_without_dropout(entry)
+            self._bench.check_with_equal_draws(entry)
         crashed = entry.failure and entry.failure.status == "failed"
-        is_wrong = (
-            entry.verdict and entry.verdict.results == "different" and not self._bench.may_differ_by_dropout(entry)
-        )
+        is_wrong = entry.verdict and entry.verdict.results == "different" and not self._bench.may_differ_by_draws(entry)
         if len(contender.ways) > 1 and (crashed or (is_wrong and is_gain(self._bench.speedup(entry)))):
             del contender.ways[0]
             contender.enter()
@@ -200,7 +201,7 @@ class Search:
                 self._combined[name].append(patch)
             self._bench.measure([each.entry for each in patches.values()])
             for patch in patches.values():
-                self._bench.check_without_dropout(patch.entry)
+                self._bench.check_with_equal_draws(patch.entry)
             self._on_heat()
             wanted = {name: each.contenders[:-1] for name, each in patches.items() if self._falls_short(each, name)}
         attempts = (

@@ -30,7 +30,7 @@ from stepscope.tune.remedies.change import Program
 from stepscope.tune.sandbox.sandboxes import Sandboxes
 from stepscope.tune.search import Search
 
-_CLOSING_SECONDS = 2  # for the report
+_CLOSING_SECONDS = 4  # for starting, and for the report
 _CONTAINMENT = "Trials write to scratch space, with trackers offline. The program's own network calls still go out."
 
 
@@ -53,12 +53,13 @@ def tune(request: Request, take_folder: Callable[[], Lease], on_status: Callable
         try:
             on_status(_CONTAINMENT)
             on_status("recording")
-            survey = record(launcher, lease.run, request.budget, deadline)
+            # A single patch leaves time for longer trials, which reach more of its lines.
+            survey = record(launcher, lease.run, request.budget / (30 if given else 100), deadline)
         except BaseException:
             lease.leave(1, "stopped by stepscope tune before its trials")
             raise
         lease.leave(0, "exit status 0")
-        bench = Bench(launcher, survey, schedule_for(survey), deadline, on_status)
+        bench = Bench(launcher, survey, schedule_for(survey, bool(given)), deadline, on_status)
         session = _Session(lease.run, bench, survey, Sources(_root(work, survey), request.command))
         return lease.run, session.measure(request, given)
 

@@ -56,6 +56,7 @@ class Sampled:
     def __init__(self, nudge: float) -> None:
         self._nudge, self._keep = nudge, _Tape().add
         self.hyperparameters: dict[str, dict[str, float]] = {}
+        self.variables: dict[str, list[float]] = {}
         self._updates = 0
         self._losses: dict[int, list[Span]] = defaultdict(list)
         self._outputs: dict[str, tuple[list[int], Span, Span, Span | None]] = {}
@@ -89,6 +90,19 @@ class Sampled:
                 last = self._keep(_sample(data[:, -1])) if data.dim() == 3 else None
                 norm = self._keep(torch.linalg.vector_norm(data))
                 self._outputs[f"{step} {call} {place}"] = list(data.shape), norm, self._keep(_sample(data)), last
+
+    def add_variables(self, step: int, variables: Iterable[tuple[str, Any]]) -> None:
+        """Sample arrays, and the last item of a list of results. This waits for the device, so it is for warm-up."""
+        for name, value in variables:
+            if type(value) is list and value:
+                value = value[-_SAMPLE:] if type(value[-1]) is int else value[-1]
+            is_numbers = type(value) is list and all(type(each) in (int, float) for each in value[:_SAMPLE])
+            with contextlib.suppress(TypeError, ValueError, RuntimeError):  # It may be an array of objects.
+                if type(value).__name__ == "ndarray":
+                    value = torch.from_numpy(value.flat[:_SAMPLE].copy())
+                data = _readable(torch.tensor(value[:_SAMPLE]) if is_numbers else value)
+                if data is not None:
+                    self.variables[f"{step} {name} {list(data.shape)}"] = _sample(data).double().tolist()
 
     def count_update(self) -> bool:
         """Say whether the early sample of the weights is due."""

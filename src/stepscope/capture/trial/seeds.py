@@ -1,4 +1,4 @@
-"""Gives every trial the same random numbers, even where a change makes torch draw them in another order."""
+"""Gives every trial the same random numbers, on request even where a change would draw them in another order."""
 
 import contextlib
 import os
@@ -13,19 +13,28 @@ from stepscope.capture.process.patch_table import PatchScope
 from stepscope.capture.process.patches import CustomPatch, Patches
 from stepscope.contract.trials import TrialPlan
 
+_SEED = 0x5EED0000  # No program is likely to choose it.
+
 
 def equalise(plan: TrialPlan, patches: Patches) -> None:
     """Seed torch and NumPy. A program that seeds them itself does so later, and has its way."""
-    seed = int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else 0
-    torch.manual_seed(seed)
-    patches.after_import("numpy.random", lambda: _seed_numpy(seed))
-    listeners: dict[str, Any] = {"workers_resume": _draw_as_new_workers_would}
-    if plan.seeds_batches:
-        listeners["batch_made"] = replaced_by(_seeded_by_its_indices)
-    if plan.without_dropout:
-        listeners |= {"dropout": replaced_by(_steady_dropout), "attention": replaced_by(_steady_attention)}
+    torch.manual_seed(_own_seed())
+    patches.after_import("numpy.random", lambda: _seed_numpy(_own_seed()))
+    if plan.equalises_draws:
+        epochs = _Epochs()
+        listeners: dict[str, Any] = {
+            "workers_start_an_epoch": lambda args, _: epochs.start(args[1]),
+            "epoch_starts": lambda args, _: lambda *_: epochs.start(args[1]),
+            "batch_made": replaced_by(_seeded_by_its_indices),
+            "dropout": replaced_by(_steady_dropout),
+            "attention": replaced_by(_steady_attention),
+        }
+        patches.apply(PatchScope.TRIAL, listeners)
         patches.after_import("torch._inductor.config", _have_inductor_draw_like_torch)
-    patches.apply(PatchScope.TRIAL, listeners)
+
+
+def is_seeded_by_the_program() -> bool:
+    return torch.initial_seed() != _own_seed()
 
 
 def replaced_by(make: Callable[[Any], Callable[..., Any]]) -> CustomPatch:
@@ -46,10 +55,20 @@ def _seed_numpy(seed: int) -> None:
     numpy.bit_generator.randbits = random.Random(seed).getrandbits  # `default_rng()` takes its entropy from here.
 
 
-def _draw_as_new_workers_would(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """New workers take one number from the generator each epoch. Without it, later epochs would shuffle otherwise."""
-    if not kwargs.get("first_iter"):
-        torch.empty((), dtype=torch.int64).random_(generator=args[1].generator)
+def _own_seed() -> int:
+    return _SEED + (int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else 0)
+
+
+class _Epochs:
+    """Seeds each epoch afresh. New workers take a number from the generator, which persistent ones do not."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def start(self, loader: Any) -> None:
+        self._count += 1
+        generator = loader.generator or torch.default_generator
+        generator.manual_seed((generator.initial_seed() + self._count) % 2**63)
 
 
 def _seeded_by_its_indices(fetch: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

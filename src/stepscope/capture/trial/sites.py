@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache
@@ -42,6 +43,18 @@ def user_stack(constructing: object = None) -> Iterator[Site]:
         is_constructor = frame.f_code.co_name == "__init__" and _is_method_of(frame, constructing)
         if is_users(frame.f_code.co_filename) and not is_constructor:
             yield _site(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+
+
+def format_stack() -> list[str]:
+    """Stands in for torch's. Anomaly mode pays for every frame at every operator, and must not pay for ours."""
+    return traceback.StackSummary.extract((frame, frame.f_lineno) for frame in _frames()).format()[::-1]
+
+
+def user_variables() -> Iterator[tuple[str, object]]:
+    """Yield the names and values of the variables of the user's functions that are under way."""
+    for frame in _frames():
+        if is_users(frame.f_code.co_filename):
+            yield from list(frame.f_locals.items())
 
 
 def _frames() -> Iterator[FrameType]:

@@ -20,7 +20,7 @@ from stepscope.capture.process.weak import WeakObjects
 from stepscope.capture.torch_internals import batches, compiler, cuda, entry_points, program
 from stepscope.capture.trial import anatomy
 from stepscope.capture.trial.models import Models, tensors_in
-from stepscope.capture.trial.seeds import random_state
+from stepscope.capture.trial.seeds import is_seeded_by_the_program, random_state
 from stepscope.capture.trial.sites import CallRegister, current_site, user_stack
 from stepscope.capture.windows.step_detector import Progress, StepBoundary, StepSource
 from stepscope.contract import layout
@@ -140,6 +140,9 @@ class Surveyor:
         if waits and not is_about_to_train:
             limits = [(limits[0][0], max(limits[0][1], _BATCHES_PER_WORKER * min(self._cores, 16))), *limits[1:]]
         if any(seconds >= scale * least_seconds and progress.steps >= steps for least_seconds, steps in limits):
+            # Compiling again comes in a burst, which a short trial would take for the rule.
+            if _recompilations() and seconds < scale * self._plan.enough[1][0]:
+                return
             self._save(has_ended=False)
             self._stop()
 
@@ -204,6 +207,7 @@ class Surveyor:
     def _check_for_draws(self, what: str, before: object) -> None:
         if before and before != random_state():
             self._drawing.add(what)
+            Path(self._run, f"{what}-draws").touch()  # This process may be a loader's worker.
 
     def _describe_models(self) -> None:
         self._models.precision()
@@ -264,14 +268,19 @@ class Surveyor:
             always_reduces=self._always_reduces,
             page_faults=resource.getrusage(resource.RUSAGE_SELF).ru_minflt - self._faults_before,
             compiles=bool(compiler.compilations()),
-            recompilations=sum(1 for each in compiler.compilations() if each[2]),
+            recompilations=_recompilations(),
+            is_seeded=is_seeded_by_the_program(),
             model_draws="model" in self._drawing,
-            dataset_draws="dataset" in self._drawing,
+            dataset_draws=Path(self._run, "dataset-draws").exists(),
             calls=list(self._register.calls.values()),
             loaders=[loader for loaders in self._loaders.values() for loader in loaders],
             optimizers=list(self._optimizers.values()),
             models=list(self._described.values()),
         )
+
+
+def _recompilations() -> int:
+    return sum(1 for each in compiler.compilations() if each[2])
 
 
 def _follow_graph(call: ModelCall, result: object) -> None:

@@ -24,6 +24,8 @@ from stepscope.capture.torch_internals import compiler, cuda, program
 from stepscope.capture.trial.evidence import Sampled
 from stepscope.capture.trial.models import Models, unwrapped
 from stepscope.capture.trial.overrides import Overrides
+from stepscope.capture.trial.seeds import replaced_by
+from stepscope.capture.trial.sites import format_stack, user_variables
 from stepscope.capture.windows.step_detector import StepSource
 from stepscope.contract.layout import Call
 from stepscope.contract.trials import Evidence, Lap, LoaderQueue, Override, TrialPlan
@@ -39,14 +41,17 @@ class TimedTrial:
         self._sampled = Sampled(plan.nudge)
         self._loader_workers: set[tuple[int, bool]] = set()
         self._has_new_optimizer = self._has_optimizer = False
-        self._steps = self._calls_in_step = self._compile_ns = 0
+        self._steps = self._calls_in_step = self._compile_ns = self._own_ns = 0
         self._lap_start, self._lap_ends_at = _clocks(), plan.warmup_steps
         self._queue = _Queue()
         self._launcher: TextIO | None = None
         self._reporter: int | None = None  # The process that has connected, which a forked child is not.
         self._models.follow_twins(patches)
         patches.apply(PatchScope.SETTINGS, {"optimizer": self._optimizer_made})
-        patches.apply(PatchScope.TRIAL, {"workers_asked": self._queue.fetches_from})
+        patches.apply(
+            PatchScope.TRIAL,
+            {"workers_asked": self._queue.fetches_from, "stack_noted": replaced_by(lambda _: format_stack)},
+        )
 
     def call_begins(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         is_new = False
@@ -65,7 +70,9 @@ class TimedTrial:
     def call_ended(self, call: Call, result: object) -> None:
         if call is Call.FORWARD:
             if self._steps < self._plan.warmup_steps or self._steps % self._plan.steps_between_outputs == 0:
+                start = now()
                 self._sampled.add_output(self._steps, self._calls_in_step, result)
+                self._own_ns += 0 if cuda.is_in_use() else now() - start  # A GPU works on meanwhile.
             self._calls_in_step += 1
         elif call is Call.OPTIMIZER:
             self._has_optimizer = True
@@ -75,6 +82,8 @@ class TimedTrial:
         if source != self._source:
             return
         self._steps, self._calls_in_step = self._steps + 1, 0
+        if self._plan.samples_variables and self._steps <= self._plan.warmup_steps:
+            self._sampled.add_variables(self._steps, user_variables())
         if not self._has_optimizer:
             self._count_update()
         if self._steps == self._lap_ends_at and self._reports():
@@ -119,10 +128,13 @@ class TimedTrial:
         elapsed = [after - before for before, after in zip(self._lap_start, _clocks(), strict=True)]
         before, self._compile_ns = self._compile_ns, sum(each[1] for each in compiler.compilations())
         compile_ns, threads = max(self._compile_ns - before, 0), threading.active_count()
-        steps = self._ask(Lap(elapsed[0], compile_ns, elapsed[1], elapsed[2], threads, self._queue.end_lap()))
+        steps = self._ask(
+            Lap(elapsed[0] - self._own_ns, compile_ns, elapsed[1], elapsed[2], threads, self._queue.end_lap())
+        )
         while not steps:
             steps = self._ask(self._evidence())
         self._queue.begin_lap()
+        self._own_ns = 0
         self._lap_start, self._lap_ends_at = _clocks(), self._steps + steps
 
     def _ask(self, message: Lap | Evidence) -> int:
@@ -142,6 +154,7 @@ class TimedTrial:
         return Evidence(
             losses=self._sampled.losses(),
             outputs=self._sampled.outputs(),
+            variables=self._sampled.variables,
             weights=self._sampled.weights(),
             hyperparameters=self._sampled.hyperparameters,
             has_optimizer=self._has_optimizer,

@@ -23,7 +23,7 @@ _ENDINGS = {
     "failure": "because of a failure",
     "done": "for lack of time",
 }
-_PATCH_NAMES = {layout.FIX_PATCH: "Patched program", layout.PRECISION_PATCH: "In lower precision"}
+_PATCH_NAMES = {layout.FIX_PATCH: "Patched program", layout.PRECISION_PATCH: f"With {layout.PRECISION_PATCH}"}
 
 
 def tuning_text(result: Tuning, run: Path | None = None) -> Document:
@@ -51,6 +51,8 @@ def tuning_text(result: Tuning, run: Path | None = None) -> Document:
             yield Paragraph(f"  {sentence}", "yellow", "  ")
         if patch["file"] != layout.GIVEN_PATCH:
             yield Paragraph(f"Apply it: {_apply_command(basis['folder'], run, patch)}", wraps=False)
+    if basis["ended_by"] == "interrupt":
+        yield Paragraph("The search was interrupted, so these figures rest on the runs that had ended.", "dim")
     if not patches(result):
         yield Paragraph(why_no_patch(result), "bold")
 
@@ -67,10 +69,8 @@ def baseline_sentence(result: Tuning) -> str:
     basis = result["tuning"]
     if not (basis and basis["step_ns"]):
         return "The baseline was not measured."
-    steps = counted(basis["steps"], "step")
-    return (
-        f"Baseline: {duration(basis['step_ns'])} a step, {size(basis['peak_bytes'])}. Each trial ran its first {steps}."
-    )
+    checked = f"Results are the losses, model outputs and weights of the first {counted(basis['steps'], 'step')}."
+    return f"Baseline: {duration(basis['step_ns'])} a step, {size(basis['peak_bytes'])}. {checked}"
 
 
 def outcome(row: Measurement) -> str:
@@ -83,6 +83,8 @@ def results_phrase(row: Measurement) -> str:
     if row["speedup"] is None and row["results"] == "unverified":
         return ""
     amount = row["difference"] and (f"{row['difference']:.1%}" if row["difference"] >= 0.001 else "0.1%")
+    if row["results"] == "close" and not row["differs_in"]:
+        return "as another seed"
     if row["results"] == "close":
         return f"{row['differs_in']} within {amount or '0.1%'}"
     return row["results"]

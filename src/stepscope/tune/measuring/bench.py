@@ -14,6 +14,7 @@ from stepscope.tune.measuring.checking import Verdict, check, nudge_for, worst
 from stepscope.tune.measuring.entry import Entry
 from stepscope.tune.measuring.heat import HEAD_START, Heat, Run
 from stepscope.tune.measuring.process import Launcher, TimedRun, TrialFailure, Version
+from stepscope.tune.measuring.reach import unchecked_lines
 from stepscope.tune.measuring.schedule import Schedule
 from stepscope.tune.measuring.speed import Round, Speedup, drift_of, speedup
 
@@ -25,8 +26,9 @@ _SPARE_SECONDS = 10
 _SHARE_FOR_COMPILING = 0.6  # of the time that is left
 _HANDLING_SECONDS = 0.3
 _FULL_MEMORY = 0.8
-_OTHER_MASKS = "Dropout draws other masks, as with another seed. The results were compared without those masks."
-_NO_SECOND_CHECK = "The results differ, perhaps only by dropout's masks, and could not be compared without those."
+_SHORTEST_TURN_NS = 40_000_000  # A thawed process is slow for its first milliseconds.
+_OTHER_DRAWS = "It draws other random numbers, as another seed would. Given equal ones, its results agree."
+_NO_SECOND_CHECK = "The results differ, perhaps only by the random numbers, and could not be compared with equal ones."
 
 
 class Bench:
@@ -44,7 +46,7 @@ class Bench:
         self._baseline_totals: list[float] = []
         self._timed: list[Entry] = []
         self._unchecked: list[Run] = []
-        self._without_dropout: list[Evidence] = []
+        self._with_equal_draws: list[Evidence] = []
         self._heats = 0
 
     @property
@@ -92,23 +94,38 @@ class Bench:
         if alone := [each for each in (*alone, *together) if each is not self._control]:
             self._heat(base, [*self._controls, *alone], takes_turns=False)
 
-    def check_without_dropout(self, entry: Entry) -> None:
-        """Dropout's masks depend on the kernel that draws them. So where results differ, compare again without."""
-        if not self.may_differ_by_dropout(entry):
+    def check_with_equal_draws(self, entry: Entry) -> None:
+        """Workers and kernels decide which random numbers are drawn. Where results differ, compare with equal ones."""
+        if not self.may_differ_by_draws(entry):
             return
-        versions = [*([] if self._without_dropout else [self.baseline.version, self._control.version]), entry.version]
-        entry.verdict, entry.is_checked_without_dropout = Verdict("unverified", remark=_NO_SECOND_CHECK), True
-        self._on_status(f"checking {entry.label} without dropout")
+        versions = [*([] if self._with_equal_draws else [self.baseline.version, self._control.version]), entry.version]
+        entry.verdict, entry.is_checked_with_equal_draws = Verdict("unverified", remark=_NO_SECOND_CHECK), True
+        self._on_status(f"checking {entry.label} with equal random numbers")
         with contextlib.suppress(TrialFailure):
-            *references, evidence = map(self._evidence_without_dropout, versions)
-            baseline, control = self._without_dropout = self._without_dropout or references
-            entry.verdict = check(baseline, control, evidence, is_whole=True)
-            if entry.verdict.results in ("same", "close"):
-                entry.verdict = entry.verdict._replace(remark=_OTHER_MASKS)
+            *references, evidence = map(self._evidence_with_equal_draws, versions)
+            baseline, control = self._with_equal_draws = self._with_equal_draws or references
+            entry.verdict = verdict = check(baseline, control, evidence, is_whole=True)
+            # No two runs of a program without a seed agree anyway.
+            if verdict.results in ("same", "close") and self._survey.is_seeded:
+                entry.verdict = verdict._replace(results="close", remark=_OTHER_DRAWS)
 
-    def may_differ_by_dropout(self, entry: Entry) -> bool:
-        differs = entry.verdict is not None and entry.verdict.results == "different" and entry.verdict.differs_in
-        return bool(differs) and self._survey.model_draws and not entry.is_checked_without_dropout
+    def may_differ_by_draws(self, entry: Entry) -> bool:
+        verdict, baseline = entry.verdict, self.baseline.evidence
+        if not (verdict and verdict.results == "different" and verdict.differs_in and baseline and entry.evidence):
+            return False
+        has_other_workers = baseline.loader_workers != entry.evidence.loader_workers
+        return (self._survey.model_draws or has_other_workers) and not entry.is_checked_with_equal_draws
+
+    def check_reach(self, entry: Entry) -> None:
+        """Take back the pass of a patch that changes lines which a trial does not run."""
+        if not ((verdict := entry.verdict) and verdict.results in ("same", "close")):
+            return
+        entry.verdict = Verdict("unverified", remark="It could not be seen whether the changed lines ran.")
+        self._on_status("checking that the changed lines run")
+        with contextlib.suppress(TrialFailure):
+            lines = unchecked_lines(self._launcher, self.schedule, entry.version, self._survey.has_ended, self.deadline)
+            remark = f"The results agree, but the steps that were checked never ran {', '.join(lines[:3])}."
+            entry.verdict = Verdict("unverified", remark=remark) if lines else verdict
 
     def count_steps(self, most: int, seconds: float) -> int | None:
         """Return at most how many steps the program makes, if it ends within that many and within this time."""
@@ -170,14 +187,14 @@ class Bench:
         reference, control, again = runs.get(base), runs.get(self._control), []
         if not (reference and reference.evidence) or (control and control.failure):
             return []
-        base.needs_the_machine |= reference.took_turns and reference.waits_unfrozen(self._survey.cores)
+        base.needs_the_machine |= reference.took_turns and self._is_misled_by_turns(reference)
         if base is self.baseline:
             self._lead_seconds, self._lap_seconds = reference.lead_ns / 1e9, fmean(reference.times) / 1e9
         for entry, run in runs.items():
             self._book_evidence(run)
             is_short_of_memory = run.failure and run.failure.status == "out_of_memory"
-            waits = run.evidence and run.waits_unfrozen(self._survey.cores)
-            if run.took_turns and (base.needs_the_machine or is_short_of_memory or waits):
+            is_misled = run.evidence and self._is_misled_by_turns(run)
+            if run.took_turns and (base.needs_the_machine or is_short_of_memory or is_misled):
                 entry.needs_the_machine = True
                 again += [] if entry is base else [entry]
             elif run.failure:
@@ -187,6 +204,9 @@ class Bench:
                 lost_share = max(reference.timed.usage.lost_share, run.timed.usage.lost_share)
                 self._book_times(run, reference, is_busy=is_gpu_busy or lost_share > _BUSY)
         return again
+
+    def _is_misled_by_turns(self, run: Run) -> bool:
+        return fmean(run.times) < _SHORTEST_TURN_NS or run.waits_unfrozen(self._survey.cores)
 
     def _book_evidence(self, run: Run) -> None:
         entry, is_whole = run.entry, len(run.timed.laps) == len(self.schedule.laps)
@@ -215,14 +235,14 @@ class Bench:
         baseline, control = self.baseline.evidence, self._control.evidence
         while baseline and control and self._unchecked:
             entry, evidence = (run := self._unchecked.pop()).entry, run.evidence
-            if evidence and not entry.is_checked_without_dropout:
+            if evidence and not entry.is_checked_with_equal_draws:
                 verdict = check(baseline, control, evidence, is_whole=len(run.timed.laps) == len(self.schedule.laps))
                 if not _has_loaded(entry.version, evidence):
                     verdict = Verdict("unverified", remark="The program loaded none of the changed files.")
                 entry.verdict = worst(verdict, entry.verdict or verdict)
 
-    def _evidence_without_dropout(self, version: Version) -> Evidence:
-        plan = replace(self.schedule.plan, without_dropout=True)
+    def _evidence_with_equal_draws(self, version: Version) -> Evidence:
+        plan = replace(self.schedule.plan, equalises_draws=True)
         with contextlib.closing(TimedRun(self._launcher, version, plan, is_alone=True)) as run:
             run.warm_up(self.deadline)
             run.advance(sum(self.schedule.laps), self.deadline)

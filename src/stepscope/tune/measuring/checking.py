@@ -93,6 +93,8 @@ def check(baseline: Evidence, control: Evidence, changed: Evidence, is_whole: bo
     for kind in needed:
         if not any(each.kind == kind and _is_telling(each, floor) for each in deviations):
             return Verdict("unverified", remark=_why_unverified(kind, deviations))
+    if name := _changed_variable(baseline, control, changed):
+        return Verdict("unverified", remark=f"The model's outputs agree, but the variable {name} has other values.")
     remark = "" if _have_like_outputs(baseline, changed) else _OTHER_CALLS
     if is_coarser or any(each.size > each.allowed for each in deviations):
         return Verdict("close", needed[0], max(each.size for each in deviations if each.kind == needed[0]), remark)
@@ -107,6 +109,17 @@ def _changed_hyperparameter(baseline: Evidence, control: Evidence, changed: Evid
             is_fixed = control.hyperparameters.get(key, old).get(name) == old[name]
             if is_fixed and not math.isclose(old[name], new[name], rel_tol=1e-4):
                 return name
+    return None
+
+
+def _changed_variable(baseline: Evidence, control: Evidence, changed: Evidence) -> str | None:
+    """A patch may also have given the name another meaning, so a difference proves nothing."""
+    for key, old in baseline.variables.items():
+        if key in changed.variables and key in control.variables:
+            with np.errstate(all="ignore"):
+                own, size = (_relative(old, each.variables[key]) for each in (control, changed))
+            if size > _TIMES_THE_CONTROL * own + _TELLING.outputs:
+                return key.split()[1]
     return None
 
 

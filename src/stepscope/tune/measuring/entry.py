@@ -24,5 +24,5 @@ class Entry:
     evidence: Evidence | None = None
     is_whole: bool = False  # The evidence is of all the steps.
     verdict: Verdict | None = None  # The worst of its runs'.
-    is_checked_without_dropout: bool = False
+    is_checked_with_equal_draws: bool = False
     failure: TrialFailure | None = None

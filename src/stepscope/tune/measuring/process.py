@@ -122,6 +122,7 @@ class TimedRun:
         self._server.bind(address := f"\0stepscope-{secrets.token_hex(16)}")
         self._server.listen()
         self._process = launcher.start(version, replace(plan, socket=address))
+        self.folder = self._process.run
         self._connection: socket.socket | None = None
         self._pid = 0
         self._head_start: float | None = None

@@ -29,7 +29,7 @@ class Schedule(NamedTuple):
         return self.plan.warmup_steps + sum(self.laps)
 
 
-def schedule_for(survey: Survey) -> Schedule:
+def schedule_for(survey: Survey, is_for_a_patch: bool = False) -> Schedule:
     """A trial runs the steps that the recording did, which the program is therefore known to have."""
     if survey.steps < 4:
         raise StepscopeError(f"the program made only {survey.steps} of the 4 steps that a trial needs")
@@ -40,7 +40,8 @@ def schedule_for(survey: Survey) -> Schedule:
         step_source=survey.step_source,
         warmup_steps=warmup,
         steps_between_outputs=math.ceil(max(_NS_BETWEEN_OUTPUTS / step_ns, survey.steps / _MOST_OUTPUT_STEPS)),
-        seeds_batches=survey.dataset_draws or any(each.made.settings.get("num_workers") for each in survey.loaders),
+        # Where nothing is trained, what counts is what the program makes of its model's outputs.
+        samples_variables=is_for_a_patch and not (survey.backward or survey.optimizers),
     )
     laps = [end - start for start, end in pairwise(timed * lap // count for lap in range(count + 1))]
     return Schedule(plan, laps, _most_alive(survey))

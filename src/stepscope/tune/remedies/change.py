@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import libcst as cst
 from libcst import matchers as m
 
-from stepscope.contract.trials import ModelPart, Override, Scalar, SeenCall, SeenModel, Site, Survey
+from stepscope.contract.trials import ModelPart, Override, Scalar, SeenCall, SeenLoader, SeenModel, Site, Survey
 from stepscope.tune.editing.edits import Edit, after_imports, call_method, literal, set_arguments
 from stepscope.tune.editing.source import Located, SourceFile, Sources
 
@@ -129,6 +129,13 @@ class Program:
         """Return the ways to call one of torch's functions as the program starts."""
         edit = after_imports(self.main_file, f"{function}({literal(argument)})", "torch")
         return [edited([edit]), overridden(Override("call", function, (argument,)))]
+
+    def loops_over(self, loader: SeenLoader) -> Iterator[tuple[SourceFile, cst.For]]:
+        """Yield the user's own `for` statement that takes the loader's batches, if there is one."""
+        if loader.fetched_at and (file := self.sources.file(loader.fetched_at.file)):
+            for loop in file.find(m.For()):
+                if isinstance(loop, cst.For) and file.line(loop) <= loader.fetched_at.line <= file.line(loop.iter):
+                    yield file, loop
 
     def mentions(self, pattern: m.BaseMatcherNode) -> Iterator[tuple[SourceFile, cst.CSTNode]]:
         """Search the files that hold the loop, the models' calls and their making."""

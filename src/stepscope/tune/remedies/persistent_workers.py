@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import libcst as cst
 from libcst import matchers as m
 
-from stepscope.contract.trials import SeenCall
-from stepscope.tune.editing.edits import Edit, argument_of, set_arguments, with_method
+from stepscope.contract.trials import SeenCall, SeenLoader
+from stepscope.tune.editing.edits import Edit, Insert, argument_of, set_arguments, with_method
 from stepscope.tune.remedies.change import WORTH_A_TRIAL, Change, Program, edited, trainer_change
 
 CAUTION = "Persistent workers keep their own copy of the dataset, and do not see later changes to it."
@@ -25,7 +25,12 @@ def changes(program: Program) -> Iterator[Change]:
             label="persistent_workers=True",
             instruction="Pass persistent_workers=True to the DataLoader.",
             ways=[
-                edited([if_it_has_workers(program, made, "persistent_workers", "True")]),
+                edited(
+                    [
+                        if_it_has_workers(program, made, "persistent_workers", "True"),
+                        *keeping_the_order(program, loader),
+                    ]
+                ),
                 program.with_arguments([made], persistent_workers=True)[1],
             ],
             promise=loader.start_share,
@@ -51,6 +56,17 @@ def if_it_has_workers(program: Program, made: SeenCall, name: str, code: str) ->
     return set_arguments(
         at, {name: f"{count} > 0" if code == "True" else f"{code} if {count} else None"}, made.parameters
     )
+
+
+def keeping_the_order(program: Program, loader: SeenLoader) -> Iterator[Edit]:
+    """Draw the number that new workers would take for their seed, without which later epochs shuffle otherwise."""
+    at = program.located(loader.made)
+    if at and program.survey.is_seeded:
+        given = argument_of(at.call, "generator", loader.made.parameters)
+        for file, loop in program.loops_over(loader):
+            generator = f"generator={at.file.code(given.value)}" if given else ""
+            code = f"torch.empty((), dtype=torch.int64).random_({generator})  # Keeps the next epoch's order as it was."
+            yield Insert(file, loop, ("torch",), code=code)
 
 
 def changes_its_dataset(program: Program, made: SeenCall) -> bool:

@@ -40,11 +40,7 @@ def _without_blocking(program: Program, loader: SeenLoader) -> Iterator[Edit | N
 
     Those come from the host. A copy to the host that does not block could be read before it has arrived.
     """
-    if not (loader.fetched_at and (file := program.sources.file(loader.fetched_at.file))):
-        return
-    for loop in file.find(m.For()):
-        if not isinstance(loop, cst.For) or not file.line(loop) <= loader.fetched_at.line <= file.line(loop.iter):
-            continue
+    for file, loop in program.loops_over(loader):
         fresh = {file.code(name) for name in file.find(m.Name(), loop.target)}
         for statement in loop.body.body:
             batch = m.Name(m.MatchIfTrue(fresh.__contains__))

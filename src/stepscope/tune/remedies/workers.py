@@ -7,7 +7,12 @@ from stepscope.contract.trials import Scalar, SeenLoader
 from stepscope.diagnose.remedies import WorkerCount
 from stepscope.tune.editing.edits import argument_of, set_arguments
 from stepscope.tune.remedies.change import WORTH_A_TRIAL, Change, Program, edited, trainer_change
-from stepscope.tune.remedies.persistent_workers import CAUTION, changes_its_dataset, if_it_has_workers
+from stepscope.tune.remedies.persistent_workers import (
+    CAUTION,
+    changes_its_dataset,
+    if_it_has_workers,
+    keeping_the_order,
+)
 
 _MOST_WORKERS = 16
 _MOSTLY = 0.5
@@ -58,11 +63,14 @@ def _change(program: Program, loader: SeenLoader, count: int) -> Change:
     if persists and at and given and at.file.flag_in(given.value):
         counted = set_arguments(at, {"num_workers": str(count)}, loader.made.parameters)
         ways[0] = edited([counted, if_it_has_workers(program, loader.made, "persistent_workers", "True")])
+    if persists and not loader.made.settings["persistent_workers"] and (way := ways[0]):
+        ways[0] = edited([*way.edits, *keeping_the_order(program, loader)])
+    too_many = "torch will warn that there are more workers than cores." if count > program.survey.cores else ""
     return Change(
-        label=label,
+        label=f"num_workers={count}, persistent" if persists else f"num_workers={count}",
         instruction=f"Pass {label} to the DataLoader.",
         ways=ways,
-        caution=CAUTION if persists else "",
+        caution=f"{CAUTION if persists else ''} {too_many}".strip(),
         promise=promise,
         site=loader.made.site,
         group=group,
