@@ -10,6 +10,8 @@ from textwrap import dedent
 import psutil
 import pytest
 
+import programs
+from stepscope.cli.run import _as_typed
 from support import STEPSCOPE, start_in_own_session, stepscope
 from tuning import stored, tune
 
@@ -147,6 +149,12 @@ def test_a_busy_machine_gets_no_verdict_on_speed(work, monkeypatch):
 def test_a_patch_to_a_file_that_the_program_never_loads_is_unverified(work):
     (patch := work.parent / "my.patch").write_text("--- /dev/null\n+++ b/unused.py\n@@ -0,0 +1 @@\n+a = 1\n")
     assert tune(work, "--no-report", "--patch", patch, "train.py")[1]["patch"]["results"] == "unverified"
+
+
+def test_a_plain_run_ends_with_the_command_to_type_without_secrets(tmp_path):
+    run = programs.record(tmp_path, "mlp()(torch.ones(4))")
+    assert run.process.stderr.endswith(f"Measure the fixes: stepscope tune {run.script}\n")
+    assert "hunter2" not in _as_typed(["train.py", "--token", "hunter2"])
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,12 @@ def test_a_cost_that_only_some_laps_have_counts_in_full():
     assert found.estimate == pytest.approx(80 / 40)
 
 
+def test_a_cost_that_the_control_shows_in_the_same_laps_is_not_taken_for_noise():
+    uneven = Round([10, 50] * 6, [10] * 12, True)
+    assert speedup([uneven], Drift(0.01, 5), pattern=[11, 55] * 6).low > 2.9
+    assert speedup([uneven], Drift(0.01, 5), pattern=[10, 10, 11] * 4).low < 2.1
+
+
 def test_the_interval_of_equal_laps_is_the_drift_alone():
     found = speedup([Round([20] * 4, [10] * 4, True)], Drift(0.01, 5))
     margin = np.exp(2.571 * 0.01)  # Student's t at five degrees of freedom

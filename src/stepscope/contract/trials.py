@@ -82,6 +82,11 @@ class SeenLoader:
     start_share: float = 0
     cpu_share: float = 0  # Of the wait.
 
+    @property
+    def is_reused(self) -> bool:
+        """Whether one loader serves several epochs."""
+        return self.starts > 1 and not self.made.calls_in_loop
+
 
 @dataclass
 class SeenOptimizer:

@@ -15,6 +15,7 @@ LEAST_GAIN = 1.03  # A smaller one is not worth a change to the source.
 _PLAIN_GAIN = 1.2  # One round is enough above this. Below it, the process may just have been lucky.
 _WORTH_ANOTHER_ROUND = 1.05
 _MOST_ROUNDS = 3
+_LONG_SHOT = 0.2  # of the best promise
 _PATCH_ROUNDS, _MOST_PATCH_ROUNDS = 3, 6
 _NARROW = 1.04  # An interval's top over its estimate.
 _RESERVED_SHARE = 0.35  # of the time, for the patches
@@ -85,7 +86,9 @@ class Search:
 
     def _try(self, contenders: Sequence[Contender], against: Entry | None = None) -> None:
         while waiting := sorted(filter(self._needs_a_round, contenders), key=self._urgency):
-            heat = waiting[: self._bench.heat_size]
+            # A long shot waits until the likely gains are settled.
+            alike = (each for each in waiting if self._urgency(each) <= _LONG_SHOT * self._urgency(waiting[0]))
+            heat = list(alike)[: self._bench.heat_size] or waiting[:1]
             # The estimate rests on a cold start until something has run, so the first change is tried regardless.
             fewest = 0 if self._bench.baseline.evidence else 1
             while len(heat) > fewest and not self._has_time_for(len(heat), self._reserve()):

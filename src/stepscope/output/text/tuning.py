@@ -111,9 +111,8 @@ def remarks(result: Tuning) -> Iterator[str]:
         notes = [*(_advice(row) if gains else ()), *notes] if row["patch"] is None else list(_advice(row))
         if notes and row["remedy"] != "patch":  # A patch's remarks stand under its own figure.
             yield f"{row['label']}: {' '.join(notes)}"
-    if (basis := result["tuning"]) and (
-        untried := [row["label"] for row in result["trials"] if row["status"] == "not_tried"]
-    ):
+    untried = [row["label"] for row in result["trials"] if row["status"] == "not_tried"]
+    if untried and (basis := result["tuning"]):
         yield f"Not tried, {_ENDINGS[basis['ended_by']]}: {', '.join(untried)}."
 
 

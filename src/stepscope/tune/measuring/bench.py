@@ -159,7 +159,8 @@ class Bench:
 
     def _speedup(self, rounds: Sequence[Round]) -> Speedup:
         took_turns = all(each.took_turns for each in rounds)
-        return speedup(rounds, drift_of(self._control.rounds, [each.rounds for each in self._timed], took_turns))
+        drift = drift_of(self._control.rounds, [each.rounds for each in self._timed], took_turns)
+        return speedup(rounds, drift, self._control.rounds[0].changed if self._control.rounds else ())
 
     def _heat(self, base: Entry, entries: Sequence[Entry], takes_turns: bool) -> list[Entry]:
         """Return the entries that have to run again with the machine to themselves."""

@@ -13,6 +13,7 @@ _USUAL_LAP_ERROR = 0.05  # It is assumed where a single lap shows none.
 _WEIGHT_OF_THE_PRIOR = 5  # in degrees of freedom
 _DRIFT_IN_TURNS, _DRIFT_OF_WHOLE_RUNS = 0.015, 0.05  # These are assumed until the program's own runs say more.
 _LEAST_DRIFT = 0.01
+_FEWEST_LAPS_FOR_A_PATTERN = 6
 
 
 class Drift(NamedTuple):
@@ -39,14 +40,15 @@ class Speedup(NamedTuple):
     high: float
 
 
-def speedup(rounds: Sequence[Round], drift: Drift) -> Speedup:
+def speedup(rounds: Sequence[Round], drift: Drift, pattern: Sequence[float] = ()) -> Speedup:
     """Compare total times, since a median would miss the costs that only some steps have.
 
     The laps' scatter and the drift say how much rounds should differ, and their real scatter then corrects that.
+    `pattern` has the laps of another run of the baseline, which show what is uneven in the program itself.
     """
     whole = _longest(rounds)
     logs, count = _log_ratios(whole), len(whole)
-    of_laps, laps = _lap_variance(whole), len(whole[0].changed)
+    of_laps, laps = _lap_variance(whole, pattern), len(whole[0].changed)
     prior = of_laps + drift.size**2
     variance = (_WEIGHT_OF_THE_PRIOR * prior + count * float(logs.var())) / (_WEIGHT_OF_THE_PRIOR + count - 1)
     # This is Welch's formula for the degrees of freedom of a sum of two variances.
@@ -81,11 +83,16 @@ def _log_ratios(rounds: Sequence[Round]) -> Array:
     return np.log([sum(each.baseline) / sum(each.changed) for each in rounds])
 
 
-def _lap_variance(rounds: Sequence[Round]) -> float:
+def _lap_variance(rounds: Sequence[Round], pattern: Sequence[float] = ()) -> float:
     """Return the variance of one round's log ratio that the scatter of its laps accounts for."""
     old, new = np.array([each.baseline for each in rounds], float), np.array([each.changed for each in rounds], float)
     count, laps = old.shape
     residuals = old / old.mean(1, keepdims=True) - new / new.mean(1, keepdims=True)
     if count > 1:  # What recurs in the same lap of every round is the program's own pattern, and no noise.
         residuals = (residuals - residuals.mean(0)) * math.sqrt(count / (count - 1))
+    elif (
+        _FEWEST_LAPS_FOR_A_PATTERN <= laps <= len(pattern)
+        and (shape := np.array(pattern[:laps]) / np.mean(pattern[:laps]) - 1).any()
+    ):
+        residuals = (residuals - shape * (residuals @ shape) / (shape @ shape)) * math.sqrt((laps - 1) / (laps - 2))
     return float((residuals**2).sum(1).mean()) / (laps * (laps - 1)) if laps > 1 else _USUAL_LAP_ERROR**2

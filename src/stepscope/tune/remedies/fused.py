@@ -26,14 +26,13 @@ def changes(program: Program) -> Iterator[Change]:
     edit, override = program.with_arguments(made, fused=True, foreach=None)
     # An older checkpoint switches `fused` off again, but a gradient scaler still takes the optimizer for a fused one.
     would_raise = program.may_resume and program.survey.precision.autocast == _FLOAT16_EPSILON
-    caution = "An optimizer that resumes from an older checkpoint is unfused again"
+    ending = ", and then raises under a GradScaler." if would_raise else "."
+    caution = f"An optimizer that resumes from an older checkpoint is unfused again{ending}"
     yield Change(
         label="fused=True",
         instruction=OptimizerOption(optimizers[0].kind, "fused").sentence,
         ways=[None if would_raise else edit, override],
-        caution=f"{caution}{', and then raises under a GradScaler' if would_raise else ''}."
-        if program.may_resume
-        else "",
+        caution=caution if program.may_resume else "",
         promise=promise,
         site=made[0].site,
         group="optimizer",

@@ -15,7 +15,7 @@ CAUTION = "Persistent workers keep their own copy of the dataset, and do not see
 def changes(program: Program) -> Iterator[Change]:
     for loader in program.survey.loaders:
         made, group = loader.made, f"loader {loader.made.number}"
-        restarts = loader.starts > 1 and made.settings.get("num_workers") and not made.settings["persistent_workers"]
+        restarts = loader.is_reused and made.settings.get("num_workers") and not made.settings["persistent_workers"]
         if not restarts or loader.start_share < WORTH_A_TRIAL or changes_its_dataset(program, made):
             continue
         if program.trainer and not made.is_direct:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from stepscope.contract.trials import Scalar, SeenLoader
 from stepscope.diagnose.remedies import WorkerCount
 from stepscope.tune.editing.edits import argument_of, set_arguments
-from stepscope.tune.remedies.change import WORTH_A_TRIAL, Change, Program, edited, trainer_change
+from stepscope.tune.remedies.change import WORTH_A_TRIAL, Change, Program, Way, edited, trainer_change
 from stepscope.tune.remedies.persistent_workers import (
     CAUTION,
     changes_its_dataset,
@@ -44,34 +44,38 @@ def _counts(program: Program, loader: SeenLoader, present: int) -> Iterator[int]
 
 
 def _change(program: Program, loader: SeenLoader, count: int) -> Change:
+    made = loader.made
+    persists = bool(count) and loader.is_reused and not changes_its_dataset(program, made)
     values: dict[str, Scalar] = {"num_workers": count}
     if not count:  # A loader without workers refuses their other settings.
-        values |= {"prefetch_factor": None} | (
-            {"persistent_workers": False} if loader.made.settings["persistent_workers"] else {}
-        )
-    elif loader.starts > 1 and not changes_its_dataset(program, loader.made):
-        values["persistent_workers"] = True
-    group, promise = f"loader {loader.made.number}", loader.wait_share * (0.8 if count else 0.4)
-    if program.trainer and not loader.made.is_direct:
-        return trainer_change(
-            program, promise, {f"dataloader_{key}": value for key, value in values.items()}, group=group
-        )
-    label = ", ".join(f"{key}={value}" for key, value in values.items() if value is not None)
-    ways, persists = program.with_arguments([loader.made], **values), values.get("persistent_workers")
-    at = program.located(loader.made)
-    given = argument_of(at.call, "num_workers", loader.made.parameters) if at else None
-    if persists and at and given and at.file.flag_in(given.value):
-        counted = set_arguments(at, {"num_workers": str(count)}, loader.made.parameters)
-        ways[0] = edited([counted, if_it_has_workers(program, loader.made, "persistent_workers", "True")])
-    if persists and not loader.made.settings["persistent_workers"] and (way := ways[0]):
-        ways[0] = edited([*way.edits, *keeping_the_order(program, loader)])
-    too_many = "torch will warn that there are more workers than cores." if count > program.survey.cores else ""
+        values["prefetch_factor"] = None
+    if (persists or not count) and persists != made.settings["persistent_workers"]:
+        values["persistent_workers"] = persists
+    group, promise = f"loader {made.number}", loader.wait_share * (0.8 if count else 0.4)
+    if program.trainer and not made.is_direct:
+        settings = {f"dataloader_{key}": value for key, value in values.items()}
+        return trainer_change(program, promise, settings, group=group)
+    edit, override = program.with_arguments([made], **values)
+    cautions = ["torch will warn that there are more workers than cores."] if count > program.survey.cores else []
+    if values.get("persistent_workers"):
+        cautions.append(CAUTION)
+        edit = _with_persistence(program, loader, count, edit)
+    arguments = ", ".join(f"{key}={value}" for key, value in values.items() if value is not None)
     return Change(
         label=f"num_workers={count}, persistent" if persists else f"num_workers={count}",
-        instruction=f"Pass {label} to the DataLoader.",
-        ways=ways,
-        caution=f"{CAUTION if persists else ''} {too_many}".strip(),
+        instruction=f"Pass {arguments} to the DataLoader.",
+        ways=[edit, override],
+        caution=" ".join(cautions),
         promise=promise,
-        site=loader.made.site,
+        site=made.site,
         group=group,
     )
+
+
+def _with_persistence(program: Program, loader: SeenLoader, count: int, edit: Way | None) -> Way | None:
+    made, at = loader.made, program.located(loader.made)
+    given = argument_of(at.call, "num_workers", made.parameters) if at else None
+    if at and given and at.file.flag_in(given.value):
+        counted = set_arguments(at, {"num_workers": str(count)}, made.parameters)
+        edit = edited([counted, if_it_has_workers(program, made, "persistent_workers", "True")])
+    return edit and edited([*edit.edits, *keeping_the_order(program, loader)])
