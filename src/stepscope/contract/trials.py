@@ -37,6 +37,7 @@ class Override:
 class TrialPlan:
     socket: str = ""  # It is empty for the recording.
     enough: list[tuple[float, int]] = field(default_factory=list)  # Any of these seconds and steps ends the recording.
+    most_stretch: float = 1  # After a slow start those seconds are longer, by at most this factor.
     step_source: tuple[int, int] = (0, 0)
     warmup_steps: int = 0
     steps_between_outputs: int = 1

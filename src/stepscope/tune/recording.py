@@ -29,7 +29,8 @@ class ProgramFailed(StepscopeError):
 def record(launcher: Launcher, run: Path, seconds: float, deadline: float) -> Survey:
     """Record into `run`. This takes about `seconds` of steps, and so does every trial after it."""
     least = max(seconds, 1.5)
-    plan = TrialPlan(enough=[(least, 40), (2.5 * least, 10), (8 * least, 4)])
+    most_stretch = (deadline - time.monotonic()) / 25 / least
+    plan = TrialPlan(enough=[(least, 40), (2.5 * least, 10), (8 * least, 4)], most_stretch=most_stretch)
     process = launcher.start(Version(), plan, layout.DEFAULT_WINDOW)
     try:
         _await_survey(process, deadline)

@@ -59,7 +59,9 @@ def tune(request: Request, take_folder: Callable[[], Lease], on_status: Callable
             lease.leave(1, "stopped by stepscope tune before its trials")
             raise
         lease.leave(0, "exit status 0")
-        bench = Bench(launcher, survey, schedule_for(survey, bool(given)), deadline, on_status)
+        bench = Bench(
+            launcher, survey, schedule_for(survey, deadline - time.monotonic(), bool(given)), deadline, on_status
+        )
         session = _Session(lease.run, bench, survey, Sources(_root(work, survey), request.command))
         return lease.run, session.measure(request, given)
 

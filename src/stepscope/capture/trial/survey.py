@@ -132,7 +132,7 @@ class Surveyor:
             self._describe_models()
         seconds = (now() - self._first_end - self._held_up_ns) / 1e9
         # A slow start is paid again by every trial, so the steps that follow it may as well take longer.
-        scale = max(1, (self._first_end - self._start_ns) / 2e9 / self._plan.enough[0][0])
+        scale = max(1, min((self._first_end - self._start_ns) / 2e9 / self._plan.enough[0][0], self._plan.most_stretch))
         is_about_to_train = self._living_optimizers and source[0] < StepBoundary.BACKWARD
         limits = self._plan.enough[-1:] if is_about_to_train else self._plan.enough
         # Workers deliver in bursts, so a trial of them needs several batches from each.

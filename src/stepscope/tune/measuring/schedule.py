@@ -9,6 +9,8 @@ from stepscope.contract.machine import free_memory
 from stepscope.contract.trials import Survey, TrialPlan
 
 _MOST_WARMUP_STEPS = 5
+_FEWEST_STEPS = 20
+_FEWEST_RUNS = 5  # A baseline, a control and a change, and then the patch and its baseline.
 _MOST_LAPS = 12
 _SHORTEST_LAP_NS = 150_000_000  # A thawed process finds its caches cold, and a GPU its queue empty.
 _FEWEST_LAPS = 4
@@ -29,12 +31,15 @@ class Schedule(NamedTuple):
         return self.plan.warmup_steps + sum(self.laps)
 
 
-def schedule_for(survey: Survey, is_for_a_patch: bool = False) -> Schedule:
-    """A trial runs the steps that the recording did, which the program is therefore known to have."""
+def schedule_for(survey: Survey, seconds: float = math.inf, is_for_a_patch: bool = False) -> Schedule:
+    """A trial runs the steps of the recording, which the program is known to have, or fewer if time is short."""
     if survey.steps < 4:
         raise StepscopeError(f"the program made only {survey.steps} of the 4 steps that a trial needs")
-    warmup = min(max(survey.steps // 4, 2), _MOST_WARMUP_STEPS)
-    timed, step_ns = survey.steps - warmup, survey.loop_ns / (survey.steps - 1)
+    step_ns = survey.loop_ns / (survey.steps - 1)
+    affordable = (1e9 * seconds / _FEWEST_RUNS - survey.lead_ns) / step_ns
+    steps = int(min(survey.steps, max(affordable, survey.steps / 3, _FEWEST_STEPS)))
+    warmup = min(max(steps // 4, 2), _MOST_WARMUP_STEPS)
+    timed = steps - warmup
     count = min(max(int(timed * step_ns / _SHORTEST_LAP_NS), _FEWEST_LAPS), _MOST_LAPS, timed)
     plan = TrialPlan(
         step_source=survey.step_source,
