@@ -13,6 +13,7 @@ from stepscope.tune.measuring.speed import Speedup
 
 LEAST_GAIN = 1.03  # A smaller one is not worth a change to the source.
 _PLAIN_GAIN = 1.2  # One round is enough above this. Below it, the process may just have been lucky.
+_PLAIN_LOSS = 0.9
 _WORTH_ANOTHER_ROUND = 1.05
 _MOST_ROUNDS = 3
 _LONG_SHOT = 0.2  # of the best promise
@@ -172,6 +173,8 @@ class Search:
             return "It is in no patch, because the program ends before it has paid back."
         if step and step * (self._bench.step_ns or 0) > _LONGEST_PAYBACK_NS:
             return "It is in no patch, because it takes over an hour to pay back."
+        if (contender.entry.speedup_once_compiled or 1) < _PLAIN_LOSS:
+            return "It is in no patch, because it is slower in the steps in which the baseline does not compile."
         if self._bench.fills_memory(contender.entry):
             return "It is in no patch, because it leaves too little memory for a larger batch."
         return None

@@ -229,6 +229,7 @@ class Bench:
                 self._timed.append(entry)
             this_round, one_off_ns = run.against(reference)
             entry.rounds.append(this_round)
+            entry.speedup_once_compiled = run.speedup_once_compiled(reference)
             entry.one_off_ns = one_off_ns if entry.one_off_ns is None else entry.one_off_ns
 
     def _check_results(self) -> None:

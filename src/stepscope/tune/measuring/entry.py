@@ -20,6 +20,7 @@ class Entry:
     rounds: list[Round] = field(default_factory=list)
     busy_rounds: int = 0
     compiles_in_laps: bool = False
+    speedup_once_compiled: float | None = None  # It is known only where the baseline compiled in some of its laps.
     one_off_ns: float | None = None
     evidence: Evidence | None = None
     is_whole: bool = False  # The evidence is of all the steps.

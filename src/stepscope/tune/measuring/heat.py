@@ -68,6 +68,13 @@ class Run:
         is_noticeable = one_off_ns > max(_NOTICEABLE_ONE_OFF_NS, base.lead_ns / 4)
         return Round(base.times[: len(times)], times, self.took_turns), one_off_ns if is_noticeable else 0
 
+    def speedup_once_compiled(self, base: "Run") -> float | None:
+        """Compare the laps in which neither side compiled, if the baseline did in others."""
+        laps = list(zip(base.timed.laps, self.timed.laps, strict=False))
+        steady = [(old.ns, new.ns) for old, new in laps if not (old.compile_ns or new.compile_ns)]
+        is_telling = len(steady) > 1 and any(old.compile_ns for old, _ in laps)
+        return sum(old for old, _ in steady) / sum(new for _, new in steady) if is_telling else None
+
 
 class Rules(Protocol):
     """What a heat asks of the bench."""
