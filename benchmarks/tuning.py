@@ -63,7 +63,9 @@ def run(command, folder, **environment):
 
 def tuned_copies(source, command, scratch, budget):
     """Return tune's best patch, a copy of the program, and a copy with that patch."""
-    original, patched = (shutil.copytree(source, scratch / name, symlinks=True) for name in ("original", "patched"))
+    top = next((each for each in (source, *source.parents) if (each / ".git").exists()), source)  # It has the data.
+    copies = (shutil.copytree(top, scratch / name, symlinks=True) for name in ("original", "patched"))
+    original, patched = (each / source.relative_to(top) for each in copies)
     tune = [sys.executable, "-m", "stepscope", "tune", "-o", scratch / "run", "--no-report", "--format", "json"]
     result = json.loads(run([*tune, "--budget", budget, "--", *command], original))
     print(json.dumps(result), file=sys.stderr, flush=True)
@@ -96,7 +98,7 @@ def fault_row(name, scratch, options):
 
 def program_row(program, scratch, options):
     python, *words = program["command"]
-    patch, original, patched = tuned_copies(program["folder"], program["command"], scratch, options.budget)
+    patch, original, patched = tuned_copies(Path(program["folder"]), program["command"], scratch, options.budget)
     if not patch:
         return row(program["name"], None, 1, 1)
     ticks = scratch / "ticks.json"
