@@ -142,11 +142,12 @@ class Bench:
 
     def limit(self, entry: Entry, is_starting: bool) -> float:
         """Return when to give up on a run. Nothing tells how long compiling should take."""
-        seconds = _PATIENCE * (self._lead_seconds if is_starting else self._lap_seconds) + _SPARE_SECONDS
+        usual = self._lead_seconds if is_starting else self._lap_seconds
+        seconds = _PATIENCE * usual + _SPARE_SECONDS
         if entry.may_compile or self._survey.compiles:
-            seconds = max(
-                seconds, min(self.seconds_left - self.spare_seconds, self.seconds_left * _SHARE_FOR_COMPILING)
-            )
+            seconds = max(seconds, self.seconds_left * _SHARE_FOR_COMPILING)
+        if entry.may_compile and entry.may_end_early:
+            seconds = min(seconds, max(self.seconds_left - self.spare_seconds - self.seconds_for(0), 2 * usual))
         return min(time.monotonic() + seconds, self.deadline)
 
     def is_hopeless(self, so_far: Round) -> bool:
