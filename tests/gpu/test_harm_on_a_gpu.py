@@ -285,7 +285,10 @@ def test_a_watchdogs_exit_does_not_wait_for_a_wedged_driver(tmp_path, steps):
 def test_a_child_that_multiprocessing_ends_keeps_its_window(tmp_path):
     body = """
         import multiprocessing
-        child = multiprocessing.get_context("fork").Process(target=train, args=(7,))
+        def work():
+            torch.set_num_threads(1)  # Otherwise autograd's threads race to renew torch's pool after the fork.
+            train(7)
+        child = multiprocessing.get_context("fork").Process(target=work)
         child.start()
         child.join()
         sys.exit(child.exitcode)
