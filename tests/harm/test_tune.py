@@ -98,7 +98,7 @@ def test_a_fix_is_measured_and_handed_over_and_no_file_changes(work):
     assert "WANDB_MODE" not in shared.read_text() and str(work) not in shared.read_text()
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("new", "status", "remark"),
     [

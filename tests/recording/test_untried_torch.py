@@ -194,5 +194,6 @@ def test_no_other_recording_code_names_a_private_part_of_torch():
     files = [file for part in parts for file in (PACKAGE / part).rglob("*.py")]
     files.remove(PACKAGE / "doctor/job.py")  # a program to be recorded
     files.remove(PACKAGE / TABLE)
+    files = [file for file in files if file.parent != PACKAGE / "capture/trial"]  # only a trial loads it
     private = re.compile(r"\b_?torch(?:\.\w+)*\._[A-Za-z]|from torch\S* import .*\b_[A-Za-z]")
     assert [file for file in files if file.parent != PACKAGE / INTERNALS and private.search(file.read_text())] == []

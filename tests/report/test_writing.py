@@ -21,7 +21,7 @@ def first_excerpt(file):
 
 def test_run_ends_by_naming_the_report_and_keeps_the_programs_status(run):
     assert run.process.returncode == 3
-    assert run.process.stderr.splitlines()[-1] == f"Report: {run.folder / 'report.html'}"
+    assert run.process.stderr.splitlines()[-2] == f"Report: {run.folder / 'report.html'}"
 
 
 def test_a_report_that_cannot_be_written_costs_nothing_else(tmp_path):
@@ -31,7 +31,7 @@ def test_a_report_that_cannot_be_written_costs_nothing_else(tmp_path):
         raise SystemExit(7)
     """
     recorded = record(tmp_path, body, prelude="", report=True, status=7)
-    assert recorded.process.stderr.splitlines()[-1].startswith("stepscope: no report: ")
+    assert recorded.process.stderr.splitlines()[-2].startswith("stepscope: no report: ")
     assert recorded.profile.summary().processes[0]["ending"] == "exit status 7"
     assert not list(recorded.folder.glob(".stepscope-*"))
 

@@ -345,4 +345,4 @@ def _findings_table(summary: Summary) -> TableResult[Finding]:
 
 
 def _written_text(result: WrittenFile) -> Document:
-    yield Paragraph(f"Wrote {result['output']}")
+    yield Paragraph(f"Wrote {result['output']}", wraps=False)
