@@ -15,7 +15,7 @@ import support
 from bad_input import samples
 from reading.terminal import command
 from stepscope.cli import run as run_command
-from stepscope.cli.main import _parser
+from stepscope.cli.main import _STARTS_A_PROGRAM, _parser
 from stepscope.ingest.files import zstd
 from support import PAGES, ROOT
 
@@ -72,12 +72,15 @@ def named_files(tmp_path_factory):
 @pytest.mark.parametrize("line", COMMANDS)
 def test_every_command_parses(line):
     words = shlex.split(line)[1:]
-    ours = run_command.split_off_program(words)[0] if words[0] == "run" else words
+    take_a_value = _STARTS_A_PROGRAM.get(words[0])
+    ours = run_command.split_off_program(words, take_a_value)[0] if take_a_value else words
     assert _parser().parse_args(ours).command == words[0]
 
 
 @pytest.mark.slow(keep=12)
-@pytest.mark.parametrize("line", [line for line in RUNNABLE if not line.startswith("stepscope run")])
+@pytest.mark.parametrize(
+    "line", [line for line in RUNNABLE if not line.startswith(("stepscope run", "stepscope tune"))]
+)
 def test_a_command_that_reads(line, named_files, monkeypatch):
     monkeypatch.chdir(named_files)
     status, out, err = command(*shlex.split(line)[1:])
