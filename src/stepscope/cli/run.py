@@ -16,9 +16,9 @@ from stepscope.contract.criteria import StallRule
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.layout import DEFAULT_WINDOW
 
-_USAGE = """stepscope run [OPTIONS] SCRIPT [ARGS...]
-       stepscope run [OPTIONS] -m MODULE [ARGS...]
-       stepscope run [OPTIONS] -- COMMAND [ARGS...]"""
+_USAGE = """stepscope {0} [OPTIONS] SCRIPT [ARGS...]
+       stepscope {0} [OPTIONS] -m MODULE [ARGS...]
+       stepscope {0} [OPTIONS] -- COMMAND [ARGS...]"""
 
 
 def _at_least(least: float, kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -53,12 +53,18 @@ _GROUPED_FLAGS = [f"--{prefix}-{name}" for prefix, group in _GROUPS.items() for 
 TAKE_A_VALUE = ["-o", "--output", "--memory-steps", *_GROUPED_FLAGS]
 
 
-def add_run(commands: Any) -> None:
-    text = "record a program, unchanged, print its summary and write its report"
-    parser = commands.add_parser("run", help=text, description=text, usage=_USAGE)
-    parser.set_defaults(execute=_run)
+def add_program_command(commands: Any, name: str, text: str, execute: Callable[[argparse.Namespace], int]) -> Any:
+    """Add a command that starts a program and writes a run folder, and return its parser."""
+    parser = commands.add_parser(name, help=text, description=text, usage=_USAGE.format(name))
+    parser.set_defaults(execute=execute)
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: stepscope-runs/NAME-DATE-TIME")
     parser.add_argument("--force", action="store_true", help="replace the run that DIR holds, unless it is still going")
+    return parser
+
+
+def add_run(commands: Any) -> None:
+    text = "record a program, unchanged, print its summary and write its report"
+    parser = add_program_command(commands, "run", text, _run)
     parser.add_argument(
         "--join", action="store_true", help="share DIR with the job's other hosts (assumed under torchrun, Slurm, MPI)"
     )

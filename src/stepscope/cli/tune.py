@@ -12,26 +12,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stepscope.cli.run import command_of
+from stepscope.cli.run import add_program_command, command_of
 from stepscope.cli.streams import add_format_option, print_as
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.layout import DEFAULT_WINDOW
 
 TAKE_A_VALUE = ["-o", "--output", "--budget", "--patch", "--only", "--format"]
 
-_USAGE = """stepscope tune [OPTIONS] SCRIPT [ARGS...]
-       stepscope tune [OPTIONS] -m MODULE [ARGS...]
-       stepscope tune [OPTIONS] -- COMMAND [ARGS...]"""
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 _LEAST_SECONDS = 5
 
 
 def add_tune(commands: Any) -> None:
     text = "try fixes on a program, measure what each gains, and write the best as a patch"
-    parser = commands.add_parser("tune", help=text, description=text, usage=_USAGE)
-    parser.set_defaults(execute=_tune)
-    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: stepscope-runs/NAME-DATE-TIME")
-    parser.add_argument("--force", action="store_true", help="replace the run that DIR holds, unless it is still going")
+    parser = add_program_command(commands, "tune", text, _tune)
     parser.add_argument("--budget", type=_seconds, default="5m", metavar="TIME", help="such as 90s, 20m or 1h (5m)")
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--patch", type=Path, metavar="FILE", help="measure and check this patch, and try no remedy")
