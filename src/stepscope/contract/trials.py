@@ -107,7 +107,6 @@ class ModelPart:
 @dataclass
 class ModelCall:
     site: Site | None
-    calls: int = 0
     with_graph: int = 0
     differentiated: int = 0
     in_training: int = 0
@@ -175,7 +174,6 @@ class Survey:
     recompilations: int
     is_seeded: bool  # By the program itself.
     model_draws: bool  # Random numbers, as dropout does.
-    dataset_draws: bool
     calls: list[SeenCall]
     loaders: list[SeenLoader]
     optimizers: list[SeenOptimizer]
@@ -193,7 +191,7 @@ class LoaderQueue:
 
 @dataclass(frozen=True)
 class Lap:
-    """The steps since the launcher last said to go on. The first lap starts with the interpreter."""
+    """The steps since the launcher last said to go on. The first lap is the warm-up."""
 
     ns: int
     compile_ns: int

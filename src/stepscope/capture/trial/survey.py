@@ -45,7 +45,7 @@ _BATCHES_PER_WORKER = 10
 # The attributes that are noted of an object once it has been made.
 _ATTRIBUTES = {
     "loader": ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory"),
-    "training_arguments": ("optim", "gradient_checkpointing", "torch_empty_cache_steps", "torch_compile"),
+    "training_arguments": ("optim", "gradient_checkpointing", "torch_empty_cache_steps"),
     "lightning_trainer": ("precision", "gradient_clip_val"),
     "data_parallel": ("gradient_as_bucket_view",),
 }
@@ -72,21 +72,21 @@ class Surveyor:
         self._open: list[tuple[Call, int, int, int, ModelCall | None]] = []
         self._spent: Counter[tuple[str, int]] = Counter()  # within the loop, by what and on which object
         self._starting: set[int] = set()  # The loaders whose next batch is an epoch's first.
-        self._checked: Counter[str] = Counter()
-        self._drawing: set[str] = set()
+        self._checked: Counter[bool] = Counter()
+        self._model_draws = False
         self._backward: Site | None = None
         self._state_before_forward: object = None
         self._ranks: dict[str, int] = {}
         self._always_reduces, self._is_over, self._faults_before = True, False, 0
         names = set(PATCHES[PatchScope.SETTINGS].values())
         patches.apply(PatchScope.SETTINGS, {name: partial(self._setting_made, name) for name in names})
-        patches.apply(PatchScope.TRIAL, {"module_made": self._origins.module_made, "batch_made": self._batch_made})
+        patches.apply(PatchScope.TRIAL, {"module_made": self._origins.module_made})
 
     def call_begins(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         key, model_call, self._first_call = 0, None, self._first_call or now()
         if call is Call.FORWARD:
             model_call = self._model_called(args[0])
-            self._state_before_forward = self._state_to_check("model")
+            self._state_before_forward = self._state_to_check()
         elif call is Call.BACKWARD:
             self._backward = current_site()
             self._called_since_backward.clear()
@@ -113,7 +113,8 @@ class Surveyor:
                 self._spent["start", key] += now() - start
             (self._starting.add if call is Call.LOADER else self._starting.discard)(key)
         elif begun is Call.FORWARD:
-            self._check_for_draws("model", self._state_before_forward)
+            if self._state_before_forward and self._state_before_forward != random_state():
+                self._model_draws = True
             if model_call:
                 _follow_graph(model_call, result)
 
@@ -187,27 +188,17 @@ class Surveyor:
             self._always_reduces &= module.require_backward_grad_sync
         site = current_site()
         call = self._model_calls[number].setdefault(site, ModelCall(site))
-        call.calls += 1
         call.in_a_row += id(call) in self._called_since_backward
         self._called_since_backward.add(id(call))
         call.in_training += module.training
         call.in_inference_mode += torch.is_inference_mode_enabled()
         return call
 
-    def _batch_made(self, *_: object) -> End | None:
-        before = self._state_to_check("dataset")
-        return (lambda *_: self._check_for_draws("dataset", before)) if before else None
-
-    def _state_to_check(self, what: str) -> object:
+    def _state_to_check(self) -> object:
         """Only the first calls of each loop are checked, since reading the generators would show in the window."""
-        key = f"{what} {self._progress.source[0] >= StepBoundary.BACKWARD}"
-        self._checked[key] += 1
-        return random_state() if self._checked[key] <= _CALLS_CHECKED_FOR_DRAWS and what not in self._drawing else None
-
-    def _check_for_draws(self, what: str, before: object) -> None:
-        if before and before != random_state():
-            self._drawing.add(what)
-            Path(self._run, f"{what}-draws").touch()  # This process may be a loader's worker.
+        trains = self._progress.source[0] >= StepBoundary.BACKWARD
+        self._checked[trains] += 1
+        return random_state() if self._checked[trains] <= _CALLS_CHECKED_FOR_DRAWS and not self._model_draws else None
 
     def _describe_models(self) -> None:
         self._models.precision()
@@ -270,8 +261,7 @@ class Surveyor:
             compiles=bool(compiler.compilations()),
             recompilations=_recompilations(),
             is_seeded=is_seeded_by_the_program(),
-            model_draws="model" in self._drawing,
-            dataset_draws=Path(self._run, "dataset-draws").exists(),
+            model_draws=self._model_draws,
             calls=list(self._register.calls.values()),
             loaders=[loader for loaders in self._loaders.values() for loader in loaders],
             optimizers=list(self._optimizers.values()),

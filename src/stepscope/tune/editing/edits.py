@@ -135,7 +135,7 @@ def applied(edits: Iterable[Edit]) -> dict[Path, bytes]:
         by_file[edit.file].append(edit)
     contents = {}
     for file, its_edits in by_file.items():
-        module = _without_newly_unused_imports(file.module, file.module.visit(_Editor(file, its_edits)))
+        module = _without_newly_unused_imports(file.module, file.module.visit(_Editor(its_edits)))
         for name in dict.fromkeys(chain.from_iterable(edit.imports for edit in its_edits)):
             module = _with_import(module, name)
         if module.bytes != file.content:
@@ -144,8 +144,7 @@ def applied(edits: Iterable[Edit]) -> dict[Path, bytes]:
 
 
 class _Editor(cst.CSTTransformer):
-    def __init__(self, file: SourceFile, edits: Sequence[Edit]) -> None:
-        self._file = file
+    def __init__(self, edits: Sequence[Edit]) -> None:
         self._edits: dict[cst.CSTNode, list[Edit]] = defaultdict(list)
         for edit in edits:
             self._edits[edit.node].append(edit)

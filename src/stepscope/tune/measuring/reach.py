@@ -49,14 +49,15 @@ def _not_reached(
 
         run.warm_up(deadline)
         run.advance(sum(schedule.laps), deadline)
-        missed = [
-            place for name, lines in wanted.items() for line in lines if (place := f"{name}:{line}") not in reached()
-        ]
+        in_the_steps = reached()
+        places = (f"{name}:{line}" for name, lines in wanted.items() for line in lines)
+        missed = [place for place in places if place not in in_the_steps]
         if missed and ends:  # A line that this command never runs at all can do no harm.
             try:
                 run.advance(_ENDLESS, deadline)
             except TrialFailure as failure:
-                return [place for place in missed if place in reached() or failure.status != "failed"]
+                ever = reached()
+                return [place for place in missed if place in ever or failure.status != "failed"]
         return missed
 
 

@@ -1,6 +1,6 @@
 """What a remedy is given, and what it returns."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import libcst as cst
@@ -146,9 +146,6 @@ class Program:
             *(site for sites in of_models for site in sites),
         ]
         return ((file, node) for file in self.sources.files(sites) for node in file.find(pattern))
-
-
-Remedy = Callable[[Program], Iterator[Change]]
 
 
 def first_site(sites: Iterable[Site | None]) -> Site | None:
