@@ -30,6 +30,16 @@ class Switch(Enum):
     USE_CACHE = (
         "Pass the model only the new token and its cache of keys and values, or call generate() with use_cache=True."
     )
+    DYNAMIC_PADDING = (
+        'Pad each batch only to its own longest sequence, as padding="longest" or pad_sequence does, and put sequences '
+        "of like length together."
+    )
+    LARGER_BATCHES = "Give the model 16 or more items at a time, padded if their lengths differ."
+    LAST_LOGITS = (
+        "Take the positions that are needed before the last layer, and apply it only to those. Hugging Face's models "
+        "take logits_to_keep for that."
+    )
+    CHECKPOINTING_OFF = "Turn activation checkpointing off, or keep it for only some of the layers."
     SKIP_COLLECTIONS = "Remove gc.collect(), or call it once in hundreds of steps. Tensors are freed without it."
     FREEZE_HEAP = (
         "Call gc.freeze() after set-up, or raise gc.set_threshold(). Or keep fewer small objects: this line was "
