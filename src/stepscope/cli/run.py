@@ -82,6 +82,8 @@ def add_run(commands: Any) -> None:
     parser.add_argument(
         "--memory-steps", type=_at_least(0, int), default=DEFAULT_WINDOW.memory_steps, metavar="N", help=meaning
     )
+    meaning = "do not look at tensors' values and data flow, which finds padding and needless results"
+    parser.add_argument("--no-inspect", action="store_true", help=meaning)
     meaning = "open windows even where CUPTI cannot be detached afterwards, or the GPU's driver would be woken"
     window.add_argument("--kernels", action="store_true", help=meaning)
 
@@ -129,7 +131,8 @@ def _run(options: argparse.Namespace) -> int:
         "command": command,
         "git_commit": folder.git_commit(place),
         "launcher_pid": os.getpid(),
-        "window": _chosen(options, "window") | {"memory_steps": options.memory_steps, "kernels": options.kernels},
+        "window": _chosen(options, "window")
+        | {"memory_steps": options.memory_steps, "kernels": options.kernels, "inspects": not options.no_inspect},
         "stall": _chosen(options, "stall"),
     }
     if options.flight_recorder:

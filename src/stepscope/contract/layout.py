@@ -54,9 +54,11 @@ class WindowLimits(NamedTuple):
     seconds: float
     memory_steps: int = 0
     kernels: bool = False  # The user wants windows even where they leave a mark on the job.
+    inspects: bool = False
 
 
-DEFAULT_WINDOW = WindowLimits(start=5, steps=3, events=200_000, seconds=30, memory_steps=1)
+DEFAULT_WINDOW = WindowLimits(start=5, steps=3, events=200_000, seconds=30, memory_steps=1, inspects=True)
+INSPECTED_STEPS = 2  # It takes two to tell what changes.
 
 
 def process_name(pid: int) -> str:
@@ -90,6 +92,10 @@ def window_costs(window: int) -> str:
 
 def window_memory(window: int) -> str:
     return f"window-{window}.memory.json"
+
+
+def window_inspection(window: int) -> str:
+    return f"window-{window}.inspection.json"
 
 
 def window_snapshot(window: int) -> str:

@@ -20,6 +20,7 @@ import numpy as np
 from stepscope.contract.criteria import StallRule
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.warnings import Code
+from stepscope.ingest.inspection import Inspection
 from stepscope.store.arrays import Array, Pool, column_of
 from stepscope.store.intervals import Intervals
 
@@ -337,6 +338,7 @@ class RecordedWindow:
     collectors: str | None = None
     only_memory: bool = False
     trigger: int | None = None
+    inspects: bool = False
 
 
 class Ring(Protocol):
@@ -455,6 +457,7 @@ class Recording:
 
     # Only stepscope's own runs have these.
     watch: WatchRecording | None = None
+    inspection: tuple[Inspection, Recording] | None = None  # with the lines and modules of its window
     given_costs: dict[str, dict[str, GivenCost]] = field(default_factory=dict)  # by name, then by inputs as JSON
     # The sequence numbers of backward nodes that serve weights which no optimizer updates, by `events.graph`.
     needless_nodes: dict[str, list[int]] = field(default_factory=dict)

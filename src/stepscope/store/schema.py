@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from stepscope.contract.layout import Category
 
 # Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
-TABLES_VERSION = 23
+TABLES_VERSION = 25
 
 PHASES = ("input", "forward", "backward", "optimizer", "other")
 # Time in these belongs to no step and no figure: stepscope's own pauses, and the program's `pause()`.
@@ -100,6 +100,48 @@ _RANK_TABLES = {
     ),
 }
 
+_INSPECTION_TABLES = {
+    "inspections": table(
+        "The window in which [values and data flow](inspection.md) were looked at.",
+        integer("window", "`windows.window`"),
+        integer("steps", "How many whole steps it has. It takes two to find what never changes"),
+        boolean("has_one_batch", "Whether the models were given the same tensors in both"),
+        integer("spare_bytes", "Memory that was free at a step's peak, on the device that it computes on"),
+        integer("checkpointed_bytes", "Activations that a backward pass made again, and that forward did not keep"),
+    ),
+    "inspected_operators": table(
+        "The outermost operators of the first inspected step, without views and backward.",
+        text("name", "Name"),
+        _CAUSE[0],
+        *_SITE,
+        integer("bytes", "The size of its inputs and results"),
+        boolean("is_unchanging", "Whether its result was the same in the next step"),
+        real("share_read", "The share of its result's rows that anything reads, or 1 where that is in doubt"),
+        text("reader", "The operator that reads only that share"),
+        boolean("is_chained", "Whether the next call at this place needs a result that came after this one"),
+    ),
+    "inspected_calls": table(
+        "Functions that the user's lines called in the first inspected step, apart from torch's and short ones.",
+        text("callee", "The function"),
+        *_SITE,
+        integer("calls", "How often"),
+        boolean(
+            "is_unchanging", "Whether it returned the same arrays in the next step, and did nothing else that changed"
+        ),
+    ),
+    "padding": table(
+        "The batches of sequences that models were given in the inspected steps.",
+        _WHEN[0],
+        text("shape", "Of the mask, the token ids or the numbers, as JSON"),
+        integer("axis", "The one along which sequences run"),
+        integer("sequences", "How many there are"),
+        integer("length", "Positions in each, with padding"),
+        integer("real", "Positions that are no padding, in all"),
+        integer("longest", "Those of the longest sequence"),
+        boolean("are_tokens", "False if the padding is zeros among numbers, such as frames of sound"),
+    ),
+}
+
 TABLES = {
     "processes": table(
         "One row per recorded process or trace file.",
@@ -187,6 +229,7 @@ TABLES = {
         text("collectors", "Their names, separated by commas"),
         boolean("only_memory", "Its operators only say where memory went, and are not in `events`"),
         integer("trigger", "The number of the `stepscope trigger` that asked for it"),
+        boolean("inspects", "It is [the inspection](inspection.md), whose operators are not in `events`"),
     ),
     "events": table(
         "Operators, annotations and device runtime calls on host threads.",
@@ -218,6 +261,7 @@ TABLES = {
             "works for weights which no optimizer updates",
         ),
         boolean("replayed", "Repeated from a graph's capture inside the call that replayed it; it has no length"),
+        boolean("recomputed", "Forward work that backward ran again, as activation checkpointing makes it do"),
     ),
     "device_events": table(
         "Kernels, copies and memsets. Step, phase, module and line are those of the launch. Without one, the step "
@@ -470,6 +514,7 @@ TABLES = {
         _WHEN[0],
         *_CAUSE,
     ),
+    **_INSPECTION_TABLES,
     **_RANK_TABLES,
     "stalls": table(
         "Steps that were far slower than their neighbours. Extra time is what exceeds the neighbours' median.",

@@ -4,7 +4,7 @@ from stepscope.contract import warnings as codes
 from stepscope.contract.warnings import WarningRow, warning
 from stepscope.store.database import Database
 
-_HOLDS_OPERATORS = "state = 'saved' AND NOT only_memory"
+_HOLDS_OPERATORS = "state = 'saved' AND NOT (only_memory OR inspects)"
 _STEPS_FOR_DEFAULT_WINDOWS = 10
 
 

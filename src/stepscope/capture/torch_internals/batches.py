@@ -1,9 +1,9 @@
 """Reads the size, length and device of a batch, without running any of the program's code."""
 
 from collections import UserDict
-from collections.abc import Iterable
-from itertools import islice
-from types import SimpleNamespace
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, repeat
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch as _torch
@@ -115,6 +115,25 @@ def fetched_batch_size(iterator: Any, batch: object, batch_first: set[int]) -> i
     elif seen > declared:
         batch_first.discard(id(collate))
     return seen if 0 < seen < declared and id(collate) in batch_first else declared
+
+
+def named_arguments(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield all that a module is called with, each under the name of its parameter or its key."""
+    forward = next((vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind)), None)
+    names = forward.__code__.co_varnames[1 : forward.__code__.co_argcount] if type(forward) is FunctionType else ()
+    for name, value in chain(zip(chain(names, repeat("")), args, strict=False), kwargs.items()):
+        yield from named_parts(name, value)
+
+
+def named_parts(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
+    """Yield a value, or the items of a small container. One that is too large or too deep comes whole."""
+    held = vars(value).get("data") if UserDict in type(value).__mro__ else value
+    kind = next((each for each in _CONTAINERS if issubclass(type(held), each)), None)
+    if kind is None or not depth or kind.__len__(held) > _ITEMS_LOOKED_AT:  # type: ignore[attr-defined]
+        yield name, value
+        return
+    for key, item in zip(list(dict.keys(held)) if kind is dict else repeat(name), list(_items(held)), strict=False):
+        yield from named_parts(key if type(key) is str else name, item, depth - 1)
 
 
 def dataset_of(loader_or_iterator: Any) -> object:

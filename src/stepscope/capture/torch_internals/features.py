@@ -132,6 +132,21 @@ TENSORS = Feature(
         "nn.Module._buffers",
     ),
 )
+INSPECTION = Feature(
+    "inspection",
+    "the look at values and data flow",
+    (
+        *TENSORS.names[:3],
+        *RANGES.names,
+        "_C._are_functorch_transforms_active",
+        "_C._functorch.is_functorch_wrapped_tensor",
+        "_C._autograd._ProfilerResult.experimental_event_tree",
+        "_C._profiler._TensorMetadata.storage_data_ptr",
+        "_C._profiler._TensorMetadata.impl_ptr",
+        "_C._profiler._EventType",
+        "_C._profiler.RecordScope",
+    ),
+)
 # torch 2.9 does not, and there the only way to a saved tensor would run checkpointing's recomputation.
 SHOWS_SAVED_TENSORS = _exists("_C._autograd.SavedTensor.data")
 GPU_TIMER = Feature(

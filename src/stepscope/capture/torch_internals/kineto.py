@@ -72,8 +72,8 @@ class Kineto:
     It must be stopped on the thread that starts it. Create, start and stop it while graph captures are held off.
     """
 
-    def __init__(self, options: Mapping[str, Any], with_syncs: bool) -> None:
-        """`options` are those of `torch.autograd.profiler.profile`."""
+    def __init__(self, options: Mapping[str, Any], with_syncs: bool, with_tree: bool = False) -> None:
+        """`options` are those of `torch.autograd.profiler.profile`. `event_tree` needs `with_tree`."""
         if cupti.is_inherited:
             raise CollectorUnavailable("this process was forked from one that had traced a GPU; start it by `spawn`")
         if cupti.has_been_detached and not cupti.is_attached and _could_crash_graphs():
@@ -81,7 +81,8 @@ class Kineto:
         options = {"use_kineto": True, **options}
         self.traces_gpu = options.get("use_device") == "cuda"
         if not options.get("experimental_config"):
-            options["experimental_config"] = _config(with_syncs and self.traces_gpu, not options.get("with_stack"))
+            is_trace_only = not (with_tree or options.get("with_stack"))
+            options["experimental_config"] = _config(with_syncs and self.traces_gpu, is_trace_only)
         self._profile = torch.autograd.profiler.profile(**options)
         self._patches = Patches(lambda _: None)
         self._blocks, self._first_block = native.integer(_EVENT_BLOCKS), 0
@@ -157,6 +158,10 @@ class Kineto:
                 clear()
             self._has_left = True
             self._unmute()
+
+    def event_tree(self) -> list[Any]:
+        """Return the outermost events of a session that has stopped."""
+        return list(self._profile.kineto_results.experimental_event_tree())
 
     def release(self) -> None:
         """Drop the results, which refer to every tensor whose shape they hold."""

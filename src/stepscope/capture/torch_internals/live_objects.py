@@ -17,28 +17,39 @@ _DEAD_ENDS = (Tensor, Module, type, ModuleType, FunctionType, CodeType, FrameTyp
 _CONTAINERS = (list, tuple, dict, set, deque)
 _DEPTH = 5
 _WIDTH = 100_000
+_MOST_YOUNG = 20_000
 # Freeing a large block at once raises malloc's thresholds for good, and so changes the job's speed.
 _LAST_FEW = slice(-4096, None)
 
 
 def instances(*kinds: type) -> list[list[Any]]:
-    """List the live objects of each kind, by their real class, since `isinstance` would ask proxies for theirs.
+    """List the live objects of each kind, by their real class, since `isinstance` would ask proxies for theirs."""
+    found = _of_classes({id(each) for kind in kinds for each in with_subclasses(kind)}, gc.get_objects)
+    by_kind = [[each for each in found if issubclass(type(each), kind)] for kind in kinds]
+    found.clear()  # as a list it may hold itself, and would then keep all the rest alive
+    return by_kind
+
+
+def young_tensors() -> list[Any]:
+    """List the plain tensors that were made since the last collection, unless that was too long ago to be quick."""
+    return _of_classes({id(Tensor)}, partial(gc.get_objects, 0)) if gc.get_count()[0] < _MOST_YOUNG else []
+
+
+def _of_classes(wanted: set[int], list_objects: Callable[[], list[Any]]) -> list[Any]:
+    """Pick the objects whose classes have these ids.
 
     The list of all objects can hold a tuple that another thread is still filling. That thread raises SystemError if it
     goes on while the list exists.
     """
-    wanted = {id(each) for kind in kinds for each in with_subclasses(kind)}
     held: list[list[Any]] = []  # the list of all objects, which is never copied
     everything, again = chain.from_iterable(held), chain.from_iterable(held)
     found: list[Any] = []
     run_undisturbed(
-        partial(held.extend, map(call, [gc.get_objects])),
+        partial(held.extend, map(call, [list_objects])),
         partial(found.extend, compress(everything, map(wanted.__contains__, map(id, map(type, again))))),
         partial(deque, map(delitem, takewhile(bool, cycle(held)), repeat(_LAST_FEW)), 0),
     )
-    by_kind = [[each for each in found if issubclass(type(each), kind)] for kind in kinds]
-    found.clear()  # as a list it may hold itself, and would then keep all the rest alive
-    return by_kind
+    return found
 
 
 def objects_in(values: Iterable[object], seen: set[int] | None = None) -> Iterator[Any]:

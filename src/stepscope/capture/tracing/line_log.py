@@ -24,6 +24,7 @@ class LineLog:
         """`check` is called every few milliseconds."""
         self.callbacks = 0
         self.on_line: Callable[[int], None] | None = None  # called with the place of each line as it ends
+        self.on_event: TraceFunction | None = None  # called for each event in the user's code
         self._check, self._next_check = check, 0
         self._functions: dict[int, tuple[int, TraceFunction]] = {}
         self._code: list[CodeType] = []
@@ -46,7 +47,7 @@ class LineLog:
         self._place, self._since = self._place_of(innermost), perf_counter_ns()
 
     def stop(self) -> None:
-        self._check = lambda: None
+        self._check, self.on_event = lambda: None, None
         if self.on_line:
             self.on_line(self._place)
         self._end_stretch(perf_counter_ns())
@@ -103,6 +104,8 @@ class LineLog:
                     moment = perf_counter_ns()
                 if self.on_line:
                     self.on_line(self._place)
+                if self.on_event:
+                    self.on_event(frame, event, argument)
                 self.callbacks += 1
                 self._since = moment
                 if event == "return":

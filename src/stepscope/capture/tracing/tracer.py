@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from time import perf_counter_ns
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from stepscope.capture.process.signals import gettrace, held, holding, raise_held_soon
 from stepscope.capture.process.user_code import innermost_user_frame, is_users
@@ -32,20 +32,32 @@ _LIST_OF = {
 }
 
 
+class Onlooker(Protocol):
+    """Hears of what the tracer sees, in order to look at values."""
+
+    def user_code_runs(self, frame: FrameType, event: str, argument: object) -> None: ...
+
+    def follows_library_call(self, frame: FrameType) -> bool: ...
+
+    def call_returns(self, frame: FrameType, result: object) -> None: ...
+
+    def module_called(self, frame: FrameType, is_outermost: bool) -> None: ...
+
+
 @holding
 def _ignore(frame: FrameType, event: str, argument: Any) -> None:
     if held:
         raise_held_soon()
 
 
-def _on_return(frame: FrameType, action: Callable[[FrameType], object]) -> TraceFunction:
-    """Make a trace function that calls `action` as one frame returns."""
+def _on_return(frame: FrameType, action: Callable[[FrameType, object], object]) -> TraceFunction:
+    """Make a trace function that calls `action` as one frame returns, with that frame and its result."""
 
     @holding
     def trace(frame: FrameType, event: str, argument: Any) -> None:
         try:
             if event == "return":
-                action(frame)
+                action(frame, argument)
         except Exception:  # an error would surface in the program, at the recursion limit for instance
             pass
         if held:
@@ -70,6 +82,7 @@ class Tracer:
         self._check_limits, self._transforms = check_limits, transforms
         self._installed: TraceFunction | None = None
         self._is_off = False
+        self._onlooker: Onlooker | None = None
         self.called = CalledModules()
         self._lists = _TensorLists()
         self._calling: list[tuple[int, int]] = []
@@ -83,6 +96,9 @@ class Tracer:
             id(_IMPORT_CODE): self._enter_import,
             **{id(code): self._enter_transform for code in entry_points.transform_codes()},
         }
+
+    def show_to(self, onlooker: Onlooker) -> None:
+        self._onlooker, self.lines.on_event = onlooker, onlooker.user_code_runs
 
     def events(self, counts_calls: bool) -> int:
         """Return the size of the tracer's log, counted in torch's events."""
@@ -132,6 +148,7 @@ class Tracer:
     def stop(self) -> None:
         self.pause()
         self.lines.stop()
+        self._onlooker = None
         self._end_calls()
 
     def result(self, epoch_ns: int) -> dict[str, Any]:
@@ -175,7 +192,10 @@ class Tracer:
                 in_library = self._enter_list_function if code.co_name in _LIST_OF else None
                 self._entries[id(code)] = self.lines.tracer_for(code) if is_users(code.co_filename) else in_library
             enter = self._entries[id(code)]
-            follow = enter(frame, event, argument) if enter and self._installed else None
+            if enter and self._installed:
+                follow = enter(frame, event, argument)
+            elif self._onlooker and self._installed and self._onlooker.follows_library_call(frame):
+                follow = _on_return(frame, self._library_returns)
         except Exception:  # an error would surface in the program, at the recursion limit for instance
             pass
         if held:
@@ -184,8 +204,14 @@ class Tracer:
 
     def _enter_module(self, frame: FrameType, event: str, argument: Any) -> TraceFunction:
         number = self.called.number(frame.f_locals["self"])
+        if self._onlooker:
+            self._onlooker.module_called(frame, is_outermost=not self._calling)
         self._calling.append((perf_counter_ns(), number))
         return _on_return(frame, self._leave_module)
+
+    def _library_returns(self, frame: FrameType, result: object) -> None:
+        if self._onlooker:
+            self._onlooker.call_returns(frame, result)
 
     def _leave_module(self, *_: object) -> None:
         if self._calling:
@@ -204,7 +230,7 @@ class Tracer:
     def _enter_import(self, frame: FrameType, event: str, argument: Any) -> TraceFunction:
         """Ignore an import, which makes millions of calls and hardly an operator."""
         self._install(_ignore)
-        return _on_return(frame, lambda _: self.resume() if self._installed is _ignore else None)
+        return _on_return(frame, lambda *_: self.resume() if self._installed is _ignore else None)
 
 
 class _TensorLists:
@@ -226,7 +252,7 @@ class _TensorLists:
         """List each call's start and end, and its list's length, elements and type."""
         return [[start + epoch_ns, end + epoch_ns, *rest] for start, end, *rest in self._calls]
 
-    def leave(self, frame: FrameType) -> None:
+    def leave(self, frame: FrameType, _: object) -> None:
         end, variables = perf_counter_ns(), frame.f_locals
         tensors = variables.get(_LIST_OF[frame.f_code.co_name])
         # A capturable optimizer computes on its step counters too.

@@ -322,7 +322,7 @@ class WindowController:
             self._listener.window_opened(window)
             window.begin(moment)
             if window.has_failures and client is not self.profile:
-                self.why_off = None if window.is_only_for_memory else SWITCHED_OFF
+                self.why_off = SWITCHED_OFF if window.is_timed else None
                 window.must_end_by = "exit"
         return moment
 

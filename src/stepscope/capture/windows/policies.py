@@ -9,16 +9,17 @@ from enum import Enum, auto
 
 from stepscope.capture.memory import leaks
 from stepscope.capture.windows.schedules import Turn
-from stepscope.capture.windows.settings import MEMORY_WINDOW, OPERATORS_WINDOW, Trace
+from stepscope.capture.windows.settings import INSPECTION, MEMORY_WINDOW, OPERATORS_WINDOW, Trace
 from stepscope.capture.windows.step_detector import Progress, StepBoundary
 from stepscope.capture.windows.window import ProfilerWindow
-from stepscope.contract.layout import WindowLimits
+from stepscope.contract.layout import INSPECTED_STEPS, WindowLimits
 
 CLOSE_STEPS = 10  # CUPTI stays attached for a window that is no further off
 
 # The opening window distorts start-up and is usually thrown away, so it is kept small.
 _OPENING_EVENTS = 50_000
 _OPENING_CALLBACKS = 300_000
+_INSPECTION_EVENTS = 100_000  # these are read in Python, while the job waits
 _MOST_PARTS = 32
 _EARLIEST_MEMORY_STEP = 2  # by then the optimizer has its state, and DDP has rebuilt its buckets
 _MEMORY_STEPS_AHEAD = 3  # of the window of operators
@@ -106,11 +107,13 @@ class _Kind(Enum):
     OPERATORS = auto()
     MEMORY = auto()
     LEAK = auto()
+    INSPECTION = auto()
 
 
 class Automatic(Policy):
     """Opens one window of operators after `limits.start` steps, one of memory before it, and more if memory grows.
 
+    The inspection follows the window of operators at once, so that CUPTI is attached only once for both.
     Until a loop shows itself, an opening window stands in for them. A more trusted source of steps starts the count
     again, and its windows replace the earlier ones. A pause or a profile cuts a window of operators into parts.
     """
@@ -131,6 +134,8 @@ class Automatic(Policy):
         self._kept_memory: list[ProfilerWindow] = []
         self._outdated_memory: list[ProfilerWindow] = []
         self._explained_bytes, self._explained_at = 0.0, 0
+        self._owes_inspection = False
+        self._kept_inspection: list[ProfilerWindow] = []
 
     @property
     def is_due_soon(self) -> bool:  # type: ignore[override]
@@ -157,10 +162,11 @@ class Automatic(Policy):
         if progress.steps == 1 and not is_settled:
             self.is_due, self._is_outdated, self._explained_bytes = True, self._kind is not None, 0
             self._outdated_memory, self._kept_memory = self._outdated_memory + self._kept_memory, []
+            self._owes_inspection = False
         if not progress.growing_bytes and progress.steps > 2 * self._explained_at:  # any growth from now on is another
             self._explained_bytes = 0
         owes_memory = self._memory_windows_left and not self._kept_memory
-        self.is_idle = not (self.is_due or self._kind or owes_memory or self._explained_bytes)
+        self.is_idle = not (self.is_due or self._kind or owes_memory or self._owes_inspection or self._explained_bytes)
         return not self._is_outdated
 
     def turn_to_open(self, is_step_end: bool) -> Turn | None:
@@ -172,7 +178,7 @@ class Automatic(Policy):
             return None
         if self._steps_to_go <= 0:
             return self._offer(_Kind.OPERATORS)
-        if kind := self._memory_due():
+        if kind := self._memory_due() or (_Kind.INSPECTION if self._owes_inspection else None):
             return self._offer(kind)
         is_cold = self._steps_to_go == 1 and self._progress.is_on_a_gpu
         return self._offer(_Kind.OPERATORS, is_warmup=True) if is_cold else None
@@ -189,13 +195,16 @@ class Automatic(Policy):
             return None if self._limits.start - self._progress.steps <= 1 else "loop"
         if self._is_outdated:
             return "loop"
-        wanted = {_Kind.MEMORY: self._limits.memory_steps, _Kind.LEAK: leaks.STEPS}.get(self._offered)
+        lengths = {_Kind.MEMORY: self._limits.memory_steps, _Kind.LEAK: leaks.STEPS, _Kind.INSPECTION: INSPECTED_STEPS}
+        wanted = lengths.get(self._offered)
         earlier = 0 if wanted else sum(part.steps for part in self._parts)
         return "steps" if window.steps + earlier >= (wanted or self._limits.steps) else None
 
     def closed(self, window: ProfilerWindow) -> list[ProfilerWindow]:
         if self._kind in (_Kind.MEMORY, _Kind.LEAK):
             return self._memory_closed(window)
+        if self._kind is _Kind.INSPECTION:
+            return self._inspection_closed(window)
         self._parts.append(window)
         has_more = len(self._parts) < _MOST_PARTS and sum(part.steps for part in self._parts) < self._limits.steps
         return [] if window.ended_by in _INTERRUPTIONS and has_more else self.conclude()
@@ -211,13 +220,18 @@ class Automatic(Policy):
             return []  # it is reported as lost
         if self._kept and not (any(part.steps for part in parts) or is_opening or ended_by in _LIMITS):
             return parts  # the loop ended just as it opened
-        unwanted, self._kept = self._kept, parts
+        # A server's windows last for one call, and a loader alone runs no model.
+        has_a_loop = self._progress.source[0] not in (StepBoundary.NONE, StepBoundary.LOADER_ALONE, StepBoundary.CALL)
+        self._owes_inspection = self._limits.inspects and has_a_loop and not self.is_due
+        unwanted, self._kept, self._kept_inspection = self._kept + self._kept_inspection, parts, []
         return unwanted
 
     def _offer(self, kind: _Kind, is_warmup: bool = False) -> Turn:
         self._offered, limits = kind, self._limits
         if kind in (_Kind.MEMORY, _Kind.LEAK):
             return Turn((replace(_limited(MEMORY_WINDOW, limits), leaks=kind is _Kind.LEAK),))
+        if kind is _Kind.INSPECTION:
+            return Turn((_limited(INSPECTION, limits._replace(events=min(limits.events, _INSPECTION_EVENTS))),))
         memory = not self._progress.steps and limits.memory_steps > 0  # the job may end before its memory window
         settings = replace(_limited(OPERATORS_WINDOW, limits), memory=memory, owners=memory)
         if kind is _Kind.OPENING:
@@ -231,6 +245,13 @@ class Automatic(Policy):
         if not self._kept_memory:
             return None if self.is_due and progress.gives_pages_back else _Kind.MEMORY
         return _Kind.LEAK if progress.growing_bytes > 4 * self._explained_bytes else None
+
+    def _inspection_closed(self, window: ProfilerWindow) -> list[ProfilerWindow]:
+        self._kind, self._owes_inspection = None, False
+        if self._is_outdated or not (window.steps or window.ended_by in _LIMITS):
+            return [window]
+        self._kept_inspection = [window]
+        return []
 
     def _memory_closed(self, window: ProfilerWindow) -> list[ProfilerWindow]:
         self._kind, self._memory_windows_left = None, self._memory_windows_left - 1

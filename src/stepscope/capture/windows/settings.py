@@ -34,6 +34,7 @@ class Trace:
     owners: bool = False  # with `memory`: look at the tensors of each batch, backward and optimizer step
     leaks: bool = False  # with `owners` and `lines`: find the lines that keep what a step makes
     only_memory: bool = False  # its operators say where memory went, and are not timed
+    inspects: bool = False  # with `shapes`, `memory` and `lines`: save values' likeness and data flow, and no trace
     max_events: float | None = None
     max_seconds: float = math.inf
     max_lines: float = math.inf  # calls of the tracer
@@ -66,6 +67,7 @@ class NamedTrace(Trace):
 # These are the windows of `stepscope run`, without their limits.
 OPERATORS_WINDOW = NamedTrace(name="Operators", shapes=True, lines=True)
 MEMORY_WINDOW = NamedTrace(name="Memory", memory=True, lines=True, owners=True, only_memory=True)
+INSPECTION = NamedTrace(name="Inspection", device=False, shapes=True, memory=True, lines=True, inspects=True)
 
 
 def affordable(wanted: Trace, log: Log, may_trace_gpu: bool, why_no_shapes: str | None) -> Trace:

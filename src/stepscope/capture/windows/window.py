@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+from stepscope.capture.inspection.inspector import Inspector
 from stepscope.capture.memory.ownership import OwnershipTracker
 from stepscope.capture.process import nvtx_ranges
 from stepscope.capture.process.footprint import WindowFootprint
@@ -36,6 +37,7 @@ _FILES = (
     layout.window_costs,
     layout.window_memory,
     layout.window_snapshot,
+    layout.window_inspection,
 )
 _CENSUS = "census of tensors"
 _OVERFULL = 1.1  # a window that is still open at this multiple of its limit stops recording
@@ -86,6 +88,7 @@ class ProfilerWindow:
         self._ownership: OwnershipTracker | None = None
         self._quiet_allocator = contextlib.ExitStack()
         self._needless: NeedlessNodes | None = None
+        self._inspector: Inspector | None = None
         self._log = log
         self._failed = failed
         self._notes: dict[str, object] = {}
@@ -108,6 +111,14 @@ class ProfilerWindow:
     @property
     def is_only_for_memory(self) -> bool:
         return bool(self.settings and self.settings.only_memory)
+
+    @property
+    def inspects(self) -> bool:
+        return bool(self.settings and self.settings.inspects)
+
+    @property
+    def is_timed(self) -> bool:
+        return not (self.is_only_for_memory or self.inspects)
 
     @property
     def has_failures(self) -> bool:
@@ -153,6 +164,8 @@ class ProfilerWindow:
     def _open(self, check_limits: Callable[[], None], on_thread_start: Callable[[], None]) -> None:
         # This is written at once, so that a kill in the next instant still shows that a window was lost.
         self.note(start_ns=now(), shift_ns=_ahead_of_wall_clock(), only_memory=self.is_only_for_memory)
+        if self.inspects:
+            self.note(inspects=True)
         self._log.flush()
         self.prepare()
         if self._kineto and self._kineto.traces_gpu:
@@ -162,8 +175,9 @@ class ProfilerWindow:
         ]
         self._running = [each for each in others if self._attempt([each], each.start, self)]
         if self._kineto and self.settings and self.settings.memory:
-            self.note(has_memory=True)
             self._quiet_allocator.enter_context(allocators.without_native_warnings())
+        if self._kineto and self.settings and self.settings.memory and not self.inspects:
+            self.note(has_memory=True)
             if features.TENSORS.is_usable(self._log):
                 with self._log.guarding(_CENSUS):
                     self._ownership = OwnershipTracker(self._log, self.settings.leaks and can_trace_lines(self._log))
@@ -184,8 +198,11 @@ class ProfilerWindow:
             self.tracer = Tracer(check_limits, on_thread_start, self._retention)
             if not can_trace_lines(self._log):
                 self.tracer.switch_off()
-            if not self.is_only_for_memory and features.TENSORS.is_usable(self._log):
+            if self.is_timed and features.TENSORS.is_usable(self._log):
                 self._needless = NeedlessNodes()
+            if self.inspects and features.INSPECTION.is_usable(self._log):
+                self._inspector = Inspector(self._log)
+                self.tracer.show_to(self._inspector)
 
     def begin(self, moment: int) -> None:
         """Mark the moment at which the job goes on, and start tracing its lines."""
@@ -198,6 +215,8 @@ class ProfilerWindow:
         """Count a step, and say whether any collector was called for it."""
         self.steps, self.is_complete = self.steps + 1, is_last
         self.reinstall_tracer()
+        if self._inspector:
+            self._inspector.step_ended()
         if self.tracer:
             self.tell_ownership(OwnershipTracker.step_ended, self.steps, self.tracer.lines)
         stepping = [each for each in self._running if hasattr(each, "step") and _identity(each) not in self._failed]
@@ -260,7 +279,8 @@ class ProfilerWindow:
             each = self._running.pop()
             self._attempt([each], each.stop, self)
         self.note(saved=saved, has_trace=self.trace is not None, has_lines=self.tracer is not None)
-        self.tracer, self.ranges, self.is_saved = None, None, self.trace is not None
+        self.tracer = self.ranges = self._inspector = None
+        self.is_saved = saved if self.inspects else self.trace is not None
 
     def mute_if_overfull(self) -> bool:
         """Stop recording if far past the limit, from any thread, and say whether to check again soon."""
@@ -301,7 +321,7 @@ class ProfilerWindow:
             self.ranges.end_all()
         if self._kineto:
             self._kineto.let_go()
-        self._kineto = self.tracer = self.ranges = None
+        self._kineto = self.tracer = self.ranges = self._inspector = None
 
     def note(self, **notes: object) -> None:
         self._notes |= notes
@@ -349,13 +369,20 @@ class ProfilerWindow:
         options = {"use_cpu": settings.host, "use_device": "cuda" if on_gpu else None, "record_shapes": settings.shapes}
         options |= {"profile_memory": settings.memory, "with_stack": settings.stacks}
         self._attached_ns = now()
-        self._kineto = Kineto({**options, **settings.torch_options}, settings.syncs)
+        self._kineto = Kineto({**options, **settings.torch_options}, settings.syncs, with_tree=settings.inspects)
 
     def _save(self, kineto: Kineto) -> None:
         if self.tracer:
             needless = self._needless.result() if self._needless else {}
             traced = json.dumps(self.tracer.result(EPOCH_NS) | needless, ensure_ascii=False)
             (self.folder / layout.window_python(self.number)).write_text(traced, "utf-8", "replace")
+        if not self.inspects:
+            self._save_trace(kineto)
+        elif self._inspector:
+            seen = json.dumps(self._inspector.result(kineto.event_tree()), ensure_ascii=False, separators=(",", ":"))
+            (self.folder / layout.window_inspection(self.number)).write_text(seen, "utf-8", "replace")
+
+    def _save_trace(self, kineto: Kineto) -> None:
         trace = self.folder / layout.window_trace(self.number)
         kineto.save(str(trace))
         if not trace.exists():  # torch only logs this

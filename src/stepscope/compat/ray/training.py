@@ -33,6 +33,7 @@ def fit(
     window_seconds: float = DEFAULT_WINDOW.seconds,
     memory_steps: int = DEFAULT_WINDOW.memory_steps,
     kernels: bool = False,
+    inspect: bool = True,
 ) -> Any:
     """Return or raise what `trainer.fit()` does, and record every worker into one run folder on this machine.
 
@@ -47,6 +48,7 @@ def fit(
         "seconds": _at_least(0.001, "window_seconds", window_seconds),
         "memory_steps": _at_least(0, "memory_steps", memory_steps),
         "kernels": bool(kernels),
+        "inspects": bool(inspect),
     }
     if trainer.scaling_config.num_workers == 0:
         tell_user("with num_workers=0 Ray has no workers to record; start this program with `stepscope run` instead")

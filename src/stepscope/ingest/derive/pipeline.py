@@ -11,6 +11,7 @@ from stepscope.ingest.derive.cuda_graphs.restoring import restore_operators
 from stepscope.ingest.derive.device.activity import report_impossible_durations, report_unseen_device
 from stepscope.ingest.derive.device.launches import link_launches, move_calls_to_their_operators
 from stepscope.ingest.derive.device.syncs import sync_columns
+from stepscope.ingest.derive.flow.tables import inspection_tables
 from stepscope.ingest.derive.nesting import nest_measured, sort_outermost_first
 from stepscope.ingest.derive.steps.concurrent_calls import with_concurrent_calls
 from stepscope.ingest.derive.steps.run import find_run_steps, run_timeline
@@ -74,7 +75,8 @@ def derive_tables(recording: Recording) -> NamedTables:
     graph = Coded(np.pad(uses, (0, restored), constant_values=-1), GRAPH_USES)
 
     columns, costs = EventColumns(host, launches, timeline), CostColumns(host, launches)
-    yield "events", {**columns.host(stacks), **costs.host(), "graph": graph, "replayed": is_replayed}
+    marks = {"graph": graph, "replayed": is_replayed, "recomputed": np.pad(is_recomputed, (0, restored))}
+    yield "events", {**columns.host(stacks), **costs.host(), **marks}
     yield "device_events", {**columns.device(), **context, **costs.device()}
     yield "costs", {**costs.costs(), **columns.places(costs.rows)}
     yield "allocations", columns.allocations()
@@ -82,6 +84,7 @@ def derive_tables(recording: Recording) -> NamedTables:
     yield from rank_tables(host, launches, timeline, samples)
     yield from _step_tables(host, timeline, samples, run.stalls if run else None)
     yield from program_tables(host, timeline, samples)
+    yield from inspection_tables(recording, timeline)
     yield from process_tables(recording, timeline)
 
 

@@ -10,6 +10,7 @@ from stepscope.contract.run_folder import is_run_folder
 from stepscope.contract.warnings import LINES_NOT_TRACED, PROFILER_YIELDED, THREADS_NOT_RECORDED, WINDOW_LOST
 from stepscope.ingest.files import Progress
 from stepscope.ingest.formats.run.process import read_process
+from stepscope.ingest.formats.run.records import WindowEntry
 from stepscope.ingest.formats.run.ring import RingFile
 from stepscope.ingest.recording import RecordedWindow, Recording, RunExcerpt
 
@@ -56,7 +57,7 @@ def read_triggered(number: int, folder: Path, progress: Progress | None) -> Iter
 
 
 def _with_its_watch(folder: Path, file: Path, step: tuple[int, int] | None, progress: Progress | None) -> Recording:
-    whole_run = read_process(folder, progress, lambda entry: not entry.get("only_memory") and "trigger" not in entry)
+    whole_run = read_process(folder, progress, _is_the_runs_own_of_operators)
     watch, whole_run.watch = whole_run.watch, None
     assert watch
     ring = next((saved.ring for saved in watch.rings if saved.ring.name == file.name), None) or RingFile(file)
@@ -81,3 +82,7 @@ def _with_its_watch(folder: Path, file: Path, step: tuple[int, int] | None, prog
 def _last_end(windows: list[RecordedWindow], before_ns: int) -> int:
     """Return when the last earlier window closed. The steps before that may have been slowed by it."""
     return max((each.end_ns for each in windows if each.end_ns and each.end_ns < before_ns), default=0)
+
+
+def _is_the_runs_own_of_operators(entry: WindowEntry) -> bool:
+    return not (entry.get("only_memory") or entry.get("inspects") or "trigger" in entry)

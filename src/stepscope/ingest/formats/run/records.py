@@ -15,6 +15,10 @@ Small = Annotated[int, Meta(ge=-1, lt=1 << 31)]
 Id = Annotated[int, Meta(ge=-1 << 63, le=(1 << 63) - 1)]
 Bytes = Annotated[int, Meta(ge=-1, lt=1 << 56)]
 
+Serial = Annotated[int, Meta(ge=0, lt=1 << 31)]
+Address = Annotated[int, Meta(ge=0)]
+Shape = Annotated[tuple[Serial, ...], Meta(max_length=64)]
+
 Sizes = tuple[Bytes, Bytes, Bytes, Time]  # resident, its peak so far, from malloc; and when
 Place = tuple[str, Small | None, str]  # file, line and function
 ModuleName = tuple[str, str, str]  # model, path and class
@@ -71,6 +75,7 @@ class WindowEntry(TypedDict, total=False):
     has_lines: bool
     has_memory: bool
     only_memory: bool
+    inspects: bool
     superseded: bool
     other_threads: bool
     hides_transforms: bool
@@ -151,3 +156,20 @@ class PythonTrace(Struct):
     needless_nodes: list[Id] = []
     partly_needless_nodes: list[Id] = []
     tensor_lists: list[tuple[Time, Time, Small, Bytes, str]] = []
+
+
+class InspectionFile(Struct):
+    """The file window-N.inspection.json."""
+
+    names: list[str]
+    shapes: list[tuple[Count, ...]]
+    operators: list[tuple[Time, Time, Serial, Serial, Id, list[tuple[Address, Serial, Serial, Serial]], list[Address]]]
+    nodes: list[tuple[Time, Id, list[Address], tuple[Time, Time] | None]]
+    allocations: list[tuple[Time, Address, Annotated[int, Meta(gt=-1 << 44, lt=1 << 44)], bool]]
+    samples: list[tuple[Time, Address, Count, Count, Serial, bool, Annotated[float, Meta(ge=0, le=1)], bool]]
+    returns: list[tuple[Time, Time, str, Place, Serial]]
+    padding: list[tuple[Time, Shape, Serial, Serial, Serial, Serial, bool]]
+    step_ends: list[Time]
+    unseen_reads: list[Time]
+    on_gpu: bool
+    free_bytes: Count | None

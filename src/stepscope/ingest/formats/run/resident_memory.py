@@ -99,7 +99,7 @@ def _footprint(entry: WindowEntry) -> _Footprint | None:
         _Interruption(_Sizes(*pair[0]), _Sizes(*pair[1])) if pair and min(pair[0][0], pair[1][0]) >= 0 else None
         for pair in (entry.get("sizes_preparing"), entry.get("sizes_opening"), entry.get("sizes_closing"))
     )
-    is_automatic = entry.get("only_memory", False) or "Operators" in entry.get("collectors", ())
+    is_automatic = entry.get("only_memory", False) or bool({"Operators", "Inspection"} & {*entry.get("collectors", ())})
     return _Footprint(preparing, opening, closing, is_automatic) if opening else None
 
 

@@ -13,6 +13,7 @@ from stepscope.contract.errors import StepscopeError
 from stepscope.contract.warnings import KERNELS_LOST, TRUNCATED, WINDOW_UNREADABLE
 from stepscope.ingest.files import MachineError, Progress
 from stepscope.ingest.formats.kineto.trace import add_trace
+from stepscope.ingest.formats.run.inspection import read_inspection
 from stepscope.ingest.formats.run.records import GivenCosts, PythonTrace, WindowEntry
 from stepscope.ingest.formats.run.tensor_memory import add_memory_window
 from stepscope.ingest.recording import (
@@ -84,7 +85,7 @@ def _window_of(entry: WindowEntry, state: str) -> RecordedWindow:
     start, end = entry["start_ns"], entry.get("end_ns")
     window = RecordedWindow(entry["window"], start, end and max(start, end), entry.get("ended_by"), state)
     window.only_memory, window.trigger = entry.get("only_memory", False), entry.get("trigger")
-    window.collectors = ", ".join(entry.get("collectors", ())) or None
+    window.collectors, window.inspects = ", ".join(entry.get("collectors", ())) or None, entry.get("inspects", False)
     return window
 
 
@@ -103,7 +104,10 @@ def _read_window(recording: Recording, folder: Path, entry: WindowEntry, progres
         window.state = "saved"
         if has_lines:
             file = folder / layout.window_python(window.window)
-            _add_python(recording, msgspec.convert(json.loads(file.read_bytes()), PythonTrace))
+            traced = recording.sharing_pools() if window.inspects else recording
+            _add_python(traced, msgspec.convert(json.loads(file.read_bytes()), PythonTrace))
+            if (file := folder / layout.window_inspection(window.window)).exists():
+                recording.inspection = read_inspection(file, window.window, entry.get("shift_ns", 0)), traced
         if (file := folder / layout.window_costs(window.window)).exists():
             for row in msgspec.convert(json.loads(file.read_bytes()), GivenCosts):
                 recording.given_costs.setdefault(row[0], {})[json.dumps(row[1])] = GivenCost(*row[2:])

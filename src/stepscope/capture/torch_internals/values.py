@@ -1,0 +1,106 @@
+"""Copies a few of a tensor's values, without waiting for its device and without changing it."""
+
+import contextlib
+import ctypes
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch as _torch
+
+from stepscope.capture.torch_internals import cuda, graph_captures, program, tensors
+
+torch: Any = _torch  # much of what follows has no type stubs
+
+_ON_THE_HOST, _ON_A_DEVICE = 16_384, 128  # elements in a sample
+_IGNORED_LABEL = -100  # the default of torch's losses
+
+
+class Sample(NamedTuple):
+    """Evenly spaced values from the stretch of memory that a tensor spans."""
+
+    address: int  # of the tensor's storage
+    stretch: tuple[int, int]  # the first element, and how many
+    values: Any
+
+
+class Reading(NamedTuple):
+    """All that is kept of a sample until the window closes."""
+
+    digest: int
+    is_varied: bool
+    ignored: float  # the share of the values that a loss would ignore as labels
+
+
+def may_look() -> bool:
+    """Say whether running an operator now would leave no trace in a graph that is being recorded."""
+    is_transformed = torch._C._are_functorch_transforms_active()
+    is_recorded = program.is_jit_tracing() or program.is_compiling() or graph_captures.is_any_under_way()
+    return not (is_transformed or is_recorded or program.is_in_backward())
+
+
+def is_plain(tensor: Any) -> bool:
+    """Say whether an object is a dense tensor with memory of its own. Call this and the others under `unobserved`."""
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+        return False
+    is_odd = tensor.is_nested or tensor.is_quantized or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return not is_odd and bool(tensor.numel()) and any(map(_holds, [tensor], tensors.storages_of(tensor)))
+
+
+def identity(tensor: Any) -> tuple[int, int]:
+    """Tell a tensor from others and from its earlier states. The profiler's weak reference keeps its address unique."""
+    return tensor._cdata, 0 if tensor.is_inference() else tensor._version
+
+
+def sample(tensor: Any) -> Sample:
+    extent = _extent(tensor)
+    # An even stride would keep to the same few columns.
+    stride = -(-extent // (_ON_A_DEVICE if tensor.is_cuda else _ON_THE_HOST)) | 1
+    values = tensor.as_strided((-(-extent // stride),), (stride,)).clone(memory_format=torch.contiguous_format)
+    return Sample(torch._C._data_address(tensor), (tensor.storage_offset(), extent), values)
+
+
+def read(values: Any) -> Reading:
+    """Reduce a sample's values, which for those on a device is possible only while `can_read_devices`."""
+    values = values.cpu()
+    data, width = ctypes.string_at(values.data_ptr(), values.nbytes), values.element_size()
+    ignored = data.count(_IGNORED_LABEL.to_bytes(8, sys.byteorder, signed=True)) if values.dtype is torch.int64 else 0
+    return Reading(hash(data), data[width:] != data[:-width], ignored / values.numel())
+
+
+def read_array(array: Any) -> Reading | None:
+    """Do the same for one of NumPy's arrays, or return None for any other object."""
+    if type(array) is not getattr(sys.modules.get("numpy"), "ndarray", None) or array.dtype.hasobject:
+        return None
+    data, width = array.flat[:: -(-array.size // _ON_THE_HOST) | 1].tobytes(), array.itemsize
+    return Reading(hash((array.shape, data)), data[width:] != data[:-width], 0)
+
+
+def filled_positions(tensor: Any) -> Iterator[tuple[int, Any]]:
+    """For each later axis of a batch of numbers, yield it and a table of where each item has any that is not zero."""
+    for axis in range(1, tensor.ndim):
+        others = [each for each in range(1, tensor.ndim) if each != axis]
+        yield axis, tensor.any(others) if others else tensor.bool()
+
+
+def can_read_devices() -> bool:
+    """A copy to the host would otherwise wait for the device, or trip the program's own check for waits."""
+    return cuda.is_in_use() and cuda.comes_to_rest(may_wait=False) and not torch.cuda.get_sync_debug_mode()
+
+
+def free_on_device() -> int | None:
+    """Return the bytes that torch could still hand out on the GPU that the program uses."""
+    with contextlib.suppress(RuntimeError):
+        if (device := cuda.device_in_use()) is not None and (held := cuda.device_memory(device)):
+            allocated, reserved = held
+            return int(torch.cuda.mem_get_info(device)[0]) + reserved - allocated
+    return None
+
+
+def _extent(tensor: Any) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _holds(tensor: Any, location: tensors.StorageLocation) -> bool:
+    """Sharding and offloading shrink the storage under a tensor."""
+    return bool((tensor.storage_offset() + _extent(tensor)) * tensor.element_size() <= location.storage.nbytes())

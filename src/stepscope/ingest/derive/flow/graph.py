@@ -1,0 +1,195 @@
+"""Links an inspection's operators through the blocks of memory that they write and read.
+
+torch records no results. An operator's are the blocks that it allocates and leaves alive, or those that it changes.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from bisect import bisect_right
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from stepscope.ingest.derive.nesting import Tree, sort_outermost_first
+from stepscope.ingest.inspection import InspectedOperator, Inspection, ValueSample
+from stepscope.ingest.recording import Recording, Spans
+from stepscope.store.arrays import pick
+
+# If one of these allocates nothing, its result is its input's memory, and it reads none of that.
+_VIEW = re.compile(
+    r"aten::(view(_as(_real|_complex)?)?|reshape(_as)?|(un)?flatten|(un)?squeeze_?|permute|transpose_?|t_?|numpy_T|mT"
+    r"|swap(axes|dims)|movedim|expand(_as)?|broadcast_\w+|select|slice|narrow|diagonal|unfold|as_strided|alias|detach_?"
+    r"|(tensor_|unsafe_)?split\w*|chunk|unbind|meshgrid|real|imag|to|type_as|contiguous|\w*dropout|requires_grad_)"
+)
+_UNFILLED = re.compile(r"aten::(new_)?empty\w*")
+_FROM_OUTSIDE = ("aten::lift_fresh", "aten::set_")  # A list's, an array's or another process's values arrive by these.
+_UPDATES_ALL = re.compile(r"aten::_(foreach|fused|amp)_\w+_|c10d::\w+")
+_COMPILED = re.compile(r"Torch-Compiled|CompiledFunction|##")
+_ALLOCATES, _SAMPLED, _NODE_RUNS, _READ_UNSEEN, _RUNS = range(5)
+
+
+@dataclass(eq=False)
+class Block:
+    address: int
+    bytes: int | None = None  # None if it is older than the window, or not torch's.
+    writer: Call | None = None  # the last, while the graph is being built
+    is_filled: bool = True
+    is_freed: bool = False
+    is_changed: bool = False  # in place, at any time in the window
+    is_read_unseen: bool = False  # by backward, or perhaps by code that is no operator
+    samples: dict[int, list[ValueSample]] = field(default_factory=dict)  # by step, while it has no writer
+
+
+class Read(NamedTuple):
+    block: Block
+    writer: Call | None
+    tensor: int  # a number that only this view of the block has, or -1 if it is not known
+    shape: tuple[int, ...]
+    bytes: int
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of an operator outside backward."""
+
+    name: str
+    start: int
+    step: int  # counted from the window's first
+    site: int
+    module: int
+    arguments: int
+    turn: int = 0  # how many calls of this operator, line and module came before it in its step
+    reads: list[Read] = field(default_factory=list)
+    results: list[Block] = field(default_factory=list)
+    samples: list[ValueSample] = field(default_factory=list)  # of its results
+    is_view: bool = False
+    has_run_backward: bool = False
+    depth: int = 0  # the length of the longest chain of calls that leads to it
+
+    @property
+    def place(self) -> tuple[str, int, int]:
+        return self.name, self.site, self.module
+
+    @property
+    def brings_values_in(self) -> bool:
+        return self.name in _FROM_OUTSIDE or bool(_UNFILLED.fullmatch(self.name))
+
+    @property
+    def sources(self) -> list[Call]:
+        return [read.writer for read in self.reads if read.writer]
+
+
+class FlowGraph:
+    """`calls` are in the order in which they ran."""
+
+    def __init__(self, inspection: Inspection, traced: Recording) -> None:
+        """`traced` has the lines and modules of the inspection's window."""
+        self.calls: list[Call] = []
+        self.inspection = inspection
+        self._live: dict[int, Block] = {}
+        self._fresh: list[Block] = []  # allocated since the last call ended
+        self._turns: Counter[object] = Counter()
+        self._numbered: dict[int, Call] = {}  # Calls that make no node carry the next number too, so the last counts.
+        operators = sorted(inspection.operators, key=lambda each: each.start)
+        starts = [each.start for each in operators]
+        places = list(zip(_codes_at(traced.lines, starts), _codes_at(traced.module_calls, starts), strict=True))
+        # An operator counts as it ends, when its temporaries are gone. It reads what was alive as it began.
+        happenings = [
+            *((each.time, _ALLOCATES, at) for at, each in enumerate(inspection.allocations)),
+            *((each.time, _SAMPLED, at) for at, each in enumerate(inspection.samples)),
+            *((each.time, _NODE_RUNS, at) for at, each in enumerate(inspection.nodes)),
+            *((time, _READ_UNSEEN, 0) for time in inspection.unseen_reads),
+            *((each.start, _RUNS, at) for at, each in enumerate(operators)),
+        ]
+        under_way: tuple[Call, int] | None = None
+        for time, kind, at in sorted(happenings):
+            if under_way and time > under_way[1]:
+                self._end(under_way[0])
+                under_way = None
+            if kind == _ALLOCATES:
+                self._allocate(*inspection.allocations[at][1:3])
+            elif kind == _SAMPLED and not under_way:
+                self._attach(inspection.samples[at])
+            elif kind == _NODE_RUNS:
+                self._read_unseen([self._live.get(address) for address in inspection.nodes[at].addresses])
+            elif kind == _READ_UNSEEN:
+                self._read_unseen(list(self._live.values()))
+            elif kind == _RUNS and not under_way:
+                under_way = self._begin(operators[at], *places[at]), operators[at].end
+        if under_way:
+            self._end(under_way[0])
+        for number in self._numbered.keys() & {node.sequence for node in inspection.nodes} - {-1}:
+            self._numbered[number].has_run_backward = True
+
+    def step_at(self, time: int) -> int:
+        return bisect_right(self.inspection.step_ends, time)
+
+    def _block(self, address: int) -> Block:
+        return self._live.get(address) or self._live.setdefault(address, Block(address))
+
+    def _allocate(self, address: int, size: int) -> None:
+        if size > 0:
+            self._live[address] = block = Block(address, size)
+            self._fresh.append(block)
+        elif address in self._live:
+            self._live.pop(address).is_freed = True
+
+    def _attach(self, sample: ValueSample) -> None:
+        block = self._block(sample.address)
+        (block.writer.samples if block.writer else block.samples.setdefault(self.step_at(sample.time), [])).append(
+            sample
+        )
+
+    def _read_unseen(self, blocks: list[Block | None]) -> None:
+        for block in filter(None, blocks):
+            block.is_read_unseen = True
+
+    def _begin(self, operator: InspectedOperator, site: int, module: int) -> Call:
+        call = Call(operator.name, operator.start, self.step_at(operator.start), site, module, operator.arguments)
+        call.turn = self._turns[call.step, call.place]
+        self._numbered[operator.sequence] = call
+        self._turns[call.step, call.place] += 1
+        for address, tensor, shape, item_bytes in operator.inputs:
+            block = self._block(address)
+            call.reads.append(Read(block, block.writer, tensor, shape, math.prod(shape) * item_bytes))
+        known = {read.block.address for read in call.reads}
+        for block in filter(None, (self._live.get(address) for address in operator.hidden if address not in known)):
+            call.reads.append(Read(block, block.writer, -1, (), block.bytes or 0))
+        call.depth = 1 + max((each.depth for each in call.sources), default=0)
+        if _COMPILED.match(call.name):
+            self._read_unseen(list(self._live.values()))
+        self._fresh = []
+        return call
+
+    def _end(self, call: Call) -> None:
+        made = [block for block in self._fresh if not block.is_freed]
+        call.is_view = not made and bool(_VIEW.fullmatch(call.name))
+        call.results = made if call.is_view else made + _changed_by(call, bool(made))
+        if any(not read.block.is_filled and read.block not in call.results for read in call.reads) and not call.is_view:
+            # Some kernel outside torch has filled that block, and may have read any other.
+            self._read_unseen(list(self._live.values()))
+        for block in call.results:
+            block.is_changed |= block not in made
+            block.writer, block.is_filled = call, not _UNFILLED.fullmatch(call.name)
+        self.calls.append(call)
+
+
+def _changed_by(call: Call, has_made_any: bool) -> list[Block]:
+    blocks = [read.block for read in call.reads if read.tensor >= 0]
+    if _UPDATES_ALL.fullmatch(call.name):
+        return blocks
+    if call.name in _FROM_OUTSIDE or re.search(r"[^_]_$|::__i(and|or|xor)__", call.name):
+        return blocks[:1]
+    # With `out=`, an operator allocates nothing and writes its last input. One of a single input only reads it.
+    return blocks[1:][-1:] if not has_made_any and call.name != "aten::equal" else []
+
+
+def _codes_at(spans: Spans, times: list[int]) -> list[int]:
+    sort_outermost_first(spans)
+    thread = np.full(len(times), spans.thread[0] if spans else 0)
+    codes: list[int] = pick(spans.code, Tree(spans).innermost().at(thread, np.array(times, np.int64))).tolist()
+    return codes

@@ -1,0 +1,71 @@
+"""What a run's inspection saw. docs/run-folder.md describes the fields, which are those of its file."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class InspectedOperator(NamedTuple):
+    start: int
+    end: int
+    name: str
+    arguments: int
+    sequence: int
+    inputs: list[tuple[int, int, tuple[int, ...], int]]  # address, tensor, shape, and the bytes of an element
+    hidden: list[int]
+
+
+class InspectedNode(NamedTuple):
+    time: int
+    sequence: int
+    addresses: list[int]
+    recomputes: tuple[int, int] | None
+
+
+class BlockChange(NamedTuple):
+    time: int
+    address: int
+    bytes: int
+    on_device: bool
+
+
+class ValueSample(NamedTuple):
+    time: int
+    address: int
+    stretch: tuple[int, int]
+    digest: int
+    is_varied: bool
+    ignored: float
+    is_input: bool
+
+
+class InspectedReturn(NamedTuple):
+    start: int
+    end: int
+    callee: str
+    site: tuple[str, int | None, str]
+    digest: int
+
+
+class PaddedBatch(NamedTuple):
+    time: int
+    shape: tuple[int, ...]
+    axis: int
+    sequences: int
+    real: int
+    longest: int
+    are_tokens: bool
+
+
+@dataclass(kw_only=True)
+class Inspection:
+    window: int
+    operators: list[InspectedOperator]
+    nodes: list[InspectedNode]
+    allocations: list[BlockChange]
+    samples: list[ValueSample]
+    returns: list[InspectedReturn]
+    padding: list[PaddedBatch]
+    step_ends: list[int]
+    unseen_reads: list[int]
+    on_gpu: bool
+    free_bytes: int | None
