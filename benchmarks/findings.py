@@ -1,9 +1,9 @@
-"""Does the top finding name a planted fault, and is its price what the fix really saves?
+"""Does the first finding, or one of the first two, name a planted fault, and is its price what the fix really saves?
 
-    python benchmarks/findings.py [open | blind | libraries | PROGRAM ...] [--rounds 3] [--keep DIR [--rescore]]
+    python benchmarks/findings.py [PART | PROGRAM ...] [--rounds 3] [--keep DIR [--rescore]]
 
 Each folder of benchmarks/faults is a part of the suite, scored apart. A program there has one fault, on the lines
-that end in `# planted: KIND`, and runs without it when given `--fixed`. One named healthy_* has none. The part
+that end in `# planted: CAUSE`, and runs without it when given `--fixed`. One named healthy_* has none. The part
 `libraries` needs torchvision and downloads two models, so it runs only when named.
 
 A round runs the bare program, the program under `stepscope run`, and the bare fixed twin, one after the other,
@@ -26,6 +26,29 @@ from typing import Any, NamedTuple
 
 FAULTS = Path(__file__).resolve().parent / "faults"
 _PLANTED = re.compile(r"#\s*planted:\s*(\w+)")
+# A program is marked with a rule's kind, or with one of these causes. Each is matched against `kind: title`.
+_CAUSES = {
+    "one_at_a_time": "unbatched",
+    "rebuilt_constant": "unchanging",
+    "unread_result": "unread|slow_op: Most of a result is thrown away",
+    "growing_step": "growth|slow_op: A tensor grows",
+    "memory_format": "layout",
+    "dense_embedding": "dense_grad",
+    "pandas_rows": r"\w+: .*(DataFrame|pandas)",
+    "tensor_from_list": r"\w+: .*copies a list",
+    "image_decoding": r"\w+: .*image decoder",
+    "anomaly_mode": "debug",
+    "worker_restarts": "input_wait: .*restarted",
+    "worker_count": "input_wait",
+    "needless_gradients": "needless_grad",
+    "python_loop": "tiny_ops|python: Plain",
+    "kv_cache_off": "kv_cache",
+    "gc_collect": "gc",
+    "unfused_optimizer": "optimizer",
+    "wrong_dtype": "dtype",
+    "frequent_metrics": "python|growth|unread",
+    "denormals": "denormals",
+}
 _WARMUP_STEPS = 5
 _TIMEOUT_SECONDS = 300
 _TRUTH = "truth.json"
@@ -61,8 +84,12 @@ class Program(NamedTuple):
         # A kept run may come from another checkout.
         return Path(finding["file"] or "").parts[-2:] == self.path.parts[-2:]
 
+    def has_the_cause_of(self, finding: Finding) -> bool:
+        return bool(re.match(_CAUSES.get(self.kind, f"{self.kind}:"), f"{finding['kind']}: {finding['title']}"))
+
     def is_named_by(self, finding: Finding) -> bool:
-        return self.holds(finding) and self.planted.get(finding["line"]) == finding["kind"]
+        places = [finding, *finding["lines_to_change"][:1]]
+        return self.has_the_cause_of(finding) and any(self.holds(at) and at["line"] in self.planted for at in places)
 
 
 class Round(NamedTuple):
@@ -88,10 +115,14 @@ class Score(NamedTuple):
     def right(self) -> int:
         return sum(self.program.is_named_by(each.findings[0]) for each in self.rounds if each.findings)
 
+    @property
+    def among_two(self) -> int:
+        return sum(any(map(self.program.is_named_by, each.findings[:2])) for each in self.rounds)
+
     def estimate(self, key: str = "saving_ns") -> float:
         """The median over rounds of the top finding of the planted kind. A round without one estimates nothing."""
-        kind = self.program.kind
-        return median(next((one[key] for one in each.findings if one["kind"] == kind), 0) for each in self.rounds)
+        is_it = self.program.has_the_cause_of
+        return median(next((one[key] for one in each.findings if is_it(one)), 0) for each in self.rounds)
 
     @property
     def error(self) -> float:
@@ -200,6 +231,7 @@ def faulty_row(result: Score) -> list[str]:
         ms(result.truth_ns),
         "; ".join(dict.fromkeys(describe_top(result.program, each.findings) for each in result.rounds)),
         f"{result.right} of {len(result.rounds)}",
+        f"{result.among_two} of {len(result.rounds)}",
         f"{ms(result.estimate())} ({ms(low)} to {ms(high)})" if high else "none",
         f"{result.error:.0%}",
     ]
@@ -218,6 +250,7 @@ def total_row(part: str, results: Sequence[Score]) -> list[str]:
         part,
         f"{len(faulty)} faulty, {len(healthy)} healthy",
         f"{right / rounds:.0%} ({right} of {rounds})" if faulty else "-",
+        f"{sum(result.among_two for result in faulty)} of {rounds}" if faulty else "-",
         f"{median(result.error for result in faulty):.0%}" if faulty else "-",
         f"{fmean(result.within_range for result in faulty):.0%}" if faulty else "-",
         f"{max(result.worst_round.top_share for result in healthy):.1%}" if healthy else "-",
@@ -231,7 +264,7 @@ def print_table(header: str, rows: Iterable[Sequence[str]]) -> None:
 
 def report(results: Sequence[Score]) -> None:
     print_table(
-        "Program | Planted | Step, ms | True saving, ms | Top finding | Rounds right | Estimate, ms | Error",
+        "Program | Planted | Step, ms | True saving, ms | Top finding | First | In two | Estimate, ms | Error",
         (faulty_row(result) for result in results if not result.program.healthy),
     )
     print_table(
@@ -239,7 +272,7 @@ def report(results: Sequence[Score]) -> None:
         (healthy_row(result) for result in results if result.program.healthy),
     )
     print_table(
-        "Part | Programs | Rounds right | Median error | Truth within the range | Worst healthy share",
+        "Part | Programs | First | In two | Median error | Truth within the range | Worst healthy share",
         (total_row(part, results) for part in dict.fromkeys(result.program.part for result in results)),
     )
 

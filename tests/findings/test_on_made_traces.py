@@ -37,7 +37,7 @@ def test_a_busy_device_has_nothing_worth_fixing(tmp_path):
 
     profile = profile_of(tmp_path, step, steps=20)
     assert profile.summary(peak=PEAK).findings == []
-    assert "Nothing worth fixing" in str(profile.summary(peak=PEAK))
+    assert "No known fault" in str(profile.summary(peak=PEAK))
 
 
 def test_a_tiny_blocking_copy_is_not_blamed_for_the_work_that_it_waits_for(tmp_path):

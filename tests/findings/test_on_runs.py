@@ -343,4 +343,4 @@ def test_necessary_work_is_no_finding_however_large(tmp_path):
         """,
     )
     assert run.profile.summary().findings == []
-    assert "Nothing worth fixing" in run.process.stderr
+    assert "No known fault" in run.process.stderr

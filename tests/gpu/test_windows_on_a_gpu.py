@@ -128,7 +128,7 @@ def test_a_window_without_kernels_is_a_failed_recording(tmp_path):
     (message,) = [each["message"] for each in run.profile.summary().warnings if each["code"] == "kernels_lost"]
     assert "CUPTI_ERROR_INSUFFICIENT_PRIVILEGES" in message
     assert "recording of the GPU failed" in " ".join(run.process.stderr.split())
-    assert "Nothing worth fixing" not in run.process.stderr
+    assert "No known fault" not in run.process.stderr
     assert run.programs_stderr == ""
 
 

@@ -23,4 +23,4 @@ def test_a_window_without_kernels_is_a_failed_recording(tmp_path, missing):
     trace["traceEvents"] = [event for event in trace["traceEvents"] if event.get("cat") not in missing]
     path.write_bytes(gzip.compress(json.dumps(trace).encode()))
     assert ("kernels_lost" in warning_counts(stepscope.load(run).summary())) == bool(missing)
-    assert not missing or "Nothing worth fixing" not in command("summary", run)[1]
+    assert not missing or "No known fault" not in command("summary", run)[1]

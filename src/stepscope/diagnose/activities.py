@@ -58,6 +58,8 @@ _IO_CALLS = {
 }  # fmt: skip
 _TORCH_NAMES = ("torch", "F", "nn", "dist")
 _TENSOR_METHODS = {"item", "cpu", "cuda", "float", "double", "half", "long", "tolist", "backward", "operator", "apply"}
+_SIMULATORS = {"gym", "gymnasium", "pettingzoo", "dm_env", "dm_control", "mujoco", "ale_py", "envpool", "pybullet"}
+_STEPS_AN_ENVIRONMENT = re.compile(r"(\benvs?|Envs?|Environment)\.(step|reset)$")
 _BUILT_IN_FRAME = re.compile(r"<built-in (?:function|method) (\w+)(?: of (\S+))?.*")
 _LOADS_DATA = re.compile(
     r"__getitems?__|__next__|__iter__|collate|(get|next|load|read|fetch|make|sample)_?batch|batches$|loader|dataset"
@@ -119,6 +121,12 @@ def is_in_own_loader(frames: Sequence[StackFrame], training_functions: Collectio
         return False
     functions = (frame.function for frame in frames if frame.is_users)
     return any(name not in training_functions and _LOADS_DATA.search(name) for name in functions)
+
+
+def is_in_an_environment(frames: Sequence[StackFrame], callee: str | None) -> bool:
+    """Whether a simulator for reinforcement learning is being stepped or reset."""
+    in_frames = any(frame.library in _SIMULATORS or _STEPS_AN_ENVIRONMENT.search(frame.function) for frame in frames)
+    return in_frames or bool(_STEPS_AN_ENVIRONMENT.search(callee or ""))
 
 
 def is_waiting_for_ranks(frames: Sequence[StackFrame], callee: str | None) -> bool:

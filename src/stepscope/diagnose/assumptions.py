@@ -79,6 +79,10 @@ ROWS_PER_READ_OF_WEIGHTS = 16  # A product of fewer rows than this takes as long
 OPERATORS_PER_FUSED_PASS = 4  # A long chain is often several side by side, as for queries and keys.
 KEEPING_ACTIVATIONS = 0.08  # Saved activations keep the allocator from reusing memory that is still in the cache.
 KEEPING_ACTIVATIONS_IN_EVALUATION = 0.16  # The same with the nodes' own cost, where no window counted the nodes.
+BATCHED_SHARE_OF_PEAK = 0.7  # A model's products reach this with a batch of 16 or more.
+COMPUTING_PER_READING = (
+    8  # A product that computes for less than this many times as long as it reads is slowed by that.
+)
 NORMAL_COMPILATIONS = 3  # A second compilation makes sizes dynamic, and a third is often for evaluation.
 
 # Fixes. Origin: judgements, adjusted on the `open` programs of benchmarks/findings.py; docs/accuracy.md has the scores.
@@ -118,6 +122,12 @@ SENDING_LESS = Gain(0.5, Spread(0.4, 1.8))  # As by halving the bytes.
 REDUCING_ONCE = Spread(0.6, 1.2)
 LOW_WITH_MISSING_RANKS = 0.1  # What looks like transfer may be waiting for a rank that was not recorded.
 
+# growth
+NO_GROWTH = Gain(0.95, Spread(0.7, 1.2))
+
+# unchanging
+COMPUTED_ONCE = Gain(0.98, Spread(0.85, 1.15))
+
 # input_wait
 CHEAPER_LOADING = Gain(0.95, Spread(0.6, 1.05))
 PERSISTENT_WORKERS = Gain(0.7, Spread(0.7, 1.2))  # Of the wait for a first batch. Starting the workers goes entirely.
@@ -142,6 +152,7 @@ NO_SLEEP = Gain(0.98, Spread(0.65, 1.15))
 
 # python
 LESS_PYTHON = Gain(0.92, Spread(0.6, 1.1))
+FASTER_ENVIRONMENTS = Gain(0.6, Spread(0.2, 1.5))  # The program needs every one of their steps.
 LESS_TRACED_PYTHON = Gain(0.6, Spread(0.3, 1.6))  # torch's tracing of stacks slows Python by an unknown amount.
 
 # threads
@@ -151,6 +162,31 @@ LEAST_ON_THE_CPU = 0.05
 
 # kv_cache
 CACHED_KEYS_AND_VALUES = Spread(0.75, 1.15)
+
+# padding
+SHORTER_BATCHES = Gain(0.95, Spread(0.75, 1.15))  # Of the work on positions that go. Smaller products run less well.
+POSITIONS_WITH_BUCKETS = 1.25  # times the real ones
+
+# unread
+NOT_COMPUTED = Gain(0.95, Spread(0.8, 1.2))
+
+# checkpointing
+NO_RECOMPUTATION = Gain(1, Spread(0.7, 1.3))  # Keeping activations costs a little, and so did checkpointing's hooks.
+
+# dense_grad
+SPARSE_GRADIENTS = Gain(0.95, Spread(0.65, 1.15))
+SPARSE_ROW_SLOWDOWN = 5  # A sparse update takes this many times as long for a row, since it sorts and gathers.
+
+# unbatched
+ITEMS_IN_A_BATCH = 16
+BATCHED_ITEMS = Spread(0.6, 1.15)  # Items of unlike lengths need padding.
+LARGER_EVALUATION_BATCHES = Spread(0.65, 1.12)
+
+# layout
+CHANNELS_LAST = Spread(0.4, 1.4)
+PASSES_TO_REORDER = 6  # Reordering a convolution's tensors on a CPU takes as long as this many passes over them.
+MOST_SAVED_OF_A_CONVOLUTION = 0.6
+SAVED_OF_POOLING_BY_CHANNELS_LAST = 0.8
 
 # needless_grad
 FROZEN_WEIGHTS = Gain(1, Spread(0.85, 1.15))
@@ -176,7 +212,6 @@ MOVED_TO_THE_GPU = Gain(0.95, Spread(0.6, 1.05))
 # slow_op
 NO_WASTED_DATA = Gain(0.9, Spread(0.65, 1.15))
 JOINED_ONCE = Gain(0.93, Spread(0.65, 1.15))
-SPARSE_GRADIENTS = Gain(0.92, Spread(0.65, 1.15))
 MENDED_OPERATOR = Spread(0.4, 1.2)
 MENDED_OPERATOR_SLOWDOWN = 2  # It still takes this many times as long as a healthy one.
 
@@ -192,7 +227,6 @@ SAVED_BY_FOREACH_ON_A_GPU = 0.75
 BATCHED_LOOP = Gain(0.97, Spread(0.65, 1.12))  # At most.
 LEFT_OF_AN_UNKNOWN_OPERATOR = 0.5  # Batching leaves this much of an operator that has no formula.
 SAVED_OF_A_RECURRENT_LOOP = 0.5  # The steps of a sequence still run one after another.
-LARGER_EVALUATION_BATCHES = Spread(0.65, 1.12)
 FEWER_LAUNCHES = Gain(0.85, Spread(0.5, 1.15))  # Of the host's time, by CUDA graphs or by batching.
 
 # unfused

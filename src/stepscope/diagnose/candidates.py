@@ -32,10 +32,13 @@ class Candidate:
     side: Side = "host"  # On a GPU, the time that those are shares of.
     waits: Sequence[int] = ()  # The waits that the fix removes, by their places in `graph.dependencies.waits`.
     place: Line | None = None  # The line to name, if not the one with the most to save.
+    to_change: Sequence[Line] = ()  # The lines to edit, if the recording shows them. Otherwise the source is searched.
+    clue: str = ""  # A name or number by which that search can tell the right line.
     extra_ns: float = 0  # The time in each step of a cause that lies in no piece. It is added to the replay's saving.
     extra_share: float = 1  # The share of `extra_ns` that the fix removes.
     warmup_ns: float = 0  # What it costs in all in warm-up, which the quoted step time leaves out.
     is_one_off: bool = False  # Its pieces do not come again, so they are no cost per step.
+    is_exclusive: bool = True  # Otherwise it only scales its pieces, and later rules may take a share of what is left.
     is_host_bound_verdict: bool = False  # The profiler's own cost could be all that makes it true.
 
     @property

@@ -16,10 +16,12 @@ from stepscope.diagnose.budget.pieces import Operation, Piece, SampledPiece
 from stepscope.diagnose.budget.step_budget import StepBudget, load_budget
 from stepscope.diagnose.candidates import Candidate, Rule, framework_of, heaviest
 from stepscope.diagnose.frameworks import fix_under
+from stepscope.diagnose.headroom import Gap, Headroom, largest_gaps, unchecked
 from stepscope.diagnose.remedies import Remedy
 from stepscope.diagnose.replay.recorded_steps import WHOLE_STEP
 from stepscope.diagnose.rules import RULES
 from stepscope.diagnose.savings import Saving, SavingEstimator
+from stepscope.diagnose.source import ProgramSource
 from stepscope.diagnose.stalls import Stall, explain_stalls
 from stepscope.diagnose.wording import at
 from stepscope.peaks.peak import Peaks
@@ -55,6 +57,9 @@ class Finding(Located):
     basis: Annotated[Literal["estimated"], "How the savings were found: the fix was not tried"]
     share: Annotated[float, "Both savings as a share of all steps' time"]
     lines: Annotated[list[FindingLine], "Up to five lines that share the saving"]
+    lines_to_change: Annotated[
+        list[Located], "Where [the fix](findings.md#the-line-to-change) goes, if that is elsewhere"
+    ]
 
 
 class FindingsBasis(TypedDict):
@@ -71,6 +76,10 @@ class Diagnosis(TypedDict):
 
     findings: Annotated[list[Finding], "What is worth fixing, the largest saving first"]
     findings_basis: Annotated[FindingsBasis | None, "What the findings are about, or null if nothing can be examined"]
+    headroom: Annotated[
+        list[Gap], "[The largest gaps](findings.md#headroom) to the hardware's limit that findings leave"
+    ]
+    unchecked: Annotated[list[str], "What the rules could not look at"]
     stalls: Annotated[list[Stall], "Steps that were far slower than their neighbours, each with its cause"]
     warnings: Warnings
 
@@ -89,20 +98,30 @@ def diagnose(database: Database, peaks: Peaks, ranks: RanksResult | None = None)
     process = _slowest_process(database, scope, ranks["straggler"] if ranks else None)
     stalls, stall_warnings = explain_stalls(database, scope)
     if process is None:
-        return {"findings": [], "findings_basis": None, "stalls": stalls, "warnings": stall_warnings}
+        return {
+            "findings": [],
+            "findings_basis": None,
+            "headroom": [],
+            "unchecked": [],
+            "stalls": stalls,
+            "warnings": stall_warnings,
+        }
     budget = load_budget(database, scope, process, peaks, ranks)
-    proposals, warnings = propose(budget)
+    estimator, source = SavingEstimator(budget), ProgramSource(budget)
+    proposals, left, warnings = propose(budget, estimator)
     if (taken := budget.contention.taken_by_others) is not None:
         effect = "That is in its times and savings, so no operator is held to its roofline."
         warnings.append(warning(BUSY_MACHINE, f"{kept_from_running(taken)} {effect}"))
     return {
-        "findings": [_finding(budget, each) for each in proposals],
+        "findings": [_finding(budget, source, each) for each in proposals],
         "findings_basis": {
             "rank": process["rank"],
             "step_ns": round(budget.times.step_ns),
             "has_operators": bool(budget.all_operations),
             "window_slowdown": _window_slowdown(budget),
         },
+        "headroom": [_gap(budget, each) for each in largest_gaps(left, estimator)],
+        "unchecked": list(unchecked(budget)),
         "stalls": stalls,
         "warnings": warnings + stall_warnings,
     }
@@ -113,15 +132,15 @@ def remedies_with_shares(database: Database, peaks: Peaks) -> Iterator[tuple[Rem
     scope = main_scope(database)
     if process := _slowest_process(database, scope, None):
         budget = load_budget(database, scope, process, peaks, None)
-        for proposal in propose(budget)[0]:
-            yield proposal.candidate.remedy, _finding(budget, proposal)["share"]
+        for proposal in propose(budget, SavingEstimator(budget))[0]:
+            yield proposal.candidate.remedy, _share(budget, proposal)
 
 
-def propose(budget: StepBudget) -> tuple[list[Proposal], list[WarningRow]]:
-    """Ask each rule in turn about what earlier findings have left. The proposal that saves most comes first."""
+def propose(budget: StepBudget, estimator: SavingEstimator) -> tuple[list[Proposal], StepBudget, list[WarningRow]]:
+    """Ask each rule in turn about what earlier findings have left, and return that too. The best proposal is first."""
     if not (step_ns := budget.times.step_ns):  # A step of no length has nothing to save.
-        return [], []
-    estimator, least_ns = SavingEstimator(budget), _WORTH_FIXING * step_ns
+        return [], budget, []
+    least_ns = _WORTH_FIXING * step_ns
     left, warnings = budget, []
     accepted: dict[Candidate, Rule] = {}
     for each_rule in RULES.values():
@@ -131,13 +150,17 @@ def propose(budget: StepBudget) -> tuple[list[Proposal], list[WarningRow]]:
                 continue
             if estimator.over_the_run(candidate, estimator.together([candidate])) >= least_ns:
                 accepted[candidate] = each_rule
-                left = left.without(candidate.cuts.keys(), candidate.side)
+                left = left.without(candidate.cuts.keys() if candidate.is_exclusive else (), candidate.side)
             elif candidate.is_host_bound_verdict and estimator.while_profiled(candidate) >= _WORTH_A_NOTE * step_ns:
                 message = "The recorded steps wait for the host, but without the profiler's cost they would not."
                 warnings.append(warning(HOST_BOUND_BY_PROFILING, message))
     savings = estimator.savings(list(accepted), least_ns)
     ranked = sorted(savings, key=lambda each: -estimator.over_the_run(each, savings[each].saving_ns))
-    return [Proposal(accepted[each], each, savings[each]) for each in ranked], warnings + _work_outside_window(left)
+    return (
+        [Proposal(accepted[each], each, savings[each]) for each in ranked],
+        left,
+        warnings + _work_outside_window(left),
+    )
 
 
 def without_quotes(finding: Finding) -> Finding:
@@ -170,8 +193,26 @@ def _unclaimed_part(candidate: Candidate, left: StepBudget) -> Candidate | None:
     return replace(candidate, cuts=cuts) if has_cause else None
 
 
-def _finding(budget: StepBudget, proposal: Proposal) -> Finding:
-    candidate, saving, times = proposal.candidate, proposal.saving, budget.times
+def _share(budget: StepBudget, proposal: Proposal) -> float:
+    saving, times = proposal.saving, budget.times
+    in_all = times.step_ns * times.steps + proposal.candidate.warmup_ns
+    return min((saving.saving_ns * times.steps + saving.one_off_ns) / in_all, 1)
+
+
+def _gap(budget: StepBudget, gap: Headroom) -> Gap:
+    return {
+        **_located(budget, gap.place),
+        "name": gap.name,
+        "time_ns": round(gap.time_ns),
+        "efficiency": gap.efficiency,
+        "saving_ns": round(gap.saving_ns),
+        "share": gap.saving_ns / budget.times.step_ns,
+        "hint": gap.hint,
+    }
+
+
+def _finding(budget: StepBudget, source: ProgramSource, proposal: Proposal) -> Finding:
+    candidate, saving = proposal.candidate, proposal.saving
 
     def size(piece: Piece) -> float:
         if not (budget.on_gpu and isinstance(piece, Operation)) or candidate.side == "host":
@@ -181,7 +222,9 @@ def _finding(budget: StepBudget, proposal: Proposal) -> Finding:
 
     lines = heaviest((piece.place, size(piece) * share) for piece, share in candidate.cuts.items())
     place = candidate.place or (lines[0][0] if lines else NO_LINE)
-    share = (saving.saving_ns * times.steps + saving.one_off_ns) / (times.step_ns * times.steps + candidate.warmup_ns)
+    to_change = [_located(budget, line) for line in candidate.to_change[:_MOST_LINES]] or source.lines_to_change(
+        candidate
+    )
     return {
         "kind": proposal.rule.kind,
         "title": candidate.title,
@@ -195,8 +238,9 @@ def _finding(budget: StepBudget, proposal: Proposal) -> Finding:
         "one_off_low_ns": int(saving.one_off_low_ns),
         "one_off_high_ns": int(saving.one_off_high_ns),
         "basis": "estimated",
-        "share": min(share, 1),
+        "share": _share(budget, proposal),
         "lines": [{**_located(budget, line), "time_ns": ns} for line, ns in lines[:_MOST_LINES]],
+        "lines_to_change": [each for each in to_change if (each["file"], each["line"]) != place],
     }
 
 

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from stepscope.analyses.common.stacks import StackFrame
 from stepscope.diagnose.budget.step_budget import StepBudget
+from stepscope.diagnose.slow_calls import Stack
 
 _LEAST_OF_THE_BUSIEST = 0.1  # A worker that loads for less than this share of the busiest's time is another loader's.
-
-WeighedStacks = list[tuple[Sequence[StackFrame], float]]
 
 
 class LoaderWorkers(NamedTuple):
@@ -18,12 +17,12 @@ class LoaderWorkers(NamedTuple):
 
     at_once: int  # Each epoch may start new ones. It is 0 if none were sampled.
     share_loading: float  # The share of its time for which the busiest was loading, or 1 if none were sampled.
-    loading: WeighedStacks
+    loading: list[Stack]
 
 
 def loader_workers(budget: StepBudget) -> LoaderWorkers:
     rows = budget.rows(
-        "SELECT worker, stack, sum(weight_ns)::BIGINT AS ns, list(DISTINCT step) AS steps FROM samples "
+        "SELECT worker, stack, callee, sum(weight_ns)::BIGINT AS ns, list(DISTINCT step) AS steps FROM samples "
         f"WHERE process = $1 AND worker IS NOT NULL AND {budget.scope.ordinary} GROUP BY ALL"
     )
     loads = [(row, frames) for row in rows if is_fetching(frames := budget.stacks[row["stack"]])]
@@ -37,7 +36,9 @@ def loader_workers(budget: StepBudget) -> LoaderWorkers:
     serving = {worker for worker, share in shares.items() if share >= _LEAST_OF_THE_BUSIEST * busiest}
     seen = {(step, row["worker"]) for row in rows if row["worker"] in serving for step in row["steps"]}
     at_once = median_high(Counter(step for step, _ in seen).values()) if seen else 0
-    return LoaderWorkers(at_once, busiest, [(frames, row["ns"]) for row, frames in loads if row["worker"] in serving])
+    return LoaderWorkers(
+        at_once, busiest, [Stack(frames, row["callee"], row["ns"]) for row, frames in loads if row["worker"] in serving]
+    )
 
 
 def is_fetching(frames: Sequence[StackFrame]) -> bool:

@@ -24,8 +24,8 @@ class Switch(Enum):
     )
     ANOMALY_MODE_OFF = "Remove torch.autograd.set_detect_anomaly(True), or detect_anomaly()."
     CHANNELS_LAST = (
-        "Try model.to(memory_format=torch.channels_last), or a smaller, undilated kernel. On a CPU, try "
-        "torch.set_flush_denormal(True) before any other use of torch."
+        "Call model.to(memory_format=torch.channels_last) before the optimizer is made. Where forward flattens with "
+        "view(), use reshape()."
     )
     USE_CACHE = (
         "Pass the model only the new token and its cache of keys and values, or call generate() with use_cache=True."
@@ -34,7 +34,9 @@ class Switch(Enum):
         'Pad each batch only to its own longest sequence, as padding="longest" or pad_sequence does, and put sequences '
         "of like length together."
     )
-    LARGER_BATCHES = "Give the model 16 or more items at a time, padded if their lengths differ."
+    LARGER_BATCHES = (
+        "Give the model 16 or more items at a time, padded if their lengths differ, wherever that many are at hand."
+    )
     LAST_LOGITS = (
         "Take the positions that are needed before the last layer, and apply it only to those. Hugging Face's models "
         "take logits_to_keep for that."

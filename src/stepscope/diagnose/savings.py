@@ -17,7 +17,7 @@ import numpy as np
 from stepscope.analyses.common.scope import ORDINARY
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.activities import Activity
-from stepscope.diagnose.budget.pieces import Operation, SampledPiece, total
+from stepscope.diagnose.budget.pieces import Operation, Piece, SampledPiece, total
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, is_most_of
 from stepscope.diagnose.replay.graph import GraphChange, StepGraph
@@ -106,9 +106,11 @@ class SavingEstimator:
 
     def _sum(self, candidates: Sequence[Candidate]) -> float:
         by_phase: dict[str, float] = defaultdict(float)
+        left: dict[Piece, float] = {}
         for candidate in candidates:
             for piece, share in candidate.recurring_cuts.items():
-                by_phase[piece.phase] += piece.ns * share
+                by_phase[piece.phase] += piece.ns * left.get(piece, 1) * share
+                left[piece] = left.get(piece, 1) * (1 - share)
         if self._budget.on_gpu:
             by_phase = {phase: min(by_phase[phase], ns) for phase, ns in self._device_idle_by_phase.items()}
         return sum(by_phase.values()) + sum(each.extra_ns * each.extra_share for each in candidates)

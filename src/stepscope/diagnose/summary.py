@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 from stepscope.analyses.breakdown import StepBreakdown, step_breakdown
+from stepscope.analyses.common.scope import main_scope
 from stepscope.analyses.ranks.comparison import RanksResult, RanksSummary, ranks_summary
+from stepscope.analyses.tokens import TokenUse, token_use
 from stepscope.analyses.tuning import Tuning
 from stepscope.diagnose.findings import Diagnosis, diagnose
 from stepscope.peaks.peak import Peaks
@@ -16,6 +18,7 @@ class Summary(Diagnosis, StepBreakdown, Tuning):
     """The step's time, what to fix, and the step's largest parts."""
 
     ranks: Annotated[RanksSummary | None, "[The comparison of ranks](ranks.md), where there is one"]
+    tokens: Annotated[TokenUse | None, "Useful tokens, where [the inspection](inspection.md) saw padding"]
 
 
 def summarise(
@@ -26,8 +29,10 @@ def summarise(
     with database.for_another_thread() as its_own, ThreadPoolExecutor(1) as thread:
         under_way = thread.submit(step_breakdown, its_own, peaks)
         ranks = compare_ranks()
-        diagnosis, breakdown = diagnose(database, peaks, ranks), under_way.result()
+        diagnosis, tokens = diagnose(database, peaks, ranks), token_use(database, main_scope(database))
+        breakdown = under_way.result()
     warnings = breakdown["warnings"] + diagnosis["warnings"] + tuning["warnings"]
     if ranks and ranks["ranks"] > 1:
         warnings += ranks["warnings"]
-    return {**diagnosis, **breakdown, **tuning, "ranks": ranks_summary(ranks) if ranks else None, "warnings": warnings}
+    of_ranks = ranks_summary(ranks) if ranks else None
+    return {**diagnosis, **breakdown, **tuning, "ranks": of_ranks, "tokens": tokens, "warnings": warnings}

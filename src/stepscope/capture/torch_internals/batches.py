@@ -129,7 +129,7 @@ def named_parts(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, An
     """Yield a value, or the items of a small container. One that is too large or too deep comes whole."""
     held = vars(value).get("data") if UserDict in type(value).__mro__ else value
     kind = next((each for each in _CONTAINERS if issubclass(type(held), each)), None)
-    if kind is None or not depth or kind.__len__(held) > _ITEMS_LOOKED_AT:  # type: ignore[attr-defined]
+    if kind is None or not depth or kind.__len__(held) > _ITEMS_LOOKED_AT:
         yield name, value
         return
     for key, item in zip(list(dict.keys(held)) if kind is dict else repeat(name), list(_items(held)), strict=False):

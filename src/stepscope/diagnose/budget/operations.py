@@ -94,7 +94,7 @@ def _load_calls(database: Database, recorded: RecordedSteps, outermost: Array) -
     details = database.arrays(
         f"""
         SELECT id, coalesce(shapes, '') AS shapes, coalesce(strides, '') AS strides, coalesce(graph, '') AS graph,
-               coalesce(forward, -1) AS forward
+               coalesce(forward, -1) AS forward, recomputed
         FROM events WHERE {recorded.where} AND kind = 'operator'
         """
     )
@@ -120,6 +120,7 @@ def _load_calls(database: Database, recorded: RecordedSteps, outermost: Array) -
         "forward": pick(outermost, event_rows(events, details["forward"][detail])).tolist(),
         "graph": ["unused" if unused else graph for unused, graph in zip(has_unused_node, graphs, strict=True)],
         "is_compiled": is_compiled[rows].tolist(),
+        "is_recomputed": details["recomputed"][detail].tolist(),
     }
     return {values[0]: dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)}
 
@@ -130,15 +131,19 @@ def _add_costs(
     """A call can hold several charged operators. Their amounts add up, and the slowest says what kind of work it is."""
     costs = database.connection.execute(
         f"""
-        SELECT event, family, dtype, precision, aligned, flops, compute_ns, memory_ns FROM {rated(peaks)}
+        SELECT event, name, time_ns, ideal_ns, family, dtype, precision, aligned, flops, compute_ns, memory_ns
+        FROM {rated(peaks)}
         WHERE process = ? AND event IN (SELECT id FROM events WHERE {recorded.where}) ORDER BY time_ns NULLS FIRST
         """,
         [recorded.process["process"]],
     ).fetchall()
     rows = pick(outermost, event_rows(recorded.events, np.array([cost[0] for cost in costs], np.int64)))
-    for row, (_, family, dtype, precision, aligned, *amounts) in zip(rows.tolist(), costs, strict=True):
+    for row, (_, name, time_ns, ideal_ns, family, dtype, precision, aligned, *amounts) in zip(
+        rows.tolist(), costs, strict=True
+    ):
         if call := calls.get(row):
             call.update(family=family, dtype=dtype, precision=precision, is_aligned=aligned)
+            call["parts"] = (*call.get("parts", ()), (name, time_ns or 0, ideal_ns))
             for key, amount in zip(("flops", "compute_ns", "memory_ns"), amounts, strict=True):
                 if amount is not None:
                     call[key] = call.get(key, 0) + amount

@@ -61,6 +61,7 @@ class Operation(Piece):
     forward: "Operation | None" = None  # The operation that made that node.
     graph: str | None = None  # As in the table `events`.
     is_compiled: bool = False
+    is_recomputed: bool = False
     # The remaining fields are known only for operators that have a formula.
     family: str | None = None
     dtype: str | None = None
@@ -69,6 +70,9 @@ class Operation(Piece):
     flops: int | None = None
     compute_ns: float | None = None  # Its arithmetic at the device's peak.
     memory_ns: float | None = None  # Its reads and writes at the device's bandwidth.
+    parts: tuple[
+        tuple[str, float, float | None], ...
+    ] = ()  # The charged operators in it: name, time, and time at the peak.
 
     @property
     def short_name(self) -> str:
@@ -108,6 +112,14 @@ class Operation(Piece):
         )
         moving_ns = self.memory_ns / smaller / assumptions.USUAL_SHARE_OF_BANDWIDTH
         return max(self.compute_ns / faster / efficiency, moving_ns)
+
+    def batched_ns(self, host: assumptions.HostCosts, share_of_peak: float) -> float:
+        """Estimate its part of one large call on a CPU, which reads shared weights once."""
+        working_ns = max(self.host_ns - host.dispatch_ns * self.events, 0)
+        if self.compute_ns is not None and self.is_matrix_work:
+            return min(working_ns, self.compute_ns / share_of_peak)
+        usual_ns = self.usual_ns()
+        return working_ns * assumptions.LEFT_OF_AN_UNKNOWN_OPERATOR if usual_ns is None else min(working_ns, usual_ns)
 
 
 def total(pieces: Iterable[Piece]) -> float:

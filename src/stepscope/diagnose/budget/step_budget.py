@@ -10,6 +10,7 @@ from stepscope.analyses.contention import Contention, contention
 from stepscope.analyses.ranks.cause import HOST_WAITS
 from stepscope.analyses.ranks.comparison import RanksResult
 from stepscope.diagnose.activities import Activity
+from stepscope.diagnose.budget.inspected import Inspected
 from stepscope.diagnose.budget.operations import OperatorCalls, outermost_operators
 from stepscope.diagnose.budget.pieces import Operation, Piece, SampledPiece, Side, total
 from stepscope.diagnose.budget.replayed import ReplayedSteps
@@ -41,6 +42,7 @@ class StepBudget:
     recorded: RecordedSteps
     outermost: Array  # For each of the recorded events, the row of the operation that holds it, or -1.
     replayed: ReplayedSteps
+    inspected: Inspected
     all_sampled: Sequence[SampledPiece]
     all_operations: Sequence[Operation]  # They are in the order in which they ran, and none loads data.
     loading_operations: Sequence[Operation]
@@ -93,6 +95,11 @@ class StepBudget:
         """Return the time of these operations in a step, which on a GPU is that of their kernels."""
         return sum(self.per_step(each.work_ns) for each in operations) if self.on_gpu else total(operations)
 
+    def share_computing(self, operation: Operation) -> float:
+        """Return the share of an operation's work that depends on its inputs' size, unlike the cost of calling it."""
+        calling_ns = 0 if self.on_gpu else self.recorded.host_costs.dispatch_ns * operation.events
+        return max(1 - calling_ns / max(operation.work_ns, 1), 0)
+
     def came_once(self, pieces: Iterable[SampledPiece]) -> bool:
         """Whether nearly all of their time lies in one step, of so many that a regular cost would have come again."""
         by_steps: Counter[frozenset[int]] = Counter()
@@ -144,6 +151,7 @@ def load_budget(
         recorded=recorded,
         outermost=outermost,
         replayed=ReplayedSteps(database, scope, recorded, outermost, late_on_host),
+        inspected=Inspected(database, process["process"]),
         all_sampled=tuple(sampled),
         all_operations=tuple(each for each in operations if each.phase != "input"),
         loading_operations=tuple(each for each in operations if each.phase == "input"),

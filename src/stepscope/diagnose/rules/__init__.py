@@ -13,6 +13,8 @@ from stepscope.diagnose.candidates import Rule
 _MODULES = (
     "straggler",
     "communication",
+    "growth",
+    "unchanging",
     "input_wait",
     "recompile",
     "debug",
@@ -21,8 +23,13 @@ _MODULES = (
     "python",
     "threads",
     "kv_cache",
+    "padding",
+    "unread",
     "needless_grad",
+    "checkpointing",
     "dtype",
+    "dense_grad",
+    "unbatched",
     "copy",
     "sync",
     "host_op",
@@ -30,6 +37,8 @@ _MODULES = (
     "optimizer",
     "tiny_ops",
     "unfused",
+    "layout",
+    "precision",
 )
 
 RULES: dict[str, Rule] = {each.kind: each for each in (import_module(f"{__name__}.{name}").find for name in _MODULES)}

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
-from stepscope.analyses.common.stacks import NO_LINE
+from stepscope.analyses.common.stacks import NO_LINE, Line
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.budget.pieces import Operation
 from stepscope.diagnose.budget.step_budget import StepBudget
@@ -43,14 +43,12 @@ def _float64(budget: StepBudget, operations: list[Operation], peaks: Mapping[str
         return
     least = assumptions.FLOAT32_SPEEDUP
     faster = peaks["fp32"] / peaks["fp64"] if {"fp32", "fp64"} <= peaks.keys() else least
-    dispatch_ns = 0 if budget.on_gpu else budget.recorded.host_costs.dispatch_ns
 
     def saved(each: Operation) -> float:
         after_ns = each.work_ns / (max(faster, least) if each.is_matrix_work else least)
         if each.family == "convolution":  # These have no tuned float64 kernels, and gain more than the peaks differ.
             after_ns = min(each.usual_ns(faster, _HALF_THE_BYTES) or after_ns, after_ns)
-        computing = max(1 - dispatch_ns * each.events / each.work_ns, 0)
-        return computing * (1 - after_ns / each.work_ns)
+        return budget.share_computing(each) * (1 - after_ns / each.work_ns)
 
     evidence = [
         f"Operators on float64 take {work_each_step(budget, doubles)}, most of it in {main_operators(doubles)}."
@@ -65,7 +63,19 @@ def _float64(budget: StepBudget, operations: list[Operation], peaks: Mapping[str
         cuts=cut(doubles, saved),
         spread=assumptions.FLOAT64_TO_FLOAT32,
         side="work",
+        to_change=_lines_that_bring_float64_in(budget),
     )
+
+
+def _lines_that_bring_float64_in(budget: StepBudget) -> list[Line]:
+    """Find where the steps turn arrays of float64 into tensors. Earlier ones are sought in the source."""
+    rows = budget.rows(
+        f"""
+        SELECT file, line FROM events WHERE process = $1 AND {budget.scope.recorded} AND name = 'aten::lift_fresh'
+        AND contains(types, 'double') AND shapes != '[[]]' AND file IS NOT NULL GROUP BY ALL ORDER BY min(start_ns)
+        """
+    )
+    return [(row["file"], row["line"]) for row in rows]
 
 
 def _float32_on_a_gpu(

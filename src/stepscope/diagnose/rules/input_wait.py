@@ -14,8 +14,9 @@ from stepscope.diagnose.assumptions import Gain
 from stepscope.diagnose.budget.pieces import SampledPiece, total
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, cut, framework_of, heaviest_line, is_most_of, rule
-from stepscope.diagnose.loaders import WeighedStacks, is_fetching, loader_workers
+from stepscope.diagnose.loaders import is_fetching, loader_workers
 from stepscope.diagnose.remedies import Advice, LoaderOption, Remedy, WorkerCount
+from stepscope.diagnose.slow_calls import Stack, slow_call
 from stepscope.diagnose.wording import at, time_each_step
 
 _RESTARTS_WORKERS = re.compile(r"_MultiProcessingDataLoaderIter\.(__init__|_shutdown_workers|__del__)")
@@ -44,7 +45,8 @@ class _Cause(NamedTuple):
 @rule(
     "input_wait",
     finds="Slow loading, in the process, in a sampler or inside workers; workers restarted each epoch, or idle while "
-    "batches are handed over. Also Python and I/O in your own functions with names like `get_batch` or `__next__`",
+    "batches are handed over. Also Python and I/O in your own functions with names like `get_batch` or `__next__`. "
+    "[Slow calls](#slow-calls) are named",
     leaves=f"{assumptions.CHEAPER_LOADING.left:.0%}, and {duration(assumptions.HANDOVER_PER_BATCH_NS)} a batch and "
     f"{duration(assumptions.HANDOVER_PER_SAMPLE_NS)} a sample. Of a restart, "
     f"{assumptions.PERSISTENT_WORKERS.left:.0%} of the first batch's wait",
@@ -114,12 +116,9 @@ def _workers(budget: StepBudget, pieces: list[SampledPiece]) -> _Cause:
     remedy: Remedy = Advice("The workers cannot keep up. Make this work cheaper, or do it once and cache it.")
     if not count or count + 1 < (budget.process["cores"] or math.inf):
         remedy = WorkerCount(_workers_setting(pieces), count or None, _more_workers(budget, count))
-    return _Cause(
-        f"Waiting for {counted(count, 'DataLoader worker') if count else 'DataLoader workers'}",
-        remedy,
-        _busiest(loading, "the workers' time"),
-        heaviest_line((place_of(frames), ns) for frames, ns in loading),
-    )
+    title = f"Waiting for {counted(count, 'DataLoader worker') if count else 'DataLoader workers'}"
+    place = heaviest_line((place_of(frames), ns) for frames, _, ns in loading)
+    return _with_its_call(_Cause(title, remedy, [], place), loading, "the workers' time")
 
 
 def _same_process(budget: StepBudget, pieces: list[SampledPiece]) -> _Cause:
@@ -143,20 +142,31 @@ def _same_process(budget: StepBudget, pieces: list[SampledPiece]) -> _Cause:
             "Do this work once and cache it, do it for a whole batch at a time, or make batches in a DataLoader with "
             "workers."
         )
-    evidence = _busiest([(each.frames, each.ns) for each in pieces], "loading")
-    return _Cause("Waiting for data that is made in the same process", remedy, evidence, place)
+    stacks = [Stack(each.frames, each.callee, each.ns) for each in pieces]
+    return _with_its_call(
+        _Cause("Waiting for data that is made in the same process", remedy, [], place), stacks, "loading"
+    )
 
 
-def _busiest(stacks: WeighedStacks, whole: str) -> list[str]:
+def _with_its_call(cause: _Cause, stacks: list[Stack], whole: str) -> _Cause:
+    """Name the library call that loading spends its time in, or else the line."""
+    if not (call := slow_call(stacks)):
+        return cause._replace(evidence=_busiest(stacks, whole))
+    evidence = [f"{cause.title}: {call.share:.0%} of {whole} is in that call.", *_busiest(stacks, whole)]
+    remedy = Advice(call.advice) if call.advice else cause.remedy
+    return _Cause(f"Loading spends its time in {call.name}", remedy, evidence, call.place or cause.place)
+
+
+def _busiest(stacks: list[Stack], whole: str) -> list[str]:
     """Name the user's line with the most time, or the library's function where the loader runs none of their code."""
     times: Counter[str] = Counter()
-    for frames, ns in stacks:
+    for frames, _, ns in stacks:
         inner = below_user_code(frames)
         if is_fetching(inner) and (named := [frame for frame in inner if frame.file]):
             times[named[-1].in_words] += round(ns)
         elif (place := place_of(frames)) != NO_LINE:
             times[at(place)] += round(ns)
-    in_all = sum(ns for _, ns in stacks)
+    in_all = sum(each.ns for each in stacks)
     return [f"{ns / in_all:.0%} of {whole} is in {name}." for name, ns in times.most_common(1) if ns]
 
 

@@ -10,6 +10,7 @@ from stepscope.diagnose.budget.pieces import total
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, by_cause, cut, framework_of, is_most_of, rule
 from stepscope.diagnose.remedies import Advice
+from stepscope.diagnose.slow_calls import Stack, slow_call
 from stepscope.diagnose.wording import main_callee, sampled_cost
 
 _CHECKPOINTS = re.compile(r"torch/serialization|distributed/checkpoint|safetensors")
@@ -37,6 +38,8 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
             title, advice = "Saving or loading checkpoints", _SAVE_LESS[framework_of(pieces)]
         elif main.callee == "print" or any(frame.library in LOGGING_LIBRARIES for frame in inner):
             title, advice = "Logging", "Log every hundredth step or so, and only summaries."
+        elif (call := slow_call(Stack(each.frames, each.callee, each.ns) for each in pieces)) and call.advice:
+            title, advice = f"The step spends its time in {call.name}", call.advice
         else:
             title = "Reading, writing or serialising files"
             advice = "Do it less often, keep files open and buffered, or hand it to another thread."

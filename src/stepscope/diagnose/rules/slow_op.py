@@ -17,8 +17,8 @@ from stepscope.diagnose.assumptions import Gain
 from stepscope.diagnose.budget.pieces import SAME_IN_LIKE_CALLS, Operation
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, by_line, cut, grouped, rule, with_backward
-from stepscope.diagnose.remedies import Advice, Remedy, SparseGradients, Switch
-from stepscope.diagnose.wording import a_step, main_operators, sized, work_each_step
+from stepscope.diagnose.remedies import Advice, Remedy
+from stepscope.diagnose.wording import main_operators, sized, work_each_step
 
 # An operator is far from its roofline if it takes this many times as long as a healthy one, and is not too short to
 # judge. Other families vary too much: random numbers, sorting, pooling.
@@ -61,7 +61,6 @@ _INSTEAD_OF_SPREADING = {
 _APPENDS = 0.75
 _SLOW_APPEND_NS = 20_000
 _SEVERAL_SIZES = 3
-_ROWS_PER_LOOKUP = 32  # A table with this many rows for each that a step looks up should have a sparse gradient.
 
 
 class Waste(NamedTuple):
@@ -70,19 +69,18 @@ class Waste(NamedTuple):
     evidence: str
     operations: list[Operation]
     gain: Gain = assumptions.NO_WASTED_DATA
-    place: Line | None = None  # The line to name, if not the slowest.
 
 
 @rule(
     "slow_op",
     finds="Products, convolutions and copies 4 to 12 times slower than is usual, in every call; a large intermediate "
-    "that is only reduced, a result that is mostly thrown away, a tensor grown by `cat`, an embedding's dense gradient",
+    "that is only reduced, a result that is mostly thrown away, a tensor grown by `cat`",
     leaves=f"{assumptions.MENDED_OPERATOR_SLOWDOWN} times the usual time; about {assumptions.NO_WASTED_DATA.left:.0%}",
     seen_in=("operators", "roofline"),
 )
 def find(budget: StepBudget) -> Iterator[Candidate]:
     operations = budget.operations("work")
-    for waste in wasted_data(budget, operations):
+    for waste in wasted_data(operations):
         affected = with_backward(waste.operations, operations)
         yield Candidate(
             title=waste.title,
@@ -91,13 +89,12 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
             cuts=cut(affected, waste.gain.share),
             spread=waste.gain.spread,
             side="work",
-            place=waste.place,
         )
     if budget.share_off_the_cpu() < MUCH_OF_THE_TIME:  # Without its cores, any operator is far from the roofline.
         yield from _far_from_the_roofline(budget, operations)
 
 
-def wasted_data(budget: StepBudget, operations: list[Operation]) -> Iterator[Waste]:
+def wasted_data(operations: list[Operation]) -> Iterator[Waste]:
     forward = [each for each in operations if not each.node and each.phase != "optimizer"]
     by_line_and_kind: dict[tuple[str, Line], Waste] = {}
     for waste in (*_blown_up(forward), *_thrown_away(forward)):
@@ -106,7 +103,6 @@ def wasted_data(budget: StepBudget, operations: list[Operation]) -> Iterator[Was
         by_line_and_kind[key] = waste._replace(operations=earlier + waste.operations)
     yield from by_line_and_kind.values()
     yield from _grown_by_copying(forward)
-    yield from _dense_gradients(budget, operations)
 
 
 def _far_from_the_roofline(budget: StepBudget, operations: list[Operation]) -> Iterator[Candidate]:
@@ -148,7 +144,9 @@ def _remedy_for(operation: Operation) -> Remedy:
     if operation.family == "convolution":
         shapes = (operation.forward or operation).shapes
         if not shapes or len(shapes[0]) == _DIMENSIONS_OF_IMAGES:  # channels_last refuses any other tensor.
-            return Switch.CHANNELS_LAST
+            return Advice(
+                f"Try model.to(memory_format=torch.channels_last), or a smaller, undilated kernel. {_FLUSH_DENORMALS}"
+            )
         layout = "torch.channels_last_3d, or " if len(shapes[0]) > _DIMENSIONS_OF_IMAGES else ""
         return Advice(f"Try {layout}a smaller, undilated kernel. {_FLUSH_DENORMALS}")
     if operation.is_matrix_work:
@@ -241,27 +239,3 @@ def _grown_by_copying(forward: list[Operation]) -> Iterator[Waste]:
                 joins,
                 assumptions.JOINED_ONCE,
             )
-
-
-def _dense_gradients(budget: StepBudget, operations: list[Operation]) -> Iterator[Waste]:
-    """A table's gradient is as large as the table, and the optimizer goes through all of it."""
-    lookups = [each for each in operations if each.short_name in ("embedding", "embedding_bag") and each.shapes[1:]]
-    multiplied = {shape for each in operations if each.is_matrix_work for shape in each.shapes}
-    sparse = {
-        each: each.shapes[0]
-        for each in lookups
-        if each.shapes[0][0] >= _ROWS_PER_LOOKUP * math.prod(each.shapes[1]) and each.shapes[0] not in multiplied
-    }
-    if not any(each.forward in sparse for each in operations):
-        return
-    tables, (first, table) = set(sparse.values()), next(iter(sparse.items()))
-    looked_up = math.prod(first.shapes[1])
-    updates = [each for each in operations if each.phase == "optimizer" and tables.intersection(each.shapes)]
-    yield Waste(
-        "An embedding's gradient is dense, though few rows are used",
-        SparseGradients(table),
-        f"{a_step(budget)} looks up {looked_up:,} of {table[0]:,} rows, and fills and updates them all.",
-        [*sparse, *updates],
-        assumptions.SPARSE_GRADIENTS,
-        first.place,
-    )

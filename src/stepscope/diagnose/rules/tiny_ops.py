@@ -9,8 +9,6 @@ from stepscope.analyses.common.stacks import NO_LINE
 from stepscope.contract.units import duration
 from stepscope.contract.warnings import STEPS_ARE_CYCLES
 from stepscope.diagnose import assumptions
-from stepscope.diagnose.activities import Activity
-from stepscope.diagnose.assumptions import HostCosts
 from stepscope.diagnose.budget.pieces import Operation, total
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, by_line, cut, is_most_of, rule, with_backward
@@ -25,9 +23,6 @@ _LOOP_WITHOUT_SHAPES = 256
 _TINY_NS = 150_000  # The mean operator of a loop must be shorter than this.
 _WORTH_BATCHING = 0.5  # of the loop's time
 _NEARBY = 4  # The operators that split a loop's input or gather its results lie within this many of it.
-# Evaluation's batches must be this many times smaller than training's, and its samples that many times slower.
-_SMALLER_BATCH = 12
-_SLOWER_SAMPLE = 2
 _MANY_KERNELS = 32  # in a step
 _LONGEST_DISPATCH_NS = 1_500_000  # A longer call has a reason of its own, such as loading a kernel.
 
@@ -39,10 +34,10 @@ _GATHERS = {"cat", "stack", "concat", "vstack", "hstack"}
 
 @rule(
     "tiny_ops",
-    finds="A Python loop of small operators, unless each pass needs the last one's result; evaluation in far smaller "
-    "batches than training; a GPU that waits for launches",
+    finds="A Python loop of small operators, unless each pass needs the last one's result; "
+    "a GPU that waits for launches",
     leaves=f"The same work in one call, or {1 - assumptions.SAVED_OF_A_RECURRENT_LOOP:.0%} of a loop over a recurrent "
-    f"cell; training's time per sample; {assumptions.FEWER_LAUNCHES.left:.0%} of the host's time",
+    f"cell; {assumptions.FEWER_LAUNCHES.left:.0%} of the host's time",
 )
 def find(budget: StepBudget) -> Iterator[Candidate]:
     operations = [each for each in budget.operations("host") if each.phase != "optimizer"]
@@ -52,7 +47,6 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
         for loop in _loops(called, _turns(budget, called), has_lines):
             if not _feeds_on_itself(loop, called):
                 yield from _batchable_loop(budget, loop, with_backward(loop, operations))
-    yield from _evaluation_in_small_batches(budget)
     if budget.recorded.has_device:
         yield from _bound_by_launches(budget, operations)
 
@@ -124,7 +118,7 @@ def _batchable_loop(budget: StepBudget, loop: list[Operation], affected: list[Op
         return
     host, (most, spread) = budget.recorded.host_costs, assumptions.BATCHED_LOOP
     spent_ns = sum(each.host_ns + host.call_ns for each in affected)
-    batched_ns = sum(_batched_ns(each, host) for each in loop)
+    batched_ns = sum(each.batched_ns(host, assumptions.FIXED_PRODUCT_SHARE_OF_PEAK) for each in loop)
     if len(affected) > len(loop):  # The gradients of slices, each as large as the whole, go with the loop.
         batched_ns *= 1 + assumptions.BACKWARD_PER_FORWARD
     share = assumptions.FEWER_LAUNCHES.share if budget.on_gpu else min(1 - batched_ns / spent_ns, most)
@@ -142,38 +136,6 @@ def _batchable_loop(budget: StepBudget, loop: list[Operation], affected: list[Op
             ],
             cuts=cut(affected, share),
             spread=spread,
-        )
-
-
-def _batched_ns(operation: Operation, host: HostCosts) -> float:
-    """Estimate an operator's part of one large call, which reads shared weights once."""
-    working_ns = max(operation.host_ns - host.dispatch_ns * operation.events, 0)
-    if operation.compute_ns is not None and operation.is_matrix_work:
-        return min(working_ns, operation.compute_ns / assumptions.FIXED_PRODUCT_SHARE_OF_PEAK)
-    usual_ns = operation.usual_ns()
-    return working_ns * assumptions.LEFT_OF_AN_UNKNOWN_OPERATOR if usual_ns is None else min(working_ns, usual_ns)
-
-
-def _evaluation_in_small_batches(budget: StepBudget) -> Iterator[Candidate]:
-    """No window records evaluation, but training's forward shows what a sample costs in a full batch."""
-    rows = budget.rows(
-        """
-        SELECT kind, median(samples) AS batch, sum(forward_ns) / sum(samples) AS ns FROM steps
-        WHERE process = $1 AND steady AND samples > 0 GROUP BY kind
-        """
-    )
-    kinds = {row["kind"]: row for row in rows}
-    if not ((training := kinds.get("train")) and (evaluation := kinds.get("eval"))):
-        return
-    if _SMALLER_BATCH * evaluation["batch"] <= training["batch"] and evaluation["ns"] > _SLOWER_SAMPLE * training["ns"]:
-        pieces = [each for each in budget.sampled(Activity.TORCH) if each.step_kind == "eval"]
-        slow, quick = duration(evaluation["ns"]), duration(training["ns"])
-        yield Candidate(
-            title=f"Evaluation runs in batches of {evaluation['batch']:,.0f}",
-            remedy=Advice("Evaluate in batches as large as those of training."),
-            evidence=[f"A sample's forward takes {slow} there, and {quick} in training."],
-            cuts=cut(pieces, 1 - training["ns"] / evaluation["ns"]),
-            spread=assumptions.LARGER_EVALUATION_BATCHES,
         )
 
 

@@ -75,7 +75,7 @@ def derive_tables(recording: Recording) -> NamedTables:
     graph = Coded(np.pad(uses, (0, restored), constant_values=-1), GRAPH_USES)
 
     columns, costs = EventColumns(host, launches, timeline), CostColumns(host, launches)
-    marks = {"graph": graph, "replayed": is_replayed, "recomputed": np.pad(is_recomputed, (0, restored))}
+    marks: Columns = {"graph": graph, "replayed": is_replayed, "recomputed": np.pad(is_recomputed, (0, restored))}
     yield "events", {**columns.host(stacks), **costs.host(), **marks}
     yield "device_events", {**columns.device(), **context, **costs.device()}
     yield "costs", {**costs.costs(), **columns.places(costs.rows)}

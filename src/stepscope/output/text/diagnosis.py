@@ -6,14 +6,17 @@ from stepscope.contract.results import Located
 from stepscope.contract.units import counted, duration, location, percent
 from stepscope.contract.warnings import KERNELS_LOST, WORK_OUTSIDE_WINDOW, has_warning
 from stepscope.diagnose.findings import Finding
+from stepscope.diagnose.headroom import Gap
 from stepscope.diagnose.rules import RULES
 from stepscope.diagnose.stalls import Stall
 from stepscope.diagnose.summary import Summary
 from stepscope.output.document import BLANK, Document, Paragraph
 
+HEADROOM_TITLE = "The largest gaps to the hardware's limit, which no change closes entirely"
 _MARGIN = " " * 3
 _MUCH_OF_THE_TIME = 0.05
 _MOST_STALLS = 10
+_LITTLE_TO_SAVE = 0.25  # With findings of less than this share of the step, the headroom is shown too.
 
 
 def findings_text(summary: Summary) -> Document:
@@ -21,7 +24,7 @@ def findings_text(summary: Summary) -> Document:
         return
     if not summary["findings"]:
         has_failed = has_warning(summary["warnings"], KERNELS_LOST)
-        yield Paragraph(nothing_found(summary), "bold red" if has_failed else "bold green")
+        yield Paragraph(nothing_found(summary), "bold red" if has_failed else "bold")
         yield BLANK
     for number, finding in enumerate(summary["findings"], 1):
         is_of_one_rank = len(summary["processes"]) > 1 and not RULES[finding["kind"]].is_about_all_ranks
@@ -32,20 +35,54 @@ def findings_text(summary: Summary) -> Document:
         yield from _location(finding, _MARGIN)
         yield Paragraph(_MARGIN + " ".join(finding["evidence"]), "dim", _MARGIN)
         yield Paragraph(f"{_MARGIN}Fix: {finding['fix']}", "", _MARGIN)
+        if to_change := change_sentence(finding):
+            yield Paragraph(_MARGIN + to_change, "cyan", _MARGIN)
         yield BLANK
+    if shows_headroom(summary):
+        yield from _headroom_text(summary)
+
+
+def change_sentence(finding: Finding) -> str:
+    places = [location(each["file"] or "", each["line"], each["function"]) for each in finding["lines_to_change"]]
+    return f"The change is probably at {' or '.join(places)}." if places else ""
+
+
+def shows_headroom(summary: Summary) -> bool:
+    has_failed = has_warning(summary["warnings"], KERNELS_LOST)
+    return not has_failed and sum(finding["share"] for finding in summary["findings"]) < _LITTLE_TO_SAVE
+
+
+def gap_sentence(gap: Gap) -> str:
+    at_best = f"{duration(gap['saving_ns'])} ({percent(gap['share'])})"
+    if gap["efficiency"] is None:
+        return f"{gap['name']} takes {duration(gap['time_ns'])}. Without it, save {at_best}. {gap['hint']}"
+    speed = f"{percent(gap['efficiency'])} of the peak" if gap["efficiency"] >= 0.01 else "under 1% of the peak"
+    return f"{gap['name']} takes {duration(gap['time_ns'])}, at {speed}. At the peak, save {at_best}. {gap['hint']}"
+
+
+def _headroom_text(summary: Summary) -> Document:
+    if summary["headroom"]:
+        yield Paragraph(HEADROOM_TITLE, "bold")
+    for gap in summary["headroom"]:
+        yield Paragraph(f"  {gap_sentence(gap)}", indent="    ")
+        yield from _location(gap, "    ")
+    yield Paragraph("Not checked", "bold")
+    for sentence in summary["unchecked"]:
+        yield Paragraph(f"  {sentence}", "dim", "    ")
+    yield BLANK
 
 
 def nothing_found(summary: Summary) -> str:
     if has_warning(summary["warnings"], KERNELS_LOST):
         return "The recording failed: it has none of the GPU's kernels, so they could not be looked into."
     if (basis := summary["findings_basis"]) and not basis["has_operators"]:
-        return "Nothing worth fixing was found, though no operators were recorded to look into."
+        return "No known fault was found, though no operators were recorded to look into."
     if has_warning(summary["warnings"], WORK_OUTSIDE_WINDOW):
-        return "Nothing worth fixing was found, but the window missed a large cost; see the note."
+        return "No known fault was found, but the window missed a large cost; see the note."
     steady_ns = (summary["step_mean_ns"] or 0) * (summary["steady_steps"] or 0)
     if _lost_ns(summary["stalls"]) > _MUCH_OF_THE_TIME * steady_ns:
-        return "Nothing worth fixing was found, apart from the stalls."
-    return "Nothing worth fixing was found."
+        return "No known fault was found, apart from the stalls."
+    return "No known fault was found."
 
 
 def stalls_text(summary: Summary) -> Document:
