@@ -11,7 +11,8 @@ from stepscope.analyses.kernels import KernelsResult
 from stepscope.analyses.lines import LinesResult
 from stepscope.analyses.memory.history import MemoryRow
 from stepscope.analyses.memory.usage import MemoryResult
-from stepscope.analyses.modules import ModulesResult
+from stepscope.analyses.module_groups import ModuleGroupRow
+from stepscope.analyses.modules import ModuleRow, ModulesResult
 from stepscope.analyses.operators import OpsResult
 from stepscope.analyses.ranks.comparison import RanksResult
 from stepscope.analyses.sql import SqlResult
@@ -35,7 +36,7 @@ RESULTS = {
     "tune": Tuning,
     "steps": StepsResult,
     "ops": OpsResult,
-    "modules": ModulesResult,
+    "modules": ModulesResult[ModuleRow | ModuleGroupRow],
     "kernels": KernelsResult,
     "lines": LinesResult,
     "device": DeviceResult,

@@ -20,6 +20,8 @@ QUESTIONS = [
     ("summary", {"peak": "fp32=1T,bandwidth=1T"}),
     *((command, {}) for command in ("steps", "ops", "modules", "kernels", "lines", "device", "ranks")),
     ("ops", {"by_shape": True}),
+    ("modules", {"by": "role"}),
+    ("lines", {"libraries": True}),
     ("kernels", {"by_launch": True, "limit": 50}),
     *(("memory", {"by": by}) for by in ("owner", "category", "block", "operator", "module", "annotation", "time")),
 ]

@@ -29,7 +29,8 @@ Trainer(model, settings, train_dataset=texts).train()  # train
     (finding,) = [each for each in summary.findings if each["kind"] == "io"]
     assert finding["line"] == run.line("train") and "save_steps" in finding["fix"]
     assert "Trainer._save_optimizer_and_scheduler" in [row["function"] for row in summary.library_calls]
-    assert sum(row["amount_ns"] for row in summary.library_calls) <= summary.phases["other_ns"]
+    in_other = [row["amount_ns"] for row in summary.library_calls if row["phase"] == "other"]
+    assert 0 < sum(in_other) <= summary.phases["other_ns"]
 
 
 def test_a_generation_loop_without_a_cache_is_found_and_one_with_it_is_not(tmp_path):

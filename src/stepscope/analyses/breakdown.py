@@ -3,22 +3,21 @@
 from collections.abc import Callable, Iterable
 from typing import Annotated, TypedDict, TypeVar
 
-from stepscope.analyses.call_tree import LibraryCall, library_calls
 from stepscope.analyses.common.provenance import window_warnings
-from stepscope.analyses.common.scope import EventTables, main_scope, recorded_tables, sum_by_phase
+from stepscope.analyses.common.scope import EventTables, Scope, main_scope, recorded_tables, sum_by_phase
 from stepscope.analyses.device import DeviceRow, DeviceUsage, device, devices_per_step
 from stepscope.analyses.generation import GenerationTimes, generation_times
 from stepscope.analyses.kernels import KernelName
-from stepscope.analyses.lines import LineRow, LinesResult, lines_of_a_step
+from stepscope.analyses.lines import LibraryCoverage, LineRow, LinesResult, lines_of_a_step
 from stepscope.analyses.memory.usage import MemoryOverview, memory_overview
-from stepscope.analyses.modules import ModuleTimes, module_times
+from stepscope.analyses.module_groups import GroupTimes, ModuleRoles
+from stepscope.analyses.modules import ModuleAmounts, ModuleTimes, module_times
 from stepscope.analyses.operators import OperatorTimes, operator_times
 from stepscope.analyses.steps import (
     PhaseTimes,
     ProcessTotals,
     StepsOfKind,
     StepTimes,
-    in_phase_order,
     process_totals,
     step_time_warnings,
     steps_by_kind,
@@ -31,7 +30,9 @@ from stepscope.store.database import Database
 from stepscope.store.schema import PHASES
 
 _TOP = 5
-_NEARLY_ALL, _WORTH_EXPLAINING = 0.8, 0.05  # shares of a step
+_TOP_IN_LIBRARIES = 8  # A library spreads over more lines than the call of it does.
+_LARGE_PART = 1 / 3
+_HIDDEN_IN_COPIES = 1 / 5
 _Part = TypeVar("_Part")
 
 
@@ -82,12 +83,18 @@ class TopModule(ModuleTimes, PartOfStep):
     """One of the largest modules, with its times in the recorded steps."""
 
 
+class TopClassPart(GroupTimes, PartOfStep):
+    """The modules of a class that one other class holds, with their times in the recorded steps."""
+
+
+class TopModuleClass(GroupTimes, PartOfStep):
+    """One of the largest classes of module, with its times in the recorded steps."""
+
+    parts: Annotated[list[TopClassPart], "Its largest parts, by the class that holds them"]
+
+
 class TopLine(LineRow, PartOfStep):
-    """One of the largest lines of your own code."""
-
-
-class TopLibraryCall(LibraryCall, PartOfStep):
-    """One of the library functions that fill most of the phase `other`."""
+    """One of the largest lines."""
 
 
 class StepBreakdown(StepTimes, Utilisation, ProcessTotals):
@@ -104,10 +111,13 @@ class StepBreakdown(StepTimes, Utilisation, ProcessTotals):
     ops: Annotated[list[TopOperator], "The largest operators, by device time if there is any, or else by self time"]
     kernels: Annotated[list[TopKernel], "The largest kernels"]
     modules: Annotated[list[TopModule], "The largest modules, without their children"]
+    module_classes: Annotated[list[TopModuleClass], "The same by class, where layers repeat"]
     lines: Annotated[list[TopLine], "The largest lines, by host time"]
     device_lines: Annotated[list[TopLine], "The largest lines, by the device work that they launched"]
     worker_lines: Annotated[list[TopLine], "The largest lines inside DataLoader workers"]
-    library_calls: Annotated[list[TopLibraryCall], "What fills `other`, where one line holds nearly all of the step"]
+    library_calls: Annotated[list[TopLine], "Libraries' largest lines, where a call of one holds much of the step"]
+    device_library_calls: Annotated[list[TopLine], "The same by the device work that they launched, in a trace"]
+    libraries: Annotated[LibraryCoverage | None, "What those two lists could follow; null where they are empty"]
     devices: Annotated[list[DeviceRow], "The rows of `device`, over the whole capture"]
     devices_per_step: Annotated[list[DeviceUsage], "The same for a mean step"]
     memory: Annotated[MemoryOverview, "The peak of [tensors' memory](memory.md), and any trouble with it"]
@@ -134,17 +144,26 @@ def step_breakdown(database: Database, peaks: Peaks) -> StepBreakdown:
     top_ops = _top(working, lambda row: row["self_device_ns" if devices else "self_cpu_ns"], recorded_steps, work_ns)
     top_kernels = _top(_longest_kernels(database, recorded), lambda row: row["duration_ns"], recorded_steps, device_ns)
     modules = module_times(database, recorded) if database.value("SELECT EXISTS (FROM module_calls)") else []
-    top_modules = _top(modules, lambda row: row["self_device_ns" if devices else "self_ns"], recorded_steps, work_ns)
+
+    def own_time(row: ModuleAmounts) -> int:
+        return row["self_device_ns" if devices else "self_ns"] or 0
+
+    modules_ns = max(work_ns, sum(map(own_time, modules)))
+    top_modules = _top(modules, own_time, recorded_steps, modules_ns)
 
     lines = lines_of_a_step(database, scope, recorded)
-    in_libraries = library_calls(database, scope) if _is_hidden_in_one_line(lines, phases) else []
-    top_calls = _top(in_libraries, lambda row: row["time_ns"], scope.steady_steps, lines["total_ns"])
+    deeper = _lines_with_libraries(database, scope, recorded, lines, device_ns)
+    in_libraries = [row for row in deeper["rows"] if row["library"]] if deeper else []
 
     def top_lines(amount: Callable[[LineRow], int | None], steps: float, whole: int) -> list[TopLine]:
         return [{**row, **part} for row, part in _top(lines["rows"], amount, steps, whole)]
 
+    def top_calls(amount: Callable[[LineRow], int | None], steps: float, whole: int) -> list[TopLine]:
+        return [{**row, **part} for row, part in _top(in_libraries, amount, steps, whole, _TOP_IN_LIBRARIES)]
+
     memory, memory_warnings = memory_overview(database)
-    warnings = step_time_warnings(database, scope) + window_warnings(database) + used["warnings"] + lines["warnings"]
+    warnings = step_time_warnings(database, scope) + window_warnings(database) + used["warnings"]
+    warnings += (deeper or lines)["warnings"]
     return {
         "steps": sum(kind["steps"] for kind in kinds),
         "kind": scope.kind,
@@ -160,10 +179,13 @@ def step_breakdown(database: Database, peaks: Peaks) -> StepBreakdown:
         "ops": [{**row, **part} for row, part in top_ops],
         "kernels": [{**row, **part} for row, part in top_kernels],
         "modules": [{**row, **part} for row, part in top_modules],
+        "module_classes": _top_classes(modules, own_time, recorded_steps, modules_ns),
         "lines": top_lines(lambda row: row["time_ns"], scope.steady_steps, lines["total_ns"]),
         "device_lines": top_lines(lambda row: row["device_ns"], recorded_steps, device_ns),
         "worker_lines": top_lines(lambda row: row["worker_ns"], scope.steady_steps, 0),
-        "library_calls": [{**row, **part} for row, part in top_calls],
+        "library_calls": top_calls(lambda row: row["time_ns"], scope.steady_steps, lines["total_ns"]),
+        "device_library_calls": top_calls(lambda row: row["device_ns"], recorded_steps, device_ns),
+        "libraries": deeper["libraries"] if deeper else None,
         "devices": devices,
         "devices_per_step": devices_per_step(database, scope) if devices else [],
         "memory": memory,
@@ -185,16 +207,45 @@ def _longest_kernels(database: Database, recorded: EventTables) -> list[_KernelT
     ]
 
 
-def _is_hidden_in_one_line(lines: LinesResult, phases: PhaseTimes) -> bool:
-    """Whether one line holds nearly all of the step, so that lines cannot say what fills the phase `other`."""
-    is_one_line = bool(lines["rows"]) and lines["rows"][0]["time_ns"] > _NEARLY_ALL * lines["total_ns"]
-    return is_one_line and phases["other_ns"] > _WORTH_EXPLAINING * sum(in_phase_order(phases))
+def _top_classes(
+    modules: list[ModuleTimes], own_time: Callable[[ModuleAmounts], int], steps: float, whole: int
+) -> list[TopModuleClass]:
+    """List classes only where the list of modules would leave much of the time out, in copies of the same layers."""
+    roles = ModuleRoles(modules)
+    listed = sorted(modules, key=own_time, reverse=True)[:_TOP]
+    hidden_ns = sum(own_time(row) for row in roles.repeated() if row not in listed)
+    if hidden_ns <= _HIDDEN_IN_COPIES * sum(map(own_time, modules)):
+        return []
+    by_parent = [group.times for group in roles.groups(lambda role: (role.type, role.parent))]
+
+    def parts_of(kind: str | None) -> list[TopClassPart]:
+        parts = (row for row in by_parent if row["type"] == kind)
+        return [{**row, **part} for row, part in _top(parts, own_time, steps, whole)]
+
+    classes = (group.times for group in roles.groups(lambda role: role.type))
+    return [{**row, **part, "parts": parts_of(row["type"])} for row, part in _top(classes, own_time, steps, whole)]
+
+
+def _lines_with_libraries(
+    database: Database, scope: Scope, recorded: EventTables, lines: LinesResult, device_ns: int
+) -> LinesResult | None:
+    """Go on into libraries, if one line holds much of the step and much of the step turns out to be theirs."""
+    on_host = [lines["unattributed_ns"], *(row["time_ns"] for row in lines["rows"])]
+    on_device = [row["device_ns"] or 0 for row in lines["rows"]]
+    if max(on_host) <= _LARGE_PART * lines["total_ns"] and max(on_device, default=0) <= _LARGE_PART * device_ns:
+        return None
+    deeper = lines_of_a_step(database, scope, recorded, libraries=True)
+    if not (followed := deeper["libraries"]):
+        return None
+    launched_ns = sum(row["device_ns"] or 0 for row in deeper["rows"] if row["library"])
+    is_much_of_host = followed["share"] > _LARGE_PART * (1 - followed["backward_share"])
+    return deeper if is_much_of_host or launched_ns > _LARGE_PART * device_ns else None
 
 
 def _top(
-    rows: Iterable[_Part], amount: Callable[[_Part], int | None], steps: float, whole: int
+    rows: Iterable[_Part], amount: Callable[[_Part], int | None], steps: float, whole: int, most: int = _TOP
 ) -> list[tuple[_Part, PartOfStep]]:
     """Pick the largest few rows. Shares are of `whole`, or of the sum of all rows if that is larger."""
     ranked = sorted(((size, row) for row in rows if (size := amount(row))), key=lambda pair: -pair[0])
     whole = max(whole, sum(size for size, _ in ranked))
-    return [(row, {"amount_ns": round(size / (steps or 1)), "share": size / whole}) for size, row in ranked[:_TOP]]
+    return [(row, {"amount_ns": round(size / (steps or 1)), "share": size / whole}) for size, row in ranked[:most]]

@@ -1,12 +1,11 @@
-"""Where was Python? Sampled stacks become a tree under each phase, for a flame graph, or times by library function."""
+"""Where was Python? Sampled stacks become a tree under each phase, for a flame graph."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, TypedDict
+from typing import TypedDict
 
-from stepscope.analyses.common.scope import COUNTED, Scope
-from stepscope.analyses.common.stacks import StackFrame, StackTable, below_user_code, library_call
+from stepscope.analyses.common.scope import COUNTED
+from stepscope.analyses.common.stacks import StackFrame, StackTable, below_user_code
 from stepscope.store.database import Database
 from stepscope.store.schema import PHASES
 
@@ -20,14 +19,6 @@ class TimedStack(TypedDict):
     stack: int | None
     callee: str | None
     ns: float | None
-
-
-class LibraryCall(TypedDict):
-    """A library's function in the phase `other`."""
-
-    library: Annotated[str, "The package"]
-    function: Annotated[str, "Its function"]
-    time_ns: Annotated[int, "Its time over the steady steps"]
 
 
 @dataclass(slots=True)
@@ -82,14 +73,3 @@ def flame_frames(frames: Sequence[StackFrame], callee: str | None, only_users: b
         return shown
     own = [frame for frame in shown if frame.is_users]
     return [*own, *below_user_code(shown)[:1]] if own else []
-
-
-def library_calls(database: Database, scope: Scope) -> list[LibraryCall]:
-    """Say what fills the phase `other`, for a program in which one line such as `trainer.train()` holds the step."""
-    times: Counter[tuple[str, str]] = Counter()
-    for process in database.rows("SELECT process FROM processes WHERE watched"):
-        stacks = StackTable(database, process["process"])
-        for row in timed_stacks(database, process["process"], f"phase = 'other' AND {scope.steady}"):
-            if called := library_call(stacks[row["stack"]]):
-                times[called.library, called.function] += round(row["ns"] or 0)
-    return [{"library": library, "function": function, "time_ns": ns} for (library, function), ns in times.items()]

@@ -1,25 +1,30 @@
 """Which modules take the time, in forward and in backward, and what do they compute?"""
 
 from collections import Counter, defaultdict
-from typing import Annotated, TypedDict
+from collections.abc import Mapping
+from typing import Annotated, Any, Generic, NamedTuple, TypedDict
 
 from stepscope.analyses.common import provenance, roofline
 from stepscope.analyses.common.roofline import Coverage, Work, WorkTotals
 from stepscope.analyses.common.scope import COUNTED, EventTables
-from stepscope.contract.results import TableResult, table_of
+from stepscope.contract.results import RowType, TableResult, table_of
 from stepscope.contract.warnings import MODULE_PATHS_INFERRED, MODULES_BORROWED, NO_MODULES, WarningRow, warning
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database, Row
 
-_ByModule = dict[tuple[str, str], Counter[str]]  # A module is known by its model and its path.
+ModuleKey = tuple[str, str]  # A module is known by its model and its path.
+_ByModule = dict[ModuleKey, Counter[str]]
 
 
-class ModuleTimes(TypedDict):
-    """The calls of one module, and their time."""
-
+class _ModuleName(TypedDict):
     model: Annotated[str, "The outermost module"]
     path: Annotated[str, "Its name in that model's `named_modules()`"]
     type: Annotated[str | None, "Its class"]
+
+
+class ModuleAmounts(TypedDict):
+    """The calls and times that one module has, or a group of them."""
+
     calls: Annotated[int, "How often it was called, outside backward"]
     forward_ns: Annotated[int, "Host time inside its calls, with its children"]
     backward_ns: Annotated[int, "Host time of the backward operators that those calls caused"]
@@ -29,30 +34,52 @@ class ModuleTimes(TypedDict):
     self_device_ns: Annotated[int | None, "The sum of those two, without its children"]
 
 
+class ModuleTimes(_ModuleName, ModuleAmounts):
+    """The calls of one module, and their time."""
+
+
 class _FlopsByDirection(TypedDict):
     forward_flops: Annotated[float | None, "The part of `flops` outside backward"]
     backward_flops: Annotated[float | None, "The part of `flops` in backward"]
 
 
-class ModuleRow(ModuleTimes, _FlopsByDirection, Work, Coverage):
+class ModuleWork(_FlopsByDirection, Work, Coverage):
+    """What one module computes, or a group of them."""
+
+
+class ModuleRow(ModuleTimes, ModuleWork):
     """One module's time and work, over the whole capture."""
 
 
-class ModulesResult(TableResult[ModuleRow], WorkTotals):
-    """Forward and backward time, FLOPs and bytes by module."""
+class ModulesResult(TableResult[RowType], WorkTotals, Generic[RowType]):
+    """Forward and backward time, FLOPs and bytes by module, by class or by role."""
 
 
-def modules(database: Database, peaks: Peaks) -> ModulesResult:
+class MeasuredModules(NamedTuple):
+    times: list[ModuleTimes]
+    work: _ByModule  # These are the roofline's sums, with each module's children.
+    totals: WorkTotals
+    warnings: list[WarningRow]
+
+
+def modules(database: Database, peaks: Peaks) -> ModulesResult[ModuleRow]:
+    times, work, totals, warnings = measure_modules(database, peaks)
+    rows: list[ModuleRow] = [{**row, **module_work(work[row["model"], row["path"]])} for row in times]
+    return {**table_of(ModuleRow, rows, warnings), **totals}
+
+
+def measure_modules(database: Database, peaks: Peaks) -> MeasuredModules:
     totals, work_warnings = roofline.work_totals(database, peaks)
     work = _with_children(_own_work(database, peaks) if totals["flops_coverage"] is not None else {})
-    rows: list[ModuleRow] = []
-    for row in module_times(database, EventTables()):
-        sums = work[row["model"], row["path"]]
-        flops = _FlopsByDirection(forward_flops=sums.get("forward_flops"), backward_flops=sums.get("backward_flops"))
-        rows.append({**row, **flops, **roofline.work_of(sums), **roofline.coverage_of(sums)})
-    warnings = provenance.window_warnings(database) + _warnings(database, bool(rows))
-    warnings += (work_warnings if rows else []) + provenance.graph_replay_warnings(database)
-    return {**table_of(ModuleRow, rows, warnings), **totals}
+    times = module_times(database, EventTables())
+    warnings = provenance.window_warnings(database) + _warnings(database, bool(times))
+    warnings += (work_warnings if times else []) + provenance.graph_replay_warnings(database)
+    return MeasuredModules(times, work, totals, warnings)
+
+
+def module_work(sums: Mapping[str, Any]) -> ModuleWork:
+    flops = _FlopsByDirection(forward_flops=sums.get("forward_flops"), backward_flops=sums.get("backward_flops"))
+    return {**flops, **roofline.work_of(sums), **roofline.coverage_of(sums)}
 
 
 def module_times(database: Database, tables: EventTables) -> list[ModuleTimes]:
@@ -77,13 +104,14 @@ def module_times(database: Database, tables: EventTables) -> list[ModuleTimes]:
                 "self_device_ns": own["forward_device"] + own["backward_device"] if on_device else None,
             }
         )
+    return sorted(rows, key=lambda row: (-total_time(row), row["path"]))
 
-    def time_of(row: ModuleTimes) -> int:
-        if on_device:
-            return (row["forward_device_ns"] or 0) + (row["backward_device_ns"] or 0)
+
+def total_time(row: ModuleAmounts) -> int:
+    """The time with its children, on the device if the capture has one."""
+    if row["forward_device_ns"] is None:
         return row["forward_ns"] + row["backward_ns"]
-
-    return sorted(rows, key=lambda row: (-time_of(row), row["path"]))
+    return row["forward_device_ns"] + (row["backward_device_ns"] or 0)
 
 
 def enclosing_paths(path: str) -> list[str]:

@@ -15,6 +15,7 @@ from stepscope.analyses.device import device
 from stepscope.analyses.kernels import kernels
 from stepscope.analyses.lines import lines
 from stepscope.analyses.memory.usage import memory_usage
+from stepscope.analyses.module_groups import module_groups
 from stepscope.analyses.modules import modules
 from stepscope.analyses.operators import operators
 from stepscope.analyses.sql import run_sql
@@ -41,6 +42,8 @@ from stepscope.output.text.tables import (
     device_text,
     kernels_text,
     lines_text,
+    module_classes_text,
+    module_roles_text,
     modules_text,
     ops_text,
     sql_text,
@@ -131,10 +134,22 @@ class Profile:
         return self._table(result, ops_text, sort, limit, rank)
 
     def modules(
-        self, *, peak: str | None = None, sort: str | None = None, limit: int | None = None, rank: int | None = None
+        self,
+        *,
+        by: str = "module",
+        peak: str | None = None,
+        sort: str | None = None,
+        limit: int | None = None,
+        rank: int | None = None,
     ) -> Result:
-        result = modules(self._loaded.database(rank), self._loaded.peaks(peak, rank))
-        return self._table(result, modules_text, sort, limit, rank)
+        """`by` is "module", "class", or "role" for each attribute of each class, such as `Qwen2MLP.down_proj`."""
+        if by not in ("module", "class", "role"):
+            raise StepscopeError(f"cannot group modules by {by!r}; use module, class or role")
+        database, peaks = self._loaded.database(rank), self._loaded.peaks(peak, rank)
+        if by == "module":
+            return self._table(modules(database, peaks), modules_text, sort, limit, rank)
+        as_text = module_roles_text if by == "role" else module_classes_text
+        return self._table(module_groups(database, peaks, by_role=by == "role"), as_text, sort, limit, rank)
 
     def kernels(
         self,
@@ -151,9 +166,16 @@ class Profile:
         return self._table(result, kernels_text, sort, limit, rank)
 
     def lines(
-        self, *, whole_run: bool = False, sort: str | None = None, limit: int | None = None, rank: int | None = None
+        self,
+        *,
+        whole_run: bool = False,
+        libraries: bool = False,
+        sort: str | None = None,
+        limit: int | None = None,
+        rank: int | None = None,
     ) -> Result:
-        return self._table(lines(self._loaded.database(rank), whole_run), lines_text, sort, limit, rank)
+        """`libraries` goes on from your lines into those of the libraries that they call, but not into torch."""
+        return self._table(lines(self._loaded.database(rank), whole_run, libraries), lines_text, sort, limit, rank)
 
     def device(self, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
         return self._table(device(self._loaded.database(rank)), device_text, sort, limit, rank)

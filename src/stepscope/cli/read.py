@@ -62,6 +62,15 @@ def add_commands(commands: Any) -> None:
     parsers["kernels"].add_argument("--by-launch", action="store_true", help="a row for each launch, not each name")
     parsers["ops"].add_argument("--by-shape", action="store_true", help="a row for each set of input shapes")
     parsers["lines"].add_argument("--whole-run", action="store_true", help="include start-up and warm-up")
+    parsers["lines"].add_argument(
+        "--libraries", action="store_true", help="go on into the lines of the libraries that you call, but not torch's"
+    )
+    parsers["modules"].add_argument(
+        "--by",
+        choices=("module", "class", "role"),
+        default="module",
+        help="add up each class, or each role such as Qwen2MLP.down_proj, over all layers",
+    )
     parsers["memory"].add_argument(
         "--by",
         choices=("owner", "category", "block", "operator", "module", "annotation", "time"),

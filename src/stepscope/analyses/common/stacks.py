@@ -1,10 +1,12 @@
 """Reads Python's stacks out of the table `stacks`, and finds the user's own line in them."""
 
 import re
+import sys
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from stepscope.contract.criteria import INSTALLED_OR_GENERATED
 from stepscope.store.database import Database
 
 Line = tuple[str | None, int | None]  # file, line number
@@ -21,6 +23,9 @@ FUNCTION_OF_LINE = r"regexp_replace(min(function), '(\.<locals>\.<\w+>)+$', '')"
 
 _LIBRARY = re.compile(r"(?:.*-packages/|.*/lib(?:64)?/python[\d.]+t?/|)([^/.]*)")
 _FRAMEWORKS = ("transformers", "lightning", "pytorch_lightning", "trl", "diffusers", "ignite", "fastai", "composer")
+# A line inside one of these says less than the line that called it.
+_PRIMITIVES = {"torch", "functorch", "triton", "numpy", "einops", "typing_extensions", "stepscope"}
+_OPERATOR_OVERRIDES = ("__torch_function__", "__torch_dispatch__")  # Every line's operators pass through these.
 
 
 class StackFrame(NamedTuple):
@@ -79,6 +84,23 @@ def library_call(frames: Sequence[StackFrame]) -> StackFrame | None:
     inner = [frame for frame in below_user_code(frames) if frame.file]
     in_frameworks = [frame for frame in inner if frame.library in _FRAMEWORKS and "<" not in frame.function]
     return in_frameworks[-1] if in_frameworks else next(iter(inner), None)
+
+
+def library_line(frames: Sequence[StackFrame]) -> StackFrame | None:
+    """The innermost frame below the user's code that is a library's, and not torch's or Python's own."""
+    for frame in reversed(frames):
+        if frame.is_users:
+            break
+        if _has_telling_lines(frame.file) and not frame.function.endswith(_OPERATOR_OVERRIDES):
+            return frame
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _has_telling_lines(file: str | None) -> bool:
+    library = _library_of(file)
+    is_generated = re.search(INSTALLED_OR_GENERATED, (file or "").rpartition("-packages")[2])
+    return library.isidentifier() and not (library in _PRIMITIVES or library in sys.stdlib_module_names or is_generated)
 
 
 @lru_cache(maxsize=4096)

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from stepscope.analyses.breakdown import PartOfStep, TopLibraryCall, TopLine, TopModule
+from stepscope.analyses.breakdown import PartOfStep, TopClassPart, TopLine, TopModule, TopModuleClass
 from stepscope.analyses.device import DeviceUsage
 from stepscope.analyses.steps import StepsOfKind, in_phase_order
-from stepscope.contract.units import amount, counted, covered, duration, location, module_name, percent, rate, size
+from stepscope.contract.units import amount, counted, covered, duration, module_name, percent, rate, size
 from stepscope.diagnose.summary import Summary
 from stepscope.output.document import BLANK, BLOCKS, Document, Paragraph, TextColumn, TextTable
 from stepscope.output.text.diagnosis import findings_text, stalls_text
 from stepscope.output.text.memory import peak_sentence, trouble_text
 from stepscope.output.text.ranks import places_text, ranks_sentence
+from stepscope.output.text.tables import library_sentences, line_name
 from stepscope.output.text.tuning import tuning_text
 from stepscope.store.schema import PHASES
 
@@ -30,8 +31,13 @@ _NEARLY_ALL = 0.95
 _NOTICEABLE_STARTUP_NS = 10_000_000
 _NOTICEABLE_SLOWDOWN = 1.2
 _NOTICEABLE_GC_SHARE = 1 / 200
+_NOTICEABLE_PART, _STANDS_OUT = 0.03, 0.1  # These are shares of the modules' time.
 
 _Part = TypeVar("_Part", bound=PartOfStep)
+
+
+class NamedPart(PartOfStep):
+    name: str
 
 
 def summary_text(summary: Summary) -> Document:
@@ -180,8 +186,31 @@ def fine_percent(share: float) -> str:
     return f"{share:.1%}" if share >= 0.001 else "under 0.1%"
 
 
-def library_call_name(row: TopLibraryCall) -> str:
-    return f"{row['function']} ({row['library']})"
+def library_rows(rows: list[TopLine]) -> tuple[str, list[NamedPart]]:
+    """Name the library that these lines are in, and each line. One that is in another library says which."""
+    main, *others = dict.fromkeys(row["library"] for row in rows) or [None]
+    title = f"{main} and {others[0] if len(others) == 1 else 'others'}" if others else f"{main}"
+    suffixes = {library: f" ({library})" for library in others}
+    return title, [_named(line_name(row) + suffixes.get(row["library"], ""), row) for row in rows]
+
+
+def class_rows(summary: Summary, indent: str) -> list[NamedPart]:
+    """Name the largest classes. One that matters in several others is followed by its part in each."""
+    rows = []
+    for row in summary["module_classes"]:
+        rows.append(_named(f"{row['type']}{_copies_suffix(row['instances'])}", row))
+        rows += (_named(indent + _part_name(part), part) for part in _listed_parts(row))
+    return rows
+
+
+def single_modules(summary: Summary) -> list[TopModule]:
+    """Beside classes, a module is listed only if it is large and would hide among the other copies of its class."""
+    if not summary["module_classes"]:
+        return summary["modules"]
+    listed = [each for row in summary["module_classes"] for each in (row, *_listed_parts(row))]
+    alone = {(each["type"], each["amount_ns"]) for each in listed if each["instances"] == 1}
+    large = (row for row in summary["modules"] if row["share"] >= _STANDS_OUT)
+    return [row for row in large if (row["type"], row["amount_ns"]) not in alone]
 
 
 def top_module_name(summary: Summary, row: TopModule, longest: int = 0) -> str:
@@ -242,8 +271,12 @@ def _phase_table(summary: Summary) -> TextTable:
 
 
 def _largest_parts_text(summary: Summary) -> Document:
-    def line(row: TopLine) -> str:
-        return location(row["file"], row["line"], row["function"])
+    def name(row: NamedPart) -> str:
+        return row["name"]
+
+    def in_libraries(rows: list[TopLine], suffix: str, unit: str) -> Document:
+        where, named = library_rows(rows)
+        yield from _top_text(f"Lines in {where}{suffix}", unit, named, name)
 
     def module(row: TopModule) -> str:
         return top_module_name(summary, row, _NAME_CELLS)
@@ -257,11 +290,36 @@ def _largest_parts_text(summary: Summary) -> Document:
         yield from _top_text("Kernels", recorded, summary["kernels"], lambda row: row["short_name"])
     if not (ops_are_launches and summary["kernels"]):
         yield from _top_text(f"Operators, by {measure}", recorded, summary["ops"], lambda row: row["name"])
-    yield from _top_text(f"Modules, by {measure}", recorded, summary["modules"], module)
-    yield from _top_text(f"Lines, by {measure}", recorded, summary["device_lines"], line)
-    yield from _top_text("Lines, by host time" if summary["devices"] else "Lines", sampled, summary["lines"], line)
-    yield from _top_text("Library functions in the phase `other`", sampled, summary["library_calls"], library_call_name)
-    yield from _top_text("Lines in DataLoader workers", sampled, summary["worker_lines"], line)
+    yield from _top_text(f"Module classes, by {measure}", recorded, class_rows(summary, "  "), name)
+    yield from _top_text(f"Modules, by {measure}", recorded, single_modules(summary), module)
+    by_host = ", by host time" if summary["devices"] else ""
+    yield from _top_text(f"Lines, by {measure}", recorded, summary["device_lines"], line_name)
+    yield from in_libraries(summary["device_library_calls"], f", by {measure}", recorded)
+    yield from _top_text(f"Lines{by_host}", sampled, summary["lines"], line_name)
+    yield from in_libraries(summary["library_calls"], by_host, sampled)
+    if summary["libraries"]:
+        yield Paragraph(" ".join(["See `lines --libraries` for all.", *library_sentences(summary["libraries"])]), "dim")
+    yield from _top_text("Lines in DataLoader workers", sampled, summary["worker_lines"], line_name)
+
+
+def _named(name: str, part: PartOfStep) -> NamedPart:
+    return {"name": name, "amount_ns": part["amount_ns"], "share": part["share"]}
+
+
+def _listed_parts(row: TopModuleClass) -> list[TopClassPart]:
+    parts = [part for part in row["parts"] if part["share"] >= _NOTICEABLE_PART]
+    return parts if len(parts) > 1 else []
+
+
+def _copies_suffix(instances: int) -> str:
+    return f" ({instances:,} copies)" if instances > 1 else ""
+
+
+def _part_name(part: TopClassPart) -> str:
+    if not part["parent"]:
+        return f"on its own{_copies_suffix(part['instances'])}"
+    place = f"as {part['parent']}.{part['attribute']}" if part["attribute"] else f"in {part['parent']}"
+    return place + _copies_suffix(part["instances"])
 
 
 def _top_text(title: str, unit: str, rows: list[_Part], name: Callable[[_Part], str]) -> Document:

@@ -1,19 +1,20 @@
 """Each table command as text, with those of its columns that fit a terminal. JSON and CSV hold them all."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
 from stepscope.analyses.common.roofline import WorkTotals
 from stepscope.analyses.device import DeviceResult, DeviceRow
 from stepscope.analyses.kernels import KernelRow, KernelsResult
-from stepscope.analyses.lines import LinesResult
-from stepscope.analyses.modules import ModulesResult
+from stepscope.analyses.lines import LibraryCoverage, LineRow, LinesResult
+from stepscope.analyses.module_groups import GroupTimes, ModuleGroupRow
+from stepscope.analyses.modules import ModuleRow, ModulesResult
 from stepscope.analyses.operators import OpsResult
 from stepscope.analyses.sql import SqlResult
 from stepscope.analyses.steps import StepRow, StepsResult
 from stepscope.contract.results import TableResult
-from stepscope.contract.units import UNKNOWN, amount, covered, duration, location, module_name, percent
+from stepscope.contract.units import UNKNOWN, amount, counted, covered, duration, location, module_name, percent
 from stepscope.output.columns import (
     BACKWARD_CPU,
     BACKWARD_DEVICE,
@@ -46,6 +47,7 @@ _Rows = Sequence[Mapping[str, Any]]
 
 _MOST_DEVICES_SIDE_BY_SIDE = 3
 _NOTICEABLE_SHARE = 1 / 200
+_INSTANCES = ColumnSpec("instances", "Copies", "count")
 _ABBREVIATIONS = {"compute": "comp", "memory": "mem", "forward": "fwd", "backward": "bwd", "optimizer": "opt"}
 _FORMATS: dict[Unit, Callable[[Any], str]] = {
     "ns": duration,
@@ -116,7 +118,7 @@ def ops_columns(rows: _Rows, by_shape: bool, sorted_by: str | None = None) -> li
     return names + _figures(rows, sorted_by, [CALLS, time, FLOPS, BYTES, FLOP_RATE, BOUND, LOST], optional)
 
 
-def modules_text(result: ModulesResult) -> Document:
+def modules_text(result: ModulesResult[ModuleRow]) -> Document:
     rows, sorted_by = result["rows"], result.get("sorted_by")
     columns = _texts("Module", (module_name(row["model"], row["path"], None) for row in rows))
     host, device = [FORWARD_CPU, BACKWARD_CPU], [FORWARD_DEVICE, BACKWARD_DEVICE]
@@ -131,6 +133,37 @@ def modules_text(result: ModulesResult) -> Document:
         yield from _work_text(result)
 
 
+def module_classes_text(result: ModulesResult[ModuleGroupRow]) -> Document:
+    names = _texts("Class", (row["type"] for row in result["rows"]))
+    yield from _groups_text(result, names, [FLOP_RATE, LOST, FLOPS, BOUND, BYTES, CALLS])
+
+
+def module_roles_text(result: ModulesResult[ModuleGroupRow]) -> Document:
+    yield from _groups_text(result, _texts("Role", map(_role_name, result["rows"])), [FLOP_RATE])
+
+
+def _role_name(row: GroupTimes) -> str | None:
+    """An index says nothing of what a module is, so its class is added there."""
+    if not row["parent"]:
+        return row["type"]
+    name = f"{row['parent']}.{row['attribute'] or row['type']}"
+    return f"{name} ({row['type']})" if name.endswith("*") else name
+
+
+def _groups_text(
+    result: ModulesResult[ModuleGroupRow], names: list[TextColumn], optional: list[ColumnSpec]
+) -> Document:
+    """Rows hold one another, so self time, which adds up, comes before the figures of work."""
+    rows, sorted_by = result["rows"], result.get("sorted_by")
+    on_device = _has(rows, FORWARD_DEVICE)
+    times = [FORWARD_DEVICE, BACKWARD_DEVICE, SELF_DEVICE] if on_device else [FORWARD_CPU, BACKWARD_CPU, SELF_TIME]
+    if not any(row["backward_ns"] for row in rows):
+        del times[1]
+    yield from table_text(result, names + _figures(rows, sorted_by, [_INSTANCES, *times], optional))
+    if rows:
+        yield from _work_text(result)
+
+
 def kernels_text(result: KernelsResult) -> Document:
     columns = _kernel_columns if "calls" in result["columns"] else _launch_columns
     yield from table_text(result, columns(result["rows"], result.get("sorted_by")))
@@ -140,17 +173,44 @@ def kernels_text(result: KernelsResult) -> Document:
 
 def lines_text(result: LinesResult) -> Document:
     rows = result["rows"]
+    if result["libraries"]:  # Both names can be long, and cutting them as one would lose the number between them.
+        names = _texts("Line", (line_name({**row, "function": None}) for row in rows))
+        names += _texts("Function", (row["function"] for row in rows))
+    else:
+        names = _texts("Line", map(line_name, rows))
+    is_crowded = result["libraries"] and any(row["per_step_ns"] for row in rows)
     columns = [
-        TextColumn("Line", [location(row["file"], row["line"], row["function"]) for row in rows], is_text=True),
+        *names,
         TextColumn("Share", [percent(row["time_ns"], result["total_ns"]) for row in rows]),
-        *_durations("Time", (row["time_ns"] for row in rows)),
+        *_durations("Time", (row["time_ns"] for row in rows if not is_crowded)),
         *_durations("Per step", (row["per_step_ns"] for row in rows)),
         *_durations("Device", (row["device_ns"] for row in rows)),
         *_durations("Workers", (row["worker_ns"] for row in rows)),
+        *_texts("Library", (row["library"] for row in rows), is_optional=True),
     ]
     yield from table_text(result, columns)
     if rows and result["unattributed_ns"] > _NOTICEABLE_SHARE * result["total_ns"]:
-        yield Paragraph(f"{duration(result['unattributed_ns'])} has no line of your code.", "dim")
+        nor = " or of a library" if result["libraries"] else ""
+        yield Paragraph(f"{duration(result['unattributed_ns'])} has no line of your code{nor}.", "dim")
+    if rows and result["libraries"]:
+        yield Paragraph(" ".join(library_sentences(result["libraries"])), "dim")
+
+
+def line_name(row: LineRow) -> str:
+    """A library's file loses its folders, which would crowd out the function."""
+    file = row["file"].replace("\\", "/").rpartition("/")[2] if row["library"] else row["file"]
+    return location(file, row["line"], row["function"])
+
+
+def library_sentences(followed: LibraryCoverage) -> Iterator[str]:
+    """Say how much of the time libraries' lines hold, and what they cannot show."""
+    basis = "" if followed["samples"] is None else f", by {counted(followed['samples'], 'stack sample')}"
+    yield f"Libraries' lines hold {percent(followed['share'])} of the host's time, with their calls of torch{basis}."
+    unseen = [f"backward ({percent(followed['backward_share'])})"] if followed["backward_share"] else []
+    if followed["lacks_device"]:
+        unseen.append("the GPU's work, which shows only where the host waits for it")
+    if unseen:
+        yield f"Samples cannot split {' or '.join(unseen)}; `modules --by class` can."
 
 
 def device_text(result: DeviceResult) -> Document:

@@ -17,6 +17,7 @@ from stepscope.output.text import tuning as trials
 from stepscope.output.text.diagnosis import listed_stalls, nothing_found, stall_remarks, stall_sentence, stalls_headline
 from stepscope.output.text.memory import peak_sentence, trouble_sentences
 from stepscope.output.text.ranks import place_sentences, ranks_sentence
+from stepscope.output.text.tables import library_sentences
 
 _Part = TypeVar("_Part", bound=PartOfStep)
 _MOST_DIFF_LINES = 300
@@ -203,15 +204,23 @@ def _largest_parts(subject: Subject, summary: Summary, views: Mapping[str, View]
     def module(row: TopModule) -> str:
         return wording.top_module_name(summary, row)
 
+    def named(row: wording.NamedPart) -> str:
+        return row["name"]
+
     def kernel(row: TopKernel) -> str:
         # Many kernels share a short name, such as `elementwise_kernel`, so their operators tell them apart.
         callers = next((called_by(each) for each in subject.kernels["rows"] if each["name"] == row["name"]), "")
         return f"{row['short_name']} ({callers})" if callers else row["short_name"]
 
     by = f"device time{wording.at_least_suffix(summary)}" if summary["devices"] else "own time"
-    in_libraries = summary["library_calls"]
     yield from tile("Lines of your code", summary["lines"], line, "python", Topic.LINES)
-    yield from tile("Library functions in the phase other", in_libraries, wording.library_call_name, "python")
+    where, on_host = wording.library_rows(summary["library_calls"])
+    limits = list(library_sentences(summary["libraries"])) if summary["libraries"] else []
+    for found in tile(f"Lines in {where}, by host time", on_host, named, "python"):
+        yield {**found, "notes": [" ".join(limits)]}
+    where, on_device = wording.library_rows(summary["device_library_calls"])
+    yield from tile(f"Lines in {where}, by {by}", on_device, named, "python")
     yield from tile(f"Operators, by {by}", summary["ops"], lambda row: row["name"], "operators", Topic.OPERATORS)
     yield from tile("Kernels", summary["kernels"], kernel, "kernels")
-    yield from tile(f"Modules, by {by}", summary["modules"], module, "modules")
+    yield from tile(f"Module classes, by {by}", wording.class_rows(summary, "↳ "), named, "modules")
+    yield from tile(f"Modules, by {by}", wording.single_modules(summary), module, "modules")
