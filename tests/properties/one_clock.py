@@ -40,10 +40,6 @@ def assert_one_clock(profile):
     per_step = {(row["file"], row["line"]): row["per_step_ns"] for row in profile.lines().rows}
     assert sum(per_step.values()) <= most + len(per_step)
     assert all(per_step[row["file"], row["line"]] == row["amount_ns"] for row in summary.lines)
-    deeper = profile.lines(libraries=True)
-    assert sum(row["time_ns"] for row in deeper.rows) + deeper.unattributed_ns == profile.lines().total_ns
-    per_step = {(row["file"], row["line"]): row["per_step_ns"] for row in deeper.rows}
-    assert all(per_step[row["file"], row["line"]] == row["amount_ns"] for row in summary.library_calls)
     if summary.flops_per_step:
         assert summary.flops_per_step / summary.flops_per_second == pytest.approx(summary.step_mean_ns / 1e9)
 

@@ -8,6 +8,7 @@ from stepscope.analyses.common.scope import EventTables, Scope, main_scope, reco
 from stepscope.analyses.device import DeviceRow, DeviceUsage, device, devices_per_step
 from stepscope.analyses.generation import GenerationTimes, generation_times
 from stepscope.analyses.kernels import KernelName
+from stepscope.analyses.library_lines import calls_libraries
 from stepscope.analyses.lines import LibraryCoverage, LineRow, LinesResult, lines_of_a_step
 from stepscope.analyses.memory.usage import MemoryOverview, memory_overview
 from stepscope.analyses.module_groups import GroupTimes, ModuleRoles
@@ -233,6 +234,8 @@ def _lines_with_libraries(
     on_host = [lines["unattributed_ns"], *(row["time_ns"] for row in lines["rows"])]
     on_device = [row["device_ns"] or 0 for row in lines["rows"]]
     if max(on_host) <= _LARGE_PART * lines["total_ns"] and max(on_device, default=0) <= _LARGE_PART * device_ns:
+        return None
+    if not calls_libraries(database, scope.steady):
         return None
     deeper = lines_of_a_step(database, scope, recorded, libraries=True)
     if not (followed := deeper["libraries"]):

@@ -30,6 +30,13 @@ def divided(amounts: ByPhase, parts: Parts) -> ByPhase:
     return result
 
 
+def calls_libraries(database: Database, where: str) -> bool:
+    """Whether any sample that meets a condition in SQL is in a library's line, which is quicker than timing them."""
+    found = LibraryLines(database)
+    found.of_samples(f"worker IS NULL AND {where}")
+    return bool(found.libraries)
+
+
 class LibraryLines:
     """Finds the libraries' lines below the user's. Operators have stacks only where torch's profiler recorded them."""
 

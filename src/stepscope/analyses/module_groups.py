@@ -117,5 +117,5 @@ def _role(module: ModuleKey, types: dict[ModuleKey, str | None]) -> Role:
     names = path.removeprefix(holder).lstrip(".").split(".")
     # A trace has no attribute names, and calls each module by its class and a counter.
     is_counter = re.fullmatch(rf"{re.escape(kind or '')}_\d+", names[-1])
-    attribute = None if is_counter else ".".join(re.sub(r"(?<![^\W_])\d+$", "*", name) for name in names)
+    attribute = None if is_counter else ".".join("*" if name.isdigit() else name for name in names)
     return Role(kind, types.get((model, holder)), attribute)
