@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypedDict
 
 from stepscope.analyses.common.roofline import FlopsCoverage, PeaksUsed, rated, work_totals
 from stepscope.analyses.common.scope import COUNTED, EVERYTHING, Scope, steps_where
+from stepscope.analyses.common.uncovered import Uncovered, uncovered
 from stepscope.contract.results import Warnings, columns_of, select_keys
 from stepscope.contract.warnings import ABOVE_PEAK, UNKNOWN_PEAK, warning
 from stepscope.costs.model import MATRIX_FAMILIES
@@ -24,7 +25,7 @@ class _StepWork(TypedDict):
     mfu: Annotated[float | None, "The [share of the peak](flops.md#mfu-and-hfu) that the model's matrix work uses"]
     hfu: Annotated[float | None, "The same, with the work that was computed a second time"]
     flops_per_step: Annotated[float | None, "The FLOPs of a step, in all families of operators"]
-    matrix_flops_per_step: Annotated[float | None, "Those of products, convolutions, attention and fused RNN layers"]
+    matrix_flops_per_step: Annotated[float | None, "Those of products, convolutions, attention, experts and RNN layers"]
     flops_per_second: Annotated[float | None, "The FLOPs of a step over its time"]
 
 
@@ -32,6 +33,7 @@ class Utilisation(_StepWork):
     """The work of a step, or of a capture without steps, as the mean over its processes."""
 
     flops_coverage: FlopsCoverage
+    uncovered: Annotated[list[Uncovered], "The rest of the time, by why its FLOPs are unknown, the largest first"]
     peaks: PeaksUsed
     warnings: Warnings
 
@@ -58,8 +60,11 @@ def utilisation(database: Database, scope: Scope, peaks: Peaks) -> Utilisation:
             "--peak corrects it, or the work ran on a device that was not recorded, or on tensors without data."
         )
         warnings.append(warning(ABOVE_PEAK, message))
+    if any(each["code"] == ABOVE_PEAK for each in warnings):
         mean["mfu"] = mean["hfu"] = None
-    return {**mean, "flops_coverage": totals["flops_coverage"], "peaks": totals["peaks"], "warnings": warnings}
+    coverage = totals["flops_coverage"]
+    rest = [] if coverage == 1 else uncovered(database, EVERYTHING if coverage is None else where)
+    return {**mean, "flops_coverage": coverage, "uncovered": rest, "peaks": totals["peaks"], "warnings": warnings}
 
 
 def _work(database: Database, peaks: Peaks, where: str) -> list[Row]:

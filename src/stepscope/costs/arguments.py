@@ -74,6 +74,7 @@ class RecordedInputs(NamedTuple):
 
 
 NO_INPUTS = RecordedInputs([], [], [], [])
+InnerCalls = list[tuple[str, list[Any]]]  # each operator's name and arguments, in no order
 
 
 def item_size(dtype: str | None) -> float:

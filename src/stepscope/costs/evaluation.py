@@ -14,6 +14,7 @@ from stepscope.costs.model import BUILT_IN, CostedCall, Family, Formula, OpCost,
 _LONGEST_RECORDED_LIST = 30
 _PYTHON_CALL = re.compile(r"(?:torch(?:\.nn\.functional)?|Tensor)\.(\w+)")
 _PYTHON_OPERATOR = re.compile(r"__(?:r(?=add|sub|mul|truediv|pow)|(i))?(\w+)__")
+_NUMBERED = re.compile(r"(sglang_profiler::\w+)_\d+")  # SGLang numbers the functions that it wraps for a profile.
 _IN_ATEN = {"truediv": "div", "mod": "remainder", "floordiv": "floor_divide", "and": "bitwise_and", "or": "bitwise_or"}
 # Arguments of another overload or version than the formula's make it fail in any of these ways.
 _NO_ANSWER = (NotRecorded, TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
@@ -49,6 +50,8 @@ def formula_for(name: str) -> Formula | None:
         return BUILT_IN[name]
     if is_fused(name):
         return FUSED
+    if numbered := _NUMBERED.fullmatch(name):
+        return BUILT_IN.get(numbered[1])
     found = BUILT_IN.get(aten_name(name))
     return found._replace(is_wrapper=True) if found else None
 
@@ -74,6 +77,15 @@ def evaluate(name: str, formula: Formula, recorded: RecordedInputs, info: Tensor
             _give_type(positional, info.dtype)
         cost = formula(positional, keywords)
         return _finished(cost._replace(assumed=True) if info and not info.length else cost, positional)
+    except _NO_ANSWER:
+        return None
+
+
+def evaluate_by_inner_calls(
+    name: str, formula: Formula, recorded: RecordedInputs, calls: Sequence[tuple[str, RecordedInputs]]
+) -> OpCost | None:
+    try:
+        return evaluate(name, formula.given([(called, rebuild(inputs)[0]) for called, inputs in calls]), recorded)
     except _NO_ANSWER:
         return None
 

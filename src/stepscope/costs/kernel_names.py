@@ -17,7 +17,9 @@ _PLAIN_MATRIX = re.compile(
 _NOT_MATRIX = re.compile(
     r"at::native::|_ZN2at6native|elementwise_kernel|reduce_kernel|Reduce_kernel|splitKreduce|ReduceSplitK|[nr]ccl|"
     r"n[ch]{2}wToN|nhwcToN|[tT]ranspose|compute\w*Offsets|winograd\w*(?:Data|Filter|Output|Delta)|fft\dd|im2col|"
-    r"cudnn::bn_|BatchNorm|[sS]oft[mM]ax|multi_tensor_apply|cub::|^triton_(?:poi|red|per|for)_|SubTensorOp|scal_kernel"
+    r"cudnn::bn_|BatchNorm|[sS]oft[mM]ax|multi_tensor_apply|cub::|^triton_(?:poi|red|per|for)_|SubTensorOp|scal_kernel|"
+    r"^_?(?:combined_)?routing|^_?topk|^_sum_bitmatrix|^_?finalize(?:Kernel|_matmul)|^quantize_with|^moe_(?:align|sum)|"
+    r"^count_and_sort|act_and_mul|_quant_kernel|^prepare_varlen"
 )
 _ELEMENT_TYPES = {
     "bfloat16": re.compile(r"bf16|[bB][fF]loat16|^nvjet_(?:sm\d+_)?t|^Cijk_\w{9}_BB"),

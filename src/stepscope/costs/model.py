@@ -21,6 +21,7 @@ class Family(StrEnum):
     MATMUL = "matmul"
     CONVOLUTION = "convolution"
     ATTENTION = "attention"
+    EXPERTS = "mixture_of_experts"
     RECURRENT = "recurrent"
     USER_MATRIX = "user_matrix"
     USER = "user"
@@ -47,7 +48,21 @@ class Family(StrEnum):
         return 3 if self.is_matrix_work else {Family.FREE: 0, Family.COPY: 1}.get(self, 2)
 
 
-MATRIX_FAMILIES = (Family.MATMUL, Family.CONVOLUTION, Family.ATTENTION, Family.RECURRENT, Family.USER_MATRIX)
+MATRIX_FAMILIES = (
+    Family.MATMUL,
+    Family.CONVOLUTION,
+    Family.ATTENTION,
+    Family.EXPERTS,
+    Family.RECURRENT,
+    Family.USER_MATRIX,
+)
+
+
+class Context(StrEnum):
+    """What a formula needs beside its operator's arguments. The value is the keyword by which it gets that."""
+
+    INNER_CALLS = "inner_calls"  # the operators that it called
+    LENGTHS = "step"  # those of the sequences that a server works on, where its label of the step gives them
 
 
 Function = TypeVar("Function", bound=Callable[..., OpCost])
@@ -64,6 +79,11 @@ class Formula(NamedTuple):
     is_wrapper: bool = False
     parameters: tuple[str, ...] | None = None  # names for the arguments; without them they are passed in order
     fixed: Mapping[str, Any] = {}
+    context: Context | None = None
+
+    def given(self, context: object) -> "Formula":
+        """Return the formula with its context filled in."""
+        return self._replace(fixed={**self.fixed, str(self.context): context})
 
     def __call__(self, positional: list[Any], keywords: dict[str, Any]) -> OpCost:
         if self.parameters is None:
@@ -90,7 +110,13 @@ def qualified(names: str) -> list[str]:
 
 
 def costs(
-    family: Family, names: str, parameters: str | None = None, *, wrappers: bool = False, **fixed: Any
+    family: Family,
+    names: str,
+    parameters: str | None = None,
+    *,
+    wrappers: bool = False,
+    context: Context | None = None,
+    **fixed: Any,
 ) -> Callable[[Function], Function]:
     """Register the decorated function as the formula of operators that order their arguments alike.
 
@@ -99,7 +125,7 @@ def costs(
     """
 
     def register(function: Function) -> Function:
-        formula = Formula(function, family, wrappers, tuple(parameters.split()) if parameters else None, fixed)
+        formula = Formula(function, family, wrappers, tuple(parameters.split()) if parameters else None, fixed, context)
         for name in qualified(names):
             if BUILT_IN.setdefault(name, formula) is not formula:
                 raise ValueError(f"{name} already has a formula, in {BUILT_IN[name].function.__module__}")

@@ -13,6 +13,7 @@ from stepscope.analyses.common.scope import COUNTED, EVERYTHING
 from stepscope.contract import warnings as codes
 from stepscope.contract.results import all_null, select_keys
 from stepscope.contract.warnings import WarningRow, warning
+from stepscope.costs.model import Family
 from stepscope.peaks.peak import PRECISIONS, Peaks
 from stepscope.store.database import Database
 
@@ -30,7 +31,8 @@ SELECT_COVERED = """
 """
 _WELL_COVERED = 0.95
 _FULLY_COVERED = 0.99
-_COMPILED = "^(triton_|CompiledFunction|Torch-Compiled Region|## Call CompiledFxGraph)|cpp_fused"
+COMPILED = "^(triton_|CompiledFunction|Torch-Compiled Region|## Call CompiledFxGraph)|cpp_fused"
+_FROM_STEPS_LENGTHS = f"assumed AND family = '{Family.ATTENTION}' AND contains(sizes, 'keys')"
 
 Bound = Literal["compute", "memory", "link"]
 _BOUNDS: tuple[Bound, ...] = ("compute", "memory", "link")
@@ -102,12 +104,13 @@ def spent(database: Database) -> str:
     """SQL for the time that coverage is a share of: device work if there is any, or else operators' self time."""
     if provenance.has_device_work(database):
         return f"""(
-            SELECT process, step, module, coalesce(operator, launch) AS event, name, duration_ns AS spent_ns,
+            SELECT process, step, module, coalesce(operator, launch) AS event, launch, name, duration_ns AS spent_ns,
                    flops IS NOT NULL AS flops_known, traffic_bytes IS NOT NULL AS bytes_known
             FROM device_events WHERE coalesce({COUNTED}, true)
         )"""
     return f"""(
-        SELECT process, step, module, id AS event, name, self_ns AS spent_ns, flops_known, bytes_known
+        SELECT process, step, module, id AS event, NULL::INTEGER AS launch, name, self_ns AS spent_ns,
+                   flops_known, bytes_known
         FROM events WHERE {COUNTED} AND (kind = 'operator' OR flops IS NOT NULL OR name LIKE '## Call Compiled%')
     )"""
 
@@ -145,6 +148,8 @@ def work_totals(database: Database, peaks: Peaks, where: str = EVERYTHING) -> tu
         f"""
         SELECT count(*) AS charged, sum(flops) AS flops, sum(bytes) AS bytes,
                count(*) FILTER (assumed AND family != 'fused') AS assumed,
+               count(*) FILTER (assumed AND family = '{Family.EXPERTS}') AS of_experts,
+               count(*) FILTER ({_FROM_STEPS_LENGTHS}) AS of_caches,
                coalesce(sum(flops) FILTER (time_ns IS NULL), 0) AS untimed_flops
         FROM costs WHERE {COUNTED} AND {where}
         """
@@ -157,8 +162,9 @@ def work_totals(database: Database, peaks: Peaks, where: str = EVERYTHING) -> tu
     if (covered["flops_coverage"] or 0) < _FULLY_COVERED:
         found += _unknown_flops_warnings(database, times, where)
     if work["assumed"]:
-        message = "Some operators' arguments were not recorded, so their FLOPs and bytes are inferred from the capture."
-        found.append(warning(codes.COSTS_ASSUMED, message, work["assumed"]))
+        found.append(_assumed_warning(work))
+    if work["of_experts"] or work["of_caches"]:
+        found += _refuted_warnings(database, peaks, where)
     if work["untimed_flops"] > (1 - _FULLY_COVERED) * (work["flops"] or 0):
         found.append(_untimed_flops_warning(database, work["untimed_flops"] / work["flops"]))
     distinct = {repr(peak): peak for peak in peaks.of.values()}
@@ -173,10 +179,48 @@ def _why_no_work(database: Database) -> str | None:
         return "No operator here has a formula for its FLOPs and bytes."
     if provenance.is_from_ring(database):
         return "FLOPs and bytes need the operators' shapes, which the flight recorder does not keep."
+    return f"FLOPs and bytes need the operators' shapes. {shapes_remedy(database)}"
+
+
+def shapes_remedy(database: Database) -> str:
     remedy = "emit_nvtx(record_shapes=True)" if provenance.is_from_nvtx(database) else "record_shapes=True"
     if provenance.is_watched(database):
         remedy += ", or the Operators collector"
-    return f"FLOPs and bytes need the operators' shapes. Record them with {remedy}."
+    return f"Record them with {remedy}."
+
+
+def _assumed_warning(work: Mapping[str, int]) -> WarningRow:
+    sentences = []
+    if work["of_experts"]:
+        sentences.append(
+            "The experts that tokens went to were not recorded. They are taken to be chosen evenly, and to be on this "
+            "device unless the arguments say otherwise."
+        )
+    if work["of_caches"]:
+        sentences.append("Attention over a cache is taken to see the whole lengths that the step's label gives.")
+    if work["assumed"] > work["of_experts"] + work["of_caches"]:
+        sentences.append(
+            "Some operators' arguments were not recorded, so their FLOPs and bytes are inferred from the capture."
+        )
+    return warning(codes.COSTS_ASSUMED, " ".join(sentences), work["assumed"])
+
+
+def _refuted_warnings(database: Database, peaks: Peaks, where: str) -> list[WarningRow]:
+    """Work that would have beaten the roofline shows that what was assumed of its sizes is wrong."""
+    refuted = database.rows(
+        f"""
+        SELECT name, sum(ideal_ns) / sum(time_ns) AS times FROM {rated(peaks)}
+        WHERE (family = '{Family.EXPERTS}' OR {_FROM_STEPS_LENGTHS}) AND ideal_ns IS NOT NULL AND {COUNTED} AND {where}
+        GROUP BY name HAVING sum(ideal_ns) > sum(time_ns) AND sum(time_ns) > 0 ORDER BY times DESC, name
+        """
+    )
+    if not refuted:
+        return []
+    message = (
+        f"With the sizes assumed, {refuted[0]['name']} would have run at {refuted[0]['times']:.1f} times the peak. So "
+        "its FLOPs or bytes are too high, as with experts on other devices or a sliding window, and there is no MFU."
+    )
+    return [warning(codes.ABOVE_PEAK, message)]
 
 
 def _untimed_flops_warning(database: Database, share: float) -> WarningRow:
@@ -192,7 +236,7 @@ def _unknown_flops_warnings(database: Database, times: str, where: str) -> list[
     unknown = database.rows(
         f"""
         SELECT coalesce(events.name, 'kernels with no launch') AS name, coalesce(min(kind), 'runtime') AS kind,
-               regexp_matches(unknown.name, '{_COMPILED}') AS is_compiled,
+               regexp_matches(unknown.name, '{COMPILED}') AS is_compiled,
                sum(spent_ns) / (SELECT sum(spent_ns) FROM {times} WHERE {where}) AS share
         FROM (FROM {times} WHERE NOT flops_known AND spent_ns > 0 AND {where}) unknown
         LEFT JOIN events ON (events.process, events.id) = (unknown.process, unknown.event)

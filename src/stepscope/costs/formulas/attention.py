@@ -90,6 +90,14 @@ def _by_head(tensor: Tensor, heads_first: bool) -> tuple[int, ...]:
 @_backward(
     "_flash_attention_backward", "_ query key value _ _ starts _ longest longest_key _ is_causal _ _ _ before after"
 )
+@_attention(
+    "flash_attn::_flash_attn_varlen_forward",
+    "query key value starts _ longest longest_key _ _ is_causal before after _ _ _ _ _ used",
+)
+@_backward(
+    "flash_attn::_flash_attn_varlen_backward",
+    "_ query key value _ _ _ _ _ starts _ longest longest_key _ _ is_causal before after",
+)
 def flash_attention(
     query: Tensor,
     key: Tensor,

@@ -23,6 +23,7 @@ def copy(to: Tensor, source: Tensor) -> OpCost:
 
 @_copy("clone", "input", wrappers=True)
 @_copy("flip roll tril triu tril_ triu_ pixel_shuffle pixel_unshuffle channel_shuffle to_mkldnn", "input")
+@_copy("fbgemm::permute_pooled_embs_auto_grad fbgemm::recat_embedding_grad_output_mixed_D_batch", "input")
 def rearrange(input: Tensor) -> OpCost:
     return OpCost(0, input.nbytes + input.dense_bytes)
 
@@ -84,6 +85,7 @@ def read_one(input: Tensor) -> OpCost:
 
 
 @_copy("index _unsafe_index masked_select masked_scatter_ nonzero arange randperm eye im2col take index_fill_")
+@_copy("fbgemm::permute_sparse_features fbgemm::permute_2D_sparse_data")
 def unknown_amount(*_: object) -> OpCost:
     return OpCost(0, None)
 
@@ -119,6 +121,7 @@ def _on_each_backend(names: tuple[str, ...]) -> str:
 @costs(Family.COLLECTIVE, _on_each_backend(_REDUCING), reduces=True)
 @costs(Family.COLLECTIVE, "symm_mem::multimem_all_reduce_ symm_mem::one_shot_all_reduce", reduces=True)
 @costs(Family.COLLECTIVE, "symm_mem::two_shot_all_reduce_", reduces=True)
+@costs(Family.COLLECTIVE, "_C_custom_ar::all_reduce sgl_kernel::all_reduce", "_ first", reduces=True)
 def collective(first: Tensor, *others: object, reduces: bool = False) -> OpCost:
     """The bytes are this rank's input, since the size of the group is not among the arguments.
 

@@ -1,5 +1,6 @@
 """Matrix products: 2MNK. A bias is where the sums start from, so it adds bytes but no FLOPs."""
 
+from collections.abc import Sequence
 from functools import partial
 from math import isnan, prod
 from typing import Any
@@ -35,6 +36,8 @@ def _product(left: Tensor, batch: int, rows: int, columns: int, inner: int, move
 @_matmul("_int_mm", "left right", result_type=3)
 @_matmul("_scaled_mm", "left right left_scale right_scale bias _ result_type")
 @_matmul("_scaled_mm_v2", "left right _ _ _ _ _ _ bias result_type")
+@_matmul("sgl_kernel::fp8_scaled_mm sgl_kernel::int8_scaled_mm", "left right left_scale right_scale result_type bias")
+@_matmul("sgl_kernel::fp8_blockwise_scaled_mm", "left right left_scale right_scale result_type")
 def product(
     left: Tensor,
     right: Tensor,
@@ -56,6 +59,12 @@ def product(
     return _product(left, batch, rows, columns, inner, moved)
 
 
+@_matmul("_C::cutlass_scaled_mm", "result left right left_scale right_scale bias")
+@_matmul("_C::cutlass_scaled_mm_azp", "result left right left_scale right_scale _ _ bias")
+def product_into(result: Tensor, left: Tensor, right: Tensor, **others: Any) -> OpCost:
+    return product(left, right)._replace(bytes=bytes_of(left, right, *others.values()) + result.dense_bytes)
+
+
 @_matmul("linear", "input weight bias", wrappers=True)
 @_matmul("mkldnn_linear mkldnn::_linear_pointwise _weight_int8pack_mm", "input weight bias")
 @_matmul("mkl::_mkl_linear", "input _ weight bias")
@@ -67,6 +76,22 @@ def linear(input: Tensor, weight: Tensor, bias: Any = None) -> OpCost:
 def packed_linear(input: Tensor, weight: Tensor, scales: Tensor) -> OpCost:
     """The weight's shape is that of its packing, but there is a scale for each output."""
     return _linear_product(input, scales.shape[1], bytes_of(weight, scales))
+
+
+@_matmul("_C::gptq_marlin_gemm _C::marlin_gemm")
+def marlin_linear(input: Tensor, *others: Any) -> OpCost:
+    """The weight, its scales and its zeros are the matrices among the others. A place for the result may be one too."""
+    columns = stated_columns(input, others)
+    result = others[0] if isinstance(others[0], Tensor) and others[0].dtype != "int32" else None
+    weights = [each for each in others if isinstance(each, Tensor) and each.ndim == 2 and each is not result]
+    return _linear_product(input, columns, bytes_of(*weights))
+
+
+def stated_columns(input: Tensor, arguments: Sequence[Any]) -> int:
+    """Marlin's weights are tiled, so it is told M, N and K. Their place among the arguments varies with the version."""
+    numbers = [each for each in arguments if type(each) is int]
+    triples = zip(numbers, numbers[1:], numbers[2:], strict=False)
+    return [columns for rows, columns, inner in triples if (rows, inner) == input.shape][-1]
 
 
 @_matmul("mkldnn_linear_backward", "input gradient weight wanted")

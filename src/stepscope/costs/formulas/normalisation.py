@@ -11,7 +11,7 @@ _WITH_STATISTICS = "input weight bias mean variance"
 
 _STATISTICS = 3  # a sum, a square and its sum
 _CENTRE_AND_SCALE = 2
-_RMS = 3  # a square, its sum and the scaling
+RMS = 3  # a square, its sum and the scaling
 _GRADIENT = 10  # normalising again 2, the weight 1, two sums 3, and 4 to combine them
 _RMS_GRADIENT = 7
 
@@ -19,8 +19,8 @@ _RMS_GRADIENT = 7
 @_normalisation("native_layer_norm", "input _ weight bias")
 @_normalisation("layer_norm group_norm", "input _ weight bias", wrappers=True)
 @_normalisation("native_group_norm", "input weight bias")
-@_normalisation("_fused_rms_norm rms_norm", "input _ weight", wrappers=True, each=_RMS)
-@_normalisation("_weight_norm_interface", "input weight", each=_RMS)
+@_normalisation("_fused_rms_norm rms_norm", "input _ weight", wrappers=True, each=RMS)
+@_normalisation("_weight_norm_interface", "input weight", each=RMS)
 def layer_norm(
     input: Tensor, weight: Any = None, bias: Any = None, each: int = _STATISTICS + _CENTRE_AND_SCALE
 ) -> OpCost:

@@ -9,6 +9,7 @@ from stepscope.analyses.steps import StepsOfKind, in_phase_order
 from stepscope.contract.units import amount, counted, covered, duration, module_name, percent, rate, size
 from stepscope.diagnose.summary import Summary
 from stepscope.output.document import BLANK, BLOCKS, Document, Paragraph, TextColumn, TextTable
+from stepscope.output.text.coverage import uncovered_sentences
 from stepscope.output.text.diagnosis import findings_text, stalls_text
 from stepscope.output.text.memory import peak_sentence, trouble_text
 from stepscope.output.text.ranks import places_text, ranks_sentence
@@ -167,10 +168,14 @@ def device_sentence(summary: Summary) -> str:
 
 
 def utilisation_sentence(summary: Summary) -> str:
+    coverage, gaps = summary["flops_coverage"], list(uncovered_sentences(summary["uncovered"]))
+    if coverage is None:
+        coverage = round(1 - sum(each["share"] for each in summary["uncovered"]), 6) if gaps else 0
+    share = covered(coverage) if coverage else "none"
+    cover = " ".join([f"Formulas cover {share} of {'device' if summary['devices'] else 'operator'} time.", *gaps])
     if not summary["flops_per_step"]:
-        return ""
-    coverage = summary["flops_coverage"]
-    computes = "computes at least" if (coverage or 0) < _NEARLY_ALL else "computes"
+        return cover if gaps else ""
+    computes = "computes at least" if coverage < _NEARLY_ALL else "computes"
     text = (
         f"{'A step' if summary['kinds'] else 'The capture'} {computes} {amount(summary['flops_per_step'], 'FLOP')} "
         f"(a multiply-add is 2), at {amount(summary['flops_per_second'], 'FLOP/s')}."
@@ -179,7 +184,7 @@ def utilisation_sentence(summary: Summary) -> str:
         mfu, hfu = fine_percent(summary["mfu"]), fine_percent(summary["hfu"])
         used = f"MFU {mfu}" if hfu == mfu else f"MFU {mfu} and HFU {hfu}"
         text += f" {used} of the {summary['peaks'][0]['source']} peak."
-    return f"{text} Formulas cover {covered(coverage)} of {'device' if summary['devices'] else 'operator'} time."
+    return f"{text} {cover}"
 
 
 def fine_percent(share: float) -> str:

@@ -5,16 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepscope.costs.evaluation import formula_for
+from stepscope.costs.arguments import decode
+from stepscope.costs.evaluation import evaluate, formula_for
 from stepscope.costs.formulas.free import only_delegates
-from stepscope.costs.model import CostedCall, Family
+from stepscope.costs.lengths import step_lengths
+from stepscope.costs.model import Context, CostedCall, Family
 from stepscope.ingest.derive.attribution.autograd import BackwardLinks, is_called_like, recomputed
-from stepscope.ingest.derive.attribution.costing import Costing
+from stepscope.ingest.derive.attribution.costing import VIEW, Costing, has_built_in
 from stepscope.ingest.derive.device.launches import Launches
 from stepscope.ingest.derive.filters import name_starts_with, named
 from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import Recording
-from stepscope.store.arrays import Array, distinct, pick, where_value
+from stepscope.store.arrays import Array, distinct, distinct_rows, pick, where_value
 
 _COMPILING = {
     "entire_frame_compile",
@@ -48,7 +50,41 @@ class Charges:
 
 
 def charge(recording: Recording, tree: Tree, backward: BackwardLinks, launches: Launches | None) -> Charges:
-    costing = Costing(recording, launches)
+    charges = _charge_by_arguments(recording, tree, backward, launches)
+    return charge_by_lengths(recording, tree, charges) if launches else charges
+
+
+def charge_by_lengths(recording: Recording, tree: Tree, charges: Charges) -> Charges:
+    """Charge the attention over a cache that lies inside a server's label of the sequences' lengths."""
+    events, is_label = recording.events, named(recording, step_lengths)
+    if not is_label.any():
+        return charges
+    label = tree.nearest(is_label)
+    is_open = (label >= 0) & (charges.charged_to < 0) & (events.inputs >= 0)
+    rows = np.flatnonzero(has_built_in(recording, (Context.LENGTHS,)) & is_open)
+    names, inputs = list(recording.names), list(recording.inputs)
+    combinations, which = distinct_rows((events.code[rows], events.inputs[rows], events.code[label[rows]]))
+    calls, positions = list(charges.calls) or [VIEW], []
+    for code, its_inputs, its_label in combinations.tolist():
+        formula = formula_for(names[code])
+        assert formula
+        cost = evaluate(names[code], formula.given(step_lengths(names[its_label])), decode(*inputs[its_inputs]))
+        positions.append(len(calls) if cost else -1)
+        if cost:
+            calls.append(CostedCall(cost, formula.family))
+    index = np.full(len(events), -1, np.int32)
+    index[rows] = np.array(positions, np.int32)[which]
+    owner = tree.nearest(tree.outermost(index >= 0))
+    is_taken = owner >= 0
+    index = np.where(is_taken, np.where(owner == np.arange(len(owner)), index, -1), charges.index)
+    charged_to = np.where(is_taken, owner, charges.charged_to)
+    return Charges(calls, index, charged_to, charges.delegates & ~is_taken, charges.without_data)
+
+
+def _charge_by_arguments(
+    recording: Recording, tree: Tree, backward: BackwardLinks, launches: Launches | None
+) -> Charges:
+    costing = Costing(recording, tree, launches)
     index = costing.index
     if _COMPILING & recording.names.keys():  # The compiler traces operators on tensors that hold no data.
         index[tree.nearest(named(recording, _COMPILING.__contains__)) >= 0] = -1

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache
 
 import numpy as np
@@ -13,13 +13,14 @@ from stepscope.costs.arguments import NO_INPUTS, RecordedInputs, decode
 from stepscope.costs.evaluation import TensorInfo, aten_name, can_use_result, evaluate, evaluate_by_result, formula_for
 from stepscope.costs.formulas.free import VIEWS
 from stepscope.costs.kernel_names import element_type
-from stepscope.costs.model import CostedCall, Family, OpCost
+from stepscope.costs.model import Context, CostedCall, Family, OpCost
 from stepscope.ingest.derive.device.launches import Launches
 from stepscope.ingest.derive.filters import named
-from stepscope.ingest.derive.nesting import nest
+from stepscope.ingest.derive.nesting import Tree, nest
 from stepscope.ingest.recording import EventKind, Inputs, Recording
-from stepscope.store.arrays import Array, distinct_rows, per_used_value, pick, where_value
+from stepscope.store.arrays import Array, distinct_rows, per_used_value, pick, sum_by, where_value
 
+VIEW = CostedCall(OpCost(0, 0), Family.FREE, is_wrapper=True)
 _FOLLOWING = 8  # A convolution's result is looked for among this many operators from it on.
 _TYPES = ("float16", "bfloat16", "float32", "float64")
 
@@ -30,16 +31,18 @@ class Costing:
     Position 0 is for views, which cost nothing.
     """
 
-    def __init__(self, recording: Recording, launches: Launches | None) -> None:
+    def __init__(self, recording: Recording, tree: Tree, launches: Launches | None) -> None:
         self._recording, self._events = recording, recording.events
         self._names, self._inputs = list(recording.names), list(recording.inputs)
         self._formula = cache(formula_for)
         self._failures: Counter[str] = Counter()
-        self.calls = [CostedCall(OpCost(0, 0), Family.FREE, is_wrapper=True)]
+        self.calls = [VIEW]
         self.index = np.full(len(self._events), -1, np.int32)
         self._has_shapes = where_value(self._inputs, self._events.inputs, lambda inputs: inputs.shapes)
         self._infos, self._info = _infer_tensor_info(recording, launches)
-        self._cost_by_arguments()
+        # A graph is captured with stand-ins for the lengths of sequences, which its replays do not share.
+        self._cost_by_arguments((None, Context.LENGTHS) if launches else (None,))
+        self._cost_by_inner_calls(tree)
         self._cost_by_results()
         if len(self.calls) > 1:  # Views alone would make a total of 0 out of nothing known.
             is_view = named(recording, lambda name: aten_name(name) in VIEWS)
@@ -59,10 +62,10 @@ class Costing:
         self._cost_distinct(rows, like, self._events.code[rows], *of_forward)
         return bool((self.index[rows] >= 0).any())
 
-    def _cost_by_arguments(self) -> None:
-        events, recording = self._events, self._recording
-        own = user.REGISTERED.keys() | recording.given_costs.keys()
-        has_formula = named(recording, lambda name: name in own or self._formula(name)) & self._has_shapes
+    def _cost_by_arguments(self, contexts: Container[Context | None]) -> None:
+        events, recording, own = self._events, self._recording, _costed_by_user(self._recording)
+        has_formula = named(recording, own.__contains__) | has_built_in(recording, contexts)
+        has_formula &= self._has_shapes
         if own:  # An annotation need not have arguments.
             has_formula |= named(recording, own.__contains__, EventKind.ANNOTATION)
         rows = np.flatnonzero(has_formula)
@@ -77,6 +80,31 @@ class Costing:
             return CostedCall(cost, formula.family, formula.is_wrapper) if cost else None
 
         self._cost_distinct(rows, by_arguments, events.code[rows], events.inputs[rows], self._info[rows])
+
+    def _cost_by_inner_calls(self, tree: Tree) -> None:
+        events = self._events
+        is_outer = has_built_in(self._recording, (Context.INNER_CALLS,)) & self._has_shapes
+        rows = np.flatnonzero(is_outer)
+        if not len(rows):
+            return
+        outer = pick(tree.nearest(is_outer), tree.parent)
+        inner = np.flatnonzero((outer >= 0) & self._has_shapes)
+        # Calls that hold the same operators and arguments get the same digest, and only the first is looked into.
+        random = np.random.default_rng(0)
+        of_name, of_inputs = (random.integers(1 << 62, size=len(pool)) | 1 for pool in (self._names, self._inputs))
+        digest = sum_by(outer[inner], of_name[events.code[inner]] * of_inputs[events.inputs[inner]], len(events))
+        _, first, which = np.unique(digest[rows], return_index=True, return_inverse=True)
+
+        def by_inner_calls(code: int, inputs: int, example: int) -> CostedCall | None:
+            name, own = self._names[code], inner[outer[inner] == example]
+            called = distinct_rows((events.code[own], events.inputs[own]))[0].tolist()
+            formula = self._formula(name)
+            assert formula
+            calls = [(self._names[each], self._decoded(its_inputs)) for each, its_inputs in called]
+            cost = evaluation.evaluate_by_inner_calls(name, formula, self._decoded(inputs), calls)
+            return CostedCall(cost, formula.family, formula.is_wrapper) if cost else None
+
+        self._cost_distinct(rows, by_inner_calls, events.code[rows], events.inputs[rows], rows[first][which])
 
     def _by_user(self, name: str, recorded: RecordedInputs) -> CostedCall | None:
         """A formula that is registered in this process comes before the results that the job stored."""
@@ -124,6 +152,16 @@ class Costing:
             if call:
                 self.calls.append(call)
         self.index[rows] = np.array(positions, np.int32)[which]
+
+
+def has_built_in(recording: Recording, contexts: Container[Context | None]) -> Array:
+    """Mark the events whose built-in formula needs one of these contexts, and is not replaced by a user's."""
+    own = _costed_by_user(recording)
+    return named(recording, lambda name: name not in own and (found := formula_for(name)) and found.context in contexts)
+
+
+def _costed_by_user(recording: Recording) -> set[str]:
+    return user.REGISTERED.keys() | recording.given_costs.keys()
 
 
 def _infer_tensor_info(recording: Recording, launches: Launches | None) -> tuple[list[TensorInfo | None], Array]:
