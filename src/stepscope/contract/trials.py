@@ -124,7 +124,7 @@ class SeenModel:
     made: list[Site]
     calls: list[ModelCall]
     dtype: str
-    convolves_images: bool
+    kernel_ranks: list[int]  # 4 if it convolves images, and 5 if it convolves volumes.
     is_channels_last: bool
     is_data_parallel: bool
     attention: str | None  # Of a Hugging Face model.

@@ -142,7 +142,7 @@ class Search:
             return
         taken = {each.change.group for each in winners} - {""}
         hidden = [
-            Contender(each.remedy, each.change, each.ways, winners)
+            Contender(each.remedy, each.change, list(each.ways), winners)
             for each in self.contenders
             if (speedup := self._bench.speedup(each.entry)) and not is_gain(speedup) and speedup.high > 1
             if each.change.group not in taken and each.change.promise >= LEAST_GAIN - 1

@@ -13,6 +13,7 @@ from stepscope.contract.trials import ModelCall, ModelPart, SeenModel, Site
 
 _LARGE_EMBEDDING = 500_000  # elements
 _MOST_PARTS = 16
+_SPATIAL_CONVOLUTIONS = nn.Conv2d | nn.ConvTranspose2d | nn.Conv3d | nn.ConvTranspose3d
 
 
 class Origins:
@@ -55,7 +56,7 @@ def describe(
         ]
 
     trained = {id(weight) for optimizer in optimizers for weight in weights_of(optimizer)}
-    kernels = [each.weight for each in model.modules() if isinstance(each, nn.Conv2d | nn.ConvTranspose2d)]
+    kernels = [each.weight for each in model.modules() if isinstance(each, _SPATIAL_CONVOLUTIONS)]
     kernels = [each for each in kernels if isinstance(each, torch.Tensor) and not nn.parameter.is_lazy(each)]
     children = (name for name, child in model.named_children() if any(True for _ in child.parameters()))
     is_differentiated = optimizers and any(call.differentiated for call in calls)
@@ -65,7 +66,7 @@ def describe(
         made=origins.of(model),
         calls=calls,
         dtype=str(found[0]).removeprefix("torch.") if (found := main_dtype(model)) else "",
-        convolves_images=bool(kernels),
+        kernel_ranks=sorted({each.dim() for each in kernels}),
         is_channels_last=any(not each.is_contiguous() for each in kernels),
         is_data_parallel=is_parallel,
         attention=getattr(getattr(model, "config", None), "_attn_implementation", None),

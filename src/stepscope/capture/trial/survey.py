@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import platform
 import resource
 import time
 from collections import Counter, defaultdict
@@ -45,7 +46,7 @@ _BATCHES_PER_WORKER = 10
 # The attributes that are noted of an object once it has been made.
 _ATTRIBUTES = {
     "loader": ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory"),
-    "training_arguments": ("optim", "gradient_checkpointing", "torch_empty_cache_steps"),
+    "training_arguments": ("optim", "gradient_checkpointing", "torch_empty_cache_steps", "use_cpu"),
     "lightning_trainer": ("precision", "gradient_clip_val"),
     "data_parallel": ("gradient_as_bucket_view",),
 }
@@ -231,7 +232,6 @@ class Surveyor:
             optimizer.share = spent["OPTIMIZER", key] / loop_ns
         device = max(range(torch.cuda.device_count()), key=torch.cuda.max_memory_reserved) if on_gpu else None
         is_recent_gpu = on_gpu and torch.cuda.get_device_capability(device)[0] >= _FIRST_GPU_WITH_TF32
-        has_bfloat16_cores = torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
         cudnn = torch.backends.cudnn
         return Survey(
             step_source=progress.source,
@@ -246,7 +246,7 @@ class Surveyor:
             threads=torch.get_num_threads(),
             device_type="cuda" if on_gpu else "cpu",
             device_uuid=str(getattr(torch.cuda.get_device_properties(device), "uuid", "")) if on_gpu else "",
-            has_bfloat16=is_recent_gpu if on_gpu else has_bfloat16_cores,
+            has_bfloat16=is_recent_gpu if on_gpu else _has_bfloat16_cores(),
             has_tf32=is_recent_gpu,
             tunes_cudnn=bool(cudnn.benchmark or cudnn.deterministic or torch.are_deterministic_algorithms_enabled()),
             precision=self._models.precision(),
@@ -267,6 +267,13 @@ class Surveyor:
             optimizers=list(self._optimizers.values()),
             models=list(self._described.values()),
         )
+
+
+def _has_bfloat16_cores() -> bool:
+    """On x86, oneDNN also claims bfloat16 where it only emulates it, more slowly than float32."""
+    if platform.machine() == "aarch64":
+        return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
 
 
 def _recompilations() -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import libcst as cst
 from libcst import matchers as m
 
-from stepscope.contract.trials import ModelCall, Override, Site
+from stepscope.contract.trials import ModelCall, Override, Scalar, Site
 from stepscope.diagnose.remedies import Autocast
 from stepscope.tune.editing.edits import Edit, Rewrite, Wrap, with_method
 from stepscope.tune.remedies.change import Change, Program, edited, overridden, trainer_change
@@ -21,7 +21,11 @@ def changes(program: Program) -> Iterator[Change]:
         return
     promise, device = max(program.found(Autocast), 0.25), survey.device_type
     if program.trainer:
-        yield trainer_change(program, promise, {"bf16": True}, group="precision", lowers_precision=True)
+        settings: dict[str, Scalar] = {"bf16": True}
+        if not (program.on_gpu or program.trainer.settings.get("use_cpu")):  # Trainer refuses bf16 on a CPU without it.
+            settings["use_cpu"] = True
+        caution = "With use_cpu=True the program leaves a GPU unused." if "use_cpu" in settings else ""
+        yield trainer_change(program, promise, settings, group="precision", lowers_precision=True, caution=caution)
         return
     context = f'torch.autocast("{device}", torch.bfloat16)'
     if program.lightning:

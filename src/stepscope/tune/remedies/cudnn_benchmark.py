@@ -16,7 +16,7 @@ _ASSIGNMENT = m.Assign([m.AssignTarget(m.Attribute(_CUDNN, m.Name("benchmark")))
 
 def changes(program: Program) -> Iterator[Change]:
     survey = program.survey
-    if not program.on_gpu or survey.tunes_cudnn or not any(model.convolves_images for model in survey.models):
+    if not program.on_gpu or survey.tunes_cudnn or not any(model.kernel_ranks for model in survey.models):
         return
     present = [
         replace_node(file, cst.ensure_type(node, cst.Assign).value, "True")
