@@ -35,6 +35,7 @@ class Surveyed:
         self.sources = Sources(folder, command)
         self.contenders = contenders_for(Program(self.survey, self.sources, findings), list(REMEDIES))
         self.bench = Bench(self.launcher, self.survey, schedule_for(self.survey), time.monotonic() + 900, print)
+        self.bench.prepare_for([each.entry for each in self.contenders])
 
     @contextlib.contextmanager
     def with_source(self, change):

@@ -169,6 +169,28 @@ def test_no_edit_is_made_that_would_harm_the_job_after_a_trial_has_ended(careles
         assert not changed.contender(label).way.edits and changed.contender(label).change.caution
 
 
+def test_every_call_that_turns_checkpointing_on_in_a_library_is_undone(careless):
+    later = "unet.enable_gradient_checkpointing()\nvit.set_grad_checkpointing()\nprepare_model_for_kbit_training(lm)\n"
+    with careless.with_source(lambda text: text + later) as changed:
+        assert changed.lines("checkpointing off")[2:] == [
+            *(f"- {line}" for line in later.splitlines()),
+            "+ prepare_model_for_kbit_training(lm, use_gradient_checkpointing=False)",
+        ]
+
+
+@pytest.mark.slow
+def test_volumes_get_the_layout_of_their_own_rank(tmp_path):
+    source = """
+        import torch
+        model = torch.nn.Conv3d(2, 4, 3)
+        for volumes in torch.randn(8, 1, 2, 4, 4, 4):
+            print(f'{{"is_contiguous": {int(model(volumes).is_contiguous())}}}', flush=True)
+    """
+    with surveyed(tmp_path, source, [sys.executable]) as program:
+        assert program.lines("channels_last_3d") == ["+ model.to(memory_format=torch.channels_last_3d)"]
+        assert program.printed(program.entry("channels_last_3d")) == {"is_contiguous": 0}
+
+
 def test_workers_do_not_persist_where_the_dataset_changes_between_epochs(careless):
     with careless.with_source(lambda text: f"{text}    loader.dataset.size = epoch\n") as changed:
         assert [each.change.label for each in changed.contenders if each.remedy == "workers"][:1] == ["num_workers=2"]
@@ -379,7 +401,6 @@ def test_under_trainer_its_own_settings_are_edited(tmp_path):
         rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (12, 2))]
         settings = transformers.TrainingArguments(
             "out", max_steps=12, per_device_train_batch_size=1, report_to=[], disable_tqdm=True, logging_strategy="no",
-            use_cpu=True,
             optim="adamw_torch",
             gradient_checkpointing=True,
         )
@@ -391,8 +412,8 @@ def test_under_trainer_its_own_settings_are_edited(tmp_path):
         transformers.Trainer(model, settings, train_dataset=rows, callbacks=[Teller]).train()
     """
     with surveyed(tmp_path, source, [sys.executable], has_bfloat16=True) as program:
-        labels = 'optim="adamw_torch_fused"', "gradient_checkpointing=False", "bf16=True"
-        assert [program.lines(label)[-1] for label in labels] == [f"+ {label}," for label in labels]
+        labels = 'optim="adamw_torch_fused"', "gradient_checkpointing=False", "bf16=True, use_cpu=True"
+        assert [program.lines(label)[-1] for label in labels] == [f"+ {label.split()[-1]}," for label in labels]
         for by_hand in (False, True):
             assert program.printed(program.entry(*labels, by_hand=by_hand)) == {
                 "fused": True,

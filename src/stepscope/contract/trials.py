@@ -43,6 +43,9 @@ class TrialPlan:
     steps_between_outputs: int = 1
     equalises_draws: bool = False  # It cancels the ways in which a change can make torch draw other random numbers.
     samples_variables: bool = False
+    samples_rows: bool = False
+    result_names: list[str] = field(default_factory=list)  # Of the variables in which the loop gathers its results.
+    counted: tuple[int, int] | None = None  # A model, and how many of its samples count as a step.
     wanted_lines: dict[str, list[int]] = field(default_factory=dict)  # Those of them that run are noted in `REACHED`.
     nudge: float = 0  # The relative noise that a control's weights get.
     changed_files: list[str] = field(default_factory=list)  # Their names, without folders.
@@ -71,6 +74,15 @@ class SeenCall:
     settings: dict[str, Scalar] = field(default_factory=dict)
     parameters: list[str] = field(default_factory=list)  # Of a constructor, in order.
     calls_in_loop: int = 0
+    most_items: int = 0  # In the list of inputs that one call was given.
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The last columns of a batch, in which each tensor holds one value throughout."""
+
+    values: list[tuple[str | int, int]]  # With each tensor's key or place in the batch.
+    share: float  # Of the columns.
 
 
 @dataclass
@@ -79,6 +91,8 @@ class SeenLoader:
     is_iterable: bool
     fetched_at: Site | None = None
     starts: int = 0
+    batches: int = 0
+    padding: list[Padding] = field(default_factory=list)  # Of its first batches.
     wait_share: float = 0  # Of the loop's time, with the starts.
     start_share: float = 0
     cpu_share: float = 0  # Of the wait.
@@ -107,12 +121,15 @@ class ModelPart:
 @dataclass
 class ModelCall:
     site: Site | None
+    is_direct: bool  # The site itself calls the model, and not a library below it.
     with_graph: int = 0
     differentiated: int = 0
     in_training: int = 0
     in_inference_mode: int = 0
     in_a_row: int = 0  # With no backward since the last call from here, as in an evaluation.
     returns_a_tensor: bool = False
+    returns_a_loss: bool = False
+    logit_positions: int = 0  # The most for which a Hugging Face model has returned logits.
 
 
 @dataclass
@@ -128,8 +145,21 @@ class SeenModel:
     is_channels_last: bool
     is_data_parallel: bool
     attention: str | None  # Of a Hugging Face model.
+    logits_option: str | None  # The keyword with which such a model keeps only the last logits.
     untrained: list[ModelPart]  # These get gradients that no optimizer uses.
     sparse_candidates: list[ModelPart]  # Large embeddings whose optimizer would treat sparse gradients alike.
+    batch_size: int = 0  # The commonest.
+    samples: int = 0  # In all its calls up to the end of the last step.
+
+
+@dataclass(frozen=True)
+class Batching:
+    """A change of the number of samples in each call of a model."""
+
+    model: int
+    present: int
+    wanted: int
+    samples: int  # The program is known to have this many.
 
 
 @dataclass(frozen=True)
@@ -210,6 +240,20 @@ class OutputSample:
 
 
 @dataclass(frozen=True)
+class ValueSample:
+    count: int  # Of all the values.
+    values: list[float]
+
+
+@dataclass(frozen=True)
+class RowSample:
+    """What a model has returned for one sample."""
+
+    whole: ValueSample  # Without its padding.
+    last_position: ValueSample | None
+
+
+@dataclass(frozen=True)
 class Evidence:
     """What a trial computed, and what it took."""
 
@@ -224,3 +268,6 @@ class Evidence:
     peak_bytes: int
     device_share: float  # Of the GPU's memory, at the peak.
     loaded_files: list[str]  # The digests of those that have a changed file's name.
+    rows: dict[str, list[RowSample]] = field(default_factory=dict)  # Of warm-up's outputs, by model and tensor.
+    has_padding: bool = False  # Those outputs hold values for the positions that are padding.
+    results: dict[str, dict[str, ValueSample | None]] = field(default_factory=dict)  # By samples so far, and name.

@@ -72,4 +72,5 @@ def entry_of(label: str, contenders: Sequence[Contender], may_end_early: bool = 
     overrides = [override for way in ways for override in way.overrides]
     environment = {name: value for way in ways for name, value in way.environment.items()}
     may_compile = any(each.change.compiles for each in contenders)
-    return Entry(label, Version(files, overrides, environment), may_compile, may_end_early)
+    reshapings = [each.change.reshaping for each in contenders if each.change.reshaping]
+    return Entry(label, Version(files, overrides, environment), may_compile, may_end_early, reshapings)

@@ -48,6 +48,7 @@ class Search:
         self._most_steps = survey.steps if survey.has_ended else None
 
     def run(self) -> None:
+        self._bench.prepare_for([each.entry for each in self.contenders])
         quick = [each for each in self.contenders if not each.change.compiles or self._survey.compiles]
         self._try(quick)
         for contender in self.contenders:

@@ -1,5 +1,6 @@
 """Describes a model for the survey: where it was made, and which remedies its parts allow."""
 
+import inspect
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -70,9 +71,17 @@ def describe(
         is_channels_last=any(not each.is_contiguous() for each in kernels),
         is_data_parallel=is_parallel,
         attention=getattr(getattr(model, "config", None), "_attn_implementation", None),
+        logits_option=_logits_option(model),
         untrained=parts(_untrained(model, trained)) if is_differentiated else [],
         sparse_candidates=parts(_sparse_candidates(model, optimizers)),
     )
+
+
+def _logits_option(model: nn.Module) -> str | None:
+    """peft's wrapper hands on the keywords that it does not know."""
+    inner: Any = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+    parameters = inspect.signature(type(inner).forward).parameters if hasattr(inner, "config") else ()
+    return next((name for name in ("logits_to_keep", "num_logits_to_keep") if name in parameters), None)
 
 
 def _untrained(module: nn.Module, trained: set[int], path: str = "") -> Iterator[str]:

@@ -67,29 +67,29 @@ class Sampled:
     def meet(self, models: Iterable[torch.nn.Module], optimizers: Sequence[Any]) -> None:
         """Take the first sample of weights that are new. Their names go by shape, which outlasts a renaming."""
         for kind, tensor in _tensors_of(models, optimizers):
-            if id(tensor) not in self._names and (data := _readable(tensor)) is not None and data.is_floating_point():
+            if id(tensor) not in self._names and (data := readable(tensor)) is not None and data.is_floating_point():
                 shape = f"{kind} {list(tensor.shape)}"
                 self._names[id(tensor)] = name = f"{shape} {self._shapes[shape]}"
                 self._shapes[shape] += 1
                 if self._nudge and kind == "weight":
                     _add_noise(data, self._nudge, seed=len(self._names))
-                self._weights["first"][name] = self._keep(_sample(data))
+                self._weights["first"][name] = self._keep(sample_of(data))
 
     def add_loss(self, roots: Iterable[object]) -> None:
         if self._updates < _MOST_LOSSES:
-            readable = (_readable(each) for each in roots)
-            self._losses[self._updates] += [self._keep(each.real.mean()) for each in readable if each is not None]
+            plain = (readable(each) for each in roots)
+            self._losses[self._updates] += [self._keep(each.real.mean()) for each in plain if each is not None]
 
     def add_output(self, step: int, call: int, result: object) -> None:
         if call >= _MOST_CALLS_IN_A_STEP or len(self._outputs) >= _MOST_OUTPUTS:
             return
         for place, tensor in enumerate(tensors_in(result)):
-            if (data := _readable(tensor)) is not None:
+            if (data := readable(tensor)) is not None:
                 data = torch.view_as_real(data) if data.is_complex() else data
                 data = data if data.is_floating_point() else data.double()
-                last = self._keep(_sample(data[:, -1])) if data.dim() == 3 else None
+                last = self._keep(sample_of(data[:, -1])) if data.dim() == 3 else None
                 norm = self._keep(torch.linalg.vector_norm(data))
-                self._outputs[f"{step} {call} {place}"] = list(data.shape), norm, self._keep(_sample(data)), last
+                self._outputs[f"{step} {call} {place}"] = list(data.shape), norm, self._keep(sample_of(data)), last
 
     def add_variables(self, step: int, variables: Iterable[tuple[str, Any]]) -> None:
         """Sample arrays, and the last item of a list of results. This waits for the device, so it is for warm-up."""
@@ -100,9 +100,9 @@ class Sampled:
             with contextlib.suppress(TypeError, ValueError, RuntimeError):  # It may be an array of objects.
                 if type(value).__name__ == "ndarray":
                     value = torch.from_numpy(value.flat[:_SAMPLE].copy())
-                data = _readable(torch.tensor(value[:_SAMPLE]) if is_numbers else value)
+                data = readable(torch.tensor(value[:_SAMPLE]) if is_numbers else value)
                 if data is not None:
-                    self.variables[f"{step} {name} {list(data.shape)}"] = _sample(data).double().tolist()
+                    self.variables[f"{step} {name} {list(data.shape)}"] = sample_of(data).double().tolist()
 
     def count_update(self) -> bool:
         """Say whether the early sample of the weights is due."""
@@ -114,8 +114,8 @@ class Sampled:
             names = filter(None, (self._names.get(id(weight)) for weight in group["params"]))
             self.hyperparameters |= dict.fromkeys((f"{moment} {name}" for name in names), _numbers_of(group))
         for _, tensor in _tensors_of(models, optimizers):
-            if (name := self._names.get(id(tensor))) and (data := _readable(tensor)) is not None:
-                self._weights[moment][name] = self._keep(_sample(data))
+            if (name := self._names.get(id(tensor))) and (data := readable(tensor)) is not None:
+                self._weights[moment][name] = self._keep(sample_of(data))
 
     def losses(self) -> list[float]:
         return [
@@ -151,7 +151,7 @@ def _tensors_of(models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) ->
     yield from (("weight", each) for each in chain.from_iterable(map(weights_of, optimizers)))
 
 
-def _readable(tensor: Any) -> torch.Tensor | None:
+def readable(tensor: Any) -> torch.Tensor | None:
     """Return a tensor's own plain data, or None if it has none that can be read without disturbing the program."""
     if not isinstance(tensor, torch.Tensor) or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
@@ -164,7 +164,7 @@ def _readable(tensor: Any) -> torch.Tensor | None:
     return None
 
 
-def _sample(data: torch.Tensor) -> torch.Tensor:
+def sample_of(data: torch.Tensor) -> torch.Tensor:
     """`take` counts in the logical order, so the sample does not depend on the layout."""
     return data.take(_places(data.numel(), data.device))
 

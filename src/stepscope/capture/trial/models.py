@@ -93,12 +93,12 @@ def main_dtype(model: nn.Module) -> tuple[torch.dtype, int] | None:
     return next(iter(counts.most_common(1)), None)
 
 
-def tensors_in(result: object, depth: int = 2) -> list[torch.Tensor]:
+def tensors_in(result: object, depth: int = 2, most: int | None = _MOST_TENSORS) -> list[torch.Tensor]:
     """Return the first few tensors of what a model returned."""
     if isinstance(result, torch.Tensor):
         return [result]
     parts = result.values() if isinstance(result, Mapping) else result if isinstance(result, list | tuple) else ()
-    return [tensor for part in (parts if depth else ()) for tensor in tensors_in(part, depth - 1)][:_MOST_TENSORS]
+    return [tensor for part in (parts if depth else ()) for tensor in tensors_in(part, depth - 1, most)][:most]
 
 
 def weights_of(optimizer: Any) -> Iterator[torch.Tensor]:

@@ -3,7 +3,7 @@
 import os
 import sys
 import traceback
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
@@ -45,6 +45,12 @@ def user_stack(constructing: object = None) -> Iterator[Site]:
             yield _site(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
 
 
+def is_module_called_directly() -> bool:
+    """Say whether the module's call that is under way comes from the user's own code."""
+    callers = (each.f_code for each in _frames() if not str(each.f_globals.get("__name__")).startswith("torch."))
+    return any(is_users(each.co_filename) for each in islice(callers, 1))
+
+
 def format_stack() -> list[str]:
     """Stands in for torch's. Anomaly mode pays for every frame at every operator, and must not pay for ours."""
     return traceback.StackSummary.extract((frame, frame.f_lineno) for frame in _frames()).format()[::-1]
@@ -55,6 +61,16 @@ def user_variables() -> Iterator[tuple[str, object]]:
     for frame in _frames():
         if is_users(frame.f_code.co_filename):
             yield from list(frame.f_locals.items())
+
+
+def user_variable(path: str) -> object:
+    """Look a name such as `self.scores` up in the innermost of the user's frames that has it, or raise LookupError."""
+    name, *attributes = path.split(".")
+    frames = [each for each in _frames() if is_users(each.f_code.co_filename)]
+    value = ChainMap(*(each.f_locals for each in frames), *(each.f_globals for each in frames))[name]
+    for attribute in attributes:
+        value = getattr(value, "__dict__", {})[attribute]
+    return value
 
 
 def _frames() -> Iterator[FrameType]:

@@ -5,9 +5,10 @@ import json
 import os
 import platform
 import resource
+import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,9 @@ from stepscope.capture.process.weak import WeakObjects
 from stepscope.capture.torch_internals import batches, compiler, cuda, entry_points, program
 from stepscope.capture.trial import anatomy
 from stepscope.capture.trial.models import Models, tensors_in
+from stepscope.capture.trial.samples import padding_of, rows_in
 from stepscope.capture.trial.seeds import is_seeded_by_the_program, random_state
-from stepscope.capture.trial.sites import CallRegister, current_site, user_stack
+from stepscope.capture.trial.sites import CallRegister, current_site, is_module_called_directly, user_stack
 from stepscope.capture.windows.step_detector import Progress, StepBoundary, StepSource
 from stepscope.contract import layout
 from stepscope.contract.layout import Call
@@ -45,12 +47,20 @@ _NOTICEABLE_WAIT = 0.06
 _BATCHES_PER_WORKER = 10
 # The attributes that are noted of an object once it has been made.
 _ATTRIBUTES = {
-    "loader": ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory"),
-    "training_arguments": ("optim", "gradient_checkpointing", "torch_empty_cache_steps", "use_cpu"),
+    "loader": ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory", "batch_size", "drop_last"),
+    "training_arguments": (
+        "optim",
+        "gradient_checkpointing",
+        "torch_empty_cache_steps",
+        "use_cpu",
+        "per_device_eval_batch_size",
+    ),
     "lightning_trainer": ("precision", "gradient_clip_val"),
     "data_parallel": ("gradient_as_bucket_view",),
 }
-_CONSTRUCTORS = (*_ATTRIBUTES, "optimizer", "anomaly_switch")
+_CONSTRUCTORS = (*_ATTRIBUTES, "optimizer", "anomaly_switch", "trainer")
+_TAKE_ITEMS = ("tokenize", "pipeline", "encode")
+_BATCHES_CHECKED_FOR_PADDING = 4
 
 
 class Surveyor:
@@ -68,6 +78,8 @@ class Surveyor:
         self._living_optimizers = WeakObjects()
         self._model_calls: dict[int, dict[Site | None, ModelCall]] = defaultdict(dict)
         self._called_since_backward: set[int] = set()
+        self._batch_sizes: dict[int, Counter[int]] = defaultdict(Counter)  # by model, in the steps that have ended
+        self._batches_in_step: list[tuple[int, int]] = []  # each call's model and size
         self._parallel: set[int] = set()
         self._described: dict[int, SeenModel] = {}
         self._open: list[tuple[Call, int, int, int, ModelCall | None]] = []
@@ -86,7 +98,7 @@ class Surveyor:
     def call_begins(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         key, model_call, self._first_call = 0, None, self._first_call or now()
         if call is Call.FORWARD:
-            model_call = self._model_called(args[0])
+            model_call = self._model_called(args, kwargs)
             self._state_before_forward = self._state_to_check()
         elif call is Call.BACKWARD:
             self._backward = current_site()
@@ -113,17 +125,23 @@ class Surveyor:
             if call is Call.LOADER or key in self._starting:
                 self._spent["start", key] += now() - start
             (self._starting.add if call is Call.LOADER else self._starting.discard)(key)
+            if call is Call.FETCH:
+                self._batch_fetched(key, result)
         elif begun is Call.FORWARD:
             if self._state_before_forward and self._state_before_forward != random_state():
                 self._model_draws = True
             if model_call:
                 _follow_graph(model_call, result)
+                _note_logits(model_call, result)
 
     def step_ended(self, source: StepSource, held_up_ns: int) -> None:
         self._held_up_ns += held_up_ns
         progress = self._progress
         if self._is_over or not progress.count(source, now()):
             return
+        while self._batches_in_step:
+            number, size = self._batches_in_step.pop()
+            self._batch_sizes[number][size] += 1
         if progress.steps == 1:
             self._first_end, self._loop = now(), list(user_stack())[::-1]
             self._ranks = program.place_among_ranks()
@@ -154,7 +172,7 @@ class Surveyor:
     def _setting_made(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
         if self._is_over or (name == "from_numpy" and args[0].dtype != "float64"):
             return None
-        call = self._register.note(name, args[0] if name in _CONSTRUCTORS else None)
+        call = self._register.note(name, args[0] if name in (*_CONSTRUCTORS, *_TAKE_ITEMS) else None)
         call.calls_in_loop += self._progress.steps > 0
         call.settings |= {key: value for key, value in kwargs.items() if isinstance(value, bool | int | str)}
         if name == "generate":
@@ -162,6 +180,13 @@ class Surveyor:
             call.settings.setdefault("use_cache", getattr(config, "use_cache", None))
         elif name == "anomaly_switch":
             call.settings["mode"] = bool(args[1] if len(args) > 1 else kwargs["mode"])
+        elif name in _TAKE_ITEMS:
+            call.most_items = max(call.most_items, _items_in(next(iter([*args[1:], *kwargs.values()]), None)))
+            if name == "pipeline":
+                call.settings["class"] = type(args[0]).__name__
+            elif name == "encode" and not call.parameters:
+                method = args[0].encode if hasattr(args[0], "encode") else args[0].predict
+                call.parameters = list(inspect.signature(method).parameters)
         return partial(self._object_made, call, args[0]) if name in _CONSTRUCTORS else None
 
     def _object_made(self, call: SeenCall, made: Any, _: object, error: BaseException | None) -> None:
@@ -175,20 +200,31 @@ class Surveyor:
             known = self._loaders[id(made.dataset)]
             if not any(each.made is call for each in known):
                 known.append(SeenLoader(call, isinstance(made.dataset, torch.utils.data.IterableDataset)))
+        elif call.name == "trainer":
+            call.settings["stacks_samples"] = getattr(made.data_collator, "__name__", "") == "default_data_collator"
         elif call.name == "optimizer":
             call.settings |= {key: made.defaults.get(key) for key in ("fused", "foreach")}
             accepts: list[str] = [key for key in ("fused", "foreach") if key in call.parameters]
             self._optimizers[id(made)] = SeenOptimizer(call, type(made).__name__, accepts)
             self._living_optimizers.add(made)
 
-    def _model_called(self, module: Any) -> ModelCall | None:
+    def _batch_fetched(self, dataset: int, batch: object) -> None:
+        for loader in self._loaders.get(dataset, ()):
+            loader.batches += 1
+            if loader.batches <= _BATCHES_CHECKED_FOR_PADDING and (padding := padding_of(batch)):
+                loader.padding.append(padding)
+
+    def _model_called(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelCall | None:
+        module = args[0]
         if (number := self._models.number_of(module)[0]) is None:
             return None
+        self._batches_in_step.append((number, rows_in(args, kwargs)))
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):
             self._parallel.add(number)
             self._always_reduces &= module.require_backward_grad_sync
         site = current_site()
-        call = self._model_calls[number].setdefault(site, ModelCall(site))
+        if (call := self._model_calls[number].get(site)) is None:
+            call = self._model_calls[number][site] = ModelCall(site, is_module_called_directly())
         call.in_a_row += id(call) in self._called_since_backward
         self._called_since_backward.add(id(call))
         call.in_training += module.training
@@ -215,6 +251,10 @@ class Surveyor:
         self._is_over = True
         if not has_ended:
             self._describe_models()
+        for number, model in self._described.items():
+            sizes = self._batch_sizes[number]
+            model.batch_size = max(sizes, key=sizes.__getitem__, default=0)
+            model.samples = sum(size * calls for size, calls in sizes.items())
         folder = Path(self._run, layout.process_name(os.getpid()))
         folder.mkdir()
         (folder / "draft").write_text(json.dumps(self._survey(has_ended), default=vars))
@@ -272,12 +312,27 @@ class Surveyor:
 def _has_bfloat16_cores() -> bool:
     """On x86, oneDNN also claims bfloat16 where it only emulates it, more slowly than float32."""
     if platform.machine() == "aarch64":
-        return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        return bool(torch._C._has_mkldnn and torch.ops.mkldnn._is_mkldnn_bf16_supported())
     return torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
 
 
 def _recompilations() -> int:
     return sum(1 for each in compiler.compilations() if each[2])
+
+
+def _items_in(inputs: object) -> int:
+    """Count the inputs in a list of them. A single one has none, and a stream any number."""
+    if isinstance(inputs, str | bytes | Mapping):
+        return 0
+    is_stream = isinstance(inputs, Iterable | torch.utils.data.Dataset)
+    return len(inputs) if isinstance(inputs, list | tuple) else sys.maxsize if is_stream else 0
+
+
+def _note_logits(call: ModelCall, result: object) -> None:
+    if isinstance(result, Mapping):
+        call.returns_a_loss |= "loss" in result
+        if isinstance(logits := result.get("logits"), torch.Tensor) and logits.dim() == 3:
+            call.logit_positions = max(call.logit_positions, logits.shape[1])
 
 
 def _follow_graph(call: ModelCall, result: object) -> None:

@@ -1,5 +1,6 @@
 """A timed trial: it runs as many steps as the launcher asks for, says how long they took, and waits."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -24,11 +25,12 @@ from stepscope.capture.torch_internals import compiler, cuda, program
 from stepscope.capture.trial.evidence import Sampled
 from stepscope.capture.trial.models import Models, unwrapped
 from stepscope.capture.trial.overrides import Overrides
+from stepscope.capture.trial.samples import RowSamples, rows_in, sample_of_results
 from stepscope.capture.trial.seeds import replaced_by
-from stepscope.capture.trial.sites import format_stack, user_variables
+from stepscope.capture.trial.sites import format_stack, user_variable, user_variables
 from stepscope.capture.windows.step_detector import StepSource
 from stepscope.contract.layout import Call
-from stepscope.contract.trials import Evidence, Lap, LoaderQueue, Override, TrialPlan
+from stepscope.contract.trials import Evidence, Lap, LoaderQueue, Override, TrialPlan, ValueSample
 
 
 class TimedTrial:
@@ -42,8 +44,13 @@ class TimedTrial:
         self._loader_workers: set[tuple[int, bool]] = set()
         self._has_new_optimizer = self._has_optimizer = False
         self._steps = self._calls_in_step = self._compile_ns = self._own_ns = 0
+        self._samples = self._samples_in_step = 0
         self._lap_start, self._lap_ends_at = _clocks(), plan.warmup_steps
+        self._lap_samples = 0, 0  # Those before the lap, and those that it should have.
+        self._rows = RowSamples()
+        self._results: dict[str, dict[str, ValueSample | None]] = {}
         self._queue = _Queue()
+        self._counted_model, self._samples_per_step = plan.counted or (-1, 1)
         self._launcher: TextIO | None = None
         self._reporter: int | None = None  # The process that has connected, which a forked child is not.
         self._models.follow_twins(patches)
@@ -59,6 +66,10 @@ class TimedTrial:
             number, is_new = self._models.number_of(args[0])
             if number is not None and is_new:
                 self._change_model(number, args[0])
+            if number == self._counted_model:
+                self._samples_in_step += rows_in(args, kwargs)
+            if self._plan.samples_rows and self._steps < self._plan.warmup_steps:
+                self._rows.call_begins(type(args[0]).__name__ if number is None else str(number), args, kwargs)
         elif call is Call.BACKWARD:
             self._sampled.add_loss(args[0])
         elif call is Call.LOADER and isinstance(args[0], torch.utils.data.DataLoader):
@@ -73,6 +84,7 @@ class TimedTrial:
                 start = now()
                 self._sampled.add_output(self._steps, self._calls_in_step, result)
                 self._own_ns += 0 if cuda.is_in_use() else now() - start  # A GPU works on meanwhile.
+            self._rows.call_ended(result)
             self._calls_in_step += 1
         elif call is Call.OPTIMIZER:
             self._has_optimizer = True
@@ -81,13 +93,18 @@ class TimedTrial:
     def step_ended(self, source: StepSource, held_up_ns: int) -> None:
         if source != self._source:
             return
-        self._steps, self._calls_in_step = self._steps + 1, 0
+        # A larger batch counts as several steps, so that every version's laps hold the same samples.
+        self._samples += self._samples_in_step or self._samples_per_step
+        self._steps, self._calls_in_step, self._samples_in_step = self._samples // self._samples_per_step, 0, 0
         if self._plan.samples_variables and self._steps <= self._plan.warmup_steps:
             self._sampled.add_variables(self._steps, user_variables())
         if not self._has_optimizer:
             self._count_update()
-        if self._steps == self._lap_ends_at and self._reports():
-            self._end_lap()
+        if self._lap_ends_at and self._steps >= self._lap_ends_at:
+            if self._reports():
+                self._end_lap()
+            else:
+                self._lap_ends_at = 0
 
     def finish(self) -> None:
         """The launcher learns of the program's end from its process."""
@@ -128,14 +145,24 @@ class TimedTrial:
         elapsed = [after - before for before, after in zip(self._lap_start, _clocks(), strict=True)]
         before, self._compile_ns = self._compile_ns, sum(each[1] for each in compiler.compilations())
         compile_ns, threads = max(self._compile_ns - before, 0), threading.active_count()
-        steps = self._ask(
-            Lap(elapsed[0] - self._own_ns, compile_ns, elapsed[1], elapsed[2], threads, self._queue.end_lap())
-        )
+        ns, (samples_before, wanted) = elapsed[0] - self._own_ns, self._lap_samples
+        if wanted:  # A short batch, as at the end of an epoch, shifts the later ones across the laps' ends.
+            ns = ns * wanted // (self._samples - samples_before)
+        else:
+            self._sample_results()
+        steps = self._ask(Lap(ns, compile_ns, elapsed[1], elapsed[2], threads, self._queue.end_lap()))
         while not steps:
             steps = self._ask(self._evidence())
         self._queue.begin_lap()
         self._own_ns = 0
-        self._lap_start, self._lap_ends_at = _clocks(), self._steps + steps
+        self._lap_samples = self._samples, steps * self._samples_per_step
+        self._lap_start, self._lap_ends_at = _clocks(), self._lap_ends_at + steps
+
+    def _sample_results(self) -> None:
+        results = self._results[str(self._samples)] = {}
+        for name in self._plan.result_names:
+            with contextlib.suppress(LookupError):
+                results[name] = sample_of_results(user_variable(name))
 
     def _ask(self, message: Lap | Evidence) -> int:
         assert self._launcher
@@ -145,6 +172,7 @@ class TimedTrial:
         return int(answer)
 
     def _evidence(self) -> Evidence:
+        self._sample_results()
         self._sampled.add_weights("last", self._models.with_twins(), self._optimizers.living())
         peak_bytes, device_share = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 0.0
         if cuda.is_in_use():
@@ -163,6 +191,9 @@ class TimedTrial:
             peak_bytes=peak_bytes,
             device_share=device_share,
             loaded_files=_digests_of_loaded(self._plan.changed_files),
+            rows=self._rows.rows,
+            has_padding=self._rows.has_padding,
+            results=self._results,
         )
 
 

@@ -174,7 +174,8 @@ class _Editor(cst.CSTTransformer):
         ):
             new: list[Any] = list(cst.parse_module(code).body)
             if m.matches(slots[place][-1] if slots[place] else originals[place], _IMPORT):
-                new[0] = new[0].with_changes(leading_lines=[cst.EmptyLine(indent=False)])
+                blank_lines = 2 if isinstance(new[0], cst.ClassDef) else 1
+                new[0] = new[0].with_changes(leading_lines=[cst.EmptyLine(indent=False)] * blank_lines)
             slots[place] = [*new, *slots[place]] if is_before else [*slots[place], *new]
         return list(chain.from_iterable(slots))
 

@@ -11,6 +11,7 @@ from libcst.metadata import MetadataWrapper, ParentNodeProvider, PositionProvide
 
 from stepscope.contract.trials import ModelPart, Site
 from stepscope.tune.editing.flags import Flag, flags_in
+from stepscope.tune.editing.flow import Flow
 
 Block = cst.IndentedBlock | cst.Module
 
@@ -58,6 +59,10 @@ class SourceFile:
         """Return the flag that an expression such as `args.workers` reads, with the file that defines it."""
         reads = (cst.ensure_type(each, cst.Attribute).attr.value for each in self.find(_OPTION, expression))
         return next(filter(None, map(self._sources.flags.get, reads)), None)
+
+    @cached_property
+    def flow(self) -> Flow:
+        return Flow(self.content)
 
     def call_at(self, site: Site) -> cst.Call | None:
         return self._calls.get((site.end_line, site.end_byte))

@@ -10,12 +10,12 @@ from statistics import fmean
 from stepscope.contract.machine import free_memory
 from stepscope.contract.trials import Evidence, Survey
 from stepscope.tune.measuring import gpu
-from stepscope.tune.measuring.checking import Verdict, check, nudge_for, worst
+from stepscope.tune.measuring.checking import Verdict, check, check_results, nudge_for, worst
 from stepscope.tune.measuring.entry import Entry
 from stepscope.tune.measuring.heat import HEAD_START, Heat, Run
 from stepscope.tune.measuring.process import Launcher, TimedRun, TrialFailure, Version
 from stepscope.tune.measuring.reach import unchecked_lines
-from stepscope.tune.measuring.schedule import Schedule
+from stepscope.tune.measuring.schedule import Schedule, fitted
 from stepscope.tune.measuring.speed import Round, Speedup, drift_of, speedup
 
 _BUSY = 0.15  # of a run's time
@@ -48,6 +48,7 @@ class Bench:
         self._unchecked: list[Run] = []
         self._with_equal_draws: list[Evidence] = []
         self._heats = 0
+        self._generates = any(each.name == "generate" for each in survey.calls)
 
     @property
     def step_ns(self) -> float | None:
@@ -61,6 +62,12 @@ class Bench:
     def heat_size(self) -> int:
         """The number of entries that a heat should have."""
         return 3 if self.baseline.needs_the_machine else max(self.schedule.most_alive - 1 - len(self._controls), 1)
+
+    def prepare_for(self, entries: Sequence[Entry]) -> None:
+        """Fit the schedule to all that will be measured, before anything is."""
+        laps = len(self.schedule.laps)
+        self.schedule = fitted(self.schedule, self._survey, [each for entry in entries for each in entry.reshapings])
+        self._lap_seconds *= laps / len(self.schedule.laps)
 
     def seconds_for(self, entries: int) -> float:
         """Estimate a heat of this many entries."""
@@ -104,7 +111,7 @@ class Bench:
         with contextlib.suppress(TrialFailure):
             *references, evidence = map(self._evidence_with_equal_draws, versions)
             baseline, control = self._with_equal_draws = self._with_equal_draws or references
-            entry.verdict = verdict = check(baseline, control, evidence, is_whole=True)
+            entry.verdict = verdict = self._verdict(entry, baseline, control, evidence, is_whole=True)
             # No two runs of a program without a seed agree anyway.
             if verdict.results in ("same", "close") and self._survey.is_seeded:
                 entry.verdict = verdict._replace(results="close", remark=_OTHER_DRAWS)
@@ -239,10 +246,22 @@ class Bench:
         while baseline and control and self._unchecked:
             entry, evidence = (run := self._unchecked.pop()).entry, run.evidence
             if evidence and not entry.is_checked_with_equal_draws:
-                verdict = check(baseline, control, evidence, is_whole=len(run.timed.laps) == len(self.schedule.laps))
+                is_whole = len(run.timed.laps) == len(self.schedule.laps)
+                verdict = self._verdict(entry, baseline, control, evidence, is_whole)
                 if not _has_loaded(entry.version, evidence):
                     verdict = Verdict("unverified", remark="The program loaded none of the changed files.")
                 entry.verdict = worst(verdict, entry.verdict or verdict)
+
+    def _verdict(
+        self, entry: Entry, baseline: Evidence, control: Evidence, changed: Evidence, is_whole: bool
+    ) -> Verdict:
+        by_sample = bool(entry.reshapings) and self.schedule.plan.samples_rows
+        verdict = check(baseline, control, changed, is_whole, by_sample)
+        for each in entry.reshapings if by_sample and verdict.results in ("same", "close") else ():
+            # The program's own code meets the other shapes, unless padding has left no trace in the outputs.
+            if each.results is not None and (each.batching or baseline.has_padding or self._generates):
+                verdict = worst(verdict, check_results(baseline, control, changed, each.results, verdict.results))
+        return verdict
 
     def _evidence_with_equal_draws(self, version: Version) -> Evidence:
         plan = replace(self.schedule.plan, equalises_draws=True)

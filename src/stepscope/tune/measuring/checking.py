@@ -5,15 +5,16 @@ with its weights nudged by far more than rounding moves them. A change that stra
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple
+from itertools import chain, product, zip_longest
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from stepscope.analyses.tuning import Results
-from stepscope.contract.trials import Evidence, OutputSample, Precision
+from stepscope.contract.trials import Evidence, OutputSample, Precision, RowSample
 from stepscope.store.arrays import Array
 
 _LEAST_NUDGE = 1e-5  # about a hundred roundings in float32
@@ -37,6 +38,7 @@ _CLOSE_IN_LOWER_PRECISION = _Limits(loss=0.02, outputs=0.05, weights=0.5)
 _LATE_FACTOR = 5
 _UPDATE_SIZE_IN_LOWER_PRECISION = 0.05
 _OTHER_CALLS = "It calls its models less often or on other shapes, so not every output could be compared."
+_UNSEEN_RESULTS = "The model's outputs agree, but what the program makes of them could not be compared."
 
 
 class Verdict(NamedTuple):
@@ -63,20 +65,24 @@ def worst(*verdicts: Verdict) -> Verdict:
     return max(verdicts, key=lambda each: ("same", "close", "unverified", "different").index(each.results))
 
 
-def check(baseline: Evidence, control: Evidence, changed: Evidence, is_whole: bool) -> Verdict:
-    """`is_whole` says that the changed run went as far as the others, so that their last weights compare."""
+def check(baseline: Evidence, control: Evidence, changed: Evidence, is_whole: bool, by_sample: bool = False) -> Verdict:
+    """`is_whole` says that the changed run went as far as the others, so that their last weights compare.
+
+    `by_sample` compares outputs row by row, for a change that puts the same samples into batches of other shapes.
+    """
     trains, floor = bool(baseline.losses), 2 * nudge_for(baseline.precision)
     if is_whole and len(changed.losses) != len(baseline.losses):
         return Verdict("different", remark="It made another number of updates.")
     if name := _changed_hyperparameter(baseline, control, changed, is_whole):
         return Verdict("different", remark=f"Its optimizer has another {name}.")
-    if not trains and not _have_like_outputs(baseline, changed):
+    are_alike = _have_like_rows(baseline, changed) if by_sample else _have_like_outputs(baseline, changed)
+    if not (trains or are_alike):
         return Verdict("unverified", remark="Its models' calls or shapes differ, so the outputs cannot be compared.")
     moments = ("early", "last") if is_whole else ("early",)
     with np.errstate(all="ignore"):
         deviations = [
             *_of_losses(baseline, control, changed, floor),
-            *_of_outputs(baseline, control, changed, floor),
+            *(_of_rows if by_sample else _of_outputs)(baseline, control, changed, floor),
             *(each for moment in moments for each in _of_weights(baseline, control, changed, moment, floor)),
         ]
         has_like_updates = _have_updates_of_like_size(baseline, control, changed)
@@ -95,10 +101,30 @@ def check(baseline: Evidence, control: Evidence, changed: Evidence, is_whole: bo
             return Verdict("unverified", remark=_why_unverified(kind, deviations))
     if name := _changed_variable(baseline, control, changed):
         return Verdict("unverified", remark=f"The model's outputs agree, but the variable {name} has other values.")
-    remark = "" if _have_like_outputs(baseline, changed) else _OTHER_CALLS
+    remark = "" if are_alike else _OTHER_CALLS
     if is_coarser or any(each.size > each.allowed for each in deviations):
         return Verdict("close", needed[0], max(each.size for each in deviations if each.kind == needed[0]), remark)
     return Verdict("same", remark=remark)
+
+
+def check_results(
+    baseline: Evidence, control: Evidence, changed: Evidence, names: Sequence[str], of_outputs: Results
+) -> Verdict:
+    """Compare the variables in which the program's own loop gathers its results, after equally many samples."""
+    limit = _CLOSE.outputs if of_outputs == "same" else _CLOSE_IN_LOWER_PRECISION.outputs
+    moments, is_telling = baseline.results.keys() & control.results.keys() & changed.results.keys(), False
+    for moment, name in product(sorted(moments), names):
+        old, own, new = (each.results[moment].get(name) for each in (baseline, control, changed))
+        if not (old and own and new and old.count == own.count):
+            return Verdict("unverified", remark=f"The model's outputs agree, but {name} could not be compared.")
+        values = np.array(old.values)
+        sizes = np.abs(np.nan_to_num(values, posinf=0, neginf=0))
+        allowed = limit * (sizes + (np.median(sizes) if len(sizes) else 0))
+        noise = _TIMES_THE_CONTROL * _distances(values, own.values)
+        if new.count != old.count or (_distances(values, new.values) > allowed + noise).any():
+            return Verdict("unverified", remark=f"The model's outputs agree, but the variable {name} has other values.")
+        is_telling |= bool(sizes.any() and noise.sum() <= _TELLING.outputs * sizes.sum())
+    return Verdict("same") if is_telling else Verdict("unverified", remark=_UNSEEN_RESULTS)
 
 
 def _changed_hyperparameter(baseline: Evidence, control: Evidence, changed: Evidence, is_whole: bool) -> str | None:
@@ -181,13 +207,33 @@ def _of_outputs(baseline: Evidence, control: Evidence, changed: Evidence, floor:
         yield _Deviation("outputs", size, max(floor, _TIMES_THE_CONTROL * own), is_late=step_number >= _EARLY)
 
 
+def _have_like_rows(baseline: Evidence, changed: Evidence) -> bool:
+    """A larger batch may reach beyond the baseline's warm-up, so the changed run can have more rows."""
+    pairs = (zip_longest(rows, changed.rows.get(key, [])[: len(rows)]) for key, rows in baseline.rows.items())
+    return all(old and new and _row_distance(old, new) is not None for old, new in chain.from_iterable(pairs))
+
+
+def _of_rows(baseline: Evidence, control: Evidence, changed: Evidence, floor: float) -> Iterator[_Deviation]:
+    for key, rows in baseline.rows.items():
+        own = max((each or 0 for each in map(_row_distance, rows, control.rows.get(key, ()))), default=0)
+        for old, size in zip(rows, map(_row_distance, rows, changed.rows[key]), strict=True):
+            if size or any(old.whole.values):
+                yield _Deviation("outputs", size or 0, max(floor, _TIMES_THE_CONTROL * own))
+
+
+def _row_distance(old: RowSample, new: RowSample) -> float | None:
+    alike = next((each for each in (old.whole, old.last_position) if each and each.count == new.whole.count), None)
+    return _relative(alike.values, new.whole.values) if alike else None
+
+
 def _output_distance(old: OutputSample, new: OutputSample | None) -> float | None:
     if new is not None and old.shape == new.shape:
         of_norms = _relative([old.norm], [new.norm]) if np.isfinite(old.norm) else 0
         return max(_relative(old.values, new.values), of_norms)
-    if new is not None and old.last_position and old.shape[::2] == new.shape[::2] and new.last_position:
-        return _relative(old.last_position, new.last_position)
-    return None
+    if new is None or not (old.last_position and new.last_position) or old.shape[::2] != new.shape[::2]:
+        return None
+    # Of two longer sequences, one may end in padding that the other has lost.
+    return _relative(old.last_position, new.last_position) if 1 in (old.shape[1], new.shape[1]) else None
 
 
 def _of_weights(

@@ -1,10 +1,12 @@
 """A version of the program that is being measured."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stepscope.contract.trials import Evidence
 from stepscope.tune.measuring.checking import Verdict
 from stepscope.tune.measuring.process import TrialFailure, Version
+from stepscope.tune.measuring.schedule import Reshaping
 from stepscope.tune.measuring.speed import Round
 
 
@@ -16,6 +18,7 @@ class Entry:
     version: Version
     may_compile: bool = False
     may_end_early: bool = True
+    reshapings: Sequence[Reshaping] = ()
     needs_the_machine: bool = False  # It cannot be measured by taking turns.
     rounds: list[Round] = field(default_factory=list)
     busy_rounds: int = 0

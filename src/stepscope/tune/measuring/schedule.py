@@ -1,12 +1,14 @@
 """Decides from the survey which steps a trial runs, and how many trials can be alive at once."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.machine import free_memory
-from stepscope.contract.trials import Survey, TrialPlan
+from stepscope.contract.trials import Batching, Survey, TrialPlan
 
 _MOST_WARMUP_STEPS = 5
 _FEWEST_STEPS = 20
@@ -19,6 +21,15 @@ _MOST_OUTPUT_STEPS = 200
 _MOST_ALIVE = 6
 _GROWTH = 1.5  # A change may take this much more memory than the baseline.
 _CUDA_CONTEXT_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Reshaping:
+    """Says how to compare a change that gives the models inputs of other shapes."""
+
+    # The variables in which the program's loop gathers its results. None says that a library's code takes them.
+    results: tuple[str, ...] | None
+    batching: Batching | None = None
 
 
 class Schedule(NamedTuple):
@@ -48,8 +59,34 @@ def schedule_for(survey: Survey, seconds: float = math.inf, is_for_a_patch: bool
         # Where nothing is trained, what counts is what the program makes of its model's outputs.
         samples_variables=is_for_a_patch and not (survey.backward or survey.optimizers),
     )
-    laps = [end - start for start, end in pairwise(timed * lap // count for lap in range(count + 1))]
-    return Schedule(plan, laps, _most_alive(survey))
+    return Schedule(plan, _shared_out(timed, count), _most_alive(survey))
+
+
+def most_steps_in_a_batch(survey: Survey, steps: int) -> int:
+    """Return how many of these steps one batch may hold, if there is to be one for warm-up and one for each lap."""
+    return steps // (1 + _FEWEST_LAPS + survey.has_ended)  # Only the start of another shows the end of the last.
+
+
+def fitted(schedule: Schedule, survey: Survey, reshapings: Sequence[Reshaping]) -> Schedule:
+    """Have the trials gather what these changes are checked by, and end each lap where a larger batch ends too."""
+    if survey.backward or survey.optimizers or not reshapings:  # Losses and weights have no shape to change.
+        return schedule
+    names = sorted({name for each in reshapings for name in each.results or ()})
+    plan = replace(schedule.plan, samples_rows=True, result_names=names)
+    if not (batchings := [each.batching for each in reshapings if each.batching]):
+        return schedule._replace(plan=plan)
+    largest = max(batchings, key=lambda each: each.wanted)
+    steps = largest.wanted // largest.present
+    available = largest.samples // largest.wanted - survey.has_ended
+    timed = max(min(schedule.steps // steps, available) - 1, _FEWEST_LAPS)
+    laps = [steps * batches for batches in _shared_out(timed, min(len(schedule.laps), timed))]
+    return schedule._replace(
+        plan=replace(plan, warmup_steps=steps, counted=(largest.model, largest.present)), laps=laps
+    )
+
+
+def _shared_out(total: int, parts: int) -> list[int]:
+    return [end - start for start, end in pairwise(total * part // parts for part in range(parts + 1))]
 
 
 def _most_alive(survey: Survey) -> int:

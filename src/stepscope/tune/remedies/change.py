@@ -9,6 +9,7 @@ from libcst import matchers as m
 from stepscope.contract.trials import ModelPart, Override, Scalar, SeenCall, SeenLoader, SeenModel, Site, Survey
 from stepscope.tune.editing.edits import Edit, after_imports, call_method, literal, set_arguments
 from stepscope.tune.editing.source import Located, SourceFile, Sources
+from stepscope.tune.measuring.schedule import Reshaping
 
 WORTH_A_TRIAL = 0.03  # of the step
 _LOADS_AN_OPTIMIZER = m.Attribute(attr=m.Name("load_state")) | m.Attribute(
@@ -39,6 +40,7 @@ class Change:
     group: str = ""  # A patch has at most one change of a group.
     lowers_precision: bool = False
     compiles: bool = False  # It makes the program compile, which takes a trial far longer.
+    reshaping: Reshaping | None = None
 
 
 def edited(edits: Iterable[Edit | None]) -> Way | None:
