@@ -184,7 +184,8 @@ def test_volumes_get_the_layout_of_their_own_rank(tmp_path):
         import torch
         model = torch.nn.Conv3d(2, 4, 3)
         for volumes in torch.randn(8, 1, 2, 4, 4, 4):
-            print(f'{{"is_contiguous": {int(model(volumes).is_contiguous())}}}', flush=True)
+            model(volumes)
+            print(f'{{"is_contiguous": {int(model.weight.is_contiguous())}}}', flush=True)
     """
     with surveyed(tmp_path, source, [sys.executable]) as program:
         assert program.lines("channels_last_3d") == ["+ model.to(memory_format=torch.channels_last_3d)"]
