@@ -6,7 +6,16 @@ import pytest
 
 from stepscope.contract.errors import StepscopeError
 
-_LISTS = ("ops", "kernels", "modules", "lines", "device_lines", "library_calls")
+_LISTS = (
+    "ops",
+    "kernels",
+    "modules",
+    "module_classes",
+    "lines",
+    "device_lines",
+    "library_calls",
+    "device_library_calls",
+)
 _ROUNDING_NS = 100
 
 

@@ -24,7 +24,8 @@ def token_use(database: Database, scope: Scope) -> TokenUse | None:
         SELECT avg(positions) AS per_step, avg(useful) AS useful_per_step,
                avg(useful) * 1e9 / {scope.mean_step_ns:d} AS useful_per_second
         FROM (
-            SELECT sum(sequences * length) AS positions, sum("real") AS useful FROM padding JOIN steps USING (process, step)
+            SELECT sum(sequences * length) AS positions, sum("real") AS useful
+            FROM padding JOIN steps USING (process, step)
             WHERE are_tokens AND kind = {literal(scope.kind or "")} GROUP BY process, step
         ) HAVING avg(useful) < avg(positions)
         """,

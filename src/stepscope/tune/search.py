@@ -48,6 +48,7 @@ class Search:
         self._most_steps = survey.steps if survey.has_ended else None
 
     def run(self) -> None:
+        self._bench.prepare_for([each.entry for each in self.contenders])
         quick = [each for each in self.contenders if not each.change.compiles or self._survey.compiles]
         self._try(quick)
         for contender in self.contenders:
@@ -142,7 +143,7 @@ class Search:
             return
         taken = {each.change.group for each in winners} - {""}
         hidden = [
-            Contender(each.remedy, each.change, each.ways, winners)
+            Contender(each.remedy, each.change, list(each.ways), winners)
             for each in self.contenders
             if (speedup := self._bench.speedup(each.entry)) and not is_gain(speedup) and speedup.high > 1
             if each.change.group not in taken and each.change.promise >= LEAST_GAIN - 1

@@ -1,5 +1,6 @@
 """Describes a model for the survey: where it was made, and which remedies its parts allow."""
 
+import inspect
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from stepscope.contract.trials import ModelCall, ModelPart, SeenModel, Site
 
 _LARGE_EMBEDDING = 500_000  # elements
 _MOST_PARTS = 16
+_SPATIAL_CONVOLUTIONS = nn.Conv2d | nn.ConvTranspose2d | nn.Conv3d | nn.ConvTranspose3d
 
 
 class Origins:
@@ -55,7 +57,7 @@ def describe(
         ]
 
     trained = {id(weight) for optimizer in optimizers for weight in weights_of(optimizer)}
-    kernels = [each.weight for each in model.modules() if isinstance(each, nn.Conv2d | nn.ConvTranspose2d)]
+    kernels = [each.weight for each in model.modules() if isinstance(each, _SPATIAL_CONVOLUTIONS)]
     kernels = [each for each in kernels if isinstance(each, torch.Tensor) and not nn.parameter.is_lazy(each)]
     children = (name for name, child in model.named_children() if any(True for _ in child.parameters()))
     is_differentiated = optimizers and any(call.differentiated for call in calls)
@@ -65,13 +67,21 @@ def describe(
         made=origins.of(model),
         calls=calls,
         dtype=str(found[0]).removeprefix("torch.") if (found := main_dtype(model)) else "",
-        convolves_images=bool(kernels),
+        kernel_ranks=sorted({each.dim() for each in kernels}),
         is_channels_last=any(not each.is_contiguous() for each in kernels),
         is_data_parallel=is_parallel,
         attention=getattr(getattr(model, "config", None), "_attn_implementation", None),
+        logits_option=_logits_option(model),
         untrained=parts(_untrained(model, trained)) if is_differentiated else [],
         sparse_candidates=parts(_sparse_candidates(model, optimizers)),
     )
+
+
+def _logits_option(model: nn.Module) -> str | None:
+    """peft's wrapper hands on the keywords that it does not know."""
+    inner: Any = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+    parameters = inspect.signature(type(inner).forward).parameters if hasattr(inner, "config") else ()
+    return next((name for name in ("logits_to_keep", "num_logits_to_keep") if name in parameters), None)
 
 
 def _untrained(module: nn.Module, trained: set[int], path: str = "") -> Iterator[str]:
