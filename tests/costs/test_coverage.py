@@ -93,7 +93,7 @@ def serving(name):
     ("name", "device", "least"),
     [
         (VLLM, "mi300x", 0.89),
-        (SGLANG, "mi300x", 0.78),
+        (SGLANG, "mi300x", 0.99),
         ("tl-sglang-prefill-decode", "mi300x", 0.99),
         ("tl-b200-eager", "b200", 0.95),
     ],

@@ -1,9 +1,11 @@
 """Runs every stage in order, from a recording to all the tables of the schema."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from stepscope.ingest.derive.attribution.autograd import GRAPH_USES, graph_use, link_backward, recomputed
-from stepscope.ingest.derive.attribution.charging import charge
+from stepscope.ingest.derive.attribution.charging import charge, charge_by_lengths
 from stepscope.ingest.derive.attribution.host_events import HostEvents
 from stepscope.ingest.derive.attribution.modules_and_lines import attribute, placed_modules
 from stepscope.ingest.derive.attribution.stacks import samples_from_stacks, stack_track
@@ -69,6 +71,7 @@ def derive_tables(recording: Recording) -> NamedTables:
 
     # The operators of CUDA graphs are added only now, because they are no sign of steps or phases.
     host, launches = restore_operators(host, launches)
+    host = replace(host, charges=charge_by_lengths(recording, host.tree, host.charges))
     if restored := len(recording.events) - len(uses):
         context = {**context, "labels": kernel_labels(recording, host.tree, host.backward, launches)}
     is_replayed = np.repeat([False, True], [len(uses), restored])

@@ -50,8 +50,22 @@ class Charges:
 
 
 def charge(recording: Recording, tree: Tree, backward: BackwardLinks, launches: Launches | None) -> Charges:
-    charges = _charge_by_arguments(recording, tree, backward, launches)
-    return charge_by_lengths(recording, tree, charges) if launches else charges
+    costing = Costing(recording, tree, launches)
+    index = costing.index
+    if _COMPILING & recording.names.keys():  # The compiler traces operators on tensors that hold no data.
+        index[tree.nearest(named(recording, _COMPILING.__contains__)) >= 0] = -1
+    if len(costing.calls) == 1:
+        return Charges([], index, index, np.zeros(len(index), bool), np.empty(0, np.intp))
+    tree = _with_tangents_apart(recording, tree)
+    charged_to = _charged_ancestors(recording, tree, costing)
+    if costing.cost_like_forward(pick(charged_to, backward.forward)):
+        charged_to = _charged_ancestors(recording, tree, costing)
+    delegates = (index >= 0) | named(recording, only_delegates)
+    index[charged_to != np.arange(len(index), dtype=np.int32)] = -1
+    # Calls that never ran become free only now, or their wrappers would have been charged in their place.
+    index[_never_computed(recording, tree, backward, index > 0)] = 0
+    without_data = _without_data(recording, tree, charged_to)
+    return Charges(costing.calls, index, charged_to, delegates & (charged_to < 0), without_data)
 
 
 def charge_by_lengths(recording: Recording, tree: Tree, charges: Charges) -> Charges:
@@ -79,27 +93,6 @@ def charge_by_lengths(recording: Recording, tree: Tree, charges: Charges) -> Cha
     index = np.where(is_taken, np.where(owner == np.arange(len(owner)), index, -1), charges.index)
     charged_to = np.where(is_taken, owner, charges.charged_to)
     return Charges(calls, index, charged_to, charges.delegates & ~is_taken, charges.without_data)
-
-
-def _charge_by_arguments(
-    recording: Recording, tree: Tree, backward: BackwardLinks, launches: Launches | None
-) -> Charges:
-    costing = Costing(recording, tree, launches)
-    index = costing.index
-    if _COMPILING & recording.names.keys():  # The compiler traces operators on tensors that hold no data.
-        index[tree.nearest(named(recording, _COMPILING.__contains__)) >= 0] = -1
-    if len(costing.calls) == 1:
-        return Charges([], index, index, np.zeros(len(index), bool), np.empty(0, np.intp))
-    tree = _with_tangents_apart(recording, tree)
-    charged_to = _charged_ancestors(recording, tree, costing)
-    if costing.cost_like_forward(pick(charged_to, backward.forward)):
-        charged_to = _charged_ancestors(recording, tree, costing)
-    delegates = (index >= 0) | named(recording, only_delegates)
-    index[charged_to != np.arange(len(index), dtype=np.int32)] = -1
-    # Calls that never ran become free only now, or their wrappers would have been charged in their place.
-    index[_never_computed(recording, tree, backward, index > 0)] = 0
-    without_data = _without_data(recording, tree, charged_to)
-    return Charges(costing.calls, index, charged_to, delegates & (charged_to < 0), without_data)
 
 
 def _with_tangents_apart(recording: Recording, tree: Tree) -> Tree:
