@@ -182,6 +182,12 @@ ITEMS_IN_A_BATCH = 16
 BATCHED_ITEMS = Spread(0.6, 1.15)  # Items of unlike lengths need padding.
 LARGER_EVALUATION_BATCHES = Spread(0.65, 1.12)
 
+# empty_cache
+KEPT_CACHE = Spread(0.8, 1.6)  # Freeing also waits for the GPU, after which the host has to catch up.
+
+# autotuning
+NO_AUTOTUNING = Gain(0.9, Spread(0.8, 1.1))
+
 # layout
 CHANNELS_LAST = Spread(0.4, 1.4)
 PASSES_TO_REORDER = 6  # Reordering a convolution's tensors on a CPU takes as long as this many passes over them.

@@ -28,7 +28,7 @@ _FUSE = "torch.compile can fuse it with its neighbours."
 _WHAT_TO_TRY = (
     (r"bernoulli|dropout", "This draws dropout's random numbers. Dropout of 0 skips it, and torch.compile fuses it."),
     (r"attention|softmax", "Try scaled_dot_product_attention without a mask or dropout, which has fused kernels."),
-    (r"conv", "Try channels_last, a lower precision or a larger batch."),
+    (r"conv", "Try channels_last, a lower precision, a larger batch, or on a GPU cudnn.benchmark."),
     (r"mm$|mv$|matmul|linear|lstm|gru|rnn", "Try a lower precision or a larger batch."),
     (r"copy|clone|cat|fill|zero", "Look for casts, permutes and joins that can be left out."),
     (_CALLING, "Try a larger batch, or torch.compile."),

@@ -42,6 +42,11 @@ class Switch(Enum):
         "take logits_to_keep for that."
     )
     CHECKPOINTING_OFF = "Turn activation checkpointing off, or keep it for only some of the layers."
+    FLUSH_DENORMALS = "Call torch.set_flush_denormal(True) before any other use of torch, so that every thread has it."
+    KEEP_CACHED_MEMORY = (
+        "Remove torch.cuda.empty_cache(). torch empties its cache by itself before it runs out of memory."
+    )
+    CUDNN_BENCHMARK_OFF = "Set torch.backends.cudnn.benchmark = False, or pad inputs to a few fixed sizes."
     SKIP_COLLECTIONS = "Remove gc.collect(), or call it once in hundreds of steps. Tensors are freed without it."
     FREEZE_HEAP = (
         "Call gc.freeze() after set-up, or raise gc.set_threshold(). Or keep fewer small objects: this line was "

@@ -24,7 +24,7 @@ _CALL = r"[\w.]*\b"  # what may come before a function's name
 
 
 class _Expression(NamedTuple):
-    """A call with its chain of methods, a keyword argument or a product. A constant reads as `MAX_LENGTH=128`."""
+    """A call with its chain of methods, a keyword, a product or an assignment. A constant reads as `MAX_LENGTH=128`."""
 
     text: str
     place: Located
@@ -37,16 +37,19 @@ def _patterns(candidate: Candidate) -> list[str]:
         case Switch.DYNAMIC_PADDING:
             length = rf"(?i:\w*(len|seq|max|pad|frame|token|context|block)\w*)={clue}\b"
             pads = rf"{_CALL}(\w*pad\w*|ljust)\(.*\b{clue}\b|\[[^]]+\] \* \(?(\w+=)?{clue}\b"
-            return [r"padding=.*max_length|pad_to_max_length=(?!False)", pads, rf"{_CALL}\w*(zeros|full)\(.*{length}"]
+            fills = rf"{_CALL}\w*(zeros|full)\(.*{length}|\[[^]]+\] \* \(.* - len\("
+            return [r"padding=.*max_length|pad_to_max_length=(?!False)", pads, fills]
         case Switch.CHECKPOINTING_OFF:
             switch = r"(use_)?(grad(ient)?|activation)_checkpoint(ing)?=(?!False)"
-            methods = r".*\.(gradient_checkpointing_enable|enable_gradient_checkpointing|set_grad_checkpointing)\("
+            methods = r"[\w.]*\.(gradient_checkpointing_enable|enable_gradient_checkpointing|set_grad_checkpointing)\("
             return [f"{switch}|{methods}", rf"{_CALL}(checkpoint(_sequential)?|prepare_model_for_kbit_training)\("]
         case Switch.LARGER_BATCHES:
             return [r"(per_device_eval_|eval_)?batch_size=(.* else )?(\w+=)?1$"]
         case Switch.USE_CACHE:
-            return [r"use_cache=(?!True)"]
-        case Switch.CHANNELS_LAST if clue:
+            return [r"use_cache=(?!True)|[\w.]*use_cache = False"]
+        case Switch.CUDNN_BENCHMARK_OFF:
+            return [r"[\w.]*cudnn\.benchmark = (?!False)|benchmark=True"]
+        case Switch.CHANNELS_LAST if clue not in ("", "Sequential", "Conv2d"):
             return [rf"{_CALL}{clue}\("]
         case SparseGradients():
             return [rf"{_CALL}Embedding(Bag)?\((\w+=)*{clue}\b", rf"{_CALL}Embedding(Bag)?\((?!(\w+=)*\d)"]
@@ -149,7 +152,7 @@ def _expressions(tree: ast.AST, file: str, function: str, constants: dict[str, s
         waiting += ((child, function) for child in ast.iter_child_nodes(node))
         if isinstance(node, ast.Attribute):
             receivers.add(node.value)
-        if isinstance(node, ast.Call | ast.keyword | ast.BinOp) and node not in receivers:
+        if isinstance(node, ast.Call | ast.keyword | ast.BinOp | ast.Assign) and node not in receivers:
             with contextlib.suppress(RecursionError):
                 text = re.sub(
                     r"(?:\w+\.)*(\w+)(?![\w=(.])", lambda name: name[0] + constants.get(name[1], ""), ast.unparse(node)

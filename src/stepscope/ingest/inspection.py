@@ -35,6 +35,7 @@ class ValueSample(NamedTuple):
     digest: int
     is_varied: bool
     ignored: float
+    denormal: float
     is_input: bool
 
 

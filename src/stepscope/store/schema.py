@@ -119,6 +119,7 @@ _INSPECTION_TABLES = {
         real("share_read", "The share of its result's rows that anything reads, or 1 where that is in doubt"),
         text("reader", "The operator that reads only that share"),
         boolean("is_chained", "Whether the next call at this place needs a result that came after this one"),
+        real("denormal_share", "The largest share of denormal numbers that was seen in one of its tensors"),
     ),
     "inspected_calls": table(
         "Functions that the user's lines called in the first inspected step, apart from torch's and short ones.",

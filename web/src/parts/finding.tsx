@@ -7,6 +7,7 @@ export interface Finding {
   kind: string;
   title: string;
   fix: string;
+  change: string;
   evidence: string[];
   place: string | null;
   function: string | null;
@@ -31,7 +32,7 @@ export function FindingCard({ finding, isPerStep }: { finding: Finding; isPerSte
           {finding.title} <code class="kind">{finding.kind}</code>
         </h3>
         <p class="fix">
-          <b>Fix:</b> <Prose text={finding.fix} />
+          <b>Fix:</b> <Prose text={`${finding.fix} ${finding.change}`.trim()} />
         </p>
         {finding.place && <Source finding={finding} />}
         <p class="quiet">

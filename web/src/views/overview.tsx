@@ -6,6 +6,12 @@ import { type Tuning, TuningSection } from "../parts/tuning";
 import { href, titleOf } from "../route";
 import { duration, percent } from "../units";
 
+interface Listing {
+  title: string;
+  rows: { text: string; place: string | null }[];
+  remark: string;
+}
+
 interface Overview extends Noted {
   step: (Noted & { title: string; ns: number; details: string[]; caption: string; phases: number[] }) | null;
   trouble: string[];
@@ -13,7 +19,8 @@ interface Overview extends Noted {
   findings: Finding[];
   verdict: string | null;
   finding_notes: string[];
-  stalls: { title: string; rows: { text: string; place: string | null }[]; remark: string } | null;
+  headroom: Listing | null;
+  stalls: Listing | null;
   figures: (Noted & { title: string; value: string; text: string; view: string | null })[];
   largest: (Noted & {
     title: string;
@@ -62,7 +69,8 @@ export function OverviewView({ view }: { view: Overview }) {
           ))}
         </section>
       )}
-      {view.stalls && <Stalls stalls={view.stalls} />}
+      {view.headroom && <Listed name="Headroom" listing={view.headroom} />}
+      {view.stalls && <Listed name="Stalls" listing={view.stalls} />}
       <div class="tiles">
         {view.figures.map((figure) => (
           <section key={figure.title} class="card figure" aria-label={figure.title}>
@@ -94,17 +102,17 @@ export function OverviewView({ view }: { view: Overview }) {
   );
 }
 
-function Stalls({ stalls }: { stalls: NonNullable<Overview["stalls"]> }) {
+function Listed({ name, listing }: { name: string; listing: Listing }) {
   return (
-    <section class="card stalls" aria-label="Stalls">
-      <h2>{stalls.title}</h2>
-      {stalls.rows.map((row) => (
+    <section class={`card listing ${name.toLowerCase()}`} aria-label={name}>
+      <h2>{listing.title}</h2>
+      {listing.rows.map((row) => (
         <p key={row}>
-          {row.text} {row.place && <code>{row.place}</code>}
+          <Prose text={row.text} /> {row.place && <code>{row.place}</code>}
         </p>
       ))}
       <p class="quiet">
-        <Prose text={stalls.remark} />
+        <Prose text={listing.remark} />
       </p>
     </section>
   );

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from stepscope.capture.inspection.padding import PaddingCounter
 from stepscope.capture.process.log import Log, now
 from stepscope.capture.process.user_code import Site, innermost_user_frame, is_ours, is_users, site_of
-from stepscope.capture.torch_internals import batches, live_objects, profiler, program, tensors, values
+from stepscope.capture.torch_internals import batches, live_objects, profiler, tensors, values
 from stepscope.capture.torch_internals.event_tree import LOOK, DataFlow, Serials
 from stepscope.capture.torch_internals.values import Reading
 from stepscope.contract.machine import free_memory
@@ -84,7 +84,7 @@ class Inspector:
         with self._looking():
             for _, each in batches.named_parts("", result):
                 if reading := self._sample(each) if values.is_plain(each) else values.read_array(each):
-                    elements += (each.numel() if type(each) is program.Tensor else each.size) * reading.is_varied
+                    elements += math.prod(each.shape) * reading.is_varied
                 readings.append(reading.digest if reading else _digest_of_scalar(each))
         if (caller := innermost_user_frame(frame.f_back)) and len(self._returns) < _MOST_RETURNS:
             is_telling = elements >= _FEWEST_RETURNED and None not in readings
@@ -101,8 +101,12 @@ class Inspector:
             for name, tensor in batches.named_arguments(variables["self"], variables["args"], variables["kwargs"]):
                 if values.is_plain(tensor):
                     self._padding.look_at(name, tensor, is_outermost)
-                    if not tensor.requires_grad and (is_outermost or values.identity(tensor) not in self._seen):
-                        self._sample(tensor, is_input=is_outermost)
+                    is_input = is_outermost and not tensor.requires_grad
+                    if is_input or values.identity(tensor) not in self._seen:
+                        self._sample(tensor, is_input)
+            for _, weight in tensors.registered_in(variables["self"])[:1]:  # Only a CPU is slowed by its denormals.
+                if values.is_plain(weight) and weight.is_cpu and values.identity(weight) not in self._seen:
+                    self._sample(weight)
 
     def step_ended(self) -> None:
         self._step_ends.append(now())

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from stepscope.capture.torch_internals import values
@@ -67,14 +67,14 @@ class PaddingCounter:
             self._bytes += copy.nbytes
 
     def result(self, with_devices: bool) -> list[PaddedBatch]:
-        """Give each call one row for each size of batch. A mask is believed before the ids that it goes with."""
-        found: dict[tuple[int, int, int], PaddedBatch] = {}
+        """Give each call one row for each length of sequence. A mask is believed before the ids that it goes with."""
+        found: dict[tuple[int, int], PaddedBatch] = {}
         for table in sorted(self._tables, key=lambda each: "mask" not in each.name):
             readings = _readings(table) if with_devices or table.copy.is_cpu else []
             if batch := min(
                 readings, key=lambda each: each.real / each.shape[each.axis] / each.sequences, default=None
             ):
-                found.setdefault((table.call, batch.sequences, batch.shape[batch.axis]), batch)
+                found.setdefault((table.call, batch.shape[batch.axis]), batch)
         return sorted(found.values())
 
 
@@ -89,6 +89,8 @@ def _readings(table: _Table) -> Iterator[PaddedBatch]:
         ways = [(table.axis, rows, 0)]
     elif distinct <= {0, 1}:  # Masks come both ways round, but a sequence begins with a real position.
         ways = [(1, rows, not rows[0][0])] if "mask" in table.name or type(rows[0][0]) is bool else []
+    elif all(later == earlier + 1 for earlier, later in pairwise(rows[0])):  # These number the positions.
+        ways = []
     else:
         turned = (1, rows), (1, [row[::-1] for row in rows]), (0, [list(each) for each in zip(*rows, strict=True)])
         ways = [(axis, each, Counter(row[-1] for row in each).most_common(1)[0][0]) for axis, each in turned]

@@ -13,6 +13,7 @@ from stepscope.capture.torch_internals import cuda, graph_captures, program, ten
 torch: Any = _torch  # much of what follows has no type stubs
 
 _ON_THE_HOST, _ON_A_DEVICE = 16_384, 128  # elements in a sample
+_ALL_BUT_THE_SIGN, _LEAST_NORMAL = 0x7FFF_FFFF, 0x0080_0000  # as the bits of a float32
 _IGNORED_LABEL = -100  # the default of torch's losses
 
 
@@ -30,6 +31,7 @@ class Reading(NamedTuple):
     digest: int
     is_varied: bool
     ignored: float  # the share of the values that a loss would ignore as labels
+    denormal: float = 0  # the share of them that is too near to zero for the usual form
 
 
 def may_look() -> bool:
@@ -41,10 +43,11 @@ def may_look() -> bool:
 
 def is_plain(tensor: Any) -> bool:
     """Say whether an object is a dense tensor with memory of its own. Call this and the others under `unobserved`."""
-    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
         return False
     is_odd = tensor.is_nested or tensor.is_quantized or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return not is_odd and bool(tensor.numel()) and any(map(_holds, [tensor], tensors.storages_of(tensor)))
+    has_values = not is_odd and (tensor.is_cpu or tensor.is_cuda) and tensor.numel()
+    return bool(has_values) and any(_holds(tensor, each) for each in tensors.storages_of(tensor))
 
 
 def identity(tensor: Any) -> tuple[int, int]:
@@ -65,7 +68,9 @@ def read(values: Any) -> Reading:
     values = values.cpu()
     data, width = ctypes.string_at(values.data_ptr(), values.nbytes), values.element_size()
     ignored = data.count(_IGNORED_LABEL.to_bytes(8, sys.byteorder, signed=True)) if values.dtype is torch.int64 else 0
-    return Reading(hash(data), data[width:] != data[:-width], ignored / values.numel())
+    bits = values.view(torch.int32).bitwise_and(_ALL_BUT_THE_SIGN) if values.dtype is torch.float32 else None
+    denormal = 0 if bits is None else int(bits.lt(_LEAST_NORMAL).count_nonzero()) - int(bits.eq(0).count_nonzero())
+    return Reading(hash(data), data[width:] != data[:-width], ignored / values.numel(), denormal / values.numel())
 
 
 def read_array(array: Any) -> Reading | None:

@@ -13,7 +13,7 @@ from stepscope.diagnose import assumptions
 from stepscope.diagnose.activities import Activity, place_of
 from stepscope.diagnose.budget.pieces import Piece, total
 from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.candidates import Candidate, cut, rule
+from stepscope.diagnose.candidates import Candidate, cut, is_most_of, rule
 from stepscope.diagnose.remedies import Advice
 from stepscope.diagnose.wording import at, main_callee
 from stepscope.store.arrays import Array
@@ -53,13 +53,16 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     if not budget.process["watched"] or budget.scope.kind not in ("train", "inference", "eval"):
         return
     own = f"process = $1 AND {ORDINARY} AND kind = '{budget.scope.kind}'"
-    thirds = f"(SELECT process, step, duration_ns, ntile(3) OVER (ORDER BY step) - 1 AS third FROM steps WHERE {own})"
+    thirds = f"(SELECT *, ntile(3) OVER (ORDER BY step) - 1 AS third FROM steps WHERE {own})"
     steps = budget.rows(
-        f"SELECT count(*) AS count, avg(step) AS middle, avg(duration_ns) AS ns FROM {thirds} "
-        "GROUP BY third ORDER BY third"
+        f"SELECT count(*) AS count, avg(step) AS middle, avg(duration_ns) AS ns, coalesce(avg(cpu_ns), 0) AS cpu "
+        f"FROM {thirds} GROUP BY third ORDER BY third"
     )
     counts, middles, lengths = (np.array([row[key] for row in steps], float) for key in ("count", "middle", "ns"))
-    if counts.sum() < _FEWEST_STEPS or lengths[2] - lengths[0] < _LARGE_RISE * lengths.mean():
+    if counts.sum() < _FEWEST_STEPS or (rise := lengths[2] - lengths[0]) < _LARGE_RISE * lengths.mean():
+        return
+    # A machine that gets busier lengthens the steps, but adds little to their time on the CPU.
+    if not is_most_of(steps[2]["cpu"] - steps[0]["cpu"], rise * steps[0]["cpu"] / lengths[0]):
         return
     by_line: dict[tuple[str, Line], _Thirds] = {}
     for row in budget.rows(

@@ -152,9 +152,9 @@ def _with_its_call(cause: _Cause, stacks: list[Stack], whole: str) -> _Cause:
     """Name the library call that loading spends its time in, or else the line."""
     if not (call := slow_call(stacks)):
         return cause._replace(evidence=_busiest(stacks, whole))
-    evidence = [f"{cause.title}: {call.share:.0%} of {whole} is in that call.", *_busiest(stacks, whole)]
+    evidence = [f"{call.share:.0%} of {whole} is in that call or in others with the same fix."]
     remedy = Advice(call.advice) if call.advice else cause.remedy
-    return _Cause(f"Loading spends its time in {call.name}", remedy, evidence, call.place or cause.place)
+    return _Cause(f"{cause.title}, in {call.name}", remedy, evidence, call.place or cause.place)
 
 
 def _busiest(stacks: list[Stack], whole: str) -> list[str]:

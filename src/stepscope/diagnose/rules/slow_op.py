@@ -29,8 +29,6 @@ _SHORTEST_ON_A_GPU_NS = 20_000
 _PLAIN = re.compile(r"add|sub|mul|sum|mean|copy|clone|contiguous|reshape|flatten|to|cat|stack")
 _SHAPES_NAMED = 3
 _DIMENSIONS_OF_IMAGES = 4
-# Threads that have already started keep their own mode.
-_FLUSH_DENORMALS = "On a CPU, try torch.set_flush_denormal(True) before any other use of torch."
 
 _FAR_MORE = 8  # A wasteful tensor has this many times the elements of what it was made from, or of what is kept.
 _SMALL_TENSOR = 1024  # elements
@@ -119,7 +117,7 @@ def _far_from_the_roofline(budget: StepBudget, operations: list[Operation]) -> I
         efficiency = ideal_ns / sum(each.work_ns for each in own)
         yield Candidate(
             title=f"{(worst.forward or worst).name} is far from its roofline",
-            remedy=_remedy_for(worst),
+            remedy=_remedy_for(worst, budget.on_gpu),
             evidence=[
                 f"It takes {work_each_step(budget, own)}, at {efficiency:.1%} of what the device can do.",
                 f"The slowest call is {worst.name} on {sized(*worst.shapes[:_SHAPES_NAMED])}.",
@@ -140,17 +138,16 @@ def _is_far(operation: Operation, on_gpu: bool) -> bool:
     return operation.work_ns > max(shortest_ns, times * usual_ns)
 
 
-def _remedy_for(operation: Operation) -> Remedy:
+def _remedy_for(operation: Operation, on_gpu: bool) -> Remedy:
+    autotune = " If shapes never change, set torch.backends.cudnn.benchmark = True." if on_gpu else ""
     if operation.family == "convolution":
         shapes = (operation.forward or operation).shapes
         if not shapes or len(shapes[0]) == _DIMENSIONS_OF_IMAGES:  # channels_last refuses any other tensor.
-            return Advice(
-                f"Try model.to(memory_format=torch.channels_last), or a smaller, undilated kernel. {_FLUSH_DENORMALS}"
-            )
+            return Advice(f"Try model.to(memory_format=torch.channels_last), or a smaller, undilated kernel.{autotune}")
         layout = "torch.channels_last_3d, or " if len(shapes[0]) > _DIMENSIONS_OF_IMAGES else ""
-        return Advice(f"Try {layout}a smaller, undilated kernel. {_FLUSH_DENORMALS}")
+        return Advice(f"Try {layout}a smaller, undilated kernel.{autotune}")
     if operation.is_matrix_work:
-        return Advice(f"Join small products into one, and keep inputs contiguous. {_FLUSH_DENORMALS}")
+        return Advice("Join small products into one, and keep inputs contiguous.")
     if any(strides and strides[-1] > 1 for strides in operation.strides):
         return Advice(
             "It reads memory out of order. Keep the tensor in the layout that is used, so that it need not be permuted."

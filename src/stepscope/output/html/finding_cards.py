@@ -10,11 +10,12 @@ from stepscope.diagnose.findings import Finding
 from stepscope.diagnose.rules import RULES
 from stepscope.diagnose.summary import Summary
 from stepscope.output.html.tables import place
+from stepscope.output.text.diagnosis import change_sentence
 from stepscope.store.database import Row
 
 _LINES_BEFORE = 3
 _LINES_AFTER = 2
-_LEFT_OUT = ("file", "line", "lines")
+_LEFT_OUT = ("file", "line", "lines", "lines_to_change")
 
 
 def finding_cards(source: Path, summary: Summary, is_shared: bool, views: Mapping[str, Mapping[str, Any]]) -> list[Row]:
@@ -22,6 +23,7 @@ def finding_cards(source: Path, summary: Summary, is_shared: bool, views: Mappin
         {
             **{key: value for key, value in finding.items() if key not in _LEFT_OUT},
             "place": place(finding["file"], finding["line"]),
+            "change": change_sentence(finding),
             "excerpt": None if is_shared else _excerpt(source, summary, finding),
             "links": list(_links(finding, views)),
         }

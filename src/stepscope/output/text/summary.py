@@ -58,7 +58,8 @@ def summary_text(summary: Summary) -> Document:
     yield from findings_text(summary)
     yield from stalls_text(summary)
     yield _phase_table(summary)
-    for sentence in (device_sentence(summary), ranks_sentence(summary["ranks"]), utilisation_sentence(summary), peak):
+    used = f"{utilisation_sentence(summary)} {tokens_sentence(summary)}".strip()
+    for sentence in (device_sentence(summary), ranks_sentence(summary["ranks"]), used, peak):
         if sentence:
             yield BLANK
             yield Paragraph(sentence)
@@ -185,6 +186,17 @@ def utilisation_sentence(summary: Summary) -> str:
         used = f"MFU {mfu}" if hfu == mfu else f"MFU {mfu} and HFU {hfu}"
         text += f" {used} of the {summary['peaks'][0]['source']} peak."
     return f"{text} {cover}"
+
+
+def tokens_sentence(summary: Summary) -> str:
+    if not (tokens := summary["tokens"]):
+        return ""
+    useful, whole = tokens["useful_per_step"], tokens["per_step"]
+    counts_padding = " FLOPs count the padding too." if summary["flops_per_step"] else ""
+    return (
+        f"Of {whole:,.0f} tokens a step, {percent(useful, whole)} are no padding: "
+        f"{rate(tokens['useful_per_second'])} useful tokens/s.{counts_padding}"
+    )
 
 
 def fine_percent(share: float) -> str:

@@ -12,5 +12,5 @@ def changes(program: Program) -> Iterator[Change]:
             label="flush denormals",
             instruction="Call torch.set_flush_denormal(True) before any other use of torch.",
             ways=program.with_call("torch.set_flush_denormal", True),
-            promise=max(program.found(Switch.CHANNELS_LAST), 0.01),
+            promise=max(program.found(Switch.FLUSH_DENORMALS), 0.01),
         )

@@ -51,7 +51,12 @@ def _operators(recording: Recording, graph: FlowGraph, likeness: Likeness) -> Ro
         if call.step == 0:
             cause = call.module if call.module >= 0 else None, *(sites[call.site][:3] if call.site >= 0 else [None] * 3)
             size = sum(read.bytes for read in call.reads) + sum(block.bytes or 0 for block in call.results)
-            yield call.name, *cause, size, call in likeness.unchanging, *use, is_chained[call]
+            yield call.name, *cause, size, call in likeness.unchanging, *use, is_chained[call], _denormal_share(call)
+
+
+def _denormal_share(call: Call) -> float:
+    given = (read.writer.samples if read.writer else read.block.samples.get(0, []) for read in call.reads)
+    return max((each.denormal for samples in (call.samples, *given) for each in samples), default=0)
 
 
 def _calls(likeness: Likeness) -> Rows:
@@ -61,11 +66,20 @@ def _calls(likeness: Likeness) -> Rows:
 
 def _padding(inspection: Inspection, timeline: StepTimeline) -> list[tuple[Any, ...]]:
     rows, _ = timeline.at(np.array([each.time for each in inspection.padding], np.int64))
-    return [
-        (int(timeline.steps.number[row]), json.dumps(shape), axis, sequences, shape[axis], *counts)
+    # Parts of a model that are called one after another each see the same batch.
+    found = {
+        (row, sequences, shape[axis], *counts[:2]): (
+            int(timeline.steps.number[row]),
+            json.dumps(shape),
+            axis,
+            sequences,
+            shape[axis],
+            *counts,
+        )
         for row, (_, shape, axis, sequences, *counts) in zip(rows.tolist(), inspection.padding, strict=True)
         if row >= 0
-    ]
+    }
+    return list(found.values())
 
 
 def _memory(inspection: Inspection) -> tuple[int | None, int]:

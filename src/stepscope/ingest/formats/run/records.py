@@ -16,6 +16,7 @@ Id = Annotated[int, Meta(ge=-1 << 63, le=(1 << 63) - 1)]
 Bytes = Annotated[int, Meta(ge=-1, lt=1 << 56)]
 
 Serial = Annotated[int, Meta(ge=0, lt=1 << 31)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 Address = Annotated[int, Meta(ge=0)]
 Shape = Annotated[tuple[Serial, ...], Meta(max_length=64)]
 
@@ -166,7 +167,7 @@ class InspectionFile(Struct):
     operators: list[tuple[Time, Time, Serial, Serial, Id, list[tuple[Address, Serial, Serial, Serial]], list[Address]]]
     nodes: list[tuple[Time, Id, list[Address], tuple[Time, Time] | None]]
     allocations: list[tuple[Time, Address, Annotated[int, Meta(gt=-1 << 44, lt=1 << 44)], bool]]
-    samples: list[tuple[Time, Address, Count, Count, Serial, bool, Annotated[float, Meta(ge=0, le=1)], bool]]
+    samples: list[tuple[Time, Address, Count, Count, Serial, bool, Share, Share, bool]]
     returns: list[tuple[Time, Time, str, Place, Serial]]
     padding: list[tuple[Time, Shape, Serial, Serial, Serial, Serial, bool]]
     step_ends: list[Time]

@@ -12,9 +12,9 @@ from stepscope.output.html.finding_cards import finding_cards
 from stepscope.output.html.tables import place
 from stepscope.output.html.view import Subject, View, notes_on
 from stepscope.output.html.views.kernels import called_by
+from stepscope.output.text import diagnosis
 from stepscope.output.text import summary as wording
 from stepscope.output.text import tuning as trials
-from stepscope.output.text.diagnosis import listed_stalls, nothing_found, stall_remarks, stall_sentence, stalls_headline
 from stepscope.output.text.memory import peak_sentence, trouble_sentences
 from stepscope.output.text.ranks import place_sentences, ranks_sentence
 from stepscope.output.text.tables import library_sentences
@@ -59,10 +59,11 @@ def overview(subject: Subject, views: Mapping[str, View], absent: Mapping[str, l
         "findings": finding_cards(subject.source, summary, subject.is_shared, views),
         "verdict": _verdict(summary) if has_time and not subject.is_from_ring else None,
         "finding_notes": finding_notes,
+        "headroom": _headroom(summary) if has_time and not subject.is_from_ring else None,
         "stalls": _stalls(summary),
         "figures": figures,
         "largest": largest,
-        "facts": [*other_kinds, *wording.closing_sentences(summary)],
+        "facts": [*other_kinds, *filter(None, [wording.tokens_sentence(summary)]), *wording.closing_sentences(summary)],
         "notes": [note for note in others if note not in placed],
         "absent": [{"views": names, "why": why} for why, names in absent.items()],
     }
@@ -104,7 +105,7 @@ def _verdict(summary: Summary) -> str:
     if basis is None:
         return "Findings need the steps of a PyTorch program, and this capture has none."
     if not summary["findings"]:
-        return f"{nothing_found(summary)} The largest parts are below."
+        return diagnosis.nothing_found(summary)
     whole = "the mean step" if summary["kinds"] else "the capture"
     if len(summary["processes"]) > 1:
         whole += f" of rank {basis['rank']}"
@@ -112,6 +113,19 @@ def _verdict(summary: Summary) -> str:
     if averaged_in:
         whole += " with " + " and ".join("evaluation" if kind == "eval" else f"{kind} steps" for kind in averaged_in)
     return f"Savings are estimates that do not overlap. Shares are of {whole}, {duration(basis['step_ns'])}."
+
+
+def _headroom(summary: Summary) -> View | None:
+    if not (summary["findings_basis"] and diagnosis.shows_headroom(summary)):
+        return None
+    rows = [
+        {"text": diagnosis.gap_sentence(gap), "place": place(gap["file"], gap["line"])} for gap in summary["headroom"]
+    ]
+    return {
+        "title": diagnosis.HEADROOM_TITLE,
+        "rows": rows,
+        "remark": " ".join(["Not checked:", *summary["unchecked"]]),
+    }
 
 
 def _tuning(summary: Summary) -> View:
@@ -153,10 +167,14 @@ def _stalls(summary: Summary) -> View | None:
     if not (stalls := summary["stalls"]):
         return None
     rows = [
-        {"text": stall_sentence(each, summary), "place": place(each["file"], each["line"])}
-        for each in listed_stalls(stalls)
+        {"text": diagnosis.stall_sentence(each, summary), "place": place(each["file"], each["line"])}
+        for each in diagnosis.listed_stalls(stalls)
     ]
-    return {"title": stalls_headline(stalls), "rows": rows, "remark": " ".join(stall_remarks(summary))}
+    return {
+        "title": diagnosis.stalls_headline(stalls),
+        "rows": rows,
+        "remark": " ".join(diagnosis.stall_remarks(summary)),
+    }
 
 
 def _figures(summary: Summary, views: Mapping[str, View]) -> Iterator[_FigureTile]:
