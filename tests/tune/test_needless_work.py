@@ -52,6 +52,7 @@ def scoring(tmp_path_factory):
 
 
 def measured(program, *entries):
+    program.bench.baseline.needs_the_machine = True  # Turns this short would be thrown away.
     program.bench.measure(entries)
     for each in entries:
         program.bench.check_with_equal_draws(each)

@@ -54,6 +54,7 @@ _ATTRIBUTES = {
         "torch_empty_cache_steps",
         "use_cpu",
         "per_device_eval_batch_size",
+        "dataloader_drop_last",
     ),
     "lightning_trainer": ("precision", "gradient_clip_val"),
     "data_parallel": ("gradient_as_bucket_view",),

@@ -75,22 +75,22 @@ def _change(program: Program, setting: _Setting, batching: Batching, is_first: b
 
 
 def _setting(program: Program, model: SeenModel) -> _Setting | None:
-    loader = max(program.survey.loaders, key=lambda each: each.batches, default=None)
-    if loader and (
-        loader.made.settings.get("batch_size") != model.batch_size or 2 * loader.batches < program.survey.steps
-    ):
-        loader = None
+    feeding = (each for each in program.survey.loaders if 2 * each.batches >= program.survey.steps)
+    loader = max(feeding, key=lambda each: each.batches, default=None)
     sites = {loader and loader.made.site, *(each.site for each in model.calls)}
     for call in program.calls("pipeline", "encode"):
         if call.site in sites and call.most_items > model.batch_size:
             # That pipeline would hand the padding on with its results.
             return None if call.settings.get("class") == "FeatureExtractionPipeline" else _Setting(call)
-    if not loader or loader.made.settings.get("drop_last"):
+    if loader and loader.made.is_direct:
+        setting = _Setting(loader.made, results=_results(program, loader), may_train=_may_train(program, loader))
+    elif loader and program.trainer:
+        setting = _Setting(program.trainer, "per_device_eval_batch_size")
+    else:
         return None
-    if loader.made.is_direct:
-        return _Setting(loader.made, results=_results(program, loader), may_train=_may_train(program, loader))
-    is_trainers = program.trainer and program.trainer.settings.get("per_device_eval_batch_size") == model.batch_size
-    return _Setting(program.trainer, "per_device_eval_batch_size") if program.trainer and is_trainers else None
+    settings = setting.call.settings
+    drops_samples = settings.get("drop_last") or settings.get("dataloader_drop_last")
+    return setting if settings.get(setting.name) == model.batch_size and not drops_samples else None
 
 
 def _results(program: Program, loader: SeenLoader) -> tuple[str, ...]:
