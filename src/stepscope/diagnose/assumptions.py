@@ -190,7 +190,7 @@ NO_AUTOTUNING = Gain(0.9, Spread(0.8, 1.1))
 
 # layout
 CHANNELS_LAST = Spread(0.4, 1.4)
-PASSES_TO_REORDER = 6  # Reordering a convolution's tensors on a CPU takes as long as this many passes over them.
+PASSES_TO_REORDER = 10  # Reordering a convolution's tensors on a CPU takes as long as this many passes over them.
 MOST_SAVED_OF_A_CONVOLUTION = 0.6
 SAVED_OF_POOLING_BY_CHANNELS_LAST = 0.8
 

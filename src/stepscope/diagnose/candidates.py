@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Literal, NamedTuple, TypeVar
 
 from stepscope.analyses.common.stacks import NO_LINE, Line, StackFrame
@@ -10,6 +11,7 @@ from stepscope.diagnose.assumptions import Spread
 from stepscope.diagnose.budget.pieces import Operation, Piece, SampledPiece, Side, total
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.remedies import Remedy
+from stepscope.store.database import Row
 
 Some = TypeVar("Some", bound=Piece)
 # The views of the report that can bear a finding out.
@@ -144,6 +146,15 @@ def by_cause(pieces: list[SampledPiece], everything: Iterable[SampledPiece]) -> 
         groups[-1] += by_entry[function, line]
         last_function, last_line = function, line
     return groups
+
+
+def enclosing_module(budget: StepBudget, modules: set[int]) -> Row | None:
+    """Return the `name` and `type` of the innermost module that holds all of these."""
+    rows = budget.rows("SELECT module, type, rtrim(model || '.' || path, '.') AS name FROM modules WHERE process = $1")
+    paths = [row["name"].split(".") for row in rows if row["module"] in modules]
+    shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+    name = ".".join(parts[0] for parts in shared)
+    return next((row for row in rows if row["name"] == name), None)
 
 
 def framework_of(pieces: Iterable[SampledPiece]) -> str | None:

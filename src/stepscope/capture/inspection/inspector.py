@@ -82,7 +82,7 @@ class Inspector:
             return
         readings, elements = [], 0
         with self._looking():
-            for _, each in batches.named_parts("", result):
+            for each in (values.dense_part(part) for _, part in batches.named_parts("", result)):
                 if reading := self._sample(each) if values.is_plain(each) else values.read_array(each):
                     elements += math.prod(each.shape) * reading.is_varied
                 readings.append(reading.digest if reading else _digest_of_scalar(each))

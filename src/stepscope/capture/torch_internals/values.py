@@ -50,6 +50,13 @@ def is_plain(tensor: Any) -> bool:
     return bool(has_values) and any(_holds(tensor, each) for each in tensors.storages_of(tensor))
 
 
+def dense_part(value: Any) -> Any:
+    """Return the values of a sparse tensor, and any other object as it is."""
+    if type(value) is not torch.Tensor or not (value.is_sparse or value.layout is torch.sparse_csr):
+        return value
+    return value._values() if value.is_sparse else value.values()
+
+
 def identity(tensor: Any) -> tuple[int, int]:
     """Tell a tensor from others and from its earlier states. The profiler's weak reference keeps its address unique."""
     return tensor._cdata, 0 if tensor.is_inference() else tensor._version

@@ -36,11 +36,11 @@ _MODULES = (
     "copy",
     "sync",
     "host_op",
+    "layout",
     "slow_op",
     "optimizer",
     "tiny_ops",
     "unfused",
-    "layout",
     "precision",
 )
 

@@ -1,5 +1,6 @@
 """Images that are stored channel by channel, which convolutions have to reorder and pooling reads slowly."""
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -12,8 +13,7 @@ from stepscope.diagnose.remedies import Switch
 from stepscope.diagnose.wording import main_operators, work_each_step
 from stepscope.store.arrays import pick, sum_by
 
-_LARGE_PART_ON_A_CPU = 0.15  # The estimate there is rough, so it is no fault until this share of the step.
-_FEWEST_CHANNELS = 8  # Fewer do not fill a vector register.
+_LARGE_PART_ON_A_CPU = 0.12  # The estimate there is rough, so it is no fault until this share of the step.
 _TRANSPOSING_KERNEL = re.compile(r"nchwToNhwc|nhwcToNchw|batched_transpose", re.IGNORECASE)
 
 
@@ -44,7 +44,6 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
         spread=assumptions.CHANNELS_LAST,
         side="work",
         clue=modules[0]["model"].partition("#")[0] if modules else "",
-        is_exclusive=False,
     )
 
 
@@ -57,19 +56,35 @@ def _transposing(budget: StepBudget, operations: list[Operation]) -> dict[Piece,
 
 def _reordering(operations: list[Operation]) -> dict[Piece, float]:
     images = [each for each in operations if not each.node and _is_channels_first(each) and each.dtype != "float64"]
-    if not any(each.family == "convolution" for each in images):
-        return {}
+    affected = with_backward((each for each in images if each.family in ("convolution", "pooling")), operations)
+    saved = {each: _saved_on_a_cpu(each) for each in affected}
+    gained_ns = sum(each.ns * share for each, share in saved.items() if share > 0)
+    net_ns = sum(each.ns * share for each, share in saved.items())
+    is_worth_it = net_ns > 0 and any(each.family == "convolution" for each in images)
+    return cut(affected, lambda each: saved[each] * net_ns / gained_ns) if is_worth_it else {}
 
-    def saved(each: Operation) -> float:
-        if (each.forward or each).family == "pooling":
-            return 0 if each.forward else assumptions.SAVED_OF_POOLING_BY_CHANNELS_LAST
-        reordering_ns = assumptions.PASSES_TO_REORDER * (each.memory_ns or 0) * (each.family == "convolution")
-        return min(reordering_ns / max(each.work_ns, 1), assumptions.MOST_SAVED_OF_A_CONVOLUTION)
 
-    return cut(with_backward((each for each in images if each.family in ("convolution", "pooling")), operations), saved)
+def _saved_on_a_cpu(operation: Operation) -> float:
+    """Activations need no more reordering, but weights then need more. Where those are larger, the change loses."""
+    forward = operation.forward or operation
+    if forward.family == "pooling":
+        return assumptions.SAVED_OF_POOLING_BY_CHANNELS_LAST
+    if operation.family != "convolution" or len(forward.shapes) < 2:
+        return 0
+    activations, weights = 2 * math.prod(forward.shapes[0]), math.prod(forward.shapes[1])
+    reordering_ns = assumptions.PASSES_TO_REORDER * (operation.memory_ns or 0)
+    share = min(reordering_ns / max(operation.work_ns, 1), assumptions.MOST_SAVED_OF_A_CONVOLUTION)
+    return share * (activations - weights) / (activations + weights)
 
 
 def _is_channels_first(operation: Operation) -> bool:
-    if not (operation.shapes and operation.strides and len(shape := operation.shapes[0]) == 4):
+    """The weights count too, since they decide the layout of the result."""
+    if not (operation.shapes and operation.strides and len(operation.shapes[0]) == 4):
         return False
-    return shape[1] >= _FEWEST_CHANNELS and min(shape[2:]) > 1 and operation.strides[0][1] > 1
+    images = [
+        (shape, strides) for shape, strides in zip(operation.shapes, operation.strides, strict=False) if len(shape) == 4
+    ]
+    told = [
+        strides[1] > 1 for shape, strides in images if shape[1] > 1 and math.prod(shape[2:]) > 1 and len(strides) == 4
+    ]
+    return bool(told) and all(told)

@@ -1,12 +1,11 @@
 """Autograd works for nothing."""
 
 from collections.abc import Iterator
-from itertools import takewhile
 
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.candidates import Candidate, cut, rule
+from stepscope.diagnose.candidates import Candidate, cut, enclosing_module, rule
 from stepscope.diagnose.remedies import FreezeWeights, Switch
 from stepscope.diagnose.replay.recorded_steps import WHOLE_STEP
 from stepscope.diagnose.wording import main_operators
@@ -30,7 +29,8 @@ def _weights_that_never_change(budget: StepBudget, for_keeping_activations: floa
     partly = [each for each in operations if each.graph == "partly_needless" and each.is_matrix_work]
     if not wholly and not partly:
         return
-    module = _enclosing_module(budget, {each.module for each in wholly or partly if each.is_matrix_work})
+    enclosing = enclosing_module(budget, {each.module for each in wholly or partly if each.is_matrix_work})
+    module = enclosing["name"] if enclosing else None
     forward = {each.forward for each in wholly}
     accumulating = [each for each in operations if "AccumulateGrad" in (each.node or "") and each.forward in forward]
     yield Candidate(
@@ -46,13 +46,6 @@ def _weights_that_never_change(budget: StepBudget, for_keeping_activations: floa
         spread=assumptions.FROZEN_WEIGHTS.spread,
         side="both",
     )
-
-
-def _enclosing_module(budget: StepBudget, modules: set[int]) -> str | None:
-    rows = budget.rows("SELECT module, rtrim(model || '.' || path, '.') AS name FROM modules WHERE process = $1")
-    paths = [row["name"].split(".") for row in rows if row["module"] in modules]
-    shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
-    return ".".join(parts[0] for parts in shared) or None
 
 
 def _graphs_that_never_run(budget: StepBudget, for_keeping_activations: float) -> Iterator[Candidate]:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 
 from stepscope.analyses.common.stacks import Line, StackFrame
 from stepscope.contract.units import counted, duration
@@ -11,7 +10,15 @@ from stepscope.diagnose import assumptions
 from stepscope.diagnose.activities import Activity, is_in_an_environment, place_of
 from stepscope.diagnose.budget.pieces import Operation, Piece
 from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.candidates import Candidate, cut, heaviest_line, is_most_of, rule, with_backward
+from stepscope.diagnose.candidates import (
+    Candidate,
+    cut,
+    enclosing_module,
+    heaviest_line,
+    is_most_of,
+    rule,
+    with_backward,
+)
 from stepscope.diagnose.remedies import Advice, Switch
 from stepscope.diagnose.wording import a_step, work_each_step
 
@@ -73,7 +80,7 @@ def _single_items(budget: StepBudget) -> Iterator[Candidate]:
         cuts=cuts | cut(between, lambda each: saved if each.step_kind == budget.scope.kind else 0),
         spread=assumptions.BATCHED_ITEMS,
         side="both",
-        place=_line_that_calls_the_model(budget),
+        place=_line_that_calls(budget, singly),
     )
 
 
@@ -120,13 +127,16 @@ def _saved_by_batching(budget: StepBudget, operation: Operation) -> float:
     return (1 - batched_ns / spent_ns) * (1 - 1 / items)
 
 
-def _line_that_calls_the_model(budget: StepBudget) -> Line | None:
-    def caller(frames: Sequence[StackFrame]) -> Line:
-        return place_of(list(takewhile(lambda frame: "torch/nn/modules" not in (frame.file or ""), frames)))
+def _line_that_calls(budget: StepBudget, operations: list[Operation]) -> Line | None:
+    """Find the line that calls the outermost module of these operations. Their own lines lie inside it."""
+    module = enclosing_module(budget, {each.module for each in operations if each.is_matrix_work})
+    places, entry = {each.place for each in operations}, f"{module['type']}.forward" if module else None
 
-    return heaviest_line(
-        (caller(each.frames), each.sampled_ns) for each in budget.all_sampled if each.phase == "forward"
-    )
+    def caller(frames: Sequence[StackFrame]) -> Line:
+        entries = [at for at, frame in enumerate(frames) if frame.function == entry]
+        return place_of(frames[: entries[-1]] if entries else frames)
+
+    return heaviest_line((caller(each.frames), each.sampled_ns) for each in budget.all_sampled if each.place in places)
 
 
 def _has_an_environment(budget: StepBudget) -> bool:

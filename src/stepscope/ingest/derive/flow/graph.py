@@ -160,7 +160,8 @@ class FlowGraph:
         for block in filter(None, (self._live.get(address) for address in operator.hidden if address not in known)):
             call.reads.append(Read(block, block.writer, -1, (), block.bytes or 0))
         call.depth = 1 + max((each.depth for each in call.sources), default=0)
-        if _COMPILED.match(call.name):
+        # A sparse tensor or a wrapper has no address, and holds blocks that may be any.
+        if _COMPILED.match(call.name) or any(not read.block.address and read.bytes for read in call.reads):
             self._read_unseen(list(self._live.values()))
         self._fresh = []
         return call

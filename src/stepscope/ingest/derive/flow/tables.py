@@ -60,7 +60,7 @@ def _denormal_share(call: Call) -> float:
 
 
 def _calls(likeness: Likeness) -> Rows:
-    for calls, is_unchanging in likeness.unchanging_returns():
+    for calls, is_unchanging in likeness.returns:
         yield calls[0].callee, *calls[0].site, len(calls), is_unchanging
 
 

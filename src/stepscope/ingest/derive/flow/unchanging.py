@@ -37,9 +37,10 @@ class Likeness:
             if call.is_view and call.reads:
                 block = call.reads[0].block
                 self._viewed[block] = self._viewed.get(block, True) and call in self._alike
+        self.returns = list(self._compare_returns())
         self.unchanging = self._confirmed()
 
-    def unchanging_returns(self) -> Iterator[tuple[list[InspectedReturn], bool]]:
+    def _compare_returns(self) -> Iterator[tuple[list[InspectedReturn], bool]]:
         """Yield each line's calls of a function in the first step, and whether the second step's returned the same."""
         by_step: list[dict[object, list[InspectedReturn]]] = [defaultdict(list) for _ in range(3)]
         for each in self._graph.inspection.returns:
@@ -65,6 +66,8 @@ class Likeness:
     def _is_same_input(self, first: Read, second: Read) -> bool:
         if first.shape != second.shape or not self._viewed.get(first.block, True):
             return False
+        if not first.block.address:  # Only samples of later results can tell.
+            return not second.block.address
         if first.writer or second.writer:
             return first.writer in self._alike and self._twins[first.writer] is second.writer
         if first.block.bytes is not None:  # torch makes a tensor for a Python number just before the call
@@ -76,7 +79,13 @@ class Likeness:
 
     def _confirmed(self) -> set[Call]:
         alike = [call for call in self._twins if call in self._alike and not call.is_view]
-        confirmed: set[Call] = set()
+        starts, spans = (
+            [call.start for call in alike],
+            [each for calls, is_same in self.returns if is_same for each in calls],
+        )
+        confirmed = {
+            call for each in spans for call in alike[bisect_left(starts, each.start) : bisect_left(starts, each.end)]
+        }
         for call in reversed(alike):
             twin = self._twins[call]
             if call in confirmed or (twin and _agree(call.samples, twin.samples)):
