@@ -364,3 +364,61 @@ def test_a_line_in_a_minority_of_steps_does_not_shorten_the_median(tmp_path):
 )
 def test_counts_have_no_exponent(count, words):
     assert counted(count, "time") == words
+
+
+def test_an_emptied_cache_costs_the_time_for_which_the_driver_keeps_the_device_idle(tmp_path):
+    def step(t):
+        t.cuda("cudaMalloc", until=t.now + 2000)
+        ends = t.launch("aten::mm", 10, 6000, **product(8000))
+        t.backward()
+        t.cuda("cudaFree", until=ends + 1000)
+
+    assert found(tmp_path, step) == [("empty_cache", about(3000))]
+
+
+def convolution():
+    return {"Input Dims": [[64, 256, 56, 56], [256, 256, 3, 3]], "Input type": ["c10::BFloat16"] * 2}
+
+
+def with_kernels(t, name, *kernels, waits=False):
+    """One operator that launches several kernels."""
+    start = t.now
+    for kernel, length in kernels:
+        ends = t.launch("launch", 10, length, kernel)
+        del t.events[-3]
+        if waits:
+            t.cuda("cudaEventSynchronize", until=ends)
+    t.events.append(made.op(name, start, t.now - start, **convolution()))
+
+
+def test_cudnn_that_times_its_algorithms_in_every_step(tmp_path):
+    def step(t):
+        with_kernels(t, "aten::cudnn_convolution", *[("implicit_gemm", 2000)] * 5, waits=True)
+        t.backward()
+
+    assert found(tmp_path, step) == [("autotuning", about(9000))]
+
+
+def test_kernels_that_only_transpose_are_the_price_of_the_layout(tmp_path):
+    def step(t):
+        with_kernels(
+            t, "aten::cudnn_convolution", ("nchwToNhwcKernel", 600), ("xmma_fprop", 3000), ("nhwcToNchwKernel", 400)
+        )
+        t.backward()
+        t.synchronize()
+
+    assert found(tmp_path, step) == [("layout", about(1000))]
+
+
+def test_a_gap_on_a_gpu_is_priced_by_the_replay(tmp_path):
+    def step(t):
+        t.load(900)  # hidden behind the last step's work
+        for _ in range(40):
+            t.launch("aten::mm", 20, 150, **product())
+        t.backward()
+
+    # At the peak, a product of 16 GFLOP takes 106.7.
+    summary = profile_of(tmp_path, step, steps=20).summary(peak=PEAK)
+    (gap,) = summary.headroom
+    assert (gap["name"], gap["efficiency"], gap["saving_ns"] / US) == ("aten::mm", about(0.711), about(40 * 43.3))
+    assert "only `stepscope run` looks for" in summary.unchecked[0]

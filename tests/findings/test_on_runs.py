@@ -178,8 +178,9 @@ def loops(tmp_path_factory):
 
 
 def test_loops_are_blamed_in_backward_and_in_evaluation_but_not_where_they_feed_on_themselves(loops):
-    lines = {each["line"] for each in loops.profile.summary().findings if each["kind"] == "tiny_ops"}
-    assert lines == {loops.line("rows"), loops.line("evaluation")}
+    findings = loops.profile.summary().findings
+    lines = {each["line"]: each["kind"] for each in findings if each["kind"] in ("tiny_ops", "unbatched")}
+    assert lines == {loops.line("rows"): "tiny_ops", loops.line("evaluation"): "unbatched"}
     times = {row["line"]: row["time_ns"] for row in loops.profile.lines().rows}
     assert min(times[loops.line("rows")], times[loops.line("chain")]) > 0.03 * sum(times.values())
 

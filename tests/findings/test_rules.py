@@ -11,6 +11,7 @@ from stepscope.diagnose.budget.step_budget import load_budget
 from stepscope.diagnose.findings import propose
 from stepscope.diagnose.remedies import Autocast
 from stepscope.diagnose.rules import RULES
+from stepscope.diagnose.savings import SavingEstimator
 from support import ROOT
 
 
@@ -18,6 +19,10 @@ def budget_of(folder, step):
     profile = profile_of(folder, step)
     database, peaks = profile._loaded.database(), profile._loaded.peaks("fp32=10T,bf16=150T,bandwidth=1T")
     return load_budget(database, main_scope(database), database.rows("FROM processes")[0], peaks)
+
+
+def proposed(budget):
+    return propose(budget, SavingEstimator(budget))
 
 
 def slow_product(timeline):
@@ -30,14 +35,14 @@ def test_each_file_of_rules_is_registered_under_its_own_name():
 
 
 def test_a_remedy_has_the_arguments_for_applying_it(tmp_path):
-    (proposal,), _ = propose(budget_of(tmp_path, slow_product))
+    (proposal,), *_ = proposed(budget_of(tmp_path, slow_product))
     assert proposal.candidate.remedy == Autocast("cuda", "bfloat16", has_tf32=False)
 
 
 def test_findings_leave_the_budget_as_it_was(tmp_path):
     budget = budget_of(tmp_path, slow_product)
-    (first,), _ = propose(budget)
-    (again,), _ = propose(budget)
+    (first,), *_ = proposed(budget)
+    (again,), *_ = proposed(budget)
     assert (again.saving, again.candidate.cuts) == (first.saving, first.candidate.cuts)
     with pytest.raises(FrozenInstanceError):
         budget.operations()[0].ns = 0
@@ -90,5 +95,5 @@ def test_short_launches_that_block_are_still_found(tmp_path):
             timeline.launch("aten::relu", 10, 10, blocks=True)
         timeline.backward()
 
-    proposals, _ = propose(budget_of(tmp_path, step))
+    proposals, *_ = proposed(budget_of(tmp_path, step))
     assert [each.candidate.title for each in proposals] == ["Every launch blocks"]

@@ -21,11 +21,6 @@ def grow():
         kept = torch.cat([kept, ROWS])
 
 
-def look_up(rows):
-    table = nn.Embedding(rows, 8)
-    return lambda: table(TOKENS).sum().backward()
-
-
 def share_out():
     together = LINEAR(ROWS.view(32, 8, 64))
     return together[:, 0].relu() + together[:, 1].relu()
@@ -40,13 +35,11 @@ CASES = {
     "diagonal of a product": (lambda: (ROWS @ ROWS.T).diagonal().sum(), "thrown away"),
     "logits of every position": (lambda: LINEAR(ROWS.view(8, 32, 64))[:, -1].softmax(-1), "thrown away"),
     "growing tensor": (grow, "grows by being copied"),
-    "dense gradient": (look_up(50_000), "dense"),
     "distances by cdist": (lambda: torch.cdist(ROWS, TABLE), None),
     "additive attention": (lambda: (ROWS[:, None] + TABLE).tanh().sum(-1), None),
     "bias and mask": (lambda: (ROWS @ TABLE.T + TABLE[:, 0]).softmax(-1).sum(), None),
     "shifted logits": (lambda: LINEAR(ROWS.view(8, 32, 64))[:, :-1].softmax(-1), None),
     "a result that is shared out": (share_out, None),
-    "a small table": (look_up(512), None),
 }
 
 
@@ -62,10 +55,7 @@ def titles(tmp_path_factory):
     budget = load_budget(database, main_scope(database), database.rows("FROM processes")[0], Peaks())
     names = [list(CASES)[number - 1] for number in budget.recorded.steps.number]
     return {
-        name: [
-            waste.title
-            for waste in wasted_data(budget, [each for each in budget.operations() if each.step == position])
-        ]
+        name: [waste.title for waste in wasted_data([each for each in budget.operations() if each.step == position])]
         for position, name in enumerate(names)
     }
 

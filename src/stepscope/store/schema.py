@@ -118,7 +118,7 @@ _INSPECTION_TABLES = {
         boolean("is_unchanging", "Whether its result was the same in the next step"),
         real("share_read", "The share of its result's rows that anything reads, or 1 where that is in doubt"),
         text("reader", "The operator that reads only that share"),
-        boolean("is_chained", "Whether the next call at this place needs a result that came after this one"),
+        boolean("is_chained", "For a layer, whether its next call depends on this one's result"),
         real("denormal_share", "The largest share of denormal numbers that was seen in one of its tensors"),
     ),
     "inspected_calls": table(

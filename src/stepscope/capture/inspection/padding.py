@@ -95,8 +95,8 @@ def _readings(table: _Table) -> Iterator[PaddedBatch]:
         turned = (1, rows), (1, [row[::-1] for row in rows]), (0, [list(each) for each in zip(*rows, strict=True)])
         ways = [(axis, each, Counter(row[-1] for row in each).most_common(1)[0][0]) for axis, each in turned]
     for axis, sequences, pad in ways:
-        if lengths := _lengths(sequences, pad):
-            are_tokens = table.axis is None or "mask" in table.name
+        are_tokens = table.axis is None or "mask" in table.name
+        if (lengths := _lengths(sequences, pad)) and (are_tokens or min(lengths) < len(sequences[0])):
             yield PaddedBatch(table.call, table.shape, axis, len(lengths), sum(lengths), max(lengths), are_tokens)
 
 

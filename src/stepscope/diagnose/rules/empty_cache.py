@@ -10,6 +10,7 @@ from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate, heaviest_line, is_most_of, rule
 from stepscope.diagnose.remedies import Switch
 from stepscope.diagnose.wording import a_step, time_each_step
+from stepscope.ingest.derive.filters import sorted_by_start
 from stepscope.store.intervals import Intervals, containing, covered, union
 
 _FREES = ("cudaFree", "hipFree", "cuMemUnmap", "cuMemRelease")
@@ -31,8 +32,8 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     if not is_most_of(len(set(step[frees].tolist())), len(recorded.steps)):
         return
     calls = np.append(frees, np.flatnonzero(recorded.named(events, _ALLOCATES.__contains__) & (step >= 0)))
-    spans = union(Intervals(events["start"][calls], events["end"][calls]))
-    busy = union(Intervals(recorded.work["start"], recorded.work["end"]))
+    spans = union(sorted_by_start(Intervals(events["start"][calls], events["end"][calls])))
+    busy = union(sorted_by_start(Intervals(recorded.work["start"], recorded.work["end"])))
     idle_ns = budget.per_step(float((spans.end - spans.start - covered(busy, spans)).sum()))
     yield Candidate(
         title="The GPU's cache of memory is emptied in every step",

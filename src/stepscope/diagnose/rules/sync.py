@@ -83,7 +83,9 @@ def _avoidable_syncs(budget: StepBudget) -> list[_Sync]:
         for number, wait in enumerate(dependencies.waits)
         if wait.cause in ("sync", "copy")
     ]
-    syncs = [each for each in syncs if each.operation not in claimed]
+    # A wait in the emptying of the allocator's cache has another fix, and its own rule.
+    is_free = recorded.named(recorded.events, lambda name: name.endswith("Free")) & (budget.outermost < 0)
+    syncs = [each for each in syncs if each.operation not in claimed and not is_free[each.wait.call]]
     if budget.scope.kind == "train":
         return syncs
     # A result has to be read in the end, so a wait after the step's last launch stays.

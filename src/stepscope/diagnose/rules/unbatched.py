@@ -106,9 +106,9 @@ def _has_one_item(layer: Operation) -> bool:
 
 def _needs_the_last_result(budget: StepBudget, layers: list[Operation], forward: list[Operation]) -> bool:
     """A chain through Python's numbers is not in the data flow, but drawing a token gives it away."""
-    largest = max(layers, key=lambda each: each.work_ns)
-    is_chained = budget.inspected.share(largest, lambda row: row["is_chained"]) > 0.5
-    is_unknown = not budget.inspected.calls_like(largest) and any(each.short_name.endswith("_cell") for each in layers)
+    told = [row["is_chained"] for each in layers for row in budget.inspected.calls_like(each)[:1]]
+    is_chained = is_most_of(told.count(True), len(told) - told.count(None))
+    is_unknown = not told and any(each.short_name.endswith("_cell") for each in layers)
     return is_chained or is_unknown or {"embedding", "multinomial"} <= {each.short_name for each in forward}
 
 

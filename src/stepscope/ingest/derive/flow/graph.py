@@ -10,6 +10,8 @@ import re
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +30,9 @@ _VIEW = re.compile(
 _UNFILLED = re.compile(r"aten::(new_)?empty\w*")
 _FROM_OUTSIDE = ("aten::lift_fresh", "aten::set_")  # A list's, an array's or another process's values arrive by these.
 _UPDATES_ALL = re.compile(r"aten::_(foreach|fused|amp)_\w+_|c10d::\w+")
+_LAYER = re.compile(
+    r"aten::(linear|addmm|_?conv\w+|embedding\w*|(lstm|gru|rnn_\w+)\w*|\w*attention\w*|_transformer\w+)"
+)
 _COMPILED = re.compile(r"Torch-Compiled|CompiledFunction|##")
 _ALLOCATES, _SAMPLED, _NODE_RUNS, _READ_UNSEEN, _RUNS = range(5)
 
@@ -68,7 +73,6 @@ class Call:
     samples: list[ValueSample] = field(default_factory=list)  # of its results
     is_view: bool = False
     has_run_backward: bool = False
-    depth: int = 0  # the length of the longest chain of calls that leads to it
 
     @property
     def place(self) -> tuple[str, int, int]:
@@ -77,6 +81,10 @@ class Call:
     @property
     def brings_values_in(self) -> bool:
         return self.name in _FROM_OUTSIDE or bool(_UNFILLED.fullmatch(self.name))
+
+    @property
+    def is_layer(self) -> bool:
+        return bool(_LAYER.fullmatch(self.name))
 
     @property
     def sources(self) -> list[Call]:
@@ -128,6 +136,21 @@ class FlowGraph:
     def step_at(self, time: int) -> int:
         return bisect_right(self.inspection.step_ends, time)
 
+    def chained_layers(self) -> dict[Call, bool]:
+        """Say for each call of a layer whether the next one at its place depends on its result."""
+        ancestors: dict[Call, int] = {}  # one bit for each call of a layer
+        last: dict[object, tuple[Call, int]] = {}
+        found: dict[Call, bool] = {}
+        for call in self.calls:
+            ancestors[call] = reduce(or_, (ancestors[each] for each in call.sources), 0)
+            if call.is_layer:
+                if call.place in last:
+                    earlier, bit = last[call.place]
+                    found[earlier] = bool(ancestors[call] & bit)
+                last[call.place], found[call] = (call, own := 1 << len(found)), False
+                ancestors[call] |= own
+        return found
+
     def _block(self, address: int) -> Block:
         return self._live.get(address) or self._live.setdefault(address, Block(address))
 
@@ -159,7 +182,6 @@ class FlowGraph:
         known = {read.block.address for read in call.reads}
         for block in filter(None, (self._live.get(address) for address in operator.hidden if address not in known)):
             call.reads.append(Read(block, block.writer, -1, (), block.bytes or 0))
-        call.depth = 1 + max((each.depth for each in call.sources), default=0)
         # A sparse tensor or a wrapper has no address, and holds blocks that may be any.
         if _COMPILED.match(call.name) or any(not read.block.address and read.bytes for read in call.reads):
             self._read_unseen(list(self._live.values()))

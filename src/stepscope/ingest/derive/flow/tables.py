@@ -19,6 +19,7 @@ from stepscope.store.columns import from_rows
 
 Rows = Iterator[tuple[Any, ...]]
 
+_MOST_BYTES = 1 << 62  # A meta tensor's shape can be of any size.
 _TABLES = ("inspections", "inspected_operators", "inspected_calls", "padding")
 
 
@@ -41,17 +42,20 @@ def inspection_tables(recording: Recording, timeline: StepTimeline) -> NamedTabl
 
 def _operators(recording: Recording, graph: FlowGraph, likeness: Likeness) -> Rows:
     """The second step shows what becomes of the first one's results, so only the first has rows."""
-    sites, used = list(recording.sites), uses(graph)
-    following: dict[object, Call] = {}
-    is_chained = {}
-    for call in reversed(graph.calls):
-        is_chained[call] = call.place in following and following[call.place].depth > call.depth
-        following[call.place] = call
+    sites, used, is_chained = list(recording.sites), uses(graph), graph.chained_layers()
     for call, use in reversed(used.items()):
         if call.step == 0:
             cause = call.module if call.module >= 0 else None, *(sites[call.site][:3] if call.site >= 0 else [None] * 3)
             size = sum(read.bytes for read in call.reads) + sum(block.bytes or 0 for block in call.results)
-            yield call.name, *cause, size, call in likeness.unchanging, *use, is_chained[call], _denormal_share(call)
+            yield (
+                call.name,
+                *cause,
+                min(size, _MOST_BYTES),
+                call in likeness.unchanging,
+                *use,
+                is_chained.get(call),
+                _denormal_share(call),
+            )
 
 
 def _denormal_share(call: Call) -> float:

@@ -15,7 +15,6 @@ from stepscope.ingest.inspection import InspectedReturn, ValueSample
 
 _RANDOM = re.compile(r"rand|normal_?$|bernoulli|uniform|multinomial|dropout|exponential|poisson|rrelu|_sample_|gamma$")
 _MAKES_A_PATTERN = re.compile(r"aten::(arange|ones|zeros|full|eye|linspace|logspace|\w+_window|tri[lu]_indices)")
-_LAYER = re.compile(r"aten::(linear|addmm|_?conv\w+|embedding\w*|lstm|gru|rnn_\w+|\w*attention\w*|_transformer\w+)")
 
 
 class Likeness:
@@ -59,7 +58,7 @@ class Likeness:
         if not call.is_view and (_RANDOM.search(call.name) or not call.results):
             return False
         # A benchmark that repeats one batch stands for a program whose batches differ.
-        if _agree(call.samples, twin.samples) is False or (self.has_one_batch and _LAYER.fullmatch(call.name)):
+        if _agree(call.samples, twin.samples) is False or (self.has_one_batch and call.is_layer):
             return False
         return call.brings_values_in or all(map(self._is_same_input, call.reads, twin.reads))
 

@@ -1,0 +1,204 @@
+"""Findings about work that runs well and need not run, on programs that really run. Each fault is most of its step."""
+
+import os
+import textwrap
+
+import pytest
+
+from findings.promises import check_promises
+from programs import record
+
+TRAIN = """
+def train(model, loss_of, optimizer=torch.optim.SGD, steps=16):
+    optimizer = optimizer(model.parameters(), lr=0.01)
+    for step in range(steps):
+        loss_of(step).backward()  # backward
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+def recorded(folder, body):
+    return record(folder, TRAIN + textwrap.dedent(body))
+
+
+def finding(run, kind):
+    """Its line, its lines to change and its words."""
+    (found,) = [each for each in check_promises(run.profile) if each["kind"] == kind]
+    words = " ".join([found["title"], *found["evidence"], found["fix"]])
+    return found["line"], [each["line"] for each in found["lines_to_change"]], words
+
+
+def kinds(run):
+    return {each["kind"] for each in run.profile.summary().findings}
+
+
+@pytest.fixture(scope="module")
+def padded(tmp_path_factory):
+    body = """
+    from torch.utils.checkpoint import checkpoint
+    MAX_LENGTH = 64
+    def collate(lengths):
+        rows = [torch.randint(1, 99, (length,)) for length in lengths]
+        return torch.stack([nn.functional.pad(row, (0, MAX_LENGTH - len(row))) for row in rows])  # pads
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.wide, self.narrow = nn.Embedding(99, 128), nn.Linear(128, 512), nn.Linear(512, 128)
+        def block(self, hidden):
+            return self.narrow(self.wide(hidden).relu()).tanh()  # block
+        def forward(self, ids):
+            return checkpoint(self.block, self.table(ids), use_reentrant=False)  # checkpoint
+    model = Tagger()
+    train(model, lambda step: model(collate([8, 24, 16, 16] * 3)).sum(), steps=30)
+    """
+    return recorded(tmp_path_factory.mktemp("padded"), body)
+
+
+def test_padding_has_its_counts_and_the_line_that_pads(padded):
+    line, to_change, words = finding(padded, "padding")
+    assert (line, to_change) == (padded.line("block"), [padded.line("pads")])
+    assert "75% of each batch" in words and "padded to 64 tokens, of which 16 are real" in words
+    assert f"The change is probably at {padded.script}:{padded.line('pads')}" in " ".join(padded.process.stderr.split())
+
+
+def test_checkpointing_has_the_memory_that_turning_it_off_would_take(padded):
+    line, to_change, _ = finding(padded, "checkpointing")
+    assert padded.line("checkpoint") in (line, *to_change)
+    # Backward needs the ReLU's result and the tanh's, for 12 sequences of 64 positions.
+    ((kept, spare),) = padded.sql("SELECT checkpointed_bytes, spare_bytes FROM inspections")
+    assert kept == pytest.approx(12 * 64 * (512 + 128) * 4, rel=0.25) and spare > 100 * kept
+
+
+def test_a_file_that_has_changed_since_gives_no_line_to_change(padded):
+    before = padded.script.stat()
+    os.utime(padded.script)
+    try:
+        assert finding(padded, "padding")[1] == []
+    finally:
+        os.utime(padded.script, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_a_rebuilt_table_and_logits_that_nobody_reads(tmp_path):
+    body = """
+    def table():
+        return torch.outer(torch.arange(4096.0), torch.arange(256.0) / 999).erfc().asinh()[:32, :64]  # builds
+    head = nn.Linear(64, 2000)
+    def loss_of(step):
+        hidden = torch.randn(8, 32, 64) + table()  # asks
+        return head(hidden)[:, -1].sum()  # logits
+    train(head, loss_of, steps=24)
+    """
+    run = recorded(tmp_path, body)
+    assert finding(run, "unchanging")[:2] == (run.line("builds"), [run.line("asks")])
+    line, _, words = finding(run, "unread")
+    assert line == run.line("logits") and "3.1% of its rows" in words
+
+
+INFERENCE = """
+model = nn.Sequential(*(nn.Linear(768, 768) for _ in range(6))).requires_grad_(False)
+x = torch.randn({rows}, 768)
+for step in range(40):
+    {statement}  # call
+"""
+
+
+def test_single_items_are_found(tmp_path):
+    run = record(tmp_path, INFERENCE.format(rows=1, statement="model(torch.randn(1, 768)).sum().item()"))
+    line, _, words = finding(run, "unbatched")
+    assert line == run.line("call") and "40 items" in words and "reading weights" in words
+
+
+@pytest.mark.parametrize(("rows", "statement"), [(1, "x = model(x).tanh()"), (32, "model(x)")])
+def test_neither_a_chain_nor_a_benchmark_of_one_input_is_needless(tmp_path, rows, statement):
+    run = record(tmp_path, INFERENCE.format(rows=rows, statement=statement))
+    assert run.sql("SELECT steps FROM inspections") == [(2,)]
+    assert not kinds(run) & {"unbatched", "unchanging", "unread"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("grows", [True, False])
+def test_a_line_that_grows_is_told_from_one_that_is_only_slow(tmp_path, grows):
+    body = f"""
+    model, history = mlp(), [0.5] * {0 if grows else 1_000_000}
+    def loss_of(step):
+        history.extend([0.5] * {40_000 * grows})
+        sum(history); max(history)  # metric
+        return model(torch.ones(20_000, 4)).sum()
+    train(model, loss_of, steps=60)
+    """
+    run = recorded(tmp_path, body)
+    assert finding(run, "growth" if grows else "python")[0] == run.line("metric")
+    assert ("growth" in kinds(run)) == grows
+
+
+@pytest.mark.parametrize("options", ["", pytest.param("fused=True", marks=pytest.mark.slow)])
+def test_a_large_embedding_is_made_sparse_and_not_fused(tmp_path, options):
+    body = f"""
+    ROWS = 20_000
+    small = nn.Embedding(10, 64)
+    table = nn.Embedding(ROWS, 64)  # made
+    train(table, lambda step: table(torch.randint(ROWS, (2000,))).sum(),  # lookup
+          lambda weights, lr: torch.optim.Adam(weights, {options}))
+    """
+    run = recorded(tmp_path, body)
+    line, to_change, words = finding(run, "dense_grad")
+    assert (line, to_change) == (run.line("lookup"), [run.line("made")]) and "2,000 of 20,000 rows" in words
+    assert "optimizer" not in kinds(run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["contiguous_format", "channels_last"])
+def test_pooling_and_convolutions_ask_for_channels_last_until_they_have_it(tmp_path, layout):
+    body = f"""
+    model = nn.Sequential(nn.Conv2d(16, 16, 3, groups=16), nn.MaxPool2d(2)).to(memory_format=torch.{layout})
+    images = torch.rand(16, 16, 64, 64).to(memory_format=torch.{layout})
+    train(model, lambda step: model(images).sum())
+    """
+    assert ("layout" in kinds(recorded(tmp_path, body))) == (layout == "contiguous_format")
+
+
+@pytest.fixture(scope="module")
+def products(tmp_path_factory):
+    body = """
+    model = nn.Sequential(nn.Linear(512, 512), nn.Dropout(), nn.Linear(512, 512))  # model
+    train(model, lambda step: model(torch.ones(512, 512)).sum())  # call
+    """
+    return recorded(tmp_path_factory.mktemp("products"), body)
+
+
+@pytest.mark.parametrize(("bf16", "is_advised"), [("400G", True), ("100G", False)])
+def test_bfloat16_is_advised_only_on_a_processor_that_is_faster_in_it(products, bf16, is_advised):
+    findings = products.profile.summary(peak=f"fp32=60G,bf16={bf16},bandwidth=50G").findings
+    assert any('autocast("cpu", torch.bfloat16)' in each["fix"] for each in findings) == is_advised
+
+
+def test_where_no_rule_fires_the_largest_gaps_are_listed_with_what_was_not_checked(products):
+    summary = products.profile.summary(peak="fp32=100G,bandwidth=30G")
+    (dropout,) = [gap for gap in summary.headroom if gap["name"] == "aten::bernoulli_"]
+    assert dropout["line"] == products.line("call") and "dropout" in dropout["hint"]
+    assert dropout["saving_ns"] == pytest.approx(dropout["time_ns"] * (1 - dropout["efficiency"]), rel=0.01)
+    assert sum(gap["share"] for gap in summary.headroom) < 1
+    text = " ".join(str(summary).split())
+    assert "aten::bernoulli_ takes" in text and "Not checked" in text and "stepscope tune" in text
+
+
+def test_an_agent_is_told_to_step_more_environments_and_a_float64_array_has_its_line(tmp_path):
+    body = """
+    import numpy as np
+    class PoleEnv:
+        def step(self):
+            return sum(np.ones(4) * each for each in range(400))
+    env, policy = PoleEnv(), nn.Sequential(nn.Linear(4, 512), nn.Linear(512, 512), nn.Linear(512, 1)).double()
+    def loss_of(step):
+        with torch.no_grad():
+            for _ in range(8):
+                policy(torch.from_numpy(env.step())[None])
+        seen = torch.from_numpy(np.ones((256, 4)))  # array
+        return policy(seen).sum()
+    train(policy, loss_of, steps=24)
+    """
+    run = recorded(tmp_path, body)
+    words = finding(run, "python")[2]
+    assert "waits for its environment" in words and "less often" not in words
+    assert run.line("array") in finding(run, "dtype")[1]
