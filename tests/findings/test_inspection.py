@@ -10,7 +10,8 @@ from programs import record
 from support import warning_counts
 
 PROGRAM = """
-import math, pickle, random
+import math, pickle, queue, random
+from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch.nn.functional as F
 
@@ -32,6 +33,7 @@ frozen.requires_grad_(False)
 prompts, data, state, kept = torch.randn(32, 32), torch.randn(400, 32), torch.zeros(32, 32), []
 parts, shared = data.split(32), np.zeros((32, 32), np.float32)
 viewed, adjacency = torch.from_numpy(shared), torch.eye(32).to_sparse()
+pool = ThreadPoolExecutor(1)
 tiny = torch.full((32, 32), 1e-41)
 ids = torch.tensor([[5, 6, 7, 8] + [0] * 12, [9, 8] + [0] * 14])
 
@@ -70,9 +72,16 @@ def train(step):
     results += learnt, small, last, shifted, first, second, picked, labelled, data[index]
     sum(each.sum() for each in results).backward()
     optimizer.step()
-    del dropped, results, last
+    del dropped, results, last, shifted, first, second, picked, labelled
 
-    pickle.dumps(x.cos())  # pickled
+    pickle.dumps(saved := head(x).detach()); saved[0].sum().item()  # pickled
+    del saved
+    (waiting := queue.Queue()).put(x.cos()); waiting.get()  # queued
+    pool.submit(torch.sum, x.cosh()).result()  # other thread
+    hidden = head(x).detach()  # all rows in turn
+    for rows in torch.arange(32).split(2): hidden[rows].sum().item()
+    del hidden
+    torch.ones(8 + step).cumsum(0).sum().item()  # growing size
     (x.tan().to_sparse() @ x).sum().item()  # sparse
     chain = x
     for _ in range(4): chain = frozen(chain)  # chain
@@ -83,7 +92,8 @@ def train(step):
     masked(torch.zeros(1), padding_mask=torch.arange(20) >= torch.tensor([[10], [5], [3]]))
     masked(torch.arange(1, 25).view(1, 24) ** 2, token_type_ids=(torch.arange(24) > 3).long()[None])
     masked(torch.zeros(1), causal_mask=torch.ones(9, 9).tril().bool())
-    masked(F.pad(torch.rand(2, 10, 3) + 1, (0, 0, 0, 20)))
+    masked((torch.rand(2, 30, 3) + 1) * (torch.arange(30)[:, None] < torch.tensor([12, 8])[:, None, None]))
+    masked(F.pad(torch.rand(2, 10, 3) + 1, (0, 0, 0, 26)))
     masked((torch.arange(80).view(2, 40) % 9 == 0).float())
 
 for step in range(12):
@@ -124,6 +134,7 @@ def test_it_follows_the_window_of_operators_for_two_steps(run):
         ("written by numpy", "square", False),
         ("trained", "linear", False),
         ("state", "square", False),
+        ("growing size", "cumsum", False),
     ],
 )
 def test_a_result_is_unchanging_only_if_its_inputs_and_its_values_are(run, marker, name, expected):
@@ -148,7 +159,10 @@ def test_a_function_is_unchanging_only_if_all_that_it_does_is(run):
         ("to numpy", "sin", 1),
         ("index", "argmax", 1),
         ("read by a hook", "sign", 1),
-        ("pickled", "cos", 1),
+        ("pickled", "linear", 1),
+        ("queued", "cos", 1),
+        ("other thread", "cosh", 1),
+        ("all rows in turn", "linear", 1),
         ("sparse", "tan", 1),
     ],
 )
@@ -173,7 +187,7 @@ def test_padding_is_counted_in_ids_masks_and_numbers_but_not_in_what_only_looks_
         (16, 2, 6, 4, True),
         (20, 3, 18, 10, True),
         (24, 1, 24, 24, True),
-        (30, 2, 20, 10, False),
+        (30, 2, 20, 12, False),
     ]
     summary = run.profile.summary()
     assert (summary.tokens["per_step"], summary.tokens["useful_per_step"]) == (24 + 32 + 60 + 24, 6 + 6 + 18 + 24)
@@ -185,11 +199,15 @@ def cut_short(text):
     return text[: len(text) // 2]
 
 
+def with_an_empty_batch(text):
+    return json.dumps(json.loads(text) | {"padding": [[1, [0, 8], 1, 0, 0, 0, True]]})
+
+
 def with_an_unlisted_shape(text):
     return json.dumps(json.loads(text) | {"shapes": []})
 
 
-@pytest.mark.parametrize("damage", [cut_short, with_an_unlisted_shape])
+@pytest.mark.parametrize("damage", [cut_short, with_an_unlisted_shape, with_an_empty_batch])
 def test_a_damaged_file_is_named_and_costs_only_the_inspection(run, tmp_path, damage):
     folder = shutil.copytree(run.folder, tmp_path / "run", ignore=shutil.ignore_patterns("tables"))
     (file,) = folder.glob("processes/*/*.inspection.json")

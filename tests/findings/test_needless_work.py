@@ -109,7 +109,14 @@ def test_single_items_are_found(tmp_path):
     assert line == run.line("call") and "40 items" in words and "reading weights" in words
 
 
-@pytest.mark.parametrize(("rows", "statement"), [(1, "x = model(x).tanh()"), (32, "model(x)")])
+@pytest.mark.parametrize(
+    ("rows", "statement"),
+    [
+        (1, "x = model(x).tanh()"),
+        (1, "x = torch.tensor([[*x[0, 1:].tolist(), model(x)[0, 0].item()]])"),
+        (32, "model(x)"),
+    ],
+)
 def test_neither_a_chain_nor_a_benchmark_of_one_input_is_needless(tmp_path, rows, statement):
     run = record(tmp_path, INFERENCE.format(rows=rows, statement=statement))
     assert run.sql("SELECT steps FROM inspections") == [(2,)]
@@ -130,6 +137,24 @@ def test_a_line_that_grows_is_told_from_one_that_is_only_slow(tmp_path, grows):
     run = recorded(tmp_path, body)
     assert finding(run, "growth" if grows else "python")[0] == run.line("metric")
     assert ("growth" in kinds(run)) == grows
+
+
+@pytest.mark.slow
+def test_batches_that_are_sorted_by_length_are_no_growth(tmp_path):
+    body = """
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.project = nn.Linear(256, 256)
+        def forward(self, x):
+            x = self.project(x)
+            return (x @ x.mT).softmax(-1) @ x
+    model = Attention()
+    train(model, lambda step: model(torch.ones(4, 40 + 8 * step, 256)).sum(), steps=60)
+    """
+    run = recorded(tmp_path, body)
+    steps = [each["duration_ns"] for each in run.steps if each["steady"]]
+    assert steps[-1] > 3 * steps[0] and "growth" not in kinds(run)
 
 
 @pytest.mark.parametrize("options", ["", pytest.param("fused=True", marks=pytest.mark.slow)])

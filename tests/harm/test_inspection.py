@@ -7,7 +7,7 @@ from programs import bare, record
 
 # Most of these would give other bits, other counts or an error under one of torch's modes, or if variables were read.
 DELICATE = """
-import random, warnings, weakref, zlib
+import mmap, random, warnings, weakref, zlib
 import numpy as np
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -67,6 +67,11 @@ for step in range(12):
     shrunk = torch.ones(64, 64)
     shrunk.untyped_storage().resize_(0)
     same(slowly(shrunk))
+    mapping = mmap.mmap(-1, 1 << 20)
+    array = np.ndarray(1 << 18, np.float32, buffer=mapping)
+    dangling = torch.from_numpy(array)
+    mapping.close()
+    slowly(dangling), slowly(array)
     lazy = same(slowly(torch._lazy_clone(x)))
     swapped = same(slowly(torch.ones(64)))
     torch.utils.swap_tensors(swapped, torch.zeros(64))
@@ -93,6 +98,23 @@ def test_a_delicate_program_gives_the_same_bits_and_hears_nothing(tmp_path):
     )
 
 
+def test_a_mapped_file_is_not_paged_in(tmp_path):
+    body = """
+    import numpy as np, resource
+    path = os.path.join(os.path.dirname(__file__), "features.bin")
+    features, model = np.memmap(path, np.float32, "w+", shape=(1 << 20, 256)), mlp()
+    for step in range(12):
+        table = torch.from_numpy(features)
+        time.sleep(0.001)
+        model(table[:8, :4]).sum().backward()
+    print(int(open("/proc/self/statm").read().split()[2]) * resource.getpagesize() >> 20)
+    os.remove(path)
+    """
+    run = record(tmp_path, body)
+    assert run.sql("SELECT steps FROM inspections") == [(2,)]
+    assert int(run.process.stdout) < 400  # MiB of files, with torch's libraries
+
+
 def test_no_value_is_stored(tmp_path):
     body = """
     import numpy as np
@@ -102,7 +124,7 @@ def test_no_value_is_stored(tmp_path):
         return np.arange(100) * NUMBER, TOKEN
     model = nn.Identity()
     for step in range(12):
-        model(torch.tensor([[TOKEN] * 3 + [0] * 9] * 2))
+        model(torch.tensor([[TOKEN] * 2 + [0] * 10, [TOKEN] * 4 + [0] * 8]))
         model(torch.tensor([[NUMBER] * 16] * 2))
         secrets()
         (torch.ones(1, requires_grad=True) * NUMBER).backward()

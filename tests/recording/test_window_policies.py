@@ -33,6 +33,10 @@ class Window:
     is_saved: bool = True
     ran_out_of_memory: bool = False
 
+    @property
+    def settings(self):
+        return self.collectors[0]
+
 
 class Job:
     """Does at once whatever the policy asks."""
@@ -221,3 +225,13 @@ def test_a_full_window_stays_closed_until_the_schedule_has_a_gap():
 def test_limits_look_one_step_ahead(elapsed, events, lines, growth, reason):
     assert limit_reached(Trace(max_seconds=1, max_events=100, max_lines=50), elapsed, events, lines, growth) == reason
     assert limit_reached(Trace(max_seconds=math.inf), elapsed, events, lines, growth) is None
+
+
+def test_the_inspection_follows_the_window_at_once_and_is_taken_again_for_a_better_loop():
+    def windows(job):
+        return [(each.settings.name, each.first, each.steps) for each in job.kept]
+
+    job = Job(Automatic, DEFAULTS._replace(inspects=True)).steps(20, MODULE)
+    assert windows(job) == [("Memory", 2, 1), ("Operators", 5, 3), ("Inspection", 8, 2)]
+    assert windows(job.steps(20)) == [("Memory", 22, 1), ("Operators", 25, 3), ("Inspection", 28, 2)]
+    assert job.policy.is_idle

@@ -27,6 +27,8 @@ _CALLING, _OUTSIDE, _INPUT = "Calling operators", "Python between operators", "W
 _FUSE = "torch.compile can fuse it with its neighbours."
 _WHAT_TO_TRY = (
     (r"bernoulli|dropout", "This draws dropout's random numbers. Dropout of 0 skips it, and torch.compile fuses it."),
+    (r"log_softmax|nll_loss", "The loss goes over every logit. A fused loss, or torch.compile, does that in one pass."),
+    (r"_fused_|_foreach_", "The update is paid once a step, so a larger batch or accumulation spreads it."),
     (r"attention|softmax", "Try scaled_dot_product_attention without a mask or dropout, which has fused kernels."),
     (r"conv", "Try channels_last, a lower precision, a larger batch, or on a GPU cudnn.benchmark."),
     (r"mm$|mv$|matmul|linear|lstm|gru|rnn", "Try a lower precision or a larger batch."),

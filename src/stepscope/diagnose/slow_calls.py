@@ -58,6 +58,11 @@ _KNOWN = [
             "Decode and resample each file once, and keep the arrays.",
         ),
         (
+            r"sklearn/metrics/|/torchmetrics/|/(sacrebleu|jiwer|rouge_score)/",
+            None,
+            "Compute the metric once an epoch, or in every hundredth step.",
+        ),
+        (
             r"transformers/tokenization_",
             "the tokenizer",
             "Tokenize the texts once ahead, or a whole batch in one call.",

@@ -67,6 +67,8 @@ class Inspection:
     returns: list[InspectedReturn]
     padding: list[PaddedBatch]
     step_ends: list[int]
-    unseen_reads: list[int]
+    unseen_reads: list[tuple[int, list[int] | None]]
+    sees_every_read: bool
+    inputs_overlap: bool
     on_gpu: bool
     free_bytes: int | None

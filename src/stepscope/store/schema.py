@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from stepscope.contract.layout import Category
 
 # Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
-TABLES_VERSION = 25
+TABLES_VERSION = 26
 
 PHASES = ("input", "forward", "backward", "optimizer", "other")
 # Time in these belongs to no step and no figure: stepscope's own pauses, and the program's `pause()`.
@@ -106,6 +106,9 @@ _INSPECTION_TABLES = {
         integer("window", "`windows.window`"),
         integer("steps", "How many whole steps it has. It takes two to find what never changes"),
         boolean("has_one_batch", "Whether the models were given the same tensors in both"),
+        boolean(
+            "inputs_overlap", "Whether one of their inputs went on from the end of an earlier one, as in a rollout"
+        ),
         integer("spare_bytes", "Memory that was free at a step's peak, on the device that it computes on"),
         integer("checkpointed_bytes", "Activations that a backward pass made again, and that forward did not keep"),
     ),

@@ -4,7 +4,8 @@ import contextlib
 import inspect
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -14,40 +15,45 @@ from stepscope.capture.process.log import Log, now
 from stepscope.capture.process.user_code import Site, innermost_user_frame, is_ours, is_users, site_of
 from stepscope.capture.torch_internals import batches, live_objects, profiler, tensors, values
 from stepscope.capture.torch_internals.event_tree import LOOK, DataFlow, Serials
-from stepscope.capture.torch_internals.values import Reading
+from stepscope.capture.torch_internals.values import Reading, Sample
 from stepscope.contract.machine import free_memory
 
 _MOST_SAMPLES = 2_000  # in a step
 _MOST_LOOKING_NS = 1_000_000_000  # in a step
+_RECENT_INPUTS = 4
 _MOST_RETURNS = 2_000
 _LONG_ENOUGH_NS = 50_000  # A shorter line or call has made nothing that is worth saving.
 _FEWEST_ELEMENTS = 16  # of a tensor that a line names
 _FEWEST_RETURNED = 64  # Fewer elements than this can be equal by chance.
-# This code reads tensors' memory without an operator.
-_READS_MEMORY = re.compile(
-    r"/(safetensors|triton/runtime|cupy|numba)/|torch/(serialization|cuda/graphs|utils/dlpack)\.py"
+# These functions read their arguments' memory without an operator, or hand it to another thread.
+_READS_ITS_ARGUMENTS = re.compile(
+    r"torch/_tensor\.py:(__reduce_ex__|__dlpack__|__cuda_array_interface__|_typed_storage)$|:reduce_tensor$"
+    r"|/safetensors/torch\.py:|/triton/runtime/jit\.py:run$|/queues?\.py:put$"
 )
-_HANDS_MEMORY_OVER = ("__reduce_ex__", "__dlpack__", "__cuda_array_interface__", "reduce_tensor")
+# These hand on a function, which may close over any tensor.
+_RUNS_ELSEWHERE = re.compile(r"concurrent/futures/\w+\.py:submit$|/threading\.py:start$|/pool\.py:\w*(apply|map)\w*$")
+_SHORTEST_OVERLAP = 16  # bytes
 
 
 class _Sampled(NamedTuple):
     look: int
-    address: int
-    stretch: tuple[int, int]
     is_input: bool
-    values: Any  # a `Reading`, or the copy on a device until the window closes
+    sample: Sample  # without its values, unless they are on a device
+    reading: Reading | None
 
 
 class Inspector:
     """Hears of lines, calls and modules from the tracer. It keeps no tensor of the program's, and reads no variable."""
 
-    def __init__(self, log: Log) -> None:
-        self._log = log
+    def __init__(self, log: Log, has_other_threads: Callable[[], bool]) -> None:
+        self._log, self._has_other_threads = log, has_other_threads
         self._padding = PaddingCounter()
         self._samples: list[_Sampled] = []
         self._returns: list[tuple[int, int, str, Site, int]] = []
         self._step_ends: list[int] = []
-        self._unseen_reads: list[int] = []
+        self._unseen_reads: list[tuple[int, list[int] | None]] = []
+        self._recent_inputs: deque[bytes] = deque(maxlen=_RECENT_INPUTS)
+        self._inputs_overlap = False
         self._seen: set[tuple[int, int]] = set()
         self._begun: dict[int, int] = {}  # when each call began, by its frame's id
         self._looks = self._samples_before = self._looking_ns = 0
@@ -62,15 +68,23 @@ class Inspector:
             with self._looking():
                 # Reading a frame's variables would change what `locals()` holds, and can undo another thread's stores.
                 for tensor in filter(values.is_plain, live_objects.young_tensors()):
-                    if tensor.numel() >= _FEWEST_ELEMENTS and values.identity(tensor) not in self._seen:
+                    # Another thread could free a device's memory just as it is copied.
+                    is_safe = tensor.is_cpu or not self._has_other_threads()
+                    if is_safe and tensor.numel() >= _FEWEST_ELEMENTS and values.identity(tensor) not in self._seen:
                         self._sample(tensor)
         self._last_event = now()
 
     def follows_library_call(self, frame: FrameType) -> bool:
         """Note a call of a library, and say whether `call_returns` is to hear of its end."""
-        if _reads_memory(frame.f_code):
-            self._unseen_reads.append(now())
-        is_followed = bool(frame.f_back and is_users(frame.f_back.f_code.co_filename) and _may_compute(frame.f_code))
+        code = frame.f_code
+        if _is(_RUNS_ELSEWHERE, code):
+            self._unseen_reads.append((now(), None))
+        elif _is(_READS_ITS_ARGUMENTS, code):
+            # The frame is a library's own. A queue or a kernel holds much else than what it is given now.
+            given = [value for name, value in frame.f_locals.items() if name != "self" or "_tensor" in code.co_filename]
+            with tensors.unobserved():
+                self._unseen_reads.append((now(), values.addresses_of(live_objects.tensors_in(*given))))
+        is_followed = bool(frame.f_back and is_users(frame.f_back.f_code.co_filename) and _may_compute(code))
         if is_followed:
             self._begun[id(frame)] = now()
         return is_followed
@@ -113,17 +127,19 @@ class Inspector:
         self._samples_before, self._looking_ns = len(self._samples), 0
         self._seen.clear()
 
-    def result(self, events: Iterable[Any]) -> dict[str, object]:
+    def result(self, events: Iterable[Any], sees_every_read: bool) -> dict[str, object]:
         """Return the content of the window's file. `events` are the roots of torch's tree."""
         flow, with_devices, digests = DataFlow(events), values.can_read_devices(), Serials({0: 0})
         samples = []
         with tensors.unobserved():
-            for look, address, stretch, is_input, held in self._samples:
-                if look in flow.look_times and (type(held) is Reading or with_devices):
-                    digest, *facts = held if type(held) is Reading else values.read(held)
-                    samples.append((flow.look_times[look], address, *stretch, digests[digest], *facts, is_input))
+            for look, is_input, sample, reading in self._samples:
+                if look in flow.look_times and (reading or with_devices):
+                    digest, *facts = reading or values.read(sample.values, sample.dtype)
+                    samples.append(
+                        (flow.look_times[look], sample.address, *sample.stretch, digests[digest], *facts, is_input)
+                    )
             padding = self._padding.result(with_devices)
-        on_device = values.free_on_device()
+        on_device = values.free_on_devices()
         return {
             **flow.rows(),
             "samples": samples,
@@ -131,6 +147,8 @@ class Inspector:
             "padding": padding,
             "step_ends": self._step_ends,
             "unseen_reads": self._unseen_reads,
+            "sees_every_read": sees_every_read and not self._has_other_threads(),
+            "inputs_overlap": self._inputs_overlap,
             "on_gpu": on_device is not None,
             "free_bytes": _free_on_host(self._log.sharers) if on_device is None else on_device,
         }
@@ -155,10 +173,23 @@ class Inspector:
     def _sample(self, tensor: Any, is_input: bool = False) -> Reading | None:
         """Take a sample, and return its reading unless that has to wait for a device."""
         self._seen.add(values.identity(tensor))
-        address, stretch, copy = values.sample(tensor)
-        reading = values.read(copy) if copy.is_cpu else None
-        self._samples.append(_Sampled(self._looks, address, stretch, is_input, reading or copy))
+        if (sample := values.sample(tensor)).values is None:
+            return None
+        reading = values.read(sample.values, sample.dtype) if tensor.is_cpu else None
+        if reading and is_input:
+            self._note_input(sample.values)
+        self._samples.append(
+            _Sampled(self._looks, is_input, sample._replace(values=None) if reading else sample, reading)
+        )
         return reading
+
+    def _note_input(self, data: bytes) -> None:
+        """Notice an input that goes on from an earlier one, as in a rollout whose results pass through Python."""
+        for earlier in self._recent_inputs:
+            end = earlier[len(earlier) // 2 :]
+            is_telling = len(end) >= _SHORTEST_OVERLAP and end[8:] != end[:-8] and earlier != data
+            self._inputs_overlap |= is_telling and end in data[:-1]
+        self._recent_inputs.append(data)
 
 
 def _free_on_host(ranks: int) -> int | None:
@@ -171,8 +202,8 @@ def _digest_of_scalar(value: object) -> int | None:
 
 
 @cache
-def _reads_memory(code: CodeType) -> bool:
-    return code.co_name in _HANDS_MEMORY_OVER or bool(_READS_MEMORY.search(code.co_filename))
+def _is(functions: re.Pattern[str], code: CodeType) -> bool:
+    return bool(functions.search(f"{code.co_filename}:{code.co_name}"))
 
 
 @cache

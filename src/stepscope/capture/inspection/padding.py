@@ -11,6 +11,7 @@ from stepscope.capture.torch_internals import values
 _SHORTEST = 8  # positions in a sequence
 _MOST_ELEMENTS = 1 << 18  # of one table
 _MOST_BYTES = 4 << 20  # of all copies, which may be on a GPU
+_LARGEST = 256 << 20  # A larger input is no batch, and may be a mapped file.
 _MOST_IN_A_CALL = 8
 _MOST_INSIDE = 0.05  # A value that is commoner than this before the padding is ordinary data.
 # Tables with these names end in runs too, but say nothing of which positions are computed.
@@ -59,7 +60,7 @@ class PaddingCounter:
         has_room = self._bytes < _MOST_BYTES and len(self._seen) < _MOST_IN_A_CALL
         if not (is_candidate and has_room) or values.identity(tensor) in self._seen or _NOT_AN_INPUT.search(name):
             return
-        if not max(shape) >= _SHORTEST or shape[0] * max(shape[1:]) > _MOST_ELEMENTS:
+        if not max(shape) >= _SHORTEST or shape[0] * max(shape[1:]) > _MOST_ELEMENTS or tensor.nbytes > _LARGEST:
             return
         self._seen.add(values.identity(tensor))
         for axis, copy in values.filled_positions(tensor) if are_numbers else [(None, tensor.clone())]:
@@ -69,13 +70,25 @@ class PaddingCounter:
     def result(self, with_devices: bool) -> list[PaddedBatch]:
         """Give each call one row for each length of sequence. A mask is believed before the ids that it goes with."""
         found: dict[tuple[int, int], PaddedBatch] = {}
+        masked: set[tuple[int, int]] = set()
         for table in sorted(self._tables, key=lambda each: "mask" not in each.name):
             readings = _readings(table) if with_devices or table.copy.is_cpu else []
             if batch := min(
                 readings, key=lambda each: each.real / each.shape[each.axis] / each.sequences, default=None
             ):
-                found.setdefault((table.call, batch.shape[batch.axis]), batch)
-        return sorted(found.values())
+                found.setdefault(key := (table.call, batch.shape[batch.axis]), batch)
+                masked.update([key] if "mask" in table.name else ())
+        # Without a mask, a run that is the same in every sequence may be the model's to fill, as in forecasting.
+        varied = {
+            length
+            for length in {key[1] for key in found}
+            if len({each.longest for key, each in found.items() if key[1] == length}) > 1
+        }
+        return sorted(
+            each
+            for key, each in found.items()
+            if key in masked or key[1] in varied or each.real < each.sequences * each.longest or each.longest == key[1]
+        )
 
 
 def _readings(table: _Table) -> Iterator[PaddedBatch]:

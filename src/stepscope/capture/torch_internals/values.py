@@ -3,26 +3,28 @@
 import contextlib
 import ctypes
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch as _torch
 
+from stepscope.capture.process.own_memory import sample_bytes
 from stepscope.capture.torch_internals import cuda, graph_captures, program, tensors
 
 torch: Any = _torch  # much of what follows has no type stubs
 
-_ON_THE_HOST, _ON_A_DEVICE = 16_384, 128  # elements in a sample
+_ON_A_DEVICE = 128  # elements in a sample
 _ALL_BUT_THE_SIGN, _LEAST_NORMAL = 0x7FFF_FFFF, 0x0080_0000  # as the bits of a float32
 _IGNORED_LABEL = -100  # the default of torch's losses
 
 
 class Sample(NamedTuple):
-    """Evenly spaced values from the stretch of memory that a tensor spans."""
+    """Some values from the stretch of memory that a tensor spans."""
 
     address: int  # of the tensor's storage
     stretch: tuple[int, int]  # the first element, and how many
-    values: Any
+    values: Any  # the bytes, or None if they could not be read; on a device, a copy there
+    dtype: Any
 
 
 class Reading(NamedTuple):
@@ -63,29 +65,46 @@ def identity(tensor: Any) -> tuple[int, int]:
 
 
 def sample(tensor: Any) -> Sample:
-    extent = _extent(tensor)
-    # An even stride would keep to the same few columns.
-    stride = -(-extent // (_ON_A_DEVICE if tensor.is_cuda else _ON_THE_HOST)) | 1
-    values = tensor.as_strided((-(-extent // stride),), (stride,)).clone(memory_format=torch.contiguous_format)
-    return Sample(torch._C._data_address(tensor), (tensor.storage_offset(), extent), values)
+    address, first, extent = torch._C._data_address(tensor), tensor.storage_offset(), _extent(tensor)
+    if tensor.is_cpu:
+        width = tensor.element_size()
+        return Sample(address, (first, extent), sample_bytes(address + first * width, extent * width), tensor.dtype)
+    stride = -(-extent // _ON_A_DEVICE) | 1  # An even stride would keep to the same few columns.
+    copy = tensor.as_strided((-(-extent // stride),), (stride,)).clone(memory_format=torch.contiguous_format)
+    return Sample(address, (first, extent), copy, tensor.dtype)
 
 
-def read(values: Any) -> Reading:
-    """Reduce a sample's values, which for those on a device is possible only while `can_read_devices`."""
-    values = values.cpu()
-    data, width = ctypes.string_at(values.data_ptr(), values.nbytes), values.element_size()
-    ignored = data.count(_IGNORED_LABEL.to_bytes(8, sys.byteorder, signed=True)) if values.dtype is torch.int64 else 0
-    bits = values.view(torch.int32).bitwise_and(_ALL_BUT_THE_SIGN) if values.dtype is torch.float32 else None
-    denormal = 0 if bits is None else int(bits.lt(_LEAST_NORMAL).count_nonzero()) - int(bits.eq(0).count_nonzero())
-    return Reading(hash(data), data[width:] != data[:-width], ignored / values.numel(), denormal / values.numel())
+def read(values: Any, dtype: Any) -> Reading:
+    """Reduce a sample's values. For a copy on a device, that is possible only while `can_read_devices`."""
+    if type(values) is not bytes:
+        copy = values.cpu()
+        values = ctypes.string_at(copy.data_ptr(), copy.nbytes)
+    width, ignored, denormal = dtype.itemsize, 0, 0
+    if dtype is torch.int64:
+        ignored = values.count(_IGNORED_LABEL.to_bytes(width, sys.byteorder, signed=True))
+    if dtype is torch.float32:
+        bits = torch.frombuffer(bytearray(values), dtype=torch.int32).bitwise_and(_ALL_BUT_THE_SIGN)
+        denormal = int(bits.lt(_LEAST_NORMAL).count_nonzero()) - int(bits.eq(0).count_nonzero())
+    count = len(values) // width
+    return Reading(hash(values), values[width:] != values[:-width], ignored / count, denormal / count)
 
 
 def read_array(array: Any) -> Reading | None:
     """Do the same for one of NumPy's arrays, or return None for any other object."""
     if type(array) is not getattr(sys.modules.get("numpy"), "ndarray", None) or array.dtype.hasobject:
         return None
-    data, width = array.flat[:: -(-array.size // _ON_THE_HOST) | 1].tobytes(), array.itemsize
+    reaches, width = (
+        [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)],
+        array.itemsize,
+    )
+    first = array.__array_interface__["data"][0] + sum(min(each, 0) for each in reaches)
+    if not (data := array.nbytes and sample_bytes(first, sum(map(abs, reaches)) + width)):
+        return None
     return Reading(hash((array.shape, data)), data[width:] != data[:-width], 0)
+
+
+def addresses_of(found: Iterable[Any]) -> list[int]:
+    return [location.address for tensor in found for location in tensors.storages_of(tensor)]
 
 
 def filled_positions(tensor: Any) -> Iterator[tuple[int, Any]]:
@@ -100,13 +119,14 @@ def can_read_devices() -> bool:
     return cuda.is_in_use() and cuda.comes_to_rest(may_wait=False) and not torch.cuda.get_sync_debug_mode()
 
 
-def free_on_device() -> int | None:
-    """Return the bytes that torch could still hand out on the GPU that the program uses."""
+def free_on_devices() -> int | None:
+    """Return the bytes that torch could still hand out on the fullest GPU that the program uses."""
+    free = []
     with contextlib.suppress(RuntimeError):
-        if (device := cuda.device_in_use()) is not None and (held := cuda.device_memory(device)):
-            allocated, reserved = held
-            return int(torch.cuda.mem_get_info(device)[0]) + reserved - allocated
-    return None
+        for device in cuda.devices_in_use():
+            allocated, reserved = cuda.device_memory(device) or (0, 0)
+            free += [int(torch.cuda.mem_get_info(device)[0]) + reserved - allocated] if reserved else []
+    return min(free, default=None)
 
 
 def _extent(tensor: Any) -> int:

@@ -192,10 +192,10 @@ class Tracer:
                 in_library = self._enter_list_function if code.co_name in _LIST_OF else None
                 self._entries[id(code)] = self.lines.tracer_for(code) if is_users(code.co_filename) else in_library
             enter = self._entries[id(code)]
-            if enter and self._installed:
-                follow = enter(frame, event, argument)
-            elif self._onlooker and self._installed and self._onlooker.follows_library_call(frame):
+            if self._onlooker and not is_users(code.co_filename) and self._onlooker.follows_library_call(frame):
                 follow = _on_return(frame, self._library_returns)
+            if enter and self._installed:
+                follow = enter(frame, event, argument) or follow
         except Exception:  # an error would surface in the program, at the recursion limit for instance
             pass
         if held:

@@ -222,7 +222,10 @@ class Automatic(Policy):
             return parts  # the loop ended just as it opened
         # A server's windows last for one call, and a loader alone runs no model.
         has_a_loop = self._progress.source[0] not in (StepBoundary.NONE, StepBoundary.LOADER_ALONE, StepBoundary.CALL)
-        self._owes_inspection = self._limits.inspects and has_a_loop and not self.is_due
+        wanted, settings = self._limits.inspects and has_a_loop and not self.is_due, parts[-1].settings
+        self._owes_inspection = wanted and bool(
+            settings and settings.shapes
+        )  # Without shapes, operators have no inputs.
         unwanted, self._kept, self._kept_inspection = self._kept + self._kept_inspection, parts, []
         return unwanted
 

@@ -200,8 +200,8 @@ class ProfilerWindow:
                 self.tracer.switch_off()
             if self.is_timed and features.TENSORS.is_usable(self._log):
                 self._needless = NeedlessNodes()
-            if self.inspects and features.INSPECTION.is_usable(self._log):
-                self._inspector = Inspector(self._log)
+            if self.inspects and self.settings.shapes and features.INSPECTION.is_usable(self._log):
+                self._inspector = Inspector(self._log, lambda: "other_threads" in self._notes)
                 self.tracer.show_to(self._inspector)
 
     def begin(self, moment: int) -> None:
@@ -379,7 +379,9 @@ class ProfilerWindow:
         if not self.inspects:
             self._save_trace(kineto)
         elif self._inspector:
-            seen = json.dumps(self._inspector.result(kineto.event_tree()), ensure_ascii=False, separators=(",", ":"))
+            is_whole = not (self._muted_ns or (self._retention and self._retention.hidden_ns))
+            found = self._inspector.result(kineto.event_tree(), sees_every_read=is_whole)
+            seen = json.dumps(found, ensure_ascii=False, separators=(",", ":"))
             (self.folder / layout.window_inspection(self.number)).write_text(seen, "utf-8", "replace")
 
     def _save_trace(self, kineto: Kineto) -> None:

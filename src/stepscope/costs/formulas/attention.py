@@ -11,7 +11,7 @@ from stepscope.costs.model import Family, OpCost, costs
 _attention = partial(costs, Family.ATTENTION)
 _backward = partial(_attention, is_backward=True)
 _SDPA = "_scaled_dot_product"
-_FLASH = {"heads_first": False, "from_the_end": True}
+_FLASH: dict[str, Any] = {"heads_first": False, "from_the_end": True}
 
 
 def visible_cells(queries: int, keys: int, shift: int, before: int | None, after: int | None) -> int:

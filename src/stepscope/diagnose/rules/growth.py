@@ -72,21 +72,25 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
         frames, in_third = budget.stacks[row["stack"]], np.arange(3) == row["third"]
         key = _part_of(frames, row["phase"]), place_of(frames)
         by_line[key] = by_line.get(key, _NOTHING) | _Thirds(in_third * row["ns"] / counts, in_third * row["samples"])
-    for lines in _neighbours([key for key, seen in by_line.items() if key[0] != "model" and seen.ns[2] > seen.ns[0]]):
+    # The model grows with its inputs, as when batches are sorted by length. torch's own layers show whether those do.
+    layers = sum((seen.ns for key, seen in by_line.items() if key[0] == "layers"), np.zeros(3))
+    has_steady_inputs = 0 < layers[2] < _FASTER * layers[0]
+    for lines in _neighbours([key for key, seen in by_line.items() if key[0] != "layers" and seen.ns[2] > seen.ns[0]]):
         own_time, rest = _NOTHING, _NOTHING
         for key, seen in by_line.items():
             own_time, rest = (own_time | seen, rest) if key in lines else (own_time, rest | seen)
-        # Backward grows with forward where the inputs do, which is no fault.
-        forward = sum((seen.ns for key, seen in by_line.items() if key[0] == "model"), np.zeros(3))
-        if _grows(own_time, rest, forward if lines[0][0] == "backward" else rest.ns, lengths.mean()):
+        if (lines[0][0] == "other" or has_steady_inputs) and _grows(own_time, rest, layers, lengths.mean()):
             worst = max(lines, key=lambda key: by_line[key].ns[2] - by_line[key].ns[0])
             yield _growing(budget, lines, worst, own_time.ns, middles)
 
 
 def _part_of(frames: Sequence[StackFrame], phase: str) -> str:
-    """Tell the time in torch's layers, which follows the size of the inputs, from backward and from the rest."""
-    is_in_a_layer = any("torch/nn/modules" in (frame.file or "") for frame in below_user_code(frames))
-    return "backward" if phase == "backward" else "model" if is_in_a_layer else "other"
+    if phase == "backward":
+        return phase
+    for part, own in (("layers", below_user_code(frames)), ("model", frames)):
+        if any("torch/nn/modules" in (frame.file or "") for frame in own):
+            return part
+    return "other"
 
 
 def _neighbours(keys: list[tuple[str, Line]]) -> list[list[tuple[str, Line]]]:
@@ -100,9 +104,9 @@ def _neighbours(keys: list[tuple[str, Line]]) -> list[list[tuple[str, Line]]]:
     return groups
 
 
-def _grows(own: _Thirds, rest: _Thirds, yardstick: Array, step_ns: float) -> bool:
+def _grows(own: _Thirds, rest: _Thirds, layers: Array, step_ns: float) -> bool:
     first, middle, last = own.ns
-    drift = max(yardstick[2] / max(yardstick[0], 1), 1)
+    drift = max(rest.ns[2] / max(rest.ns[0], 1), layers[2] / layers[0] if layers[0] else 1, 1)
     if not (
         first < middle < last and last >= _FASTER * drift * first and last - drift * first >= _LARGE_RISE * step_ns
     ):

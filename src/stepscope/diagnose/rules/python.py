@@ -51,7 +51,10 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
         yield Candidate(
             title=title,
             remedy=Advice(advice),
-            evidence=[f"Outside torch's operators, this takes {sampled_cost(budget, pieces)}.", *main_callee(pieces)],
+            evidence=[
+                f"Outside torch's operators, this takes {sampled_cost(budget, pieces)}.",
+                *([] if call and call.advice else main_callee(pieces)),
+            ],
             cuts=cut(pieces, gain.share),
             spread=gain.spread,
             place=call.place if call and call.advice else None,

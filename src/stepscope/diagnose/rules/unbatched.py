@@ -105,11 +105,12 @@ def _has_one_item(layer: Operation) -> bool:
 
 
 def _needs_the_last_result(budget: StepBudget, layers: list[Operation], forward: list[Operation]) -> bool:
-    """A chain through Python's numbers is not in the data flow, but drawing a token gives it away."""
+    """A chain through Python's numbers is not in the data flow, but overlapping inputs or a drawn token show it."""
     told = [row["is_chained"] for each in layers for row in budget.inspected.calls_like(each)[:1]]
-    is_chained = is_most_of(told.count(True), len(told) - told.count(None))
-    is_unknown = not told and any(each.short_name.endswith("_cell") for each in layers)
-    return is_chained or is_unknown or {"embedding", "multinomial"} <= {each.short_name for each in forward}
+    is_loaded = budget.scope.kind != "train" and budget.times.phases.get((budget.scope.kind or "", "input"))
+    may_be_a_rollout = not is_loaded and (not budget.inspected.window or budget.inspected.window["inputs_overlap"])
+    draws_tokens = {"embedding", "multinomial"} <= {each.short_name for each in forward}
+    return is_most_of(told.count(True), len(told) - told.count(None)) or may_be_a_rollout or draws_tokens
 
 
 def _reads_longer(operation: Operation) -> bool:

@@ -45,7 +45,9 @@ class Block:
     is_filled: bool = True
     is_freed: bool = False
     is_changed: bool = False  # in place, at any time in the window
-    is_read_unseen: bool = False  # by backward, or perhaps by code that is no operator
+    is_read_in_backward: bool = False
+    is_read_unseen: bool = False  # by code that is no operator, or perhaps
+    blind_spots: int = 0  # how many there had been when it was allocated
     samples: dict[int, list[ValueSample]] = field(default_factory=dict)  # by step, while it has no writer
 
 
@@ -100,6 +102,7 @@ class FlowGraph:
         self.inspection = inspection
         self._live: dict[int, Block] = {}
         self._fresh: list[Block] = []  # allocated since the last call ended
+        self._blind_spots = 0  # moments at which any block may have been read
         self._turns: Counter[object] = Counter()
         self._numbered: dict[int, Call] = {}  # Calls that make no node carry the next number too, so the last counts.
         operators = sorted(inspection.operators, key=lambda each: each.start)
@@ -110,7 +113,7 @@ class FlowGraph:
             *((each.time, _ALLOCATES, at) for at, each in enumerate(inspection.allocations)),
             *((each.time, _SAMPLED, at) for at, each in enumerate(inspection.samples)),
             *((each.time, _NODE_RUNS, at) for at, each in enumerate(inspection.nodes)),
-            *((time, _READ_UNSEEN, 0) for time in inspection.unseen_reads),
+            *((each[0], _READ_UNSEEN, at) for at, each in enumerate(inspection.unseen_reads)),
             *((each.start, _RUNS, at) for at, each in enumerate(operators)),
         ]
         under_way: tuple[Call, int] | None = None
@@ -123,9 +126,10 @@ class FlowGraph:
             elif kind == _SAMPLED and not under_way:
                 self._attach(inspection.samples[at])
             elif kind == _NODE_RUNS:
-                self._read_unseen([self._live.get(address) for address in inspection.nodes[at].addresses])
+                for block in filter(None, map(self._live.get, inspection.nodes[at].addresses)):
+                    block.is_read_in_backward = True
             elif kind == _READ_UNSEEN:
-                self._read_unseen(list(self._live.values()))
+                self._read_unseen(inspection.unseen_reads[at][1])
             elif kind == _RUNS and not under_way:
                 under_way = self._begin(operators[at], *places[at]), operators[at].end
         if under_way:
@@ -156,10 +160,12 @@ class FlowGraph:
 
     def _allocate(self, address: int, size: int) -> None:
         if size > 0:
-            self._live[address] = block = Block(address, size)
+            self._live[address] = block = Block(address, size, blind_spots=self._blind_spots)
             self._fresh.append(block)
         elif address in self._live:
-            self._live.pop(address).is_freed = True
+            block = self._live.pop(address)
+            block.is_freed = True
+            block.is_read_unseen |= block.blind_spots < self._blind_spots
 
     def _attach(self, sample: ValueSample) -> None:
         block = self._block(sample.address)
@@ -167,8 +173,10 @@ class FlowGraph:
             sample
         )
 
-    def _read_unseen(self, blocks: list[Block | None]) -> None:
-        for block in filter(None, blocks):
+    def _read_unseen(self, addresses: list[int] | None = None) -> None:
+        """Without addresses, any block that is alive may have been read."""
+        self._blind_spots += addresses is None
+        for block in filter(None, map(self._live.get, addresses or ())):
             block.is_read_unseen = True
 
     def _begin(self, operator: InspectedOperator, site: int, module: int) -> Call:
@@ -184,7 +192,7 @@ class FlowGraph:
             call.reads.append(Read(block, block.writer, -1, (), block.bytes or 0))
         # A sparse tensor or a wrapper has no address, and holds blocks that may be any.
         if _COMPILED.match(call.name) or any(not read.block.address and read.bytes for read in call.reads):
-            self._read_unseen(list(self._live.values()))
+            self._read_unseen()
         self._fresh = []
         return call
 
@@ -194,7 +202,7 @@ class FlowGraph:
         call.results = made if call.is_view else made + _changed_by(call, bool(made))
         if any(not read.block.is_filled and read.block not in call.results for read in call.reads) and not call.is_view:
             # Some kernel outside torch has filled that block, and may have read any other.
-            self._read_unseen(list(self._live.values()))
+            self._read_unseen()
         for block in call.results:
             block.is_changed |= block not in made
             block.writer, block.is_filled = call, not _UNFILLED.fullmatch(call.name)

@@ -29,7 +29,13 @@ def inspection_tables(recording: Recording, timeline: StepTimeline) -> NamedTabl
         graph = FlowGraph(*recording.inspection)
         inspection = graph.inspection
         likeness = Likeness(graph)
-        whole = inspection.window, len(inspection.step_ends), likeness.has_one_batch, *_memory(inspection)
+        whole = (
+            inspection.window,
+            len(inspection.step_ends),
+            likeness.has_one_batch,
+            inspection.inputs_overlap,
+            *_memory(inspection),
+        )
         rows = (
             [whole],
             list(_operators(recording, graph, likeness)),

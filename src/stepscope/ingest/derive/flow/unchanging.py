@@ -55,6 +55,9 @@ class Likeness:
     def _may_be_alike(self, call: Call, twin: Call) -> bool:
         if call.arguments != twin.arguments or len(call.reads) != len(twin.reads):
             return False
+        # Lists of sizes are not among the arguments.
+        if [block.bytes for block in call.results] != [block.bytes for block in twin.results]:
+            return False
         if not call.is_view and (_RANDOM.search(call.name) or not call.results):
             return False
         # A benchmark that repeats one batch stands for a program whose batches differ.

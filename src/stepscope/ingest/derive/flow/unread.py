@@ -31,21 +31,25 @@ def uses(graph: FlowGraph) -> dict[Call, Use]:
     for call in reversed(graph.calls):
         if call.is_view:
             continue
-        found[call] = use = _use_of(call, list(asked.pop(call, {}).values()))
+        parts = list(asked.pop(call, {}).values())
+        found[call] = use = _use_of(call, parts) if graph.inspection.sees_every_read else _WHOLE
         for position, read in enumerate(call.reads if use.share else ()):
             if read.writer:
                 part = _part_read(call, use, position, rows.get(read.writer), ignored)
                 views = asked[read.writer]
-                views[read.tensor] = max(part, views.get(read.tensor, _NONE), key=lambda each: each.share)
+                key = call if call.name in _TAKES_ROWS else read.tensor  # Each may take other rows.
+                views[key] = max(part, views.get(key, _NONE), key=lambda each: each.share)
     return found
 
 
 def _use_of(call: Call, parts: list[Use]) -> Use:
     outlives = any(not block.is_freed or block.bytes is None for block in call.results)
-    if outlives or not call.results:  # Without a result, it is called for its effect.
+    # One without a result is called for its effect, and so may be a collective or another library's operator.
+    has_an_effect = not (call.results and call.name.startswith("aten::"))
+    if outlives or has_an_effect or any(block.is_read_unseen for block in call.results):
         return _WHOLE
     if not parts:
-        return _WHOLE if any(block.is_read_unseen for block in call.results) or call.has_run_backward else _NONE
+        return _WHOLE if any(block.is_read_in_backward for block in call.results) or call.has_run_backward else _NONE
     share = sum(each.share for each in parts)
     return Use(share, parts[0].reader) if share < 1 and len(call.results) == 1 else _WHOLE
 

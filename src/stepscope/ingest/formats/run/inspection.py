@@ -24,7 +24,12 @@ def read_inspection(file: Path, window: int, shift_ns: int) -> model.Inspection:
             )
             for start, end, name, arguments, sequence, inputs, hidden in seen.operators
         ]
-        padding = [model.PaddedBatch(*row) for row in seen.padding if row[1][row[2]]]
+        padding = [model.PaddedBatch(*row) for row in seen.padding]
+        if not all(
+            0 < each.longest <= each.shape[each.axis] and each.longest <= each.real <= each.sequences * each.longest
+            for each in padding
+        ):
+            raise ValueError("a batch's lengths do not fit its shape")
     except IndexError:
         raise ValueError("a row names an operator, a shape or an axis that is not listed") from None
     return model.Inspection(
@@ -40,6 +45,8 @@ def read_inspection(file: Path, window: int, shift_ns: int) -> model.Inspection:
         padding=padding,
         step_ends=sorted(seen.step_ends),
         unseen_reads=seen.unseen_reads,
+        sees_every_read=seen.sees_every_read,
+        inputs_overlap=seen.inputs_overlap,
         on_gpu=seen.on_gpu,
         free_bytes=seen.free_bytes,
     )

@@ -171,6 +171,8 @@ class InspectionFile(Struct):
     returns: list[tuple[Time, Time, str, Place, Serial]]
     padding: list[tuple[Time, Shape, Serial, Serial, Serial, Serial, bool]]
     step_ends: list[Time]
-    unseen_reads: list[Time]
+    unseen_reads: list[tuple[Time, list[Address] | None]]
+    sees_every_read: bool
+    inputs_overlap: bool
     on_gpu: bool
     free_bytes: Count | None
