@@ -12,6 +12,7 @@ from stepscope.analyses.common.stacks import NO_LINE, Line
 from stepscope.contract.layout import INSPECTED_STEPS
 from stepscope.contract.results import Located
 from stepscope.contract.units import percent
+from stepscope.costs.model import BUILT_IN, Family
 from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.assumptions import Spread
 from stepscope.diagnose.budget.pieces import Operation, Piece, Side
@@ -94,7 +95,7 @@ def _parts(left: StepBudget) -> dict[str, _Part]:
     for each in left.operations("work"):
         whole_ns, charged = left.work_ns([each]), max(sum(ns for _, ns, _ in each.parts), each.work_ns, 1)
         for name, ns, ideal_ns in each.parts or [(each.name, each.work_ns, None)]:
-            if each.family != "free" and each.family != "collective" and ns:
+            if ns and each.family != "collective" and not _is_a_view(each):
                 part = parts[name]
                 part.add(each, whole_ns, ns / charged, max(ns - (ideal_ns or 0), 0) / charged)
                 part.side, part.is_rated = "work", part.is_rated or ideal_ns is not None
@@ -107,9 +108,15 @@ def _parts(left: StepBudget) -> dict[str, _Part]:
     return parts
 
 
+def _is_a_view(operation: Operation) -> bool:
+    """One that has had to copy is charged with that."""
+    formula = BUILT_IN.get(operation.name)
+    return not operation.parts and formula is not None and formula.family is Family.FREE
+
+
 def _share_calling(budget: StepBudget, operation: Operation) -> float:
     """Return the share of an operation's time on the host that lies outside the work that is charged to it."""
-    if budget.on_gpu or operation.family == "free":
+    if budget.on_gpu or _is_a_view(operation):
         return 1
     return max(1 - sum(ns for _, ns, _ in operation.parts) / max(operation.work_ns, 1), 0) if operation.parts else 0
 
