@@ -394,7 +394,9 @@ def test_on_a_gpu_nsight_gets_its_capture_range(output, monkeypatch):
 def test_on_a_gpu_cuda_only_asks_torch_for_no_operators(output, monkeypatch):
     asked, prepare = [], Kineto.__init__
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(Kineto, "__init__", lambda self, options, _: asked.append(options) or prepare(self, {}, False))
+    monkeypatch.setattr(
+        Kineto, "__init__", lambda self, options, *_, **__: asked.append(options) or prepare(self, {}, False)
+    )
     recording_on_a_gpu(monkeypatch, gzip.decompress(GPU_TRACE.read_bytes()))
     profiler = run(output, [(xprof.PyTorchProfiler_CUDAOnly, 0, 1)], 1)
     assert [(options["use_cpu"], options["use_device"]) for options in asked] == [(False, "cuda")]

@@ -187,7 +187,7 @@ def test_loops_are_blamed_in_backward_and_in_evaluation_but_not_where_they_feed_
 
 def test_a_large_cost_that_the_window_missed_is_named_with_the_step_to_record(loops):
     (note,) = [each["message"] for each in loops.profile.summary().warnings if each["code"] == "work_outside_window"]
-    assert note.startswith(f"program.py:{loops.line('unseen')} takes") and re.search(r"--window-start 1?9\.$", note)
+    assert note.startswith(f"program.py:{loops.line('unseen')} takes") and re.search(r"--window-start \d*9\.$", note)
 
 
 def test_whatif_removes_a_lines_python_and_says_that_medians_hide_rare_costs(loops):

@@ -297,7 +297,9 @@ for step in range(30):
 
 
 @needs_glibc
-@pytest.mark.parametrize(("flags", "windows"), [((), [0, 5, 6, 7, 8]), (("--window-start", "9"), [0, 9, 10, 11, 12])])
+@pytest.mark.parametrize(
+    ("flags", "windows"), [((), [0, *range(5, 11)]), (("--window-start", "9"), [0, *range(9, 15)])]
+)
 def test_the_memory_window_waits_for_steps_that_show_the_jobs_own_faults(tmp_path, flags, windows):
     run = programs.record(tmp_path, FAULTS_UNTIL_A_WINDOW, *flags)
     assert [step["step"] for step in run.steps if step["recorded"] > 0.5] == windows

@@ -10,7 +10,7 @@ from programs import PRELUDE
 
 
 def windows(run):
-    return run.sql("SELECT ended_by FROM windows WHERE state = 'saved' AND NOT only_memory")
+    return run.sql("SELECT ended_by FROM windows WHERE state = 'saved' AND NOT (only_memory OR inspects)")
 
 
 def shapes_of_relu(run):

@@ -220,5 +220,5 @@ def test_a_healthy_loop_raises_nothing_and_gets_no_later_window(tmp_path):
     assert leaks == []
     # The memory window comes before the operators' window, or straight after it where malloc gives pages back.
     recorded = [step for (step,) in run.sql("SELECT step FROM steps WHERE recorded > 0 AND step > 0 ORDER BY 1")]
-    assert recorded in ([2, 5, 6, 7], [5, 6, 7, 8])
+    assert recorded in ([2, 5, 6, 7, 8, 9], [5, 6, 7, 8, 9, 10])
     assert "grows" not in run.process.stderr

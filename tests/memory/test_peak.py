@@ -91,7 +91,7 @@ def test_the_memory_window_leaves_no_mark_on_timing_or_stderr(sgd):
     ((recorded,),) = sgd.sql(
         "SELECT list(step ORDER BY step) FROM steps WHERE recorded > 0 AND NOT steady AND step > 0"
     )
-    assert recorded in ([2, 5, 6, 7], [5, 6, 7, 8])  # it comes last where malloc gives pages back
+    assert recorded in ([2, 5, 6, 7, 8, 9], [5, 6, 7, 8, 9, 10])  # it comes last where malloc gives pages back
     assert sgd.sql("SELECT DISTINCT step FROM events WHERE step NOT NULL ORDER BY 1") == [(5,), (6,), (7,)]
     assert sgd.programs_stderr == ""
 

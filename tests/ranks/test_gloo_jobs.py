@@ -30,7 +30,7 @@ def check_straggler(run, phase):
     assert waits[0] > 0.5 * LATE_MS * MS and waits[0] > waits[1] and waits[0] > min(transfers)
     assert compared.rows[0]["exposed_ns"] > 0.7 * waits[0]
     windows = run.sql("SELECT list(step ORDER BY step) FROM steps WHERE recorded > 0.5 AND step > 0 GROUP BY rank")
-    assert windows == [([2, 5, 6, 7],)] * 2
+    assert windows == [([2, 5, 6, 7, 8, 9],)] * 2
 
 
 def test_ddp_under_torchrun(tmp_path):

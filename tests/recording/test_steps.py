@@ -264,7 +264,7 @@ def test_start_up_warm_up_and_the_window_stay_out_of_the_step_time(planted):
     assert summary.steps == 16
     assert summary.startup_ns >= 500 * MS
     assert steps[0]["warmup"] and summary.warmup_ns >= 600 * MS
-    assert [step["step"] for step in steps if step["recorded"] == 1] == [0, 2, 5, 6, 7]
+    assert [step["step"] for step in steps if step["recorded"] == 1] == [0, 2, 5, 6, 7, 8, 9]
     steady = [step["duration_ns"] for step in steps if not step["warmup"] and not step["recorded"]]
     assert summary.step_ns == pytest.approx(median(steady), abs=1)
     assert summary.samples_per_second == pytest.approx(4e9 * len(steady) / sum(steady))

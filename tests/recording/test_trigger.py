@@ -79,7 +79,7 @@ def test_windows_open_in_a_running_job_which_can_be_read_meanwhile(tmp_path):
     assert len(recorded_steps(before)) == 2 and not before.sql(NEW).rows
     assert recorded_steps(stepscope.load(run.folder, trigger=2)) == recorded_steps(second)
     assert before.summary().step_ns > 10 * MS and not before.summary().warmup_steps
-    assert run.sql("SELECT trigger FROM windows WHERE state = 'saved' AND NOT only_memory") == [
+    assert run.sql("SELECT trigger FROM windows WHERE state = 'saved' AND NOT (only_memory OR inspects)") == [
         (None,),
         (1,),
         (2,),
@@ -116,7 +116,7 @@ def test_it_works_with_no_window_of_its_own_and_a_request_stands_after_the_wait(
 
 def test_a_request_during_the_first_window_waits_for_its_end(tmp_path):
     run = record(tmp_path, ASKS_ITSELF + "train(6); ask(); train(10)")
-    assert [step for _, step in recorded_steps(stepscope.load(run.folder, trigger=1))] == [9, 10, 11]
+    assert [step for _, step in recorded_steps(stepscope.load(run.folder, trigger=1))] == [11, 12, 13]
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,9 @@ def test_the_time_limit_ends_the_window_at_a_whole_step(tmp_path):
     body = LOOP + "for index in range(9): time.sleep(2 if index == 5 else 0); step()"
     recorded = record(tmp_path, body, "--window-seconds", "3.9")
     assert recorded.calls("ReluBackward0") == 1
-    assert recorded.sql("SELECT ended_by FROM windows WHERE state = 'saved' AND NOT only_memory") == [("time",)]
+    assert recorded.sql("SELECT ended_by FROM windows WHERE state = 'saved' AND NOT (only_memory OR inspects)") == [
+        ("time",)
+    ]
 
 
 def test_a_range_that_outlives_one_window_and_ends_in_the_next_is_harmless(tmp_path):
@@ -142,7 +144,7 @@ for epoch in range(3):
     recorded = record(tmp_path, LOOP + body)
     ((length, window),) = recorded.sql(
         "SELECT duration_ns, end_ns - windows.start_ns FROM events, windows "
-        "WHERE name = 'epoch' AND state = 'saved' AND NOT only_memory"
+        "WHERE name = 'epoch' AND state = 'saved' AND NOT (only_memory OR inspects)"
     )
     assert length < window + 1e9
     assert recorded.kinds == "t" * 18

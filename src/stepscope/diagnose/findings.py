@@ -204,9 +204,9 @@ def _gap(budget: StepBudget, gap: Headroom) -> Gap:
         **_located(budget, gap.place),
         "name": gap.name,
         "time_ns": round(gap.time_ns),
-        "efficiency": gap.efficiency,
+        "efficiency": gap.efficiency and float(gap.efficiency),
         "saving_ns": round(gap.saving_ns),
-        "share": gap.saving_ns / budget.times.step_ns,
+        "share": float(gap.saving_ns / budget.times.step_ns),
         "hint": gap.hint,
     }
 

@@ -193,7 +193,7 @@ TABLES = {
             "that many threads call; `other` if no model was seen to run",
         ),
         boolean("warmup", "Part of warm-up"),
-        real("recorded", "The share of it that a window covers, 0 to 1"),
+        real("recorded", "The share of it that a window of operators covers, or else any other window, 0 to 1"),
         boolean("steady", "Counts towards the quoted step time of its kind"),
         boolean("after_change", "Would be steady, but came after a window that changed the job's speed"),
         boolean("concurrent", "A `call` that ran beside the one that was followed, and was only timed"),

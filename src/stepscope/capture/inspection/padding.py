@@ -12,6 +12,7 @@ _SHORTEST = 8  # positions in a sequence
 _MOST_ELEMENTS = 1 << 18  # of one table
 _MOST_BYTES = 4 << 20  # of all copies, which may be on a GPU
 _LARGEST = 256 << 20  # A larger input is no batch, and may be a mapped file.
+_BYTES_PER_ELEMENT = 8  # at most
 _MOST_IN_A_CALL = 8
 _MOST_INSIDE = 0.05  # A value that is commoner than this before the padding is ordinary data.
 # Tables with these names end in runs too, but say nothing of which positions are computed.
@@ -37,7 +38,7 @@ class _Table(NamedTuple):
     name: str
     shape: tuple[int, ...]
     axis: int | None  # set if it stands for numbers, in which case it says where they are not zero
-    copy: Any
+    copy: Any  # its rows, or on a device a tensor
 
 
 class PaddingCounter:
@@ -64,15 +65,15 @@ class PaddingCounter:
             return
         self._seen.add(values.identity(tensor))
         for axis, copy in values.filled_positions(tensor) if are_numbers else [(None, tensor.clone())]:
-            self._tables.append(_Table(self._call, name, shape, axis, copy))
-            self._bytes += copy.nbytes
+            self._tables.append(_Table(self._call, name, shape, axis, copy.tolist() if copy.is_cpu else copy))
+            self._bytes += _BYTES_PER_ELEMENT * copy.numel()
 
     def result(self, with_devices: bool) -> list[PaddedBatch]:
         """Give each call one row for each length of sequence. A mask is believed before the ids that it goes with."""
         found: dict[tuple[int, int], PaddedBatch] = {}
         masked: set[tuple[int, int]] = set()
         for table in sorted(self._tables, key=lambda each: "mask" not in each.name):
-            readings = _readings(table) if with_devices or table.copy.is_cpu else []
+            readings = _readings(table) if with_devices or type(table.copy) is list else []
             if batch := min(
                 readings, key=lambda each: each.real / each.shape[each.axis] / each.sequences, default=None
             ):
@@ -93,7 +94,7 @@ class PaddingCounter:
 
 def _readings(table: _Table) -> Iterator[PaddedBatch]:
     """Yield each way in which a table can be read as padded sequences."""
-    rows: Rows = table.copy.tolist()
+    rows: Rows = table.copy if type(table.copy) is list else table.copy.tolist()
     distinct = {value for row in rows for value in row}
     ways: list[tuple[int, Rows, int]]  # the axis, the sequences with their padding last, and its value
     if "attention_mask" in table.name and distinct <= {0, 1}:

@@ -1,8 +1,8 @@
 """Carries what the inspection found over to the timed operations, which ran in other steps."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 
 from stepscope.diagnose.budget.pieces import Operation
 from stepscope.store.database import Database, Row
@@ -34,12 +34,17 @@ class Inspected:
         return [row for row in self._rows("inspected_calls") if row["is_unchanging"]]
 
     def calls_like(self, operation: Operation) -> list[Row]:
-        return [] if operation.node else self._operators.get((operation.name, operation.module, *operation.place), [])
+        return self._operators.get(_key(operation), [])
 
-    def share(self, operation: Operation, amount: Callable[[Row], float]) -> float:
-        """Return the mean of an amount between 0 and 1, which is 0 for an operation that was not inspected."""
-        rows = self.calls_like(operation)
-        return sum(amount(row) * row["bytes"] for row in rows) / max(sum(row["bytes"] for row in rows), 1)
+    def shares(self, operations: Sequence[Operation], amount: Callable[[Row], float]) -> dict[Operation, float]:
+        """Give each operation the mean of an amount between 0 and 1, or 0 if it was not inspected."""
+
+        @cache
+        def mean(key: tuple[object, ...]) -> float:
+            rows = self._operators.get(key, [])
+            return float(sum(amount(row) * row["bytes"] for row in rows) / max(sum(row["bytes"] for row in rows), 1))
+
+        return {each: mean(_key(each)) for each in operations}
 
     @cached_property
     def _operators(self) -> dict[tuple[object, ...], list[Row]]:
@@ -50,3 +55,8 @@ class Inspected:
 
     def _rows(self, table: str) -> list[Row]:
         return self._database.rows(f"FROM {table} WHERE process = ?", [self._process])
+
+
+def _key(operation: Operation) -> tuple[object, ...]:
+    """Backward's operators have their forward's line, and were not inspected."""
+    return () if operation.node else (operation.name, operation.module, *operation.place)

@@ -21,7 +21,7 @@ _SLOWED = 3  # times a healthy call's time; some processors have no penalty
 )
 def find(budget: StepBudget) -> Iterator[Candidate]:
     operations = [] if budget.on_gpu else budget.operations("work")
-    shares = {each: budget.inspected.share(each, lambda row: row["denormal_share"]) for each in operations}
+    shares = budget.inspected.shares(operations, lambda row: row["denormal_share"])
     affected = with_backward((each for each in operations if shares[each] >= _SOME), operations)
     if slow := [each for each in affected if each.work_ns > _SLOWED * (each.usual_ns() or each.work_ns)]:
         most = max(shares[each.forward or each] for each in slow)

@@ -24,7 +24,7 @@ _WORKING = (Activity.PYTHON, Activity.NUMPY, Activity.TORCH, Activity.INPUT, Act
 )
 def find(budget: StepBudget) -> Iterator[Candidate]:
     everything, (gain, spread) = budget.operations("both"), assumptions.COMPUTED_ONCE
-    shares = {each: budget.inspected.share(each, lambda row: row["is_unchanging"]) for each in everything}
+    shares = budget.inspected.shares(everything, lambda row: row["is_unchanging"])
     operations = [each for each in everything if shares[each]]
     if sum(each.work_ns * shares[each] for each in operations) > _NEARLY_ALL * sum(each.work_ns for each in everything):
         return

@@ -31,10 +31,7 @@ def _partly_read(budget: StepBudget, operations: list[Operation]) -> Iterator[Ca
     inspected, (gain, spread) = budget.inspected, assumptions.NOT_COMPUTED
     # Rows of padding have no labels either, and are another rule's.
     limit = _SMALL_PART * inspected.real_share
-    unread = {
-        each: inspected.share(each, lambda row: 1 - row["share_read"] if 0 < row["share_read"] < limit else 0)
-        for each in operations
-    }
+    unread = inspected.shares(operations, lambda row: 1 - row["share_read"] if 0 < row["share_read"] < limit else 0)
     if not (products := [each for each in operations if unread[each] and each.family == "matmul"]):
         return
     largest = max(products, key=lambda each: each.work_ns)
@@ -82,7 +79,7 @@ def _takes_a_part(operation: Operation, leading: tuple[int, ...]) -> bool:
 
 
 def _never_read(budget: StepBudget, operations: list[Operation]) -> Iterator[Candidate]:
-    unread = {each: budget.inspected.share(each, lambda row: row["share_read"] == 0) for each in operations}
+    unread = budget.inspected.shares(operations, lambda row: row["share_read"] == 0)
     dead, products = [each for each in operations if unread[each]], [each for each in operations if each.is_matrix_work]
     measure = products or operations
     if sum(each.work_ns * unread[each] for each in measure) >= _NEARLY_ALL * sum(each.work_ns for each in measure):

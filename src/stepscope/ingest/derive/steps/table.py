@@ -6,7 +6,7 @@ from stepscope.contract.warnings import STEPS_UNDER_CUPTI
 from stepscope.ingest.derive.device.clock import on_the_clock
 from stepscope.ingest.derive.steps.after_window import UndisturbedSteps, report_change, window_openings
 from stepscope.ingest.derive.timeline import BACKWARD, FORWARD, OPTIMIZER, StepTimeline
-from stepscope.ingest.recording import EventKind, Recording, WatchRecording
+from stepscope.ingest.recording import EventKind, RecordedWindow, Recording, WatchRecording
 from stepscope.store.arrays import Array, pick
 from stepscope.store.columns import Coded, Columns, Nullable
 from stepscope.store.intervals import Intervals, containing, covered, union
@@ -64,7 +64,10 @@ class TimedSteps:
 
     def _read_watch(self, watch: WatchRecording) -> None:
         timeline, steps, on_host = self.timeline, self.timeline.steps, self.parts.sum(axis=1)
-        self.recorded = (covered(_windows(watch), steps) / on_host.clip(min=1)).clip(max=1)
+        # Operators are divided by this share, so a neighbouring window that has none must not add to it.
+        timed = [each for each in watch.windows if each.state == "saved" and not (each.only_memory or each.inspects)]
+        in_timed, in_any = covered(_spans(timed), steps), covered(_spans(watch.windows), steps)
+        self.recorded = (np.where(in_timed > 0, in_timed, in_any) / on_host.clip(min=1)).clip(max=1)
         self.under_cupti = covered(union(watch.attached), steps) > 0
         collections = Intervals(watch.collections[:, 0], watch.collections[:, 1])
         self.in_gc = timeline.split_steps(covered(collections, timeline.stretches)).sum(axis=1)
@@ -142,9 +145,9 @@ def _page_faults(readings: Array, steps: Intervals, durations: Array) -> Array:
     return np.where(miss <= _NEAR_ITS_END * durations, count[last] - count[first], -1).clip(min=-1)
 
 
-def _windows(watch: WatchRecording) -> Intervals:
+def _spans(windows: list[RecordedWindow]) -> Intervals:
     """A window that was never closed slowed the job until its last moment."""
-    spans = [(window.start_ns, window.end_ns or np.iinfo(np.int64).max // 2) for window in watch.windows]
+    spans = [(window.start_ns, window.end_ns or np.iinfo(np.int64).max // 2) for window in windows]
     start, end = np.array(spans, np.int64).reshape(-1, 2).T
     return Intervals(start, end)
 
