@@ -3,8 +3,8 @@
     python benchmarks/findings.py [PART | PROGRAM ...] [--rounds 3] [--keep DIR [--rescore]]
 
 Each folder of benchmarks/faults is a part of the suite, scored apart. A program there has one fault, on the lines
-that end in `# planted: CAUSE`, and runs without it when given `--fixed`. One named healthy_* has none. The part
-`libraries` needs torchvision and downloads two models, so it runs only when named.
+that end in `# planted: CAUSE`, and runs without it when given `--fixed`. One named healthy_* has none. The parts
+`libraries`, `reports_1` and `reports_2` need more packages than the tests do, so they run only when named.
 
 A round runs the bare program, the program under `stepscope run`, and the bare fixed twin, one after the other,
 because a machine's speed drifts. The true saving is the difference between the mean steps of the bare twins.
@@ -169,35 +169,41 @@ def execute(*arguments: str | Path, **environment: str) -> str:
     return output
 
 
-def mean_step_ns(program: Program, *arguments: str) -> float:
+def ticks_of(program: Program, *arguments: str) -> tuple[int, float]:
+    """Return how often a bare run ticks, and its mean step."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "ticks.json")
         execute(program.path, *arguments, STOPWATCH_FILE=str(file))
         ticks = json.loads(file.read_text())[_WARMUP_STEPS - 1 :] if file.exists() else []
     if len(ticks) < 2:
         raise Failure(f"{program.name} must tick more than {_WARMUP_STEPS} times")
-    return (ticks[-1] - ticks[0]) / (len(ticks) - 1)
+    return len(ticks) + _WARMUP_STEPS - 1, (ticks[-1] - ticks[0]) / (len(ticks) - 1)
 
 
 def run_round(program: Program, folder: Path) -> None:
     folder.mkdir(parents=True)
-    step_ns = mean_step_ns(program)
+    ticks, step_ns = ticks_of(program)
     execute("-m", "stepscope", "run", "--no-report", "-o", folder / "run", program.path)
-    fixed_step_ns = None if program.healthy else mean_step_ns(program, "--fixed")
-    (folder / _TRUTH).write_text(json.dumps({"step_ns": step_ns, "fixed_step_ns": fixed_step_ns}))
+    fixed_step_ns = None if program.healthy else ticks_of(program, "--fixed")[1]
+    (folder / _TRUTH).write_text(json.dumps({"ticks": ticks, "step_ns": step_ns, "fixed_step_ns": fixed_step_ns}))
 
 
 def read_round(folder: Path) -> Round:
     truth = json.loads((folder / _TRUTH).read_text())
     summary = json.loads(execute("-m", "stepscope", "summary", folder / "run", "--format", "json"))
-    findings = [per_step(each, summary["kinds"][0]["steps"]) for each in summary.get("findings", [])]
-    return Round(truth["step_ns"], truth["fixed_step_ns"], summary.get("step_mean_ns"), findings)
+    steps, ticks = summary["kinds"][0]["steps"], truth["ticks"]
+    findings = [per_tick(each, steps, ticks) for each in summary["findings"]]
+    return Round(
+        truth["step_ns"], truth["fixed_step_ns"], summary["findings_basis"]["step_ns"] * steps / ticks, findings
+    )
 
 
-def per_step(finding: Finding, steps: int) -> Finding:
-    """The truth is a difference of mean steps, so a one-off cost is spread over them."""
-    ends = ("ns", "low_ns", "high_ns")
-    return finding | {f"saving_{end}": finding[f"saving_{end}"] + finding[f"one_off_{end}"] / steps for end in ends}
+def per_tick(finding: Finding, steps: int, ticks: int) -> Finding:
+    """The truth is a mean over ticks, each of which can hold many tokens or items. A one-off cost is spread too."""
+    return finding | {
+        f"saving_{end}": (finding[f"saving_{end}"] * steps + finding[f"one_off_{end}"]) / ticks
+        for end in ("ns", "low_ns", "high_ns")
+    }
 
 
 def score(program: Program, folder: Path, rounds: int, rescore: bool) -> Score:

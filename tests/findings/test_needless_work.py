@@ -208,6 +208,26 @@ def test_where_no_rule_fires_the_largest_gaps_are_listed_with_what_was_not_check
     assert "aten::bernoulli_ takes" in text and "Not checked" in text and "stepscope tune" in text
 
 
+def test_a_teacher_of_the_students_own_class_has_the_line_that_calls_it(tmp_path):
+    body = """
+    class Net(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Linear(64, width), nn.Linear(width, width), nn.Linear(width, 8))
+        def forward(self, x):
+            return self.layers(x)  # pays
+    teacher, student = Net(512), Net(32)
+    def loss_of(step):
+        x = torch.randn(256, 64)
+        target = teacher(x)  # teacher
+        return (student(x) - target).square().sum()
+    train(student, loss_of)
+    """
+    run = recorded(tmp_path, body)
+    line, to_change, _ = finding(run, "needless_grad")
+    assert (line, to_change) == (run.line("pays"), [run.line("teacher")])
+
+
 def test_an_agent_is_told_to_step_more_environments_and_a_float64_array_has_its_line(tmp_path):
     body = """
     import numpy as np

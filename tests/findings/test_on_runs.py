@@ -239,6 +239,7 @@ def test_needless_gradients_float64_and_a_loop_of_tiny_operators(tmp_path):
     findings = by_kind(run)
     markers = {"needless_grad": "body", "dtype": "double", "tiny_ops": "tiny"}
     assert {kind: findings[kind]["line"] for kind in markers} == {kind: run.line(at) for kind, at in markers.items()}
+    assert findings["needless_grad"]["lines_to_change"] == []  # the line that calls it is the one that pays
     assert "Sequential" in findings["needless_grad"]["evidence"][0]
 
 

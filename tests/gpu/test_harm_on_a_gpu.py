@@ -81,7 +81,7 @@ def test_a_child_forked_after_a_profile_survives_its_garbage(tmp_path):
 @standin
 @pytest.mark.parametrize(
     ("flags", "steps", "attached", "attachments"),
-    [((), 12, range(7), 1), (("--window-start", 20), 25, range(16, 22), 2)],
+    [((), 12, range(9), 1), (("--window-start", 20), 27, range(16, 24), 2)],
     ids=["default", "late"],
 )
 def test_cupti_is_attached_once_for_windows_that_are_close(tmp_path, flags, steps, attached, attachments):
@@ -92,7 +92,7 @@ def test_cupti_is_attached_once_for_windows_that_are_close(tmp_path, flags, step
 @standin
 def test_the_programs_own_teardown_setting_costs_no_window_its_kernels(tmp_path):
     run = record(tmp_path, ATTACHED_IN_STEPS.format(steps=12), env=os.environ | {"TEARDOWN_CUPTI": "1"})
-    assert said(run) == [[list(range(7)), 1]]
+    assert said(run) == [[list(range(9)), 1]]
     assert sines_by_step(run.profile) == {5: 1, 6: 1, 7: 1}
 
 
@@ -200,7 +200,7 @@ def test_where_cupti_cannot_be_detached_only_the_user_can_have_it_attached(tmp_p
 def test_an_old_cuda_is_detached_from_but_not_attached_to_again_once_there_are_graphs(tmp_path):
     body = AS_CUDA_12_4 + ATTACHED_IN_STEPS.format(steps=10) + CAPTURE + "with stepscope.profile(): say(is_attached())"
     run = record(tmp_path, body)
-    assert said(run) == [[list(range(1, 7)), 1], [False]]
+    assert said(run) == [[list(range(1, 9)), 1], [False]]
     assert "can crash" in run.programs_stderr
 
 

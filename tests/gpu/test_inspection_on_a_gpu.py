@@ -1,5 +1,7 @@
 """The inspection of a job on a GPU, whose values can be read only once the window closes."""
 
+import json
+
 import pytest
 
 from gpus import real_gpu, record
@@ -37,6 +39,19 @@ def test_the_flow_is_followed_and_the_samples_are_freed(run):
 def test_values_on_the_device_are_read(run):
     assert run.sql('SELECT length, "real", longest FROM padding') == [(16, 8, 5)] * 2
     assert run.sql("SELECT is_unchanging FROM inspected_operators WHERE name = 'aten::cos'") == [(True,)]
+
+
+def test_checkpointing_is_weighed_against_the_devices_own_memory(tmp_path):
+    body = """
+    from torch.utils.checkpoint import checkpoint
+    block = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256), nn.Tanh()).cuda()
+    for _ in range(12):
+        checkpoint(block, torch.ones(512, 256, device="cuda"), use_reentrant=False).sum().backward()
+    say(torch.cuda.get_device_properties(0).total_memory)
+    """
+    run = record(tmp_path, body)
+    ((kept, spare),) = run.sql("SELECT checkpointed_bytes, spare_bytes FROM inspections")
+    assert kept == pytest.approx(512 * (1024 + 256) * 4, rel=0.25) and 0 < spare < json.loads(run.process.stdout)[0]
 
 
 def test_a_program_that_forbids_waits_meets_none(tmp_path):

@@ -49,7 +49,7 @@ def spinning(tmp_path_factory):
             loss.item()
             time.sleep(0.01)
     """
-    return record(tmp_path_factory.mktemp("spinning"), body, prelude=SPINNING)
+    return record(tmp_path_factory.mktemp("spinning"), body, "--no-inspect", prelude=SPINNING)
 
 
 def test_phases_are_timed_on_the_device_not_where_the_host_waits(spinning):

@@ -11,7 +11,6 @@ from stepscope.diagnose.assumptions import Spread
 from stepscope.diagnose.budget.pieces import Operation, Piece, SampledPiece, Side, total
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.remedies import Remedy
-from stepscope.store.database import Row
 
 Some = TypeVar("Some", bound=Piece)
 # The views of the report that can bear a finding out.
@@ -19,6 +18,7 @@ View = Literal["stacks", "operators", "steps", "roofline", "ranks", "collectives
 
 _NEIGHBOURING_LINES = 4
 _NEARLY_ALL = 0.8
+_MODULE_NAME = "rtrim(model || '.' || path, '.')"
 _FRAMEWORKS = {"transformers/trainer.py": "Trainer", "/trainer/trainer.py": "Lightning"}
 
 
@@ -148,13 +148,25 @@ def by_cause(pieces: list[SampledPiece], everything: Iterable[SampledPiece]) -> 
     return groups
 
 
-def enclosing_module(budget: StepBudget, modules: set[int]) -> Row | None:
-    """Return the `name` and `type` of the innermost module that holds all of these."""
-    rows = budget.rows("SELECT module, type, rtrim(model || '.' || path, '.') AS name FROM modules WHERE process = $1")
+def enclosing_module(budget: StepBudget, modules: set[int]) -> str | None:
+    """Name the innermost module that holds all of these."""
+    rows = budget.rows(f"SELECT module, {_MODULE_NAME} AS name FROM modules WHERE process = $1")
     paths = [row["name"].split(".") for row in rows if row["module"] in modules]
     shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
-    name = ".".join(parts[0] for parts in shared)
-    return next((row for row in rows if row["name"] == name), None)
+    return ".".join(parts[0] for parts in shared) or None
+
+
+def line_that_calls(budget: StepBudget, module: str | None) -> Line | None:
+    """Find the line that calls a module, or its largest part if it is only a container."""
+    rows = budget.database.rows(
+        f"""
+        SELECT file, line FROM module_calls JOIN modules USING (process, module)
+        WHERE process = ? AND file IS NOT NULL AND starts_with({_MODULE_NAME} || '.', ? || '.')
+        GROUP BY module, file, line ORDER BY sum(duration_ns) DESC LIMIT 1
+        """,
+        [budget.process["process"], module or ""],
+    )
+    return (rows[0]["file"], rows[0]["line"]) if rows else None
 
 
 def framework_of(pieces: Iterable[SampledPiece]) -> str | None:

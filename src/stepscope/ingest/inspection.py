@@ -25,7 +25,8 @@ class BlockChange(NamedTuple):
     time: int
     address: int
     bytes: int
-    on_device: bool
+    device: int
+    total: int
 
 
 class ValueSample(NamedTuple):

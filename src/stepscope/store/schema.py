@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from stepscope.contract.layout import Category
 
 # Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
-TABLES_VERSION = 26
+TABLES_VERSION = 27
 
 PHASES = ("input", "forward", "backward", "optimizer", "other")
 # Time in these belongs to no step and no figure: stepscope's own pauses, and the program's `pause()`.
@@ -375,6 +375,8 @@ TABLES = {
         *_INTERVAL,
         integer("self_ns", "Length less the calls of other modules inside it"),
         *_WHEN,
+        text("file", "File of the line of the user's code that made the call, in a run"),
+        *_SITE[1:],
     ),
     "stacks": table(
         "Python stacks, as a tree of frames.",

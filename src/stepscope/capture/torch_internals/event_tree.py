@@ -9,6 +9,8 @@ import torch as _torch
 torch: Any = _torch  # much of what follows has no type stubs
 
 LOOK = "stepscope look"  # the range around the inspection's own operators; its argument numbers it
+# torch leaves a free of GPU memory out of its tree unless some range is around it, so this one spans the window.
+WHOLE_WINDOW = "stepscope inspection"
 _NODE = "autograd::engine::evaluate_function"
 
 
@@ -28,7 +30,7 @@ class DataFlow:
         self._names, self._shapes, self._arguments, self._tensors = Serials(), Serials(), Serials(), Serials()
         self._operators: list[tuple[object, ...]] = []
         self._nodes: list[tuple[object, ...]] = []
-        self._allocations: list[tuple[int, int, int, bool]] = []
+        self._allocations: list[tuple[int, ...]] = []
         self._kinds, self._metadata = torch._C._profiler._EventType, torch._C._profiler._TensorMetadata
         waiting = list(roots)
         while waiting:
@@ -49,7 +51,10 @@ class DataFlow:
         """Say whether an event is a call of the program's, and note it if it is an allocation or a look of ours."""
         if (kind := event.tag) == self._kinds.Allocation:
             fields = event.extra_fields
-            self._allocations.append((event.start_time_ns, fields.ptr, fields.alloc_size, fields.device.type != "cpu"))
+            device = -1 if fields.device.type == "cpu" else fields.device.index or 0
+            self._allocations.append(
+                (event.start_time_ns, fields.ptr, fields.alloc_size, device, fields.total_allocated)
+            )
         elif kind == self._kinds.TorchOp and event.name == LOOK:
             self.look_times.update((number, event.start_time_ns) for number in event.extra_fields.inputs[:1])
             return False

@@ -53,7 +53,9 @@ def is_plain(tensor: Any) -> bool:
 
 
 def dense_part(value: Any) -> Any:
-    """Return the values of a sparse tensor, and any other object as it is."""
+    """Return the values of a sparse tensor or of one of SciPy's sparse matrices, and any other object as it is."""
+    if str(type(value).__module__).startswith("scipy.sparse."):
+        return getattr(value, "__dict__", {}).get("data", value)
     if type(value) is not torch.Tensor or not (value.is_sparse or value.layout is torch.sparse_csr):
         return value
     return value._values() if value.is_sparse else value.values()

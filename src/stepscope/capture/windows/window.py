@@ -19,6 +19,7 @@ from stepscope.capture.process.footprint import WindowFootprint
 from stepscope.capture.process.log import EPOCH_NS, Log, now
 from stepscope.capture.process.signals import get_ident, gettrace
 from stepscope.capture.torch_internals import allocators, cuda, features, graph_captures, profiler, program
+from stepscope.capture.torch_internals.event_tree import WHOLE_WINDOW
 from stepscope.capture.torch_internals.kineto import Kineto, cupti
 from stepscope.capture.tracing.needless_nodes import NeedlessNodes
 from stepscope.capture.tracing.ranges import TorchRanges, restore_labels
@@ -89,6 +90,7 @@ class ProfilerWindow:
         self._quiet_allocator = contextlib.ExitStack()
         self._needless: NeedlessNodes | None = None
         self._inspector: Inspector | None = None
+        self._whole_range: object = None  # a range ends when its handle is dropped
         self._log = log
         self._failed = failed
         self._notes: dict[str, object] = {}
@@ -203,6 +205,7 @@ class ProfilerWindow:
             if self.inspects and self.settings.shapes and features.INSPECTION.is_usable(self._log):
                 self._inspector = Inspector(self._log, lambda: "other_threads" in self._notes)
                 self.tracer.show_to(self._inspector)
+                self._whole_range = self.ranges.begin(WHOLE_WINDOW)
 
     def begin(self, moment: int) -> None:
         """Mark the moment at which the job goes on, and start tracing its lines."""

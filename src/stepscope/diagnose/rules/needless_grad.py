@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.candidates import Candidate, cut, enclosing_module, rule
+from stepscope.diagnose.candidates import Candidate, cut, enclosing_module, line_that_calls, rule
 from stepscope.diagnose.remedies import FreezeWeights, Switch
 from stepscope.diagnose.replay.recorded_steps import WHOLE_STEP
 from stepscope.diagnose.wording import main_operators
@@ -29,8 +29,7 @@ def _weights_that_never_change(budget: StepBudget, for_keeping_activations: floa
     partly = [each for each in operations if each.graph == "partly_needless" and each.is_matrix_work]
     if not wholly and not partly:
         return
-    enclosing = enclosing_module(budget, {each.module for each in wholly or partly if each.is_matrix_work})
-    module = enclosing["name"] if enclosing else None
+    module = enclosing_module(budget, {each.module for each in wholly or partly if each.is_matrix_work})
     forward = {each.forward for each in wholly}
     accumulating = [each for each in operations if "AccumulateGrad" in (each.node or "") and each.forward in forward]
     yield Candidate(
@@ -45,7 +44,16 @@ def _weights_that_never_change(budget: StepBudget, for_keeping_activations: floa
         | cut([*wholly, *accumulating], assumptions.FROZEN_WEIGHTS.share),
         spread=assumptions.FROZEN_WEIGHTS.spread,
         side="both",
+        to_change=list(filter(None, [line_that_calls(budget, _outermost_untrained(budget, module))])),
     )
+
+
+def _outermost_untrained(budget: StepBudget, module: str | None) -> str | None:
+    """Widen a module to its whole model, if none of that is trained."""
+    trained = {each.module for each in budget.all_operations if each.node and each.is_matrix_work and not each.graph}
+    model = module and module.partition(".")[0]
+    others = {row["model"] for row in budget.rows("FROM modules WHERE process = $1") if row["module"] in trained}
+    return module if model in others else model
 
 
 def _graphs_that_never_run(budget: StepBudget, for_keeping_activations: float) -> Iterator[Candidate]:

@@ -1,21 +1,20 @@
 """Items that go through a model one at a time, so that its weights are read and its operators called for each."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from stepscope.analyses.common.stacks import Line, StackFrame
 from stepscope.contract.units import counted, duration
 from stepscope.contract.warnings import STEPS_ARE_CYCLES
 from stepscope.diagnose import assumptions
-from stepscope.diagnose.activities import Activity, is_in_an_environment, place_of
+from stepscope.diagnose.activities import Activity, is_in_an_environment
 from stepscope.diagnose.budget.pieces import Operation, Piece
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import (
     Candidate,
     cut,
     enclosing_module,
-    heaviest_line,
     is_most_of,
+    line_that_calls,
     rule,
     with_backward,
 )
@@ -80,7 +79,7 @@ def _single_items(budget: StepBudget) -> Iterator[Candidate]:
         cuts=cuts | cut(between, lambda each: saved if each.step_kind == budget.scope.kind else 0),
         spread=assumptions.BATCHED_ITEMS,
         side="both",
-        place=_line_that_calls(budget, singly),
+        place=line_that_calls(budget, enclosing_module(budget, {each.module for each in layers})),
     )
 
 
@@ -126,18 +125,6 @@ def _saved_by_batching(budget: StepBudget, operation: Operation) -> float:
     else:
         batched_ns = operation.batched_ns(host, assumptions.BATCHED_SHARE_OF_PEAK)
     return (1 - batched_ns / spent_ns) * (1 - 1 / items)
-
-
-def _line_that_calls(budget: StepBudget, operations: list[Operation]) -> Line | None:
-    """Find the line that calls the outermost module of these operations. Their own lines lie inside it."""
-    module = enclosing_module(budget, {each.module for each in operations if each.is_matrix_work})
-    places, entry = {each.place for each in operations}, f"{module['type']}.forward" if module else None
-
-    def caller(frames: Sequence[StackFrame]) -> Line:
-        entries = [at for at, frame in enumerate(frames) if frame.function == entry]
-        return place_of(frames[: entries[-1]] if entries else frames)
-
-    return heaviest_line((caller(each.frames), each.sampled_ns) for each in budget.all_sampled if each.place in places)
 
 
 def _has_an_environment(budget: StepBudget) -> bool:

@@ -2,8 +2,8 @@
 
 import json
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -93,14 +93,21 @@ def _padding(inspection: Inspection, timeline: StepTimeline) -> list[tuple[Any, 
 
 
 def _memory(inspection: Inspection) -> tuple[int | None, int]:
-    """Return the bytes that were free at the peak, and those that checkpointing spared a backward pass."""
-    changes = sorted(each for each in inspection.allocations if each.on_device == inspection.on_gpu)
-    times, levels = [each.time for each in changes], [0, *accumulate(each.bytes for each in changes)]
-    spare = None if inspection.free_bytes is None else max(inspection.free_bytes - (max(levels) - levels[-1]), 0)
-    # Activations last for one backward pass, and a step can have several. No operator runs during one.
-    starts, by_pass = sorted(each.start for each in inspection.operators), dict[int, list[int]]()
-    for node in inspection.nodes:
-        if node.recomputes:
-            kept = levels[bisect_right(times, node.recomputes[1])] - levels[bisect_left(times, node.recomputes[0])]
-            by_pass.setdefault(bisect_left(starts, node.time), []).append(max(kept, 0))
-    return spare, max(map(sum, by_pass.values()), default=0)
+    """Return the bytes that were free at the peak, and those that checkpointing spared a backward pass.
+
+    With several GPUs, both are of the worst.
+    """
+    devices = {each.device for each in inspection.allocations if (each.device >= 0) == inspection.on_gpu}
+    starts, above_the_end, recomputed = sorted(each.start for each in inspection.operators), 0, 0
+    for device in devices:
+        changes = sorted(each for each in inspection.allocations if each.device == device)
+        times, levels = [each.time for each in changes], [changes[0].total - changes[0].bytes]
+        levels += (each.total for each in changes)
+        # Activations last for one backward pass, and a step can have several. No operator runs during one.
+        by_pass: Counter[int] = Counter()
+        for time, (first, last) in ((node.time, node.recomputes) for node in inspection.nodes if node.recomputes):
+            by_pass[bisect_left(starts, time)] += max(
+                levels[bisect_right(times, last)] - levels[bisect_left(times, first)], 0
+            )
+        above_the_end, recomputed = max(above_the_end, max(levels) - levels[-1]), max(recomputed, *by_pass.values(), 0)
+    return None if inspection.free_bytes is None else max(inspection.free_bytes - above_the_end, 0), recomputed

@@ -20,7 +20,7 @@ from stepscope.ingest.derive.tables.columns import (
 )
 from stepscope.ingest.derive.timeline import StepTimeline
 from stepscope.ingest.recording import Recording, Samples, WatchRecording
-from stepscope.store.arrays import sum_by
+from stepscope.store.arrays import pick, sum_by
 from stepscope.store.columns import Coded, Columns, Nullable, from_rows
 from stepscope.store.intervals import Intervals, covered
 
@@ -30,7 +30,7 @@ def program_tables(host: HostEvents, timeline: StepTimeline, samples: Samples) -
     yield "annotations", _annotations(recording, timeline)
     yield "counters", _counters(recording, timeline)
     yield "modules", from_rows("modules", [(code, *module) for code, module in enumerate(host.modules)])
-    yield "module_calls", _module_calls(host.module_calls, timeline)
+    yield "module_calls", _module_calls(recording, host.module_calls, timeline)
     yield "stacks", _stacks(recording)
     yield "samples", _samples(recording, samples, timeline)
     yield "traced_lines", _traced_lines(recording, timeline)
@@ -81,14 +81,15 @@ def _counters(recording: Recording, timeline: StepTimeline) -> Columns:
     }
 
 
-def _module_calls(tree: Tree, timeline: StepTimeline) -> Columns:
-    calls = tree.spans
+def _module_calls(recording: Recording, tree: Tree, timeline: StepTimeline) -> Columns:
+    calls, lines = tree.spans, recording.lines
     return {
         "module": calls.code,
         "thread": calls.thread,
         **interval_columns(calls),
         "self_ns": tree.self_time(),
         **when_columns_at(timeline, calls.start),
+        **site_columns(recording, pick(lines.code, Tree(lines).innermost().at(calls.thread, calls.start))),
     }
 
 

@@ -166,7 +166,7 @@ class InspectionFile(Struct):
     shapes: list[tuple[Count, ...]]
     operators: list[tuple[Time, Time, Serial, Serial, Id, list[tuple[Address, Serial, Serial, Serial]], list[Address]]]
     nodes: list[tuple[Time, Id, list[Address], tuple[Time, Time] | None]]
-    allocations: list[tuple[Time, Address, Annotated[int, Meta(gt=-1 << 44, lt=1 << 44)], bool]]
+    allocations: list[tuple[Time, Address, Annotated[int, Meta(gt=-1 << 44, lt=1 << 44)], Small, Bytes]]
     samples: list[tuple[Time, Address, Count, Count, Serial, bool, Share, Share, bool]]
     returns: list[tuple[Time, Time, str, Place, Serial]]
     padding: list[tuple[Time, Shape, Serial, Serial, Serial, Serial, bool]]
