@@ -33,7 +33,7 @@ def test_the_wheel_holds_every_source_file(wheel):
     assert packed == files > {f"stepscope/{name}" for name in NOT_PYTHON}
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("kind", ["wheel", "git"])
 def test_an_installation_reads_without_torch_and_records_with_it(kind, wheel, tmp_path):

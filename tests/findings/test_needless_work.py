@@ -7,6 +7,7 @@ import pytest
 
 from findings.promises import check_promises
 from programs import record
+from stepscope.diagnose.budget.step_budget import StepBudget
 
 TRAIN = """
 def train(model, loss_of, optimizer=torch.optim.SGD, steps=16):
@@ -157,7 +158,8 @@ def test_batches_that_are_sorted_by_length_are_no_growth(tmp_path):
     assert steps[-1] > 3 * steps[0] and "growth" not in kinds(run)
 
 
-@pytest.mark.parametrize("options", ["", pytest.param("fused=True", marks=pytest.mark.slow)])
+@pytest.mark.slow(keep=1)
+@pytest.mark.parametrize("options", ["", "fused=True"])
 def test_a_large_embedding_is_made_sparse_and_not_fused(tmp_path, options):
     body = f"""
     ROWS = 20_000
@@ -198,7 +200,14 @@ def test_bfloat16_is_advised_only_on_a_processor_that_is_faster_in_it(products, 
     assert any('autocast("cpu", torch.bfloat16)' in each["fix"] for each in findings) == is_advised
 
 
-def test_where_no_rule_fires_the_largest_gaps_are_listed_with_what_was_not_checked(products):
+def test_a_job_that_is_kept_off_its_cores_is_not_held_to_the_peak(products, monkeypatch):
+    monkeypatch.setattr(StepBudget, "share_off_the_cpu", lambda _: 0.6)
+    gap, *others = products.profile.summary(peak="fp32=100G,bandwidth=30G").headroom
+    assert gap["name"] == "Waiting for a free core" and not any(each["efficiency"] for each in others)
+
+
+def test_where_no_rule_fires_the_largest_gaps_are_listed_with_what_was_not_checked(products, monkeypatch):
+    monkeypatch.setattr(StepBudget, "share_off_the_cpu", lambda _: 0)  # whatever else this machine is doing
     summary = products.profile.summary(peak="fp32=100G,bandwidth=30G")
     (dropout,) = [gap for gap in summary.headroom if gap["name"] == "aten::bernoulli_"]
     assert dropout["line"] == products.line("call") and "dropout" in dropout["hint"]
@@ -228,6 +237,7 @@ def test_a_teacher_of_the_students_own_class_has_the_line_that_calls_it(tmp_path
     assert (line, to_change) == (run.line("pays"), [run.line("teacher")])
 
 
+@pytest.mark.slow
 def test_an_agent_is_told_to_step_more_environments_and_a_float64_array_has_its_line(tmp_path):
     body = """
     import numpy as np

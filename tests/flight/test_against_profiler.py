@@ -77,6 +77,7 @@ def links_in(profile):
     return profile.sql(query).rows
 
 
+@pytest.mark.slow
 def test_eager_steps_with_a_label_an_exception_and_recomputation(tmp_path):
     run = fly(tmp_path, PROGRAM, cwd=tmp_path)
     ring, theirs = stepscope.load(run.folder, stall=20), paths_in_trace(tmp_path / "torch.json")

@@ -10,7 +10,7 @@ PROGRAM = """
 table, aside = nn.Embedding(50, 64).cuda(), nn.Linear(64, 64).cuda()
 optimizer = torch.optim.SGD(table.parameters(), lr=0.01)
 batches = [(torch.randint(1, 50, (2, 16)) * (torch.arange(16) < torch.tensor([[3], [5]]))).cuda() for _ in range(12)]
-torch.cuda.set_sync_debug_mode({sync_mode!r})
+{setting}
 held = []
 for ids in batches:
     hidden = table(ids)
@@ -25,7 +25,7 @@ say(held[-1] - held[4], max(held) - held[4] < 1 << 20)
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return record(tmp_path_factory.mktemp("inspection"), PROGRAM.format(sync_mode="default"))
+    return record(tmp_path_factory.mktemp("inspection"), PROGRAM.format(setting=""))
 
 
 def test_the_flow_is_followed_and_the_samples_are_freed(run):
@@ -55,6 +55,6 @@ def test_checkpointing_is_weighed_against_the_devices_own_memory(tmp_path):
 
 
 def test_a_program_that_forbids_waits_meets_none(tmp_path):
-    run = record(tmp_path, PROGRAM.format(sync_mode="error"))
+    run = record(tmp_path, PROGRAM.format(setting="torch.cuda.set_sync_debug_mode('error')"))
     assert run.sql("SELECT steps, (SELECT count(*) FROM padding) FROM inspections") == [(2, 0)]
     assert run.process.stdout == "[0, true]\n"

@@ -69,6 +69,7 @@ SERVER = """
 """
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("at_once", "first", "compiling"),
     [(3, "Waiting()", ""), (1, "nn.Identity()", f"model = torch.compile(model, backend='eager'); {SLOW_AT_FIRST}")],

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
 from stepscope.analyses.common.stacks import NO_LINE, Line
+from stepscope.analyses.contention import MUCH_OF_THE_TIME
 from stepscope.contract.layout import INSPECTED_STEPS
 from stepscope.contract.results import Located
 from stepscope.contract.units import percent
@@ -24,18 +25,24 @@ from stepscope.diagnose.savings import SavingEstimator
 _MOST_GAPS = 5
 _WORTH_LISTING = 0.02  # of the step
 _NOTICEABLE = 0.1  # of the step
+_TINY_NS = 20_000  # The time of a shorter operator on a CPU is nearly all that of being called.
 _CALLING, _OUTSIDE, _INPUT = "Calling operators", "Python between operators", "Waiting for input"
+_STARVED = "Waiting for a free core"
 _FUSE = "torch.compile can fuse it with its neighbours."
 _WHAT_TO_TRY = (
     (r"bernoulli|dropout", "This draws dropout's random numbers. Dropout of 0 skips it, and torch.compile fuses it."),
     (r"log_softmax|nll_loss", "The loss goes over every logit. A fused loss, or torch.compile, does that in one pass."),
     (r"_fused_|_foreach_", "The update is paid once a step, so a larger batch or accumulation spreads it."),
-    (r"attention|softmax", "Try scaled_dot_product_attention without a mask or dropout, which has fused kernels."),
+    (
+        r"attention|softmax",
+        "For attention, try scaled_dot_product_attention without a mask or dropout, which fuses it.",
+    ),
     (r"conv", "Try channels_last, a lower precision, a larger batch, or on a GPU cudnn.benchmark."),
     (r"mm$|mv$|matmul|linear|lstm|gru|rnn", "Try a lower precision or a larger batch."),
     (r"copy|clone|cat|fill|zero", "Look for casts, permutes and joins that can be left out."),
     (_CALLING, "Try a larger batch, or torch.compile."),
     (_OUTSIDE, "`stepscope lines` shows where."),
+    (_STARVED, "Other processes compete for the cores. Try fewer threads, or record again on a quiet machine."),
     (_INPUT, "Try more workers, or loading that is cheaper."),
 )
 
@@ -92,31 +99,37 @@ def largest_gaps(left: StepBudget, estimator: SavingEstimator) -> list[Headroom]
 
 def _parts(left: StepBudget) -> dict[str, _Part]:
     parts: dict[str, _Part] = defaultdict(_Part)
+    for name, activities in ((_OUTSIDE, (Activity.PYTHON, Activity.NUMPY)), (_INPUT, (Activity.INPUT,))):
+        for piece in left.sampled(*activities):
+            parts[name].add(piece, piece.ns, 1, 1)
+    # Without its cores, any operator is far from the peak.
+    if not left.on_gpu and (off_the_cpu := left.share_off_the_cpu()) >= MUCH_OF_THE_TIME:
+        for each in left.operations():
+            parts[_STARVED].add(each, each.ns, off_the_cpu, off_the_cpu)
+        return parts
     for each in left.operations("work"):
         whole_ns, charged = left.work_ns([each]), max(sum(ns for _, ns, _ in each.parts), each.work_ns, 1)
         for name, ns, ideal_ns in each.parts or [(each.name, each.work_ns, None)]:
-            if ns and each.family != "collective" and not _is_a_view(each):
+            if ns and each.family != "collective" and not _is_all_call(left, each):
                 part = parts[name]
                 part.add(each, whole_ns, ns / charged, max(ns - (ideal_ns or 0), 0) / charged)
                 part.side, part.is_rated = "work", part.is_rated or ideal_ns is not None
     for each in left.operations("host"):
         if share := _share_calling(left, each):
             parts[_CALLING].add(each, each.ns, share, share)
-    for name, activities in ((_OUTSIDE, (Activity.PYTHON, Activity.NUMPY)), (_INPUT, (Activity.INPUT,))):
-        for piece in left.sampled(*activities):
-            parts[name].add(piece, piece.ns, 1, 1)
     return parts
 
 
-def _is_a_view(operation: Operation) -> bool:
-    """One that has had to copy is charged with that."""
+def _is_all_call(budget: StepBudget, operation: Operation) -> bool:
+    """Say whether an operator is tiny or only makes a view. A view that has had to copy is charged with that."""
     formula = BUILT_IN.get(operation.name)
-    return not operation.parts and formula is not None and formula.family is Family.FREE
+    is_a_view = not operation.parts and formula is not None and formula.family is Family.FREE
+    return is_a_view or (not budget.on_gpu and operation.work_ns < _TINY_NS)
 
 
 def _share_calling(budget: StepBudget, operation: Operation) -> float:
     """Return the share of an operation's time on the host that lies outside the work that is charged to it."""
-    if budget.on_gpu or _is_a_view(operation):
+    if budget.on_gpu or _is_all_call(budget, operation):
         return 1
     return max(1 - sum(ns for _, ns, _ in operation.parts) / max(operation.work_ns, 1), 0) if operation.parts else 0
 

@@ -38,7 +38,8 @@ _MORE_ENVIRONMENTS = Advice(
     "unbatched",
     finds="A model that is given one item at a time, in every step, in a loop within a step, or for each prompt of "
     "`generate()`, unless an item needs the last one's result; evaluation in far smaller batches than training",
-    leaves=f"A {assumptions.ITEMS_IN_A_BATCH}th of the calls and of the reading of weights; training's time per sample",
+    leaves=f"One call, and one reading of the weights, for up to {assumptions.ITEMS_IN_A_BATCH} items; "
+    "training's time per sample",
 )
 def find(budget: StepBudget) -> Iterator[Candidate]:
     if budget.process["watched"]:  # A few steps of a trace do not show whether more items were waiting.
@@ -53,19 +54,20 @@ def _single_items(budget: StepBudget) -> Iterator[Candidate]:
     looped = [each for each in forward if calls[each.step, each.place, each.module, each.name] >= _FEWEST_IN_A_STEP]
     layers = [each for each in forward if each.is_matrix_work and each.module >= 0 and each.shapes]
     if items := _items_in_single_steps(budget, layers):
-        singly, opening = forward, f"The model gets {items} one after another."
+        noun = "prompt" if budget.scope.kind == "decode" else "item"
+        singly, opening = forward, f"The model gets {counted(items, noun)} one after another."
         between = [each for each in budget.sampled(Activity.TORCH) if each.step_kind != "train"]
     else:
         in_loops = set(looped)
         layers, between = [each for each in layers if each in in_loops and _has_one_item(each)], []
         modules, places = {each.module for each in layers}, {each.place for each in layers}
         singly = [each for each in looped if each.module >= 0 or each.place in places] if modules else []
-        times = min((calls[each.step, each.place, each.module, each.name] for each in layers), default=0)
-        opening = f"{a_step(budget)} calls the same layers {times:,} times, each time for one item."
+        items = min((calls[each.step, each.place, each.module, each.name] for each in layers), default=0)
+        opening = f"{a_step(budget)} calls the same layers {items:,} times, each time for one item."
     if not layers or (budget.scope.kind != "decode" and _needs_the_last_result(budget, layers, forward)):
         return
     affected = with_backward(singly, operations)
-    cuts: dict[Piece, float] = cut(affected, lambda each: _saved_by_batching(budget, each))
+    cuts: dict[Piece, float] = cut(affected, lambda each: _saved_by_batching(budget, each, items))
     saved = sum(each.ns * cuts[each] for each in affected) / max(sum(each.ns for each in affected), 1)
     if saved < _WORTH_BATCHING and not budget.on_gpu:
         return
@@ -83,19 +85,17 @@ def _single_items(budget: StepBudget) -> Iterator[Candidate]:
     )
 
 
-def _items_in_single_steps(budget: StepBudget, layers: list[Operation]) -> str | None:
-    """Count the items in words, if each step has one. A batch of one in training is a choice about learning."""
-    kind, noun, fewest = budget.scope.kind, "item", _FEWEST_ITEMS
-    if kind == "decode":
-        kind, noun, fewest = "prefill", "prompt", _FEWEST_PROMPTS
+def _items_in_single_steps(budget: StepBudget, layers: list[Operation]) -> int:
+    """Count the items if each step has one, or else return 0. A batch of one in training is a choice about learning."""
+    kind, fewest = ("prefill", _FEWEST_PROMPTS) if budget.scope.kind == "decode" else (budget.scope.kind, _FEWEST_ITEMS)
     if kind not in ("inference", "eval", "prefill"):
-        return None
+        return 0
     (steps,) = budget.rows(
         f"SELECT count(*) AS count, median(samples) AS batch FROM steps WHERE process = $1 AND kind = '{kind}'"
     )
     in_single = sum(each.work_ns for each in layers if _has_one_item(each))
     is_single = steps["batch"] == 1 or is_most_of(in_single, sum(each.work_ns for each in layers))
-    return counted(steps["count"], noun) if is_single and steps["count"] >= fewest else None
+    return int(steps["count"]) if is_single and steps["count"] >= fewest else 0
 
 
 def _has_one_item(layer: Operation) -> bool:
@@ -117,8 +117,8 @@ def _reads_longer(operation: Operation) -> bool:
     return (operation.memory_ns or 0) * assumptions.COMPUTING_PER_READING > (operation.compute_ns or 0)
 
 
-def _saved_by_batching(budget: StepBudget, operation: Operation) -> float:
-    host, items = budget.recorded.host_costs, assumptions.ITEMS_IN_A_BATCH
+def _saved_by_batching(budget: StepBudget, operation: Operation, items: int) -> float:
+    host, items = budget.recorded.host_costs, min(items, assumptions.ITEMS_IN_A_BATCH)
     spent_ns = max(operation.work_ns if budget.on_gpu else operation.host_ns + host.call_ns, 1)
     if budget.on_gpu:
         batched_ns = min((operation.compute_ns or 0) / assumptions.BATCHED_SHARE_OF_PEAK, spent_ns)
