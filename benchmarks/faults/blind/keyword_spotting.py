@@ -14,10 +14,10 @@ def mel_filters():
     edges = 700 * (10 ** (np.linspace(0, top, N_MELS + 2) / 2595) - 1)
     freqs = np.linspace(0, RATE / 2, N_FFT // 2 + 1)
     bank = np.zeros((N_MELS, len(freqs)), dtype=np.float32)
-    for band in range(N_MELS):  # planted: input_wait
-        low, mid, high = edges[band : band + 3].tolist()  # planted: input_wait
-        for k, f in enumerate(freqs.tolist()):  # planted: input_wait
-            bank[band, k] = max(0.0, min((f - low) / (mid - low), (high - f) / (high - mid)))  # planted: input_wait
+    for band in range(N_MELS):  # planted: unchanging
+        low, mid, high = edges[band : band + 3].tolist()  # planted: unchanging
+        for k, f in enumerate(freqs.tolist()):  # planted: unchanging
+            bank[band, k] = max(0.0, min((f - low) / (mid - low), (high - f) / (high - mid)))  # planted: unchanging
     return torch.from_numpy(bank)
 
 

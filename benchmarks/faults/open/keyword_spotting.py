@@ -14,11 +14,11 @@ def mel_filters(bands=64, bins=257, rate=16000):
     edges = 700 * (10 ** (np.linspace(0, 2595 * np.log10(1 + rate / 1400), bands + 2) / 2595) - 1)
     hertz = np.linspace(0, rate / 2, bins)
     filters = np.zeros((bands, bins), np.float32)
-    for band in range(bands):  # planted: input_wait
-        low, middle, high = edges[band : band + 3]  # planted: input_wait
-        rising = (hertz - low) / (middle - low)  # planted: input_wait
-        falling = (high - hertz) / (high - middle)  # planted: input_wait
-        filters[band] = np.clip(np.minimum(rising, falling), 0, None)  # planted: input_wait
+    for band in range(bands):  # planted: unchanging
+        low, middle, high = edges[band : band + 3]  # planted: unchanging
+        rising = (hertz - low) / (middle - low)  # planted: unchanging
+        falling = (high - hertz) / (high - middle)  # planted: unchanging
+        filters[band] = np.clip(np.minimum(rising, falling), 0, None)  # planted: unchanging
     return torch.from_numpy(filters)
 
 
