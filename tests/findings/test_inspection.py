@@ -14,6 +14,7 @@ import math, pickle, queue, random
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch.nn.functional as F
+gc.set_threshold(700, 10**6)  # A collection of both young generations would hide a line's new tensors.
 
 def bank():
     return np.array([[math.sin(row * column) for column in range(32)] for row in range(32)], np.float32)

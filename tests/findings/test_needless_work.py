@@ -39,6 +39,7 @@ def padded(tmp_path_factory):
     body = """
     from torch.utils.checkpoint import checkpoint
     MAX_LENGTH = 64
+    ENCODED = str("BLOB=")
     def collate(lengths):
         rows = [torch.randint(1, 99, (length,)) for length in lengths]
         return torch.stack([nn.functional.pad(row, (0, MAX_LENGTH - len(row))) for row in rows])  # pads
@@ -53,7 +54,8 @@ def padded(tmp_path_factory):
     model = Tagger()
     train(model, lambda step: model(collate([8, 24, 16, 16] * 3)).sum(), steps=30)
     """
-    return recorded(tmp_path_factory.mktemp("padded"), body)
+    # The search for the line to change must get past encoded data.
+    return recorded(tmp_path_factory.mktemp("padded"), body.replace("BLOB", "A" * 200_000))
 
 
 def test_padding_has_its_counts_and_the_line_that_pads(padded):

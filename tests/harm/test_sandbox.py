@@ -3,6 +3,7 @@
 Each scenario is a function of this file that runs in a process of its own, so that it can be another user's.
 """
 
+import contextlib
 import functools
 import os
 import shutil
@@ -24,6 +25,12 @@ from stepscope.tune.sandbox.trackers import offline_environment
 USER, GROUP, TEAM = 54321, 54322, 54323
 LARGE = 300_000  # too large for a mirror to copy ahead of time
 UNAVAILABLE = 77
+
+
+def is_a_sleep(process):
+    with contextlib.suppress(psutil.NoSuchProcess):  # The shell's other children come and go.
+        return process.name() == "sleep"
+    return False
 
 
 def until(condition):
@@ -171,7 +178,7 @@ def processes(boxes, work):
 
 def killed(boxes, work):
     box, _ = start(boxes, ":; (setsid sleep 60 &); sleep 60")
-    until(lambda: sum(process.name() == "sleep" for process in box.processes()) == 2)
+    until(lambda: sum(map(is_a_sleep, box.processes())) == 2)
     box.freeze()
     print(boxes.shared.parent, *(process.pid for process in box.processes()), flush=True)
     os.kill(os.getpid(), signal.SIGKILL)

@@ -20,6 +20,8 @@ from stepscope.diagnose.remedies import Float32, LoaderOption, OptimizerOption, 
 _MOST_LINES = 3  # With more that match, none can be told for the right one.
 _MOST_FILES = 64
 _LARGEST_FILE = 1 << 19
+_LONGEST_TEXT = 400  # Patterns take long on an embedded table or a line of encoded data.
+_NAME = re.compile(r"(?:\w+\.)*(\w+)(?![\w=(.])")
 _CALL = r"[\w.]*\b"  # what may come before a function's name
 
 
@@ -56,9 +58,8 @@ def _patterns(candidate: Candidate) -> list[str]:
         case Float32(instead_of="float64"):
             has_a_type = r"\[?\d|\w*(label|target|id|index)|.*(float|long|int|dtype|\.to\()"
             converts = rf"torch\.(from_numpy|tensor|as_tensor)\((?!{has_a_type})"
-            return [
-                rf".*\.double\(\)|.*\.(to|astype|set_default_dtype)\(\w+\.(float64|double)|dtype=.*(float64|double)|{converts}"
-            ]
+            casts = r".*\.double\(\)|.*\.(to|astype|set_default_dtype)\(\w+\.(float64|double)"
+            return [f"{casts}|dtype=.*(float64|double)|{converts}"]
         case OptimizerOption(optimizer=name):
             return [rf"{_CALL}{re.escape(name)}\("]
         case LoaderOption() | WorkerCount() | Switch.PINNED_MEMORY:
@@ -154,7 +155,5 @@ def _expressions(tree: ast.AST, file: str, function: str, constants: dict[str, s
             receivers.add(node.value)
         if isinstance(node, ast.Call | ast.keyword | ast.BinOp | ast.Assign) and node not in receivers:
             with contextlib.suppress(RecursionError):
-                text = re.sub(
-                    r"(?:\w+\.)*(\w+)(?![\w=(.])", lambda name: name[0] + constants.get(name[1], ""), ast.unparse(node)
-                )
+                text = _NAME.sub(lambda name: name[0] + constants.get(name[1], ""), ast.unparse(node)[:_LONGEST_TEXT])
                 yield _Expression(text, {"file": file, "line": node.lineno, "function": function})

@@ -16,6 +16,7 @@ from stepscope.tune.measuring.process import Launcher, Process, TrialFailure, Ve
 
 _GRACE_SECONDS = 5  # for the other ranks, and for the logs' last lines
 _SHOWN_LINES = 15
+_WITH_PATHS = ("*.python.json", "*.memory.json", "*.inspection.json")
 
 
 class ProgramFailed(StepscopeError):
@@ -67,7 +68,7 @@ def _have_all_ended(run: Path) -> bool:
 def _keep(process: Process, run: Path) -> None:
     """Move the recording into the user's run folder, with the user's own paths in it."""
     for folder in (process.run / layout.PROCESSES).glob("[!.]*"):
-        for file in (*folder.rglob("*.jsonl"), *folder.glob("*.python.json"), *folder.glob("*.memory.json")):
+        for file in (*folder.rglob("*.jsonl"), *(each for kind in _WITH_PATHS for each in folder.glob(kind))):
             with contextlib.suppress(ValueError):
                 file.write_text(process.sandbox.original(file.read_text()))
         shutil.move(folder, run / layout.PROCESSES)

@@ -1,6 +1,7 @@
 """Samples the values that a step names, returns and gives to modules, so that two steps can be compared."""
 
 import contextlib
+import gc
 import inspect
 import math
 import re
@@ -57,7 +58,7 @@ class Inspector:
         self._seen: set[tuple[int, int]] = set()
         self._begun: dict[int, int] = {}  # when each call began, by its frame's id
         self._looks = self._samples_before = self._looking_ns = 0
-        self._last_event = now()
+        self._last_event, self._collections = now(), gc.get_count()[1:]
 
     def user_code_runs(self, frame: FrameType, event: str, argument: object) -> None:
         if event == "call":
@@ -67,7 +68,7 @@ class Inspector:
         elif event == "line" and now() - self._last_event > _LONG_ENOUGH_NS and self._may_look():
             with self._looking():
                 # Reading a frame's variables would change what `locals()` holds, and can undo another thread's stores.
-                for tensor in filter(values.is_plain, live_objects.young_tensors()):
+                for tensor in filter(values.is_plain, self._new_tensors()):
                     # Another thread could free a device's memory just as it is copied.
                     is_safe = tensor.is_cpu or not self._has_other_threads()
                     if is_safe and tensor.numel() >= _FEWEST_ELEMENTS and values.identity(tensor) not in self._seen:
@@ -152,6 +153,11 @@ class Inspector:
             "on_gpu": on_device is not None,
             "free_bytes": _free_on_host(self._log.sharers) if on_device is None else on_device,
         }
+
+    def _new_tensors(self) -> list[Any]:
+        """A collection since the last look has moved them on by one generation."""
+        before, self._collections = self._collections, gc.get_count()[1:]
+        return live_objects.young_tensors(0) + (live_objects.young_tensors(1) if before != self._collections else [])
 
     def _may_look(self) -> bool:
         has_room = len(self._samples) - self._samples_before < _MOST_SAMPLES

@@ -30,9 +30,9 @@ def instances(*kinds: type) -> list[list[Any]]:
     return by_kind
 
 
-def young_tensors() -> list[Any]:
-    """List the plain tensors that were made since the last collection, unless that was too long ago to be quick."""
-    return _of_classes({id(Tensor)}, partial(gc.get_objects, 0)) if gc.get_count()[0] < _MOST_YOUNG else []
+def young_tensors(generation: int) -> list[Any]:
+    """List the plain tensors in one of the collector's two young generations, unless that would take long."""
+    return _of_classes({id(Tensor)}, partial(gc.get_objects, generation)) if gc.get_count()[0] < _MOST_YOUNG else []
 
 
 def _of_classes(wanted: set[int], list_objects: Callable[[], list[Any]]) -> list[Any]:
