@@ -12,7 +12,7 @@ from stepscope.diagnose.candidates import Candidate, cut, heaviest, rule
 from stepscope.diagnose.remedies import Advice
 from stepscope.diagnose.wording import at, main_operators, time_each_step
 
-_NEARLY_ALL = 0.9  # If this much of a step's operators never changes, the program is timing one input.
+_ALL = 0.99
 _WORKING = (Activity.PYTHON, Activity.NUMPY, Activity.TORCH, Activity.INPUT, Activity.IO)
 
 
@@ -26,7 +26,11 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     everything, (gain, spread) = budget.operations("both"), assumptions.COMPUTED_ONCE
     shares = budget.inspected.shares(everything, lambda row: row["is_unchanging"])
     operations = [each for each in everything if shares[each]]
-    if sum(each.work_ns * shares[each] for each in operations) > _NEARLY_ALL * sum(each.work_ns for each in everything):
+    measure = [each for each in everything if each.is_matrix_work] or everything
+    is_all_the_same = sum(each.work_ns * shares[each] for each in measure) > _ALL * sum(
+        each.work_ns for each in measure
+    )
+    if is_all_the_same and budget.scope.kind != "train":  # The program is timing one input.
         return
     calls = {((row["file"], row["line"]), row["callee"]) for row in budget.inspected.unchanging_calls}
     inside = {each: call for each in budget.sampled(*_WORKING) if (call := _outermost_call(each, calls))}
