@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from stepscope.tune.measuring.process import Usage
 from stepscope.tune.measuring.speed import Drift, Round, drift_of, speedup
 from stepscope.tune.search import is_gain
 
@@ -58,3 +59,18 @@ def test_a_round_that_was_ended_early_is_not_mixed_with_whole_ones():
     assert speedup(
         [Round([1] * 3, [9] * 3, True), Round([2] * 6, [1] * 6, True)], Drift(0.015, 5)
     ).estimate == pytest.approx(2)
+
+
+LOSSES = {
+    "sharing a core": (Usage(wall=10, own=5, machine=10, queued=5), 0.5),
+    "behind its own threads": (Usage(wall=10, own=20, machine=20, queued=30), 0),
+    "sleeping beside others": (Usage(wall=10, own=1, machine=20, queued=0.5), 0.05),
+    "computing under a hypervisor": (Usage(wall=10, own=16, machine=16, stolen=2), 0.2),
+    "sleeping under a hypervisor": (Usage(wall=10, own=0.8, machine=16, stolen=2), 0.02),
+    "without a lap": (Usage(), 0),
+}
+
+
+@pytest.mark.parametrize(("usage", "share"), LOSSES.values(), ids=LOSSES)
+def test_a_run_loses_only_the_time_for_which_it_wanted_a_core(usage, share):
+    assert usage.lost_share == pytest.approx(share)

@@ -240,7 +240,10 @@ class Usage:
     @property
     def lost_share(self) -> float:
         """The share of the time that others took from it. A program can also keep itself waiting, with many threads."""
-        return (min(self.queued, max(self.machine - self.own, 0)) + self.stolen) / self.wall if self.wall else 0
+        # A hypervisor takes nothing from a program that sleeps. One that never does gets all that was not stolen.
+        computing = self.own / (self.wall - self.stolen) if self.own < self.wall - self.stolen else 1
+        lost = min(self.queued, max(self.machine - self.own, 0)) + computing * self.stolen
+        return lost / self.wall if self.wall else 0
 
 
 def _seconds_queued(pid: int) -> float:
