@@ -48,11 +48,7 @@ def contention(database: Database, scope: Scope, process: Mapping[str, Any]) -> 
     """Measure a row of `processes`. On a GPU nothing counts as lost, because there the thread waits for the device."""
     if not process["watched"] or process["device_name"] not in (None, "CPU"):
         return Contention()
-    # The CPU time of a step in which stepscope held the job up includes stepscope's.
-    steps = f"""
-        FROM steps WHERE process = {process["process"]:d} AND {scope.steady}
-        AND cpu_ns IS NOT NULL AND end_ns - start_ns <= duration_ns
-    """
+    steps = f"FROM steps WHERE process = {process['process']:d} AND {scope.steady} AND cpu_ns IS NOT NULL"
     (mean,) = database.rows(f"SELECT avg(COLUMNS('^(duration|cpu|{'|'.join(PHASES)})_ns$')) {steps}")
     if mean["cpu_ns"] is None:
         return Contention()

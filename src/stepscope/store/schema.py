@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from stepscope.contract.layout import Category
 
 # Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
-TABLES_VERSION = 27
+TABLES_VERSION = 28
 
 PHASES = ("input", "forward", "backward", "optimizer", "other")
 # Time in these belongs to no step and no figure: stepscope's own pauses, and the program's `pause()`.
@@ -204,7 +204,7 @@ TABLES = {
         integer("duration_ns", "Length by `clock`, without pauses"),
         *(integer(f"{phase}_ns", f"Time in the phase `{phase}`, by `clock`") for phase in PHASES),
         integer("gc_ns", "Garbage collection, which is part of the phases"),
-        integer("cpu_ns", "CPU time of the stepping thread, interpolated between stack samples"),
+        integer("cpu_ns", "CPU time of the stepping thread outside pauses, interpolated between stack samples"),
         integer("graph_ns", "Time in forward calls that recorded autograd's graph, where no backward was expected"),
         integer("samples", "Batch size, summed over accumulated batches"),
         integer("resident_bytes", "Process memory at the last reading before its end, without stepscope's own"),

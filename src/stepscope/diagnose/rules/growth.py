@@ -56,7 +56,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     thirds = f"(SELECT *, ntile(3) OVER (ORDER BY step) - 1 AS third FROM steps WHERE {own})"
     steps = budget.rows(
         f"SELECT count(*) AS count, avg(step) AS middle, avg(duration_ns) AS ns, "
-        f"avg(least(cpu_ns, duration_ns)) AS cpu FROM {thirds} GROUP BY third ORDER BY third"
+        f"avg(coalesce(cpu_ns, duration_ns)) AS cpu FROM {thirds} GROUP BY third ORDER BY third"
     )
     counts, middles, lengths = (np.array([row[key] for row in steps], float) for key in ("count", "middle", "ns"))
     if counts.sum() < _FEWEST_STEPS or (rise := lengths[2] - lengths[0]) < _LARGE_RISE * lengths.mean():

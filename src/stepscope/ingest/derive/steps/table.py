@@ -72,7 +72,7 @@ class TimedSteps:
         collections = Intervals(watch.collections[:, 0], watch.collections[:, 1])
         self.in_gc = timeline.split_steps(covered(collections, timeline.stretches)).sum(axis=1)
         if not watch.serves:  # A server's readings are of many threads.
-            self.on_cpu = _cpu_time(watch.cpu_time, steps)
+            self.on_cpu = _cpu_time(watch.cpu_time, steps, timeline.uncounted)
         self.in_graphs = covered(watch.graphs, steps)
         self.resident = pick(watch.resident[:, 1], np.searchsorted(watch.resident[:, 0], steps.end) - 1)
         is_near_a_window = np.append(0, self.recorded)[:-1] + self.recorded > 0
@@ -125,11 +125,28 @@ def _kinds(parts: Array) -> Array:
     return np.select([trains, parts[:, FORWARD] > 0], [_TRAIN, forward_only], _OTHER)
 
 
-def _cpu_time(readings: Array, steps: Intervals) -> Array:
+def _cpu_time(readings: Array, steps: Intervals, uncounted: Intervals) -> Array:
+    """Interpolate the readings on a clock that stands still in pauses, whose CPU time is no step's.
+
+    A pause may compute or wait. So between two readings with one between them, the job is taken to have computed at its
+    usual rate, as far as those readings allow.
+    """
     if len(readings) < 2:
         return np.full(len(steps), -1)
-    time, used = readings[:, 0] - readings[0, 0], np.cumsum(np.diff(readings[:, 1], prepend=readings[0, 1]).clip(min=0))
-    before, after = (np.interp(each - readings[0, 0], time, used) for each in (steps.start, steps.end))
+
+    def counted_until(times: Array) -> Array:
+        since = Intervals(np.full(len(times), readings[0, 0]), times)
+        counted: Array = since.end - since.start - covered(uncounted, since)
+        return counted
+
+    time, used = counted_until(readings[:, 0]), np.diff(readings[:, 1]).clip(min=0)
+    counted = np.diff(time)
+    paused = np.diff(readings[:, 0]) - counted
+    is_plain = paused == 0
+    rate = used[is_plain].sum() / max(counted[is_plain].sum(), 1) if is_plain.any() else 1
+    beside_a_pause = np.minimum(np.clip(rate * counted, used - paused, used), counted)
+    total = np.append(0, np.cumsum(np.where(is_plain, used, beside_a_pause)))
+    before, after = (np.interp(counted_until(each), time, total) for each in (steps.start, steps.end))
     is_known = (steps.start >= readings[0, 0]) & (steps.end <= readings[-1, 0])
     return np.where(is_known, np.rint(after - before).astype(np.int64), -1)
 
