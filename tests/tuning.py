@@ -84,9 +84,9 @@ def surveyed(folder, source, command, findings=(), **pretend):
         yield Surveyed(folder, sandboxes, [*command, "train.py"], findings, pretend)
 
 
-def tune(folder, *arguments, status=0):
+def tune(folder, *arguments, status=0, launcher=STEPSCOPE):
     """Return what the command printed, and the summary of its folder."""
-    command = [*STEPSCOPE, "tune", "-o", folder.parent / "tuned", "--force", *arguments]
+    command = [*launcher, "tune", "-o", folder.parent / "tuned", "--force", *arguments]
     finished = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=280)
     assert finished.returncode == status, finished.stderr
     return finished, stored(folder)

@@ -18,9 +18,9 @@ from tuning import stored, tune
 # Anomaly mode costs it a sleep, so that the gain shows on any machine. It has no optimizer, which starts slowly.
 PROGRAM = """
     import gc, os, shutil, subprocess, time
+    gc.disable()
     import torch
     torch.set_num_threads(1)
-    gc.freeze()
     torch.autograd.set_detect_anomaly(True)
     assert os.environ["WANDB_MODE"] != "online" and open("checkpoints/last.pt").read() == "precious"
     model, rate = torch.nn.Linear(8, 8), 0.1
@@ -33,8 +33,18 @@ PROGRAM = """
         with torch.no_grad():
             model.weight -= rate * model.weight.grad
         torch.save(model.state_dict(), "checkpoints/last.pt")
-        time.sleep(0.02 + 0.04 * torch.is_anomaly_enabled())
+        time.sleep(0.02 + 0.1 * torch.is_anomaly_enabled())
         pass
+"""
+# The command throws away the rounds that other processes disturb, and adds rounds while an interval is wide. A sixfold
+# gain shows without either, however busy the machine is.
+WHATEVER_THE_LOAD = """
+from stepscope.__main__ import program
+from stepscope.tune import search
+from stepscope.tune.measuring import bench
+assert bench._BUSY and search._MOST_PATCH_ROUNDS
+bench._BUSY, search._MOST_PATCH_ROUNDS = float("inf"), 2
+raise SystemExit(program())
 """
 
 
@@ -81,7 +91,8 @@ def wait_until(condition):
 
 
 def test_a_fix_is_measured_and_handed_over_and_no_file_changes(work):
-    finished, summary = tune(work, "--only", "anomaly_mode", "train.py")
+    launcher = [sys.executable, "-c", WHATEVER_THE_LOAD]
+    finished, summary = tune(work, "--only", "anomaly_mode", "train.py", launcher=launcher)
     (trial,), patch, folder = summary["trials"], summary["patch"], work.parent / "tuned"
     for each in (trial, patch):
         assert (each["status"], each["results"], each["basis"]) == ("faster", "same", "measured")
