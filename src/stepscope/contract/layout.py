@@ -110,6 +110,18 @@ def trigger_answer(process: str) -> str:
     return f"{process}.json"
 
 
+class PaddedBatch(NamedTuple):
+    """A row of `padding` in an inspection's file."""
+
+    time_ns: int
+    shape: tuple[int, ...]
+    axis: int
+    sequences: int
+    real: int
+    longest: int
+    are_tokens: bool
+
+
 class RingKind(IntEnum):
     END = 0
     OPERATOR = 1

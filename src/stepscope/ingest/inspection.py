@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from stepscope.contract.layout import PaddedBatch
+
 
 class InspectedOperator(NamedTuple):
     start: int
@@ -46,16 +48,6 @@ class InspectedReturn(NamedTuple):
     callee: str
     site: tuple[str, int | None, str]
     digest: int
-
-
-class PaddedBatch(NamedTuple):
-    time: int
-    shape: tuple[int, ...]
-    axis: int
-    sequences: int
-    real: int
-    longest: int
-    are_tokens: bool
 
 
 @dataclass(kw_only=True)

@@ -7,6 +7,7 @@ from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from stepscope.capture.torch_internals import values
+from stepscope.contract.layout import PaddedBatch
 
 _SHORTEST = 8  # positions in a sequence
 _MOST_ELEMENTS = 1 << 18  # of one table
@@ -19,18 +20,6 @@ _MOST_INSIDE = 0.05  # A value that is commoner than this before the padding is 
 _NOT_AN_INPUT = re.compile(r"label|target|loss|completion|response|action|type|segment|position")
 
 Rows = list[list[int]]
-
-
-class PaddedBatch(NamedTuple):
-    """A row of the table `padding`."""
-
-    time_ns: int
-    shape: tuple[int, ...]
-    axis: int
-    sequences: int
-    real: int
-    longest: int
-    are_tokens: bool
 
 
 class _Table(NamedTuple):

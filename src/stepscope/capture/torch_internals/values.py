@@ -63,7 +63,7 @@ def dense_part(value: Any) -> Any:
 
 def identity(tensor: Any) -> tuple[int, int]:
     """Tell a tensor from others and from its earlier states. The profiler's weak reference keeps its address unique."""
-    return tensor._cdata, 0 if tensor.is_inference() else tensor._version
+    return tensor._cdata, 0 if tensor.is_inference() else tensors.version_of(tensor)
 
 
 def sample(tensor: Any) -> Sample:

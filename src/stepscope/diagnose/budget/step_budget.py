@@ -9,6 +9,7 @@ from stepscope.analyses.common.stacks import StackTable
 from stepscope.analyses.contention import Contention, contention
 from stepscope.analyses.ranks.cause import HOST_WAITS
 from stepscope.analyses.ranks.comparison import RanksResult
+from stepscope.contract.warnings import STEPS_ARE_CYCLES
 from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.budget.inspected import Inspected
 from stepscope.diagnose.budget.operations import OperatorCalls, outermost_operators
@@ -55,6 +56,11 @@ class StepBudget:
         return self.recorded.has_device or (
             self.process["watched"] and self.process["device_name"] not in (None, "CPU")
         )
+
+    @property
+    def steps_are_cycles(self) -> bool:
+        """Whether a step is a whole cycle of acting and learning, or of optimizers that take turns."""
+        return bool(self.rows(f"FROM warnings WHERE process = $1 AND code = '{STEPS_ARE_CYCLES}'"))
 
     def sampled(self, *activities: Activity) -> list[SampledPiece]:
         return [

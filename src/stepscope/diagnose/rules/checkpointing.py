@@ -1,7 +1,7 @@
 """Activation checkpointing that saves memory which is not needed."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from stepscope.analyses.common.stacks import StackFrame
 from stepscope.contract.units import size
@@ -29,7 +29,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     calls = (
         (caller.place, each.sampled_ns)
         for each in budget.all_sampled
-        for caller, callee in zip(each.frames, each.frames[1:], strict=False)
+        for caller, callee in pairwise(each.frames)
         if caller.is_users and each.phase == "forward" and not callee.is_users and _checkpoints(each.frames, callee)
     )
     yield Candidate(

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepscope.analyses.common.scope import ORDINARY
 from stepscope.analyses.common.stacks import NO_LINE, Line, StackFrame, below_user_code
 from stepscope.contract.units import duration
 from stepscope.diagnose import assumptions
@@ -52,7 +51,7 @@ _NOTHING = _Thirds(np.zeros(3), np.zeros(3))
 def find(budget: StepBudget) -> Iterator[Candidate]:
     if not budget.process["watched"] or budget.scope.kind not in ("train", "inference", "eval"):
         return
-    own = f"process = $1 AND {ORDINARY} AND kind = '{budget.scope.kind}'"
+    own = f"process = $1 AND {budget.scope.ordinary}"
     thirds = f"(SELECT *, ntile(3) OVER (ORDER BY step) - 1 AS third FROM steps WHERE {own})"
     steps = budget.rows(
         f"SELECT count(*) AS count, avg(step) AS middle, avg(duration_ns) AS ns, "

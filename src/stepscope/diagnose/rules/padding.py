@@ -31,14 +31,14 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     if budget.scope.kind == "decode":  # Its mask covers the cache, and its work only one position.
         return
     batches = budget.inspected.padding
-    is_fixed = {row["length"] for row in batches if len({each["step"] for each in _as_long(batches, row)}) > 1}
-    for length in sorted({row["length"] if row["length"] in is_fixed else 0 for row in batches}, reverse=True):
-        alike = [row for row in batches if row["length"] == length or not (length or row["length"] in is_fixed)]
+    by_length = grouped(batches, lambda row: row["length"])
+    fixed = {rows[0]["length"] for rows in by_length if len({row["step"] for row in rows}) > 1}
+
+    def fixed_length(row: Row) -> int:
+        return int(row["length"]) if row["length"] in fixed else 0
+
+    for alike in grouped(sorted(batches, key=fixed_length, reverse=True), fixed_length):
         yield from _padded(budget, alike)
-
-
-def _as_long(batches: list[Row], batch: Row) -> list[Row]:
-    return [row for row in batches if row["length"] == batch["length"]]
 
 
 def _padded(budget: StepBudget, batches: list[Row]) -> Iterator[Candidate]:

@@ -7,7 +7,6 @@ from statistics import fmean, median
 
 from stepscope.analyses.common.stacks import NO_LINE
 from stepscope.contract.units import duration
-from stepscope.contract.warnings import STEPS_ARE_CYCLES
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.budget.pieces import Operation, total
 from stepscope.diagnose.budget.step_budget import StepBudget
@@ -63,7 +62,7 @@ def _turns(budget: StepBudget, operations: list[Operation]) -> dict[Operation, i
 
     They are the steps, or the phases if steps are cycles, whose actions and updates each need the one before.
     """
-    if not budget.rows(f"FROM warnings WHERE process = $1 AND code = '{STEPS_ARE_CYCLES}'"):
+    if not budget.steps_are_cycles:
         return {each: each.step for each in operations}
     started = budget.recorded.events["start"][[each.row for each in operations]]
     return dict(zip(operations, budget.recorded.phases["start"].searchsorted(started, "right").tolist(), strict=True))

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 
 from stepscope.contract.units import counted, duration
-from stepscope.contract.warnings import STEPS_ARE_CYCLES
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.activities import Activity, is_in_an_environment
 from stepscope.diagnose.budget.pieces import Operation, Piece
@@ -129,7 +128,7 @@ def _saved_by_batching(budget: StepBudget, operation: Operation, items: int) -> 
 
 def _has_an_environment(budget: StepBudget) -> bool:
     is_seen = any(is_in_an_environment(each.frames, each.callee) for each in budget.all_sampled)
-    return is_seen or bool(budget.rows(f"FROM warnings WHERE process = $1 AND code = '{STEPS_ARE_CYCLES}'"))
+    return is_seen or budget.steps_are_cycles
 
 
 def _evaluation_in_small_batches(budget: StepBudget) -> Iterator[Candidate]:

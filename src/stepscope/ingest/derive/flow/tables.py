@@ -75,7 +75,7 @@ def _calls(likeness: Likeness) -> Rows:
 
 
 def _padding(inspection: Inspection, timeline: StepTimeline) -> list[tuple[Any, ...]]:
-    rows, _ = timeline.at(np.array([each.time for each in inspection.padding], np.int64))
+    rows, _ = timeline.at(np.array([each.time_ns for each in inspection.padding], np.int64))
     # Parts of a model that are called one after another each see the same batch.
     found = {
         (row, sequences, shape[axis], *counts[:2]): (

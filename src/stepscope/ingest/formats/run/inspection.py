@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from stepscope.contract.layout import PaddedBatch
 from stepscope.ingest import inspection as model
 from stepscope.ingest.formats.run.records import InspectionFile
 
@@ -24,7 +25,7 @@ def read_inspection(file: Path, window: int, shift_ns: int) -> model.Inspection:
             )
             for start, end, name, arguments, sequence, inputs, hidden in seen.operators
         ]
-        padding = [model.PaddedBatch(*row) for row in seen.padding]
+        padding = [PaddedBatch(*row) for row in seen.padding]
         if not all(
             0 < each.longest <= each.shape[each.axis] and each.longest <= each.real <= each.sequences * each.longest
             for each in padding
