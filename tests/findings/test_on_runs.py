@@ -22,7 +22,6 @@ def many_faults(tmp_path_factory):
     return record(
         tmp_path_factory.mktemp("faults"),
         """
-        gc.unfreeze()  # so that collecting takes as long as in any job
         class Slow(TensorDataset):
             def __getitem__(self, index):
                 time.sleep(0.005)  # input
@@ -32,14 +31,15 @@ def many_faults(tmp_path_factory):
             while time.perf_counter() < deadline: sum(range(100))  # python
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        junk = [[] for _ in range(100_000)]
+        junk = [[] for _ in range(300_000)]
         for step, (batch,) in enumerate(DataLoader(Slow(torch.randn(160, 4)), batch_size=4)):
             model(batch).sum().backward()
             score()
             if step % 10 == 9:
                 time.sleep(0.2)  # io
             if step % 10 == 3:
-                gc.collect(); gc.collect()  # gc
+                deadline = time.perf_counter() + 0.2  # By the clock, or on a busy machine it would dwarf the others.
+                while time.perf_counter() < deadline: gc.collect()  # gc
             optimizer.step()
         """,
     )
@@ -177,6 +177,7 @@ def loops(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_loops_are_blamed_in_backward_and_in_evaluation_but_not_where_they_feed_on_themselves(loops):
     findings = loops.profile.summary().findings
     lines = {each["line"]: each["kind"] for each in findings if each["kind"] in ("tiny_ops", "unbatched")}
@@ -185,11 +186,13 @@ def test_loops_are_blamed_in_backward_and_in_evaluation_but_not_where_they_feed_
     assert min(times[loops.line("rows")], times[loops.line("chain")]) > 0.03 * sum(times.values())
 
 
+@pytest.mark.slow
 def test_a_large_cost_that_the_window_missed_is_named_with_the_step_to_record(loops):
     (note,) = [each["message"] for each in loops.profile.summary().warnings if each["code"] == "work_outside_window"]
     assert note.startswith(f"program.py:{loops.line('unseen')} takes") and re.search(r"--window-start \d*9\.$", note)
 
 
+@pytest.mark.slow
 def test_whatif_removes_a_lines_python_and_says_that_medians_hide_rare_costs(loops):
     result = loops.profile.whatif(remove=f"line=program.py:{loops.line('python')}")
     other = sorted(step["other_ns"] for step in loops.steps if step["steady"] and step["kind"] == "train")
@@ -311,6 +314,7 @@ def test_a_sleep_in_one_step_is_no_cost_per_step(tmp_path):
     assert always["one_off_ns"] == 0 < always["saving_ns"]
 
 
+@pytest.mark.slow
 def test_a_loop_whose_operators_are_now_and_then_interrupted_is_not_plain_python(tmp_path):
     run = record(
         tmp_path,

@@ -223,11 +223,11 @@ def planted(tmp_path_factory):
                 return x.clone()
             @staticmethod
             def backward(ctx, gradient):
-                time.sleep(0.04)  # backward
+                time.sleep(0.1)  # backward
                 return gradient
         class Model(nn.Linear):
             def forward(self, x):
-                time.sleep(0.02 if seen else 0.6)  # forward
+                time.sleep(0.1 if seen else 0.6)  # forward
                 return SlowBackward.apply(super().forward(x))
         class Optimizer(torch.optim.SGD):
             def step(self):
@@ -250,7 +250,7 @@ def planted(tmp_path_factory):
 def test_each_phase_gets_what_was_planted_in_it(planted):
     collecting = [int(each) for each in planted.process.stdout.split()]
     for step, collected in zip(planted.steps, collecting, strict=True):
-        floors = {"input": 80 * MS, "forward": 20 * MS, "backward": 40 * MS, "optimizer": 10 * MS, "other": collected}
+        floors = {"input": 80 * MS, "forward": 100 * MS, "backward": 100 * MS, "optimizer": 10 * MS, "other": collected}
         assert all(step[f"{phase}_ns"] >= floor for phase, floor in floors.items()), step
         assert sum(step[f"{phase}_ns"] for phase in floors) == step["duration_ns"]
     assert median(step["gc_ns"] / own for step, own in zip(planted.steps, collecting, strict=True)) == pytest.approx(
