@@ -98,6 +98,27 @@ def test_a_rebuilt_table_and_logits_that_nobody_reads(tmp_path):
     assert line == run.line("logits") and "3.1% of its rows" in words
 
 
+def test_denormals_are_blamed_only_where_their_operator_is_slow(tmp_path):
+    body = """
+    model, tiny, usual = mlp(), torch.full((1024, 1024), 1e-41), torch.ones(1024, 1024)
+    def loss_of(step):
+        small = tiny * 2  # denormal
+        large = usual * 2
+        return model(torch.ones(4)).sum() + small[0, 0] + large[0, 0]
+    train(model, loss_of)
+    """
+    run = recorded(tmp_path, body)
+
+    def found(peak):
+        """Not every processor is slowed by them, so the peak decides what is slow."""
+        return [each for each in run.profile.summary(peak=peak).findings if each["kind"] == "denormals"]
+
+    (denormals,) = found("fp32=100T,bandwidth=10T")
+    assert denormals["line"] == run.line("denormal") and "set_flush_denormal" in denormals["fix"]
+    assert denormals["evidence"][0] == "Up to 100.0% of a tensor's values are denormal."
+    assert found("fp32=1M,bandwidth=1M") == []
+
+
 INFERENCE = """
 model = nn.Sequential(*(nn.Linear(768, 768) for _ in range(6))).requires_grad_(False)
 x = torch.randn({rows}, 768)
@@ -112,6 +133,7 @@ def test_single_items_are_found(tmp_path):
     assert line == run.line("call") and "40 items" in words and "reading weights" in words
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
     ("rows", "statement"),
     [
