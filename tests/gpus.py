@@ -11,7 +11,7 @@ from support import ON_THE_STANDIN
 real_gpu = pytest.mark.skipif(ON_THE_STANDIN, reason="the stand-in GPU computes nothing, and runs no compiled kernels")
 standin = pytest.mark.skipif(not ON_THE_STANDIN, reason="only the stand-in GPU shows or provokes this")
 
-# Each step of `train` runs one `sin` kernel, in the module "1".
+# Each step of `train` runs one `sin` kernel, in the module "1". In a new interpreter, an optimizer costs seconds.
 LOOP = """
 import ctypes, gc, json, threading
 import stepscope
@@ -19,16 +19,16 @@ standin = ctypes.CDLL(None)
 class Sine(nn.Module):
     def forward(self, x):
         return x.sin()  # sine
-def make_step(device="cuda"):
+def make_step(device="cuda", optimizes=True):
     model = nn.Sequential(nn.Linear(4, 16), Sine(), nn.Linear(16, 4)).to(device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01) if optimizes else None
     def step():
-        optimizer.zero_grad()
+        (optimizer or model).zero_grad()
         model(torch.ones(8, 4, device=device)).sum().backward()
-        optimizer.step()
+        optimizes and optimizer.step()
     return step
-def train(steps, after_each=lambda number: None, device="cuda"):
-    step = make_step(device)
+def train(steps, after_each=lambda number: None, device="cuda", optimizes=True):
+    step = make_step(device, optimizes)
     for number in range(steps):
         step()
         after_each(number)

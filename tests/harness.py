@@ -6,8 +6,10 @@ import re
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import programs
+import warm_python
 from support import STEPSCOPE, start_in_own_session
 
 MIB = 1 << 20
@@ -45,12 +47,21 @@ atexit.register(_describe_process)
 """
 
 
-def compare(folder, body, *flags, prelude=_PRELUDE, more_memory=80 * MIB, drive=None, **options):
-    """Returns the recorded run. `drive` is given each process as it starts, and may read its first line."""
+def compare(folder, body, *flags, prelude=_PRELUDE, more_memory=80 * MIB, drive=None, fresh=True, **options):
+    """Returns the recorded run. `drive` is given each process as it starts, and may read its first line.
+
+    Without `fresh`, both are forks that have imported torch. That is for harm that is done between a job's start and
+    its end.
+    """
     script = programs.write(folder, body, _EPILOGUE + prelude)
-    launcher = [*STEPSCOPE, "run", "-o", folder / "run", "--no-report", *map(str, flags)]
-    bare, bare_ending = _run([sys.executable, script], folder / "bare.json", drive, options)
-    under, ending = _run([*launcher, script], folder / "recorded.json", drive, options)
+    arguments = ["-o", folder / "run", "--no-report", *map(str, flags), script]
+    if fresh or programs.HAS_A_DRIVER:
+        bare, bare_ending = _with_ending(folder / "bare.json", _run, [sys.executable, script], drive, **options)
+        under, ending = _with_ending(folder / "recorded.json", _run, [*STEPSCOPE, "run", *arguments], drive, **options)
+    else:
+        bare, bare_ending = _with_ending(folder / "bare.json", warm_python.run, script, **options)
+        under, ending = _with_ending(folder / "recorded.json", warm_python.stepscope_run, *arguments, **options)
+        assert ending
     run = programs.Recorded(script, folder / "run", under)
     assert (under.stdout, under.returncode) == (bare.stdout, bare.returncode), under.stderr
     assert _messages(run.programs_stderr) == _messages(bare.stderr)
@@ -61,9 +72,14 @@ def compare(folder, body, *flags, prelude=_PRELUDE, more_memory=80 * MIB, drive=
     return run
 
 
-def _run(command, ending, drive, options):
-    environment = options.get("env", os.environ) | {"ENDING": str(ending)}
-    with start_in_own_session(command, **options | {"env": environment}) as process:
+def _with_ending(file, run, *arguments, **options):
+    with mock.patch.dict(os.environ, ENDING=str(file)):
+        finished = run(*arguments, **options)
+    return finished, json.loads(file.read_text()) if file.exists() else {}
+
+
+def _run(command, drive, **options):
+    with start_in_own_session(command, **options) as process:
         try:
             if drive:
                 drive(process)
@@ -71,8 +87,7 @@ def _run(command, ending, drive, options):
         except BaseException:
             os.killpg(process.pid, signal.SIGKILL)
             raise
-    finished = subprocess.CompletedProcess(command, process.returncode, *printed)
-    return finished, json.loads(ending.read_text()) if ending.exists() else {}
+    return subprocess.CompletedProcess(command, process.returncode, *printed)
 
 
 def _messages(stderr):

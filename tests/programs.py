@@ -14,7 +14,7 @@ import warm_python
 
 MS = 1_000_000
 # The stand-in shows the same file, but is known to be still asleep when the warm interpreter forks.
-_HAS_A_DRIVER = os.path.exists("/dev/nvidiactl") and not support.ON_THE_STANDIN
+HAS_A_DRIVER = os.path.exists("/dev/nvidiactl") and not support.ON_THE_STANDIN
 
 # In so short a program only imports cause full collections, for half a second. The young ones still run.
 PRELUDE = """\
@@ -43,9 +43,13 @@ def plain(script, *arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
 
 
-def bare(script):
+def bare(script, **options):
     """A job's unrecorded twin, for comparing what they print. Its memory and its exit are not a real process's."""
-    return plain(script) if _HAS_A_DRIVER else warm_python.run(script)
+    return plain(script, **options) if HAS_A_DRIVER else warm_python.run(script, **options)
+
+
+def _complaints(process):
+    return process.complaints if isinstance(process, warm_python.Launched) else process.stderr
 
 
 @dataclass
@@ -58,7 +62,7 @@ class Recorded:
     def profile(self):
         return stepscope.load(self.folder)
 
-    @property
+    @cached_property
     def warnings(self):
         return support.warning_counts(self.profile.summary())
 
@@ -73,7 +77,7 @@ class Recorded:
 
     @property
     def programs_stderr(self):
-        return self.process.stderr.partition("\nstepscope\n")[0]
+        return _complaints(self.process).partition("\nstepscope\n")[0]
 
     def sql(self, query):
         return [tuple(row.values()) for row in self.profile.sql(query).rows]
@@ -92,10 +96,10 @@ def record(folder, body, *flags, status=0, prelude=PRELUDE, may_fail=False, repo
     """`fresh` starts real processes, for tests of how stepscope gets into a job and out of it."""
     script = write(folder, body, prelude)
     arguments = "-o", folder / "run", *["--no-report"] * (not report), *flags, script
-    if fresh or not prelude.startswith(PRELUDE) or "env" in options or _HAS_A_DRIVER:
+    if fresh or not prelude.startswith(PRELUDE) or "env" in options or HAS_A_DRIVER:
         process = support.stepscope("run", *arguments, **options)
     else:
         process = warm_python.stepscope_run(*arguments, **options)
     assert process.returncode == status, process.stderr
-    assert may_fail or "switched off" not in process.stderr, process.stderr
+    assert may_fail or "switched off" not in _complaints(process), process.stderr
     return Recorded(script, folder / "run", process)

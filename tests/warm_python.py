@@ -5,6 +5,7 @@ The launcher runs in the test's process, and the job is forked from an interpret
 
 import contextlib
 import functools
+import io
 import json
 import os
 import subprocess
@@ -14,8 +15,10 @@ from pathlib import Path
 from unittest import mock
 
 from reading.terminal import command
+from stepscope.api import reading
 from stepscope.launch import job
 from stepscope.launch.job import Journals
+from stepscope.peaks.selection import measure_after_job
 
 # Given with -c, so that its frames are not taken for the program's.
 _SERVER = """
@@ -73,9 +76,9 @@ def _server():
     return subprocess.Popen([sys.executable, "-c", _SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def run(script, environment=os.environ):
+def run(script, environment=os.environ, cwd="."):
     with tempfile.NamedTemporaryFile() as out, tempfile.NamedTemporaryFile() as err:
-        request = [str(script), os.getcwd(), dict(environment), [os.devnull, out.name, err.name]]
+        request = [str(script), os.path.abspath(cwd), dict(environment), [os.devnull, out.name, err.name]]
         try:
             print(json.dumps(request), file=_server().stdin, flush=True)
             status = int(_server().stdout.readline())
@@ -85,7 +88,38 @@ def run(script, environment=os.environ):
         return subprocess.CompletedProcess(script, status, *(Path(file.name).read_text() for file in (out, err)))
 
 
+_HEADING = "\nstepscope\n"
+
+
+class Launched:
+    """A finished launcher. Its summary takes as long as a small job, so it is worked out only if `stderr` is read."""
+
+    def __init__(self, finished, profile):
+        self.returncode, self.stdout, self.without_summary = finished
+        self.profile = profile
+
+    @property
+    def complaints(self):
+        """All that went to stderr, with the recording's warnings in place of the summary that would show them."""
+        return f"{self.without_summary}{self.profile.sql('SELECT message FROM warnings').rows}"
+
+    @functools.cached_property
+    def stderr(self):
+        with contextlib.redirect_stderr(io.StringIO()) as summary:
+            reading.print_summary(self.profile, may_measure=False)
+        return self.without_summary.replace(_HEADING, summary.getvalue(), 1)
+
+
 def stepscope_run(*arguments, cwd="."):
+    postponed = []
+
+    def postpone(profile, may_measure):
+        with contextlib.suppress(Exception):  # as the launcher does
+            measure_after_job(profile.source, profile._loaded.database(profile._loaded.shown_rank()))
+        postponed.append(profile)
+        sys.stderr.write(_HEADING)
+        return NotImplemented  # No report is written.
+
     def run_job(words, folder, _):
         ended = run(words[-1], job.environment(folder, journals := Journals()))
         journals.recover()
@@ -93,5 +127,10 @@ def stepscope_run(*arguments, cwd="."):
         sys.stderr.write(ended.stderr)
         return job.Outcome(ended.returncode, was_interrupted=False)
 
-    with contextlib.chdir(cwd), mock.patch.multiple(job, run=run_job, exit_like=int):
-        return subprocess.CompletedProcess(arguments, *command("run", *arguments))
+    with (
+        contextlib.chdir(cwd),
+        mock.patch.multiple(job, run=run_job, exit_like=int),
+        mock.patch.object(reading, "print_summary", postpone if "--no-report" in arguments else reading.print_summary),
+    ):
+        finished = command("run", *arguments)
+    return Launched(finished, *postponed) if postponed else subprocess.CompletedProcess(arguments, *finished)

@@ -10,8 +10,9 @@ import stepscope
 from profiles import calls
 from programs import PRELUDE, plain, record, write
 
+IMPORTS = "import stepscope\nfrom stepscope import annotate, profile\n"
 # stepscope comes first, so that its own import of torch is the program's first.
-STEPSCOPE_FIRST = "import stepscope\nfrom stepscope import annotate, profile\n" + PRELUDE
+STEPSCOPE_FIRST = IMPORTS + PRELUDE
 TRAINING = """
 model = mlp()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -37,7 +38,7 @@ def test_a_profile_inside_a_run_holds_what_it_would_alone_and_the_run_keeps_all(
         list(train(11))
         stepscope.counter("after", 1)
     """
-    recorded = record(tmp_path, body, prelude=STEPSCOPE_FIRST + TRAINING, cwd=tmp_path)
+    recorded = record(tmp_path, body, prelude=PRELUDE + IMPORTS + TRAINING, cwd=tmp_path)
     own = stepscope.load(tmp_path / "own")
     assert [(step["step"], step["kind"], step["samples"]) for step in own.steps().rows] == [
         (step, "train", 8) for step in (0, 1, 2, 4, 5, 6)
@@ -84,7 +85,7 @@ def test_a_job_that_forks_never_stops_its_profile_and_fails_ends_as_it_would_hav
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), [name for name in heavy if name in sys.modules])
         sys.exit(3)
     """
-    finished = plain(write(tmp_path, body, STEPSCOPE_FIRST + TRAINING), cwd=tmp_path)
+    finished = plain(write(tmp_path, body, STEPSCOPE_FIRST + "model = mlp()\n"), cwd=tmp_path)
     assert (finished.returncode, finished.stdout, finished.stderr) == (3, "5 []\n", "")
     assert calls(tmp_path / "own")["aten::addmm"] == 8
     assert stepscope.load(tmp_path / "own").summary().steps == 4

@@ -30,7 +30,7 @@ def sines(source):
 
 def alone(folder, body):
     """In a process of its own, so that the first session of torch's profiler is the one under test."""
-    finished = programs.plain(programs.write(folder, LOOP + dedent(body)), cwd=folder)
+    finished = programs.bare(programs.write(folder, LOOP + dedent(body)), cwd=folder)
     assert finished.returncode == 0, finished.stderr
     return json.loads(finished.stdout.splitlines()[-1])
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gpus import record, sines_by_step, standin
-from programs import plain
+from programs import bare, plain
 
 AS_CUDA_12_4 = 'torch.version.cuda = "12.4"\n'
 CAPTURE = """
@@ -41,18 +41,18 @@ def test_output_and_forked_children_are_as_in_a_bare_run(tmp_path, monkeypatch):
                 sys.exit(7)
             say(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         # With CUPTI attached, warming up, recording and detached.
-        step = train(12, lambda number: number in (0, 3, 5, 10) and fork())
+        step = train(12, lambda number: number in (0, 3, 5, 10) and fork(), optimizes=False)
         say(sines_in_own_profile(step))
     """
     run = record(tmp_path, body, fresh=True)
-    bare = plain(run.script)
+    alone = plain(run.script)
     assert said(run) == [[[1, 2]], [7]] * 4 + [[1]]
-    assert run.process.stdout == bare.stdout
+    assert run.process.stdout == alone.stdout
 
     def messages(stderr):
         return [line.partition("] ")[2] for line in stderr.splitlines()]
 
-    assert messages(run.programs_stderr) == messages(bare.stderr)  # Kineto's own, for the program's profiler
+    assert messages(run.programs_stderr) == messages(alone.stderr)  # Kineto's own, for the program's profiler
     assert sines_by_step(run.profile) == {5: 1, 6: 1, 7: 1}
 
 
@@ -75,7 +75,7 @@ def test_a_child_forked_after_a_profile_survives_its_garbage(tmp_path):
             os._exit(7)
         say(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """
-    assert plain(record(tmp_path, body).script).stdout == "[7]\n"
+    assert bare(record(tmp_path, body).script).stdout == "[7]\n"
 
 
 @standin
@@ -90,8 +90,9 @@ def test_cupti_is_attached_once_for_windows_that_are_close(tmp_path, flags, step
 
 
 @standin
-def test_the_programs_own_teardown_setting_costs_no_window_its_kernels(tmp_path):
-    run = record(tmp_path, ATTACHED_IN_STEPS.format(steps=12), env=os.environ | {"TEARDOWN_CUPTI": "1"})
+def test_the_programs_own_teardown_setting_costs_no_window_its_kernels(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEARDOWN_CUPTI", "1")
+    run = record(tmp_path, ATTACHED_IN_STEPS.format(steps=12))
     assert said(run) == [[list(range(9)), 1]]
     assert sines_by_step(run.profile) == {5: 1, 6: 1, 7: 1}
 
@@ -174,7 +175,7 @@ def test_cupti_is_not_detached_at_exit(tmp_path):
         stepscope.profile().start()
         train(2)
     """
-    assert plain(record(tmp_path, body).script).stdout == "[true]\n"
+    assert bare(record(tmp_path, body).script).stdout == "[true]\n"
 
 
 @standin
@@ -183,14 +184,17 @@ def test_cupti_is_not_detached_at_exit(tmp_path):
     [(AS_CUDA_12_4 + CAPTURE, {}, "before CUDA 12.6"), ("", {"TEARDOWN_CUPTI": "0"}, "TEARDOWN_CUPTI")],
     ids=["graphs on an old CUDA", "forbidden"],
 )
-def test_where_cupti_cannot_be_detached_only_the_user_can_have_it_attached(tmp_path, start, variables, cause):
-    body, options = start + ATTACHED_IN_STEPS.format(steps=10), {"env": os.environ | variables}
-    run = record(tmp_path, body, **options)
+def test_where_cupti_cannot_be_detached_only_the_user_can_have_it_attached(
+    tmp_path, monkeypatch, start, variables, cause
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    run = record(tmp_path, body := start + ATTACHED_IN_STEPS.format(steps=10))
     assert (said(run), run.kinds) == ([[[], 0]], "t" * 10)
     (message,) = [each["message"] for each in run.profile.summary().warnings if each["code"] == "window_withheld"]
     assert cause in message and "--kernels" in message
 
-    run = record(tmp_path, body, "--force", "--kernels", **options)
+    run = record(tmp_path, body, "--force", "--kernels")
     assert said(run)[0][0][-1] == 9
     assert sines_by_step(run.profile) == {5: 1, 6: 1, 7: 1}
     assert "cupti_attached" in run.warnings
@@ -236,7 +240,7 @@ def test_no_context_or_stream_is_made_that_the_job_would_not_make(tmp_path):
         say(torch._C._cuda_hasPrimaryContext(0), first_of_pool.cuda_stream)
     """
     run = record(tmp_path, body)
-    assert run.process.stdout == plain(run.script).stdout == "[false, 0]\n"
+    assert run.process.stdout == bare(run.script).stdout == "[false, 0]\n"
     assert run.sql("SELECT DISTINCT device FROM device_events") == [(1,)]
 
 
@@ -278,7 +282,8 @@ def test_a_capture_on_another_thread_is_not_spoiled(tmp_path, graph):
 @standin
 @pytest.mark.parametrize("steps", [6, 12], ids=["in the window", "after it"])
 def test_a_watchdogs_exit_does_not_wait_for_a_wedged_driver(tmp_path, steps):
-    run = record(tmp_path, f"train({steps}); standin.standin_freeze(); os._exit(3)", status=3, fresh=True)
+    body = f"train({steps}, optimizes=False); standin.standin_freeze(); os._exit(3)"
+    run = record(tmp_path, body, status=3, fresh=True)
     assert run.kinds == "t" * steps
 
 

@@ -71,7 +71,7 @@ def test_each_remedy_has_its_edit(program):
     assert {"flush_denormals", "malloc", "foreach"}.isdisjoint(each.remedy for each in program.contenders)
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_the_changes_take_effect(program, by_hand):
     state = program.printed(program.entry(*ADDED, by_hand=by_hand))

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 import subprocess
 from textwrap import dedent
 
@@ -62,6 +61,7 @@ def test_a_short_program_gets_its_first_step(tmp_path, steps):
     assert ("steps_under_cupti" in run.warnings) == (steps == 4)
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("flags", [(), ("--window-start", 0)], ids=["default", "from the import"])
 def test_a_program_without_a_loop_gets_its_kernels(tmp_path, flags):
     body = """
@@ -117,13 +117,14 @@ def test_a_line_that_waits_for_the_gpu_only_outside_the_window_is_not_plain_pyth
 
 
 @standin
-def test_a_window_without_kernels_is_a_failed_recording(tmp_path):
+def test_a_window_without_kernels_is_a_failed_recording(tmp_path, monkeypatch):
+    monkeypatch.setenv("STANDIN_CUPTI_DENIED", "1")
     body = """
         train(10)
         result = stepscope.benchmark(torch.sin, torch.ones(8, device="cuda"), repeats=5)
         say("kernels_lost" in [each["code"] for each in result.warnings])
     """
-    run = record(tmp_path, body, env=os.environ | {"STANDIN_CUPTI_DENIED": "1"})
+    run = record(tmp_path, body)
     assert run.process.stdout == "[true]\n"
     (message,) = [each["message"] for each in run.profile.summary().warnings if each["code"] == "kernels_lost"]
     assert "CUPTI_ERROR_INSUFFICIENT_PRIVILEGES" in message

@@ -38,7 +38,7 @@ def test_tensors_can_be_swapped_and_shapes_are_kept(tmp_path, swap):
         torch.utils.swap_tensors(a, b)  # past the window, so it raises if a count was left wrong
         print(a, b)
     """
-    run = compare(tmp_path, body)
+    run = compare(tmp_path, body, fresh=False)
     assert shapes_of_relu(run) == [("[[8, 16]]", 3)] and "shapes_withheld" not in run.warnings
 
 
@@ -52,7 +52,7 @@ def test_tensors_can_be_swapped_inside_a_profile(tmp_path):
                 torch.utils.swap_tensors(a.add_(b), b)
         print(a, b, [row["calls"] for row in profile.load().ops().rows if row["name"] == "aten::relu"])
     """
-    assert compare(tmp_path, body).process.stdout.endswith("[3]\n")
+    assert compare(tmp_path, body, fresh=False).process.stdout.endswith("[3]\n")
 
 
 KEEPERS = {
@@ -74,7 +74,8 @@ def test_shapes_do_not_keep_temporaries_alive(tmp_path, work):
                 {work}
             step()
     """
-    run = compare(tmp_path, body, prelude=PRELUDE + TRAINING, more_memory=150 * MIB)  # one step's would be more
+    # One step's temporaries would take more.
+    run = compare(tmp_path, body, prelude=PRELUDE + TRAINING, more_memory=150 * MIB, fresh=False)
     assert run.calls("aten::tanh") >= 15 and "shapes_withheld" in run.warnings
 
 
@@ -86,7 +87,7 @@ def test_a_small_transform_and_a_leak_cost_no_shapes(tmp_path):
             kept.append(torch.empty(20 << 20))
             step()
     """
-    run = compare(tmp_path, body)
+    run = compare(tmp_path, body, fresh=False)
     assert run.calls("aten::tanh") >= 3 and shapes_of_relu(run) == [("[[8, 16]]", 3)]
     assert not {"transforms_not_recorded", "shapes_withheld"} & run.warnings.keys()
 
@@ -104,7 +105,7 @@ def test_a_profiler_inside_backward_gets_its_events(tmp_path):
             step()
         own()
     """
-    assert compare(tmp_path, body).process.stdout == "1\n1\n"
+    assert compare(tmp_path, body, fresh=False).process.stdout == "1\n1\n"
 
 
 def test_one_long_call_cannot_overfill_the_window(tmp_path):
@@ -123,7 +124,7 @@ def test_one_long_call_cannot_overfill_the_window(tmp_path):
             step()
         print(sum(event.count for event in own.key_averages() if event.key == "aten::relu"))
     """
-    run = compare(tmp_path, body, "--window-events", 20_000, more_memory=500 * MIB)  # it would take 4 GB
+    run = compare(tmp_path, body, "--window-events", 20_000, more_memory=500 * MIB, fresh=False)  # it would take 4 GB
     assert 20_000 <= run.calls("aten::neg") < 150_000
     assert windows(run) == [("events",)] and "window_shortened" in run.warnings
 
@@ -156,7 +157,7 @@ def test_a_profiler_on_a_thread_that_the_loop_waits_for_starts_at_once(tmp_path,
                         print(pool.submit(evaluate).result(timeout=50))
         print(evaluate())
     """
-    run = compare(tmp_path, body)
+    run = compare(tmp_path, body, fresh=False)
     assert run.process.stdout == "1\n1\n"
     assert len(run.steps) >= 14
 
@@ -165,6 +166,7 @@ def test_forked_children_profile_swap_and_run_their_exit_handlers(tmp_path, monk
     monkeypatch.setenv("TORCH_AUTOGRAD_SHUTDOWN_WAIT_LIMIT", "0")  # or a bare child waits for threads that it lacks
     body = """
         import ctypes
+        import torch._inductor.config  # or each child's profiler would, for seconds
         libc, a, b = ctypes.CDLL(None), torch.zeros(4), torch.ones(4)
         libc["__cxa_atexit"](libc.puts, farewell := b"C's exit handler", None)
         for number in range(11):
@@ -197,7 +199,7 @@ def test_each_forked_trial_gets_operators(tmp_path):
             child.join()
             print(child.exitcode)
     """
-    run = compare(tmp_path, body)
+    run = compare(tmp_path, body, fresh=False)
     query = "SELECT count(*) FROM events WHERE name = 'aten::relu' GROUP BY process ORDER BY 1"
     assert run.sql(query) == [(1,), (2,), (3,)] and "unfinished" not in run.warnings
 
@@ -273,7 +275,7 @@ def test_a_small_disk_is_left_to_the_checkpoint(small_disk):
         os.remove(checkpoint)
         print("saved")
     """
-    run = compare(small_disk, body)
+    run = compare(small_disk, body, fresh=False)
     assert (run.process.stdout, len(run.steps)) == ("saved\n", 12)
     assert "disk_nearly_full" in run.warnings
 

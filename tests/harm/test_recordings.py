@@ -42,7 +42,7 @@ def test_an_immediate_exit_does_not_stay_to_save_a_window(tmp_path):
 
 def test_any_folder_can_hold_the_operators(tmp_path):
     (folder := tmp_path / 'back\\slash $pid "quoted" é').mkdir()
-    run = compare(folder, "for _ in range(9): step()", cwd=folder)
+    run = compare(folder, "for _ in range(9): step()", cwd=folder, fresh=False)
     assert run.calls("aten::relu") == 3
     assert list(tmp_path.iterdir()) == [folder]
 

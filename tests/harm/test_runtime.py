@@ -17,11 +17,14 @@ from support import ROOT
 CENSUS = """
 import _signal, atexit, gc, json, torch._dynamo
 def patched():
-    found = set()
+    found, seen = set(), set()
     for name, module in list(sys.modules.items()):
         if name.startswith(("stepscope", "__main__")) or not hasattr(module, "__dict__"):
             continue
         for owner in [module, *(each for each in list(vars(module).values()) if issubclass(type(each), type))]:
+            if id(owner) in seen:
+                continue
+            seen.add(id(owner))
             for attribute, value in list(vars(owner).items()):
                 code = (value.fget if type(value) is property else value)
                 if type(code) is type(patched) and "/stepscope/" in code.__code__.co_filename:

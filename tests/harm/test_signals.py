@@ -56,9 +56,9 @@ for _ in range({warm_steps}):
 """
 
 
-def record_raising(folder, body, *flags, seed, warm_steps=1):
+def record_raising(folder, body, *flags, seed, warm_steps=1, fresh=True):
     body = TRAINING + RAISING.format(seed=seed, warm_steps=warm_steps) + body
-    run = programs.record(folder, body, *flags, fresh=True)
+    run = programs.record(folder, body, *flags, fresh=fresh)
     assert run.process.stdout == "lost [] others []\n1 None\n"
     assert "Exception ignored" not in run.programs_stderr
     return run, set(run.script.with_suffix(".py.places").read_text().split())
@@ -103,7 +103,7 @@ profile()
 assert b"aten::relu" in profiles[-1].windows[0].trace.read_bytes()
 verdict()
 """
-    _, places = record_raising(tmp_path, body, seed=3, warm_steps=10)
+    _, places = record_raising(tmp_path, body, seed=3, warm_steps=10, fresh=False)
     assert places & {"kineto.py", "window.py"} and len(places) > 4
 
 
@@ -148,7 +148,7 @@ def test_a_handler_may_stop_a_profile_while_its_window_opens_or_closes(tmp_path)
             calls = sum(row["calls"] for row in profile.load().ops().rows if row["name"] == "aten::relu")
             print(calls, int(is_on), int(torch.autograd._profiler_enabled()), end=", ")
     """
-    printed = compare(tmp_path, body, "--window-steps", 0).process.stdout
+    printed = compare(tmp_path, body, "--window-steps", 0, fresh=False).process.stdout
     assert printed.startswith("0 0 0, " * 4 + "2 0 0, 4 1 0, 2 0 0, 3 1 0, ")
 
 
@@ -176,7 +176,7 @@ def test_an_exception_in_a_collection_or_in_the_tracer_meets_the_programs_own_ha
                     print("timed out")
             step()
     """
-    run = compare(tmp_path, body, "--window-events", 10**7)
+    run = compare(tmp_path, body, "--window-events", 10**7, fresh=False)
     assert run.process.stdout.count("timed out") == 200
     assert run.sql("SELECT count(*) FROM events WHERE name = 'aten::relu' AND line IS NOT NULL") == [(3,)]
 

@@ -29,7 +29,7 @@ except KeyboardInterrupt:
 
 
 def start(folder, steps):
-    command = [*STEPSCOPE, "run", "-o", folder / "run", write(folder, WAITING), str(steps)]
+    command = [*STEPSCOPE, "run", "-o", folder / "run", "--no-report", write(folder, WAITING), str(steps)]
     process = start_in_own_session(command)
     return process, int(process.stdout.readline())
 

@@ -20,13 +20,11 @@ NEW = "SELECT line, count(*) AS calls FROM events WHERE name = 'aten::erf' GROUP
 # It runs until it is told to stop, and turns slower, with a new operator, when it is told to.
 PROGRAM = """
 model = mlp()
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 while not os.path.exists("stop"):
     model(torch.ones(8, 4)).sum().backward()
     if os.path.exists("slower"):
         torch.ones(1).erf()  # new
     time.sleep(0.01)
-    optimizer.step()
 """
 
 
