@@ -2,6 +2,7 @@
 
 import types
 import typing
+from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypeVar, Union, get_args, get_origin
 
 
@@ -15,6 +16,7 @@ def is_record(kind):
     return typing.is_typeddict(get_origin(kind) or kind)
 
 
+@cache
 def keys_of(kind):
     """The keys of a TypedDict, with the arguments of generic ones filled in."""
     plain = get_origin(kind) or kind

@@ -77,7 +77,7 @@ def test_every_command_parses(line):
     assert _parser().parse_args(ours).command == words[0]
 
 
-@pytest.mark.slow(keep=12)
+@pytest.mark.slow(keep=5)
 @pytest.mark.parametrize(
     "line", [line for line in RUNNABLE if not line.startswith(("stepscope run", "stepscope tune"))]
 )

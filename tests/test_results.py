@@ -54,7 +54,7 @@ def test_a_runs_results_are_as_declared(run):
 
 @needs_traces
 @pytest.mark.parametrize("name", PUBLIC)
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 def test_a_public_captures_results_are_as_declared(name):
     assert_every_answer_is_as_declared(stepscope.load(TRACES / name))
 

@@ -38,12 +38,12 @@ class Surveyed:
         self.bench.prepare_for([each.entry for each in self.contenders])
 
     @contextlib.contextmanager
-    def with_source(self, change):
+    def with_source(self, change, remedies=REMEDIES):
         """The same survey with more source after its last line, which is as if that had not yet run."""
         file, other = self.sources.root / "train.py", copy.copy(self)
         file.write_text(change(before := file.read_text()))
         try:
-            other.contenders = contenders_for(Program(self.survey, Sources(file.parent), []), list(REMEDIES))
+            other.contenders = contenders_for(Program(self.survey, Sources(file.parent), []), list(remedies))
             yield other
         finally:
             file.write_text(before)

@@ -396,6 +396,7 @@ def test_ranges_have_the_device_rows_that_kineto_draws():
     assert found == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_table_loads_no_database_and_none_of_torchs_python_events():
     program = """
 import sys, torch

@@ -164,6 +164,7 @@ sparse = torch.sparse_csr_tensor(torch.tensor([0, 2]), torch.tensor([0, 1]), tor
     assert result.categories["unknown"] == (5000 + 700) * FLOAT + 2 * (8 + 8 + FLOAT)
 
 
+@pytest.mark.slow
 def test_autocast_keeps_half_size_activations_and_copies_of_the_weights(tmp_path):
     autocast = """
 def low(x):
@@ -214,6 +215,7 @@ def through(x, run):
     assert results["saving"].reached["phase"] == "backward"
 
 
+@pytest.mark.slow
 def test_a_transformer_and_a_convolutional_network_leave_nearly_nothing_unknown(tmp_path):
     body = """
 class Both(nn.Module):

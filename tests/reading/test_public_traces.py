@@ -18,7 +18,7 @@ CAUSES = ("idle_host_ns", "idle_sync_ns", "idle_launch_ns", "idle_unknown_ns")
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.slow(keep=13)
+@pytest.mark.slow(keep=7)
 def test_a_trace_gives_exact_figures(name, no_collections):
     """Collections over millions of parsed objects would take longer than the parsing."""
     trace, profile = oracle.read(KINETO / name), stepscope.load(KINETO / name)

@@ -114,6 +114,7 @@ def test_search_counts_and_selects(report):
     expect(report.page.locator("output")).to_have_text("1 event")
 
 
+@pytest.mark.slow
 def test_the_slowest_step_of_a_run_has_its_python_though_no_window_saw_it(run, show):
     main = show(run.folder / "report.html").go("Timeline")
     main.get_by_role("button", name="Slowest of the run").click()

@@ -36,6 +36,7 @@ def visit_every_view(report, width):
             assert all(chart.locator(".axis-title").all_text_contents()), view
 
 
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(("width", "scheme"), [(1366, "light"), (375, "dark")])
 def test_a_cpu_run_has_every_view_but_kernels(run, show, width, scheme):
     report = show(run.folder / "report.html", width, color_scheme=scheme)
@@ -61,7 +62,7 @@ def test_a_gpu_run_has_every_view(show, tmp_path):
         ("memory/cs336-wedson-train.pickle", "Steps Timeline Modules Operators Kernels Python Roofline"),
     ],
 )
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 def test_public_captures_have_the_views_that_their_data_allows(show, tmp_path, name, lacks):
     report = show(report_of(TRACES / name, tmp_path), 375)
     assert ("Ranks" in report.views) == name.endswith("rank")
@@ -104,6 +105,7 @@ def test_the_first_screen_says_what_to_fix_and_shows_the_line_as_text(run, show)
         expect(part).to_be_in_viewport(ratio=0.99)
 
 
+@pytest.mark.slow
 def test_a_finding_links_to_its_evidence(show, tmp_path):
     report = show(report_of(H200, tmp_path))
     report.page.get_by_role("link", name="This line in the flame graph").click()
@@ -140,6 +142,7 @@ def test_steps_mark_the_windows_and_list_the_stalls_of_the_summary(run, show):
     expect(main.get_by_role("status")).to_contain_text("Step 29: ")
 
 
+@pytest.mark.slow
 def test_tables_sort_by_value_and_search_full_names(show, tmp_path):
     profile = stepscope.load(H200)
     report = show(report_of(profile, tmp_path))
@@ -204,6 +207,7 @@ def test_the_flame_graph_is_to_scale_and_zooms_by_keyboard(show, tmp_path):
     assert waiting.bounding_box()["width"] == pytest.approx(whole, abs=1)
 
 
+@pytest.mark.slow
 def test_roofline_dots_lie_where_the_axes_say(show, tmp_path):
     main = show(report_of(H200, tmp_path)).go("Roofline")
     expect(main.locator(".chart")).to_contain_text("fp32, 67.0 TFLOP/s")

@@ -15,6 +15,15 @@ from stepscope.tune.measuring.checking import check, nudge_for
 FLOAT32 = Precision(weights=2.0**-23)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    """On operators this small, a second thread is only waited for."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def trained(change="", seed=0, nudge=0.0, steps=24, data_seed=None):
     """The bias before the normalisation has no gradient, so Adam moves it by rounding alone."""
     torch.manual_seed(seed)

@@ -165,13 +165,13 @@ def test_they_keep_the_results_of_an_unseeded_program_with_random_data(careless)
 )
 def test_no_edit_is_made_that_would_harm_the_job_after_a_trial_has_ended(careless, later, label):
     assert careless.contender(label).way.edits
-    with careless.with_source(lambda text: f"{text}{later}\n") as changed:
+    with careless.with_source(lambda text: f"{text}{later}\n", [careless.contender(label).remedy]) as changed:
         assert not changed.contender(label).way.edits and changed.contender(label).change.caution
 
 
 def test_every_call_that_turns_checkpointing_on_in_a_library_is_undone(careless):
     later = "unet.enable_gradient_checkpointing()\nvit.set_grad_checkpointing()\nprepare_model_for_kbit_training(lm)\n"
-    with careless.with_source(lambda text: text + later) as changed:
+    with careless.with_source(lambda text: text + later, [careless.contender("checkpointing off").remedy]) as changed:
         assert changed.lines("checkpointing off")[2:] == [
             *(f"- {line}" for line in later.splitlines()),
             "+ prepare_model_for_kbit_training(lm, use_gradient_checkpointing=False)",
@@ -193,7 +193,7 @@ def test_volumes_get_the_layout_of_their_own_rank(tmp_path):
 
 
 def test_workers_do_not_persist_where_the_dataset_changes_between_epochs(careless):
-    with careless.with_source(lambda text: f"{text}    loader.dataset.size = epoch\n") as changed:
+    with careless.with_source(lambda text: f"{text}    loader.dataset.size = epoch\n", ["workers"]) as changed:
         assert [each.change.label for each in changed.contenders if each.remedy == "workers"][:1] == ["num_workers=2"]
 
 
