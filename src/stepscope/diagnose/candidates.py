@@ -13,6 +13,7 @@ from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.remedies import Remedy
 
 Some = TypeVar("Some", bound=Piece)
+Item = TypeVar("Item")
 # The views of the report that can bear a finding out.
 View = Literal["stacks", "operators", "steps", "roofline", "ranks", "collectives"]
 
@@ -116,9 +117,9 @@ def with_backward(forward: Iterable[Operation], operations: Iterable[Operation])
     return [each for each in operations if each in chosen or each.forward in chosen]
 
 
-def grouped(pieces: Iterable[Some], key: Callable[[Some], Hashable]) -> list[list[Some]]:
+def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
     groups = defaultdict(list)
-    for each in pieces:
+    for each in items:
         groups[key(each)].append(each)
     return list(groups.values())
 
