@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from functools import cached_property
 from typing import Annotated, NamedTuple, TypedDict
 
+from stepscope.analyses.common.fused import BY_LINE, tables_by_source
 from stepscope.analyses.common.provenance import (
     has_device_work,
     has_stacks,
@@ -125,7 +126,9 @@ class _Samples:
         self._weights = _sum_by_line(database, "weight_ns", SAMPLES_WITH_LINES, f"worker IS NULL AND {where}")
 
     def times(self, recorded: EventTables, host_share: float) -> _Times:
-        operators = _sum_by_line(self._database, "self_ns", recorded.events, "kind != 'annotation'")
+        operators = _sum_by_line(
+            self._database, "self_ns", tables_by_source(recorded, BY_LINE).events, "kind != 'annotation'"
+        )
         on_host = self._host_times(operators, host_share)
         if not self.inner:
             return _Times(on_host, operators)
@@ -164,7 +167,7 @@ class _Samples:
 def _table(database: Database, samples: _Samples, recorded: EventTables, host_share: float = 1) -> LinesResult:
     inner, of_workers = samples.inner, f"worker IS NOT NULL AND {samples.where}"
     times, operators = samples.times(recorded, host_share)
-    launched = _sum_by_line(database, "duration_ns", recorded.device_events, EVERYTHING)
+    launched = _sum_by_line(database, "duration_ns", tables_by_source(recorded, BY_LINE).device_events, EVERYTHING)
     loading = _sum_by_line(database, "weight_ns", SAMPLES_WITH_LINES, of_workers)
     if inner:
         launched = divided(launched, inner.of_device_work(recorded.device_events))
@@ -222,7 +225,10 @@ def _functions(database: Database) -> dict[Line, str | None]:
     rows = database.rows(
         f"""
         SELECT file, line, {FUNCTION_OF_LINE} AS function
-        FROM (SELECT file, line, function FROM events UNION SELECT file, line, function FROM stacks) GROUP BY ALL
+        FROM (
+            SELECT file, line, function FROM events UNION SELECT file, line, function FROM stacks
+            UNION SELECT file, line, function FROM compiled_parts
+        ) GROUP BY ALL
         """
     )
     return {(row["file"], row["line"]): row["function"] for row in rows}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Generic, NamedTuple, TypedDict
 
 from stepscope.analyses.common import provenance, roofline
+from stepscope.analyses.common.fused import BY_MODULE, by_source, tables_by_source
 from stepscope.analyses.common.roofline import Coverage, Work, WorkTotals
 from stepscope.analyses.common.scope import COUNTED, EventTables
 from stepscope.contract.results import RowType, TableResult, table_of
@@ -129,22 +130,35 @@ def _with_children(own: _ByModule) -> _ByModule:
 
 
 def _own_times(database: Database, tables: EventTables) -> _ByModule:
-    """Forward is the time inside a module's calls. Backward has no calls, so it is the time of its operators."""
+    """Forward is the time inside a module's calls. Backward has no calls, so it is the time of its operators.
+
+    Neither have the modules inside a compiled graph, whose operators' time is taken from the call around them.
+    """
     own: _ByModule = defaultdict(Counter)
+    shared = tables_by_source(tables, BY_MODULE)
     for row in database.rows(
         f"""
-        WITH figures AS (
+        WITH inlined AS (
+            SELECT process, part.module, called_in, (if(operator IS NULL, self_ns, duration_ns) * share)::BIGINT AS ns
+            FROM compiled_parts part
+            JOIN (SELECT process, id AS event, self_ns, duration_ns FROM {tables.events} WHERE phase != 'backward')
+            USING (process, event)
+        ), figures AS (
             SELECT process, module, 'calls' AS measure, 1 AS amount
             FROM {tables.module_calls} WHERE phase != 'backward'
             UNION ALL
             SELECT process, module, 'forward', self_ns FROM {tables.module_calls} WHERE phase != 'backward'
             UNION ALL
-            SELECT process, module, 'backward', self_ns FROM {tables.events}
+            SELECT process, module, 'forward', ns FROM inlined
+            UNION ALL
+            SELECT process, called_in, 'forward', -ns FROM inlined
+            UNION ALL
+            SELECT process, module, 'backward', self_ns FROM {shared.events}
             WHERE phase = 'backward' AND module IS NOT NULL
             UNION ALL
             SELECT process, module,
                    CASE phase WHEN 'backward' THEN 'backward_device' ELSE 'forward_device' END, duration_ns
-            FROM {tables.device_events} WHERE module IS NOT NULL
+            FROM {shared.device_events} WHERE module IS NOT NULL
         )
         SELECT model, path, measure, sum(amount)::BIGINT AS amount
         FROM figures JOIN modules USING (process, module) GROUP BY ALL ORDER BY ALL
@@ -157,15 +171,17 @@ def _own_times(database: Database, tables: EventTables) -> _ByModule:
 def _own_work(database: Database, peaks: Peaks) -> _ByModule:
     """The roofline's sums for each module, without its children and without those that are unknown."""
     by_module = "JOIN modules USING (process, module) GROUP BY model, path"
+    costs = by_source("costs", "event", BY_MODULE, ("time_ns", "bytes"), flops=("flops",))
+    spent = by_source(roofline.spent(database), "event", BY_MODULE, ("spent_ns",))
     rows: list[Row] = database.rows(
         f"""
         SELECT model, path, sum(flops) AS flops, sum(bytes) AS bytes, {roofline.SELECT_SUMS},
                sum(flops * (phase != 'backward')::INT) AS forward_flops,
                sum(flops * (phase = 'backward')::INT) AS backward_flops
-        FROM (FROM {roofline.rated(peaks)} WHERE {COUNTED}) {by_module}
+        FROM (FROM {roofline.rated(peaks, costs)} WHERE {COUNTED}) {by_module}
         """
     )
-    rows += database.rows(f"SELECT model, path, {roofline.SELECT_COVERED} FROM {roofline.spent(database)} {by_module}")
+    rows += database.rows(f"SELECT model, path, {roofline.SELECT_COVERED} FROM {spent} {by_module}")
     own: _ByModule = defaultdict(Counter)
     for row in rows:
         module = row.pop("model"), row.pop("path")

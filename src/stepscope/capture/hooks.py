@@ -7,6 +7,7 @@ from operator import methodcaller
 from typing import Any, Self
 
 from stepscope.capture import current
+from stepscope.capture.compiling.compilations import compiler
 from stepscope.capture.process import patches, signals
 from stepscope.capture.process.log import Log
 from stepscope.capture.process.patch_table import PatchScope
@@ -103,6 +104,8 @@ class _Hooks:
         self._patches.on_undo(graph_captures.forget_all)
         if features.LOADERS.is_usable(self._log):
             listeners |= {"loader_starts": _listener_for(Call.LOADER), "batch_fetched": _listener_for(Call.FETCH)}
+        if features.COMPILATIONS.is_usable(self._log):
+            listeners |= compiler.listeners(_add_to_log, lambda: current.watch.tracer() if current.watch else None)
         if features.BACKWARD.is_usable(self._log):
             listeners["backward_runs"] = _listener_for(Call.BACKWARD)
         return listeners
@@ -215,6 +218,11 @@ def _tensors_swapped(args: Arguments, _: Keywords) -> Instead | None:
         return None
     with graph_captures.held_off():  # this also keeps a window from closing meanwhile
         return Instead(None) if swapping.swap(*args) else None
+
+
+def _add_to_log(record: tuple[str, object]) -> None:
+    if current.watch:
+        current.watch.recorder.log.add(record)
 
 
 def _enter_compiled(region: object) -> Callable[[], None]:

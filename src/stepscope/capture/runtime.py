@@ -110,6 +110,10 @@ class Runtime:
             self.recorder.log.flush()
             self.recorder.log.follower = recorder.log
         current.session = session
+        from stepscope.capture.compiling.compilations import compiler
+
+        with recorder.log.guarding("record of compilations"):
+            compiler.log_earlier(recorder.log)
         return recorder
 
     def leave(self) -> None:

@@ -198,7 +198,12 @@ GRAPH_PADDED = _info("graph_padded", "Read those shapes as the padded batch's.")
 
 # FLOPs and peaks.
 FLOPS_UNKNOWN = _loss("flops_unknown", "Record shapes, and give custom operators a `stepscope.formula`.", Topic.FLOPS)
-FUSED_KERNELS = _loss("fused_kernels", "Record the model uncompiled for its FLOPs.", Topic.FLOPS)
+FUSED_KERNELS = _loss(
+    "fused_kernels", "Record it with `stepscope run`, which sees inside Inductor's code.", Topic.FLOPS
+)
+COMPILED_EARLIER = _loss(
+    "compiled_earlier", "Start the profile before the first call, or use `stepscope run`.", Topic.LINES
+)
 COSTS_ASSUMED = _doubt("costs_assumed", "Record with shapes and arguments, as `stepscope run` does.", Topic.FLOPS)
 FLOPS_WITHOUT_KERNELS = _info("flops_without_kernels", "Read rates as those of the work that did run.", Topic.FLOPS)
 FORMULA_FAILED = _error("formula_failed", "Mend the formula that is named.", Topic.FLOPS)

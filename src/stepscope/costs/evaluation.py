@@ -81,6 +81,14 @@ def evaluate(name: str, formula: Formula, recorded: RecordedInputs, info: Tensor
         return None
 
 
+def evaluate_arguments(formula: Formula, positional: list[Any]) -> OpCost | None:
+    """Return the cost of a call whose arguments are known without a trace, as in a compiled graph."""
+    try:
+        return _finished(formula(positional, {}), positional)
+    except _NO_ANSWER:
+        return None
+
+
 def evaluate_by_inner_calls(
     name: str, formula: Formula, recorded: RecordedInputs, calls: Sequence[tuple[str, RecordedInputs]]
 ) -> OpCost | None:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
+from stepscope.contract.compiled import CompiledWork
 from stepscope.contract.criteria import StallRule
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.warnings import Code
@@ -26,6 +27,7 @@ from stepscope.store.intervals import Intervals
 
 # The start of the name of the range in which autograd runs a node and its hooks.
 EVALUATES_A_NODE = "autograd::engine::evaluate_function: "
+CALLS_A_GRAPH = "## Call CompiledFxGraph"  # and that of the range around a graph that Inductor compiled
 # A longer event has lost its start or its end, as when a profiler writes 0 for a time that it could not take.
 LONGEST_EVENT_NS = 30 * 24 * 3600 * 10**9
 HOST = -1  # the device number of the host's own memory
@@ -341,6 +343,11 @@ class RecordedWindow:
     inspects: bool = False
 
 
+class CompiledWindow(NamedTuple):
+    work: CompiledWork
+    modules: list[int]  # for each of the window's modules, its code in `Recording.modules`
+
+
 class Ring(Protocol):
     """A file of the flight recorder. It has every thread's operators from `since_ns` on."""
 
@@ -457,6 +464,7 @@ class Recording:
 
     # Only stepscope's own runs have these.
     watch: WatchRecording | None = None
+    compiled: list[CompiledWindow] = field(default_factory=list)
     inspection: tuple[Inspection, Recording] | None = None  # with the lines and modules of its window
     given_costs: dict[str, dict[str, GivenCost]] = field(default_factory=dict)  # by name, then by inputs as JSON
     # The sequence numbers of backward nodes that serve weights which no optimizer updates, by `events.graph`.

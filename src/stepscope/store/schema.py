@@ -146,6 +146,80 @@ _INSPECTION_TABLES = {
     ),
 }
 
+_COMPILER_TABLES = {
+    "compilations": table(
+        "Each time that [torch.compile](compile.md) compiled. A trace gives only the times.",
+        *_INTERVAL,
+        integer("earlier", "How often the function had been compiled before"),
+        *_SITE,
+        text("reason", "The guard that failed"),
+        text("region", "torch's id of the function and its version, such as `2/0`"),
+        text("part", "`forward`, `backward`, or `first_run` for autotuning and the recording of CUDA graphs"),
+        text("outcome", "`compiled`, `limit` if it had been compiled too often, or else `eager` if Dynamo gave up"),
+        integer("resumes_at", "The line of the graph break after which this part of the function begins"),
+        integer("tracing_ns", "Time in Dynamo, which traces Python and builds guards"),
+        integer("autograd_ns", "Time in AOTAutograd, which traces backward and reads the cache, or in another backend"),
+        integer("lowering_ns", "Time in Inductor before it generates code"),
+        integer("kernels_ns", "Time in generating, building and tuning kernels"),
+        integer("cache_hits", "Graphs that Inductor found in its cache"),
+        integer("cache_misses", "Graphs that it looked for there in vain"),
+        integer("guards", "How many guards the result has"),
+        text("guard_file", "The file of the line that read what the failed guard is about"),
+        integer("guard_line", "That line"),
+        text("caller_file", "The file of the innermost line of the user's that was running"),
+        integer("caller_line", "That line"),
+    ),
+    "graph_breaks": table(
+        "Where torch.compile had to end a graph, with a row for each function that it was then compiling.",
+        *_SITE,
+        text("reason", "torch's title for the obstacle"),
+        text("callee", "The function or operator that it could not trace"),
+        text("fallback", "`function` or `rest` if all or the rest of the compiled function then runs eagerly"),
+        text("frame_file", "The file of the function that was being compiled"),
+        integer("frame_line", "Its first line"),
+        text("frame_function", "Its name"),
+        text("caller_file", "For a break in a library, the file of the user's line that leads there"),
+        integer("caller_line", "That line"),
+    ),
+    "crossings": table(
+        "Each time that a graph break was crossed in a window.",
+        integer("time_ns", "When"),
+        *_SITE[:2],
+        integer("regions", "The further compiled regions that were entered because of it"),
+        integer("entry_ns", "Their guards and wrappers, forward and backward"),
+        integer("eager_ns", "Host time of the operators that ran uncompiled around it"),
+        integer("eager_device_ns", "The device work that those launched"),
+        *_WHEN,
+    ),
+    "compiled_regions": table(
+        "Each entry into compiled code in a window or a trace.",
+        integer("event", "`events.id`"),
+        text("region", "As `compilations.region`"),
+        integer("guards_ns", "Time in checking guards"),
+        integer("wrappers_ns", "Other time in entering and leaving its graph, forward and backward"),
+        integer("graph_ns", "Host time in its graph, forward and backward"),
+        integer("device_ns", "The device work that its graph launched"),
+        *_WHEN,
+    ),
+    "compiled_parts": table(
+        "The calls of the program that each kernel or operator of a compiled graph was made from.",
+        integer("event", "`events.id`"),
+        text("operator", "The call, such as `layer_norm`; null if the event is a graph, whose own time is shared"),
+        *_CAUSE,
+        real("share", "Its [share](compile.md#how-a-kernel-is-shared) of the event's time and bytes"),
+        real("flops_share", "Its share of the event's FLOPs"),
+        integer("called_in", "The module whose call in `module_calls` holds the event"),
+    ),
+    "cuda_graph_notes": table(
+        "When torch.compile left CUDA graphs out, or recorded one.",
+        integer("time_ns", "When"),
+        text("event", "`skipped` or `recorded`"),
+        text("region", "As `compilations.region`"),
+        text("reason", "Why; null for a region's first recording"),
+        *_SITE[:2],
+    ),
+}
+
 TABLES = {
     "processes": table(
         "One row per recorded process or trace file.",
@@ -266,6 +340,7 @@ TABLES = {
         ),
         boolean("replayed", "Repeated from a graph's capture inside the call that replayed it; it has no length"),
         boolean("recomputed", "Forward work that backward ran again, as activation checkpointing makes it do"),
+        boolean("compiled", "Part of a graph that torch.compile compiled"),
     ),
     "device_events": table(
         "Kernels, copies and memsets. Step, phase, module and line are those of the launch. Without one, the step "
@@ -405,14 +480,7 @@ TABLES = {
         text("name", "`threads`, `anomaly` (on or off), `tracemalloc`, or `tracer` for a debugger or Python profiler"),
         *_SITE,
     ),
-    "compilations": table(
-        "Functions that torch.compile compiled.",
-        *_INTERVAL,
-        integer("earlier", "How often it had been compiled before"),
-        *_SITE,
-        text("reason", "The guard that failed"),
-    ),
-    "graph_breaks": table("Where torch.compile had to end a graph.", *_SITE, text("reason", "Why")),
+    **_COMPILER_TABLES,
     "collections": table(
         "Runs of Python's garbage collector.",
         *_INTERVAL,
@@ -559,5 +627,7 @@ TABLES = {
     ),
 }
 
+# A job logs whole rows of these.
+DESCRIBED_TABLES = ("settings", "compilations", "graph_breaks", "cuda_graph_notes")
 # These are gathered from every rank of a large job; the rest are built only for ranks that are asked about.
 SMALL_TABLES = ("processes", "steps", "stalls", "warnings", *_RANK_TABLES)

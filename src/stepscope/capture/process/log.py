@@ -20,7 +20,7 @@ EPOCH_NS = time.time_ns() - time.perf_counter_ns()
 # A profile inside `stepscope run` has no watch of its own, so its log gets a copy of these records from the run's.
 _FOLLOWED = (
     "calls", "device_clock", "device_memory", "annotations", "counters", "graphs", "compilations", "graph_breaks",
-    "tokens", "input_lengths", "cupti_releases", "page_faults", "concurrent_calls",
+    "tokens", "input_lengths", "cupti_releases", "page_faults", "concurrent_calls", "cuda_graph_notes",
 )  # fmt: skip
 
 _BYTES_BETWEEN_DISK_CHECKS = 1 << 17

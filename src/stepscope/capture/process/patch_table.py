@@ -22,6 +22,10 @@ class PatchScope(Enum):
 
 
 _STRATEGIES = ("lightning.pytorch.strategies.strategy:Strategy", "pytorch_lightning.strategies.strategy:Strategy")
+_SKIP_CUDA_GRAPHS = (
+    *(f"torch._inductor.{name}" for name in ("output_code", "compile_fx", "cudagraph_trees")),
+    "torch._dynamo.backends.cudagraphs",
+)
 
 PATCHES = {
     PatchScope.PROCESS: {
@@ -40,6 +44,15 @@ PATCHES = {
         # A scaler skips the optimizer after an overflow, and the step is over all the same.
         "torch.amp:GradScaler.step": "scaler_steps",
         "torch._dynamo.eval_frame:OptimizeContext.enter_exit_hooks": "compiled_code_called",
+        # These run only while torch compiles. In 2.9 a branch on a tensor's value is logged, but raises nothing.
+        "torch._dynamo.convert_frame:_compile": "function_compiles",
+        "torch._dynamo.utils:add_compilation_metrics_to_chromium": "compilation_measured",
+        "torch._dynamo.exc:Unsupported.__init__": "obstacle_met",
+        "torch._dynamo.symbolic_convert:log_graph_break": "break_logged",
+        "torch._dynamo.backends.common:AotAutograd.__call__": "graph_traced",
+        "torch._inductor.output_code:CompiledFxGraph.post_compile": "graph_lowered",
+        **{f"{module}:log_cudagraph_skip_and_bump_counter": "cuda_graph_skipped" for module in _SKIP_CUDA_GRAPHS},
+        "torch._inductor.cudagraph_trees:CUDAGraphTreeManager.record_function": "cuda_graph_recorded",
         # Two profilers at once lose events and crash. The second entry comes before torch sets its flag.
         "torch.autograd.profiler:_prepare_profiler": "profiler_starts",
         "torch.autograd.profiler:_run_on_profiler_start": "profiler_starts",
@@ -82,6 +95,8 @@ PATCHES = {
     PatchScope.WINDOW: {
         "torch.autograd.profiler:record_function.__enter__": "range_followed",
         "torch._ops:OpOverload._enable_pyobj_dispatch": "shortcut_set",
+        # Its listener also wraps the C++ kernels of each graph that runs.
+        "torch._inductor.output_code:CompiledFxGraph.__call__": "graph_called",
     },
     PatchScope.HISTORY: {
         "torch.cuda.memory:_record_memory_history_impl": "history_set",

@@ -7,6 +7,7 @@ import sys
 from functools import cache
 from types import CodeType, FrameType
 
+from stepscope.contract.compiled import plain_function
 from stepscope.contract.criteria import INSTALLED_OR_GENERATED
 
 Site = tuple[str, int, str]  # file, line, function
@@ -66,7 +67,7 @@ def _package_run_as_main() -> tuple[str, ...]:
 
 
 def site_of(code: CodeType, line: int) -> Site:
-    return file_name(code.co_filename), line, code.co_qualname
+    return file_name(code.co_filename), line, plain_function(code.co_qualname)
 
 
 def file_name(file: str) -> str:

@@ -1,4 +1,4 @@
-"""Keeps Dynamo away from stepscope's code, hears the calls of compiled code, and reads what has been compiled."""
+"""Keeps Dynamo away from stepscope's code, and hears the calls of compiled code."""
 
 import contextlib
 import sys
@@ -8,36 +8,8 @@ from typing import Any
 import torch as _torch
 
 from stepscope.capture.process.patches import Patches
-from stepscope.capture.process.user_code import file_name
 
 torch: Any = _torch  # much of what follows has no type stubs
-
-
-def compilations() -> list[tuple[int, int, int, str, int, str, str | None]]:
-    """List each compilation's start, length, count of earlier ones, file, line, function and failed guard."""
-    return [
-        (
-            1000 * each.start_time_us,
-            1000 * each.duration_us,
-            int(each.compile_id.split("/")[-1].split("_")[0]),
-            file_name(each.co_filename),
-            each.co_firstlineno,
-            each.co_name,
-            _first_words(each.recompile_reason),
-        )
-        for each in list(getattr(_utilities(), "_compilation_metrics", ()))
-        if each.compile_id and each.co_filename and each.start_time_us and each.duration_us
-    ]
-
-
-def graph_breaks() -> list[tuple[str, int, str, str | None]]:
-    """List each graph break's file, line, function and reason."""
-    return [
-        (file_name(place.filename), place.lineno, place.name, _first_words(each.reason))
-        for each in list(getattr(_utilities(), "graph_break_reasons", ()))
-        for place in each.user_stack[-1:]
-        if each.graph_break
-    ]
 
 
 class _WithOneMore:
@@ -91,12 +63,3 @@ def hide_from_compiler(function: Any, *, callees_too: bool) -> None:
         frames = torch._C._dynamo.eval_frame
         callees = frames._FrameAction.SKIP if callees_too else frames._FrameAction.DEFAULT
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
-
-
-def _utilities() -> Any:
-    return sys.modules.get("torch._dynamo.utils")
-
-
-def _first_words(reason: str | None) -> str | None:
-    """Cut a reason short, since torch goes on to quote the program's source, which a run does not keep."""
-    return reason and " ".join(reason.partition("\n")[0].partition("  # ")[0].split(": ", 1)[-1].split())[:160]

@@ -116,7 +116,22 @@ COMPILER = Feature(
 COMPILATIONS = Feature(
     "compilations",
     "the record of compilations",
-    ("torch._dynamo.utils:_compilation_metrics", "torch._dynamo.utils:graph_break_reasons"),
+    (
+        "torch._dynamo.utils:_compilation_metrics",
+        "torch._dynamo.utils:graph_break_reasons",
+        "torch._dynamo.utils:add_compilation_metrics_to_chromium",
+        "torch._dynamo.convert_frame:_compile",
+    ),
+)
+COMPILED_GRAPHS = Feature(
+    "compiled_graphs",
+    "the modules, lines and FLOPs inside compiled code",
+    (
+        "_C._profiler._RecordFunctionFast",
+        "torch._inductor.output_code:CompiledFxGraph.inductor_post_grad_graph_str",
+        "torch._inductor.output_code:CompiledFxGraph.source_code",
+        "torch._inductor.codecache:PyCodeCache.modules",
+    ),
 )
 TENSORS = Feature(
     "tensors",

@@ -10,6 +10,7 @@ from stepscope.capture.torch_internals.features import LINES, PROFILER
 torch: Any = _torch  # much of what follows has no type stubs
 
 VERSION = str(torch.__version__)
+COMPILED_CHILD = "_orig_mod"  # the name of a module inside the wrapper that torch.compile returns
 Module = torch.nn.Module
 Tensor = torch.Tensor
 Parameter = torch.nn.Parameter
@@ -81,9 +82,19 @@ def script_method_of(owner: Any, name: str) -> Callable[..., Any] | None:
     return method if name in vars(owner).get("_methods", ()) else None
 
 
-def class_name(module: Any) -> str:
+def own_tensors(module: Any) -> list[Any]:
+    return [
+        each for kind in ("_parameters", "_buffers") for each in vars(module).get(kind, {}).values() if each is not None
+    ]
+
+
+def without_compile_wrapper(module: Any) -> Any:
     wrapped = vars(module).get("_modules", {})
-    return type(wrapped["_orig_mod"] if "_orig_mod" in wrapped else module).__name__  # noqa: SIM401
+    return wrapped[COMPILED_CHILD] if COMPILED_CHILD in wrapped else module  # noqa: SIM401
+
+
+def class_name(module: Any) -> str:
+    return type(without_compile_wrapper(module)).__name__
 
 
 def distributed_info() -> dict[str, object]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from stepscope.capture.process.signals import held, holding, raise_held_soon
 from stepscope.capture.process.user_code import innermost_user_frame, site_of
+from stepscope.capture.torch_internals.compiler import hide_from_compiler
 
 TraceFunction = Callable[[FrameType, str, Any], Any]
 
@@ -118,6 +119,7 @@ class LineLog:
                 raise_held_soon()
             return trace
 
+        hide_from_compiler(trace, callees_too=True)
         self._code.append(code)
         self._functions[id(code)] = first_place, trace
         return first_place, trace

@@ -1,4 +1,7 @@
-"""Names modules as their model's `named_modules()` does, without keeping any of them alive."""
+"""Names modules as their model's `named_modules()` does, without keeping any of them alive.
+
+A compiled module has the name that it would have in eager mode.
+"""
 
 import weakref
 from collections import Counter
@@ -6,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stepscope.capture.torch_internals.live_objects import instances
-from stepscope.capture.torch_internals.program import Module, children, class_name
+from stepscope.capture.torch_internals.program import COMPILED_CHILD, Module, children, class_name
 
 Description = tuple[str, str, str]  # model, path, class
 
@@ -26,6 +29,9 @@ class CalledModules:
                     self._references.append(weakref.ref(part))
                     self._first_seen_as.append((class_name(module), path, class_name(part)))
         return self._numbers[id(module)]
+
+    def module(self, number: int) -> Any:
+        return self._references[number]()
 
     def living(self) -> list[Any]:
         return [module for reference in self._references if (module := reference()) is not None]
@@ -71,4 +77,5 @@ def walk(module: Any, path: str = "", seen: set[int] | None = None) -> Iterator[
         seen.add(id(module))
         yield path, module
         for name, child in children(module):
-            yield from walk(child, f"{path}.{name}" if path else name, seen)
+            inner = f"{path}.{name}" if path else name
+            yield from walk(child, path if name == COMPILED_CHILD else inner, seen)

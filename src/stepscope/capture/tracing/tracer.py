@@ -15,7 +15,9 @@ from typing import Any, Protocol
 from stepscope.capture.process.signals import gettrace, held, holding, raise_held_soon
 from stepscope.capture.process.user_code import innermost_user_frame, is_users
 from stepscope.capture.torch_internals import entry_points
+from stepscope.capture.torch_internals.compiler import hide_from_compiler
 from stepscope.capture.torch_internals.program import Parameter, Tensor, is_in_backward
+from stepscope.capture.tracing.crossings import Crossings
 from stepscope.capture.tracing.line_log import LineLog, TraceFunction
 from stepscope.capture.tracing.module_paths import CalledModules
 from stepscope.capture.tracing.retention import RetentionLimiter
@@ -76,7 +78,11 @@ class Tracer:
     """The trace function of one window. It hands each new frame to the log of lines, of modules or of transforms."""
 
     def __init__(
-        self, check_limits: Callable[[], None], on_thread_start: Callable[[], None], transforms: RetentionLimiter | None
+        self,
+        check_limits: Callable[[], None],
+        on_thread_start: Callable[[], None],
+        transforms: RetentionLimiter | None,
+        crossings: Crossings,
     ) -> None:
         self.lines = LineLog(self._check)
         self._check_limits, self._transforms = check_limits, transforms
@@ -84,9 +90,12 @@ class Tracer:
         self._is_off = False
         self._onlooker: Onlooker | None = None
         self.called = CalledModules()
+        self.crossings = crossings
+        self.compiled_calls: list[tuple[int, int]] = []
+        self._compiled_since: int | None = None
         self._lists = _TensorLists()
         self._calling: list[tuple[int, int]] = []
-        self._module_calls: list[tuple[int, int, int, bool]] = []
+        self._module_calls: list[tuple[int, int, int, int | None]] = []
         self._code_in_use: list[CodeType] = []  # keeps the ids in `_entries` from being reused
         self._entries: dict[int, TraceFunction | None] = {
             id(entry_points.MODULE_CALL_CODE): self._enter_module,
@@ -125,6 +134,27 @@ class Tracer:
     def resume(self) -> None:
         self._install(self._on_call)
 
+    def enter_compiled(self) -> None:
+        """Compiled code is traced like any other, unless someone would look at its tensors."""
+        self._compiled_since = self._compiled_since or perf_counter_ns()
+        if self._onlooker or self.lines.on_line:
+            self.pause()
+
+    def leave_compiled(self) -> None:
+        if self._compiled_since:
+            self.compiled_calls.append((self._compiled_since, perf_counter_ns()))
+        self._compiled_since = None
+        self.resume()
+
+    def enclosing_module(self) -> int | None:
+        return self._calling[-1][1] if self._calling else None
+
+    def suspend(self) -> Callable[[], None]:
+        """Pause, and return the function that undoes that."""
+        installed = self._installed
+        self.pause()
+        return lambda: self._install(installed)
+
     def reinstall(self) -> None:
         """Put our trace function back after a handler has raised, or the program has restored the None that it saw."""
         if self._installed and gettrace() is None:
@@ -138,12 +168,11 @@ class Tracer:
 
     def run_untraced(self, action: Callable[[], object]) -> None:
         """Run lengthy work of our own with tracing paused."""
-        installed = self._installed
-        self.pause()
+        go_on = self.suspend()
         try:
             action()
         finally:
-            self._install(installed)
+            go_on()
 
     def stop(self) -> None:
         self.pause()
@@ -156,9 +185,11 @@ class Tracer:
         models = {model for model, path, _ in modules if path}
         calls = [
             value
-            for start, end, number, nested in self._module_calls
+            for start, end, number, caller in self._module_calls
             # A bare module made on the fly inside another has no path of its own, so its time is its caller's.
-            if not nested or modules[number][0] in models
+            if caller is None or modules[number][0] in models
+            # A compiled module and its wrapper are one.
+            if caller is None or caller == number or modules[caller] != modules[number]
             for value in (start + epoch_ns, end + epoch_ns, number)
         ]
         thread = {"pid": os.getpid(), "tid": threading.get_native_id()}
@@ -171,6 +202,8 @@ class Tracer:
             sys.settrace(trace)
 
     def _check(self) -> None:
+        if self._compiled_since:  # A window must not close inside a range of Dynamo's.
+            return
         if self._transforms and not is_in_backward():  # autograd would turn recording back on
             self._transforms.check()
         self._check_limits()
@@ -190,7 +223,8 @@ class Tracer:
             if id(code) not in self._entries:
                 self._code_in_use.append(code)
                 in_library = self._enter_list_function if code.co_name in _LIST_OF else None
-                self._entries[id(code)] = self.lines.tracer_for(code) if is_users(code.co_filename) else in_library
+                of_lines = self.lines.tracer_for(code) if is_users(code.co_filename) else None
+                self._entries[id(code)] = self.crossings.around(code, of_lines) or in_library
             enter = self._entries[id(code)]
             if self._onlooker and not is_users(code.co_filename) and self._onlooker.follows_library_call(frame):
                 follow = _on_return(frame, self._library_returns)
@@ -216,7 +250,7 @@ class Tracer:
     def _leave_module(self, *_: object) -> None:
         if self._calling:
             start, number = self._calling.pop()
-            self._module_calls.append((start, perf_counter_ns(), number, bool(self._calling)))
+            self._module_calls.append((start, perf_counter_ns(), number, self.enclosing_module()))
 
     def _enter_list_function(self, frame: FrameType, event: str, argument: Any) -> TraceFunction | None:
         return _on_return(frame, self._lists.leave) if self._lists.enter(frame) else None
@@ -231,6 +265,11 @@ class Tracer:
         """Ignore an import, which makes millions of calls and hardly an operator."""
         self._install(_ignore)
         return _on_return(frame, lambda *_: self.resume() if self._installed is _ignore else None)
+
+
+# Dynamo would compile these when they run inside a compiled function. Closures share their code.
+for _function in (Tracer._on_call, _ignore, _on_return(sys._getframe(), print)):
+    hide_from_compiler(_function, callees_too=True)
 
 
 class _TensorLists:

@@ -15,11 +15,12 @@ from typing import Any
 
 import torch
 
+from stepscope.capture.compiling.compilations import compiler
 from stepscope.capture.process.log import now
 from stepscope.capture.process.patch_table import PATCHES, PatchScope
 from stepscope.capture.process.patches import End, Patches
 from stepscope.capture.process.weak import WeakObjects
-from stepscope.capture.torch_internals import batches, compiler, cuda, entry_points, program
+from stepscope.capture.torch_internals import batches, cuda, entry_points, program
 from stepscope.capture.trial import anatomy
 from stepscope.capture.trial.models import Models, tensors_in
 from stepscope.capture.trial.samples import padding_of, rows_in
@@ -162,7 +163,7 @@ class Surveyor:
             limits = [(limits[0][0], max(limits[0][1], _BATCHES_PER_WORKER * min(self._cores, 16))), *limits[1:]]
         if any(seconds >= scale * least_seconds and progress.steps >= steps for least_seconds, steps in limits):
             # Compiling again comes in a burst, which a short trial would take for the rule.
-            if _recompilations() and seconds < scale * self._plan.enough[1][0]:
+            if compiler.repeats and seconds < scale * self._plan.enough[1][0]:
                 return
             self._save(has_ended=False)
             self._stop()
@@ -299,8 +300,8 @@ class Surveyor:
             backwards_per_step=spent["calls", Call.BACKWARD] / max(progress.steps - 1, 1),
             always_reduces=self._always_reduces,
             page_faults=resource.getrusage(resource.RUSAGE_SELF).ru_minflt - self._faults_before,
-            compiles=bool(compiler.compilations()),
-            recompilations=_recompilations(),
+            compiles=compiler.count > 0,
+            recompilations=compiler.repeats,
             is_seeded=is_seeded_by_the_program(),
             model_draws=self._model_draws,
             calls=list(self._register.calls.values()),
@@ -315,10 +316,6 @@ def _has_bfloat16_cores() -> bool:
     if platform.machine() == "aarch64":
         return bool(torch._C._has_mkldnn and torch.ops.mkldnn._is_mkldnn_bf16_supported())
     return torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
-
-
-def _recompilations() -> int:
-    return sum(1 for each in compiler.compilations() if each[2])
 
 
 def _items_in(inputs: object) -> int:

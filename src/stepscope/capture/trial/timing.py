@@ -17,11 +17,12 @@ from typing import Any, TextIO
 
 import torch
 
+from stepscope.capture.compiling.compilations import compiler
 from stepscope.capture.process.log import now
 from stepscope.capture.process.patch_table import PatchScope
 from stepscope.capture.process.patches import Patches
 from stepscope.capture.process.weak import WeakObjects
-from stepscope.capture.torch_internals import compiler, cuda, program
+from stepscope.capture.torch_internals import cuda, program
 from stepscope.capture.trial.evidence import Sampled
 from stepscope.capture.trial.models import Models, unwrapped
 from stepscope.capture.trial.overrides import Overrides
@@ -143,8 +144,8 @@ class TimedTrial:
                 if torch.cuda.memory_reserved(device):
                     torch.cuda.synchronize(device)
         elapsed = [after - before for before, after in zip(self._lap_start, _clocks(), strict=True)]
-        before, self._compile_ns = self._compile_ns, sum(each[1] for each in compiler.compilations())
-        compile_ns, threads = max(self._compile_ns - before, 0), threading.active_count()
+        before, self._compile_ns = self._compile_ns, compiler.total_ns
+        compile_ns, threads = self._compile_ns - before, threading.active_count()
         ns, (samples_before, wanted) = elapsed[0] - self._own_ns, self._lap_samples
         if wanted:  # A short batch, as at the end of an epoch, shifts the later ones across the laps' ends.
             ns = ns * wanted // (self._samples - samples_before)

@@ -1,6 +1,6 @@
-"""Follows the calls of compiled code, and logs what torch.compile has compiled.
+"""Follows the calls of compiled code.
 
-Such a call counts as forward. It is neither traced nor are its modules announced, since Dynamo would see that.
+Such a call counts as forward. Its modules are not announced, since Dynamo would see that.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from stepscope.capture.process.patches import End
 from stepscope.capture.process.signals import get_ident, held, holding, raise_held_soon
 from stepscope.capture.sampling.recorder import Recorder
-from stepscope.capture.torch_internals import compiler, features
+from stepscope.capture.torch_internals import features
 from stepscope.capture.torch_internals.compiler import compiled_call_arguments, compiled_calls_under_way
 from stepscope.capture.tracing.tracer import Tracer
 from stepscope.capture.windows.controller import WindowController
@@ -32,13 +32,16 @@ class CompiledCalls:
     def __init__(self, watch: _Watch) -> None:
         self.open: list[tuple[int, End | None]] = []  # each call's thread and end
         self._watch, self._log = watch, watch.recorder.log
-        self._logged: set[tuple[object, ...]] = set()
+        self._has_looked = False
 
     @holding
     def enter(self, region: object) -> Callable[[], None]:
         """Note that a compiled call begins, and return what Dynamo is to call as it ends."""
         watch, end = self._watch, None
         with self._log.guarding("watch"):
+            if not self._has_looked:  # Dynamo's names cannot be looked for until its import is over.
+                self._has_looked = True
+                features.COMPILATIONS.is_usable(self._log)
             if self.open:
                 self.leave_interrupted(beginning=1)
             end = watch.begin_compiled((region, compiled_call_arguments()))
@@ -49,7 +52,7 @@ class CompiledCalls:
         self.open.append(entry := (get_ident(), end))
         watch.listen()
         if tracer := watch.tracer():
-            tracer.pause()
+            tracer.enter_compiled()
 
         @holding
         def leave() -> None:
@@ -67,21 +70,11 @@ class CompiledCalls:
         for entry in reversed([each for each in self.open if each[0] == get_ident()][under_way:]):
             self._leave(entry, InterruptedError())
 
-    def log_compilations(self) -> None:
-        """Log the compilations and graph breaks that are new since the last time."""
-        if not features.COMPILATIONS.is_usable(self._log):
-            return
-        with self._log.guarding("record of compilations"):
-            for kind, records in (("compilations", compiler.compilations()), ("graph_breaks", compiler.graph_breaks())):
-                for record in set(records) - self._logged:
-                    self._logged.add(record)
-                    self._log.add((kind, record))
-
     def _leave(self, entry: tuple[int, End | None], error: BaseException | None) -> None:
         if entry in self.open:
             self.open.remove(entry)
             self._watch.listen()
             if not self.open and (tracer := self._watch.tracer()):
-                tracer.resume()
+                tracer.leave_compiled()
             if end := entry[1]:
                 end(None, error)

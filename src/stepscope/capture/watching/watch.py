@@ -367,7 +367,6 @@ class Watch:
             self.device.close()
             self._add(("facts", program.facts(self.device.index)))
             self.annotations.end_all()
-            self.compiled.log_compilations()
             if not is_exiting:
                 gpu_tracing.detach(self.recorder.log, is_last_chance=True)
 
@@ -454,7 +453,6 @@ class Watch:
             self._memory.step_ended(moment)
         if progress.steps.bit_count() == 1:  # ever more rarely, as these seldom change
             self._look_at_settings()
-            self.compiled.log_compilations()
         resumed = windows.step_ended(moment)
         if was_open and not windows.window:
             self._memory.window_closed()

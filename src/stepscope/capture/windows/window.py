@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+from stepscope.capture.compiling.compilations import compiler
+from stepscope.capture.compiling.graph_calls import GraphCalls
 from stepscope.capture.inspection.inspector import Inspector
 from stepscope.capture.memory.ownership import OwnershipTracker
 from stepscope.capture.process import nvtx_ranges
@@ -21,6 +23,7 @@ from stepscope.capture.process.signals import get_ident, gettrace
 from stepscope.capture.torch_internals import allocators, cuda, features, graph_captures, profiler, program
 from stepscope.capture.torch_internals.event_tree import WHOLE_WINDOW
 from stepscope.capture.torch_internals.kineto import Kineto, cupti
+from stepscope.capture.tracing.crossings import Crossings
 from stepscope.capture.tracing.needless_nodes import NeedlessNodes
 from stepscope.capture.tracing.ranges import TorchRanges, restore_labels
 from stepscope.capture.tracing.retention import RetentionLimiter, live_bytes
@@ -88,6 +91,7 @@ class ProfilerWindow:
         self.ran_out_of_memory = False
         self._ownership: OwnershipTracker | None = None
         self._quiet_allocator = contextlib.ExitStack()
+        self._graph_calls: GraphCalls | None = None
         self._needless: NeedlessNodes | None = None
         self._inspector: Inspector | None = None
         self._whole_range: object = None  # a range ends when its handle is dropped
@@ -197,9 +201,11 @@ class ProfilerWindow:
                 self._log.notice(warnings.LINES_NOT_TRACED, message)
             if self.settings.shapes and not self.settings.is_as_torchs:
                 self._retention = RetentionLimiter(self.ranges)
-            self.tracer = Tracer(check_limits, on_thread_start, self._retention)
+            self.tracer = Tracer(check_limits, on_thread_start, self._retention, Crossings(compiler.break_lines))
             if not can_trace_lines(self._log):
                 self.tracer.switch_off()
+            if self.is_timed and features.COMPILED_GRAPHS.is_usable(self._log):
+                self._graph_calls = GraphCalls(self._log, self.tracer.enclosing_module)
             if self.is_timed and features.TENSORS.is_usable(self._log):
                 self._needless = NeedlessNodes()
             if self.inspects and self.settings.shapes and features.INSPECTION.is_usable(self._log):
@@ -263,6 +269,8 @@ class ProfilerWindow:
                 self.tracer.stop()
             if self.ranges:
                 self.ranges.end_all()
+            if self._graph_calls:
+                self._graph_calls.stop()
         finally:
             stopped = kineto is not None and self._attempt(self._traces, kineto.stop)
         on_gpu = kineto is not None and kineto.traces_gpu and bool(cuda.devices_in_use())
@@ -282,7 +290,7 @@ class ProfilerWindow:
             each = self._running.pop()
             self._attempt([each], each.stop, self)
         self.note(saved=saved, has_trace=self.trace is not None, has_lines=self.tracer is not None)
-        self.tracer = self.ranges = self._inspector = None
+        self.tracer = self.ranges = self._inspector = self._graph_calls = None
         self.is_saved = saved if self.inspects else self.trace is not None
 
     def mute_if_overfull(self) -> bool:
@@ -322,9 +330,11 @@ class ProfilerWindow:
             self.tracer.stop()
         if self.ranges:
             self.ranges.end_all()
+        if self._graph_calls:
+            self._graph_calls.stop()
         if self._kineto:
             self._kineto.let_go()
-        self._kineto = self.tracer = self.ranges = self._inspector = None
+        self._kineto = self.tracer = self.ranges = self._inspector = self._graph_calls = None
 
     def note(self, **notes: object) -> None:
         self._notes |= notes
@@ -377,7 +387,8 @@ class ProfilerWindow:
     def _save(self, kineto: Kineto) -> None:
         if self.tracer:
             needless = self._needless.result() if self._needless else {}
-            traced = json.dumps(self.tracer.result(EPOCH_NS) | needless, ensure_ascii=False)
+            compiled = self._compiled_work(self.tracer)  # This comes first, since it adds modules.
+            traced = json.dumps(self.tracer.result(EPOCH_NS) | needless | compiled, ensure_ascii=False)
             (self.folder / layout.window_python(self.number)).write_text(traced, "utf-8", "replace")
         if not self.inspects:
             self._save_trace(kineto)
@@ -386,6 +397,15 @@ class ProfilerWindow:
             found = self._inspector.result(kineto.event_tree(), sees_every_read=is_whole)
             seen = json.dumps(found, ensure_ascii=False, separators=(",", ":"))
             (self.folder / layout.window_inspection(self.number)).write_text(seen, "utf-8", "replace")
+
+    def _compiled_work(self, tracer: Tracer) -> dict[str, object]:
+        if self._graph_calls:
+            with self._log.guarding("look inside compiled code"):
+                work = self._graph_calls.result(tracer.called, EPOCH_NS)
+                work.calls.extend((start + EPOCH_NS, end + EPOCH_NS) for start, end in tracer.compiled_calls)
+                work.crossings.extend(tracer.crossings.result(EPOCH_NS))
+                return {"compiled": work} if any(work) else {}
+        return {}
 
     def _save_trace(self, kineto: Kineto) -> None:
         trace = self.folder / layout.window_trace(self.number)

@@ -39,6 +39,7 @@ _PLUMBING = re.compile(
     r"autograd::engine::evaluate_function: .*|\w+Backward\d+|torch::autograd::(AccumulateGrad|Copy\w+|GraphRoot)"
     r"|detach_?|c10d::.*|record_param_comms|torch(::distributed::|\.distributed\.ddp\.)reducer::.*"
     r"|CheckpointFunction(Backward)?|PythonDispatchMode|PythonSubclass"
+    r"|TorchDynamo Cache Lookup|Pregraph bytecode|AOTDispatcher Runtime Wrapper Prologue|inductor::_\w+"
 )
 
 

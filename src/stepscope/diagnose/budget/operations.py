@@ -21,8 +21,7 @@ from stepscope.store.database import Database, Row
 from stepscope.store.intervals import containing
 from stepscope.store.schema import PHASES
 
-_OPERATOR = re.compile(r"(?!autograd::|torch::autograd::)\w+::|triton_")
-_COMPILED = re.compile(r"Torch-Compiled Region|CompiledFunction|## Call CompiledFxGraph")
+_OPERATOR = re.compile(r"(?!autograd::|torch::autograd::)\w+::|triton_|cpp_fused")
 _MOST_OPERATIONS = 100_000
 _OUTLIER = 2  # times the median of like calls
 _FEWEST_FOR_A_MEDIAN = 3
@@ -89,12 +88,11 @@ def _load_calls(database: Database, recorded: RecordedSteps, outermost: Array) -
     launcher = pick(outermost, recorded.launchers)
     work_ns = sum_by(launcher, work["end"] - work["start"], count) if recorded.has_device else host_ns
     node = tree.nearest(recorded.named(events, lambda name: name.startswith(EVALUATES_A_NODE) or "Backward" in name))
-    is_compiled = tree.nearest(recorded.named(events, _COMPILED.match)) >= 0
 
     details = database.arrays(
         f"""
         SELECT id, coalesce(shapes, '') AS shapes, coalesce(strides, '') AS strides, coalesce(graph, '') AS graph,
-               coalesce(forward, -1) AS forward, recomputed
+               coalesce(forward, -1) AS forward, recomputed, compiled
         FROM events WHERE {recorded.where} AND kind = 'operator'
         """
     )
@@ -119,7 +117,7 @@ def _load_calls(database: Database, recorded: RecordedSteps, outermost: Array) -
         "node": [node_names[code] if code >= 0 else None for code in pick(events["name"], node[rows]).tolist()],
         "forward": pick(outermost, event_rows(events, details["forward"][detail])).tolist(),
         "graph": ["unused" if unused else graph for unused, graph in zip(has_unused_node, graphs, strict=True)],
-        "is_compiled": is_compiled[rows].tolist(),
+        "is_compiled": details["compiled"][detail].tolist(),
         "is_recomputed": details["recomputed"][detail].tolist(),
     }
     return {values[0]: dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)}

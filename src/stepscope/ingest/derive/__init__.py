@@ -6,6 +6,7 @@ Start at `pipeline.derive_tables`, which runs the stages below. Each imports onl
     device/             kernels' launches, the device's idle time and clock, syncs and collectives
     attribution/        each event's forward operator, module, line, stack and cost
     steps/              where steps begin and end, which are steady, and which stalled
+    compiled/           what the kernels of torch.compile were made from, and what its regions cost
     cuda_graphs/        the operators behind replayed kernels
     memory/             blocks of memory, their owners and the peak
     tables/             the columns that are written

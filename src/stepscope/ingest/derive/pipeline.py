@@ -9,6 +9,10 @@ from stepscope.ingest.derive.attribution.charging import charge, charge_by_lengt
 from stepscope.ingest.derive.attribution.host_events import HostEvents
 from stepscope.ingest.derive.attribution.modules_and_lines import attribute, placed_modules
 from stepscope.ingest.derive.attribution.stacks import samples_from_stacks, stack_track
+from stepscope.ingest.derive.compiled.attribution import explain_kernels
+from stepscope.ingest.derive.compiled.regions import Regions
+from stepscope.ingest.derive.compiled.replays import add_replayed_calls, is_added, with_replayed_calls
+from stepscope.ingest.derive.compiled.samples import with_source_lines
 from stepscope.ingest.derive.cuda_graphs.restoring import restore_operators
 from stepscope.ingest.derive.device.activity import report_impossible_durations, report_unseen_device
 from stepscope.ingest.derive.device.launches import link_launches, move_calls_to_their_operators
@@ -22,6 +26,7 @@ from stepscope.ingest.derive.steps.table import TimedSteps
 from stepscope.ingest.derive.steps.trace import trace_timeline
 from stepscope.ingest.derive.steps.trace_calls import stepping_thread
 from stepscope.ingest.derive.tables.columns import NamedTables, interval_columns, when_columns
+from stepscope.ingest.derive.tables.compiled import compiled_tables
 from stepscope.ingest.derive.tables.costs import CostColumns
 from stepscope.ingest.derive.tables.events import EventColumns, kernel_context, kernel_labels
 from stepscope.ingest.derive.tables.memory import memory_tables
@@ -42,16 +47,19 @@ def derive_tables(recording: Recording) -> NamedTables:
     run = find_run_steps(recording, watch) if watch else None
 
     # Nest the events, and follow the ids that link them.
+    add_replayed_calls(recording)
     events, work = recording.events, recording.device_events
     move_calls_to_their_operators(events)
     tree = nest_measured(events, "kind", "external_id")
     work.reorder(np.lexsort((work.start, work.device)))
     sort_outermost_first(recording.lines)
+    backward, launches = link_backward(recording, tree), with_replayed_calls(recording, link_launches(recording, tree))
+    kernels, is_replayed = explain_kernels(recording, tree, backward), is_added(events)
     stacks, module_calls = stack_track(recording), nest_measured(recording.module_calls)
-    backward, launches = link_backward(recording, tree), link_launches(recording, tree)
     report_impossible_durations(recording)
     report_unseen_device(recording)
-    charges, is_recomputed = charge(recording, tree, backward, launches), recomputed(events, tree, backward)
+    charges = charge(recording, tree, backward, launches, kernels.costs, kernels.explained)
+    is_recomputed = recomputed(events, tree, backward)
     context, uses = kernel_context(recording, tree, backward, launches, stacks), graph_use(recording, backward)
     yield "syncs", sync_columns(recording)
 
@@ -67,22 +75,27 @@ def derive_tables(recording: Recording) -> NamedTables:
     # The ids have served their purpose, and are a third of the memory that a large trace holds.
     events.external_id = events.correlation = events.sequence = np.broadcast_to(-1, len(events))
     attribution, modules = attribute(recording, tree, module_calls, backward), placed_modules(recording, module_calls)
+    kernels.attribute(tree, attribution)
     host = HostEvents(recording, tree, backward, attribution, is_recomputed, charges, module_calls, modules)
+
+    samples = with_source_lines(host, kernels.parts, samples)
 
     # The operators of CUDA graphs are added only now, because they are no sign of steps or phases.
     host, launches = restore_operators(host, launches)
     host = replace(host, charges=charge_by_lengths(recording, host.tree, host.charges))
     if restored := len(recording.events) - len(uses):
         context = {**context, "labels": kernel_labels(recording, host.tree, host.backward, launches)}
-    is_replayed = np.repeat([False, True], [len(uses), restored])
+    is_replayed = np.pad(is_replayed, (0, restored), constant_values=True)
     graph = Coded(np.pad(uses, (0, restored), constant_values=-1), GRAPH_USES)
 
     columns, costs = EventColumns(host, launches, timeline), CostColumns(host, launches)
     marks: Columns = {"graph": graph, "replayed": is_replayed, "recomputed": np.pad(is_recomputed, (0, restored))}
-    yield "events", {**columns.host(stacks), **costs.host(), **marks}
+    regions = Regions(host, launches)
+    yield "events", {**columns.host(stacks), **costs.host(), **marks, "compiled": regions.is_inside}
     yield "device_events", {**columns.device(), **context, **costs.device()}
     yield "costs", {**costs.costs(), **columns.places(costs.rows)}
     yield "allocations", columns.allocations()
+    yield from compiled_tables(host, kernels, regions, timeline)
     yield from memory_tables(host, timeline)
     yield from rank_tables(host, launches, timeline, samples)
     yield from _step_tables(host, timeline, samples, run.stalls if run else None)

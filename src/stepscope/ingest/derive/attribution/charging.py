@@ -1,5 +1,6 @@
 """Decides which of the nested operators is charged with a piece of work, so that it counts once."""
 
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import Recording
 from stepscope.store.arrays import Array, distinct, distinct_rows, pick, where_value
 
-_COMPILING = {
+COMPILING = {
     "entire_frame_compile",
     "entire_backward_compile",
     "_compile.compile_inner (dynamo_timed)",
@@ -49,11 +50,19 @@ class Charges:
         return np.array([*(each.cost.flops or 0 for each in self.calls), 0], np.int64).take(self.index)
 
 
-def charge(recording: Recording, tree: Tree, backward: BackwardLinks, launches: Launches | None) -> Charges:
-    costing = Costing(recording, tree, launches)
+def charge(
+    recording: Recording,
+    tree: Tree,
+    backward: BackwardLinks,
+    launches: Launches | None,
+    known: Mapping[int, CostedCall] = {},
+    delegating: Sequence[int] = (),
+) -> Charges:
+    """`known` has the costs of events that need no formula, and `delegating` events that do no work themselves."""
+    costing = Costing(recording, tree, launches, known)
     index = costing.index
-    if _COMPILING & recording.names.keys():  # The compiler traces operators on tensors that hold no data.
-        index[tree.nearest(named(recording, _COMPILING.__contains__)) >= 0] = -1
+    if COMPILING & recording.names.keys():  # The compiler traces operators on tensors that hold no data.
+        index[tree.nearest(named(recording, COMPILING.__contains__)) >= 0] = -1
     if len(costing.calls) == 1:
         return Charges([], index, index, np.zeros(len(index), bool), np.empty(0, np.intp))
     tree = _with_tangents_apart(recording, tree)
@@ -61,6 +70,7 @@ def charge(recording: Recording, tree: Tree, backward: BackwardLinks, launches: 
     if costing.cost_like_forward(pick(charged_to, backward.forward)):
         charged_to = _charged_ancestors(recording, tree, costing)
     delegates = (index >= 0) | named(recording, only_delegates)
+    delegates[list(delegating)] = True
     index[charged_to != np.arange(len(index), dtype=np.int32)] = -1
     # Calls that never ran become free only now, or their wrappers would have been charged in their place.
     index[_never_computed(recording, tree, backward, index > 0)] = 0

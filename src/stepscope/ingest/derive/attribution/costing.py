@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from functools import cache
 
 import numpy as np
@@ -31,7 +31,9 @@ class Costing:
     Position 0 is for views, which cost nothing.
     """
 
-    def __init__(self, recording: Recording, tree: Tree, launches: Launches | None) -> None:
+    def __init__(
+        self, recording: Recording, tree: Tree, launches: Launches | None, known: Mapping[int, CostedCall]
+    ) -> None:
         self._recording, self._events = recording, recording.events
         self._names, self._inputs = list(recording.names), list(recording.inputs)
         self._formula = cache(formula_for)
@@ -44,6 +46,11 @@ class Costing:
         self._cost_by_arguments((None, Context.LENGTHS) if launches else (None,))
         self._cost_by_inner_calls(tree)
         self._cost_by_results()
+        positions: dict[int, int] = {}
+        for row, call in known.items():
+            if positions.setdefault(id(call), len(self.calls)) == len(self.calls):
+                self.calls.append(call)
+            self.index[row] = positions[id(call)]
         if len(self.calls) > 1:  # Views alone would make a total of 0 out of nothing known.
             is_view = named(recording, lambda name: aten_name(name) in VIEWS)
             self.index[is_view & (self.index < 0)] = 0

@@ -23,6 +23,7 @@ from stepscope.ingest.recording import Recording, Samples, WatchRecording
 from stepscope.store.arrays import pick, sum_by
 from stepscope.store.columns import Coded, Columns, Nullable, from_rows
 from stepscope.store.intervals import Intervals, covered
+from stepscope.store.schema import DESCRIBED_TABLES
 
 
 def program_tables(host: HostEvents, timeline: StepTimeline, samples: Samples) -> NamedTables:
@@ -39,8 +40,9 @@ def program_tables(host: HostEvents, timeline: StepTimeline, samples: Samples) -
 def process_tables(recording: Recording, timeline: StepTimeline) -> NamedTables:
     """The warnings are among these tables, so they must be built after all others."""
     process, watch = recording.process, recording.watch
-    for name in ("settings", "compilations", "graph_breaks"):
-        yield name, from_rows(name, watch.described.get(name, []) if watch else [])
+    for name in DESCRIBED_TABLES:
+        if name != "compilations":
+            yield name, from_rows(name, list(dict.fromkeys(watch.described.get(name, []))) if watch else [])
     yield "windows", from_rows("windows", [astuple(window) for window in watch.windows] if watch else [])
     yield "collections", _collections(watch, timeline) if watch else from_rows("collections", [])
     yield "memory_readings", _memory_readings(watch) if watch else from_rows("memory_readings", [])

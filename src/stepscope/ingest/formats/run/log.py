@@ -13,6 +13,7 @@ from stepscope.ingest.formats.run import records
 from stepscope.ingest.recording import Annotations, Counters, Inputs, Recording, Samples, Site
 from stepscope.store.arrays import Array
 from stepscope.store.intervals import Intervals
+from stepscope.store.schema import DESCRIBED_TABLES
 
 # The lists of the log that hold only integers, each with the length of its rows.
 _WIDTHS = {
@@ -36,7 +37,7 @@ class WatchLog:
         self.notices: list[tuple[str, str]] = []
         self.unreadable_bytes = 0
         self.impossible = 0  # entries that end before they start, or name a stack that is not there
-        self.described: dict[str, list[tuple[Any, ...]]] = {"settings": [], "compilations": [], "graph_breaks": []}
+        self.described: dict[str, list[tuple[Any, ...]]] = {name: [] for name in DESCRIBED_TABLES}
         self._callees: dict[int, str | None] = {}
         self._sites: list[Site] = []
         self._stacks: list[tuple[int, int]] = []

@@ -4,8 +4,10 @@ from typing import Annotated, Any, Required, TypedDict
 
 from msgspec import Meta, Struct, field
 
+from stepscope.contract.compiled import Compilation, CompiledWork, CudaGraphNote, GraphBreak
 from stepscope.contract.criteria import StallRule
 from stepscope.contract.redaction import redact_command
+from stepscope.ingest.formats.run.compiled import check_numbers
 
 # Small enough that the sum or the difference of two fits in 64 bits.
 Time = Annotated[int, Meta(ge=0, lt=1 << 62)]
@@ -141,8 +143,12 @@ class LogLine(Struct):
     page_faults: list[tuple[Time, Time]] = []
     cpu_time: list[tuple[Time, Time]] = []
     settings: list[tuple[str, str | None, Small | None, str | None]] = []
-    compilations: list[tuple[Time, Time, Small, str, Small | None, str | None, str | None]] = []
-    graph_breaks: list[tuple[str, Small | None, str | None, str | None]] = []
+    compilations: list[Compilation] = []
+    graph_breaks: list[GraphBreak] = []
+    cuda_graph_notes: list[CudaGraphNote] = []
+
+    def __post_init__(self) -> None:
+        check_numbers((self.compilations, self.graph_breaks, self.cuda_graph_notes))
 
 
 class PythonTrace(Struct):
@@ -157,6 +163,7 @@ class PythonTrace(Struct):
     needless_nodes: list[Id] = []
     partly_needless_nodes: list[Id] = []
     tensor_lists: list[tuple[Time, Time, Small, Bytes, str]] = []
+    compiled: CompiledWork | None = None
 
 
 class InspectionFile(Struct):

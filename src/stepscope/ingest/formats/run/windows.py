@@ -13,10 +13,12 @@ from stepscope.contract.errors import StepscopeError
 from stepscope.contract.warnings import KERNELS_LOST, TRUNCATED, WINDOW_UNREADABLE
 from stepscope.ingest.files import MachineError, Progress
 from stepscope.ingest.formats.kineto.trace import add_trace
+from stepscope.ingest.formats.run.compiled import check_positions
 from stepscope.ingest.formats.run.inspection import read_inspection
 from stepscope.ingest.formats.run.records import GivenCosts, PythonTrace, WindowEntry
 from stepscope.ingest.formats.run.tensor_memory import add_memory_window
 from stepscope.ingest.recording import (
+    CompiledWindow,
     DeviceKind,
     EventKind,
     GivenCost,
@@ -131,6 +133,9 @@ def _add_python(recording: Recording, traced: PythonTrace) -> None:
 
     sites = [recording.sites[Site(*site, user=True)] for site in traced.sites]
     modules = [recording.modules[Module(*module)] for module in traced.modules]
+    if traced.compiled:
+        check_positions(traced.compiled, len(modules))
+        recording.compiled.append(CompiledWindow(traced.compiled, modules))
     recording.lines = joined(recording.lines, spans(traced.lines, sites))
     recording.module_calls = joined(recording.module_calls, spans(traced.module_calls, modules))
     for use, numbers in (("needless", traced.needless_nodes), ("partly_needless", traced.partly_needless_nodes)):

@@ -1,0 +1,54 @@
+"""Notes, while Inductor generates code, which modules each kernel is made from. That needs a cold cache."""
+
+import json
+from collections import Counter
+from typing import Any
+
+import torch
+from torch._inductor import config, debug
+from torch._inductor.virtualized import V
+
+
+def write_to(file: str) -> None:
+    kernels: dict[str, list[tuple[str, dict[str, int]]]] = {"forward": [], "backward": []}
+    original = debug.set_kernel_post_grad_provenance_tracing
+
+    def note(schedule: Any, name: str, is_extern: bool = False) -> Any:
+        if is_extern:
+            nodes = [schedule.origin_node or max(schedule.origins)]
+        else:
+            scheduled = (it for each in schedule if hasattr(each, "get_nodes") for it in each.get_nodes())
+            nodes = list({origin for each in scheduled if each.node for origin in each.node.origins})
+        weights: Counter[str] = Counter()
+        for node in nodes:
+            if is_extern or _computes(node):
+                weights[_module(node)] += _elements(node)
+        kernels["backward" if V.graph.is_backward else "forward"].append((name, weights))
+        with open(file, "w") as out:
+            json.dump(kernels, out)
+        return original(schedule, name, is_extern)
+
+    config.trace.provenance_tracking_level = 1
+    debug.set_kernel_post_grad_provenance_tracing = note
+    for name in ("cpp", "triton"):
+        module = __import__(f"torch._inductor.codegen.{name}", fromlist=["*"])
+        if hasattr(module, "set_kernel_post_grad_provenance_tracing"):
+            module.set_kernel_post_grad_provenance_tracing = note
+
+
+def _computes(node: Any) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and not node.target.is_view
+
+
+def _elements(node: Any) -> int:
+    is_reduction = any(word in str(node.target) for word in ("sum", "mean", "amax", "pool"))
+    values = [node.meta.get("val"), *(each.meta.get("val") for each in node.all_input_nodes if is_reduction)]
+    sizes = [each.numel() for each in torch.utils._pytree.tree_leaves(values) if isinstance(each, torch.Tensor)]
+    return max((each if isinstance(each, int) else each.node.hint or 1 for each in sizes), default=1)
+
+
+def _module(node: Any) -> str:
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    path = next(reversed(stack.values()), ("",))[0]
+    words = path.translate(str.maketrans("[]'(),", "      ")).replace(".", " ").split()
+    return ".".join(each for each in words if each not in ("L", "self", "getattr", "_modules"))
