@@ -51,4 +51,4 @@ def _module(node: Any) -> str:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     path = next(reversed(stack.values()), ("",))[0]
     words = path.translate(str.maketrans("[]'(),", "      ")).replace(".", " ").split()
-    return ".".join(each for each in words if each not in ("L", "self", "getattr", "_modules"))
+    return ".".join([each for each in words if each not in ("getattr", "_modules")][2:])

@@ -9,6 +9,7 @@ from stepscope.analyses.common.provenance import graph_replay_warnings, has_unse
 from stepscope.analyses.common.roofline import BytesCoverage, FlopsCoverage, Work, WorkTotals
 from stepscope.analyses.common.scope import COUNTED
 from stepscope.analyses.common.stacks import StackTable
+from stepscope.analyses.compile.kernels import KernelSource, sources_by
 from stepscope.contract.results import SourceFile, SourceLine, TableResult, columns_of, table_of
 from stepscope.contract.warnings import NO_KERNELS, warning
 from stepscope.costs.formulas.fused import fused_operators
@@ -24,7 +25,8 @@ _IS_KERNEL = f"kind IN ('kernel', 'graph') AND coalesce({COUNTED}, true)"
 # Each kernel's cause is found from ids alone, because joins and windows hold their columns in memory,
 # and kernels' names are long.
 _CAUSES = f"""(
-    SELECT kernel.process, kernel.id, sub, tid, CASE WHEN operator IS NOT NULL THEN caller.name END AS operator,
+    SELECT kernel.process, kernel.id, operator AS event, sub, tid,
+           CASE WHEN operator IS NOT NULL THEN caller.name END AS operator,
            coalesce(charged.shapes, caller.shapes) AS input_shapes, dtype, sizes, aligned, family, precision
     FROM (
         SELECT process, id, operator, launch, charged_to, row_number() OVER (
@@ -90,6 +92,7 @@ class KernelRow(_KernelTimes, _LaunchDetails, Work):
     """One launch, or all of one name, in which case a key that describes a launch is null unless they all agree."""
 
     fused: Annotated[str | None, "The operators that torch.compile fused into it, as its name lists them"]
+    sources: Annotated[list[KernelSource] | None, "The calls, modules and lines that a fused kernel was made from"]
 
 
 class KernelsResult(TableResult[KernelRow], WorkTotals):
@@ -108,7 +111,7 @@ def kernels(database: Database, peaks: Peaks, by_launch: bool = False, limit: in
     if count:
         warnings += graph_replay_warnings(database)
     else:
-        message = "The capture has no GPU kernels. `ops` shows work on the CPU."
+        message = "The capture has no GPU kernels. `ops` shows work on the CPU, and `compile` its fused kernels."
         warnings = [] if has_unseen_device(database) else [warning(NO_KERNELS, message)]
         totals["no_work"] = None
     result: KernelsResult = {**table_of(KernelRow, rows, warnings), "columns": columns, **totals}
@@ -118,7 +121,7 @@ def kernels(database: Database, peaks: Peaks, by_launch: bool = False, limit: in
 
 
 def _by_launch(launches: str, limit: int | None) -> str:
-    kept = ["name", "index", "start_ns", "duration_ns", *columns_of(_LaunchDetails)]
+    kept = ["name", "index", "start_ns", "duration_ns", "event", *columns_of(_LaunchDetails)]
     return f"""
         SELECT {", ".join(f'any_value("{column}") AS "{column}"' for column in kept)},
                process, sum(flops) AS flops, sum(bytes) AS bytes, {roofline.SELECT_SUMS}
@@ -175,6 +178,9 @@ def _finished(database: Database, rows: list[Row], columns: list[str]) -> list[K
     """
     stacks_of, decode = cache(partial(StackTable, database)), cache(json.loads)
 
+    by_launch = "index" in columns
+    sources = sources_by(database, "(process, event)" if by_launch else "name")
+
     @cache
     def user_frames(process: int | None, stack: int | None) -> list[str] | None:
         if process is None or stack is None:
@@ -185,6 +191,7 @@ def _finished(database: Database, rows: list[Row], columns: list[str]) -> list[K
         row |= roofline.work_of(row)
         row |= {key: decode(row[key]) for key in _STORED_AS_JSON if row[key]}
         row["short_name"], row["fused"] = short_name(row["name"]), fused_operators(row["name"])
+        row["sources"] = sources.get((row["process"], row["event"]) if by_launch else row["name"])
         row["stack"] = user_frames(row["process"], row["stack"])
         if counts := row.get("operators"):
             row["operators"] = sorted(counts, key=counts.get, reverse=True)

@@ -1,7 +1,7 @@
 """What `stepscope tune` has measured, as a run folder stores it and a summary gives it."""
 
 from pathlib import Path
-from typing import Annotated, Literal, TypedDict
+from typing import Annotated, Literal, NotRequired, TypedDict
 
 import msgspec
 
@@ -23,6 +23,9 @@ class Measurement(TypedDict):
     speedup: Annotated[float | None, "The baseline's time over this one's"]
     speedup_low: Annotated[float | None, "The low end of its 95% interval"]
     speedup_high: Annotated[float | None, "The high end of its 95% interval"]
+    steady_speedup: NotRequired[
+        Annotated[float | None, "The same without steps that compiled, if the baseline had any"]
+    ]
     basis: Annotated[Literal["measured"], "How the figures were found"]
     results: Annotated[Results, "The [verdict](tune.md#how-results-are-checked) on what it computed"]
     difference: Annotated[float | None, "The size of a difference in the results, relative to the baseline's values"]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
+from stepscope.analyses.compile.overview import compile_overview
 from stepscope.analyses.device import device
 from stepscope.analyses.kernels import kernels
 from stepscope.analyses.lines import lines
@@ -21,6 +22,7 @@ from stepscope.analyses.operators import operators
 from stepscope.analyses.sql import run_sql
 from stepscope.analyses.steps import steps
 from stepscope.analyses.table import Arranged, arrange
+from stepscope.analyses.tuning import read_tuning
 from stepscope.api.result import Result
 from stepscope.api.source import LoadedSource
 from stepscope.contract import layout
@@ -35,6 +37,7 @@ from stepscope.output.document import BLANK, Document, Paragraph, with_warnings
 from stepscope.output.exports.results import pandas_frame
 from stepscope.output.files import atomic_output
 from stepscope.output.terminal import print_document
+from stepscope.output.text.compile import compile_text
 from stepscope.output.text.memory import memory_text
 from stepscope.output.text.ranks import ranks_text
 from stepscope.output.text.summary import summary_text
@@ -179,6 +182,10 @@ class Profile:
 
     def device(self, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
         return self._table(device(self._loaded.database(rank)), device_text, sort, limit, rank)
+
+    def compile(self, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
+        result = compile_overview(self._loaded.database(rank), read_tuning(self.source))
+        return self._table(result, compile_text, sort, limit, rank)
 
     def memory(
         self,

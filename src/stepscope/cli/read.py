@@ -24,6 +24,7 @@ _COMMANDS = {
     "lines": "time by line of your own code",
     "device": "how busy each GPU was, and why it was idle",
     "memory": "what is alive at the peak, who owns it, what grows, and why the job ran out",
+    "compile": "torch.compile's graph breaks and recompiles, with their lines and costs, and whether it pays",
     "ranks": "which rank the others wait for and why, and what communication costs",
     "whatif": "the step time with some work removed or made faster, and the critical path",
     "sql": "query the tables; start with SHOW TABLES",

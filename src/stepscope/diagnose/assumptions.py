@@ -18,7 +18,6 @@ class HostCosts(NamedTuple):
     dispatch_ns: float  # Dispatching one operator, whether the program or another operator calls it.
     small_operator_ns: float  # The same with the least that an operator adds to set its computation up.
     autograd_node_ns: float  # Recording one node of autograd's graph.
-    compiled_region_ns: float  # Guards and wrappers, each time that compiled code is entered.
     runtime_call_ns: float  # A call of CUDA's or HIP's runtime that does not block.
     profiler_event_ns: float  # What the profiler adds by recording one event with its shapes.
 
@@ -28,7 +27,6 @@ USUAL_HOST = HostCosts(
     dispatch_ns=1_500,
     small_operator_ns=3_000,
     autograd_node_ns=3_000,
-    compiled_region_ns=60_000,
     runtime_call_ns=3_000,
     profiler_event_ns=1_400,
 )
@@ -134,7 +132,10 @@ PERSISTENT_WORKERS = Gain(0.7, Spread(0.7, 1.2))  # Of the wait for a first batc
 
 # recompile
 STABLE_SHAPES = Gain(1, Spread(0.7, 1.15))
-MENDED_GRAPH_BREAKS = Gain(0.8, Spread(0.4, 2.5))  # At most.
+MOST_GAIN_OF_COMPILING = 3  # times faster than eager
+
+# graph_break
+MENDED_GRAPH_BREAKS = Spread(0.4, 2.5)
 
 # debug
 ANOMALY_MODE_OFF = Gain(1, Spread(0.85, 1.5))

@@ -15,7 +15,7 @@ from stepscope.diagnose.remedies import Remedy
 Some = TypeVar("Some", bound=Piece)
 Item = TypeVar("Item")
 # The views of the report that can bear a finding out.
-View = Literal["stacks", "operators", "steps", "roofline", "ranks", "collectives"]
+View = Literal["stacks", "operators", "steps", "roofline", "ranks", "collectives", "compile"]
 
 _NEIGHBOURING_LINES = 4
 _NEARLY_ALL = 0.8

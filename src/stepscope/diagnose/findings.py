@@ -287,7 +287,8 @@ def _work_outside_window(left: StepBudget) -> list[WarningRow]:
     """Warn of operators that run only in steps which the window missed, and so can be neither blamed nor cleared."""
 
     def was_missed(piece: SampledPiece) -> bool:
-        is_compiled = any("torch/_dynamo/" in (frame.file or "") for frame in piece.frames)  # Its lines are not traced.
+        # The lines of a compiled graph do not run, so they are not traced.
+        is_compiled = any("torch/_dynamo/" in (frame.file or "") for frame in piece.frames)
         return piece.comes_in_bursts and piece.step_kind == left.scope.kind and not is_compiled
 
     lines = heaviest((each.place, each.ns) for each in left.sampled(Activity.TORCH) if was_missed(each))

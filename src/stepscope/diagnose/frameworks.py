@@ -28,7 +28,7 @@ def _under_trainer(remedy: Remedy) -> str:
             return f"Set {half}=True{otherwise} in TrainingArguments. Check that the results hold up."
         case Compile(mode="reduce-overhead"):
             return 'Set torch_compile_mode="reduce-overhead" in TrainingArguments, or use a larger batch.'
-        case Compile(dynamic=None):
+        case Compile(dynamic=None, is_on=True):
             return (
                 "Fuse them with torch_compile=True in TrainingArguments, or call a fused operator such as F.rms_norm."
             )

@@ -164,14 +164,14 @@ class Compile:
 
     mode: Literal["default", "reduce-overhead"] = "default"
     dynamic: bool | None = None
+    is_on: bool = True
 
     @property
     def sentence(self) -> str:
+        if not self.is_on:
+            return "Leave torch.compile off for a run this short. In a longer one, pad inputs to fewer shapes."
         if self.dynamic:
-            return (
-                "Pad inputs to a few fixed shapes or give torch.compile dynamic=True, and pass changing numbers as "
-                "tensors."
-            )
+            return "Pad inputs to a few fixed shapes, or give torch.compile dynamic=True."
         if self.mode == "reduce-overhead":
             return f'Use torch.compile(mode="{self.mode}") or CUDA graphs, or a larger batch.'
         return "Fuse them with torch.compile, or call a fused operator such as F.rms_norm."

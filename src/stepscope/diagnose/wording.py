@@ -9,7 +9,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from stepscope.analyses.common.stacks import Line, library_call
-from stepscope.contract.units import duration
+from stepscope.analyses.compile.breaks import Break
+from stepscope.analyses.compile.recompiles import Recompile
+from stepscope.contract.units import counted, duration
 from stepscope.diagnose.budget.pieces import Operation, SampledPiece, Shape, total
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import is_most_of
@@ -66,3 +68,31 @@ def main_callee(pieces: Sequence[SampledPiece]) -> list[str]:
         times[called.in_words if called else each.callee] += round(each.ns)
     name, ns = times.most_common(1)[0]
     return [f"Most of it is in {name}."] if name and name != "operator" and is_most_of(ns, times.total()) else []
+
+
+def break_effects(each: Break) -> list[str]:
+    sentences = []
+    if each["caller_file"]:
+        place, caller = at((each["file"], each["line"])), at((each["caller_file"], each["caller_line"]))
+        sentences.append(f"It is at {place}, in a library that {caller} calls.")
+    if each["fallback"]:
+        function = f"{each['eager_function']} at {at((each['eager_file'], each['eager_line']))}"
+        part = "all" if each["fallback"] == "function" else "the rest"
+        sentences.append(
+            f"Dynamo cannot resume there, as inside a loop, a try or a with, so {part} of {function} runs eagerly."
+        )
+    if each["eager_ns"]:
+        sentences.append(f"It leaves {duration(each['eager_ns'])} of operators uncompiled.")
+    return sentences
+
+
+def recompile_details(each: Recompile) -> list[str]:
+    function = f"{each['function']} at {at((each['function_file'], each['function_line']))}"
+    last = "" if each["last_step"] is None else f", last in step {each['last_step']:,}"
+    times, took = counted(each["count"], "time"), duration(each["duration_ns"])
+    sentences = [f"{function} was compiled again {times}{last}, which took {took}."]
+    if each["read_file"] and (each["read_file"], each["read_line"]) != (each["file"], each["line"]):
+        sentences.append(f"The compiled code reads the value at {at((each['read_file'], each['read_line']))}.")
+    if each["hit_limit"]:
+        sentences.append("It then hit torch's limit, so each call that fits no earlier version now runs eagerly.")
+    return sentences

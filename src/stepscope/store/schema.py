@@ -166,7 +166,9 @@ _COMPILER_TABLES = {
         integer("guards", "How many guards the result has"),
         text("guard_file", "The file of the line that read what the failed guard is about"),
         integer("guard_line", "That line"),
-        text("caller_file", "The file of the innermost line of the user's that was running"),
+        text("change_file", "The file of the user's line that assigns to the guarded attribute or global"),
+        integer("change_line", "That line"),
+        text("caller_file", "The file of the user's line that called the compiled code"),
         integer("caller_line", "That line"),
     ),
     "graph_breaks": table(
@@ -341,6 +343,7 @@ TABLES = {
         boolean("replayed", "Repeated from a graph's capture inside the call that replayed it; it has no length"),
         boolean("recomputed", "Forward work that backward ran again, as activation checkpointing makes it do"),
         boolean("compiled", "Part of a graph that torch.compile compiled"),
+        boolean("left_eager", "Ran uncompiled inside a compiled function, because of a graph break"),
     ),
     "device_events": table(
         "Kernels, copies and memsets. Step, phase, module and line are those of the launch. Without one, the step "

@@ -68,6 +68,7 @@ def _measurement(bench: Bench, entry: Entry) -> Measurement:
         "speedup": speedup.estimate if speedup else None,
         "speedup_low": speedup.low if speedup else None,
         "speedup_high": speedup.high if speedup else None,
+        "steady_speedup": entry.speedup_once_compiled if speedup else None,
         "basis": "measured",
         "results": verdict.results,
         "difference": verdict.difference,

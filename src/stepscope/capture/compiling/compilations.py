@@ -8,22 +8,37 @@ import re
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
 from types import CodeType, FrameType
 from typing import Any
 
+from stepscope.capture.compiling.assignments import line_that_changes, users_modules
 from stepscope.capture.process.log import Log, now
 from stepscope.capture.process.patches import End, Listener
 from stepscope.capture.process.user_code import file_name, innermost_user_frame, is_users
 from stepscope.capture.torch_internals import dynamo
+from stepscope.capture.torch_internals.compiler import outermost_compiled_call
 from stepscope.capture.torch_internals.dynamo import Obstacle, TracedGraph
 from stepscope.capture.tracing.tracer import Tracer
-from stepscope.contract.compiled import CudaGraphNote, Fallback, Place
+from stepscope.contract.compiled import Compilation, CudaGraphNote, Fallback, Place
 
 Arguments = tuple[Any, ...]
 
 _FOUND_AT = re.compile(r'File "(.+)", line (\d+)')
 _SKIP_PREFIX = re.compile(r"^skipping cudagraphs? due to ")
+
+
+@dataclass
+class _Attempt:
+    """One attempt of Dynamo's to compile a function."""
+
+    code: CodeType
+    reasons_before: int  # the length of torch's list of graph breaks as it began
+    obstacle: Obstacle | None = None
+    compilation: Compilation | None = None
+    failed_guard: str | None = None
 
 
 class Compiler:
@@ -34,9 +49,7 @@ class Compiler:
         self.break_lines: defaultdict[str, set[int]] = defaultdict(set)  # by file
         self._traced: dict[int, tuple[weakref.ref[Any], TracedGraph]] = {}
         self._being_lowered: TracedGraph | None = None
-        self._code: CodeType | None = None
-        self._obstacles: list[Obstacle] = []
-        self._reasons_before = 0
+        self._attempt: _Attempt | None = None
         self._cache_counts = dynamo.cache_counts()
         self._logged: set[object] = set()
         self._recorded: dict[tuple[str, str], set[int]] = {}  # the functions of each region and direction
@@ -71,49 +84,64 @@ class Compiler:
         return traced if reference and reference() is lowered else None
 
     def _function_compiles(self, args: Arguments, _: object) -> End:
-        outer = self._code, self._obstacles, self._reasons_before
-        self._code, self._obstacles, self._reasons_before = args[0], [], len(dynamo.break_reasons())
-        tracer = self._tracer()
+        outer, attempt = self._attempt, _Attempt(args[0], len(dynamo.break_reasons()))
+        self._attempt, tracer = attempt, self._tracer()
         go_on = tracer.suspend() if tracer else None  # Compiling makes millions of calls.
 
-        def end(*_: object) -> None:
-            self._code, self._obstacles, self._reasons_before = outer
-            if go_on:
-                go_on()
+        def end(result: object, _: object) -> None:
+            self._attempt = outer
+            try:
+                self._log_attempt(attempt, dynamo.has_code(result))
+            finally:
+                if go_on:
+                    go_on()
 
         return end
 
     def _meet(self, message: object, stack: Any) -> None:
-        if self._code and not dynamo.is_a_consequence(obstacle := dynamo.obstacle_of(message, stack)):
-            self._obstacles.append(obstacle)
+        if self._attempt and not dynamo.is_a_consequence(obstacle := dynamo.obstacle_of(message, stack)):
+            self._attempt.obstacle = obstacle
 
     def _measured(self, args: Arguments, _: object) -> None:
-        if not (compilation := dynamo.compilation_of(args[0], self._code)):
+        if not (compilation := dynamo.compilation_of(args[0], self._attempt.code if self._attempt else None)):
             return
         before, self._cache_counts = self._cache_counts, dynamo.cache_counts()
         hits, misses = (max(after - earlier, 0) for earlier, after in zip(before, self._cache_counts, strict=True))
-        compilation, caller = compilation._replace(cache_hits=hits, cache_misses=misses), _calling_line()
+        compilation = compilation._replace(cache_hits=hits, cache_misses=misses)
         self.total_ns += compilation.duration_ns
-        if compilation.part == "forward" and self._code:
-            self.count, self.repeats = self.count + 1, self.repeats + bool(compilation.earlier)
-            if caller:
-                compilation = compilation._replace(caller_file=file_name(caller[0]), caller_line=caller[1])
-            if guard := dynamo.place_of_guard(args[0].recompile_reason, _source_files(self._code)):
-                compilation = compilation._replace(guard_file=file_name(guard[0]), guard_line=guard[1])
-            if compilation.outcome != "limit":
-                self._log_break(compilation.outcome == "eager", caller)
+        if self._attempt and compilation.part == "forward":
+            self._attempt.compilation, self._attempt.failed_guard = compilation, args[0].recompile_reason
+        else:
+            self._log(("compilations", compilation))
+
+    def _log_attempt(self, attempt: _Attempt, has_code: bool) -> None:
+        if not (compilation := attempt.compilation):
+            return
+        self.count, self.repeats = self.count + 1, self.repeats + bool(compilation.earlier)
+        if compilation.outcome != "limit":
+            compilation = compilation._replace(outcome="compiled" if has_code else "eager")
+            self._log_break(attempt, has_code)
+        files = chain([attempt.code.co_filename], (str(each["__file__"]) for each in users_modules()))
+        places = {
+            "guard": dynamo.place_of_guard(attempt.failed_guard, files),
+            "change": line_that_changes(compilation.reason),
+            "caller": _calling_line(outermost_compiled_call()),
+        }
+        for name, place in places.items():
+            known: dict[str, Any] = dict(zip((f"{name}_file", f"{name}_line"), _logged_as(place), strict=True))
+            compilation = compilation._replace(**known)
         self._log(("compilations", compilation))
 
-    def _log_break(self, has_given_up: bool, caller: Place | None) -> None:
-        """Dynamo gets past some obstacles. One is a break if it ended the graph, or the attempt to compile."""
-        reasons = dynamo.break_reasons()[self._reasons_before :]
-        if not (self._obstacles and (reasons or has_given_up)):
+    def _log_break(self, attempt: _Attempt, has_code: bool) -> None:
+        """Dynamo gets past some obstacles. The last one is a break if it ended the graph, or the attempt."""
+        reasons = dynamo.break_reasons()[attempt.reasons_before :]
+        if not attempt.obstacle or (has_code and not reasons):
             return
         fallback: Fallback | None = (
-            "function" if has_given_up else "rest" if dynamo.cannot_resume(reasons[-1]) else None
+            "function" if not has_code else "rest" if dynamo.cannot_resume(reasons[-1]) else None
         )
-        obstacle = self._obstacles[-1]
-        if (found := dynamo.graph_break_of(obstacle, self._code, fallback, caller)) and found not in self._logged:
+        found = dynamo.graph_break_of(attempt.obstacle, attempt.code, fallback, _calling_line())
+        if found and found not in self._logged:
             self._logged.add(found)
             self.break_lines[found.file].add(found.line or 0)
             self._log(("graph_breaks", found))
@@ -130,8 +158,8 @@ class Compiler:
 
     def _cuda_graph_skipped(self, args: Arguments, _: object) -> None:
         reason = _SKIP_PREFIX.sub("", args[0]).partition("Found from")[0].partition("\n")[0].strip(" .")[:160]
-        places = [(file, int(line)) for file, line in _FOUND_AT.findall(args[0]) if is_users(file)]
-        note = (dynamo.current_region(), reason, *((file_name(places[-1][0]), places[-1][1]) if places else _calling()))
+        places = [(file, int(line), None) for file, line in _FOUND_AT.findall(args[0]) if is_users(file)]
+        note = (dynamo.current_region(), reason, *_logged_as(places[-1] if places else _calling_line()))
         if note not in self._logged:
             self._logged.add(note)
             self._log(("cuda_graph_notes", CudaGraphNote(now(), "skipped", *note)))
@@ -143,23 +171,16 @@ class Compiler:
         if known and not reason:
             reason = "another order of calls" if function.id in known else "new sizes"
         known.add(function.id)
-        self._log(("cuda_graph_notes", CudaGraphNote(now(), "recorded", region, reason, *_calling())))
+        self._log(("cuda_graph_notes", CudaGraphNote(now(), "recorded", region, reason, *_logged_as(_calling_line()))))
 
 
 compiler = Compiler()
 
 
-def _calling_line() -> Place | None:
-    frame: FrameType | None = innermost_user_frame(sys._getframe())
+def _calling_line(inside: FrameType | None = None) -> Place | None:
+    frame = innermost_user_frame(inside or sys._getframe())
     return (frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else None
 
 
-def _calling() -> tuple[str | None, int | None]:
-    return (file_name(place[0]), place[1]) if (place := _calling_line()) else (None, None)
-
-
-def _source_files(code: CodeType) -> Iterator[str]:
-    yield code.co_filename
-    for module in list(sys.modules.values()):
-        if type(file := getattr(module, "__dict__", {}).get("__file__")) is str and is_users(file):
-            yield file
+def _logged_as(place: Place | None) -> tuple[str | None, int | None]:
+    return (file_name(place[0]), place[1]) if place else (None, None)

@@ -22,6 +22,10 @@ def is_ours(file: str) -> bool:
     return file.startswith(_STEPSCOPE)
 
 
+def is_pythons(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) and not _NOT_WRITTEN_BY_THE_USER.search(file)
+
+
 @cache
 def is_users(file: str) -> bool:
     if file.startswith("<") or is_ours(file):

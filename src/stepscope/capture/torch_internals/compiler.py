@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch as _torch
@@ -46,6 +47,14 @@ def compiled_call_arguments() -> object:
     while frame and frame.f_code.co_name != "compile_wrapper":
         frame = frame.f_back
     return frame and (frame.f_locals.get("args"), frame.f_locals.get("kwargs"))
+
+
+def outermost_compiled_call() -> FrameType | None:
+    frame, found = sys._getframe().f_back, None
+    while frame:
+        found = frame if frame.f_code.co_name == "compile_wrapper" else found
+        frame = frame.f_back
+    return found
 
 
 def compiled_calls_under_way() -> int:

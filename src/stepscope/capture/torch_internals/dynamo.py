@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch as _torch
 
-from stepscope.capture.process.user_code import file_name, is_ours, is_users
+from stepscope.capture.process.user_code import file_name, is_ours, is_pythons, is_users
 from stepscope.contract.compiled import (
     INPUT,
     RESUMES,
@@ -31,6 +31,7 @@ _TORCH_FOLDER = torch.__path__[0] + "/"
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (\S+)\n(?!\s*File ")(.*)', re.MULTILINE)
 _GUARDS_FRAME = re.compile(r"# (\S+):(\d+) in ")
 _QUOTED_VALUE = re.compile(r"""(?<=[=!]= )(?:b?'.*|b?".*|[\[({].*['"].*)""")
+_ANY_VALUE = re.compile(r"(?:(?<=[=<>]= )|(?<=[<>] ))[^_]*$|^-?[\d.]+(?= )")
 _CALLEE = re.compile(
     r"qualname: ([\w.]+)|(?:builtin operator|trace method|the function|the builtin) `([\w.<>]+)`|operator: ([\w.]+)"
 )
@@ -119,12 +120,19 @@ def compilation_of(metrics: Any, code: CodeType | None) -> Compilation | None:
     )
 
 
+def has_code(result: object) -> bool:
+    return getattr(result, "guarded_code", None) is not None
+
+
 def failed_guard(reason: str | None) -> str | None:
-    """Cut a guard's text short, since torch goes on to quote the program's source, and leave out compared strings."""
+    """Cut a guard's text short, since torch goes on to quote the program's source, and leave out the program's data.
+
+    That is any string, and any value on Dynamo's stack, which was read from a tensor.
+    """
     if not reason:
         return None
     guard = " ".join(reason.partition("\n")[0].partition("  # ")[0].split(": ", 1)[-1].split())
-    return _QUOTED_VALUE.sub("'...'", guard)[:160]
+    return (_ANY_VALUE if "___stack" in guard else _QUOTED_VALUE).sub("...", guard)[:160]
 
 
 def place_of_guard(reason: str | None, files: Iterable[str]) -> Place | None:
@@ -153,7 +161,7 @@ def cannot_resume(reason: Any) -> bool:
 def graph_break_of(
     obstacle: Obstacle, code: CodeType | None, fallback: Fallback | None, caller: Place | None
 ) -> GraphBreak | None:
-    """Describe a break at its innermost line outside torch. `caller` is the user's line that called `code`."""
+    """Describe a break at its innermost line outside torch and Python. `caller` is the user's line that runs."""
     if not (stack := _outside_torch(obstacle.stack)):
         return None
     file, line, function = stack[-1]
@@ -164,7 +172,7 @@ def graph_break_of(
         line,
         function and plain_function(function),
         " ".join(obstacle.message.strip().partition("\n")[0].split())[:160],
-        callee and next(filter(None, callee.groups())),
+        callee and next(filter(None, callee.groups())).rstrip("."),
         fallback,
         *((file_name(code.co_filename), code.co_firstlineno, plain_function(code.co_name)) if code else (None,) * 3),
         *((file_name(caller[0]), caller[1]) if caller else (None,) * 2),
@@ -261,7 +269,8 @@ def _outside_torch(stack: list[Place]) -> list[Place]:
     return [
         each
         for each in stack
-        if not (each[0].startswith((_TORCH_FOLDER, "<")) or is_ours(each[0])) or is_users(each[0])
+        if not (each[0].startswith((_TORCH_FOLDER, "<")) or is_ours(each[0]) or is_pythons(each[0]))
+        or is_users(each[0])
     ]
 
 

@@ -37,7 +37,7 @@ class Cell(NamedTuple):
 def outermost_operators(recorded: RecordedSteps) -> Array:
     """For each event, find the outermost operator around it, or -1. Autograd's nodes and regions are not operators."""
     events, tree = recorded.events, recorded.tree
-    is_operator = events["is_operator"] & recorded.named(events, _OPERATOR.match)
+    is_operator = events["is_operator"] & recorded.named(events, _OPERATOR.match) & ~recorded.is_compiling
     return tree.nearest(tree.outermost(is_operator))
 
 
@@ -92,7 +92,7 @@ def _load_calls(database: Database, recorded: RecordedSteps, outermost: Array) -
     details = database.arrays(
         f"""
         SELECT id, coalesce(shapes, '') AS shapes, coalesce(strides, '') AS strides, coalesce(graph, '') AS graph,
-               coalesce(forward, -1) AS forward, recomputed, compiled
+               coalesce(forward, -1) AS forward, recomputed, compiled, left_eager
         FROM events WHERE {recorded.where} AND kind = 'operator'
         """
     )
@@ -118,6 +118,7 @@ def _load_calls(database: Database, recorded: RecordedSteps, outermost: Array) -
         "forward": pick(outermost, event_rows(events, details["forward"][detail])).tolist(),
         "graph": ["unused" if unused else graph for unused, graph in zip(has_unused_node, graphs, strict=True)],
         "is_compiled": details["compiled"][detail].tolist(),
+        "is_left_eager": details["left_eager"][detail].tolist(),
         "is_recomputed": details["recomputed"][detail].tolist(),
     }
     return {values[0]: dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)}

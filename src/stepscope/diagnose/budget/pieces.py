@@ -61,6 +61,7 @@ class Operation(Piece):
     forward: "Operation | None" = None  # The operation that made that node.
     graph: str | None = None  # As in the table `events`.
     is_compiled: bool = False
+    is_left_eager: bool = False  # A graph break keeps it out of a compiled graph.
     is_recomputed: bool = False
     # The remaining fields are known only for operators that have a formula.
     family: str | None = None

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from stepscope.analyses.common.scope import ORDINARY
-from stepscope.analyses.common.stacks import StackTable
+from stepscope.analyses.common.stacks import NO_LINE, StackTable
 from stepscope.diagnose.activities import Activity, built_in_callee, collection_activity, evident_activity, place_of
 from stepscope.diagnose.budget.pieces import SampledPiece, total
 from stepscope.store.database import Database, Row
@@ -57,7 +57,9 @@ def mean_step(database: Database, process: Row, main_kind: str | None) -> MeanSt
 
 def sampled_pieces(database: Database, process: Row, times: MeanStep, stacks: StackTable) -> list[SampledPiece]:
     """Share each phase's exact length among its stacks. One that could be operators or Python is given as TORCH."""
-    collections = _collections(database, process["process"], times, stacks)
+    timed = _collections(database, process["process"], times, stacks)
+    if not database.value("SELECT EXISTS (FROM samples WHERE process = ?)", [process["process"]]):
+        timed += _compilations(database, process["process"], times)
     seen = defaultdict(list)
     for row in database.rows(
         f"""
@@ -82,8 +84,8 @@ def sampled_pieces(database: Database, process: Row, times: MeanStep, stacks: St
     pieces = []
     for (kind, phase), length in times.phases.items():
         rows = seen[kind, phase] or [{"stack": None, "callee": None, "ns": 1, "samples": 0, "steps": []}]
-        collecting = total(each for each in collections if (each.step_kind, each.phase) == (kind, phase))
-        scale = max(length - collecting, 0) / max(sum(row["ns"] for row in rows), 1)
+        known = total(each for each in timed if (each.step_kind, each.phase) == (kind, phase))
+        scale = max(length - known, 0) / max(sum(row["ns"] for row in rows), 1)
         for row in rows:
             frames = stacks[row["stack"]]
             callee = row["callee"] or built_in_callee(frames)
@@ -102,7 +104,35 @@ def sampled_pieces(database: Database, process: Row, times: MeanStep, stacks: St
                     seen_ns=row["ns"],
                 )
             )
-    return pieces + collections
+    return pieces + timed
+
+
+def _compilations(database: Database, process: int, times: MeanStep) -> list[SampledPiece]:
+    """Without stacks, only a trace's ranges show that it compiles."""
+    rows = database.rows(
+        f"""
+        SELECT kind, phase, step, sum(compilation.duration_ns) AS ns
+        FROM (FROM compilations WHERE process = $1) compilation
+        ASOF JOIN (SELECT start_ns AS began_ns, step, phase FROM phases WHERE process = $1) ON start_ns >= began_ns
+        JOIN steps USING (process, step) WHERE {ORDINARY} GROUP BY ALL ORDER BY ALL
+        """,
+        [process],
+    )
+    return [
+        SampledPiece(
+            phase=row["phase"],
+            place=NO_LINE,
+            ns=row["ns"] * times.weights[row["kind"]],
+            sampled_ns=row["ns"] * times.weights[row["kind"]],
+            activity=Activity.COMPILING,
+            step_kind=row["kind"],
+            steps=frozenset([row["step"]]),
+            seen_ns=row["ns"],
+            comes_in_bursts=True,
+        )
+        for row in rows
+        if (row["kind"], row["phase"]) in times.phases
+    ]
 
 
 def _collections(database: Database, process: int, times: MeanStep, stacks: StackTable) -> list[SampledPiece]:

@@ -124,7 +124,9 @@ class Sizing:
     def _split_off_long_gaps(self) -> None:
         """A trace without stacks shows Python only as time in which nothing is recorded."""
         gaps = _long_gaps(self._recorded)
-        for whole in [each for each in self._sampled if each.step_kind == self._kind]:
+        for whole in [
+            each for each in self._sampled if each.step_kind == self._kind and each.activity is not Activity.COMPILING
+        ]:
             if ns := min(gaps[whole.phase] / self._recorded.count, whole.ns):
                 gap = SampledPiece(
                     phase=whole.phase,
@@ -195,7 +197,7 @@ def _with_own_loaders(sampled: list[SampledPiece]) -> list[SampledPiece]:
 def _long_gaps(recorded: RecordedSteps) -> Counter[str]:
     """Add up, by phase, the long spans in which the recorded steps run no operator and no runtime call."""
     events = recorded.events
-    rows = np.flatnonzero(events["is_operator"] | events["is_runtime"])
+    rows = np.flatnonzero(events["is_operator"] | events["is_runtime"] | recorded.is_compiling)
     rows = rows[np.argsort(events["start"][rows], kind="stable")]
     busy = Intervals(events["start"][rows], events["end"][rows])
     gaps = Intervals(reached_before(busy), busy.start) if busy else busy

@@ -40,7 +40,6 @@ def measure_host_costs(database: Database, within: str) -> HostCosts:
         dispatch_ns=slowness * usual.dispatch_ns,
         small_operator_ns=slowness * usual.small_operator_ns,
         autograd_node_ns=slowness * usual.autograd_node_ns,
-        compiled_region_ns=slowness * usual.compiled_region_ns,
         runtime_call_ns=launch_ns if 0 < launch_ns <= assumptions.SLOWEST_RUNTIME_CALL_NS else usual.runtime_call_ns,
         profiler_event_ns=min(assumptions.PROFILER_SHARE_OF_A_VIEW * view_ns, most_event_ns) or usual.profiler_event_ns,
     )

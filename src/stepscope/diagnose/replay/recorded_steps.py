@@ -11,6 +11,7 @@ from stepscope.analyses.common.scope import Scope
 from stepscope.analyses.common.stacks import NO_LINE, Line
 from stepscope.diagnose.assumptions import HostCosts
 from stepscope.diagnose.replay.host_costs import measure_host_costs
+from stepscope.ingest.derive.attribution.charging import COMPILING
 from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import Spans
 from stepscope.store.arrays import Array, Pool, column_of, find, pick, where_value
@@ -75,6 +76,11 @@ class RecordedSteps:
     def in_work(self) -> Array:
         """Which events are, or lie inside, an operator or a runtime call."""
         return self.tree.nearest(self.events["is_operator"] | self.events["is_runtime"]) >= 0
+
+    @cached_property
+    def is_compiling(self) -> Array:
+        """Which events are, or lie inside, a compilation. The operators there hold no data."""
+        return self.tree.nearest(self.named(self.events, COMPILING.__contains__)) >= 0
 
     @property
     def launchers(self) -> Array:

@@ -17,6 +17,7 @@ _MODULES = (
     "unchanging",
     "input_wait",
     "recompile",
+    "graph_break",
     "debug",
     "gc",
     "io",

@@ -91,7 +91,8 @@ def derive_tables(recording: Recording) -> NamedTables:
     columns, costs = EventColumns(host, launches, timeline), CostColumns(host, launches)
     marks: Columns = {"graph": graph, "replayed": is_replayed, "recomputed": np.pad(is_recomputed, (0, restored))}
     regions = Regions(host, launches)
-    yield "events", {**columns.host(stacks), **costs.host(), **marks, "compiled": regions.is_inside}
+    compiled = {"compiled": regions.is_inside, "left_eager": regions.crossings.is_left_eager}
+    yield "events", {**columns.host(stacks), **costs.host(), **marks, **compiled}
     yield "device_events", {**columns.device(), **context, **costs.device()}
     yield "costs", {**costs.costs(), **columns.places(costs.rows)}
     yield "allocations", columns.allocations()

@@ -44,6 +44,9 @@ def _links(finding: Finding, views: Mapping[str, Mapping[str, Any]]) -> Iterator
 
     if rule.is_about_all_ranks and "ranks" in views:
         yield link("The ranks side by side", "ranks", by=1 if "collectives" in rule.seen_in else 0)
+    if "compile" in rule.seen_in and "compile" in views:
+        part = holding("compile", "tables")
+        yield link("What torch.compile did", "compile", **({} if part is None else {"at": at, "by": part}))
     if "stacks" in rule.seen_in and (graph := holding("python", "graphs")) is not None:
         yield link("This line in the flame graph", "python", at=at, graph=graph)
     if "operators" in rule.seen_in and (part := holding("operators", "tables")) is not None:

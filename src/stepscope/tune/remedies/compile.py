@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from libcst import matchers as m
 
+from stepscope.analyses.compile.overview import COMPILE_OFF, COMPILE_ON
 from stepscope.contract.trials import ModelPart, Override, Scalar, SeenCall, SeenModel
 from stepscope.diagnose.remedies import Compile
 from stepscope.tune.editing.edits import Edit, Insert, call_method
@@ -30,7 +31,7 @@ def _switched_on(program: Program, mode: str | None) -> Change:
     parts = [(model, part) for model in program.survey.models for part in model.parts]
     arguments = f'mode="{mode}"' if mode else ""
     return Change(
-        label=f"torch.compile({arguments})" if mode else "torch.compile",
+        label=f"torch.compile({arguments})" if mode else COMPILE_ON,
         instruction=f"Call the model through torch.compile({', '.join(filter(None, ['model', arguments]))}).",
         ways=[
             edited(_edit(program, model, part, arguments) for model, part in parts),
@@ -82,7 +83,7 @@ def _with_other_settings(program: Program, calls: list[SeenCall]) -> Iterator[Ch
         )
     # This leaves the wrappers in place, and with them the keys of the program's checkpoints.
     yield Change(
-        label="torch.compile off",
+        label=COMPILE_OFF,
         instruction='Call torch.compiler.set_stance("force_eager").',
         ways=program.with_call("torch.compiler.set_stance", "force_eager"),
         promise=0.9 * promise,

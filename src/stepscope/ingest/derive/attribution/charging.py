@@ -61,15 +61,15 @@ def charge(
     """`known` has the costs of events that need no formula, and `delegating` events that do no work themselves."""
     costing = Costing(recording, tree, launches, known)
     index = costing.index
-    if COMPILING & recording.names.keys():  # The compiler traces operators on tensors that hold no data.
-        index[tree.nearest(named(recording, COMPILING.__contains__)) >= 0] = -1
+    is_compiling = tree.nearest(named(recording, COMPILING.__contains__)) >= 0
+    index[is_compiling] = -1  # The compiler traces operators on tensors that hold no data.
     if len(costing.calls) == 1:
         return Charges([], index, index, np.zeros(len(index), bool), np.empty(0, np.intp))
     tree = _with_tangents_apart(recording, tree)
     charged_to = _charged_ancestors(recording, tree, costing)
     if costing.cost_like_forward(pick(charged_to, backward.forward)):
         charged_to = _charged_ancestors(recording, tree, costing)
-    delegates = (index >= 0) | named(recording, only_delegates)
+    delegates = (index >= 0) | named(recording, only_delegates) | is_compiling
     delegates[list(delegating)] = True
     index[charged_to != np.arange(len(index), dtype=np.int32)] = -1
     # Calls that never ran become free only now, or their wrappers would have been charged in their place.

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -34,6 +35,7 @@ class Crossings:
     entry: Array
     eager: Array
     eager_device: Array
+    is_left_eager: Array  # for each event
 
 
 class Regions:
@@ -86,7 +88,12 @@ class Regions:
         before = np.where(begins < events.end[self.rows], begins - events.start[self.rows], 0)
         self.wrappers = before + total(functions, (length - inside)[functions])
 
-    def crossings(self, compilations: list[Compilation]) -> Crossings:
+    @cached_property
+    def compilations(self) -> list[Compilation]:
+        return _compilations(self._host)
+
+    @cached_property
+    def crossings(self) -> Crossings:
         """All regions of a call but its first are there because of a break.
 
         The rest of a function is due to the break before it, and any other function to the next one.
@@ -96,7 +103,8 @@ class Regions:
         time, places = np.array([each[0] for each in crossed], np.int64), [each[1:] for each in crossed]
         bounds = np.array([each for window in recording.compiled for each in window.work.calls], np.int64)
         if not (crossed and len(bounds)):
-            return Crossings(time, places, *np.zeros((4, len(time)), np.int64))
+            zeros = np.zeros(len(time), np.int64)
+            return Crossings(time, places, zeros, zeros, zeros, zeros, np.zeros(len(events), bool))
         calls = union(Intervals(*bounds.T))
         call_of_crossing = containing(calls, time)
 
@@ -108,7 +116,7 @@ class Regions:
             )
             return np.where(np.where(looks_back, earlier >= 0, later < 0), earlier, later)
 
-        rests = {f"{REGION}: {each.region}" for each in compilations if each.resumes_at is not None}
+        rests = {f"{REGION}: {each.region}" for each in self.compilations if each.resumes_at is not None}
         is_rest, start = named(recording, rests.__contains__)[self.rows], events.start[self.rows]
         # The call of a function's rest is itself the crossing, and comes just inside its region.
         cause = nearest(
@@ -121,7 +129,9 @@ class Regions:
         rows = np.flatnonzero(is_eager & (self._host.backward.node < 0))
         of_event = np.full(len(events), -1, np.int32)
         of_event[rows] = nearest(events.start[rows], self._looks_back(rows, time, places))
-        if any(each.outcome == "limit" for each in compilations):  # That is as likely a cause as a break elsewhere.
+        if any(
+            each.outcome == "limit" for each in self.compilations
+        ):  # That is as likely a cause as a break elsewhere.
             of_event[rows[~self._is_on_line(rows, of_event[rows], places)]] = -1
         of_event = self._host.tree.inherit(of_event)
         in_backward = (self._host.backward.node >= 0) & ~self.is_inside
@@ -134,6 +144,7 @@ class Regions:
             sum_by(cause, self.guards + self.wrappers, count),
             sum_by(of_event[rows], (events.end - events.start)[rows], count),
             sum_by(pick(of_event, self._launches.origin), work.end - work.start, count),
+            of_event >= 0,
         )
 
     def _looks_back(self, rows: Array, time: Array, places: list[tuple[str, int]]) -> Array:
@@ -171,7 +182,7 @@ class Regions:
         return left
 
 
-def compilations_of(host: HostEvents) -> list[Compilation]:
+def _compilations(host: HostEvents) -> list[Compilation]:
     """A job logs them. In a trace they are ranges, which name no function."""
     recording, tree, events = host.recording, host.tree, host.recording.events
     if recording.watch:

@@ -7,7 +7,18 @@ because it links to the others.
 from collections.abc import Callable
 
 from stepscope.output.html.view import Budget, Subject, View
-from stepscope.output.html.views import kernels, memory, modules, operators, python, ranks, roofline, steps, timeline
+from stepscope.output.html.views import (
+    compile,
+    kernels,
+    memory,
+    modules,
+    operators,
+    python,
+    ranks,
+    roofline,
+    steps,
+    timeline,
+)
 
 VIEWS: dict[str, Callable[[Subject, Budget], View]] = {
     "steps": steps.view,
@@ -16,6 +27,7 @@ VIEWS: dict[str, Callable[[Subject, Budget], View]] = {
     "modules": modules.view,
     "operators": operators.view,
     "kernels": kernels.view,
+    "compile": compile.view,
     "python": python.view,
     "roofline": roofline.view,
     "memory": memory.view,

@@ -1,0 +1,93 @@
+"""What torch.compile did: its graph breaks, its recompiles, its functions and what its kernels were made from."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stepscope.analyses.compile.overview import compile_overview
+from stepscope.diagnose.wording import break_effects, recompile_details
+from stepscope.output.columns import BYTES, CALLS, FLOPS, TIME, ColumnSpec
+from stepscope.output.html.tables import LINE, place, table
+from stepscope.output.html.view import Absent, Budget, Subject, View
+from stepscope.output.text.compile import STAGES, function_name, overview_sentences
+
+_REASON, _FIX = ColumnSpec("reason", "Why", "text"), ColumnSpec("fix", "Fix", "detail")
+_DETAILS = ColumnSpec("details", "What follows", "detail")
+_BREAK_COLUMNS = (
+    LINE,
+    _REASON,
+    ColumnSpec("crossings", "Crossed", "ratio", "Times in a step"),
+    ColumnSpec("cost_ns", "Cost a step", "ns", "Guards and wrappers of the regions that it adds", has_bar=True),
+    ColumnSpec("eager_ns", "Left eager", "ns", "Operators that run uncompiled because of it, in a step"),
+    _DETAILS,
+    _FIX,
+)
+_RECOMPILE_COLUMNS = (
+    LINE,
+    _REASON,
+    ColumnSpec("count", "Times", "count"),
+    TIME,
+    ColumnSpec("hit_limit", "Limit hit", "yes"),
+    _DETAILS,
+    ColumnSpec("guard", "Guard", "detail"),
+    _FIX,
+)
+_CUDA_GRAPH_COLUMNS = (LINE, ColumnSpec("event", "Graph", "text"), _REASON, ColumnSpec("count", "Times", "count"), _FIX)
+_FUNCTION_COLUMNS = (
+    ColumnSpec("name", "Function", "code"),
+    ColumnSpec("compilations", "Times", "count"),
+    TIME._replace(title="Compiling"),
+    *(ColumnSpec(key, title, "ns") for key, title in STAGES.items()),
+    ColumnSpec("cache_hits", "Cache hits", "count"),
+    ColumnSpec("guards_ns", "Guards a step", "ns"),
+)
+_KERNEL_COLUMNS = (
+    ColumnSpec("name", "Kernel", "code"),
+    TIME._replace(help="Over the recorded steps"),
+    CALLS,
+    FLOPS,
+    BYTES,
+    ColumnSpec("made_from", "Made from", "detail"),
+)
+_MOST_SOURCES = 12
+
+
+def _places(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    return sorted({each for row in rows if "reason" in row and (each := place(row["file"], row["line"]))})
+
+
+def view(subject: Subject, budget: Budget) -> View:
+    result = compile_overview(subject.database, subject.summary)
+    if not (result["rows"] or result["breaks"]):
+        raise Absent("")
+    breaks = [{**each, "details": " ".join(break_effects(each))} for each in result["breaks"]]
+    again = [
+        {**each, "details": " ".join(recompile_details(each)), "guard": None if subject.is_shared else each["guard"]}
+        for each in result["recompiles"]
+    ]
+    kernels = [
+        {
+            **each,
+            "made_from": "; ".join(
+                f"{part['share']:.0%} {part['operator']} in {part['path'] or 'the model'}"
+                + (f" at {place(part['file'], part['line'])}" if part["file"] else "")
+                for part in each["sources"][:_MOST_SOURCES]
+            ),
+        }
+        for each in result["fused_kernels"]
+    ]
+    parts = (
+        ("Graph breaks", breaks, _BREAK_COLUMNS),
+        ("Recompiles", again, _RECOMPILE_COLUMNS),
+        ("CUDA graphs", result["cuda_graphs"], _CUDA_GRAPH_COLUMNS),
+        ("Functions", [{**row, "name": function_name(row)} for row in result["rows"]], _FUNCTION_COLUMNS),
+        ("Fused kernels", kernels, _KERNEL_COLUMNS),
+    )
+    return {
+        "lead": " ".join(overview_sentences(result)).replace("`", ""),
+        "tables": [
+            {"title": title, "table": table(rows, columns, budget.rows), "places": _places(rows[: budget.rows])}
+            for title, rows, columns in parts
+            if rows
+        ],
+        "notes": subject.notes(own=result["warnings"]),
+    }
