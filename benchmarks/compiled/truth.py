@@ -16,6 +16,7 @@ def write_to(file: str) -> None:
     def note(schedule: Any, name: str, is_extern: bool = False) -> Any:
         if is_extern:
             nodes = [schedule.origin_node or max(schedule.origins)]
+            name = ".".join([name, *(str(it) for it in nodes[0].args if isinstance(it, torch._ops.OpOverload))])
         else:
             scheduled = (it for each in schedule if hasattr(each, "get_nodes") for it in each.get_nodes())
             nodes = list({origin for each in scheduled if each.node for origin in each.node.origins})

@@ -14,10 +14,11 @@ from itertools import chain
 from types import CodeType, FrameType
 from typing import Any
 
-from stepscope.capture.compiling.assignments import line_that_changes, users_modules
+from stepscope.capture.compiling.assignments import line_that_changes
 from stepscope.capture.process.log import Log, now
 from stepscope.capture.process.patches import End, Listener
 from stepscope.capture.process.user_code import file_name, innermost_user_frame, is_users
+from stepscope.capture.process.user_functions import users_modules
 from stepscope.capture.torch_internals import dynamo
 from stepscope.capture.torch_internals.compiler import outermost_compiled_call
 from stepscope.capture.torch_internals.dynamo import Obstacle, TracedGraph
@@ -62,7 +63,7 @@ class Compiler:
         return {
             "function_compiles": self._function_compiles,
             "compilation_measured": self._measured,
-            "obstacle_met": lambda args, _: self._meet(args[1], None),
+            "obstacle_met": lambda args, kwargs: self._meet(args[1], kwargs.get("real_stack") or None),
             "break_logged": lambda _, kwargs: self._meet(kwargs.get("reason"), kwargs.get("user_stack")),
             "graph_traced": self._graph_traced,
             "graph_lowered": self._graph_lowered,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch as _torch
 
 from stepscope.capture.process.user_code import file_name, is_ours, is_pythons, is_users
+from stepscope.capture.process.user_functions import qualified_name
 from stepscope.contract.compiled import (
     INPUT,
     RESUMES,
@@ -20,7 +21,6 @@ from stepscope.contract.compiled import (
     Place,
     SourceGraph,
     SourceNode,
-    plain_function,
 )
 
 torch: Any = _torch  # much of what follows has no type stubs
@@ -106,7 +106,7 @@ def compilation_of(metrics: Any, code: CodeType | None) -> Compilation | None:
         int(region.rpartition("/")[2]),
         file and file_name(file),
         line or (code.co_firstlineno if code else None),
-        name and plain_function(name),
+        name and file and qualified_name(file, line or (code.co_firstlineno if code else None), name),
         failed_guard(metrics.recompile_reason),
         region,
         "forward" if is_forward else "first_run" if metrics.is_runtime else "backward",
@@ -170,11 +170,19 @@ def graph_break_of(
     return GraphBreak(
         file_name(file),
         line,
-        function and plain_function(function),
+        function and qualified_name(file, line, function),
         " ".join(obstacle.message.strip().partition("\n")[0].split())[:160],
         callee and next(filter(None, callee.groups())).rstrip("."),
         fallback,
-        *((file_name(code.co_filename), code.co_firstlineno, plain_function(code.co_name)) if code else (None,) * 3),
+        *(
+            (
+                file_name(code.co_filename),
+                code.co_firstlineno,
+                qualified_name(code.co_filename, code.co_firstlineno, code.co_name),
+            )
+            if code
+            else (None,) * 3
+        ),
         *((file_name(caller[0]), caller[1]) if caller else (None,) * 2),
     )
 
@@ -227,7 +235,11 @@ class _Describer:
     def _describe(self, node: Any, name: str, inputs: list[int]) -> SourceNode:
         if (stack := node.meta.get("stack_trace")) not in self._of_stack:
             frames = _FRAME.findall(stack or "")
-            users = [(file_name(file), int(line), plain_function(of)) for file, line, of, _ in frames if is_users(file)]
+            users = [
+                (file_name(file), int(line), qualified_name(file, int(line), of))
+                for file, line, of, _ in frames
+                if is_users(file)
+            ]
             place = self._places.setdefault(users[-1], len(self._places)) if users else -1
             self._of_stack[stack] = line_key(frames[-1][3]) if frames else 0, place
         module = -1

@@ -25,6 +25,8 @@ _TRITON_KERNEL = re.compile(r"^(\w+) = async_compile\.triton\(.*?^def triton_\w*
 _WRAPPERS_FUNCTION = re.compile(r"^( *)def (call|partition_\d+)\((?:self, )?args\):\n((?:\1 .*\n|\n)*)", re.MULTILINE)
 _CALLS_A_PARTITION = re.compile(r"self\.partitions\[(\d+)\]")
 _LIBRARY_CALL = re.compile(r"(?:extern_kernels|aten|torch\.ops\.(\w+))\.(?:bias_)?(\w+)")
+# Checkpointing calls a random operator through one that saves or restores the generator's state.
+_WITH_RNG_STATE = re.compile(r"torch\.ops\.higher_order\.\w+_rng_state\((?:\w+, )?(torch\.ops\.[\w.]+), ")
 _WRITES = re.compile(r"(in_)?out_ptr|Y$")
 _PRECISIONS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}
 
@@ -156,7 +158,7 @@ class _WrapperReader:
 
 def _statement(line: str) -> ast.stmt | None:
     try:
-        return next(iter(ast.parse(line).body), None)
+        return next(iter(ast.parse(_WITH_RNG_STATE.sub(r"\1(", line)).body), None)
     except (SyntaxError, ValueError):  # the head of a block, or a part of a longer statement
         return None
 

@@ -63,8 +63,9 @@ def overview_sentences(result: CompileResult) -> Iterator[str]:
     if (needed := result["break_even_speedup"]) and not result["against_eager"]:
         steps = f"this run's {counted(result['steps'], 'step')} of {duration(result['step_ns'])}"
         verdict = "So eager is faster over a run this short. " if needed > MOST_GAIN_OF_COMPILING else ""
+        factor = f"{needed:,.0f}" if verdict else f"{needed:.2f}"
         yield (
-            f"To pay for compiling, {steps} would have to be {needed:,.{2 if needed < MOST_GAIN_OF_COMPILING else 0}f} times as fast as eager ones. {verdict}"
+            f"To pay for compiling, {steps} would have to be {factor} times as fast as eager ones. {verdict}"
             "`stepscope tune --only compile` measures the gain."
         )
 

@@ -1,8 +1,11 @@
 """Gives the kernels of compiled graphs their costs, and shares each among the calls that it was made from."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -16,12 +19,12 @@ from stepscope.ingest.derive.attribution.modules_and_lines import Attribution
 from stepscope.ingest.derive.compiled.kernels import Kernel, kernels_of
 from stepscope.ingest.derive.compiled.lowered import Lowered, fused_cost
 from stepscope.ingest.derive.compiled.sources import Origins
-from stepscope.ingest.derive.filters import group_slices, name_starts_with
+from stepscope.ingest.derive.filters import group_slices, name_starts_with, named
 from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import CALLS_A_GRAPH, CompiledWindow, EventKind, Events, Recording, Site, Spans, joined
 from stepscope.store.arrays import Array, pick
 
-_CALLS_THAT_MAY_NOT_SHOW = 4  # A wrapper's call leaves no event if it returns at once.
+_WRAPPERS = re.compile("CompiledFunction|Torch-Compiled Region")
 
 
 class Part(NamedTuple):
@@ -42,7 +45,8 @@ class CompiledKernels:
     costs: dict[int, CostedCall] = field(default_factory=dict)  # by event
     parts: list[Part] = field(default_factory=list)
     between: list[Part] = field(default_factory=list)  # the parts of the graphs' own time
-    explained: list[int] = field(default_factory=list)  # the calls of graphs, whose own time is no work
+    explained: list[int] = field(default_factory=list)  # graphs and their wrappers, whose own time is no work
+    recomputed: list[int] = field(default_factory=list)  # kernels of backward that only redo forward work
 
     def attribute(self, tree: Tree, attribution: Attribution) -> None:
         """Give each kernel the module and line of its largest part, and those of its caller to parts without any."""
@@ -78,6 +82,7 @@ class _Run(NamedTuple):
 class _KernelPlan(NamedTuple):
     cost: CostedCall | None
     parts: list[tuple[int, str, float, float]]  # source node or -1, operator, and the shares of time and of FLOPs
+    is_recomputed: bool
 
 
 def explain_kernels(recording: Recording, tree: Tree, backward: BackwardLinks) -> CompiledKernels:
@@ -97,6 +102,7 @@ def explain_kernels(recording: Recording, tree: Tree, backward: BackwardLinks) -
     forwards = {
         int(numbered[run.event]): run for run in runs if backward.node[run.event] < 0 and numbered[run.event] >= 0
     }
+    is_wrapper = named(recording, _WRAPPERS.match)
     plans, calls, unknown = _Plans(), [], 0
     for run in runs:
         is_backward = run.window.work.graphs[run.call.graph].is_backward
@@ -105,10 +111,13 @@ def explain_kernels(recording: Recording, tree: Tree, backward: BackwardLinks) -
         kernels, planned = plans.of(run, forward)
         causes = _Causes(recording, forward)
         unknown += not causes.is_known and not is_backward
-        found.explained.append(run.event)
+        found.explained += _with_wrappers(tree, is_wrapper, run.event)
         first_part = len(found.parts)
-        for row, position in _matched(rows, [names[code] for code in events.code[rows]], kernels):
-            cost, parts = planned[position]
+        shown = tuple(names[code] for code in events.code[rows])
+        for at, position in _matched(shown, tuple(each.call.name for each in kernels)):
+            row = rows[at]
+            cost, parts, is_recomputed = planned[position]
+            found.recomputed += [row] * is_recomputed
             if cost and (kernels[position].call.is_generated or events.inputs[row] < 0):
                 found.costs[row] = cost
             found.parts += [Part(row, name, *causes.of(node), share, of_flops) for node, name, share, of_flops in parts]
@@ -121,6 +130,12 @@ def explain_kernels(recording: Recording, tree: Tree, backward: BackwardLinks) -
     message = "Code that was compiled before the recording began has FLOPs, but only its caller's module and line."
     recording.warn(COMPILED_EARLIER, unknown, message)
     return found
+
+
+def _with_wrappers(tree: Tree, is_wrapper: Array, event: int) -> Iterator[int]:
+    yield event
+    while (event := tree.parent[event]) >= 0 and is_wrapper[event]:
+        yield event
 
 
 def _between_kernels(events: Events, graph: int, parts: list[Part]) -> list[Part]:
@@ -150,14 +165,16 @@ def _runs(recording: Recording, rows: Array) -> Iterator[_Run]:
             yield _Run(calls[at][1], calls[at][0], row)
 
 
-def _matched(rows: Sequence[int], names: Sequence[str], kernels: Sequence[Kernel]) -> Iterator[tuple[int, int]]:
-    """Pair a graph's events with its wrapper's calls, in order. Other events allocate or make views."""
-    position = 0
-    for row, name in zip(rows, names, strict=True):
-        ahead = [each.call.name for each in kernels[position : position + _CALLS_THAT_MAY_NOT_SHOW]]
-        if name in ahead:
-            position += ahead.index(name) + 1
-            yield row, position - 1
+@lru_cache(64)
+def _matched(events: tuple[str, ...], calls: tuple[str, ...]) -> list[tuple[int, int]]:
+    """Pair a graph's events with its wrapper's calls by name. Some events only allocate, and some calls leave none."""
+    common = set(events) & set(calls)
+    own, theirs = ([at for at, name in enumerate(each) if name in common] for each in (events, calls))
+    names = [events[at] for at in own], [calls[at] for at in theirs]
+    if names[0] == names[1]:
+        return list(zip(own, theirs, strict=True))
+    blocks = SequenceMatcher(None, *names, autojunk=False).get_matching_blocks()
+    return [(own[first + at], theirs[second + at]) for first, second, count in blocks for at in range(count)]
 
 
 class _Causes:
@@ -240,4 +257,4 @@ def _plan(graph: Lowered, kernel: Kernel, origins: Origins | None) -> _KernelPla
     if cost and is_known and origins:
         redone = sum(work.flops or 0 for node, work in new.items() if node in origins.recomputed)
         cost = cost._replace(cost=cost.cost._replace(recomputed=cost.cost.recomputed + redone))
-    return _KernelPlan(cost, parts)
+    return _KernelPlan(cost, parts, bool(origins and kernel.nodes and origins.recomputed.issuperset(kernel.nodes)))
