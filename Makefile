@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(TORCH)' $(PACKAGES) | cksum))
 WEB_INSTALLED := web/node_modules/.package-lock.json
-CAPTURE_TESTS := $(addprefix tests/,harm recording api compat memory flight frameworks on_ray ranks/test_gloo_jobs.py \
+CAPTURE_TESTS := $(addprefix tests/,harm recording compiler api compat memory flight frameworks on_ray ranks/test_gloo_jobs.py \
 	findings/test_on_runs.py costs/test_against_torch.py reading/test_against_torch.py)
 
 .PHONY: install environment demo test test-all test-capture test-gpu test-standin on-standin lint docs bundle

@@ -1,5 +1,6 @@
 """Runs small programs under `stepscope run`, and under plain Python to compare."""
 
+import gzip
 import os
 import subprocess
 import sys
@@ -78,6 +79,12 @@ class Recorded:
     @property
     def programs_stderr(self):
         return _complaints(self.process).partition("\nstepscope\n")[0]
+
+    @property
+    def stored(self):
+        """All the text that the job wrote."""
+        files = (self.folder / "processes").rglob("*.json*")
+        return b"".join((gzip.decompress if it.suffix == ".gz" else bytes)(it.read_bytes()) for it in files).decode()
 
     def sql(self, query):
         return [tuple(row.values()) for row in self.profile.sql(query).rows]

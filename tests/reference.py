@@ -5,6 +5,7 @@ import types
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from results import is_record, keys_of
+from stepscope.analyses.compile.overview import CompileResult
 from stepscope.analyses.device import DeviceResult
 from stepscope.analyses.diff.comparison import DiffResult
 from stepscope.analyses.kernels import KernelsResult
@@ -41,6 +42,7 @@ RESULTS = {
     "lines": LinesResult,
     "device": DeviceResult,
     "memory": MemoryResult[MemoryRow],
+    "compile": CompileResult,
     "ranks": RanksResult,
     "whatif": WhatifResult,
     "diff": DiffResult,

@@ -18,7 +18,7 @@ from support import ROOT, TRACES, needs_traces
 
 QUESTIONS = [
     ("summary", {"peak": "fp32=1T,bandwidth=1T"}),
-    *((command, {}) for command in ("steps", "ops", "modules", "kernels", "lines", "device", "ranks")),
+    *((command, {}) for command in ("steps", "ops", "modules", "kernels", "lines", "device", "ranks", "compile")),
     ("ops", {"by_shape": True}),
     ("modules", {"by": "role"}),
     ("lines", {"libraries": True}),

@@ -284,7 +284,7 @@ def test_recompilation_is_found_though_it_passes_for_warm_up(tmp_path):
     )
     finding = by_kind(run)["recompile"]
     assert finding["line"] == run.line("call")
-    assert "compiled 5 times" in finding["evidence"][0] and "size mismatch" in finding["evidence"][-1]
+    assert "compiled again 4 times" in finding["evidence"][1] and "size mismatch" in " ".join(finding["evidence"])
     ((repeated,),) = run.sql("SELECT sum(duration_ns) FROM compilations WHERE earlier > 0")
     assert (finding["saving_high_ns"], finding["one_off_ns"]) == (0, pytest.approx(repeated, rel=0.2))
     expected = r"Save about [\d.]+ m?s once \(estimated, .+? to .+?, \d+% of all steps' time\): recompile"

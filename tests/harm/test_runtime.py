@@ -42,17 +42,20 @@ _signal.signal(_signal.SIGUSR1, print)
 real_getsignal, real_gettrace = (getattr(each, "__wrapped__", each) for each in (_signal.getsignal, sys.gettrace))
 """
 ABSENT = re.compile(r"transformers|accelerate|lightning|torch.accelerator|_enable_pyobj_dispatch")
+# Whether these exist, or are imported by a program that compiles nothing, depends on the torch.
+OF_THE_COMPILER = ("log_graph_break", "log_cudagraph_skip", "CompiledFxGraph.", "CUDAGraphTreeManager.", "AotAutograd.")
 
 
 def in_table(*scopes):
-    return {target.partition(":")[2] for scope in scopes for target in PATCHES[scope] if not ABSENT.search(target)}
+    names = {target.partition(":")[2] for scope in scopes for target in PATCHES[scope] if not ABSENT.search(target)}
+    return {name for name in names if not name.startswith(OF_THE_COMPILER)}
 
 
 def as_in_table(found):
     aliases = ("_stepscope_module_call", "Module._wrapped_call_impl", "_orig_module_call", "unpatched_nn_module_call")
     renamed = dict.fromkeys(aliases, "Module.__call__") | {"SGD.step": "Optimizer.step"}
     names = {renamed.get(name, name) for name in found}
-    return {name for name in names if not name.startswith(("Graph.", "OpOverload."))}  # only some torches have them
+    return {name for name in names if not name.startswith(("Graph.", "OpOverload.", *OF_THE_COMPILER))}
 
 
 def printed(process):

@@ -76,6 +76,8 @@ LOST_WITH = {
     features.LINES: {"lines"},
     features.COMPILER: {"lines"},
     features.COMPILATIONS: {"compilations"},
+    features.COMPILED_GRAPHS: set(),
+    features.INSPECTION: set(),
     features.TENSORS: {"census", "shapes"},
 }
 FEATURE_OF = {re.split("[.:]", name)[-1]: feature for feature in FEATURES for name in feature.names}

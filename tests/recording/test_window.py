@@ -205,7 +205,7 @@ graphs, runs = [], []
 def backend(graph, inputs):
     graphs.append([node.op + str(node.target).split(" at ")[0] for node in graph.graph.nodes])
     compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-    return lambda *inputs: runs.append(1) or compiled(*inputs)
+    return lambda *inputs: runs.append(1) or compiled(*inputs)  # graph
 model = nn.Sequential(mlp(), mlp())
 model[1][0].register_forward_hook(lambda module, inputs, output: output + 1)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
@@ -223,7 +223,7 @@ print(json.dumps([loss.item(), graphs, len(runs), sum(counters["graph_break"].va
 WAYS_TO_COMPILE = {
     "model": ("forward = torch.compile(model, backend=backend, fullgraph=True)", "", "call"),
     "block": ("model[1] = torch.compile(model[1], backend=backend)", "1", "call"),
-    "in place": ("model[1].compile(backend=backend)", "1", "call"),
+    "in place": ("model[1].compile(backend=backend)", "1.0", "call"),
     "function": ("forward = torch.compile(lambda x: model(x), backend=backend, fullgraph=True)", None, "call"),
     "whole step": ("step = torch.compile(step, backend=backend)", None, "loop"),
 }
@@ -239,7 +239,7 @@ def test_compiled_code_stays_compiled_even_when_it_recompiles_in_the_window(tmp_
     assert recorded.programs_stderr.count("\n") == alone.stderr.count("\n")
     assert recorded.kinds == "t" * 12
     backward = recorded.sql("SELECT DISTINCT path, line FROM events WHERE name = 'CompiledFunctionBackward'")
-    assert backward == [(path, recorded.line(marker))]
+    assert backward == [(path, recorded.line("graph"))]
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")

@@ -161,7 +161,8 @@ def _functions(database: Database, scope: Scope, process: int, factor: float) ->
         f"""
         WITH compiled AS (
             SELECT split_part(region, '/', 1) AS number, {_SELECT_COMPILING},
-                   min(file) AS file, min(line) AS line, min(function) AS function, min(resumes_at) AS resumes_at,
+                   arg_min(file, start_ns) AS file, arg_min(line, start_ns) AS line,
+                   arg_min(function, start_ns) AS function, min(resumes_at) AS resumes_at,
                    count(*) FILTER (part = 'forward' AND outcome = 'compiled') AS compilations,
                    max(outcome) AS outcome
             FROM compilations WHERE process = $1 GROUP BY number, if(region IS NULL, (file, line), NULL)
@@ -199,7 +200,7 @@ def _cuda_graphs(database: Database, process: int) -> list[CudaGraphCause]:
         """
         SELECT event, count(*) AS count, function, note.file, note.line, note.reason AS torch_reason
         FROM (FROM cuda_graph_notes WHERE process = $1 AND reason IS NOT NULL) note
-        LEFT JOIN (SELECT region, min(function) AS function FROM compilations WHERE process = $1 GROUP BY 1)
+        LEFT JOIN (SELECT region, function FROM compilations WHERE process = $1 AND part = 'forward')
         USING (region) GROUP BY ALL ORDER BY count DESC, event, torch_reason, note.file, note.line, function
         """,
         [process],

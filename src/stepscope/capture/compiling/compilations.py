@@ -19,7 +19,7 @@ from stepscope.capture.process.log import Log, now
 from stepscope.capture.process.patches import End, Listener
 from stepscope.capture.process.user_code import file_name, innermost_user_frame, is_users
 from stepscope.capture.process.user_functions import users_modules
-from stepscope.capture.torch_internals import dynamo
+from stepscope.capture.torch_internals import dynamo, features
 from stepscope.capture.torch_internals.compiler import outermost_compiled_call
 from stepscope.capture.torch_internals.dynamo import Obstacle, TracedGraph
 from stepscope.capture.tracing.tracer import Tracer
@@ -53,7 +53,7 @@ class Compiler:
         self._attempt: _Attempt | None = None
         self._cache_counts = dynamo.cache_counts()
         self._logged: set[object] = set()
-        self._recorded: dict[tuple[str, str], set[int]] = {}  # the functions of each region and direction
+        self._recorded: dict[str, set[int]] = {}  # A region has a function for each set of sizes.
 
     def listeners(
         self, log: Callable[[tuple[str, object]], None], tracer: Callable[[], Tracer | None]
@@ -73,6 +73,8 @@ class Compiler:
 
     def log_earlier(self, log: Log) -> None:
         """Log what torch still knows of the time before a profile began."""
+        if features.COMPILATIONS.missing():
+            return
         for metrics in dynamo.recent_metrics():
             if compilation := dynamo.compilation_of(metrics, None):
                 log.add(("compilations", compilation))
@@ -131,6 +133,10 @@ class Compiler:
         for name, place in places.items():
             known: dict[str, Any] = dict(zip((f"{name}_file", f"{name}_line"), _logged_as(place), strict=True))
             compilation = compilation._replace(**known)
+        if dynamo.wraps_a_module(attempt.code) and compilation.caller_file:
+            compilation = compilation._replace(
+                file=compilation.caller_file, line=compilation.caller_line, function="the module"
+            )
         self._log(("compilations", compilation))
 
     def _log_break(self, attempt: _Attempt, has_code: bool) -> None:
@@ -167,12 +173,15 @@ class Compiler:
 
     def _cuda_graph_recorded(self, args: Arguments, _: object) -> None:
         manager, function = args[0], args[2]
+        if dynamo.is_backward(manager, function):  # It is recorded again whenever its forward is.
+            return
         region, reason = str(manager.compile_id), dynamo.failed_invariant()
-        known = self._recorded.setdefault((region, str(manager.id_to_mode[function])), set())
+        known = self._recorded.setdefault(region, set())
         if known and not reason:
             reason = "another order of calls" if function.id in known else "new sizes"
         known.add(function.id)
-        self._log(("cuda_graph_notes", CudaGraphNote(now(), "recorded", region, reason, *_logged_as(_calling_line()))))
+        caller = _calling_line(outermost_compiled_call())
+        self._log(("cuda_graph_notes", CudaGraphNote(now(), "recorded", region, reason, *_logged_as(caller))))
 
 
 compiler = Compiler()

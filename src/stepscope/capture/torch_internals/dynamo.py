@@ -75,6 +75,15 @@ def current_region() -> str | None:
     return None if region is None else str(region)
 
 
+def wraps_a_module(code: CodeType) -> bool:
+    """Dynamo calls a module of one of torch's own classes through a function that would mean nothing to the user."""
+    return code.co_filename == f"{_TORCH_FOLDER}_dynamo/external_utils.py"
+
+
+def is_backward(manager: Any, function: object) -> bool:
+    return bool(manager.id_to_mode[function].name == "BACKWARD")
+
+
 def failed_invariant() -> str | None:
     """From inside the recording of a CUDA graph, say why the graph that was recorded before would not do."""
     frame: Any = sys._getframe()

@@ -126,12 +126,7 @@ COMPILATIONS = Feature(
 COMPILED_GRAPHS = Feature(
     "compiled_graphs",
     "the modules, lines and FLOPs inside compiled code",
-    (
-        "_C._profiler._RecordFunctionFast",
-        "torch._inductor.output_code:CompiledFxGraph.inductor_post_grad_graph_str",
-        "torch._inductor.output_code:CompiledFxGraph.source_code",
-        "torch._inductor.codecache:PyCodeCache.modules",
-    ),
+    ("_C._profiler._RecordFunctionFast",),
 )
 TENSORS = Feature(
     "tensors",

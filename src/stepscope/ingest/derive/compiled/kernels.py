@@ -44,6 +44,7 @@ class _Finder:
         self._holds = {name: {at} for name, at in self._inputs.items()}  # the nodes that a buffer may hold by now
         self._meant: dict[str, int] = {}  # the node that a buffer is known to be made for
         self._reader: dict[str, int] = {}  # the library call that reads it
+        self._last_writer = {each: it for it in self._kernels if it.call.is_generated for each in it.call.writes}
         self._done: set[int] = set()
         self._in_libraries: set[int] = set()
         self._from_nothing: set[int] = set()  # such as a range or a constant, which any kernel can make
@@ -107,8 +108,10 @@ class _Finder:
         for buffer in call.writes:
             whole = self._whole(buffer)
             made = {self._meant[whole]} if whole in self._meant else self._guess(buffer, possible)
-            # Each part of a concatenation may have a kernel of its own.
-            own = self._between(given, made, possible, only_possible=whole != buffer)
+            own = self._between(given, made, possible)
+            # Several kernels can write one buffer, as with the parts of a concatenation or a sum into zeros.
+            if whole != buffer or self._last_writer[buffer] is not kernel:
+                own &= possible | self._from_nothing | (made if whole != buffer else set())
             if not own and whole in self._reader:
                 kernel.copies.append((self._reader[whole], self._elements(buffer) or 1))
             nodes |= own
@@ -138,7 +141,7 @@ class _Finder:
             return alike
         return {each for each in new if graph.node_work(each).weight > (graph.elements(each) or 0)}
 
-    def _between(self, given: set[int], made: Iterable[int], possible: set[int], only_possible: bool) -> set[int]:
+    def _between(self, given: set[int], made: Iterable[int], possible: set[int]) -> set[int]:
         graph, seen, waiting = self._graph, set(), list(made)
         while waiting:
             node = waiting.pop()
@@ -147,7 +150,7 @@ class _Finder:
             if can_be_here and not is_elsewhere and node not in seen:
                 seen.add(node)
                 waiting += graph.inputs[node]
-        return seen & (possible | set(made)) if only_possible else seen
+        return seen
 
     def _bytes(self, call: KernelCall, nodes: set[int]) -> int | None:
         graph, moved = self._graph, 0.0

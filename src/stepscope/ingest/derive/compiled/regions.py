@@ -12,7 +12,7 @@ from stepscope.ingest.derive.attribution.host_events import HostEvents
 from stepscope.ingest.derive.device.launches import Launches
 from stepscope.ingest.derive.filters import name_starts_with, named, rows_by_start
 from stepscope.ingest.recording import CALLS_A_GRAPH, EventKind, Recording
-from stepscope.store.arrays import Array, pick, sum_by
+from stepscope.store.arrays import Array, pick, sum_by, where_value
 from stepscope.store.intervals import Intervals, containing, union
 
 REGION = "Torch-Compiled Region"
@@ -129,10 +129,13 @@ class Regions:
         rows = np.flatnonzero(is_eager & (self._host.backward.node < 0))
         of_event = np.full(len(events), -1, np.int32)
         of_event[rows] = nearest(events.start[rows], self._looks_back(rows, time, places))
-        if any(
-            each.outcome == "limit" for each in self.compilations
-        ):  # That is as likely a cause as a break elsewhere.
-            of_event[rows[~self._is_on_line(rows, of_event[rows], places)]] = -1
+        # A function that is past its limit runs eagerly too, and no break is to blame for that.
+        limited = {(each.file, each.function) for each in self.compilations if each.outcome == "limit"}
+        is_limited = where_value(
+            recording.sites, self._host.attribution.site[rows], lambda it: (it.file, it.function) in limited
+        )
+        call = containing(calls, events.start[rows])
+        of_event[rows[np.isin(call, call[is_limited]) & ~self._is_on_line(rows, of_event[rows], places)]] = -1
         of_event = self._host.tree.inherit(of_event)
         in_backward = (self._host.backward.node >= 0) & ~self.is_inside
         of_event[in_backward] = pick(of_event, self._host.backward.forward[in_backward])

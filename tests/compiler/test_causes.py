@@ -1,0 +1,197 @@
+"""Each kind of graph break and of recompile is named at its line, in a real program."""
+
+import pytest
+
+import programs
+import warm_python
+from support import stepscope
+
+PROGRAM = """
+import logging
+compiled = lambda function, **options: torch.compile(function, backend="eager", **options)
+def branches(x):
+    x = x.sin()
+    if x.sum() > 0:  # branch
+        x = x * 2
+    return x.cos()
+def reads(x):
+    x = x.sin()
+    value = x.sum().item()  # item
+    return x * value
+def masks(x):
+    x = x.sin()
+    x = x[x > 0]  # shape
+    return x.sum()
+def prints(x):
+    x = x.sin()
+    print(  # print
+        end=""
+    )
+    return x.cos()
+@torch.compiler.disable
+def left_out(x):
+    return x + 1
+def calls_the_disabled(x):
+    return left_out(x.sin()).cos()  # disabled
+def breaks(x):
+    x = x.sin()
+    torch._dynamo.graph_break()  # explicit
+    return x.cos()
+def sleeps(x):
+    x = x.sin()
+    try:
+        time.sleep(0)  # call
+    except ValueError:
+        pass
+    return x.cos()
+lstm = nn.LSTM(4, 4)
+def recurs(x):
+    return lstm(x.sin())[0].cos()  # recurrent
+def loops(x):
+    for _ in range(3):
+        x = x.sin()
+        if x.sum() > 100:  # in a loop
+            x = x * 2
+    return x
+class Layer(nn.Module):
+    def forward(self, x):
+        x = x.sin()
+        if x.max() > 100:  # in a layer
+            x = x * 2
+        return x.cos()
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.layers = nn.Linear(4, 4), nn.ModuleList([Layer(), Layer()])
+    def forward(self, x):  # stack
+        x = self.first(x)  # first layer
+        for layer in self.layers:
+            x = layer(x)
+        return x
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+    def forward(self, x):
+        return x * self.calls
+    def count(self):
+        self.calls += 1  # number
+counting, dropout, stack = Counting(), nn.Dropout(), compiled(Stack())
+broken = list(map(compiled, (branches, reads, masks, prints, calls_the_disabled, breaks, sleeps, recurs, loops)))
+counted, sized = compiled(counting), compiled(lambda x: x.sin(), dynamic=False)
+typed = compiled(lambda x: x.cos())
+strided = compiled(lambda x: x.tan())
+named = compiled(lambda x, name: x.sin() if name == "first" else x.cos())
+summed = compiled(lambda items: sum(items))
+applied = compiled(lambda x, function: function(x))
+masked = compiled(lambda x, mask: x.exp() if mask is None else x * mask)
+dropped = compiled(lambda x: dropout(x))
+for step in range(14):
+    x, odd = torch.full((4, 4), 0.123 + step / 100), step % 2
+    for function in broken:
+        function(x)
+    counting.count()
+    counted(x)
+    sized(torch.ones(2 + step % 3))  # size
+    typed(x.double() if odd else x)  # dtype
+    strided(x.t() if odd else x)  # strides
+    named(x, "first" if odd else "a private name")  # value
+    summed([x] * (1 + odd))  # length
+    applied(x, torch.sin if odd else torch.cos)  # object
+    masked(x, None if odd else x)  # type
+    dropout.train(not odd)  # mode
+    dropped(x)
+    stack(x).sum().backward()
+counters = torch._dynamo.utils.counters
+print(dict(counters["frames"]), dict(counters["stats"]), sum(counters["graph_break"].values()))
+"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return programs.record(tmp_path_factory.mktemp("causes"), PROGRAM, "--window-start", "10", report=True)
+
+
+@pytest.fixture(scope="module")
+def result(run):
+    return run.profile.compile()
+
+
+def test_recording_changes_nothing_that_is_compiled(run):
+    alone = warm_python.run(run.script)
+    assert run.process.stdout == alone.stdout != ""
+    assert run.programs_stderr.count("\n") == alone.stderr.count("\n")
+
+
+def test_each_break_has_its_line_and_kind_and_is_counted(run, result):
+    kinds = ("branch", "item", "shape", "print", "disabled", "explicit", "call", "recurrent")
+    expected = {run.line(kind): (kind, 1) for kind in kinds}
+    expected |= {run.line("in a loop"): ("branch", 3), run.line("in a layer"): ("branch", 2)}
+    assert {each["line"]: (each["kind"], each["crossings"]) for each in result.breaks} == expected
+    assert {each["file"] for each in result.breaks} == {str(run.script)}
+    assert "time.sleep" in next(each["reason"] for each in result.breaks if each["kind"] == "call")
+
+
+def test_a_break_in_a_loop_names_the_function_that_runs_eagerly(run, result):
+    eager = {each["line"]: each["eager_function"] for each in result.breaks if each["fallback"]}
+    assert eager[run.line("in a loop")] == "loops" and run.line("branch") not in eager
+    in_a_layer = next(each for each in result.breaks if each["line"] == run.line("in a layer"))
+    assert (in_a_layer["function"], in_a_layer["eager_function"]) == ("Layer.forward", "Stack.forward")
+    assert in_a_layer["eager_line"] == run.line("stack") and in_a_layer["cost_ns"] > 0 < in_a_layer["eager_ns"]
+
+
+def test_a_break_is_charged_with_the_regions_that_it_adds(run):
+    regions = dict(run.sql("SELECT line, sum(regions) FROM crossings WHERE step = 11 GROUP BY line"))
+    # Each of the two layers has a region before its break and one after, and one region would remain.
+    assert (regions[run.line("branch")], regions[run.line("in a layer")], regions[run.line("in a loop")]) == (1, 3, 0)
+
+
+def test_code_that_fell_back_to_eager_has_its_modules_and_lines(run):
+    query = "SELECT DISTINCT path, line, left_eager FROM events WHERE name = 'aten::addmm' AND path = 'first'"
+    assert run.sql(query) == [("first", run.line("first layer"), True)]
+
+
+def test_each_recompile_has_the_line_that_caused_it(run, result):
+    kinds = ("number", "size", "dtype", "strides", "value", "length", "object", "type", "mode")
+    expected = {kind: run.line(kind) for kind in kinds} | {"read_value": run.line("item")}
+    assert {each["kind"]: each["line"] for each in result.recompiles} == expected
+
+
+def test_a_changing_attribute_hits_the_limit_and_is_not_to_be_padded(run, result):
+    (past,) = [each for each in result.recompiles if each["hit_limit"]]
+    assert (past["kind"], past["count"], past["function"]) == ("number", 7, "Counting.forward")
+    (finding,) = [each for each in run.profile.summary().findings if each["kind"] == "recompile"]
+    assert finding["line"] == run.line("number") and "Keep it in a tensor" in finding["fix"]
+    assert "now runs eagerly" in " ".join(str(result).split())
+
+
+def test_stages_add_up_to_each_compilation(run, result):
+    stages = "tracing_ns + autograd_ns + lowering_ns + kernels_ns"
+    assert run.sql(f"SELECT count(*) FILTER ({stages} != duration_ns), min(tracing_ns) >= 0 FROM compilations") == [
+        (0, True)
+    ]
+    assert result.duration_ns == sum(each["duration_ns"] for each in result.rows)
+
+
+def test_no_value_and_no_source_is_stored(run):
+    stored = run.stored
+    assert "___stack0 == ..." in stored and "name == ..." in stored
+    assert "a private name" not in stored and "x.sum() > 0" not in stored and "___stack0 == 1.96" not in stored
+
+
+def test_a_shared_report_has_the_view_but_quotes_no_guard(run, tmp_path):
+    assert "self.calls == " in (run.folder / "report.html").read_text()
+    assert stepscope("report", run.folder, "--share", "-o", tmp_path / "shared.html").returncode == 0
+    shared = (tmp_path / "shared.html").read_text()
+    assert "Graph breaks" in shared and "self.calls == " not in shared and str(run.script.parent) not in shared
+
+
+@pytest.mark.slow
+def test_more_compilations_than_torch_remembers_are_all_kept(tmp_path):
+    body = """
+        torch._dynamo.config.recompile_limit = 100
+        function = torch.compile(lambda x: x + 1, backend="eager", dynamic=False)
+        for size in range(2, 82):
+            function(torch.ones(size))
+    """
+    assert programs.record(tmp_path, body).profile.compile().compilations == 80
