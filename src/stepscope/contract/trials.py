@@ -201,6 +201,7 @@ class Survey:
     always_reduces: bool  # No data-parallel model was ever called under `no_sync`.
     page_faults: int  # In the loop.
     compiles: bool
+    compile_ns: int
     recompilations: int
     is_seeded: bool  # By the program itself.
     model_draws: bool  # Random numbers, as dropout does.

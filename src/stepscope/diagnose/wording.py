@@ -88,6 +88,8 @@ def break_effects(each: Break) -> list[str]:
 
 def recompile_details(each: Recompile) -> list[str]:
     function = f"{each['function']} at {at((each['function_file'], each['function_line']))}"
+    if each["resumes_at"]:
+        function = f"The rest of {each['function']} after {at((each['function_file'], each['resumes_at']))}"
     last = "" if each["last_step"] is None else f", last in step {each['last_step']:,}"
     times, took = counted(each["count"], "time"), duration(each["duration_ns"])
     sentences = [f"{function} was compiled again {times}{last}, which took {took}."]

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from stepscope.contract.layout import Category
 
 # Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
-TABLES_VERSION = 28
+TABLES_VERSION = 29
 
 PHASES = ("input", "forward", "backward", "optimizer", "other")
 # Time in these belongs to no step and no figure: stepscope's own pauses, and the program's `pause()`.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+from stepscope.analyses.compile.overview import COMPILE_OFF
 from stepscope.contract import layout
 from stepscope.contract.trials import Survey
 from stepscope.tune.candidates import Contender, Patch, entry_of
@@ -158,7 +159,7 @@ class Search:
 
     def _leave_out_the_costly(self) -> None:
         """Run the program on, to see whether it lasts until a one-off cost has paid back."""
-        steps = [payback_step(self._bench, each.entry) or 0 for each in self._winners(layout.PRECISION_PATCH)]
+        steps = [self._payback_step(each) or 0 for each in self._winners(layout.PRECISION_PATCH)]
         if (
             max(steps, default=0) > self._survey.steps
             and self._most_steps is None
@@ -169,7 +170,9 @@ class Search:
 
     def reason_to_leave_out(self, contender: Contender) -> str | None:
         """Say why a change that gains is in no patch, if that is for its cost."""
-        step = payback_step(self._bench, contender.entry)
+        if (gain := self._gain_over_eager(contender)) is not None and gain < LEAST_GAIN:
+            return "It is in no patch, because eager steps are as fast, and need no compiling."
+        step = self._payback_step(contender)
         if step and self._most_steps is not None and step > self._most_steps:
             return "It is in no patch, because the program ends before it has paid back."
         if step and step * (self._bench.step_ns or 0) > _LONGEST_PAYBACK_NS:
@@ -179,6 +182,21 @@ class Search:
         if self._bench.fills_memory(contender.entry):
             return "It is in no patch, because it leaves too little memory for a larger batch."
         return None
+
+    def _gain_over_eager(self, contender: Contender) -> float | None:
+        """Compare another way to compile with turning the compiler off, where that gains too."""
+        eager = next((each for each in self.contenders if each.change.label == COMPILE_OFF), None)
+        if not (contender.change.compiles and eager and self._passes(eager.entry, layout.FIX_PATCH)):
+            return None
+        return self._estimate(contender.entry) / self._estimate(eager.entry)
+
+    def _payback_step(self, contender: Contender) -> int | None:
+        """Trials share the compiler's cache, so against eager mode the cost is what the first recording compiled."""
+        own, gain = payback_step(self._bench, contender.entry), self._gain_over_eager(contender)
+        if not (gain and gain > 1 and self._bench.step_ns):
+            return own
+        saved_ns = self._bench.step_ns / self._estimate(contender.entry) * (gain - 1)
+        return max(own or 0, math.ceil(self._survey.compile_ns / saved_ns))
 
     def _winners(self, patch: str) -> list[Contender]:
         """Return the best change of each group that may go into the patch, the largest gain first."""

@@ -23,6 +23,7 @@ class Recompile(TypedDict):
     function: Annotated[str | None, "The function that was compiled again"]
     function_file: Annotated[str | None, "Its file"]
     function_line: Annotated[int | None, "Its first line"]
+    resumes_at: Annotated[int | None, "The line of a break, if only the rest of the function after that is meant"]
     read_file: Annotated[str | None, "The file of the line in compiled code that reads the value, if torch says"]
     read_line: Annotated[int | None, "That line"]
     count: Annotated[int, "How often it was compiled again"]
@@ -78,6 +79,7 @@ def _described(rows: list[Row]) -> Recompile:
         "function": last["function"],
         "function_file": last["file"],
         "function_line": last["line"],
+        "resumes_at": last["resumes_at"],
         "read_file": reading["guard_file"],
         "read_line": reading["guard_line"],
         "count": sum(row["outcome"] != "limit" for row in rows),

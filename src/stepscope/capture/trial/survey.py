@@ -301,6 +301,7 @@ class Surveyor:
             always_reduces=self._always_reduces,
             page_faults=resource.getrusage(resource.RUSAGE_SELF).ru_minflt - self._faults_before,
             compiles=compiler.count > 0,
+            compile_ns=compiler.total_ns,
             recompilations=compiler.repeats,
             is_seeded=is_seeded_by_the_program(),
             model_draws=self._model_draws,

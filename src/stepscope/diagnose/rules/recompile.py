@@ -14,6 +14,7 @@ from stepscope.diagnose.remedies import Advice, Compile, Remedy
 from stepscope.diagnose.wording import at, recompile_details, sampled_cost, time_each_step
 
 _SETTLED = 0.5  # After this share of the steps without a compilation, compiling has stopped.
+_A_FEW_SIZES = 4
 _FAILED_GUARD = "The last guard to fail was"
 
 
@@ -58,8 +59,15 @@ def _with_causes(budget: StepBudget, pieces: list[SampledPiece], causes: list[Re
     if others := {(each["file"], each["line"]) for each in causes if each["kind"] != main["kind"]}:
         evidence.append(f"Other guards fail at {', '.join(sorted(map(at, others))[:3])}.")
     remedy: Remedy = Compile(dynamic=True) if main["kind"] == "size" else Advice(main["fix"])
-    if is_one_off and main["kind"] == "size" and not main["hit_limit"] and (too_short := _why_too_short(budget)):
-        remedy, evidence = Compile(is_on=False), [*evidence, too_short]
+    # Code for dynamic sizes takes about as long to compile as that for a few fixed ones, and runs more slowly.
+    if is_one_off and main["kind"] == "size" and main["count"] <= _A_FEW_SIZES:
+        too_short = _why_too_short(budget)
+        remedy = (
+            Compile(is_on=False)
+            if too_short
+            else Advice("Pad inputs to fewer shapes. So few gain nothing by being dynamic.")
+        )
+        evidence += filter(None, [too_short])
     return Candidate(
         title=f"torch.compile {'compiled the same code again and again' if is_one_off else 'keeps recompiling'}",
         remedy=remedy,
@@ -73,7 +81,6 @@ def _with_causes(budget: StepBudget, pieces: list[SampledPiece], causes: list[Re
 
 
 def _why_too_short(budget: StepBudget) -> str | None:
-    """Code for dynamic sizes takes about as long to compile as a few fixed ones, so a short run gains by neither."""
     steps, step_ns = steps_once_compiled(budget.database, budget.scope, budget.process["process"])
     (compiling,) = budget.rows("SELECT sum(duration_ns) AS ns FROM compilations WHERE process = $1")
     if not step_ns or compiling["ns"] < (assumptions.MOST_GAIN_OF_COMPILING - 1) * steps * step_ns:
