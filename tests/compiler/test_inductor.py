@@ -1,11 +1,14 @@
 """In Inductor's code, time and work go to the program's modules and lines. Recording changes none of that code."""
 
 import json
+import random
 import shutil
 
 import pytest
 
 import programs
+from stepscope.ingest.derive.pipeline import derive_tables
+from stepscope.ingest.formats.run.process import read_process
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 
@@ -123,3 +126,25 @@ def test_lines_are_those_of_the_program_that_ran(run):
 
 def test_no_source_is_stored(run):
     assert "cpp_fused" in run.stored and "self.squash(y)" not in run.stored
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow(keep=1)
+def test_a_damaged_record_of_graphs_gives_tables_or_a_warning(runs, tmp_path, seed):
+    (process,) = shutil.copytree(runs[0].folder, tmp_path / "run").glob("processes/*")
+    (file,) = [each for each in process.glob("*.python.json") if "cpp_fused" in each.read_text()]
+    text, chance, refused = file.read_text(), random.Random(seed), set()
+    for _ in range(40):
+        content = json.loads(text)
+        holder, key = chance.choice(list(places(content["compiled"])))
+        holder[key] = chance.choice([-1, 0, 1, 7, 2**40, 2**70, None, [], "", "0", "s1**s1**99", "getitem", "buf0"])
+        file.write_text(json.dumps(content))
+        refused.add("window_unreadable" in dict(derive_tables(read_process(process)))["warnings"]["code"])
+    assert refused == {True, False}
+
+
+def places(items):
+    for key, each in items.items() if isinstance(items, dict) else enumerate(items):
+        yield items, key
+        if isinstance(each, list | dict):
+            yield from places(each)

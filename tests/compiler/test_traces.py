@@ -63,3 +63,9 @@ def test_a_real_gpu_trace_has_its_region_and_triton_kernels():
     assert [row["region"] for row in result.rows] == ["0"] and result.duration_ns is None
     assert {each["name"][:10] for each in result.fused_kernels} == {"triton_poi", "triton_red"}
     assert all(each["bytes"] and each["flops"] is None and not each["sources"] for each in result.fused_kernels)
+
+
+@needs_traces
+def test_kernels_that_a_graph_replays_show_that_a_trace_was_compiled():
+    result = stepscope.load(TRACES / "kineto/tl-vllm-decode-fullgraph.json.gz").compile()
+    assert sum(each["calls"] for each in result.fused_kernels) == 48 and "triton_poi" in str(result)

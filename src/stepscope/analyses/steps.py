@@ -76,6 +76,7 @@ class ProcessTotals(TypedDict):
     startup_ns: Annotated[int | None, "The time before the first step"]
     warmup_steps: Annotated[int | None, "How many steps were warm-up"]
     warmup_ns: Annotated[int | None, "The time of those steps"]
+    compile_ns: Annotated[int | None, "The time in [torch.compile](compile.md)'s compiler, in warm-up or later"]
     paused_ns: Annotated[int | None, "The time for which stepscope held the job up"]
     user_paused_ns: Annotated[int | None, "The time between the program's `pause()` and `resume()`"]
     peak_resident_bytes: Annotated[int | None, "The most memory that the process had"]
@@ -171,6 +172,8 @@ def process_totals(database: Database) -> ProcessTotals:
                (max(first_ns - start_ns - coalesce(paused_at_start_ns, 0)) FILTER (is_whole))::BIGINT AS startup_ns,
                max(warmup_steps) FILTER (is_whole OR warmup_steps > 0) AS warmup_steps,
                (max(warmup_ns) FILTER (is_whole OR warmup_steps > 0))::BIGINT AS warmup_ns,
+               (SELECT max(ns) FROM (SELECT sum(duration_ns)::BIGINT AS ns FROM compilations GROUP BY process))
+                   AS compile_ns,
                (max(coalesce(paused_ns, 0)) FILTER (watched))::BIGINT AS paused_ns,
                max(user_paused_ns)::BIGINT AS user_paused_ns,
                (SELECT max(bytes) FROM memory_readings WHERE measure = 'resident') AS peak_resident_bytes,

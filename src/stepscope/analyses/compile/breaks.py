@@ -3,6 +3,7 @@
 from itertools import groupby
 from typing import Annotated, Literal, TypedDict
 
+from stepscope.analyses.common.provenance import is_watched
 from stepscope.analyses.common.scope import Scope
 from stepscope.analyses.compile.explanations import BREAKS, explain
 from stepscope.contract.results import SourceFunction
@@ -59,6 +60,9 @@ def graph_breaks(database: Database, scope: Scope, process: int, host_factor: fl
 
 
 def recorded_steps(database: Database, scope: Scope, process: int) -> float:
+    """A trace without steps stands as one."""
+    if not (scope.kind or is_watched(database)):
+        return 1
     query = f"SELECT sum(recorded) FROM steps WHERE process = ? AND {scope.recorded}"
     return float(database.value(query, [process]) or 0) if scope.recorded_steps else 0
 

@@ -8,8 +8,10 @@ from stepscope.contract.results import SourceFile, SourceLine, select_keys
 from stepscope.store.database import Database
 
 _FUSED = f"""(
-    SELECT process, id AS event, name, flops, bytes, coalesce(device_ns, duration_ns) AS ns FROM events
-    WHERE compiled AND kind = 'operator' AND regexp_matches(name, '^(triton_|cpp_fused)') AND {COUNTED}
+    SELECT process, id AS event, name, flops, bytes, duration_ns AS ns FROM events
+    WHERE compiled AND name LIKE 'cpp_fused%' AND {COUNTED}
+    UNION ALL SELECT process, operator, name, flops, traffic_bytes, duration_ns FROM device_events
+    WHERE regexp_matches(name, '^triton_([a-z]{{3}}_|$)') AND coalesce({COUNTED}, true)
 )"""
 
 

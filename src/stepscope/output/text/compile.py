@@ -8,6 +8,7 @@ from stepscope.analyses.compile.kernels import FusedKernel
 from stepscope.analyses.compile.overview import AgainstEager, CompiledFunction, CompileResult, CudaGraphCause
 from stepscope.analyses.compile.recompiles import Recompile
 from stepscope.contract.units import UNKNOWN, counted, duration, location, percent
+from stepscope.costs.formulas.fused import fused_operators
 from stepscope.diagnose.assumptions import MOST_GAIN_OF_COMPILING
 from stepscope.diagnose.wording import break_effects, recompile_details
 from stepscope.output.document import BLANK, Document, Paragraph, TextColumn, TextTable
@@ -17,8 +18,8 @@ _MOST_LISTED, _MOST_KERNELS = 12, 5
 
 
 def compile_text(result: CompileResult) -> Document:
-    if not (result["rows"] or result["breaks"] or result["against_eager"]):
-        yield Paragraph("Nothing in this capture was compiled by torch.compile.")
+    if not (result["rows"] or result["breaks"] or result["fused_kernels"] or result["against_eager"]):
+        yield Paragraph("This capture shows no sign of torch.compile.")
         return
     for number, sentence in enumerate(overview_sentences(result)):
         yield Paragraph(sentence, "" if number else "bold")
@@ -96,7 +97,11 @@ def _kernels_text(kernels: list[FusedKernel]) -> Document:
         for each in kernel["sources"]:
             shares[each["operator"]] += each["share"]
         ranked = sorted(shares, key=lambda name: -shares[name])
-        return ", ".join(f"{name} {percent(shares[name])}" for name in ranked[:2]) or UNKNOWN
+        return (
+            ", ".join(f"{name} {percent(shares[name])}" for name in ranked[:2])
+            or fused_operators(kernel["name"])
+            or UNKNOWN
+        )
 
     if kernels:
         yield BLANK

@@ -365,6 +365,8 @@ def _startup_sentences(summary: Summary) -> Iterator[str]:
         yield f"{startup} and warm-up {warmup}." if warmup else f"{startup}."
     elif warmup:
         yield f"Warm-up took {warmup}."
+    if summary["compile_ns"]:
+        yield f"torch.compile took {duration(summary['compile_ns'])}, which `stepscope compile` explains."
 
 
 def _recorded_steps_phrase(summary: Summary) -> str:

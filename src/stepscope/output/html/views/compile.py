@@ -57,7 +57,7 @@ def _places(rows: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def view(subject: Subject, budget: Budget) -> View:
     result = compile_overview(subject.database, subject.summary)
-    if not (result["rows"] or result["breaks"]):
+    if not (result["rows"] or result["breaks"] or result["fused_kernels"]):
         raise Absent("")
     breaks = [{**each, "details": " ".join(break_effects(each))} for each in result["breaks"]]
     again = [
