@@ -2,10 +2,11 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._inductor import config, debug
+from torch._inductor import config, debug, ir
 from torch._inductor.virtualized import V
 
 
@@ -24,6 +25,8 @@ def write_to(file: str) -> None:
         for node in nodes:
             if is_extern or _computes(node):
                 weights[_module(node)] += _elements(node)
+        for copy, reader in () if is_extern else _copies(schedule):
+            weights[_module(reader)] += int(V.graph.sizevars.shape_env.size_hint(copy.get_numel()))
         kernels["backward" if V.graph.is_backward else "forward"].append((name, weights))
         with open(file, "w") as out:
             json.dump(kernels, out)
@@ -35,6 +38,17 @@ def write_to(file: str) -> None:
         module = __import__(f"torch._inductor.codegen.{name}", fromlist=["*"])
         if hasattr(module, "set_kernel_post_grad_provenance_tracing"):
             module.set_kernel_post_grad_provenance_tracing = note
+
+
+def _copies(schedule: Any) -> Iterator[tuple[Any, Any]]:
+    """A copy into the layout that a library call wants has no node of its own, and belongs to that call."""
+    for each in (it for group in schedule if hasattr(group, "get_nodes") for it in group.get_nodes()):
+        if each.node and not any(map(_computes, each.node.origins)):
+            users = (
+                user.node.node for output in each.get_outputs() for user in output.users if hasattr(user.node, "node")
+            )
+            if reader := next((it for it in users if isinstance(it, ir.ExternKernel) and it.origins), None):
+                yield each.node, reader.origin_node or max(reader.origins)
 
 
 def _computes(node: Any) -> bool:

@@ -4,6 +4,8 @@ import pytest
 
 import programs
 import warm_python
+from stepscope import load
+from stepscope.capture.torch_internals.dynamo import failed_guard
 from support import stepscope
 
 PROGRAM = """
@@ -175,7 +177,7 @@ def test_stages_add_up_to_each_compilation(run, result):
 
 def test_no_value_and_no_source_is_stored(run):
     stored = run.stored
-    assert "___stack0 == ..." in stored and "name == ..." in stored
+    assert "___stack0 == <number>" in stored and "name == <text>" in stored
     assert "a private name" not in stored and "x.sum() > 0" not in stored and "___stack0 == 1.96" not in stored
 
 
@@ -195,3 +197,79 @@ def test_more_compilations_than_torch_remembers_are_all_kept(tmp_path):
             function(torch.ones(size))
     """
     assert programs.record(tmp_path, body).profile.compile().compilations == 80
+
+
+@pytest.mark.parametrize(
+    ("reason", "stored"),
+    [
+        ("0/0: ids[0] == 909091.5  # ids = x.tolist()", "ids[0] == <number>"),
+        ("0/1: self.best == -4e-05", "self.best == <number>"),
+        ("0/0: G['cfg']['private key'] == True", "G['cfg'][<text>] == True"),
+        ("0/0: name == 'it\\'s private  # and cut'", "name == <text>"),
+        ('0/0: ___dict_contains("private", batch)', "___dict_contains(<text>, batch)"),
+        ("0/0: self.param_groups[0]['lr'] == 0.01", "self.param_groups[0]['lr'] == <number>"),
+        (
+            "0/0: tensor 'batch['private']' size mismatch at index 1. expected 24, actual 32\nUser stack trace: ...",
+            "tensor 'batch[<text>]' size mismatch at index 1. expected 24, actual 32",
+        ),
+    ],
+)
+def test_a_guard_is_stored_without_the_programs_data(reason, stored):
+    assert failed_guard(reason) == stored
+
+
+def test_an_optimizer_an_error_and_a_second_profile_are_not_misread(tmp_path):
+    body = """
+        import stepscope
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        update = torch.compile(lambda: optimizer.step(), backend="eager")  # update
+        forward = torch.compile(model, backend="eager")
+        try:
+            torch.compile(lambda x: x.sum().item() and print(), backend="eager", fullgraph=True)(torch.ones(2))
+        except Exception:
+            pass
+        def train():
+            for _ in range(10):
+                forward(torch.ones(4)).sum().backward()
+                update()
+        train()
+        with stepscope.profile(os.path.join(os.path.dirname(__file__), "later")):
+            train()
+    """
+    run = programs.record(tmp_path, body)
+    result, later = run.profile.compile(), load(tmp_path / "later").compile()
+    assert [(each["kind"], each["line"]) for each in result.breaks] == [("optimizer", run.line("update"))]
+    assert {"failed", "compiled"} <= {row["outcome"] for row in result.rows}
+    assert "Sequential" in [row["function"] for row in result.rows]
+    assert (later.compilations, later.duration_ns, later.break_even_speedup) == (0, None, None)
+
+
+def test_steps_that_compile_before_the_window_are_not_the_step_time(tmp_path):
+    body = """
+        model = nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128))
+        forward = torch.compile(model, backend="aot_eager", dynamic=False)
+        for step in range(60):
+            forward(torch.randn(128 + 8 * (step % 6), 128)).sum().backward()
+    """
+    run = programs.record(tmp_path, body)
+    assert sum(step["steady"] for step in run.steps) > 40
+
+
+@pytest.mark.slow
+def test_the_parts_into_which_ddp_splits_a_graph_are_no_modules(tmp_path):
+    body = """
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.up, self.down = nn.Linear(256, 2048), nn.Linear(2048, 256)
+            def forward(self, x):
+                return self.down(self.up(x))
+        model = torch.compile(nn.parallel.DistributedDataParallel(Net(), bucket_cap_mb=1))
+        for _ in range(10):
+            model(torch.ones(8, 256)).sum().backward()
+    """
+    rows = {row["path"]: row for row in programs.record(tmp_path, body, fresh=True).profile.modules().rows}
+    assert rows.keys() == {"", "module", "module.up", "module.down"}
+    assert rows["module.up"]["forward_flops"] == pytest.approx(3 * 2 * 8 * 256 * 2048, rel=0.01)

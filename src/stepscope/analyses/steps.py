@@ -4,7 +4,7 @@ import math
 from typing import Annotated, Literal, NamedTuple, TypedDict
 
 from stepscope.analyses.common.provenance import is_foreign_to_torch, is_from_nvtx, is_watched
-from stepscope.analyses.common.scope import COUNTED, Scope
+from stepscope.analyses.common.scope import COMPILATIONS, COUNTED, Scope
 from stepscope.contract.results import Rank, TableResult, columns_of
 from stepscope.contract.warnings import NO_STEADY_STEPS, NO_STEPS, STEPS_INFERRED, WarningRow, warning
 from stepscope.store.database import Database
@@ -172,8 +172,8 @@ def process_totals(database: Database) -> ProcessTotals:
                (max(first_ns - start_ns - coalesce(paused_at_start_ns, 0)) FILTER (is_whole))::BIGINT AS startup_ns,
                max(warmup_steps) FILTER (is_whole OR warmup_steps > 0) AS warmup_steps,
                (max(warmup_ns) FILTER (is_whole OR warmup_steps > 0))::BIGINT AS warmup_ns,
-               (SELECT max(ns) FROM (SELECT sum(duration_ns)::BIGINT AS ns FROM compilations GROUP BY process))
-                   AS compile_ns,
+               (SELECT sum(duration_ns)::BIGINT FROM {COMPILATIONS} WHERE NOT is_earlier
+                GROUP BY process ORDER BY 1 DESC LIMIT 1) AS compile_ns,
                (max(coalesce(paused_ns, 0)) FILTER (watched))::BIGINT AS paused_ns,
                max(user_paused_ns)::BIGINT AS user_paused_ns,
                (SELECT max(bytes) FROM memory_readings WHERE measure = 'resident') AS peak_resident_bytes,

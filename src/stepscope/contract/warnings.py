@@ -198,9 +198,7 @@ GRAPH_PADDED = _info("graph_padded", "Read those shapes as the padded batch's.")
 
 # FLOPs and peaks.
 FLOPS_UNKNOWN = _loss("flops_unknown", "Record shapes, and give custom operators a `stepscope.formula`.", Topic.FLOPS)
-FUSED_KERNELS = _loss(
-    "fused_kernels", "Record it with `stepscope run`, which sees inside Inductor's code.", Topic.FLOPS
-)
+FUSED_KERNELS = _loss("fused_kernels", "Compile with Inductor, and record with `stepscope run`.", Topic.FLOPS)
 COMPILER_NOT_RECORDED = _loss("compiler_not_recorded", "Record a few steps with `stepscope run`.")
 COMPILED_EARLIER = _loss(
     "compiled_earlier", "Start the profile before the first call, or use `stepscope run`.", Topic.LINES

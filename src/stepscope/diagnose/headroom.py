@@ -16,9 +16,9 @@ from stepscope.contract.units import percent
 from stepscope.costs.model import BUILT_IN, Family
 from stepscope.diagnose.activities import Activity
 from stepscope.diagnose.assumptions import Spread
-from stepscope.diagnose.budget.pieces import Operation, Piece, Side
+from stepscope.diagnose.budget.pieces import Operation, Piece, Side, total
 from stepscope.diagnose.budget.step_budget import StepBudget
-from stepscope.diagnose.candidates import Candidate, heaviest_line
+from stepscope.diagnose.candidates import Candidate, heaviest_line, is_most_of
 from stepscope.diagnose.remedies import Advice
 from stepscope.diagnose.savings import SavingEstimator
 
@@ -30,6 +30,10 @@ _CALLING, _OUTSIDE, _INPUT = "Calling operators", "Python between operators", "W
 _STARVED = "Waiting for a free core"
 _FUSE = "torch.compile can fuse it with its neighbours."
 _WHAT_TO_TRY = (
+    (
+        r"^(cpp|triton_\w+)_fused",
+        "It is fused already. A lower precision moves fewer bytes; `stepscope compile` has its sources.",
+    ),
     (r"bernoulli|dropout", "This draws dropout's random numbers. Dropout of 0 skips it, and torch.compile fuses it."),
     (r"log_softmax|nll_loss", "The loss goes over every logit. A fused loss, or torch.compile, does that in one pass."),
     (r"_fused_|_foreach_", "The update is paid once a step, so a larger batch or accumulation spreads it."),
@@ -88,6 +92,8 @@ def largest_gaps(left: StepBudget, estimator: SavingEstimator) -> list[Headroom]
         if part.gap_ns < least_ns:
             break
         hint = next((text for pattern, text in _WHAT_TO_TRY if re.search(pattern, name)), _FUSE)
+        if "torch.compile" in hint and is_most_of(total(it for it in part.cuts if _is_compiled(it)), total(part.cuts)):
+            hint = "It is compiled already. Try a larger batch."
         fix = Candidate(
             title=name, remedy=Advice(hint), evidence=(), spread=Spread(0, 1), cuts=part.cuts, side=part.side
         )
@@ -95,6 +101,10 @@ def largest_gaps(left: StepBudget, estimator: SavingEstimator) -> list[Headroom]
         efficiency = 1 - part.gap_ns / part.time_ns if part.is_rated else None
         gaps.append(Headroom(name, part.time_ns, efficiency, estimator.together([fix]), place, hint))
     return sorted((each for each in gaps if each.saving_ns >= least_ns), key=lambda each: -each.saving_ns)[:_MOST_GAPS]
+
+
+def _is_compiled(piece: Piece) -> bool:
+    return isinstance(piece, Operation) and piece.is_compiled
 
 
 def _parts(left: StepBudget) -> dict[str, _Part]:
@@ -151,9 +161,10 @@ def unchecked(budget: StepBudget) -> Iterator[str]:
     elif operations and not budget.peak:
         yield "The operators' speed, since the device's peak is unknown."
     step_ns = budget.times.step_ns
-    if (compiled := budget.work_ns(each for each in operations if each.is_compiled)) > _NOTICEABLE * step_ns:
-        yield f"Needless results inside compiled code, which is {percent(min(compiled, step_ns), step_ns)} of the step."
+    if is_compiled := budget.work_ns(each for each in operations if each.is_compiled) > _NOTICEABLE * step_ns:
+        yield "Needless results inside compiled code."
     others = sum(ns for (kind, _), ns in budget.times.phases.items() if kind != budget.scope.kind)
     if operations and others > _NOTICEABLE * step_ns:
         yield f"The operators of other kinds of step, which take {percent(others, step_ns)} of the time."
-    yield "Changes that only a trial can price, such as torch.compile. `stepscope tune` tries them."
+    example = "a lower precision" if is_compiled else "torch.compile"
+    yield f"Changes that only a trial can price, such as {example}. `stepscope tune` tries them."

@@ -78,9 +78,7 @@ def break_effects(each: Break) -> list[str]:
     if each["fallback"]:
         function = f"{each['eager_function']} at {at((each['eager_file'], each['eager_line']))}"
         part = "all" if each["fallback"] == "function" else "the rest"
-        sentences.append(
-            f"Dynamo cannot resume there, as inside a loop, a try or a with, so {part} of {function} runs eagerly."
-        )
+        sentences.append(f"Dynamo cannot resume after it, so {part} of {function} runs eagerly.")
     if each["eager_ns"]:
         sentences.append(f"It leaves {duration(each['eager_ns'])} of operators uncompiled.")
     return sentences

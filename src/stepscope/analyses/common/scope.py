@@ -14,6 +14,11 @@ EVERYTHING = "true"
 COUNTED = f"phase NOT IN {UNCOUNTED_PHASES}"
 # A cost that comes only now and then is best sought in all of these steps, even where few of them are steady.
 ORDINARY = "(steady OR after_change)"
+# A profile also knows of compilations that came before it, which are none of its time.
+COMPILATIONS = """(
+    SELECT compilations.*, compilations.start_ns + duration_ns < processes.start_ns AS is_earlier
+    FROM compilations JOIN processes USING (process)
+)"""
 _STEP_KEY = "process * 4294967296 + step"
 
 

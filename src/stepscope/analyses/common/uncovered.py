@@ -21,7 +21,7 @@ _REMEDIES: dict[Reason, str] = {
     "no_formula": "stepscope.formula can supply one.",
     "no_arguments": "stepscope.formula can supply the figures.",
     "device_sizes": "If you know them, stepscope.formula can supply the figures.",
-    "compiled": "Record it with `stepscope run`, which sees inside Inductor's code.",
+    "compiled": "Only `stepscope run` sees inside such code, and only if Inductor compiled it.",
     "graph_replay": "Give a trace of their capture to --graph-capture, or record without graphs.",
     "no_operator": "Name the calls with stepscope.wrap, and give them a stepscope.formula.",
     "no_launch": "Wait for the device before the recording starts, or record more steps.",

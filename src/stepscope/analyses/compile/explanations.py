@@ -15,6 +15,12 @@ class Explanation(NamedTuple):
 _MOVE_OUT = "Move it out of the compiled function"
 BREAKS = (
     Explanation(
+        "optimizer",
+        r"\| [\w.]*\.(step|zero_grad)$",
+        "torch always ends the graph around an optimizer's step, which it compiles apart.",
+        "None is needed. Calling zero_grad outside the compiled function saves one region.",
+    ),
+    Explanation(
         "branch",
         r"Data-dependent (branching|assertion|jump)|generic_jump|guard on data-dependent",
         "Python branches on a tensor's value.",
@@ -70,8 +76,27 @@ BREAKS = (
     Explanation("other", "", "Dynamo cannot trace this line.", f"{_MOVE_OUT}, or write it with tensors."),
 )
 
-_A_FEW_ARE_FINE = "One more compilation for each case is harmless."
+_A_FEW_ARE_FINE = "This ends once each case has been compiled."
+# Only the break before it shows that this is the kind.
+SIZE_FROM_VALUES = Explanation(
+    "data_size",
+    "",
+    "A tensor that a graph break made has another size each time, so the code after the break is compiled again.",
+    "Keep the shape, and mask with torch.where or a product.",
+)
 GUARDS = (
+    Explanation(
+        "learning_rate",
+        r"\['lr'\]",
+        "A scheduler changes the learning rate, and the optimizer is compiled for its value.",
+        "Give the optimizer lr=torch.tensor(...).",
+    ),
+    Explanation(
+        "layer",
+        r"layer_idx|layers\[\d+\]|(key|value)_cache",
+        "Each layer has another index or another entry of a cache, so each is compiled apart.",
+        "In training, pass use_cache=False. Otherwise compile the whole model, with a static cache.",
+    ),
     Explanation(
         "read_value",
         r"___stack\d.* ==",
@@ -82,7 +107,8 @@ GUARDS = (
         "size",
         r"size mismatch|\.size\(\)|\.shape|\.stride\(\)",
         "An input's size changes.",
-        "Pad inputs to a few sizes, or mark the dimension with torch._dynamo.mark_dynamic. Leave dynamic=False out.",
+        "Pad inputs to a few sizes, or mark the dimension with torch._dynamo.mark_dynamic. If you pass "
+        "dynamic=False, remove it.",
     ),
     Explanation(
         "dimensions",
@@ -90,7 +116,7 @@ GUARDS = (
         "An input's number of dimensions changes.",
         "Reshape it to one number of dimensions before the call.",
     ),
-    Explanation("dtype", r"dtype mismatch", "An input's type changes.", "Convert it to one dtype before the call."),
+    Explanation("dtype", r"dtype mismatch", "An input's dtype changes.", "Convert it to one dtype before the call."),
     Explanation(
         "strides", r"stride mismatch", "An input's memory layout changes.", "Call .contiguous() on it before the call."
     ),
@@ -104,7 +130,7 @@ GUARDS = (
         "requires_grad",
         r"requires_grad mismatch",
         "An input sometimes requires a gradient, and sometimes does not.",
-        f"{_A_FEW_ARE_FINE} Otherwise detach it before the call.",
+        f"{_A_FEW_ARE_FINE} Otherwise make all calls alike.",
     ),
     Explanation(
         "mode",
@@ -114,16 +140,16 @@ GUARDS = (
     ),
     Explanation(
         "length",
-        r"^len\(|___(dict|set)_contains|dict\.keys|KeyError|IndexError|_hooks",
+        r"^len\(|^not |___(dict|set)_contains|dict\.keys|KeyError|IndexError|_hooks",
         "A list or a dictionary changes its length or its keys.",
         "Give it a fixed length, or stack its items into one tensor. Append results outside the compiled function.",
     ),
     Explanation(
         "number",
-        r"[=<>]=? -?\d|^-?\d+ <",
+        r"[=<>]=? (-?\d|<number>)|^(-?\d+|<number>) <",
         "A Python number changes, and the code is compiled for its value.",
-        "Keep it in a tensor, such as a buffer, and update that in place. Padding and dynamic=True do not help a "
-        "module's attribute.",
+        "Keep it in a tensor, such as a buffer, and update that in place, or change it rarely. Padding and "
+        "dynamic=True do not help a module's attribute.",
     ),
     Explanation(
         "value",

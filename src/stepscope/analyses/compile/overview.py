@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Annotated, Literal, TypedDict
 
 from stepscope.analyses.common import provenance
-from stepscope.analyses.common.scope import Scope, main_scope, recorded_tables
+from stepscope.analyses.common.scope import COMPILATIONS, Scope, main_scope, recorded_tables
 from stepscope.analyses.compile.breaks import Break, graph_breaks, recorded_steps
 from stepscope.analyses.compile.explanations import CUDA_GRAPHS, explain
 from stepscope.analyses.compile.kernels import FusedKernel, fused_kernels
 from stepscope.analyses.compile.recompiles import Recompile, recompiles
 from stepscope.analyses.tuning import Tuning
+from stepscope.contract.compiled import Outcome
 from stepscope.contract.results import Located, SourceFile, SourceLine, TableResult, select_keys, table_of
 from stepscope.contract.warnings import COMPILER_NOT_RECORDED, WarningRow, warning
 from stepscope.store.database import Database
@@ -27,7 +28,8 @@ _STEPS = """(
     ON steps.end_ns > began_ns
 )"""
 _SELECT_COMPILING = ", ".join(
-    f"sum({key})::BIGINT AS {key}" for key in ("duration_ns", *_STAGES, "cache_hits", "cache_misses")
+    f"(sum({key}) FILTER (NOT is_earlier))::BIGINT AS {key}"
+    for key in ("duration_ns", *_STAGES, "cache_hits", "cache_misses")
 )
 
 
@@ -49,7 +51,7 @@ class CompiledFunction(Located, Compiling):
     region: Annotated[str | None, "torch's number for it"]
     resumes_at: Annotated[int | None, "The line of the break after which it begins"]
     compilations: Annotated[int, "How often it was compiled"]
-    outcome: Annotated[Literal["compiled", "limit", "eager"], "`limit` or `eager` if torch gave it up"]
+    outcome: Annotated[Outcome, "`limit` or `eager` if torch gave it up, and `failed` if it raised"]
     calls: Annotated[float | None, "How often a step enters it"]
     guards_ns: Annotated[int | None, "The time of its guards in a step"]
 
@@ -105,7 +107,7 @@ def compile_overview(database: Database, tuning: Tuning) -> CompileResult:
     )
     number, scope, factor = process["process"], main_scope(database), host_factor(database)
     steps = recorded_steps(database, scope, number)
-    (totals,) = database.rows(f"SELECT {_SELECT_COMPILING} FROM compilations WHERE process = ?", [number])
+    (totals,) = database.rows(f"SELECT {_SELECT_COMPILING} FROM {COMPILATIONS} WHERE process = ?", [number])
     (entered,) = database.rows(
         "SELECT count(*) AS regions, sum(guards_ns) AS guards_ns, sum(wrappers_ns) AS wrappers_ns "
         f"FROM compiled_regions WHERE process = ? AND {scope.recorded}",
@@ -163,9 +165,9 @@ def _functions(database: Database, scope: Scope, process: int, factor: float) ->
             SELECT split_part(region, '/', 1) AS number, {_SELECT_COMPILING},
                    arg_min(file, start_ns) AS file, arg_min(line, start_ns) AS line,
                    arg_min(function, start_ns) AS function, min(resumes_at) AS resumes_at,
-                   count(*) FILTER (part = 'forward' AND outcome = 'compiled') AS compilations,
+                   count(*) FILTER (part = 'forward' AND outcome = 'compiled' AND NOT is_earlier) AS compilations,
                    max(outcome) AS outcome
-            FROM compilations WHERE process = $1 GROUP BY number, if(region IS NULL, (file, line), NULL)
+            FROM {COMPILATIONS} WHERE process = $1 GROUP BY number, if(region IS NULL, (file, line), NULL)
         ), entered AS (
             SELECT split_part(coalesce(region, '?'), '/', 1) AS number, count(*) / nullif($2, 0) AS calls,
                    (sum(guards_ns) * $3 / nullif($2, 0))::BIGINT AS guards_ns

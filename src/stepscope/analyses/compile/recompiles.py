@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Annotated, TypedDict
 
 from stepscope.analyses.common.scope import ORDINARY
-from stepscope.analyses.compile.explanations import GUARDS, explain
+from stepscope.analyses.compile.explanations import BREAKS, GUARDS, SIZE_FROM_VALUES, explain
 from stepscope.contract.results import SourceFile
 from stepscope.store.database import Database, Row
 
@@ -52,14 +52,19 @@ def recompiles(database: Database, process: int) -> list[Recompile]:
         [process],
     )
     groups: defaultdict[object, list[Row]] = defaultdict(list)
+    breaks = database.rows("SELECT file, line, reason FROM graph_breaks WHERE process = ?", [process])
+    reshaping = {(each["file"], each["line"]) for each in breaks if explain(BREAKS, each["reason"]).kind == "shape"}
     for row in rows:
-        groups[row["file"], row["line"], explain(GUARDS, row["reason"]).kind, _cause(row)].append(row)
+        row["explanation"] = explain(GUARDS, row["reason"])
+        if row["explanation"].kind == "size" and (row["file"], row["resumes_at"]) in reshaping:
+            row["explanation"] = SIZE_FROM_VALUES
+        groups[row["file"], row["line"], row["explanation"].kind, _cause(row)].append(row)
     return sorted(map(_described, groups.values()), key=lambda each: -each["duration_ns"])
 
 
 def _cause(row: Row) -> tuple[str | None, int | None]:
-    kind = explain(GUARDS, row["reason"]).kind
-    if kind == "read_value" and row["resumes_at"]:
+    kind = row["explanation"].kind
+    if kind in ("read_value", "data_size") and row["resumes_at"]:
         return row["file"], row["resumes_at"]
     if row["change_file"] and kind in _SET_BY_A_LINE:
         return row["change_file"], row["change_line"]
@@ -68,7 +73,7 @@ def _cause(row: Row) -> tuple[str | None, int | None]:
 
 def _described(rows: list[Row]) -> Recompile:
     last, (file, line) = rows[-1], _cause(rows[-1])
-    explanation, reading = explain(GUARDS, last["reason"]), next((row for row in rows if row["guard_file"]), last)
+    explanation, reading = last["explanation"], next((row for row in rows if row["guard_file"]), last)
     return {
         "file": file,
         "line": line,

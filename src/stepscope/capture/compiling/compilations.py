@@ -23,7 +23,7 @@ from stepscope.capture.torch_internals import dynamo, features
 from stepscope.capture.torch_internals.compiler import outermost_compiled_call
 from stepscope.capture.torch_internals.dynamo import Obstacle, TracedGraph
 from stepscope.capture.tracing.tracer import Tracer
-from stepscope.contract.compiled import Compilation, CudaGraphNote, Fallback, Place
+from stepscope.contract.compiled import Compilation, CudaGraphNote, Fallback, Outcome, Place
 
 Arguments = tuple[Any, ...]
 
@@ -37,6 +37,7 @@ class _Attempt:
 
     code: CodeType
     reasons_before: int  # the length of torch's list of graph breaks as it began
+    module: str | None = None  # its class, if the function only calls a module
     obstacle: Obstacle | None = None
     compilation: Compilation | None = None
     failed_guard: str | None = None
@@ -91,10 +92,15 @@ class Compiler:
         self._attempt, tracer = attempt, self._tracer()
         go_on = tracer.suspend() if tracer else None  # Compiling makes millions of calls.
 
-        def end(result: object, _: object) -> None:
+        attempt.module, wants_one_graph = dynamo.wrapped_module(args[0], args[2]), args[6] is True
+
+        def end(result: object, error: BaseException | None) -> None:
             self._attempt = outer
             try:
-                self._log_attempt(attempt, dynamo.has_code(result))
+                has_failed = dynamo.is_raised_to_the_program(error, wants_one_graph)
+                self._log_attempt(
+                    attempt, "failed" if has_failed else "compiled" if dynamo.has_code(result) else "eager"
+                )
             finally:
                 if go_on:
                     go_on()
@@ -117,13 +123,14 @@ class Compiler:
         else:
             self._log(("compilations", compilation))
 
-    def _log_attempt(self, attempt: _Attempt, has_code: bool) -> None:
+    def _log_attempt(self, attempt: _Attempt, outcome: Outcome) -> None:
         if not (compilation := attempt.compilation):
             return
         self.count, self.repeats = self.count + 1, self.repeats + bool(compilation.earlier)
         if compilation.outcome != "limit":
-            compilation = compilation._replace(outcome="compiled" if has_code else "eager")
-            self._log_break(attempt, has_code)
+            compilation = compilation._replace(outcome=outcome)
+            if outcome != "failed":
+                self._log_break(attempt, has_code=outcome == "compiled")
         files = chain([attempt.code.co_filename], (str(each["__file__"]) for each in users_modules()))
         places = {
             "guard": dynamo.place_of_guard(attempt.failed_guard, files),
@@ -133,9 +140,9 @@ class Compiler:
         for name, place in places.items():
             known: dict[str, Any] = dict(zip((f"{name}_file", f"{name}_line"), _logged_as(place), strict=True))
             compilation = compilation._replace(**known)
-        if dynamo.wraps_a_module(attempt.code) and compilation.caller_file:
+        if attempt.module and compilation.caller_file:
             compilation = compilation._replace(
-                file=compilation.caller_file, line=compilation.caller_line, function="the module"
+                file=compilation.caller_file, line=compilation.caller_line, function=attempt.module
             )
         self._log(("compilations", compilation))
 

@@ -4,7 +4,7 @@ import re
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -30,8 +30,13 @@ ModulePath = tuple[str, ...]  # a variable, and the attributes that lead from it
 _TORCH_FOLDER = torch.__path__[0] + "/"
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (\S+)\n(?!\s*File ")(.*)', re.MULTILINE)
 _GUARDS_FRAME = re.compile(r"# (\S+):(\d+) in ")
-_QUOTED_VALUE = re.compile(r"""(?<=[=!]= )(?:b?'.*|b?".*|[\[({].*['"].*)""")
-_ANY_VALUE = re.compile(r"(?:(?<=[=<>]= )|(?<=[<>] ))[^_]*$|^-?[\d.]+(?= )")
+# In a guard these are names in the program or in torch. Any other string or number may be the program's data.
+_NAME_IN_A_GUARD = re.compile(
+    r"\b(?:[LG]|_modules|_parameters|_buffers|kwargs)\['\w+'\]|\['lr'\]|<class '[\w.<>]+'>|\[-?\d+\]"
+    r"|(?:tensor|type of) '|'(?= (?:\w+ )+(?:mismatch|be))|(?:size|stride) mismatch .*|rank mismatch.*|requires_grad=\d"
+)
+_DATA_IN_A_GUARD = r"""(?P<text>(?P<quote>['"])(?:\\.|(?!(?P=quote)).)*(?:(?P=quote)|$))|(?<![\w.])-?\d[\w.+-]*"""
+_PART_OF_A_GUARD = re.compile(f"(?P<name>{_NAME_IN_A_GUARD.pattern})|{_DATA_IN_A_GUARD}")
 _CALLEE = re.compile(
     r"qualname: ([\w.]+)|(?:builtin operator|trace method|the function|the builtin) `([\w.<>]+)`|operator: ([\w.]+)"
 )
@@ -75,9 +80,10 @@ def current_region() -> str | None:
     return None if region is None else str(region)
 
 
-def wraps_a_module(code: CodeType) -> bool:
+def wrapped_module(code: CodeType, variables: Mapping[str, object]) -> str | None:
     """Dynamo calls a module of one of torch's own classes through a function that would mean nothing to the user."""
-    return code.co_filename == f"{_TORCH_FOLDER}_dynamo/external_utils.py"
+    is_the_wrapper = code.co_filename == f"{_TORCH_FOLDER}_dynamo/external_utils.py"
+    return type(variables.get("fn")).__name__ if is_the_wrapper else None
 
 
 def is_backward(manager: Any, function: object) -> bool:
@@ -129,19 +135,23 @@ def compilation_of(metrics: Any, code: CodeType | None) -> Compilation | None:
     )
 
 
+def is_raised_to_the_program(error: BaseException | None, wants_one_graph: bool) -> bool:
+    """Dynamo falls back to eager mode only where it met something unsupported, and was allowed to."""
+    return error is not None and (
+        wants_one_graph or not isinstance(error, sys.modules["torch._dynamo.exc"].Unsupported)
+    )
+
+
 def has_code(result: object) -> bool:
     return getattr(result, "guarded_code", None) is not None
 
 
 def failed_guard(reason: str | None) -> str | None:
-    """Cut a guard's text short, since torch goes on to quote the program's source, and leave out the program's data.
-
-    That is any string, and any value on Dynamo's stack, which was read from a tensor.
-    """
+    """Cut a guard's text short, since torch goes on to quote the program's source, and leave its values out."""
     if not reason:
         return None
     guard = " ".join(reason.partition("\n")[0].partition("  # ")[0].split(": ", 1)[-1].split())
-    return (_ANY_VALUE if "___stack" in guard else _QUOTED_VALUE).sub("...", guard)[:160]
+    return _PART_OF_A_GUARD.sub(lambda it: it["name"] or ("<text>" if it["text"] else "<number>"), guard)[:160]
 
 
 def place_of_guard(reason: str | None, files: Iterable[str]) -> Place | None:
@@ -176,12 +186,14 @@ def graph_break_of(
     file, line, function = stack[-1]
     caller = None if is_users(file) else next((each for each in reversed(stack) if is_users(each[0])), caller)
     callee = _CALLEE.search(obstacle.message)
+    name = callee and next(filter(None, callee.groups())).rstrip(".")
+    is_an_optimizers = any(each[0].startswith(f"{_TORCH_FOLDER}optim/") for each in obstacle.stack)
     return GraphBreak(
         file_name(file),
         line,
         function and qualified_name(file, line, function),
         " ".join(obstacle.message.strip().partition("\n")[0].split())[:160],
-        callee and next(filter(None, callee.groups())).rstrip("."),
+        "Optimizer.step" if is_an_optimizers else name,
         fallback,
         *(
             (

@@ -93,6 +93,12 @@ def without_compile_wrapper(module: Any) -> Any:
     return wrapped[COMPILED_CHILD] if COMPILED_CHILD in wrapped else module  # noqa: SIM401
 
 
+def is_made_by_the_compiler(module: Any) -> bool:
+    """Dynamo calls a traced graph as a module, and under DDP each of its parts too."""
+    kind = type(without_compile_wrapper(module))
+    return issubclass(kind, torch.fx.GraphModule) or kind.__module__.startswith("torch._dynamo.backends")
+
+
 def class_name(module: Any) -> str:
     return type(without_compile_wrapper(module)).__name__
 

@@ -16,7 +16,7 @@ from stepscope.capture.process.signals import gettrace, held, holding, raise_hel
 from stepscope.capture.process.user_code import innermost_user_frame, is_users
 from stepscope.capture.torch_internals import entry_points
 from stepscope.capture.torch_internals.compiler import hide_from_compiler
-from stepscope.capture.torch_internals.program import Parameter, Tensor, is_in_backward
+from stepscope.capture.torch_internals.program import Parameter, Tensor, is_in_backward, is_made_by_the_compiler
 from stepscope.capture.tracing.crossings import Crossings
 from stepscope.capture.tracing.line_log import LineLog, TraceFunction
 from stepscope.capture.tracing.module_paths import CalledModules
@@ -236,7 +236,9 @@ class Tracer:
             raise_held_soon()
         return follow
 
-    def _enter_module(self, frame: FrameType, event: str, argument: Any) -> TraceFunction:
+    def _enter_module(self, frame: FrameType, event: str, argument: Any) -> TraceFunction | None:
+        if self._compiled_since and is_made_by_the_compiler(frame.f_locals["self"]):
+            return None
         number = self.called.number(frame.f_locals["self"])
         if self._onlooker:
             self._onlooker.module_called(frame, is_outermost=not self._calling)

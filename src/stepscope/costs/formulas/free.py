@@ -40,6 +40,7 @@ _PLUMBING = re.compile(
     r"|detach_?|c10d::.*|record_param_comms|torch(::distributed::|\.distributed\.ddp\.)reducer::.*"
     r"|CheckpointFunction(Backward)?|PythonDispatchMode|PythonSubclass"
     r"|TorchDynamo Cache Lookup|Pregraph bytecode|AOTDispatcher Runtime Wrapper Prologue|inductor::_\w+"
+    r"|.* \(dynamo_timed\)"
 )
 
 

@@ -24,7 +24,7 @@ _OTHERS_NAMED = 3
 )
 def find(budget: StepBudget) -> Iterator[Candidate]:
     listed = graph_breaks(budget.database, budget.scope, budget.process["process"], host_factor(budget.database))
-    if not (crossed := [each for each in listed if each["crossings"]]):
+    if not (crossed := [each for each in listed if each["crossings"] and each["kind"] != "optimizer"]):
         return
     main, *others = crossed
     crossings, cost_ns = sum(each["crossings"] or 0 for each in crossed), sum(each["cost_ns"] or 0 for each in crossed)

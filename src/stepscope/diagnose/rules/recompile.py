@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from stepscope.analyses.common.scope import COMPILATIONS
 from stepscope.analyses.compile.overview import steps_once_compiled
 from stepscope.analyses.compile.recompiles import Recompile, recompiles
 from stepscope.contract.units import counted, duration
@@ -82,7 +83,9 @@ def _with_causes(budget: StepBudget, pieces: list[SampledPiece], causes: list[Re
 
 def _why_too_short(budget: StepBudget) -> str | None:
     steps, step_ns = steps_once_compiled(budget.database, budget.scope, budget.process["process"])
-    (compiling,) = budget.rows("SELECT sum(duration_ns) AS ns FROM compilations WHERE process = $1")
+    (compiling,) = budget.rows(
+        f"SELECT coalesce(sum(duration_ns), 0) AS ns FROM {COMPILATIONS} WHERE process = $1 AND NOT is_earlier"
+    )
     if not step_ns or compiling["ns"] < (assumptions.MOST_GAIN_OF_COMPILING - 1) * steps * step_ns:
         return None
     spent = f"{counted(steps, 'step')} take {duration(steps * step_ns)}"

@@ -60,7 +60,7 @@ def derive_tables(recording: Recording) -> NamedTables:
     report_unseen_device(recording)
     charges = charge(recording, tree, backward, launches, kernels.costs, kernels.explained)
     is_recomputed = recomputed(events, tree, backward)
-    is_recomputed[kernels.recomputed] = True
+    is_recomputed |= kernels.redo_forward(tree)
     context, uses = kernel_context(recording, tree, backward, launches, stacks), graph_use(recording, backward)
     yield "syncs", sync_columns(recording)
 

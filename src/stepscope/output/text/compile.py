@@ -10,7 +10,7 @@ from stepscope.analyses.compile.recompiles import Recompile
 from stepscope.contract.units import UNKNOWN, counted, duration, location, percent
 from stepscope.costs.formulas.fused import fused_operators
 from stepscope.diagnose.assumptions import MOST_GAIN_OF_COMPILING
-from stepscope.diagnose.wording import break_effects, recompile_details
+from stepscope.diagnose.wording import at, break_effects, recompile_details
 from stepscope.output.document import BLANK, Document, Paragraph, TextColumn, TextTable
 
 STAGES = {"tracing_ns": "Tracing", "autograd_ns": "Autograd", "lowering_ns": "Lowering", "kernels_ns": "Kernels"}
@@ -34,10 +34,6 @@ def compile_text(result: CompileResult) -> Document:
                 TextColumn("Function", [function_name(row) for row in rows], is_text=True),
                 TextColumn("Times", [str(row["compilations"] or UNKNOWN) for row in rows]),
                 TextColumn("Compiling", [duration(row["duration_ns"]) for row in rows]),
-                *(
-                    TextColumn(title, [duration(row.get(key)) for row in rows], is_optional=True)  # type: ignore[arg-type]
-                    for key, title in STAGES.items()
-                ),
                 TextColumn("Guards", [duration(row["guards_ns"]) for row in rows]),
             ]
         )
@@ -74,9 +70,9 @@ def overview_sentences(result: CompileResult) -> Iterator[str]:
 def function_name(row: CompiledFunction) -> str:
     if not row["file"]:
         return f"Region {row['region']}" if row["region"] else "Unnamed"
-    name = location(row["file"], row["resumes_at"] or row["line"], None)
-    notes = {"limit": ", past its limit", "eager": ", eager"}.get(row["outcome"], "")
-    return f"{'rest of ' if row['resumes_at'] else ''}{row['function']} at {name}{notes}"
+    place = at((row["file"], row["resumes_at"] or row["line"]))
+    notes = {"limit": ", past its limit", "eager": ", eager", "failed": ", failed"}.get(row["outcome"], "")
+    return f"{row['function']} {'after' if row['resumes_at'] else 'at'} {place}{notes}"
 
 
 def _verdict(measured: AgainstEager) -> str:
@@ -123,14 +119,13 @@ def _listed(title: str, entries: list[list[str]]) -> Document:
         yield Paragraph(f"{number}. {place}", "cyan", "   ")
         yield from (Paragraph(f"   {line}", indent="   ") for line in lines)
     if len(entries) > _MOST_LISTED:
-        yield Paragraph(f"{_MOST_LISTED} of {len(entries):,}; --format json has all.", "dim")
+        yield Paragraph(f"These are {_MOST_LISTED} of {len(entries):,}; --format json has all.", "dim")
 
 
 def _break_lines(each: Break) -> list[str]:
     if each["crossings"]:
-        cost = (
-            f"Crossed {counted(round(each['crossings'], 1), 'time')} a step, which costs {duration(each['cost_ns'])}."
-        )
+        price = f", which costs {duration(each['cost_ns'])}" if each["cost_ns"] else ""
+        cost = f"Crossed {counted(round(each['crossings'], 1), 'time')} a step{price}."
     else:
         cost = "" if each["crossings"] is None else "The recorded steps did not cross it."
     reason = f"{each['reason']} torch says: {each['torch_reason']}." if each["kind"] == "other" else each["reason"]

@@ -48,6 +48,13 @@ class CompiledKernels:
     explained: list[int] = field(default_factory=list)  # graphs and their wrappers, whose own time is no work
     recomputed: list[int] = field(default_factory=list)  # kernels of backward that only redo forward work
 
+    def redo_forward(self, tree: Tree) -> Array:
+        """Mark the recomputing kernels, and the events inside them."""
+        marks = np.zeros(len(tree.parent), bool)
+        marks[self.recomputed] = True
+        inside: Array = tree.nearest(marks) >= 0
+        return inside
+
     def attribute(self, tree: Tree, attribution: Attribution) -> None:
         """Give each kernel the module and line of its largest part, and those of its caller to parts without any."""
         if not self.parts:

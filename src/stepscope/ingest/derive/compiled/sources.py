@@ -13,6 +13,7 @@ from functools import cache
 from typing import NamedTuple
 
 from stepscope.contract.compiled import INPUT, SourceGraph
+from stepscope.costs.evaluation import formula_for
 from stepscope.costs.formulas.free import VIEWS
 from stepscope.ingest.derive.compiled.lowered import Lowered
 
@@ -105,7 +106,11 @@ class Origins:
             inputs = graph.inputs[node]
             saved = [each for each, _ in self._origins_of(each for each in inputs if each not in gradients)]
             if node not in gradients:
-                if node not in self.of:
+                if node not in self.of and saved and _is_matrix_work(graph.nodes[node].operator):
+                    # Checkpointing renames an operator that may draw random numbers.
+                    self.of[node] = Origin(self._choose(node, [_from(Origin(it, True), self._after) for it in saved]))
+                    self.recomputed.add(node)
+                elif node not in self.of:
                     self._carried[node] = saved
                 continue
             flowing = self._origins_of(each for each in inputs if each in gradients)
@@ -171,6 +176,10 @@ class Origins:
             if near:
                 self.of[node] = Origin(near[0])
         return self
+
+
+def _is_matrix_work(operator: str) -> bool:
+    return bool((formula := formula_for(operator)) and formula.family.is_matrix_work)
 
 
 def _from(origin: Origin, reach: Callable[[int], dict[int, float]]) -> dict[int, float]:

@@ -9,7 +9,7 @@ from stepscope.ingest.derive.timeline import BACKWARD, FORWARD, OPTIMIZER, StepT
 from stepscope.ingest.recording import EventKind, RecordedWindow, Recording, WatchRecording
 from stepscope.store.arrays import Array, pick
 from stepscope.store.columns import Coded, Columns, Nullable
-from stepscope.store.intervals import Intervals, containing, covered, union
+from stepscope.store.intervals import Intervals, containing, covered, holding, union
 from stepscope.store.schema import PHASES, STEP_KINDS
 
 _TRAIN, _PREFILL, _INFERENCE, _EVAL, _OTHER = map(STEP_KINDS.index, ("train", "prefill", "inference", "eval", "other"))
@@ -93,12 +93,14 @@ class TimedSteps:
             return _steady(self.kind, ~unfinished, ~self.warmup, ~steps.cut_short, *undisturbed)
         if watch.is_whole:
             self.warmup = self._warmup_among(is_main)
+            # A step that compiles is slow and has many page faults, whatever a window does.
+            compiles = holding(steps, np.array([each[0] for each in watch.described["compilations"]], np.int64))
             for opened in window_openings(watch, steps.start[is_main]):
                 # Next to faster later steps, all those before the window would pass for warm-up.
                 is_before = steps.start < opened
                 warmup = self._warmup_among(is_main & is_before)
                 usable = _steady(self.kind, ~steps.cut_short, ~warmup, *undisturbed)
-                rows = np.flatnonzero(usable & is_main & is_outside & ~warmup)
+                rows = np.flatnonzero(usable & is_main & is_outside & ~warmup & ~compiles)
                 figures = steps.start, self.duration, self.on_cpu, self.faults, self.on_device
                 if report_change(recording, UndisturbedSteps(rows, *(each[rows] for each in figures)), opened):
                     self.warmup, self.after_change = warmup, usable & ~_steady(self.kind, usable, is_before)
