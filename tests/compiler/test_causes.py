@@ -207,6 +207,8 @@ def test_more_compilations_than_torch_remembers_are_all_kept(tmp_path):
         ("0/0: G['cfg']['private key'] == True", "G['cfg'][<text>] == True"),
         ("0/0: name == 'it\\'s private  # and cut'", "name == <text>"),
         ('0/0: ___dict_contains("private", batch)', "___dict_contains(<text>, batch)"),
+        ("0/0: text == ' will be private'", "text == <text>"),
+        ("0/0: table[987654321] is None", "table[<number>] is None"),
         ("0/0: self.param_groups[0]['lr'] == 0.01", "self.param_groups[0]['lr'] == <number>"),
         (
             "0/0: tensor 'batch['private']' size mismatch at index 1. expected 24, actual 32\nUser stack trace: ...",
@@ -273,3 +275,50 @@ def test_the_parts_into_which_ddp_splits_a_graph_are_no_modules(tmp_path):
     rows = {row["path"]: row for row in programs.record(tmp_path, body, fresh=True).profile.modules().rows}
     assert rows.keys() == {"", "module", "module.up", "module.down"}
     assert rows["module.up"]["forward_flops"] == pytest.approx(3 * 2 * 8 * 256 * 2048, rel=0.01)
+
+
+def test_nested_and_uncompiled_crossings_a_user_error_and_a_reset(tmp_path):
+    body = """
+        torch._dynamo.config.capture_scalar_outputs = True
+        def inner(x):
+            x = x.sin()
+            print(end="")  # print
+            return x.cos()
+        def outer(x):
+            return inner(x.tan()).exp()
+        def guards(x):
+            if x.sum().item() > 0:  # guard
+                x = x.sin()
+            return x.cos()
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))  # before
+        torch.compiler.reset()
+        model, functions = mlp(), [torch.compile(each, backend="eager") for each in (outer, guards)]
+        for _ in range(10):
+            for function in (*functions, inner):
+                function(torch.ones(4))
+            model(torch.ones(4)).sum().backward()
+    """
+    run = programs.record(tmp_path, body)
+    result = run.profile.compile()
+    assert {each["line"]: each["crossings"] for each in result.breaks} == {run.line("print"): 1, run.line("guard"): 1}
+    # Both functions have a region before the break and one after.
+    assert run.sql(f"SELECT DISTINCT regions FROM crossings WHERE line = {run.line('print')}") == [(3,)]
+    assert [(row["compilations"], row["calls"]) for row in result.rows if row["line"] == run.line("before")] == [
+        (1, None)
+    ]
+
+
+def test_a_long_loop_inside_compiled_code_cannot_overfill_the_window(tmp_path):
+    body = """
+        @torch.compile(backend="eager")
+        def loops(x, turns):
+            for _ in range(turns):
+                if x.sum() > 100:
+                    x = x + 1
+        model = mlp()
+        for step in range(8):
+            loops(torch.ones(2), 60_000 if step == 6 else 1)
+            model(torch.ones(4)).sum().backward()
+    """
+    run = programs.record(tmp_path, body, "--window-events", "10000")
+    assert 10_000 < max(file.stat().st_size for file in run.folder.rglob("*.python.json")) < 1_500_000

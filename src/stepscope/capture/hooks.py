@@ -105,7 +105,10 @@ class _Hooks:
         if features.LOADERS.is_usable(self._log):
             listeners |= {"loader_starts": _listener_for(Call.LOADER), "batch_fetched": _listener_for(Call.FETCH)}
         if features.COMPILATIONS.is_usable(self._log):
-            listeners |= compiler.listeners(_add_to_log, lambda: current.watch.tracer() if current.watch else None)
+            listeners |= compiler.listeners(
+                lambda: current.watch.recorder.log if current.watch else None,
+                lambda: current.watch.tracer() if current.watch else None,
+            )
         if features.BACKWARD.is_usable(self._log):
             listeners["backward_runs"] = _listener_for(Call.BACKWARD)
         return listeners
@@ -218,11 +221,6 @@ def _tensors_swapped(args: Arguments, _: Keywords) -> Instead | None:
         return None
     with graph_captures.held_off():  # this also keeps a window from closing meanwhile
         return Instead(None) if swapping.swap(*args) else None
-
-
-def _add_to_log(record: tuple[str, object]) -> None:
-    if current.watch:
-        current.watch.recorder.log.add(record)
 
 
 def _enter_compiled(region: object) -> Callable[[], None]:

@@ -21,7 +21,7 @@ class Break(TypedDict):
     torch_reason: Annotated[str | None, "torch's own title for it"]
     fix: Annotated[str, "The usual rewrite"]
     crossings: Annotated[float | None, "How often it is crossed"]
-    cost_ns: Annotated[int | None, "The host's time in the guards and wrappers of the regions that it adds"]
+    cost_ns: Annotated[int | None, "The estimated time of the guards and wrappers of the regions that it adds"]
     eager_ns: Annotated[int | None, "The time of the operators that it leaves uncompiled, on the GPU if there is one"]
     fallback: Annotated[Literal["function", "rest"] | None, "Whether all or the rest of a function runs eagerly"]
     eager_function: Annotated[str | None, "That function"]
@@ -48,10 +48,15 @@ def graph_breaks(database: Database, scope: Scope, process: int, host_factor: fl
     rows = database.rows(
         "FROM graph_breaks WHERE process = ? ORDER BY file, line, fallback, frame_line, reason", [process]
     )
+    # An earlier release's run names no compiled function, and counted no crossing.
+    is_traced = crossed or (
+        any(row["frame_file"] for row in rows)
+        and database.rows("FROM traced_lines WHERE process = ? LIMIT 1", [process])
+    )
     found = []
     for place, alike in groupby(rows, lambda row: (row["file"], row["line"])):
         each, seen = _described(list(alike)), crossed.get(place, {"crossings": 0, "entry_ns": 0, "eager_ns": 0})
-        if steps:
+        if steps and is_traced:
             each["crossings"] = seen["crossings"] / steps
             each["cost_ns"] = round(host_factor * seen["entry_ns"] / steps)
             each["eager_ns"] = round(seen["eager_ns"] / steps)

@@ -36,16 +36,17 @@ class FusedKernel(TypedDict):
     sources: Annotated[list[KernelSource], "What it was made from, the largest share first"]
 
 
-def fused_kernels(database: Database) -> list[FusedKernel]:
-    sources = sources_by(database, "name")
+def fused_kernels(database: Database, process: int) -> list[FusedKernel]:
+    sources = sources_by(database, "(process, name)")
     rows = database.rows(
         f"""
         SELECT name, count(*) AS calls, sum(ns)::BIGINT AS duration_ns, sum(flops)::DOUBLE AS flops,
                sum(bytes)::DOUBLE AS bytes
-        FROM {_FUSED} GROUP BY name ORDER BY duration_ns DESC, name
-        """
+        FROM {_FUSED} WHERE process = ? GROUP BY name ORDER BY duration_ns DESC, name
+        """,
+        [process],
     )
-    return [select_keys(FusedKernel, {**row, "sources": sources.get(row["name"], [])}) for row in rows]
+    return [select_keys(FusedKernel, {**row, "sources": sources.get((process, row["name"]), [])}) for row in rows]
 
 
 def sources_by(database: Database, key: str) -> dict[object, list[KernelSource]]:

@@ -20,6 +20,7 @@ from stepscope.store.database import Database
 WITHOUT_A_WINDOW = 0.5
 COMPILE_ON, COMPILE_OFF = "torch.compile", "torch.compile off"  # the labels of `tune`'s trials
 
+_CLEAR_DIFFERENCE = 0.1
 _STAGES = ("tracing_ns", "autograd_ns", "lowering_ns", "kernels_ns")
 # The steps of process $1 and kind $2, and whether anything was compiled in each.
 _STEPS = """(
@@ -135,7 +136,7 @@ def compile_overview(database: Database, tuning: Tuning) -> CompileResult:
         "breaks": graph_breaks(database, scope, number, factor),
         "recompiles": recompiles(database, number),
         "cuda_graphs": _cuda_graphs(database, number),
-        "fused_kernels": fused_kernels(database),
+        "fused_kernels": fused_kernels(database, number),
         "against_eager": _against_eager(tuning, totals["duration_ns"] or 0, step_ns),
     }
 
@@ -217,7 +218,11 @@ def _against_eager(tuning: Tuning, compile_ns: int, step_ns: int | None) -> Agai
     if not ((row := next(tried, None)) and (measured := row.get("steady_speedup") or row["speedup"])):
         return None
     # Steps in which the baseline compiled make the whole trial's interval wide, and are no part of this comparison.
-    is_clear = abs(math.log(measured)) > 0.1 if row.get("steady_speedup") else row["status"] in ("faster", "slower")
+    is_clear = (
+        abs(math.log(measured)) > _CLEAR_DIFFERENCE
+        if row.get("steady_speedup")
+        else row["status"] in ("faster", "slower")
+    )
     speedup = measured if row["label"] == COMPILE_ON else 1 / measured
     verdict: Literal["faster", "slower", "no_difference"]
     verdict = "no_difference" if not is_clear else "faster" if speedup > 1 else "slower"

@@ -10,7 +10,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -54,23 +54,37 @@ class Compiler:
         self._attempt: _Attempt | None = None
         self._cache_counts = dynamo.cache_counts()
         self._logged: set[object] = set()
-        self._recorded: dict[str, set[int]] = {}  # A region has a function for each set of sizes.
+        self._recorded: dict[tuple[str, str], set[int]] = {}  # A part of a region has a function for each set of sizes.
 
-    def listeners(
-        self, log: Callable[[tuple[str, object]], None], tracer: Callable[[], Tracer | None]
-    ) -> dict[str, Listener]:
-        self._log, self._tracer = log, tracer
+    def listeners(self, log: Callable[[], Log | None], tracer: Callable[[], Tracer | None]) -> dict[str, Listener]:
+        """The arguments give the process's log, and the tracer that follows the calling thread, at any time."""
+        self._current_log, self._tracer = log, tracer
         self._cache_counts, self._logged = dynamo.cache_counts(), set()
-        return {
+        listeners: dict[str, Callable[..., End | None]] = {
             "function_compiles": self._function_compiles,
             "compilation_measured": self._measured,
             "obstacle_met": lambda args, kwargs: self._meet(args[1], kwargs.get("real_stack") or None),
+            "user_error_met": lambda args, kwargs: self._meet(args[2] if args[2:] else kwargs["msg"], None),
             "break_logged": lambda _, kwargs: self._meet(kwargs.get("reason"), kwargs.get("user_stack")),
             "graph_traced": self._graph_traced,
             "graph_lowered": self._graph_lowered,
             "cuda_graph_skipped": self._cuda_graph_skipped,
             "cuda_graph_recorded": self._cuda_graph_recorded,
         }
+        return {name: partial(self._guarded, listener) for name, listener in listeners.items()}
+
+    def _guarded(self, action: Callable[..., Any], *arguments: object) -> End | None:
+        """Call a listener or its end, so that a failure is not taken for one of the watch."""
+        try:
+            return (end := action(*arguments)) and partial(self._guarded, end)
+        except Exception as error:
+            if log := self._current_log():
+                log.failure("record of compilations", error)
+            return None
+
+    def _log(self, record: tuple[str, object]) -> None:
+        if log := self._current_log():
+            log.add(record)
 
     def log_earlier(self, log: Log) -> None:
         """Log what torch still knows of the time before a profile began."""
@@ -87,12 +101,11 @@ class Compiler:
         reference, traced = self._traced.get(id(lowered), (None, None))
         return traced if reference and reference() is lowered else None
 
-    def _function_compiles(self, args: Arguments, _: object) -> End:
-        outer, attempt = self._attempt, _Attempt(args[0], len(dynamo.break_reasons()))
+    def _function_compiles(self, args: Arguments, kwargs: dict[str, Any]) -> End:
+        attempt = _Attempt(args[0], len(dynamo.break_reasons()), dynamo.wrapped_module(args[0], args[2]))
+        outer, wants_one_graph = self._attempt, bool(args[6] if args[6:] else kwargs["one_graph"])
         self._attempt, tracer = attempt, self._tracer()
         go_on = tracer.suspend() if tracer else None  # Compiling makes millions of calls.
-
-        attempt.module, wants_one_graph = dynamo.wrapped_module(args[0], args[2]), args[6] is True
 
         def end(result: object, error: BaseException | None) -> None:
             self._attempt = outer
@@ -131,7 +144,7 @@ class Compiler:
             compilation = compilation._replace(outcome=outcome)
             if outcome != "failed":
                 self._log_break(attempt, has_code=outcome == "compiled")
-        files = chain([attempt.code.co_filename], (str(each["__file__"]) for each in users_modules()))
+        files = [attempt.code.co_filename, *(str(each["__file__"]) for each in users_modules() if attempt.failed_guard)]
         places = {
             "guard": dynamo.place_of_guard(attempt.failed_guard, files),
             "change": line_that_changes(compilation.reason),
@@ -183,7 +196,7 @@ class Compiler:
         if dynamo.is_backward(manager, function):  # It is recorded again whenever its forward is.
             return
         region, reason = str(manager.compile_id), dynamo.failed_invariant()
-        known = self._recorded.setdefault(region, set())
+        known = self._recorded.setdefault((region, dynamo.partition_of(manager, function)), set())
         if known and not reason:
             reason = "another order of calls" if function.id in known else "new sizes"
         known.add(function.id)

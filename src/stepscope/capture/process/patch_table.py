@@ -48,6 +48,7 @@ PATCHES = {
         "torch._dynamo.convert_frame:_compile": "function_compiles",
         "torch._dynamo.utils:add_compilation_metrics_to_chromium": "compilation_measured",
         "torch._dynamo.exc:Unsupported.__init__": "obstacle_met",
+        "torch._dynamo.exc:UserError.__init__": "user_error_met",
         "torch._dynamo.symbolic_convert:log_graph_break": "break_logged",
         "torch._dynamo.backends.common:AotAutograd.__call__": "graph_traced",
         "torch._inductor.output_code:CompiledFxGraph.post_compile": "graph_lowered",

@@ -30,13 +30,13 @@ ModulePath = tuple[str, ...]  # a variable, and the attributes that lead from it
 _TORCH_FOLDER = torch.__path__[0] + "/"
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (\S+)\n(?!\s*File ")(.*)', re.MULTILINE)
 _GUARDS_FRAME = re.compile(r"# (\S+):(\d+) in ")
-# In a guard these are names in the program or in torch. Any other string or number may be the program's data.
-_NAME_IN_A_GUARD = re.compile(
-    r"\b(?:[LG]|_modules|_parameters|_buffers|kwargs)\['\w+'\]|\['lr'\]|<class '[\w.<>]+'>|\[-?\d+\]"
-    r"|(?:tensor|type of) '|'(?= (?:\w+ )+(?:mismatch|be))|(?:size|stride) mismatch .*|rank mismatch.*|requires_grad=\d"
+_ABOUT_A_TENSOR = re.compile(r"((?:tensor|expected type of) ')(.*)(' (?:[\w ]+ mismatch|to be ).*)")
+# The names in a guard stay. Any other string or number may be the program's data.
+_PART_OF_A_GUARD = re.compile(
+    r"(?P<name>\b(?:[LG]|_modules|_parameters|_buffers|kwargs)\['\w+'\]|\['lr'\]|<class '[\w.<>]+'>|\[-?\d\d?\])"
+    r"""|(?P<text>(?P<quote>['"])(?:\\.|(?!(?P=quote)).)*(?:(?P=quote)|$))|(?<![\w.])-?\d[\w.+-]*"""
 )
-_DATA_IN_A_GUARD = r"""(?P<text>(?P<quote>['"])(?:\\.|(?!(?P=quote)).)*(?:(?P=quote)|$))|(?<![\w.])-?\d[\w.+-]*"""
-_PART_OF_A_GUARD = re.compile(f"(?P<name>{_NAME_IN_A_GUARD.pattern})|{_DATA_IN_A_GUARD}")
+_BEGINS_A_QUOTATION = re.compile(r"""(?<!\w)['"]|[\[{\n]|\w+Variable\(|: """)
 _CALLEE = re.compile(
     r"qualname: ([\w.]+)|(?:builtin operator|trace method|the function|the builtin) `([\w.<>]+)`|operator: ([\w.]+)"
 )
@@ -90,6 +90,10 @@ def is_backward(manager: Any, function: object) -> bool:
     return bool(manager.id_to_mode[function].name == "BACKWARD")
 
 
+def partition_of(manager: Any, function: object) -> str:
+    return str(getattr(manager.ids_to_funcs[function].model, "__name__", ""))
+
+
 def failed_invariant() -> str | None:
     """From inside the recording of a CUDA graph, say why the graph that was recorded before would not do."""
     frame: Any = sys._getframe()
@@ -136,10 +140,10 @@ def compilation_of(metrics: Any, code: CodeType | None) -> Compilation | None:
 
 
 def is_raised_to_the_program(error: BaseException | None, wants_one_graph: bool) -> bool:
-    """Dynamo falls back to eager mode only where it met something unsupported, and was allowed to."""
-    return error is not None and (
-        wants_one_graph or not isinstance(error, sys.modules["torch._dynamo.exc"].Unsupported)
-    )
+    """Dynamo falls back to eager mode only if it is allowed to, and as a rule only from what it does not support."""
+    errors = sys.modules["torch._dynamo.exc"]
+    falls_back = isinstance(error, errors.Unsupported | errors.UserError) or torch._dynamo.config.suppress_errors
+    return error is not None and (wants_one_graph or not falls_back)
 
 
 def has_code(result: object) -> bool:
@@ -151,7 +155,9 @@ def failed_guard(reason: str | None) -> str | None:
     if not reason:
         return None
     guard = " ".join(reason.partition("\n")[0].partition("  # ")[0].split(": ", 1)[-1].split())
-    return _PART_OF_A_GUARD.sub(lambda it: it["name"] or ("<text>" if it["text"] else "<number>"), guard)[:160]
+    before, expression, after = found.groups() if (found := _ABOUT_A_TENSOR.fullmatch(guard)) else ("", guard, "")
+    expression = _PART_OF_A_GUARD.sub(lambda it: it["name"] or ("<text>" if it["text"] else "<number>"), expression)
+    return f"{before}{expression}{after}"[:160]
 
 
 def place_of_guard(reason: str | None, files: Iterable[str]) -> Place | None:
@@ -192,7 +198,7 @@ def graph_break_of(
         file_name(file),
         line,
         function and qualified_name(file, line, function),
-        " ".join(obstacle.message.strip().partition("\n")[0].split())[:160],
+        " ".join(_BEGINS_A_QUOTATION.split(obstacle.message.strip(), 1)[0].split())[:160],
         "Optimizer.step" if is_an_optimizers else name,
         fallback,
         *(

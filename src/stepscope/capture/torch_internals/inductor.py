@@ -27,6 +27,7 @@ _CALLS_A_PARTITION = re.compile(r"self\.partitions\[(\d+)\]")
 _LIBRARY_CALL = re.compile(r"(?:extern_kernels|aten|torch\.ops\.(\w+))\.(?:bias_)?(\w+)")
 # Checkpointing calls a random operator through one that saves or restores the generator's state.
 _WITH_RNG_STATE = re.compile(r"torch\.ops\.higher_order\.\w+_rng_state\((?:\w+, )?(torch\.ops\.[\w.]+), ")
+_DTYPE = re.compile(r"torch\.(\w+)")
 _WRITES = re.compile(r"(in_)?out_ptr|Y$")
 _PRECISIONS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}
 
@@ -119,7 +120,7 @@ class _WrapperReader:
 
     def _assign(self, name: str, value: ast.expr, is_reuse: bool) -> None:
         if isinstance(value, ast.Call) and ast.unparse(value.func).startswith("empty_strided"):
-            self.buffers[name] = ast.unparse(value.args[2]).removeprefix("torch."), _sizes(value.args[0])
+            self.buffers[name] = next(iter(_DTYPE.findall(ast.unparse(value))), None), _sizes(value.args[0])
             self._content[name] = None
         elif not (isinstance(value, ast.Call) and self._call(value, name)):
             if (old := next(_buffers(value), name)) == name:

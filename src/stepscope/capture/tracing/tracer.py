@@ -93,6 +93,7 @@ class Tracer:
         self.crossings = crossings
         self.compiled_calls: list[tuple[int, int]] = []
         self._compiled_since: int | None = None
+        self.is_overfull: Callable[[], bool] = bool
         self._lists = _TensorLists()
         self._calling: list[tuple[int, int]] = []
         self._module_calls: list[tuple[int, int, int, int | None]] = []
@@ -202,7 +203,10 @@ class Tracer:
             sys.settrace(trace)
 
     def _check(self) -> None:
-        if self._compiled_since:  # A window must not close inside a range of Dynamo's.
+        if self._compiled_since:  # A window must not close inside a range of Dynamo's, so it only stops following.
+            if self.is_overfull():
+                self.pause()
+                self._end_calls()
             return
         if self._transforms and not is_in_backward():  # autograd would turn recording back on
             self._transforms.check()

@@ -74,7 +74,7 @@ class CompiledCalls:
         if entry in self.open:
             self.open.remove(entry)
             self._watch.listen()
-            if not self.open and (tracer := self._watch.tracer()):
+            if all(thread != entry[0] for thread, _ in self.open) and (tracer := self._watch.tracer()):
                 tracer.leave_compiled()
             if end := entry[1]:
                 end(None, error)

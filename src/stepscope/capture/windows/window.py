@@ -202,10 +202,11 @@ class ProfilerWindow:
             if self.settings.shapes and not self.settings.is_as_torchs:
                 self._retention = RetentionLimiter(self.ranges)
             self.tracer = Tracer(check_limits, on_thread_start, self._retention, Crossings(compiler.break_lines))
+            self.tracer.is_overfull = self._is_overfull
             if not can_trace_lines(self._log):
                 self.tracer.switch_off()
             if self.is_timed and features.COMPILED_GRAPHS.is_usable(self._log):
-                self._graph_calls = GraphCalls(self._log, self.tracer.enclosing_module)
+                self._graph_calls = GraphCalls(self._log, self.tracer.enclosing_module, self._is_overfull)
             if self.is_timed and features.TENSORS.is_usable(self._log):
                 self._needless = NeedlessNodes()
             if self.inspects and self.settings.shapes and features.INSPECTION.is_usable(self._log):
@@ -293,6 +294,10 @@ class ProfilerWindow:
         self.tracer = self.ranges = self._inspector = self._graph_calls = None
         self.is_saved = saved if self.inspects else self.trace is not None
 
+    def _is_overfull(self) -> bool:
+        limit = self.settings and self.settings.max_events
+        return bool(self._muted_ns or (limit and self.events > limit * _OVERFULL + FEWEST_EVENTS))
+
     def mute_if_overfull(self) -> bool:
         """Stop recording if far past the limit, from any thread, and say whether to check again soon."""
         kineto, limit = self._kineto, self.settings and self.settings.max_events
@@ -317,6 +322,8 @@ class ProfilerWindow:
             self._kineto.abandon()
         if is_forked:  # ending the allocator's history would call CUDA
             self._ownership = None
+        if self._graph_calls:
+            self._graph_calls.stop()
         self._end_ownership()
 
     def leave_this_node(self) -> None:
@@ -330,8 +337,6 @@ class ProfilerWindow:
             self.tracer.stop()
         if self.ranges:
             self.ranges.end_all()
-        if self._graph_calls:
-            self._graph_calls.stop()
         if self._kineto:
             self._kineto.let_go()
         self._kineto = self.tracer = self.ranges = self._inspector = self._graph_calls = None

@@ -1,11 +1,10 @@
 """Gives the kernels of compiled graphs their costs, and shares each among the calls that it was made from."""
 
 import re
+from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from difflib import SequenceMatcher
-from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from stepscope.ingest.derive.compiled.sources import Origins
 from stepscope.ingest.derive.filters import group_slices, name_starts_with, named
 from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import CALLS_A_GRAPH, CompiledWindow, EventKind, Events, Recording, Site, Spans, joined
-from stepscope.store.arrays import Array, pick
+from stepscope.store.arrays import Array
 
 _WRAPPERS = re.compile("CompiledFunction|Torch-Compiled Region")
 
@@ -120,8 +119,8 @@ def explain_kernels(recording: Recording, tree: Tree, backward: BackwardLinks) -
         unknown += not causes.is_known and not is_backward
         found.explained += _with_wrappers(tree, is_wrapper, run.event)
         first_part = len(found.parts)
-        shown = tuple(names[code] for code in events.code[rows])
-        for at, position in _matched(shown, tuple(each.call.name for each in kernels)):
+        shown = [names[code] for code in events.code[rows]]
+        for at, position in _matched(shown, [each.call.name for each in kernels]):
             row = rows[at]
             cost, parts, is_recomputed = planned[position]
             found.recomputed += [row] * is_recomputed
@@ -158,30 +157,35 @@ def _between_kernels(events: Events, graph: int, parts: list[Part]) -> list[Part
 
 
 def _runs(recording: Recording, rows: Array) -> Iterator[_Run]:
-    """Pair each event of a graph with the latest logged call around its middle."""
-    events = recording.events
-    calls = sorted(
-        ((call, window) for window in recording.compiled for call in window.work.graph_calls),
-        key=lambda each: each[0].start_ns,
-    )
-    start, end = np.array([call[:2] for call, _ in calls], np.int64).T
-    middle = events.start[rows] + (events.end[rows] - events.start[rows]) // 2
-    latest = np.searchsorted(start, middle, side="right") - 1
-    for row, at in zip(rows.tolist(), np.where(middle <= pick(end, latest), latest, -1).tolist(), strict=True):
-        if at >= 0:
-            yield _Run(calls[at][1], calls[at][0], row)
+    """Pair each event of a graph with the logged call of its thread that lies around its middle."""
+    events, threads = recording.events, list(recording.threads)
+    by_thread: defaultdict[str, list[tuple[CompiledWindow, GraphCall]]] = defaultdict(list)
+    for window in recording.compiled:
+        for call in window.work.graph_calls:
+            by_thread[str(call.thread)].append((window, call))
+    for calls in by_thread.values():
+        calls.sort(key=lambda each: each[1].start_ns)
+    for row in rows.tolist():
+        calls, middle = by_thread[threads[events.thread[row]][1]], (int(events.start[row]) + int(events.end[row])) // 2
+        if (at := bisect_right(calls, middle, key=lambda each: each[1].start_ns)) and middle <= calls[at - 1][1].end_ns:
+            yield _Run(*calls[at - 1], row)
 
 
-@lru_cache(64)
-def _matched(events: tuple[str, ...], calls: tuple[str, ...]) -> list[tuple[int, int]]:
+def _matched(events: Sequence[str], calls: Sequence[str]) -> Iterator[tuple[int, int]]:
     """Pair a graph's events with its wrapper's calls by name. Some events only allocate, and some calls leave none."""
-    common = set(events) & set(calls)
-    own, theirs = ([at for at, name in enumerate(each) if name in common] for each in (events, calls))
-    names = [events[at] for at in own], [calls[at] for at in theirs]
-    if names[0] == names[1]:
-        return list(zip(own, theirs, strict=True))
-    blocks = SequenceMatcher(None, *names, autojunk=False).get_matching_blocks()
-    return [(own[first + at], theirs[second + at]) for first, second, count in blocks for at in range(count)]
+    surplus = Counter(events)
+    surplus.subtract(calls)
+    event = call = 0
+    while event < len(events) and call < len(calls):
+        if events[event] == calls[call]:
+            yield event, call
+            event, call = event + 1, call + 1
+        elif surplus[events[event]] > 0 or surplus[calls[call]] >= 0:
+            surplus[events[event]] -= 1
+            event += 1
+        else:
+            surplus[calls[call]] += 1
+            call += 1
 
 
 class _Causes:

@@ -176,7 +176,7 @@ class _Finder:
         node = min(self._holds.get(self._whole(buffer)) or [-1])
         if shape is None:
             return graph.result(node) if node >= 0 else None if buffer.startswith("buf") else Tensor((0,), "bool")
-        types = (graph.nodes[each].dtype for each in (node, *graph.inputs[node]) if node >= 0)
+        types = (graph.nodes[each].dtype for each in ((node, *graph.inputs[node]) if node >= 0 else ()))
         return graph.tensor(dtype or next(filter(None, types), None), shape)
 
     def _elements(self, buffer: str) -> int | None:

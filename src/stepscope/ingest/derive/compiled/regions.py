@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -99,13 +100,15 @@ class Regions:
         The rest of a function is due to the break before it, and any other function to the next one.
         """
         recording, events = self._host.recording, self._host.recording.events
-        crossed = sorted(each for window in recording.compiled for each in window.work.crossings)
-        time, places = np.array([each[0] for each in crossed], np.int64), [each[1:] for each in crossed]
         bounds = np.array([each for window in recording.compiled for each in window.work.calls], np.int64)
-        if not (crossed and len(bounds)):
-            zeros = np.zeros(len(time), np.int64)
-            return Crossings(time, places, zeros, zeros, zeros, zeros, np.zeros(len(events), bool))
-        calls = union(Intervals(*bounds.T))
+        calls = union(Intervals(*bounds.reshape(-1, 2).T))
+        # The callers of a function that breaks resume too, and the same line can also run outside compiled code.
+        listed = {each[:2] for each in recording.watch.described["graph_breaks"]} if recording.watch else set()
+        crossed = sorted(each for window in recording.compiled for each in window.work.crossings if each[1:] in listed)
+        crossed = list(compress(crossed, containing(calls, np.array([each[0] for each in crossed], np.int64)) >= 0))
+        time, places = np.array([each[0] for each in crossed], np.int64), [each[1:] for each in crossed]
+        if not crossed:
+            return Crossings(time, places, time, time, time, time, np.zeros(len(events), bool))
         call_of_crossing = containing(calls, time)
 
         def nearest(moments: Array, looks_back: Array) -> Array:

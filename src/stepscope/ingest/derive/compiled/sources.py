@@ -10,6 +10,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from itertools import islice
 from typing import NamedTuple
 
 from stepscope.contract.compiled import INPUT, SourceGraph
@@ -27,6 +28,7 @@ _OFTEN_NO_WORK = {
 }
 _ARITHMETIC = ("add", "sub", "mul", "div")
 _IN_PLACE_OR_REVERSED = re.compile(r"^[ir]?(?:true)?(add|sub|mul|div)$")
+_MOST_STEPS_BACK = 8
 _CAST = "prims::convert_element_type"
 # A node of the first kind is typical of a call of the second.
 _SIGNS = [
@@ -160,9 +162,9 @@ class Origins:
     def _with_waiting_inputs(self, node: int) -> list[int]:
         """Dropout's product shows what it is only by the random numbers that it is given."""
         found = [node]
-        for each in found:
+        for each in islice(found, _MOST_STEPS_BACK):
             found += [it for it in self._graph.inputs[each] if it in self._carried and it not in found]
-        return found[:8]
+        return found[:_MOST_STEPS_BACK]
 
     def _with_the_waiting(self) -> "Origins":
         """A cast of a weight, a mask or the like belongs to its user, unless a call just before that is on its line."""
