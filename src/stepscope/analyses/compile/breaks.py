@@ -9,6 +9,8 @@ from stepscope.analyses.compile.explanations import BREAKS, explain
 from stepscope.contract.results import SourceFunction
 from stepscope.store.database import Database, Row
 
+_MOST_LEFT_OF_A_WINDOW = 0.7  # A window slows the Python of wrappers even where it hardly slows the step.
+
 
 class Break(TypedDict):
     """One line at which torch.compile ends a graph. Its figures are for a step, and null without a window."""
@@ -31,9 +33,9 @@ class Break(TypedDict):
     caller_line: Annotated[int | None, "That line"]
 
 
-def graph_breaks(database: Database, scope: Scope, process: int, host_factor: float) -> list[Break]:
-    """List them with the costliest first. `host_factor` takes a window's slowing out of the host's times."""
-    steps = recorded_steps(database, scope, process)
+def graph_breaks(database: Database, scope: Scope, process: int) -> list[Break]:
+    """List them with the costliest first."""
+    steps, factor = recorded_steps(database, scope, process), host_factor(database, scope, process)
     crossed = {
         (row["file"], row["line"]): row
         for row in database.rows(
@@ -58,10 +60,26 @@ def graph_breaks(database: Database, scope: Scope, process: int, host_factor: fl
         each, seen = _described(list(alike)), crossed.get(place, {"crossings": 0, "entry_ns": 0, "eager_ns": 0})
         if steps and is_traced:
             each["crossings"] = seen["crossings"] / steps
-            each["cost_ns"] = round(host_factor * seen["entry_ns"] / steps)
+            each["cost_ns"] = round(factor * seen["entry_ns"] / steps)
             each["eager_ns"] = round(seen["eager_ns"] / steps)
         found.append(each)
     return sorted(found, key=lambda each: -(each["cost_ns"] or 0) - (each["eager_ns"] or 0))
+
+
+def host_factor(database: Database, scope: Scope, process: int) -> float:
+    """Return the factor that takes a window's slowing out of the time of guards and wrappers."""
+    if not is_watched(database):
+        return 1
+    ratio = database.value(
+        f"""
+        SELECT median(ns) FILTER ({scope.steady}) / nullif(median(ns) FILTER ({scope.recorded}), 0) FROM (
+            SELECT process, step, sum(duration_ns) AS ns FROM phases
+            WHERE process = ? AND phase IN ('forward', 'backward') GROUP BY ALL
+        )
+        """,
+        [process],
+    )
+    return min(float(ratio or 1), _MOST_LEFT_OF_A_WINDOW)
 
 
 def recorded_steps(database: Database, scope: Scope, process: int) -> float:

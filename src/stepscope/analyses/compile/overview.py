@@ -6,7 +6,7 @@ from typing import Annotated, Literal, TypedDict
 
 from stepscope.analyses.common import provenance
 from stepscope.analyses.common.scope import COMPILATIONS, Scope, main_scope, recorded_tables
-from stepscope.analyses.compile.breaks import Break, graph_breaks, recorded_steps
+from stepscope.analyses.compile.breaks import Break, graph_breaks, host_factor, recorded_steps
 from stepscope.analyses.compile.explanations import CUDA_GRAPHS, explain
 from stepscope.analyses.compile.kernels import FusedKernel, fused_kernels
 from stepscope.analyses.compile.recompiles import Recompile, recompiles
@@ -16,8 +16,6 @@ from stepscope.contract.results import Located, SourceFile, SourceLine, TableRes
 from stepscope.contract.warnings import COMPILER_NOT_RECORDED, WarningRow, warning
 from stepscope.store.database import Database
 
-# Guards and wrappers are mostly Python, which a window slows. benchmarks/compiled/breaks.py measures by how much.
-WITHOUT_A_WINDOW = 0.5
 COMPILE_ON, COMPILE_OFF = "torch.compile", "torch.compile off"  # the labels of `tune`'s trials
 
 _CLEAR_DIFFERENCE = 0.1
@@ -106,8 +104,8 @@ def compile_overview(database: Database, tuning: Tuning) -> CompileResult:
         ORDER BY ns DESC NULLS LAST, process IN (SELECT process FROM compiled_regions) DESC, rank, process LIMIT 1
         """
     )
-    number, scope, factor = process["process"], main_scope(database), host_factor(database)
-    steps = recorded_steps(database, scope, number)
+    number, scope = process["process"], main_scope(database)
+    steps, factor = recorded_steps(database, scope, number), host_factor(database, scope, number)
     (totals,) = database.rows(f"SELECT {_SELECT_COMPILING} FROM {COMPILATIONS} WHERE process = ?", [number])
     (entered,) = database.rows(
         "SELECT count(*) AS regions, sum(guards_ns) AS guards_ns, sum(wrappers_ns) AS wrappers_ns "
@@ -133,16 +131,12 @@ def compile_overview(database: Database, tuning: Tuning) -> CompileResult:
         "regions": entered["regions"] / steps if steps and functions else None,
         "guards_ns": round(factor * entered["guards_ns"] / steps) if is_seen else None,
         "wrappers_ns": round(factor * entered["wrappers_ns"] / steps) if is_seen else None,
-        "breaks": graph_breaks(database, scope, number, factor),
+        "breaks": graph_breaks(database, scope, number),
         "recompiles": recompiles(database, number),
         "cuda_graphs": _cuda_graphs(database, number),
         "fused_kernels": fused_kernels(database, number),
         "against_eager": _against_eager(tuning, totals["duration_ns"] or 0, step_ns),
     }
-
-
-def host_factor(database: Database) -> float:
-    return WITHOUT_A_WINDOW if provenance.is_watched(database) else 1
 
 
 def steps_once_compiled(database: Database, scope: Scope, process: int) -> tuple[int, int | None]:

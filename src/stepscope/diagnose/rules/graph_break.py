@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from stepscope.analyses.compile.breaks import graph_breaks
-from stepscope.analyses.compile.overview import host_factor
 from stepscope.contract.units import counted
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.budget.step_budget import StepBudget
@@ -23,7 +22,7 @@ _OTHERS_NAMED = 3
     seen_in=("compile",),
 )
 def find(budget: StepBudget) -> Iterator[Candidate]:
-    listed = graph_breaks(budget.database, budget.scope, budget.process["process"], host_factor(budget.database))
+    listed = graph_breaks(budget.database, budget.scope, budget.process["process"])
     if not (crossed := [each for each in listed if each["crossings"] and each["kind"] != "optimizer"]):
         return
     main, *others = crossed
