@@ -84,7 +84,7 @@ def read(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow
 def test_tables_depend_on_neither_workers_nor_blocks(read, variant):
     change, warnings = VARIANTS[variant]
     content = change(trace_text())

@@ -77,7 +77,7 @@ def test_every_command_parses(line):
     assert _parser().parse_args(ours).command == words[0]
 
 
-@pytest.mark.slow(keep=5)
+@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     "line", [line for line in RUNNABLE if not line.startswith(("stepscope run", "stepscope tune"))]
 )
@@ -108,6 +108,7 @@ def test_a_command_that_records(line, tmp_path, monkeypatch):
         ("docs/benchmarking.md", "composed"),
     ],
 )
+@pytest.mark.slow(keep=2)
 def test_a_pages_python(page, printed, named_files, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path if page == "docs/python.md" else named_files)
     given = {"stepscope": stepscope, "loader": torch.ones(12, 4), "train": torch.nn.Linear(4, 4)}

@@ -45,6 +45,7 @@ def assert_every_answer_is_as_declared(profile):
 
 
 @pytest.mark.parametrize("run", ["released/format-1/two_ranks", "released/format-1/in_python", "fixtures/demo-on-h200"])
+@pytest.mark.slow(keep=1)
 def test_a_runs_results_are_as_declared(run):
     profile = stepscope.load(ROOT / "tests" / run)
     assert_every_answer_is_as_declared(profile)
@@ -54,7 +55,7 @@ def test_a_runs_results_are_as_declared(run):
 
 @needs_traces
 @pytest.mark.parametrize("name", PUBLIC)
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_a_public_captures_results_are_as_declared(name):
     assert_every_answer_is_as_declared(stepscope.load(TRACES / name))
 

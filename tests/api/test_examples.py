@@ -49,6 +49,7 @@ def test_a_compiled_extension(tmp_path, monkeypatch):
     torch.testing.assert_close(ours, theirs.detach())
 
 
+@pytest.mark.slow
 def test_pausing_across_epochs(capsys):
     profile = run("pause_resume")["profile"]
     assert sql(profile, "SELECT list(step ORDER BY step) FROM steps") == [([*range(8, 16), *range(24, 32)],)]

@@ -25,6 +25,7 @@ def train(steps):
 """
 
 
+@pytest.mark.slow
 def test_a_profile_inside_a_run_holds_what_it_would_alone_and_the_run_keeps_all(tmp_path):
     body = """
         list(train(2))
@@ -91,6 +92,7 @@ def test_a_job_that_forks_never_stops_its_profile_and_fails_ends_as_it_would_hav
     assert stepscope.load(tmp_path / "own").summary().steps == 4
 
 
+@pytest.mark.slow
 def test_ranks_that_name_one_folder_share_it(tmp_path):
     body = """
         rank = int(not (child := os.fork()))

@@ -85,6 +85,7 @@ def heard(tmp_path_factory):
 
 
 @with_and_without_a_profile
+@pytest.mark.slow(keep=1)
 def test_each_form_of_annotate_is_one_range(heard, when):
     assert heard.parts[f"forms {when}"] == [
         *[("push", "block"), ("start", "explicit")],

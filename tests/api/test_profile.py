@@ -34,6 +34,7 @@ class Diary:
         self.entries.append(f"stop {window.steps}")
 
 
+@pytest.mark.slow
 def test_a_profile_gives_steps_phases_modules_and_lines_of_a_program_that_was_under_way(tmp_path):
     train = Training()
     scheduler = torch.optim.lr_scheduler.StepLR(train.optimizer, 1)  # keeps its own reference to step()
@@ -65,6 +66,7 @@ def test_with_nothing_running_the_modules_functions_do_nothing(private_runs):
 
 
 @pytest.mark.parametrize("by_module", [False, True])
+@pytest.mark.slow(keep=1)
 def test_a_cycle_records_its_active_steps_and_calls_back_once_a_window(by_module):
     seen = []
 
@@ -86,6 +88,7 @@ def test_a_cycle_records_its_active_steps_and_calls_back_once_a_window(by_module
 
 
 @pytest.mark.parametrize(("steps", "windows"), [(1, []), (2, []), (3, [1]), (4, [2]), (6, [2]), (8, [2, 2])])
+@pytest.mark.slow(keep=1)
 def test_a_loop_may_end_anywhere_in_a_cycle(steps, windows):
     seen = []
     with stepscope.profile(schedule=cycle(wait=1, warmup=1, active=2, repeat=0), on_window=seen.append) as profile:

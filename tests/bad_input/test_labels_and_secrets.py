@@ -46,6 +46,7 @@ def test_other_cells_are_left_alone(value):
 
 
 @pytest.mark.parametrize("kind", ["kineto", "nsight", "nvprof", "mxnet", "snapshot"])
+@pytest.mark.slow(keep=1)
 def test_a_label_comes_back_as_it_was(kind, tmp_path):
     source = sample(kind, tmp_path, LABEL)
     profile, quoted = stepscope.load(source), LABEL.replace("'", "''")

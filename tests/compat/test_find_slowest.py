@@ -34,6 +34,7 @@ def job(folder, compute_ms):
     return folder
 
 
+@pytest.mark.slow
 def test_it_names_the_late_rank_without_torch(tmp_path):
     script = "import runpy, sys; sys.modules['torch'] = None; "
     script += "runpy.run_module('stepscope.compat.xformers.find_slowest', run_name='__main__')"
@@ -74,6 +75,7 @@ def test_bad_input_gets_one_line(tmp_path, capsys, content, cause):
 
 @needs_traces
 @pytest.mark.parametrize("name", ["param-dlrm-8rank", "hta-sampled-2rank"])
+@pytest.mark.slow
 def test_public_ranks_agree_with_a_plain_sum(capsys, name):
     times = []
     for file in sorted((TRACES / "kineto" / name).iterdir()):

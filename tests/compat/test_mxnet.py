@@ -84,6 +84,7 @@ def only_run(runs):
     return stepscope.load(folder)
 
 
+@pytest.mark.slow
 def test_the_table_the_file_and_the_run_folder_agree(private_runs):
     train = Training()
     run()
@@ -469,6 +470,7 @@ def test_the_mode_variable_is_a_mask(mode, wanted, monkeypatch):
     assert (config.wants_operators, config.wants_memory) == wanted
 
 
+@pytest.mark.slow
 def test_autostart_records_under_stepscope_run_and_only_the_parents_exit_writes_the_file(tmp_path, private_runs):
     body = """
         import stepscope.compat.mxnet as mx

@@ -147,6 +147,7 @@ def test_regions_accumulate_in_one_run_that_holds_nothing_else(blocks, the_run, 
     assert len(list((the_run() / "processes").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_every_command_reads_the_run(the_run):
     with profiler.profile():
         Training()()
@@ -302,6 +303,7 @@ def markers(heard, part):
     return others
 
 
+@pytest.mark.slow
 def test_the_first_marker_is_the_programs_stack_and_the_text_is_pyprofs(heard):
     stack = [f"{heard.program.script}:{heard.program.line(marker)}" for marker in ("outer", "inner")]
     assert heard.parts["stack"][:2] == [

@@ -95,6 +95,7 @@ def test_every_way_to_import_it_gives_the_same_things():
 
 
 @without_a_gpu
+@pytest.mark.slow
 def test_the_default_schedule_on_a_cpu(output, log, private_runs):
     train = Training()
     with pytest.warns(stepscope.StepscopeWarning) as warned, xprof.profile(str(output), train.model) as profiler:

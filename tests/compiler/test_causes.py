@@ -220,6 +220,7 @@ def test_a_guard_is_stored_without_the_programs_data(reason, stored):
     assert failed_guard(reason) == stored
 
 
+@pytest.mark.slow
 def test_an_optimizer_an_error_and_a_second_profile_are_not_misread(tmp_path):
     body = """
         import stepscope
@@ -247,6 +248,7 @@ def test_an_optimizer_an_error_and_a_second_profile_are_not_misread(tmp_path):
     assert (later.compilations, later.duration_ns, later.break_even_speedup) == (0, None, None)
 
 
+@pytest.mark.slow
 def test_steps_that_compile_before_the_window_are_not_the_step_time(tmp_path):
     body = """
         model = nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128))

@@ -36,6 +36,7 @@ def transformer():
 
 
 @pytest.mark.parametrize("build", [convolutional, transformer])
+@pytest.mark.slow
 def test_training_equals_torchs_counter_and_every_operator_is_explained(tmp_path, build):
     model, inputs, labels = build()
     optimizer = torch.optim.AdamW(model.parameters())

@@ -98,6 +98,7 @@ def forget(tmp_path):
     measuring._outcomes.clear()
 
 
+@pytest.mark.slow
 def test_a_run_keeps_the_peak_of_its_processor_at_its_thread_count(recorded):
     (stored,) = json.loads((recorded.folder / "peaks.json").read_text())
     assert (stored["name"], stored["threads"], stored["torch_version"]) == (cpu_name(), 1, torch.__version__)

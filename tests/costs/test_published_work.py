@@ -36,6 +36,7 @@ def assert_agrees(name, table, condition):
 
 
 @pytest.mark.parametrize("name", [*TRANSFORMERS, "tl-compile-triton", "tl-h100-timesformer", RESNET])
+@pytest.mark.slow(keep=1)
 def test_matrix_products(name):
     assert_agrees(name, "GEMM", "family = 'matmul'")
 

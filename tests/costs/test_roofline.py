@@ -73,6 +73,7 @@ def test_float32_is_measured_against_the_cores_that_it_ran_on(tmp_path):
         (None, [None, None, None, None]),
     ],
 )
+@pytest.mark.slow(keep=1)
 def test_which_types_suit_tensor_cores_depends_on_the_device(tmp_path, peak, expected):
     types = ("double", "float", "c10::Half", "c10::BFloat16")
     events = [each for at, dtype in enumerate(types) for each in product(100 * at, ("gemv2T_kernel", 9), dtype=dtype)]
@@ -136,6 +137,7 @@ def test_a_device_that_falls_behind_the_host_sets_the_time(tmp_path):
     assert made.load(tmp_path, training((1480, 2480))).summary(peak=PEAK).hfu == pytest.approx(80 / 2000, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_peak_comes_from_the_trace_and_is_never_guessed(tmp_path):
     assert made.load(tmp_path, training(), deviceProperties=A100).summary().hfu == pytest.approx(8e9 / 312e12 / 1e-3)
     profile = made.load(tmp_path, training(), deviceProperties=[{"id": 0, "name": "Acme Z9"}])

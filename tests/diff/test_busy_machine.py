@@ -56,6 +56,7 @@ SLOWER_BY_ITSELF = {
 
 
 @pytest.mark.parametrize(("parts", "facts"), SLOWER_BY_ITSELF.values(), ids=SLOWER_BY_ITSELF)
+@pytest.mark.slow(keep=1)
 def test_a_program_that_is_off_the_cpu_by_its_own_doing_fails_the_gate(quiet, tmp_path, parts, facts):
     result = stepscope.diff(quiet, run_of(tmp_path, [parts] * STEPS, **facts), fail_above="5%")
     assert (result.verdict, result.gate["status"]) == ("slower", "failed")

@@ -105,6 +105,7 @@ def test_a_uniform_slowdown_blames_no_part(plain, tmp_path):
     assert not any(result.causes.values()) and "No part stands out" in str(result)
 
 
+@pytest.mark.slow
 def test_a_rare_cost_moves_the_mean_and_says_so(tmp_path):
     before, after = (
         [made(tmp_path / f"{saves}-{number}.json", last_saves=saves) for number in range(3)] for saves in (0, 90_000)
@@ -120,6 +121,7 @@ def test_a_change_in_all_parts_is_put_down_to_the_machine_only_if_the_work_is_th
     assert larger.startswith("Slower") and "A machine" not in larger and "differ in input" in larger
 
 
+@pytest.mark.slow
 def test_a_folder_of_ranks_is_one_run(plain, tmp_path):
     for rank in (0, 1):
         made(tmp_path / f"{rank}.json", speed=1 + rank, batch=16, distributedInfo={"rank": rank, "world_size": 2})

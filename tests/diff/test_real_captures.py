@@ -49,6 +49,7 @@ def mean_step_ns(folder, begins_by_waiting=False):
 
 
 @needs_traces
+@pytest.mark.slow
 def test_loader_workers_make_resnet_faster_through_input():
     before, after = (TRACES / "kineto" / f"tb-resnet50-2021-06-workers{count}" for count in (0, 4))
     result = stepscope.diff(before, after)

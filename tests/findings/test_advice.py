@@ -55,6 +55,7 @@ def test_an_optimizer_is_listed_with_the_options_that_it_takes(name):
         ([("Lion", "add_")], "with the torch._foreach_* operators"),
     ],
 )
+@pytest.mark.slow(keep=1)
 def test_each_optimizer_gets_only_an_option_of_its_own(tmp_path, optimizers, expected):
     (fix,) = fixes_for(tmp_path, *optimizers)
     assert expected in fix

@@ -182,7 +182,7 @@ def test_batches_that_are_sorted_by_length_are_no_growth(tmp_path):
     assert steps[-1] > 3 * steps[0] and "growth" not in kinds(run)
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["", "fused=True"])
 def test_a_large_embedding_is_made_sparse_and_not_fused(tmp_path, options):
     body = f"""
@@ -219,6 +219,7 @@ def products(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("bf16", "is_advised"), [("400G", True), ("100G", False)])
+@pytest.mark.slow
 def test_bfloat16_is_advised_only_on_a_processor_that_is_faster_in_it(products, bf16, is_advised):
     findings = products.profile.summary(peak=f"fp32=60G,bf16={bf16},bandwidth=50G").findings
     assert any('autocast("cpu", torch.bfloat16)' in each["fix"] for each in findings) == is_advised
@@ -241,6 +242,7 @@ def test_where_no_rule_fires_the_largest_gaps_are_listed_with_what_was_not_check
     assert "aten::bernoulli_ takes" in text and "Not checked" in text and "stepscope tune" in text
 
 
+@pytest.mark.slow
 def test_a_teacher_of_the_students_own_class_has_the_line_that_calls_it(tmp_path):
     body = """
     class Net(nn.Module):

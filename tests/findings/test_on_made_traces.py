@@ -125,6 +125,7 @@ def test_many_small_uploads(tmp_path):
     ],
     ids=["float32", "float64", "misaligned", "misaligned but quick", "far from the roofline", "healthy"],
 )
+@pytest.mark.slow(keep=1)
 def test_products(tmp_path, length, inputs, expected):
     def step(t):
         t.launch("aten::mm", 10, length, "kernel", **inputs)
@@ -220,6 +221,7 @@ def test_elementwise_kernels_between_products_cannot_be_fused_with_each_other(tm
     ("growth", "last", "kinds"),
     [(1, "aten::argmax", ["kv_cache"]), (1, "aten::mean", []), (0, "aten::argmax", []), (3, "aten::argmax", [])],
 )
+@pytest.mark.slow(keep=1)
 def test_only_a_text_that_grows_by_one_token_a_step_lacks_a_cache(tmp_path, growth, last, kinds):
     lengths = count(4001, growth)
 

@@ -63,6 +63,7 @@ def test_no_time_is_claimed_twice(many_faults):
     assert 0.7 < sum(each["saving_ns"] for each in summary.findings) / summary.step_mean_ns < 1
 
 
+@pytest.mark.slow
 def test_a_line_that_the_window_missed_leaves_the_median_step_and_shortens_the_mean(many_faults):
     check_promises(many_faults.profile)
     place = f"program.py:{many_faults.line('io')}"
@@ -85,6 +86,7 @@ def test_whatif_speaks_of_watched_steps(many_faults):
     assert result.saving_ns == pytest.approx(inputs[len(inputs) // 2], rel=0.25)
 
 
+@pytest.mark.slow
 def test_the_slow_line_is_found_inside_loader_workers(tmp_path):
     run = record(
         tmp_path,
@@ -292,6 +294,7 @@ def test_recompilation_is_found_though_it_passes_for_warm_up(tmp_path):
     check_promises(run.profile)
 
 
+@pytest.mark.slow
 def test_a_sleep_in_one_step_is_no_cost_per_step(tmp_path):
     run = record(
         tmp_path,

@@ -46,7 +46,7 @@ def generated(seed):
     return t, steps, spent
 
 
-@pytest.mark.slow(keep=8)
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("seed", range(60))
 def test_generated_jobs(tmp_path, seed):
     t, steps, spent = generated(seed)
@@ -59,7 +59,7 @@ def test_generated_jobs(tmp_path, seed):
 
 
 @needs_traces
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("path", PUBLIC, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_public_captures(path):
     try:
@@ -76,6 +76,7 @@ def test_public_captures(path):
         assert sum(inputs) <= profile.sql(query).rows[0]["ns"] * ROUNDING
 
 
+@pytest.mark.slow
 def test_a_run_on_a_gpu(tmp_path):
     profile = stepscope.load(shutil.copytree(ROOT / "tests" / "fixtures" / "demo-on-h200", tmp_path / "run"))
     waiting, launching = check_promises(profile)
@@ -85,6 +86,7 @@ def test_a_run_on_a_gpu(tmp_path):
 
 @needs_traces
 @pytest.mark.parametrize(("name", "true_ms"), [("sum-synced", 90), ("copies-blocking", 77)])
+@pytest.mark.slow(keep=1)
 def test_the_first_finding_of_a_pair_is_what_its_twin_saves(name, true_ms):
     """`PROFILER_SHARE_OF_A_VIEW` was fitted to the first pair, so only the second is independent evidence."""
     first = stepscope.load(TRACES / "pairs" / f"{name}.json.gz").summary().findings[0]

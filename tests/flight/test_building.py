@@ -80,6 +80,7 @@ for _ in range(8):
 """
 
 
+@pytest.mark.slow
 def test_ranks_that_start_together_build_once_and_a_damaged_library_is_built_again(tmp_path, library, compiler):
     calls = compiler(f"cp '{library}' \"$output\"")
     cached = shutil.copytree(library.parent, tmp_path / "cache" / library.parent.name)

@@ -9,6 +9,7 @@ from flight.flights import calls, fly, rings_of, stalls_of
 from support import warning_counts
 
 
+@pytest.mark.slow
 def test_a_stall_that_keeps_coming_gives_way_to_one_that_comes_once(tmp_path):
     body = """
     def each_step(step):
@@ -26,6 +27,7 @@ def test_a_stall_that_keeps_coming_gives_way_to_one_that_comes_once(tmp_path):
     assert not list(run.folder.glob("processes/*/.ring*"))
 
 
+@pytest.mark.slow
 def test_operators_that_a_stall_overwrote_are_counted(tmp_path):
     body = """
     def each_step(step):
@@ -52,6 +54,7 @@ def test_a_job_that_turns_slower_for_good_has_not_stalled(tmp_path):
     assert sum(ring.stat().st_size > 0 for ring in rings_of(run)) <= 4
 
 
+@pytest.mark.slow
 def test_varying_rollouts_and_an_unused_optimizer_hide_no_stall(tmp_path):
     body = """
     model = mlp()

@@ -32,6 +32,7 @@ def model():
 
 
 @pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"num_beams": 3}, {"use_cache": False}], ids=str)
+@pytest.mark.slow(keep=1)
 def test_a_step_for_each_token(model, options):
     def generate():
         torch.manual_seed(0)

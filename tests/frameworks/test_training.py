@@ -66,6 +66,7 @@ def test_an_unchanged_trainer(tmp_path):
     assert not (tmp_path / "output" / "stepscope").exists()
 
 
+@pytest.mark.slow
 def test_unchanged_lightning(tmp_path):
     run = programs.record(tmp_path, "print(jobs.lightning('.', None).global_step)", prelude=PRELUDE, cwd=tmp_path)
     assert int(run.process.stdout) == run.kinds.count("t")
@@ -177,6 +178,7 @@ def test_a_wrong_schedule_is_refused_before_training():
         StepscopeCallback(schedule="often")
 
 
+@pytest.mark.slow
 def test_the_lightning_profiler_records_each_stage(tmp_path):
     from stepscope.compat.lightning import StepscopeProfiler
 

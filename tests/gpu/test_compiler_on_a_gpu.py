@@ -73,6 +73,7 @@ def name_the_replayed_kernels(run):
 
 def check_modules(profile, run):
     rows = {row["path"]: row for row in profile.modules().rows}
+    assert {row["calls"] for row in rows.values()} == {STEPS}
     # The input needs no gradient, so the first layer has one product in backward.
     assert (rows["up"]["forward_flops"], rows["up"]["backward_flops"]) == (STEPS * UP, STEPS * UP)
     assert (rows["down"]["forward_flops"], rows["down"]["backward_flops"]) == (STEPS * DOWN, 2 * STEPS * DOWN)

@@ -270,6 +270,7 @@ def test_a_trace_of_torchs_with_a_failed_request(tmp_path):
 
 @settings(max_examples=25, deadline=None)
 @given(st.lists(st.integers(0, 7), min_size=1, max_size=60), st.sets(st.integers(0, 7)), st.booleans())
+@pytest.mark.slow
 def test_any_history_of_a_trace_peaks_as_a_plain_replay_does(tmp_path_factory, turns, earlier, has_addresses):
     """Each turn allocates a slot or frees it. Some are taken before the trace begins."""
     sizes, alive, events, levels = [512 * (1 + slot % 3) for slot in range(8)], set(earlier), [], [0]

@@ -90,6 +90,7 @@ def test_a_connected_process_refuses_a_second_cluster(cluster):
         pass
 
 
+@pytest.mark.slow
 def test_another_process_connects_by_address_after_bad_ones_and_disconnects(cluster):
     program = """
 import sys, ray

@@ -129,7 +129,7 @@ PUBLIC = sorted(
 
 
 @needs_traces
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow
 @pytest.mark.parametrize("path", PUBLIC, ids=lambda path: path.name)
 def test_every_figure_of_a_public_capture_is_on_one_clock(path):
     assert_one_clock(stepscope.load(path))

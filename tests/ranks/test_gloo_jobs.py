@@ -33,6 +33,7 @@ def check_straggler(run, phase):
     assert windows == [([2, 5, 6, 7, 8, 9],)] * 2
 
 
+@pytest.mark.slow
 def test_ddp_under_torchrun(tmp_path):
     body = """
 group, counts = dist.group.WORLD, []

@@ -29,6 +29,7 @@ def test_the_straggler_is_found_and_followed_without_the_others_events(job, tmp_
     assert len(list(tmp_path.glob("tables/*/events/[0-9]*.parquet"))) == 2
 
 
+@pytest.mark.slow
 def test_other_commands_still_see_every_rank(job):
     profile = stepscope.load(job)
     assert select(profile, "SELECT count(DISTINCT rank) FROM device_events") == [(RANKS,)]

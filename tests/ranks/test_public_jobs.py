@@ -18,6 +18,7 @@ def nccl_kernels(file):
     return sorted(kernels, key=lambda each: each["ts"])
 
 
+@pytest.mark.slow
 def test_eight_ranks_of_dlrm():
     folder = TRACES / "kineto" / "param-dlrm-8rank"
     compared = stepscope.load(folder).ranks()

@@ -67,6 +67,7 @@ def as_torch_groups_them(shapes):
 
 
 @pytest.mark.parametrize("by_shape", [False, True])
+@pytest.mark.slow(keep=1)
 def test_operators_agree_with_key_averages(exported, by_shape):
     theirs = {
         (name, as_torch_groups_them(shapes if by_shape else None)): (calls, round(own * 1000), round(total * 1000))

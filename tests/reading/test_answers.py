@@ -152,6 +152,7 @@ def test_two_windows_of_one_rank_add_up_without_the_time_between_them(tmp_path):
     assert warning_counts(profile.device()) == {"windows_of_one_process": 2}
 
 
+@pytest.mark.slow
 def test_a_long_trace_is_read_in_pieces_and_its_summary_stays_small(profile, tmp_path):
     def as_json(result):
         write_json(text := io.StringIO(), result)

@@ -119,6 +119,7 @@ def test_sorting_by_a_column_of_a_query(trace):
     assert [row["a::b"] for row in profile.sql(query, sort="a::b:asc").rows] == [1.5, 2.5, None]
 
 
+@pytest.mark.slow
 def test_rank_narrows_every_command(tmp_path):
     write(tmp_path / "a.json", training(2), distributedInfo={"rank": 4})
     alone = stepscope.load(write(tmp_path / "b.json", training(3), distributedInfo={"rank": 7}))

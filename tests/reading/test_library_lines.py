@@ -69,6 +69,7 @@ def test_a_trace_gives_backward_and_kernels_to_the_librarys_forward(tmp_path, ba
     assert [(row["file"], row["time_ns"]) for row in profile.lines().rows] == [("train.py", result.total_ns)]
 
 
+@pytest.mark.slow
 def test_the_summary_and_the_report_go_on_into_the_library(tmp_path):
     profile = trace(tmp_path)
     summary = profile.summary()

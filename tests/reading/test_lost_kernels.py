@@ -16,6 +16,7 @@ OF_THE_DEVICE = {"kernel", "gpu_memcpy", "gpu_memset", "gpu_user_annotation"}
 @pytest.mark.parametrize(
     "missing", [set(), OF_THE_DEVICE, OF_THE_DEVICE | {"cuda_runtime", "cuda_driver"}], ids=["none", "kernels", "all"]
 )
+@pytest.mark.slow(keep=1)
 def test_a_window_without_kernels_is_a_failed_recording(tmp_path, missing):
     run = shutil.copytree(ROOT / "tests/fixtures/demo-on-h200", tmp_path / "run")
     (path,) = run.glob("processes/*/window-0.trace.json.gz")

@@ -21,7 +21,7 @@ CUPTI = "CUPTI_ACTIVITY_KIND_"
 
 
 @pytest.mark.parametrize("name", sorted({*NSIGHT, *NVPROF, *EMPTY}))
-@pytest.mark.slow(keep=3)
+@pytest.mark.slow(keep=1)
 def test_every_command_works_and_device_work_adds_up(name, tmp_path):
     profile = stepscope.load(TRACES / name)
     for command in ("summary", "steps", "ops", "modules", "lines", "device"):

@@ -18,7 +18,7 @@ CAUSES = ("idle_host_ns", "idle_sync_ns", "idle_launch_ns", "idle_unknown_ns")
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.slow(keep=7)
+@pytest.mark.slow(keep=1)
 def test_a_trace_gives_exact_figures(name, no_collections):
     """Collections over millions of parsed objects would take longer than the parsing."""
     trace, profile = oracle.read(KINETO / name), stepscope.load(KINETO / name)
@@ -41,7 +41,7 @@ def test_a_trace_gives_exact_figures(name, no_collections):
 
 
 @pytest.mark.parametrize("name", FOLDERS)
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_a_folder_is_the_sum_of_its_files(name):
     files = sorted((KINETO / name).iterdir())
     profile = stepscope.load(KINETO / name)
@@ -82,7 +82,7 @@ def test_backward_is_linked_as_by_the_traces_own_flows(name, no_collections):
         "tl-mi300-resnet-act-checkpoint.json.gz",
     ],
 )
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 def test_every_table_fits_80_columns(name):
     profile = stepscope.load(KINETO / name)
     tables = (profile.steps, profile.ops, profile.modules, profile.lines, profile.device)

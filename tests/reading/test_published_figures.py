@@ -47,6 +47,7 @@ def timeline_where(profile, condition):
 
 
 @pytest.mark.parametrize("name", ALL_EVENTS_COUNTED)
+@pytest.mark.slow(keep=1)
 def test_tracelens_timeline(name):
     (row,) = load(name).device().rows
     assert {key: row[key] for key in TIMELINE} == tracelens_timeline(name)
@@ -98,12 +99,14 @@ def test_tensorboard_kernels_and_convolutions(name, kernels, backward_us, forwar
     assert [row["step"] for row in profile.steps().rows] == [5, 6, 7, 8, 9, 10]
 
 
+@pytest.mark.slow
 def test_the_known_loader_stall_shows_as_input():
     before, after = (load(f"tb-resnet50-2021-06-workers{workers}/span1").summary() for workers in (0, 4))
     assert before.phases["input_ns"] > 0.3 * before.step_mean_ns
     assert after.phases["input_ns"] < 0.05 * after.step_mean_ns
 
 
+@pytest.mark.slow
 def test_hta_breakdown_of_an_mtia_device():
     # HTA leaves out the copies that name no stream, and shrinks each event to whole microseconds.
     query = """

@@ -90,6 +90,7 @@ def test_a_marked_loop_is_told_apart_by_the_tokens_that_it_embeds(tmp_path, leng
         ("tl-b200-eager", "prefill", 1),
     ],
 )
+@pytest.mark.slow(keep=1)
 def test_public_traces_have_one_step_that_holds_all_their_kernels(name, kind, requests):
     profile = stepscope.load(TRACES / "kineto" / f"{name}.json.gz")
     assert select(profile, "SELECT kind, samples FROM steps") == [(kind, requests)]

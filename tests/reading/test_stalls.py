@@ -76,6 +76,7 @@ SLOW_STEPS = {
 
 
 @pytest.mark.parametrize(("slow", "threads", "kind"), SLOW_STEPS.values(), ids=SLOW_STEPS)
+@pytest.mark.slow(keep=1)
 def test_a_slightly_slow_step_with_no_cause_in_the_program_is_noise(tmp_path, slow, threads, kind):
     summary = run_of(tmp_path, [*[step(60)] * 12, slow, *[step(60)] * 12], threads=threads).summary()
     assert [stall["kind"] for stall in summary.stalls] == [kind] * bool(kind)

@@ -112,6 +112,7 @@ def test_without_marks_the_repetition_gives_the_steps(tmp_path, words, count):
         "reading elements",
     ],
 )
+@pytest.mark.slow(keep=1)
 def test_layers_and_inner_loops_are_not_steps(tmp_path, words):
     assert made.load(tmp_path, one_after_another(words)).summary().steps == 0
 
@@ -153,6 +154,7 @@ def test_a_closure_is_forward_even_where_the_mark_falls_inside_it(tmp_path):
         ("kineto/hta-alexnet-sync", 36.36),  # the program's own range around its measured pass
     ],
 )
+@pytest.mark.slow(keep=1)
 def test_public_traces_have_their_true_step(name, milliseconds):
     profile = stepscope.load(TRACES / f"{name}.json.gz")
     assert profile.summary().step_ns / 1e6 == pytest.approx(milliseconds, rel=0.01)

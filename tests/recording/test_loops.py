@@ -7,6 +7,7 @@ from programs import record
 from properties.one_clock import assert_one_clock
 
 
+@pytest.mark.slow
 def test_acting_and_learning_are_one_step_and_the_window_holds_both(tmp_path):
     body = """
         actor, critic = mlp(), nn.Sequential(nn.Linear(4, 1), nn.Tanh())
@@ -69,7 +70,7 @@ SERVER = """
 """
 
 
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("at_once", "first", "compiling"),
     [(3, "Waiting()", ""), (1, "nn.Identity()", f"model = torch.compile(model, backend='eager'); {SLOW_AT_FIRST}")],

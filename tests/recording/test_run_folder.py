@@ -91,6 +91,7 @@ def finished(tmp_path_factory):
     return record(folder, body, status=1, env={**os.environ, "ACCESS_TOKEN": "not-for-the-run-folder"})
 
 
+@pytest.mark.slow
 def test_it_records_versions_device_threads_and_commit(finished):
     (process,) = finished.profile.summary().processes
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=finished.script.parent, text=True).strip()

@@ -196,7 +196,7 @@ thread.start(); thread.join()
 
 
 @pytest.mark.parametrize(("body", "kinds", "samples", "in_window"), LOOPS.values(), ids=LOOPS)
-@pytest.mark.slow(keep=4)
+@pytest.mark.slow(keep=1)
 def test_steps_are_found_and_the_window_covers_three(tmp_path, body, kinds, samples, in_window):
     recorded = record(tmp_path, body)
     assert recorded.kinds == kinds
@@ -247,6 +247,7 @@ def planted(tmp_path_factory):
     return record(tmp_path_factory.mktemp("planted"), body)
 
 
+@pytest.mark.slow
 def test_each_phase_gets_what_was_planted_in_it(planted):
     collecting = [int(each) for each in planted.process.stdout.split()]
     for step, collected in zip(planted.steps, collecting, strict=True):
@@ -288,6 +289,7 @@ def test_lines_are_weighted_by_elapsed_time_even_when_the_gil_is_held(planted):
     assert planted.line("start-up") in {row["line"] for row in planted.profile.lines(whole_run=True).rows}
 
 
+@pytest.mark.slow
 def test_a_program_with_no_loop_gets_lines_and_operators(tmp_path):
     body = """
         x = torch.randn(300, 300)
@@ -312,7 +314,7 @@ def test_a_loop_that_ends_before_the_window_keeps_its_first_step(tmp_path, steps
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_a_slow_collate_shows_as_input_wait_and_inside_the_workers(tmp_path, start_method):
     body = f"""
         def collate(items):

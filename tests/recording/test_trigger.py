@@ -56,6 +56,7 @@ def recorded_steps(profile):
     return [(row["rank"], row["step"]) for row in profile.steps().rows if row["recorded"] > 0.5]
 
 
+@pytest.mark.slow
 def test_windows_open_in_a_running_job_which_can_be_read_meanwhile(tmp_path):
     script = write(tmp_path, PROGRAM)
     with running(script, script) as run:

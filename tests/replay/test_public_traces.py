@@ -14,6 +14,7 @@ def load(name):
     return stepscope.load(TRACES / "kineto" / name)
 
 
+@pytest.mark.slow
 def test_unchanged_replays_match_the_measured_steps():
     names = ["hta-diff/test.json.gz", "hta-ns-resolution.json.gz", "param-dlrm-8rank", "tb-resnet50-2021-02.json.gz"]
     names += ["tl-h100-qwen.json.gz", "tl-h100-timesformer.json.gz", "tl-mi300-qwen.json.gz"]
@@ -30,6 +31,7 @@ def test_the_syncs_of_a_second_gpu_are_its_own_though_nsight_gives_them_device_0
     assert [tuple(row.values()) for row in profile.sql(query).rows] == [(0, 0, 7, 4), (1, 1, 15, 4)]
 
 
+@pytest.mark.slow
 def test_without_input_one_process_predicts_four_workers():
     predicted = load("tb-resnet50-2021-06-workers0").whatif(remove="phase=input").predicted_ns
     assert predicted == pytest.approx(load("tb-resnet50-2021-06-workers4").summary().step_ns, rel=0.15)
@@ -49,6 +51,7 @@ def test_halving_kernels_helps_only_a_job_that_waits_for_them(name, left):
         ("hta-ns-resolution.json.gz", "dtype"),
     ],
 )
+@pytest.mark.slow(keep=1)
 def test_the_top_finding(name, kind):
     assert load(name).summary().findings[0]["kind"] == kind
 

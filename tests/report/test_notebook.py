@@ -23,6 +23,7 @@ def displayed(show, folder, value):
     return show(folder / "cell.html").page
 
 
+@pytest.mark.slow
 def test_a_profile_shows_its_summary_with_findings_and_tables(show, tmp_path, profile):
     page = displayed(show, tmp_path, profile)
     assert page.locator("p").first.inner_text().startswith("5 training steps, 3.21 ms each")

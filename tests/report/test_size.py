@@ -31,6 +31,7 @@ def test_a_crowded_step_keeps_its_longest_events_and_the_time_of_the_rest(show, 
     expect(notice).to_contain_text("stepscope export")
 
 
+@pytest.mark.slow
 def test_many_steps_are_averaged_and_a_slow_one_still_shows(show, tmp_path):
     lengths = iter([{7777: 90_000, 5555: 9000}.get(number, 1000) for number in range(10_000)])
     file = report_of(profile_of(tmp_path, lambda timeline: timeline.host(next(lengths), "aten::mm"), 10_000), tmp_path)

@@ -44,6 +44,7 @@ def test_a_cpu_run_has_every_view_but_kernels(run, show, width, scheme):
     visit_every_view(report, width)
 
 
+@pytest.mark.slow
 def test_a_gpu_run_has_every_view(show, tmp_path):
     report = show(report_of(H200, tmp_path))
     assert report.views == ALL
@@ -72,6 +73,7 @@ def test_public_captures_have_the_views_that_their_data_allows(show, tmp_path, n
     visit_every_view(report, 375)
 
 
+@pytest.mark.slow
 def test_the_ranks_view_marks_the_straggler_and_splits_each_step(show, tmp_path):
     report = show(report_of(late_job(tmp_path / "job", 4, 2), tmp_path))
     expect(report.page.locator(".finding").first).to_contain_text("The other ranks wait for rank 2")
@@ -123,6 +125,7 @@ def test_a_finding_links_to_its_evidence(show, tmp_path):
     expect(report.at("Timeline").locator("output")).to_have_text(re.compile(r"^[1-9][\d,]* events"))
 
 
+@pytest.mark.slow
 def test_steps_mark_the_windows_and_list_the_stalls_of_the_summary(run, show):
     report = show(run.folder / "report.html")
     main = report.go("Steps")
@@ -282,7 +285,7 @@ def test_without_scripts_the_page_still_gives_the_summary(run, show):
 
 @needs_traces
 @pytest.mark.parametrize("width", [1366, 375])
-@pytest.mark.slow(keep=1)
+@pytest.mark.slow
 def test_the_page_of_a_diff(show, tmp_path, width):
     sides = [TRACES / "kineto" / f"tb-resnet50-2021-06-workers{count}" for count in (4, 0)]
     status, out, _ = command("diff", *sides, "--fail-above", "1%", "--limit", 1, "--report", tmp_path / "diff.html")

@@ -67,6 +67,7 @@ def altered(entry, old, new):
     return entry
 
 
+@pytest.mark.slow
 def test_each_remedy_has_its_edit(scoring):
     assert scoring.lines("batch_size=16")[1:] == ["+ loader = DataLoader(samples, batch_size=16)"]
     assert scoring.lines("logits_to_keep=1")[1:] == [

@@ -133,6 +133,7 @@ def careless(tmp_path_factory):
         yield program
 
 
+@pytest.mark.slow
 def test_each_remedy_has_its_edit(careless):
     expected = EDITS | OTHER_EDITS
     assert {label: careless.lines(label) for label in expected} == expected
@@ -141,6 +142,7 @@ def test_each_remedy_has_its_edit(careless):
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.slow
 def test_the_changes_take_effect_together(careless, by_hand):
     assert careless.printed(careless.entry(*EDITS, by_hand=by_hand)) == MENDED
 

@@ -141,9 +141,11 @@ def compilation_of(metrics: Any, code: CodeType | None) -> Compilation | None:
 
 def is_raised_to_the_program(error: BaseException | None, wants_one_graph: bool) -> bool:
     """Dynamo falls back to eager mode only if it is allowed to, and as a rule only from what it does not support."""
-    errors = sys.modules["torch._dynamo.exc"]
+    if error is None:
+        return False
+    errors = torch._dynamo.exc
     falls_back = isinstance(error, errors.Unsupported | errors.UserError) or torch._dynamo.config.suppress_errors
-    return error is not None and (wants_one_graph or not falls_back)
+    return wants_one_graph or not falls_back
 
 
 def has_code(result: object) -> bool:

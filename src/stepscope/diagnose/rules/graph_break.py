@@ -22,6 +22,8 @@ _OTHERS_NAMED = 3
     seen_in=("compile",),
 )
 def find(budget: StepBudget) -> Iterator[Candidate]:
+    if not budget.rows("FROM crossings WHERE process = $1 LIMIT 1"):
+        return
     listed = graph_breaks(budget.database, budget.scope, budget.process["process"])
     if not (crossed := [each for each in listed if each["crossings"] and each["kind"] != "optimizer"]):
         return

@@ -27,7 +27,11 @@ _FAILED_GUARD = "The last guard to fail was"
     quotes=(_FAILED_GUARD,),
 )
 def find(budget: StepBudget) -> Iterator[Candidate]:
-    pieces, causes = budget.sampled(Activity.COMPILING), recompiles(budget.database, budget.process["process"])
+    pieces, has_repeats = (
+        budget.sampled(Activity.COMPILING),
+        budget.rows("FROM compilations WHERE process = $1 AND earlier > 0 LIMIT 1"),
+    )
+    causes = recompiles(budget.database, budget.process["process"]) if has_repeats else []
     counts = {_function(each): sum(it["count"] for it in causes if _function(it) == _function(each)) for each in causes}
     if causes := [each for each in causes if counts[_function(each)] >= assumptions.NORMAL_COMPILATIONS]:
         yield _with_causes(budget, pieces, causes)

@@ -129,7 +129,11 @@ def explain_kernels(recording: Recording, tree: Tree, backward: BackwardLinks) -
             found.parts += [Part(row, name, *causes.of(node), share, of_flops) for node, name, share, of_flops in parts]
         found.between += _between_kernels(events, run.event, found.parts[first_part:])
         if not is_backward:
-            calls += [(events.start[run.event], events.thread[run.event], each) for each in causes.module_calls()]
+            moment, seen = events.start[run.event], recording.module_calls
+            under_way = set(seen.code[(seen.start <= moment) & (moment < seen.end)].tolist())
+            calls += [
+                (moment, events.thread[run.event], each) for each in causes.module_calls() if each not in under_way
+            ]
     if calls:
         start, thread, code = np.array(calls, np.int64).T
         recording.module_calls = joined(recording.module_calls, Spans.of(start, start, thread=thread, code=code))

@@ -49,6 +49,10 @@ _KERNEL_COLUMNS = (
     ColumnSpec("made_from", "Made from", "detail"),
 )
 _MOST_SOURCES = 12
+_HAS_SIGNS_OF_IT = """
+    SELECT EXISTS (FROM compilations) OR EXISTS (FROM compiled_regions)
+           OR EXISTS (FROM device_events WHERE name LIKE 'triton%_fused_%')
+"""
 
 
 def _places(rows: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -56,9 +60,9 @@ def _places(rows: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def view(subject: Subject, budget: Budget) -> View:
-    result = compile_overview(subject.database, subject.summary)
-    if not (result["rows"] or result["breaks"] or result["fused_kernels"]):
+    if not subject.database.value(_HAS_SIGNS_OF_IT):
         raise Absent("")
+    result = compile_overview(subject.database, subject.summary)
     breaks = [{**each, "details": " ".join(break_effects(each))} for each in result["breaks"]]
     again = [
         {**each, "details": " ".join(recompile_details(each)), "guard": None if subject.is_shared else each["guard"]}
@@ -82,6 +86,8 @@ def view(subject: Subject, budget: Budget) -> View:
         ("Functions", [{**row, "name": function_name(row)} for row in result["rows"]], _FUNCTION_COLUMNS),
         ("Fused kernels", kernels, _KERNEL_COLUMNS),
     )
+    if not any(rows for _, rows, _ in parts):
+        raise Absent("")
     return {
         "lead": " ".join(overview_sentences(result)).replace("`", ""),
         "tables": [
