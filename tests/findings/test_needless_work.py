@@ -100,9 +100,10 @@ def test_a_rebuilt_table_and_logits_that_nobody_reads(tmp_path):
 
 def test_denormals_are_blamed_only_where_their_operator_is_slow(tmp_path):
     body = """
+    import gc
     model, tiny, usual = mlp(), torch.full((1024, 1024), 1e-41), torch.ones(1024, 1024)
     def loss_of(step):
-        small = tiny * 2  # denormal
+        small = tiny * 2; step % 2 and gc.collect(1)  # denormal
         large = usual * 2
         return model(torch.ones(4)).sum() + small[0, 0] + large[0, 0]
     train(model, loss_of)

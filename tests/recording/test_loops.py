@@ -83,7 +83,8 @@ def test_a_thread_per_request_gives_calls_and_their_operators(tmp_path, at_once,
     assert run.sql("SELECT count(*) FROM steps WHERE concurrent") == [(20 * (at_once - 1),)]
     assert run.calls("aten::relu") == round(summary.recorded_steps) == 3
     assert run.profile.whatif(remove=["op=aten::linear"]).saving_ns > 0
-    assert "at p50" in run.process.stderr and "p99" in run.process.stderr and "3 recorded calls" in str(summary)
+    assert "at p50" in run.process.stderr and "p99" in run.process.stderr
+    assert "3 recorded calls" in " ".join(str(summary).split())
     assert_one_clock(run.profile)
 
 

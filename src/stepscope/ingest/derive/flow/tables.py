@@ -49,6 +49,7 @@ def inspection_tables(recording: Recording, timeline: StepTimeline) -> NamedTabl
 def _operators(recording: Recording, graph: FlowGraph, likeness: Likeness) -> Rows:
     """The second step shows what becomes of the first one's results, so only the first has rows."""
     sites, used, is_chained = list(recording.sites), uses(graph), graph.chained_layers()
+    denormal = _denormal_shares(graph)
     for call, use in reversed(used.items()):
         if call.step == 0:
             cause = call.module if call.module >= 0 else None, *(sites[call.site][:3] if call.site >= 0 else [None] * 3)
@@ -60,8 +61,19 @@ def _operators(recording: Recording, graph: FlowGraph, likeness: Likeness) -> Ro
                 call in likeness.unchanging,
                 *use,
                 is_chained.get(call),
-                _denormal_share(call),
+                denormal[call],
             )
+
+
+def _denormal_shares(graph: FlowGraph) -> dict[Call, float]:
+    """A garbage collection can hide a tensor from one step's samples, so a call also has its twin's share."""
+    twins: dict[tuple[object, ...], list[Call]] = {}
+    earlier: Counter[tuple[object, ...]] = Counter()
+    for call in graph.calls:
+        place = call.name, call.site, call.module
+        twins.setdefault((place, earlier[place, call.step]), []).append(call)
+        earlier[place, call.step] += 1
+    return {call: max(map(_denormal_share, calls)) for calls in twins.values() for call in calls}
 
 
 def _denormal_share(call: Call) -> float:
