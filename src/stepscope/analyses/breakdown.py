@@ -183,7 +183,7 @@ def step_breakdown(database: Database, peaks: Peaks) -> StepBreakdown:
         "module_classes": _top_classes(modules, own_time, recorded_steps, modules_ns),
         "lines": top_lines(lambda row: row["time_ns"], scope.steady_steps, lines["total_ns"]),
         "device_lines": top_lines(lambda row: row["device_ns"], recorded_steps, device_ns),
-        "worker_lines": top_lines(lambda row: row["worker_ns"], scope.steady_steps, 0),
+        "worker_lines": top_lines(lambda row: row["worker_ns"], _steps_beside_workers(database, scope), 0),
         "library_calls": top_calls(lambda row: row["time_ns"], scope.steady_steps, lines["total_ns"]),
         "device_library_calls": top_calls(lambda row: row["device_ns"], recorded_steps, device_ns),
         "libraries": deeper["libraries"] if deeper else None,
@@ -193,6 +193,13 @@ def step_breakdown(database: Database, peaks: Peaks) -> StepBreakdown:
         "processes": processes,
         "warnings": warnings + memory_warnings,
     }
+
+
+def _steps_beside_workers(database: Database, scope: Scope) -> int:
+    """Count the steady steps up to the last sample of a worker, since workers are sampled only at first."""
+    sampled_until = "SELECT process, max(time_ns) AS last_ns FROM samples WHERE worker NOT NULL GROUP BY process"
+    query = f"SELECT count(*) FROM steps LEFT JOIN ({sampled_until}) USING (process) WHERE {scope.steady}"
+    return int(database.value(f"{query} AND coalesce(start_ns < last_ns + 1e9, true)"))
 
 
 def _phase_times(database: Database, table: str, divisor: float) -> PhaseTimes:

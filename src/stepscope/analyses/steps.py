@@ -5,7 +5,8 @@ from typing import Annotated, Literal, NamedTuple, TypedDict
 
 from stepscope.analyses.common.provenance import is_foreign_to_torch, is_from_nvtx, is_watched
 from stepscope.analyses.common.scope import COMPILATIONS, COUNTED, Scope
-from stepscope.contract.results import Rank, TableResult, columns_of
+from stepscope.analyses.common.step_totals import ALL_STEPS, percentiles
+from stepscope.contract.results import Rank, TableResult, columns_of, select_keys
 from stepscope.contract.warnings import NO_STEADY_STEPS, NO_STEPS, STEPS_INFERRED, WarningRow, warning
 from stepscope.store.database import Database
 from stepscope.store.schema import PHASES, STEP_KINDS
@@ -88,6 +89,8 @@ class StepBar(TypedDict):
 
     first: int
     last: int
+    start_ns: int
+    end_ns: int
     kind: str
     phases: list[int]
     slowest_ns: int
@@ -126,32 +129,23 @@ def steps(database: Database) -> StepsResult:
 
 def steps_by_kind(database: Database) -> list[StepsOfKind]:
     """The main kind comes first."""
-    means = ", ".join(f"'{phase}_ns': (avg({phase}_ns) FILTER (steady))::BIGINT" for phase in PHASES)
-    rows = database.rows_as(
-        StepsOfKind,
+    means = ", ".join(f"'{phase}_ns': (sum({phase}_ns) / nullif(sum(steady_steps), 0))::BIGINT" for phase in PHASES)
+    times = percentiles(database, (0.5, 0.95, 0.99))
+    rows = database.rows(
         f"""
-        SELECT kind, max(on_rank) AS steps, count(*) FILTER (steady) AS steady_steps,
-               (median(duration_ns) FILTER (steady))::BIGINT AS step_ns,
-               (avg(duration_ns) FILTER (steady))::BIGINT AS step_mean_ns,
-               (quantile_cont(duration_ns, 0.95) FILTER (steady))::BIGINT AS step_p95_ns,
-               (quantile_cont(duration_ns, 0.99) FILTER (steady))::BIGINT AS step_p99_ns,
-               CASE WHEN bool_and(samples IS NOT NULL) FILTER (steady)
-                    THEN 1e9 * sum(samples) FILTER (period_ns NOT NULL) / nullif(sum(period_ns), 0)
+        SELECT kind, max(on_rank)::BIGINT AS steps, sum(steady_steps)::BIGINT AS steady_steps,
+               (sum(duration_ns) / nullif(sum(steady_steps), 0))::BIGINT AS step_mean_ns,
+               CASE WHEN sum(without_samples) = 0 THEN 1e9 * sum(samples) / nullif(sum(period_ns), 0)
                END AS samples_per_second,
-               (avg(gc_ns) FILTER (steady))::BIGINT AS gc_ns,
-               min(clock) FILTER (steady) AS clock,
+               (sum(gc_ns) / sum(steady_steps) FILTER (gc_ns NOT NULL AND steady_steps > 0))::BIGINT AS gc_ns,
+               CASE WHEN sum(on_device) > 0 THEN 'device' WHEN sum(steady_steps) > 0 THEN 'host' END AS clock,
                {{{means}}} AS phases
-        FROM (
-            SELECT *, count(*) OVER (PARTITION BY rank, kind) AS on_rank,
-                   -- A server's calls overlap or leave gaps, so its rate goes by how soon the next one comes.
-                   CASE WHEN steady AND kind != 'call' THEN duration_ns
-                        WHEN steady AND lead(steady) OVER in_turn THEN lead(start_ns) OVER in_turn - start_ns
-                   END AS period_ns
-            FROM steps WINDOW in_turn AS (PARTITION BY process ORDER BY start_ns)
-        ) GROUP BY kind
-        """,
+        FROM (SELECT *, sum(steps) OVER (PARTITION BY rank, kind) AS on_rank FROM {ALL_STEPS}) GROUP BY kind
+        """
     )
-    return sorted(rows, key=lambda row: STEP_KINDS.index(row["kind"]))
+    for row in rows:
+        row["step_ns"], row["step_p95_ns"], row["step_p99_ns"] = times.get(row["kind"], [None] * 3)
+    return [select_keys(StepsOfKind, row) for row in sorted(rows, key=lambda row: STEP_KINDS.index(row["kind"]))]
 
 
 def process_totals(database: Database) -> ProcessTotals:
@@ -191,22 +185,36 @@ def process_totals(database: Database) -> ProcessTotals:
 def step_series(database: Database, process: int, watched: bool, kind: str | None, most_bars: int) -> StepSeries:
     """Reduce one process's steps to at most `most_bars` bars. The median is that of the steps of `kind`."""
     own = f"process = {process:d}"
-    count = database.value(f"SELECT count(*) FROM steps WHERE {own}")
-    per_bar = math.ceil(count / most_bars) or 1
+    phases = [f"{phase}_ns" for phase in PHASES]
+    # A total has the phases of its steady steps alone.
+    parts = f"""(
+        SELECT first_step, last_step, start_ns, end_ns, kind, steps, steady_steps AS timed, {", ".join(phases)},
+               slowest_ns, false AS warmup, false AS in_window, stalls FROM folded_steps WHERE {own}
+        UNION ALL
+        SELECT step, step, start_ns, end_ns, kind, 1, 1, {", ".join(phases)}, duration_ns, warmup, recorded > 0,
+               (step IN (SELECT step FROM stalls WHERE {own}))::INT FROM steps WHERE {own} AND NOT folded
+    )"""
+    count, widest = database.rows(f"SELECT coalesce(sum(steps), 0) AS n, max(steps) AS widest FROM {parts}")[0].values()
+    per_bar = max(math.ceil(count / most_bars), widest or 1)
     bars = database.rows_as(
         StepBar,
         f"""
-        SELECT arg_min(step, start_ns) AS first, arg_max(step, start_ns) AS last, mode(kind) AS kind,
-               [{", ".join(f"avg({phase}_ns)::BIGINT" for phase in PHASES)}] AS phases, max(duration_ns) AS slowest_ns,
-               bool_or(warmup) AS warmup, {watched} AND bool_or(recorded > 0) AS window,
-               count(*) FILTER (step IN (SELECT step FROM stalls WHERE {own})) AS stalls
-        FROM (SELECT *, row_number() OVER (ORDER BY start_ns) - 1 AS position FROM steps WHERE {own})
-        GROUP BY position // {per_bar:d} ORDER BY min(position)
+        SELECT arg_min(first_step, start_ns) AS first, arg_max(last_step, end_ns) AS last,
+               min(start_ns) AS start_ns, max(end_ns) AS end_ns, arg_max(kind, of_kind) AS kind,
+               [{", ".join(f"(sum({name}) / greatest(sum(timed), 1))::BIGINT" for name in phases)}] AS phases,
+               max(slowest_ns) AS slowest_ns, bool_or(warmup) AS warmup, {watched} AND bool_or(in_window) AS window,
+               sum(stalls)::BIGINT AS stalls
+        FROM (
+            SELECT *, sum(steps) OVER (PARTITION BY bar, kind) AS of_kind FROM (
+                SELECT *, (sum(steps) OVER (ORDER BY start_ns ROWS UNBOUNDED PRECEDING) - steps) // {per_bar:d} AS bar
+                FROM {parts}
+            )
+        ) GROUP BY bar ORDER BY bar
         """,
     )
     steady = f"FROM steps WHERE {own} AND steady"
     slowest = step_extents(database, f"{own} AND steady ORDER BY duration_ns DESC, step LIMIT 1")
-    median = database.value(f"SELECT median(duration_ns) {steady} AND kind = ?", [kind])
+    median = percentiles(database, (0.5,), own).get(kind or "", [None])[0]
     p90 = database.value(f"SELECT max(ns) FROM (SELECT quantile_disc(duration_ns, 0.9) AS ns {steady} GROUP BY kind)")
     return StepSeries(count, per_bar, bars, slowest[0] if slowest else None, median, p90)
 

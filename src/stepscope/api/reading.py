@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
 from stepscope.analyses.compile.overview import compile_overview
 from stepscope.analyses.device import device
+from stepscope.analyses.hangs import hang_with_threads
 from stepscope.analyses.kernels import kernels
 from stepscope.analyses.lines import lines
 from stepscope.analyses.memory.usage import memory_usage
@@ -38,6 +39,7 @@ from stepscope.output.exports.results import pandas_frame
 from stepscope.output.files import atomic_output
 from stepscope.output.terminal import print_document
 from stepscope.output.text.compile import compile_text
+from stepscope.output.text.hangs import threads_text
 from stepscope.output.text.memory import memory_text
 from stepscope.output.text.ranks import ranks_text
 from stepscope.output.text.summary import summary_text
@@ -105,6 +107,13 @@ class Profile:
         elif not sort and limit is not None and limit < len(result["rows"]):
             sort = "late_ns"  # Otherwise the straggler might be among the rows that are left out.
         return self._table(result, ranks_text, sort, limit, None)
+
+    def hang(self, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
+        """The verdict is of all ranks, even if only one's threads are asked for."""
+        result = hang_with_threads(self.source, self._loaded.hangs())
+        if rank is not None:
+            result["rows"] = [row for row in result["rows"] if rank in row["ranks"]]
+        return self._table(result, threads_text, sort, limit, None)
 
     def whatif(
         self,

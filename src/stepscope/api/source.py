@@ -4,12 +4,14 @@ import os
 from functools import cached_property
 from pathlib import Path
 
+from stepscope.analyses.hangs import hangs
 from stepscope.analyses.ranks.comparison import RanksResult, compare_ranks, has_ranks, pace_setter
 from stepscope.analyses.table import capture_warnings
 from stepscope.analyses.tuning import read_tuning
 from stepscope.contract.warnings import ONE_RANK_SHOWN, WarningRow, warning
 from stepscope.diagnose.summary import Summary, summarise
 from stepscope.ingest.databases import Databases
+from stepscope.launch.hangs.verdict import Hangs
 from stepscope.output.files import atomic_output
 from stepscope.peaks.peak import Peaks
 from stepscope.peaks.selection import peaks_of
@@ -37,13 +39,18 @@ class LoadedSource:
     def ranks(self) -> RanksResult:
         return compare_ranks(self.databases.overview, self.databases.of_rank)
 
+    def hangs(self) -> Hangs:
+        return hangs(self.path, self.databases.overview)
+
     def shown_rank(self, rank: int | None = None) -> int | None:
         """Unless a rank is named, a summary or report of a large job shows the one that sets the pace."""
         return pace_setter(self.ranks) if rank is None and self.databases.is_large else rank
 
     def summary(self, peak: str | None = None, rank: int | None = None) -> Summary:
         shown = self.shown_rank(rank)
-        summary = summarise(self.database(shown), self.peaks(peak, shown), self._ranks_if_any, read_tuning(self.path))
+        summary = summarise(
+            self.database(shown), self.peaks(peak, shown), self._ranks_if_any, read_tuning(self.path), self.hangs()
+        )
         summary["warnings"][:0] = self.warnings(rank)
         if shown != rank:
             message = (

@@ -75,6 +75,7 @@ class Runtime:
         self._patches = Patches(lambda error: self.recorder.log.failure("watch", error))
         self._is_helper = os.path.exists(process_folder(run, os.getppid()))
         self.recorder = Recorder(run, self._interval, tell, launcher)
+        self.recorder.segment_bytes = manifest.get("segment_bytes") if manifest else None
         if self._trial:
             self.recorder.samples = not self._trial["socket"]
             _begin_trial(self._trial, run)
@@ -185,9 +186,9 @@ class Runtime:
         if self._manifest is None:
             self._undo()
             return
-        samples = self.recorder.samples
+        samples, segment_bytes = self.recorder.samples, self.recorder.segment_bytes
         self.recorder, self._is_helper = Recorder(self.recorder.run, self._interval, tell_user, self._launcher), True
-        self.recorder.samples = samples
+        self.recorder.samples, self.recorder.segment_bytes = samples, segment_bytes
         self.recorder.on_start = self._finish_with_multiprocessing
         if parents_watch:
             self._start_watch().inherit(parents_watch)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from stepscope.cli import machine, read, run, tune
+from stepscope.cli import machine, read, run, top, tune
 from stepscope.contract import __version__
 from stepscope.contract.errors import StepscopeError
 
@@ -29,6 +29,7 @@ def _parser() -> _Parser:
         run.add_run,
         tune.add_tune,
         read.add_commands,
+        top.add_top,
         run.add_trigger,
         read.add_diff,
         machine.add_peaks,

@@ -26,6 +26,7 @@ _COMMANDS = {
     "memory": "what is alive at the peak, who owns it, what grows, and why the job ran out",
     "compile": "torch.compile's graph breaks and recompiles, with their lines and costs, and whether it pays",
     "ranks": "which rank the others wait for and why, and what communication costs",
+    "hang": "why the job hangs or hung, with the stacks of all its threads",
     "whatif": "the step time with some work removed or made faster, and the critical path",
     "sql": "query the tables; start with SHOW TABLES",
     "report": "write one HTML page that explains the run, and opens offline",

@@ -14,7 +14,7 @@ from typing import Any
 from stepscope.cli.streams import add_format_option, print_as, progress
 from stepscope.contract.criteria import StallRule
 from stepscope.contract.errors import StepscopeError
-from stepscope.contract.layout import DEFAULT_WINDOW
+from stepscope.contract.layout import DEFAULT_HANG_SECONDS, DEFAULT_LOG_MEGABYTES, DEFAULT_WINDOW, KEPT_SEGMENTS
 
 _USAGE = """stepscope {0} [OPTIONS] SCRIPT [ARGS...]
        stepscope {0} [OPTIONS] -m MODULE [ARGS...]
@@ -50,7 +50,7 @@ _GROUPS: dict[str, Mapping[str, tuple[float, Callable[[str], float], str]]] = {
     "stall": _STALL_OPTIONS,
 }
 _GROUPED_FLAGS = [f"--{prefix}-{name}" for prefix, group in _GROUPS.items() for name in group]
-TAKE_A_VALUE = ["-o", "--output", "--memory-steps", *_GROUPED_FLAGS]
+TAKE_A_VALUE = ["-o", "--output", "--memory-steps", "--hang-after", "--log-megabytes", *_GROUPED_FLAGS]
 
 
 def add_program_command(commands: Any, name: str, text: str, execute: Callable[[argparse.Namespace], int]) -> Any:
@@ -81,6 +81,16 @@ def add_run(commands: Any) -> None:
     meaning = "steps that the memory window covers; 0 turns it off (1)"
     parser.add_argument(
         "--memory-steps", type=_at_least(0, int), default=DEFAULT_WINDOW.memory_steps, metavar="N", help=meaning
+    )
+    meaning = (
+        f"diagnose a hang when no step has ended for at least this long; 0 turns that off ({DEFAULT_HANG_SECONDS})"
+    )
+    parser.add_argument(
+        "--hang-after", type=_at_least(0, float), default=DEFAULT_HANG_SECONDS, metavar="SECONDS", help=meaning
+    )
+    meaning = f"past about this size, most of a process's log is folded into totals ({DEFAULT_LOG_MEGABYTES})"
+    parser.add_argument(
+        "--log-megabytes", type=_at_least(0.1, float), default=DEFAULT_LOG_MEGABYTES, metavar="N", help=meaning
     )
     meaning = "do not look at tensors' values and data flow, which finds padding and needless results"
     parser.add_argument("--no-inspect", action="store_true", help=meaning)
@@ -125,6 +135,8 @@ def _chosen(options: argparse.Namespace, prefix: str) -> dict[str, Any]:
 
 def _run(options: argparse.Namespace) -> int:
     from stepscope.launch import folder, job, sharing
+    from stepscope.launch.journals import Journals
+    from stepscope.launch.monitor import Monitor
 
     command, name, place = command_of(options.program, "run")
     manifest: dict[str, Any] = {
@@ -134,6 +146,7 @@ def _run(options: argparse.Namespace) -> int:
         "window": _chosen(options, "window")
         | {"memory_steps": options.memory_steps, "kernels": options.kernels, "inspects": not options.no_inspect},
         "stall": _chosen(options, "stall"),
+        "segment_bytes": round(min(options.log_megabytes, 1e9) * 1e6 / KEPT_SEGMENTS),
     }
     if options.flight_recorder:
         from stepscope.store.cache import cache_folder
@@ -152,9 +165,16 @@ def _run(options: argparse.Namespace) -> int:
         if is_shared:
             print("stepscope: to record all hosts together, give each the same -o DIR", file=sys.stderr)
     run = seat.run
-    status, was_interrupted = job.run(command, run, seat.keep_fresh)
+    monitor = Monitor(run, options.hang_after, isinstance(seat, sharing.SharedLease), "stepscope.ingest.folding")
+
+    def on_start(journals: Journals) -> None:
+        seat.keep_fresh()
+        monitor.start(journals)
+
+    status, was_interrupted = job.run(command, run, on_start)
     # From here on nothing may cost the program its exit status, not even a closed stderr.
     with contextlib.suppress(OSError, KeyboardInterrupt, SystemExit):
+        monitor.stop(has_ended_well=not status and not was_interrupted)
         write_report: Callable[[], Path] | None = None
         with _told_if_it_fails("summary"):
             if seat.leave(status, job.describe(status)):

@@ -1,8 +1,9 @@
-"""What counts as a stall, as a loop that acts and learns by turns, and as a library's file.
+"""What counts as a stall, as a loop that acts and learns by turns, as a library's file, and as a wait for ranks.
 
 The job records by these criteria and readers judge by them, so both take them from here.
 """
 
+import re
 from typing import NamedTuple
 
 NEIGHBOURS = 32  # A step is compared with this many others.
@@ -16,6 +17,11 @@ _SMALLER = 4  # An action's batch is at least this many times smaller than the b
 
 # Inductor names what it generates by a hash, in whichever folder its cache has been moved to.
 INSTALLED_OR_GENERATED = r"(?:site|dist)-packages|torchinductor_|(?:^|/)[a-z2-7]{2}/c[a-z2-7]{51}\.py$"
+_LIBRARY_FILE = re.compile(rf"{INSTALLED_OR_GENERATED}|^<|^\?\?|/lib(64)?/python3\.\d+t?/|/torch/|/stepscope/capture/")
+
+_WAITING_FILE = re.compile(r"torch/distributed/(distributed_c10d|_functional_collectives|fsdp/.*_fsdp_collectives)\.py")
+_WAITING_IN_DDP = re.compile(r"_distributed_broadcast_coalesced|_pre_forward|_verify_param_shape|_sync_params")
+COMPILER_FILES = re.compile(r"torch/_dynamo/convert_frame|torch/_inductor/compile_fx")
 
 
 class StallRule(NamedTuple):
@@ -41,3 +47,15 @@ def longest_usual(lower_quartile: float, upper_quartile: float) -> float:
 def may_be_an_action(batch: int, learning_batch: int) -> bool:
     """Whether a call without gradients may choose an action. Teachers and target networks get full batches."""
     return 0 < batch * _SMALLER <= learning_batch
+
+
+def waits_for_ranks(file: str | None, function: str | None) -> bool:
+    """Say whether a stack whose innermost frame is this one is waiting for other ranks."""
+    file = file or ""
+    is_of_ddp = file.endswith(("torch/nn/parallel/distributed.py", "torch/distributed/utils.py"))
+    return bool(_WAITING_FILE.search(file) or (is_of_ddp and _WAITING_IN_DDP.search(function or "")))
+
+
+def is_library_file(file: str) -> bool:
+    """Judge a file by its path alone, where the process that ran it cannot be asked."""
+    return not file or bool(_LIBRARY_FILE.search(file))

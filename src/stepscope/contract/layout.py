@@ -1,12 +1,13 @@
 """Names and codes of the run folder, which docs/run-folder.md describes."""
 
 import os
+import re
 import struct
 from enum import IntEnum, IntFlag
 from typing import NamedTuple
 
 FORMAT = "stepscope-run"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MANIFEST = "run.json"
 ENDING = "ending.json"
@@ -16,7 +17,11 @@ TUNING = "tuning.json"
 FIX_PATCH, PRECISION_PATCH, GIVEN_PATCH = "fix.patch", "fix-precision.patch", "given.patch"
 PROCESSES = "processes"
 LOG = "watch.jsonl"
+FOLDED = "folded.json"
+HANG_ANSWER = "hang-answer.json"
 WORKERS = "workers"
+HANGS = "hangs"
+MACHINES = "machines"
 TABLES = "tables"
 RANKS = "ranks"
 LAUNCHERS = "launchers"
@@ -37,12 +42,44 @@ RUN_FOLDER_VARIABLE = "STEPSCOPE_RUN_FOLDER"
 # The first says how often and when each signal last reached the launcher's child. Each other is one process's journal.
 LAUNCHER_VARIABLE = "STEPSCOPE_LAUNCHER"
 JOURNAL_SIGNALS = 128
-JOURNAL_HEADER = struct.Struct("4q")  # calls added, those of them in the log, the log's size then, the process id
-JOURNAL_PATH_AT = JOURNAL_HEADER.size  # The log's path begins here.
+JOURNAL_PATH_AT = 256  # The words of `JournalHeader` come first, and the log's path begins here.
 JOURNAL_ROWS_AT = 4096  # A ring of the latest calls begins here.
 JOURNAL_CALL = struct.Struct("6q")
 JOURNAL_BYTES = 1 << 18
 JOURNAL_CALLS = (JOURNAL_BYTES - JOURNAL_ROWS_AT) // JOURNAL_CALL.size
+
+# A long log goes on in segments, most of which are later folded into totals. These lists stay in its first file.
+LASTING_LISTS = frozenset({
+    "facts", "windows", "rings", "out_of_memory", "notices", "sites", "stacks", "callees", "settings", "compilations",
+    "graph_breaks", "cuda_graph_notes", "pauses", "cupti_releases",
+})  # fmt: skip
+DEFAULT_LOG_MEGABYTES = 32
+KEPT_SEGMENTS = 8
+DEFAULT_HANG_SECONDS = 60
+
+
+class JournalHeader(NamedTuple):
+    """The first 64-bit words of a journal. The launcher writes `asked`, and the process all others."""
+
+    added: int  # calls
+    written: int  # those of them that are in the log
+    log_bytes: int  # the size of the log's latest file then
+    pid: int  # 0 once the recording has finished
+    segment: int  # the number of that file
+    steps: int
+    is_watching: int
+    trains: int
+    rank: int  # -1 outside a process group
+    world_size: int
+    thread: int  # the system's id of the thread that steps
+    beat_ns: int  # when the sampler last ran, which it cannot while another thread keeps the GIL
+    still_ns: int  # for how long the sampled stack had not changed then
+    asked: int  # how often the launcher has asked for what only the process knows of a hang
+    answered: int
+
+
+JOURNAL_HEADER = struct.Struct(f"{len(JournalHeader._fields)}q")
+JOURNAL_WORD = JournalHeader(*range(len(JournalHeader._fields)))  # the position of each
 
 
 class WindowLimits(NamedTuple):
@@ -72,6 +109,16 @@ def launcher_file(run: str, pid: int) -> str:
 
 def is_launcher(run: str, manifest: dict[str, object], pid: int) -> bool:
     return manifest.get("launcher_pid") == pid or os.path.exists(launcher_file(run, pid))
+
+
+def log_file(segment: int) -> str:
+    return f"watch-{segment}.jsonl" if segment else LOG
+
+
+def segments_in(process: str | os.PathLike[str]) -> list[int]:
+    """List the numbers of the log's files in a process's folder, in order. The first file is number 0."""
+    found = (re.fullmatch(r"watch-([1-9]\d{0,8})\.jsonl", name) for name in os.listdir(process))
+    return [0, *sorted(int(each[1]) for each in found if each)]
 
 
 def window_trace(window: int) -> str:

@@ -4,6 +4,16 @@ import math
 import os
 
 UNKNOWN = "-"
+KIND_NAMES = {
+    "train": "training step",
+    "eval": "evaluation step",
+    "inference": "inference step",
+    "prefill": "prefill step",
+    "decode": "decode step",
+    "mixed": "mixed step",
+    "call": "call",
+    "other": "step",
+}
 
 
 def _three_digits(value: float) -> str:
@@ -17,6 +27,14 @@ def duration(nanoseconds: float | None) -> str:
         if nanoseconds >= size * 0.9995:
             return f"{_three_digits(nanoseconds / size)} {unit}"
     return f"{nanoseconds:.0f} ns"
+
+
+def wait(nanoseconds: float) -> str:
+    """Write a long time in whole units."""
+    minutes, seconds = divmod(round(nanoseconds / 1e9), 60)
+    if minutes < 5:
+        return f"{60 * minutes + seconds} s"
+    return f"{minutes} min" if minutes < 120 else f"{minutes // 60:,} h {minutes % 60} min"
 
 
 def size(number_of_bytes: int | None) -> str:

@@ -125,6 +125,9 @@ CUPTI_ATTACHED = _doubt("cupti_attached", "Use `--window-steps 0` for a job that
 BUSY_MACHINE = _doubt("busy_machine", "Record again when the machine is quiet.", Topic.STEP)
 NOISY_STEPS = _info("noisy_steps", "Record again on a quiet machine to be sure of those steps.", Topic.STEP)
 STALLS_LEFT_OUT = _loss("stalls_left_out", "Find the other slow steps with `steps --sort duration`.")
+STEPS_FOLDED = _info("steps_folded", "Record with a larger `--log-megabytes` to keep more steps whole.", Topic.STEP)
+TOTALS_UNREADABLE = _loss("totals_unreadable", "Copy the run folder again, with all its files.", Topic.STEP)
+HANG_UNREADABLE = _loss("hang_unreadable", "Copy the run folder again.")
 
 # Trials of `stepscope tune`.
 TRIALS_DISTURBED = _doubt("trials_disturbed", "Tune again when the machine is quiet.", Topic.FINDINGS)

@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 from enum import Enum
 
 from stepscope.analyses.common.stacks import NO_LINE, Line, StackFrame, below_user_code
+from stepscope.contract.criteria import COMPILER_FILES, waits_for_ranks
 from stepscope.costs import formulas  # noqa: F401  (registers the operators' names)
 from stepscope.costs.model import BUILT_IN
-from stepscope.ingest.derive.tables.ranks import waits_for_ranks
 
 
 class Activity(Enum):
@@ -49,7 +49,6 @@ _BY_PATH = (
     (re.compile(r"numpy/lib/_?npyio|pandas/io/"), Activity.IO),
     (re.compile(r"torch/fx/traceback"), Activity.TRACEBACKS),
 )
-_COMPILER = re.compile(r"torch/_dynamo/convert_frame|torch/_inductor/compile_fx")
 _WAITING_LIBRARIES = ("threading", "queue", "concurrent", "multiprocessing", "selectors")
 _IO_CALLS = {
     "open", "print", "write", "writelines", "writerow", "writerows", "flush", "fsync", "fdatasync", "close", "read",
@@ -70,7 +69,7 @@ _LOADS_DATA = re.compile(
 
 def evident_activity(frames: Sequence[StackFrame], callee: str | None) -> Activity | None:
     """Classify a stack, or return None if it could be either torch's operators or plain Python."""
-    if any(_COMPILER.search(frame.file or "") for frame in frames):
+    if any(COMPILER_FILES.search(frame.file or "") for frame in frames):
         return Activity.COMPILING
     if any((frame.file or "").startswith("<frozen importlib") for frame in frames):
         return Activity.IMPORTING

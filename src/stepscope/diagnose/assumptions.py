@@ -110,6 +110,9 @@ class Gain(NamedTuple):
 # puts 80% of the `open` programs' true savings within their ranges was 0.38.
 COMMON_ERROR = 0.4
 
+# machine
+QUIET_MACHINE = Spread(0.5, 1.0)  # The steps may also have had more to do at those times.
+
 # straggler
 STRAGGLER_TIMED_IN_STEPS = Spread(0.8, 1.1)
 STRAGGLER_WITH_A_PHASE = Spread(0.5, 1.2)

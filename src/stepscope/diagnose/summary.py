@@ -10,11 +10,12 @@ from stepscope.analyses.ranks.comparison import RanksResult, RanksSummary, ranks
 from stepscope.analyses.tokens import TokenUse, token_use
 from stepscope.analyses.tuning import Tuning
 from stepscope.diagnose.findings import Diagnosis, diagnose
+from stepscope.launch.hangs.verdict import Hangs
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database
 
 
-class Summary(Diagnosis, StepBreakdown, Tuning):
+class Summary(Diagnosis, StepBreakdown, Tuning, Hangs):
     """The step's time, what to fix, and the step's largest parts."""
 
     ranks: Annotated[RanksSummary | None, "[The comparison of ranks](ranks.md), where there is one"]
@@ -22,7 +23,7 @@ class Summary(Diagnosis, StepBreakdown, Tuning):
 
 
 def summarise(
-    database: Database, peaks: Peaks, compare_ranks: Callable[[], RanksResult | None], tuning: Tuning
+    database: Database, peaks: Peaks, compare_ranks: Callable[[], RanksResult | None], tuning: Tuning, hangs: Hangs
 ) -> Summary:
     """`compare_ranks` is called while the breakdown is under way, and returns None if there is nothing to compare."""
     # The breakdown is nearly all SQL and the findings are half Python, so the two overlap well.
@@ -31,8 +32,8 @@ def summarise(
         ranks = compare_ranks()
         diagnosis, tokens = diagnose(database, peaks, ranks), token_use(database, main_scope(database))
         breakdown = under_way.result()
-    warnings = breakdown["warnings"] + diagnosis["warnings"] + tuning["warnings"]
+    warnings = breakdown["warnings"] + diagnosis["warnings"] + tuning["warnings"] + hangs["warnings"]
     if ranks and ranks["ranks"] > 1:
         warnings += ranks["warnings"]
     of_ranks = ranks_summary(ranks) if ranks else None
-    return {**diagnosis, **breakdown, **tuning, "ranks": of_ranks, "tokens": tokens, "warnings": warnings}
+    return {**diagnosis, **breakdown, **tuning, **hangs, "ranks": of_ranks, "tokens": tokens, "warnings": warnings}

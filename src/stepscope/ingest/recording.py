@@ -21,6 +21,7 @@ from stepscope.contract.compiled import CompiledWork
 from stepscope.contract.criteria import StallRule
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.warnings import Code
+from stepscope.ingest.folded_log import FoldedLog
 from stepscope.ingest.inspection import Inspection
 from stepscope.store.arrays import Array, Pool, column_of
 from stepscope.store.intervals import Intervals
@@ -411,6 +412,9 @@ class WatchRecording:
     late_samples: Samples  # taken because a step was late; they have no length
     serves: bool  # whether its model was called from many threads
     concurrent: Calls  # forward calls that ran beside the one that was followed
+    folded: FoldedLog | None = None  # the totals of a long log, if segments of it are gone
+    gaps: Intervals = field(default_factory=Intervals)  # where they are
+    machine: list[tuple[Any, ...]] = field(default_factory=list)  # whole rows
     excerpt: RunExcerpt | None = None
     is_whole: bool = True  # False once deriving has cut it down to the excerpt
 
@@ -460,6 +464,7 @@ class Recording:
     graph_captures: list[Recording] | None = None
     has_subgroups: bool = False  # whether some process group has only a part of the job's ranks
     memory: MemoryRecording = field(default_factory=MemoryRecording)  # what is known besides `allocations`
+    collective_calls: list[tuple[Any, ...]] = field(default_factory=list)  # whole rows
     notices: list[Notice] = field(default_factory=list)  # see `warn`
 
     # Only stepscope's own runs have these.

@@ -143,7 +143,8 @@ def _emptied(folder: Path, force: bool, force_flag: str, spared: str) -> Path:
         raise liveness.in_use_error(folder, writer)
     if not force:
         raise StepscopeError(f"{folder} already exists and holds a run; name another, or replace it with {force_flag}")
-    for name in (layout.PROCESSES, layout.TABLES, layout.RANKS, layout.LAUNCHERS, layout.TRIGGERS):
+    of_launchers = (layout.HANGS, layout.MACHINES)
+    for name in (layout.PROCESSES, layout.TABLES, layout.RANKS, layout.LAUNCHERS, layout.TRIGGERS, *of_launchers):
         shutil.rmtree(folder / name, ignore_errors=True)
     of_tuning = (layout.TUNING, layout.FIX_PATCH, layout.PRECISION_PATCH, layout.GIVEN_PATCH)
     for name in (layout.ENDING, layout.PEAKS, layout.REPORT, *of_tuning):

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import json
 import os
 import resource
-import secrets
 import signal
-import struct
 import subprocess
 import sys
 import time
@@ -21,8 +18,7 @@ from typing import NamedTuple
 
 from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
-from stepscope.contract.layout import JOURNAL_BYTES, JOURNAL_CALL, JOURNAL_CALLS, JOURNAL_HEADER, JOURNAL_ROWS_AT
-from stepscope.launch.liveness import is_alive
+from stepscope.launch.journals import Journals
 
 _HOOK = Path(__file__).with_name("hook")
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -33,8 +29,6 @@ _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.S
 _GRACE_SECONDS = 0.15  # for a sender who goes through the job's processes one by one
 _SAME_SENDING_NS = 500_000_000
 _PR_SET_PDEATHSIG = 1
-_CLOSE_ON_EXEC = 1
-_ARRIVALS = struct.Struct("2q")
 
 # The witness blocks every signal. Given a signal's number, it answers whether that one has reached it.
 _WITNESS = """
@@ -59,7 +53,7 @@ def environment(run: Path, journals: Journals | None = None) -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": search_path, **ours}
 
 
-def run(command: Sequence[str], folder: Path, on_start: Callable[[], None] | None = None) -> Outcome:
+def run(command: Sequence[str], folder: Path, on_start: Callable[[Journals], None] | None = None) -> Outcome:
     """Run the command to its end. `on_start` is called after the fork, before which starting threads is unsafe."""
     journals = Journals()
     with _Relay(journals) as relay:
@@ -70,7 +64,7 @@ def run(command: Sequence[str], folder: Path, on_start: Callable[[], None] | Non
         except OSError as error:
             raise StepscopeError(f"cannot start {command[0]}: {error.strerror}") from None
         if on_start:
-            on_start()
+            on_start(journals)
         status = relay.wait_for(child)
         journals.recover()
     # A shell reports its child's signal as 128 more.
@@ -166,45 +160,3 @@ def exit_like(status: int) -> int:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
         os.kill(os.getpid(), -status)
     return status if status >= 0 else 128 - status
-
-
-class Journals:
-    """The launcher's side of the memory that it shares with the job. `layout` has its format."""
-
-    def __init__(self) -> None:
-        self._name = f"stepscope-{secrets.token_hex(8)}"
-        # conda's Pythons lack `os.memfd_create`.
-        self._file: int = ctypes.CDLL(None).memfd_create(self._name.encode(), _CLOSE_ON_EXEC)
-        with contextlib.suppress(OSError):  # the job then does without
-            os.write(self._file, bytes(JOURNAL_BYTES))
-
-    @property
-    def address(self) -> str:
-        return f"{os.getpid()}:{self._file}:{self._name}"
-
-    def arrivals(self, signal: int) -> tuple[int, int]:
-        """Return how often the signal has reached a handler of the launcher's child, and when it last did."""
-        with contextlib.suppress(OSError, struct.error):
-            count, moment = _ARRIVALS.unpack(os.pread(self._file, _ARRIVALS.size, signal * _ARRIVALS.size))
-            return count, moment
-        return 0, 0
-
-    def recover(self) -> None:
-        """Complete the logs of processes that ended without writing their last calls."""
-        with contextlib.suppress(OSError):
-            for start in range(JOURNAL_BYTES, os.fstat(self._file).st_size, JOURNAL_BYTES):
-                with contextlib.suppress(OSError, struct.error):
-                    self._recover(start)
-            os.close(self._file)
-
-    def _recover(self, start: int) -> None:
-        head = os.pread(self._file, JOURNAL_ROWS_AT, start)
-        added, written, log_bytes, pid = JOURNAL_HEADER.unpack_from(head)
-        log = head[layout.JOURNAL_PATH_AT :].rstrip(b"\0")
-        # After a gap a step would look endless, and after a write that was not noted some would count twice.
-        if not 0 < added - written < JOURNAL_CALLS or is_alive(pid) or os.path.getsize(log) != log_bytes:
-            return
-        rows = os.pread(self._file, JOURNAL_CALLS * JOURNAL_CALL.size, start + JOURNAL_ROWS_AT)
-        ring = list(JOURNAL_CALL.iter_unpack(rows))
-        with open(log, "a") as file:
-            print(json.dumps({"calls": [ring[at % JOURNAL_CALLS] for at in range(written, added)]}), file=file)

@@ -93,7 +93,8 @@ def _processes(run: Path, name: str | None) -> Iterator[FolderWriter]:
             facts = _first_and_last_facts(log)
             if "end_ns" not in facts:
                 start_ns = facts.get("start_ns")
-                yield FolderWriter("process", log.parent.name, log, start_ns if isinstance(start_ns, int) else None)
+                latest = log.with_name(layout.log_file(layout.segments_in(log.parent)[-1]))
+                yield FolderWriter("process", log.parent.name, latest, start_ns if isinstance(start_ns, int) else None)
 
 
 def _first_and_last_facts(log: Path) -> dict[str, Any]:
@@ -110,7 +111,7 @@ def _first_and_last_facts(log: Path) -> dict[str, Any]:
 
 
 def _active(run: Path, *groups: Iterator[FolderWriter]) -> Iterator[FolderWriter]:
-    now, unheard = _now_by_files(run), {}
+    now, unheard = now_by_files(run), {}
     ended = _last_write(run / layout.ENDING)
     for writer in (each for group in groups for each in group):
         if (written := _last_write(writer.file)) is None:
@@ -170,7 +171,7 @@ def _last_write(file: Path) -> float | None:
         return None
 
 
-def _now_by_files(run: Path) -> float:
+def now_by_files(run: Path) -> float:
     """Read the file server's time, so that the hosts' clocks need not agree."""
     try:
         with tempfile.TemporaryFile(dir=run / layout.PROCESSES, prefix=".") as file:

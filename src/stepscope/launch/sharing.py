@@ -8,7 +8,6 @@ import contextlib
 import json
 import os
 import re
-import signal
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.run_folder import is_run_folder
 from stepscope.launch import folder, liveness
+from stepscope.launch.companions import start_thread
 
 _LOCK = ".lock"
 _COUNTS_OF_LAUNCHERS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PET_NNODES")
@@ -48,12 +48,11 @@ class Lease:
 
     def keep_fresh(self) -> None:
         def beat() -> None:
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the thread that relays
             while not self._has_left.wait(liveness.BEAT_SECONDS):
                 with contextlib.suppress(OSError):
                     os.utime(self._file)
 
-        threading.Thread(target=beat, daemon=True).start()
+        start_thread(beat)
 
     def leave(self, status: int, description: str) -> bool:
         """Give the lease up, and say whether this was the last launcher, which closes the run."""

@@ -1,9 +1,10 @@
 """Lays a document out within the terminal's width. All of it is shown as plain text, never as markup."""
 
+import contextlib
 import io
 import shutil
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TextIO
 
@@ -31,6 +32,30 @@ _plain_console = partial(_Console, markup=False, highlight=False, emoji=False)
 def print_document(stream: TextIO, blocks: Iterable[Block]) -> None:
     width = min(max(shutil.get_terminal_size().columns, _NARROWEST), _WIDEST) if stream.isatty() else _USUAL_WIDTH
     _print_blocks(_plain_console(file=stream, width=width), blocks)
+
+
+@contextlib.contextmanager
+def full_screen(stream: TextIO) -> Iterator[Callable[[Iterable[Iterable[Block]], Iterable[Block]], None]]:
+    """Take over the terminal, and yield a function that draws the first of some documents to fit above a footer."""
+    console = _plain_console(file=stream)
+
+    def draw(choices: Iterable[Iterable[Block]], footer: Iterable[Block]) -> None:
+        width, height = console.size
+
+        def lines_of(blocks: Iterable[Block]) -> list[Text]:
+            narrow = _plain_console(file=stream, width=min(width, _WIDEST))
+            with narrow.capture() as captured:
+                _print_blocks(narrow, blocks)
+            return [Text.from_ansi(line) for line in captured.get().splitlines()]
+
+        last = lines_of(footer)
+        for choice in choices:
+            if len(lines := lines_of(choice)) <= (room := max(height - len(last), 1)):
+                break
+        screen.update(Text("\n", no_wrap=True, overflow="crop").join([*(lines + [Text()] * room)[:room], *last]))
+
+    with console.screen() as screen:
+        yield draw
 
 
 def plain_text(blocks: Iterable[Block]) -> str:

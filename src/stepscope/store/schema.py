@@ -2,14 +2,15 @@
 
 from typing import Literal, NamedTuple
 
+from stepscope.contract.counters import COUNTERS
 from stepscope.contract.layout import Category
 
 # Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
-TABLES_VERSION = 29
+TABLES_VERSION = 30
 
 PHASES = ("input", "forward", "backward", "optimizer", "other")
 # Time in these belongs to no step and no figure: stepscope's own pauses, and the program's `pause()`.
-UNCOUNTED_PHASES = ("profiler", "paused")
+UNCOUNTED_PHASES = ("profiler", "paused", "folded")
 # A capture is summarised by the first of these kinds that it has.
 STEP_KINDS = ("train", "decode", "mixed", "prefill", "call", "inference", "eval", "other")
 SYNC_KINDS = ("device", "stream", "event", "stream_wait")
@@ -86,6 +87,18 @@ _RANK_TABLES = {
         *_WHEN,
         integer("waiting_ns", "Time in calls that wait for other ranks"),
         integer("hook_ns", "Other time in Python that autograd called: hooks and custom backwards"),
+    ),
+    "collective_calls": table(
+        "The calls in a dump of torch's record of collectives, in the order in which the rank made them.",
+        text("process_group", "The name of its group"),
+        integer("sequence", "Its number within that group, which is the same on each rank"),
+        text("name", "Such as `all_reduce`"),
+        text("inputs", "The types and shapes of its first tensors"),
+        boolean("is_point_to_point", "Whether it is a send or a receive"),
+        boolean("is_pending", "Whether it had yet to finish"),
+        integer("time_ns", "When it was called"),
+        integer("earlier", "How many calls before it in the dump have the same name and inputs"),
+        *_SITE,
     ),
     "last_places": table(
         "Where a process that stepscope recorded last was in the user's code.",
@@ -243,6 +256,7 @@ TABLES = {
         text(
             "tool",
             "Null for a run or torch's trace, `allocator` for memory alone, `ring` for what the flight recorder saved, "
+            "`collectives` for torch's record of those, "
             "and otherwise the tool's name, such as `nsight`, `nvprof` or `mxnet`",
         ),
         boolean("flight_recorder", "Whether that was running"),
@@ -285,6 +299,37 @@ TABLES = {
         integer("samples", "Batch size, summed over accumulated batches"),
         integer("resident_bytes", "Process memory at the last reading before its end, without stepscope's own"),
         integer("page_faults", "Minor page faults of the process; null in and just after a window"),
+        boolean("folded", "It is counted in `folded_steps` and `folded_times` too"),
+    ),
+    "folded_steps": table(
+        "Totals of the steps that [a long log](watching.md#long-jobs) has folded: a row for each kind in each stretch.",
+        text("kind", "As `steps.kind`"),
+        integer("first_step", "The number of the first"),
+        integer("last_step", "The number of the last"),
+        integer("start_ns", "The start of the first"),
+        integer("end_ns", "The end of the last"),
+        integer("slowest_ns", "The length of the slowest"),
+        integer("steps", "How many there are"),
+        integer("stalls", "How many were stalls"),
+        integer("steady_steps", "How many were steady. The columns below are of those alone"),
+        integer("on_device", "How many were timed by the device's clock"),
+        integer("duration_ns", "Their lengths"),
+        *(integer(f"{phase}_ns", f"Their time in the phase `{phase}`") for phase in PHASES),
+        integer("gc_ns", "Their garbage collection"),
+        integer("samples", "Their batch sizes"),
+        integer("without_samples", "How many have no known batch size"),
+        integer("period_ns", "The time in which those samples were done"),
+    ),
+    "folded_times": table(
+        "How many of the folded steady steps took each time.",
+        text("kind", "As `steps.kind`"),
+        integer("duration_ns", "The time, to five digits"),
+        integer("steps", "How many took it"),
+    ),
+    "machine": table(
+        "The counters of the process's host and GPU, about once a second. Those that could not be read are null.",
+        *_INTERVAL,
+        *(real(each.name, each.meaning) for each in COUNTERS),
     ),
     "phases": table(
         "The stepping thread's whole time, cut into stretches. Only those of concurrent calls overlap others.",
@@ -292,7 +337,7 @@ TABLES = {
         text(
             "phase",
             "`input`, `forward`, `backward`, `optimizer` or `other`; `profiler` while stepscope holds the job up, "
-            "`paused` between `pause()` and `resume()`",
+            "`paused` between `pause()` and `resume()`, `folded` where a long log has only totals",
         ),
         *_INTERVAL,
     ),

@@ -11,7 +11,7 @@ import msgspec
 from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.trials import SURVEY, Survey, TrialPlan
-from stepscope.ingest.formats.run.log import WatchLog
+from stepscope.ingest.formats.run.log import LogFile, WatchLog
 from stepscope.tune.measuring.process import Launcher, Process, TrialFailure, Version
 
 _GRACE_SECONDS = 5  # for the other ranks, and for the logs' last lines
@@ -61,7 +61,7 @@ def _await_survey(process: Process, deadline: float) -> None:
 
 def _have_all_ended(run: Path) -> bool:
     """A process that runs no model, such as torchrun, goes on recording, and is not waited for."""
-    logs = map(WatchLog, run.glob(f"{layout.PROCESSES}/*/{layout.LOG}"))
+    logs = (WatchLog([LogFile(path)]) for path in run.glob(f"{layout.PROCESSES}/*/{layout.LOG}"))
     return all("end_ns" in log.facts for log in logs if len(log.rows("calls")))
 
 

@@ -2,6 +2,7 @@ import { useState } from "preact/hooks";
 import { content, type Noted, type Table } from "../content";
 import { type Axis, barAxis, Chart, linearAxis, Readout, upwards, useWidth, WIDEST_BAR } from "../parts/chart";
 import { Lead, Notes, PhaseLegend, Reduction, Swatch, Switch } from "../parts/controls";
+import { type Counter, Counters } from "../parts/counters";
 import { DataTable } from "../parts/table";
 import { phaseColour } from "../parts/theme";
 import { count, duration, sum, timeUnit } from "../units";
@@ -21,6 +22,7 @@ interface Steps extends Noted {
   lead: string;
   is_reduced: boolean;
   bars: StepBar[];
+  counters: Counter[];
   kind: string;
   median_ns: number | null;
   ceiling_ns: number;
@@ -79,6 +81,7 @@ export function StepsView({ view }: { view: Steps }) {
           </Chart>
         </div>
         <Readout hint="Point at a step, or use the arrow keys.">{pointed && <Described bar={pointed} />}</Readout>
+        <Counters counters={view.counters} x={x} width={width} position={position} move={move} />
       </div>
       {view.is_reduced && <Reduction file="steps.parquet --table steps">Steps were averaged.</Reduction>}
       {view.stalls && <h2>Stalls</h2>}

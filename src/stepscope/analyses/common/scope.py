@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from stepscope.analyses.common.provenance import has_operators, is_watched
+from stepscope.analyses.common.step_totals import percentiles
 from stepscope.store.database import Database, literal
 from stepscope.store.schema import PHASES, STEP_KINDS, UNCOUNTED_PHASES
 
@@ -105,8 +106,7 @@ def steps_where(condition: str) -> str:
 
 def step_time(database: Database, scope: Scope) -> int:
     """The median steady step, which is the step time that every command quotes."""
-    query = "SELECT median(duration_ns)::BIGINT FROM steps WHERE steady AND kind = ?"
-    return int(database.value(query, [scope.kind]) or 0)
+    return percentiles(database, (0.5,)).get(scope.kind or "", [0])[0]
 
 
 def sum_by_phase(database: Database, amount: str, table: str, where: str = EVERYTHING) -> Counter[str]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
-from stepscope.contract.layout import JOURNAL_CALLS, JOURNAL_ROWS_AT, PROCESSES
+from stepscope.contract.layout import JOURNAL_CALLS, JOURNAL_ROWS_AT, JOURNAL_WORD, LASTING_LISTS, PROCESSES, log_file
 from stepscope.contract.warnings import DISK_NEARLY_FULL, PART_FAILED, Code, code_for
 
 # The wall clock can jump, so it is read once and the monotonic clock does the rest.
@@ -57,9 +57,11 @@ class Log:
         self.ending: str | None = None  # a file whose existence means that the run is over
         self.share = 0.1  # the part of free disk and memory that a recording may take
         self.sharers = 1  # ranks, which split that share
+        self.segment_bytes = math.inf  # A file of this size is full, and the log goes on in the next.
+        self.most_bytes = math.inf  # At this size the log ends.
         self.window_numbers = count()
         self._tell = tell
-        self._bytes = 0
+        self._bytes = self._segment = self._bytes_in_segment = 0
         self._next_disk_check = _BYTES_BETWEEN_DISK_CHECKS
         self._waiting: deque[tuple[str, Any]] = deque()
         self.add = self._waiting.append
@@ -129,7 +131,13 @@ class Log:
                 batch.setdefault(kind, []).append(record)
             self._write(batch)
             if (words := self.journal) and not self.broken:
-                words[1], words[2], words[3] = words[1] + len(batch.get("calls", ())), self._bytes, os.getpid()
+                at = JOURNAL_WORD
+                words[at.written] += len(batch.get("calls", ()))
+                words[at.log_bytes], words[at.segment], words[at.pid] = (
+                    self._bytes_in_segment,
+                    self._segment,
+                    os.getpid(),
+                )
             if self.follower:
                 self.follower._write({kind: batch[kind] for kind in _FOLLOWED if kind in batch})
 
@@ -142,21 +150,31 @@ class Log:
         with self._writing:
             if batch and self.ending and os.path.exists(self.ending):  # this process has outlived its job
                 self.broken = True
-            if batch and not self.broken:
-                self._append(_encode(batch).encode(errors="replace") + b"\n")
+            if self._bytes_in_segment >= self.segment_bytes and not batch.keys() <= LASTING_LISTS:
+                self._segment, self._bytes_in_segment = self._segment + 1, 0
+            if self._segment:
+                self._append(0, {kind: rows for kind, rows in batch.items() if kind in LASTING_LISTS})
+                batch = {kind: rows for kind, rows in batch.items() if kind not in LASTING_LISTS}
+            self._append(self._segment, batch)
+            self.broken |= self._bytes >= self.most_bytes
 
-    def _append(self, line: bytes) -> None:
+    def _append(self, segment: int, batch: dict[str, list[Any]]) -> None:
+        if not batch or self.broken:
+            return
+        line = _encode(batch).encode(errors="replace") + b"\n"
+        path = os.path.join(self.folder, log_file(segment)) if segment else self.path
         try:
             if not self._bytes:
                 os.makedirs(self.folder, exist_ok=True)
             self._bytes += len(line)
+            self._bytes_in_segment += len(line) * (segment == self._segment)
             if self._bytes > self._next_disk_check:
                 self._next_disk_check = self._bytes + _BYTES_BETWEEN_DISK_CHECKS
                 if len(line) > self.room():
                     raise OSError(None, "the disk is nearly full")
             # Opened anew each time: a program that closes every descriptor could reuse ours for its own file.
             # Not `open`, each of whose extra system calls takes the GIL from the job once more.
-            file = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
             try:
                 while line:
                     line = line[os.write(file, line) :]
@@ -164,4 +182,4 @@ class Log:
                 os.close(file)
         except OSError as error:
             self.broken = True
-            self._tell(f"cannot write {self.path} ({error.strerror}); recording stops and the program goes on")
+            self._tell(f"cannot write {path} ({error.strerror}); recording stops and the program goes on")

@@ -1,6 +1,7 @@
 """Memory that a process shares with its launcher, which can still read it after an `exec` or a kill.
 
-It holds the calls that are not in the log yet, and when each signal reached the program. `layout` has its format.
+It holds the calls that are not in the log yet, how far the loop has come, and when each signal reached the program.
+`layout` has its format.
 """
 
 import ctypes
@@ -12,6 +13,7 @@ from stepscope.contract import layout
 from stepscope.contract.layout import JOURNAL_PATH_AT, JOURNAL_ROWS_AT
 
 _MADV_REMOVE = 9
+_PR_SET_PTRACER = 0x59616D61
 
 
 def release(journal: memoryview) -> None:
@@ -26,6 +28,7 @@ class LauncherLink:
         pid, _, rest = os.environ.get(layout.LAUNCHER_VARIABLE, "").partition(":")
         self.pid = int(pid) if pid.isdecimal() else None
         self._descriptor, _, self._name = rest.partition(":")
+        self._path = f"/proc/{self.pid}/fd/{self._descriptor}"
         self._arrivals: ctypes.Array[ctypes.c_int64] | None = None
 
     def new_journal(self, log_path: str) -> memoryview | None:
@@ -36,6 +39,11 @@ class LauncherLink:
         journal = memoryview(memory).cast("B")
         journal[JOURNAL_PATH_AT : JOURNAL_PATH_AT + len(path)] = path
         return journal.cast("q")
+
+    def allow_reading(self) -> None:
+        """Let the launcher's sampler read this process. Under Yama only ancestors may, and the sampler is none."""
+        if self._is_reachable():
+            ctypes.PyDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(self.pid or 0), 0, 0, 0)
 
     def listens_for_signals(self) -> bool:
         """Start noting signals if this is the launcher's own child, to which it relays them. Say whether it is."""
@@ -48,13 +56,20 @@ class LauncherLink:
             self._arrivals[2 * number + 1] = time.monotonic_ns()
             self._arrivals[2 * number] += 1
 
+    def _is_reachable(self) -> bool:
+        """On another host or in a container, the launcher's id may be another process's."""
+        try:
+            return os.readlink(self._path) == f"/memfd:{self._name} (deleted)"
+        except OSError:
+            return False
+
     def _map(self, is_new: bool) -> ctypes.Array[ctypes.c_char] | None:
         """Map the launcher's memory. Python's `mmap` would keep a descriptor that the program could close and reuse."""
-        path, size = f"/proc/{self.pid}/fd/{self._descriptor}", layout.JOURNAL_BYTES
+        size = layout.JOURNAL_BYTES
+        if not self._is_reachable():
+            return None
         try:
-            if os.readlink(path) != f"/memfd:{self._name} (deleted)":  # the id is another process's here
-                return None
-            with open(os.open(path, os.O_RDWR | os.O_APPEND), "ab", buffering=0) as file:
+            with open(os.open(self._path, os.O_RDWR | os.O_APPEND), "ab", buffering=0) as file:
                 # Appending is atomic, and takes the memory now, so that using it cannot fail later.
                 if is_new and (file.write(bytes(size)) != size or file.tell() % size):
                     return None

@@ -23,6 +23,7 @@ from stepscope.contract.machine import cpu_name, granted_cores
 
 # Workers are restarted every epoch, and later ones do what the first did.
 _MOST_WORKERS = 32
+_BYTES_OF_A_WORKER = 2 << 20  # about half an hour of samples
 
 
 def process_folder(run: str, pid: int) -> str:
@@ -43,7 +44,9 @@ class Recorder:
         while os.path.exists(folder):  # exec keeps the process id, and the system reuses them
             folder = f"{first_choice}-{now()}"
         self.log = Log(os.path.join(folder, layout.LOG), tell)
+        self.segment_bytes: int | None = None
         if launcher:
+            launcher.allow_reading()
             self.log.ending = os.path.join(run, layout.ENDING)
         self.sampler = Sampler(self.log, interval)
         self._launcher = launcher
@@ -61,6 +64,9 @@ class Recorder:
         self.log.flush()
         if self._launcher and not self.log.broken:
             self.log.journal = self._launcher.new_journal(self.log.path)
+            if self.log.journal is not None:  # Without a launcher on this host, nobody would fold the segments.
+                self.log.segment_bytes = self.segment_bytes or self.log.segment_bytes
+                self.log.add(("facts", {"launcher": layout.process_name(self._launcher.pid or 0)}))
             self.log.flush()
         if self.on_start:
             self.on_start()
@@ -113,7 +119,7 @@ class Recorder:
         except OSError:  # the parent is not recorded
             return None
         log = Log(os.path.join(folder, f"{os.getpid()}.jsonl"), tell_user)
-        log.ending = self.log.ending
+        log.ending, log.most_bytes = self.log.ending, _BYTES_OF_A_WORKER
         log.add(("facts", {"pid": os.getpid()}))
         return Sampler(log, self.sampler.interval, outermost)
 

@@ -14,6 +14,7 @@ from stepscope.capture.process.other_threads import Position, line_at, positions
 from stepscope.capture.process.signals import allocate_lock, get_ident
 from stepscope.capture.process.user_code import is_ours, is_users, site_of
 from stepscope.capture.sampling.gil import SwitchInterval
+from stepscope.contract.layout import JOURNAL_WORD
 
 # Each sample stops the job briefly. A short run needs many at once; a long one gathers plenty at leisure.
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 0.01, 0.1
@@ -32,7 +33,7 @@ class Sampler:
         self.log, self.interval = log, interval
         self.follow_this_thread()
         self.others_run_user_code = False
-        self.fresh_since = now()
+        self.fresh_since = self.still_since = now()
         self.paused = False
         self.sleep: Callable[[float], None] = interval.sleep
         self.after_sample: Callable[[], bool] | None = None  # says whether it is to be called again soon
@@ -46,7 +47,7 @@ class Sampler:
         self._code_in_use: list[CodeType] = []  # keeps the ids in `_stacks` from being reused
 
     def follow_this_thread(self) -> None:
-        self.thread = get_ident()
+        self.thread, self.system_thread = get_ident(), _thread.get_native_id()
         # Asking for the clock of a thread that has ended can crash, so each thread asks for its own.
         self._cpu_clock = time.pthread_getcpuclockid(self.thread)
 
@@ -74,14 +75,16 @@ class Sampler:
     def _run(self, token: _thread.LockType) -> None:
         with self.log.guarding("stack sampler"):
             self._sample_while(token)
+        if journal := self.log.journal:  # The launcher would take the silence for a hang.
+            journal[JOURNAL_WORD.is_watching] = 0
         # Others go on adding records, which would pile up in memory.
-        while self._running is token:
+        while self._running is token and self._outermost is None:
             self.log.flush()
             time.sleep(_FLUSH_NS / 1e9)
         token.release()
 
     def _sample_while(self, token: object) -> None:
-        previous, next_flush, is_urgent = now(), 0, False
+        previous, next_flush, is_urgent, previous_stack = now(), 0, False, -1
         while self._running is token and not self.log.broken:
             if previous >= next_flush:
                 self.others_run_user_code = any(is_users(code.co_filename) for code, _ in positions(self.thread.__ne__))
@@ -99,7 +102,9 @@ class Sampler:
                 self.log.add(("samples", (previous, moment, stack)))
                 self._read_cpu_time(moment)
             is_urgent = bool(self.after_sample and self.after_sample())
-            previous = moment
+            if stack != previous_stack:
+                self.still_since = moment
+            previous, previous_stack = moment, stack
 
     def _sample(self) -> int:
         try:

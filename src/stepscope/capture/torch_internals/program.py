@@ -20,12 +20,15 @@ is_dynamo_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
 is_grad_enabled: Callable[[], bool] = torch.is_grad_enabled
 is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
 
+_DUMPS_OF_COLLECTIVES = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+
 
 def facts(device: int | None) -> dict[str, Any]:
     """Describe the process for its log."""
     found = {"torch_version": VERSION, "threads": torch.get_num_threads(), "device_name": "CPU"}
     if torch.cuda.is_initialized():
         found["device_name"] = torch.cuda.get_device_name(device)
+        found["gpu_uuid"] = str(getattr(torch.cuda.get_device_properties(device), "uuid", "")) or None
     elif torch.xpu.is_initialized():
         found["device_name"] = torch.xpu.get_device_name()
     return found | place_among_ranks()
@@ -35,6 +38,12 @@ def place_among_ranks() -> dict[str, int]:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return {"rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()}
     return {}
+
+
+def collective_records() -> list[str]:
+    """Return torch's own records of recent collectives, as JSON. Those with stacks would import the compiler."""
+    dumps = (getattr(getattr(torch._C, "_distributed_c10d", None), name, None) for name in _DUMPS_OF_COLLECTIVES)
+    return [dump(True, False).decode() for dump in dumps if dump] if place_among_ranks() else []
 
 
 def group_sizes() -> list[int]:

@@ -1,5 +1,6 @@
 """Times the GPU with events that are read only once they have passed, so that nothing waits for it."""
 
+import contextlib
 from collections import defaultdict, deque
 from typing import Any
 
@@ -65,6 +66,12 @@ class DeviceClock:
                     self._reading.release()
         except Exception as error:
             self._fail(error)
+
+    def is_behind(self) -> bool:
+        """Say whether the device has yet to reach the last mark. Any thread may ask."""
+        with contextlib.suppress(IndexError, RuntimeError), graph_captures.left_unspoiled():
+            return self.is_running and not graph_captures.is_any_under_way() and not self._pending[-1][1].query()
+        return False
 
     def _fail(self, error: Exception) -> None:
         self.is_running = False

@@ -22,6 +22,7 @@ from stepscope.capture.watching.annotation_log import AnnotationLog
 from stepscope.capture.watching.compiled_calls import CompiledCalls
 from stepscope.capture.watching.device_clock import DeviceClock
 from stepscope.capture.watching.generation import Generation
+from stepscope.capture.watching.heartbeat import Heartbeat
 from stepscope.capture.watching.memory_monitor import MemoryMonitor
 from stepscope.capture.watching.serving import Serving
 from stepscope.capture.windows import gpu_tracing
@@ -29,7 +30,7 @@ from stepscope.capture.windows.controller import SWITCHED_OFF, YIELDED, WindowCo
 from stepscope.capture.windows.step_detector import Progress, StepBoundary, StepDetector, StepSource
 from stepscope.capture.windows.window import ProfilerWindow, is_mid_flight
 from stepscope.contract.criteria import StallRule
-from stepscope.contract.layout import Call, Marker, Mode, WindowLimits
+from stepscope.contract.layout import JOURNAL_WORD, Call, Marker, Mode, WindowLimits
 
 if TYPE_CHECKING:  # it is loaded only on request
     from stepscope.capture.flight.recorder import FlightRecorder
@@ -41,6 +42,7 @@ _GRAD, _TRAINING = int(Mode.GRAD), int(Mode.TRAINING)
 _SEEN_INSIDE = {OPTIMIZER: {FETCH, FORWARD, BACKWARD, ZERO_GRAD}, FORWARD: {FETCH, BACKWARD, OPTIMIZER, ZERO_GRAD}}
 _ANONYMOUS = (BACKWARD, ZERO_GRAD)
 _ABANDONED_NS = 5_000_000_000
+_STEPS = JOURNAL_WORD.steps
 
 Begun = tuple[Call, int, int, int, int, Any]  # call, key, start, mode, batch size, the object called
 
@@ -78,6 +80,7 @@ class Watch:
         self.paused = False
         self._memory = MemoryMonitor(recorder.log, self.progress, self.device)
         self._generation = Generation(recorder.log)
+        self._heartbeat = Heartbeat(recorder, self.progress, self.detector, self.device)
         self._out_of_memory = out_of_memory.OutOfMemoryRecorder()
         self._add, self._add_call = recorder.log.add, recorder.log.add_call
         self._thread, self._is_on_main_thread = get_ident(), is_main_thread()
@@ -96,6 +99,7 @@ class Watch:
         recorder.sampler.before_flush.append(self._look_for_idle_cupti)
         if self.windows.triggers:
             recorder.sampler.before_flush.append(self.windows.triggers.look)
+        recorder.sampler.before_flush.append(self._beat)
         if manifest and (options := manifest.get("flight_recorder")):
             from stepscope.capture.flight import recorder as flight
 
@@ -367,6 +371,7 @@ class Watch:
             self.device.close()
             self._add(("facts", program.facts(self.device.index)))
             self.annotations.end_all()
+            self._beat()
             if not is_exiting:
                 gpu_tracing.detach(self.recorder.log, is_last_chance=True)
 
@@ -375,6 +380,9 @@ class Watch:
         with self.recorder.log.guarding("watch"):
             if self.working and get_ident() == self._thread and self.is_between_calls:
                 self.windows.open_at_start()
+
+    def _beat(self) -> None:
+        self._heartbeat.beat(self.working and not self.paused, has_made_calls=self._highest_call >= 0)
 
     def _look_for_idle_cupti(self) -> None:
         """Ask the main thread to detach an idle CUPTI, since doing so on the sampler's could deadlock the job."""
@@ -420,6 +428,7 @@ class Watch:
         facts = program.facts(self.device.index)
         self._add(("facts", facts | {"trains": True} if call >= BACKWARD else facts))
         self.recorder.log.sharers = facts.get("world_size", 1)
+        self._heartbeat.place = facts.get("rank", -1), facts.get("world_size", 1)
         self.recorder.log.flush()
         if call is FORWARD and not (self._open or self._generation.depth or self.recorder.sampler.others_run_user_code):
             self.windows.open_at_start()
@@ -446,6 +455,8 @@ class Watch:
             if self.observer:
                 self.observer.step_ended(source, 0)
             return moment
+        if (journal := self.recorder.log.journal) is not None:
+            journal[_STEPS] = progress.steps
         if self.flight:
             self.flight.step_ended(progress.steps == 1, moment, self.undisturbed_from(moment))
         # A decoder's cache grows, and is no leak.

@@ -12,6 +12,7 @@ from stepscope.diagnose.candidates import Rule
 # before the rules that take whatever is left: `python`, `sync`, `slow_op` and `tiny_ops`.
 _MODULES = (
     "straggler",
+    "machine",
     "communication",
     "growth",
     "unchanging",

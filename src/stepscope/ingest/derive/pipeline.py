@@ -20,6 +20,7 @@ from stepscope.ingest.derive.device.syncs import sync_columns
 from stepscope.ingest.derive.flow.tables import inspection_tables
 from stepscope.ingest.derive.nesting import nest_measured, sort_outermost_first
 from stepscope.ingest.derive.steps.concurrent_calls import with_concurrent_calls
+from stepscope.ingest.derive.steps.folded import folded_tables
 from stepscope.ingest.derive.steps.run import find_run_steps, run_timeline
 from stepscope.ingest.derive.steps.stalls import stall_columns
 from stepscope.ingest.derive.steps.table import TimedSteps
@@ -116,5 +117,5 @@ def _step_tables(host: HostEvents, timeline: StepTimeline, samples: Samples, sta
     }
     if watch and watch.concurrent and timeline.steps:
         steps, phases = with_concurrent_calls(watch, timed, phases)
-    yield "steps", steps
+    yield from folded_tables(host.recording, steps)
     yield "phases", phases

@@ -17,7 +17,7 @@ from stepscope.store.intervals import Intervals, containing
 from stepscope.store.schema import PHASES, UNCOUNTED_PHASES
 
 PHASE_NAMES = (*PHASES, *UNCOUNTED_PHASES)
-INPUT, FORWARD, BACKWARD, OPTIMIZER, OTHER, PROFILER, PAUSED = range(len(PHASE_NAMES))
+INPUT, FORWARD, BACKWARD, OPTIMIZER, OTHER, PROFILER, PAUSED, FOLDED = range(len(PHASE_NAMES))
 _PHASE_OF = {
     Call.FETCH: INPUT,
     Call.LOADER: INPUT,

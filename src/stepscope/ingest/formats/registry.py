@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.ingest.files import COMPRESSED_SUFFIXES, Progress
+from stepscope.ingest.formats.collective_dump import is_collective_dump, read_collective_dump
 from stepscope.ingest.formats.kineto.trace import is_our_export, is_trace, read_traces
 from stepscope.ingest.formats.memory_snapshot import is_pickle, read_snapshot
 from stepscope.ingest.formats.memory_timeline import is_memory_timeline, read_memory_timeline
@@ -28,6 +29,7 @@ class Format(NamedTuple):
 FORMATS = [
     Format(nvidia.is_database, nvidia.read_capture, nvidia.DATABASE_SUFFIXES, has_any_name=True),
     Format(nvidia.is_report, nvidia.read_capture, nvidia.REPORT_SUFFIXES, has_any_name=True),
+    Format(is_collective_dump, read_collective_dump, has_any_name=True),
     Format(is_pickle, read_snapshot),
     Format(is_memory_timeline, read_memory_timeline),
     Format(is_mxnet_profile, read_profile),
@@ -60,6 +62,6 @@ def has_capture_suffix(name: str) -> bool:
 def is_companion(entry: Path) -> bool:
     """Whether a file is of a kind that is saved beside a process's trace, and so is no process of its own."""
     try:
-        return is_pickle(entry) or is_memory_timeline(entry) or is_our_export(entry)
+        return is_pickle(entry) or is_collective_dump(entry) or is_memory_timeline(entry) or is_our_export(entry)
     except (OSError, StepscopeError):  # reading it will report that
         return False

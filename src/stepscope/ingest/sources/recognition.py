@@ -84,6 +84,7 @@ def _recognise(path: Path, depth: int = 0) -> Source:
     if is_run_folder(path):
         parts = recorded_processes(path)
         files = [path / layout.MANIFEST, path / layout.ENDING, *(file for part in parts for file in part.rglob("*"))]
+        files += (path / layout.MACHINES).glob("*.jsonl")
         files = sorted(file for file in files if file.is_file())
         return Source(parts, files, _read_process, is_growing=is_under_way(path))
     entries = entries_of(path)

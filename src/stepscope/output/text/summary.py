@@ -6,27 +6,18 @@ from typing import TypeVar
 from stepscope.analyses.breakdown import PartOfStep, TopClassPart, TopLine, TopModule, TopModuleClass
 from stepscope.analyses.device import DeviceUsage
 from stepscope.analyses.steps import StepsOfKind, in_phase_order
-from stepscope.contract.units import amount, counted, covered, duration, module_name, percent, rate, size
+from stepscope.contract.units import KIND_NAMES, amount, counted, covered, duration, module_name, percent, rate, size
 from stepscope.diagnose.summary import Summary
 from stepscope.output.document import BLANK, BLOCKS, Document, Paragraph, TextColumn, TextTable
 from stepscope.output.text.coverage import uncovered_sentences
 from stepscope.output.text.diagnosis import findings_text, stalls_text
+from stepscope.output.text.hangs import hang_text, pause_sentences
 from stepscope.output.text.memory import peak_sentence, trouble_text
 from stepscope.output.text.ranks import places_text, ranks_sentence
 from stepscope.output.text.tables import library_sentences, line_name
 from stepscope.output.text.tuning import tuning_text
 from stepscope.store.schema import PHASES
 
-KIND_NAMES = {
-    "train": "training step",
-    "eval": "evaluation step",
-    "inference": "inference step",
-    "prefill": "prefill step",
-    "decode": "decode step",
-    "mixed": "mixed step",
-    "call": "call",
-    "other": "step",
-}
 _BAR_CELLS, _NAME_CELLS = 24, 62
 _NEARLY_ALL = 0.95
 _NOTICEABLE_STARTUP_NS = 10_000_000
@@ -48,10 +39,15 @@ def summary_text(summary: Summary) -> Document:
         yield from trouble_text(memory)
         yield Paragraph(f"{peak} The file holds only memory; see `stepscope memory`.".lstrip())
         return
+    yield from hang_text(summary["hang"])
+    if all(process["tool"] == "collectives" for process in summary["processes"]):
+        agree = "" if summary["hang"] else "The ranks agree, and every collective has finished. "
+        yield Paragraph(f"{agree}The source holds only collectives, which are in the table `collective_calls`.")
+        return
     yield from _headline_text(summary)
     yield BLANK
     yield from trouble_text(memory)
-    yield from places_text(summary["ranks"]["last_places"] if summary["ranks"] else [])
+    yield from places_text(summary["ranks"]["last_places"] if summary["ranks"] and not summary["hang"] else [])
     if summary["tuning"]:
         yield from tuning_text(summary)
         yield BLANK
@@ -251,6 +247,7 @@ def closing_sentences(summary: Summary) -> Iterator[str]:
     step_ns = summary["step_mean_ns"] or 0
     if summary["generation"] and (between := summary["generation"]["between_ns"] or 0) > step_ns:
         yield f"Between generations {duration(between)} passed, which is in no step."
+    yield from pause_sentences(summary)
     if summary["user_paused_ns"]:
         yield f"The program paused the recording for {duration(summary['user_paused_ns'])}, which is not counted."
     if (summary["gc_ns"] or 0) > _NOTICEABLE_GC_SHARE * step_ns:

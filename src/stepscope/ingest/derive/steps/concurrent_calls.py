@@ -46,7 +46,10 @@ def served_calls(watch: WatchRecording) -> StepIntervals:
 def with_concurrent_calls(watch: WatchRecording, steps: TimedSteps, phases: Columns) -> tuple[Columns, Columns]:
     """Return the tables `steps` and `phases`, with a row added for each call that ran beside the followed one."""
     calls, timeline, followed = watch.concurrent, steps.timeline, steps.timeline.steps
-    number = np.arange(len(calls)) + np.searchsorted(followed.start, calls.start, side="right")
+    before = np.searchsorted(followed.start, calls.start, side="right")
+    # Where a long log has gaps, the followed calls' numbers are ahead of their positions.
+    ahead = followed.number - np.arange(len(followed)) - np.searchsorted(calls.start, followed.start)
+    number = np.arange(len(calls)) + before + pick(ahead, before - 1, 0)
     is_timed, on_device = on_the_clock(watch.device_clock, calls)
     on_host = calls.end - calls.start
     duration = np.where(is_timed, on_device, on_host)

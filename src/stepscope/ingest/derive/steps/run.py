@@ -14,11 +14,12 @@ from stepscope.contract.layout import Call
 from stepscope.ingest.derive.attribution.flight_recorder import copy_modules_and_lines
 from stepscope.ingest.derive.steps.concurrent_calls import served_calls
 from stepscope.ingest.derive.steps.finder import find_steps
+from stepscope.ingest.derive.steps.folded import steps_around_gaps
 from stepscope.ingest.derive.steps.generation import split_generation
 from stepscope.ingest.derive.steps.stall_causes import with_late_samples
 from stepscope.ingest.derive.steps.stalls import stall_columns
 from stepscope.ingest.derive.steps.table import TimedSteps
-from stepscope.ingest.derive.timeline import StepIntervals, StepTimeline, phases_of
+from stepscope.ingest.derive.timeline import FOLDED, StepIntervals, StepTimeline, phases_of
 from stepscope.ingest.recording import EventKind, IntervalsT, Recording, WatchRecording, joined
 from stepscope.store.arrays import Array
 from stepscope.store.columns import Columns
@@ -38,7 +39,7 @@ def find_run_steps(recording: Recording, watch: WatchRecording) -> RunSteps:
     _drop_paused(recording, watch)
     ready = watch.torch_ready_ns or recording.process.start_ns
     steps = served_calls(watch) or split_generation(find_steps(recording, watch.calls, ready), watch)
-    steps, calls = _unpaused_steps(recording, watch, steps), watch.calls
+    steps, calls = _unpaused_steps(recording, watch, steps_around_gaps(watch, steps)), watch.calls
     if not watch.excerpt:
         return RunSteps(steps)
     whole = replace(recording, notices=[])
@@ -52,7 +53,10 @@ def find_run_steps(recording: Recording, watch: WatchRecording) -> RunSteps:
 def run_timeline(recording: Recording, watch: WatchRecording, steps: StepIntervals) -> StepTimeline:
     process = recording.process
     assert process.start_ns is not None and process.end_ns is not None
-    return StepTimeline(phases_of(recording, watch.calls, steps), steps, process.start_ns, process.end_ns, watch.pauses)
+    phases = phases_of(recording, watch.calls, steps)
+    timeline = StepTimeline(phases, steps, process.start_ns, process.end_ns, watch.pauses)
+    timeline.phase[containing(watch.gaps, timeline.stretches.start) >= 0] = FOLDED
+    return timeline
 
 
 def _drop_paused(recording: Recording, watch: WatchRecording) -> None:
@@ -92,7 +96,7 @@ def _unpaused_steps(recording: Recording, watch: WatchRecording, steps: StepInte
 def _cut_to_excerpt(recording: Recording, watch: WatchRecording, steps: StepIntervals) -> StepIntervals:
     assert watch.excerpt and recording.process.end_ns
     start, end = watch.excerpt.start_ns, min(watch.excerpt.end_ns, recording.process.end_ns)
-    watch.windows, watch.is_whole = [watch.excerpt.window], False
+    watch.windows, watch.is_whole, watch.folded = [watch.excerpt.window], False, None
     watch.concurrent = watch.concurrent.take(slice(0))
     steps = steps.take((steps.start >= start - _SLACK_NS) & (steps.end <= end + _SLACK_NS))
     if steps:

@@ -1,6 +1,7 @@
 """Finds the steps that were far slower than those before and after them, and builds the table `stalls`."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -10,7 +11,8 @@ from stepscope.contract.warnings import STALLS_LEFT_OUT
 from stepscope.ingest.derive.attribution.host_events import AttributedEvents
 from stepscope.ingest.derive.steps.stall_causes import StallCauses
 from stepscope.ingest.derive.steps.table import TimedSteps
-from stepscope.ingest.recording import Recording, Samples
+from stepscope.ingest.folded_log import FoldedStall
+from stepscope.ingest.recording import Recording, Samples, Site
 from stepscope.store.arrays import Array
 from stepscope.store.columns import Columns
 from stepscope.store.schema import OWNER, STEP_KINDS, TABLES
@@ -20,11 +22,21 @@ _STRETCHES_A_SIDE = 3  # The quickest counts, so that a burst of slow steps is n
 # Steps with a prompt are not judged, since their time depends on its length.
 _KINDS_THAT_REPEAT = [STEP_KINDS.index(kind) for kind in ("train", "decode", "inference", "eval")]
 _OTHER = STEP_KINDS.index("other")  # Beside steps that run a model, these are only what is left over.
-_MOST_STALLS = 1_000
+MOST_STALLS = 1_000
+
+StallRow = dict[str, Any]  # Columns that are left out are null.
 
 
 def stall_columns(recording: Recording, steps: TimedSteps, samples: Samples, host: AttributedEvents | None) -> Columns:
     """Build the table. Without `host`, only the flight recorder's rings can name the operators of a stall."""
+    rows = stall_rows(recording, steps, samples, host, MOST_STALLS)
+    return {column.name: [row.get(column.name) for row in rows] for column in TABLES["stalls"].columns[len(OWNER) :]}
+
+
+def stall_rows(
+    recording: Recording, steps: TimedSteps, samples: Samples, host: AttributedEvents | None, most: int | None
+) -> list[StallRow]:
+    """Describe the longest stalls, in order."""
     watch, intervals = recording.watch, steps.timeline.steps
     rule = watch.stall_rule if watch else StallRule()
     is_ordinary = (steps.steady | steps.after_change) & ~intervals.cut_short
@@ -37,15 +49,25 @@ def stall_columns(recording: Recording, steps: TimedSteps, samples: Samples, hos
     if watch and (excerpt := watch.excerpt):
         stalls = [row for row in stalls if excerpt.start_ns <= intervals.start[row] < excerpt.end_ns]
         unended = [each for each in unended if excerpt.start_ns <= each.start_ns < excerpt.end_ns]
-    message = f"Only the {_MOST_STALLS:,} longest stalls are listed."
-    recording.warn(STALLS_LEFT_OUT, max(len(stalls) - _MOST_STALLS, 0), message)
-    stalls = sorted(sorted(stalls, key=lambda row: -steps.duration[row])[:_MOST_STALLS])
+    rows: list[StallRow] = []
+    left_out = 0
+    if watch and (folded := watch.folded) and not watch.excerpt:
+        stalls = [row for row in stalls if not folded.start_ns <= intervals.start[row] < folded.next.start_ns]
+        rows, left_out = [_unfolded(recording, each) for each in folded.stalls], folded.stalls_left_out
+    count = len(stalls) + len(rows)
+    causes = StallCauses(recording, steps, is_ordinary, samples, host) if stalls or unended else None
+    if causes:
+        rows += (causes.of_step(row, found[row]) for row in sorted(stalls, key=lambda row: -steps.duration[row])[:most])
+    rows = sorted(sorted(rows, key=lambda row: -row["duration_ns"])[:most], key=lambda row: row["step"])
+    recording.warn(STALLS_LEFT_OUT, left_out + count - len(rows), f"Only the {len(rows):,} longest stalls are listed.")
+    return rows + [causes.of_unended_step(each) for each in unended[-1:] if causes]
 
-    rows = []
-    if stalls or unended:
-        causes = StallCauses(recording, steps, is_ordinary, samples, host)
-        rows = [*(causes.of_step(row, found[row]) for row in stalls), *map(causes.of_unended_step, unended[-1:])]
-    return {column.name: [row.get(column.name) for row in rows] for column in TABLES["stalls"].columns[len(OWNER) :]}
+
+def _unfolded(recording: Recording, stall: FoldedStall) -> StallRow:
+    stack = -1
+    for frame in stall.frames:
+        stack = recording.stacks[stack, recording.sites[Site(*frame)]]
+    return {**stall.cells, "stack": stack if stack >= 0 else None, "worker_stack": None}
 
 
 def _stalled(steps: TimedSteps, rows: Array, rule: StallRule) -> Iterator[tuple[int, Array]]:

@@ -45,6 +45,7 @@ def process_tables(recording: Recording, timeline: StepTimeline) -> NamedTables:
             yield name, from_rows(name, list(dict.fromkeys(watch.described.get(name, []))) if watch else [])
     yield "windows", from_rows("windows", [astuple(window) for window in watch.windows] if watch else [])
     yield "collections", _collections(watch, timeline) if watch else from_rows("collections", [])
+    yield "machine", from_rows("machine", watch.machine if watch else [])
     yield "memory_readings", _memory_readings(watch) if watch else from_rows("memory_readings", [])
 
     if recording.device_events and not process.device_name:

@@ -1,9 +1,8 @@
 """Builds the small tables by which ranks are compared: their collectives, their waits, and where each was last."""
 
-import re
-
 import numpy as np
 
+from stepscope.contract.criteria import waits_for_ranks
 from stepscope.ingest.derive.attribution.host_events import HostEvents
 from stepscope.ingest.derive.attribution.stacks import innermost_sites, user_stacks
 from stepscope.ingest.derive.device.collectives import CollectiveInfo, find_collectives
@@ -14,8 +13,6 @@ from stepscope.ingest.recording import Recording, Samples, Site, WatchRecording
 from stepscope.store.arrays import Array, distinct_rows, pick, sum_by, where_value
 from stepscope.store.columns import Coded, Columns, Nullable, from_rows
 
-_WAITING_FILE = re.compile(r"torch/distributed/(distributed_c10d|_functional_collectives|fsdp/.*_fsdp_collectives)\.py")
-_WAITING_IN_DDP = re.compile(r"_distributed_broadcast_coalesced|_pre_forward|_verify_param_shape|_sync_params")
 _ENGINE = "_engine_run_backward"
 _PHASE_BY_FILE = {
     "torch/utils/data/": "input",
@@ -32,14 +29,8 @@ def rank_tables(host: HostEvents, launches: Launches, timeline: StepTimeline, sa
     is_waiting = _is_waiting(recording, samples)
     yield "step_samples", _step_samples(recording, samples, is_waiting, timeline)
     rows = [_last_place(recording, recording.watch, samples, is_waiting, timeline)] if recording.watch else []
+    yield "collective_calls", from_rows("collective_calls", recording.collective_calls)
     yield "last_places", from_rows("last_places", rows)
-
-
-def waits_for_ranks(file: str | None, function: str | None) -> bool:
-    """Say whether a stack whose innermost frame is this one is waiting for other ranks."""
-    file = file or ""
-    is_of_ddp = file.endswith(("torch/nn/parallel/distributed.py", "torch/distributed/utils.py"))
-    return bool(_WAITING_FILE.search(file) or (is_of_ddp and _WAITING_IN_DDP.search(function or "")))
 
 
 def _collectives(host: HostEvents, launches: Launches, timeline: StepTimeline) -> Columns:
@@ -96,13 +87,14 @@ def _last_place(
     recording: Recording, watch: WatchRecording, samples: Samples, is_waiting: Array, timeline: StepTimeline
 ) -> tuple[object, ...]:
     """Return the row that says where the process crashed, or else where it was last seen in the user's code."""
-    steps, error = int(np.count_nonzero(~timeline.steps.cut_short)), watch.crash.error if watch.crash else None
+    steps = int(timeline.steps.number.max(initial=-1)) + 1 if watch.gaps else len(timeline.steps)
+    steps, error = steps - int(np.count_nonzero(timeline.steps.cut_short)), watch.crash.error if watch.crash else None
     in_users_code = np.flatnonzero(pick(user_stacks(recording), samples.stack) >= 0)
     if (watch.crash and watch.crash.file) or not len(in_users_code):
         place = watch.crash[1:] if watch.crash else (None, None, None)
         return recording.process.end_ns, steps, None, *place, None, None, watch.is_finished, error
     last = int(in_users_code[-1])
-    frames = _frames(recording, int(samples.stack[last]))
+    frames = frames_of(recording, int(samples.stack[last]))
     phases = (phase for each in frames for part, phase in _PHASE_BY_FILE.items() if part in (each.file or ""))
     waits_in = None
     if is_waiting[last]:
@@ -113,7 +105,7 @@ def _last_place(
     return int(samples.end[last]), steps, next(phases, "other"), *own[:3], waits_in, still_ns, watch.is_finished, error
 
 
-def _frames(recording: Recording, stack: int) -> list[Site]:
+def frames_of(recording: Recording, stack: int) -> list[Site]:
     """List a stack's frames, outermost first."""
     stacks, sites, frames = list(recording.stacks), list(recording.sites), []
     while stack >= 0:

@@ -1,6 +1,8 @@
 """Reads the log that a recorded process appends to as it goes: one JSON object of lists per line."""
 
+import io
 from array import array
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain, filterfalse
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from stepscope.contract.layout import LASTING_LISTS
 from stepscope.ingest.formats.run import records
 from stepscope.ingest.recording import Annotations, Counters, Inputs, Recording, Samples, Site
 from stepscope.store.arrays import Array
@@ -25,15 +28,45 @@ _WIDTHS = {
 _STARTS_AT = {"calls": 2, "concurrent_calls": 0, "samples": 0, "collections": 0, "graphs": 0, "tokens": 0}
 
 
-class WatchLog:
-    """All lines of a log joined, up to the first that is damaged, and without impossible entries."""
+class LogFile:
+    """The lines of one file of a log, up to the first that is damaged."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None = None, lines: Iterable[records.LogLine] = ()) -> None:
+        self.lines = list(lines)
+        self.unreadable_bytes = 0
+        self.is_mid_line = False  # as a log is while it is being written
+        decode = msgspec.json.Decoder(records.LogLine).decode
+        with path.open("rb") if path else io.BytesIO() as file:
+            for line in filterfalse(bytes.isspace, file):
+                try:
+                    self.lines.append(decode(line))
+                except (ValueError, RecursionError):
+                    # Later lines count on the sites and stacks of this one, so they are lost with it.
+                    self.unreadable_bytes = len(line) + sum(map(len, file))
+                    self.is_mid_line = not line.endswith(b"\n")
+
+    @cached_property
+    def span(self) -> tuple[int, int]:
+        """The first and the last moment at which a call ended, or without calls at which memory was read."""
+        times = [row[3] for line in self.lines for row in line.calls[:1] + line.calls[-1:]]
+        times = times or [row[0] for line in self.lines for row in line.resident] or [0]
+        return min(times), max(times)
+
+    def lasting(self) -> "LogFile":
+        """Return only the lists that all later segments count on."""
+        kept = ({name: rows for name in LASTING_LISTS if (rows := getattr(line, name))} for line in self.lines)
+        return LogFile(lines=(records.LogLine(**lists) for lists in kept if lists))
+
+
+class WatchLog:
+    """The files of a log joined, without impossible entries."""
+
+    def __init__(self, files: Iterable[LogFile]) -> None:
         self.facts: records.ProcessFacts = {}
         self.out_of_memory: records.OutOfMemoryEntry = {}
         self.windows: dict[int, records.WindowEntry] = {}
         self.rings: dict[int, records.RingEntry] = {}
-        self.is_mid_line = False  # as a log is while it is being written
+        self.is_mid_line = False
         self.notices: list[tuple[str, str]] = []
         self.unreadable_bytes = 0
         self.impossible = 0  # entries that end before they start, or name a stack that is not there
@@ -44,15 +77,11 @@ class WatchLog:
         self._annotations: list[records.Annotation] = []
         self._readings: list[records.CounterReading] = []
         self._numbers = {name: array("q") for name in _WIDTHS}
-        decode = msgspec.json.Decoder(records.LogLine).decode
-        with path.open("rb") as lines:
-            for line in filterfalse(bytes.isspace, lines):
-                try:
-                    self._add(decode(line))
-                except (ValueError, RecursionError):
-                    # Later lines count on the sites and stacks of this one, so they are lost with it.
-                    self.unreadable_bytes = len(line) + sum(map(len, lines))
-                    self.is_mid_line = not line.endswith(b"\n")
+        for file in files:
+            self.unreadable_bytes += file.unreadable_bytes
+            self.is_mid_line |= file.is_mid_line
+            for line in file.lines:
+                self._add(line)
         self._rows = {name: self._possible_rows(name) for name in _WIDTHS}
         self.impossible += sum(end < start for *_, start, end, _ in self._annotations)
 

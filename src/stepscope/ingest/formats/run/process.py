@@ -1,25 +1,32 @@
 """Reads one process of a run folder: its watch, its windows and its loader workers."""
 
+import contextlib
 import shlex
 from collections.abc import Iterator
 from dataclasses import fields
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from stepscope.contract import layout, warnings
+from stepscope.contract.counters import COUNTERS
 from stepscope.contract.criteria import StallRule
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.run_folder import read_ending, read_manifest
 from stepscope.ingest.files import Progress
-from stepscope.ingest.formats.run.log import WatchLog
+from stepscope.ingest.folded_log import read_folded
+from stepscope.ingest.formats.run.log import LogFile, WatchLog
 from stepscope.ingest.formats.run.records import Manifest
 from stepscope.ingest.formats.run.resident_memory import resident_of_the_job, trim_times
 from stepscope.ingest.formats.run.ring import RingFile
 from stepscope.ingest.formats.run.tensor_memory import add_failure
 from stepscope.ingest.formats.run.windows import IsWanted, attached_intervals, read_windows
 from stepscope.ingest.recording import Calls, Crash, Process, Recording, Samples, SavedRing, WatchRecording, joined
+from stepscope.launch.machine.readings import read_readings, readings_file
+from stepscope.store.arrays import Array
 from stepscope.store.intervals import Intervals
 
 _PROCESS_FACTS = {field.name for field in fields(Process)}
@@ -42,7 +49,30 @@ def recorded_processes(run: Path) -> list[Path]:
 
 def read_process(folder: Path, progress: Progress | None = None, is_wanted: IsWanted = lambda entry: True) -> Recording:
     """Read a process's folder. `is_wanted` chooses, by their entries in the log, the windows whose files are read."""
-    run, log = folder.parent.parent, WatchLog(folder / layout.LOG)
+    files = {}
+    # The first file is read last, since a running job adds to it the stacks that the others refer to.
+    for number in reversed(layout.segments_in(folder)):
+        with contextlib.suppress(*[FileNotFoundError] * bool(number)):  # it has just been folded
+            files[number] = LogFile(folder / layout.log_file(number))
+    spans = {number: files[number].span for number in sorted(files)}
+    log = WatchLog(files.pop(number) for number in spans)
+    recording = recording_of(folder, log, progress, is_wanted)
+    watch = recording.watch
+    assert watch
+    watch.samples = _with_workers(recording, folder, watch.samples)
+    _add_folded(recording, watch, folder, spans)
+    if launcher := log.facts.get("launcher"):
+        for each in read_readings(readings_file(folder.parent.parent, launcher)):
+            values = each.seen_by(log.facts.get("gpu_uuid"))
+            watch.machine.append((each.start_ns, each.end_ns - each.start_ns, *(values.get(c.name) for c in COUNTERS)))
+    return recording
+
+
+def recording_of(
+    folder: Path, log: WatchLog, progress: Progress | None = None, is_wanted: IsWanted = lambda entry: False
+) -> Recording:
+    """Make a recording of a process's log, or of a part of it."""
+    run = folder.parent.parent
     if "start_ns" not in log.facts:
         raise StepscopeError(f"{folder / layout.LOG}: the log is cut short or damaged in its first line")
     manifest, ending = _manifest(run), read_ending(run)
@@ -53,7 +83,7 @@ def read_process(folder: Path, progress: Progress | None = None, is_wanted: IsWa
     process.ending = ending.get("description") if ending else None
     recording = Recording(process)
 
-    samples = _samples(recording, folder, log)
+    samples = log.samples(recording)
     call, key, start, end, mode, batch = log.rows("calls").T
     if process.command is None:  # the folder is a profile's own, so its steps are the ones that count
         key[(call == layout.Call.STEP) & (key == layout.Marker.PROFILE)] = layout.Marker.PROGRAM
@@ -115,12 +145,43 @@ def _manifest(run: Path) -> Manifest:
         raise StepscopeError(f"{run / layout.MANIFEST}: the run's manifest is damaged ({error})") from None
 
 
-def _samples(recording: Recording, folder: Path, log: WatchLog) -> Samples:
+def _add_folded(recording: Recording, watch: WatchRecording, folder: Path, spans: dict[int, tuple[int, int]]) -> None:
+    """Note where segments are missing, and add the totals that stand for them. A whole log needs none."""
+    gaps = [(spans[a][1], spans[b][0]) for a, b in pairwise(spans) if b != a + 1 and spans[a][1] < spans[b][0]]
+    if not gaps:
+        return
+    try:
+        folded, trouble = read_folded(folder), f"{layout.FOLDED} is missing"
+    except StepscopeError as error:
+        folded, trouble = None, str(error)
+    # After the folded steps, only segments without calls are deleted.
+    has_calls_on_both_sides = [
+        watch.calls.end.min(initial=end) <= start and end <= watch.calls.end.max(initial=0) for start, end in gaps
+    ]
+    gaps = [
+        gap
+        for gap, is_among in zip(gaps, has_calls_on_both_sides, strict=True)
+        if (gap[0] < folded.next.start_ns if folded else is_among)
+    ]
+    if not gaps:
+        return
+    watch.folded, watch.gaps = folded, Intervals(*np.array(gaps, np.int64).T)
+    message = f"Segments of the log are gone and so are their totals, so most steps are not counted: {trouble}."
+    recording.warn(warnings.TOTALS_UNREADABLE, not folded, message)
+
+    def with_peak(rows: Array, peak: tuple[int, ...] | None) -> Array:
+        return np.insert(rows, np.searchsorted(rows[:, 0], peak[0]), peak, axis=0) if peak else rows
+
+    if folded:
+        watch.resident = with_peak(watch.resident, folded.resident_peak)
+        watch.device_memory = with_peak(watch.device_memory, folded.device_peak)
+
+
+def _with_workers(recording: Recording, folder: Path, samples: Samples) -> Samples:
     """Join the process's stack samples with those of its DataLoader workers."""
-    samples = log.samples(recording)
     for path in sorted((folder / layout.WORKERS).glob("*.jsonl")):
         try:
-            worker = WatchLog(path)
+            worker = WatchLog([LogFile(path)])
         except OSError as error:
             recording.warn(warnings.WORKER_UNREADABLE, 1, f"A DataLoader worker's samples could not be read: {error}")
             continue

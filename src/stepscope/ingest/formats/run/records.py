@@ -60,6 +60,8 @@ class ProcessFacts(TypedDict, total=False):
     world_size: Small | None
     flight_recorder: bool
     serves: bool
+    launcher: str
+    gpu_uuid: str | None
     own_memory: tuple[Time, Bytes]
     crash: tuple[str, str | None, Small | None, str | None]
 

@@ -5,7 +5,7 @@ from typing import TypedDict, TypeVar
 
 from stepscope.analyses.breakdown import PartOfStep, TopKernel, TopLine, TopModule
 from stepscope.analyses.steps import in_phase_order
-from stepscope.contract.units import counted, duration, percent, size
+from stepscope.contract.units import KIND_NAMES, counted, duration, percent, size
 from stepscope.contract.warnings import Topic
 from stepscope.diagnose.summary import Summary
 from stepscope.output.html.finding_cards import finding_cards
@@ -15,6 +15,7 @@ from stepscope.output.html.views.kernels import called_by
 from stepscope.output.text import diagnosis
 from stepscope.output.text import summary as wording
 from stepscope.output.text import tuning as trials
+from stepscope.output.text.hangs import hang_sentences
 from stepscope.output.text.memory import peak_sentence, trouble_sentences
 from stepscope.output.text.ranks import place_sentences, ranks_sentence
 from stepscope.output.text.tables import library_sentences
@@ -44,7 +45,7 @@ def overview(subject: Subject, views: Mapping[str, View], absent: Mapping[str, l
     of_memory = subject.memory["warnings"] if subject.summary["memory"]["peak_bytes"] else []
     warnings = subject.summary["warnings"] + of_memory
     summary: Summary = {**subject.summary, "warnings": warnings}
-    has_time = any(in_phase_order(summary["phases"])) and subject.process["tool"] != "allocator"
+    has_time = any(in_phase_order(summary["phases"])) and subject.process["tool"] not in ("allocator", "collectives")
     figures, largest = list(_figures(summary, views)), list(_largest_parts(subject, summary, views))
     step_notes = notes_on(warnings, Topic.STEP) + notes_on(warnings, None) if has_time else []
     finding_notes = notes_on(warnings, Topic.FINDINGS) if has_time else []
@@ -70,9 +71,10 @@ def overview(subject: Subject, views: Mapping[str, View], absent: Mapping[str, l
 
 
 def _trouble(summary: Summary) -> Iterator[str]:
+    yield from hang_sentences(summary["hang"])
     if ending := wording.bad_ending(summary):
         yield f"The program did not end normally ({ending}). The figures are of what ran until then."
-    if summary["ranks"]:
+    if summary["ranks"] and not summary["hang"]:
         yield from place_sentences(summary["ranks"]["last_places"])
     yield from trouble_sentences(summary["memory"])
 
@@ -81,7 +83,7 @@ def _step(summary: Summary, notes: list[str]) -> View:
     title, caption, details = "The whole capture", "Where the time goes", []
     if summary["kinds"]:
         main = summary["kinds"][0]
-        noun = wording.KIND_NAMES[main["kind"]]
+        noun = KIND_NAMES[main["kind"]]
         title, caption = f"Median {noun}", "Where a mean step goes"
         if main["steps"] > 1:
             details.append(wording.spread_phrase(main))

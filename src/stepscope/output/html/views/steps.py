@@ -1,6 +1,13 @@
 """Step times over the whole run, and the stalls among them."""
 
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from stepscope.analyses.machine import MachineReadings
 from stepscope.analyses.steps import StepSeries, no_steps
+from stepscope.contract.counters import COUNTERS
 from stepscope.contract.criteria import FEWEST_NEIGHBOURS, StallRule
 from stepscope.contract.warnings import Topic
 from stepscope.diagnose.summary import Summary
@@ -10,6 +17,7 @@ from stepscope.output.html.view import Absent, Budget, Subject, View
 from stepscope.output.text.summary import rank_count
 
 _HEADROOM = 3
+_NOTICEABLE = 0.01
 _STALL_COLUMNS = (
     ColumnSpec("step", "Step", "count"),
     ColumnSpec("rank", "Rank", "count"),
@@ -36,7 +44,10 @@ def view(subject: Subject, budget: Budget) -> View:
     return {
         "lead": subject.with_rank(lead),
         "is_reduced": series.steps_per_bar > 1,
-        "bars": series.bars,
+        "bars": [
+            {key: value for key, value in bar.items() if key not in ("start_ns", "end_ns")} for bar in series.bars
+        ],
+        "counters": list(_counters(subject)),
         "kind": summary["kind"],
         "median_ns": series.median_ns,
         # A first step can take a hundred times as long as the rest, and would flatten them.
@@ -44,6 +55,17 @@ def view(subject: Subject, budget: Budget) -> View:
         "stalls": table(_longest_stalls(summary), _STALL_COLUMNS, budget.rows) if has_table else None,
         "notes": subject.notes(Topic.STEP),
     }
+
+
+def _counters(subject: Subject) -> Iterator[View]:
+    """Give each of the machine's counters a value beside each bar. One that shows no trouble at all is left out."""
+    readings = MachineReadings(subject.database, subject.process["process"])
+    start, end = np.array([(bar["start_ns"], bar["end_ns"]) for bar in subject.series.bars]).T
+    for counter in (each for each in COUNTERS if each.name in readings.values):
+        means = readings.mean(readings.values[counter.name], start, end)
+        if not np.isnan(means).all() and (np.nanmax(means) > _NOTICEABLE or not counter.is_trouble):
+            values = [None if math.isnan(each) else round(each, 3) for each in means.tolist()]
+            yield {"label": counter.label, "unit": counter.unit, "is_trouble": counter.is_trouble, "values": values}
 
 
 def _has_no_slow_step(series: StepSeries) -> bool:
