@@ -41,5 +41,5 @@ def reading(counter: Counter, value: float) -> str:
     if counter.unit == "share":
         return percent(value)
     if counter.unit == "bytes/s":
-        return f"{size(round(value))}/s"
+        return f"{size(round(value))}/s" if round(value) else "0"
     return f"{round(value, 1):g}" if counter.unit == "count" else f"{value:,.0f} {counter.unit}"

@@ -5,6 +5,7 @@ later time, and those that remain are a sample of the whole run.
 """
 
 import contextlib
+import gc
 import os
 from collections import Counter
 from dataclasses import dataclass
@@ -26,8 +27,10 @@ from stepscope.store.schema import PHASES, STEP_KINDS
 
 _NEW_SEGMENTS_AT_ONCE = 2
 _CONTEXT = 4 * NEIGHBOURS  # Steps on each side that finding steps and stalls looks at.
+_BESIDE_A_GAP = 4
 _SAMPLED_SEGMENTS = 4
 _MOST_STRETCHES = 1_000  # of each kind
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000  # A log's rows are many, and none is garbage.
 _DIGITS = 5  # of a step's time that the percentiles keep
 _AROUND_A_WINDOW_NS = 10_000_000_000
 _MEMORY_NEEDED = 1 << 30  # several times what it takes, since the job may grow meanwhile
@@ -36,6 +39,7 @@ _SUMS = Stretch._fields.index("steps")
 
 def main(*processes: str) -> None:
     os.nice(19)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     for process in processes:
         if free_memory() > _MEMORY_NEEDED:
             with contextlib.suppress(Exception):  # Nothing is lost: the log stays as it is.
@@ -57,6 +61,8 @@ def fold(process: Path) -> None:
         folded = _Slice(steps_in(process, log, not first), {0: head} | files if not first else files).added_to(folded)
         if folded:
             spared = _segments_to_keep(folded, log, layout.segments_in(process)[-1])
+            if not any(line.calls for line in head.lines):  # Start-up is measured up to the first step.
+                spared |= {each.segment for each in folded.anchors[:1]}
             folded.anchors = [each for each in folded.anchors if each.segment in spared]
             write_folded(process, folded)
         # A step of many hours, or a job without steps, fills whole segments with nothing but samples.
@@ -77,8 +83,9 @@ class _Slice:
     def added_to(self, folded: FoldedLog | None) -> FoldedLog | None:
         steps = self.found.steps
         start, is_followed = steps["start_ns"], ~steps["concurrent"]
-        since = folded.next.start_ns if folded else self.files[0].span[1]
-        new = np.flatnonzero((start >= since) & is_followed)
+        new = np.flatnonzero((start >= (folded.next.start_ns if folded else 0)) & is_followed)
+        if not folded:  # A reader drops the steps beside a gap, so the first file's last ones are folded too.
+            new = new[max(int(np.searchsorted(start[new], self.files[0].span[1])) - _BESIDE_A_GAP, 0) :]
         # The last steps wait for the next segment, which may change how they are found.
         if len(new) < 4:
             return folded

@@ -15,6 +15,7 @@ from stepscope.launch.hangs.evidence import silences
 from stepscope.launch.hangs.verdict import Hang, Hangs, read_hangs
 from stepscope.launch.liveness import now_by_files
 
+_BYTES_OF_ALL_RANKS, _FEW_RANKS = 4 << 20, 16  # A refresh reads no more than this of their logs.
 _SILENT_NS = 15 * 10**9
 
 
@@ -96,9 +97,12 @@ class LiveRun:
 
     def _refreshed_tails(self) -> dict[int, RankTail]:
         """Of a rank that was restarted, the latest process counts. Processes that name no rank are numbered."""
-        for name in sorted(os.listdir(self.run / layout.PROCESSES)):
+        names = sorted(os.listdir(self.run / layout.PROCESSES))
+        for name in names:
             if name not in self._tails and not name.startswith("."):
-                self._tails[name] = RankTail(self.run / layout.PROCESSES / name)
+                self._tails[name] = RankTail(
+                    self.run / layout.PROCESSES / name, _BYTES_OF_ALL_RANKS // max(len(names), _FEW_RANKS)
+                )
         for tail in self._tails.values():
             tail.refresh()
         beating = [(tail.beat, tail) for tail in self._tails.values() if tail.beat]

@@ -11,7 +11,6 @@ from stepscope.contract.layout import Call
 from stepscope.contract.results import Rank
 from stepscope.launch.log_tails import Beat, LogTail, Whole, decoded
 
-_BYTES_A_RANK = 24 << 10
 _STEPS_COMPARED = 32
 _BACKWARD, _OPTIMIZER, _PAUSE = int(Call.BACKWARD), int(Call.OPTIMIZER), int(Call.PAUSE)
 
@@ -37,8 +36,8 @@ class _Line(msgspec.Struct):
 
 
 class RankTail:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._tail = folder, LogTail(folder, _BYTES_A_RANK)
+    def __init__(self, folder: Path, most_bytes: int) -> None:
+        self.folder, self._tail = folder, LogTail(folder, most_bytes)
         self.beat: Beat | None = None
         self._resident: int | None = None
         self._on_device: int | None = None

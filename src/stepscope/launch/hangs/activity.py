@@ -21,13 +21,11 @@ _ENGINE = "_engine_run_backward"
 _JOINS_THE_GROUP = re.compile(r"torch/distributed/(rendezvous|elastic/utils/store)")
 _ASKS_WORKERS = re.compile(r"torch/utils/data/dataloader\.py:.*(_get_data|_reset|_shutdown_workers)$")
 _WAITS_FOR_THE_DEVICE = re.compile(r"torch/(cuda|accelerator|xpu)/.*:.*synchronize$")
+_WAITS_FOR_A_POOL = re.compile(r"multiprocessing/pool\.py")
+_COMPILES = re.compile(rf"{COMPILER_FILES.pattern}|triton/(compiler|runtime/autotuner)|cpp_extension")
 _IN_A_DEBUGGER = re.compile(r"/(pdb|bdb)\.py:|pydevd|debugpy")
 _PAUSES = (  # Each is matched against `file:function`. The user's own functions are known by their names.
-    (
-        "compile",
-        "compiling",
-        re.compile(rf"{COMPILER_FILES.pattern}|triton/(compiler|runtime/autotuner)|cpp_extension"),
-    ),
+    ("compile", "compiling", _COMPILES),
     (
         "checkpoint",
         "saving or loading a checkpoint",
@@ -78,12 +76,15 @@ def activity_of(rank: Rank) -> Activity:
     stack = thread.stacks[-1] if thread.stacks else []
     if process.state == "stopped":
         return Activity("stopped", "has been stopped by a signal or a debugger", STUCK, stack)
+    if thread.is_busy and not any(frame.is_users for frame in stack):
+        stack = rank.last_stack or stack
     if rank.recent_calls:
-        return _by_calls(rank)._replace(stack=stack)
+        compiles = any(_names_a_pause(each, _COMPILES) for each in (*thread.stacks, rank.last_stack))
+        return (Activity("compile", "is compiling", ADVANCING) if compiles else _by_calls(rank))._replace(stack=stack)
     if thread.blocker == "terminal" or _has(stack, _IN_A_DEBUGGER):
         return Activity("terminal", "waits at the terminal or in a debugger", ADVANCING, stack)
     found = _of_another_thread(rank, thread) or _in_torch(rank, thread, stack) or _of_thread(rank, process, thread)
-    found = found._replace(stack=found.stack or stack)
+    found = found._replace(stack=found.stack if any(frame.is_users for frame in found.stack) else stack)
     if found.patience == STUCK and found.kind != WAITING:
         # Start-up has no usual length, and a program that does not train may be waiting for work.
         if not rank.trains and found.kind in ("blocked", "network", "sleep", "lock") and not _is_in_a_model(stack):
@@ -159,6 +160,7 @@ def _of_workers(rank: Rank) -> Activity:
     # Batches are handed over in order, so one stuck worker holds the loop up, whatever the others do.
     found, worker = min(((_of_thread(rank, *each), each[0]) for each in at_work), key=lambda each: each[0].patience)
     kind = "data" if found.patience == ADVANCING else "loader_worker"
+    found = found._replace(stack=_since_fork(found.stack))
     return found._replace(kind=kind, words=f"waits for its DataLoader's worker {worker.pid}, which {found.words}")
 
 
@@ -192,11 +194,14 @@ def _by_system(rank: Rank, process: Process, thread: Thread) -> Activity:
         return Activity("computing", "is computing", ADVANCING if process.allocates else DOUBTFUL)
     if thread.blocker not in ("file", "file_lock") and (helper := _busy_helper(rank, process, thread)):
         return helper
+    if thread.stacks and _has(thread.stacks[-1], _WAITS_FOR_A_POOL):
+        lost = ", whose processes are all idle: one may have been killed with its task"
+        return Activity("pool", f"waits for a pool{_idle_child(rank, process, only_users=True) or lost}")
     kind, words = _BLOCKED.get(thread.blocker or "", ("blocked", "is blocked"))
     words = words.format(target=thread.target or ("a pipe" if thread.blocker == "pipe" else "a file"))
     if kind == "lock" and (others := _others_at_locks(process, thread)):
         words += f", and so does the thread {others}"
-    return Activity(kind, words + _idle_child(rank, process, thread))
+    return Activity(kind, words + (_idle_child(rank, process) if thread.blocker in ("process", "poll", "pipe") else ""))
 
 
 def _busy_helper(rank: Rank, process: Process, thread: Thread) -> Activity | None:
@@ -220,15 +225,21 @@ def _others_at_locks(process: Process, thread: Thread) -> str | None:
     return None
 
 
-def _idle_child(rank: Rank, process: Process, thread: Thread) -> str:
-    """Name the process that a thread is probably waiting for."""
-    if thread.blocker not in ("process", "poll", "pipe"):
-        return ""
+def _idle_child(rank: Rank, process: Process, only_users: bool = False) -> str:
+    """Name the process that is probably being waited for."""
     for child in reversed(_below(rank, process)):
-        own = place_in(child.threads[0].stacks[-1]) if child.threads and child.threads[0].stacks else None
-        if child.state == "alive" and not _is_worker(child) and (own is None or own.is_users):
+        stack = child.threads[0].stacks[-1] if child.threads and child.threads[0].stacks else []
+        own = place_in(_since_fork(stack))
+        if child.state == "alive" and not _is_worker(child) and (own.is_users if own else not only_users):
             return f", while its child {child.pid} ({child.name}) idles" + (f" at {location(*own[:3])}" if own else "")
     return ""
+
+
+def _since_fork(stack: Stack) -> Stack:
+    """A forked process has its parent's frames below its own."""
+    return stack[
+        max((at for at, frame in enumerate(stack) if frame.function.endswith("Process._bootstrap")), default=0) :
+    ]
 
 
 def _below(rank: Rank, process: Process) -> list[Process]:
@@ -242,8 +253,8 @@ def _how_it_ended(process: Process, error: str | None) -> str:
 
 
 def _names_a_pause(stack: Stack, pattern: re.Pattern[str]) -> bool:
-    """Activation checkpointing is no checkpoint."""
-    named = (each for each in stack if pattern.search(f"{each.file}:{each.function}"))
+    """Activation checkpointing is no checkpoint, and importing the compiler is no compilation."""
+    named = (each for each in stack if pattern.search(f"{each.file}:{each.function}") and each.function != "<module>")
     return any(not each.file.endswith("torch/utils/checkpoint.py") for each in named)
 
 

@@ -135,6 +135,7 @@ def _add_journal(rank: Rank, subject: Subject, before: Journal, journals: Journa
 
 
 def _since_last_update(calls: list[int]) -> list[layout.Call]:
+    calls = [call for call in calls if call != layout.Call.PAUSE]
     last = max((at for at, call in enumerate(calls) if call == layout.Call.OPTIMIZER), default=-1)
     return [layout.Call(call) for call in calls[last + 1 :] or calls]
 

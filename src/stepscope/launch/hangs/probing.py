@@ -32,7 +32,7 @@ _SAMPLER_SECONDS = 20
 _ATTEMPTS = 3  # A stack that changes while it is read makes the sampler fail.
 _BUSY = 0.15  # of a core
 _ALLOCATING_FAULTS_PER_SECOND = 20
-_MOST_FRAMES = 200
+_FRAMES_AT_EACH_END = 100
 _OURS = str(Path(__file__).parents[2]) + os.sep
 _SPINS_WHILE_WAITING = re.compile(r"NCCL|nccl|gloo|cuda|pt_")
 _WAITS, _SYNCS = re.compile(r"\.wait\("), re.compile(r"\.(item|cpu|tolist|synchronize)\(|_synchronize\(")
@@ -221,6 +221,8 @@ def _thread(number: int, looks: list[_Look], spied: list[_SpiedThread], users_fi
     tasks = [look.tasks[number] for look in looks if number in look.tasks]
     first, last, seconds = tasks[0], tasks[-1], looks[-1].time - looks[0].time
     stacks = {tuple(stack): stack for each in spied[::-1] if (stack := _stack(each, users_files))}
+    # A stack that changes while it is read can lose its outer frames.
+    stacks = {key: stack for key, stack in stacks.items() if any(frame.is_users for frame in stack)} or stacks
     thread = Thread(
         number,
         redact_text((spied[-1].thread_name if spied else None) or last.name),
@@ -246,9 +248,10 @@ def _stack(thread: _SpiedThread, users_files: Mapping[str, bool]) -> Stack:
     """Leave out our own frames, and all of a thread of our own."""
     if not thread.frames or thread.frames[-1].filename.startswith(_OURS):
         return []
+    frames, most = thread.frames[::-1], _FRAMES_AT_EACH_END
     return [
         Frame(each.filename, each.line, each.name, users_files.get(each.filename, not is_library_file(each.filename)))
-        for each in thread.frames[:_MOST_FRAMES][::-1]
+        for each in (frames if len(frames) <= 2 * most else frames[:most] + frames[-most:])
         if not each.filename.startswith(_OURS)
     ]
 

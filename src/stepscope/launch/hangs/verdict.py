@@ -171,7 +171,7 @@ def _cause(seen: list[_Seen], limits: float) -> _Cause:
         # A rank that polls or waits on a socket is more likely a victim than a cause.
         return _of_group(min(_grouped(others), key=lambda group: (len(group), group[0].activity.kind == "sleep")))
     if not has_stepped and any(_wakes_often(each.rank) for each in waiting):
-        return _Cause("computing", waiting, "They are exchanging data.", ADVANCING)
+        return _Cause("computing", waiting, "Collectives go on finishing.", ADVANCING)
     return _mismatch_in_records(waiting) or _mismatch_in_stacks(waiting)
 
 
@@ -181,7 +181,7 @@ def _wakes_often(rank: Rank) -> bool:
 
 def _of_group(group: list[_Seen]) -> _Cause:
     activity = group[0].activity
-    subject = "It" if len(group) == 1 else f"Rank {group[0].rank.rank}, for one,"
+    subject = "It" if len(group) == 1 else "Each" if len({e.activity.words for e in group}) == 1 else "The first"
     return _Cause(activity.kind, group, f"{subject} {activity.words}.", activity.patience)
 
 

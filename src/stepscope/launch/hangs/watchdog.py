@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+from msgspec.structs import replace
 
 from stepscope.contract import layout
 from stepscope.contract.units import wait
@@ -26,6 +27,7 @@ _STEPS_REMEMBERED = 32
 _KEPT_SILENCES = 20
 _SECONDS_FOR_OTHER_HOSTS = 5  # beyond the limit of silence, since a shared file system shows new files late
 _LONGEST_BETWEEN_SAVES = 60
+_LONGEST_LOOK = 30  # seconds; any more were spent suspended
 
 
 @dataclass
@@ -108,22 +110,16 @@ class Watchdog:
         return steps, has_called
 
     def _look_into_silence(self) -> None:
-        silence, look_began = self._silence, time.monotonic()
+        silence = self._silence
         if silence is None or (self._clock >= silence.next_look and not silence.is_hang):
-            if not (subjects := self._subjects()) or (silence is None and self._others_step()):
+            evidence = None if silence is None and self._others_step() else self._look()
+            # A pause that ends during a look can pass for anything, so a hang must be seen twice.
+            if evidence and (verdict := judge([replace(evidence, is_settled=True)])) and verdict["state"] == "hang":
+                evidence = self._look()
+            if evidence is None:
                 if silence is None:
                     self._last_step = self._clock - self._limit / 2
                 return
-            ranks = gathering.gather(subjects, self._journals, self._limit * 1e9)
-            self._clock += time.monotonic() - look_began
-            living = {each.process.pid for each in ranks if each.process.state != "ended"}
-            now = {each.header.pid: each.header.steps for each in self._journals.unfinished()}
-            if not living or any(pid in now and now[pid] != known.header.steps for pid, known in self._known.items()):
-                return  # The job has ended or stepped meanwhile.
-            silent_ns, survived = round(self._silent * 1e9), [(*place, ns) for place, ns in self._survived.items()]
-            evidence = Evidence(
-                time.time_ns() - silent_ns, silent_ns, silent_ns, round(self._limit * 1e9), ranks, survived
-            )
             if silence:
                 evidence.is_settled, silence.evidence = silence.evidence.is_settled, evidence
                 if evidence.is_settled:
@@ -132,6 +128,25 @@ class Watchdog:
             silence.next_look, silence.next_save = self._clock + self._limit, 0
         if self._clock >= silence.next_save:
             self._judge(silence)
+
+    def _look(self) -> Evidence | None:
+        """Gather evidence, unless nothing is left to look at, or the job steps or ends meanwhile."""
+
+        def steps() -> dict[int, int]:
+            return {each.start: each.header.steps for each in self._journals.unfinished()}
+
+        began, before = time.monotonic(), steps()
+        has_stepped = any(
+            before.get(each.start, each.header.steps) != each.header.steps for each in self._known.values()
+        )
+        if has_stepped or not (subjects := self._subjects()):
+            return None
+        ranks = gathering.gather(subjects, self._journals, self._limit * 1e9)
+        self._clock += min(time.monotonic() - began, _LONGEST_LOOK)
+        if all(each.process.state == "ended" for each in ranks) or not before.items() <= steps().items():
+            return None
+        silent_ns, survived = round(self._silent * 1e9), [(*place, ns) for place, ns in self._survived.items()]
+        return Evidence(time.time_ns() - silent_ns, silent_ns, silent_ns, round(self._limit * 1e9), ranks, survived)
 
     def _subjects(self) -> list[Subject]:
         """Choose the processes that matter: the ranks, or else those that step, or else the innermost that record."""

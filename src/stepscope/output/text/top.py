@@ -31,7 +31,7 @@ def top_text(frame: TopResult, rows: int = _ROWS) -> Document:
     if recent := frame["recent"]:
         yield from _steps_text(recent, f"Rank {frame['rank']}: " if len(frame["rows"]) > 1 else "")
     elif frame["state"] != "ended":
-        yield Paragraph("No step has ended yet.")
+        yield Paragraph(f"No step has ended {'lately' if any(row['steps'] for row in frame['rows']) else 'yet'}.")
     if counters := _counters(frame):
         yield Paragraph(counters, indent="  ")
     if frame["rows"]:

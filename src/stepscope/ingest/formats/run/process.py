@@ -154,15 +154,12 @@ def _add_folded(recording: Recording, watch: WatchRecording, folder: Path, spans
         folded, trouble = read_folded(folder), f"{layout.FOLDED} is missing"
     except StepscopeError as error:
         folded, trouble = None, str(error)
-    # After the folded steps, only segments without calls are deleted.
-    has_calls_on_both_sides = [
-        watch.calls.end.min(initial=end) <= start and end <= watch.calls.end.max(initial=0) for start, end in gaps
-    ]
-    gaps = [
-        gap
-        for gap, is_among in zip(gaps, has_calls_on_both_sides, strict=True)
-        if (gap[0] < folded.next.start_ns if folded else is_among)
-    ]
+    # Before and after the folded steps, only segments without calls are deleted, which costs no step.
+    ends = watch.calls.end
+    first, last = (
+        (folded.start_ns, folded.next.start_ns) if folded else (ends.min(initial=1 << 62), ends.max(initial=0))
+    )
+    gaps = [(start, end) for start, end in gaps if first < end and start < last]
     if not gaps:
         return
     watch.folded, watch.gaps = folded, Intervals(*np.array(gaps, np.int64).T)
