@@ -8,8 +8,10 @@ from results import is_record, keys_of
 from stepscope.analyses.compile.overview import CompileResult
 from stepscope.analyses.device import DeviceResult
 from stepscope.analyses.diff.comparison import DiffResult
+from stepscope.analyses.hangs import HangResult
 from stepscope.analyses.kernels import KernelsResult
 from stepscope.analyses.lines import LinesResult
+from stepscope.analyses.live.frame import TopResult
 from stepscope.analyses.memory.history import MemoryRow
 from stepscope.analyses.memory.usage import MemoryResult
 from stepscope.analyses.module_groups import ModuleGroupRow
@@ -44,9 +46,11 @@ RESULTS = {
     "memory": MemoryResult[MemoryRow],
     "compile": CompileResult,
     "ranks": RanksResult,
+    "hang": HangResult,
     "whatif": WhatifResult,
     "diff": DiffResult,
     "sql": SqlResult,
+    "top": TopResult,
     "trigger": TriggerResult,
     "doctor": DoctorResult,
     "peaks": PeaksResult,

@@ -10,7 +10,20 @@ from unittest import mock
 from reading.terminal import command
 from stepscope.ingest import databases
 
-_PRINTING = ("summary", "steps", "ops", "modules", "kernels", "lines", "device", "memory", "ranks", "whatif", "compile")
+_PRINTING = (
+    "summary",
+    "steps",
+    "ops",
+    "modules",
+    "kernels",
+    "lines",
+    "device",
+    "memory",
+    "ranks",
+    "whatif",
+    "compile",
+    "hang",
+)
 _FORMATS = ("text", "json", "csv")
 _OVERRIDES_PERMISSIONS = 0b110  # CAP_DAC_OVERRIDE and CAP_DAC_READ_SEARCH
 _CAPABILITY_VERSION = 0x20080522

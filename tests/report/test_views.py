@@ -11,6 +11,7 @@ from ranks.made_ranks import late_job
 from reading.terminal import command
 from report.pages import MARKUP, content_of, nanoseconds, report_of
 from support import ROOT, TRACES, needs_traces
+from watching.test_machine import job_with
 
 H200 = ROOT / "tests" / "fixtures" / "demo-on-h200"
 ALL = ["Overview", "Steps", "Timeline", "Modules", "Operators", "Kernels", "Python", "Roofline", "Memory"]
@@ -300,3 +301,13 @@ def test_the_page_of_a_diff(show, tmp_path, width):
     assert report.column("label")[:2] == [row["name"] for row in result.phases[:2]]
     expect(report.page.get_by_label("Findings after").locator("[data-kind=input_wait]")).to_be_visible()
     assert report.page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_the_machines_counters_stand_beside_the_steps(show, tmp_path):
+    report = show(report_of(job_with(tmp_path / "run", {"gpu_heat_limited": 1, "gpu_mhz": 1200}), tmp_path))
+    main = report.go("Steps")
+    strips = main.get_by_label("The machine beside these steps").get_by_role("img")
+    expect(strips.filter(has_text="Throttled for heat")).to_have_text("Throttled for heat: up to 100%")
+    assert strips.filter(has_text="Swapped in").count() == 0
+    main.get_by_role("application", name="Step times").hover()  # the middle of the run
+    expect(strips.filter(has_text="GPU clock")).to_have_text("GPU clock: 1,200 MHz")

@@ -131,13 +131,9 @@ def _add_journal(rank: Rank, subject: Subject, before: Journal, journals: Journa
     rank.is_still = header.still_ns > limit_ns / 2
     rank.starves_sampler = after is not None and header.beat_ns == before.header.beat_ns
     if after and (subject.makes_calls or header.added != before.header.added):
-        rank.recent_calls = _since_last_update([each[0] for each in journals.latest_calls(after, _RECENT_CALLS)])
-
-
-def _since_last_update(calls: list[int]) -> list[layout.Call]:
-    calls = [call for call in calls if call != layout.Call.PAUSE]
-    last = max((at for at, call in enumerate(calls) if call == layout.Call.OPTIMIZER), default=-1)
-    return [layout.Call(call) for call in calls[last + 1 :] or calls]
+        calls = [each for each in journals.latest_calls(after, _RECENT_CALLS) if each[0] != layout.Call.PAUSE]
+        since = max([header.beat_ns, *(each[3] for each in calls)]) - limit_ns / 2
+        rank.recent_calls = [layout.Call(call) for call, _, _, end, _, _ in calls if end > since]
 
 
 def _add_log(rank: Rank, log: LoggedStacks) -> None:
