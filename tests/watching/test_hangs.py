@@ -8,6 +8,7 @@ import time
 
 import psutil
 import pytest
+import torch
 
 import stepscope
 from reading.terminal import command
@@ -16,6 +17,8 @@ from stepscope.launch.hangs.verdict import read_hangs
 from watching.jobs import running, until
 
 HANGS = "The job hangs"
+# Before 2.10, torch keeps no record of gloo's collectives by default.
+MISMATCH = "it called barrier, where others called" if torch.__version__ >= "2.10" else "It waits in barrier"
 DATA = """
 class Data(torch.utils.data.Dataset):
     def __len__(self):
@@ -33,7 +36,7 @@ PLANTED = {
     "a loop": ("", "while True: pass  # odd", "loop", "cannot end"),
     "a lock": ("lock = threading.Lock(); lock.acquire()", "lock.acquire()  # odd", "lock", "waits for a lock"),
     "a file": ("rank == 1 and os.mkfifo('shard')", "open('shard').read()  # odd", "file_system", "blocked on shard"),
-    "a mismatch": ("", "dist.barrier()  # odd", "mismatched_collectives", "barrier"),
+    "a mismatch": ("", "dist.barrier()  # odd", "mismatched_collectives", MISMATCH),
     # A child keeps its sockets open, as a loader's workers do, so that the others get no error.
     "a dead rank": (
         "",

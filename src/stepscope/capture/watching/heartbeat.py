@@ -8,7 +8,7 @@ import os
 
 from stepscope.capture.process.log import now
 from stepscope.capture.sampling.recorder import Recorder
-from stepscope.capture.torch_internals import graph_captures, program
+from stepscope.capture.torch_internals import cuda, graph_captures, program
 from stepscope.capture.watching.device_clock import DeviceClock
 from stepscope.capture.windows.step_detector import Progress, StepDetector
 from stepscope.contract.layout import HANG_ANSWER, JOURNAL_WORD
@@ -38,6 +38,6 @@ class Heartbeat:
     def _answer(self) -> None:
         # NCCL's record queries events, which would spoil a graph capture.
         records = [] if graph_captures.is_any_under_way() else program.collective_records()
-        answer = {"device_is_behind": self._device.is_behind(), "collectives": records}
+        answer = {"uses_gpu": cuda.is_in_use(), "device_is_behind": self._device.is_behind(), "collectives": records}
         with open(os.path.join(self._log.folder, HANG_ANSWER), "w", encoding="utf-8") as file:
             json.dump(answer, file)

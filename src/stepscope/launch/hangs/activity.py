@@ -133,13 +133,18 @@ def _in_torch(rank: Rank, thread: Thread, stack: Stack) -> Activity | None:
         called = next((each for each in stack if each.file.endswith("distributed_c10d.py")), innermost)
         name = called.function if called.file.endswith("distributed_c10d.py") else pending or "a collective of DDP"
         return Activity(WAITING, name)
-    syncs = rank.device_is_behind or thread.line_does == "sync" or _has(stack[-1:], _WAITS_FOR_THE_DEVICE)
+    # The driver may spin, sleep or block while it waits, so only the call shows a wait for the device.
+    syncs = (
+        rank.device_is_behind
+        or (rank.uses_gpu and thread.line_does == "sync")
+        or _has(stack[-1:], _WAITS_FOR_THE_DEVICE)
+    )
     is_in_native_code = innermost.is_users or "/torch/" in innermost.file
     if is_waiting and is_in_native_code and (thread.blocker in ("lock", None) or syncs):
         may_be_collective = innermost.function == _ENGINE or thread.line_does == "wait"
         if pending and (syncs or may_be_collective or ("/torch/" in innermost.file and not thread.is_busy)):
             return Activity(WAITING, pending)
-        if rank.is_still and syncs and (thread.is_busy or rank.device_is_behind):
+        if rank.is_still and syncs:
             return Activity("device", "waits for its GPU, which does not finish the work that it was given")
         if has_peers and may_be_collective and not (rank.collectives or thread.is_busy):
             return Activity(WAITING, "all_reduce" if innermost.function == _ENGINE else "a collective")

@@ -62,7 +62,8 @@ class Rank(Struct, omit_defaults=True):
     age_of_line: int = 0  # how many sites that sampler met after it first saw the present line
     error: str | None = None
     unheard_ns: Span | None = None  # Only its log speaks for it, and was last written this long ago.
-    device_is_behind: bool = False
+    uses_gpu: bool = False
+    device_is_behind: bool = False  # It has yet to reach the end of the last call.
     collectives: list[Collective] = []
 
 

@@ -38,6 +38,7 @@ class Subject(NamedTuple):
 
 
 class _Answer(msgspec.Struct):
+    uses_gpu: bool
     device_is_behind: bool
     collectives: list[str]
 
@@ -57,6 +58,7 @@ def ranks_by_environment(known: Collection[int]) -> list[Subject]:
 
 
 def gather(subjects: list[Subject], journals: Journals, limit_ns: float) -> list[Rank]:
+    subjects = [each._replace(journal=(j := each.journal) and (journals.read(j.start) or j)) for each in subjects]
     folders = {each.pid: each.journal.folder for each in subjects if each.journal}
     logs = within(FILE_SECONDS, lambda: {pid: LoggedStacks(folder) for pid, folder in folders.items()}) or {}
     files = {site.file: site.is_users for log in logs.values() for site in log.sites}
@@ -77,7 +79,7 @@ def gather(subjects: list[Subject], journals: Journals, limit_ns: float) -> list
         if log := logs.get(each.pid):
             _add_log(rank, log)
         if answer := answers.get(each.pid):
-            rank.device_is_behind = answer.device_is_behind
+            rank.uses_gpu, rank.device_is_behind = answer.uses_gpu, answer.device_is_behind
             with contextlib.suppress(ValueError):  # another torch may write another form
                 dumps = (msgspec.json.decode(text, type=Dump) for text in answer.collectives)
                 rank.collectives = [call for dump in dumps for call in dump.collectives()[-_KEPT_COLLECTIVES:]]
