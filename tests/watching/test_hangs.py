@@ -13,6 +13,7 @@ import torch
 import stepscope
 from reading.terminal import command
 from report.pages import content_of, report_of
+from stepscope.launch.hangs.evidence import read_silence, silences
 from stepscope.launch.hangs.verdict import read_hangs
 from watching.jobs import running, until
 
@@ -70,7 +71,9 @@ def test_a_hang_is_named_with_its_rank_and_line_and_outlasts_a_kill(tmp_path, na
     assert [(each["ranks"], each["line"]) for each in hang["groups"][1:]] == [([0, 2], job.line("sums"))]
     assert re.search(r"the other 2 have waited \d+ s in all_reduce", hang["diagnosis"])
     assert str(summary).startswith(HANGS)
-    assert content_of(report_of(job.profile, tmp_path))["views"]["overview"]["trouble"][0].startswith(HANGS)
+    views = content_of(report_of(job.profile, tmp_path))["views"]
+    assert views["overview"]["trouble"][0].startswith(HANGS) and views["hang"]["threads"]
+    assert views["hang"]["tables"][0]["rows"][0][1].endswith(f"program.py:{hang['line']}")
     assert json.loads(command("top", job.folder, "--once", "--format", "json").out)["hang"] == hang
     main_threads = [row for row in job.profile.hang().rows if row["process"] == "rank"]
     assert [(row["ranks"], row["line"]) for row in main_threads if row["ranks"] == [0, 2]] == [
@@ -246,3 +249,65 @@ def test_no_privilege_is_needed_and_a_refusal_is_explained(tmp_path, is_forbidde
         job.hears(HANGS)
     hang = read_hangs(job.folder)["hang"]
     assert (hang["rank"], hang["line"], "ptrace_scope" in job.told) == (1, job.line("odd"), is_forbidden)
+
+
+SIDECAR = """
+import subprocess
+reads = "import time\\nwhile True: open('/dev/zero', 'rb').read(99999); time.sleep(0.1)"
+subprocess.Popen([sys.executable, "-S", "-c", reads])
+"""
+LOCK = "import queue\nlock = threading.Lock(); lock.acquire()\n"
+HIDDEN = {
+    "after a long start-up": (f"{LOCK}time.sleep(14)\ntrain(lambda step: step == 2 and lock.acquire())  # odd", "lock"),
+    "beside a sidecar": (f"{LOCK}{SIDECAR}train(lambda step: step == 9 and lock.acquire())  # odd", "beside the work"),
+    "under an outer name": (
+        f"{LOCK}def train_and_evaluate():\n    train(lambda step: step == 9 and time.sleep(999))  # odd\n"
+        "train_and_evaluate()",
+        "It sleeps",
+    ),
+    "at exit": (
+        f"{LOCK}threading.Thread(target=lambda: queue.Queue().get()).start()  # odd\ntrain(lambda step: 0, steps=9)",
+        "has reached its end",
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", HIDDEN)
+def test_nothing_around_a_hang_hides_it(tmp_path, name):
+    body, words = HIDDEN[name]
+    with running(tmp_path, body) as job:
+        hang = until(lambda: (found := read_hangs(job.folder)["hang"]) and found["step"] and found)
+    assert hang["line"] == job.line("odd") and words in hang["diagnosis"]
+    assert read_silence(silences(job.folder)[-1])[0].popitem()[1].limit_ns < 10e9
+
+
+@pytest.mark.slow
+def test_a_verdict_follows_a_job_that_moves_on_to_a_real_hang(tmp_path):
+    body = f"""{LOCK}
+train(lambda step: 0, steps=20)
+while not os.path.exists("go"): time.sleep(0.5)
+lock.acquire()  # odd
+"""
+    with running(tmp_path, body, cwd=tmp_path) as job:
+        job.hears("It sleeps")
+        (tmp_path / "go").touch()
+        job.hears("It waits for a lock")
+    assert read_hangs(job.folder)["hang"]["line"] == job.line("odd")
+
+
+@pytest.mark.slow
+def test_a_job_that_is_torn_down_keeps_the_verdict_that_explains_it(tmp_path):
+    body = """
+    rank = start_ranks(2)
+    signal.signal(signal.SIGUSR1, lambda *_: time.sleep(999))
+    open(f"pid{rank}", "w").write(str(os.getpid()))
+    train(lambda step: step == 9 and rank == 0 and time.sleep(999))  # odd
+    """
+    with running(tmp_path, body, cwd=tmp_path) as job:
+        job.hears(HANGS)
+        for rank, number in ((1, signal.SIGKILL), (0, signal.SIGUSR1)):
+            os.kill(int((tmp_path / f"pid{rank}").read_text()), number)
+        until(lambda: read_hangs(job.folder)["hang"]["silent_ns"] > 20e9)
+    hang = read_hangs(job.folder)["hang"]
+    assert (hang["kind"], hang["rank"], hang["line"]) == ("sleep", 0, job.line("odd"))

@@ -12,6 +12,7 @@ from stepscope.contract import layout
 from stepscope.ingest import folding
 from stepscope.ingest.derive.steps import stalls
 from support import warning_counts
+from watching.jobs import running
 
 SEGMENT_BYTES = 100_000  # about 300 steps
 
@@ -144,3 +145,15 @@ def test_the_launcher_folds_a_real_job_without_losing_a_step(tmp_path):
     summary = run.profile.summary()
     assert summary.steps == int(run.process.stdout) > len(run.steps)
     assert (900, run.line("stall")) in [(each["step"], each["line"]) for each in summary.stalls]
+
+
+@pytest.mark.slow
+def test_a_damaged_log_is_left_whole_and_the_user_is_told_that_it_grows(tmp_path):
+    body = """
+    log = f"{os.environ['STEPSCOPE_RUN_FOLDER']}/processes/{os.uname().nodename}-{os.getpid()}/watch.jsonl"
+    train(lambda step: step == 20 and open(log, "ab", 0).write(bytes(40) + b"\\n"))
+    """
+    with running(tmp_path, body, "--log-megabytes", 0.2, hang_after=60) as job:
+        job.hears("A long log was not folded")
+    (folder,) = job.folder.glob("processes/*/")
+    assert layout.segments_in(folder) == list(range(len(layout.segments_in(folder))))

@@ -7,6 +7,7 @@ later time, and those that remain are a sample of the whole run.
 import contextlib
 import gc
 import os
+import sys
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,14 +41,15 @@ _SUMS = Stretch._fields.index("steps")
 def main(*processes: str) -> None:
     os.nice(19)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    folded = 0
     for process in processes:
-        if free_memory() > _MEMORY_NEEDED:
-            with contextlib.suppress(Exception):  # Nothing is lost: the log stays as it is.
-                fold(Path(process))
+        with contextlib.suppress(Exception):  # Nothing is lost: the log stays as it is.
+            folded += free_memory() > _MEMORY_NEEDED and fold(Path(process))
+    sys.exit(folded < len(processes))
 
 
-def fold(process: Path) -> None:
-    """Fold all but the segment that is being written."""
+def fold(process: Path) -> bool:
+    """Fold all but the segment that is being written. A damaged log is left whole, so that it can be repaired."""
     closed = layout.segments_in(process)[1:-1]
     folded, head = read_folded(process), LogFile(process / layout.LOG)
     through = folded.next.segment if folded else 0
@@ -56,7 +58,7 @@ def fold(process: Path) -> None:
         first = folded.next.segment if folded else 0
         files = {each: LogFile(process / layout.log_file(each)) for each in closed if first <= each <= through}
         if any(file.unreadable_bytes for file in (head, *files.values())):
-            return
+            return False
         log = WatchLog([head if not first else head.lasting(), *files.values()])
         folded = _Slice(steps_in(process, log, not first), {0: head} | files if not first else files).added_to(folded)
         if folded:
@@ -71,6 +73,7 @@ def fold(process: Path) -> None:
         for each in gone:
             (process / layout.log_file(each)).unlink(missing_ok=True)
         closed = [each for each in closed if each not in gone]
+    return True
 
 
 @dataclass

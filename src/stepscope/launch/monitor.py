@@ -29,6 +29,7 @@ class Monitor:
         self._thread: threading.Thread | None = None
         self._machine: subprocess.Popen[bytes] | None = None
         self._folding: subprocess.Popen[bytes] | None = None
+        self._has_told_of_folding = False
         self._folded: dict[Path, int] = {}  # the segment that each process was at then
 
     def start(self, journals: Journals) -> None:
@@ -47,8 +48,11 @@ class Monitor:
         try:
             self._watch(journals)
         except Exception as error:
-            if not self._stopping.is_set():
-                _tell(f"The watch for hangs failed and was switched off ({error!r}). The program goes on.")
+            self._tell_of_failure("watch for hangs and long logs", error)
+
+    def _tell_of_failure(self, what: str, error: Exception) -> None:
+        if not self._stopping.is_set():
+            _tell(f"The {what} failed and was switched off ({error!r}). The program goes on.")
 
     def _watch(self, journals: Journals) -> None:
         # A job that is over in a moment pays for none of this.
@@ -67,13 +71,22 @@ class Monitor:
                 break
             unfinished = journals.unfinished()
             self._fold(unfinished)
-            if self._hang_seconds:
-                watchdog.tick(min(time.monotonic() - began, 2 * self._tick), unfinished)
+            try:
+                if self._hang_seconds:
+                    watchdog.tick(min(time.monotonic() - began, 2 * self._tick), unfinished)
+            except Exception as error:
+                self._hang_seconds = 0
+                self._tell_of_failure("watch for hangs", error)
         (watchdog.job_went_on if self._has_ended_well else watchdog.job_failed)()
 
     def _fold(self, journals: list[Journal]) -> None:
         if self._folding and self._folding.poll() is None:
             return
+        if self._folding and self._folding.returncode > 0 and not self._has_told_of_folding:
+            self._has_told_of_folding = True
+            _tell(
+                "A long log was not folded, since it is damaged or memory or disk is short. It grows until it can be."
+            )
         end_process(self._folding)
         self._folding = None
         first_due = layout.KEPT_SEGMENTS - _SEGMENTS_AT_ONCE

@@ -1,6 +1,6 @@
 """Tells the launcher and `stepscope top` how far the loop has come, and answers the launcher's question about a hang.
 
-All of it runs on the sampler's thread, twice a second.
+It runs on the sampler's thread twice a second, and on the job's own at its first calls and at its end.
 """
 
 import json

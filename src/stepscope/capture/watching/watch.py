@@ -429,6 +429,7 @@ class Watch:
         self._add(("facts", facts | {"trains": True} if call >= BACKWARD else facts))
         self.recorder.log.sharers = facts.get("world_size", 1)
         self._heartbeat.place = facts.get("rank", -1), facts.get("world_size", 1)
+        self._beat()  # The sampler may not get the GIL again before the job hangs.
         self.recorder.log.flush()
         if call is FORWARD and not (self._open or self._generation.depth or self.recorder.sampler.others_run_user_code):
             self.windows.open_at_start()

@@ -22,6 +22,10 @@ _JOINS_THE_GROUP = re.compile(r"torch/distributed/(rendezvous|elastic/utils/stor
 _ASKS_WORKERS = re.compile(r"torch/utils/data/dataloader\.py:.*(_get_data|_reset|_shutdown_workers)$")
 _WAITS_FOR_THE_DEVICE = re.compile(r"torch/(cuda|accelerator|xpu)/.*:.*synchronize$")
 _WAITS_FOR_A_POOL = re.compile(r"multiprocessing/pool\.py")
+_WAITS_FOR_WORK = re.compile(
+    r"concurrent/futures/|multiprocessing/|/subprocess\.py|joblib/|threading\.py:(\w+\.)?(join|_shutdown)$"
+)
+_HAS_ENDED = re.compile(r"/threading\.py:_shutdown$")
 _COMPILES = re.compile(rf"{COMPILER_FILES.pattern}|triton/(compiler|runtime/autotuner)|cpp_extension")
 _IN_A_DEBUGGER = re.compile(r"/(pdb|bdb)\.py:|pydevd|debugpy")
 _PAUSES = (  # Each is matched against `file:function`. The user's own functions are known by their names.
@@ -34,7 +38,11 @@ _PAUSES = (  # Each is matched against `file:function`. The user's own functions
             r"|:(.*[._])?(save|checkpoint|ckpt|snapshot)(_\w+)?$"
         ),
     ),
-    ("evaluation", "evaluating", re.compile(r":(.*[._])?(eval|evaluat(e|ion)|validat(e|ion)|val|test)(_\w+)?$")),
+    (
+        "evaluation",
+        "evaluating",
+        re.compile(r":(?![^:]*(?<![a-zA-Z])train_)(.*[._])?(eval|evaluat(e|ion)|validat(e|ion)|val|test)(_\w+)?$"),
+    ),
     ("start_up", "importing modules", re.compile(r"^<frozen importlib._bootstrap>")),
 )
 _BLOCKED = {
@@ -83,7 +91,8 @@ def activity_of(rank: Rank) -> Activity:
         return (Activity("compile", "is compiling", ADVANCING) if compiles else _by_calls(rank))._replace(stack=stack)
     if thread.blocker == "terminal" or _has(stack, _IN_A_DEBUGGER):
         return Activity("terminal", "waits at the terminal or in a debugger", ADVANCING, stack)
-    found = _of_another_thread(rank, thread) or _in_torch(rank, thread, stack) or _of_thread(rank, process, thread)
+    found = _of_another_thread(rank, thread) or _at_exit(rank, stack) or _in_torch(rank, thread, stack)
+    found = found or _of_thread(rank, process, thread)
     found = found._replace(stack=found.stack if any(frame.is_users for frame in found.stack) else stack)
     if found.patience == STUCK and found.kind != WAITING:
         # Start-up has no usual length, and a program that does not train may be waiting for work.
@@ -120,6 +129,15 @@ def _of_another_thread(rank: Rank, stepping: Thread) -> Activity | None:
         return None
     found = _of_thread(rank, rank.process, holder)
     return found._replace(words=f"has a thread, {holder.name}, that {found.words}")
+
+
+def _at_exit(rank: Rank, stack: Stack) -> Activity | None:
+    """Python exits only when its other threads have, so the one that does most is what it waits for."""
+    left = [each for each in rank.process.threads if each.stacks and any(frame.is_users for frame in each.stacks[-1])]
+    if not (left and _has(stack, _HAS_ENDED)):
+        return None
+    found, name = max(((_of_thread(rank, rank.process, each), each.name) for each in left), key=lambda e: e[0].patience)
+    return found._replace(words=f"has reached its end, but its thread {name} {found.words}")
 
 
 def _in_torch(rank: Rank, thread: Thread, stack: Stack) -> Activity | None:
@@ -179,7 +197,8 @@ def _of_thread(rank: Rank, process: Process, thread: Thread) -> Activity:
             is_at_work = found.patience == ADVANCING or (found.patience and kind == "compile")
             # A lock is no part of such work, unless another thread or process is doing it.
             if found.kind != "lock" or kind == "compile":
-                return Activity(kind, f"is {words}", ADVANCING if is_at_work else DOUBTFUL, stack)
+                where = "" if is_at_work else f", where it {found.words}"
+                return Activity(kind, f"is {words}{where}", ADVANCING if is_at_work else DOUBTFUL, stack)
     return found
 
 
@@ -197,8 +216,11 @@ def _by_system(rank: Rank, process: Process, thread: Thread) -> Activity:
         if thread.line_does == "loop" and thread.holds_gil and not process.allocates:
             return Activity("loop", "spins in a loop that cannot end by itself")
         return Activity("computing", "is computing", ADVANCING if process.allocates else DOUBTFUL)
-    if thread.blocker not in ("file", "file_lock") and (helper := _busy_helper(rank, process, thread)):
-        return helper
+    helper = None if thread.blocker in ("file", "file_lock") else _busy_helper(rank, process)
+    if helper and (thread.blocker in ("process", "pipe") or any(_has(each, _WAITS_FOR_WORK) for each in thread.stacks)):
+        return helper._replace(words=f"waits for the work of {helper.words}")
+    if thread.blocker in ("network", "poll") and process.allocates:
+        return Activity("files", "is receiving data", ADVANCING)
     if thread.stacks and _has(thread.stacks[-1], _WAITS_FOR_A_POOL):
         lost = ", whose processes are all idle: one may have been killed with its task"
         return Activity("pool", f"waits for a pool{_idle_child(rank, process, only_users=True) or lost}")
@@ -206,20 +228,20 @@ def _by_system(rank: Rank, process: Process, thread: Thread) -> Activity:
     words = words.format(target=thread.target or ("a pipe" if thread.blocker == "pipe" else "a file"))
     if kind == "lock" and (others := _others_at_locks(process, thread)):
         words += f", and so does the thread {others}"
+    if helper:  # It may be doing what is waited for, or be a mere uploader or monitor.
+        return Activity(kind, f"{words}, beside the work of {helper.words}", DOUBTFUL)
     return Activity(kind, words + (_idle_child(rank, process) if thread.blocker in ("process", "poll", "pipe") else ""))
 
 
-def _busy_helper(rank: Rank, process: Process, thread: Thread) -> Activity | None:
-    """A thread that waits may have handed its work to other threads or processes."""
+def _busy_helper(rank: Rank, process: Process) -> Activity | None:
+    """A thread that waits may have handed its work to other threads or processes, which the words name."""
     children = [each for each in _below(rank, process) if not _is_worker(each)]
     for each in (process, *children):
         moves_bytes = each.bytes_per_second > _MOVING_BYTES_PER_SECOND
         if each.is_busy or moves_bytes:
             who = "other threads" if each is process else f"process {each.pid} ({each.name})"
             advances = moves_bytes or each.allocates or each is not process
-            return Activity("computing", f"waits for the work of {who}", ADVANCING if advances else DOUBTFUL)
-    if thread.blocker in ("network", "poll") and process.allocates:
-        return Activity("files", "is receiving data", ADVANCING)
+            return Activity("computing", who, ADVANCING if advances else DOUBTFUL)
     return None
 
 

@@ -17,6 +17,7 @@ from stepscope.contract import layout
 from stepscope.contract.units import wait
 from stepscope.launch.companions import within
 from stepscope.launch.hangs import gathering
+from stepscope.launch.hangs.activity import WAITING, Activity, activity_of
 from stepscope.launch.hangs.evidence import Evidence, read_silence, silences, write_evidence
 from stepscope.launch.hangs.gathering import FILE_SECONDS, Subject
 from stepscope.launch.hangs.verdict import Hang, headline, judge, missing_ranks, ranks_in
@@ -27,6 +28,7 @@ _STEPS_REMEMBERED = 32
 _KEPT_SILENCES = 20
 _SECONDS_FOR_OTHER_HOSTS = 5  # beyond the limit of silence, since a shared file system shows new files late
 _LONGEST_BETWEEN_SAVES = 60
+_LONGEST_BETWEEN_LOOKS = 600
 _LONGEST_LOOK = 30  # seconds; any more were spent suspended
 
 
@@ -56,11 +58,12 @@ class Watchdog:
         self._name = layout.process_name(os.getpid())
         self._clock = self._last_step = 0.0
         self._step_times: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
+        self._has_stepped = False
         self._known: dict[int, Journal] = {}  # by process id
         self._last_call: dict[int, float] = {}
         self._silence: _Silence | None = None
         self._survived: dict[tuple[str | None, int | None], int] = {}
-        self._told_pauses: set[str] = set()
+        self._told_pauses: set[tuple[str, bool]] = set()  # by kind, and whether it came after start-up
         self._written: deque[Path] = deque()
 
     def tick(self, seconds: float, journals: list[Journal]) -> None:
@@ -69,8 +72,9 @@ class Watchdog:
         is_watching = all(each.header.is_watching for each in journals if each.header.added and _lives(each))
         if steps or not is_watching or (has_called and self._silence and self._silence.is_hang):
             self.job_went_on()
-            if steps:
+            if steps and self._has_stepped:  # The first step's time has all of start-up in it.
                 self._step_times.append(self._silent / steps)
+            self._has_stepped |= steps > 0
             self._last_step = self._clock
         elif self._silent >= self._limit or self._silence:
             self._look_into_silence()
@@ -95,7 +99,8 @@ class Watchdog:
 
     @property
     def _limit(self) -> float:
-        return max(self._least, _USUAL_STEPS * statistics.median_low(self._step_times or [0]))
+        times = min(_USUAL_STEPS, 2 * len(self._step_times))  # The first few may have been compiling.
+        return max(self._least, times * statistics.median_low(self._step_times or [0]))
 
     def _follow(self, journals: list[Journal]) -> tuple[int, bool]:
         """Return the most steps that a process has ended since the last tick, and whether any has ended a call."""
@@ -111,7 +116,7 @@ class Watchdog:
 
     def _look_into_silence(self) -> None:
         silence = self._silence
-        if silence is None or (self._clock >= silence.next_look and not silence.is_hang):
+        if silence is None or self._clock >= silence.next_look:
             evidence = None if silence is None and self._others_step() else self._look()
             # A pause that ends during a look can pass for anything, so a hang must be seen twice.
             if evidence and (verdict := judge([replace(evidence, is_settled=True)])) and verdict["state"] == "hang":
@@ -119,6 +124,9 @@ class Watchdog:
             if evidence is None:
                 if silence is None:
                     self._last_step = self._clock - self._limit / 2
+                return
+            if silence and silence.is_hang and not _has_moved(silence.evidence, evidence):
+                silence.next_look = self._clock + max(self._limit, min(self._silent / 4, _LONGEST_BETWEEN_LOOKS))
                 return
             if silence:
                 evidence.is_settled, silence.evidence = silence.evidence.is_settled, evidence
@@ -198,12 +206,17 @@ class Watchdog:
         silence.verdict = verdict = judge(everyones)
         if verdict is None:
             return
-        if silence.is_hang and self._is_first_to_tell(silence, "hang"):
+        if silence.is_told and not silence.is_hang:
+            silence.is_told = False
+            self._tell("The job has moved on, so that verdict is withdrawn.")
+        # A loop is at another line at each look.
+        line = None if verdict["kind"] in ("computing", "loop") else verdict["line"]
+        if silence.is_hang and self._is_first_to_tell(silence, f"hang-{verdict['kind']}-{line}"):
             silence.is_told = True
             command = f"stepscope hang {shlex.quote(str(self._run))}"
             self._tell(" ".join(filter(None, (headline(verdict), verdict["advice"], f"All stacks: {command}"))))
-        elif not silence.is_hang and verdict["kind"] not in self._told_pauses:
-            self._told_pauses.add(verdict["kind"])
+        elif not silence.is_hang and (pause := (verdict["kind"], self._has_stepped)) not in self._told_pauses:
+            self._told_pauses.add(pause)
             if self._is_first_to_tell(silence, verdict["kind"]):
                 self._tell(headline(verdict))
 
@@ -255,6 +268,20 @@ class Watchdog:
             return False
         silence.tried.add(what)
         return not (self._is_shared and silence.folder and within(FILE_SECONDS, is_taken))
+
+
+def _has_moved(before: Evidence, now: Evidence) -> bool:
+    """A job that is being torn down has not moved on, and its first evidence is what explains it."""
+
+    def living(evidence: Evidence) -> dict[int, Activity]:
+        found = {rank.rank: activity_of(rank) for rank in evidence.ranks if rank.unheard_ns is None}
+        return {rank: activity for rank, activity in found.items() if activity.kind != "dead_rank"}
+
+    old, new = living(before), living(now)
+    return old.keys() == new.keys() and any(
+        each.kind != WAITING and (each.kind, each.place) != (new[rank].kind, new[rank].place)
+        for rank, each in old.items()
+    )
 
 
 def _lives(journal: Journal) -> bool:
