@@ -1,6 +1,6 @@
 import gc
 import os
-from itertools import groupby
+from collections import defaultdict
 from unittest import mock
 
 import pytest
@@ -17,13 +17,13 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--quick"):
         return
-    slow = []
-    for _, group in groupby(items, lambda item: item.nodeid.partition("[")[0]):
-        cases = list(group)
-        if marker := cases[0].get_closest_marker("slow"):
-            keep = marker.kwargs.get("keep", 0)
-            kept = {len(cases) * at // keep for at in range(keep)}
-            slow += [case for at, case in enumerate(cases) if at not in kept]
+    slow, marked = [], defaultdict(list)
+    for item in (item for item in items if item.get_closest_marker("slow")):
+        marked[item.nodeid.partition("[")[0]].append(item)
+    for cases in marked.values():
+        keep = cases[0].get_closest_marker("slow").kwargs.get("keep", 0)
+        kept = {len(cases) * at // keep for at in range(keep)}
+        slow += [case for at, case in enumerate(cases) if at not in kept]
     config.hook.pytest_deselected(items=slow)
     items[:] = [item for item in items if item not in slow]
 

@@ -156,7 +156,7 @@ def test_the_timeline_and_the_export_of_a_stall_have_its_operators(run, tmp_path
     stall = stepscope.load(run.folder, stall=60)
     stall.report(tmp_path / "stall.html")
     views = content_of(tmp_path / "stall.html")["views"]
-    assert [step["title"] for step in views["timeline"]["steps"]] == ["Stalled step"]
+    assert [step["title"].partition(": ")[2] for step in views["timeline"]["steps"]] == ["stall"]
     assert "aten::mm" in views["timeline"]["texts"]
     assert views["overview"]["stalls"]["rows"][0]["place"].endswith(f"program.py:{run.line('multiply')}")
     stall.export(tmp_path / "stall.json")

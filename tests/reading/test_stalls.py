@@ -86,5 +86,5 @@ def test_a_slightly_slow_step_with_no_cause_in_the_program_is_noise(tmp_path, sl
 @pytest.mark.parametrize(("steps", "denies"), [([step(60)] * 9, True), ([*noisy_steps(), step(500), step(200)], False)])
 def test_the_page_denies_slow_steps_only_where_there_are_none(tmp_path, steps, denies):
     run_of(tmp_path / "run", steps).report(tmp_path / "page.html")
-    table = content_of(tmp_path / "page.html")["views"]["steps"]["stalls"]
-    assert (table and table["total"]) == (0 if denies else None)
+    view = content_of(tmp_path / "page.html")["views"]["steps"]
+    assert view["has_no_stall"] == denies and "Stalls" not in [table["title"] for table in view["tables"]]

@@ -11,13 +11,21 @@ expect.set_options(timeout=30_000)
 
 # Not for the whole session: Playwright keeps an event loop running in this thread, which other tests would inherit.
 @pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        started = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
+def playwright():
+    with sync_playwright() as started:
         yield started
-        started.close()
+
+
+@pytest.fixture(scope="module")
+def browser(request, playwright):
+    """It is Chromium, unless a test asks for Firefox. Both are the system's own."""
+    name = getattr(request, "param", "chromium")
+    if not (program := shutil.which(name) or shutil.which(f"{name}-esr")):
+        pytest.skip(f"needs {name} on PATH")
+    options = {"channel": "moz-firefox"} if name == "firefox" else {"args": ["--disable-gpu"]}
+    started = getattr(playwright, name).launch(executable_path=program, **options)
+    yield started
+    started.close()
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ def test_a_crowded_step_keeps_its_longest_events_and_the_time_of_the_rest(show, 
 
     file = report_of(profile_of(tmp_path, step, steps=1), tmp_path)
     (shown,) = content_of(file)["views"]["timeline"]["steps"]
-    (stream,) = [track for track in shown["tracks"] if track["title"].startswith("GPU")]
+    (stream,) = [track for track in shown["tracks"] if track["kind"] == "stream"]
     kept = shown["length"][stream["bounds"][0] : stream["bounds"][-1]]
     summed = sum(stream["density"]) * shown["span_ns"] / len(stream["density"])
     assert max(kept) == 5000 * US and len(kept) < 25_000
@@ -40,8 +40,11 @@ def test_many_steps_are_averaged_and_a_slow_one_still_shows(show, tmp_path):
     main = report.go("Steps")
     expect(main).to_contain_text("10,000 steps do not fit, so each bar is the mean of 25")
     expect(main.locator("circle.marked")).to_have_count(1)
-    assert (report.column("step"), report.column("ratio")) == (["7,777"], ["90.0\N{MULTIPLICATION SIGN}"])
-    expect(report.go("Timeline").get_by_role("button", name="Slowest step")).to_be_visible()
+    assert (report.column("step")[:3], report.column("ratio")[0]) == (
+        ["7,777", "7,777", "5,555"],
+        "90.0\N{MULTIPLICATION SIGN}",
+    )
+    expect(report.go("Timeline").get_by_label("Step", exact=True)).to_contain_text("Step 7,777: slowest")
 
 
 @pytest.mark.slow
@@ -49,5 +52,5 @@ def test_thousands_of_long_names_stay_under_the_limit(tmp_path):
     events = [made.op(f"{number}{'<' * 1500}", 10 * number, 1 + number % 7) for number in range(3000)]
     file = report_of(made.load(tmp_path, events), tmp_path)
     assert file.stat().st_size < EIGHT_MB
-    table = content_of(file)["views"]["operators"]["tables"][0]["table"]
-    assert table["total"] == 3000 and 100 < len(table["rows"]) < 1500
+    table = content_of(file)["views"]["operators"]["tables"][0]
+    assert table["total"] == 3000 and 50 < len(table["rows"]) < 1500

@@ -39,11 +39,6 @@ def slices(timeline, title):
     ]
 
 
-def in_view(report):
-    report.drawn()
-    return [int(report.page.locator("canvas").get_attribute(f"data-{edge}")) for edge in ("from", "to")]
-
-
 def test_the_critical_path_goes_to_the_gpu_at_the_launch_and_returns_at_the_sync(page_file):
     timeline = content_of(page_file)["views"]["timeline"]
     assert slices(timeline, "Critical path, on the GPU") == [("gemm", 1105, 3105, True), ("reduce", 3105, 3205, True)]
@@ -54,46 +49,49 @@ def test_the_critical_path_goes_to_the_gpu_at_the_launch_and_returns_at_the_sync
 
 
 def test_the_wheel_zooms_at_the_pointer_and_a_drag_moves(report):
-    assert in_view(report) == [0, STEP]
+    assert report.timeline_range() == [0, STEP]
     box, mouse = report.page.locator("canvas").bounding_box(), report.page.mouse
     mouse.move(box["x"] + box["width"] / 4, box["y"] + 100)
     mouse.wheel(0, -1000)
     expect(report.page.locator("canvas")).not_to_have_attribute("data-from", "0")
-    start, end = in_view(report)
+    start, end = report.timeline_range()
     assert end - start < STEP / 2
     assert start + (end - start) / 4 == pytest.approx(STEP / 4, rel=0.01)
     mouse.down()
     mouse.move(box["x"], box["y"] + 100, steps=3)
     mouse.up()
-    assert in_view(report)[0] == pytest.approx(start + (end - start) / 4, rel=0.01)
+    assert report.timeline_range()[0] == pytest.approx(start + (end - start) / 4, rel=0.01)
 
 
 def test_keys_zoom_move_and_reset_and_a_resize_keeps_the_view(report):
     canvas = report.page.locator("canvas")
     canvas.press("w")
-    assert in_view(report) == pytest.approx([STEP / 6, 5 * STEP / 6], abs=2)
+    assert report.timeline_range() == pytest.approx([STEP / 6, 5 * STEP / 6], abs=2)
     report.page.set_viewport_size({"width": 700, "height": 768})
-    assert in_view(report) == pytest.approx([STEP / 6, 5 * STEP / 6], abs=2)
+    assert report.timeline_range() == pytest.approx([STEP / 6, 5 * STEP / 6], abs=2)
     canvas.press("d")
     canvas.press("d")
-    assert in_view(report) == pytest.approx([STEP / 3, STEP], abs=2)
+    assert report.timeline_range() == pytest.approx([STEP / 3, STEP], abs=2)
     canvas.press("0")
-    assert in_view(report) == [0, STEP]
+    assert report.timeline_range() == [0, STEP]
 
 
 def test_a_kernel_leads_to_its_launch_and_back(report):
-    canvas, status = report.page.locator("canvas"), report.page.locator(".readout")
+    canvas, status = report.page.locator("canvas"), report.inspector
     report.drawn()
     unlinked = canvas.screenshot()
-    # The stream is the fourth track of one row each, under the ruler.
-    canvas.click(position={"x": canvas.bounding_box()["width"] / 2, "y": 24 + 3 * 46 + 24 + 9})
-    expect(status).to_contain_text(re.compile(r"gemm2\.00 ms at 1\.1[01] ms.*Launched 7\.00 us earlier.*gemm<float>"))
+    # The stream is the fifth track of one row each, under the ruler.
+    canvas.click(position={"x": canvas.bounding_box()["width"] / 2, "y": 24 + 4 * 46 + 24 + 9})
+    expect(status).to_contain_text(
+        re.compile(r"gemm.*2\.00 ms.*1\.105 ms.*aten::mm.*Launched 7\.00 us earlier.*gemm<float>")
+    )
     canvas.press("l")
-    expect(status).to_contain_text(re.compile(r"^cudaLaunchKernel.*Launches 1 on the GPU, for 2\.00 ms"))
+    expect(status).to_contain_text(re.compile(r"^cudaLaunchKernel.*Launches1 on the GPU, for 2\.00 ms"))
     canvas.press("ArrowUp")
-    expect(status).to_contain_text(re.compile(r"^aten::mm100 us at 1\.00 ms.*Launches 1 on"))
+    expect(status).to_contain_text(re.compile(r"^aten::mm.*100 us.*1\.000 ms.*Launches1 on"))
     canvas.press("Escape")
-    canvas.blur()
+    report.page.evaluate("document.activeElement.blur(); scrollTo(0, 0)")
+    report.page.mouse.move(0, 0)
     report.drawn()
     assert canvas.screenshot() == unlinked
     report.page.get_by_label("All launches").check()
@@ -109,15 +107,20 @@ def test_search_counts_and_selects(report):
     search.press("Enter")
     expect(report.page.locator(".readout")).to_contain_text("aten::sum")
     report.page.locator("canvas").press("f")
-    assert in_view(report) == pytest.approx([1000 * US, 1600 * US], abs=2)
+    assert report.timeline_range() == pytest.approx([700 * US, 1900 * US], abs=2)
     report.page.get_by_label("Only the critical path").check()
+    expect(report.page.locator("output")).to_have_text("1 event")
+    # The critical path's row repeats this kernel.
+    search.fill("gemm")
+    search.press("Enter")
+    expect(report.inspector).to_contain_text("earlier bycudaLaunchKernel")
     expect(report.page.locator("output")).to_have_text("1 event")
 
 
 @pytest.mark.slow
 def test_the_slowest_step_of_a_run_has_its_python_though_no_window_saw_it(run, show):
     main = show(run.folder / "report.html").go("Timeline")
-    main.get_by_role("button", name="Slowest of the run").click()
+    main.get_by_role("button", name="slowest of the run").click()
     expect(main).to_contain_text("Step 20 took")
     main.get_by_role("searchbox").fill(f"program.py:{run.line('stall')}")
     main.get_by_role("searchbox").press("Enter")

@@ -9,11 +9,10 @@ import stepscope
 from programs import MS
 from ranks.made_ranks import late_job
 from reading.terminal import command
-from report.pages import MARKUP, content_of, nanoseconds, report_of
-from support import ROOT, TRACES, needs_traces
+from report.pages import H200, MARKUP, content_of, nanoseconds, report_of
+from support import TRACES, needs_traces
 from watching.test_machine import job_with
 
-H200 = ROOT / "tests" / "fixtures" / "demo-on-h200"
 ALL = ["Overview", "Steps", "Timeline", "Modules", "Operators", "Kernels", "Python", "Roofline", "Memory"]
 DRAWN = {
     "Overview": ".card",
@@ -115,15 +114,14 @@ def test_a_finding_links_to_its_evidence(show, tmp_path):
     lit = report.at("Python").locator(".flame button:not(.faded)").all_inner_texts()
     assert lit and all(text.endswith("train.py:26") for text in lit)
 
-    report.page.go_back()
+    report.back()
     report.page.get_by_role("link", name="The operators of this line").click()
     main = report.at("Operators")
-    assert set(report.column("place")) == {"examples/train.py:43"}
-    main.get_by_title("Show everything").click()
-    expect(main.get_by_title("examples/train.py:72").first).to_be_visible()
+    expect(main.get_by_label("Filter")).to_contain_text("examples/train.py:43")
+    assert "aten::addmm" in report.column("name") and not any("foreach" in name for name in report.column("name"))
 
     report.go("Overview").get_by_role("link", name="This line on the timeline").last.click()
-    expect(report.at("Timeline").locator("output")).to_have_text(re.compile(r"^[1-9][\d,]* events"))
+    expect(report.at("Timeline").locator("output")).to_have_text(re.compile(r"^[1-9][\d,]* event"))
 
 
 @pytest.mark.slow
@@ -137,12 +135,13 @@ def test_steps_mark_the_windows_and_list_the_stalls_of_the_summary(run, show):
         step["recorded"] > 0 and not step["warmup"] for step in run.steps
     )
     assert bars.nth(20).locator(".marked").count() == 1
-    assert sorted(map(int, report.column("step"))) == [stall["step"] for stall in run.profile.summary().stalls]
+    stalled = main.get_by_label("Stalls", exact=True).locator("td[data-column=step]").all_inner_texts()
+    assert sorted(map(int, stalled)) == [stall["step"] for stall in run.profile.summary().stalls]
     row = report.column("step").index("20")
     assert "sleep" in report.column("cause")[row]
     assert nanoseconds(report.column("duration_ns")[row]) >= 420 * MS
     assert report.column("place")[row].endswith(f"program.py:{run.line('stall')}")
-    main.locator(".chart").press("End")
+    main.get_by_role("application").press("End")
     expect(main.get_by_role("status")).to_contain_text("Step 29: ")
 
 
@@ -171,10 +170,10 @@ def test_the_module_tree_opens_and_holds_flops_and_memory(run, show):
     assert sorted(rows) == ["0", "1", "2", "Sequential"]
     # Three steps of three 8 x 16 x 4 products, and a bias added and summed: 3 x (3 x 1,024 + 64) = 9,408.
     assert float(rows["2"].removesuffix(" k")) == pytest.approx(9.4, abs=0.2)
-    assert {"forward_ns", "backward_ns", "at_peak_bytes"} <= {
+    assert {"self_ns", "forward_ns", "backward_ns", "at_peak_bytes"} <= {
         each.get_attribute("data-column") for each in main.locator("th").all()
     }
-    main.get_by_role("button", name="Open Sequential").press("Space")
+    main.get_by_role("button", name="Open Sequential", exact=True).press("Space")
     expect(main.locator("tbody tr")).to_have_count(1)
 
 
@@ -182,7 +181,7 @@ def test_the_module_tree_opens_and_holds_flops_and_memory(run, show):
 def test_a_module_is_found_by_its_path_even_inside_one_that_was_closed(show, tmp_path):
     report = show(report_of(H200, tmp_path))
     main = report.go("Modules")
-    main.get_by_role("button", name="Open encoder").click()
+    main.get_by_role("button", name="Open ByteModel.encoder", exact=True).click()
     main.get_by_role("searchbox").fill("ByteModel.encoder.layers.3.norm1")
     expect(main.locator("td[data-column=name]")).to_have_text(["ByteModel", "encoder", "layers", "3", "norm1"])
 
@@ -190,7 +189,7 @@ def test_a_module_is_found_by_its_path_even_inside_one_that_was_closed(show, tmp
 @pytest.mark.slow
 def test_the_roofline_can_be_narrowed_to_a_line(show, tmp_path):
     report = show(report_of(H200, tmp_path))
-    report.page.evaluate("location.hash = 'roofline?at=examples/train.py:44'")
+    report.page.evaluate("location.hash = 'roofline?in=line:examples/train.py:44'")
     dots = report.at("Roofline").locator(".dot")
     assert set(report.column("place")) == {"examples/train.py:44"}
     assert len(report.column("place")) == dots.and_(report.page.locator(":not(.faded)")).count() < dots.count()
@@ -311,3 +310,5 @@ def test_the_machines_counters_stand_beside_the_steps(show, tmp_path):
     assert strips.filter(has_text="Swapped in").count() == 0
     main.get_by_role("application", name="Step times").hover()  # the middle of the run
     expect(strips.filter(has_text="GPU clock")).to_have_text("GPU clock: 1,200 MHz")
+    main.get_by_role("application", name="Step times").click()
+    expect(report.inspector).to_contain_text("GPU clock 1,200 MHz")

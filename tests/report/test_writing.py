@@ -52,10 +52,34 @@ def test_sharing_leaves_out_source_and_folders(run, tmp_path):
         content_of(shared)["views"][name][key] for name, key in [("overview", "findings"), ("operators", "tables")]
     )
     assert finding["place"] in (f"program.py:{run.line('wait')}", f"program.py:{run.line('stall')}")
-    assert "train/forward" in [row[0] for row in operators[0]["table"]["rows"]]
+    assert "train/forward" in [row[0] for row in operators[0]["rows"]]
 
     assert command("diff", run.folder, run.folder, "--report", shared, "--share").status == 0
     assert [text for text in private if text in shared.read_text()] == []
+
+
+def test_files_of_one_name_stay_apart_when_their_folders_are_left_out(tmp_path):
+    def trace(name, slowed):
+        events = []
+        for step in range(4):
+            events.append(made.annotation(f"ProfilerStep#{step}", 10_000 * step, 10_000))
+            for start, file, length in (
+                (100, "/job/data/utils.py", 1000 + slowed),
+                (5000, "/job/model/utils.py", 1000),
+            ):
+                events.append(made.op(f"{file}(3): apply", 10_000 * step + start, length) | {"cat": "python_function"})
+                events.append(made.op("aten::mm", 10_000 * step + start + 1, 10))
+        (tmp_path / name).mkdir()
+        return made.load(tmp_path / name, events)
+
+    for share, files in ((False, ["/job/data/utils.py", "/job/model/utils.py"]), (True, ["utils~1.py", "utils~2.py"])):
+        before, after = trace(f"before{share}", 0), trace(f"after{share}", 2000)
+        (lines,) = content_of(report_of(after, tmp_path, share=share))["views"]["python"]["tables"]
+        assert sorted(row[0] for row in lines["rows"]) == [f"{file}:3" for file in files]
+        command("diff", before.source, after.source, "--report", tmp_path / "diff.html", *["--share"] * share)
+        tables = {each["title"]: each for each in content_of(tmp_path / "diff.html")["views"]["diff"]["tables"]}
+        assert sorted(row[0] for row in tables["Function"]["rows"]) == [f"apply in {file}" for file in files]
+        assert tables["Function"]["full_bar"] == max(max(row[1:3]) for row in tables["Function"]["rows"])
 
 
 @needs_traces

@@ -1,35 +1,36 @@
 // This is what stepscope/output/html/page.py puts into the page. Times are nanoseconds, and unknown is null.
+import type { Connections } from "./selection/causes";
+import type { Kind } from "./selection/thing";
+import type { NumberUnit } from "./units";
 
-export type TextUnit = "text" | "code" | "place" | "module" | "detail" | "hidden" | "phase" | "category";
-export type NumberUnit =
-  "ns" | "bytes" | "count" | "flops" | "flops/s" | "bytes/s" | "share" | "ratio" | "+ns" | "+bytes";
-export type Cell = string | number | boolean | null;
+export type Cell = string | string[] | number | boolean | null;
 
 export interface Column {
   key: string;
   title: string;
-  unit: TextUnit | NumberUnit | "yes";
+  unit: Kind | NumberUnit | "text" | "code" | "detail" | "phase" | "category" | "yes";
   help: string;
   has_bar: boolean;
 }
 
 export interface Table {
+  title: string;
   columns: Column[];
   rows: Cell[][];
   total: number;
   /** Where the rows are a tree, they come depth first and each has its depth here. */
   depths?: number[];
+  /** The figure that fills a bar. Without it, the largest in the table does. */
+  full_bar?: number;
 }
-
-export interface TitledTable {
-  title: string;
-  table: Table;
-}
-
-export type Parameters = Record<string, string>;
 
 export interface Noted {
   notes: string[];
+}
+
+export interface Tables extends Noted {
+  lead: string;
+  tables: Table[];
 }
 
 interface Content {
@@ -42,7 +43,11 @@ interface Content {
   version: string;
   phases: string[];
   /** The views by name, in the order of their tabs. Each one's component declares what it holds. */
-  views: Record<string, Noted>;
+  views: Record<string, Partial<Tables>>;
+  /** A page without these, such as a comparison, has nothing to select. */
+  connections: Connections | null;
 }
 
 export const content: Content = JSON.parse(document.getElementById("content")?.textContent ?? "");
+
+export const viewData = <View>(name: string) => content.views[name] as View | undefined;

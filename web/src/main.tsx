@@ -1,35 +1,62 @@
 import { type ComponentType, render } from "preact";
-import { useEffect, useLayoutEffect, useState } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { type Arrival, change, currentView, follow, href, titleOf, viewNames } from "./address";
 import { content } from "./content";
-import { Theme } from "./parts/theme";
-import { href, type Route, titleOf, useRoute, viewNames } from "./route";
+import { Theme, useTheme } from "./parts/theme";
+import { describe, deselect, Inspector } from "./selection/inspector";
+import { Link } from "./selection/link";
+import { filter, selection } from "./selection/thing";
 import * as drawn from "./views";
 import { TablesView } from "./views/tables";
 
-function View({ route }: { route: Route }) {
-  const components: Record<string, ComponentType<{ view: never; route: Route }>> = drawn;
-  const Component = components[route.view] ?? TablesView;
-  return <Component view={content.views[route.view] as never} route={route} />;
-}
+const components: Record<string, ComponentType<{ view: never }>> = drawn;
 
-const systemTheme = matchMedia("(prefers-color-scheme: dark)");
-const scrolled = new Map<string, number>();
-
-function App() {
-  const route = useRoute();
-  const [isDark, setDark] = useState(systemTheme.matches);
-  // This must come before the children's effects, which read colours from the style.
-  document.documentElement.style.colorScheme = isDark ? "dark" : "light";
-  useEffect(() => {
-    systemTheme.onchange = (event) => setDark(event.matches);
+/** Renders the page again for each address, and puts the scroll and the focus where the visitor expects them. */
+function useAddress(): () => void {
+  const [arrival, arrive] = useState<Arrival>({ by: "control" });
+  const opener = useRef<HTMLElement | SVGElement>(null);
+  const focus = (element: HTMLElement | SVGElement | null) =>
+    (element?.isConnected ? element : document.querySelector("main"))?.focus({ preventScroll: true });
+  const close = () => {
+    deselect();
+    focus(opener.current);
+  };
+  useLayoutEffect(() => {
+    follow((next) => {
+      const active = document.activeElement as HTMLElement | null;
+      if (selection() && active?.closest("main")) opener.current = active;
+      arrive(next);
+    });
+    addEventListener("keydown", (event) => {
+      if (event.key === "Escape" && selection() && !(event.target as Element).matches("input, select")) close();
+    });
   }, []);
   useLayoutEffect(() => {
-    scrollTo(0, scrolled.get(route.view) ?? 0);
-    window.onscroll = () => scrolled.set(route.view, scrollY);
+    const named = selection() ?? filter();
+    document.title = [named && describe(named), titleOf(currentView()), content.title, "stepscope"]
+      .filter(Boolean)
+      .join(" - ");
+    if (arrival.by === "control") return;
+    if (arrival.by === "selection") opener.current?.scrollIntoView({ block: "nearest" });
+    else scrollTo(0, arrival.by === "history" ? arrival.scrolled : 0);
+    if (arrival.by === "link" && selection()) document.querySelector(".stage")?.scrollIntoView({ block: "nearest" });
+    if (arrival.by !== "history" && !document.activeElement?.closest("nav")) {
+      focus(document.getElementById("inspector"));
+    }
+  }, [arrival]);
+  return close;
+}
+
+function App() {
+  const closeInspector = useAddress();
+  const [isDark, switchTheme] = useTheme();
+  const [view, selected, narrowedTo] = [currentView(), selection(), filter()];
+  const View = components[view] ?? TablesView;
+  useLayoutEffect(() => {
     const strip = document.querySelector("nav");
     const tab = strip?.querySelector<HTMLElement>("[aria-current]");
     if (strip && tab) strip.scrollLeft = tab.offsetLeft - strip.clientWidth / 2;
-  }, [route.view]);
+  }, [view]);
   return (
     <Theme.Provider value={isDark}>
       <header>
@@ -40,22 +67,32 @@ function App() {
             </h1>
             <p class="quiet">{content.setting}</p>
           </div>
-          <button type="button" onClick={() => setDark(!isDark)}>
+          <button type="button" onClick={switchTheme}>
             {isDark ? "Light" : "Dark"}
           </button>
         </div>
         {viewNames.length > 1 && (
           <nav aria-label="Views">
             {viewNames.map((name) => (
-              <a key={name} href={href(name)} aria-current={name === route.view ? "page" : undefined}>
+              <a key={name} href={href(name)} aria-current={name === view ? "page" : undefined}>
                 {titleOf(name)}
               </a>
             ))}
           </nav>
         )}
       </header>
-      <main data-view={route.view} aria-label={titleOf(route.view)}>
-        <View key={route.view} route={route} />
+      <main data-view={view} aria-label={titleOf(view)} tabindex={-1}>
+        {narrowedTo && (
+          <section class="filter" aria-label="Filter">
+            <p>
+              Narrowed to the {narrowedTo.kind} <Link {...narrowedTo} />
+            </p>
+            <button type="button" onClick={() => change({ in: "", open: "" })}>
+              Show everything
+            </button>
+          </section>
+        )}
+        <View key={view} view={content.views[view] as never} />
       </main>
       <footer class="quiet">
         {content.command && <code>{content.command}</code>}
@@ -66,6 +103,7 @@ function App() {
             : "This page can hold paths and source text, which --share leaves out."}
         </p>
       </footer>
+      {selected && <Inspector thing={selected} close={closeInspector} />}
     </Theme.Provider>
   );
 }

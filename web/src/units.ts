@@ -1,4 +1,4 @@
-import type { NumberUnit } from "./content";
+// Figures are written exactly as stepscope/contract/units.py writes them for the commands.
 
 type Units = [suffix: string, size: number][];
 const TIMES: Units = [
@@ -24,20 +24,30 @@ const POWERS: Units = [
   ["", 1],
 ];
 
+const formats: Intl.NumberFormat[] = [];
+
+/** Python rounds a float's exact value, and a tie to even. A number would be rounded from its shortest digits. */
 export function count(value: number, decimals = 0): string {
-  return value.toLocaleString("en-US", { minimumFractionDigits: decimals, maximumFractionDigits: decimals });
+  formats[decimals] ??= new Intl.NumberFormat("en-US", {
+    minimumFractionDigits: decimals,
+    maximumFractionDigits: decimals,
+    roundingMode: "halfEven",
+  });
+  return formats[decimals].format(value.toFixed(60) as `${number}`);
 }
 
+const threeDigits = (value: number) => count(value, value >= 99.95 ? 0 : value >= 9.995 ? 1 : 2);
+
+/** A figure that would round to 1,000 takes the next decimal unit. */
 function unitFor(value: number, units: Units): Units[number] {
-  return units.find(([, size]) => Math.abs(value) >= size * 0.9995 || size === 1) ?? ["", 1];
+  const margin = units === SIZES ? 1 : 0.9995;
+  return units.find(([, size]) => Math.abs(value) >= size * margin || size === 1) ?? ["", 1];
 }
 
 function scaled(value: number, units: Units, noun = ""): string {
-  if (!value) return "0";
+  if (value <= 0) return value ? `-${scaled(-value, units, noun)}` : "0";
   const [suffix, size] = unitFor(value, units);
-  const shown = Math.abs(value / size);
-  const decimals = shown >= 99.95 || (size === 1 && Number.isInteger(value)) ? 0 : shown >= 9.995 ? 1 : 2;
-  return `${count(value / size, decimals)} ${suffix}${noun}`.trim();
+  return `${size === 1 ? count(value).replace(",", "") : threeDigits(value / size)} ${suffix}${noun}`.trim();
 }
 
 export const counted = (value: number, noun: string) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
@@ -45,21 +55,25 @@ export const duration = (ns: number) => scaled(ns, TIMES);
 export const size = (bytes: number) => scaled(bytes, SIZES);
 export const amount = (value: number, noun = "") => scaled(value, POWERS, noun);
 export const percent = (share: number) => (share > 0 && share < 0.005 ? "<1%" : `${count(100 * share)}%`);
-export const signed = (value: number, format: (value: number) => string) =>
-  (value > 0 ? "+" : value < 0 ? "−" : "") + format(Math.abs(value));
+export const signed = (value: number, format: (value: number) => string) => (value > 0 ? "+" : "") + format(value);
+/** Every digit is kept, or neighbouring events would seem to start together. */
+export const moment = (ns: number) => `${count(ns / 1e6, 6).replace(/0{1,3}$/, "")} ms`;
 
-export const FORMATS: Record<NumberUnit, (value: number) => string> = {
+export const FORMATS = {
   ns: duration,
   bytes: size,
-  count: (value) => count(value),
-  flops: (value) => amount(value),
-  "flops/s": (value) => amount(value),
-  "bytes/s": (value) => amount(value),
+  traffic: (value: number) => amount(value),
+  count: (value: number) => count(value),
+  rate: threeDigits,
+  flops: (value: number) => amount(value),
+  "flops/s": (value: number) => amount(value),
+  "bytes/s": (value: number) => amount(value),
   share: percent,
-  ratio: (value) => `${count(value, 1)}×`,
-  "+ns": (value) => signed(value, duration),
-  "+bytes": (value) => signed(value, size),
+  ratio: (value: number) => `${count(value, 1)}×`,
+  "+ns": (value: number) => signed(value, duration),
+  "+bytes": (value: number) => signed(value, size),
 };
+export type NumberUnit = keyof typeof FORMATS;
 
 /** An axis has one unit, which its title names. */
 export const timeUnit = (largest: number) => unitFor(largest, TIMES);

@@ -99,6 +99,17 @@ class KernelsResult(TableResult[KernelRow], WorkTotals):
     """Each GPU kernel with its operator, layer, line, FLOPs and bytes."""
 
 
+class CopyRow(TypedDict):
+    """The copies or memsets of one name."""
+
+    name: str
+    calls: int
+    duration_ns: int
+    mean_ns: int
+    bytes: int | None
+    bytes_per_second: float | None
+
+
 def kernels(database: Database, peaks: Peaks, by_launch: bool = False, limit: int | None = None) -> KernelsResult:
     """With `by_launch`, `limit` keeps only the first launches, which suits a caller that will not sort them."""
     launches = roofline.rated(peaks, _launches(peaks))
@@ -118,6 +129,20 @@ def kernels(database: Database, peaks: Peaks, by_launch: bool = False, limit: in
     if by_launch:
         result["total_rows"] = count
     return result
+
+
+def copies(database: Database) -> list[CopyRow]:
+    """The device's work that is no kernel, the longest first."""
+    return database.rows_as(
+        CopyRow,
+        f"""
+        SELECT name, count(*) AS calls, sum(duration_ns)::BIGINT AS duration_ns, avg(duration_ns)::BIGINT AS mean_ns,
+               sum(bytes)::BIGINT AS bytes,
+               1e9 * sum(bytes) / nullif(sum(duration_ns) FILTER (bytes IS NOT NULL), 0) AS bytes_per_second
+        FROM device_events WHERE kind IN ('copy', 'memset') AND coalesce({COUNTED}, true)
+        GROUP BY name ORDER BY 3 DESC, name
+        """,
+    )
 
 
 def _by_launch(launches: str, limit: int | None) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Annotated, NamedTuple, TypedDict, TypeVar
 
 from stepscope.analyses.modules import (
+    MeasuredModules,
     ModuleAmounts,
     ModuleKey,
     ModulesResult,
@@ -55,7 +56,10 @@ class Group(NamedTuple):
 
 
 def module_groups(database: Database, peaks: Peaks, by_role: bool) -> ModulesResult[ModuleGroupRow]:
-    measured = measure_modules(database, peaks)
+    return group_table(measure_modules(database, peaks), by_role)
+
+
+def group_table(measured: MeasuredModules, by_role: bool) -> ModulesResult[ModuleGroupRow]:
     rows: list[ModuleGroupRow] = []
     for group in ModuleRoles(measured.times).groups(lambda role: role if by_role else role.type):
         sums: Counter[str] = Counter()

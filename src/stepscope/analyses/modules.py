@@ -64,7 +64,11 @@ class MeasuredModules(NamedTuple):
 
 
 def modules(database: Database, peaks: Peaks) -> ModulesResult[ModuleRow]:
-    times, work, totals, warnings = measure_modules(database, peaks)
+    return module_table(measure_modules(database, peaks))
+
+
+def module_table(measured: MeasuredModules) -> ModulesResult[ModuleRow]:
+    times, work, totals, warnings = measured
     rows: list[ModuleRow] = [{**row, **module_work(work[row["model"], row["path"]])} for row in times]
     return {**table_of(ModuleRow, rows, warnings), **totals}
 
@@ -106,6 +110,19 @@ def module_times(database: Database, tables: EventTables) -> list[ModuleTimes]:
             }
         )
     return sorted(rows, key=lambda row: (-total_time(row), row["path"]))
+
+
+def call_sites(database: Database) -> dict[ModuleKey, Row]:
+    """The `file` and `line` of the user's code that called each module most often."""
+    rows = database.rows(
+        """
+        SELECT model, path, first(struct_pack(file, line) ORDER BY calls DESC, file, line) AS site FROM (
+            SELECT model, path, file, line, count(*) AS calls FROM module_calls JOIN modules USING (process, module)
+            WHERE file IS NOT NULL GROUP BY ALL
+        ) GROUP BY model, path
+        """
+    )
+    return {(row["model"], row["path"]): row["site"] for row in rows}
 
 
 def total_time(row: ModuleAmounts) -> int:

@@ -19,7 +19,7 @@ _WITH_SHAPES = """(
     FROM events outermost JOIN (FROM events WHERE repeats IS NOT NULL) own
     ON (outermost.process, outermost.id) = (own.process, own.repeats)
 )"""
-_NAME = "CASE WHEN starts_with(name, 'ProfilerStep#') THEN 'ProfilerStep*' ELSE name END"
+OPERATOR_NAME = "CASE WHEN starts_with(name, 'ProfilerStep#') THEN 'ProfilerStep*' ELSE name END"
 
 
 class OperatorTimes(TypedDict):
@@ -70,6 +70,7 @@ class RooflinePoint(Work):
     line: int | None
     duration_ns: int
     intensity: float  # FLOPs per byte
+    of_roof: float | None  # This passes 1 where the data was in a cache, which `efficiency` never does.
 
 
 def operators(database: Database, peaks: Peaks, by_shape: bool = False) -> OpsResult:
@@ -99,7 +100,7 @@ def operator_times(
     rows = database.rows_as(
         OperatorTimes,
         f"""
-        SELECT {_NAME} AS name, {"shapes" if by_shape else "NULL"} AS input_shapes, min(kind) AS kind,
+        SELECT {OPERATOR_NAME} AS name, {"shapes" if by_shape else "NULL"} AS input_shapes, min(kind) AS kind,
                count(*) FILTER (repeats IS NULL) AS calls,
                sum(self_ns)::BIGINT AS self_cpu_ns,
                coalesce(sum(duration_ns) FILTER (repeats IS NULL), 0)::BIGINT AS total_cpu_ns,
@@ -133,11 +134,12 @@ def roofline_points(database: Database, peaks: Peaks, process: int, device: int 
     rows = database.rows(
         f"""
         SELECT name, shapes, precision, phase, file, line, sum(time_ns)::BIGINT AS duration_ns,
-               sum(flops) AS flops, sum(bytes) AS bytes, sum(flops) / sum(bytes) AS intensity, {roofline.SELECT_SUMS}
+               sum(flops) AS flops, sum(bytes) AS bytes, sum(flops) / sum(bytes) AS intensity, {roofline.SELECT_SUMS},
+               sum(work.ideal_ns) / sum(time_ns) AS of_roof
         FROM (
             FROM {roofline.rated(peaks)} WHERE process = $1 AND device IS NOT DISTINCT FROM $2 AND {COUNTED}
             AND flops > 0 AND bytes > 0 AND time_ns > 0 AND family NOT IN ('collective', 'transfer')
-        ) JOIN (SELECT id AS event, shapes, file, line FROM events WHERE process = $1 AND flops > 0) USING (event)
+        ) work JOIN (SELECT id AS event, shapes, file, line FROM events WHERE process = $1 AND flops > 0) USING (event)
         GROUP BY 1, 2, 3, 4, 5, 6 ORDER BY duration_ns DESC, 1, 2, 3, 4, 5, 6
         """,
         [process, device],
@@ -148,7 +150,8 @@ def roofline_points(database: Database, peaks: Peaks, process: int, device: int 
 def _work_sums(database: Database, peaks: Peaks, by_shape: bool) -> dict[tuple[str, str | None], Row]:
     """The roofline's sums, by operator and shapes."""
     keyed = f"""(
-        SELECT process, id AS event, {_NAME} AS operator, {"shapes" if by_shape else "NULL"} AS shapes, flops, bytes
+        SELECT process, id AS event, {OPERATOR_NAME} AS operator, flops, bytes,
+               {"shapes" if by_shape else "NULL"} AS shapes
         FROM {_WITH_SHAPES if by_shape else "events"} WHERE {COUNTED}
     )"""
     names = f"(SELECT process, event, operator, shapes FROM {keyed})"

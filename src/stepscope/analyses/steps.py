@@ -4,7 +4,7 @@ import math
 from typing import Annotated, Literal, NamedTuple, TypedDict
 
 from stepscope.analyses.common.provenance import is_foreign_to_torch, is_from_nvtx, is_watched
-from stepscope.analyses.common.scope import COMPILATIONS, COUNTED, Scope
+from stepscope.analyses.common.scope import COMPILATIONS, COUNTED, EVERYTHING, Scope
 from stepscope.analyses.common.step_totals import ALL_STEPS, percentiles
 from stepscope.contract.results import Rank, TableResult, columns_of, select_keys
 from stepscope.contract.warnings import NO_STEADY_STEPS, NO_STEPS, STEPS_INFERRED, WarningRow, warning
@@ -94,6 +94,7 @@ class StepBar(TypedDict):
     kind: str
     phases: list[int]
     slowest_ns: int
+    slowest_step: int | None  # It is unknown among steps that were folded.
     warmup: bool
     window: bool
     stalls: int
@@ -121,9 +122,9 @@ class StepSeries(NamedTuple):
     p90_ns: int | None  # Each kind of step has one, and this is the largest.
 
 
-def steps(database: Database) -> StepsResult:
+def steps(database: Database, where: str = EVERYTHING) -> StepsResult:
     columns = columns_of(StepRow)
-    rows = database.rows_as(StepRow, f"SELECT {', '.join(columns)} FROM steps ORDER BY rank, start_ns")
+    rows = database.rows_as(StepRow, f"SELECT {', '.join(columns)} FROM steps WHERE {where} ORDER BY rank, start_ns")
     return {"columns": columns, "rows": rows, "warnings": [] if rows else [no_steps(database)]}
 
 
@@ -189,10 +190,11 @@ def step_series(database: Database, process: int, watched: bool, kind: str | Non
     # A total has the phases of its steady steps alone.
     parts = f"""(
         SELECT first_step, last_step, start_ns, end_ns, kind, steps, steady_steps AS timed, {", ".join(phases)},
-               slowest_ns, false AS warmup, false AS in_window, stalls FROM folded_steps WHERE {own}
+               slowest_ns, NULL AS step, false AS warmup, false AS in_window, stalls FROM folded_steps WHERE {own}
         UNION ALL
-        SELECT step, step, start_ns, end_ns, kind, 1, 1, {", ".join(phases)}, duration_ns, warmup, recorded > 0,
-               (step IN (SELECT step FROM stalls WHERE {own}))::INT FROM steps WHERE {own} AND NOT folded
+        SELECT step, step, start_ns, end_ns, kind, 1, 1, {", ".join(phases)}, duration_ns, step, warmup,
+               recorded > 0, (step IN (SELECT step FROM stalls WHERE {own}))::INT
+        FROM steps WHERE {own} AND NOT folded
     )"""
     count, widest = database.rows(f"SELECT coalesce(sum(steps), 0) AS n, max(steps) AS widest FROM {parts}")[0].values()
     per_bar = max(math.ceil(count / most_bars), widest or 1)
@@ -203,7 +205,7 @@ def step_series(database: Database, process: int, watched: bool, kind: str | Non
                min(start_ns) AS start_ns, max(end_ns) AS end_ns, arg_max(kind, of_kind) AS kind,
                [{", ".join(f"(sum({name}) / greatest(sum(timed), 1))::BIGINT" for name in phases)}] AS phases,
                max(slowest_ns) AS slowest_ns, bool_or(warmup) AS warmup, {watched} AND bool_or(in_window) AS window,
-               sum(stalls)::BIGINT AS stalls
+               first(step ORDER BY slowest_ns DESC, step) AS slowest_step, sum(stalls)::BIGINT AS stalls
         FROM (
             SELECT *, sum(steps) OVER (PARTITION BY bar, kind) AS of_kind FROM (
                 SELECT *, (sum(steps) OVER (ORDER BY start_ns ROWS UNBOUNDED PRECEDING) - steps) // {per_bar:d} AS bar

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import NamedTuple, TypedDict
 
 from stepscope.analyses.call_tree import flame_frames
+from stepscope.analyses.common.scope import COUNTED
 from stepscope.analyses.common.stacks import StackFrame, StackTable
 from stepscope.contract.results import all_null
 from stepscope.store.database import Database
@@ -39,11 +40,12 @@ class TimelineSlice(OnTrack):
     phase: str | None
     file: str | None
     line: int | None
-    path: str | None
+    module: int | None
     shapes: str | None  # JSON
     detail: str | None
     launch: int | None
     operator: int | None
+    operator_name: str | None
 
 
 class SliceBin(OnTrack):
@@ -54,10 +56,44 @@ class SliceBin(OnTrack):
     ns: int
 
 
+class Gap(TypedDict):
+    """A time in which a device ran nothing, divided among the causes that `stepscope device` tells apart."""
+
+    device: int
+    start_ns: int
+    duration_ns: int
+    host_ns: int
+    sync_ns: int
+    launch_ns: int
+    unknown_ns: int
+    next: int  # the id of the work that ends it
+    step: int | None  # that of this work
+
+
+def longest_gaps(database: Database, span: TimeRange, most: int) -> list[Gap]:
+    """Gaps that stepscope or the program caused by a pause are left out."""
+    return database.rows_as(
+        Gap,
+        f"""
+        SELECT gap.* FROM (
+            SELECT device, start_ns - idle_ns AS start_ns, idle_ns AS duration_ns, idle_host_ns AS host_ns,
+                   idle_sync_ns AS sync_ns, idle_launch_ns AS launch_ns,
+                   idle_ns - idle_host_ns - idle_sync_ns - idle_launch_ns AS unknown_ns, id AS next, step
+            FROM device_events work
+            WHERE process = $1 AND idle_ns > 0 AND work.start_ns - idle_ns < $3 AND work.start_ns > $2
+        ) gap ANTI JOIN (FROM phases WHERE process = $1 AND NOT {COUNTED}) pause
+        ON pause.start_ns <= gap.start_ns + gap.duration_ns // 2
+           AND gap.start_ns + gap.duration_ns // 2 < pause.start_ns + pause.duration_ns
+        ORDER BY gap.duration_ns DESC, gap.start_ns LIMIT {most:d}
+        """,
+        span,
+    )
+
+
 def longest_slices(database: Database, span: TimeRange, most: int) -> list[TimelineSlice]:
     """The longest come first. An event is no longer than the one around it, so what is kept still nests."""
     slices = database.rows_as(TimelineSlice, f"FROM {_slices(span)} ORDER BY duration_ns DESC, start_ns LIMIT {most:d}")
-    _settle_phases(slices)
+    settle_phases(slices)
     return slices
 
 
@@ -117,14 +153,14 @@ def _sampled_slice(number: int, frame: StackFrame, phase: str, start_ns: int) ->
     }
 
 
-def _settle_phases(slices: list[TimelineSlice]) -> None:
+def settle_phases(slices: list[TimelineSlice]) -> None:
     """Give a slice that crosses phases the one that fills most of it, or none. Tables give it that of its start."""
     phases = sorted((row for row in slices if row["track"] == "phases"), key=lambda row: row["start_ns"])
     starts = [row["start_ns"] for row in phases]
     for row in slices:
         start, end = row["start_ns"], row["start_ns"] + row["duration_ns"]
         crossed = phases[max(bisect_right(starts, start) - 1, 0) : bisect_left(starts, end)]
-        if len(crossed) > 1 and row["track"] not in ("phases", "stream"):
+        if len(crossed) > (row["track"] != "idle") and row["track"] not in ("phases", "stream"):
             times: Counter[str | None] = Counter()
             for each in crossed:
                 times[each["phase"]] += min(end, each["start_ns"] + each["duration_ns"]) - max(start, each["start_ns"])
@@ -135,7 +171,7 @@ def _settle_phases(slices: list[TimelineSlice]) -> None:
 def _slices(span: TimeRange) -> str:
     """SQL for every slice that overlaps the range."""
     within = f"process = {span.process:d} AND start_ns < {span.end_ns:d} AND start_ns + duration_ns > {span.start_ns:d}"
-    times, cause = "start_ns, duration_ns, phase", "file, line, path"
+    times, cause = "start_ns, duration_ns, phase", "file, line, module"
     return f"""(
         SELECT 'phases' AS track, phase AS name, {times} FROM phases WHERE {within}
         UNION ALL BY NAME
@@ -144,12 +180,15 @@ def _slices(span: TimeRange) -> str:
         SELECT 'annotations' AS track, name, {times} FROM annotations WHERE {within}
         UNION ALL BY NAME
         SELECT 'modules' AS track, coalesce(nullif(regexp_extract(path, '[^.]+([.][0-9]+)*$'), ''), model) AS name,
-               path, type AS detail, self_ns, {times}
+               type AS detail, self_ns, {times}, {cause}
         FROM (FROM module_calls WHERE {within}) JOIN modules USING (process, module)
         UNION ALL BY NAME
         SELECT 'thread' AS track, thread AS number, id, name, shapes, self_ns, {times}, {cause}
         FROM events WHERE {within} AND NOT replayed
         UNION ALL BY NAME
-        SELECT 'stream' AS track, device AS number, stream, id, name, launch, operator, {times}, {cause}
-        FROM device_events WHERE {within}
+        SELECT 'stream' AS track, device AS number, stream, id, name, launch, operator, operator_name,
+               {times}, {cause}
+        FROM (FROM device_events WHERE {within})
+        LEFT JOIN (SELECT id AS caller, name AS operator_name FROM events WHERE process = {span.process:d})
+        ON caller = coalesce(operator, launch)
     )"""

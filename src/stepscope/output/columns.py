@@ -2,10 +2,12 @@
 
 from typing import Literal, NamedTuple
 
-# `place` is a source line, `detail` is shown only when its row is opened, and `hidden` is only searched.
-Unit = Literal[
-    "text", "code", "place", "module", "detail", "hidden", "phase", "category", "yes",
-    "ns", "bytes", "count", "flops", "flops/s", "bytes/s", "share", "ratio", "+ns", "+bytes",
+# These can be selected in the report, so a cell with such a unit is a link.
+Selectable = Literal["line", "module", "class", "operator", "kernel", "step", "rank"]
+# `detail` is shown only when its row is opened or selected. `bytes` is a size, and `traffic` is quoted as peaks are.
+Unit = Selectable | Literal[
+    "text", "code", "detail", "phase", "category", "yes",
+    "ns", "bytes", "traffic", "count", "rate", "flops", "flops/s", "bytes/s", "share", "ratio", "+ns", "+bytes",
 ]  # fmt: skip
 
 
@@ -44,17 +46,18 @@ FORWARD_CPU = _figure("forward_ns", "Forward CPU", "ns", has_bar=True, short="Fo
 BACKWARD_CPU = _figure("backward_ns", "Backward CPU", "ns", has_bar=True, short="Backward")
 FORWARD_DEVICE = _figure("forward_device_ns", "Forward GPU", "ns", has_bar=True, short="Dev. fwd")
 BACKWARD_DEVICE = _figure("backward_device_ns", "Backward GPU", "ns", has_bar=True, short="Dev. bwd")
-SELF_TIME = _figure("self_ns", "Self", "ns")
+SELF_TIME = _figure("self_ns", "Own CPU", "ns", "Without the modules that it holds", short="Self")
 FLOPS = _figure("flops", "FLOPs", "flops", "From formulas; a multiply-add is 2")
-BYTES = _figure("bytes", "Moved", "bytes", "Each input read once, and each result written once", short="Bytes")
+BYTES = _figure("bytes", "Bytes moved", "traffic", "Each input read once, and each result written once", short="Bytes")
 FLOP_RATE = _figure("flops_per_second", "FLOP/s", "flops/s")
 BYTE_RATE = _figure("bytes_per_second", "Bytes/s", "bytes/s")
 BOUND = _figure("bound", "Bound by", "text", "Which of the device's limits this work would reach first", short="Bound")
-EFFICIENCY = _figure("efficiency", "Of peak", "share", "The fastest possible time, as a share of the time taken")
-LOST = _figure("lost_ns", "Lost", "ns", "The time taken beyond the fastest possible")
+EFFICIENCY = _figure("efficiency", "Of peak", "share", "The fastest possible time, as a share of the time rated")
+LOST = _figure("lost_ns", "Lost", "ns", "The time rated, less the fastest possible")
+RATED = _figure("rated_ns", "Rated", "ns", "The time of the calls whose work is known, which the next figures are of")
 TENSOR_CORES = _figure("tensor_cores", "Tensor Cores", "yes", "As far as its name tells", short="TC")
 
-RATES = (FLOP_RATE, BYTE_RATE, BOUND, EFFICIENCY, LOST)
+RATES = (FLOP_RATE, BYTE_RATE, BOUND, RATED, EFFICIENCY, LOST)
 
 
 def shapes_text(shapes: object) -> str:

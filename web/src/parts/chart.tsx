@@ -56,34 +56,47 @@ export function barAxis(title: string, bars: { first: number }[], width: number)
   return { scale, ticks, title };
 }
 
+interface Cursor {
+  position: number | null;
+  move: (position: number | null) => void;
+}
+
+/** The cursor rests on what was chosen, which is -1 for nothing, until the pointer or a key moves it. */
+export function useCursor(chosen: number): Cursor {
+  const [pointed, move] = useState<number | null>(null);
+  useLayoutEffect(() => move(null), [chosen]);
+  return { position: pointed ?? (chosen >= 0 ? chosen : null), move };
+}
+
 interface Props {
   label: string;
   width: number;
   height: number;
   x: Axis;
   y?: Axis;
-  cursor?: {
+  cursor?: Cursor & {
     count: number;
-    position: number | null;
-    move: (position: number | null) => void;
     nearest: (x: number, y: number) => number;
+    /** A click or Enter puts what the cursor is on into the address. */
+    choose: (position: number) => void;
   };
   children: ComponentChildren;
 }
 
 export function Chart({ label, width, height, x, y, cursor, children }: Props) {
   const [[left, right], [bottom]] = [across(width), upwards(height)];
-  const move = (position: number) => cursor?.move(Math.max(0, Math.min(cursor.count - 1, position)));
-  const point = (event: PointerEvent) => {
+  const inRange = (position: number) => Math.max(0, Math.min((cursor?.count ?? 0) - 1, position));
+  const under = (event: MouseEvent) => {
     const frame = (event.currentTarget as Element).getBoundingClientRect();
-    move(cursor?.nearest(event.clientX - frame.left, event.clientY - frame.top) ?? 0);
+    return inRange(cursor?.nearest(event.clientX - frame.left, event.clientY - frame.top) ?? 0);
   };
   const press = (event: KeyboardEvent) => {
     const from = cursor?.position ?? -1;
+    if (event.key === "Enter" && from >= 0) cursor?.choose(from);
     const to = { ArrowLeft: from - 1, ArrowRight: from + 1, Home: 0, End: Infinity }[event.key];
     if (to === undefined) return;
     event.preventDefault();
-    move(to);
+    cursor?.move(inRange(to));
   };
   return width ? (
     <svg
@@ -93,8 +106,9 @@ export function Chart({ label, width, height, x, y, cursor, children }: Props) {
       width={width}
       height={height}
       tabindex={cursor && 0}
-      onPointerMove={point}
-      onPointerDown={point}
+      onPointerMove={(event) => cursor?.move(under(event))}
+      onPointerLeave={() => cursor?.move(null)}
+      onClick={(event) => cursor?.choose(under(event))}
       onKeyDown={press}
     >
       {y?.ticks.map(([value, text]) => (

@@ -1,7 +1,7 @@
 // The small pieces that every view uses.
 import type { ComponentChildren } from "preact";
+import { change, parameter } from "../address";
 import { content } from "../content";
-import { go, type Route } from "../route";
 import { phaseColour } from "./theme";
 
 /** Shows a sentence that was written for the terminal, where commands stand in backticks. */
@@ -19,7 +19,7 @@ export function Lead({ text }: { text: string }) {
 
 export function Notes({ notes, isTrouble }: { notes: string[]; isTrouble?: boolean }) {
   return notes.length ? (
-    <ul class={isTrouble ? "notes trouble" : "notes"} aria-label="Notes">
+    <ul class={isTrouble ? "notes trouble" : "notes"} aria-label={isTrouble ? "Trouble" : "Notes"}>
       {notes.map((note) => (
         <li key={note}>
           <Prose text={note} />
@@ -52,53 +52,59 @@ export function PhaseLegend({ title, children }: { title?: string; children?: Co
   );
 }
 
-interface ChoiceProps {
+interface ChoiceProps<Option> {
   label: string;
-  options: { title: string }[];
-  chosen: number;
-  choose: (position: number) => void;
+  options: Option[];
+  chosen: Option | undefined;
+  choose: (option: Option) => void;
 }
 
-export function Choice({ label, options, chosen, choose }: ChoiceProps) {
+const MOST_BUTTONS = 5;
+
+export function Choice<Option extends { title: string }>({ label, options, chosen, choose }: ChoiceProps<Option>) {
+  if (options.length > MOST_BUTTONS) {
+    return (
+      <select aria-label={label} onChange={(event) => choose(options[event.currentTarget.selectedIndex] as Option)}>
+        {options.map((option) => (
+          <option key={option} selected={option === chosen}>
+            {option.title}
+          </option>
+        ))}
+      </select>
+    );
+  }
   return options.length > 1 ? (
     <fieldset class="choice" aria-label={label}>
-      {options.map(({ title }, position) => (
-        <button key={title} type="button" aria-pressed={position === chosen} onClick={() => choose(position)}>
-          {title}
+      {options.map((option) => (
+        <button key={option.title} type="button" aria-pressed={option === chosen} onClick={() => choose(option)}>
+          {option.title}
         </button>
       ))}
     </fieldset>
   ) : null;
 }
 
-export function Switch({ label, isOn, set }: { label: string; isOn: boolean; set: (isOn: boolean) => void }) {
+/** Turns the parameter `name` on and off. A change also takes out the one that it `clears`. */
+export function Switch({ label, name, clears = name }: { label: string; name: string; clears?: string }) {
+  const set = (isOn: boolean) => change({ [clears]: "", [name]: isOn ? "1" : "" });
   return (
     <label class="keyed">
-      <input type="checkbox" checked={isOn} onChange={(event) => set(event.currentTarget.checked)} />
+      <input type="checkbox" checked={!!parameter(name)} onChange={(event) => set(event.currentTarget.checked)} />
       {label}
     </label>
   );
 }
 
-export function Search({ text, set }: { text: string; set: (text: string) => void }) {
+export function Search({ of, text, set }: { of: string; text: string; set: (text: string) => void }) {
   return (
     <input
       type="search"
       placeholder="Search"
-      aria-label="Search"
+      aria-label={`Search: ${of}`}
       value={text}
       onInput={(event) => set(event.currentTarget.value)}
     />
   );
-}
-
-/** Names the line that a finding's link has narrowed the view to, and clears it on a click. */
-export function LineFilter({ route }: { route: Route }) {
-  return route.parameters.at ? (
-    <button type="button" class="filter" title="Show everything" onClick={() => go(route, { at: "" })}>
-      <code>{route.parameters.at}</code> ×
-    </button>
-  ) : null;
 }
 
 /** Says what was left out, and how to get all of it. */

@@ -19,7 +19,7 @@ interface Props {
 
 const [HEIGHT, LABEL_HEIGHT] = [46, 18];
 
-function reading(unit: string, value: number): string {
+export function reading(unit: string, value: number): string {
   if (unit === "share") return percent(value);
   if (unit === "bytes/s") return `${size(Math.round(value))}/s`;
   return unit === "count" ? count(value, Number.isInteger(value) ? 0 : 1) : `${count(value)} ${unit}`;

@@ -1,7 +1,10 @@
-import type { Parameters } from "../content";
-import { href } from "../route";
+import { href } from "../address";
+import { content } from "../content";
+import { leadsOf } from "../selection/leads";
+import { Link } from "../selection/link";
 import { duration, percent } from "../units";
 import { Prose } from "./controls";
+import { type Excerpt, Source } from "./source";
 
 export interface Finding {
   kind: string;
@@ -19,8 +22,9 @@ export interface Finding {
   one_off_high_ns: number;
   basis: string;
   share: number;
-  excerpt: { first: number; line: number; lines: string[] } | { missing: string } | null;
-  links: { text: string; view: string; parameters: Parameters }[];
+  excerpt: Excerpt | null;
+  /** These are the sorts of evidence that bear it out. */
+  seen_in: string[];
 }
 
 export function FindingCard({ finding, isPerStep }: { finding: Finding; isPerStep: boolean }) {
@@ -34,14 +38,18 @@ export function FindingCard({ finding, isPerStep }: { finding: Finding; isPerSte
         <p class="fix">
           <b>Fix:</b> <Prose text={`${finding.fix} ${finding.change}`.trim()} />
         </p>
-        {finding.place && <Source finding={finding} />}
+        {finding.place && (
+          <Source {...finding}>
+            <Link kind="line" name={finding.place} />
+          </Source>
+        )}
         <p class="quiet">
           <Prose text={finding.evidence.join(" ")} />
         </p>
         <p class="links">
-          {finding.links.map((link) => (
-            <a key={link.text} href={href(link.view, link.parameters)}>
-              {link.text}
+          {evidenceOf(finding).map(([text, target]) => (
+            <a key={text} href={target}>
+              {text}
             </a>
           ))}
         </p>
@@ -71,29 +79,21 @@ function Saving({ finding, isPerStep }: { finding: Finding; isPerStep: boolean }
   );
 }
 
-function Source({ finding }: { finding: Finding }) {
-  const { excerpt } = finding;
-  return (
-    <figure class="source">
-      <figcaption>
-        <code>{finding.place}</code>
-        {finding.function && !finding.function.startsWith("<") && ` in ${finding.function}`}
-        {excerpt && "missing" in excerpt && <span class="quiet"> · {excerpt.missing}</span>}
-      </figcaption>
-      {excerpt && "lines" in excerpt && (
-        <pre>
-          {excerpt.lines.map((text, offset) => {
-            const line = excerpt.first + offset;
-            const Tag = line === excerpt.line ? "mark" : "span";
-            return (
-              <Tag key={line} data-line={line}>
-                {text}
-                {"\n"}
-              </Tag>
-            );
-          })}
-        </pre>
-      )}
-    </figure>
-  );
+function evidenceOf({ place, seen_in }: Finding): [text: string, href: string][] {
+  const leads = place && content.connections ? leadsOf({ kind: "line", name: place }) : [];
+  const ofLine = (view: string) => leads.find((lead) => lead.view === view)?.href;
+  const whole = (view: string, by = "") => view in content.views && href(view, { by });
+  const has = (evidence: string) => seen_in.includes(evidence);
+  const links = {
+    "What was tried here": ofLine("trials"),
+    "The ranks side by side": has("collectives") ? whole("ranks", "Collectives") : has("ranks") && whole("ranks"),
+    "What torch.compile did": has("compile") && (ofLine("compile") ?? whole("compile")),
+    "This line in the flame graph": has("stacks") && ofLine("python"),
+    "The operators of this line": has("operators") && ofLine("operators"),
+    "This line on the timeline": ofLine("timeline"),
+    "A step on the timeline": !ofLine("timeline") && whole("timeline"),
+    "Every step's time": has("steps") && whole("steps"),
+    "This line on the roofline": has("roofline") && ofLine("roofline"),
+  };
+  return Object.entries(links).flatMap(([text, target]) => (target ? [[text, target]] : []));
 }

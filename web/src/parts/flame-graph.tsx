@@ -1,4 +1,6 @@
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { change, parameter } from "../address";
+import { Link } from "../selection/link";
 import { duration, percent } from "../units";
 import { Readout, useWidth } from "./chart";
 import { phaseColour } from "./theme";
@@ -65,8 +67,10 @@ export function FlameGraph({ flame, unit, text, at }: Props) {
   const [element, width] = useWidth();
   const boxes = useMemo(() => layOut(flame), [flame]);
   const root = boxes[0] as Box;
-  const [zoomed, setZoomed] = useState(root);
-  const [current, setCurrent] = useState(boxes.find((box) => at && box.place === at));
+  const zoomed = boxes[Number(parameter("zoom"))] ?? root;
+  const setZoomed = (box: Box) => change({ zoom: box.id ? String(box.id) : "" });
+  const [pointed, setCurrent] = useState<Box>();
+  const current = pointed ?? (zoomed === root ? boxes.find((box) => at && box.place === at) : zoomed);
   const movedByKey = useRef(false);
   useLayoutEffect(() => {
     if (movedByKey.current) element.current?.querySelector<HTMLElement>("[tabindex='0']")?.focus();
@@ -89,7 +93,7 @@ export function FlameGraph({ flame, unit, text, at }: Props) {
       ArrowLeft: row[row.indexOf(box) - 1],
       ArrowRight: row[row.indexOf(box) + 1],
     };
-    if (event.key === "Escape") setZoomed(root);
+    if (event.key === "Escape" && !parameter("select")) setZoomed(root);
     if (!(event.key in moves)) return;
     event.preventDefault();
     movedByKey.current = true;
@@ -103,7 +107,7 @@ export function FlameGraph({ flame, unit, text, at }: Props) {
         {current && (
           <>
             <b>{current.name}</b>
-            {current.place && <code>{current.place}</code>}
+            {current.place && <Link kind="line" name={current.place} />}
             <span>
               {duration(current.ns)} {unit}, {percent(current.ns / (root.ns || 1))}
             </span>
@@ -113,6 +117,7 @@ export function FlameGraph({ flame, unit, text, at }: Props) {
       <div
         ref={element}
         class="flame"
+        onPointerLeave={() => setCurrent(undefined)}
         style={{ height: `${ROW * (1 + Math.max(...shown.map((box) => box.depth)))}px` }}
       >
         {shown.map((box) => (

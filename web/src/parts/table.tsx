@@ -1,72 +1,69 @@
 import { type ComponentChildren, Fragment } from "preact";
-import { useMemo, useState } from "preact/hooks";
-import type { Cell, Column, NumberUnit, Table } from "../content";
-import { count, FORMATS } from "../units";
-import { Reduction, Search, Swatch } from "./controls";
-import { asTree, type Item, inOrder, matching, type Order } from "./table-rows";
-import { categoryColour, phaseColour } from "./theme";
+import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
+import { change, changeGradually, parameter } from "../address";
+import type { Column, Table } from "../content";
+import { Link } from "../selection/link";
+import { belongs, idOf, isKind, namesIn, subjectOf, type Thing } from "../selection/thing";
+import { count } from "../units";
+import { isNumeric, Value } from "./cell";
+import { Reduction, Search } from "./controls";
+import { asTree, type Item, inOrder, matching } from "./table-rows";
 
 const SEARCHABLE_ROWS = 8;
 const OPEN_ROWS = 30;
 
 interface Props {
   table: Table;
-  label: string;
+  /** This sets the table's parameters apart from the others in its view. */
+  prefix?: string;
   firstRows?: number;
-  /** If this is given, only the rows of this source line are shown. */
-  at?: string | undefined;
+  /** Only the rows that belong to this are shown. */
+  within?: Thing | null;
   /** These controls stand beside the search. */
   children?: ComponentChildren;
 }
 
-const isNumeric = (column: Column) => column.unit in FORMATS;
-
-export function DataTable({ table, label, firstRows = 50, at, children }: Props) {
-  const [text, setText] = useState("");
-  const [order, setOrder] = useState<Order | null>(null);
-  const [limit, setLimit] = useState(firstRows);
-  const [toggled, setToggled] = useState(new Set<number>());
+export function DataTable({ table, prefix = "", firstRows = 50, within, children }: Props) {
+  const own = (name: string) => parameter(prefix + name);
+  const [text, sort, toggled] = [own("search"), own("sort"), new Set(own("open").split(".").filter(Boolean))];
   const tree = useMemo(() => asTree(table), [table]);
-  const largest = useMemo(() => largestBar(table), [table]);
-  const openDepth = table.depths?.toSorted((one, other) => one - other)[OPEN_ROWS] ?? Infinity;
+  const fullBar = useMemo(() => table.full_bar ?? largestBar(table), [table]);
+  const scroller = useRef<HTMLDivElement>(null);
+  useLayoutEffect(() => scroller.current?.scrollTo({ top: 0 }), [text, sort, table.title]);
 
   const words = text.toLowerCase().split(/\s+/).filter(Boolean);
-  const place = table.columns.findIndex((column) => column.unit === "place");
   const passes = ({ cells }: Item) => {
-    const texts = cells
-      .filter((cell, position) => typeof cell === "string" || table.columns[position]?.key === "step")
-      .join("\n")
-      .toLowerCase();
-    return (!at || place < 0 || cells[place] === at) && words.every((word) => texts.includes(word));
+    const texts = cells.filter((cell, at) => typeof cell === "string" || isKind(table.columns[at]?.unit ?? ""));
+    const all = texts.flatMap(namesIn).join("\n").toLowerCase();
+    return (!within || belongs(table, cells, within)) && words.every((word) => all.includes(word));
   };
+  const openDepth =
+    words.length || within ? Infinity : (table.depths?.toSorted((a, b) => a - b)[OPEN_ROWS] ?? Infinity);
   const isOpen = (item: Item) =>
-    toggled.has(item.position) !== (!!table.depths && (item.depth < Math.max(openDepth - 1, 1) || words.length > 0));
+    toggled.has(String(item.position)) !== (!!table.depths && item.depth < Math.max(openDepth - 1, 1));
   const toggle = (item: Item) => {
-    const next = new Set(toggled);
-    if (!next.delete(item.position)) next.add(item.position);
-    setToggled(next);
+    if (!toggled.delete(String(item.position))) toggled.add(String(item.position));
+    change({ [`${prefix}open`]: [...toggled].join(".") });
   };
-  const search = (next: string) => {
-    setText(next);
-    setToggled(new Set());
-  };
-  const sortBy = (column: Column, position: number) =>
-    setOrder({ column: position, isDescending: order?.column === position ? !order.isDescending : isNumeric(column) });
+  const search = (next: string) => changeGradually({ [`${prefix}search`]: next, [`${prefix}open`]: "" });
 
-  const items = inOrder(matching(tree, passes), order, isOpen);
-  const columns = [...table.columns.entries()].filter(
-    ([, column]) => column.unit !== "detail" && column.unit !== "hidden",
-  );
-  const details = [...table.columns.entries()].filter(([, column]) => column.unit === "detail");
-  const names = columns.filter(([, column]) => ["code", "place", "module"].includes(column.unit)).length;
+  // A leading minus sorts from the largest down.
+  const isDescending = sort.startsWith("-");
+  const sorted = table.columns.findIndex(({ key }) => key === sort.replace(/^-/, ""));
+  const sortBy = (column: Column, position: number) =>
+    change({ [`${prefix}sort`]: ((position === sorted ? !isDescending : isNumeric(column)) ? "-" : "") + column.key });
+
+  const items = inOrder(matching(tree, passes), sorted < 0 ? null : { column: sorted, isDescending }, isOpen);
+  const limit = own("all") ? Infinity : firstRows;
+  const columns = [...table.columns.entries()].filter(([, column]) => column.unit !== "detail");
   return (
-    <section aria-label={label}>
+    <section aria-label={table.title}>
       <div class="controls">
         {children}
-        {table.rows.length > SEARCHABLE_ROWS && <Search text={text} set={search} />}
+        {(table.rows.length > SEARCHABLE_ROWS || text) && <Search of={table.title} text={text} set={search} />}
       </div>
-      <div class="card scrolls">
-        <table style={{ "--figures": columns.length - names, "--names": names || 1 }}>
+      <div ref={scroller} class="card scrolls">
+        <table>
           <thead>
             <tr>
               {columns.map(([position, column]) => (
@@ -74,7 +71,7 @@ export function DataTable({ table, label, firstRows = 50, at, children }: Props)
                   key={column.key}
                   data-column={column.key}
                   class={isNumeric(column) ? "number" : ""}
-                  aria-sort={order?.column !== position ? undefined : order.isDescending ? "descending" : "ascending"}
+                  aria-sort={sorted !== position ? undefined : isDescending ? "descending" : "ascending"}
                 >
                   <button type="button" title={column.help} onClick={() => sortBy(column, position)}>
                     {column.title}
@@ -85,47 +82,14 @@ export function DataTable({ table, label, firstRows = 50, at, children }: Props)
           </thead>
           <tbody>
             {items.slice(0, limit).map((item) => (
-              <Fragment key={item.position}>
-                <tr>
-                  {columns.map(([position, column]) => (
-                    <td key={column.key} data-column={column.key} class={isNumeric(column) ? "number" : column.unit}>
-                      {position === 0 && (table.depths || details.length > 0) && (
-                        <button
-                          type="button"
-                          class="opener"
-                          style={{ marginLeft: `${item.depth}em` }}
-                          disabled={!item.children.length && !details.length}
-                          aria-label={`Open ${item.cells[0]}`}
-                          aria-expanded={isOpen(item)}
-                          onClick={() => toggle(item)}
-                        />
-                      )}
-                      <Value cell={item.cells[position] ?? null} column={column} largest={largest} />
-                    </td>
-                  ))}
-                </tr>
-                {details.length > 0 && isOpen(item) && (
-                  <tr class="details">
-                    <td colSpan={columns.length}>
-                      {details.map(
-                        ([position, column]) =>
-                          item.cells[position] && (
-                            <p key={column.key}>
-                              {column.title}: <code>{item.cells[position]}</code>
-                            </p>
-                          ),
-                      )}
-                    </td>
-                  </tr>
-                )}
-              </Fragment>
+              <Row key={item.position} {...{ table, item, fullBar, toggle }} isOpen={isOpen(item)} />
             ))}
           </tbody>
         </table>
         {!items.length && <p class="quiet empty">No row matches.</p>}
       </div>
       {items.length > limit && (
-        <button type="button" class="more" onClick={() => setLimit(Infinity)}>
+        <button type="button" class="more" onClick={() => change({ [`${prefix}all`]: "1" })}>
           Show all {count(items.length)} rows
         </button>
       )}
@@ -138,35 +102,76 @@ export function DataTable({ table, label, firstRows = 50, at, children }: Props)
   );
 }
 
+interface RowProps {
+  table: Table;
+  item: Item;
+  fullBar: number;
+  isOpen: boolean;
+  toggle: (item: Item) => void;
+}
+
+function Row({ table, item, fullBar, isOpen, toggle }: RowProps) {
+  const { cells } = item;
+  const subject = subjectOf(table, cells);
+  const columns = [...table.columns.entries()].filter(([, column]) => column.unit !== "detail");
+  const details = [...table.columns.entries()].filter(([, column]) => column.unit === "detail");
+  const valueAt = (position: number, column: Column) =>
+    table.depths && position === 0 && subject ? (
+      <Link {...subject}>{item.depth ? subject.name.split(".").at(-1) : subject.name}</Link>
+    ) : (
+      <Value cell={cells[position] ?? null} column={column} fullBar={fullBar} />
+    );
+  return (
+    <Fragment>
+      <tr class={subject && idOf(subject) === parameter("select") ? "selected" : ""} onClick={followFirstLink}>
+        {columns.map(([position, column]) => (
+          <td key={column.key} data-column={column.key} class={isNumeric(column) ? "number" : `of-${column.unit}`}>
+            {position === 0 && (table.depths || details.length > 0) ? (
+              <div class="opens" style={{ "--depth": item.depth }}>
+                <button
+                  type="button"
+                  class="opener"
+                  disabled={!item.children.length && !details.length}
+                  aria-label={`Open ${cells[0] ?? "row"}`}
+                  aria-expanded={isOpen}
+                  onClick={() => toggle(item)}
+                />
+                <div>{valueAt(position, column)}</div>
+              </div>
+            ) : (
+              valueAt(position, column)
+            )}
+          </td>
+        ))}
+      </tr>
+      {details.length > 0 && isOpen && (
+        <tr class="details">
+          <td colSpan={columns.length}>
+            {details.map(
+              ([position, column]) =>
+                cells[position] && (
+                  <p key={column.key}>
+                    {column.title}: <code>{cells[position]}</code>
+                  </p>
+                ),
+            )}
+          </td>
+        </tr>
+      )}
+    </Fragment>
+  );
+}
+
+/** The pointer may click anywhere in a row. The keyboard has the link itself. */
+export function followFirstLink(event: MouseEvent) {
+  if ((event.target as Element).closest("a, button") || getSelection()?.toString()) return;
+  const link = (event.currentTarget as Element).querySelector("a");
+  link?.focus({ preventScroll: true });
+  link?.click();
+}
+
 /** All of a table's bars have one scale, so that they can be compared across columns. */
 function largestBar(table: Table): number {
   const sizes = table.rows.flatMap((cells) => cells.filter((_, position) => table.columns[position]?.has_bar));
   return Math.max(1, ...sizes.map((cell) => Math.abs(Number(cell))));
-}
-
-function Value({ cell, column, largest }: { cell: Cell; column: Column; largest: number }) {
-  if (cell === null || cell === "") return isNumeric(column) ? <span class="quiet">–</span> : null;
-  if (typeof cell === "boolean") return <>{cell ? "yes" : "no"}</>;
-  if (typeof cell === "number") {
-    const direction = column.unit.startsWith("+") ? (cell > 0 ? "worse" : "better") : "";
-    const tint = column.key.match(/^(forward|backward)_/)?.[1];
-    const width = `${(100 * Math.abs(cell)) / largest}%`;
-    return (
-      <>
-        {FORMATS[column.unit as NumberUnit](cell)}
-        {column.has_bar && (
-          <span class="meter">
-            <i class={direction} style={{ width, background: tint && phaseColour(tint) }} />
-          </span>
-        )}
-      </>
-    );
-  }
-  if (column.unit === "phase") return <Swatch colour={phaseColour(cell)}>{cell}</Swatch>;
-  if (column.unit === "category") return <Swatch colour={categoryColour(cell)}>{cell}</Swatch>;
-  return (
-    <span class="clipped" title={cell}>
-      <bdi>{cell}</bdi>
-    </span>
-  );
 }

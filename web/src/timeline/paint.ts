@@ -1,8 +1,7 @@
 // Draws what is in view. The work follows the number of pixels, not of slices.
 import { content } from "../content";
 import { linearAxis } from "../parts/chart";
-import { timeUnit } from "../units";
-import type { Look } from "./data";
+import { duration, timeUnit } from "../units";
 import { HEADER, type Layout, ROW, type Row } from "./layout";
 
 export const RULER = 24;
@@ -63,7 +62,7 @@ export function paint(pen: CanvasRenderingContext2D, scene: Scene, view: Viewpor
   const { ticks } = linearAxis("", timeUnit(view.to), [view.from, view.to], [0, view.width]);
 
   function drawRow(row: Row) {
-    const top = y(row.top);
+    const [top, isIdle] = [y(row.top), row.track.kind === "idle"];
     let slice = layout.endingAfter(row, view.from);
     while (slice < row.stop && layout.start(slice) < view.to) {
       const left = Math.max(x(layout.start(slice)), 0);
@@ -71,15 +70,18 @@ export function paint(pen: CanvasRenderingContext2D, scene: Scene, view: Viewpor
       // Of the slices that end within this pixel, one is drawn: one that is sought, if there is any.
       const next = width > 1 ? slice + 1 : layout.endingAfter(row, view.from + (left + 1) / pixels, slice + 1);
       while (scene.emphasis && !scene.emphasis[slice] && slice + 1 < next) slice++;
-      const [phase, name] = layout.step.looks[layout.step.look[slice] as number] as Look;
+      const [phase, name] = layout.lookOf(slice);
       const isFaded = scene.emphasis !== null && !scene.emphasis[slice];
-      pen.globalAlpha = isFaded ? 0.2 : 1;
+      pen.globalAlpha = isFaded ? 0.2 : isIdle ? 0.35 : 1;
       pen.fillStyle = colours.phases[phase] ?? colours.noPhase;
       pen.fillRect(left, top, width > 3 ? width - 0.75 : width, ROW - 1);
       pen.globalAlpha = 1;
       if (width > 5 * CHARACTER) {
-        const [text, room] = [scene.texts[name] ?? "", Math.floor((width - 6) / CHARACTER)];
-        pen.fillStyle = isFaded ? colours.quiet : "#111";
+        const [text, room] = [
+          isIdle ? `idle for ${duration(layout.end(slice) - layout.start(slice))}` : (scene.texts[name] ?? ""),
+          Math.floor((width - 6) / CHARACTER),
+        ];
+        pen.fillStyle = isFaded ? colours.quiet : isIdle ? colours.ink : "#111";
         pen.fillText(text.length > room ? `${text.slice(0, room - 1)}…` : text, left + 3, top + ROW / 2, width - 6);
       }
       slice = next;

@@ -1,6 +1,7 @@
-// The canvas, with its zoom and scroll. It redraws by itself, so that a gesture never renders the page.
+// The canvas, with its zoom and scroll. It reports each move, and is told where the address puts it.
 import { pointer, select } from "d3-selection";
 import { zoom, zoomIdentity, zoomTransform } from "d3-zoom";
+import type { Range } from "./finding";
 import { ROW } from "./layout";
 import { type Colours, paint, RULER, readColours, type Scene, type Viewport } from "./paint";
 
@@ -12,11 +13,13 @@ export class Stage {
   private colours: Colours;
   private width = 0;
   private frame = 0;
+  private isFollowing = false;
 
   constructor(
     private readonly scroller: HTMLElement,
     private readonly canvas: HTMLCanvasElement,
     private scene: Scene,
+    private readonly moved: (range: Range) => void,
   ) {
     this.colours = readColours(canvas);
     let lastY = 0;
@@ -33,6 +36,8 @@ export class Stage {
         if (sourceEvent?.type.endsWith("move")) scroller.scrollTop -= y - lastY;
         lastY = y;
         this.redraw();
+        const { from, to } = this.viewport();
+        if (!this.isFollowing) moved([from, to]);
       });
     select(canvas).call(this.zoom).on("dblclick.zoom", null);
     scroller.onscroll = () => this.redraw();
@@ -46,7 +51,9 @@ export class Stage {
   }
 
   show(scene: Scene): void {
+    const isNew = scene.selected !== this.scene.selected;
     this.scene = scene;
+    if (isNew) this.scrollToSelection();
     this.colours = readColours(this.canvas);
     this.redraw();
   }
@@ -66,29 +73,28 @@ export class Stage {
 
   panBy(share: number): void {
     const { from, to } = this.viewport();
-    this.cover(from + share * (to - from), to + share * (to - from));
+    const shift = Math.max(-from, Math.min(share * (to - from), this.span - to));
+    this.moved([from + shift, to + shift]);
   }
 
-  cover(from: number, to: number): void {
+  /** The address has whole nanoseconds, and moving by less would disturb a gesture that is under way. */
+  cover([from, to]: Range): void {
+    const present = this.viewport();
+    if (Math.abs(present.from - from) > 1 || Math.abs(present.to - to) > 1) this.transform(from, to);
+  }
+
+  private transform(from: number, to: number): void {
     const scale = Math.max(this.span / Math.max(to - from, NARROWEST_NS), 1);
     const left = Math.max(0, Math.min((from + to) / 2 / this.span - 0.5 / scale, 1 - 1 / scale));
+    this.isFollowing = true;
     this.zoom.transform(select(this.canvas), zoomIdentity.scale(scale).translate(-left * this.width, 0));
+    this.isFollowing = false;
   }
 
-  reset(): void {
-    this.cover(0, this.span);
-  }
-
-  fit(slice: number): void {
-    const [start, end] = [this.scene.layout.start(slice), this.scene.layout.end(slice)];
-    this.cover(start - (end - start) / 4, end + (end - start) / 4);
-    this.reveal(slice);
-  }
-
-  reveal(slice: number): void {
-    const [{ layout }, { from, to, height, scrolled }] = [this.scene, this.viewport()];
-    const [start, { top }] = [layout.start(slice), layout.rowOf(slice)];
-    if (layout.end(slice) < from || start > to) this.cover(start - (to - from) / 2, start + (to - from) / 2);
+  private scrollToSelection(): void {
+    const [{ layout, selected }, { height, scrolled }] = [this.scene, this.viewport()];
+    if (selected === null) return;
+    const { top } = layout.rowOf(selected);
     this.scroller.scrollTop = Math.max(top + RULER + 2 * ROW - height, Math.min(scrolled, top - 2 * ROW));
   }
 
@@ -119,7 +125,8 @@ export class Stage {
       [clientWidth, 0],
     ];
     this.zoom.extent(extent).translateExtent(extent);
-    this.cover(from, to);
+    this.transform(from, to);
+    this.scrollToSelection();
   }
 
   private redraw(): void {

@@ -1,4 +1,4 @@
-import type { Noted, TitledTable } from "../content";
+import type { Noted, Table } from "../content";
 import { across, Chart, linearAxis, useWidth } from "../parts/chart";
 import { Notes, PhaseLegend } from "../parts/controls";
 import { type Finding, FindingCard } from "../parts/finding";
@@ -25,7 +25,7 @@ interface Diff extends Noted {
   threshold: number | null;
   per_step: boolean;
   sides: Side[];
-  tables: TitledTable[];
+  tables: Table[];
   caveat: string;
 }
 
@@ -64,8 +64,8 @@ export function DiffView({ view }: { view: Diff }) {
         </section>
       )}
       <section class="aligned">
-        {view.tables.map(({ title, table }) => (
-          <DataTable key={title} table={table} label={title} firstRows={8} />
+        {view.tables.map((table, at) => (
+          <DataTable key={table} table={table} prefix={`${at}.`} firstRows={8} />
         ))}
       </section>
       <p class="quiet">{view.caveat}</p>

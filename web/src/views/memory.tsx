@@ -1,10 +1,11 @@
 import { area, curveStepAfter, line } from "d3-shape";
-import { useState } from "preact/hooks";
-import type { Noted, Table } from "../content";
-import { across, Chart, linearAxis, MARGIN, Readout, upwards, useWidth } from "../parts/chart";
+import { change, parameter } from "../address";
+import type { Tables } from "../content";
+import { across, Chart, linearAxis, MARGIN, Readout, upwards, useCursor, useWidth } from "../parts/chart";
 import { Lead, Notes, PhaseLegend, Swatch } from "../parts/controls";
 import { DataTable } from "../parts/table";
 import { categoryColour, phaseColour } from "../parts/theme";
+import { filter } from "../selection/thing";
 import { duration, percent, size, sizeUnit, sum, timeUnit } from "../units";
 
 interface History {
@@ -23,16 +24,15 @@ interface Readings {
   bytes: number[];
 }
 
-interface Memory extends Noted {
-  lead: string;
+interface Memory extends Tables {
   trouble: string[];
   history: History | null;
-  owners: Table;
   over_the_run: Readings[];
 }
 
 const HISTORY_HEIGHT = 340;
 const READINGS_HEIGHT = 220;
+const REACH = 4;
 const DASHES = ["none", "6 3", "2 3"];
 
 export function MemoryView({ view }: { view: Memory }) {
@@ -57,11 +57,11 @@ export function MemoryView({ view }: { view: Memory }) {
           {!!history.ns.at(-1) && <HistoryChart history={history} />}
         </div>
       )}
-      {view.owners.rows.length > 0 && (
-        <DataTable table={view.owners} label="Alive at the peak" firstRows={15}>
-          <h2>Alive at the peak</h2>
+      {view.tables.map((table) => (
+        <DataTable key={table} table={table} firstRows={15} within={filter()}>
+          <h2>{table.title}</h2>
         </DataTable>
-      )}
+      ))}
       {view.over_the_run.length > 0 && <ReadingsChart series={view.over_the_run} />}
     </>
   );
@@ -69,8 +69,9 @@ export function MemoryView({ view }: { view: Memory }) {
 
 function HistoryChart({ history }: { history: History }) {
   const [element, width] = useWidth();
-  const [position, move] = useState<number | null>(null);
   const { ns, categories, reserved } = history;
+  const { position, move } = useCursor(parameter("moment") in ns ? Number(parameter("moment")) : -1);
+  const choose = (at: number) => change({ moment: String(at) });
   const [end, top] = [ns.at(-1) ?? 1, 1.12 * Math.max(history.peak_bytes, ...(reserved ?? []))];
   const x = linearAxis("Time", timeUnit(end), [0, end], across(width));
   const y = linearAxis("Tensors alive", sizeUnit(top), [0, top], upwards(HISTORY_HEIGHT));
@@ -84,7 +85,12 @@ function HistoryChart({ history }: { history: History }) {
     ).curve(curveStepAfter)(ns);
   const outline = line<number>((_, at) => left(at), y.scale).curve(curveStepAfter);
   const changes = [...ns.keys()].filter((at) => history.phase[at] !== history.phase[at - 1]);
-  const nearest = (at: number) => ns.findLastIndex((time) => x.scale(time) <= at);
+  // A peak is often narrower than a pixel, so the pointer reads the highest level near it.
+  const nearest = (pointer: number) =>
+    [...ns.keys()]
+      .filter((at) => left(at) <= pointer + REACH && left(at + 1) >= pointer - REACH)
+      .sort((one, other) => level(categories.length, other) - level(categories.length, one))[0] ??
+    (pointer < left(0) ? 0 : Infinity);
   const [peak, isLate] = [x.scale(history.peak_ns), history.peak_ns > end / 2];
   return (
     <div ref={element}>
@@ -94,7 +100,7 @@ function HistoryChart({ history }: { history: History }) {
         height={HISTORY_HEIGHT}
         x={x}
         y={y}
-        cursor={{ count: ns.length, position, move, nearest }}
+        cursor={{ count: ns.length, position, move, nearest, choose }}
       >
         {categories.map(({ name }, below) => (
           <path key={name} class="layer" fill={categoryColour(name)} d={layer(below) ?? ""} />

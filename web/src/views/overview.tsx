@@ -1,21 +1,23 @@
-import type { Noted } from "../content";
+import { href, titleOf } from "../address";
+import { content, type Noted, viewData } from "../content";
 import { Notes, Prose } from "../parts/controls";
 import { type Finding, FindingCard } from "../parts/finding";
 import { PhaseBar, PhaseFigures } from "../parts/phase-bar";
-import { type Tuning, TuningSection } from "../parts/tuning";
-import { href, titleOf } from "../route";
+import { followFirstLink } from "../parts/table";
+import { Link, Wrapping } from "../selection/link";
+import { filter, type Kind } from "../selection/thing";
 import { duration, percent } from "../units";
+import type { Trials } from "./trials";
 
 interface Listing {
   title: string;
-  rows: { text: string; place: string | null }[];
+  rows: { text: string; place: string | null; step?: number }[];
   remark: string;
 }
 
-interface Overview extends Noted {
+export interface Overview extends Noted {
   step: (Noted & { title: string; ns: number; details: string[]; caption: string; phases: number[] }) | null;
   trouble: string[];
-  tuning: Tuning | null;
   findings: Finding[];
   verdict: string | null;
   finding_notes: string[];
@@ -26,17 +28,33 @@ interface Overview extends Noted {
     title: string;
     unit: string;
     view: string;
-    rows: { name: string; ns: number; share: number }[];
+    kind: Kind;
+    rows: { text: string; name: string | null; ns: number; share: number }[];
   })[];
   facts: string[];
   absent: { views: string[]; why: string }[];
 }
 
 export function OverviewView({ view }: { view: Overview }) {
-  const { step } = view;
+  const [{ step }, within, trials] = [view, filter(), viewData<Trials>("trials")];
+  const cards = view.findings
+    .filter(({ place }) => !within || place === within.name)
+    .map((finding) => <FindingCard key={finding} finding={finding} isPerStep={!!step?.details.length} />);
+  if (within)
+    return (
+      <section aria-label="Findings">
+        <h2>What to fix here</h2>
+        {cards}
+      </section>
+    );
   return (
     <>
       <Notes notes={view.trouble} isTrouble />
+      {"hang" in content.views && (
+        <p class="links">
+          <a href={href("hang")}>Every rank's line and every thread's stack</a>
+        </p>
+      )}
       {step && (
         <section class="card step" aria-label="Step time">
           <div class="saving">
@@ -56,7 +74,20 @@ export function OverviewView({ view }: { view: Overview }) {
           <Notes notes={step.notes} />
         </section>
       )}
-      {view.tuning && <TuningSection tuning={view.tuning} />}
+      {trials && (
+        <section class="card listing" aria-label="Trials">
+          <h2>What was tried</h2>
+          {trials.patches.map(({ sentence }) => (
+            <p key={sentence}>
+              <b>{sentence}</b>
+            </p>
+          ))}
+          <p>{trials.verdict}</p>
+          <p class="links">
+            <a href={href("trials")}>Every trial{trials.patches.length > 0 && ", and the patch"}</a>
+          </p>
+        </section>
+      )}
       {view.verdict && (
         <section aria-label="Findings">
           <div class="heading">
@@ -64,9 +95,7 @@ export function OverviewView({ view }: { view: Overview }) {
             <p class={view.findings.length ? "quiet" : ""}>{view.verdict}</p>
           </div>
           <Notes notes={view.finding_notes} />
-          {view.findings.map((finding) => (
-            <FindingCard key={finding} finding={finding} isPerStep={!!step?.details.length} />
-          ))}
+          {cards}
         </section>
       )}
       {view.headroom && <Listed name="Headroom" listing={view.headroom} />}
@@ -108,7 +137,12 @@ function Listed({ name, listing }: { name: string; listing: Listing }) {
       <h2>{listing.title}</h2>
       {listing.rows.map((row) => (
         <p key={row}>
-          <Prose text={row.text} /> {row.place && <code>{row.place}</code>}
+          <Prose text={row.text} /> {row.place && <Link kind="line" name={row.place} />}{" "}
+          {row.step !== undefined && (
+            <Link kind="step" name={String(row.step)}>
+              See the step
+            </Link>
+          )}
         </p>
       ))}
       <p class="quiet">
@@ -125,10 +159,19 @@ function Largest({ list }: { list: Overview["largest"][number] }) {
         <a href={href(list.view)}>{list.title}</a> <span class="quiet">{list.unit}</span>
       </h2>
       {list.rows.map((row) => (
-        <div key={row} class="entry">
-          <code class={list.view === "python" ? "clipped from-left" : "clipped"} title={row.name}>
-            <bdi>{row.name}</bdi>
-          </code>
+        // biome-ignore lint/a11y: the keyboard has the link inside
+        <div key={row} class="entry" onClick={followFirstLink}>
+          <div>
+            {row.name ? (
+              <Link kind={list.kind} name={row.name}>
+                <span>
+                  <Wrapping text={row.text} />
+                </span>
+              </Link>
+            ) : (
+              row.text
+            )}
+          </div>
           <span>{duration(row.ns)}</span>
           <span class="meter">
             <i style={{ width: `${100 * row.share}%` }} />

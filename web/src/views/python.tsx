@@ -1,23 +1,20 @@
-import { useState } from "preact/hooks";
-import type { Noted, Table } from "../content";
-import { Choice, Lead, LineFilter, Notes, Reduction, Search, Switch } from "../parts/controls";
+import { change, changeGradually, chosen, parameter } from "../address";
+import type { Tables } from "../content";
+import { Choice, Lead, Notes, Reduction, Search, Switch } from "../parts/controls";
 import { type Flame, FlameGraph } from "../parts/flame-graph";
 import { DataTable } from "../parts/table";
-import { chosen, go, type Route } from "../route";
+import { filter } from "../selection/thing";
 import { duration } from "../units";
 
-interface Python extends Noted {
-  lead: string;
+export interface Python extends Tables {
   graphs: { title: string; unit: string; own: Flame | null; all: Flame }[];
-  lines: Table;
 }
 
-export function PythonView({ view, route }: { view: Python; route: Route }) {
-  const [graph, position] = chosen(view.graphs, route.parameters.graph);
-  const [showsLibraries, setShowsLibraries] = useState(false);
-  const [text, setText] = useState("");
+export function PythonView({ view }: { view: Python }) {
+  const graph = chosen(view.graphs, "graph");
+  const [showsLibraries, text] = [parameter("libraries"), parameter("search")];
   const flame = graph && ((!showsLibraries && graph.own) || graph.all);
-  const choose = (next: number) => go(route, { graph: String(next) });
+  const choose = ({ title }: { title: string }) => change({ graph: title, zoom: "" });
   return (
     <>
       <Lead text={view.lead} />
@@ -25,17 +22,16 @@ export function PythonView({ view, route }: { view: Python; route: Route }) {
       {graph && flame && (
         <>
           <div class="controls">
-            <Choice label="Stacks" options={view.graphs} chosen={position} choose={choose} />
-            {graph.own && <Switch label="Library frames" isOn={showsLibraries} set={setShowsLibraries} />}
-            <LineFilter route={route} />
-            <Search text={text} set={setText} />
+            <Choice label="Stacks" options={view.graphs} chosen={graph} choose={choose} />
+            {graph.own && <Switch label="Library frames" name="libraries" clears="zoom" />}
+            <Search of="Frames" text={text} set={(search) => changeGradually({ search })} />
           </div>
           <FlameGraph
-            key={`${position} ${showsLibraries}`}
+            key={`${graph.title} ${showsLibraries}`}
             flame={flame}
             unit={graph.unit}
             text={text}
-            at={route.parameters.at}
+            at={filter()?.name}
           />
           {flame.left_out_below_ns !== null && (
             <Reduction file="stacks.speedscope.json">
@@ -44,11 +40,11 @@ export function PythonView({ view, route }: { view: Python; route: Route }) {
           )}
         </>
       )}
-      {view.lines.rows.length > 0 && (
-        <DataTable table={view.lines} label="Lines" firstRows={20}>
-          <h2>Lines of your code</h2>
+      {view.tables.map((table) => (
+        <DataTable key={table} table={table} prefix="lines." firstRows={20} within={filter()}>
+          <h2>{table.title}</h2>
         </DataTable>
-      )}
+      ))}
     </>
   );
 }

@@ -1,9 +1,9 @@
-import { useState } from "preact/hooks";
-import { barAxis, Chart, linearAxis, Readout, upwards, useWidth, WIDEST_BAR } from "../parts/chart";
+import { change, parameter } from "../address";
+import type { Tables } from "../content";
+import { barAxis, Chart, linearAxis, Readout, upwards, useCursor, useWidth, WIDEST_BAR } from "../parts/chart";
 import { Notes, Swatch } from "../parts/controls";
-import type { Route } from "../route";
 import { count, duration, sum, timeUnit } from "../units";
-import { type Tables, TablesView } from "./tables";
+import { TablesView } from "./tables";
 
 interface RankBar {
   /** The bar shows this rank, which is the latest of those from `first` to `last`. */
@@ -11,7 +11,7 @@ interface RankBar {
   first: number;
   last: number;
   is_late: boolean;
-  /** The parts of its step are its own work, exposed transfer and exposed waiting. */
+  /** The parts of its step are those of `PARTS`. */
   parts: number[];
 }
 
@@ -25,32 +25,40 @@ const PARTS = [
   { name: "own work", colour: "var(--link)" },
   { name: "exposed transfer", colour: "#e0a030" },
   { name: "waiting for other ranks", colour: "#9aa1ad" },
+  { name: "in unmatched collectives: waiting or transfer", colour: "#a58ac9" },
 ];
 
-export function RanksView({ view, route }: { view: Ranks; route: Route }) {
+export function RanksView({ view }: { view: Ranks }) {
   return (
     <>
       {view.headline && <h2>{view.headline}</h2>}
       <Notes notes={view.notes} />
       {view.bars.length > 1 && <RankChart bars={view.bars} />}
-      <TablesView view={{ ...view, notes: [] }} route={route} />
+      <TablesView view={{ ...view, notes: [] }} />
     </>
   );
 }
 
 function RankChart({ bars }: { bars: RankBar[] }) {
   const [element, width] = useWidth();
-  const [position, move] = useState<number | null>(null);
+  const { position, move } = useCursor(bars.findIndex(({ rank }) => `rank:${rank}` === parameter("select")));
+  const choose = (at: number) => change({ select: `rank:${bars[at]?.rank}` });
   const top = 1.08 * Math.max(...bars.map((bar) => sum(bar.parts))) || 1;
   const x = barAxis("Rank", bars, width);
   const y = linearAxis("Mean step", timeUnit(top), [0, top], upwards(HEIGHT));
   const half = Math.min(0.42 * (x.scale(1) - x.scale(0)), WIDEST_BAR / 2);
-  const cursor = { count: bars.length, position, move, nearest: (at: number) => Math.floor(x.scale.invert(at)) };
+  const cursor = {
+    count: bars.length,
+    position,
+    move,
+    choose,
+    nearest: (at: number) => Math.floor(x.scale.invert(at)),
+  };
   const pointed = bars[position ?? -1];
   return (
     <div class="card">
       <div class="legend">
-        {PARTS.map(({ name, colour }) => (
+        {PARTS.filter((_, part) => bars.some((bar) => bar.parts[part])).map(({ name, colour }) => (
           <Swatch key={name} colour={colour}>
             {name}
           </Swatch>
@@ -94,11 +102,14 @@ function Described({ bar }: { bar: RankBar }) {
           the latest of ranks {count(bar.first)} to {count(bar.last)}
         </span>
       )}
-      {PARTS.map(({ name, colour }, part) => (
-        <Swatch key={name} colour={colour}>
-          {name} {duration(bar.parts[part] ?? 0)}
-        </Swatch>
-      ))}
+      {PARTS.map(
+        ({ name, colour }, part) =>
+          !!bar.parts[part] && (
+            <Swatch key={name} colour={colour}>
+              {name} {duration(bar.parts[part] ?? 0)}
+            </Swatch>
+          ),
+      )}
     </>
   );
 }

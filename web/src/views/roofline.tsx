@@ -1,11 +1,12 @@
 import { scaleLog } from "d3-scale";
-import { useState } from "preact/hooks";
-import type { Noted, Table } from "../content";
-import { type Axis, across, Chart, Readout, upwards, useWidth } from "../parts/chart";
-import { Lead, LineFilter, Notes, PhaseLegend } from "../parts/controls";
+import { change, parameter } from "../address";
+import type { Tables } from "../content";
+import { type Axis, across, Chart, Readout, upwards, useCursor, useWidth } from "../parts/chart";
+import { Lead, Notes, PhaseLegend } from "../parts/controls";
 import { DataTable } from "../parts/table";
 import { phaseColour } from "../parts/theme";
-import type { Route } from "../route";
+import { Link } from "../selection/link";
+import { filter, holds } from "../selection/thing";
 import { amount, duration, percent } from "../units";
 
 interface Point {
@@ -17,15 +18,13 @@ interface Point {
   duration_ns: number;
   intensity: number;
   flops_per_second: number;
-  efficiency: number | null;
+  of_roof: number | null;
 }
 
-interface Roofline extends Noted {
-  lead: string;
+interface Roofline extends Tables {
   points: Point[];
   bandwidth: number | null;
   roofs: { precision: string; flops: number }[];
-  table: Table;
 }
 
 const HEIGHT = 440;
@@ -39,11 +38,14 @@ function logAxis(title: string, values: number[], range: [number, number]): Axis
   return { title, scale: scaleLog([10 ** low, 10 ** high], range), ticks: powers.map((each) => [each, label(each)]) };
 }
 
-export function RooflineView({ view, route }: { view: Roofline; route: Route }) {
-  const { at } = route.parameters;
+export function RooflineView({ view }: { view: Roofline }) {
+  const within = filter();
+  const isFaded = ({ name, place }: Point) =>
+    within && !holds(within, "operator", name) && !holds(within, "line", place ?? "");
   const [element, width] = useWidth();
-  const [position, move] = useState<number | null>(null);
   const { points, roofs, bandwidth } = view;
+  const { position, move } = useCursor(parameter("dot") in points ? Number(parameter("dot")) : -1);
+  const choose = (at: number) => change({ dot: String(at), select: `operator:${points[at]?.name}` });
   const ridges = bandwidth ? roofs.map((roof) => roof.flops / bandwidth) : [];
   const x = logAxis("FLOPs per byte moved", [...points.map((point) => point.intensity), ...ridges], across(width));
   const rates = [...points.map((point) => point.flops_per_second), ...roofs.map((roof) => roof.flops)];
@@ -61,9 +63,7 @@ export function RooflineView({ view, route }: { view: Roofline; route: Route }) 
       <Lead text={view.lead} />
       <Notes notes={view.notes} />
       <div class="card">
-        <PhaseLegend>
-          <LineFilter route={route} />
-        </PhaseLegend>
+        <PhaseLegend />
         <div ref={element}>
           <Chart
             label="Roofline"
@@ -71,12 +71,12 @@ export function RooflineView({ view, route }: { view: Roofline; route: Route }) 
             height={HEIGHT}
             x={x}
             y={y}
-            cursor={{ count: points.length, position, move, nearest }}
+            cursor={{ count: points.length, position, move, nearest, choose }}
           >
             {points.map((point) => (
               <circle
                 key={point}
-                class={at && point.place !== at ? "dot faded" : "dot"}
+                class={isFaded(point) ? "dot faded" : "dot"}
                 {...centre(point)}
                 r={radius(point)}
                 fill={phaseColour(point.phase)}
@@ -91,16 +91,18 @@ export function RooflineView({ view, route }: { view: Roofline; route: Route }) 
             <>
               <b>{pointed.name}</b>
               <code>{pointed.shapes}</code>
-              <code>{pointed.place}</code>
+              {pointed.place && <Link kind="line" name={pointed.place} />}
               <span>
                 {pointed.precision}, {duration(pointed.duration_ns)} at {amount(pointed.flops_per_second, "FLOP/s")}
-                {pointed.efficiency !== null && `, ${percent(pointed.efficiency)} of the roof`}
+                {pointed.of_roof !== null && `, ${percent(pointed.of_roof)} of the roof`}
               </span>
             </>
           )}
         </Readout>
       </div>
-      <DataTable table={view.table} label="Work" firstRows={15} at={at} />
+      {view.tables.map((table) => (
+        <DataTable key={table} table={table} firstRows={15} within={within} />
+      ))}
     </>
   );
 }

@@ -1,11 +1,25 @@
-import { useState } from "preact/hooks";
-import { content, type Noted, type Table } from "../content";
-import { type Axis, barAxis, Chart, linearAxis, Readout, upwards, useWidth, WIDEST_BAR } from "../parts/chart";
+import { change, parameter } from "../address";
+import { content, type Tables, viewData } from "../content";
+import {
+  type Axis,
+  barAxis,
+  Chart,
+  linearAxis,
+  Readout,
+  upwards,
+  useCursor,
+  useWidth,
+  WIDEST_BAR,
+} from "../parts/chart";
 import { Lead, Notes, PhaseLegend, Reduction, Swatch, Switch } from "../parts/controls";
-import { type Counter, Counters } from "../parts/counters";
+import { type Counter, Counters, reading } from "../parts/counters";
+import { PhaseBar } from "../parts/phase-bar";
 import { DataTable } from "../parts/table";
 import { phaseColour } from "../parts/theme";
-import { count, duration, sum, timeUnit } from "../units";
+import { Link } from "../selection/link";
+import { filter } from "../selection/thing";
+import { layoutOf } from "../timeline/finding";
+import { count, duration, signed, sum, timeUnit } from "../units";
 
 interface StepBar {
   first: number;
@@ -13,44 +27,61 @@ interface StepBar {
   kind: string;
   phases: number[];
   slowest_ns: number;
+  slowest_step: number | null;
   warmup: boolean;
   window: boolean;
   stalls: number;
 }
 
-interface Steps extends Noted {
-  lead: string;
+interface Steps extends Tables {
   is_reduced: boolean;
   bars: StepBar[];
   counters: Counter[];
   kind: string;
   median_ns: number | null;
   ceiling_ns: number;
-  /** This is null where an empty table would wrongly say that no step was far slower. */
-  stalls: Table | null;
+  slowest: { step: number; text: string } | null;
+  /** The phases of a mean steady step, for each kind of step. */
+  usual: Record<string, number[]>;
+  has_no_stall: boolean;
 }
 
 const HEIGHT = 340;
 
 export function StepsView({ view }: { view: Steps }) {
   const [element, width] = useWidth();
-  const [fitsAll, setFitsAll] = useState(false);
-  const [position, move] = useState<number | null>(null);
-  const { bars } = view;
+  const [{ bars }, fitsAll] = [view, parameter("fit")];
+  const { position, move } = useCursor(barOf(view, Number(parameter("select").match(/^step:(\d+)$/)?.[1])));
+  const choose = (at: number) => change({ select: `step:${bars[at]?.slowest_step ?? bars[at]?.first}` });
   const slowest = Math.max(...bars.map((bar) => bar.slowest_ns));
   const top = 1.04 * (fitsAll ? slowest : view.ceiling_ns) || 1;
   const x = barAxis("Step", bars, width);
   const y = linearAxis("Step time", timeUnit(top), [0, top], upwards(HEIGHT));
   y.scale.clamp(true);
-  const cursor = { count: bars.length, position, move, nearest: (at: number) => Math.floor(x.scale.invert(at)) };
+  const cursor = {
+    count: bars.length,
+    position,
+    move,
+    choose,
+    nearest: (at: number) => Math.floor(x.scale.invert(at)),
+  };
   const pointed = bars[position ?? -1];
   const has = (mark: (bar: StepBar) => unknown) => bars.some(mark);
   return (
     <>
       <div class="controls">
         <Lead text={view.lead} />
-        {slowest > view.ceiling_ns && <Switch label="Fit the slowest step" isOn={fitsAll} set={setFitsAll} />}
+        {slowest > view.ceiling_ns && <Switch label="Fit the slowest step" name="fit" />}
       </div>
+      {view.slowest && (
+        <p>
+          The slowest steady step is{" "}
+          <Link kind="step" name={String(view.slowest.step)}>
+            step {count(view.slowest.step)}
+          </Link>
+          . It {view.slowest.text}
+        </p>
+      )}
       <Notes notes={view.notes} />
       <div class="card">
         <PhaseLegend>
@@ -80,13 +111,69 @@ export function StepsView({ view }: { view: Steps }) {
             )}
           </Chart>
         </div>
-        <Readout hint="Point at a step, or use the arrow keys.">{pointed && <Described bar={pointed} />}</Readout>
+        <Readout hint="Point at a step, or use the arrow keys. A click or Enter selects it.">
+          {pointed && <Described bar={pointed} />}
+        </Readout>
         <Counters counters={view.counters} x={x} width={width} position={position} move={move} />
       </div>
       {view.is_reduced && <Reduction file="steps.parquet --table steps">Steps were averaged.</Reduction>}
-      {view.stalls && <h2>Stalls</h2>}
-      {view.stalls?.total === 0 && <p class="quiet">No step was far slower than those around it.</p>}
-      {!!view.stalls?.total && <DataTable table={view.stalls} label="Stalls" firstRows={10} />}
+      {view.has_no_stall && <p class="quiet">No step was far slower than those around it.</p>}
+      {view.tables.map((table) => (
+        <DataTable
+          key={table}
+          table={table}
+          prefix={table.title === "Stalls" ? "stalls." : ""}
+          firstRows={10}
+          within={filter()}
+        >
+          <h2>{table.title}</h2>
+        </DataTable>
+      ))}
+    </>
+  );
+}
+
+const barOf = ({ bars }: Steps, step: number) => bars.findIndex((bar) => bar.first <= step && step <= bar.last);
+
+/** Holds a step against a usual one, and says what the machine did meanwhile. */
+export function StepDetails({ step }: { step: number }) {
+  const view = viewData<Steps>("steps");
+  const table = view?.tables.at(-1);
+  const cells = table?.rows.find(([number]) => number === step);
+  const cell = (key: string) => cells?.[table?.columns.findIndex((column) => column.key === key) ?? -1];
+  const [phases, usual] = [
+    content.phases.map((phase) => Number(cell(`${phase}_ns`) ?? 0)),
+    view?.usual[String(cell("kind"))],
+  ];
+  const readings = view?.counters.flatMap(({ label, unit, values }) => {
+    const value = values[barOf(view, step)];
+    return typeof value === "number" ? `${label} ${reading(unit, value)}` : [];
+  });
+  const longest = Math.max(sum(phases), sum(usual ?? []));
+  return (
+    <>
+      {usual && (
+        <section class="against" aria-label="Against a usual step">
+          <span>This step</span>
+          <PhaseBar phases={phases} scale={longest} />
+          <span>A mean step</span>
+          <PhaseBar phases={usual} scale={longest} />
+          <span>Difference</span>
+          <div class="legend">
+            {content.phases.map((phase, at) => (
+              <Swatch key={phase} colour={phaseColour(phase)}>
+                {phase} {signed((phases[at] ?? 0) - (usual[at] ?? 0), duration)}
+              </Swatch>
+            ))}
+          </div>
+        </section>
+      )}
+      {!!readings?.length && <p class="quiet">The machine at that time: {readings.join(", ")}.</p>}
+      {!layoutOf(String(step)) && (
+        <p class="quiet">
+          The page has no timeline of this step. It has those of the slowest steps and of recorded ones.
+        </p>
+      )}
     </>
   );
 }
@@ -102,8 +189,9 @@ interface BarProps {
 
 function Bar({ bar, left, right, y, top, view }: BarProps) {
   const inset = right - left > 5 ? Math.max((right - left) * 0.08, (right - left - WIDEST_BAR) / 2) : 0;
+  // A box that is narrower than a pixel may not be drawn at all.
   const box = (low: number, high: number, gap = inset) =>
-    `M${left + gap} ${y.scale(low)}H${right - gap}V${y.scale(high)}H${left + gap}Z`;
+    `M${left + gap} ${y.scale(low)}h${Math.max(right - left - 2 * gap, 1)}V${y.scale(high)}H${left + gap}Z`;
   const [middle, tip] = [(left + right) / 2, y.scale(bar.slowest_ns)];
   const shade = bar.warmup ? "warmup" : bar.window ? "window" : null;
   return (
@@ -117,7 +205,9 @@ function Bar({ bar, left, right, y, top, view }: BarProps) {
           d={box(sum(bar.phases.slice(0, at)), sum(bar.phases.slice(0, at + 1)))}
         />
       ))}
-      {view.is_reduced && <path class="axis" d={`M${left} ${tip}H${right}`} />}
+      {view.is_reduced && (
+        <path class="axis slowest" d={`M${middle} ${y.scale(sum(bar.phases))}V${tip}`} shape-rendering="auto" />
+      )}
       {bar.slowest_ns > top && <path class="beyond" d={`M${middle - 4} ${tip - 1}h8l-4 -7Z`} shape-rendering="auto" />}
       {bar.stalls > 0 && (
         <circle class="marked" cx={middle} cy={tip - (bar.slowest_ns > top ? -6 : 6)} r={3.5} shape-rendering="auto" />

@@ -1,28 +1,52 @@
-import type { Noted, TitledTable } from "../content";
-import { Choice, Lead, LineFilter, Notes } from "../parts/controls";
+import { change, chosen, currentView } from "../address";
+import { content, type Tables, viewData } from "../content";
+import { Choice, Lead, Notes } from "../parts/controls";
 import { DataTable } from "../parts/table";
-import { chosen, go, type Route, titleOf } from "../route";
+import { narrowedTable } from "../selection/causes";
+import { tablesWithin } from "../selection/leads";
+import { filter, idOf } from "../selection/thing";
+import { count } from "../units";
 
-export interface Tables extends Noted {
-  lead: string;
-  tables: TitledTable[];
-}
-
-export function TablesView({ view, route }: { view: Tables; route: Route }) {
-  const [part, position] = chosen(view.tables, route.parameters.by);
-  const choose = (by: number) => go(route, { by: String(by), at: "" });
+export function TablesView({ view }: { view: Tables }) {
+  const thing = filter();
+  const narrowed = thing && narrowedTable(currentView(), thing);
+  const holding = narrowed ? [narrowed] : thing ? tablesWithin(currentView(), thing) : [];
+  const tables = holding.length ? holding : view.tables;
+  const table = chosen(tables, "by");
+  const leftOut = narrowed && content.connections?.left_out;
   return (
     <>
       <div class="controls">
         <Lead text={view.lead} />
-        <Choice label="Group" options={view.tables} chosen={position} choose={choose} />
+        <Choice label="Group" options={tables} chosen={table} choose={({ title }) => change({ by: title, open: "" })} />
       </div>
       <Notes notes={view.notes} />
-      {part && (
-        <DataTable key={position} table={part.table} label={titleOf(route.view)} at={route.parameters.at}>
-          <LineFilter route={route} />
+      {table && (
+        <DataTable table={table} within={narrowed ? null : thing}>
+          {["operators", "kernels"].includes(currentView()) && <ModuleFilter />}
         </DataTable>
       )}
+      {!!leftOut && <p class="reduction">These sums leave out the {count(leftOut)} smallest parts of the capture.</p>}
     </>
   );
+}
+
+function ModuleFilter() {
+  const thing = filter();
+  const modules = viewData<Tables>("modules")?.tables[0]?.rows.map(([name]) => String(name));
+  const choose = (name: string) => change({ in: name && idOf({ kind: "module", name }), open: "" });
+  return modules ? (
+    <label class="keyed">
+      Module
+      <select
+        value={thing?.kind === "module" ? thing.name : ""}
+        onChange={(event) => choose(event.currentTarget.value)}
+      >
+        <option value="">All</option>
+        {modules.map((name) => (
+          <option key={name}>{name}</option>
+        ))}
+      </select>
+    </label>
+  ) : null;
 }

@@ -50,6 +50,7 @@ class Work(TypedDict):
     bound: Annotated[Bound | None, "The limit of the device that holds for most of the time"]
     efficiency: Annotated[float | None, "The time at the roofline over the real time"]
     lost_ns: Annotated[int | None, "The real time less the time at the roofline, summed call by call"]
+    rated_ns: Annotated[int | None, "The time of the calls with known work, which those two figures are of"]
 
 
 class Coverage(TypedDict):
@@ -130,6 +131,7 @@ def work_of(sums: Mapping[str, Any]) -> Work:
         "bound": max(by_bound, key=by_bound.__getitem__) if any(by_bound.values()) else None,
         "efficiency": sums["ideal_ns"] / rated_ns if rated_ns else None,
         "lost_ns": round(rated_ns - sums["ideal_ns"]) if rated_ns else None,
+        "rated_ns": round(rated_ns) or None,
     }
 
 

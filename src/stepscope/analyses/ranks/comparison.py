@@ -49,6 +49,7 @@ class RankRow(_RankSteps, Communication):
     """One rank's steps and communication."""
 
     blocking_ns: Annotated[int | None, "Exposed time that lasts until a collective ends, which findings go by"]
+    unmatched_ns: Annotated[int | None, "Exposed time in collectives that have no counterpart on the other ranks"]
     last_share: Annotated[float | None, "The share of its collectives that it joins last"]
     clock_offset_ns: Annotated[int | None, "How far its clock is ahead of the first rank that it is connected to"]
     input_ns: _PhaseMean
@@ -161,7 +162,7 @@ def _median_communication(rows: Sequence[Mapping[str, Any]]) -> Communication:
 def _step_times(database: Database, kind: str | None) -> dict[int, RankRow]:
     """Start each rank's row with its steps. Its lateness and communication are still null."""
     means = ", ".join(f"(avg({phase}_ns) FILTER (steady))::BIGINT AS {phase}_ns" for phase in PHASES)
-    later = ("late_ns", *columns_of(Communication), "blocking_ns", "last_share", "clock_offset_ns")
+    later = ("late_ns", *columns_of(Communication), "blocking_ns", "unmatched_ns", "last_share", "clock_offset_ns")
     rows = database.rows_as(
         RankRow,
         f"""
@@ -204,6 +205,7 @@ def _add_communication(by_rank: dict[int, RankRow], columns: dict[str, Array], s
     is_matched = columns["wait"] >= 0
     amounts = {name: columns[name] for name in ("waited", "counted", "exposed", "blocking", "is_last")}
     amounts |= {"is_matched": is_matched, "matched_time": np.where(is_matched, columns["counted"], 0)}
+    amounts["unmatched"] = np.where(is_matched, 0, columns["exposed"])
     sums = {name: np.bincount(group, values).tolist() for name, values in amounts.items()}
     for position, rank in enumerate(ranks.tolist()):
         row, steps = by_rank[rank], step_counts[rank]
@@ -211,6 +213,7 @@ def _add_communication(by_rank: dict[int, RankRow], columns: dict[str, Array], s
         row["exposed_ns"] = round(total["exposed"] / steps)
         row["overlapped_ns"] = round((total["counted"] - total["exposed"]) / steps)
         row["blocking_ns"] = round(total["blocking"] / steps)
+        row["unmatched_ns"] = round(total["unmatched"] / steps)
         if total["is_matched"]:
             row["wait_ns"] = round(total["waited"] / steps)
             row["transfer_ns"] = round((total["matched_time"] - total["waited"]) / steps)

@@ -1,20 +1,22 @@
 """What the before-and-after page shows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from stepscope.analyses.diff.comparison import SIDES, DiffResult, NamedRun, SideName, limit_rows
-from stepscope.analyses.diff.parts import PartTable
+from stepscope.analyses.diff.parts import PartChange, PartTable
 from stepscope.diagnose.summary import Summary
 from stepscope.output.columns import ColumnSpec
 from stepscope.output.document import with_warnings
 from stepscope.output.exports.results import map_strings
 from stepscope.output.html.finding_cards import finding_cards
+from stepscope.output.html.names import place
 from stepscope.output.html.page import PageContent, page
 from stepscope.output.html.privacy import without_folders, without_source
 from stepscope.output.html.static import static_html
-from stepscope.output.html.tables import table
+from stepscope.output.html.tables import PageTable, table
 from stepscope.output.html.view import Budget, as_notes
 from stepscope.output.text import diff as wording
 from stepscope.output.text.diff import diff_text
@@ -27,6 +29,7 @@ _OF_A_PART = (
     ColumnSpec("change_ns", "Change", "+ns", has_bar=True),
     ColumnSpec("stands_out", "Stands out", "yes", "It moved against the rest of its table, which drift does not do"),
     ColumnSpec("calls", "Calls", "text"),
+    ColumnSpec("line", "Line that changed most", "text"),
 )
 _MEMORY = (
     ColumnSpec("name", "Memory", "text"),
@@ -56,7 +59,7 @@ def _content(result: DiffResult, summaries: Sequence[Summary], is_shared: bool, 
     sides = [_side(result, name, summary, is_shared) for name, summary in zip(SIDES, summaries, strict=True)]
     tables = [_parts(result, key, title, budget) for key, title in wording.TITLES.items() if result[key]]
     if rows := wording.memory_rows(result["memory"]):
-        tables.append({"title": "Memory", "table": table(rows, _MEMORY, budget.rows)})
+        tables.append(_to_scale(table("Memory", rows, _MEMORY, budget.rows), rows, "bytes"))
     view = {
         "verdict": result["verdict"],
         "change": result["change"],
@@ -83,21 +86,32 @@ def _side(result: DiffResult, name: SideName, summary: Summary, is_shared: bool)
         "name": Path(first).resolve().name + (f" and {len(others)} more" if others else ""),
         "phases": [phases.get(phase, 0) for phase in PHASES],
         "run_means_ns": result[name]["run_means_ns"],
-        "findings": finding_cards(Path(first), summary, is_shared, {}),
+        "findings": finding_cards(Path(first), summary, is_shared),
     }
 
 
-def _parts(result: DiffResult, key: PartTable, title: str, budget: Budget) -> Row:
+def _parts(result: DiffResult, key: PartTable, title: str, budget: Budget) -> PageTable:
     rows = [
         {
             **row,
-            "label": wording.part_label(row),
+            "label": _function_name(row) if key == "lines" else wording.part_label(row),
             "before_ns": None if row["status"] == "new" else row["before_ns"],
             "after_ns": None if row["status"] == "gone" else row["after_ns"],
             "stands_out": row["stands_out"] or None,
             "calls": wording.calls_text(row),
+            "line": row.get("line") and str(row["line"]),
         }
         for row in result[key]
     ]
+    title = "Function" if key == "lines" else title
     label = ColumnSpec("label", title, "phase" if key == "phases" else "code")
-    return {"title": title, "table": table(rows, (label, *_OF_A_PART), budget.rows)}
+    return _to_scale(table(title, rows, (label, *_OF_A_PART), budget.rows), rows, "ns")
+
+
+def _function_name(row: PartChange) -> str:
+    return f"{'the top level' if row['function'] == '<module>' else row['function']} in {place(row['file'], None)}"
+
+
+def _to_scale(shown: PageTable, rows: Sequence[Mapping[str, Any]], unit: str) -> PageTable:
+    """A change is drawn against the largest part, so that a trifle does not fill its bar."""
+    return {**shown, "full_bar": max(row[f"{side}_{unit}"] or 0 for row in rows for side in SIDES)}

@@ -19,6 +19,7 @@ from stepscope.contract.units import printable
 from stepscope.diagnose.summary import Summary
 from stepscope.output.document import with_warnings
 from stepscope.output.exports.results import map_strings
+from stepscope.output.html.connections import connections
 from stepscope.output.html.palette import CATEGORY_COLOURS, PHASE_COLOURS
 from stepscope.output.html.privacy import without_folders, without_source
 from stepscope.output.html.static import static_html
@@ -42,6 +43,7 @@ class PageContent(NamedTuple):
     command: str | None = None
     source: str | None = None  # as a shell takes it
     is_shared: bool = False
+    connections: View | None = None
 
 
 def report_page(subject: Subject) -> bytes:
@@ -72,6 +74,7 @@ def _report_content(subject: Subject, budget: Budget) -> PageContent:
         command=subject.process["command"],
         source="SOURCE" if subject.is_shared else shlex.quote(str(subject.source)),
         is_shared=subject.is_shared,
+        connections=connections(subject, budget),
     )
 
 

@@ -11,13 +11,15 @@ from stepscope.analyses.common.provenance import is_launched
 from stepscope.analyses.common.scope import Scope, main_scope
 from stepscope.analyses.common.stacks import StackTable
 from stepscope.analyses.kernels import KernelsResult, kernels
-from stepscope.analyses.memory.history import OwnerRow
+from stepscope.analyses.lines import LinesResult, lines
+from stepscope.analyses.memory.history import History, OwnerRow, main_history
 from stepscope.analyses.memory.usage import MemoryResult, memory_usage
 from stepscope.analyses.ranks.comparison import RanksResult
 from stepscope.analyses.steps import StepSeries, step_series
 from stepscope.contract.units import counted
 from stepscope.contract.warnings import Topic, WarningRow, declaration_of
 from stepscope.diagnose.summary import Summary
+from stepscope.output.html.names import kernel_labels
 from stepscope.peaks.peak import Peaks
 from stepscope.store.database import Database
 
@@ -38,11 +40,12 @@ class Budget(NamedTuple):
     rows: int = 1_500
     slices: int = 40_000
     frames: int = 3_000
+    causes: int = 30_000
     characters: int = 1_000  # in one name
 
     def halved(self) -> "Budget":
-        rows, slices, frames, characters = (max(most // 2, 1) for most in self)
-        return Budget(rows, slices, frames, max(characters, _SHORTEST_CUT))
+        half = Budget(*(max(most // 2, 1) for most in self))
+        return half._replace(characters=max(half.characters, _SHORTEST_CUT))
 
 
 @dataclass
@@ -80,6 +83,18 @@ class Subject:
     @cached_property
     def memory(self) -> MemoryResult[OwnerRow]:
         return memory_usage(self.database, "owner", None)
+
+    @cached_property
+    def memory_history(self) -> History | None:
+        return main_history(self.database)
+
+    @cached_property
+    def lines(self) -> LinesResult:
+        return lines(self.database)
+
+    @cached_property
+    def kernel_labels(self) -> dict[str, str]:
+        return kernel_labels(self.database)
 
     @cached_property
     def stacks(self) -> StackTable:

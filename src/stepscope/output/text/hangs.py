@@ -53,10 +53,14 @@ def _group_sentence(group: RankGroup) -> str:
     return f"{ranks_named(group['ranks'])}{step}{at}: {group['activity']}."
 
 
-def _thread_text(row: ThreadRow) -> Document:
+def thread_title(row: ThreadRow) -> str:
     process = {"rank": "", "worker": ", DataLoader worker"}.get(row["process"], f", child {row['process']}")
     copies = f" ({counted(row['threads'], 'thread')})" if row["threads"] > len(row["ranks"]) else ""
-    yield Paragraph(f"{ranks_named(row['ranks'])}{process}, {row['thread']}{copies}: {row['state']}", "bold", "  ")
+    return f"{ranks_named(row['ranks'])}{process}, {row['thread']}{copies}: {row['state']}"
+
+
+def _thread_text(row: ThreadRow) -> Document:
+    yield Paragraph(thread_title(row), "bold", "  ")
     stack, skipped = row["stack"], 0
     for position, frame in enumerate(stack):
         if not frame["is_users"] and position < len(stack) - _INNER_FRAMES:

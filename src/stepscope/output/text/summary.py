@@ -1,7 +1,7 @@
 """The summary as text. The report's overview uses the same sentences."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from stepscope.analyses.breakdown import PartOfStep, TopClassPart, TopLine, TopModule, TopModuleClass
 from stepscope.analyses.device import DeviceUsage
@@ -30,6 +30,7 @@ _Part = TypeVar("_Part", bound=PartOfStep)
 
 class NamedPart(PartOfStep):
     name: str
+    row: Mapping[str, Any]  # what it is the name of
 
 
 def summary_text(summary: Summary) -> Document:
@@ -317,7 +318,7 @@ def _largest_parts_text(summary: Summary) -> Document:
 
 
 def _named(name: str, part: PartOfStep) -> NamedPart:
-    return {"name": name, "amount_ns": part["amount_ns"], "share": part["share"]}
+    return {"name": name, "amount_ns": part["amount_ns"], "share": part["share"], "row": part}
 
 
 def _listed_parts(row: TopModuleClass) -> list[TopClassPart]:

@@ -54,7 +54,7 @@ _FORMATS: dict[Unit, Callable[[Any], str]] = {
     "count": "{:,}".format,
     "share": percent,
     "flops": amount,
-    "bytes": amount,
+    "traffic": amount,
     "flops/s": amount,
     "bytes/s": amount,
     "text": lambda word: _ABBREVIATIONS.get(word, word),
@@ -90,7 +90,7 @@ def steps_text(result: StepsResult) -> Document:
         *_durations("Optim.", (row["optimizer_ns"] for row in rows)),
         *_durations("Other", (row["other_ns"] for row in rows)),
     ]
-    if any(notes := [_step_note(row) for row in rows]):
+    if any(notes := [step_note(row) for row in rows]):
         columns.append(TextColumn("", notes, is_text=True, style="dim"))
     yield from table_text(result, columns)
 
@@ -228,7 +228,7 @@ def sql_text(result: SqlResult) -> Document:
     yield from table_text(result, columns)
 
 
-def _step_note(row: StepRow) -> str:
+def step_note(row: StepRow) -> str:
     if row["warmup"]:
         return "warm-up"
     return "window" if row["recorded"] and not row["steady"] else ""

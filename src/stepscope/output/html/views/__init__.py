@@ -9,6 +9,7 @@ from collections.abc import Callable
 from stepscope.output.html.view import Budget, Subject, View
 from stepscope.output.html.views import (
     compile,
+    hang,
     kernels,
     memory,
     modules,
@@ -18,9 +19,12 @@ from stepscope.output.html.views import (
     roofline,
     steps,
     timeline,
+    trials,
 )
 
 VIEWS: dict[str, Callable[[Subject, Budget], View]] = {
+    "hang": hang.view,
+    "trials": trials.view,
     "steps": steps.view,
     "ranks": ranks.view,
     "timeline": timeline.view,

@@ -1,12 +1,10 @@
 """What torch.compile did: its graph breaks, its recompiles, its functions and what its kernels were made from."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 from stepscope.analyses.compile.overview import compile_overview
 from stepscope.diagnose.wording import break_effects, recompile_details
 from stepscope.output.columns import BYTES, CALLS, FLOPS, TIME, ColumnSpec
-from stepscope.output.html.tables import LINE, place, table
+from stepscope.output.html.names import place
+from stepscope.output.html.tables import LINE, table
 from stepscope.output.html.view import Absent, Budget, Subject, View
 from stepscope.output.text.compile import STAGES, function_name, overview_sentences
 
@@ -15,9 +13,9 @@ _DETAILS = ColumnSpec("details", "What follows", "detail")
 _BREAK_COLUMNS = (
     LINE,
     _REASON,
-    ColumnSpec("crossings", "Crossed", "ratio", "Times in a step"),
+    ColumnSpec("crossings", "Crossed a step", "ratio"),
     ColumnSpec("cost_ns", "Cost a step", "ns", "Guards and wrappers of the regions that it adds", has_bar=True),
-    ColumnSpec("eager_ns", "Left eager", "ns", "Operators that run uncompiled because of it, in a step"),
+    ColumnSpec("eager_ns", "Left eager a step", "ns", "Operators that run uncompiled because of it, in a step"),
     _DETAILS,
     _FIX,
 )
@@ -25,7 +23,7 @@ _RECOMPILE_COLUMNS = (
     LINE,
     _REASON,
     ColumnSpec("count", "Times", "count"),
-    TIME,
+    TIME._replace(title="Compiling, in all"),
     ColumnSpec("hit_limit", "Limit hit", "yes"),
     _DETAILS,
     ColumnSpec("guard", "Guard", "detail"),
@@ -34,15 +32,18 @@ _RECOMPILE_COLUMNS = (
 _CUDA_GRAPH_COLUMNS = (LINE, ColumnSpec("event", "Graph", "text"), _REASON, ColumnSpec("count", "Times", "count"), _FIX)
 _FUNCTION_COLUMNS = (
     ColumnSpec("name", "Function", "code"),
+    LINE._replace(help="Where the function begins"),
     ColumnSpec("compilations", "Times", "count"),
-    TIME._replace(title="Compiling"),
-    *(ColumnSpec(key, title, "ns") for key, title in STAGES.items()),
+    TIME._replace(title="Compiling, in all"),
+    *(ColumnSpec(key, f"{title}, in all", "ns") for key, title in STAGES.items()),
     ColumnSpec("cache_hits", "Cache hits", "count"),
     ColumnSpec("guards_ns", "Guards a step", "ns"),
 )
 _KERNEL_COLUMNS = (
-    ColumnSpec("name", "Kernel", "code"),
-    TIME._replace(help="Over the recorded steps"),
+    ColumnSpec("kernel", "Kernel", "kernel"),
+    ColumnSpec("operator", "Kernel on the CPU", "operator"),
+    TIME._replace(title="Time, recorded steps"),
+    ColumnSpec("places", "Lines", "line"),
     CALLS,
     FLOPS,
     BYTES,
@@ -53,10 +54,6 @@ _HAS_SIGNS_OF_IT = """
     SELECT EXISTS (FROM compilations) OR EXISTS (FROM compiled_regions)
            OR EXISTS (FROM device_events WHERE name LIKE 'triton%_fused_%')
 """
-
-
-def _places(rows: Sequence[Mapping[str, Any]]) -> list[str]:
-    return sorted({each for row in rows if "reason" in row and (each := place(row["file"], row["line"]))})
 
 
 def view(subject: Subject, budget: Budget) -> View:
@@ -71,6 +68,9 @@ def view(subject: Subject, budget: Budget) -> View:
     kernels = [
         {
             **each,
+            "kernel": subject.kernel_labels.get(each["name"]),
+            "operator": None if each["name"] in subject.kernel_labels else each["name"],
+            "places": list(dict.fromkeys(filter(None, (place(at["file"], at["line"]) for at in each["sources"]))))[:3],
             "made_from": "; ".join(
                 f"{part['share']:.0%} {part['operator']} in {part['path'] or 'the model'}"
                 + (f" at {place(part['file'], part['line'])}" if part["file"] else "")
@@ -90,10 +90,6 @@ def view(subject: Subject, budget: Budget) -> View:
         raise Absent("")
     return {
         "lead": " ".join(overview_sentences(result)).replace("`", ""),
-        "tables": [
-            {"title": title, "table": table(rows, columns, budget.rows), "places": _places(rows[: budget.rows])}
-            for title, rows, columns in parts
-            if rows
-        ],
+        "tables": [table(title, rows, columns, budget.rows) for title, rows, columns in parts if rows],
         "notes": subject.notes(own=result["warnings"]),
     }

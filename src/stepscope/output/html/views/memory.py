@@ -61,7 +61,7 @@ def history_view(result: MemoryResult[OwnerRow], budget: Budget) -> Row:
         "lead": f"{headline(result)} {allocator_sentences(result)}" if peak_bytes else "",
         "trouble": trouble_sentences(result),
         "history": _chart(result, result["timeline"], "At the peak:") if peak_bytes else None,
-        "owners": table(owners, _OWNERS, budget.rows),
+        "tables": [table("Alive at the peak", owners, _OWNERS, budget.rows)] if owners else [],
         "over_the_run": [],
         "notes": as_notes(result["warnings"]),
     }

@@ -1,27 +1,26 @@
 """The first screen: the step, where it goes, and what to fix."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import TypedDict, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypedDict
 
 from stepscope.analyses.breakdown import PartOfStep, TopKernel, TopLine, TopModule
 from stepscope.analyses.steps import in_phase_order
 from stepscope.contract.units import KIND_NAMES, counted, duration, percent, size
 from stepscope.contract.warnings import Topic
 from stepscope.diagnose.summary import Summary
+from stepscope.output.columns import Selectable
 from stepscope.output.html.finding_cards import finding_cards
-from stepscope.output.html.tables import place
+from stepscope.output.html.names import module_label, place
 from stepscope.output.html.view import Subject, View, notes_on
-from stepscope.output.html.views.kernels import called_by
 from stepscope.output.text import diagnosis
 from stepscope.output.text import summary as wording
-from stepscope.output.text import tuning as trials
 from stepscope.output.text.hangs import hang_sentences
 from stepscope.output.text.memory import peak_sentence, trouble_sentences
 from stepscope.output.text.ranks import place_sentences, ranks_sentence
 from stepscope.output.text.tables import library_sentences
 
-_Part = TypeVar("_Part", bound=PartOfStep)
-_MOST_DIFF_LINES = 300
+_Entry = tuple[str, str | None, PartOfStep]  # a row's text, the name of what it selects, and its size
+_VIEW_OF = {"line": "python", "operator": "operators", "kernel": "kernels", "class": "modules", "module": "modules"}
 
 
 class _Tile(TypedDict):
@@ -37,6 +36,7 @@ class _FigureTile(_Tile):
 
 class _ListTile(_Tile):
     unit: str
+    kind: Selectable
     rows: list[View]
 
 
@@ -56,8 +56,7 @@ def overview(subject: Subject, views: Mapping[str, View], absent: Mapping[str, l
     return {
         "step": _step(summary, step_notes) if has_time else None,
         "trouble": list(_trouble(summary)),
-        "tuning": _tuning(summary) if summary["tuning"] else None,
-        "findings": finding_cards(subject.source, summary, subject.is_shared, views),
+        "findings": finding_cards(subject.source, summary, subject.is_shared),
         "verdict": _verdict(summary) if has_time and not subject.is_from_ring else None,
         "finding_notes": finding_notes,
         "headroom": _headroom(summary) if has_time and not subject.is_from_ring else None,
@@ -130,46 +129,15 @@ def _headroom(summary: Summary) -> View | None:
     }
 
 
-def _tuning(summary: Summary) -> View:
-    rows = [
-        {
-            "outcome": trials.outcome(row),
-            "gains": row["status"] == "faster",
-            "label": row["label"],
-            "place": place(row["file"], row["line"]),
-            "results": trials.results_phrase(row),
-            "memory": size(row["peak_bytes"]),
-        }
-        for row in trials.tried(summary)
-    ]
-    patches = [
-        {
-            "file": each["file"],
-            "sentence": trials.patch_sentence(each),
-            "remarks": each["remarks"],
-            "lines": _diff_lines(each["diff"]),
-        }
-        for each in trials.patches(summary)
-    ]
-    return {
-        "baseline": trials.baseline_sentence(summary),
-        "rows": rows,
-        "remarks": list(trials.remarks(summary)),
-        "patches": patches,
-        "verdict": None if patches else trials.why_no_patch(summary),
-    }
-
-
-def _diff_lines(diff: str | None) -> list[str]:
-    lines = (diff or "").expandtabs().splitlines()
-    return [*lines[:_MOST_DIFF_LINES], "…"] if len(lines) > _MOST_DIFF_LINES else lines
-
-
 def _stalls(summary: Summary) -> View | None:
     if not (stalls := summary["stalls"]):
         return None
     rows = [
-        {"text": diagnosis.stall_sentence(each, summary), "place": place(each["file"], each["line"])}
+        {
+            "text": diagnosis.stall_sentence(each, summary),
+            "place": place(each["file"], each["line"]),
+            "step": each["step"],
+        }
         for each in diagnosis.listed_stalls(stalls)
     ]
     return {
@@ -204,43 +172,48 @@ def _figures(summary: Summary, views: Mapping[str, View]) -> Iterator[_FigureTil
 
 
 def _largest_parts(subject: Subject, summary: Summary, views: Mapping[str, View]) -> Iterator[_ListTile]:
-    def tile(
-        title: str, rows: list[_Part], name: Callable[[_Part], str], view: str, *topics: Topic
-    ) -> Iterator[_ListTile]:
-        if rows and view in views:
+    def tile(title: str, kind: Selectable, rows: Iterable[_Entry], *topics: Topic) -> Iterator[_ListTile]:
+        entries: list[View] = [
+            {"text": text, "name": name, "ns": part["amount_ns"], "share": part["share"]} for text, name, part in rows
+        ]
+        if entries and (view := _VIEW_OF[kind]) in views:
             is_per_step = summary["steady_steps" if view == "python" else "recorded_steps"]
             yield {
                 "title": title,
                 "unit": "per step" if is_per_step else "in all",
                 "view": view,
-                "rows": [{"name": name(row), "ns": row["amount_ns"], "share": row["share"]} for row in rows],
+                "kind": kind,
+                "rows": entries,
                 "notes": notes_on(summary["warnings"], *topics),
             }
 
-    def line(row: TopLine) -> str:
+    def line(row: TopLine) -> _Entry:
         at, function = f"{place(row['file'], row['line'])}", row["function"]
-        return f"{at} in {function}" if function and not function.startswith("<") else at
+        return f"{at} in {function}" if function and not function.startswith("<") else at, at, row
 
-    def module(row: TopModule) -> str:
-        return wording.top_module_name(summary, row)
+    def in_library(part: wording.NamedPart) -> _Entry:
+        return part["name"], place(part["row"]["file"], part["row"]["line"]), part
 
-    def named(row: wording.NamedPart) -> str:
-        return row["name"]
+    def module(row: TopModule) -> _Entry:
+        return wording.top_module_name(summary, row), module_label(row["model"], row["path"]), row
 
-    def kernel(row: TopKernel) -> str:
-        # Many kernels share a short name, such as `elementwise_kernel`, so their operators tell them apart.
-        callers = next((called_by(each) for each in subject.kernels["rows"] if each["name"] == row["name"]), "")
-        return f"{row['short_name']} ({callers})" if callers else row["short_name"]
+    def kernel(row: TopKernel) -> _Entry:
+        # A name such as `elementwise_kernel` says little without its operator.
+        label = subject.kernel_labels[row["name"]]
+        callers = next((each["operators"] for each in subject.kernels["rows"] if each["name"] == row["name"]), None)
+        return f"{label} ({', '.join(callers[:3])})" if callers else label, label, row
 
     by = f"device time{wording.at_least_suffix(summary)}" if summary["devices"] else "own time"
-    yield from tile("Lines of your code", summary["lines"], line, "python", Topic.LINES)
+    yield from tile("Lines of your code", "line", map(line, summary["lines"]), Topic.LINES)
     where, on_host = wording.library_rows(summary["library_calls"])
     limits = list(library_sentences(summary["libraries"])) if summary["libraries"] else []
-    for found in tile(f"Lines in {where}, by host time", on_host, named, "python"):
+    for found in tile(f"Lines in {where}, by host time", "line", map(in_library, on_host)):
         yield {**found, "notes": [" ".join(limits)]}
     where, on_device = wording.library_rows(summary["device_library_calls"])
-    yield from tile(f"Lines in {where}, by {by}", on_device, named, "python")
-    yield from tile(f"Operators, by {by}", summary["ops"], lambda row: row["name"], "operators", Topic.OPERATORS)
-    yield from tile("Kernels", summary["kernels"], kernel, "kernels")
-    yield from tile(f"Module classes, by {by}", wording.class_rows(summary, "↳ "), named, "modules")
-    yield from tile(f"Modules, by {by}", wording.single_modules(summary), module, "modules")
+    yield from tile(f"Lines in {where}, by {by}", "line", map(in_library, on_device))
+    operators = ((row["name"], row["name"], row) for row in summary["ops"])
+    yield from tile(f"Operators, by {by}", "operator", operators, Topic.OPERATORS)
+    yield from tile("Kernels and copies", "kernel", map(kernel, summary["kernels"]))
+    classes = ((part["name"], part["row"]["type"], part) for part in wording.class_rows(summary, "↳ "))
+    yield from tile(f"Module classes, by {by}", "class", classes)
+    yield from tile(f"Modules, by {by}", "module", map(module, wording.single_modules(summary)))

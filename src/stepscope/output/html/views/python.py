@@ -8,24 +8,14 @@ from typing import TypedDict
 from stepscope.analyses.call_tree import CallNode, call_tree, timed_stacks
 from stepscope.analyses.common.scope import EVERYTHING
 from stepscope.analyses.common.stacks import StackFrame
-from stepscope.analyses.lines import lines
 from stepscope.contract.warnings import Topic
 from stepscope.output.columns import SHARE, ColumnSpec
-from stepscope.output.html.tables import LINE, place, table
+from stepscope.output.html.names import place
+from stepscope.output.html.tables import LINE, table
 from stepscope.output.html.view import Absent, Budget, Subject, View, as_notes
 
 _ABOUT_GRAPHS = "Width is time, and each box was called by the one above it."
 _NO_GRAPH = "No Python stacks were timed in these steps, so there is no flame graph. `stepscope run` samples them."
-_COLUMNS = (
-    LINE,
-    ColumnSpec("function", "Function", "code"),
-    ColumnSpec("time_ns", "Time", "ns", "Backward counts for the line of its forward", has_bar=True),
-    SHARE,
-    ColumnSpec("per_step_ns", "Per step", "ns", "In a mean step of the kind that the overview quotes"),
-    ColumnSpec("backward_ns", "In backward", "ns"),
-    ColumnSpec("device_ns", "GPU", "ns", "Of the recorded steps only"),
-    ColumnSpec("worker_ns", "In workers", "ns", "Sampled in DataLoader workers, beside the step"),
-)
 
 
 class _Boxes(TypedDict):
@@ -40,7 +30,7 @@ class _Boxes(TypedDict):
 
 
 def view(subject: Subject, budget: Budget) -> View:
-    by_line, graphs = lines(subject.database), list(_graphs(subject, budget))
+    by_line, graphs = subject.lines, list(_graphs(subject, budget))
     if not graphs and not by_line["rows"]:
         raise Absent(" ".join(as_notes(by_line["warnings"])))
     timed = [row for row in by_line["rows"] if row["time_ns"] or row["device_ns"] or row["worker_ns"]]
@@ -49,9 +39,24 @@ def view(subject: Subject, budget: Budget) -> View:
     return {
         "lead": subject.with_rank(_ABOUT_GRAPHS) if graphs else _NO_GRAPH,
         "graphs": graphs,
-        "lines": table(rows, _COLUMNS, budget.rows),
+        "tables": [table("Lines of your code", rows, _columns(subject), budget.rows)] if rows else [],
         "notes": subject.notes(Topic.LINES, own=by_line["warnings"]),
     }
+
+
+def _columns(subject: Subject) -> list[ColumnSpec]:
+    over = "steady steps" if subject.scope.kind else "in all"
+    recorded = "recorded steps" if subject.scope.kind else "in all"
+    return [
+        LINE,
+        ColumnSpec("function", "Function", "code"),
+        SHARE,
+        ColumnSpec("per_step_ns", "Per step", "ns", "In a mean step of the kind that the overview quotes"),
+        ColumnSpec("time_ns", f"Total, {over}", "ns", "Backward counts for the line of its forward", has_bar=True),
+        ColumnSpec("backward_ns", f"Backward, {over}", "ns"),
+        ColumnSpec("worker_ns", f"Workers, {over}", "ns", "Sampled in DataLoader workers, beside the step"),
+        ColumnSpec("device_ns", f"GPU, {recorded}", "ns"),
+    ]
 
 
 def _graphs(subject: Subject, budget: Budget) -> Iterator[View]:
@@ -66,7 +71,6 @@ def _graphs(subject: Subject, budget: Budget) -> Iterator[View]:
                 "unit": "per step" if steps else "in all",
                 "own": own if any(own["is_users"]) else None,
                 "all": whole,
-                "places": sorted({at for at in itertools.compress(own["place"], own["is_users"]) if at}),
             }
 
     query = f"SELECT count(*) FROM steps WHERE process = ? AND {scope.steady}"

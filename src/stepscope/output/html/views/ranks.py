@@ -11,15 +11,16 @@ from stepscope.store.database import Row
 
 _MOST_BARS = 128
 _RANK_COLUMNS = (
-    ColumnSpec("rank", "Rank", "count"),
+    ColumnSpec("rank", "Rank", "rank"),
     ColumnSpec("step_ns", "Step", "ns", "The median"),
     ColumnSpec(
         "late_ns", "Late by", "+ns", "How much longer than a typical rank it keeps the others waiting, in a step"
     ),
     ColumnSpec("wait_ns", "Waiting", "ns", "In collectives, until the last rank joins them", has_bar=True),
     ColumnSpec("transfer_ns", "Transfer", "ns", "In collectives, once all ranks have joined"),
-    ColumnSpec("exposed_ns", "Exposed", "ns", "Waiting and transfer in which it computes nothing", has_bar=True),
-    ColumnSpec("overlapped_ns", "Hidden", "ns", "Waiting and transfer behind computation"),
+    ColumnSpec("exposed_ns", "Exposed", "ns", "In collectives, while it computes nothing", has_bar=True),
+    ColumnSpec("unmatched_ns", "Of it unmatched", "ns", "Exposed in collectives without a counterpart in the capture"),
+    ColumnSpec("overlapped_ns", "Hidden", "ns", "In collectives, behind computation"),
     ColumnSpec("last_share", "Joins last", "share", "Of its collectives"),
     ColumnSpec("clock_offset_ns", "Clock", "+ns", "How far its clock is ahead of the first rank's"),
 )
@@ -48,13 +49,14 @@ def view(subject: Subject, budget: Budget) -> View:
     rows, late = result["rows"], result["late"]["ranks"] if result["late"] else []
     if len(rows) > budget.rows:
         rows = sorted(rows, key=lambda row: -(row["late_ns"] or 0))
-    tables = [{"title": "Ranks", "table": table(rows, _RANK_COLUMNS, budget.rows)}]
+    tables = [table("Ranks", rows, _RANK_COLUMNS, budget.rows)]
     if result["collectives"]:
         collectives = [{**row, "includes_waiting": row["includes_waiting"] or None} for row in result["collectives"]]
-        tables.append({"title": "Collectives", "table": table(collectives, _COLLECTIVE_COLUMNS, budget.rows)})
+        tables.append(table("Collectives", collectives, _COLLECTIVE_COLUMNS, budget.rows))
+    whole = "rank and step" if result["kind"] else "rank over the whole capture"
     return {
         "headline": verdict_sentence(result),
-        "lead": communication_sentence(result),
+        "lead": f"{communication_sentence(result)} The tables' times are of one {whole}, unless they say otherwise.",
         "bars": _bars(result["rows"], set(late)),
         "tables": tables,
         "notes": subject.notes(own=result["warnings"]),
@@ -71,14 +73,15 @@ def _bars(ranks: list[RankRow], late: set[int]) -> list[Row]:
         row = max(members, key=lambda each: (each["rank"] in late, each["late_ns"] or 0))
         step = row["step_mean_ns"] or 0
         exposed = min(row["exposed_ns"] or 0, step)
-        waiting = min(row["wait_ns"] or 0, exposed)
+        unmatched = min(row["unmatched_ns"] or 0, exposed)
+        waiting = min(row["wait_ns"] or 0, exposed - unmatched)
         bars.append(
             {
                 "rank": row["rank"],
                 "first": members[0]["rank"],
                 "last": members[-1]["rank"],
                 "is_late": row["rank"] in late,
-                "parts": [step - exposed, exposed - waiting, waiting],
+                "parts": [step - exposed, exposed - unmatched - waiting, waiting, unmatched],
             }
         )
     return bars

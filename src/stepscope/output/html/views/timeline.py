@@ -1,41 +1,115 @@
-"""Timelines of a typical step and of the slowest."""
+"""Timelines of a typical step, of the slowest, and of the others that the page's tables lead to."""
+
+from collections.abc import Iterator
+from itertools import islice
 
 from stepscope.analyses.common.scope import COUNTED
 from stepscope.analyses.steps import StepExtent, step_extents
-from stepscope.analyses.timeline import TimeRange
+from stepscope.analyses.timeline import Gap, TimeRange, longest_gaps
 from stepscope.contract.units import duration
 from stepscope.contract.warnings import NO_STEADY_STEPS, Topic, has_warning
 from stepscope.diagnose.replay.critical_path import path_as_recorded
 from stepscope.diagnose.replay.graph import load_graph
 from stepscope.diagnose.replay.recorded_steps import WHOLE_STEP
-from stepscope.output.html.tracks import CriticalPathMask, tracks
+from stepscope.output.html.tracks import CriticalPathMask, Looks, tracks
 from stepscope.output.html.view import Absent, Budget, Subject, View
-from stepscope.store.arrays import Pool
 from stepscope.store.database import literal
 
 _NOTICEABLE_SHARE = 1 / 50
+_MOST_STRETCHES = 16
+_LISTED = 8  # of the longest gaps, kernels and stalls, each of which is then on a timeline
+_FULL_STRETCHES = 3  # All stretches together hold about as many events as this many full ones.
+_LEAST_MARGIN_NS = 5_000_000
 
 
 def view(subject: Subject, budget: Budget) -> View:
-    texts = Pool[str]({"": 0})
-    timelines = {}
-    for title, step in _steps_to_show(subject).items():
-        if step["step"] not in timelines:
-            span = _span(subject, step)
-            laid_out = tracks(subject, span, _critical_path(subject, step), budget.slices, texts)
-            lead = subject.with_rank(_lead(subject, step, span))
-            timelines[step["step"]] = {"title": title, "lead": lead, **laid_out}
-    if not timelines:
+    everything = TimeRange(subject.process["process"], 0, 2**62)
+    gaps = longest_gaps(subject.database, everything, _LISTED) if subject.summary["devices"] else []
+    named = _Stretches(subject)
+    for title, step in _main_steps(subject):
+        named.add(step, title)
+    in_full = len(named.all)
+    homes = [named.add_work(gap["step"], gap["start_ns"], gap["duration_ns"]) for gap in gaps]
+    named.add_others()
+    if not named.all:
         raise Absent("")
+    looks, timelines, left = Looks(subject), [], _FULL_STRETCHES * budget.slices
+    chosen = list(islice(named.all.items(), _MOST_STRETCHES))
+    for position, (key, (title, step)) in enumerate(chosen):
+        share = min(max(left // (len(chosen) - position), budget.slices // 10, 10), budget.slices)
+        span, most = _span(subject, step), budget.slices if position < in_full else share
+        laid_out = tracks(subject, span, _critical_path(subject, step), most, looks)
+        left -= len(laid_out["start"])
+        lead = subject.with_rank(_lead(subject, step, span))
+        timelines.append({"key": key, "title": title, "lead": lead, **laid_out})
     return {
-        "steps": list(timelines.values()),
-        "texts": list(texts),
+        "steps": timelines,
+        "texts": list(looks.texts),
+        "longest_gaps": [_listed(gap, key, named) for gap, key in zip(gaps, homes, strict=True)],
         "notes": subject.notes(Topic.OPERATORS, Topic.DEVICE),
     }
 
 
-def _steps_to_show(subject: Subject) -> dict[str, StepExtent]:
-    """Choose steps by title. One step may come under several."""
+def _listed(gap: Gap, key: str, stretches: "_Stretches") -> View:
+    _, step = stretches.all[key]
+    return {"step": key, "device": gap["device"], "start_ns": gap["start_ns"] - step["start_ns"]}
+
+
+class _Stretches:
+    """The stretches of time that get a timeline, each with its title, under the key that names it in an address."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.all: dict[str, tuple[str, StepExtent]] = {}
+        self._subject, self._own = subject, f"process = {subject.process['process']:d}"
+
+    def add(self, step: StepExtent, title: str = "") -> str:
+        number = step["step"]
+        key = f"at{step['start_ns'] - self._subject.process['start_ns']}" if number is None else str(number)
+        if number is not None:
+            title = f"Step {number:,}" + (title and f": {title}")
+        self.all.setdefault(key, (title, step))
+        return key
+
+    def add_work(self, number: int | None, start_ns: int, duration_ns: int) -> str:
+        """See to it that something on the device is shown: in the step that launched it, or else with a margin."""
+        middle = start_ns + duration_ns // 2
+        for step in self._steps(f"step = {number:d}") if number is not None else ():
+            if _span(self._subject, step).end_ns > start_ns and step["start_ns"] < start_ns + duration_ns:
+                return self.add(step)
+        for key, (_, step) in self.all.items():
+            if step["start_ns"] <= middle < step["end_ns"]:
+                return key
+        margin = max(duration_ns // 2, _LEAST_MARGIN_NS)
+        since = duration(max(start_ns - self._subject.process["start_ns"], 0))
+        return self.add(_extent(start_ns - margin, start_ns + duration_ns + margin), f"Around {since}")
+
+    def add_others(self) -> None:
+        """Add what the tables of kernels, stalls and steps lead to, in that order."""
+        database, numbers = self._subject.database, [each["step"] for _, each in self.all.values()]
+        for row in database.rows(
+            f"""
+            SELECT first(struct_pack(step, start_ns, duration_ns) ORDER BY duration_ns DESC, start_ns) AS longest,
+                   bool_or(list_contains($1::BIGINT[], step)) AS is_shown
+            FROM device_events WHERE {self._own} AND coalesce({COUNTED}, true)
+            GROUP BY name ORDER BY sum(duration_ns) DESC, name LIMIT {_LISTED}
+            """,
+            [numbers],
+        ):
+            if not row["is_shown"]:
+                self.add_work(*row["longest"].values())
+        stalled = f"step IN (SELECT step FROM stalls WHERE {self._own}) ORDER BY duration_ns DESC LIMIT {_LISTED}"
+        for step in self._steps(stalled):
+            self.add(step, "stall")
+        recorded = f"step IN (SELECT step FROM events WHERE {self._own})"
+        for step in self._steps(f"{recorded} ORDER BY duration_ns DESC, step LIMIT {_LISTED}"):
+            self.add(step)
+
+    def _steps(self, where: str) -> list[StepExtent]:
+        return step_extents(self._subject.database, f"{self._own} AND {where}")
+
+
+def _main_steps(subject: Subject) -> Iterator[tuple[str, StepExtent]]:
+    """One step may come under several titles."""
     own, kind = f"process = {subject.process['process']:d}", literal(subject.scope.kind or "")
     steps = step_extents(
         subject.database, f"{own} AND kind = {kind} AND recorded > 0 AND step IN (SELECT step FROM events WHERE {own})"
@@ -43,16 +117,13 @@ def _steps_to_show(subject: Subject) -> dict[str, StepExtent]:
     steps = [step for step in steps if step["recorded"] >= WHOLE_STEP] or steps
     steps = [step for step in steps if not step["warmup"]] or steps
     steps.sort(key=lambda step: step["duration_ns"])
-    found = {}
     if steps:
-        typical = "Stalled step" if subject.is_from_ring and len(steps) == 1 else "Typical step"
-        found[typical] = steps[(len(steps) - 1) // 2]
-        found["Slowest recorded" if subject.process["watched"] else "Slowest step"] = steps[-1]
+        yield "stall" if subject.is_from_ring and len(steps) == 1 else "typical", steps[(len(steps) - 1) // 2]
+        yield "slowest recorded" if subject.process["watched"] else "slowest", steps[-1]
     elif whole := _whole_capture(subject):
-        found["Whole capture"] = whole
+        yield "Whole capture", whole
     if subject.process["watched"] and subject.series.slowest:
-        found["Slowest of the run"] = subject.series.slowest
-    return found
+        yield "slowest of the run", subject.series.slowest
 
 
 def _whole_capture(subject: Subject) -> StepExtent | None:
@@ -63,9 +134,11 @@ def _whole_capture(subject: Subject) -> StepExtent | None:
         ) WHERE process = ?
     """
     start, end = subject.database.rows(query, [subject.process["process"]])[0].values()
-    if start is None:
-        return None
-    return {"step": None, "start_ns": start, "end_ns": end, "duration_ns": end - start, "recorded": 1, "warmup": False}
+    return None if start is None else {**_extent(start, end), "recorded": 1}
+
+
+def _extent(start: int, end: int) -> StepExtent:
+    return {"step": None, "start_ns": start, "end_ns": end, "duration_ns": end - start, "recorded": 0, "warmup": False}
 
 
 def _span(subject: Subject, step: StepExtent) -> TimeRange:
@@ -79,7 +152,7 @@ def _span(subject: Subject, step: StepExtent) -> TimeRange:
 
 def _lead(subject: Subject, step: StepExtent, span: TimeRange) -> str:
     if step["step"] is None:
-        return "All that was recorded."
+        return "All that was recorded." if step["recorded"] else "This stretch lies outside the steps, or across them."
     text = f"Step {step['step']:,} took {duration(step['duration_ns'])}"
     has_ordinary = not has_warning(subject.summary["warnings"], NO_STEADY_STEPS)
     if not (subject.process["watched"] and has_ordinary) or subject.is_from_ring:
