@@ -86,7 +86,7 @@ def compare(show, source, folder):
     ] == savings
     for title, key in (("Operators, by", "ops"), ("Kernels and copies", "kernels"), ("Lines of your code", "lines")):
         shown = report.page.get_by_label(title).locator(".entry > span:nth-child(2)").all_inner_texts()
-        assert shown == [duration(row["amount_ns"]) for row in summary[key]]
+        assert shown == [duration(row["amount_ns"]) for row in summary[key] if "steps" in views or "timeline" in views]
         compared += len(shown)
     for view, title, (name, *options) in TABLES:
         for held in (each for each in views.get(view.lower(), {}).get("tables", ()) if each["title"] == title):

@@ -183,3 +183,37 @@ def test_a_finding_leads_to_its_trial_and_the_patch(show, hand, tmp_path):
     expect(main.locator("ins")).to_have_text(f"+{MARKUP}")
     user.picks_row(main.locator("tbody tr"))
     expect(report.inspector.get_by_role("link", name="Findings")).to_be_visible()
+
+
+@pytest.mark.slow
+def test_a_kernel_of_a_narrowed_table_keeps_to_its_module(show, hand, gpu_page):
+    report = show(gpu_page)
+    report.page.evaluate(f"location.hash = '/kernels?in=module:{LAYER}'")
+    user, main = hand(report), report.at("Kernels")
+    user.picks_row(main.locator("tbody tr").first)
+    expect(report.inspector).to_contain_text("its part within the module")
+    assert (report.fact("Time"), report.fact("Calls")) == (report.column("duration_ns")[0], report.column("calls")[0])
+    user.follows(report.inspector.get_by_role("link", name="Timeline"))
+    report.at("Timeline")
+    assert report.fact("Module").startswith(LAYER)
+
+
+@pytest.mark.slow
+def test_back_returns_to_the_selected_row_and_undoes_one_action(show, hand, gpu_page):
+    report = show(gpu_page)
+    user = hand(report)
+    row = user.opens("Operators").locator("tbody tr").nth(35)
+    user.picks_row(row)
+    user.follows(report.inspector.get_by_role("link", name="Timeline"))
+    main = report.at("Timeline")
+    user.types(main.get_by_role("searchbox"), "aten")
+    main.locator("canvas").press("0")
+    report.back()
+    expect(main.get_by_role("searchbox")).to_have_value("aten")
+    assert report.timeline_range()[0] > 0
+    assert "zoom=" in main.get_by_label("Longest gaps").locator("a.thing").first.get_attribute("href")
+    report.back(), report.back()
+    report.at("Operators")
+    report.drawn()
+    box = row.bounding_box()
+    assert 0 < box["y"] < report.inspector.bounding_box()["y"] - box["height"] + 1

@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 import stepscope
+from made_long_logs import LongLog
 from programs import MS
 from ranks.made_ranks import late_job
 from reading.terminal import command
@@ -312,3 +313,32 @@ def test_the_machines_counters_stand_beside_the_steps(show, tmp_path):
     expect(strips.filter(has_text="GPU clock")).to_have_text("GPU clock: 1,200 MHz")
     main.get_by_role("application", name="Step times").click()
     expect(report.inspector).to_contain_text("GPU clock 1,200 MHz")
+
+
+@needs_traces
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tl-h100-qwen.json.gz", "tl-vllm-decode-fullgraph.json.gz"])
+def test_every_row_of_the_overview_leads_somewhere(show, tmp_path, name):
+    report = show(report_of(TRACES / "kineto" / name, tmp_path))
+    links = report.page.locator(".entry a").all()
+    assert len(links) > 15
+    for link in links:
+        link.dispatch_event("click")
+        report.drawn()
+        assert "See it in" in report.inspector.inner_text(), link.inner_text()
+
+
+@pytest.mark.slow
+def test_another_ranks_stall_is_not_held_against_this_ranks_steps(show, tmp_path):
+    for rank in range(2):
+        log = LongLog(tmp_path / "run", rank=rank, world_size=2)
+        log.add([20 * MS] * 200 + [(400 if rank else 20) * MS] + [20 * MS] * 200, lead_ns=0 if rank else 7 * MS)
+        log.end()
+    for rank in range(2):
+        profile = stepscope.load(tmp_path / "run")
+        file = report_of(profile, tmp_path, **({"rank": 1} if rank else {}))
+        report = show(file)
+        report.go("Steps").get_by_label("Stalls", exact=True).locator("tbody a").first.click()
+        is_own = content_of(file)["views"]["steps"]["rank"] == 1
+        assert is_own == bool(rank)
+        expect(report.inspector).to_contain_text("A mean step" if is_own else "This stall is rank 1's")

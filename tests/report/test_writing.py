@@ -11,12 +11,24 @@ from programs import record
 from reading import made_traces as made
 from reading.terminal import command, refusal
 from report.pages import content_of, report_of, waiting_for_the_gpu
+from stepscope.contract.redaction import redact_source
 from stepscope.output.html.privacy import without_folders
 from support import TRACES, needs_traces
 
 
 def first_excerpt(file):
     return content_of(file)["views"]["overview"]["findings"][0]["excerpt"]
+
+
+def trace_of_loading(folder, name):
+    events = []
+    for step in range(3):
+        events += [
+            made.annotation(f"ProfilerStep#{step}", 10_000 * step, 10_000),
+            made.op("aten::mm", 10_000 * step, 100),
+        ]
+        events.append(made.op(f"{name}(1): load", 10_000 * step + 200, 9_000) | {"cat": "python_function"})
+    return made.load(folder, events)
 
 
 def test_run_ends_by_naming_the_report_and_keeps_the_programs_status(run):
@@ -129,14 +141,7 @@ def test_a_trace_gets_only_its_own_python_source_quoted(tmp_path, monkeypatch, n
     monkeypatch.chdir(tmp_path / "elsewhere")
     (tmp_path / name).write_bytes("\ufeffdef load():\r\n    return 'café'\r\n".encode())
     os.utime(tmp_path / name, (0, 0))
-    events = []
-    for step in range(3):
-        events += [
-            made.annotation(f"ProfilerStep#{step}", 10_000 * step, 10_000),
-            made.op("aten::mm", 10_000 * step, 100),
-        ]
-        events.append(made.op(f"{name}(1): load", 10_000 * step + 200, 9_000) | {"cat": "python_function"})
-    excerpt = first_excerpt(report_of(made.load(tmp_path, events), tmp_path))
+    excerpt = first_excerpt(report_of(trace_of_loading(tmp_path, name), tmp_path))
     assert excerpt == ({"first": 1, "line": 1, "lines": ["def load():", "    return 'café'"]} if is_quoted else None)
 
 
@@ -156,3 +161,29 @@ def test_a_runs_report_can_be_written_again_in_place(run, tmp_path):
     copy = shutil.copytree(run.folder, tmp_path / "copy")
     assert command("report", copy, "-o", copy / "report.html").status == 0
     assert content_of(copy / "report.html")["title"] == "copy"
+
+
+@pytest.mark.parametrize(
+    ("line", "quoted"),
+    [
+        ('WANDB_API_KEY = "hunter2"', 'WANDB_API_KEY = "..."'),
+        ("password: str | None = b'hunter2'  # don't tell", "password: str | None = b'...'  # don't tell"),
+        ('load("org/model", token="hunter2", device="cpu")', 'load("org/model", token="...", device="cpu")'),
+        ('os.environ["HF_TOKEN"] = "hunter2"', 'os.environ["HF_TOKEN"] = "..."'),
+        ('getenv("DB_PASSWORD", """hun\\"ter2""")', 'getenv("DB_PASSWORD", """...""")'),
+        ('{"x-api-key": "hunter2"}', '{"x-api-key": "..."}'),
+        ('login("hunter2")', 'login("...")'),
+        ('    "hf_' + "aB3d" * 8 + '",', '    "...",'),
+        ('tokenizer("bert-base-uncased", padding="max_length")["input_ids"]', None),
+        ('torch.save(state, f"checkpoints/epoch_{epoch}.pt")', None),
+    ],
+)
+def test_secrets_are_taken_out_of_source(line, quoted):
+    assert redact_source(line) == (quoted or line)
+
+
+def test_no_secret_of_the_source_is_quoted(tmp_path):
+    (tmp_path / "data.py").write_text('def load(token="hunter2"):\n    API_KEY = "hunter2"\n')
+    os.utime(tmp_path / "data.py", (0, 0))
+    text = report_of(trace_of_loading(tmp_path, "data.py"), tmp_path).read_text()
+    assert text.count("def load(token=") == 2 and "API_KEY" in text and "hunter2" not in text

@@ -20,7 +20,7 @@ export const titleOf = (view: string) => view.charAt(0).toUpperCase() + view.sli
 
 let address = parse(location.hash);
 let announce = (_: Arrival) => {};
-let isInGesture = false;
+let gesture: string | undefined; // the parameter that is being changed gradually
 let rewriting = 0;
 
 export const currentView = () => address.view;
@@ -38,13 +38,14 @@ export const change = (changes: Parameters) => visit(hrefWith(changes), "control
 
 /** Changes that come in streams, as from typing or dragging, are one step for Back. */
 export function changeGradually(changes: Parameters): void {
-  if (isInGesture) {
+  const [changed] = Object.keys(changes);
+  if (changed === gesture) {
     address = parse(hrefWith(changes));
     rewriting ||= setTimeout(rewrite, REWRITE_MS);
     announce({ by: "control" });
   } else if (hrefWith(changes) !== hrefWith({})) {
     change(changes);
-    isInGesture = true;
+    gesture = changed;
   }
 }
 
@@ -58,7 +59,7 @@ export function follow(listener: (arrival: Arrival) => void): void {
   history.scrollRestoration = "manual";
   addEventListener("popstate", () => {
     clearTimeout(rewriting);
-    [address, rewriting, isInGesture] = [parse(location.hash), 0, false];
+    [address, rewriting, gesture] = [parse(location.hash), 0, undefined];
     announce({ by: "history", scrolled: history.state?.scrolled ?? 0 });
   });
   addEventListener("click", (event) => {
@@ -75,7 +76,7 @@ function visit(target: string, by: "control" | "selection" | "link"): void {
   if (target !== hrefWith({})) {
     rewrite();
     history.pushState(null, "", target);
-    [address, isInGesture] = [parse(target), false];
+    [address, gesture] = [parse(target), undefined];
   }
   announce({ by });
 }

@@ -13,7 +13,7 @@ const components: Record<string, ComponentType<{ view: never }>> = drawn;
 
 /** Renders the page again for each address, and puts the scroll and the focus where the visitor expects them. */
 function useAddress(): () => void {
-  const [arrival, arrive] = useState<Arrival>({ by: "control" });
+  const [arrival, arrive] = useState<Arrival>({ by: "history", scrolled: 0 });
   const opener = useRef<HTMLElement | SVGElement>(null);
   const focus = (element: HTMLElement | SVGElement | null) =>
     (element?.isConnected ? element : document.querySelector("main"))?.focus({ preventScroll: true });
@@ -39,7 +39,9 @@ function useAddress(): () => void {
     if (arrival.by === "control") return;
     if (arrival.by === "selection") opener.current?.scrollIntoView({ block: "nearest" });
     else scrollTo(0, arrival.by === "history" ? arrival.scrolled : 0);
-    if (arrival.by === "link" && selection()) document.querySelector(".stage")?.scrollIntoView({ block: "nearest" });
+    if (arrival.by !== "selection" && selection()) {
+      document.querySelector("tr.selected, .stage")?.scrollIntoView({ block: "nearest" });
+    }
     if (arrival.by !== "history" && !document.activeElement?.closest("nav")) {
       focus(document.getElementById("inspector"));
     }

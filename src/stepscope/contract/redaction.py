@@ -44,6 +44,11 @@ _HINT = re.compile(
     r"|(?<!by)pass(?![a-z])",
     re.IGNORECASE,
 )
+_STRING = re.compile(r"""(?P<quote>\"\"\"|\'\'\'|["'])(?P<text>(?:\\.|[^\\\n])*?)(?P=quote)""")
+# The name that a string is given to, as in `name: str = `, `name(`, `["name"] = `, `"name": ` and `"name", `.
+_NAME_BEFORE_A_STRING = re.compile(r"""([\w-]+)["']?\]?\s*(?::\s*[\w.|\[\] ]+=|[:(,]|==?)\s*[bfru]{0,2}$""")
+_GENERATED = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{20}|[A-Za-z\d]{30}")
+_LOOKS_BACK = 120
 _HINTING_LETTERS = "aHkKpPtuUwW"  # Secrets follow these short flags, as in `mysql -p`, `redis-cli -a` and `curl -u`.
 _SETS_VARIABLES = ("env", "export", "-e", "-x")
 _SHELL = re.compile(r"(?:.*/)?(?:ba|da|z|k)?sh")
@@ -90,6 +95,17 @@ def redact_text(text: str, cover: Callable[[str], str] = lambda secret: HIDDEN) 
         for pattern in _SECRETS_IN_TEXT:
             text = pattern.sub(covered, text)
     return text
+
+
+def redact_source(source: str) -> str:
+    """Also hide the strings of Python that look generated, or that are given to a name which hints at a secret."""
+
+    def covered(found: re.Match[str]) -> str:
+        name = _NAME_BEFORE_A_STRING.search(source, max(found.start() - _LOOKS_BACK, 0), found.start())
+        is_secret = (name and _HINT.search(name[1])) or _GENERATED.search(found["text"])
+        return found["quote"] + HIDDEN + found["quote"] if is_secret and found["text"] else found[0]
+
+    return redact_text(_STRING.sub(covered, source))
 
 
 def redact_command(words: Sequence[str]) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from stepscope.analyses.tuning import Measurement, PatchRow, Status, TrialRow
-from stepscope.contract.redaction import redact_text
+from stepscope.contract.redaction import redact_source
 from stepscope.tune.candidates import Contender, Patch
 from stepscope.tune.measuring.bench import Bench
 from stepscope.tune.measuring.checking import Verdict
@@ -50,7 +50,7 @@ def patch_row(bench: Bench, entry: Entry, name: str, changes: Sequence[Change], 
     measurement, labels = _measurement(bench, entry), [each.label for each in changes]
     measurement["remarks"] += filter(None, (each.caution for each in changes))
     step_ns = round(bench.step_ns / measurement["speedup"]) if bench.step_ns and measurement["speedup"] else None
-    diff = redact_text(text.decode(errors="replace"))
+    diff = redact_source(text.decode(errors="replace"))
     return {"file": name, "changes": labels, **measurement, "step_ns": step_ns, "diff": diff}
 
 

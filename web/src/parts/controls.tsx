@@ -107,6 +107,17 @@ export function Search({ of, text, set }: { of: string; text: string; set: (text
   );
 }
 
+export function OtherRank({ rank }: { rank: number | string }) {
+  return (
+    <>
+      For that rank's own report, run{" "}
+      <code>
+        stepscope report {content.source} --rank {rank} -o rank.html
+      </code>
+    </>
+  );
+}
+
 /** Says what was left out, and how to get all of it. */
 export function Reduction({ file, children }: { file: string; children: ComponentChildren }) {
   return (

@@ -25,16 +25,23 @@ export const nothing = (name: string) => ({ name, ...Object.fromEntries(AMOUNTS.
 
 const bySize = (one: Sums, other: Sums) => other.device_ns - one.device_ns || other.self_cpu_ns - one.self_cpu_ns;
 
-/** The largest come first. `group` gives the name to count another under, and the empty name is for what has none. */
-export function sumsBy(dimension: Dimension, thing: Thing, group = (name: string) => name): Sums[] {
-  const { names, amounts, texts } = content.connections as Connections;
+/** Tells which rows belong to a thing. */
+function rowsOf(thing: Thing): (row: number) => boolean {
+  const { names, texts } = content.connections as Connections;
   const kind = thing.kind === "class" ? "module" : thing.kind;
-  const isHeld = new Map<number, boolean>();
+  const codes = names[kind as Dimension] ?? [];
+  const held = new Set([...new Set(codes)].filter((code) => holds(thing, kind, texts[code] ?? "")));
+  return (row) => held.has(codes[row] ?? -1);
+}
+
+/** Adds up what belongs to all of the things, the largest first. `group` gives the name to count another under. */
+export function sumsBy(dimension: Dimension, things: (Thing | null)[], group = (name: string) => name): Sums[] {
+  const { names, amounts, texts } = content.connections as Connections;
+  const tests = things.flatMap((thing) => (thing ? rowsOf(thing) : []));
   const sums = new Map<string, Sums>();
-  (names[kind as Dimension] ?? []).forEach((code, row) => {
-    if (!isHeld.has(code)) isHeld.set(code, holds(thing, kind, texts[code] ?? ""));
-    if (!isHeld.get(code)) return;
-    const name = group(texts[names[dimension][row] ?? 0] ?? "");
+  names[dimension].forEach((code, row) => {
+    if (!tests.every((belongs) => belongs(row))) return;
+    const name = group(texts[code] ?? "");
     const total = sums.get(name) ?? nothing(name);
     for (const key of AMOUNTS) total[key] += amounts[key][row] ?? 0;
     sums.set(name, total);
@@ -81,14 +88,16 @@ const NARROWED: Record<string, { by: Dimension; within: string[]; figures: Figur
   },
 };
 
+export const isNarrowedBySums = (view: string, thing: Thing) => !!NARROWED[view]?.within.includes(thing.kind);
+
 /** Where a view's rows add up calls from everywhere, leaving rows out would not do. It gets new sums instead. */
 export function narrowedTable(view: string, thing: Thing): Table | null {
   const [narrowing, [whole]] = [NARROWED[view], content.views[view]?.tables ?? []];
-  if (!narrowing?.within.includes(thing.kind) || !whole) return null;
+  if (!narrowing || !isNarrowedBySums(view, thing) || !whole) return null;
   const figures = narrowing.figures.flatMap(([key, amount]) =>
     whole.columns.filter((column) => column.key === key).map((column) => ({ column, amount })),
   );
-  const rows = sumsBy(narrowing.by, thing)
+  const rows = sumsBy(narrowing.by, [thing])
     .filter((sums) => sums.name && (sums.calls || sums.launches))
     // A fused kernel's calls are shared among the modules that it serves, and a part of a call is still one.
     .map((sums) => ({ ...sums, calls: Math.ceil(sums.calls - 1e-6), launches: Math.ceil(sums.launches - 1e-6) }))

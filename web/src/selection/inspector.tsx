@@ -1,13 +1,22 @@
 // The panel that says what the selected thing is, what it holds, what caused it, and where else it can be seen.
 import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
-import { change, currentView, titleOf } from "../address";
+import { change, currentView, hrefWith, titleOf } from "../address";
 import { type Cell, content, type Table } from "../content";
 import { Value } from "../parts/cell";
+import { OtherRank } from "../parts/controls";
 import { Quoted } from "../parts/source";
 import { EventDetails, eventTitle } from "../timeline/details";
 import { count, duration, size, sum } from "../units";
 import { StepDetails } from "../views/steps";
-import { type Connections, type Dimension, neighbours, type Sums, sumsBy } from "./causes";
+import {
+  type Connections,
+  type Dimension,
+  isNarrowedBySums,
+  narrowedTable,
+  neighbours,
+  type Sums,
+  sumsBy,
+} from "./causes";
 import { leadsOf } from "./leads";
 import { Link, Wrapping } from "./link";
 import { enclosing, filter, idOf, type Kind, outermostOf, type Thing } from "./thing";
@@ -61,9 +70,10 @@ export function Inspector({ thing, close }: { thing: Thing; close: () => void })
 export const deselect = () => change({ select: "" });
 
 function Details({ thing }: { thing: Thing }) {
+  const scope = scopeOf(thing);
   const { leads, home, lists } = useMemo(
-    () => ({ leads: leadsOf(thing), home: homeRow(thing), lists: relatives(thing) }),
-    [idOf(thing)],
+    () => ({ leads: leadsOf(thing, scope), home: homeRow(thing, scope), lists: relatives(thing, scope) }),
+    [idOf(thing), scope && idOf(scope)],
   );
   const { totals, left_out } = content.connections as Connections;
   const narrowedTo = filter();
@@ -71,7 +81,7 @@ function Details({ thing }: { thing: Thing }) {
     ({ view, href }) =>
       view !== currentView() || !(href.includes("select=") || (narrowedTo && idOf(narrowedTo) === idOf(thing))),
   );
-  const held = sum(sumsBy("module", thing).map((sums) => sums.held_bytes));
+  const held = sum(sumsBy("module", [thing, scope]).map((sums) => sums.held_bytes));
   return (
     <>
       {elsewhere.length > 0 && (
@@ -85,11 +95,17 @@ function Details({ thing }: { thing: Thing }) {
         </p>
       )}
       {thing.kind === "line" && <Quoted place={thing.name} />}
+      {scope && (
+        <p>
+          These figures are of its part within the {scope.kind} <Link {...scope} />.{" "}
+          <a href={hrefWith({ in: "", open: "" })}>Show all of it</a>
+        </p>
+      )}
       {home && <Figures {...home} />}
       {thing.kind === "step" && <StepDetails step={Number(thing.name)} />}
       {thing.kind === "rank" && (
         <p class="quiet">
-          <code>stepscope report --rank {thing.name}</code> writes a report with this rank's timeline and stacks.
+          <OtherRank rank={thing.name} />
         </p>
       )}
       <div class="relatives">
@@ -108,9 +124,16 @@ function Details({ thing }: { thing: Thing }) {
   );
 }
 
+/** An operator or a kernel that is picked from a narrowed table stands for the calls in that table. */
+function scopeOf({ kind }: Thing): Thing | null {
+  const [thing, view] = [filter(), currentView()];
+  return thing && view === HOMES[kind] && isNarrowedBySums(view, thing) ? thing : null;
+}
+
 /** A stalled step has two rows, of which that of the stall comes first. */
-function homeRow({ kind, name }: Thing): { table: Table; cells: Cell[] } | undefined {
-  return (content.views[HOMES[kind]]?.tables ?? []).flatMap((table) => {
+function homeRow({ kind, name }: Thing, scope: Thing | null): { table: Table; cells: Cell[] } | undefined {
+  const narrowed = scope && narrowedTable(HOMES[kind], scope);
+  return (narrowed ? [narrowed] : (content.views[HOMES[kind]]?.tables ?? [])).flatMap((table) => {
     const cells = table.columns[0]?.unit === kind && table.rows.find((row) => String(row[0]) === name);
     return cells ? { table, cells } : [];
   })[0];
@@ -143,9 +166,9 @@ interface List {
   sums: Sums[];
 }
 
-function relatives(thing: Thing): List[] {
+function relatives(thing: Thing, scope: Thing | null): List[] {
   const { kind, name } = thing;
-  const list = (title: string, of: Dimension, sums = sumsBy(of, thing)): List => ({
+  const list = (title: string, of: Dimension, sums = sumsBy(of, [thing, scope])): List => ({
     title,
     kind: of,
     sums: sums.filter(
@@ -158,24 +181,25 @@ function relatives(thing: Thing): List[] {
     class: (module) => outermostOf(name, module) ?? "",
   };
   const container = kind === "module" && enclosing(name).at(-2);
-  const around = container && sumsBy("module", { kind, name: container }, () => container);
+  const around = container && sumsBy("module", [{ kind, name: container }], () => container);
   return [
-    list("Calls", "operator", kind === "operator" ? neighbours(name, "callees") : []),
+    list("Calls", "operator", kind === "operator" && !scope ? neighbours(name, "callees") : []),
     list(kind === "kernel" ? "Launched by" : "Operators", "operator"),
     list("Kernels", "kernel"),
-    list("Called by", "operator", kind === "operator" ? neighbours(name, "callers") : []),
-    list(kind === "module" ? "Holds" : "Modules", "module", sumsBy("module", thing, groups[kind])),
+    list("Called by", "operator", kind === "operator" && !scope ? neighbours(name, "callers") : []),
+    list(kind === "module" ? "Holds" : "Modules", "module", sumsBy("module", [thing, scope], groups[kind])),
     list("Lines", "line"),
     list("Inside", "module", around || []),
   ].filter(({ sums }) => sums.length);
 }
 
 function Relatives({ title, kind, sums }: List) {
+  const onHost = title.startsWith("Call") ? "CPU time" : kind === "operator" ? "own CPU time" : "CPU time in operators";
   const isOnDevice = sums.some((each) => each.device_ns);
   return (
     <section aria-label={title}>
       <h3>
-        {title} <span class="quiet">{isOnDevice ? "GPU time" : "CPU time"}</span>
+        {title} <span class="quiet">{isOnDevice ? "GPU time" : onHost}</span>
       </h3>
       {sums.slice(0, MOST_LISTED).map((each) => (
         <p key={each.name}>

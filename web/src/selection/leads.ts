@@ -20,9 +20,10 @@ export function tablesWithin(view: string, thing: Thing): Table[] {
   return (content.views[view]?.tables ?? []).filter((table) => table.rows.some((row) => belongs(table, row, thing)));
 }
 
-export function leadsOf(thing: Thing): Lead[] {
+/** On the timeline, the link leads to an event that is also within `scope`. */
+export function leadsOf(thing: Thing, scope: Thing | null = null): Lead[] {
   return ["timeline", ...viewNames.filter((view) => view !== "timeline")].flatMap((view) => {
-    const target = hrefIn(view, thing);
+    const target = view === "timeline" ? timelineHref(thing, scope) : hrefIn(view, thing);
     return target ? { view, title: view === "overview" ? "Findings" : titleOf(view), href: target } : [];
   });
 }
@@ -30,7 +31,6 @@ export function leadsOf(thing: Thing): Lead[] {
 function hrefIn(view: string, thing: Thing): string | null {
   const line = thing.kind === "line" && thing.name;
   const narrowed = { in: idOf(thing) };
-  if (view === "timeline") return timelineHref(thing);
   if (view === "overview") {
     return viewData<Overview>(view)?.findings.some(({ place }) => place === line) ? href(view, narrowed) : null;
   }

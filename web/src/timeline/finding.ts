@@ -60,11 +60,13 @@ export function closeUp(layout: Layout, slice: number): Parameters {
 }
 
 /** Leads to a thing's longest event in the first step that has one. An operator's is a call, rather than its kernel. */
-export function timelineHref(thing: Thing): string | null {
+export function timelineHref(thing: Thing, scope: Thing | null): string | null {
   if (thing.kind === "step") return layoutOf(thing.name) ? href("timeline", { step: thing.name }) : null;
   for (const step of timeline.steps) {
     const weights = step.looks.map(
-      (look) => Number(isWithin(thing, look)) * (thing.kind === "operator" && look[6] ? 1e-9 : 1),
+      (look) =>
+        Number(isWithin(thing, look) && (!scope || isWithin(scope, look))) *
+        (thing.kind === "operator" && look[6] ? 1e-9 : 1),
     );
     const layout = weights.some(Boolean) && layoutOf(step.key);
     if (!layout) continue;

@@ -3,10 +3,9 @@ import { change, parameter } from "../address";
 import type { Tables } from "../content";
 import { across, Chart, linearAxis, MARGIN, Readout, upwards, useCursor, useWidth } from "../parts/chart";
 import { Lead, Notes, PhaseLegend, Swatch } from "../parts/controls";
-import { DataTable } from "../parts/table";
 import { categoryColour, phaseColour } from "../parts/theme";
-import { filter } from "../selection/thing";
 import { duration, percent, size, sizeUnit, sum, timeUnit } from "../units";
+import { TablesBelow } from "./tables";
 
 interface History {
   title: string;
@@ -57,11 +56,7 @@ export function MemoryView({ view }: { view: Memory }) {
           {!!history.ns.at(-1) && <HistoryChart history={history} />}
         </div>
       )}
-      {view.tables.map((table) => (
-        <DataTable key={table} table={table} firstRows={15} within={filter()}>
-          <h2>{table.title}</h2>
-        </DataTable>
-      ))}
+      <TablesBelow tables={view.tables} firstRows={15} />
       {view.over_the_run.length > 0 && <ReadingsChart series={view.over_the_run} />}
     </>
   );

@@ -2,9 +2,9 @@ import { change, changeGradually, chosen, parameter } from "../address";
 import type { Tables } from "../content";
 import { Choice, Lead, Notes, Reduction, Search, Switch } from "../parts/controls";
 import { type Flame, FlameGraph } from "../parts/flame-graph";
-import { DataTable } from "../parts/table";
 import { filter } from "../selection/thing";
 import { duration } from "../units";
+import { TablesBelow } from "./tables";
 
 export interface Python extends Tables {
   graphs: { title: string; unit: string; own: Flame | null; all: Flame }[];
@@ -40,11 +40,7 @@ export function PythonView({ view }: { view: Python }) {
           )}
         </>
       )}
-      {view.tables.map((table) => (
-        <DataTable key={table} table={table} prefix="lines." firstRows={20} within={filter()}>
-          <h2>{table.title}</h2>
-        </DataTable>
-      ))}
+      <TablesBelow tables={view.tables} firstRows={20} />
     </>
   );
 }

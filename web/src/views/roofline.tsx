@@ -3,11 +3,11 @@ import { change, parameter } from "../address";
 import type { Tables } from "../content";
 import { type Axis, across, Chart, Readout, upwards, useCursor, useWidth } from "../parts/chart";
 import { Lead, Notes, PhaseLegend } from "../parts/controls";
-import { DataTable } from "../parts/table";
 import { phaseColour } from "../parts/theme";
 import { Link } from "../selection/link";
 import { filter, holds } from "../selection/thing";
 import { amount, duration, percent } from "../units";
+import { TablesBelow } from "./tables";
 
 interface Point {
   name: string;
@@ -45,7 +45,7 @@ export function RooflineView({ view }: { view: Roofline }) {
   const [element, width] = useWidth();
   const { points, roofs, bandwidth } = view;
   const { position, move } = useCursor(parameter("dot") in points ? Number(parameter("dot")) : -1);
-  const choose = (at: number) => change({ dot: String(at), select: `operator:${points[at]?.name}` });
+  const choose = (at: number) => change({ dot: String(at) });
   const ridges = bandwidth ? roofs.map((roof) => roof.flops / bandwidth) : [];
   const x = logAxis("FLOPs per byte moved", [...points.map((point) => point.intensity), ...ridges], across(width));
   const rates = [...points.map((point) => point.flops_per_second), ...roofs.map((roof) => roof.flops)];
@@ -86,10 +86,10 @@ export function RooflineView({ view }: { view: Roofline }) {
             {pointed && <circle class="cursor" {...centre(pointed)} r={radius(pointed) + 3} />}
           </Chart>
         </div>
-        <Readout hint="Point at a dot, or use the arrow keys to go from the longest to the shortest.">
+        <Readout hint="Point at a dot, or use the arrow keys to go from the longest to the shortest. A click or Enter keeps it.">
           {pointed && (
             <>
-              <b>{pointed.name}</b>
+              <Link kind="operator" name={pointed.name} />
               <code>{pointed.shapes}</code>
               {pointed.place && <Link kind="line" name={pointed.place} />}
               <span>
@@ -100,9 +100,7 @@ export function RooflineView({ view }: { view: Roofline }) {
           )}
         </Readout>
       </div>
-      {view.tables.map((table) => (
-        <DataTable key={table} table={table} firstRows={15} within={within} />
-      ))}
+      <TablesBelow tables={view.tables} firstRows={15} />
     </>
   );
 }

@@ -11,15 +11,14 @@ import {
   useWidth,
   WIDEST_BAR,
 } from "../parts/chart";
-import { Lead, Notes, PhaseLegend, Reduction, Swatch, Switch } from "../parts/controls";
+import { Lead, Notes, OtherRank, PhaseLegend, Reduction, Swatch, Switch } from "../parts/controls";
 import { type Counter, Counters, reading } from "../parts/counters";
 import { PhaseBar } from "../parts/phase-bar";
-import { DataTable } from "../parts/table";
 import { phaseColour } from "../parts/theme";
 import { Link } from "../selection/link";
-import { filter } from "../selection/thing";
 import { layoutOf } from "../timeline/finding";
 import { count, duration, signed, sum, timeUnit } from "../units";
+import { TablesBelow } from "./tables";
 
 interface StepBar {
   first: number;
@@ -44,6 +43,7 @@ interface Steps extends Tables {
   /** The phases of a mean steady step, for each kind of step. */
   usual: Record<string, number[]>;
   has_no_stall: boolean;
+  rank: number;
 }
 
 const HEIGHT = 340;
@@ -118,17 +118,7 @@ export function StepsView({ view }: { view: Steps }) {
       </div>
       {view.is_reduced && <Reduction file="steps.parquet --table steps">Steps were averaged.</Reduction>}
       {view.has_no_stall && <p class="quiet">No step was far slower than those around it.</p>}
-      {view.tables.map((table) => (
-        <DataTable
-          key={table}
-          table={table}
-          prefix={table.title === "Stalls" ? "stalls." : ""}
-          firstRows={10}
-          within={filter()}
-        >
-          <h2>{table.title}</h2>
-        </DataTable>
-      ))}
+      <TablesBelow tables={view.tables} firstRows={10} />
     </>
   );
 }
@@ -150,6 +140,18 @@ export function StepDetails({ step }: { step: number }) {
     return typeof value === "number" ? `${label} ${reading(unit, value)}` : [];
   });
   const longest = Math.max(sum(phases), sum(usual ?? []));
+  const [stalls] = view?.tables.filter(({ title }) => title === "Stalls") ?? [];
+  const stalled = stalls?.rows.find(([number]) => number === step)?.[
+    stalls.columns.findIndex(({ key }) => key === "rank")
+  ];
+  if (typeof stalled === "number" && stalled !== view?.rank) {
+    return (
+      <p class="quiet">
+        This stall is rank {stalled}'s, and the page's steps and timelines are rank {view?.rank}'s.{" "}
+        <OtherRank rank={stalled} />
+      </p>
+    );
+  }
   return (
     <>
       {usual && (

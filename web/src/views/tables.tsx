@@ -1,5 +1,5 @@
 import { change, chosen, currentView } from "../address";
-import { content, type Tables, viewData } from "../content";
+import { content, type Table, type Tables, viewData } from "../content";
 import { Choice, Lead, Notes } from "../parts/controls";
 import { DataTable } from "../parts/table";
 import { narrowedTable } from "../selection/causes";
@@ -26,6 +26,7 @@ export function TablesView({ view }: { view: Tables }) {
           {["operators", "kernels"].includes(currentView()) && <ModuleFilter />}
         </DataTable>
       )}
+      {narrowed && <p class="reduction">Rates and other groupings are shown only for the whole capture.</p>}
       {!!leftOut && <p class="reduction">These sums leave out the {count(leftOut)} smallest parts of the capture.</p>}
     </>
   );
@@ -49,4 +50,15 @@ function ModuleFilter() {
       </select>
     </label>
   ) : null;
+}
+
+/** The tables under a view's chart. Under a filter, those with nothing of it are left out. */
+export function TablesBelow({ tables, firstRows }: { tables: Table[]; firstRows: number }) {
+  const thing = filter();
+  const shown = thing ? tablesWithin(currentView(), thing) : tables;
+  return shown.map((table) => (
+    <DataTable key={table} table={table} prefix={`${tables.indexOf(table)}.`} firstRows={firstRows} within={thing}>
+      <h2>{table.title}</h2>
+    </DataTable>
+  ));
 }

@@ -18,7 +18,6 @@ const HINT =
 
 export function TimelineView({ view }: { view: Timeline }) {
   const layout = layoutOf(parameter("step")) ?? layoutOf(view.steps[0]?.key ?? "");
-  const gaps = useMemo(() => <LongestGaps />, [parameter("step"), parameter("select"), parameter("in")]);
   if (!layout) return null;
   const { step } = layout;
   const choose = ({ key }: TimelineStep) => change({ step: key, zoom: "", select: "" });
@@ -38,7 +37,7 @@ export function TimelineView({ view }: { view: Timeline }) {
             : `: those of ${duration(step.left_out_below_ns)} or less, and any that lie too deep. Grey bars under a track show their share of its time.`}
         </Reduction>
       )}
-      {gaps}
+      <LongestGaps />
     </>
   );
 }

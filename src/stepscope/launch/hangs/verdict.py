@@ -137,7 +137,9 @@ def judge_records(records: Mapping[int, Sequence[Collective]], world_size: int) 
         activity = Activity(WAITING, shown.name) if pending else Activity("elsewhere", f"last called {shown.name}")
         known = Rank(rank, Process(0), world_size, collectives=list(calls), steps=-1)
         seen.append(_Seen(known, activity._replace(stack=_stack_of(shown))))
-    absent = [_never_seen(rank, "has left no dump") for rank in range(world_size) if rank not in records]
+    absent = [
+        _never_seen(rank, "has left no dump that can be read") for rank in range(world_size) if rank not in records
+    ]
     waiting = [each for each in seen if each.activity.kind == WAITING]
     cause = _mismatch_in_records(seen)
     if waiting and not cause:

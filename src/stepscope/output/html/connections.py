@@ -52,7 +52,8 @@ def _quoted(subject: Subject) -> list[View]:
     """Quote the lines that findings and tables name, each without its neighbours."""
     summary, text = subject.summary, SourceText(subject.source, subject.summary)
     groups = summary["hang"]["groups"] if summary["hang"] else []
-    named: list[Any] = [*groups, *summary["findings"], *summary["stalls"], *summary["trials"], *subject.lines["rows"]]
+    named: list[Any] = [*groups, *summary["findings"], *summary["stalls"], *summary["trials"]]
+    named += [*summary["library_calls"], *summary["device_library_calls"], *subject.lines["rows"]]
     named += subject.database.rows(
         "SELECT file, line FROM graph_breaks UNION SELECT file, line FROM blocks ORDER BY ALL"
     )

@@ -89,7 +89,7 @@ def page(content_within: Callable[[Budget], PageContent], plain: str, scrub: Cal
 
 
 def _fit(scrub: Callable[[str], str], budget: Budget, text: str) -> str:
-    # The tables are already redacted, but source text that is quoted from disk is not.
+    # The tables are already redacted, but the evidence of a hang and the results of trials may not be.
     return shortened(printable(as_utf8(scrub(redact_text(text)))), budget.characters)
 
 

@@ -4,6 +4,7 @@ import re
 import tokenize
 from pathlib import Path
 
+from stepscope.contract.redaction import redact_source
 from stepscope.contract.results import Located
 from stepscope.diagnose.summary import Summary
 from stepscope.store.database import Row
@@ -39,7 +40,7 @@ class SourceText:
         first = max(line - before, 1)
         lines = lines[first - 1 : line + after]
         margin = min((len(each) - len(each.lstrip()) for each in lines if each), default=0)
-        return {"first": first, "line": line, "lines": [each[margin:] for each in lines]}
+        return {"first": first, "line": line, "lines": [redact_source(each[margin:]) for each in lines]}
 
     def _lines_of(self, path: Path) -> list[str]:
         if path not in self._files:

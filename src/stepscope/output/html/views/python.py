@@ -13,6 +13,7 @@ from stepscope.output.columns import SHARE, ColumnSpec
 from stepscope.output.html.names import place
 from stepscope.output.html.tables import LINE, table
 from stepscope.output.html.view import Absent, Budget, Subject, View, as_notes
+from stepscope.store.database import Row
 
 _ABOUT_GRAPHS = "Width is time, and each box was called by the one above it."
 _NO_GRAPH = "No Python stacks were timed in these steps, so there is no flame graph. `stepscope run` samples them."
@@ -31,17 +32,39 @@ class _Boxes(TypedDict):
 
 def view(subject: Subject, budget: Budget) -> View:
     by_line, graphs = subject.lines, list(_graphs(subject, budget))
-    if not graphs and not by_line["rows"]:
+    in_libraries = _library_rows(subject)
+    if not (graphs or by_line["rows"] or in_libraries):
         raise Absent(" ".join(as_notes(by_line["warnings"])))
     timed = [row for row in by_line["rows"] if row["time_ns"] or row["device_ns"] or row["worker_ns"]]
     timed.sort(key=lambda row: -max(row["time_ns"], row["worker_ns"] or 0))
     rows = [{**row, "share": row["time_ns"] / (by_line["total_ns"] or 1)} for row in timed]
+    per = "a step" if subject.scope.kind else "in all"
+    of_libraries = (
+        LINE._replace(help=""),
+        ColumnSpec("function", "Function", "code"),
+        ColumnSpec("library", "Library", "text"),
+        ColumnSpec("host_ns", f"Host, {per}", "ns", has_bar=True),
+        ColumnSpec("gpu_ns", f"GPU, {per}", "ns", "The work that it launched", has_bar=True),
+    )
+    tables = [
+        table("Lines of your code", rows, _columns(subject), budget.rows),
+        table("The largest lines in libraries", in_libraries, of_libraries, budget.rows),
+    ]
     return {
         "lead": subject.with_rank(_ABOUT_GRAPHS) if graphs else _NO_GRAPH,
         "graphs": graphs,
-        "tables": [table("Lines of your code", rows, _columns(subject), budget.rows)] if rows else [],
+        "tables": [each for each in tables if each["rows"]],
         "notes": subject.notes(Topic.LINES, own=by_line["warnings"]),
     }
+
+
+def _library_rows(subject: Subject) -> list[Row]:
+    rows: dict[object, Row] = {}
+    summary = subject.summary
+    for key, listed in (("host_ns", summary["library_calls"]), ("gpu_ns", summary["device_library_calls"])):
+        for row in listed:
+            rows.setdefault((row["file"], row["line"]), dict(row))[key] = row["amount_ns"]
+    return list(rows.values())
 
 
 def _columns(subject: Subject) -> list[ColumnSpec]:

@@ -58,7 +58,7 @@ def view(subject: Subject, budget: Budget) -> View:
         "points": dots,
         "bandwidth": peak.bandwidth if peak else None,
         "roofs": roofs,
-        "tables": [{**table("Work", rows, _COLUMNS, len(rows)), "total": len(points)}],
+        "tables": [{**table("The dots", rows, _COLUMNS, len(rows)), "total": len(points)}],
         "notes": subject.notes(Topic.FLOPS, Topic.OPERATORS, own=subject.peaks.warnings),
     }
 

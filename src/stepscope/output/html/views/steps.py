@@ -74,6 +74,7 @@ def view(subject: Subject, budget: Budget) -> View:
         "ceiling_ns": min(slowest, _HEADROOM * (series.p90_ns or slowest)),
         "slowest": _slowest_sentence(series, rows, usual),
         "usual": usual,
+        "rank": subject.process["rank"],
         "has_no_stall": not summary["stalls"] and _has_no_slow_step(series),
         "tables": [each for each in tables if each["rows"]],
         "notes": subject.notes(Topic.STEP),

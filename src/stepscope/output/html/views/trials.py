@@ -1,5 +1,6 @@
 """What `stepscope tune` tried, and the patches that it wrote."""
 
+from stepscope.contract.redaction import redact_source
 from stepscope.output.columns import ColumnSpec
 from stepscope.output.html.tables import LINE, table
 from stepscope.output.html.view import Absent, Budget, Subject, View
@@ -49,5 +50,5 @@ def view(subject: Subject, budget: Budget) -> View:
 
 
 def _diff_lines(diff: str | None) -> list[str]:
-    lines = (diff or "").expandtabs().splitlines()
+    lines = redact_source(diff or "").expandtabs().splitlines()
     return [*lines[:_MOST_DIFF_LINES], "…"] if len(lines) > _MOST_DIFF_LINES else lines
