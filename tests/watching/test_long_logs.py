@@ -147,7 +147,6 @@ def test_the_launcher_folds_a_real_job_without_losing_a_step(tmp_path):
     assert (900, run.line("stall")) in [(each["step"], each["line"]) for each in summary.stalls]
 
 
-@pytest.mark.slow
 def test_a_damaged_log_is_left_whole_and_the_user_is_told_that_it_grows(tmp_path):
     body = """
     log = f"{os.environ['STEPSCOPE_RUN_FOLDER']}/processes/{os.uname().nodename}-{os.getpid()}/watch.jsonl"

@@ -101,7 +101,7 @@ class _Stretches:
         for step in self._steps(stalled):
             self.add(step, "stall")
         recorded = f"step IN (SELECT step FROM events WHERE {self._own})"
-        for step in self._steps(f"{recorded} ORDER BY duration_ns DESC, step LIMIT {_LISTED}"):
+        for step in self._steps(f"{recorded} ORDER BY duration_ns DESC, step LIMIT {_LISTED // 2}"):
             self.add(step)
 
     def _steps(self, where: str) -> list[StepExtent]:
