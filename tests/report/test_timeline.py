@@ -1,6 +1,7 @@
 """The timeline of a made-up step whose every time is known."""
 
 import re
+from itertools import accumulate
 
 import pytest
 from playwright.sync_api import expect
@@ -27,12 +28,13 @@ def report(show, page_file):
 def slices(timeline, title):
     """Name, start and end in microseconds, and whether it is critical."""
     step = timeline["steps"][0]
+    starts = list(accumulate(step["start_after"]))
     (bounds,) = [track["bounds"] for track in step["tracks"] if track["title"].startswith(title)]
     return [
         (
             timeline["texts"][step["looks"][step["look"][each]][1]],
-            step["start"][each] / US,
-            (step["start"][each] + step["length"][each]) / US,
+            starts[each] / US,
+            (starts[each] + step["length"][each]) / US,
             bool(step["critical"][each]),
         )
         for each in range(bounds[0], bounds[-1])

@@ -35,5 +35,6 @@ export function Value({ cell, column, fullBar }: { cell: Cell; column: Column; f
   const text = String(cell);
   if (unit === "phase") return <Swatch colour={phaseColour(text)}>{text}</Swatch>;
   if (unit === "category") return <Swatch colour={categoryColour(text)}>{text}</Swatch>;
-  return <Wrapping text={text} />;
+  if (unit === "code") return <Wrapping text={text} />;
+  return <span class="phrase">{text}</span>;
 }

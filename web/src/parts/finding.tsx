@@ -1,7 +1,9 @@
 import { href } from "../address";
 import { content } from "../content";
-import { leadsOf } from "../selection/leads";
+import { hrefIn } from "../selection/leads";
 import { Link } from "../selection/link";
+import { idOf } from "../selection/thing";
+import { isWithin, timeline } from "../timeline/finding";
 import { duration, percent } from "../units";
 import { Prose } from "./controls";
 import { type Excerpt, Source } from "./source";
@@ -80,8 +82,10 @@ function Saving({ finding, isPerStep }: { finding: Finding; isPerStep: boolean }
 }
 
 function evidenceOf({ place, seen_in }: Finding): [text: string, href: string][] {
-  const leads = place && content.connections ? leadsOf({ kind: "line", name: place }) : [];
-  const ofLine = (view: string) => leads.find((lead) => lead.view === view)?.href;
+  const line = place && content.connections ? ({ kind: "line", name: place } as const) : null;
+  const ofLine = (view: string) => line && hrefIn(view, line);
+  // Finding the line's longest event would lay a timeline out, and hold up the first screen.
+  const step = line && timeline.steps.find(({ looks }) => looks.some((look) => isWithin(line, look)));
   const whole = (view: string, by = "") => view in content.views && href(view, { by });
   const has = (evidence: string) => seen_in.includes(evidence);
   const links = {
@@ -90,8 +94,8 @@ function evidenceOf({ place, seen_in }: Finding): [text: string, href: string][]
     "What torch.compile did": has("compile") && (ofLine("compile") ?? whole("compile")),
     "This line in the flame graph": has("stacks") && ofLine("python"),
     "The operators of this line": has("operators") && ofLine("operators"),
-    "This line on the timeline": ofLine("timeline"),
-    "A step on the timeline": !ofLine("timeline") && whole("timeline"),
+    "This line on the timeline": step && href("timeline", { step: step.key, in: idOf(line) }),
+    "A step on the timeline": !step && whole("timeline"),
     "Every step's time": has("steps") && whole("steps"),
     "This line on the roofline": has("roofline") && ofLine("roofline"),
   };

@@ -28,7 +28,7 @@ export function leadsOf(thing: Thing, scope: Thing | null = null): Lead[] {
   });
 }
 
-function hrefIn(view: string, thing: Thing): string | null {
+export function hrefIn(view: string, thing: Thing): string | null {
   const line = thing.kind === "line" && thing.name;
   const narrowed = { in: idOf(thing) };
   if (view === "overview") {

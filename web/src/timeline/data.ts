@@ -33,7 +33,8 @@ export interface TimelineStep {
   lead: string;
   span_ns: number;
   tracks: Track[];
-  start: number[];
+  /** Each start is given from the one before, which takes half as many digits. */
+  start_after: number[];
   length: number[];
   look: number[];
   looks: Look[];

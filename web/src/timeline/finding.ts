@@ -23,7 +23,7 @@ export const eventAt = ({ step }: Layout, slice: number): Thing => ({ kind: "eve
 export function eventNamed(name: string): [Layout, number] | null {
   const [key = "", slice] = name.split("/");
   const layout = layoutOf(key);
-  return layout?.step.start[Number(slice)] === undefined ? null : [layout, Number(slice)];
+  return layout?.step.length[Number(slice)] === undefined ? null : [layout, Number(slice)];
 }
 
 /** What a slice is, or belongs to. */

@@ -19,12 +19,16 @@ export class Layout {
   readonly launched = new Map<number, number[]>();
   readonly gaps: Map<number, Gap>;
   private readonly originals: Map<number, number>;
+  private readonly starts: Float64Array;
   private readonly rowOfSlice: Uint32Array;
 
   constructor(readonly step: TimelineStep) {
     this.gaps = new Map(step.gaps.map((gap) => [gap[0], gap]));
     this.originals = new Map(step.copies);
-    this.rowOfSlice = new Uint32Array(step.start.length);
+    this.rowOfSlice = new Uint32Array(step.look.length);
+    this.starts = Float64Array.from(step.start_after);
+    for (let slice = 1; slice < this.starts.length; slice++)
+      this.starts[slice] = this.start(slice) + this.start(slice - 1);
     for (const track of step.tracks) {
       const top = this.height;
       this.height += HEADER;
@@ -42,7 +46,7 @@ export class Layout {
     });
   }
 
-  start = (slice: number) => this.step.start[slice] as number;
+  start = (slice: number) => this.starts[slice] as number;
   end = (slice: number) => this.start(slice) + (this.step.length[slice] as number);
   lookOf = (slice: number) => this.step.looks[this.step.look[slice] as number] as Look;
   /** The critical path's row only repeats events, so each of its slices stands for one on a stream. */

@@ -13,7 +13,7 @@ export interface Scene {
   layout: Layout;
   texts: string[];
   /** Only the slices marked here keep their colour. If it is null, all do. */
-  emphasis: ArrayLike<number> | null;
+  emphasis: number[] | null;
   selected: number | null;
   /** Each of these slices of device work gets a line to its launch. */
   linked: number[];

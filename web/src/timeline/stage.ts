@@ -91,10 +91,12 @@ export class Stage {
     this.isFollowing = false;
   }
 
+  /** Without a selection, the first event that is sought stands in for it. */
   private scrollToSelection(): void {
-    const [{ layout, selected }, { height, scrolled }] = [this.scene, this.viewport()];
-    if (selected === null) return;
-    const { top } = layout.rowOf(selected);
+    const [{ layout, selected, emphasis }, { height, scrolled }] = [this.scene, this.viewport()];
+    const shown = selected ?? emphasis?.indexOf(1) ?? -1;
+    if (shown < 0) return;
+    const { top } = layout.rowOf(shown);
     this.scroller.scrollTop = Math.max(top + RULER + 2 * ROW - height, Math.min(scrolled, top - 2 * ROW));
   }
 

@@ -25,7 +25,7 @@ const PARTS = [
   { name: "own work", colour: "var(--link)" },
   { name: "exposed transfer", colour: "#e0a030" },
   { name: "waiting for other ranks", colour: "#9aa1ad" },
-  { name: "in unmatched collectives: waiting or transfer", colour: "#a58ac9" },
+  { name: "unmatched: waiting or transfer", colour: "#a58ac9" },
 ];
 
 export function RanksView({ view }: { view: Ranks }) {

@@ -93,7 +93,7 @@ function StepTimeline({ layout }: { layout: Layout }) {
   };
   const press = (event: KeyboardEvent) => {
     const go = (to: (slice: number) => number) => () =>
-      step.start.length && select(selected === null ? 0 : to(selected));
+      step.look.length && select(selected === null ? 0 : to(selected));
     const launchOrWork = (from: number) =>
       step.launch[from] === -1 ? layout.launchedWithin(from)[0] : step.launch[from];
     const [closer, further] = [() => stage.current?.zoomBy(1.5), () => stage.current?.zoomBy(1 / 1.5)];
@@ -153,7 +153,7 @@ function StepTimeline({ layout }: { layout: Layout }) {
             <canvas
               ref={canvas}
               tabindex={0}
-              aria-label={`Timeline of ${count(step.start.length)} events. ${HINT}`}
+              aria-label={`Timeline of ${count(step.look.length)} events. ${HINT}`}
               onKeyDown={press}
               onPointerDown={(event) => event.currentTarget.focus({ preventScroll: true })}
               onPointerMove={(event) => !event.buttons && setPointed(sliceAt(event))}

@@ -140,7 +140,7 @@ def tracks(subject: Subject, span: TimeRange, path: CriticalPathMask | None, mos
     return {
         "span_ns": span.end_ns - span.start_ns,
         "tracks": described,
-        "start": np.array([row["start_ns"] - span.start_ns for row in laid]),
+        "start_after": np.diff([span.start_ns, *(row["start_ns"] for row in laid)]),
         "length": np.array([row["duration_ns"] for row in laid]),
         "look": np.array(look_of_slice),
         "looks": np.array([looks.encoded(look) for look in distinct]),

@@ -39,7 +39,7 @@ def view(subject: Subject, budget: Budget) -> View:
         share = min(max(left // (len(chosen) - position), budget.slices // 10, 10), budget.slices)
         span, most = _span(subject, step), budget.slices if position < in_full else share
         laid_out = tracks(subject, span, _critical_path(subject, step), most, looks)
-        left -= len(laid_out["start"])
+        left -= len(laid_out["look"])
         lead = subject.with_rank(_lead(subject, step, span))
         timelines.append({"key": key, "title": title, "lead": lead, **laid_out})
     return {
