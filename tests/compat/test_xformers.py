@@ -139,8 +139,9 @@ def test_the_memory_page_needs_no_network_and_keeps_names_as_text(output):
     (view,) = json.loads(re.search(r'id="content">(.*?)</script>', page)[1])["views"].values()
     at_peak = {each["name"]: each["at_peak"] for each in view["history"]["categories"]}
     assert "of step 0" in view["lead"] and at_peak["inputs"] == 8 << 10
-    keys = [each["key"] for each in view["owners"]["columns"]]
-    owners = [dict(zip(keys, row, strict=True)) for row in view["owners"]["rows"]]
+    (table,) = view["tables"]
+    keys = [each["key"] for each in table["columns"]]
+    owners = [dict(zip(keys, row, strict=True)) for row in table["rows"]]
     for category in ("parameters", "gradients"):
         owner = next(each for each in owners if each["category"] == category)
         assert (at_peak[category], owner["bytes"], owner["owner"]) == (32 << 20, 32 << 20, "ModuleDict.<script>&")

@@ -42,7 +42,7 @@ def test_the_program_sees_what_it_would_see_alone(tmp_path, ours, pythons, monke
 def test_a_users_sitecustomize_still_runs(tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text("print('customised')\nMINE = 1\n")
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site"), "PYTHONUNBUFFERED": "1"}
     script = write(tmp_path, "import sitecustomize; print(sitecustomize.MINE)", prelude="")
     under = stepscope("run", "-o", tmp_path / "run", script, env=environment)
     assert under.stdout == "customised\n" + plain(script, env=environment).stdout  # the first is the launcher's

@@ -13,7 +13,7 @@ from stepscope.analyses.tuning import no_tuning, write_tuning
 from support import ROOT
 
 H200 = ROOT / "tests" / "fixtures" / "demo-on-h200"
-in_both_browsers = pytest.mark.parametrize("browser", ["chromium", "firefox"], indirect=True)
+in_both_browsers = pytest.mark.parametrize("browser", ["firefox", "chromium"], indirect=True)
 MARKUP = "</script><img src=x onerror=alert(1)><!--"
 PROGRAM = f"""
     model = mlp()

@@ -117,6 +117,7 @@ def assert_sums_agree(content, profile):
         assert {row["name"] for row in tile["rows"]} <= held
 
 
+@pytest.mark.slow
 def test_the_figures_of_our_own_gpu_run(show, tmp_path):
     compare(show, H200, tmp_path)
 

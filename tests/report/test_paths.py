@@ -11,14 +11,13 @@ from stepscope.contract.units import duration, size
 from support import TRACES, needs_traces
 
 LAYER = "ByteModel.encoder.layers.1"
-# A quick run takes each path with one hand in each browser.
 pytestmark = pytest.mark.parametrize(
     ("browser", "hand"),
     [
         ("chromium", Mouse),
         pytest.param("chromium", Keyboard, marks=pytest.mark.slow),
         pytest.param("firefox", Mouse, marks=pytest.mark.slow),
-        ("firefox", Keyboard),
+        pytest.param("firefox", Keyboard, marks=pytest.mark.slow),
     ],
     indirect=["browser"],
     scope="module",

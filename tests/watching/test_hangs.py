@@ -56,7 +56,7 @@ def planted(before, fault, ranks="start_ranks(3)"):
     return f"rank = {ranks}\n{before}\n{at_step}train(at_step, {data})\n"
 
 
-@pytest.mark.slow(keep=2)
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("name", PLANTED)
 def test_a_hang_is_named_with_its_rank_and_line_and_outlasts_a_kill(tmp_path, name):
     before, fault, kind, words = PLANTED[name]
