@@ -61,19 +61,11 @@ class Content:
         self._stream = known[1](self._file) if known else self._file
         self._delivered = 0
         self._reported = 0
-        # Workers inherit this and read at any position, unless it has the number of a standard stream.
-        can_share = not self.compression and self._file.fileno() > 2
-        self.descriptor = self._file.fileno() if can_share else None
 
     @property
     def position(self) -> int:
         """How many bytes of the file on disk have been read."""
         return self._file.tell()
-
-    @property
-    def likely_bytes(self) -> int:
-        """Estimate the unpacked size. gzip's own record of it wraps around at 4 GiB, and is lost in a cut file."""
-        return self._size * (USUAL_RATIO if self.compression else 1)
 
     def read(self, size: int) -> bytes:
         """Return `size` bytes, or fewer at the end."""
@@ -95,11 +87,6 @@ class Content:
         self._delivered += len(data)
         self._report_progress()
         return data
-
-    def skip_to(self, position: int) -> None:
-        """Count the bytes before `position` as read, after they were read through `descriptor`."""
-        self._file.seek(max(position, self.position))
-        self._report_progress()
 
     def _report_progress(self) -> None:
         if self._progress:

@@ -47,7 +47,7 @@ _HIDDEN_FRAME = re.compile(r"(?:^|/)stepscope/(?:api|capture|compat)/|autograd/_
 def read_events(trace: Path, use_device: str | None, with_flops: bool, origin_ns: int | None) -> FunctionEventColumns:
     """Read a trace. The events' times count from `origin_ns`, or else from the first event."""
     recording = Recording(Process(trace.name))
-    add_trace(recording, trace, None, in_process=True)  # Workers would take cores and memory from the job.
+    add_trace(recording, trace, None)
     for notice in recording.notices:
         if notice.code in _LOSSES:
             warn(f"{notice.message} ({notice.occurrences:,} in {trace})")

@@ -1,7 +1,6 @@
 """What the readers of torch's and MXNet's traces share. Both formats are arrays of Chrome's trace events in JSON."""
 
 import re
-import struct
 from collections.abc import Iterable
 from decimal import Decimal
 
@@ -43,18 +42,6 @@ def nanoseconds(microseconds: list[msgspec.Raw]) -> Array:
         return np.concatenate([nanoseconds(microseconds[:half]), nanoseconds(microseconds[half:])])
     if largest >= _EXACT_AS_DOUBLE and b"." in array:
         return np.array([round(value * 1000) for value in _decode_decimals(array)], np.int64)
-    return _from_doubles(doubles)
-
-
-def quick_nanoseconds(microseconds: list[int | float]) -> Array:
-    """Convert numbers that are already decoded. Raise ValueError if only their text could give an exact answer."""
-    try:
-        doubles = np.frombuffer(struct.pack(f"{len(microseconds)}d", *microseconds))
-    except struct.error as too_large:
-        raise ValueError from too_large
-    largest = np.abs(doubles).max(initial=0)
-    if not largest < _LARGEST_MICROSECONDS or (largest >= _EXACT_AS_DOUBLE and float in map(type, microseconds)):
-        raise ValueError
     return _from_doubles(doubles)
 
 

@@ -2,17 +2,17 @@
 
 import re
 from array import array
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, Generic
+from typing import Generic
 
 import msgspec
 import numpy as np
 
 from stepscope.ingest.formats.chrome_trace import UNREADABLE
 from stepscope.ingest.formats.kineto import python_names
-from stepscope.ingest.formats.kineto.batch import EventBatch, Identity, Place
 from stepscope.ingest.formats.kineto.events import FAILED_ADDRESS, Destination, classify
+from stepscope.ingest.formats.kineto.scanner import Batch
 from stepscope.ingest.recording import (
     LONGEST_EVENT_NS,
     Allocations,
@@ -29,26 +29,37 @@ from stepscope.store.arrays import Array
 _LARGEST_BLOCK = 1 << 52  # bytes; only a request that fails can be larger
 _LONG_BEFORE_NS = 3600 * 10**9
 _NEVER = np.iinfo(np.int64).max
+_HOST_DEVICE_TYPES = (0, 2, 5)  # torch's CPU, MKLDNN and IDEEP
+_NOT_GIVEN = -2
 
 
-class _Memo(dict[Any, int]):
-    """Maps each key to the integers that `describe` gives for it, asking once per distinct key."""
+class _Memo(dict[bytes, int]):
+    """Gives the integers that `describe` makes of the fields in a column of text, asking once per distinct value."""
 
-    def __init__(self, describe: Callable[[Any], tuple[int, ...]], width: int) -> None:
+    def __init__(self, column: str, describe: Callable[..., tuple[int, ...]], width: int) -> None:
+        self._column = column
         self._describe = describe
         self._width = width
         self._descriptions = array("q")
 
-    def __missing__(self, key: Hashable) -> int:
-        self._descriptions.extend(self._describe(key))
-        row = self[key] = len(self)
+    def __missing__(self, text: bytes) -> int:
+        self._descriptions.extend(self._describe(*text.split(b"\0")))
+        row = self[text] = len(self)
         return row
 
-    def columns(self, keys: Iterable[Hashable], positions: Array) -> Array:
-        """Describe the key at each position, with a column for each integer of the description."""
-        rows = np.fromiter(map(self.__getitem__, keys), np.intp)
-        descriptions = np.frombuffer(self._descriptions, np.int64).reshape(-1, self._width)
-        return descriptions[rows].T.take(positions, axis=1)
+    def table(self, batch: Batch, codes: Array) -> Array:
+        """Describe the values that some codes stand for. The result has a row for each integer, indexed by code."""
+        texts = batch.texts(self._column)
+        is_used, rows = np.zeros(len(texts), bool), np.zeros(len(texts), np.intp)
+        is_used[codes] = True
+        used = np.flatnonzero(is_used)
+        rows[used] = [self[texts[code]] for code in used.tolist()]
+        return np.frombuffer(self._descriptions, np.int64).reshape(-1, self._width)[rows].T.copy()
+
+    def columns(self, batch: Batch, rows: Array) -> Array:
+        """Describe some rows, of which there must be one, with a column for each integer."""
+        codes = batch[self._column][rows]
+        return self.table(batch, codes).take(codes, axis=1)
 
 
 class _Growing(Generic[IntervalsT]):
@@ -59,9 +70,9 @@ class _Growing(Generic[IntervalsT]):
         self._types = {column.name: getattr(table(), column.name).dtype for column in fields(table)}
         self._bytes = {name: bytearray() for name in self._types}
 
-    def append(self, kept: Array, **columns: Array) -> None:
+    def append(self, **columns: Array) -> None:
         for name, values in columns.items():
-            self._bytes[name] += values[kept].astype(self._types[name], copy=False).data
+            self._bytes[name] += values.astype(self._types[name], copy=False).data
 
     def finish(self) -> IntervalsT:
         table = self._table(**{name: np.frombuffer(data, self._types[name]) for name, data in self._bytes.items()})
@@ -87,40 +98,48 @@ class TraceColumns:
         self._first_ns, self._last_ns = _NEVER, 0  # of the starts after 0
         self._recording = recording
         self._with_modules = with_modules
-        self._identities = _Memo(self._identify, 4)
-        self._inputs = _Memo(self._read_inputs, 2)
-        self._places = _Memo(_read_place, 2)
-        self._geometries = _Memo(self._read_geometry, 1)
-        self._messages = _Memo(lambda joined: (recording.messages[_read_message(joined)],), 1)
-        self._kernels = _Memo(self._read_kernel, 1)
+        self._identities = _Memo("identity", self._identify, 6)
+        self._inputs = _Memo("inputs", self._read_inputs, 2)
+        self._places = _Memo("place", _read_place, 4)
+        self._geometries = _Memo("geometry", self._read_geometry, 1)
+        self._messages = _Memo("message", lambda *fields: (recording.messages[_read_message(*fields)],), 1)
+        self._kernels = _Memo("kernel", self._read_kernel, 1)
 
-    def add(self, batch: EventBatch) -> None:
-        destination, kind, code, thread = self._identities.columns(batch.identities, batch.identity)
-        usable = self._usable(destination, batch.start, batch.length)
-        common = {"start": batch.start, "end": batch.start + batch.length, "code": code}
+    def add(self, batch: Batch) -> None:
+        identity = batch["identity"]
+        destinations, *described = self._identities.table(batch, identity)
+        kind, code, thread, pid, tid = described
+        destination = destinations.astype(np.int8).take(identity)
+        start, length = batch["start"], batch["length"]
+        if Destination.ALLOCATION in destinations:
+            length = np.where(destination == Destination.ALLOCATION, 0, length)
+        usable = self._usable(destination, start, length)
 
-        def chosen(rows: Array, **more: Array) -> dict[str, Array]:
-            return {name: column[rows] for name, column in (common | more | {"kept": usable}).items()}
+        def spans(rows: Array, **by_identity: Array) -> dict[str, Array]:
+            starts, chosen = start[rows], identity[rows]
+            looked_up = {name: values.take(chosen) for name, values in by_identity.items()}
+            return {"start": starts, "end": starts + length[rows], **looked_up}
 
-        host, device = destination == Destination.HOST, destination == Destination.DEVICE
-        self.events.append(**chosen(host, kind=kind, thread=thread), **self._host_columns(batch))
-        self.device_events.append(**chosen(device, kind=kind), **self._device_columns(batch))
-        self._add_named_launches(batch)
-        if len(batch.syncs):
-            self._recording.syncs.append(batch.syncs)
-        rows = destination == Destination.ALLOCATION
-        details = dict(zip(("device", "bytes", "address", "allocated", "reserved"), batch.allocations.T, strict=True))
-        moment, size = batch.start[rows], details["bytes"]
-        is_sized = ((size > -_LARGEST_BLOCK) & (size < _LARGEST_BLOCK)) | (details["address"] == FAILED_ADDRESS)
-        self.unusable += int(np.count_nonzero(usable[rows] & ~is_sized))
-        self.allocations.append(usable[rows] & is_sized, start=moment, end=moment, thread=thread[rows], **details)
-        self.frames.append(usable & (destination == Destination.FRAME), **common, thread=thread)
-        self.module_calls.append(usable & (destination == Destination.MODULE), **common, thread=thread)
-        if batch.messages:
-            positions, texts = zip(*batch.messages, strict=True)
-            described = chosen(np.array(positions), thread=thread)
-            (described["code"],) = self._messages.columns(texts, np.arange(len(texts)))
-            self.message_events.append(**described)
+        def rows_of(wanted: Destination) -> Array:
+            return np.flatnonzero(usable & (destination == wanted))
+
+        if len(rows := rows_of(Destination.HOST)):
+            self._add_events(batch, rows, spans(rows, code=code, kind=kind, thread=thread))
+        if len(rows := rows_of(Destination.DEVICE)):
+            self._add_device_events(batch, rows, spans(rows, code=code, kind=kind, device=pid, stream=tid))
+        if len(rows := rows_of(Destination.ALLOCATION)):
+            self._add_allocations(batch, rows, spans(rows, thread=thread), has_failed=kind[identity[rows]] > 0)
+        self.frames.append(**spans(rows_of(Destination.FRAME), code=code, thread=thread))
+        self.module_calls.append(**spans(rows_of(Destination.MODULE), code=code, thread=thread))
+        if batch.has("message"):
+            names_one = np.array([not text.startswith(b"\0") for text in batch.texts("message")])
+            is_span = (destination != Destination.NO_SPAN) & (destination != Destination.ALLOCATION)
+            if len(rows := np.flatnonzero(usable & is_span & names_one[batch["message"]])):
+                self.message_events.append(**spans(rows, thread=thread), code=self._messages.columns(batch, rows)[0])
+        if batch.has("kernel") or batch.has("node"):
+            self._add_named_launches(batch, destination == Destination.HOST)
+        if len(rows := np.flatnonzero(destination == Destination.SYNC)):
+            self._add_syncs(batch, rows)
 
     def finish(self, growing: _Growing[IntervalsT], origin_ns: int) -> IntervalsT:
         """Count times from the epoch, and leave out the events that have none.
@@ -152,66 +171,91 @@ class TraceColumns:
         self._first_ns, self._last_ns = int(stamps.min(initial=self._first_ns)), int(stamps.max(initial=self._last_ns))
         return usable
 
-    def _host_columns(self, batch: EventBatch) -> dict[str, Array]:
-        *links, sequence, forward_thread, given = batch.host.T
-        inputs, site = self._inputs.columns(batch.inputs, given)
-        return _links(*links) | {"sequence": sequence, "forward_thread": forward_thread, "inputs": inputs, "site": site}
+    def _add_events(self, batch: Batch, rows: Array, spans: dict[str, Array]) -> None:
+        inputs, site = self._inputs.columns(batch, rows)
+        given = _taken(batch, rows, "sequence", "forward_thread")
+        self.events.append(**spans, **_links(batch, rows), **given, inputs=inputs, site=site)
 
-    def _device_columns(self, batch: EventBatch) -> dict[str, Array]:
-        *links, size, place, given, node = batch.device.T
-        device, stream = self._places.columns(batch.places, place)
-        (geometry,) = self._geometries.columns(batch.geometries, given)
-        return _links(*links) | {"bytes": size, "device": device, "stream": stream, "geometry": geometry, "node": node}
+    def _add_device_events(self, batch: Batch, rows: Array, spans: dict[str, Array]) -> None:
+        """The event's pid and tid, in `spans`, stand in for a device and a stream that it does not name."""
+        device, stream, *_ = self._places.columns(batch, rows)
+        spans["device"] = np.where(device == _NOT_GIVEN, spans["device"], device).clip(min=0)
+        spans["stream"] = np.where(stream == _NOT_GIVEN, spans["stream"], stream)
+        (geometry,) = self._geometries.columns(batch, rows)
+        given = _taken(batch, rows, "bytes", "node")
+        self.device_events.append(**spans, **_links(batch, rows), **given, geometry=geometry)
 
-    def _add_named_launches(self, batch: EventBatch) -> None:
-        if len(batch.named_launches):
-            correlation, node, given = batch.named_launches.T
-            (kernel,) = self._kernels.columns(batch.kernels, given)
-            self._recording.named_launches.append(np.stack([correlation, node, kernel], axis=1))
+    def _add_allocations(self, batch: Batch, rows: Array, spans: dict[str, Array], has_failed: Array) -> None:
+        size, is_on_host = batch["allocation"][rows], np.isin(batch["device_type"][rows], _HOST_DEVICE_TYPES)
+        columns = spans | _taken(batch, rows, "allocated", "reserved") | {"bytes": size}
+        columns["device"] = np.where(is_on_host, -1, batch["device_id"][rows].clip(min=0))
+        columns["address"] = np.where(has_failed, FAILED_ADDRESS, batch["address"][rows].clip(min=-1))
+        if not (is_sized := (np.abs(size) < _LARGEST_BLOCK) | has_failed).all():
+            self.unusable += int(np.count_nonzero(~is_sized))
+            columns = {name: column[is_sized] for name, column in columns.items()}
+        self.allocations.append(**columns)
+
+    def _add_named_launches(self, batch: Batch, is_on_host: Array) -> None:
+        if len(rows := np.flatnonzero(is_on_host & ((batch["kernel"] >= 0) | (batch["node"] != 0)))):
+            (kernel,) = self._kernels.columns(batch, rows)
+            self._recording.named_launches.append(np.stack([batch["correlation"][rows], batch["node"][rows], kernel], 1))
+
+    def _add_syncs(self, batch: Batch, rows: Array) -> None:
+        """Kineto finds an awaited event only on the device of the sync."""
+        *_, device, stream = self._places.columns(batch, rows)
+        own, record, its_stream = _taken(batch, rows, "correlation", "event_correlation", "event_stream").values()
+        self._recording.syncs.append(np.stack([own, device, stream, record, device, its_stream], axis=1))
 
     def _read_kernel(self, given: bytes) -> tuple[int, ...]:
-        name = msgspec.json.decode(given.decode(errors="replace")) if given.startswith(b'"') else None
+        name = msgspec.json.decode(given) if given.startswith(b'"') else None
         return (self._recording.names[name] if name else -1,)
 
-    def _identify(self, identity: Identity) -> tuple[int, ...]:
-        category, name, pid, tid = identity
+    def _identify(self, *fields: bytes) -> tuple[int, ...]:
+        """Return the destination, the kind, the code and the thread, and for device work the pid and tid as numbers."""
+        phase, category, name, pid, tid = (msgspec.json.decode(field) if field else "" for field in fields)
         recording = self._recording
-        destination, kind = classify(category, name, pid)
+        destination, kind = classify(phase, category, name, pid)
         if destination == Destination.UNKNOWN:
             self.unknown_categories.add(category)
         if destination == Destination.MODULE and not self._with_modules:
             destination = Destination.IGNORED
         if destination < Destination.HOST:
-            return destination, 0, -1, -1
+            return destination, 0, -1, -1, -1, -1
         if destination == Destination.DEVICE:
-            return destination, kind, recording.names[name], -1
+            return destination, kind, recording.names[name], -1, _number(pid), _number(tid)
         thread = recording.threads[str(pid), str(tid)]
-        if destination == Destination.HOST:
-            return destination, kind, recording.names[name], thread
-        if destination == Destination.ALLOCATION:
-            return destination, 0, -1, thread
-        if destination == Destination.MODULE:
-            return destination, 0, recording.modules[python_names.parse_module(name)], thread
-        return destination, 0, recording.sites[python_names.parse_frame(name)], thread
+        return destination, kind, self._code(destination, name), thread, -1, -1
 
-    def _read_inputs(self, joined: bytes) -> tuple[int, ...]:
-        shapes, shapes_2021, types, strides, values, call_stack = map(_compact, joined.split(b"\0"))
+    def _code(self, destination: Destination, name: str) -> int:
+        if destination == Destination.MODULE:
+            return self._recording.modules[python_names.parse_module(name)]
+        if destination == Destination.FRAME:
+            return self._recording.sites[python_names.parse_frame(name)]
+        return self._recording.names[name] if destination == Destination.HOST else -1
+
+    def _read_inputs(self, *fields: bytes) -> tuple[int, ...]:
+        shapes, shapes_2021, types, strides, values, call_stack = map(_compact, fields)
         inputs = Inputs(_as_numbers(shapes or shapes_2021), types, _as_numbers(strides), values)
         site = python_names.innermost_user_frame(str(msgspec.json.decode(call_stack))) if call_stack else None
         return self._recording.inputs[inputs], self._recording.sites[site] if site else -1
 
-    def _read_geometry(self, joined: bytes) -> tuple[int, ...]:
-        grid, block = map(_compact, joined.split(b"\0"))
-        return (self._recording.geometries[grid, block],)
+    def _read_geometry(self, grid: bytes, block: bytes) -> tuple[int, ...]:
+        return (self._recording.geometries[_compact(grid), _compact(block)],)
 
 
-def _links(external_id: Array, external_id_2021: Array, correlation: Array) -> dict[str, Array]:
-    return {"external_id": np.where(external_id >= 0, external_id, external_id_2021), "correlation": correlation}
+def _taken(batch: Batch, rows: Array, *columns: str) -> dict[str, Array]:
+    return {column: batch[column][rows] for column in columns}
+
+
+def _links(batch: Batch, rows: Array) -> dict[str, Array]:
+    links = _taken(batch, rows, "external_id", "correlation")
+    links["external_id"] = np.where(links["external_id"] >= 0, links["external_id"], batch["external_id_2021"][rows])
+    return links
 
 
 def _compact(value: bytes) -> str | None:
     """Give the same JSON value the same text, however the file was indented."""
-    return None if value == b"null" else msgspec.json.format(value, indent=0).decode(errors="replace")
+    return None if value in (b"", b"null") else msgspec.json.format(value, indent=0).decode()
 
 
 def _as_numbers(sizes: str | None) -> str | None:
@@ -219,16 +263,18 @@ def _as_numbers(sizes: str | None) -> str | None:
     return sizes and re.sub(r'"(-?\d+)"', r"\1", sizes)
 
 
-def _read_message(joined: bytes) -> CollectiveMessage:
-    name, given, taken, dtype, group, ranks, size = ((_compact(part) or "").strip('"') for part in joined.split(b"\0"))
+def _read_message(*fields: bytes) -> CollectiveMessage:
+    name, given, taken, dtype, group, ranks, size = ((_compact(part) or "").strip('"') for part in fields)
     return CollectiveMessage(
         name, max(_number(given), _number(taken)), dtype, f"{group} {ranks}".strip(), _number(size)
     )
 
 
-def _read_place(place: Place) -> tuple[int, ...]:
-    pid, tid, device, stream = place
-    return max(0, _number(pid if device is None else device)), _number(tid if stream is None else stream)
+def _read_place(*fields: bytes) -> tuple[int, ...]:
+    """Return the device and the stream as device work gives them, and then as CUPTI's ids, which a sync needs."""
+    given = [msgspec.json.decode(field) if field else None for field in fields]
+    ids = (each if isinstance(each, int) and 0 <= each < 1 << 32 else -1 for each in given)
+    return *(_NOT_GIVEN if each is None else _number(each) for each in given), *ids
 
 
 def _number(value: object) -> int:

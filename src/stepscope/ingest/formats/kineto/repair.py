@@ -1,13 +1,27 @@
-"""Mends one event that torch wrote as invalid JSON, or with values of an unexpected type."""
+"""Rewrites one event at which the scanner stopped: it is unusual, has values of the wrong type, or is invalid JSON."""
 
 import json
 import re
-from typing import Any
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Raw
 
-from stepscope.ingest.formats.kineto.events import Args, TraceEvent, decode_event
+from stepscope.ingest.formats.chrome_trace import UNREADABLE, nanoseconds
+from stepscope.ingest.formats.kineto.events import ARGUMENT_FIELDS, EVENT_FIELDS
+from stepscope.ingest.formats.kineto.scanner import Field, Kind
 
+_TYPES = {
+    Kind.STRING: str,
+    Kind.STRING_OR_INTEGER: int | str | None,
+    Kind.INTEGER: Annotated[int, msgspec.Meta(gt=-(2**63), le=2**63 - 1)],
+}
+_DECODERS = {kind: msgspec.json.Decoder(type, strict=False).decode for kind, type in _TYPES.items()}
+_decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+_HIGH_ADDRESS = re.compile(rb"\d{19,}")
 # torch copies a label into the file as it is. The field that follows tells where the label ends.
 _NAME = re.compile(r'("name"\s*:\s*")(.*?)("\s*,\s*"(?:pid|tid|ts|cat|ph|dur|args)"\s*:)', re.DOTALL)
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
@@ -33,14 +47,19 @@ def end_of_broken_event(text: str, start: int, fault: int) -> int | None:
     return None
 
 
-def repair(broken: bytes) -> TraceEvent | None:
-    """Decode an event as it is, then with its strings escaped, then without its arguments. Return None if all fail."""
+def usual_form(event: bytes) -> bytes:
+    """Write an event as the scanner takes it. Raise ValueError for invalid JSON, or a value of the wrong type."""
+    return _encode(_usual_fields(event, EVENT_FIELDS)).decode(errors="replace").encode()
+
+
+def repair(broken: bytes) -> bytes | None:
+    """Try an event as it is, then with its strings escaped, then without its arguments. Return None if all fail."""
     text = _NOT_FINITE.sub("null", broken.decode(errors="replace"))
     quoted = _NAME.sub(lambda name: name[1] + json.dumps(name[2])[1:-1] + name[3], text, count=1)
     for attempt in (text, _STRING.sub(_with_backslashes_escaped, quoted), _ARGS.sub("}", quoted)):
         try:
             event = _parse(attempt)
-            return decode_event(msgspec.json.encode(_usable_fields(event))) if isinstance(event, dict) else None
+            return usual_form(_encode(_usable_fields(event))) if isinstance(event, dict) else None
         except ValueError:
             continue
     return None
@@ -61,7 +80,29 @@ def _usable_fields(event: dict[str, Any]) -> dict[str, Any]:
 
 def _is_usable_argument(key: str, value: Any) -> bool:
     try:
-        msgspec.json.decode(msgspec.json.encode({key: value}), type=Args, strict=False)
+        _usual_fields(_encode({key: value}), ARGUMENT_FIELDS)
     except ValueError:
         return False
     return True
+
+
+def _usual_fields(text: bytes | Raw, fields: Sequence[Field]) -> dict[str, Any]:
+    given = _decode_object(text)
+    values = {field.key: _usual_value(field, given[field.key]) for field in fields if field.key in given}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _usual_value(field: Field, value: Raw) -> Any:
+    match field.kind:
+        case Kind.ANY:
+            return value
+        case Kind.OBJECT:
+            return _usual_fields(value, ARGUMENT_FIELDS)
+        case Kind.TIME:
+            time = nanoseconds([value]).item()
+            return None if time == UNREADABLE else Decimal(f"{time}e-3")
+        case Kind.REFUSED:
+            return None
+    if field.column == "address" and _HIGH_ADDRESS.fullmatch(value):  # valid, but it fits no column
+        return None
+    return _DECODERS[field.kind](value)

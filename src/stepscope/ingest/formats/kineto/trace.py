@@ -13,10 +13,7 @@ from stepscope.ingest.formats.kineto.columns import TraceColumns
 from stepscope.ingest.formats.kineto.events import FAILED_ADDRESS
 from stepscope.ingest.formats.kineto.stream import TraceStream
 from stepscope.ingest.recording import Allocations, Device, FailedAllocation, Process, Recording, Recordings, joined
-from stepscope.ingest.workers import WorkerPool, possible_workers
 
-_WORTHWHILE_BYTES = 64 << 20  # below this, starting the workers takes about as long as they save
-_MOST_WORKERS = 4  # the parent cannot feed more
 _BEGINNING = re.compile(rb'(?:\xef\xbb\xbf)?\s*[\[{].*?"(?:traceEvents|deviceProperties|ph)"\s*:', re.DOTALL)
 _OUR_EXPORT = re.compile(rb'\{"displayTimeUnit": "ms", "baseTimeNanoseconds": -?\d+, "traceEvents": \[\n\{"ph":"M",')
 
@@ -31,38 +28,21 @@ def is_our_export(path: Path) -> bool:
 
 def read_traces(path: Path, progress: Progress | None = None) -> Recordings:
     """Read each trace in a file. There are several if files were concatenated."""
-    with Content(path, progress) as content, _workers_for(content) as workers:
-        stream = TraceStream(content, workers)
-        read = _next_process(stream, content)
+    with Content(path, progress) as content:
+        stream = TraceStream(content)
+        yield _next_process(stream, content)
         while stream.is_followed:
-            workers.finish_preloading()
-            yield read
-            del read  # before the next is read
-            read = _next_process(stream, content)
-    yield read  # once the workers have gone, so that their memory is free
+            yield _next_process(stream, content)
 
 
 def add_trace(
-    recording: Recording,
-    path: Path,
-    progress: Progress | None,
-    shift_ns: int = 0,
-    with_modules: bool = True,
-    in_process: bool = False,
+    recording: Recording, path: Path, progress: Progress | None, shift_ns: int = 0, with_modules: bool = True
 ) -> None:
-    """Add a file's first trace to a recording, with `shift_ns` added to its times. `in_process` forbids workers."""
-    with Content(path, progress) as content, WorkerPool(0) if in_process else _workers_for(content) as workers:
-        stream = TraceStream(content, workers)
+    """Add a file's first trace to a recording, with `shift_ns` added to its times."""
+    with Content(path, progress) as content:
+        stream = TraceStream(content)
         _add_next(recording, stream, content, shift_ns, with_modules)
     recording.warn(JOINED_FILES, stream.is_followed, f"Only the first of the traces in {path.name} was read.")
-
-
-def _workers_for(content: Content) -> WorkerPool:
-    return WorkerPool(_worth_starting(content.likely_bytes), content.descriptor)
-
-
-def _worth_starting(trace_bytes: int) -> int:
-    return min(possible_workers(), _MOST_WORKERS) if trace_bytes >= _WORTHWHILE_BYTES else 0
 
 
 def _next_process(stream: TraceStream, content: Content) -> Recording | StepscopeError:
