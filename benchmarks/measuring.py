@@ -14,9 +14,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 import stepscope
 
-_SAMPLE_SECONDS = 0.02
+_SAMPLE_SECONDS = 0.05
 
 
 class Cost(NamedTuple):
@@ -60,8 +62,7 @@ def first_summary(trace: Path) -> Cost:
 
 
 def _peak_kibibytes(pid: int) -> Iterator[int]:
-    with contextlib.suppress(OSError):  # it may end at any moment
-        yield from map(int, re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()))
-        for task in os.listdir(f"/proc/{pid}/task"):
-            for child in Path(f"/proc/{pid}/task/{task}/children").read_text().split():
-                yield from _peak_kibibytes(int(child))
+    with contextlib.suppress(psutil.Error):  # any of them may end at any moment
+        for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
+            with contextlib.suppress(OSError):
+                yield from map(int, re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()))

@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 from reading.terminal import command
-from stepscope.api import reading
+from stepscope.api import after_job
 from stepscope.launch import job
 from stepscope.launch.job import Journals
 from stepscope.peaks.selection import measure_after_job
@@ -106,7 +106,7 @@ class Launched:
     @functools.cached_property
     def stderr(self):
         with contextlib.redirect_stderr(io.StringIO()) as summary:
-            reading.print_summary(self.profile, may_measure=False)
+            after_job.print_summary(self.profile, may_measure=False)
         return self.without_summary.replace(_HEADING, summary.getvalue(), 1)
 
 
@@ -130,7 +130,9 @@ def stepscope_run(*arguments, cwd="."):
     with (
         contextlib.chdir(cwd),
         mock.patch.multiple(job, run=run_job, exit_like=int),
-        mock.patch.object(reading, "print_summary", postpone if "--no-report" in arguments else reading.print_summary),
+        mock.patch.object(
+            after_job, "print_summary", postpone if "--no-report" in arguments else after_job.print_summary
+        ),
     ):
         finished = command("run", *arguments)
     return Launched(finished, *postponed) if postponed else subprocess.CompletedProcess(arguments, *finished)

@@ -4,7 +4,14 @@ from collections.abc import Callable, Iterable
 from typing import Annotated, TypedDict, TypeVar
 
 from stepscope.analyses.common.provenance import window_warnings
-from stepscope.analyses.common.scope import EventTables, Scope, main_scope, recorded_tables, sum_by_phase
+from stepscope.analyses.common.scope import (
+    EventTables,
+    Scope,
+    main_scope,
+    recorded_tables,
+    sum_by_phase,
+    with_launched_time,
+)
 from stepscope.analyses.device import DeviceRow, DeviceUsage, device, devices_per_step
 from stepscope.analyses.generation import GenerationTimes, generation_times
 from stepscope.analyses.kernels import KernelName
@@ -139,12 +146,12 @@ def step_breakdown(database: Database, peaks: Peaks) -> StepBreakdown:
         f"coalesce(sum(duration_ns) FILTER (phase IS NOT NULL), 0) AS launched FROM {recorded.device_events}"
     )[0].values()
 
-    ops = operator_times(database, events=recorded.events)
+    ops = operator_times(database, events=with_launched_time(recorded))
     working = [row for row in ops if devices or row["kind"] != "annotation"] or ops
     work_ns = device_ns if devices else sum(row["self_cpu_ns"] for row in working)
     top_ops = _top(working, lambda row: row["self_device_ns" if devices else "self_cpu_ns"], recorded_steps, work_ns)
     top_kernels = _top(_longest_kernels(database, recorded), lambda row: row["duration_ns"], recorded_steps, device_ns)
-    modules = module_times(database, recorded) if database.value("SELECT EXISTS (FROM module_calls)") else []
+    modules = module_times(database, recorded) if database.has_rows("module_calls") else []
 
     def own_time(row: ModuleAmounts) -> int:
         return row["self_device_ns" if devices else "self_ns"] or 0

@@ -64,13 +64,13 @@ def causes(database: Database, history: History | None, most: int) -> Causes:
             SELECT work.process, work.operator AS event, named.name AS operator, work.name AS kernel, work.module,
                    work.file, work.line, 1 AS launches, work.duration_ns AS device_ns
             FROM (FROM device_events WHERE coalesce({COUNTED}, true)) work
-            LEFT JOIN named ON (named.process, named.id) = (work.process, coalesce(work.operator, work.launch))
+            LEFT JOIN named ON named.process = work.process AND named.id = coalesce(work.operator, work.launch)
             UNION ALL BY NAME
             SELECT process, operator, module, file, line, bytes AS held_bytes FROM blocks WHERE {held}
         ), summed AS (
             SELECT whole.operator, kernel, model, modules.path, {file} AS file, {line} AS line, {sums}
             FROM whole LEFT JOIN compiled_parts part USING (process, event)
-            LEFT JOIN modules ON (modules.process, modules.module) = (whole.process, {module})
+            LEFT JOIN modules ON modules.process = whole.process AND modules.module = {module}
             GROUP BY 1, 2, 3, 4, 5, 6
         )
         SELECT *, count(*) OVER () AS total FROM summed ORDER BY greatest({shares}) DESC, 1, 2, 3, 4, 5, 6
@@ -87,7 +87,7 @@ def nested_calls(database: Database, most: int) -> list[NestedCall]:
         WITH named AS (SELECT * REPLACE ({OPERATOR_NAME} AS name) FROM events WHERE {COUNTED} AND NOT replayed)
         SELECT around.name AS caller, inside.name AS callee, sum(inside.duration_ns)::BIGINT AS cpu_ns,
                coalesce(sum(inside.device_ns), 0)::BIGINT AS device_ns
-        FROM named inside JOIN named around ON (around.process, around.id) = (inside.process, inside.parent)
+        FROM named inside JOIN named around ON around.process = inside.process AND around.id = inside.parent
         WHERE around.name != inside.name GROUP BY 1, 2
         ORDER BY sum(inside.duration_ns + coalesce(inside.device_ns, 0)) DESC, 1, 2 LIMIT {most:d}
         """,

@@ -33,10 +33,10 @@ _CAUSES = f"""(
             PARTITION BY process, coalesce(operator, launch, -1 - id) ORDER BY start_ns, id
         ) - 1 AS sub FROM device_events WHERE {_IS_KERNEL}
     ) kernel
-    LEFT JOIN events caller ON (caller.process, caller.id) = (kernel.process, coalesce(operator, launch))
-    LEFT JOIN events charged ON (charged.process, charged.id) = (kernel.process, charged_to)
-    LEFT JOIN costs ON (costs.process, costs.event) = (kernel.process, charged_to)
-    LEFT JOIN threads ON (threads.process, threads.thread) = (kernel.process, caller.thread)
+    LEFT JOIN events caller ON caller.process = kernel.process AND caller.id = coalesce(operator, launch)
+    LEFT JOIN events charged ON charged.process = kernel.process AND charged.id = charged_to
+    LEFT JOIN costs ON costs.process = kernel.process AND costs.event = charged_to
+    LEFT JOIN threads ON threads.process = kernel.process AND threads.thread = caller.thread
 )"""
 
 
@@ -189,8 +189,8 @@ def _launches(peaks: Peaks) -> str:
                     WHEN family NOT IN {tuple(map(str, MATRIX_FAMILIES))} OR kernel.flops = 0 THEN false
                     ELSE is_taken END AS tensor_core_eligible
         FROM (FROM device_events WHERE {_IS_KERNEL}) kernel
-        JOIN {_CAUSES} cause ON (cause.process, cause.id) = (kernel.process, kernel.id)
-        LEFT JOIN modules ON (modules.process, modules.module) = (kernel.process, kernel.module)
+        JOIN {_CAUSES} cause ON cause.process = kernel.process AND cause.id = kernel.id
+        LEFT JOIN modules ON modules.process = kernel.process AND modules.module = kernel.module
         LEFT JOIN (VALUES {taken or "(-1, -1, '', false)"}) cores(process, device, taken, is_taken)
         ON (cores.process, cores.device, taken) = (kernel.process, kernel.device, precision)
     )"""

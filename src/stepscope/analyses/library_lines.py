@@ -70,7 +70,7 @@ class LibraryLines:
             SELECT work.process, work.phase, work.file, work.line, work.duration_ns AS amount,
                    caller.stack, caller.module, if({is_all_reduce}, NULL, caller.forward) AS forward
             FROM {device_events} work LEFT JOIN events caller
-            ON (caller.process, caller.id) = (work.process, coalesce(work.launch, work.operator))
+            ON caller.process = work.process AND caller.id = coalesce(work.launch, work.operator)
             """
         )
 
@@ -88,8 +88,8 @@ class LibraryLines:
             SELECT own.process, own.phase, own.file, own.line, own.stack, cause.stack AS forward_stack, modules.type,
                    sum(amount)::BIGINT AS amount
             FROM ({query}) own
-            LEFT JOIN events cause ON (cause.process, cause.id) = (own.process, own.forward)
-            LEFT JOIN modules ON (modules.process, modules.module) = (own.process, own.module)
+            LEFT JOIN events cause ON cause.process = own.process AND cause.id = own.forward
+            LEFT JOIN modules ON modules.process = own.process AND modules.module = own.module
             GROUP BY ALL ORDER BY ALL
             """
         ):

@@ -41,7 +41,7 @@ _IN_A_HOOK = """(process, stack) IN (
     WITH RECURSIVE called AS (
         SELECT process, stack, false AS is_users FROM stacks WHERE file LIKE '%torch/autograd/%'
         UNION SELECT stacks.process, stacks.stack, is_users OR coalesce(user_stack = stacks.stack, false)
-        FROM stacks JOIN called ON (stacks.process, stacks.parent) = (called.process, called.stack)
+        FROM stacks JOIN called ON stacks.process = called.process AND stacks.parent = called.stack
     ) SELECT (process, stack) FROM called WHERE is_users
 )"""
 
@@ -127,7 +127,10 @@ class _Samples:
 
     def times(self, recorded: EventTables, host_share: float) -> _Times:
         operators = _sum_by_line(
-            self._database, "self_ns", tables_by_source(recorded, BY_LINE).events, "kind != 'annotation'"
+            self._database,
+            "self_ns",
+            tables_by_source(self._database, recorded, BY_LINE).events,
+            "kind != 'annotation'",
         )
         on_host = self._host_times(operators, host_share)
         if not self.inner:
@@ -167,7 +170,8 @@ class _Samples:
 def _table(database: Database, samples: _Samples, recorded: EventTables, host_share: float = 1) -> LinesResult:
     inner, of_workers = samples.inner, f"worker IS NOT NULL AND {samples.where}"
     times, operators = samples.times(recorded, host_share)
-    launched = _sum_by_line(database, "duration_ns", tables_by_source(recorded, BY_LINE).device_events, EVERYTHING)
+    work = tables_by_source(database, recorded, BY_LINE).device_events
+    launched = _sum_by_line(database, "duration_ns", work, EVERYTHING)
     loading = _sum_by_line(database, "weight_ns", SAMPLES_WITH_LINES, of_workers)
     if inner:
         launched = divided(launched, inner.of_device_work(recorded.device_events))
@@ -212,7 +216,7 @@ def _main_phase(times: ByPhase, line: Line) -> str | None:
 def _coverage(database: Database, samples: _Samples, inner: LibraryLines, times: ByPhase) -> LibraryCoverage:
     on_host = _over_phases(times)
     total = on_host.total() or 1
-    has_gpu = has_device_work(database) or database.value("SELECT EXISTS (FROM processes WHERE device_name != 'CPU')")
+    has_gpu = has_device_work(database) or database.has_rows("processes WHERE device_name != 'CPU'")
     return {
         "share": sum(on_host[line] for line in inner.libraries) / total,
         "backward_share": 0 if inner.knows_operators else times.get("backward", Counter()).total() / total,

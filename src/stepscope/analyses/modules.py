@@ -152,7 +152,7 @@ def _own_times(database: Database, tables: EventTables) -> _ByModule:
     Neither have the modules inside a compiled graph, whose operators' time is taken from the call around them.
     """
     own: _ByModule = defaultdict(Counter)
-    shared = tables_by_source(tables, BY_MODULE)
+    shared = tables_by_source(database, tables, BY_MODULE)
     for row in database.rows(
         f"""
         WITH inlined AS (
@@ -188,8 +188,8 @@ def _own_times(database: Database, tables: EventTables) -> _ByModule:
 def _own_work(database: Database, peaks: Peaks) -> _ByModule:
     """The roofline's sums for each module, without its children and without those that are unknown."""
     by_module = "JOIN modules USING (process, module) GROUP BY model, path"
-    costs = by_source("costs", "event", BY_MODULE, ("time_ns", "bytes"), flops=("flops",))
-    spent = by_source(roofline.spent(database), "event", BY_MODULE, ("spent_ns",))
+    costs = by_source(database, "costs", "event", BY_MODULE, ("time_ns", "bytes"), flops=("flops",))
+    spent = by_source(database, roofline.spent(database), "event", BY_MODULE, ("spent_ns",))
     rows: list[Row] = database.rows(
         f"""
         SELECT model, path, sum(flops) AS flops, sum(bytes) AS bytes, {roofline.SELECT_SUMS},
@@ -226,7 +226,7 @@ def _why_no_modules(database: Database) -> str | None:
     if provenance.is_from_ring(database):
         return "A ring takes its modules from the run's window, and none has the same operators."
     if provenance.is_watched(database):
-        if provenance.is_launched(database) or not database.value("SELECT EXISTS (FROM events)"):
+        if provenance.is_launched(database) or not database.has_rows("events"):
             return None
         also = "" if provenance.has_stacks(database) else ", and so does with_stack=True"
         return f"No module calls were recorded. The Operators collector records them{also}."

@@ -17,7 +17,7 @@ _WITH_SHAPES = """(
     FROM events WHERE repeats IS NULL UNION ALL
     SELECT own.* REPLACE (outermost.shapes AS shapes)
     FROM events outermost JOIN (FROM events WHERE repeats IS NOT NULL) own
-    ON (outermost.process, outermost.id) = (own.process, own.repeats)
+    ON outermost.process = own.process AND outermost.id = own.repeats
 )"""
 OPERATOR_NAME = "CASE WHEN starts_with(name, 'ProfilerStep#') THEN 'ProfilerStep*' ELSE name END"
 

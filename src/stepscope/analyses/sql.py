@@ -4,7 +4,7 @@ import duckdb
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.results import TableResult
-from stepscope.store.columns import as_utf8
+from stepscope.contract.units import as_utf8
 from stepscope.store.database import Database, Row
 from stepscope.store.schema import TABLES
 

@@ -8,6 +8,7 @@ import msgspec
 from stepscope.contract import layout
 from stepscope.contract.results import SourceFile, SourceLine, Warnings
 from stepscope.contract.warnings import TUNING_UNREADABLE, warning
+from stepscope.store.memo import depends_on
 
 Status = Literal["faster", "no_gain", "slower", "unknown", "failed", "timed_out", "out_of_memory", "not_tried"]
 Results = Literal["same", "close", "different", "unverified"]
@@ -86,6 +87,7 @@ def no_tuning() -> Tuning:
 
 
 def read_tuning(source: Path) -> Tuning:
+    depends_on(source / layout.TUNING)
     try:
         with (source / layout.TUNING).open("rb") as file:
             return msgspec.json.decode(file.read(_MOST_BYTES), type=Tuning)

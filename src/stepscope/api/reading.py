@@ -3,63 +3,30 @@
 A method imports what only it needs when it is called, so that other commands start sooner.
 """
 
-import contextlib
 import copy
 import os
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
-from stepscope.analyses.compile.overview import compile_overview
-from stepscope.analyses.device import device
-from stepscope.analyses.hangs import hang_with_threads
-from stepscope.analyses.kernels import kernels
-from stepscope.analyses.lines import lines
-from stepscope.analyses.memory.usage import memory_usage
-from stepscope.analyses.module_groups import module_groups
-from stepscope.analyses.modules import modules
-from stepscope.analyses.operators import operators
-from stepscope.analyses.sql import run_sql
-from stepscope.analyses.steps import steps
 from stepscope.analyses.table import Arranged, arrange
-from stepscope.analyses.tuning import read_tuning
 from stepscope.api.result import Result
 from stepscope.api.source import LoadedSource
-from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.results import TableResult, Warnings, table_of
 from stepscope.contract.run_folder import is_run_folder
-from stepscope.diagnose.findings import Finding
-from stepscope.diagnose.summary import Summary
-from stepscope.ingest.building import OnProgress, store_tables
 from stepscope.ingest.databases import Databases, open_source, reporting_os_errors
-from stepscope.output.document import BLANK, Document, Paragraph, with_warnings
+from stepscope.output.document import Document, Paragraph
 from stepscope.output.exports.results import pandas_frame
-from stepscope.output.files import atomic_output
-from stepscope.output.terminal import print_document
-from stepscope.output.text.compile import compile_text
-from stepscope.output.text.hangs import threads_text
-from stepscope.output.text.memory import memory_text
-from stepscope.output.text.ranks import ranks_text
-from stepscope.output.text.summary import summary_text
-from stepscope.output.text.tables import (
-    device_text,
-    kernels_text,
-    lines_text,
-    module_classes_text,
-    module_roles_text,
-    modules_text,
-    ops_text,
-    sql_text,
-    steps_text,
-)
-from stepscope.peaks.selection import measure_after_job
 from stepscope.store.schema import TABLES
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from stepscope.diagnose.findings import Finding
+    from stepscope.diagnose.summary import Summary
+
+OnProgress = Callable[[int, int], None]
 PathLike = str | os.PathLike[str]
 
 
@@ -96,10 +63,14 @@ class Profile:
         self._loaded = LoadedSource(databases)
 
     def summary(self, *, peak: str | None = None, rank: int | None = None) -> Result:
+        from stepscope.output.text.summary import summary_text
+
         return Result(self._loaded.summary(peak, rank), summary_text, _findings_table)
 
     def ranks(self, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
         """All ranks are compared even if only one's row is asked for."""
+        from stepscope.output.text.ranks import ranks_text
+
         result = copy.deepcopy(self._loaded.ranks)
         if rank is not None:
             self._loaded.databases.check(rank)
@@ -110,6 +81,9 @@ class Profile:
 
     def hang(self, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
         """The verdict is of all ranks, even if only one's threads are asked for."""
+        from stepscope.analyses.hangs import hang_with_threads
+        from stepscope.output.text.hangs import threads_text
+
         result = hang_with_threads(self.source, self._loaded.hangs())
         if rank is not None:
             result["rows"] = [row for row in result["rows"] if rank in row["ranks"]]
@@ -131,6 +105,9 @@ class Profile:
         return self._table(whatif(self._loaded.database(rank), removed, faster), whatif_text, sort, limit, rank)
 
     def steps(self, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
+        from stepscope.analyses.steps import steps
+        from stepscope.output.text.tables import steps_text
+
         return self._table(steps(self._loaded.database(rank)), steps_text, sort, limit, rank)
 
     def ops(
@@ -142,6 +119,9 @@ class Profile:
         limit: int | None = None,
         rank: int | None = None,
     ) -> Result:
+        from stepscope.analyses.operators import operators
+        from stepscope.output.text.tables import ops_text
+
         result = operators(self._loaded.database(rank), self._loaded.peaks(peak, rank), by_shape)
         return self._table(result, ops_text, sort, limit, rank)
 
@@ -155,6 +135,10 @@ class Profile:
         rank: int | None = None,
     ) -> Result:
         """`by` is "module", "class", or "role" for each attribute of each class, such as `Qwen2MLP.down_proj`."""
+        from stepscope.analyses.module_groups import module_groups
+        from stepscope.analyses.modules import modules
+        from stepscope.output.text.tables import module_classes_text, module_roles_text, modules_text
+
         if by not in ("module", "class", "role"):
             raise StepscopeError(f"cannot group modules by {by!r}; use module, class or role")
         database, peaks = self._loaded.database(rank), self._loaded.peaks(peak, rank)
@@ -172,6 +156,9 @@ class Profile:
         limit: int | None = None,
         rank: int | None = None,
     ) -> Result:
+        from stepscope.analyses.kernels import kernels
+        from stepscope.output.text.tables import kernels_text
+
         result = kernels(
             self._loaded.database(rank), self._loaded.peaks(peak, rank), by_launch, None if sort else limit
         )
@@ -187,12 +174,22 @@ class Profile:
         rank: int | None = None,
     ) -> Result:
         """`libraries` goes on from your lines into those of the libraries that they call, but not into torch."""
+        from stepscope.analyses.lines import lines
+        from stepscope.output.text.tables import lines_text
+
         return self._table(lines(self._loaded.database(rank), whole_run, libraries), lines_text, sort, limit, rank)
 
     def device(self, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
+        from stepscope.analyses.device import device
+        from stepscope.output.text.tables import device_text
+
         return self._table(device(self._loaded.database(rank)), device_text, sort, limit, rank)
 
     def compile(self, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
+        from stepscope.analyses.compile.overview import compile_overview
+        from stepscope.analyses.tuning import read_tuning
+        from stepscope.output.text.compile import compile_text
+
         result = compile_overview(self._loaded.database(rank), read_tuning(self.source))
         return self._table(result, compile_text, sort, limit, rank)
 
@@ -205,6 +202,9 @@ class Profile:
         limit: int | None = None,
         rank: int | None = None,
     ) -> Result:
+        from stepscope.analyses.memory.usage import memory_usage
+        from stepscope.output.text.memory import memory_text
+
         return self._table(memory_usage(self._loaded.database(rank), by, device), memory_text, sort, limit, rank)
 
     def diff(
@@ -220,6 +220,9 @@ class Profile:
         return diff(self, after, fail_above=fail_above, limit=limit, rank=rank, report=report, share=share)
 
     def sql(self, text: str, *, sort: str | None = None, limit: int | None = None, rank: int | None = None) -> Result:
+        from stepscope.analyses.sql import run_sql
+        from stepscope.output.text.tables import sql_text
+
         result = run_sql(self._loaded.database(rank), text, None if sort else limit)
         return self._table(result, sql_text, sort, limit, rank)
 
@@ -315,37 +318,13 @@ def diff(
     old, new = ([NamedRun(str(run.source), run._loaded.database(rank)) for run in side] for side in sides)
     whole = compare_runs(old, new, threshold)
     if report is not None:
+        from stepscope.output.files import atomic_output
         from stepscope.output.html.diff_page import diff_page
 
         with atomic_output(report, [run.source for side in sides for run in side]) as draft:
             summaries = [side[0]._loaded.summary(rank=rank) for side in sides]
             draft.write_bytes(diff_page(whole, [*old, *new], summaries, share))
     return Result(limit_rows(whole, limit), brief_diff_text if limit is None else diff_text, as_one_table)
-
-
-def load_finished(run: Path, on_progress: OnProgress | None = None) -> Profile:
-    """Load a run that has just ended, and keep its tables in its folder."""
-    with contextlib.suppress(OSError):  # On a full disk the tables go to the cache instead.
-        store_tables(run, on_progress)
-    return load(run, on_progress=on_progress)
-
-
-def print_summary(profile: Profile, *, may_measure: bool) -> Callable[[], Path]:
-    """Print the summary that follows a job. The returned function writes the report from the same summary."""
-    loaded, report = profile._loaded, profile.source / layout.REPORT
-    if may_measure:
-        # The summary says that a peak is missing, and is worth having without it.
-        with contextlib.suppress(Exception, KeyboardInterrupt):
-            measure_after_job(loaded.path, loaded.database(loaded.shown_rank()))
-    print_document(sys.stderr, [BLANK, Paragraph("stepscope", "bold cyan")])
-    summary = loaded.summary()
-    print_document(sys.stderr, with_warnings(summary_text(summary), summary["warnings"]))
-
-    def write_report() -> Path:
-        loaded.write_report(report, summary=summary)
-        return report
-
-    return write_report
 
 
 def _runs(name: str, side: Sources, on_progress: OnProgress | None) -> list[Profile]:
@@ -378,7 +357,9 @@ def _expanded(source: Source) -> list[Source]:
     return [*runs] or [source]
 
 
-def _findings_table(summary: Summary) -> TableResult[Finding]:
+def _findings_table(summary: "Summary") -> "TableResult[Finding]":
+    from stepscope.diagnose.findings import Finding
+
     return table_of(Finding, summary["findings"])
 
 

@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from stepscope.contract.errors import StepscopeError
 from stepscope.output.document import Document, with_warnings
 from stepscope.output.exports.results import arrow_table, pandas_frame
-from stepscope.output.html.static import static_html
-from stepscope.output.terminal import plain_text
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -32,6 +30,8 @@ class Result(dict[str, Any]):
             raise AttributeError(key) from None
 
     def __str__(self) -> str:
+        from stepscope.output.terminal import plain_text  # late, since JSON needs no layout
+
         return plain_text(self._document())
 
     def to_arrow(self) -> "pa.Table":
@@ -48,6 +48,8 @@ class Result(dict[str, Any]):
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
+        from stepscope.output.html.static import static_html
+
         return static_html(self._document())
 
     def _document(self) -> Document:

@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any, cast
 
 from stepscope.cli.own_process import prepare_to_read
-from stepscope.cli.streams import add_format_option, print_as, progress
+from stepscope.cli.streams import Answer, add_format_option, answer_of, print_answer, print_as, progress
 from stepscope.contract.errors import StepscopeError
 
 if TYPE_CHECKING:
@@ -31,6 +31,12 @@ _COMMANDS = {
     "sql": "query the tables; start with SHOW TABLES",
     "report": "write one HTML page that explains the run, and opens offline",
     "export": "write a file for Perfetto or speedscope, or Parquet",
+}
+# A query can name other files, the time or random numbers, and the last two commands are run for the files they write.
+_NEVER_KEPT = ("sql", "report", "export")
+_NEEDED_BY = {
+    "summary": ("stepscope.peaks.selection", "stepscope.diagnose.summary", "stepscope.output.text.summary"),
+    "report": ("stepscope.peaks.selection", "stepscope.diagnose.summary", "stepscope.output.html.page"),
 }
 _OF_LOADING = ("stall", "trigger", "graph_capture", "ray")
 _NOT_ARGUMENTS = ("command", "execute", "program", "source", "printed_as", "formulas", *_OF_LOADING)
@@ -103,34 +109,44 @@ def add_commands(commands: Any) -> None:
 
 
 def _execute(options: argparse.Namespace) -> int:
-    prepare_to_read()
+    from stepscope.store.memo import remembered
+
+    prepare_to_read("duckdb", "stepscope.api.reading", *_NEEDED_BY.get(options.command, ()), "rich.console")
+    if getattr(options, "formulas", None):
+        _run_formulas(options.formulas)
+    question = {name: value for name, value in vars(options).items() if name != "execute"}
+    is_kept = options.command not in _NEVER_KEPT
+    print_answer(remembered(question, lambda: _answer(options)) if is_kept else _answer(options))
+    if "output" in options:
+        print(f"Wrote {options.output}", file=sys.stderr)
+    return 0
+
+
+def _answer(options: argparse.Namespace) -> Answer:
     from stepscope.ingest.databases import open_source
 
     arguments = {name: value for name, value in vars(options).items() if name not in _NOT_ARGUMENTS}
     printed_as = getattr(options, "printed_as", None)
     if printed_as == "text" and arguments.get("limit", 0) is None:
         arguments["limit"] = _PATH_ROWS if options.command == "whatif" else _TEXT_ROWS
-    if formulas := getattr(options, "formulas", None):
-        _run_formulas(formulas)
     with progress(options.source) as on_progress:
         given = {name: vars(options)[name] for name in _OF_LOADING}
         databases = open_source(options.source, on_progress=on_progress, **given)
 
-    # This import comes only now, because a large source's workers leave time for it.
+    # This import comes only now, so that reading starts sooner.
     from stepscope.api.reading import Profile
 
     result = getattr(Profile(databases), options.command)(**arguments)
-    print_as(printed_as, result, result._as_text)
-    if not printed_as:
-        print(f"Wrote {options.output}", file=sys.stderr)
-    return 0
+    return answer_of(printed_as, result, result._as_text)
 
 
 def _run_formulas(file: str) -> None:
     import runpy
 
     from stepscope.costs.user import REGISTERED
+    from stepscope.store import memo
 
+    memo.is_on = False  # What a formula gives can depend on anything.
     try:
         with contextlib.redirect_stdout(sys.stderr):
             runpy.run_path(file)

@@ -208,7 +208,7 @@ def _told_if_it_fails(what: str) -> Iterator[None]:
 
 def _summarise(run: Path, may_measure: bool) -> Callable[[], Path]:
     """Print the summary, and return the function that writes the report from it."""
-    from stepscope.api.reading import load_finished, print_summary
+    from stepscope.api.after_job import load_finished, print_summary
 
     with progress(str(run)) as on_progress:
         profile = load_finished(run, on_progress)

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TextIO, TypeVar
+from typing import TYPE_CHECKING, Any, TextIO, TypedDict, TypeVar
 
 from stepscope.contract.errors import StepscopeError
 
@@ -21,6 +21,14 @@ def add_format_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", dest="printed_as", choices=("text", "json", "csv"), default="text")
 
 
+class Answer(TypedDict):
+    """What a command prints, as JSON that can be kept. Its documents are laid out only for the terminal at hand."""
+
+    data: str | None  # JSON or CSV
+    text: list[Any]
+    notes: list[Any]
+
+
 def print_as(
     printed_as: str | None,
     result: Printed,
@@ -28,21 +36,46 @@ def print_as(
     as_csv: Callable[[Printed], Mapping[str, Any]] = dict,
 ) -> None:
     """Print the result in that format, if there is one, and then its warnings."""
+    print_answer(answer_of(printed_as, result, as_text, as_csv))
+
+
+def answer_of(
+    printed_as: str | None,
+    result: Printed,
+    as_text: "Callable[[Printed], Document]",
+    as_csv: Callable[[Printed], Mapping[str, Any]] = dict,
+) -> Answer:
     from stepscope.output.document import warnings_text
     from stepscope.output.exports.results import write_csv, write_json
-    from stepscope.output.terminal import print_document
 
-    if printed_as in ("json", "csv") and isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
-    if printed_as == "json":  # It holds the warnings itself.
-        write_json(sys.stdout, result)
-        return
-    if printed_as == "csv":
-        write_csv(sys.stdout, as_csv(result))
-    elif printed_as == "text":
-        print_document(sys.stdout, as_text(result))
+    data = io.StringIO(newline="")
+    if printed_as == "json":
+        write_json(data, result)
+    elif printed_as == "csv":
+        write_csv(data, as_csv(result))
+    return {
+        "data": data.getvalue() or None,
+        "text": list(as_text(result)) if printed_as == "text" else [],
+        "notes": [] if printed_as == "json" else list(warnings_text(result["warnings"])),  # JSON holds them itself.
+    }
+
+
+def print_answer(answer: Answer) -> None:
+    if answer["data"] is not None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+        sys.stdout.write(answer["data"])
+    _print_blocks(sys.stdout, answer["text"])
     sys.stdout.flush()  # Otherwise the notes would come first where both streams go to one file.
-    print_document(sys.stderr, warnings_text(result["warnings"]))
+    _print_blocks(sys.stderr, answer["notes"])
+
+
+def _print_blocks(stream: TextIO, blocks: list[Any]) -> None:
+    if blocks:
+        from stepscope.output.document import restored
+        from stepscope.output.terminal import print_document
+
+        print_document(stream, map(restored, blocks))
 
 
 @contextlib.contextmanager

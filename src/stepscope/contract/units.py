@@ -86,6 +86,11 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
+def as_utf8(text: str) -> str:
+    """Replace what is not valid text, which a file name or a command line can hold."""
+    return text.encode(errors="replace").decode()
+
+
 def location(file: str, line: int | None, function: str | None) -> str:
     inside = file.removeprefix(os.getcwd() + os.sep)
     return f"{inside}:{line}" + ("" if not function or function.startswith("<") else f" in {function}")

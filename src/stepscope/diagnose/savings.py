@@ -50,6 +50,7 @@ class SavingEstimator:
     def __init__(self, budget: StepBudget) -> None:
         self._budget, self._replayed = budget, budget.replayed
         self._effects: dict[Candidate, _Effect] = {}
+        self._estimates: dict[tuple[Candidate, ...], float] = {}
 
     def savings(self, candidates: Sequence[Candidate], least_ns: float) -> dict[Candidate, Saving]:
         """Estimate those that are worth `least_ns` a step. Fixes overlap, so each gets what it adds to earlier ones."""
@@ -72,8 +73,9 @@ class SavingEstimator:
 
     def together(self, candidates: Sequence[Candidate]) -> float:
         """Estimate the saving per step of all these fixes at once."""
-        estimate = self._replay(candidates) if self._budget.recorded.has_device else self._sum(candidates)
-        return min(estimate, sum(map(self._cause_ns, candidates)), self._room(candidates))
+        if (key := tuple(candidates)) not in self._estimates:
+            self._estimates[key] = self._replay(key) if self._budget.recorded.has_device else self._sum(key)
+        return min(self._estimates[key], sum(map(self._cause_ns, candidates)), self._room(candidates))
 
     def while_profiled(self, candidate: Candidate) -> float:
         """Estimate what a fix would save in a GPU's steps as they were recorded, with the profiler's cost left in."""

@@ -16,6 +16,7 @@ from stepscope.contract.results import Located
 from stepscope.diagnose.budget.step_budget import StepBudget
 from stepscope.diagnose.candidates import Candidate
 from stepscope.diagnose.remedies import Float32, LoaderOption, OptimizerOption, SparseGradients, Switch, WorkerCount
+from stepscope.store.memo import depends_on
 
 _MOST_LINES = 3  # With more that match, none can be told for the right one.
 _MOST_FILES = 64
@@ -99,6 +100,7 @@ class ProgramSource:
         return found
 
     def _parsed(self, file: Path) -> ast.Module | None:
+        depends_on(file)
         try:
             status = file.stat()
             if (
@@ -118,7 +120,8 @@ def _imported(tree: ast.Module, folder: Path) -> Iterator[Path]:
         if isinstance(node, ast.Import | ast.ImportFrom):
             package = (node.module or "") if isinstance(node, ast.ImportFrom) else ""
             for name in (package, *(f"{package}.{each.name}".lstrip(".") for each in node.names)):
-                if (file := folder / f"{name.replace('.', '/')}.py").is_file():
+                depends_on(file := folder / f"{name.replace('.', '/')}.py")
+                if file.is_file():
                     yield file
 
 

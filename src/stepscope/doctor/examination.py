@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from stepscope.api.reading import load_finished
+from stepscope.api.after_job import load_finished
 from stepscope.contract import __version__
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.layout import DEFAULT_WINDOW

@@ -17,7 +17,7 @@ from stepscope.ingest.importing import ImportTask, import_all, remove_process, s
 from stepscope.ingest.rank_identity import settle_ranks, uncounted_processes
 from stepscope.ingest.recording import Notice
 from stepscope.ingest.sources.recognition import Source, recognise
-from stepscope.store import cache
+from stepscope.store import cache, memo
 from stepscope.store.columns import from_rows
 from stepscope.store.schema import SMALL_TABLES, TABLES
 
@@ -55,6 +55,8 @@ class TableBuilder:
         self.on_progress, self._ray = on_progress, ray
         self.is_large = len(self._source.parts) > MOST_PARTS_IN_FULL
         self._key = self._fingerprint(portable=False) + self._source.cache_suffix
+        if REGISTERED or self._source.is_growing:
+            memo.may_change()
 
     def first(self) -> Path:
         """Return all tables, or the small ones of a large source. A run's own tables are used if they are current."""
@@ -86,13 +88,13 @@ class TableBuilder:
         if not (REGISTERED or self._source.is_growing):
             tables = cache.cache_folder() / (key := self._key + variant)
             if cache.holds(tables, key):
-                with contextlib.suppress(OSError):
-                    os.utime(tables)
+                cache.note_use(tables)
                 return tables
             with contextlib.suppress(OSError):  # a read-only or full home folder should cost only the caching
                 _build_at(tables, key, build)
                 cache.trim(tables.parent)
                 return tables
+        memo.may_change()
         scratch = Path(tempfile.mkdtemp(prefix="stepscope-"))
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
         build(scratch)
@@ -124,7 +126,8 @@ class TableBuilder:
         from stepscope.store.parquet import merge_files, set_rank, write_table  # cached tables need no Arrow
 
         for each in identities:
-            if each.rank is None and (rank := assigned.get(each.process, -1)):  # it was written as rank 0
+            # One that names no rank was written with its own number, which is mostly the one that it gets.
+            if each.rank is None and (rank := assigned.get(each.process, -1)) != each.process:
                 for name in tables:
                     set_rank(folder / name / f"{each.process}.parquet", rank)
         if notices:

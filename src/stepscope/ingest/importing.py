@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -12,10 +13,11 @@ from stepscope.contract.errors import StepscopeError
 from stepscope.costs.user import REGISTERED
 from stepscope.ingest.files import USUAL_RATIO, MachineError, Progress, unpacked_name
 from stepscope.ingest.rank_identity import ProcessIdentity, identity_of
-from stepscope.ingest.recording import Recording
+from stepscope.ingest.recording import Recording, Recordings
 from stepscope.ingest.sources.recognition import Reader
 from stepscope.ingest.workers import WorkerPool, possible_workers
 from stepscope.store.arrays import Array
+from stepscope.store.preloading import meanwhile
 
 _WORTHWHILE_BYTES = 48 << 20  # of plain text; below this, starting the workers takes about as long as they save
 _BYTES_LIKE_ONE_PART = 2 << 20  # what deriving and writing a part's tables costs, however small it is
@@ -47,7 +49,7 @@ def import_all(tasks: Sequence[ImportTask], folder: Path, advance: Progress, ray
         return [_import_part(task, folder, advance) for task in tasks]
     results = []
     with WorkerPool(count) as pool:
-        for task, result in pool.map(partial(_import_part, folder=folder, advance=None), iter(tasks)):
+        for task, result in pool.map(partial(_import_part, folder=folder, advance=None), tasks):
             results.append(result)
             advance(size_of(task.part))
     return results
@@ -109,7 +111,7 @@ def _import_on_ray(tasks: Sequence[ImportTask], folder: Path, advance: Progress,
 def _import_part(task: ImportTask, folder: Path, advance: Progress | None) -> ImportResult:
     result, process = ImportResult(), task.first
     with _noting_failure(task, result):
-        for read in task.read(task.part, advance):
+        for read in _preloading(task.read(task.part, advance)):
             with _noting_failure(task, result):
                 if isinstance(read, StepscopeError):
                     raise read
@@ -119,6 +121,15 @@ def _import_part(task: ImportTask, folder: Path, advance: Progress | None) -> Im
                 remove_process(folder, process)  # it may be half written
             del read  # before the next is read
     return result
+
+
+def _preloading(reads: Recordings) -> Recordings:
+    while True:
+        with meanwhile("stepscope.ingest.derive.pipeline", "stepscope.store.parquet", "numpy.ma"):
+            held = list(islice(reads, 1))
+        if not held:
+            return
+        yield held.pop()  # so that the caller alone keeps it alive
 
 
 @contextlib.contextmanager
@@ -143,11 +154,12 @@ def _write_process(task: ImportTask, folder: Path, process: int, recording: Reco
 
     steps: list[int] = []
     identity = identity_of(process, task.part, recording)
+    rank = process if identity.rank is None else identity.rank
     try:
-        with in_background() as run:
+        with meanwhile(), in_background() as run:
             for name, columns in derive_tables(recording):
                 if name in task.tables:
-                    write_table(folder, name, process, recording.process.rank or 0, columns, run)
+                    write_table(folder, name, process, rank, columns, run)
                 if name == "steps":
                     steps = cast(Array, columns["step"]).tolist()
                 del columns  # before the next table is made

@@ -1,36 +1,35 @@
-"""A pool of processes for decoding traces, which holds the interpreter's lock.
+"""A pool of processes for importing many ranks, much of which holds the interpreter's lock.
 
 No library's pool is safe inside a user's program. `multiprocessing` and `concurrent.futures` either fork that program
 or run its script again. loky does neither, but leaves helper processes behind, and its workers outlive a parent that
 is killed. So a worker here is a fresh interpreter that answers requests on a pipe until the pipe closes.
 
 A command owns its process, and forks its workers instead, which saves each of them about 0.2 s of imports.
-Only our own objects are pickled: a trace crosses the pipes as bytes and strings.
+Only our own objects are pickled.
 """
 
 import contextlib
 import fcntl
-import importlib
 import os
 import pickle
 import signal
 import subprocess
 import sys
-import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.context import ForkProcess
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, Self, TypeVar
 
+from stepscope.contract import ownership
 from stepscope.contract.machine import usable_cores
 from stepscope.ingest.files import MachineError
+from stepscope.store.preloading import meanwhile
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-_IS_WORKER = "STEPSCOPE_IS_WORKER"
 # Ctrl-C reaches the workers too, and is left to their parent. SIG_IGN would be inherited by programs that they start.
 _PROGRAM = f"""
 import signal, sys
@@ -48,26 +47,15 @@ def possible_workers() -> int:
     """Return how many workers could run at once, or 0 if this process must do the work itself."""
     # In a frozen application, sys.executable is the application itself.
     has_python = os.access(sys.executable or "", os.X_OK) and not getattr(sys, "frozen", False)
-    return usable_cores() if has_python and usable_cores() > 1 and _IS_WORKER not in os.environ else 0
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from handing freed blocks back to the system. It keeps those smaller than one that it has freed."""
-    bytes(_KEPT_BYTES)
+    return usable_cores() if has_python and usable_cores() > 1 else 0
 
 
 class WorkerPool:
-    """Runs one `map` in `count` workers, which inherit `descriptor`. With a count of 0, it runs in this process."""
+    """Runs one `map` in `count` workers."""
 
-    # cli/own_process.py sets these. The modules are imported on a thread, while the workers are busy.
-    may_fork: ClassVar[bool] = False
-    modules_to_preload: ClassVar[Sequence[str]] = ()
-
-    def __init__(self, count: int, descriptor: int | None = None) -> None:
+    def __init__(self, count: int) -> None:
         self._count = count
-        self._inherited = [] if descriptor is None else [descriptor]
         self._workers: list[_Worker] = []
-        self._preloading = threading.Thread(target=self._preload)
 
     def __enter__(self) -> Self:
         return self
@@ -75,57 +63,36 @@ class WorkerPool:
     def __exit__(self, *_: object) -> None:
         for worker in self._workers:
             worker.stop()
-        self.finish_preloading()
 
-    def map(
-        self, function: Callable[[Item], Value], items: Iterator[Item], ahead: int = 1
-    ) -> Iterator[tuple[Item, Value]]:
-        """Yield each item with its result, in order. Raise what `function` raises, or MachineError if a worker dies.
-
-        A worker holds `ahead` items at a time. If those are several, they must fit in a pipe together, or the worker's
-        two pipes could deadlock.
-        """
-        if not self._count:
-            yield from ((item, function(item)) for item in items)
-            return
-        forks = self.may_fork and _has_one_thread()
+    def map(self, function: Callable[[Item], Value], items: Iterable[Item]) -> Iterator[tuple[Item, Value]]:
+        """Yield each item with its result, in order. Raise what `function` raises, or MachineError if a worker dies."""
+        forks, items = ownership.is_ours and _has_one_thread(), iter(items)
         try:
-            self._workers.extend(_Worker(self._inherited, forks) for _ in range(self._count))
+            self._workers.extend(_Worker(forks) for _ in range(self._count))
         except OSError as error:
             raise MachineError(f"a worker process could not be started ({error.strerror}); {_REMEDY}") from None
-        pending = deque(zip(self._workers * ahead, items, strict=False))
+        pending = deque(zip(self._workers, items, strict=False))
         for worker, item in pending:
             worker.send(function, item)
-        if self.modules_to_preload:
-            self._preloading.start()
-        for following in items:
-            worker, item = pending.popleft()
-            result = worker.receive()
-            worker.send(function, following)
-            pending.append((worker, following))
-            yield item, result
-        yield from ((item, worker.receive()) for worker, item in pending)
-
-    def finish_preloading(self) -> None:
-        """Call this before importing anything, since two threads that import one package can each get half of it."""
-        if self._preloading.is_alive():
-            self._preloading.join()
-
-    def _preload(self) -> None:
-        with contextlib.suppress(Exception):  # the import that needs the module will report it
-            for module in self.modules_to_preload:
-                importlib.import_module(module)
+        with meanwhile():
+            for following in items:
+                worker, item = pending.popleft()
+                result = worker.receive()
+                worker.send(function, following)
+                pending.append((worker, following))
+                yield item, result
+            yield from ((item, worker.receive()) for worker, item in pending)
 
 
 class _Worker:
-    def __init__(self, inherited: list[int], forks: bool) -> None:
+    def __init__(self, forks: bool) -> None:
         (its_requests, requests), (replies, its_replies) = _pipe(), _pipe()
         self._requests, self._replies = open(requests, "wb"), open(replies, "rb")  # noqa: SIM115
         try:
             if forks:
-                self._process: _Fork | subprocess.Popen[bytes] = _Fork(its_requests, its_replies, inherited)
+                self._process: _Fork | subprocess.Popen[bytes] = _Fork(its_requests, its_replies)
             else:
-                self._process = _spawn(its_requests, its_replies, inherited)
+                self._process = _spawn(its_requests, its_replies)
         finally:
             os.close(its_requests)
             os.close(its_replies)
@@ -174,35 +141,35 @@ def _pipe() -> list[int]:
     return moved
 
 
-def _spawn(requests: int, replies: int, inherited: list[int]) -> subprocess.Popen[bytes]:
+def _spawn(requests: int, replies: int) -> subprocess.Popen[bytes]:
     paths, our_folder = list(filter(os.path.isabs, sys.path)), str(Path(__file__).parents[2])
     if our_folder not in paths:  # it was reached by a relative entry, and the worker must import the same stepscope
         paths.insert(0, our_folder)
     return subprocess.Popen(
         # -I keeps out start-up hooks on PYTHONPATH, and modules in the working directory.
         [sys.executable, "-I", "-B", "-c", _PROGRAM, str(requests), str(replies), *paths],
-        env=os.environ | {"OPENBLAS_NUM_THREADS": "1", _IS_WORKER: "1"},  # NumPy's threads only slow its start
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy's threads only slow its start
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
-        pass_fds=[requests, replies, *inherited],
+        pass_fds=[requests, replies],
     )
 
 
 class _Fork(ForkProcess):
     """A forked worker, which can be waited for like a `Popen`."""
 
-    def __init__(self, requests: int, replies: int, inherited: list[int]) -> None:
+    def __init__(self, requests: int, replies: int) -> None:
         super().__init__(daemon=True)
-        self._ends, self._inherited = (requests, replies), inherited
+        self._ends = requests, replies
         self.start()
 
     def run(self) -> None:
-        os.environ[_IS_WORKER] = "1"
+        ownership.is_ours = False
         signal.signal(signal.SIGINT, lambda *_: None)
         # A pipe ends only when no process holds it, and a fork holds its siblings' pipes and its parent's output.
         # Their numbers stay taken, since file objects still own them. Standard error is kept for a crash's traceback.
         nowhere = os.open(os.devnull, os.O_RDWR)
-        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {2, *self._ends, *self._inherited}:
+        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {2, *self._ends}:
             os.dup2(nowhere, descriptor)
         _serve(*self._ends)
 
@@ -212,7 +179,7 @@ class _Fork(ForkProcess):
 
 
 def _serve(requests_end: int, replies_end: int) -> None:
-    keep_freed_memory()
+    bytes(_KEPT_BYTES)  # glibc then keeps smaller blocks that are freed
     parent_has_gone = contextlib.suppress(EOFError, pickle.UnpicklingError, BrokenPipeError)
     with parent_has_gone, open(requests_end, "rb") as requests, open(replies_end, "wb") as replies:
         while True:

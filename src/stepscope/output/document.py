@@ -1,7 +1,7 @@
 """A result in words and tables, before it is laid out for a terminal or as HTML."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stepscope.contract.warnings import WarningRow
 
@@ -30,6 +30,11 @@ Document = Iterator[Block]
 
 BLANK = Paragraph("")
 BLOCKS = " ▁▂▃▄▅▆▇█"  # Bars and sparklines are drawn with these, from the lowest to the full one.
+
+
+def restored(block: Sequence[Any]) -> Block:
+    """Give a block back its types, which it loses in JSON."""
+    return Paragraph(*block) if isinstance(block[0], str) else TextTable([TextColumn(*column) for column in block[0]])
 
 
 def with_warnings(document: Document, warnings: Iterable[WarningRow]) -> Document:

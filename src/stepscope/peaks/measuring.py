@@ -190,7 +190,8 @@ def _exclusive_use() -> Iterator[None]:
 def _probe(hardware: Hardware, python: str) -> MeasuredPeak:
     command = [python, "-P", str(_PROBE), json.dumps(hardware._asdict())]
     try:
-        ended = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS)
+        # Without `env`, it would inherit the limit on threads that a command sets for itself.
+        ended = subprocess.run(command, env=os.environ, input=b"", capture_output=True, timeout=_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
         raise NoPeak(f"it took more than {_TIMEOUT_SECONDS:g} s") from None
     except OSError as error:

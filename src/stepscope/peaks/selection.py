@@ -22,6 +22,7 @@ from stepscope.peaks.override import LOCAL, parse
 from stepscope.peaks.peak import Hardware, NoPeak, Peak, Peaks
 from stepscope.peaks.published import MODELS, published_peak
 from stepscope.store.database import Database, Row
+from stepscope.store.memo import may_change
 
 _CPU_FIGURES = "fp32=FLOPS,bandwidth=BYTES"
 
@@ -76,6 +77,7 @@ class _RunPeaks:
         """Find a peak for a reader. It never measures a GPU, which the program that asks may be using."""
         if found := self._stored(hardware):
             return found.peak
+        may_change()
         if hardware.kind == "cpu":
             _check_is_alike(hardware, process)
         found = measuring.cached(hardware, process["torch_version"] or "")
@@ -117,6 +119,7 @@ class _RunPeaks:
 def _peak(used: _UsedDevice, given: str | None, run: _RunPeaks | None) -> Peak:
     hardware = used.hardware
     if given == LOCAL:
+        may_change()
         here = Hardware("cpu", cpu_name(), hardware.threads) if hardware.kind == "cpu" else Hardware("gpu")
         return measuring.measurement_here(here, may_measure=run is None or run.has_ended()).peak
     if given:
@@ -169,10 +172,10 @@ def _ran_here(process: Row) -> bool:
 
 
 def _used_devices(database: Database) -> list[_UsedDevice]:
-    processes = database.rows(
-        "SELECT *, process IN (SELECT process FROM events WHERE kind = 'operator') AS has_operators "
-        "FROM processes ORDER BY process"
-    )
+    # With one process, the search can end at the first operator.
+    operators, only = "events WHERE kind = 'operator'", database.value("SELECT count(*) = 1 FROM processes")
+    has_operators = database.has_rows(operators) if only else f"process IN (SELECT process FROM {operators})"
+    processes = database.rows(f"SELECT *, {has_operators} AS has_operators FROM processes ORDER BY process")
     listed: dict[int, dict[int | None, Hardware]] = {row["process"]: {} for row in processes}
     for row in database.rows("FROM devices"):
         described = Hardware("gpu", row["name"], None, row["memory_bytes"], row["multiprocessors"])

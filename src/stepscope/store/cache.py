@@ -54,6 +54,21 @@ def stamp(tables: Path, source: str) -> None:
     (tables / STAMP).write_text(_stamp(tables, source))
 
 
+def source_of(tables: Path) -> str:
+    """Return the fingerprint that `stamp` gave them, or an empty text."""
+    try:
+        return (tables / STAMP).read_text().partition(" ")[0]
+    except (OSError, ValueError):
+        return ""
+
+
+def note_use(tables: Path) -> None:
+    """Keep tables from being trimmed soon. Those in a run's own folder are left alone."""
+    with contextlib.suppress(OSError):
+        if tables.parent.samefile(cache_folder()):
+            os.utime(tables)
+
+
 def trim(cache: Path) -> None:
     """Remove the least recently used entries beyond the size limit, sparing any that may still be open."""
     with contextlib.suppress(OSError):  # another process may be trimming too

@@ -28,8 +28,3 @@ def from_rows(table: str, rows: Sequence[Sequence[Any]]) -> Columns:
     """Turn rows into columns. A row has the table's columns in order, without `process` and `rank`."""
     columns = TABLES[table].columns[len(OWNER) :]
     return {column.name: [row[position] for row in rows] for position, column in enumerate(columns)}
-
-
-def as_utf8(text: str) -> str:
-    """Replace what is not valid text, which a file name or a command line can hold."""
-    return text.encode(errors="replace").decode()

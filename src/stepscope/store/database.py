@@ -3,18 +3,27 @@
 import contextlib
 import copy
 import glob
+import re
 import tempfile
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.results import RowType, columns_of
-from stepscope.store.arrays import Array
-from stepscope.store.columns import as_utf8
+from stepscope.contract.units import as_utf8
+from stepscope.store.preloading import meanwhile
 from stepscope.store.schema import TABLES
 
+if TYPE_CHECKING:  # Printing a kept answer needs neither, and many commands need no NumPy.
+    import duckdb
+
+    from stepscope.store.arrays import Array
+
 Row = dict[str, Any]
+
+_TABLE_NAME = re.compile(rf"\b(?:{'|'.join(TABLES)})\b")
 
 
 def literal(text: str) -> str:
@@ -23,32 +32,51 @@ def literal(text: str) -> str:
 
 
 class Database:
-    """Each table of the schema as a view, narrowed to one rank if asked."""
+    """Each table of the schema as a view, narrowed to one rank if asked. A view is made when a query first names it."""
 
     def __init__(self, folder: Path, rank: int | None = None) -> None:
         import duckdb  # late, so that decoding a trace starts sooner
 
         # DuckDB would otherwise spill into the working directory, or into a folder of its own that anyone may read.
         self._spill = tempfile.TemporaryDirectory(prefix="stepscope-")
-        self.connection = duckdb.connect(
-            config={
-                "autoinstall_known_extensions": False,
-                "python_enable_replacements": False,
-                "temp_directory": self._spill.name,
-            }
-        )
+        with meanwhile():
+            self._connection = duckdb.connect(
+                config={
+                    "autoinstall_known_extensions": False,
+                    "python_enable_replacements": False,
+                    "temp_directory": self._spill.name,
+                }
+            )
         self._hide_progress_bar()
         # The files never change, and each query would parse their footers again. Old versions lack the setting.
         with contextlib.suppress(duckdb.Error):
-            self.connection.execute("SET GLOBAL parquet_metadata_cache = true")
-        narrowed = "" if rank is None else f"WHERE coalesce(rank = {rank:d}, true)"
-        folder = self.reachable(folder)
-        for name in TABLES:
-            # Listed here because DuckDB's own patterns take a backslash in a folder's name for a separator.
-            files = ", ".join(literal(glob.escape(str(file))) for file in sorted((folder / name).glob("*.parquet")))
-            self.connection.execute(
-                f"CREATE VIEW {name} AS FROM read_parquet([{files}], hive_partitioning = false) {narrowed}"
-            )
+            self._connection.execute("SET GLOBAL parquet_metadata_cache = true")
+        self._narrowed = "" if rank is None else f"WHERE coalesce(rank = {rank:d}, true)"
+        self._folder = self.reachable(folder)
+        self._views: set[str] = set()
+        self._making_views = threading.Lock()
+        self._has_rows: dict[str, bool] = {}
+
+    @property
+    def connection(self) -> "duckdb.DuckDBPyConnection":
+        """DuckDB's own interface, with the views of all tables."""
+        self._make_views(TABLES)
+        return self._connection
+
+    def execute(self, query: str, parameters: Sequence[Any] | Row | None = None) -> "duckdb.DuckDBPyConnection":
+        self._make_views(_TABLE_NAME.findall(query))
+        return self._connection.execute(query, parameters)
+
+    def _make_views(self, names: Iterable[str]) -> None:
+        with self._making_views:
+            for name in set(names) - self._views:
+                # Listed here because DuckDB's own patterns take a backslash in a folder's name for a separator.
+                files = sorted((self._folder / name).glob("*.parquet"))
+                listed = ", ".join(literal(glob.escape(str(file))) for file in files)
+                self._connection.execute(
+                    f"CREATE VIEW {name} AS FROM read_parquet([{listed}], hive_partitioning = false) {self._narrowed}"
+                )
+                self._views.add(name)
 
     def reachable(self, folder: Path) -> Path:
         """Name a folder as DuckDB needs: in UTF-8, and with no start that looks like a URL or a home folder."""
@@ -63,7 +91,7 @@ class Database:
     def for_another_thread(self) -> Iterator["Database"]:
         """Open the same views on a second connection, since one connection serves one thread."""
         twin = copy.copy(self)
-        with self.connection.cursor() as twin.connection:
+        with self._connection.cursor() as twin._connection:
             twin._hide_progress_bar()
             yield twin
 
@@ -72,15 +100,15 @@ class Database:
 
         # A notebook without ipywidgets refuses the setting, and has no bar.
         with contextlib.suppress(duckdb.InvalidInputException):
-            self.connection.execute("SET enable_progress_bar = false")
+            self._connection.execute("SET enable_progress_bar = false")
 
     def close(self) -> None:
-        self.connection.close()
+        self._connection.close()
         self._spill.cleanup()
 
     def rows(self, query: str, parameters: Sequence[Any] | Row | None = None) -> list[Row]:
         with _refusing_overflow():
-            cursor = self.connection.execute(query, parameters)
+            cursor = self.execute(query, parameters)
             names = [column[0] for column in cursor.description]
             return [dict(zip(names, values, strict=True)) for values in cursor.fetchall()]
 
@@ -89,7 +117,7 @@ class Database:
     ) -> list[RowType]:
         """Rows as a TypedDict. mypy cannot see into SQL, so the query's columns are checked against its keys here."""
         rows = self.rows(query, parameters)
-        if differing := {column[0] for column in self.connection.description} ^ set(columns_of(row_type)):
+        if differing := {column[0] for column in self._connection.description} ^ set(columns_of(row_type)):
             raise TypeError(f"the query and {row_type.__name__} differ in {', '.join(sorted(differing))}")
         return cast(list[RowType], rows)
 
@@ -97,12 +125,18 @@ class Database:
         """The first value of the first row, or None if there is no row."""
         with _refusing_overflow():
             # A result that is not fetched to its end keeps the connection busy.
-            rows = self.connection.execute(query, parameters).fetchall()
+            rows = self.execute(query, parameters).fetchall()
         return rows[0][0] if rows else None
 
-    def arrays(self, query: str, parameters: Sequence[Any] | None = None) -> dict[str, Array]:
+    def has_rows(self, rows: str) -> bool:
+        """Whether a table, which a WHERE clause may follow, has any row. Many analyses ask the same, so it is kept."""
+        if rows not in self._has_rows:
+            self._has_rows[rows] = self.value(f"SELECT EXISTS (FROM {rows})")
+        return self._has_rows[rows]
+
+    def arrays(self, query: str, parameters: Sequence[Any] | None = None) -> "dict[str, Array]":
         with _refusing_overflow():
-            return dict(self.connection.execute(query, parameters).fetchnumpy())
+            return dict(self.execute(query, parameters).fetchnumpy())
 
 
 @contextlib.contextmanager

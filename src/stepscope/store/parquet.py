@@ -18,8 +18,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stepscope.contract.redaction import redact_text
+from stepscope.contract.units import as_utf8
 from stepscope.store.arrays import Array, Pool
-from stepscope.store.columns import Coded, Columns, Nullable, Values, as_utf8
+from stepscope.store.columns import Coded, Columns, Nullable, Values
 from stepscope.store.schema import TABLES, Column
 
 _ROWS_PER_GROUP = 1 << 17
@@ -140,11 +141,12 @@ class _TableFile:
         return pq.ParquetWriter(
             self._sink,
             schema,
-            compression="zstd",
+            compression="lz4",
             use_dictionary=[column.name for column in declared if column.type == "text"],
-            # Times and ids mostly rise, so their differences leave zstd far less to compress.
+            # Times and ids mostly rise, so their differences leave far less to compress.
             column_encoding={column.name: "DELTA_BINARY_PACKED" for column in declared if column.type == "integer"},
-            write_statistics=["start_ns"],  # so that reading a few steps skips most groups
+            # With these, DuckDB skips groups and columns that are all null. They would leave out a NaN.
+            write_statistics=[column.name for column in declared if column.type != "real"],
             write_batch_size=_VALUES_AT_ONCE,
             store_schema=False,
         )

@@ -6,7 +6,7 @@ from stepscope.contract.counters import COUNTERS
 from stepscope.contract.layout import Category
 
 # Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
-TABLES_VERSION = 30
+TABLES_VERSION = 31
 
 PHASES = ("input", "forward", "backward", "optimizer", "other")
 # Time in these belongs to no step and no figure: stepscope's own pauses, and the program's `pause()`.

@@ -10,58 +10,58 @@ _STEPS_FOR_DEFAULT_WINDOWS = 10
 
 def is_watched(database: Database) -> bool:
     """Whether stepscope recorded the capture, as opposed to another tool."""
-    return _has_rows(database, "processes WHERE watched")
+    return database.has_rows("processes WHERE watched")
 
 
 def is_launched(database: Database) -> bool:
     """Whether `stepscope run` chose the windows, so that its flags are the remedy for a poor one."""
-    return _has_rows(database, "processes WHERE command IS NOT NULL")
+    return database.has_rows("processes WHERE command IS NOT NULL")
 
 
 def is_from_nvtx(database: Database) -> bool:
     """Whether Nsight or nvprof recorded the capture, so that torch.profiler's settings are no remedy."""
-    return _has_rows(database, "processes WHERE tool IN ('nsight', 'nvprof')")
+    return database.has_rows("processes WHERE tool IN ('nsight', 'nvprof')")
 
 
 def is_from_ring(database: Database) -> bool:
     """Whether the operators come from the flight recorder, which hardly slows them and keeps no shapes."""
-    return _has_rows(database, "processes WHERE tool = 'ring'")
+    return database.has_rows("processes WHERE tool = 'ring'")
 
 
 def is_foreign_to_torch(database: Database) -> bool:
     """Whether the capture is of another framework or holds only memory, so that advice about torch would mislead."""
-    return _has_rows(database, "processes WHERE tool NOT IN ('nsight', 'nvprof', 'ring')")
+    return database.has_rows("processes WHERE tool NOT IN ('nsight', 'nvprof', 'ring')")
 
 
 def has_stacks(database: Database) -> bool:
     """Whether torch's profiler recorded Python's stacks, so that `with_stack=True` is no remedy."""
-    if _has_rows(database, "events WHERE stack IS NOT NULL"):
+    if database.has_rows("events WHERE stack IS NOT NULL"):
         return True
-    return not is_watched(database) and _has_rows(database, "stacks")
+    return not is_watched(database) and database.has_rows("stacks")
 
 
 def has_operators(database: Database) -> bool:
-    return _has_rows(database, "events WHERE kind = 'operator'")
+    return database.has_rows("events WHERE kind = 'operator'")
 
 
 def has_shapes(database: Database) -> bool:
-    return _has_rows(database, "events WHERE shapes IS NOT NULL")
+    return database.has_rows("events WHERE shapes IS NOT NULL")
 
 
 def has_device_work(database: Database) -> bool:
-    return _has_rows(database, "device_events")
+    return database.has_rows("device_events")
 
 
 def has_unseen_device(database: Database) -> bool:
     """Whether the program used a device whose work was not recorded, of which a warning already tells."""
-    return _has_rows(database, f"warnings WHERE code = '{codes.UNSUPPORTED_DEVICE}'")
+    return database.has_rows(f"warnings WHERE code = '{codes.UNSUPPORTED_DEVICE}'")
 
 
 def window_remedy(database: Database) -> str:
     """Say what to do about a run in which no window was saved."""
-    if not _has_rows(database, "processes WHERE torch_version IS NOT NULL"):
+    if not database.has_rows("processes WHERE torch_version IS NOT NULL"):
         return "The program did not import torch."
-    if _has_rows(database, f"warnings WHERE code = '{codes.WINDOW_WITHHELD}'"):
+    if database.has_rows(f"warnings WHERE code = '{codes.WINDOW_WITHHELD}'"):
         return "The other warning says why."
     if database.value("SELECT count(*) FROM steps") > _STEPS_FOR_DEFAULT_WINDOWS:
         return "Record again with the default options for windows."
@@ -73,7 +73,7 @@ def window_warnings(database: Database) -> list[WarningRow]:
     if is_from_ring(database):
         return []
     found, launched = [], is_launched(database)
-    if not _has_rows(database, "events") and is_watched(database):
+    if not database.has_rows("events") and is_watched(database):
         remedy = f" {window_remedy(database)}" if launched else ""
         return [warning(codes.NO_WINDOW, f"No window recorded operators.{remedy}")]
     for limit, flag in (("events", "--window-events"), ("time", "--window-seconds")):
@@ -109,7 +109,3 @@ def graph_replay_warnings(database: Database) -> list[WarningRow]:
     )
     message = "Kernels replayed from a graph have no operator. --graph-capture takes a trace of its capture."
     return [warning(codes.GRAPH_WITHOUT_CAPTURE, message, count)] if count else []
-
-
-def _has_rows(database: Database, rows: str) -> bool:
-    return bool(database.value(f"SELECT EXISTS (FROM {rows})"))

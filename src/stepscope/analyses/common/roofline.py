@@ -237,11 +237,14 @@ def _untimed_flops_warning(database: Database, share: float) -> WarningRow:
 def _unknown_flops_warnings(database: Database, times: str, where: str) -> list[WarningRow]:
     unknown = database.rows(
         f"""
-        SELECT coalesce(events.name, 'kernels with no launch') AS name, coalesce(min(kind), 'runtime') AS kind,
-               regexp_matches(unknown.name, '{COMPILED}') AS is_compiled,
-               sum(spent_ns) / (SELECT sum(spent_ns) FROM {times} WHERE {where}) AS share
-        FROM (FROM {times} WHERE NOT flops_known AND spent_ns > 0 AND {where}) unknown
-        LEFT JOIN events ON (events.process, events.id) = (unknown.process, unknown.event)
+        SELECT coalesce(operator, 'kernels with no launch') AS name, coalesce(min(kind), 'runtime') AS kind,
+               regexp_matches(kernel, '{COMPILED}') AS is_compiled,
+               sum(ns) / (SELECT sum(spent_ns) FROM {times} WHERE {where}) AS share
+        FROM (
+            SELECT events.name AS operator, kind, unknown.name AS kernel, sum(spent_ns) AS ns
+            FROM (FROM {times} WHERE NOT flops_known AND spent_ns > 0 AND {where}) unknown
+            LEFT JOIN events ON events.process = unknown.process AND events.id = unknown.event GROUP BY ALL
+        )
         GROUP BY 1, 3 ORDER BY share DESC, 1
         """
     )

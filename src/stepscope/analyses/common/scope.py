@@ -129,22 +129,28 @@ def recorded_tables(database: Database, scope: Scope) -> EventTables:
         on_device = min(scope.mean_step_ns * scope.recorded_steps / float(exposed), 1)
     exposed_ns = f"(exposed_ns * {on_device:.12e})::BIGINT"
     scaled = f"(self_ns * {on_host})::BIGINT AS self_ns, (duration_ns * {on_host})::BIGINT AS duration_ns"
-    # Multiplying by 0 keeps the null of a capture without a device.
     return EventTables(
-        f"""(
-            SELECT events.* REPLACE ({scaled}, self_device_ns * 0 + coalesce(launched_ns, 0) AS self_device_ns)
-            FROM (FROM events WHERE {scope.recorded}) events LEFT JOIN (
-                SELECT process, coalesce(operator, launch) AS id, sum({exposed_ns}) AS launched_ns {work} GROUP BY 1, 2
-            ) USING (process, id)
-        )""",
+        f"(SELECT * EXCLUDE (self_device_ns) REPLACE ({scaled}) FROM events WHERE {scope.recorded})",
         f"(SELECT * REPLACE ({scaled}) FROM module_calls WHERE {scope.recorded})",
         f"(SELECT * REPLACE ({exposed_ns} AS duration_ns) {work})",
     )
 
 
+def with_launched_time(recorded: EventTables) -> str:
+    """SQL for those events with their `self_device_ns`. The join is costly, so the tables come without it."""
+    # Multiplying by 0 keeps the null of a capture without a device.
+    return f"""(
+        SELECT events.*, device_ns * 0 + coalesce(launched_ns, 0) AS self_device_ns
+        FROM {recorded.events} events LEFT JOIN (
+            SELECT process, coalesce(operator, launch) AS id, sum(duration_ns)::BIGINT AS launched_ns
+            FROM {recorded.device_events} GROUP BY 1, 2
+        ) USING (process, id)
+    )"""
+
+
 def _phase_factors(database: Database, scope: Scope) -> str:
     """SQL for the factor that brings a row of a recorded step down to the usual length of its `phase`."""
-    has_work = database.value(f"SELECT EXISTS (FROM events WHERE kind != 'annotation' AND {scope.recorded})")
+    has_work = database.has_rows(f"events WHERE kind != 'annotation' AND {scope.recorded}")
     shown = "kind != 'annotation'" if has_work else EVERYTHING
     usual = sum_by_phase(database, "duration_ns", "phases", scope.steady)
     wanted = scope.host_share * scope.recorded_steps / scope.steady_steps

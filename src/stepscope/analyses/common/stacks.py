@@ -67,7 +67,7 @@ class StackTable:
     @cached_property
     def _parent_and_frame(self) -> dict[int, tuple[int | None, StackFrame]]:
         query = "SELECT stack, parent, function, file, line, user_stack = stack FROM stacks WHERE process = ?"
-        rows = self._database.connection.execute(query, [self._process]).fetchall()
+        rows = self._database.execute(query, [self._process]).fetchall()
         return {
             stack: (parent, StackFrame(function or "", file, line, bool(is_users)))
             for stack, parent, function, file, line, is_users in rows

@@ -50,18 +50,20 @@ def uncovered(database: Database, where: str) -> list[Uncovered]:
     times = spent(database)
     rows = database.rows(
         f"""
-        SELECT unknown.name, own.name AS operator, own.kind, own.shapes IS NOT NULL AS has_shapes,
-               is_replay AND NOT coalesce(own.replayed, false) AS is_bare_replay,
-               regexp_matches(unknown.name, '{COMPILED}') OR regexp_matches(own.name, '{COMPILED}') AS is_compiled,
-               sum(spent_ns) / (SELECT sum(spent_ns) FROM {times} WHERE {where}) AS share
+        SELECT * EXCLUDE (ns),
+               regexp_matches(name, '{COMPILED}') OR regexp_matches(operator, '{COMPILED}') AS is_compiled,
+               ns / (SELECT sum(spent_ns) FROM {times} WHERE {where}) AS share
         FROM (
-            SELECT work.*, replays.id IS NOT NULL AS is_replay
-            FROM (FROM {times} WHERE NOT flops_known AND spent_ns > 0 AND {where}) work
-            LEFT JOIN (SELECT process, id FROM events WHERE kind = 'runtime' AND contains(name, 'GraphLaunch')) replays
-            ON (replays.process, replays.id) = (work.process, work.launch)
-        ) unknown
-        LEFT JOIN events own ON (own.process, own.id) = (unknown.process, unknown.event)
-        GROUP BY ALL ORDER BY ALL
+            SELECT unknown.name, own.name AS operator, own.kind, own.shapes IS NOT NULL AS has_shapes,
+                   is_replay AND NOT coalesce(own.replayed, false) AS is_bare_replay, sum(spent_ns) AS ns
+            FROM (
+                SELECT work.*, replays.id IS NOT NULL AS is_replay
+                FROM (FROM {times} WHERE NOT flops_known AND spent_ns > 0 AND {where}) work
+                LEFT JOIN (FROM events WHERE kind = 'runtime' AND contains(name, 'GraphLaunch')) replays
+                ON replays.process = work.process AND replays.id = work.launch
+            ) unknown
+            LEFT JOIN events own ON own.process = unknown.process AND own.id = unknown.event GROUP BY ALL
+        ) ORDER BY ALL
         """
     )
     if not rows:

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from stepscope.analyses.common.provenance import is_watched, window_warnings
-from stepscope.analyses.common.scope import EventTables, Scope, recorded_tables, sum_by_phase
+from stepscope.analyses.common.scope import EventTables, Scope, recorded_tables, sum_by_phase, with_launched_time
 from stepscope.analyses.diff.step_change import RunTiming, StepPart
 from stepscope.analyses.lines import lines_of_a_step
 from stepscope.analyses.memory.history import OwnerRow, main_history, owners
@@ -57,7 +57,7 @@ def read_run(database: Database, scope: Scope) -> RunFigures:
     phases = _phases(database, scope, processes)
     # A window that holds no step of this kind has nothing to say per step.
     recorded = recorded_tables(database, scope) if recorded_steps else EventTables.where("false")
-    ops = operator_times(database, events=recorded.events)
+    ops = operator_times(database, events=with_launched_time(recorded) if recorded_steps else recorded.events)
     lines = lines_of_a_step(database, scope, recorded if recorded_steps else EventTables())
     history = main_history(database)
     return RunFigures(

@@ -9,14 +9,16 @@ from collections.abc import Iterator
 from itertools import count, groupby
 from typing import NamedTuple
 
+import numpy as np
+
 from stepscope.compat.pyprof.kernel_lines import KernelLine
 from stepscope.compat.pyprof.parse import kernels_in
 from stepscope.compat.scratch_database import scratch_database
 from stepscope.contract.layout import AnnotationKind
 from stepscope.costs.kernel_names import multiplies_matrices
 from stepscope.ingest.formats.nvidia import activity
-from stepscope.ingest.formats.nvidia.nvtx import RangeOrigin, add_ranges
-from stepscope.ingest.formats.nvidia.sqlite import Key, Rows, gathered
+from stepscope.ingest.formats.nvidia.nvtx import RangeOrigin, add_ranges, ranges_of
+from stepscope.ingest.formats.nvidia.sqlite import SEPARATOR, Block, Key, Rows, gathered
 from stepscope.ingest.recording import Process, Recording
 
 _NODE = re.compile(r"\w+Backward\d*, ")
@@ -56,19 +58,25 @@ def _recording(kernels: list[KernelLine]) -> Recording:
     names = list(dict.fromkeys(kernel.name for kernel in kernels))
     code = dict(zip(names, count()))
     for tid, launches in enumerate(threads.values()):
-        ranges += [(start, end, text.encode(errors="replace"), tid) for start, end, text in _nested(launches)]
+        ranges += [(start, end, tid, text.encode(errors="replace")) for start, end, text in _nested(launches)]
         for kernel, time, _ in launches:
             calls.append((time, time + 1, time, 0, tid, 0))
             work.append((time, time + kernel.duration_ns, time, 0, 0, code[kernel.name], *_NO_GRID_OR_BLOCK))
     activity.add_calls(recording, _rows(calls), lambda _: "cudaLaunchKernel")
     activity.add_kernels(recording, _rows(work), lambda at: names[at].encode(errors="replace").decode())
-    blocks = [list(zip(*ranges, strict=True))] if ranges else []
-    add_ranges(recording, map(list, blocks), lambda tid: RangeOrigin(AnnotationKind.RANGE, 0, tid, None))
+    texts = SEPARATOR.join(each[-1] for each in ranges)
+    blocks = [_block([each[:-1] for each in ranges], 2)._replace(texts=texts)] if ranges else []
+    add_ranges(recording, ranges_of(blocks), lambda tid: RangeOrigin(AnnotationKind.RANGE, 0, tid, None))
     return recording
 
 
 def _rows(rows: list[Key]) -> Rows:
-    return gathered(iter([list(zip(*rows, strict=True))]), 3)
+    return gathered([_block(rows, 3)], 3)
+
+
+def _block(rows: list[Key], numbers: int) -> Block:
+    columns = list(np.array(rows, np.int64).T.copy())
+    return Block(columns[:numbers], columns[numbers:])
 
 
 def _ranges_of(kernel: KernelLine) -> list[str]:

@@ -139,7 +139,7 @@ def _conclude(run: Path, inbox: Inbox, failure: str | None) -> None:
         folders.close(run, 1 if failure else 0, failure or describe(0))
         if not any((run / layout.PROCESSES).iterdir()):
             raise StepscopeError(f"no worker sent anything; each node needs stepscope {__version__} and torch")
-        from stepscope.api.reading import load_finished, print_summary
+        from stepscope.api.after_job import load_finished, print_summary
 
         print(f"Report: {print_summary(load_finished(run), may_measure=False)()}", file=sys.stderr)
 

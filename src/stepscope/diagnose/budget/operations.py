@@ -128,7 +128,7 @@ def _add_costs(
     database: Database, recorded: RecordedSteps, peaks: Peaks, outermost: Array, calls: dict[int, Row]
 ) -> None:
     """A call can hold several charged operators. Their amounts add up, and the slowest says what kind of work it is."""
-    costs = database.connection.execute(
+    costs = database.execute(
         f"""
         SELECT event, name, time_ns, ideal_ns, family, dtype, precision, aligned, flops, compute_ns, memory_ns
         FROM {rated(peaks)}

@@ -105,6 +105,7 @@ def _run(graph: StepGraph, change: GraphChange, as_recorded: bool) -> Generator[
     durations, gaps = (graph.durations * change.device).tolist(), (found.gap_ns * (change.device > 0)).tolist()
     start, end, held_by = [0.0] * count, [0.0] * count, [HOST] * count
     meets, others = set(graph.collectives.tolist()), found.others
+    unusual = {*meets, *others, *found.not_before, *found.unexplained}
     delay, delays, released_by = 0.0, [0.0], []
     for node in order.tolist():
         ready, cause = reached[node] + delay, HOST
@@ -116,6 +117,11 @@ def _run(graph: StepGraph, change: GraphChange, as_recorded: bool) -> Generator[
             delay = ready - reached[node]
             delays.append(delay)
             released_by.append(cause)
+            continue
+        if node not in unusual:  # Nearly all work waits only for its launch and its stream, and this is far quicker.
+            if (row := previous[node]) >= 0 and (free := end[row] + gaps[node]) > ready:
+                ready, held_by[node] = free, row
+            start[node], end[node] = ready, ready + durations[node]
             continue
         ready = max(ready, found.not_before.get(node, ready))
         for row in (previous[node], *others.get(node, ())):

@@ -10,6 +10,7 @@ from stepscope.ingest.formats.memory_snapshot import SNAPSHOT_SUFFIXES
 from stepscope.ingest.formats.nvidia.captures import REPORT_SUFFIXES
 from stepscope.ingest.formats.registry import has_capture_suffix, is_capture, is_companion
 from stepscope.ingest.sources.archives import ARCHIVE_SUFFIXES
+from stepscope.store.memo import depends_on
 
 _FOLDERS_SEARCHED = 20  # within each subfolder, which may be a data set
 _FILES_SEARCHED = 1000
@@ -32,6 +33,7 @@ def choose(entries: list[Path]) -> tuple[list[Path], dict[Path, str]]:
     snapshots: list[Path] = []
     archives: list[Path] = []
     left_out = {}
+    depends_on(*entries)
     for entry in entries:
         suffix = Path(unpacked_name(entry.name)).suffix.lower()
         if os.path.isdir(entry):
@@ -52,8 +54,11 @@ def choose(entries: list[Path]) -> tuple[list[Path], dict[Path, str]]:
 
 
 def _may_hold_captures(folder: Path) -> bool:
-    walk = islice(os.walk(folder), _FOLDERS_SEARCHED)
-    return any(has_capture_suffix(name) for _, _, names in walk for name in names[:_FILES_SEARCHED])
+    for parent, folders, names in islice(os.walk(folder), _FOLDERS_SEARCHED):
+        if any(map(has_capture_suffix, names[:_FILES_SEARCHED])):
+            return True
+        depends_on(*(os.path.join(parent, each) for each in folders[:_FOLDERS_SEARCHED]))
+    return False
 
 
 def _without_exported_reports(files: list[Path]) -> list[Path]:

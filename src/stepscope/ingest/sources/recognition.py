@@ -20,6 +20,7 @@ from stepscope.ingest.formats.run.ring import is_ring
 from stepscope.ingest.recording import Recording, Recordings
 from stepscope.ingest.sources.archives import is_archive, unpack
 from stepscope.ingest.sources.folders import choose, entries_of
+from stepscope.store.memo import depends_on, depends_on_all_in
 
 MAX_NESTED_ARCHIVES = 2  # a CI service puts its own zip around a tar
 
@@ -71,10 +72,13 @@ def recognise(path: Path, graph_capture: Path | None = None) -> Source:
 
 def _recognise(path: Path, depth: int = 0) -> Source:
     """`depth` is the number of archives from which the path was unpacked."""
+    depends_on(path)
     if not path.exists():
         raise StepscopeError(f"{path}: no such file or folder")
     if path.is_file() and is_ring(path):
-        log = log_beside(path)
+        if log := log_beside(path):
+            _depends_on_run(log.parents[2])
+        depends_on(*path.absolute().parents[:3])
         is_growing = bool(log and is_under_way(log.parents[2]))
         return Source([path], [path, log] if log else [path], read_ring, is_growing=is_growing)
     if path.is_file():
@@ -82,6 +86,7 @@ def _recognise(path: Path, depth: int = 0) -> Source:
     if not path.is_dir():
         raise StepscopeError(f"{path}: not a regular file; save the trace to disk first")
     if is_run_folder(path):
+        _depends_on_run(path)
         parts = recorded_processes(path)
         files = [path / layout.MANIFEST, path / layout.ENDING, *(file for part in parts for file in part.rglob("*"))]
         files += (path / layout.MACHINES).glob("*.jsonl")
@@ -104,6 +109,12 @@ def _recognise(path: Path, depth: int = 0) -> Source:
     raise StepscopeError(
         f"{path}: it has no run.json, no .json or .json.gz traces, and no Nsight, nvprof or .pickle files"
     )
+
+
+def _depends_on_run(run: Path) -> None:
+    """Analyses read more of a run than its tables are made from, such as its hangs, peaks and trials."""
+    depends_on(run, *(run / name for name in (layout.MANIFEST, layout.ENDING, layout.PEAKS, layout.TUNING)))
+    depends_on_all_in(*(run / name for name in (layout.PROCESSES, layout.MACHINES, layout.HANGS, layout.TRIGGERS)))
 
 
 def _source_of_files(captures: list[Path], depth: int) -> Source:

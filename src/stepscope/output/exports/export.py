@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from stepscope.contract.errors import StepscopeError
+from stepscope.contract.units import as_utf8
 from stepscope.output.exports.perfetto import write_perfetto
 from stepscope.output.exports.speedscope import write_speedscope
 from stepscope.output.files import atomic_output
-from stepscope.store.columns import as_utf8
 from stepscope.store.database import Database, literal
 from stepscope.store.schema import TABLES
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import msgspec
 
 from stepscope.contract.errors import StepscopeError
-from stepscope.store.columns import as_utf8
+from stepscope.contract.units import as_utf8
 
 if TYPE_CHECKING:  # Functions import it as they need it, because printing a result should not wait for Arrow.
     import pyarrow as pa

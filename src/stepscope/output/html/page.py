@@ -15,7 +15,7 @@ import msgspec
 
 from stepscope.contract import __version__
 from stepscope.contract.redaction import redact_text
-from stepscope.contract.units import printable
+from stepscope.contract.units import as_utf8, printable
 from stepscope.diagnose.summary import Summary
 from stepscope.output.document import with_warnings
 from stepscope.output.exports.results import map_strings
@@ -28,7 +28,6 @@ from stepscope.output.html.views import VIEWS
 from stepscope.output.html.views.overview import overview
 from stepscope.output.terminal import shortened
 from stepscope.output.text.summary import setting_line, summary_text
-from stepscope.store.columns import as_utf8
 from stepscope.store.database import Row
 
 MOST_BYTES = 7_500_000

@@ -1,18 +1,11 @@
 """Each table command as text, with those of its columns that fit a terminal. JSON and CSV hold them all."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Number
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from stepscope.analyses.common.roofline import WorkTotals
-from stepscope.analyses.device import DeviceResult, DeviceRow
-from stepscope.analyses.kernels import KernelRow, KernelsResult
-from stepscope.analyses.lines import LibraryCoverage, LineRow, LinesResult
-from stepscope.analyses.module_groups import GroupTimes, ModuleGroupRow
-from stepscope.analyses.modules import ModuleRow, ModulesResult
-from stepscope.analyses.operators import OpsResult
-from stepscope.analyses.sql import SqlResult
-from stepscope.analyses.steps import StepRow, StepsResult
 from stepscope.contract.results import TableResult
 from stepscope.contract.units import UNKNOWN, amount, counted, covered, duration, location, module_name, percent
 from stepscope.output.columns import (
@@ -42,6 +35,17 @@ from stepscope.output.columns import (
     shapes_text,
 )
 from stepscope.output.document import Document, Paragraph, TextColumn, TextTable
+
+if TYPE_CHECKING:  # so that one command does not import the analyses of all
+    from stepscope.analyses.common.roofline import WorkTotals
+    from stepscope.analyses.device import DeviceResult, DeviceRow
+    from stepscope.analyses.kernels import KernelRow, KernelsResult
+    from stepscope.analyses.lines import LibraryCoverage, LineRow, LinesResult
+    from stepscope.analyses.module_groups import GroupTimes, ModuleGroupRow
+    from stepscope.analyses.modules import ModuleRow, ModulesResult
+    from stepscope.analyses.operators import OpsResult
+    from stepscope.analyses.sql import SqlResult
+    from stepscope.analyses.steps import StepRow, StepsResult
 
 _Rows = Sequence[Mapping[str, Any]]
 

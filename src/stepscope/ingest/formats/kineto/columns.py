@@ -198,7 +198,9 @@ class TraceColumns:
     def _add_named_launches(self, batch: Batch, is_on_host: Array) -> None:
         if len(rows := np.flatnonzero(is_on_host & ((batch["kernel"] >= 0) | (batch["node"] != 0)))):
             (kernel,) = self._kernels.columns(batch, rows)
-            self._recording.named_launches.append(np.stack([batch["correlation"][rows], batch["node"][rows], kernel], 1))
+            self._recording.named_launches.append(
+                np.stack([batch["correlation"][rows], batch["node"][rows], kernel], 1)
+            )
 
     def _add_syncs(self, batch: Batch, rows: Array) -> None:
         """Kineto finds an awaited event only on the device of the sync."""

@@ -10,6 +10,7 @@ from stepscope.ingest.files import MachineError, Progress, head_of, unpacked_nam
 from stepscope.ingest.formats.kineto.trace import add_trace
 from stepscope.ingest.recording import Process, Recording
 from stepscope.store.arrays import Pool
+from stepscope.store.memo import depends_on
 
 _HEAD_BYTES = 1 << 18
 _DECLARED_RANK = re.compile(rb'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,9})')
@@ -17,11 +18,13 @@ _NAMED_RANK = re.compile(r"rank[_-]?(\d{1,9})")
 
 
 def capture_files(path: Path) -> list[Path]:
+    depends_on(path)
     if path.is_file():
         return [path]
     if not path.is_dir():
         raise StepscopeError(f"{path}: the graph capture is no file or folder")
     files = sorted(file for file in path.glob("[!.]*") if _is_named_like_a_trace(file.name) and file.is_file())
+    depends_on(*files)
     if not files:
         raise StepscopeError(f"{path}: the folder of graph captures has no .json or .json.gz traces")
     return files

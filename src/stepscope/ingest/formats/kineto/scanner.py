@@ -1,6 +1,7 @@
 """Decodes JSON objects into columns, with no Python object for any of them. `scanner.c` does the work.
 
-No library does this for a trace. Arrow's reader cannot keep a nested value as text, and DuckDB's takes four times as long.
+The libraries that can do this are too slow or lose too much: Arrow's reader cannot keep a nested value as text, and
+DuckDB's takes longer than a whole summary should.
 """
 
 import ctypes

@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from operator import index
 
@@ -25,8 +25,10 @@ from stepscope.ingest.recording import (
 from stepscope.store.arrays import Array
 
 UNNAMED = "(unnamed)"
-GEOMETRY = "gridX, gridY, gridZ, blockX, blockY, blockZ"
+GEOMETRY = ("gridX", "gridY", "gridZ", "blockX", "blockY", "blockZ")
 SYNCS, EVENT_RECORDS = "CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", "CUPTI_ACTIVITY_KIND_CUDA_EVENT"
+
+NO_SYNCS = Rows([np.empty(0, np.int64)] * 3, np.empty(0, np.int32), [])
 
 _FARTHEST = 1 << 62  # beyond it, sums and differences of times would overflow
 _DIRECTIONS = dict(enumerate(("HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"), 1))
@@ -75,16 +77,20 @@ def add_work(recording: Recording, rows: Rows, kind: DeviceKind, name: Callable[
     recording.device_events = joined(recording.device_events, work)
 
 
-def add_syncs(recording: Recording, database: SqliteFile, work_tables: Iterable[str], own: str = "1") -> None:
-    """Add what each sync waited for, from two tables that both tools have. `own` is SQL that picks this process."""
-    if not database.has(SYNCS):
-        return
-    # nvprof gives a sync no device, and Nsight can give it the wrong one. The work of its context has the right one.
-    devices: dict[int, int] = {}
-    for table in work_tables:
-        if database.has(table, "contextId"):
-            devices |= database.all(f"SELECT DISTINCT contextId, deviceId FROM {table} WHERE {own}")
-    waits, records = (_sync_rows(database, table, own, devices) for table in (SYNCS, EVENT_RECORDS))
+def read_syncs(database: SqliteFile, table: str, *owner: str) -> Rows:
+    """Read syncs or event records, which both tools have: correlation, stream and event, by `owner` and context."""
+    ids = "correlationId", "streamId", "cudaEventId" if database.has(table, "cudaEventId") else "eventId"
+    if not database.has(table, *ids, "contextId"):
+        return NO_SYNCS
+    return database.rows(table, [f"ifnull({name}, -1) & {0xFFFF_FFFF}" for name in ids], [*owner, "contextId"])
+
+
+def add_syncs(recording: Recording, syncs: Rows, event_records: Rows, devices: Mapping[int, int]) -> None:
+    """Add what each sync waited for. `devices` is by context, as the device's work has it.
+
+    nvprof gives a sync no device, and Nsight can give it the wrong one.
+    """
+    waits, records = (_sync_rows(rows, devices) for rows in (syncs, event_records))
     both = np.concatenate([records, waits])
     # Events are used again and again, and a sync means the latest record before it.
     order = np.lexsort((both[:, 0], both[:, 3]))
@@ -158,13 +164,8 @@ def _work(recording: Recording, rows: Rows, kind: DeviceKind, name: Callable[...
     )
 
 
-def _sync_rows(database: SqliteFile, table: str, own: str, devices: dict[int, int]) -> Array:
-    """Read a table of syncs or of event records as rows of correlation, device, stream and event."""
-    ids = "correlationId", "streamId", "cudaEventId" if database.has(table, "cudaEventId") else "eventId"
-    if not database.has(table, *ids, "contextId"):
-        return np.empty((0, 4), np.int64)
-    unsigned = ", ".join(f"ifnull({name}, -1) & {0xFFFF_FFFF}" for name in ids)
-    rows = database.rows(f"SELECT {unsigned}, contextId FROM {table} WHERE {own}", len(ids))
+def _sync_rows(rows: Rows, devices: Mapping[int, int]) -> Array:
+    """Return rows of correlation, device, stream and event."""
     correlation, stream, event = rows.numbers
     device = rows.described(lambda context: index(devices.get(context, -1)))
     return np.stack([correlation, device, stream, event], axis=1)

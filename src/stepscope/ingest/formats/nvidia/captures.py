@@ -20,6 +20,7 @@ from stepscope.ingest.files import Content, MachineError, Progress, head_of, unp
 from stepscope.ingest.formats.nvidia import nsight, nvprof
 from stepscope.ingest.formats.nvidia.sqlite import MAGIC, SqliteFile, opened
 from stepscope.ingest.recording import DeviceKind, EventKind, Recording
+from stepscope.store.memo import depends_on
 
 REPORT_SUFFIXES = (".nsys-rep", ".qdrep")
 DATABASE_SUFFIXES = (".sqlite", ".nvvp", ".nvprof")
@@ -42,7 +43,8 @@ def is_report(path: Path) -> bool:
 
 def journals(path: Path) -> list[Path]:
     """Find the files beside a database that was not closed, which hold its last changes."""
-    beside = (Path(f"{path.resolve()}-{ending}") for ending in ("wal", "journal"))
+    beside = [Path(f"{path.resolve()}-{ending}") for ending in ("wal", "journal")]
+    depends_on(*beside)
     return [file for file in beside if len(file.name) < 256 and file.is_file() and file.stat().st_size]
 
 

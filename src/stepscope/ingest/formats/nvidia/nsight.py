@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 
 import numpy as np
@@ -10,9 +10,9 @@ import numpy as np
 from stepscope.contract.layout import AnnotationKind
 from stepscope.contract.warnings import GRAPHS_NOT_EXPANDED, PROCESSES_WITHOUT_DEVICE
 from stepscope.ingest.formats.nvidia import activity
-from stepscope.ingest.formats.nvidia.activity import EVENT_RECORDS, SYNCS, add_syncs
-from stepscope.ingest.formats.nvidia.nvtx import NEVER, RangeOrigin, add_ranges
-from stepscope.ingest.formats.nvidia.sqlite import Rows, SqliteFile, text
+from stepscope.ingest.formats.nvidia.activity import EVENT_RECORDS, NO_SYNCS, SYNCS, add_syncs, read_syncs
+from stepscope.ingest.formats.nvidia.nvtx import NEVER, RangeOrigin, add_ranges, ranges_of
+from stepscope.ingest.formats.nvidia.sqlite import Rows, SqliteFile
 from stepscope.ingest.recording import Device, DeviceKind, Process, Recording
 
 _CALLS, _KERNELS, _COPIES, _MEMSETS, _GRAPHS = (
@@ -31,9 +31,15 @@ _EVENT_TYPES = {
     **dict.fromkeys((60, 71), AnnotationKind.TASK),
     **dict.fromkeys((34, 65), AnnotationKind.MARK),
 }
-_IS_RANGE = f"eventType IN {tuple(_EVENT_TYPES)}"
 _DOMAIN_CREATED = 75
 _API_VERSION = re.compile(r"_v\d{4,}$")
+_OTHER_WORK: dict[str, tuple[DeviceKind, Callable[..., str]]] = {
+    _COPIES: (DeviceKind.COPY, activity.copy_name),
+    _MEMSETS: (DeviceKind.MEMSET, activity.memset_name),
+    _GRAPHS: (DeviceKind.GRAPH, "CUDA graph {}".format),
+}
+
+_Tables = dict[str, Rows]  # one process's rows, by table
 
 
 def wrote(database: SqliteFile) -> bool:
@@ -43,16 +49,13 @@ def wrote(database: SqliteFile) -> bool:
 
 def recordings(database: SqliteFile, origin: str) -> Iterator[Recording]:
     """Read each process that used a GPU, in order of GPU. If none did, read each that has any event."""
-    devices: dict[int, set[int]] = defaultdict(set)
-    for table in filter(database.has, _WORK):
-        for process, device in database.all(f"SELECT DISTINCT {_process_of('globalPid')}, deviceId FROM {table}"):
-            devices[process].add(device)
-    on_host = {
-        process
-        for table, wanted in ((_CALLS, "1"), (_RANGES, _IS_RANGE))
-        if database.has(table)
-        for (process,) in database.all(f"SELECT DISTINCT {_process_of('globalTid')} FROM {table} WHERE {wanted}")
-    }
+    tables: dict[int, _Tables] = defaultdict(dict)
+    for table in filter(database.has, TABLES):
+        for process, rows in _rows(database, table).by_first_key().items():
+            tables[process][table] = rows
+    used = {process: {key[1] for it in _WORK if it in own for key in own[it].keys} for process, own in tables.items()}
+    devices = {process: numbers for process, numbers in used.items() if numbers}
+    on_host = {process for process, own in tables.items() if _CALLS in own or _has_ranges(own)}
 
     def by_gpu(process: int) -> tuple[int, int]:
         gpus = _gpu_ids(database, process)
@@ -61,24 +64,49 @@ def recordings(database: SqliteFile, origin: str) -> Iterator[Recording]:
     processes = sorted(devices, key=by_gpu) or sorted(on_host) or [0]
     for process in processes:
         others_left_out = len(on_host - set(processes)) if process == processes[0] else 0  # reported once
-        yield _read(database, origin, process, others_left_out)
+        yield _read(database, origin, process, tables.pop(process, {}), others_left_out)
 
 
 def _process_of(global_id: str) -> str:
     return f"ifnull({global_id}, 0) >> {_ID_BITS}"
 
 
-def _read(database: SqliteFile, origin: str, process: int, others_left_out: int) -> Recording:
+def _rows(database: SqliteFile, table: str) -> Rows:
+    """Read a table for all processes at once. A key begins with the process, and for device work then the context."""
+    timed, thread = ["start", "[end]", "ifnull(correlationId, -1)"], f"globalTid & {_ID_MASK}"
+    if table in (SYNCS, EVENT_RECORDS):
+        return read_syncs(database, table, _process_of("globalPid"))
+    if table == _CALLS:
+        return database.rows(table, timed, [_process_of("globalTid"), thread, "nameId"])
+    if table == _RANGES:
+        registered = f"(SELECT value FROM StringIds WHERE id = {database.optional(table, 'textId')})"
+        keys = [_process_of("globalTid"), "eventType", f"ifnull({thread}, 0)", database.optional(table, "domainId", 0)]
+        label, wanted = f"coalesce(text, {registered}, '')", f"eventType IN {(*_EVENT_TYPES, _DOMAIN_CREATED)}"
+        return ranges_of(database.blocks(table, ["start", f"ifnull([end], {NEVER})"], keys, label, wanted))
+    keys = [_process_of("globalPid"), database.optional(table, "contextId"), "deviceId", "ifnull(streamId, -1)"]
+    if table == _KERNELS:
+        name = database.optional(table, "demangledName", database.optional(table, "shortName"))
+        return database.rows(table, timed, [*keys, name, *activity.GEOMETRY])
+    if table == _GRAPHS:
+        return database.rows(table, [*timed, "-1"], [*keys, "graphId"])
+    kinds = ("copyKind", "srcKind", "dstKind") if table == _COPIES else ("memKind",)
+    return database.rows(table, [*timed, "bytes"], [*keys, *(database.optional(table, kind, -1) for kind in kinds)])
+
+
+def _has_ranges(tables: _Tables) -> bool:
+    return _RANGES in tables and any(key[0] != _DOMAIN_CREATED for key in tables[_RANGES].keys)
+
+
+def _read(database: SqliteFile, origin: str, process: int, tables: _Tables, others_left_out: int) -> Recording:
     recording = Recording(Process(origin, tool="nsight", pid=process & _ID_MASK or None))
     recording.process.start_ns = _session_start(database)
     if database.has("MPI_RANKS", "globalTid", "rank"):
         query = f"SELECT min(rank) FROM MPI_RANKS WHERE {_process_of('globalTid')} = ? AND rank BETWEEN 0 AND 1e9"
         ((recording.process.rank,),) = database.all(query, process)
     recording.devices = _devices(database, process)
-    _add_cuda(recording, database, process)
-    add_syncs(recording, database, _WORK, own=f"{_process_of('globalPid')} = {process}")
-    if database.has(_RANGES):
-        _add_nvtx(recording, database, process)
+    _add_cuda(recording, database, process & _ID_MASK, tables)
+    if _has_ranges(tables):
+        _add_nvtx(recording, process & _ID_MASK, tables.pop(_RANGES))
     activity.settle_times(recording, origin_ns=recording.process.start_ns or 0)
     recording.warn(
         GRAPHS_NOT_EXPANDED,
@@ -101,45 +129,34 @@ def _session_start(database: SqliteFile) -> int | None:
     return start if isinstance(start, int) and 0 <= start < 1 << 62 else None
 
 
-def _add_cuda(recording: Recording, database: SqliteFile, process: int) -> None:
+def _add_cuda(recording: Recording, database: SqliteFile, pid: int, tables: _Tables) -> None:
     string = cache(partial(database.string, "StringIds", "id"))
-    timed = "start, [end], ifnull(correlationId, -1)"
-
-    def work(table: str, numbers: tuple[str, ...], *keys: str) -> Rows:
-        columns = ", ".join((timed, *numbers, "deviceId, ifnull(streamId, -1)", *keys))
-        query = f"SELECT {columns} FROM {table} WHERE {_process_of('globalPid')} = {process}"
-        return database.rows(query, 3 + len(numbers))
-
-    if database.has(_CALLS):
-        query = f"SELECT {timed}, {process & _ID_MASK}, globalTid & {_ID_MASK}, nameId FROM {_CALLS}"
-        rows = database.rows(f"{query} WHERE {_process_of('globalTid')} = {process}", 3)
-        activity.add_calls(recording, rows, lambda name: _API_VERSION.sub("", string(name) or activity.UNNAMED))
-    if database.has(_KERNELS):
-        name = database.optional(_KERNELS, "demangledName", database.optional(_KERNELS, "shortName"))
-        activity.add_kernels(recording, work(_KERNELS, (), name, activity.GEOMETRY), string)
-    if database.has(_COPIES):
-        kinds = (database.optional(_COPIES, column, -1) for column in ("copyKind", "srcKind", "dstKind"))
-        activity.add_work(recording, work(_COPIES, ("bytes",), *kinds), DeviceKind.COPY, activity.copy_name)
-    if database.has(_MEMSETS):
-        rows = work(_MEMSETS, ("bytes",), database.optional(_MEMSETS, "memKind", -1))
-        activity.add_work(recording, rows, DeviceKind.MEMSET, activity.memset_name)
-    if database.has(_GRAPHS):
-        activity.add_work(recording, work(_GRAPHS, ("-1",), "graphId"), DeviceKind.GRAPH, "CUDA graph {}".format)
+    if calls := tables.pop(_CALLS, None):
+        calls = calls._replace(keys=[(pid, *key) for key in calls.keys])
+        activity.add_calls(recording, calls, lambda name: _API_VERSION.sub("", string(name) or activity.UNNAMED))
+    devices: dict[int, int] = {}
+    for table in filter(tables.__contains__, _WORK):
+        rows = tables.pop(table)
+        devices |= {context: device for context, device, *_ in rows.keys if context is not None}
+        rows = rows._replace(keys=[key[1:] for key in rows.keys])
+        if table == _KERNELS:
+            activity.add_kernels(recording, rows, string)
+        else:
+            activity.add_work(recording, rows, *_OTHER_WORK[table])
+    if database.has(SYNCS):
+        add_syncs(recording, tables.pop(SYNCS, NO_SYNCS), tables.pop(EVENT_RECORDS, NO_SYNCS), devices)
 
 
-def _add_nvtx(recording: Recording, database: SqliteFile, process: int) -> None:
-    registered = f"(SELECT value FROM StringIds WHERE id = {database.optional(_RANGES, 'textId')})"
-    label = f"CAST(coalesce(text, {registered}, '') AS TEXT)"
-    domain = database.optional(_RANGES, "domainId", 0)
-    own = f"FROM {_RANGES} WHERE {_process_of('globalTid')} = {process}"
-    domains: dict[int, bytes] = dict(database.all(f"SELECT {domain}, {label} {own} AND eventType = {_DOMAIN_CREATED}"))
+def _add_nvtx(recording: Recording, pid: int, rows: Rows) -> None:
+    domains = {domain: marker.whole_text(0) for kind, _, domain, marker in rows.keys if kind == _DOMAIN_CREATED}
 
     def origin(event_type: int, tid: int, domain: int) -> RangeOrigin:
-        name = text(domains.get(domain, f"domain {domain}")) if domain else None
-        return RangeOrigin(_EVENT_TYPES[event_type], process & _ID_MASK, tid, name)
+        name = domains.get(domain, f"domain {domain}") if domain else None
+        return RangeOrigin(_EVENT_TYPES[event_type], pid, tid, name)
 
-    columns = f"start, ifnull([end], {NEVER}), {label}, eventType, ifnull(globalTid, 0) & {_ID_MASK}, {domain}"
-    add_ranges(recording, database.blocks(f"SELECT {columns} {own} AND {_IS_RANGE}"), origin)
+    if domains:
+        rows = rows._replace(keys=[(key[0] in _EVENT_TYPES, *key) for key in rows.keys]).by_first_key()[True]
+    add_ranges(recording, rows, origin)
 
 
 def _gpu_ids(database: SqliteFile, process: int) -> dict[int, int]:

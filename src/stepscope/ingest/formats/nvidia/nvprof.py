@@ -1,15 +1,20 @@
 """Reads the tables of `nvprof -o FILE`. A file holds one process, and its times count from the Unix epoch."""
 
-from collections.abc import Iterator
-from functools import cache, partial
+from collections.abc import Iterator, Sequence
+from functools import partial
+from operator import index
+from typing import Any
+
+import numpy as np
 
 from stepscope.contract.layout import AnnotationKind
 from stepscope.contract.warnings import RANGES_WITHOUT_START
 from stepscope.ingest.formats.nvidia import activity
-from stepscope.ingest.formats.nvidia.activity import EVENT_RECORDS, SYNCS, add_syncs
-from stepscope.ingest.formats.nvidia.nvtx import NEVER, RangeOrigin, add_ranges
-from stepscope.ingest.formats.nvidia.sqlite import Rows, SqliteFile
+from stepscope.ingest.formats.nvidia.activity import EVENT_RECORDS, SYNCS, add_syncs, read_syncs
+from stepscope.ingest.formats.nvidia.nvtx import NEVER, RangeOrigin, add_ranges, ranges_of
+from stepscope.ingest.formats.nvidia.sqlite import SEPARATOR, Block, Key, Rows, SqliteFile
 from stepscope.ingest.recording import DeviceKind, Process, Recording
+from stepscope.store.arrays import Pool
 
 # nvprof keeps only CUPTI's callback id of a call. These are the ids of the calls that frameworks make.
 _RUNTIME_CALLS = {
@@ -82,7 +87,11 @@ def recordings(database: SqliteFile, origin: str) -> Iterator[Recording]:
         sizes = ", ".join(database.optional(_DEVICES, column) for column in ("globalMemorySize", "numMultiprocessors"))
         recording.devices = activity.devices(database.all(f"SELECT id, {name}, {sizes} FROM {_DEVICES}"))
     _add_cuda(recording, database)
-    add_syncs(recording, database, (*_KERNELS, *_COPIES, _MEMSETS))
+    if database.has(SYNCS):
+        tables = (table for table in (*_KERNELS, *_COPIES, _MEMSETS) if database.has(table, "contextId"))
+        contexts = (row for each in tables for row in database.all(f"SELECT DISTINCT contextId, deviceId FROM {each}"))
+        devices: dict[int, int] = dict(contexts)
+        add_syncs(recording, read_syncs(database, SYNCS), read_syncs(database, EVENT_RECORDS), devices)
     if database.has(_MARKERS):
         _add_nvtx(recording, database)
     recording.process.pid = next((int(pid) for pid, _ in recording.threads if pid.isdecimal()), None)
@@ -103,17 +112,18 @@ def _add_cuda(recording: Recording, database: SqliteFile) -> None:
     def work(table: str, numbers: tuple[str, ...], *keys: str) -> Rows:
         # A copy has one correlation for the driver's call and another for the runtime's.
         call = f"ifnull(nullif({database.optional(table, 'runtimeCorrelationId')}, 0), correlationId)"
-        columns = ", ".join((f"start, [end], {call} & {_UNSIGNED}", *numbers, "deviceId, streamId", *keys))
-        return database.rows(f"SELECT {columns} FROM {table}", 3 + len(numbers))
+        timed = "start", "[end]", f"{call} & {_UNSIGNED}"
+        return database.rows(table, (*timed, *numbers), ("deviceId", "streamId", *keys))
 
     def memory(table: str, column: str) -> str:
         return f"{database.optional(table, column, 0)} - 1"
 
     for table in filter(database.has, _CALLS):
-        columns = f"start, [end], correlationId & {_UNSIGNED}, processId, threadId & {_UNSIGNED}, cbid"
-        activity.add_calls(recording, database.rows(f"SELECT {columns} FROM {table}", 3), partial(_call_name, table))
+        timed = "start", "[end]", f"correlationId & {_UNSIGNED}"
+        keys = "processId", f"threadId & {_UNSIGNED}", "cbid"
+        activity.add_calls(recording, database.rows(table, timed, keys), partial(_call_name, table))
     for table in filter(database.has, _KERNELS):
-        activity.add_kernels(recording, work(table, (), "name", activity.GEOMETRY), partial(_string, database))
+        activity.add_kernels(recording, work(table, (), "name", *activity.GEOMETRY), partial(_string, database))
     for table in filter(database.has, _COPIES):
         rows = work(table, ("bytes",), "copyKind", memory(table, "srcKind"), memory(table, "dstKind"))
         activity.add_work(recording, rows, DeviceKind.COPY, activity.copy_name)
@@ -138,7 +148,16 @@ def _add_nvtx(recording: Recording, database: SqliteFile) -> None:
         FROM {_MARKERS} opening LEFT JOIN {_MARKERS} closing ON closing.id = opening.id AND closing.flags & {_CLOSES}
         WHERE opening.flags & {_INSTANT | _OPENS}
     """
-    add_ranges(recording, database.blocks(query), cache(origin))
+    origins: Pool[Key] = Pool()
+
+    def block(columns: list[Sequence[Any]]) -> Block:
+        start, end, texts, *parts = columns
+        times = [np.fromiter(map(index, each), np.int64) for each in (start, end)]
+        codes = np.fromiter(map(origins.__getitem__, zip(*parts, strict=True)), np.int64)
+        return Block(times, [codes], SEPARATOR.join(texts))
+
+    rows = ranges_of(map(block, database.fetched(query)))
+    add_ranges(recording, rows, [origin(*each) for each in origins].__getitem__)
     opened = f"SELECT id FROM {_MARKERS} WHERE flags & {_OPENS}"
     ((unopened,),) = database.all(f"SELECT count(*) FROM {_MARKERS} WHERE flags & {_CLOSES} AND id NOT IN ({opened})")
     recording.warn(

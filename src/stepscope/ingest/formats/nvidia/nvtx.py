@@ -1,20 +1,20 @@
 """Adds NVTX ranges and marks to a recording: as operators, as annotations, or as Python stacks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from stepscope.contract.layout import AnnotationKind
+from stepscope.contract.units import as_utf8
 from stepscope.contract.warnings import RANGES_LEFT_OPEN, UNREADABLE_MARKERS
 from stepscope.ingest.formats.nvidia import pyprof_markers, torch_markers
 from stepscope.ingest.formats.nvidia.activity import UNNAMED
-from stepscope.ingest.formats.nvidia.sqlite import Block, gathered, text
+from stepscope.ingest.formats.nvidia.sqlite import Block, Rows, gathered
 from stepscope.ingest.formats.nvidia.torch_markers import Dialect, TorchMarker
 from stepscope.ingest.recording import Annotations, EventKind, Events, Inputs, Recording, Spans, joined
-from stepscope.store.arrays import Array
-from stepscope.store.columns import as_utf8
+from stepscope.store.arrays import Array, Pool
 
 # This stands for the end of a range that was open when the capture stopped.
 NEVER = -(1 << 62)
@@ -41,14 +41,25 @@ class _Meaning(NamedTuple):
     is_unreadable: int = False
 
 
-def add_ranges(recording: Recording, blocks: Iterator[Block], origin_of: Callable[..., RangeOrigin]) -> None:
-    """Add ranges from blocks of start, end, text (never null), and then the columns that `origin_of` takes."""
-    rows = gathered(map(_split_texts, blocks), 3)
+def ranges_of(blocks: Iterable[Block]) -> Rows:
+    """Join blocks of starts and ends. The numbers gain the sequence number, and each key ends with a `TorchMarker`."""
+    markers: Pool[TorchMarker] = Pool()
+
+    def with_markers(block: Block) -> Block:
+        sequence, marker = torch_markers.split_all(block.texts, len(block.numbers[0]), markers)
+        return Block([*block.numbers, sequence], [*block.keys, marker])
+
+    rows = gathered(map(with_markers, blocks), 3)
+    listed = list(markers)
+    return rows._replace(keys=[(*origin, listed[marker]) for *origin, marker in rows.keys])
+
+
+def add_ranges(recording: Recording, rows: Rows, origin_of: Callable[..., RangeOrigin]) -> None:
+    """Add what `ranges_of` gave. `origin_of` takes the parts of a key that come before its marker."""
     start, end, sequence = rows.numbers
     if not len(start):
         return
-    markers = [_marker(*key[: len(TorchMarker._fields)]) for key in rows.keys]
-    origins = [origin_of(*key[len(TorchMarker._fields) :]) for key in rows.keys]
+    markers, origins = [key[-1] for key in rows.keys], [origin_of(*key[:-1]) for key in rows.keys]
 
     def column(values: Sequence[int], dtype: type[np.int8 | np.int32] = np.int32) -> Array:
         return np.array(values, dtype)[rows.key]
@@ -85,12 +96,6 @@ def add_ranges(recording: Recording, blocks: Iterator[Block], origin_of: Callabl
     recording.annotations = Annotations(start, end, thread, code, how, domain, inputs).take(is_label > 0)
 
 
-def _split_texts(block: Block) -> Block:
-    """Split the numbers off each text, since nearly every text of torch's is unique and could not be pooled."""
-    start, end, texts, *origin = block
-    return [start, end, *zip(*map(torch_markers.split, texts), strict=True), *origin]
-
-
 def _close_open_ranges(recording: Recording, start: Array, end: Array) -> None:
     is_open = end == NEVER
     ends = (start, end, recording.events.end, recording.device_events.end)
@@ -100,10 +105,6 @@ def _close_open_ranges(recording: Recording, start: Array, end: Array) -> None:
         int(np.count_nonzero(is_open)),
         "NVTX ranges were still open when the capture stopped, and are taken to end with it.",
     )
-
-
-def _marker(name: bytes, has_sequence: bool, has_id: bool, sizes: bytes | None, template: bytes | None) -> TorchMarker:
-    return TorchMarker(text(name), has_sequence, has_id, text(sizes) or None, text(template) or None)
 
 
 def _meanings(recording: Recording, markers: list[TorchMarker], origins: list[RangeOrigin]) -> Iterator[_Meaning]:

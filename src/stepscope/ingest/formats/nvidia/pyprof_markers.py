@@ -6,8 +6,8 @@ import warnings
 from typing import Any, NamedTuple
 
 from stepscope.contract.criteria import INSTALLED_OR_GENERATED
+from stepscope.contract.units import as_utf8
 from stepscope.ingest.recording import Inputs, Site
-from stepscope.store.columns import as_utf8
 
 _BEGINNINGS = ("{'traceMarker': ", "{'funcStack': ", "{'mod': ")
 _CALLED = re.compile(r"\{'mod': '([^']*)', 'op': '([^']*)', ")

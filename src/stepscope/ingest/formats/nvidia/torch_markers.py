@@ -7,8 +7,10 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from stepscope.ingest.formats.nvidia.sqlite import SEPARATOR
+from stepscope.ingest.formats.nvidia.sqlite import text as as_text
 from stepscope.ingest.recording import EVALUATES_A_NODE, EventKind, Events
-from stepscope.store.arrays import Array
+from stepscope.store.arrays import Array, Pool
 
 _SUFFIX = re.compile(
     rb", (?=s|op_id)(?:(?:stashed )?seq ?= ?(0|[1-9]\d{0,17})(?:, |\Z))?(op_id = \d+(?:, |\Z))?"
@@ -23,6 +25,8 @@ _LIKE_AN_OPERATOR = re.compile(
 _LABELS = ("ProfilerStep#", "Optimizer.", "enumerate(DataLoader)#", "nccl:", "gloo:")
 _SYMBOL = re.compile(r"[\w:<>]*")
 _BARE_OPERATOR = re.compile(r"_*[a-z][a-z\d_]*")
+_MASK, _ERASED = b"\x02", b"\x03"  # the first digit of a masked number, and its others
+_MOST_DIGITS = 18
 
 
 class TorchMarker(NamedTuple):
@@ -38,11 +42,65 @@ class TorchMarker(NamedTuple):
         return self.template.replace("\0", str(sequence)) if self.template else self.name
 
 
-def split(text: bytes) -> tuple[int, bytes, bool, bool, bytes | None, bytes | None]:
-    """Return a range's sequence number, or -1, and then the fields of a `TorchMarker`. This runs for every range."""
+def split_all(texts: bytes, count: int, markers: Pool[TorchMarker]) -> tuple[Array, Array]:
+    """Do as `split` does for texts with SEPARATOR between them, and give each marker as its code.
+
+    Nearly every text of torch's is unique. With its numbers masked it is one of a few, which are split once each.
+    """
+    is_maskable = _MASK not in texts and _ERASED not in texts
+    masked, sequence = _masked(texts, count) if is_maskable else (texts, np.full(count, -1))
+    pool: Pool[bytes] = Pool()
+    code = np.fromiter(map(pool.__getitem__, masked.split(SEPARATOR)), np.intp, count)
+    described = []
+    for text in pool:
+        number, marker = split(text.replace(_MASK, b"1") if is_maskable else text)
+        # A mask in the name, or in a text that is not torch's, has hidden what must be kept.
+        is_whole = _MASK not in text or (marker.has_id and _MASK not in text[: _end_of_name(text)])
+        described.append((number, markers[marker] if is_whole else -1))
+    own_sequence, coded = np.array(described).T[:, code]
+    sequence = np.where(sequence < 0, own_sequence, sequence)
+    if len(rows := np.flatnonzero(coded < 0).tolist()):
+        whole = texts.split(SEPARATOR)
+        sequence[rows], found = zip(*(split(whole[row]) for row in rows), strict=True)
+        coded[rows] = [markers[marker] for marker in found]
+    return sequence, coded
+
+
+def _end_of_name(masked: bytes) -> int:
+    found = _SUFFIX.search(masked.replace(_MASK, b"1"))
+    return found.start() if found else len(masked)
+
+
+def _masked(texts: bytes, count: int) -> tuple[bytes, Array]:
+    """Mask each number from 1 on that follows `= ` or `(`. Also return for each text that after `seq = `, or -1."""
+    text = np.frombuffer(bytearray(texts + b"\0\0\0"), np.uint8)
+    signs = np.flatnonzero(text == ord("="))
+    starts = np.concatenate([signs[text[signs + 1] == ord(" ")] + 2, np.flatnonzero(text == ord("(")) + 1])
+    starts = starts[text[starts] - np.uint8(ord("1")) < 9]
+    is_sequence = (text[starts - 4] == ord("q")) & (text[starts - 2] == ord("="))
+    values, running, at = np.zeros(len(starts), np.int64), np.arange(len(starts)), starts
+    for _ in range(_MOST_DIGITS):
+        digits = text[at] - np.uint8(ord("0"))
+        if not (goes_on := digits < 10).all():
+            running, at, digits = running[goes_on], at[goes_on], digits[goes_on]
+        values[running] = values[running] * 10 + digits
+        text[at], at = ord(_ERASED), at + 1
+    if (text[at] - np.uint8(ord("0")) < 10).any():  # a number that is too long to be torch's
+        return texts, np.full(count, -1)
+    text[starts] = ord(_MASK)
+    ends = np.flatnonzero(text == SEPARATOR[0])
+    for offset, byte in enumerate(SEPARATOR if len(ends) >= count else b""):
+        ends = ends[text[ends + offset] == byte]
+    sequence = np.full(count, -1)
+    sequence[np.searchsorted(ends, starts[is_sequence])] = values[is_sequence]
+    return text[:-3].tobytes().translate(None, _ERASED), sequence
+
+
+def split(text: bytes) -> tuple[int, TorchMarker]:
+    """Return a range's sequence number, or -1, and the rest of its text."""
     found = _SUFFIX.search(text)
     if not found:
-        return -1, text, False, False, None, None
+        return -1, TorchMarker(as_text(text), False, False, None, None)
     sequence, op_id, sizes = found.groups()
     if op_id:
         template = None
@@ -50,7 +108,8 @@ def split(text: bytes) -> tuple[int, bytes, bool, bool, bytes | None, bytes | No
         template = text[: found.start(1)] + b"\0" + text[found.end(1) :]
     else:
         template = text
-    return int(sequence or -1), text[: found.start()], sequence is not None, op_id is not None, sizes, template
+    has_numbers, texts = (sequence is not None, op_id is not None), (as_text(sizes) or None, as_text(template) or None)
+    return int(sequence or -1), TorchMarker(as_text(text[: found.start()]), *has_numbers, *texts)
 
 
 class Dialect:
