@@ -1,5 +1,6 @@
 """Wall time and peak memory of a command and all its child processes. Linux only: it reads /proc."""
 
+import argparse
 import compileall
 import contextlib
 import os
@@ -54,11 +55,23 @@ def measure(command: Sequence[str | Path], **environment: str) -> Cost:
     return Cost(seconds, cpu_seconds, peak * 1024 / 1e6, own_peak * 1024 / 1e6)
 
 
-def first_summary(trace: Path) -> Cost:
-    # pip compiles what it installs, the peers included, but not a checkout.
-    compileall.compile_dir(stepscope.__path__[0], quiet=1)
+def add_against_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="also time another version, turn by turn")
+
+
+def sources(options: argparse.Namespace) -> dict[str, str]:
+    """Return the folder to put on PYTHONPATH for this version, and for the one that it is compared with."""
+    folders = {"stepscope": Path(stepscope.__path__[0]).parent}
+    folders |= {"the other version": options.against.absolute() / "src"} if options.against else {}
+    for folder in folders.values():  # pip compiles what it installs, the peers included, but not a checkout.
+        compileall.compile_dir(folder / "stepscope", quiet=1)
+    return {name: str(folder) for name, folder in folders.items()}
+
+
+def first_summary(trace: Path, source: str | None = None) -> Cost:
+    source = source or sources(argparse.Namespace(against=None))["stepscope"]
     with tempfile.TemporaryDirectory() as cache:
-        return measure([sys.executable, "-m", "stepscope", "summary", trace], STEPSCOPE_CACHE=cache)
+        return measure([sys.executable, "-m", "stepscope", "summary", trace], STEPSCOPE_CACHE=cache, PYTHONPATH=source)
 
 
 def _peak_kibibytes(pid: int) -> Iterator[int]:

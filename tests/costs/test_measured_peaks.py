@@ -28,7 +28,7 @@ from support import ROOT
 CPU = Hardware("cpu", "Some processor", 1)
 STAND_IN = """
 import json, sys
-wanted = json.loads(sys.argv[1])
+wanted = json.load(sys.stdin)
 with open(__file__ + ".calls", "a") as calls:
     print(wanted["kind"], file=calls)
 answer = wanted | {"torch_version": "2.0", "flops": {"fp32": 5e9}, "bandwidth": 2e9}

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from stepscope.cli.own_process import prepare_to_read
 from stepscope.cli.streams import add_format_option, print_as, progress
 from stepscope.contract.criteria import StallRule
 from stepscope.contract.errors import StepscopeError
@@ -136,6 +137,7 @@ def _chosen(options: argparse.Namespace, prefix: str) -> dict[str, Any]:
 def _run(options: argparse.Namespace) -> int:
     from stepscope.launch import folder, job, sharing
     from stepscope.launch.journals import Journals
+    from stepscope.launch.lookout import Lookout
     from stepscope.launch.monitor import Monitor
 
     command, name, place = command_of(options.program, "run")
@@ -167,17 +169,25 @@ def _run(options: argparse.Namespace) -> int:
     run = seat.run
     monitor = Monitor(run, options.hang_after, isinstance(seat, sharing.SharedLease), "stepscope.ingest.folding")
 
-    def on_start(journals: Journals) -> None:
+    lookout = Lookout(_get_ready_to_summarise)
+
+    def on_start(journals: Journals, child: int) -> None:
+        prepare_to_read("duckdb", "stepscope.api.after_job", "stepscope.diagnose.summary")
         seat.keep_fresh()
         monitor.start(journals)
+        lookout.start(journals, child)
 
-    status, was_interrupted = job.run(command, run, on_start)
+    try:
+        status, was_interrupted = job.run(command, run, on_start)
+    finally:
+        lookout.stop_looking()
     # From here on nothing may cost the program its exit status, not even a closed stderr.
     with contextlib.suppress(OSError, KeyboardInterrupt, SystemExit):
         monitor.stop(has_ended_well=not status and not was_interrupted)
         write_report: Callable[[], Path] | None = None
         with _told_if_it_fails("summary"):
             if seat.leave(status, job.describe(status)):
+                lookout.wait()
                 write_report = _summarise(run, may_measure=not was_interrupted)
             else:
                 print("stepscope: other hosts are still running; the last to end prints the summary", file=sys.stderr)
@@ -204,6 +214,16 @@ def _told_if_it_fails(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         print(f"stepscope: no {what}:", *str(error).splitlines(), file=sys.stderr)
+
+
+def _get_ready_to_summarise(process: Path) -> None:
+    from stepscope.peaks.measuring import prepare_probe
+
+    prepare_probe(process)
+    import stepscope.api.after_job
+    import stepscope.diagnose.summary
+    import stepscope.ingest.derive.pipeline
+    import stepscope.store.parquet  # noqa: F401
 
 
 def _summarise(run: Path, may_measure: bool) -> Callable[[], Path]:

@@ -50,3 +50,10 @@ def read_interpreter(folder: Path, process: str) -> str | None:
             return str(json.loads(lines.readline())["facts"][0]["executable"] or "") or None
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return None
+
+
+def read_facts(process: Path) -> dict[str, Any]:
+    """What a process has said of itself at the start and at the end of its log, which must be whole."""
+    segments = dict.fromkeys((layout.LOG, layout.log_file(layout.segments_in(process)[-1])))
+    lines = (line for name in segments for line in (process / name).read_bytes().splitlines() if b'"facts":' in line)
+    return {key: value for line in lines for facts in json.loads(line).get("facts", ()) for key, value in facts.items()}

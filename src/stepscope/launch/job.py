@@ -53,8 +53,8 @@ def environment(run: Path, journals: Journals | None = None) -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": search_path, **ours}
 
 
-def run(command: Sequence[str], folder: Path, on_start: Callable[[Journals], None] | None = None) -> Outcome:
-    """Run the command to its end. `on_start` is called after the fork, before which starting threads is unsafe."""
+def run(command: Sequence[str], folder: Path, on_start: Callable[[Journals, int], None] | None = None) -> Outcome:
+    """Run the command to its end. `on_start` gets its pid after the fork, before which starting threads is unsafe."""
     journals = Journals()
     with _Relay(journals) as relay:
         try:
@@ -64,7 +64,7 @@ def run(command: Sequence[str], folder: Path, on_start: Callable[[Journals], Non
         except OSError as error:
             raise StepscopeError(f"cannot start {command[0]}: {error.strerror}") from None
         if on_start:
-            on_start(journals)
+            on_start(journals, child.pid)
         status = relay.wait_for(child)
         journals.recover()
     # A shell reports its child's signal as 128 more.

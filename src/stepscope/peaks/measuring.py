@@ -3,6 +3,7 @@
 Nothing is measured while a job runs, since each would slow the other.
 """
 
+import atexit
 import contextlib
 import fcntl
 import hashlib
@@ -16,6 +17,7 @@ import warnings
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
+from subprocess import PIPE
 from typing import Annotated, Literal
 
 import msgspec
@@ -24,6 +26,7 @@ from stepscope.capture import current
 from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeWarning
 from stepscope.contract.machine import cpu_name, usable_cores
+from stepscope.contract.run_folder import read_facts
 from stepscope.peaks.peak import PRECISIONS, Hardware, NoPeak, Peak
 from stepscope.peaks.published import published_peak
 from stepscope.store.cache import peaks_folder
@@ -66,6 +69,7 @@ class MeasuredPeak(msgspec.Struct, frozen=True, kw_only=True):
 
 
 # This holds what the process has tried, so that it pays for a failure or an unwritable cache only once.
+_prepared: dict[str, subprocess.Popen[bytes]] = {}  # probes that wait to be asked, by their interpreter
 _outcomes: dict[Path, MeasuredPeak | str] = {}
 
 
@@ -187,20 +191,40 @@ def _exclusive_use() -> Iterator[None]:
         yield
 
 
+def prepare_probe(process: Path) -> None:
+    """If the CPU of a process that has ended lacks a peak, let a probe import torch, which takes most of its time.
+
+    It measures nothing until `measure` asks it to.
+    """
+    facts = read_facts(process)
+    hardware = Hardware("cpu", facts["cpu_name"], facts["threads"])
+    has_window = any(process.glob("*.trace.json"))
+    if facts["device_name"] == "CPU" and has_window and not cached(hardware, facts["torch_version"]):
+        _prepared[facts["executable"]] = probe = _start_probe(facts["executable"])
+        atexit.register(probe.kill)
+
+
+def _start_probe(python: str) -> subprocess.Popen[bytes]:
+    # Without `env`, it would inherit the limit on threads that a command sets for itself.
+    return subprocess.Popen([python, "-P", _PROBE], env=os.environ, stdin=PIPE, stdout=PIPE, stderr=PIPE)
+
+
 def _probe(hardware: Hardware, python: str) -> MeasuredPeak:
-    command = [python, "-P", str(_PROBE), json.dumps(hardware._asdict())]
     try:
-        # Without `env`, it would inherit the limit on threads that a command sets for itself.
-        ended = subprocess.run(command, env=os.environ, input=b"", capture_output=True, timeout=_TIMEOUT_SECONDS)
+        with _prepared.pop(python, None) or _start_probe(python) as ended:
+            try:
+                output, complaints = ended.communicate(json.dumps(hardware._asdict()).encode(), _TIMEOUT_SECONDS)
+            finally:
+                ended.kill()
     except subprocess.TimeoutExpired:
         raise NoPeak(f"it took more than {_TIMEOUT_SECONDS:g} s") from None
     except OSError as error:
         raise NoPeak(f"{python}: {error.strerror}") from None
     if ended.returncode:
-        complaint = _last_line(ended.stderr).decode(errors="replace")[:120] if ended.returncode > 0 else ""
+        complaint = _last_line(complaints).decode(errors="replace")[:120] if ended.returncode > 0 else ""
         raise NoPeak(complaint or f"its process ended with status {ended.returncode}")
     try:
-        return msgspec.json.decode(_last_line(ended.stdout), type=MeasuredPeak)
+        return msgspec.json.decode(_last_line(output), type=MeasuredPeak)
     except (ValueError, msgspec.DecodeError):
         raise NoPeak("it gave no figures") from None
 

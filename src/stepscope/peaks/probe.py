@@ -1,7 +1,7 @@
 """Times matrix products and memory traffic, and prints the best rates as JSON.
 
 This script is run by path, in a process of its own. It imports nothing of stepscope, which the job's interpreter need
-not have.
+not have. It reads from its input what to measure, so it can be started before that is known.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ import torch as _torch
 
 torch: Any = _torch
 
-_SECONDS = 1.2
+_SECONDS = 0.5
 # A sample is long enough to reach full speed, and short enough to fit between two turns of another process.
 _SAMPLE_SECONDS = 0.003
 _SIZES = (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
@@ -152,6 +152,7 @@ def _choose_gpu(wanted: dict[str, Any]) -> dict[str, Any]:
 
 
 def main(wanted: dict[str, Any]) -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The launcher blocks signals, and that is inherited.
     signal.alarm(60)  # Whoever waits for this process may be killed, and then cannot end it.
     if wanted["kind"] == "gpu":
         found, device = _choose_gpu(wanted), torch.device("cuda")
@@ -163,7 +164,7 @@ def main(wanted: dict[str, Any]) -> None:
         # Threads that wait for one another lose nine tenths of their rate on busy cores, and a lone one loses nothing.
         cores = _cores()
         torch.set_num_threads(1)
-        for figure, rate in Probe(device).measure(_SECONDS / 2)[0].items():
+        for figure, rate in Probe(device).measure(_SECONDS)[0].items():
             flops[figure] = max(flops.get(figure, 0), rate if figure == "bandwidth" else rate * cores)
     bandwidth = flops.pop("bandwidth", None)
     figures = {"flops": flops, "bandwidth": bandwidth, "disturbed": disturbed}
@@ -171,5 +172,5 @@ def main(wanted: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    main(json.load(sys.stdin))
     os._exit(0)  # torch is slow to shut down.
