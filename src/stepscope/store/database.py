@@ -8,7 +8,7 @@ import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.results import RowType, columns_of
@@ -24,6 +24,14 @@ if TYPE_CHECKING:  # Printing a kept answer needs neither, and many commands nee
 Row = dict[str, Any]
 
 _TABLE_NAME = re.compile(rf"\b(?:{'|'.join(TABLES)})\b")
+# Most queries join these. Planning takes longer than running for a small file, and half as long for a table in memory.
+_OFTEN_JOINED, _SMALL_BYTES = ("processes", "steps", "phases"), 1 << 18
+_MOST_ROWS_KEPT = 64
+
+
+class _Fetched(NamedTuple):
+    names: list[str]
+    rows: list[tuple[Any, ...]]
 
 
 def literal(text: str) -> str:
@@ -55,12 +63,13 @@ class Database:
         self._folder = self.reachable(folder)
         self._views: set[str] = set()
         self._making_views = threading.Lock()
-        self._has_rows: dict[str, bool] = {}
+        self._fetched: dict[str, _Fetched] = {}
 
     @property
     def connection(self) -> "duckdb.DuckDBPyConnection":
         """DuckDB's own interface, with the views of all tables."""
         self._make_views(TABLES)
+        self._fetched.clear()  # The caller may set variables or add tables.
         return self._connection
 
     def execute(self, query: str, parameters: Sequence[Any] | Row | None = None) -> "duckdb.DuckDBPyConnection":
@@ -73,8 +82,10 @@ class Database:
                 # Listed here because DuckDB's own patterns take a backslash in a folder's name for a separator.
                 files = sorted((self._folder / name).glob("*.parquet"))
                 listed = ", ".join(literal(glob.escape(str(file))) for file in files)
+                is_held = name in _OFTEN_JOINED and sum(file.stat().st_size for file in files) < _SMALL_BYTES
                 self._connection.execute(
-                    f"CREATE VIEW {name} AS FROM read_parquet([{listed}], hive_partitioning = false) {self._narrowed}"
+                    f"CREATE {'TABLE' if is_held else 'VIEW'} {name} AS "
+                    f"FROM read_parquet([{listed}], hive_partitioning = false) {self._narrowed}"
                 )
                 self._views.add(name)
 
@@ -107,36 +118,42 @@ class Database:
         self._spill.cleanup()
 
     def rows(self, query: str, parameters: Sequence[Any] | Row | None = None) -> list[Row]:
-        with _refusing_overflow():
-            cursor = self.execute(query, parameters)
-            names = [column[0] for column in cursor.description]
-            return [dict(zip(names, values, strict=True)) for values in cursor.fetchall()]
+        names, rows = self._fetch(query, parameters)
+        return [dict(zip(names, values, strict=True)) for values in rows]
 
     def rows_as(
         self, row_type: type[RowType], query: str, parameters: Sequence[Any] | Row | None = None
     ) -> list[RowType]:
         """Rows as a TypedDict. mypy cannot see into SQL, so the query's columns are checked against its keys here."""
-        rows = self.rows(query, parameters)
-        if differing := {column[0] for column in self._connection.description} ^ set(columns_of(row_type)):
+        names, rows = self._fetch(query, parameters)
+        if differing := set(names) ^ set(columns_of(row_type)):
             raise TypeError(f"the query and {row_type.__name__} differ in {', '.join(sorted(differing))}")
-        return cast(list[RowType], rows)
+        return cast(list[RowType], [dict(zip(names, values, strict=True)) for values in rows])
 
     def value(self, query: str, parameters: Sequence[Any] | None = None) -> Any:
         """The first value of the first row, or None if there is no row."""
-        with _refusing_overflow():
-            # A result that is not fetched to its end keeps the connection busy.
-            rows = self.execute(query, parameters).fetchall()
+        rows = self._fetch(query, parameters).rows
         return rows[0][0] if rows else None
 
     def has_rows(self, rows: str) -> bool:
-        """Whether a table, which a WHERE clause may follow, has any row. Many analyses ask the same, so it is kept."""
-        if rows not in self._has_rows:
-            self._has_rows[rows] = self.value(f"SELECT EXISTS (FROM {rows})")
-        return self._has_rows[rows]
+        """Whether a table, which a WHERE clause may follow, has any row."""
+        return bool(self.value(f"SELECT EXISTS (FROM {rows})"))
 
     def arrays(self, query: str, parameters: Sequence[Any] | None = None) -> "dict[str, Array]":
         with _refusing_overflow():
             return dict(self.execute(query, parameters).fetchnumpy())
+
+    def _fetch(self, query: str, parameters: Sequence[Any] | Row | None) -> _Fetched:
+        """Analyses ask many of the same small questions, so those are kept, unless a caller could change the values."""
+        if fetched := self._fetched.get(key := repr((query, parameters))):
+            return fetched
+        with _refusing_overflow():
+            cursor = self.execute(query, parameters)
+            fetched = _Fetched([column[0] for column in cursor.description], cursor.fetchall())
+        values = (value for row in fetched.rows for value in row)
+        if len(fetched.rows) <= _MOST_ROWS_KEPT and not any(isinstance(value, list | dict) for value in values):
+            self._fetched[key] = fetched
+        return fetched
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from stepscope.store.arrays import Array, Pool
 from stepscope.store.columns import Coded, Columns, Nullable, Values
 from stepscope.store.schema import TABLES, Column
 
-_ROWS_PER_GROUP = 1 << 17
+_ROWS_PER_GROUP = 1 << 16
 _VALUES_AT_ONCE = 1 << 14
 _MOST_ROWS_WAITING = 2 * _ROWS_PER_GROUP
 _ARROW_TYPES = {"integer": pa.int64(), "real": pa.float64(), "boolean": pa.bool_(), "text": pa.string()}
@@ -111,7 +111,7 @@ def slicer(values: Values, column: Column) -> Callable[[slice], Any]:
     Every text of every source passes through here, so this is where secrets are redacted.
     """
     if isinstance(values, Nullable):
-        return lambda rows: _with_nulls(values.numbers[rows].astype(np.int64), values.numbers[rows] >= 0)
+        return lambda rows: _nullable(values.numbers[rows])
     if isinstance(values, Coded):
         return _coded_texts(values) if column.type == "text" else _coded_numbers(values, column)
     if column.type == "text":
@@ -157,13 +157,19 @@ def _opened(path: Path, mode: str) -> Any:
     return pa.OSFile(os.fsencode(path), mode)
 
 
+def _nullable(numbers: Array) -> Any:
+    known = numbers >= 0
+    return _with_nulls(numbers.astype(np.int64), known) if known.any() else _nulls("integer", len(numbers))
+
+
 def _coded_numbers(coded: Coded, column: Column) -> Callable[[slice], Any]:
     numbers, known = _numbers_and_known([*coded.values, None], column)  # the code -1 picks the last place
 
     def sliced(rows: slice) -> Any:
         codes = coded.codes[rows]
-        if len(codes) and codes.min() == codes.max():
-            return _with_nulls(np.full(len(codes), numbers[codes[0]]), np.full(len(codes), known[codes[0]]))
+        if _is_constant(codes):
+            count, code = len(codes), codes[0]
+            return _with_nulls(np.full(count, numbers[code])) if known[code] else _nulls(column.type, count)
         codes = codes.astype(np.intp, copy=False)
         return _with_nulls(numbers[codes], known[codes])
 
@@ -171,27 +177,36 @@ def _coded_numbers(coded: Coded, column: Column) -> Callable[[slice], Any]:
 
 
 def _coded_texts(coded: Coded) -> Callable[[slice], Any]:
-    # A Parquet dictionary may hold neither nulls nor duplicates.
-    distinct: Pool[str | None] = Pool({None: 0})
-    recode = np.array([distinct[text and redact_text(as_utf8(text))] for text in (*coded.values, None)], np.intp)
-    texts = np.array(list(distinct), object)
+    values = [*coded.values, None]
+    cleaned = cache(lambda text: text and redact_text(as_utf8(text)))
 
     def sliced(rows: slice) -> Any:
-        # Each row group stores its own dictionary, so it gets only the texts that it uses.
         codes = coded.codes[rows]
-        is_constant = len(codes) and codes.min() == codes.max()
-        looked_up = (codes[:1] if is_constant else codes).astype(np.intp, copy=False)
-        is_given, is_used = np.zeros(len(recode), bool), np.zeros(len(texts), bool)
-        is_given[looked_up] = True
-        is_used[recode[is_given]] = True
-        is_used[0] = False
-        positions = (np.cumsum(is_used, dtype=np.int32) - 1)[recode][looked_up]
-        if is_constant:
-            positions = np.full(len(codes), positions[0])
-        indices = _with_nulls(positions, positions >= 0)
-        return pa.DictionaryArray.from_arrays(indices, _texts(texts[is_used].tolist()), safe=False)
+        looked_up = (codes[:1] if _is_constant(codes) else codes).astype(np.intp, copy=False)
+        is_used, position = np.zeros(len(values), bool), np.full(len(values), -1, np.int32)
+        is_used[looked_up] = True
+        # Each row group stores its own dictionary, which may hold neither nulls nor duplicates.
+        texts: Pool[str] = Pool()
+        used = [code for code in np.flatnonzero(is_used).tolist() if values[code] is not None]
+        position[used] = [texts[cleaned(values[code])] for code in used]
+        positions = position[looked_up] if len(looked_up) > 1 else np.repeat(position[looked_up], len(codes))
+        return pa.DictionaryArray.from_arrays(_with_nulls(positions, positions >= 0), _texts(list(texts)), safe=False)
 
     return sliced
+
+
+def _is_constant(codes: Array) -> bool:
+    return bool(len(codes) and codes[0] == codes[-1] and codes.min() == codes.max())
+
+
+def _nulls(type: str, count: int) -> Any:
+    """Many columns are all null, and can share their memory."""
+    return pa.Array.from_buffers(_ARROW_TYPES[type], count, [_zeros(8 * max(count, _ROWS_PER_GROUP))] * 2, count)
+
+
+@lru_cache(1)
+def _zeros(size: int) -> Any:
+    return pa.py_buffer(bytes(size))
 
 
 def _texts(texts: Sequence[str | None]) -> Any:

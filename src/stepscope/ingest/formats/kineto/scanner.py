@@ -20,7 +20,7 @@ from stepscope.store.arrays import Array
 
 _LIBRARY = Path(__file__).with_name("libscanner.so")
 _MOST_FIELDS, _MOST_COLUMNS, _KEY_SLOTS, _TEXT_SLOT_BYTES = 64, 32, 1024, 16  # as in scanner.c
-_TEXT_SLOTS = 1 << 16
+_TEXT_SLOTS = 1 << 15
 _TEXT_BYTES = 8 << 20
 
 
@@ -101,7 +101,12 @@ class Batch:
         self._layout = layout
         self._values = _zeros(8 * len(layout.positions) * most_rows).view(np.int64).reshape(-1, most_rows)
         self._slots, self._texts = _zeros(_TEXT_SLOT_BYTES * _TEXT_SLOTS), _zeros(_TEXT_BYTES)
-        self._native = _Batch(values=self._values.ctypes.data, most_rows=most_rows)
+        self.clear()
+
+    def clear(self) -> None:
+        """Begin anew in the same memory, which is far cheaper than fresh pages. Earlier columns must not be in use."""
+        self._slots[:] = 0
+        self._native = _Batch(values=self._values.ctypes.data, most_rows=self._values.shape[1])
         self._native.slots, self._native.slot_count = self._slots.ctypes.data, _TEXT_SLOTS
         self._distinct: dict[int, list[bytes]] = {}
 

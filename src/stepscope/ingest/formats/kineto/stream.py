@@ -35,7 +35,10 @@ _decode_any = json.JSONDecoder(strict=False, parse_int=str).raw_decode
 
 
 class TraceStream:
-    """Iterating gives one trace's events. While `is_followed`, iterating again gives those of the next."""
+    """Iterating gives one trace's events, in a batch that is filled again and again.
+
+    While `is_followed`, iterating again gives those of the next trace.
+    """
 
     def __init__(self, content: Content) -> None:
         self.number = 0  # of the trace in its file, from 1
@@ -143,7 +146,7 @@ class TraceStream:
         """Take the usual events from `start` on, and return where they end."""
         while (start := self._batch.scan(text, start)) < len(text) and self._batch.is_full:
             yield self._batch
-            self._batch = Batch(_layout(), _EVENTS_IN_A_BATCH)
+            self._batch.clear()
         return start
 
     def _end_of_event(self, text: str, start: int) -> int | None:
