@@ -68,7 +68,8 @@ bundle: $(WEB_INSTALLED)
 $(WEB_INSTALLED): web/package-lock.json
 	npm --prefix web ci --ignore-scripts --no-audit --no-fund
 
-$(INSTALLED): pyproject.toml
+# Installing compiles the scanner.
+$(INSTALLED): pyproject.toml hatch_build.py src/stepscope/ingest/formats/kineto/scanner.c
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)' $(PACKAGES)
 	rm -f $(VENV)/installed-*

@@ -17,6 +17,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from small_transformer import training_step
+
 PROFILERS = {"torch": "torch.profiler", "stepscope": "stepscope.compat.torch_profiler"}
 FIGURES = {"seconds": "wall time", "cpu_seconds": "CPU time", "megabytes": "added memory"}
 OPTIONS = ("record_shapes", "profile_memory")
@@ -27,26 +29,12 @@ def megabytes(field: str) -> float:
 
 
 def profile_once(module: str, steps: int, options: list[str]) -> dict[str, Any]:
-    import torch
-    from torch import nn
-
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    layer = nn.TransformerEncoderLayer(64, nhead=4, dim_feedforward=256, activation="gelu", batch_first=True)
-    model = nn.Sequential(nn.Embedding(1000, 64), nn.TransformerEncoder(layer, 4), nn.Linear(64, 1000))
-    optimizer, tokens = torch.optim.AdamW(model.parameters()), torch.randint(1000, (4, 32))
-
-    def train(steps: int) -> None:
-        for _ in range(steps):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
-            optimizer.step()
-
-    train(3)
+    step = training_step()
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = megabytes("VmRSS")
     with importlib.import_module(module).profile(**dict.fromkeys(options, True)) as profile:
-        train(steps)
+        for _ in range(steps):
+            step()
         started, cpu_started = time.perf_counter(), time.process_time()
     averages = profile.key_averages()
     print(averages.table(), flush=True)

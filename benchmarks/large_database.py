@@ -7,7 +7,7 @@ import sqlite3
 import tempfile
 from pathlib import Path
 
-from measuring import first_summary
+from measuring import add_against_argument, first_summary, median, sources
 
 
 def repeat(path: Path, times: int) -> int:
@@ -32,15 +32,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capture", type=Path, help="exported as SQLite")
     parser.add_argument("--times", type=int, nargs="+", default=[10, 100])
+    parser.add_argument("--rounds", type=int, default=3)
+    add_against_argument(parser)
     options = parser.parse_args()
-    print("| Size | Rows | Time | Peak memory |\n|--:|--:|--:|--:|")
+    versions = sources(options)
+    print("| Size | Rows | Version | Time | Peak memory |\n|--:|--:|---|--:|--:|")
     for times in options.times:
         with tempfile.TemporaryDirectory() as folder:
             copy = shutil.copyfile(options.capture, Path(folder, "capture.sqlite"))
-            rows, cost = repeat(copy, times), first_summary(copy)
-            print(
-                f"| {copy.stat().st_size / 1e6:,.0f} MB | {rows:,} | {cost.seconds:.1f} s | {cost.megabytes:,.0f} MB |"
-            )
+            size = f"{repeat(copy, times):,}", f"{copy.stat().st_size / 1e6:,.0f} MB"
+            rounds = [[first_summary(copy, source) for source in versions.values()] for _ in range(options.rounds)]
+        for name, cost in zip(versions, map(median, zip(*rounds, strict=True)), strict=True):
+            print(f"| {size[1]} | {size[0]} | {name} | {cost.seconds:.1f} s | {cost.megabytes:,.0f} MB |", flush=True)
 
 
 if __name__ == "__main__":

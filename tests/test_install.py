@@ -15,6 +15,7 @@ NOT_PYTHON = (
     "output/html/assets/report.js",
     "output/html/assets/report.css",
     "capture/flight/callback.cpp",
+    "ingest/formats/kineto/libscanner.so",
     "py.typed",
 )
 
@@ -41,17 +42,19 @@ def test_an_installation_reads_without_torch_and_records_with_it(kind, wheel, tm
         pytest.skip("this is no git checkout")
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
-    def run(program, *arguments):
+    def run(program, *arguments, **more):
         words = [tmp_path / "env" / "bin" / program, *arguments]
-        return subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=900)
+        return subprocess.run(words, cwd=tmp_path, env=environment | more, capture_output=True, text=True)
 
-    def succeeds(*words):
-        finished = run(*words)
+    def succeeds(*words, **more):
+        finished = run(*words, **more)
         assert finished.returncode == 0, finished.stderr
         return finished.stdout + finished.stderr
 
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    succeeds("pip", "install", "--no-compile", wheel if kind == "wheel" else f"git+file://{ROOT}")
+    (tools := tmp_path / "no-compiler").mkdir()
+    (tools / "git").symlink_to(shutil.which("git"))
+    succeeds("pip", "install", "--no-compile", wheel if kind == "wheel" else f"git+file://{ROOT}", PATH=str(tools))
     assert run("python", "-c", "import torch").returncode
     shutil.copy(next((ROOT / "tests" / "fixtures").rglob("*.trace.json.gz")), tmp_path / "trace.json.gz")
     assert "NVIDIA H200" in succeeds("stepscope", "summary", "trace.json.gz")

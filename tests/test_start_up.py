@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from reading.terminal import command
-from stepscope.ingest.workers import WorkerPool
+from stepscope.contract import ownership
+from stepscope.store import memo
 
 PROGRAM = """
 import os, runpy, sys
@@ -56,15 +57,18 @@ def test_help_imports_nothing_heavy():
     assert not modules & {"numpy", "duckdb", "pyarrow", "msgspec", "rich", "torch"}
 
 
-def test_a_summary_imports_neither_pandas_nor_torch(traces):
+def test_each_question_about_a_capture_imports_less(traces):
     modules, threads = after("summary", traces)
     assert "pyarrow.parquet" in modules
     assert not modules & {"pandas", "pyarrow.compute", "torch"}
     assert threads == "None"
 
-    modules, threads = after("summary", traces, OPENBLAS_NUM_THREADS="3")
-    assert not modules & {"pandas", "pyarrow.parquet", "stepscope.ingest.derive.pipeline"}
+    modules, threads = after("ops", traces, OPENBLAS_NUM_THREADS="3")
+    assert not modules & {"numpy", "pyarrow", "stepscope.ingest.building", "stepscope.diagnose.findings"}
     assert threads == "3"
+
+    modules, _ = after("summary", traces)
+    assert not modules & {"numpy", "duckdb", "msgspec", "stepscope.api.reading"}
 
 
 def test_a_command_called_from_python_leaves_the_process_alone(traces):
@@ -74,4 +78,4 @@ def test_a_command_called_from_python_leaves_the_process_alone(traces):
     before = settings()
     assert command("summary", traces).status == 0
     assert settings() == before
-    assert not WorkerPool.may_fork
+    assert not (ownership.is_ours or memo.is_on)

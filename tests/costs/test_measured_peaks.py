@@ -36,6 +36,10 @@ answer = wanted | {"torch_version": "2.0", "flops": {"fp32": 5e9}, "bandwidth": 
 print("a library's chatter")
 print(json.dumps(answer))
 """
+LAUNCHER = (
+    "import pathlib, sys; from stepscope.peaks import measuring; from stepscope.cli.main import main\n"
+    "measuring._PROBE = pathlib.Path(sys.argv[1]); sys.exit(main(sys.argv[2:]))"
+)
 
 
 class StandIn:
@@ -123,12 +127,8 @@ def test_the_stored_peak_is_read_without_torch_or_the_cache(recorded, tmp_path):
 
 def replay(recorded, probe, run, then):
     """`stepscope run` of a job that leaves the same recording, and takes no time."""
-    launcher = (
-        "import pathlib, sys; from stepscope.peaks import measuring; from stepscope.cli.main import main\n"
-        "measuring._PROBE = pathlib.Path(sys.argv[1]); sys.exit(main(sys.argv[2:]))"
-    )
     job = f'cp -R {shlex.quote(str(recorded.folder / "processes"))} "$STEPSCOPE_RUN_FOLDER"; {then}'
-    command = [sys.executable, "-c", launcher, probe.path, "run", "--force", "-o", run, "--", "sh", "-c", job]
+    command = [sys.executable, "-c", LAUNCHER, probe.path, "run", "--force", "-o", run, "--", "sh", "-c", job]
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
@@ -146,6 +146,50 @@ def test_nothing_is_measured_after_an_interrupt_that_the_job_handles(recorded, p
     ended = replay(recorded, probe, tmp_path / "run", waits_for_it)
     assert (ended.returncode, probe.calls) == (0, []) and "10 training steps" in ended.stderr
     assert peaks(tmp_path / "run").of[0, None].bandwidth == 2e9
+
+
+EXITS_SLOWLY = """
+import os, pathlib, time, torch
+
+class Lingering:
+    \"\"\"Deleted only as Python ends, when the recording is over. It notes what the probe has done by then.\"\"\"
+    def __del__(self, exists=os.path.exists, sleep=time.sleep, write=os.write, probe=os.environ["PROBE"]):
+        for _ in range(600):
+            if exists(probe + ".started"):
+                sleep(0.2)
+                write(1, b"waits" if not exists(probe + ".calls") else b"measures")
+                return
+            sleep(0.05)
+
+lingering, model = Lingering(), torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(20):
+    model(torch.ones(4, 4)).sum().backward()
+    optimizer.step()
+    assert not os.path.exists(os.environ["PROBE"] + ".started")
+"""
+
+
+def test_the_probe_starts_as_the_job_exits_and_measures_only_once_it_has(probe, tmp_path):
+    probe.path.write_text(f"open(__file__ + '.started', 'a').write('x'){probe.path.read_text()}")
+    (tmp_path / "job.py").write_text(EXITS_SLOWLY)
+    command = [sys.executable, "-c", LAUNCHER, probe.path, "run", "--no-report", "-o", "run", "job.py"]
+    environment = os.environ | {"PROBE": str(probe.path)}
+    ended = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stdout, probe.calls) == (0, "waits", ["cpu"]), ended.stderr
+    assert (tmp_path / "probe.py.started").read_text() == "x"
+    assert json.loads((tmp_path / "run" / "peaks.json").read_text())[0]["bandwidth"] == 2e9
+
+
+def test_the_probe_does_not_inherit_a_commands_limit_on_threads(probe):
+    probe.does("import os; answer['bandwidth'] = float(os.environ.get('OPENBLAS_NUM_THREADS', 7))")
+    code = (
+        "import sys; from stepscope.cli import own_process; from stepscope.peaks import measuring, peak\n"
+        "own_process._is_whole_process, measuring._PROBE = True, sys.argv[1]; own_process.prepare_to_read()\n"
+        "print(measuring.measure(peak.Hardware('cpu'), '2.0').bandwidth)"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "OPENBLAS_NUM_THREADS"}
+    assert subprocess.check_output([sys.executable, "-c", code, probe.path], env=environment, timeout=120) == b"7.0\n"
 
 
 def test_only_the_launcher_starts_the_interpreter_that_a_run_names(recorded, probe, tmp_path):

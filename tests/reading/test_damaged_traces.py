@@ -68,7 +68,8 @@ def test_an_odd_event_is_kept_wherever_a_block_ends(oddity, tmp_path, monkeypatc
         assert recording.process.rank == 3
 
 
-def test_oddities_spread_over_a_trace_of_many_blocks(tmp_path):
+def test_oddities_spread_over_a_trace_of_many_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "_BLOCK_BYTES", 1 << 18)
     odd = list(ODDITIES.values()) * 40
     plain = [(b"plain", b"", "plain", False)] * 12
     cases = [case for each in odd for case in (each, *plain)]

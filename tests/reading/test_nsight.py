@@ -3,10 +3,15 @@
 import json
 
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import stepscope
 from reading.made_databases import DOMAIN, EPOCH, MARK, STARTED, Nsight, global_id
 from reading.made_traces import select
+from stepscope.ingest.formats.nvidia import torch_markers
+from stepscope.ingest.formats.nvidia.sqlite import SEPARATOR
+from stepscope.store.arrays import Pool
 from support import warning_counts
 
 NODE = "autograd::engine::evaluate_function: "
@@ -282,4 +287,20 @@ def test_devices_are_named_without_a_mapping(load, table, rows):
     made.tables[table] = rows
     assert select(load(made), "SELECT device, name, memory_bytes, multiprocessors FROM devices") == [
         (0, "V100", 16, 80)
+    ]
+
+
+PIECES = ["aten::mm", ", seq = ", ", stashed seq=", ", op_id = ", ", sizes = [[2, 3]]", ", input_op_ids = [(", ",0)]"]
+PIECES += ["(", " = ", "0", "7", "45689", "1" * 18, "\x02", "\x1e", "é"]
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@given(st.lists(st.lists(st.sampled_from(PIECES), max_size=7).map("".join), min_size=1, max_size=6))
+@example(["aten::mm, seq = 45689, op_id = 7", "aten::t, op_id = 8, input_op_ids = [(7,0)]", "lr = 7, op_id = 9"])
+@example(["aten::mm, seq = 7, sizes = [[2, 3]]", "epoch = 7", "f(7), seq = 0, op_id = 7", ""])
+def test_markers_that_are_split_together_are_as_each_alone(texts):
+    texts, markers = [text.encode() for text in texts], Pool()
+    sequence, codes = torch_markers.split_all(SEPARATOR.join(texts), len(texts), markers)
+    assert [(number, list(markers)[code]) for number, code in zip(sequence, codes, strict=True)] == [
+        torch_markers.split(text) for text in texts
     ]

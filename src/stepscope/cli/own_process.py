@@ -1,5 +1,7 @@
 """Settings that speed up a command, but that stepscope must not make inside a user's program."""
 
+import atexit
+import contextlib
 import gc
 import os
 import sys
@@ -16,15 +18,27 @@ _is_whole_process = False
 
 
 def as_whole_process(command: Callable[[], int]) -> int:
-    """Run a command that has this process to itself. The process must exit when this returns."""
+    """Run a command that has this process to itself. The process must exit with the status that this returns."""
     global _is_whole_process
     _is_whole_process = True
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # imports make many objects and almost no garbage
+    status: list[int] = []
+    atexit.register(_exit_at_once, status)  # Handlers that are added later, which delete temporary files, run first.
     try:
         with forgiving_streams():
-            return command()
+            status.append(command())
+        return status[0]
     finally:
         gc.freeze()  # or the interpreter would search all of them several times as it exits
+
+
+def _exit_at_once(status: list[int]) -> None:
+    """Taking the libraries apart would add a tenth to a quick answer."""
+    if status and ownership.is_ours:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(status[0])
 
 
 def prepare_to_read(*needed_later: str) -> None:
@@ -39,4 +53,5 @@ def prepare_to_read(*needed_later: str) -> None:
     sys.setswitchinterval(_SECONDS_BETWEEN_THREADS)
     # OpenBLAS's threads would spin idly, and rule out a fork. `os.environ` stays, for programs that we start.
     os.putenv("OPENBLAS_NUM_THREADS", "1")
+    os.putenv("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own allocator would keep 40 MB that DuckDB could use
     bytes(_KEPT_BYTES)  # glibc then keeps smaller blocks that are freed, and need not fault them in again

@@ -73,7 +73,8 @@ def distinct_rows(keys: Sequence[Array]) -> tuple[Array, Array]:
 def sum_by(groups: Array, values: Array, size: int) -> Array:
     """Sum the values of each of `size` groups, leaving out those of group -1."""
     totals = np.zeros(size + 1, np.int64)
-    np.add.at(totals, groups, values)  # group -1 lands in the spare last place
+    # Group -1 lands in the spare last place. With any other type of values, `at` is ten times slower.
+    np.add.at(totals, groups, np.asarray(values).astype(np.int64, copy=False))
     return totals[:size]
 
 
@@ -87,7 +88,9 @@ def per_used_value(values: Iterable[Value], codes: Array, describe: Callable[[Va
     """Map each code to the small integer that `describe` gives for its value, asking only about values in use."""
     listed = list(values)
     answers = np.full(len(listed) + 1, missing, np.int8)
-    for code in np.flatnonzero(np.bincount(codes[codes >= 0])).tolist():
+    is_used = np.zeros(len(answers), bool)
+    is_used[codes] = True
+    for code in np.flatnonzero(is_used[:-1]).tolist():
         answers[code] = describe(listed[code])
-    chosen: Array = answers[codes]
+    chosen: Array = answers.take(codes)
     return chosen

@@ -116,6 +116,11 @@ def spent(database: Database) -> str:
     )"""
 
 
+def spenders(database: Database) -> str:
+    """SQL for the events that `spent` gives any time to. Beside a device they are few, which speeds a join."""
+    return "(FROM events WHERE self_device_ns > 0)" if provenance.has_device_work(database) else "events"
+
+
 def work_of(sums: Mapping[str, Any]) -> Work:
     """Turn `flops`, `bytes` and the columns of `SELECT_SUMS` into figures.
 
@@ -243,7 +248,8 @@ def _unknown_flops_warnings(database: Database, times: str, where: str) -> list[
         FROM (
             SELECT events.name AS operator, kind, unknown.name AS kernel, sum(spent_ns) AS ns
             FROM (FROM {times} WHERE NOT flops_known AND spent_ns > 0 AND {where}) unknown
-            LEFT JOIN events ON events.process = unknown.process AND events.id = unknown.event GROUP BY ALL
+            LEFT JOIN {spenders(database)} events ON events.process = unknown.process AND events.id = unknown.event
+            GROUP BY ALL
         )
         GROUP BY 1, 3 ORDER BY share DESC, 1
         """

@@ -130,18 +130,22 @@ def recorded_tables(database: Database, scope: Scope) -> EventTables:
     exposed_ns = f"(exposed_ns * {on_device:.12e})::BIGINT"
     scaled = f"(self_ns * {on_host})::BIGINT AS self_ns, (duration_ns * {on_host})::BIGINT AS duration_ns"
     return EventTables(
-        f"(SELECT * EXCLUDE (self_device_ns) REPLACE ({scaled}) FROM events WHERE {scope.recorded})",
+        f"""(
+            SELECT * EXCLUDE (self_device_ns) REPLACE ({scaled}), self_device_ns > 0 AS launches
+            FROM events WHERE {scope.recorded}
+        )""",
         f"(SELECT * REPLACE ({scaled}) FROM module_calls WHERE {scope.recorded})",
         f"(SELECT * REPLACE ({exposed_ns} AS duration_ns) {work})",
     )
 
 
 def with_launched_time(recorded: EventTables) -> str:
-    """SQL for those events with their `self_device_ns`. The join is costly, so the tables come without it."""
-    # Multiplying by 0 keeps the null of a capture without a device.
+    """SQL for those events with their `self_device_ns`. The join is costly, so only those that launch take part."""
     return f"""(
-        SELECT events.*, device_ns * 0 + coalesce(launched_ns, 0) AS self_device_ns
-        FROM {recorded.events} events LEFT JOIN (
+        SELECT *, if(launches IS NULL, NULL, 0::BIGINT) AS self_device_ns
+        FROM {recorded.events} WHERE launches IS NOT true
+        UNION ALL
+        SELECT events.*, coalesce(launched_ns, 0) FROM (FROM {recorded.events} WHERE launches) events LEFT JOIN (
             SELECT process, coalesce(operator, launch) AS id, sum(duration_ns)::BIGINT AS launched_ns
             FROM {recorded.device_events} GROUP BY 1, 2
         ) USING (process, id)

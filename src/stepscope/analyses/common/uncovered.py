@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from typing import Annotated, Literal, TypedDict
 
 from stepscope.analyses.common import provenance
-from stepscope.analyses.common.roofline import COMPILED, shapes_remedy, spent
+from stepscope.analyses.common.roofline import COMPILED, shapes_remedy, spenders, spent
 from stepscope.costs.evaluation import formula_for
 from stepscope.costs.kernel_names import short_name
 from stepscope.costs.model import Context, Family
@@ -62,7 +62,7 @@ def uncovered(database: Database, where: str) -> list[Uncovered]:
                 LEFT JOIN (FROM events WHERE kind = 'runtime' AND contains(name, 'GraphLaunch')) replays
                 ON replays.process = work.process AND replays.id = work.launch
             ) unknown
-            LEFT JOIN events own ON own.process = unknown.process AND own.id = unknown.event GROUP BY ALL
+            LEFT JOIN {spenders(database)} own ON own.process = unknown.process AND own.id = unknown.event GROUP BY ALL
         ) ORDER BY ALL
         """
     )

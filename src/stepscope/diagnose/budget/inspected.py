@@ -38,6 +38,8 @@ class Inspected:
 
     def shares(self, operations: Sequence[Operation], amount: Callable[[Row], float]) -> dict[Operation, float]:
         """Give each operation the mean of an amount between 0 and 1, or 0 if it was not inspected."""
+        if not self._operators:
+            return dict.fromkeys(operations, 0)
 
         @cache
         def mean(key: tuple[object, ...]) -> float:

@@ -21,7 +21,7 @@ SAME_IN_LIKE_CALLS = ("name", "inputs", "place", "module", "node")
 _PICKS_A_TOKEN = {"argmax", "multinomial", "topk"}
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True, slots=True)
 class Piece:
     """A part of the host's time. `ns` is its length in a mean step that no window slows."""
 
@@ -31,7 +31,7 @@ class Piece:
     samples: float = 0  # The number of stack samples that `ns` rests on, or 0 if it was timed.
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True, slots=True)
 class SampledPiece(Piece):
     """Time outside the recorded operators, as seen in samples of one stack."""
 
@@ -45,7 +45,7 @@ class SampledPiece(Piece):
     comes_in_bursts: bool = False  # It falls in few steps, so a device's backlog cannot hide it.
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True, slots=True)
 class Operation(Piece):
     """One call of an operator by the program or by autograd, with all that it calls in turn."""
 

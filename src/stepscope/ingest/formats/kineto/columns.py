@@ -190,7 +190,7 @@ class TraceColumns:
         columns = spans | _taken(batch, rows, "allocated", "reserved") | {"bytes": size}
         columns["device"] = np.where(is_on_host, -1, batch["device_id"][rows].clip(min=0))
         columns["address"] = np.where(has_failed, FAILED_ADDRESS, batch["address"][rows].clip(min=-1))
-        if not (is_sized := (np.abs(size) < _LARGEST_BLOCK) | has_failed).all():
+        if not (is_sized := ((size > -_LARGEST_BLOCK) & (size < _LARGEST_BLOCK)) | has_failed).all():
             self.unusable += int(np.count_nonzero(~is_sized))
             columns = {name: column[is_sized] for name, column in columns.items()}
         self.allocations.append(**columns)

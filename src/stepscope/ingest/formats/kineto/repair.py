@@ -16,7 +16,7 @@ from stepscope.ingest.formats.kineto.scanner import Field, Kind
 _TYPES = {
     Kind.STRING: str,
     Kind.STRING_OR_INTEGER: int | str | None,
-    Kind.INTEGER: Annotated[int, msgspec.Meta(gt=-(2**63), le=2**63 - 1)],
+    Kind.INTEGER: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)],
 }
 _DECODERS = {kind: msgspec.json.Decoder(type, strict=False).decode for kind, type in _TYPES.items()}
 _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode

@@ -200,17 +200,16 @@ static Place skip_value(Place at, Place end) {
     }
 }
 
-INLINE Place read_digits(Place at, Place end, int64_t *value) {
+INLINE Place read_digits(Place at, Place end, uint64_t *value) {
     Place first = at;
     uint64_t sum = 0;
     for (uint8_t byte; is_digit(byte = byte_before(at, end)); at++) sum = sum * 10 + (byte - '0');
-    if (at == first || at - first > 19 || sum > INT64_MAX || (*first == '0' && at - first > 1)) return NULL;
-    *value = (int64_t)sum;
-    return at;
+    *value = sum;
+    return at == first || at - first > 19 || (*first == '0' && at - first > 1) ? NULL : at;
 }
 
 // Microseconds become nanoseconds without passing through a double, whose steps are too wide for a date.
-INLINE Place read_fraction(Place at, Place end, int64_t *value) {
+INLINE Place read_fraction(Place at, Place end, uint64_t *value) {
     if (*value >= LARGEST_MICROSECONDS) return NULL;
     *value *= 1000;
     if (byte_before(at, end) != '.') return at;
@@ -227,10 +226,11 @@ INLINE Place read_fraction(Place at, Place end, int64_t *value) {
 // Some tools put quotes around numbers when they save a trace again.
 INLINE Place read_number(Place at, Place end, bool is_time, int64_t *value) {
     bool is_quoted = byte_before(at, end) == '"', is_negative = byte_before(at += is_quoted, end) == '-';
-    at = read_digits(at + is_negative, end, value);
-    if (at && is_time) at = read_fraction(at, end, value);
-    if (!at) return NULL;
-    if (is_negative) *value = -*value;
+    uint64_t size;
+    at = read_digits(at + is_negative, end, &size);
+    if (at && is_time) at = read_fraction(at, end, &size);
+    if (!at || size > (uint64_t)INT64_MAX + is_negative) return NULL;
+    *value = (int64_t)(is_negative ? -size : size);
     return !is_quoted ? at : byte_before(at, end) == '"' ? at + 1 : NULL;
 }
 

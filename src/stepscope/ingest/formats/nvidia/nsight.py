@@ -73,16 +73,17 @@ def _process_of(global_id: str) -> str:
 
 def _rows(database: SqliteFile, table: str) -> Rows:
     """Read a table for all processes at once. A key begins with the process, and for device work then the context."""
-    timed, thread = ["start", "[end]", "ifnull(correlationId, -1)"], f"globalTid & {_ID_MASK}"
+    timed = ["start", "[end]", "ifnull(correlationId, -1)"]
     if table in (SYNCS, EVENT_RECORDS):
         return read_syncs(database, table, _process_of("globalPid"))
     if table == _CALLS:
-        return database.rows(table, timed, [_process_of("globalTid"), thread, "nameId"])
+        return _with_process_and_thread(database.rows(table, timed, ["globalTid", "nameId"]))
     if table == _RANGES:
         registered = f"(SELECT value FROM StringIds WHERE id = {database.optional(table, 'textId')})"
-        keys = [_process_of("globalTid"), "eventType", f"ifnull({thread}, 0)", database.optional(table, "domainId", 0)]
+        keys = ["globalTid", "eventType", database.optional(table, "domainId", 0)]
         label, wanted = f"coalesce(text, {registered}, '')", f"eventType IN {(*_EVENT_TYPES, _DOMAIN_CREATED)}"
-        return ranges_of(database.blocks(table, ["start", f"ifnull([end], {NEVER})"], keys, label, wanted))
+        blocks = database.blocks(table, ["start", f"ifnull([end], {NEVER})"], keys, label, wanted)
+        return _with_process_and_thread(ranges_of(blocks))
     keys = [_process_of("globalPid"), database.optional(table, "contextId"), "deviceId", "ifnull(streamId, -1)"]
     if table == _KERNELS:
         name = database.optional(table, "demangledName", database.optional(table, "shortName"))
@@ -93,8 +94,13 @@ def _rows(database: SqliteFile, table: str) -> Rows:
     return database.rows(table, [*timed, "bytes"], [*keys, *(database.optional(table, kind, -1) for kind in kinds)])
 
 
+def _with_process_and_thread(rows: Rows) -> Rows:
+    """Split the global id with which each key begins."""
+    return rows._replace(keys=[(*divmod(whole or 0, 1 << _ID_BITS), *rest) for whole, *rest in rows.keys])
+
+
 def _has_ranges(tables: _Tables) -> bool:
-    return _RANGES in tables and any(key[0] != _DOMAIN_CREATED for key in tables[_RANGES].keys)
+    return _RANGES in tables and any(key[1] != _DOMAIN_CREATED for key in tables[_RANGES].keys)
 
 
 def _read(database: SqliteFile, origin: str, process: int, tables: _Tables, others_left_out: int) -> Recording:
@@ -148,14 +154,14 @@ def _add_cuda(recording: Recording, database: SqliteFile, pid: int, tables: _Tab
 
 
 def _add_nvtx(recording: Recording, pid: int, rows: Rows) -> None:
-    domains = {domain: marker.whole_text(0) for kind, _, domain, marker in rows.keys if kind == _DOMAIN_CREATED}
+    domains = {domain: marker.whole_text(0) for _, kind, domain, marker in rows.keys if kind == _DOMAIN_CREATED}
 
-    def origin(event_type: int, tid: int, domain: int) -> RangeOrigin:
+    def origin(tid: int, event_type: int, domain: int) -> RangeOrigin:
         name = domains.get(domain, f"domain {domain}") if domain else None
         return RangeOrigin(_EVENT_TYPES[event_type], pid, tid, name)
 
     if domains:
-        rows = rows._replace(keys=[(key[0] in _EVENT_TYPES, *key) for key in rows.keys]).by_first_key()[True]
+        rows = rows._replace(keys=[(key[1] in _EVENT_TYPES, *key) for key in rows.keys]).by_first_key()[True]
     add_ranges(recording, rows, origin)
 
 
