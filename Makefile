@@ -14,6 +14,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(TORCH)' $(PACKAGES) | cksum))
+SCANNER := src/stepscope/ingest/formats/kineto/libscanner.so
+SCANNER_SOURCE := $(dir $(SCANNER))scanner.c
 WEB_INSTALLED := web/node_modules/.package-lock.json
 CAPTURE_TESTS := $(addprefix tests/,harm recording compiler api compat memory flight frameworks on_ray ranks/test_gloo_jobs.py \
 	findings/test_on_runs.py costs/test_against_torch.py reading/test_against_torch.py)
@@ -34,7 +36,7 @@ test-capture: $(INSTALLED)
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal --quick $(CAPTURE_TESTS)
 	$(BIN)/pytest -m slow tests/flight/test_against_profiler.py tests/recording/test_untried_torch.py -k 'compiled or every'
 
-test-gpu:
+test-gpu: $(SCANNER)
 	PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -m pytest -n 4 --dist loadfile tests/gpu \
 		--session-timeout 540 --tb line --junitxml gpu-results.xml -o junit_family=xunit1 -o timeout_func_only=true
 
@@ -65,11 +67,15 @@ bundle: $(WEB_INSTALLED)
 	npm --prefix web run --silent format
 	npm --prefix web run --silent build
 
+# Installing builds it too. This is for a machine on which nothing can be installed.
+$(SCANNER): $(SCANNER_SOURCE)
+	$(CC) -O2 -shared -fPIC $< -o $@
+
 $(WEB_INSTALLED): web/package-lock.json
 	npm --prefix web ci --ignore-scripts --no-audit --no-fund
 
 # Installing compiles the scanner.
-$(INSTALLED): pyproject.toml hatch_build.py src/stepscope/ingest/formats/kineto/scanner.c
+$(INSTALLED): pyproject.toml hatch_build.py $(SCANNER_SOURCE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)' $(PACKAGES)
 	rm -f $(VENV)/installed-*

@@ -54,7 +54,7 @@ class TableBuilder:
         self._path, self._source = path, narrow(recognise(path, capture))
         self.on_progress, self._ray = on_progress, ray
         self.is_large = len(self._source.parts) > MOST_PARTS_IN_FULL
-        self._key = self._fingerprint(portable=False) + self._source.cache_suffix
+        self._key = f"{self._fingerprint(portable=False)}-{memo.release()[:12]}" + self._source.cache_suffix
         if REGISTERED or self._source.is_growing:
             memo.may_change()
 

@@ -46,7 +46,7 @@ def remembered(question: object, work: Callable[[], Result], holds: Callable[[Re
     if not is_on:
         return work()
     try:  # Paths are taken, and shown, relative to the working folder.
-        key = ascii([_release(), os.getcwd(), os.path.expanduser("~"), question])
+        key = ascii([release(), os.getcwd(), os.path.expanduser("~"), question])
     except OSError:
         return work()
     entry = cache_folder().with_name("answers") / _checksum(key.encode()).decode()
@@ -118,10 +118,10 @@ def _below(folder: PathLike, seen: tuple[int, ...] = ()) -> Iterator[str]:
 
 
 @cache
-def _release() -> object:
-    """Two installations from git can have one version, so the package's files count too."""
+def release() -> str:
+    """Tell this installation from any other. Two from git can have one version, so the package's files count too."""
     files = sorted(path for path in _below(Path(__file__).parents[1]) if "." in os.path.basename(path))
-    return __version__, sys.version, [(path, _state(path)) for path in files]
+    return _checksum(ascii([__version__, sys.version, [(path, _state(path)) for path in files]]).encode()).decode()
 
 
 def _checksum(text: bytes) -> bytes:
