@@ -71,6 +71,12 @@ def test_each_question_about_a_capture_imports_less(traces):
     assert not modules & {"numpy", "duckdb", "msgspec", "stepscope.api.reading"}
 
 
+def test_an_exit_handler_from_before_the_command_still_runs(traces):
+    program = f"import atexit; atexit.register(print, 'handled'){PROGRAM}"
+    output = subprocess.check_output([sys.executable, "-c", program, "steps", traces], timeout=120)
+    assert output.endswith(b"handled\n")
+
+
 def test_a_command_called_from_python_leaves_the_process_alone(traces):
     def settings():
         return gc.get_threshold(), gc.get_freeze_count(), sys.getswitchinterval()

@@ -1,5 +1,6 @@
 """When the machine is measured, and what is kept. All but the first tests use a stand-in for the slow probe."""
 
+import contextlib
 import gzip
 import json
 import os
@@ -10,6 +11,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 
@@ -170,6 +172,7 @@ for step in range(20):
 """
 
 
+@pytest.mark.slow
 def test_the_probe_starts_as_the_job_exits_and_measures_only_once_it_has(probe, tmp_path):
     probe.path.write_text(f"open(__file__ + '.started', 'a').write('x'){probe.path.read_text()}")
     (tmp_path / "job.py").write_text(EXITS_SLOWLY)
@@ -179,6 +182,21 @@ def test_the_probe_starts_as_the_job_exits_and_measures_only_once_it_has(probe, 
     assert (ended.returncode, ended.stdout, probe.calls) == (0, "waits", ["cpu"]), ended.stderr
     assert (tmp_path / "probe.py.started").read_text() == "x"
     assert json.loads((tmp_path / "run" / "peaks.json").read_text())[0]["bandwidth"] == 2e9
+
+
+def test_a_job_that_dies_as_it_exits_leaves_no_probe_and_no_temporary_folder(probe, tmp_path):
+    probe.path.write_text("import os, time; open(__file__ + '.started', 'w').write(str(os.getpid())); time.sleep(60)")
+    (tmp_path / "job.py").write_text(
+        EXITS_SLOWLY.replace("write=os.write", "write=lambda *_, kill=os.killpg: kill(0, 15)")
+    )
+    (scratch := tmp_path / "scratch").mkdir()
+    command = [sys.executable, "-c", LAUNCHER, probe.path, "run", "--no-report", "-o", "run", "job.py"]
+    environment = os.environ | {"PROBE": str(probe.path), "TMPDIR": str(scratch)}
+    ended = subprocess.run(command, cwd=tmp_path, env=environment, start_new_session=True, timeout=120)
+    assert ended.returncode == -15
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int((tmp_path / "probe.py.started").read_text())).status() == psutil.STATUS_ZOMBIE
+    assert not list(scratch.glob("stepscope-*"))
 
 
 def test_the_probe_does_not_inherit_a_commands_limit_on_threads(probe):

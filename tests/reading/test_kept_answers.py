@@ -17,6 +17,7 @@ from bad_input.samples import sample
 from reading.long_traces import trace_text
 from reading.terminal import command
 from stepscope.cli import read
+from stepscope.ingest.building import store_tables, tables_of
 from stepscope.store import memo
 
 
@@ -140,10 +141,31 @@ def test_damaged_answers_and_lost_tables_are_made_again(ask, trace, tmp_path):
 
 def test_answers_are_private_and_few(ask, trace, tmp_path, monkeypatch):
     monkeypatch.setattr(memo, "_MOST_ENTRIES", 3)
+    (answers := tmp_path / "cache" / "answers").mkdir(0o700, parents=True)
+    (answers / "mine.txt").touch()
     for limit in range(4):
         ask("steps", trace, "--limit", limit)
-    assert len(list((answers := tmp_path / "cache" / "answers").iterdir())) == 3
+    assert len(list(answers.iterdir())) == 4 and (answers / "mine.txt").exists()
+    shutil.rmtree(answers)
+    ask("steps", trace)
     assert answers.stat().st_mode & 0o077 == 0
+
+
+def test_a_graph_capture_whose_link_comes_to_lead_somewhere(ask, trace, tmp_path):
+    (captures := tmp_path / "captures").mkdir()
+    (captures / "a.json").write_bytes(trace_text(1).replace(b"cudaLaunchKernel", b"cudaStreamBeginCapture"))
+    (captures / "b.json").symlink_to(tmp_path / "later.json")
+    assert [ask("steps", trace, "--graph-capture", captures) for _ in range(2)] == [False, True]
+    (tmp_path / "later.json").write_text("damaged")
+    assert not ask("steps", trace, "--graph-capture", captures)
+
+
+def test_a_runs_own_tables_are_not_used_after_an_edit_that_keeps_the_size(run):
+    store_tables(run)
+    assert tables_of(run) == run / "tables"
+    (log,) = run.glob("processes/*/watch.jsonl")
+    log.write_text(log.read_text().replace("Made-up CPU", "Other-1 CPU"))
+    assert stepscope.load(run).sql("SELECT cpu_name FROM processes").rows == [{"cpu_name": "Other-1 CPU"}]
 
 
 def test_another_release_with_the_same_version(trace, tmp_path):

@@ -70,7 +70,14 @@ def test_times_are_exact(time):
 
 @pytest.mark.parametrize(
     ("time", "nanoseconds"),
-    [("1e15", 10**18), ("2.5E-2", 25), ("4e15", UNREADABLE), ("9" * 400, UNREADABLE), ("true", UNREADABLE)],
+    [
+        ("1e15", 10**18),
+        ("2.5E-2", 25),
+        ("4e15", UNREADABLE),
+        ("9" * 400, UNREADABLE),
+        ("true", UNREADABLE),
+        ('"nan"', UNREADABLE),
+    ],
 )
 def test_an_unusual_time_is_left_to_python_which_rewrites_it(time, nanoseconds):
     event = f'{{"ts": {time}}}'.encode()
@@ -82,6 +89,13 @@ def test_an_unusual_time_is_left_to_python_which_rewrites_it(time, nanoseconds):
 def test_an_integer_is_exact_or_not_taken(number):
     batch, _ = scanned(b'{"args": {"bytes": %d}}' % number)
     assert batch["bytes"].tolist() == ([number] if -(2**63) <= number < 2**63 else [])
+
+
+def test_what_other_tools_write_needs_no_python():
+    text = '{"µs": 1, "\\u00b5\\/": 2, "args": {"bytes": 5.0, "Bytes": "-6", "Addr": 18446744073709551615}}'.encode()
+    batch, end = scanned(text)
+    assert (end, [batch[column][0] for column in ("bytes", "allocation", "address")]) == (len(text), [5, -6, -1])
+    assert [scanned(b'{"args": {%s}}' % each)[1] for each in (b'"bytes": 5.05', b'"\\u0062ytes": 5')] == [0, 0]
 
 
 def test_what_is_nested_too_deeply_is_not_taken():

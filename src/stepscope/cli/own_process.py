@@ -23,7 +23,8 @@ def as_whole_process(command: Callable[[], int]) -> int:
     _is_whole_process = True
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # imports make many objects and almost no garbage
     status: list[int] = []
-    atexit.register(_exit_at_once, status)  # Handlers that are added later, which delete temporary files, run first.
+    if not atexit._ncallbacks():  # Handlers that are added later run first, but an earlier one would be skipped.
+        atexit.register(_exit_at_once, status)
     try:
         with forgiving_streams():
             status.append(command())

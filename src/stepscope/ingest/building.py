@@ -62,7 +62,7 @@ class TableBuilder:
         """Return all tables, or the small ones of a large source. A run's own tables are used if they are current."""
         stored = self._path / layout.TABLES
         is_plain = is_run_folder(self._path) and not (REGISTERED or self._source.variant)
-        if is_plain and cache.holds(stored, self._fingerprint(portable=True)):
+        if is_plain and stored.is_dir() and cache.holds(stored, self._fingerprint(portable=True)):
             return stored
         return self._cached("", partial(self._build, only_small=self.is_large))
 
@@ -80,7 +80,9 @@ class TableBuilder:
 
     def _fingerprint(self, portable: bool) -> str:
         """Include the version, since another release may read or price the same files differently."""
-        return f"{__version__}-{cache.fingerprint(self._path, self._source.files, portable=portable)}"
+        files = self._source.files
+        contents = cache.checksum_of(files) if portable and not self.is_large else ""  # a large job would take too long
+        return f"{__version__}-{cache.fingerprint(self._path, files, portable=portable)}{contents}"
 
     def _cached(self, variant: str, build: Callable[[Path], None]) -> Path:
         # A user's formula has no fingerprint, so tables that depend on one cannot be kept. Those of a running job would

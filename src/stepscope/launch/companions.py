@@ -59,5 +59,6 @@ def start_process(module: str, *arguments: str | Path, output: int = subprocess.
 def end_process(process: subprocess.Popen[bytes] | None) -> None:
     if process:
         process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):  # as in a driver that is stuck
+        # It may be stuck in a driver, or have been heard to its end already.
+        with contextlib.suppress(subprocess.TimeoutExpired, ValueError):
             process.communicate(timeout=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import os
@@ -154,6 +155,7 @@ def describe(status: int) -> str:
 def exit_like(status: int) -> int:
     """Die by the signal that killed the child, so that a shell or scheduler sees what it would have seen."""
     if status < 0:
+        atexit._run_exitfuncs()  # which end our processes and delete our temporary files
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core of the launcher would replace the child's
         with contextlib.suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)

@@ -27,6 +27,7 @@ from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeWarning
 from stepscope.contract.machine import cpu_name, usable_cores
 from stepscope.contract.run_folder import read_facts
+from stepscope.launch.companions import end_process
 from stepscope.peaks.peak import PRECISIONS, Hardware, NoPeak, Peak
 from stepscope.peaks.published import published_peak
 from stepscope.store.cache import peaks_folder
@@ -69,8 +70,8 @@ class MeasuredPeak(msgspec.Struct, frozen=True, kw_only=True):
 
 
 # This holds what the process has tried, so that it pays for a failure or an unwritable cache only once.
-_prepared: dict[str, subprocess.Popen[bytes]] = {}  # probes that wait to be asked, by their interpreter
 _outcomes: dict[Path, MeasuredPeak | str] = {}
+_prepared: dict[str, subprocess.Popen[bytes]] = {}  # probes that wait to be asked, by their interpreter
 
 
 def known_peak(device: int | None) -> Peak | None:
@@ -201,12 +202,14 @@ def prepare_probe(process: Path) -> None:
     has_window = any(process.glob("*.trace.json"))
     if facts["device_name"] == "CPU" and has_window and not cached(hardware, facts["torch_version"]):
         _prepared[facts["executable"]] = probe = _start_probe(facts["executable"])
-        atexit.register(probe.kill)
+        atexit.register(end_process, probe)
 
 
 def _start_probe(python: str) -> subprocess.Popen[bytes]:
+    """It has a session of its own, so that signals that are meant for the job pass it by. Its caller ends it."""
     # Without `env`, it would inherit the limit on threads that a command sets for itself.
-    return subprocess.Popen([python, "-P", _PROBE], env=os.environ, stdin=PIPE, stdout=PIPE, stderr=PIPE)
+    command = [python, "-P", str(_PROBE)]
+    return subprocess.Popen(command, env=os.environ, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True)
 
 
 def _probe(hardware: Hardware, python: str) -> MeasuredPeak:

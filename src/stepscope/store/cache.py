@@ -41,6 +41,16 @@ def fingerprint(root: Path, files: list[Path], *, portable: bool = False) -> str
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
+def checksum_of(files: list[Path]) -> str:
+    """Tell contents apart where a portable fingerprint cannot, as after an edit that keeps a file's size."""
+    checksum = 0
+    for file in files:
+        with contextlib.suppress(FileNotFoundError), file.open("rb") as content:
+            while block := content.read(_CHECKED_BYTES):
+                checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"
+
+
 def holds(tables: Path, expected: str) -> bool:
     """Whether these tables carry the expected fingerprint, and are still as they were written."""
     try:
@@ -75,7 +85,8 @@ def trim(cache: Path) -> None:
         kept = 0
         for entry in sorted(cache.iterdir(), key=os.path.getmtime, reverse=True):
             kept += _size(entry)
-            if kept > _MAX_BYTES and time.time() - entry.stat().st_mtime > _IN_USE_SECONDS:
+            is_ours = entry.name.startswith(".building-") or (entry / STAMP).exists()
+            if is_ours and kept > _MAX_BYTES and time.time() - entry.stat().st_mtime > _IN_USE_SECONDS:
                 shutil.rmtree(entry)
 
 

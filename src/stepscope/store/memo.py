@@ -134,7 +134,8 @@ def _keep(entry: Path, text: bytes) -> None:
         return
     entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     entry.write_bytes(_checksum(text) + b"\n" + text)
-    newest_first = sorted(((each.stat(), each) for each in entry.parent.iterdir()), key=lambda it: -it[0].st_mtime)
+    ours = entry.parent.glob("[0-9a-f]" * len(entry.name))  # The folder may be one that the user has other files in.
+    newest_first = sorted(((each.stat(), each) for each in ours), key=lambda it: -it[0].st_mtime)
     size = 0
     for count, (status, each) in enumerate(newest_first, 1):
         size += status.st_size

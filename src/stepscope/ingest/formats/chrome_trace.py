@@ -12,11 +12,11 @@ from stepscope.ingest.recording import Recording
 from stepscope.store.arrays import Array
 
 UNREADABLE = np.iinfo(np.int64).min  # in the place of a time
+LARGEST_MICROSECONDS = 4 * 10**15  # as in kineto/scanner.c
 USUAL_EVENT_BYTES = 4096  # few events are longer
 
 # Below this many microseconds, neighbouring doubles are less than a nanosecond apart.
 _EXACT_AS_DOUBLE = 2.0**43
-_LARGEST_MICROSECONDS = 4e15
 _decode_doubles = msgspec.json.Decoder(list[float], strict=False).decode
 _decode_decimals = msgspec.json.Decoder(list[Decimal]).decode
 
@@ -35,7 +35,7 @@ def nanoseconds(microseconds: list[msgspec.Raw]) -> Array:
     except ValueError:
         doubles = np.array([np.nan])
     largest = np.abs(doubles).max(initial=0)
-    if not largest < _LARGEST_MICROSECONDS:
+    if not largest < LARGEST_MICROSECONDS:
         if len(microseconds) == 1:
             return np.array([UNREADABLE])
         half = len(microseconds) // 2

@@ -238,7 +238,8 @@ class TraceColumns:
     def _read_inputs(self, *fields: bytes) -> tuple[int, ...]:
         shapes, shapes_2021, types, strides, values, call_stack = map(_compact, fields)
         inputs = Inputs(_as_numbers(shapes or shapes_2021), types, _as_numbers(strides), values)
-        site = python_names.innermost_user_frame(str(msgspec.json.decode(call_stack))) if call_stack else None
+        frames = msgspec.json.decode(call_stack) if call_stack and call_stack.startswith('"') else ""
+        site = python_names.innermost_user_frame(frames) if frames else None
         return self._recording.inputs[inputs], self._recording.sites[site] if site else -1
 
     def _read_geometry(self, grid: bytes, block: bytes) -> tuple[int, ...]:

@@ -50,7 +50,7 @@ ARGUMENT_FIELDS = (
     Field("Bytes", Kind.INTEGER, "allocation", 0),
     Field("Device Type", Kind.INTEGER, "device_type", 0),
     Field("Device Id", Kind.INTEGER, "device_id"),
-    Field("Addr", Kind.INTEGER, "address"),
+    Field("Addr", Kind.ADDRESS, "address"),
     Field("Total Allocated", Kind.INTEGER, "allocated"),
     Field("Total Reserved", Kind.INTEGER, "reserved"),
 )

@@ -23,8 +23,8 @@ def capture_files(path: Path) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise StepscopeError(f"{path}: the graph capture is no file or folder")
-    files = sorted(file for file in path.glob("[!.]*") if _is_named_like_a_trace(file.name) and file.is_file())
-    depends_on(*files)
+    depends_on(*(named := sorted(file for file in path.glob("[!.]*") if _is_named_like_a_trace(file.name))))
+    files = [file for file in named if file.is_file()]
     if not files:
         raise StepscopeError(f"{path}: the folder of graph captures has no .json or .json.gz traces")
     return files

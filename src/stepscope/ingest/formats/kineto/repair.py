@@ -1,27 +1,30 @@
 """Rewrites one event at which the scanner stopped: it is unusual, has values of the wrong type, or is invalid JSON."""
 
+import contextlib
 import json
 import re
-from collections.abc import Sequence
-from decimal import Decimal
+from decimal import ROUND_HALF_EVEN, Context, Decimal
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Raw
 
-from stepscope.ingest.formats.chrome_trace import UNREADABLE, nanoseconds
+from stepscope.ingest.formats.chrome_trace import LARGEST_MICROSECONDS
 from stepscope.ingest.formats.kineto.events import ARGUMENT_FIELDS, EVENT_FIELDS
-from stepscope.ingest.formats.kineto.scanner import Field, Kind
+from stepscope.ingest.formats.kineto.scanner import Kind
 
 _TYPES = {
     Kind.STRING: str,
     Kind.STRING_OR_INTEGER: int | str | None,
+    Kind.ADDRESS: int,
     Kind.INTEGER: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)],
 }
 _DECODERS = {kind: msgspec.json.Decoder(type, strict=False).decode for kind, type in _TYPES.items()}
+_NANOSECOND, _EXACT = Decimal("0.001"), Context(30, ROUND_HALF_EVEN)  # The program may have set its own context.
 _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
 _encode = msgspec.json.Encoder(decimal_format="number").encode
-_HIGH_ADDRESS = re.compile(rb"\d{19,}")
+_decode_decimal = msgspec.json.Decoder(Decimal).decode
+_OF_EVENTS, _OF_ARGUMENTS = ({field.key: field.kind for field in each} for each in (EVENT_FIELDS, ARGUMENT_FIELDS))
 # torch copies a label into the file as it is. The field that follows tells where the label ends.
 _NAME = re.compile(r'("name"\s*:\s*")(.*?)("\s*,\s*"(?:pid|tid|ts|cat|ph|dur|args)"\s*:)', re.DOTALL)
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
@@ -49,7 +52,7 @@ def end_of_broken_event(text: str, start: int, fault: int) -> int | None:
 
 def usual_form(event: bytes) -> bytes:
     """Write an event as the scanner takes it. Raise ValueError for invalid JSON, or a value of the wrong type."""
-    return _encode(_usual_fields(event, EVENT_FIELDS)).decode(errors="replace").encode()
+    return _encode(_usual_fields(event, _OF_EVENTS)).decode(errors="replace").encode()
 
 
 def repair(broken: bytes) -> bytes | None:
@@ -80,29 +83,31 @@ def _usable_fields(event: dict[str, Any]) -> dict[str, Any]:
 
 def _is_usable_argument(key: str, value: Any) -> bool:
     try:
-        _usual_fields(_encode({key: value}), ARGUMENT_FIELDS)
+        _usual_fields(_encode({key: value}), _OF_ARGUMENTS)
     except ValueError:
         return False
     return True
 
 
-def _usual_fields(text: bytes | Raw, fields: Sequence[Field]) -> dict[str, Any]:
-    given = _decode_object(text)
-    values = {field.key: _usual_value(field, given[field.key]) for field in fields if field.key in given}
+def _usual_fields(text: bytes | Raw, kinds: dict[str, Kind]) -> dict[str, Any]:
+    values = {key: _usual_value(kinds[key], value) for key, value in _decode_object(text).items() if key in kinds}
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _usual_value(field: Field, value: Raw) -> Any:
-    match field.kind:
-        case Kind.ANY:
-            return value
-        case Kind.OBJECT:
-            return _usual_fields(value, ARGUMENT_FIELDS)
-        case Kind.TIME:
-            time = nanoseconds([value]).item()
-            return None if time == UNREADABLE else Decimal(f"{time}e-3")
-        case Kind.REFUSED:
-            return None
-    if field.column == "address" and _HIGH_ADDRESS.fullmatch(value):  # valid, but it fits no column
-        return None
-    return _DECODERS[field.kind](value)
+def _usual_value(kind: Kind, value: Raw) -> Any:
+    if decode := _DECODERS.get(kind):
+        return decode(value)
+    if kind is Kind.TIME:
+        return _usual_time(value)
+    if kind is Kind.OBJECT:
+        return _usual_fields(value, _OF_ARGUMENTS)
+    return value if kind is Kind.ANY else None
+
+
+def _usual_time(value: Raw) -> Decimal | None:
+    """An event whose time is left out is counted as having none."""
+    with contextlib.suppress(ValueError, ArithmeticError):
+        time = _decode_decimal(value)
+        if time.copy_abs() < LARGEST_MICROSECONDS:
+            return time.quantize(_NANOSECOND, context=_EXACT)
+    return None

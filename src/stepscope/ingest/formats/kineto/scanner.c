@@ -1,7 +1,7 @@
 // Reads JSON objects straight into columns. scanner.py says which keys go where, and owns all of the memory.
 //
 // It takes only what is valid JSON with values of the expected kinds. At anything else it stops, and leaves that object
-// to Python. No byte is read before it has been compared with `end`. It needs no C library, so that building needs none.
+// to Python. No byte is read before its place has been compared with `end`. It uses no C library.
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -17,7 +17,7 @@
 typedef const uint8_t *Place;  // in the text. A function returns where it stopped, or NULL if it could not go on.
 
 // As `Kind` in scanner.py. The first three are kept as text.
-enum Kind { ANY, STRING, STRING_OR_INTEGER, INTEGER, TIME, OBJECT, REFUSED };
+enum Kind { ANY, STRING, STRING_OR_INTEGER, INTEGER, ADDRESS, TIME, OBJECT, REFUSED };
 
 typedef struct {
     Place key;
@@ -53,8 +53,18 @@ typedef struct {
     int64_t codes_given[MOST_COLUMNS];
 } Batch;
 
+// The text from the end of one value to the start of the next, with the key in it. Keys mostly come in the same order.
 typedef struct {
-    uint64_t fields, columns;  // a bit for each that the object has
+    Place text;
+    int32_t bytes;
+    int16_t field;  // its position, or -1
+    int16_t slot;   // of its key
+} LeadIn;
+
+typedef struct {
+    // The one that last followed each key's slot, and then the opening brace. These outlast the row.
+    LeadIn lead_ins[2][KEY_SLOTS + 1];  // outside and inside the field of the kind OBJECT
+    uint64_t fields, columns;           // a bit for each that the object has
     uint64_t text_columns;
     int64_t text_bytes;
     int64_t values[MOST_COLUMNS];
@@ -223,12 +233,13 @@ INLINE Place read_fraction(Place at, Place end, uint64_t *value) {
     return stop;
 }
 
-// Some tools put quotes around numbers when they save a trace again.
+// Some tools put quotes around numbers, or `.0` after integers, when they save a trace again.
 INLINE Place read_number(Place at, Place end, bool is_time, int64_t *value) {
     bool is_quoted = byte_before(at, end) == '"', is_negative = byte_before(at += is_quoted, end) == '-';
     uint64_t size;
     at = read_digits(at + is_negative, end, &size);
     if (at && is_time) at = read_fraction(at, end, &size);
+    if (at && !is_time && skip_word(at, end, ".0")) at += 2;
     if (!at || size > (uint64_t)INT64_MAX + is_negative) return NULL;
     *value = (int64_t)(is_negative ? -size : size);
     return !is_quoted ? at : byte_before(at, end) == '"' ? at + 1 : NULL;
@@ -271,7 +282,12 @@ INLINE Place read_field(const Layout *layout, int position, Place at, Place end,
     row->fields |= 1ull << position;
     if (field->kind == OBJECT) return field->is_inner ? NULL : read_object(layout, at, end, true, row);
     row->columns |= 1ull << field->column;
-    if (field->kind >= INTEGER) return read_number(at, end, field->kind == TIME, &row->values[field->column]);
+    if (field->kind >= INTEGER) {
+        Place stop = read_number(at, end, field->kind == TIME, &row->values[field->column]);
+        if (stop || field->kind != ADDRESS) return stop;
+        row->values[field->column] = layout->defaults[field->column];
+        return skip_integer(at, end);
+    }
     bool is_string = field->kind == STRING || byte_before(at, end) == '"';
     Place stop = is_string ? skip_string(at, end) : field->kind == ANY ? skip_value(at, end) : skip_integer(at, end);
     if (!stop) return NULL;
@@ -281,22 +297,36 @@ INLINE Place read_field(const Layout *layout, int position, Place at, Place end,
     return row->ends[position] = stop;
 }
 
-static Place read_object(const Layout *layout, Place at, Place end, bool is_inner, Row *row) {
-    if (byte_before(at, end) != '{') return NULL;
-    if (byte_before(at = skip_space(at + 1, end), end) == '}') return at + 1;
-    for (;; at = skip_space(at + 1, end)) {
-        if (byte_before(at, end) != '"') return NULL;
-        Place key = at + 1;
-        if (byte_before(at = skip_plain_text(key, end), end) != '"') return NULL;  // an escape could spell a known key
-        int position = find_field(layout, key, at - key, end, is_inner);
-        if (!(at = skip_colon(at + 1, end))) return NULL;
-        if (!(at = position < 0 ? skip_value(at, end) : read_field(layout, position, at, end, row))) return NULL;
-        uint8_t byte = byte_before(at = skip_space(at, end), end);
-        if (byte != ',') return byte == '}' ? at + 1 : NULL;
-    }
+INLINE Place read_lead_in(const Layout *layout, Place at, Place end, bool is_inner, bool is_first, LeadIn *lead_in) {
+    Place start = at;
+    if (!is_first && byte_before(at = skip_space(at, end), end) != ',') return NULL;
+    if (byte_before(at = skip_space(at + !is_first, end), end) != '"') return NULL;
+    Place key = at + 1, key_end = skip_string(at, end);
+    if (!key_end || !(at = skip_colon(key_end--, end))) return NULL;
+    for (Place each = key; each < key_end; each++)  // An escaped letter could spell a known key.
+        if ((uint32_t)escaped_unit(each, key_end) < 0x80) return NULL;
+    int field = find_field(layout, key, key_end - key, end, is_inner);
+    *lead_in = (LeadIn){start, at - start, field, key_slot(key, key_end - key, end)};
+    return at;
 }
 
-// Joins a column's fields after the batch's texts, and keeps the result only if it is new. Up to 7 bytes more are written.
+static Place read_object(const Layout *layout, Place at, Place end, bool is_inner, Row *row) {
+    if (byte_before(at++, end) != '{') return NULL;
+    for (int last = KEY_SLOTS; at;) {
+        LeadIn *lead_in = &row->lead_ins[is_inner][last];
+        if (lead_in->bytes && end - at > lead_in->bytes && are_equal(lead_in->text, at, lead_in->bytes))
+            at = skip_space(at + lead_in->bytes, end);
+        else if (byte_before(skip_space(at, end), end) == '}')
+            return skip_space(at, end) + 1;
+        else if (!(at = read_lead_in(layout, at, end, is_inner, last == KEY_SLOTS, lead_in)))
+            return NULL;
+        last = lead_in->slot;
+        at = lead_in->field < 0 ? skip_value(at, end) : read_field(layout, lead_in->field, at, end, row);
+    }
+    return NULL;
+}
+
+// Joins a column's fields after the batch's texts, and keeps the result if it is new. Up to 7 bytes more are written.
 static int64_t text_code(const Layout *layout, Batch *batch, const Row *row, int column, Place end) {
     uint8_t *text = batch->texts + batch->text_bytes, *next = text;
     uint64_t hash = *next++ = 'A' + column;
@@ -353,13 +383,16 @@ void prepare(Layout *layout) {
 // Adds a row for each object from `start` on, and returns where the last of them ends. Commas may lie between them.
 int64_t scan(const Layout *layout, Batch *batch, Place text, int64_t start, int64_t bytes) {
     Place done = text + start, end = text + bytes;
-    for (Row row;;) {
+    Row row;
+    for (int at = 0; at <= KEY_SLOTS; at++) row.lead_ins[0][at].bytes = row.lead_ins[1][at].bytes = 0;
+    for (;;) {
         Place at = skip_space(done, end);
         while (byte_before(at, end) == ',') at = skip_space(at + 1, end);
         row.fields = row.columns = row.text_columns = row.text_bytes = 0;
         if (!(at = read_object(layout, at, end, false, &row))) return done - text;
-        batch->is_full = batch->rows == batch->most_rows || 2 * (batch->text_count + MOST_COLUMNS) > batch->slot_count ||
-                         batch->text_bytes + row.text_bytes + MOST_FIELDS + MOST_COLUMNS + 8 > batch->most_text_bytes;
+        int64_t most_added = row.text_bytes + MOST_FIELDS + MOST_COLUMNS + 8;
+        batch->is_full = batch->rows == batch->most_rows || batch->text_bytes + most_added > batch->most_text_bytes ||
+                         2 * (batch->text_count + MOST_COLUMNS) > batch->slot_count;
         if (batch->is_full) return done - text;
         add_row(layout, batch, &row, end);
         done = at;

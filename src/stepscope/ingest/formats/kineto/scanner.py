@@ -31,9 +31,10 @@ class Kind(IntEnum):
     STRING = 1
     STRING_OR_INTEGER = 2
     INTEGER = 3
-    TIME = 4  # in microseconds, which become nanoseconds
-    OBJECT = 5  # which has the inner fields
-    REFUSED = 6  # an object that has this key is left to the caller
+    ADDRESS = 4  # an integer, which counts as absent if it is too large
+    TIME = 5  # in microseconds, which become nanoseconds
+    OBJECT = 6  # which has the inner fields
+    REFUSED = 7  # an object that has this key is left to the caller
 
 
 class Field(NamedTuple):

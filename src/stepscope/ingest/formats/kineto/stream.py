@@ -15,6 +15,7 @@ import msgspec
 
 from stepscope.contract.errors import StepscopeError
 from stepscope.ingest.files import Content, described
+from stepscope.ingest.formats.chrome_trace import USUAL_EVENT_BYTES
 from stepscope.ingest.formats.kineto.events import ARGUMENT_FIELDS, EVENT_FIELDS
 from stepscope.ingest.formats.kineto.repair import end_of_broken_event, repair, usual_form
 from stepscope.ingest.formats.kineto.scanner import Batch, Layout
@@ -151,11 +152,15 @@ class TraceStream:
 
     def _end_of_event(self, text: str, start: int) -> int | None:
         """Return where the event at `start` ends, or None if the buffer ends first."""
-        try:
-            return _decode_any(text, start)[1]
-        except json.JSONDecodeError as error:
-            ran_out = error.pos > len(text) - 8 or error.msg.startswith("Unterminated")
-            return None if ran_out else end_of_broken_event(text, start, error.pos)
+        # An error counts the lines before it, so the decoder is given only about as much as one event needs.
+        for length in (USUAL_EVENT_BYTES, len(text)):
+            part = text[start : start + length]
+            try:
+                return start + _decode_any(part)[1]
+            except json.JSONDecodeError as error:
+                if error.pos <= len(part) - 8 and not error.msg.startswith("Unterminated"):
+                    return end_of_broken_event(text, start, start + error.pos)
+        return None
 
     def _take_unusual(self, data: bytes) -> Iterator[Batch]:
         try:

@@ -110,7 +110,7 @@ class SqliteFile:
                 ((count, texts, *columns),) = connection.execute(query, (first, last))
             finally:
                 idle.append(connection)
-            integers = [_integers(column, count) for column in columns]
+            integers = [_integers(column, count, table) for column in columns]
             return Block(integers[: len(numbers)], integers[len(numbers) :], texts or b"") if count else None
 
         with ThreadPoolExecutor(threads := len(idle)) as pool:
@@ -161,14 +161,14 @@ def gathered(blocks: Iterable[Block], numbers: int) -> Rows:
     return Rows([np.frombuffer(column, np.int64) for column in columns], np.frombuffer(key, np.int32), listed)
 
 
-def _integers(joined: bytes | None, count: int) -> Array:
+def _integers(joined: bytes | None, count: int, table: str) -> Array:
     """A null leaves no trace in the text, so it shows in the count."""
     joined = joined or b""
     if not joined.translate(None, b"0123456789,-"):
         with contextlib.suppress(ValueError):
             if len(values := np.fromstring(joined, np.int64, sep=",")) == count:
                 return values
-    raise TypeError("it is null, a fraction or text")
+    raise TypeError(f"{table} has a null, a fraction or text")
 
 
 def text(value: object) -> str:
