@@ -2,7 +2,7 @@
 
 There are three traces: a generated one, a real GPU's repeated, and one that torch records here with stacks and memory.
 Each tool is a whole process that starts with nothing cached, except the trace in the system's page cache. The
-tools take turns, so that a change in the machine's speed affects them all.
+tools take turns, so that a change in the machine's speed affects them all. A peer that fails is timed up to then.
 """
 
 import argparse
@@ -85,7 +85,7 @@ def main() -> None:
             for _ in range(options.rounds):
                 costs["stepscope"].append(first_summary(trace))
                 for peer, program in _PEERS.items():
-                    costs[peer].append(measure([python, "-c", program, trace]))
+                    costs[peer].append(measure([python, "-c", program, trace], may_fail=True))
         _report(costs)
 
 

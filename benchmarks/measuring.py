@@ -33,7 +33,7 @@ def median(costs: Sequence[Cost]) -> Cost:
     return Cost(*map(statistics.median, zip(*costs, strict=True)))
 
 
-def measure(command: Sequence[str | Path], **environment: str) -> Cost:
+def measure(command: Sequence[str | Path], may_fail: bool = False, **environment: str) -> Cost:
     """Memory is the largest sum, over the processes alive at one moment, of each one's peak resident size."""
     peak, own_peak, finished = 0, 0, threading.Event()
 
@@ -49,8 +49,10 @@ def measure(command: Sequence[str | Path], **environment: str) -> Cost:
     errors = process.communicate()[1]
     seconds, after = time.perf_counter() - started, os.times()
     finished.set()
-    if process.returncode:
+    if process.returncode and not may_fail:
         sys.exit(f"{command[0]} failed:\n{errors.decode(errors='replace')}")
+    if process.returncode:
+        print(f"It failed after {seconds:.1f} s: {errors.decode(errors='replace').splitlines()[-1]}", flush=True)
     cpu_seconds = after.children_user + after.children_system - before.children_user - before.children_system
     return Cost(seconds, cpu_seconds, peak * 1024 / 1e6, own_peak * 1024 / 1e6)
 
