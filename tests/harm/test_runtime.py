@@ -34,7 +34,9 @@ def state():
     finders = [type(each).__name__ for each in sys.meta_path if "stepscope" in type(each).__module__]
     return {
         "patched": patched(), "finders": len(finders), "callbacks": len(gc.callbacks),
-        "threads": len(os.listdir("/proc/self/task")), "descriptors": len(os.listdir("/proc/self/fd")),
+        "threads": len(os.listdir("/proc/self/task")),
+        # The sampler opens a file for a moment now and then. Only one that stays open counts.
+        "descriptors": min(time.sleep(0.01) or len(os.listdir("/proc/self/fd")) for _ in range(5)),
         "handler": type(real_getsignal(_signal.SIGUSR1)).__name__, "interval": sys.getswitchinterval(),
         "tracer": bool(real_gettrace()), "profiler": torch.autograd._profiler_enabled(),
     }

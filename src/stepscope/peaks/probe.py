@@ -22,7 +22,7 @@ import torch as _torch
 
 torch: Any = _torch
 
-_SECONDS = {"cpu": 0.5, "cuda": 1.2}  # A GPU takes a while to leave its idle clocks.
+_SECONDS = 1.2  # In half a second, the best bandwidth is up to a third lower.
 # A sample is long enough to reach full speed, and short enough to fit between two turns of another process.
 _SAMPLE_SECONDS = 0.003
 _SIZES = (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
@@ -161,12 +161,12 @@ def main(wanted: dict[str, Any]) -> None:
     else:
         torch.set_num_threads(wanted["threads"] or torch.get_num_threads())
         found, device = {"threads": torch.get_num_threads()}, torch.device("cpu")
-    flops, disturbed = Probe(device).measure(_SECONDS[device.type])
+    flops, disturbed = Probe(device).measure(_SECONDS)
     if disturbed and torch.get_num_threads() > 1:
         # Threads that wait for one another lose nine tenths of their rate on busy cores, and a lone one loses nothing.
         cores = _cores()
         torch.set_num_threads(1)
-        for figure, rate in Probe(device).measure(_SECONDS["cpu"])[0].items():
+        for figure, rate in Probe(device).measure(_SECONDS / 2)[0].items():
             flops[figure] = max(flops.get(figure, 0), rate if figure == "bandwidth" else rate * cores)
     bandwidth = flops.pop("bandwidth", None)
     figures = {"flops": flops, "bandwidth": bandwidth, "disturbed": disturbed}
