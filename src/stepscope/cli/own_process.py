@@ -12,7 +12,6 @@ from stepscope.contract import ownership
 
 _OBJECTS_BETWEEN_COLLECTIONS = 500_000
 _SECONDS_BETWEEN_THREADS = 0.0002
-_KEPT_BYTES = 16 << 20
 
 _is_whole_process = False
 
@@ -55,4 +54,4 @@ def prepare_to_read(*needed_later: str) -> None:
     # OpenBLAS's threads would spin idly, and rule out a fork. `os.environ` stays, for programs that we start.
     os.putenv("OPENBLAS_NUM_THREADS", "1")
     os.putenv("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own allocator would keep 40 MB that DuckDB could use
-    bytes(_KEPT_BYTES)  # glibc then keeps smaller blocks that are freed, and need not fault them in again
+    ownership.keep_freed_memory()

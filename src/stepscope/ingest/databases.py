@@ -56,13 +56,14 @@ def open_source(
 
     with reporting_os_errors(path):
         question = "tables", path, stall, trigger, captured
-        tables = remembered(question, first_tables, _are_intact)
-        note_use(Path(tables["folder"]))
+        tables = remembered(question, first_tables, _can_be_reused)
         return Databases(path, Path(tables["folder"]), tables["is_large"], builder)
 
 
-def _are_intact(tables: _FirstTables) -> bool:
-    return holds(Path(tables["folder"]), tables["fingerprint"])
+def _can_be_reused(tables: _FirstTables) -> bool:
+    if is_intact := holds(Path(tables["folder"]), tables["fingerprint"]):
+        note_use(Path(tables["folder"]))
+    return is_intact
 
 
 class Databases:

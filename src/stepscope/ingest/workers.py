@@ -39,7 +39,6 @@ from {__name__} import _serve
 _serve(int(sys.argv[1]), int(sys.argv[2]))
 """
 _PIPE_BYTES = 1 << 20  # so that a worker can leave its reply and go on while its parent is busy
-_KEPT_BYTES = 16 << 20
 _REMEDY = "to read in one process, allow it one core, as with `taskset -c 0`"
 
 
@@ -179,7 +178,7 @@ class _Fork(ForkProcess):
 
 
 def _serve(requests_end: int, replies_end: int) -> None:
-    bytes(_KEPT_BYTES)  # glibc then keeps smaller blocks that are freed
+    ownership.keep_freed_memory()
     parent_has_gone = contextlib.suppress(EOFError, pickle.UnpicklingError, BrokenPipeError)
     with parent_has_gone, open(requests_end, "rb") as requests, open(replies_end, "wb") as replies:
         while True:

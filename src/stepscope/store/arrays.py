@@ -73,7 +73,7 @@ def distinct_rows(keys: Sequence[Array]) -> tuple[Array, Array]:
 def sum_by(groups: Array, values: Array, size: int) -> Array:
     """Sum the values of each of `size` groups, leaving out those of group -1."""
     totals = np.zeros(size + 1, np.int64)
-    # Group -1 lands in the spare last place. With any other type of values, `at` is ten times slower.
+    # Group -1 lands in the spare last place. With any other type of values, `at` is far slower.
     np.add.at(totals, groups, np.asarray(values).astype(np.int64, copy=False))
     return totals[:size]
 
@@ -84,13 +84,20 @@ def where_value(values: Iterable[Value], codes: Array, test: Callable[[Value], o
     return answers.take(codes) if answers.any() else np.zeros(np.shape(codes), bool)
 
 
+def used_codes(codes: Array, count: int) -> list[int]:
+    """List in order those of `count` codes that occur. As in indexing, -1 stands for the last."""
+    is_used = np.zeros(count, bool)
+    is_used[codes] = True
+    used: list[int] = np.flatnonzero(is_used).tolist()
+    return used
+
+
 def per_used_value(values: Iterable[Value], codes: Array, describe: Callable[[Value], int], missing: int) -> Array:
     """Map each code to the small integer that `describe` gives for its value, asking only about values in use."""
     listed = list(values)
     answers = np.full(len(listed) + 1, missing, np.int8)
-    is_used = np.zeros(len(answers), bool)
-    is_used[codes] = True
-    for code in np.flatnonzero(is_used[:-1]).tolist():
-        answers[code] = describe(listed[code])
+    for code in used_codes(codes, len(answers)):
+        if code < len(listed):
+            answers[code] = describe(listed[code])
     chosen: Array = answers.take(codes)
     return chosen

@@ -33,6 +33,9 @@ class _Fetched(NamedTuple):
     names: list[str]
     rows: list[tuple[Any, ...]]
 
+    def by_name(self) -> list[Row]:
+        return [dict(zip(self.names, values, strict=True)) for values in self.rows]
+
 
 def literal(text: str) -> str:
     """Quote text for the few statements that take no parameters."""
@@ -118,17 +121,16 @@ class Database:
         self._spill.cleanup()
 
     def rows(self, query: str, parameters: Sequence[Any] | Row | None = None) -> list[Row]:
-        names, rows = self._fetch(query, parameters)
-        return [dict(zip(names, values, strict=True)) for values in rows]
+        return self._fetch(query, parameters).by_name()
 
     def rows_as(
         self, row_type: type[RowType], query: str, parameters: Sequence[Any] | Row | None = None
     ) -> list[RowType]:
         """Rows as a TypedDict. mypy cannot see into SQL, so the query's columns are checked against its keys here."""
-        names, rows = self._fetch(query, parameters)
-        if differing := set(names) ^ set(columns_of(row_type)):
+        fetched = self._fetch(query, parameters)
+        if differing := set(fetched.names) ^ set(columns_of(row_type)):
             raise TypeError(f"the query and {row_type.__name__} differ in {', '.join(sorted(differing))}")
-        return cast(list[RowType], [dict(zip(names, values, strict=True)) for values in rows])
+        return cast(list[RowType], fetched.by_name())
 
     def value(self, query: str, parameters: Sequence[Any] | None = None) -> Any:
         """The first value of the first row, or None if there is no row."""

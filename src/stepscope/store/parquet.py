@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 from stepscope.contract.redaction import redact_text
 from stepscope.contract.units import as_utf8
-from stepscope.store.arrays import Array, Pool
+from stepscope.store.arrays import Array, Pool, used_codes
 from stepscope.store.columns import Coded, Columns, Nullable, Values
 from stepscope.store.schema import TABLES, Column
 
@@ -183,11 +183,10 @@ def _coded_texts(coded: Coded) -> Callable[[slice], Any]:
     def sliced(rows: slice) -> Any:
         codes = coded.codes[rows]
         looked_up = (codes[:1] if _is_constant(codes) else codes).astype(np.intp, copy=False)
-        is_used, position = np.zeros(len(values), bool), np.full(len(values), -1, np.int32)
-        is_used[looked_up] = True
+        position = np.full(len(values), -1, np.int32)
         # Each row group stores its own dictionary, which may hold neither nulls nor duplicates.
         texts: Pool[str] = Pool()
-        used = [code for code in np.flatnonzero(is_used).tolist() if values[code] is not None]
+        used = [code for code in used_codes(looked_up, len(values)) if values[code] is not None]
         position[used] = [texts[cleaned(values[code])] for code in used]
         positions = position[looked_up] if len(looked_up) > 1 else np.repeat(position[looked_up], len(codes))
         return pa.DictionaryArray.from_arrays(_with_nulls(positions, positions >= 0), _texts(list(texts)), safe=False)

@@ -24,7 +24,7 @@ from stepscope.ingest.recording import (
     Recording,
     Spans,
 )
-from stepscope.store.arrays import Array
+from stepscope.store.arrays import Array, used_codes
 
 _LARGEST_BLOCK = 1 << 52  # bytes; only a request that fails can be larger
 _LONG_BEFORE_NS = 3600 * 10**9
@@ -50,10 +50,8 @@ class _Memo(dict[bytes, int]):
     def table(self, batch: Batch, codes: Array) -> Array:
         """Describe the values that some codes stand for. The result has a row for each integer, indexed by code."""
         texts = batch.texts(self._column)
-        is_used, rows = np.zeros(len(texts), bool), np.zeros(len(texts), np.intp)
-        is_used[codes] = True
-        used = np.flatnonzero(is_used)
-        rows[used] = [self[texts[code]] for code in used.tolist()]
+        used, rows = used_codes(codes, len(texts)), np.zeros(len(texts), np.intp)
+        rows[used] = [self[texts[code]] for code in used]
         return np.frombuffer(self._descriptions, np.int64).reshape(-1, self._width)[rows].T.copy()
 
     def columns(self, batch: Batch, rows: Array) -> Array:

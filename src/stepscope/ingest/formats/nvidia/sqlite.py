@@ -9,7 +9,8 @@ import secrets
 import sqlite3
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -114,13 +115,13 @@ class SqliteFile:
             return Block(integers[: len(numbers)], integers[len(numbers) :], texts or b"") if count else None
 
         with ThreadPoolExecutor(threads := len(idle)) as pool:
-            ahead: deque[Future[Block | None]] = deque()
-            for first in (*self._starts_of_blocks(table), None):
-                ahead += [] if first is None else [pool.submit(read, first)]
-                while len(ahead) > (0 if first is None else threads):
-                    if block := ahead.popleft().result():
-                        self.on_rows(len(block.numbers[0]))
-                        yield block
+            submitted = (pool.submit(read, first) for first in self._starts_of_blocks(table))
+            ahead = deque(islice(submitted, threads))
+            while ahead:
+                ahead.extend(islice(submitted, 1))
+                if block := ahead.popleft().result():
+                    self.on_rows(len(block.numbers[0]))
+                    yield block
         for connection in idle:
             connection.close()
 
