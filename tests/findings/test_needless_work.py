@@ -284,3 +284,13 @@ def test_an_agent_is_told_to_step_more_environments_and_a_float64_array_has_its_
     words = finding(run, "python")[2]
     assert "waits for its environment" in words and "less often" not in words
     assert run.line("array") in finding(run, "dtype")[1]
+
+
+def test_a_new_tensor_in_a_freed_ones_place_is_not_taken_for_it():
+    import torch
+
+    from stepscope.capture.torch_internals.values import identity
+
+    # malloc hands the place of each freed tensor to one of the next.
+    identities = [identity(torch.empty(size)) for size in range(1, 200)]
+    assert len({each[0] for each in identities}) < len(set(identities)) == len(identities)

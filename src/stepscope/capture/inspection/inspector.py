@@ -55,7 +55,7 @@ class Inspector:
         self._unseen_reads: list[tuple[int, list[int] | None]] = []
         self._recent_inputs: deque[bytes] = deque(maxlen=_RECENT_INPUTS)
         self._inputs_overlap = False
-        self._seen: set[tuple[int, int]] = set()
+        self._seen: set[tuple[int, ...]] = set()
         self._begun: dict[int, int] = {}  # when each call began, by its frame's id
         self._looks = self._samples_before = self._looking_ns = 0
         self._last_event, self._collections = now(), gc.get_count()[1:]

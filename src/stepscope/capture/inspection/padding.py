@@ -36,7 +36,7 @@ class PaddingCounter:
     def __init__(self) -> None:
         self._tables: list[_Table] = []
         self._call = self._bytes = 0
-        self._seen: set[tuple[int, int]] = set()
+        self._seen: set[tuple[int, ...]] = set()
 
     def model_called(self, moment: int) -> None:
         self._call = moment

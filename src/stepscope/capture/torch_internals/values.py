@@ -61,9 +61,14 @@ def dense_part(value: Any) -> Any:
     return value._values() if value.is_sparse else value.values()
 
 
-def identity(tensor: Any) -> tuple[int, int]:
-    """Tell a tensor from others and from its earlier states. The profiler's weak reference keeps its address unique."""
-    return tensor._cdata, 0 if tensor.is_inference() else tensors.version_of(tensor)
+def identity(tensor: Any) -> tuple[int, ...]:
+    """Tell a tensor from others and from its earlier states.
+
+    The profiler's weak reference keeps a tensor's address from being used again, but only if an operator of the window
+    took it. A gradient from the step before is freed without that, so the address of the data counts too.
+    """
+    version = 0 if tensor.is_inference() else tensors.version_of(tensor)
+    return tensor._cdata, torch._C._data_address(tensor), tensor.numel(), version
 
 
 def sample(tensor: Any) -> Sample:
