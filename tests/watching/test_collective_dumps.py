@@ -73,7 +73,8 @@ def test_other_sizes_a_missing_call_a_missing_dump_and_agreement(dumps, tmp_path
         entries[-1]["input_sizes"] = [[4 + (rank == 1)]]
 
     def finished(rank, entries):
-        entries[-1]["retired"] = True
+        for entry in entries:  # gloo retires a call just after it returns, so an earlier one may be pending too
+            entry["retired"] = True
 
     changes = (
         other_size,

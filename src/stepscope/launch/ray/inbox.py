@@ -32,16 +32,21 @@ class Inbox:
         self._folders: dict[Sender, Path] = {}
         self._latest: list[Sender] = []
         self._attempts = Counter[int]()
+        self._has_stopped = False
         self._receiver = threading.Thread(target=self._keep_receiving, name="stepscope", daemon=True)
         self._receiver.start()
 
     def close(self) -> None:
         """Take in all that has been sent, and shut the queue down."""
         try:
-            if self._receiver.is_alive():
-                self.queue.put(None, timeout=_DRAIN_SECONDS)
-                self._receiver.join(_DRAIN_SECONDS)
+            self.queue.put(None, timeout=_DRAIN_SECONDS)
+            self._receiver.join(_DRAIN_SECONDS)
+        except Exception:
+            # A receiver that fails shuts the queue down, at any moment, and has told the user why.
+            if not self._has_stopped:
+                raise
         finally:
+            self._has_stopped = True
             self.queue.shutdown(force=True)
 
     def _keep_receiving(self) -> None:
@@ -49,6 +54,7 @@ class Inbox:
             while message := self.queue.get():
                 self._take(*message)
         except Exception as error:
+            self._has_stopped = True
             tell_user(f"nothing more is saved in {self._run} ({first_line(error)}). The program goes on.")
             # Senders then fail instead of waiting, and keep what they have.
             self.queue.shutdown(force=True)
