@@ -161,7 +161,7 @@ def test_a_jobs_labels_values_and_quoted_source_are_redacted(tmp_path):
             with torch.profiler.record_function("get " + url), stepscope.annotate("é " + url, url, "--token", "{FAKE}"):
                 model(x).sum().backward()
             stepscope.counter(url, 1, domain=url)
-            time.sleep(0.02)  # as slow as {SIGNED}
+            time.sleep(0.02), "as slow as {SIGNED}"  # {FAKE}
     """
     run = record(tmp_path, body, report=True, fresh=True)
     assert list(run.folder.glob("processes/*/*.trace.json.gz"))

@@ -167,7 +167,10 @@ def test_a_runs_report_can_be_written_again_in_place(run, tmp_path):
     ("line", "quoted"),
     [
         ('WANDB_API_KEY = "hunter2"', 'WANDB_API_KEY = "..."'),
-        ("password: str | None = b'hunter2'  # don't tell", "password: str | None = b'...'  # don't tell"),
+        ("password: str | None = b'hunter2'  # don't tell", "password: str | None = b'...'  # ..."),
+        ("connect('#', \"it's\")  # it's hunter2, isn't it", "connect('#', \"it's\")  # ..."),
+        ('so it\'s """  # it\'s hunter2', 'so it\'s """  # ...'),
+        ("@@ -1 +1 @@\n-a(1)  # hunter2\n+a(2)  #hunter2\n #\n", "@@ -1 +1 @@\n-a(1)  # ...\n+a(2)  # ...\n # ...\n"),
         ('load("org/model", token="hunter2", device="cpu")', 'load("org/model", token="...", device="cpu")'),
         ('os.environ["HF_TOKEN"] = "hunter2"', 'os.environ["HF_TOKEN"] = "..."'),
         ('getenv("DB_PASSWORD", """hun\\"ter2""")', 'getenv("DB_PASSWORD", """...""")'),
@@ -183,7 +186,7 @@ def test_secrets_are_taken_out_of_source(line, quoted):
 
 
 def test_no_secret_of_the_source_is_quoted(tmp_path):
-    (tmp_path / "data.py").write_text('def load(token="hunter2"):\n    API_KEY = "hunter2"\n')
+    (tmp_path / "data.py").write_text('def load(token="hunter2"):  # hunter2\n    API_KEY = "hunter2"\n# hunter2\n')
     os.utime(tmp_path / "data.py", (0, 0))
     text = report_of(trace_of_loading(tmp_path, "data.py"), tmp_path).read_text()
     assert text.count("def load(token=") == 2 and "API_KEY" in text and "hunter2" not in text

@@ -45,6 +45,8 @@ _HINT = re.compile(
     re.IGNORECASE,
 )
 _STRING = re.compile(r"""(?P<quote>\"\"\"|\'\'\'|["'])(?P<text>(?:\\.|[^\\\n])*?)(?P=quote)""")
+_CODE = re.compile(rf"""(?:[^#"']+|{_STRING.pattern})*+""")
+_COMMENT = re.compile(r"#.*")
 # The name that a string is given to, as in `name: str = `, `name(`, `["name"] = `, `"name": ` and `"name", `.
 _NAME_BEFORE_A_STRING = re.compile(r"""([\w-]+)["']?\]?\s*(?::\s*[\w.|\[\] ]+=|[:(,]|==?)\s*[bfru]{0,2}$""")
 _GENERATED = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{20}|[A-Za-z\d]{30}")
@@ -98,14 +100,23 @@ def redact_text(text: str, cover: Callable[[str], str] = lambda secret: HIDDEN) 
 
 
 def redact_source(source: str) -> str:
-    """Also hide the strings of Python that look generated, or that are given to a name which hints at a secret."""
+    """Also hide Python's comments, and its strings that look generated or have a name which hints at a secret."""
 
     def covered(found: re.Match[str]) -> str:
         name = _NAME_BEFORE_A_STRING.search(source, max(found.start() - _LOOKS_BACK, 0), found.start())
         is_secret = (name and _HINT.search(name[1])) or _GENERATED.search(found["text"])
         return found["quote"] + HIDDEN + found["quote"] if is_secret and found["text"] else found[0]
 
+    source = "\n".join(map(_without_comment, source.split("\n")))
     return redact_text(_STRING.sub(covered, source))
+
+
+def _without_comment(line: str) -> str:
+    """Go by the line alone, since a diff has no whole file to tokenize."""
+    # On a line where a long string begins or ends, its quotes cannot be paired, so the first hash counts.
+    is_unpaired = line.count('"""') % 2 or line.count("'''") % 2
+    end = code.end() if not is_unpaired and (code := _CODE.match(line)) else 0
+    return line[:end] + _COMMENT.sub(f"# {HIDDEN}", line[end:])
 
 
 def redact_command(words: Sequence[str]) -> list[str]:
