@@ -1,4 +1,4 @@
-"""A small run folder, made without torch, that has every file and every list of docs/run-folder.md."""
+"""A small run folder, made without torch, that has every file and every list of docs/reference/run-folder.md."""
 
 import gzip
 import json

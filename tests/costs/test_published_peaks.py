@@ -242,14 +242,6 @@ def test_each_halving_of_the_width_doubles_a_tensor_cores_rate():
                 assert rate == pytest.approx(factor * model.teraflops["fp16"], rel=0.025), (model.key, precision)
 
 
-def test_the_manual_has_every_row_and_source():
-    page = (ROOT / "docs" / "peaks.md").read_text()
-    for model in MODELS.values():
-        rates = [f"{model.teraflops[each]:g}" if each in model.teraflops else "-" for each in PRECISIONS]
-        assert f"| `{model.key}` | {' | '.join(rates)} | {model.bandwidth_gb} | {model.source} |" in page
-        assert all(f"\n| {source} |" in page for source in model.source.split(", "))
-
-
 @needs_traces
 @pytest.mark.parametrize(
     ("name", "device", "key"),

@@ -1,4 +1,4 @@
-"""What the runtime puts into a process is in the table and in the manual, and all of it can be taken out again."""
+"""What the runtime puts into a process is in the table, and all of it can be taken out again."""
 
 import ast
 import json
@@ -11,7 +11,6 @@ import programs
 import stepscope
 from harness import TRAINING
 from stepscope.capture.process.patch_table import PATCHES, PatchScope
-from support import ROOT
 
 # It reads every module and class of the process, and so does not depend on the table.
 CENSUS = """
@@ -112,16 +111,6 @@ print(json.dumps(state()))
         PatchScope.PROCESS, PatchScope.TORCH, PatchScope.PROFILE, PatchScope.WINDOW
     )
     assert after | {"threads": 0} == before | {"threads": 0} and before["patched"] == []  # reading starts threads
-
-
-def test_the_manual_lists_the_table():
-    section = (
-        (ROOT / "docs" / "recording.md").read_text().partition("## What a job can notice")[2].partition("\n## ")[0]
-    )
-    rows = [line.split("|")[2] for line in section.splitlines() if line.startswith("| ")][1:]
-    assert [set(re.findall(r"`([^`]+)`", row)) for row in rows] == [
-        {target.partition(":")[2] for target in PATCHES[scope]} for scope in PatchScope
-    ]
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,57 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NotRequired, TypedDict
 
 from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
+
+
+class Starter(TypedDict):
+    """The launcher or the Ray driver that started the run."""
+
+    host: Annotated[str, "The name of its host"]
+    pid: Annotated[int, "Its process id"]
+    start_ns: Annotated[int, "When it made the folder"]
+
+
+class FlightOptions(TypedDict):
+    """The options of the flight recorder."""
+
+    megabytes: Annotated[float, "The size of each thread's buffer, and the most that one save takes"]
+    saves: Annotated[int, "How many saved buffers each process keeps"]
+    cache: Annotated[str, "The folder in which its native library is kept"]
+
+
+class ManifestKeys(TypedDict):
+    """What was run, and with which options.
+
+    A profile made in Python has no `command`, `window`, `started_by` or `launcher_pid`.
+    """
+
+    format: Annotated[str, "Always `stepscope-run`"]
+    format_version: Annotated[int, "The version of the folder's format"]
+    stepscope: Annotated[str, "The version of stepscope that wrote it"]
+    window: NotRequired[Annotated[dict[str, float | bool], "The options that concern windows", layout.WindowLimits]]
+    segment_bytes: NotRequired[
+        Annotated[int, "The size at which a file of the step log is full, which is an eighth of `--log-megabytes`"]
+    ]
+    flight_recorder: NotRequired[Annotated[FlightOptions, "It is there only if the flight recorder was asked for"]]
+    started_by: NotRequired[Annotated[Starter, "It tells whether the run is [still going](#a-run-that-is-still-going)"]]
+    launcher_pid: NotRequired[
+        Annotated[
+            int | None,
+            "The launcher's process id, by which its child knows itself. It is null where `launchers/` lists several",
+        ]
+    ]
+    world_size: NotRequired[Annotated[int, "The number of ranks, where their profiles share the folder"]]
+
+
+class Ending(TypedDict):
+    """How the job ended."""
+
+    status: Annotated[int, "Its exit status, which is negative for a signal"]
+    description: Annotated[str, "The same in words"]
 
 
 def is_run_folder(folder: Path) -> bool:

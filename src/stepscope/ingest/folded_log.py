@@ -21,7 +21,7 @@ _STALL_CELLS = msgspec.defstruct(
 
 
 class Stretch(NamedTuple):
-    """The steps of one kind among some in a row. The fields are the columns of the table `folded_steps`."""
+    """The totals of the steps of one kind in one period. The fields are the columns of the table `folded_steps`."""
 
     kind: _Kind
     first_step: _Count
@@ -47,8 +47,10 @@ class Stretch(NamedTuple):
 
 
 class FoldedStall(Struct):
-    cells: dict[str, Any]  # its row of `stalls`, without stacks
-    frames: list[_Site]
+    """A stall in a segment that has been folded."""
+
+    cells: Annotated[dict[str, Any], "Its row of the table `stalls`, without stacks"]
+    frames: Annotated[list[_Site], "`[file, line, function, is the user's]` of each frame of its stack"]
 
     def __post_init__(self) -> None:
         msgspec.convert(self.cells, _STALL_CELLS)
@@ -59,25 +61,37 @@ class FoldedStall(Struct):
 class Anchor(NamedTuple):
     """One step of a segment, by which the steps around it are numbered."""
 
-    segment: _Count
-    start_ns: _Count
-    step: _Count
-    first_ns: _Count = 0  # the segment's span
-    last_ns: _Count = 0
+    segment: Annotated[_Count, "The segment's number"]
+    start_ns: Annotated[_Count, "When the step began"]
+    step: Annotated[_Count, "The step's number"]
+    first_ns: Annotated[_Count, "The first time in the segment"] = 0
+    last_ns: Annotated[_Count, "The last time in it"] = 0
 
 
 class FoldedLog(Struct):
-    """It covers the steps that start from `start_ns` on, and before that of `next`."""
+    """The segments of a long log are summed up in `folded.json`, and most are then deleted.
 
-    start_ns: _Count
-    next: Anchor  # Its segment is the first that is still needed to find that step.
-    stretches: list[Stretch] = []
-    times: dict[_Kind, dict[_Count, _Count]] = {}  # how many steady steps took each time
-    stalls: list[FoldedStall] = []
-    stalls_left_out: _Count = 0
-    anchors: list[Anchor] = []
-    resident_peak: tuple[_Count, _Count] | None = None  # a row like the log's
-    device_peak: tuple[_Count, _Count, _Count] | None = None
+    A reader uses these totals only where a segment is missing.
+    """
+
+    start_ns: Annotated[_Count, "The totals cover the steps that start from this time on"]
+    next: Annotated[
+        Anchor, "The first step that they do not cover. Its segment is the first that is still needed to find that step"
+    ]
+    stretches: Annotated[list[Stretch], "The totals, for each period and kind of step"] = []
+    times: Annotated[
+        dict[_Kind, dict[_Count, _Count]], "For each kind of step, how many steady steps took each time"
+    ] = {}
+    stalls: Annotated[list[FoldedStall], "The 1,000 longest stalls"] = []
+    stalls_left_out: Annotated[_Count, "How many more stalls there were"] = 0
+    anchors: Annotated[list[Anchor], "One step of each segment that was kept"] = []
+    resident_peak: Annotated[
+        tuple[_Count, _Count] | None, "The highest row of the log's `resident`, as `[time, bytes]`"
+    ] = None
+    device_peak: Annotated[
+        tuple[_Count, _Count, _Count] | None,
+        "The highest row of its `device_memory`, as `[time, allocated bytes, reserved bytes]`",
+    ] = None
 
 
 def read_folded(process: Path) -> FoldedLog | None:

@@ -1,4 +1,4 @@
-"""What a run's inspection saw. docs/run-folder.md describes the fields, which are those of its file."""
+"""What a run's inspection saw. The fields are those of its file, which `formats/run/records.py` describes."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -15,7 +15,7 @@ from typing import Any
 from stepscope.contract import __version__, layout
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.redaction import redact_command
-from stepscope.contract.run_folder import is_run_folder, read_manifest
+from stepscope.contract.run_folder import Ending, ManifestKeys, is_run_folder, read_manifest
 from stepscope.launch import liveness
 from stepscope.launch.scrubbing import scrub
 
@@ -109,7 +109,7 @@ def _forget_rank(folder: Path, claim: Path) -> None:
 
 
 def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    header = {"format": layout.FORMAT, "format_version": layout.FORMAT_VERSION, "stepscope": __version__}
+    header: ManifestKeys = {"format": layout.FORMAT, "format_version": layout.FORMAT_VERSION, "stepscope": __version__}
     if "command" in manifest:
         manifest = manifest | {"command": redact_command(manifest["command"]), "started_by": liveness.starter()}
     # The file is moved into place, because other ranks may be writing it too.
@@ -163,7 +163,7 @@ def git_commit(place: Path) -> str | None:
 def close(folder: Path, status: int, description: str) -> None:
     """Note how the job ended, scrub its files and compress its windows. A full disk costs no record."""
     with contextlib.suppress(OSError):
-        (folder / layout.ENDING).write_text(json.dumps({"status": status, "description": description}) + "\n")
+        (folder / layout.ENDING).write_text(json.dumps(Ending(status=status, description=description)) + "\n")
     with contextlib.suppress(OSError):  # unless it was used
         (folder / layout.TRIGGERS).rmdir()
     for process in folder.glob(f"{layout.PROCESSES}/*"):

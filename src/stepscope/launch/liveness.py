@@ -1,7 +1,21 @@
-"""Says who is still recording into a run folder.
+"""Says who is still recording into a run folder. The rest of this text is a part of docs/reference/run-folder.md.
 
-Each launcher and each recorded process touches a file of its own twice a second. On this host the system is asked too,
-which knows a stopped process from a dead one.
+`--force` and `force=True` refuse a folder that a launcher or a process is still recording into, and change nothing in
+it. `stepscope trigger` and launchers that share a folder go by the same signs.
+
+Each launcher and each recorded process touches a file of its own twice a second. For a launcher that has the folder to
+itself, that file is `run.json`. Whether it counts as running depends on where it is:
+
+- On this host, it counts while its process exists, even if that is stopped. A later process with the same id does not
+  count.
+- In a container that has this host's name, it counts while it goes on writing. To be sure of that, replacing a job that
+  has just been killed takes up to two seconds.
+- On another host, it counts until it has been silent for two minutes by the file server's clock, or the run has an
+  ending.
+
+A profile that has stopped does not count, though its process lives on. A rank that joins with `force=True` replaces
+only the record of its own number. It is refused if that record is still being written, or if a job of another size is
+running in the folder.
 """
 
 import contextlib
@@ -16,7 +30,7 @@ from typing import Any, NamedTuple
 
 from stepscope.contract import layout
 from stepscope.contract.errors import StepscopeError
-from stepscope.contract.run_folder import read_manifest
+from stepscope.contract.run_folder import Starter, read_manifest
 
 BEAT_SECONDS = 0.5
 SILENT_SECONDS = 120  # NFS may show a file's old time for a minute
@@ -41,7 +55,7 @@ class FolderWriter(NamedTuple):
         return int(found[1]) if found else None
 
 
-def starter() -> dict[str, Any]:
+def starter() -> Starter:
     """Describe this process for the manifest of a run that it is to close."""
     return {"host": os.uname().nodename, "pid": os.getpid(), "start_ns": time.time_ns()}
 

@@ -18,28 +18,32 @@ _ENOUGH_FOR_A_BEAT = 1 << 12
 
 
 class Frame(NamedTuple):
-    file: str
-    line: int
-    function: str
-    is_users: bool
+    """One frame of a stack. Stacks begin with their outermost frame."""
+
+    file: Annotated[str, "The source file"]
+    line: Annotated[int, "The line in it"]
+    function: Annotated[str, "The function"]
+    is_users: Annotated[bool, "Whether that is the user's own code"]
 
 
 class Beat(NamedTuple):
     """A row of the log's list `progress`."""
 
-    time_ns: Whole
-    steps: Whole
-    last_step_ns: Whole
-    rank: Whole
-    world_size: Whole
+    time_ns: Annotated[Whole, "When it was written"]
+    steps: Annotated[Whole, "The steps so far, by the job's own guess"]
+    last_step_ns: Annotated[Whole, "When the last of them ended"]
+    rank: Annotated[Whole, "The process's rank, or -1"]
+    world_size: Annotated[Whole, "The number of ranks"]
 
 
 class _Facts(msgspec.Struct):
     crash: tuple[str, str | None, int | None, str | None] | None = None
 
 
-class _Line(msgspec.Struct):
-    progress: list[Beat] = []
+class TailLine(msgspec.Struct):
+    """The lists of a log's line that are read while the job runs."""
+
+    progress: Annotated[list[Beat], "How far the job has come, for commands that follow it as it runs"] = []
     facts: list[_Facts] = []
     sites: list[Frame] = []
     stacks: list[tuple[int, int]] = []
@@ -88,7 +92,7 @@ def decoded(lines: Iterable[bytes], kind: type[Line]) -> Iterator[Line]:
 def last_beat(folder: Path) -> tuple[Beat, float] | None:
     """Return how far a process has come, and when its log was last written."""
     tail = LogTail(folder, _ENOUGH_FOR_A_BEAT)
-    beats = [beat for line in decoded(tail.read(), _Line) for beat in line.progress]
+    beats = [beat for line in decoded(tail.read(), TailLine) for beat in line.progress]
     return (beats[-1], tail.written) if beats else None
 
 
@@ -100,9 +104,9 @@ class LoggedStacks:
         self.last: list[Frame] = []  # outermost first
         self.error: str | None = None  # the class of the exception that ended the process
         stacks: list[tuple[int, int]] = []
-        samples = [each for line in decoded(LogTail(folder, 1 << 16).read(), _Line) for each in line.samples]
+        samples = [each for line in decoded(LogTail(folder, 1 << 16).read(), TailLine) for each in line.samples]
         with contextlib.suppress(OSError), (folder / layout.LOG).open("rb") as lines:
-            for line in decoded((each for each in lines if b'"stacks"' in each or b'"crash"' in each), _Line):
+            for line in decoded((each for each in lines if b'"stacks"' in each or b'"crash"' in each), TailLine):
                 self.sites += line.sites
                 stacks += line.stacks
                 for self.error, file, number, function in (each.crash for each in line.facts if each.crash):

@@ -1,6 +1,23 @@
-"""Measures this machine's peaks by running `probe.py`, once for each kind of hardware, and caches the results.
+"""Measures this machine's peaks by running `probe.py`. The rest of this text is a part of docs/reference/peaks.md.
 
-Nothing is measured while a job runs, since each would slow the other.
+Nothing is measured while a job runs, since each would slow the other. That rules out measuring inside `stepscope run`,
+under a running profile, and for a run that has not ended, even with `--peak local`. Only the cache is used then.
+Otherwise these take a measurement:
+
+- `stepscope run` measures after the job, with the job's own Python, if operators were recorded on a CPU or on a GPU
+  that is not in the table. It does not measure after an interrupt. For a CPU, the measuring process already imports
+  torch while the job exits, and then waits.
+- A command that reads a run folder without peaks measures the CPU, if this machine has the same processor and enough
+  cores, and no recorded rank is still alive on it. It never measures a GPU.
+- `--peak local` measures if the cache has nothing.
+- `stepscope peaks --measure` always measures, and replaces what the cache holds.
+
+The first two keep the result in the run's [`peaks.json`](run-folder.md#peaksjson), so the run reads the same on any
+machine. Delete that file to use a newer measurement.
+
+Measurements are kept in the folder `peaks` of [the cache](sources.md#the-cache), by device, thread count and version of
+torch. One that was estimated on a busy machine is kept for only an hour. Processes that need a measurement at the same
+time take turns and share it. If measuring fails, there is a warning and the peak stays unknown.
 """
 
 import atexit
@@ -44,17 +61,23 @@ JOB_IS_RUNNING = "nothing is measured while the job runs"
 
 
 class MeasuredPeak(msgspec.Struct, frozen=True, kw_only=True):
-    """What the probe prints, which is also an entry of the cache and of a run folder's `peaks.json`."""
+    """A run's `peaks.json` is a list of [measurements](peaks.md#the-measurement).
 
-    kind: Literal["cpu", "gpu"]
-    name: str | None = None
-    threads: int | None = None
-    memory_bytes: int | None = None
-    multiprocessors: int | None = None
-    torch_version: str
-    flops: Annotated[dict[str, _Rate], msgspec.Meta(min_length=1)]
-    bandwidth: _Rate | None = None
-    disturbed: bool = False  # other processes were using the cores, so the figures are estimates
+    It has one for each processor and thread count that the run computed on, and one for each such GPU without a
+    published peak. A damaged file counts as missing.
+    """
+
+    kind: Annotated[Literal["cpu", "gpu"], "The kind of device"]
+    name: Annotated[str | None, "Its name, as the job recorded it"] = None
+    threads: Annotated[int | None, "The number of threads, for a CPU"] = None
+    memory_bytes: Annotated[int | None, "The size of the memory, for a GPU"] = None
+    multiprocessors: Annotated[int | None, "The number of multiprocessors, for a GPU"] = None
+    torch_version: Annotated[str, "The version of torch that was timed"]
+    flops: Annotated[dict[str, _Rate], msgspec.Meta(min_length=1), "FLOPs a second, by precision"]
+    bandwidth: Annotated[_Rate | None, "Bytes a second to and from memory"] = None
+    disturbed: Annotated[bool, "Whether other processes were using the cores, which makes the figures estimates"] = (
+        False
+    )
 
     @property
     def hardware(self) -> Hardware:

@@ -1,4 +1,17 @@
-"""Parses the text of `--peak`, which names a device, gives figures, or does both."""
+"""Parses the text of `--peak`. The rest of this text is a part of docs/reference/peaks.md.
+
+`--peak` names a device, gives figures, or does both. In Python it is the argument `peak`. It applies to every device of
+the source.
+
+- `h100-sxm` takes that row of [the table](#published-peaks). [`stepscope peaks`](commands.md#peaks) lists the keys too.
+- `bf16=989T,bandwidth=3.35T` puts these figures in place of the device's own. If the device has none, they stand alone.
+- `h100-sxm,bf16=800T` takes the row and replaces one figure.
+- `local` takes this machine's CPU, or its first visible GPU if the source has work on a device. It is measured once and
+  then cached.
+
+A figure is either `bandwidth` in bytes a second, or one of the table's precisions in FLOPs a second. The suffixes `M`,
+`G`, `T` and `P` are powers of ten.
+"""
 
 import math
 import re

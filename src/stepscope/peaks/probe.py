@@ -1,8 +1,25 @@
 """Times matrix products and memory traffic, and prints the best rates as JSON.
 
-This script is run by path, in a process of its own. It imports nothing of stepscope, which the job's interpreter need
-not have. It reads from its input what to measure, so it can be started before that is known.
+A measurement runs in a separate process and takes a few seconds, most of them to import torch. It is ended after 60 s.
+
+For each precision, a square matrix product is grown until it takes 3 ms, so a precision that the hardware lacks costs
+no more time than the others. Bandwidth comes from copying and negating 256 MiB or more. All of these are then timed in
+turn for 1.2 s, and the best time of each counts.
+
+A measured peak is what torch reached, which is less than a data sheet promises. An operator whose data stays in the
+processor's caches can exceed the measured bandwidth. Each rank of a CPU job gets the peak that its threads would have
+on an idle machine.
+
+Threads that must share their cores wait for each other, and together reach far less than one alone. So if other
+processes take more than a fifth of the cores, one thread is timed as well, and its FLOP rates are multiplied by the
+number of cores. Bandwidth is not scaled, so it can come out too low. The peak's name then ends in "estimated while
+busy".
+
+The measurement of a GPU has never been run on one.
 """
+
+# This script is run by path. It imports nothing of stepscope, which the job's interpreter need not have. It reads from
+# its input what to measure, so it can be started before that is known.
 
 import contextlib
 import json

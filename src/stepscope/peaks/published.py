@@ -1,6 +1,9 @@
 """The table of GPUs' published peaks without sparsity, and the finding of a GPU in it.
 
-docs/peaks.md says where each row was read.
+Only AMD's MI250 and MI300X figures were read in the vendor's own document. The rest were read in secondary sources that
+repeat the data sheets. A test also works out `fp32` and `fp16` from the number of units and the boost clock, for all
+but Hopper and the Blackwell GPUs of data centres. The A800, H800 and H20 are the least certain, since no data sheet of
+theirs was read, even in quotation.
 """
 
 import re
@@ -17,7 +20,7 @@ class GpuModel(NamedTuple):
     memory_gib: tuple[int, ...]  # empty where it varies
     bandwidth_gb: float
     teraflops: dict[str, float]
-    source: str
+    source: str  # names in `SOURCES`, separated by commas
 
     @property
     def peak(self) -> Peak:
@@ -31,7 +34,7 @@ def _rates(*, half: float, **others: float) -> dict[str, float]:
     return {"fp16": half, "bf16": half, **others}
 
 
-# fp64 is the rate of the matrix units where there are any, since that is what a product reaches.
+# These are TFLOP/s. `REMARKS` explains the figures that differ from those that are often quoted.
 _P100_SXM = {"fp64": 5.3, "fp32": 10.6, "fp16": 21.2}
 _P100_PCIE = {"fp64": 4.7, "fp32": 9.3, "fp16": 18.7}
 _V100_SXM = {"fp64": 7.8, "fp32": 15.7, "fp16": 125}
@@ -47,7 +50,6 @@ _RTX_A6000 = _rates(fp64=0.605, fp32=38.7, tf32=77.4, half=154.8, int8=309.7)
 _L4 = _rates(fp64=0.473, fp32=30.3, tf32=60, half=121, fp8=242, int8=242)
 _L40 = _rates(fp64=1.41, fp32=90.5, tf32=90.5, half=181, fp8=362, int8=362)
 _L40S = _rates(fp64=1.43, fp32=91.6, tf32=183, half=362, fp8=733, int8=733)
-# These are the rates with fp32 accumulation, which torch uses and which halves a GeForce's speed.
 _RTX_3090 = _rates(fp64=0.556, fp32=35.6, tf32=35.6, half=71.2, int8=284)
 _RTX_4090 = _rates(fp64=1.29, fp32=82.6, tf32=82.6, half=165.2, fp8=330.3, int8=660.6)
 _RTX_5090 = _rates(fp64=1.64, fp32=104.8, tf32=104.8, half=209.5, fp8=419, fp4=1676, int8=838)
@@ -56,19 +58,15 @@ _HOPPER_PCIE = _rates(fp64=51, fp32=51, tf32=378, half=756, fp8=1513, int8=1513)
 _HOPPER_NVL = _rates(fp64=60, fp32=60, tf32=417.5, half=835.5, fp8=1670.5, int8=1670.5)
 _H800_SXM = _HOPPER_SXM | {"fp64": 1}
 _H800_PCIE = _HOPPER_PCIE | {"fp64": 0.8}
-# The 44 often quoted for fp32 is more than its cores can do at their highest clock.
 _H20 = _rates(fp64=1, fp32=39.5, tf32=74, half=148, fp8=296, int8=296)
 _B200 = _rates(fp64=37, fp32=75, tf32=1100, half=2250, fp8=4500, fp4=9000, int8=4500)
 _GB200 = _rates(fp64=40, fp32=80, tf32=1250, half=2500, fp8=5000, fp4=10000, int8=5000)
-# Blackwell Ultra gives up most of its fp64 and int8 for more fp4.
 _B300 = _B200 | {"fp64": 1.2, "fp4": 14000, "int8": 153.5}
 _GB300 = _GB200 | {"fp64": 1.3, "fp4": 15000, "int8": 165}
-# Each of an MI250's two dies is a device of its own, and an MI210 is one such die.
 _MI250_DIE = _rates(fp64=45.3, fp32=45.3, half=181, int8=181)
 _MI250X_DIE = _rates(fp64=47.9, fp32=47.9, half=191.5, int8=191.5)
 _MI300A = _rates(fp64=122.6, fp32=122.6, tf32=490.3, half=980.6, fp8=1961.2, int8=1961.2)
 _MI300X = _rates(fp64=163.4, fp32=163.4, tf32=653.7, half=1307.4, fp8=2614.9, int8=2614.9)
-# These two have no TF32 units.
 _MI350X = _rates(fp64=72.1, fp32=144.2, half=2309.6, fp8=4614, fp4=9227.5, int8=4614)
 _MI355X = _rates(fp64=78.6, fp32=157.3, half=2516.6, fp8=5033.2, fp4=10066.3, int8=5033.2)
 
@@ -135,6 +133,79 @@ MODELS = {
     )
 }
 
+REMARKS = (
+    "`fp32` is the rate without Tensor Cores, and `tf32` the rate with them. On AMD's GPUs, `fp32` is the packed or "
+    "matrix rate.",
+    "`fp64` is the rate of the matrix units where there are any, since that is what a product reaches. Vector code "
+    "gets half of it on the A30, A100, A800, H100, H200, GH200 and AMD's MI200 and MI300 series.",
+    "The rates of the RTX 3090, 4090 and 5090 are with fp32 accumulation, which is torch's default. With fp16 "
+    "accumulation, `fp16` and `fp8` double. The RTX 5090's `fp4` is not slowed by fp32 accumulation.",
+    "An A800 has the rates of the A100 of the same form. An H800 has those of the H100, except in `fp64`.",
+    'The size in a GH200\'s key is its GPU\'s memory. The names "GH200 480GB" and "GH200 120GB" give the CPU\'s '
+    "memory, and both are `gh200-96gb`.",
+    "The H20's `fp32` is often given as 44, which its cores cannot reach at their highest clock.",
+    "`b200` is the GPU of the HGX board, with 180 GB. Some sources round its bandwidth to 8 TB/s.",
+    "`gb200` and `gb300` are one GPU of a superchip, which has two.",
+    "The B300 and GB300 have about a thirtieth of the `fp64` and `int8` of the B200 and GB200. Some tables miss that "
+    "for `int8`.",
+    "An MI250 or MI250X appears as two devices, so its row is for one die and has half of AMD's figures. An MI210 is "
+    "one such die.",
+    "The MI350X and MI355X have no TF32 units.",
+)
+
+SOURCES = {
+    "ROCm": (
+        "AMD's [ROCm documentation](https://github.com/ROCm/ROCm), `docs/conceptual/gpu-arch/mi250.md` and `mi300.md`"
+    ),
+    "PyTorch": "`torch/_inductor/analysis/device_info.py` in torch 2.13, which cites AMD's data sheets",
+    "xformers": (
+        "[xformers](https://github.com/facebookresearch/xformers), `xformers/profiler/device_limits.py`, with its "
+        "bandwidths taken as powers of ten"
+    ),
+    "Composer": "[Composer](https://github.com/mosaicml/composer), `composer/callbacks/speed_monitor.py`",
+    "Lightning": (
+        "[PyTorch Lightning](https://github.com/Lightning-AI/pytorch-lightning), "
+        "`src/lightning/fabric/utilities/throughput.py`, for `fp32`, `tf32` and `int8`"
+    ),
+    "gpu-specs": "[gpu-specs](https://github.com/winston-zhang-orz/gpu-specs), `specs.md`",
+    "Bekman": (
+        "Stas Bekman's [Machine Learning Engineering](https://github.com/stas00/ml-engineering), "
+        "`compute/accelerator/README.md`"
+    ),
+    "torchtitan": "[torchtitan](https://github.com/pytorch/torchtitan), `get_peak_flops`, for `bf16`",
+    "aiconfigurator": (
+        "[aiconfigurator](https://github.com/ai-dynamo/aiconfigurator), the files in `systems`, which cite NVIDIA's "
+        "data sheets, for the rates from `bf16` to `int8`"
+    ),
+    "gpumap": "[gpumap](https://github.com/lamonoai/gpumap), `nvidia/GPU.md`",
+    "Verda": (
+        "[Its description of the GB300 NVL72](https://verda.com/blog/gb300-nvl72-architecture), for `fp32`, `tf32` "
+        "and the bandwidth"
+    ),
+    "Tom's Hardware": (
+        "[Its report of the PCIe P100](https://www.tomshardware.com/news/nvidia-tesla-p100-pcie-gpu,32119.html), for "
+        "the rates. It gives 720 and 540 GB/s; the table has the 732 and 549 of a quotation of the data sheet"
+    ),
+    "Baseten": (
+        "[NVIDIA A10 vs A10G](https://www.baseten.co/blog/nvidia-a10-vs-a10g-for-ml-model-inference/), for the "
+        "bandwidth"
+    ),
+    "quotations": (
+        "NVIDIA's tables as several public repositories quote them: appendix A of the Ada and RTX Blackwell white "
+        "papers, and the H100, H200, GH200, Blackwell and Blackwell Ultra specifications. Figures with sparsity were "
+        "halved. AMD's MI325X, MI350X and MI355X data sheets were read in the same way"
+    ),
+    "comparisons": "Tables in public repositories that set GPUs side by side and name no data sheet",
+    "arithmetic": (
+        "The number of units times the clock. The A30's `fp32` is from 56 SMs at 1.44 GHz, the RTX 3090's `fp16` from "
+        "82 SMs at 1.695 GHz, and the H20's `fp32` from 78 SMs at 1.98 GHz. The MI250X has ROCm's rates per clock for "
+        "110 CUs at 1.7 GHz, and twice its `fp16` is Bekman's 383. The `fp64` of the T4, L40S and RTX 3090 is from "
+        "the two units in each SM that NVIDIA's white papers describe. The A10G has 80 SMs at 1.71 GHz, which no "
+        "source that was read confirms, though [gpu_benchmark](https://github.com/mag-/gpu_benchmark) measured 69.7 "
+        "TFLOP/s on one"
+    ),
+}
+
 # These rates in the table are those of ordinary cores, as that of fp32 always is.
 _WITHOUT_TENSOR_CORES = {
     "p100": ("fp64", "fp16"),
@@ -152,7 +223,22 @@ _MOST_RESERVED_GIB = 16
 def published_peak(gpu: Hardware) -> Peak:
     """Look a GPU up, and raise `NoPeak` unless exactly one row fits all that is known of it.
 
-    The whole name must match, since a near name is usually a different device.
+    The whole name that the driver reports must be one that the row is known by. NVIDIA lists its names in the README of
+    its [kernel modules](https://github.com/NVIDIA/open-gpu-kernel-modules). A V100 in a DGX Station counts as SXM, as
+    does an A100 named `PG509`.
+
+    The size of the memory and the number of multiprocessors must fit the row too, where the source has them. They tell
+    a 40 GB A100 from an 80 GB one, and an MI250 from an MI250X, which ROCm names alike.
+
+    These get no published peak, since a near match would be wrong without anyone noticing:
+
+    - A generic or empty name, such as "AMD Radeon Graphics" or a bare "H100". The warning names the rows that would
+      fit.
+    - A MIG slice, a virtual GPU or a partition of an AMD Instinct.
+    - A relative of a listed device: V100 SXM3, H800 NVL, H20 NVL16, MI350P, RTX 6000 Ada, RTX 3090 Ti, or the D or
+      Laptop version of an RTX 4090 or 5090.
+    - A variant under a listed name, such as the GB300 of a DGX Station, whose 252 GB are slower than a rack's 279 GB.
+    - A device whose number matches no entry in the source's list of devices, unless all the entries are alike.
     """
     name = _BRAND.sub("", re.sub(r"[\s_-]+", " ", (gpu.name or "").lower()).strip())
     if "mig" in name.split():

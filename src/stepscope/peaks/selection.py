@@ -1,7 +1,13 @@
-"""Decides which peaks a source is measured against.
+"""Decides which peaks a source is measured against. The rest of this text opens docs/reference/peaks.md.
 
-`--peak` comes first, then the published table, then a measurement. A run folder keeps its measurements, so that it
-has them on any machine.
+A peak that [`--peak`](#giving-a-peak) gives comes first. Without one, the peak depends on the device:
+
+- A GPU in [the table](#published-peaks) has its published peak.
+- Any other GPU under `stepscope run` is [measured](#the-measurement) after the job.
+- The CPU of a run or a profile is measured after the job, with the job's thread count.
+- In another tool's capture, the CPU and any GPU that is not in the table have no peak.
+
+Where the peak is unknown, MFU and the roofline are null, and the warning `unknown_peak` says why.
 """
 
 import contextlib

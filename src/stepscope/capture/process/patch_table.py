@@ -1,24 +1,34 @@
-"""Everything that stepscope replaces in a program. docs/recording.md lists the same, and a test compares the two.
+"""Everything that stepscope replaces in a program. The rest of this text opens docs/reference/wrapped.md.
 
-Each entry is `module:attribute` and the name of the listener that hears of its calls. A module is never imported for
-a patch: that waits until the program imports it.
+A program that looks can tell that it is being recorded:
+
+- `PYTHONPATH` has one more entry, and `STEPSCOPE_RUN_FOLDER` and `STEPSCOPE_LAUNCHER` are set.
+- There is one more thread, which `threading` does not list.
+- `sys.meta_path` has one more entry, and `gc.callbacks` has two.
+- Each process allows `stepscope run` to read its memory, which is how stacks are read in a hang.
+- Live stacks show a wrapper around each function in the table below.
+
+stepscope imports no library in order to wrap it, but waits until the program does. The functions of `signal` and `sys`
+are wrapped so that they show only what the program itself has set. During a window, the C++ kernels of each compiled
+graph that runs are wrapped too. A profile that stops takes all of its own wrappers away again.
 """
 
-from enum import Enum, auto
+from enum import Enum, unique
 
 
+@unique
 class PatchScope(Enum):
     """How long a patch stays in place."""
 
-    PROCESS = auto()  # while anything records
-    TORCH = auto()  # from torch's import on, while anything records
-    RUN = auto()  # like TORCH, but only under `stepscope run` and in a Ray worker
-    PROFILE = auto()  # during a profile outside `stepscope run`
-    WINDOW = auto()  # while a window is open
-    HISTORY = auto()  # while a memory window keeps the history of the GPU's allocator
-    TRAINER = auto()  # from the import of the callback for Hugging Face's Trainer on
-    TRIAL = auto()  # in the processes of `stepscope tune`
-    SETTINGS = auto()  # like TRIAL: the calls that its recording notes, and that a trial can override
+    PROCESS = "While anything records"
+    TORCH = "While anything records, from the import of torch on"
+    RUN = "Under `stepscope run` and in a Ray worker, from the import of torch on"
+    PROFILE = "During a profile outside `stepscope run`"
+    WINDOW = "During a window"
+    HISTORY = "During a window that follows memory on a GPU"
+    TRAINER = "Once the callback for Hugging Face's Trainer is imported"
+    TRIAL = "In a trial of `stepscope tune`"
+    SETTINGS = "In the recording that `stepscope tune` starts with, and in a trial that overrides these calls"
 
 
 _STRATEGIES = ("lightning.pytorch.strategies.strategy:Strategy", "pytorch_lightning.strategies.strategy:Strategy")
@@ -27,6 +37,7 @@ _SKIP_CUDA_GRAPHS = (
     "torch._dynamo.backends.cudagraphs",
 )
 
+# Each entry is `module:attribute` and the name of the listener that hears of its calls.
 PATCHES = {
     PatchScope.PROCESS: {
         # These hide the gates before signal handlers, the line tracer, and the sampler's request for the GIL.
@@ -96,7 +107,6 @@ PATCHES = {
     PatchScope.WINDOW: {
         "torch.autograd.profiler:record_function.__enter__": "range_followed",
         "torch._ops:OpOverload._enable_pyobj_dispatch": "shortcut_set",
-        # Its listener also wraps the C++ kernels of each graph that runs.
         "torch._inductor.output_code:CompiledFxGraph.__call__": "graph_called",
     },
     PatchScope.HISTORY: {

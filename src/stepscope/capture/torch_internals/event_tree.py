@@ -23,7 +23,7 @@ class Serials(dict[Any, int]):
 
 
 class DataFlow:
-    """The rows of an inspection's file that come from torch's profiler. docs/run-folder.md describes them."""
+    """The rows of an inspection's file that come from torch's profiler. See docs/reference/run-folder.md."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.look_times: dict[int, int] = {}

@@ -19,7 +19,7 @@ from stepscope.contract.run_folder import is_run_folder
 from stepscope.launch import folder as folders
 from stepscope.launch.job import describe
 from stepscope.launch.ray.cluster import first_line, import_ray
-from stepscope.launch.ray.inbox import ATTEMPT_PREFIX, Inbox
+from stepscope.launch.ray.inbox import Inbox
 
 
 def fit(
@@ -88,7 +88,7 @@ def _new_run(output: str | os.PathLike[str] | None, force: bool, window: dict[st
     manifest = {"command": sys.orig_argv, "git_commit": folders.git_commit(script.parent), "window": window}
     requested = None if output is None else Path(output).expanduser()
     run = folders.create(requested, script.stem.strip("_"), force=force, manifest=manifest).resolve()
-    for attempt in filter(is_run_folder, run.glob(f"{ATTEMPT_PREFIX}*")):
+    for attempt in filter(is_run_folder, run.glob(f"{layout.ATTEMPT_PREFIX}*")):
         shutil.rmtree(attempt)
     tell_user(f"recording to {run}")
     return run

@@ -16,7 +16,7 @@ _NEEDS_EQUAL_TENSORS = re.compile(r"_?(all_?reduce|broadcast|reduce|(all_gather|
 
 
 class Collective(Struct, frozen=True):
-    """One call, with the columns of the table `collective_calls`."""
+    """One call of a collective. The fields are the columns of the table `collective_calls`."""
 
     process_group: str
     sequence: int

@@ -19,10 +19,12 @@ _Time = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 
 
 class Reading(msgspec.Struct, omit_defaults=True):
-    start_ns: _Time
-    end_ns: _Time
-    host: Values
-    gpus: dict[str, Values] = {}  # by UUID
+    """Each line is one reading of the machine. Whenever the file passes 4 MiB, neighbouring lines are averaged."""
+
+    start_ns: Annotated[_Time, "The start of the period that it covers"]
+    end_ns: Annotated[_Time, "The end of that period"]
+    host: Annotated[Values, "The host's counters, named as in the table `machine`"]
+    gpus: Annotated[dict[str, Values], "The counters of each GPU, by its UUID"] = {}
 
     def seen_by(self, gpu_uuid: str | None) -> Values:
         """Return the host's counters, with those of the GPU that a process uses."""

@@ -11,8 +11,6 @@ from stepscope.contract import layout
 from stepscope.launch.ray.cluster import first_line
 from stepscope.launch.ray.mirror import FileChange, Sender
 
-ATTEMPT_PREFIX = "attempt-"
-
 _WAITING_CHANGES = 32  # beyond these, workers' senders wait, and the data stays on their disks
 _DRAIN_SECONDS = 120
 
@@ -77,7 +75,7 @@ class Inbox:
         """Move a restarted worker's folder to an earlier attempt, or it and its successor would be the same rank."""
         self._latest.remove(old)
         self._attempts[old.rank] += 1
-        attempt = self._run / f"{ATTEMPT_PREFIX}{self._attempts[old.rank]}"
+        attempt = self._run / f"{layout.ATTEMPT_PREFIX}{self._attempts[old.rank]}"
         (attempt / layout.PROCESSES).mkdir(parents=True, exist_ok=True)
         shutil.copy(self._run / layout.MANIFEST, attempt)
         self._folders[old] = self._folders[old].rename(attempt / layout.PROCESSES / self._folders[old].name)

@@ -15,24 +15,44 @@ from stepscope.ingest.formats.run.records import Count
 from stepscope.ingest.recording import EVALUATES_A_NODE, EventKind, Events, Process, Recording
 from stepscope.store.arrays import Array
 
-_ENTRY = np.dtype([
-    ("time", "<i8"), ("range", "<u4"), ("sequence", "<u4"), ("thread", "<u4"),
-    ("name", "<u2"), ("forward_thread", "u1"), ("kind", "u1"),
-])  # fmt: skip
+ENTRY_FIELDS = (
+    ("time", "<i8", "The time, in ticks"),
+    ("range", "<u4", "An end belongs to the beginning before it that has the same value here, on any thread"),
+    ("sequence", "<u4", "Autograd's sequence number plus 1, or 0"),
+    ("thread", "<u4", "The system's id of the thread"),
+    ("name", "<u2", "A position in `names`"),
+    (
+        "forward_thread",
+        "u1",
+        "For an autograd node, torch's id of the thread of its forward, wrapped to lie between 1 and 255. Otherwise 0",
+    ),
+    ("kind", "u1", "What the entry marks"),
+)
+_ENTRY = np.dtype([(name, kind) for name, kind, _ in ENTRY_FIELDS])
 _BEGINNING = f'{{"format": "{layout.RING_FORMAT}"'.encode()
 _NOT_KEPT = "(name not kept)"
 
 
-class _Header(msgspec.Struct):
-    pid: Count
-    thread: Count
-    clock: Annotated[list[tuple[Count, Count]], msgspec.Meta(min_length=2)]
-    since_ns: Count
-    until_ns: Count
-    entries: Count
-    begun: Count
-    unrecorded: Count
-    names: list[str]
+class RingHeader(msgspec.Struct):
+    """A saved buffer of the flight recorder.
+
+    The file has one line of JSON and then binary entries, of which those of one thread are in order. The line begins
+    with `{"format": "stepscope-ring"`, and has these keys too.
+    """
+
+    pid: Annotated[Count, "The process"]
+    thread: Annotated[Count, "The thread that runs the steps"]
+    clock: Annotated[
+        list[tuple[Count, Count]],
+        msgspec.Meta(min_length=2),
+        "`[ticks, time]` readings, between which an entry's ticks are interpolated",
+    ]
+    since_ns: Annotated[Count, "The start of the period in which no thread's entries are missing"]
+    until_ns: Annotated[Count, "The end of that period"]
+    entries: Annotated[Count, "The number of entries that follow"]
+    begun: Annotated[Count, "The operators that have entered a buffer since the process began"]
+    unrecorded: Annotated[Count, "The operators since then of threads that had no buffer"]
+    names: Annotated[list[str], "The names of operators and labels. Position 0 stands for a name that was not kept"]
 
 
 def is_ring(path: Path) -> bool:
@@ -48,7 +68,7 @@ class RingFile:
             data = content.read_rest()
         start = data.find(b"\n") + 1 or len(data)
         try:
-            self._header = header = msgspec.json.decode(data[:start], type=_Header)
+            self._header = header = msgspec.json.decode(data[:start], type=RingHeader)
         except (ValueError, RecursionError) as error:
             raise StepscopeError(f"{path}: the ring's first line is damaged ({error})") from None
         self._entries = np.frombuffer(data, _ENTRY, min((len(data) - start) // _ENTRY.itemsize, header.entries), start)

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -28,26 +29,42 @@ from stepscope.ingest.recording import (
 _REQUEST = re.compile(r"allocate (\d{1,19}(?:\.\d+)?) ?(?:([KMGTPE])i?B|bytes)")
 _ON_A_GPU = re.compile(r"(?:CUDA|HIP|CUBLAS|CUDNN)(?:.*?GPU (\d{1,4}))?")
 
+StorageRow = tuple[
+    Annotated[Time, "When it was first seen"],
+    Annotated[Number, "When it was freed, or -1"],
+    Annotated[Small, "Its device, or -1 for the host"],
+    Annotated[Id, "Its address"],
+    Annotated[Bytes, "Its bytes"],
+    Annotated[layout.Category, "[What it is for](methods.md#memory)"],
+    Annotated[Small, "A position in `modules`, or -1"],
+    Annotated[Small, "A position in `sites`, or -1"],
+    Annotated[str | None, "Its name"],
+]
 
-class _Keeper(msgspec.Struct):
-    site: Place | None
-    holder: str
-    bytes: Bytes
-    on_gpu: bool
-    has_graph: bool
+
+class Keeper(msgspec.Struct):
+    """A line that keeps tensors which a step made."""
+
+    site: Annotated[Place | None, "The line"]
+    holder: Annotated[str, "What holds the tensors"]
+    bytes: Annotated[Bytes, "The bytes that it keeps"]
+    on_gpu: Annotated[bool, "Whether they are on a GPU"]
+    has_graph: Annotated[bool, "Whether they keep an autograd graph alive"]
 
 
-class _Census(msgspec.Struct):
-    """The tensors' storages that the job found alive, in a memory window or at a failed allocation."""
+class Census(msgspec.Struct):
+    """The storages of tensors that the job found alive, in a window that followed memory or at a failed allocation."""
 
-    storages: list[tuple[Time, Number, Small, Id, Bytes, layout.Category, Small, Small, str | None]]
-    modules: list[ModuleName]
-    sites: list[Place]
-    is_whole: bool
-    keepers: list[_Keeper] = []
-    last_step_ns: Number = -1
-    module: ModuleName | None = None
-    devices: list[tuple[Small, Bytes, Bytes]] = []
+    storages: Annotated[list[StorageRow], "The storages"]
+    modules: Annotated[list[ModuleName], "The modules that they belong to"]
+    sites: Annotated[list[Place], "The user's lines that made them"]
+    is_whole: Annotated[bool, "It is false if the count stopped at its limit, or `gc.freeze()` hid objects"]
+    keepers: Annotated[list[Keeper], "In a window that looked for a leak, the lines that keep tensors"] = []
+    last_step_ns: Annotated[Number, "In such a window, when its last step began"] = -1
+    module: Annotated[ModuleName | None, "At a failure, the module that was running"] = None
+    devices: Annotated[
+        list[tuple[Small, Bytes, Bytes]], "At a failure, `[device, allocated bytes, reserved bytes]` of each GPU"
+    ] = []
 
 
 def add_memory_window(recording: Recording, folder: Path, window: RecordedWindow) -> None:
@@ -101,8 +118,8 @@ def _reporting_damage(recording: Recording) -> Iterator[None]:
         recording.warn(MEMORY_FILE_UNREADABLE, 1, f"A record of live tensors could not be read: {error}")
 
 
-def _add_census(recording: Recording, history: MemoryHistory, path: Path) -> _Census:
-    census = msgspec.json.decode(path.read_bytes(), type=_Census)
+def _add_census(recording: Recording, history: MemoryHistory, path: Path) -> Census:
+    census = msgspec.json.decode(path.read_bytes(), type=Census)
     modules = [*(recording.modules[Module(*module)] for module in census.modules), -1]
     sites = [*(_site(recording, site) for site in census.sites), -1]
     rows = [
