@@ -8,6 +8,7 @@ import string
 import sys
 
 import pytest
+import torch
 
 import stepscope
 import support
@@ -175,10 +176,26 @@ def test_a_jobs_labels_values_and_quoted_source_are_redacted(tmp_path):
 
 def test_a_profiles_folder_is_scrubbed_when_it_stops(tmp_path):
     with stepscope.profile(tmp_path / "run") as profile, stepscope.annotate(SIGNED, SIGNED):
-        pass
+        torch.ops.profiler._record_function_exit(torch.ops.profiler._record_function_enter_new(SIGNED))
     written = unpacked(tmp_path / "run")
     assert "files.invalid" in written and FAKE not in written
     assert select(profile.load(), "SELECT count(*) FROM annotations") == [(1,)]
+
+
+@pytest.mark.filterwarnings("ignore:A value of the counter")
+def test_the_secrets_of_labels_and_values_never_reach_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr("stepscope.api.recording.scrub", lambda process: None)  # as after a kill
+    collectors = stepscope.Operators(), stepscope.ExecutionGraph()
+    with stepscope.profile(tmp_path / "run", collectors=collectors) as profile:
+        with stepscope.annotate(f"é {SIGNED}", SIGNED, "--token", FAKE, [[SIGNED]], 1, domain=SIGNED):
+            stepscope.mark(SIGNED, ("--password", FAKE))
+        with torch.profiler.record_function(f"get {SIGNED}") as users:
+            stepscope.counter(SIGNED, "no number", domain=SIGNED)
+    assert FAKE not in unpacked(tmp_path / "run") and users.name == f"get {SIGNED}"
+    url = "https://...@files.invalid/set/part.tar?..."
+    assert select(profile.load(), "SELECT name FROM events ORDER BY 1") == [(f"get {url}",), (f"é {url}",)]
+    ((values,),) = select(profile.load(), "SELECT arguments FROM annotations WHERE name LIKE 'é%'")
+    assert json.loads(values) == [url, "--token", "...", [[url]], 1]
 
 
 @pytest.mark.parametrize("kind", ["kineto", "nsight", "nvprof", "mxnet", "snapshot"])

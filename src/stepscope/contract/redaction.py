@@ -23,19 +23,20 @@ _SECRET_NAME = (
     r"|_TOKEN|_KEY|\bTOKEN)"
 )
 _SECRET_VALUE = rf"""{_QUOTE}?(?![-(,:=\]}}])(?P<secret>(?:(?!'){_UNBROKEN})+)"""
+# Each pattern has a part that is quick to look for, which spares most prose the slow search.
 _SECRETS_IN_TEXT = [
-    re.compile(pattern)
-    for pattern in (
+    (re.compile(part), re.compile(pattern))
+    for pattern, part in {
         # One slash is what `Path` leaves of two. A password may hold a slash or an at sign that nobody escaped.
-        rf"\w\w:(?:\\?/){{1,2}}(?P<secret>[^\s\"\\/:]{{0,2000}}:{_UNBROKEN}{{0,2000}}|[^\s\"\\/]{{1,2000}})@",
+        rf"\w\w:(?:\\?/){{1,2}}(?P<secret>[^\s\"\\/:]{{0,2000}}:{_UNBROKEN}{{0,2000}}|[^\s\"\\/]{{1,2000}})@": "@",
         r"(?<![\w:.-])[\w.-]{1,100}:(?P<secret>[^\s\"\\/:@]{1,200})@"
-        r"(?:(?:\d{1,3}\.){3}\d|[A-Za-z][\w-]{0,62}(?:\.[A-Za-z\d]|:\d))",
-        rf"\w:\\?/(?:(?!\?){_UNBROKEN}){{1,2000}}\?(?P<secret>{_UNBROKEN}+)",
-        rf"[\w/]\?(?P<secret>[\w.%-]{{1,100}}={_UNBROKEN}*|\.{{4,}})",
-        rf"(?:\bBearer|(?i:authorization: ?(?:basic|bearer|token))) {_SECRET_VALUE}",
-        rf"{_SECRET_NAME}(?:=|{_QUOTE}: ?(?={_QUOTE})){_SECRET_VALUE}",
-        rf"--[\w-]{{0,60}}(?:token|secret|passw(?:or)?d|key)(?:[= ]|{_QUOTE}, ?(?={_QUOTE})){_SECRET_VALUE}",
-    )
+        r"(?:(?:\d{1,3}\.){3}\d|[A-Za-z][\w-]{0,62}(?:\.[A-Za-z\d]|:\d))": "@",
+        rf"\w:\\?/(?:(?!\?){_UNBROKEN}){{1,2000}}\?(?P<secret>{_UNBROKEN}+)": r":\\?/",
+        rf"[\w/]\?(?P<secret>[\w.%-]{{1,100}}={_UNBROKEN}*|\.{{4,}})": r"\?[\w.%-]",
+        rf"(?:\bBearer|(?i:authorization: ?(?:basic|bearer|token))) {_SECRET_VALUE}": "Bearer|: ?[BbTt]",
+        rf"{_SECRET_NAME}(?:=|{_QUOTE}: ?(?={_QUOTE})){_SECRET_VALUE}": """=|":|':""",
+        rf"--[\w-]{{0,60}}(?:token|secret|passw(?:or)?d|key)(?:[= ]|{_QUOTE}, ?(?={_QUOTE})){_SECRET_VALUE}": "--",
+    }.items()
 ]
 
 _HINT = re.compile(
@@ -94,8 +95,9 @@ def redact_text(text: str, cover: Callable[[str], str] = lambda secret: HIDDEN) 
         return found[0][:start] + cover(found["secret"]) + found[0][end:]
 
     if _ANY_SIGN.search(text.lower()):
-        for pattern in _SECRETS_IN_TEXT:
-            text = pattern.sub(covered, text)
+        for part, pattern in _SECRETS_IN_TEXT:
+            if part.search(text):
+                text = pattern.sub(covered, text)
     return text
 
 

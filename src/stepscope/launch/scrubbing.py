@@ -1,6 +1,6 @@
 """Takes secrets out of the labels and messages in the files that a process has recorded.
 
-torch writes a program's labels straight into its traces, so this can only be done afterwards.
+The job redacts what passes through its hands. This finds the rest, such as a label that C++ code gave to torch.
 """
 
 import contextlib

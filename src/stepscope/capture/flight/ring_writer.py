@@ -13,6 +13,7 @@ from stepscope.capture.flight.native import NativeCallback
 from stepscope.capture.process.log import Log
 from stepscope.capture.process.signals import allocate_lock, start_thread
 from stepscope.contract import layout
+from stepscope.contract.redaction import redact_text
 from stepscope.contract.warnings import RING_NOT_SAVED
 
 _BEFORE_NS = 2_000_000_000
@@ -127,6 +128,7 @@ class RingWriter:
         since = stall.start_ns - max(_BEFORE_NS, _STEPS_BEFORE * stall.usual_ns)
         header, entries = self._native.copy(max(since, stall.undisturbed_since))
         header = {"format": layout.RING_FORMAT, "pid": os.getpid(), "thread": stall.thread, **header}
+        header["names"] = list(map(redact_text, header["names"]))
         if len(entries) > self._log.room():
             raise OSError("the disk is nearly full")
         with open(self._draft(stall.ring), "wb") as file:

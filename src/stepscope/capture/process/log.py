@@ -60,6 +60,7 @@ class Log:
         self.segment_bytes = math.inf  # A file of this size is full, and the log goes on in the next.
         self.most_bytes = math.inf  # At this size the log ends.
         self.window_numbers = count()
+        self.redactors: dict[str, Callable[[list[Any]], list[Any]]] = {}  # for the lists that hold free text
         self._tell = tell
         self._bytes = self._segment = self._bytes_in_segment = 0
         self._next_disk_check = _BYTES_BETWEEN_DISK_CHECKS
@@ -129,6 +130,8 @@ class Log:
                     break
                 kind, record = self._waiting.popleft()
                 batch.setdefault(kind, []).append(record)
+            for kind in batch.keys() & self.redactors.keys():
+                batch[kind] = self.redactors[kind](batch[kind])
             self._write(batch)
             if (words := self.journal) and not self.broken:
                 at = JOURNAL_WORD

@@ -4,6 +4,7 @@ torch writes a range's end into the buffers of the profile that saw it begin. If
 freed memory. So every range is ended with its window, and its owner's own ending then does nothing.
 """
 
+import functools
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from stepscope.capture.process.patch_table import PatchScope
 from stepscope.capture.process.patches import End, Patches
 from stepscope.capture.process.weak import WeakObjects
 from stepscope.capture.torch_internals import features, profiler
+from stepscope.contract.redaction import redact_text
 
 _SAFE = re.compile(r"[ !#-\[\]-~]*")  # printable ASCII, less the double quote and the backslash
 _PREFIX = "stepscope~"
@@ -27,6 +29,7 @@ class TorchRanges:
     def __init__(self, log: Log) -> None:
         self.has_disguised = False
         self._log = log
+        self._redact = functools.cache(redact_text)
         self._handles: list[weakref.ref[Any]] = []
         self._record_functions = WeakObjects()
         self._patches = Patches(lambda error: log.failure("following of ranges", error))
@@ -49,6 +52,7 @@ class TorchRanges:
 
     def _disguise(self, label: str) -> str:
         """Encode a label that torch would spoil: it writes quotes bare, and non-ASCII names as `unknown`."""
+        label = self._redact(label)  # torch writes it straight into the trace
         if _SAFE.fullmatch(label) and _PREFIX not in label:
             return label
         self.has_disguised = True
@@ -57,7 +61,7 @@ class TorchRanges:
     def _follow(self, args: tuple[Any, ...], _: object) -> End | None:
         user_range, label = args[0], args[0].name
         self._record_functions.add(user_range)
-        if type(label) is not str or (disguised := self._disguise(label)) is label:
+        if type(label) is not str or (disguised := self._disguise(label)) == label:
             return None
         user_range.name = disguised
         return lambda *_: setattr(user_range, "name", label)

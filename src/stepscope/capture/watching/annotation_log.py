@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from stepscope.capture.process.weak import WeakObjects
 from stepscope.capture.torch_internals import profiler
 from stepscope.capture.torch_internals.program import Tensor, is_jit_tracing
 from stepscope.contract.layout import AnnotationKind
+from stepscope.contract.redaction import redact_text
 from stepscope.contract.warnings import COUNTER_NOT_A_NUMBER, RECORDS_DROPPED, code_for
 
 if TYPE_CHECKING:  # a program that annotates itself and is not recorded need not load windows
@@ -26,6 +28,8 @@ MOST_RECORDS = 500_000  # of annotations, and of counter readings: about 50 MB o
 _MOST_ITEMS = 32
 _MOST_CHARACTERS = 1000
 _DEEPEST = 2
+
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 class OpenSpan:
@@ -52,6 +56,12 @@ class AnnotationLog:
         self._open_window = open_window
         self._open = WeakObjects()
         self._room = {"annotations": MOST_RECORDS, "counters": MOST_RECORDS}
+        log.redactors = {
+            "annotations": _redacted_annotations,
+            "counters": _redacted_names,
+            "notices": _redacted,
+            "out_of_memory": _redacted,
+        }
 
     @shielded
     def begin(self, kind: AnnotationKind, label: str, domain: str | None, values: Sequence[object]) -> OpenSpan:
@@ -116,6 +126,30 @@ class AnnotationLog:
                 log.notice(code_for(RECORDS_DROPPED, kind), message)
 
 
+def _redacted_annotations(rows: list[Any]) -> list[Any]:
+    """Values are read together, since a flag such as `--token` tells what the next one is."""
+    rows = _redacted_names(rows)
+    seen: dict[str, list[Any]] = {}
+    for at, row in enumerate(rows):
+        if (values := row[-1]) and "'" in (key := repr(values[2])):  # only a text has quotes
+            if key not in seen:
+                seen[key] = _redacted(values[2])
+            rows[at] = (*row[:-1], (*values[:2], seen[key]))
+    return rows
+
+
+def _redacted_names(rows: list[Any]) -> list[Any]:
+    """Redact the name and the domain, which are each row's second and third items. Most rows repeat them."""
+    texts = {row[1] for row in rows} | {row[2] for row in rows}
+    safe = {text: redacted for text in texts if text and (redacted := redact_text(text)) != text}
+    return [(row[0], safe.get(row[1], row[1]), safe.get(row[2], row[2]), *row[3:]) for row in rows] if safe else rows
+
+
+def _redacted(values: Any) -> Any:
+    text = _encode(values)
+    return values if (redacted := redact_text(text)) == text else json.loads(redacted)
+
+
 def _ranges_of(window: ProfilerWindow | None) -> TorchRanges | None:
     """Return the window's ranges, or None where torch would only repeat to Nsight what the annotation has told it."""
     return window.ranges if window and not (nvtx and profiler.only_emits_nvtx()) else None
@@ -130,8 +164,12 @@ def _describe_all(values: Sequence[object]) -> Described | None:
 
 
 def _for_torch(values: Sequence[object]) -> list[object]:
-    """Replace with None each value that torch's ranges cannot take."""
-    return [value if _suits_torch(value) else None for value in values]
+    """Replace with None each value that torch's ranges cannot take, and redact texts, which execution graphs hold."""
+    taken = [value if _suits_torch(value) else None for value in values]
+    if str not in map(type, taken):
+        return taken
+    texts = _redacted([each[:_MOST_CHARACTERS] if type(each) is str else None for each in taken])
+    return [each if text is None else text for each, text in zip(taken, texts, strict=True)]
 
 
 def _suits_torch(value: object) -> bool:
