@@ -5,6 +5,7 @@ import io
 import json
 import math
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -155,9 +156,61 @@ def test_a_script_method_is_wrapped_on_its_class():
     assert "forward" not in vars(Scale)
 
 
-def test_a_special_method_of_an_instance_gets_a_warning():
-    with pytest.warns(match="wrap Identity to see"):
-        wrap(nn.Identity(), "__call__")
+def replica_of(layer, weight):
+    """What `nn.DataParallel` makes for each GPU."""
+    replica = layer._replicate_for_data_parallel()
+    replica.weight, replica.bias = weight, None
+    return replica
+
+
+def test_a_replica_of_a_wrapped_instance_uses_its_own_weights_and_is_freed_at_once():
+    layer, x, results = nn.Linear(1, 1), torch.ones(1), []
+    before = set(vars(layer))
+    with wrap(layer), wrap(layer, "extra_repr"):
+        replica = replica_of(layer, torch.full((1, 1), 7.0))
+        assert ranges(lambda: results.append(replica(x))) == ["Linear.forward"]
+        for other in (copy.copy(layer), copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+            assert set(vars(other)) == before
+        reference, replica = weakref.ref(replica), None
+        assert results == [7] and reference() is None
+    assert set(vars(layer)) == before
+
+
+def test_a_wrapped_instance_of_torchs_own_class_is_still_compiled():
+    layer, graphs = nn.Linear(1, 1), []
+    with wrap(layer):
+        torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
+    assert len(graphs) == 1
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("is_wrapped_first", [True, False])
+def test_an_optimizers_step_is_wrapped_beside_a_scheduler(is_wrapped_first):
+    weight = torch.zeros((), requires_grad=True)
+    weight.grad, optimizer = torch.ones(()), torch.optim.SGD([weight], lr=1)
+    if is_wrapped_first:
+        wrap(optimizer, "step")
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.5)
+    with wrap(optimizer, "step"):
+        assert ranges(lambda: (optimizer.step(), scheduler.step())) == ["SGD.step"]
+    assert ranges(optimizer.step) == [] and weight == -1.5
+
+
+def test_torchscript_compiles_the_methods_of_a_wrapped_class():
+    def function(x):
+        return x + 1
+
+    class Layer(nn.Module):
+        def forward(self, x):
+            return doubled(function(self.part(x)))
+
+        def part(self, x):
+            return torch.relu(x)
+
+    before = torch._jit_internal.get_closure
+    with wrap(Layer), wrap(Layer, "part"):
+        assert torch.jit.script(Layer())(torch.tensor([-1, 2])).tolist() == [2, 6]
+    assert torch._jit_internal.get_closure is before
 
 
 def doubled(x):
@@ -195,6 +248,7 @@ def test_an_exception_leaves_no_range_open():
         (math, "missing", AttributeError, "missing"),
         (math, "pi", TypeError, "math.pi is not a function"),
         (nn, "Linear", TypeError, "not a function"),
+        (nn.ModuleList(), "__getitem__", TypeError, "wrap ModuleList, not an instance"),
         (list, "append", TypeError, "cannot be replaced"),
     ],
 )

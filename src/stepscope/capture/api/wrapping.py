@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import MethodType, ModuleType
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from stepscope.capture.api.session import warn
 from stepscope.capture.process.patches import drop_own_frame
 from stepscope.capture.torch_internals.compiler import hide_from_compiler
 from stepscope.capture.torch_internals.program import Module, ScriptFunction, is_dynamo_compiling, script_method_of
+from stepscope.capture.torch_internals.wrapped_methods import REPLICATE, Optimizer, script_as
 from stepscope.capture.windows.given_costs import has_formula
 
 # From the wrapping and a call's arguments, this makes the context manager that the call runs in.
@@ -66,10 +68,11 @@ class Wrapping:
         self._label = label
         self._around = around
         self._keeps_self = keeps_self
-        if _is_call_of_script_function(owner, name):
-            self._restore = self._wrap_script_function()
-        else:
-            self._restore = self._wrap_attribute()
+        self._undoing = ExitStack()
+        with self._undoing:  # A refusal leaves nothing behind.
+            is_script_function = _is_call_of_script_function(owner, name)
+            self._undoing.callback(self._wrap_script_function() if is_script_function else self._wrap_attribute())
+            self._undoing = self._undoing.pop_all()
 
     @property
     def label(self) -> str:
@@ -80,7 +83,7 @@ class Wrapping:
     def undo(self) -> None:
         if self.is_active:
             self.is_active = False
-            self._restore()
+            self._undoing.close()
 
     def __enter__(self) -> Self:
         return self
@@ -109,7 +112,12 @@ class Wrapping:
 
     def _wrapped(self, function: Callable[..., Any], skipped: int = 0) -> Callable[..., Any]:
         self._function, self._skipped = function, skipped
+        wrapper = self._wrapper_of(function, skipped)
+        if isinstance(self.owner, type):
+            self._undoing.callback(script_as(wrapper, function))
+        return wrapper
 
+    def _wrapper_of(self, function: Callable[..., Any], skipped: int) -> Callable[..., Any]:
         def opener(args: Sequence[Any], kwargs: dict[str, Any]) -> AbstractContextManager[Any]:
             # Whoever took a reference to the wrapper still calls it after an undo.
             return self._around(self, args[skipped:], kwargs) if self.is_active else nullcontext()
@@ -135,10 +143,16 @@ class Wrapping:
             replacement = self._for_class(inspect.getattr_static(owner, name, current), current)
         elif isinstance(owner, ModuleType):
             replacement = self._wrapped(current)
+        elif name.startswith("__") and name.endswith("__"):
+            raise TypeError(f"Python looks {name} up on the class, so wrap {type(owner).__name__}, not an instance")
         else:
             replacement = _InstanceMethod(self._wrapped(current), current)
-            if name.startswith("__") and name.endswith("__"):
-                warn(f"Python looks {name} up on the class, so wrap {type(owner).__name__} to see all its calls.")
+            if isinstance(current, MethodType):
+                vars(replacement)["unbound"] = unbound = self._wrapper_of(current.__func__, skipped=1)
+                if isinstance(owner, Module):
+                    self._undoing.callback(_keep_out_of_copies(owner))
+                elif isinstance(owner, Optimizer):  # A scheduler replaces `step` with a call of its `__func__`.
+                    vars(replacement)["__func__"] = unbound
         try:
             _assign(owner, name, replacement)
         except (AttributeError, TypeError) as error:
@@ -164,7 +178,7 @@ class _InstanceMethod:
     def __init__(self, wrapper: Callable[..., Any], original: Any) -> None:
         functools.update_wrapper(self, original, updated=())
         self._wrapper, self._original = wrapper, original
-        setattr(self, _MARK, getattr(wrapper, _MARK))
+        setattr(self, _MARK, getattr(wrapper, _MARK, None))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -190,6 +204,46 @@ class _InstanceMethod:
         if isinstance(self._original, MethodType):
             return getattr, (self._original.__self__, self._original.__name__)
         return functools.partial, (self._original,)
+
+
+def _keep_out_of_copies(module: Any) -> Callable[[], None]:
+    """Keep a module's wrapped methods, which are bound to it, from its copies and replicas. Return the undoing."""
+    own = vars(module)
+    kind: Any = type(module)
+
+    def is_wrapped(value: object) -> bool:
+        return type(value) is _InstanceMethod and getattr(value, "__self__", None) is module
+
+    def get_state() -> Any:
+        if type(state := kind.__getstate__(module)) is not dict:
+            return state
+        return {name: value for name, value in state.items() if not is_wrapped(value)}
+
+    def replicate() -> Any:
+        replica = getattr(kind, REPLICATE)(module)
+        for name, value in list(vars(replica).items()):
+            if is_wrapped(value) and name in guards:
+                del vars(replica)[name]
+            elif is_wrapped(value):
+                vars(replica)[name] = _weakly_bound(value.unbound, replica)
+        return replica
+
+    def undo() -> None:
+        if not any(is_wrapped(value) for name, value in own.items() if name not in guards):
+            for name in guards:
+                if is_wrapped(own.get(name)):
+                    del own[name]
+
+    guards = {"__getstate__": get_state, REPLICATE: replicate}
+    for name, guard in guards.items():
+        own.setdefault(name, _InstanceMethod(guard, getattr(module, name)))
+    return undo
+
+
+def _weakly_bound(function: Callable[..., Any], replica: object) -> Callable[..., Any]:
+    """A bound method in a replica's own `__dict__` would keep its weights in memory until a collection."""
+    reference = weakref.ref(replica)
+    return lambda *args, **kwargs: function(reference(), *args, **kwargs)
 
 
 def _assign(owner: Any, name: str, value: object) -> None:
