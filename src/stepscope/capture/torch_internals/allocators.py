@@ -1,9 +1,8 @@
 """Reads torch's allocators: the GPU's history and snapshot, the CPU's complaints, and the errors of both."""
 
-import contextlib
+import ctypes
 import pickle
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,10 @@ torch: Any = _torch  # much of what follows has no type stubs
 _HISTORY_ENTRIES = 200_000
 _VIEWERS_PROTOCOL = 4  # torch's viewer shows a blank page for 5
 _ERRORS_ONLY = 2
+_MEMORY_REPORTER = "_ZN3c1025profiledCPUMemoryReporterEv"
+_REPORT_FREE = "_ZN3c1025ProfiledCPUMemoryReporter6DeleteEPv"
+_REPORTER_WORDS = 15  # a mutex, a hash table and two counts, on x86-64 or ARM
+_PROBES = 3
 _OUT_OF_MEMORY = re.compile(
     r"DefaultCPUAllocator: |std::bad_alloc|(?:CUDA|HIP)(?: error:)? out of memory|_ALLOC_FAILED"
 )
@@ -37,16 +40,46 @@ def failure_message(error: BaseException) -> str:
     return " ".join([first, *allocators_own])
 
 
-@contextlib.contextmanager
-def without_native_warnings() -> Iterator[None]:
-    """Silence the CPU's allocator, which under the profiler complains of each block that it did not see made."""
-    level = native.integer("FLAGS_caffe2_log_level")  # a build that logs through glog lacks it
-    before = level.value
-    level.value = max(before, _ERRORS_ONLY)
-    try:
-        yield
-    finally:
-        level.value = before
+class QuietAllocator:
+    """Keeps the CPU's allocator from complaining, under the profiler, of blocks that it did not see made.
+
+    It counts those, and complains of the first in each thousand. Until that count is found, only silencing all of
+    torch's native warnings helps, which would also lose those that a job gets once, in its first step.
+    """
+
+    def __init__(self) -> None:
+        self._level = native.integer("FLAGS_caffe2_log_level")  # a build that logs through glog lacks it
+        self._count: ctypes.c_size_t | None = None
+        self._programs_level: int | None = self._level.value
+        self._level.value = max(self._level.value, _ERRORS_ONLY)
+
+    def profiler_started(self) -> None:
+        self._count = _count_of_unknown_blocks()
+        if self._count is not None:
+            self.renew()
+            self.end()
+
+    def renew(self) -> None:
+        if self._count is not None:
+            self._count.value = 1
+
+    def end(self) -> None:
+        if self._programs_level is not None:
+            self._level.value, self._programs_level = self._programs_level, None
+
+
+def _count_of_unknown_blocks() -> ctypes.c_size_t | None:
+    """Find the count as the one word of the allocator's reporter that follows reports of a block that never was."""
+    find, report_free = native.function(_MEMORY_REPORTER), native.function(_REPORT_FREE)
+    if not (find and report_free):
+        return None
+    find.restype = ctypes.c_void_p
+    words = (ctypes.c_size_t * _REPORTER_WORDS).from_address(reporter := find())
+    before = list(words)
+    for _ in range(_PROBES):
+        report_free(ctypes.c_void_p(reporter), ctypes.c_void_p(reporter))
+    found = [at for at, word in enumerate(words) if word == before[at] + _PROBES]
+    return ctypes.c_size_t.from_buffer(words, found[0] * ctypes.sizeof(ctypes.c_size_t)) if len(found) == 1 else None
 
 
 class AllocatorHistory:

@@ -90,7 +90,7 @@ class ProfilerWindow:
         self.tracer: Tracer | None = None
         self.ran_out_of_memory = False
         self._ownership: OwnershipTracker | None = None
-        self._quiet_allocator = contextlib.ExitStack()
+        self._quiet_allocator: allocators.QuietAllocator | None = None
         self._graph_calls: GraphCalls | None = None
         self._needless: NeedlessNodes | None = None
         self._inspector: Inspector | None = None
@@ -181,7 +181,7 @@ class ProfilerWindow:
         ]
         self._running = [each for each in others if self._attempt([each], each.start, self)]
         if self._kineto and self.settings and self.settings.memory:
-            self._quiet_allocator.enter_context(allocators.without_native_warnings())
+            self._quiet_allocator = allocators.QuietAllocator()
         if self._kineto and self.settings and self.settings.memory and not self.inspects:
             self.note(has_memory=True)
             if features.TENSORS.is_usable(self._log):
@@ -190,6 +190,8 @@ class ProfilerWindow:
         if self._kineto and not self._attempt(self._traces, self._kineto.start):
             self._kineto = None
             self._end_ownership()
+        if self._quiet_allocator:
+            self._quiet_allocator.profiler_started()
         self.note(collectors=[name_of(each) for each in (*(self._traces if self._kineto else ()), *self._running)])
         self.ranges = TorchRanges(self._log)
         if self._kineto and (place := program.place_among_ranks()):
@@ -225,6 +227,8 @@ class ProfilerWindow:
         """Count a step, and say whether any collector was called for it."""
         self.steps, self.is_complete = self.steps + 1, is_last
         self.reinstall_tracer()
+        if self._quiet_allocator:
+            self._quiet_allocator.renew()
         if self._inspector:
             self._inspector.step_ended()
         if self.tracer:
@@ -371,7 +375,9 @@ class ProfilerWindow:
         return fits and self._attempt(self._traces, self._save, kineto)
 
     def _end_ownership(self) -> None:
-        self._quiet_allocator.close()
+        quiet, self._quiet_allocator = self._quiet_allocator, None
+        if quiet:
+            quiet.end()
         ownership, self._ownership = self._ownership, None
         if ownership:
             with self._log.guarding(_CENSUS):
