@@ -12,6 +12,7 @@ import stepscope
 from bad_input.commands import ask_everything, bound_by_permissions, refused
 from bad_input.samples import SAMPLES, sample
 from made_steps import trace_of
+from profiles import calls, multiply
 from programs import record
 from reading import made_traces as made
 from reading.terminal import command, refusal
@@ -71,12 +72,19 @@ def test_a_name_that_begins_with_a_dash_follows_two_dashes(tmp_path, monkeypatch
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ['it\'s "my" run; $HOME %s', "a[0]*?{x,y}", "前向き é🔥", "s3:"])
 def test_recording_in_an_awkward_folder(name, tmp_path):
-    """torch saves no trace under a path that holds a backslash or a line break, or is not UTF-8."""
     (folder := tmp_path / name).mkdir()
     body = "model = mlp()\nfor (x,) in batches(12): model(x).sum().backward()"
     run = record(folder, body, report=True, fresh=True)
     assert "stepscope: no" not in run.process.stderr
     assert len(run.steps) == 12 and run.calls("aten::addmm") and (run.folder / "report.html").exists()
+
+
+def test_a_window_is_saved_under_a_path_that_torch_would_spoil(tmp_path):
+    folder = tmp_path / os.fsdecode(b"a\\b\n$pid caf\xe9")
+    with stepscope.profile(folder, collectors=[stepscope.Operators(), stepscope.ExecutionGraph()]) as profile:
+        multiply()
+    assert calls(profile)["aten::mm"] == 1
+    assert [b"aten::mm" in each.read_bytes() for each in folder.glob("processes/*/*.graph.json")] == [True]
 
 
 def make_read_only(folder):

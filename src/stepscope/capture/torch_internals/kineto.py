@@ -184,13 +184,10 @@ class Kineto:
             cupti.sessions, cupti.last_used = cupti.sessions - 1, time.monotonic()
 
     def save(self, path: str) -> None:
-        """Export the trace. Kineto rewrites a backslash or `$pid` in a path, so it is given one that has neither."""
-        folder = os.open(os.path.dirname(path), os.O_PATH)
         try:
-            with _calling_kineto():
-                self._profile.export_chrome_trace(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
+            with profiler.plain_path(path) as plain, _calling_kineto():
+                self._profile.export_chrome_trace(plain)
         finally:
-            os.close(folder)
             with contextlib.suppress(OSError):  # what a full disk has left
                 os.remove(f"{path}.tmp")
 

@@ -106,8 +106,19 @@ def operators_as_nvtx() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def plain_path(path: str) -> Iterator[str]:
+    """Name a file by its folder's descriptor. torch refuses a path that is not UTF-8, and rewrites `\\` and `$pid`."""
+    folder = os.open(os.path.dirname(path), os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
+    finally:
+        os.close(folder)
+
+
+@contextlib.contextmanager
 def execution_graph(path: str) -> Iterator[None]:
-    observer = torch.profiler.ExecutionTraceObserver().register_callback(path)
+    with plain_path(path) as plain:  # the file is opened at once
+        observer = torch.profiler.ExecutionTraceObserver().register_callback(plain)
     if not os.path.exists(path):
         observer._registered = False  # otherwise it would finish the other one's file
         raise RuntimeError("the program has an ExecutionTraceObserver of its own, and torch allows one")
