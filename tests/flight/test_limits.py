@@ -116,3 +116,20 @@ def test_one_that_ends_after_all_is_saved_once_and_what_follows_the_loop_not_at_
     run = fly(tmp_path, HANG.format(then="time.sleep(1)"))
     assert [(step, stall["has_ended"]) for step, stall in stalls_of(run).items()] == [(20, True)]
     assert len(rings_of(run)) == 1
+
+
+def test_rings_and_their_copies_are_not_the_jobs_memory(tmp_path):
+    body = """
+    def each_step(step):
+        if step == 20:
+            for _ in range(300_000): torch.empty(1)
+            time.sleep(STALL)
+    train(25, each_step)
+    status = dict(line.split(":") for line in open("/proc/self/status"))
+    print(*(int(status[name].split()[0]) << 10 for name in ("VmRSS", "RssShmem")))
+    """
+    run = fly(tmp_path, body, "--window-steps", 0, "--memory-steps", 0)
+    resident, shared = map(int, run.process.stdout.split())
+    (ring,) = rings_of(run)
+    assert min(shared, ring.stat().st_size) > 10 << 20
+    assert run.profile.summary().peak_resident_bytes == pytest.approx(resident - shared, abs=6 << 20)

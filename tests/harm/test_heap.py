@@ -325,3 +325,27 @@ def test_a_census_does_not_raise_mallocs_threshold(tmp_path):
     print(before, is_mapped(size))
     """
     assert programs.plain(programs.write(tmp_path, body)).stdout == "True True\n"
+
+
+TAKEN_AWAY = """
+import threading
+def profile():
+    may_start.wait()
+    time.sleep(0.1)  # The window's thread is waiting by then, so it cannot close the window.
+    with torch.profiler.profile(): pass
+model, may_start, other = mlp(), threading.Event(), threading.Thread(target=profile)
+other.start()
+for step, (x,) in enumerate(batches(9)):
+    model(x).sum().backward()
+    if step == 5:
+        for _ in range(30_000): torch.empty(1)
+        may_start.set(), other.join()
+"""
+
+
+@needs_glibc
+def test_the_buffers_of_a_window_that_was_taken_away_are_left_out(tmp_path):
+    run = programs.record(tmp_path, TAKEN_AWAY, "--memory-steps", 0)
+    *_, last = resident(run.profile).values()
+    assert "lost" in " ".join(run.warnings)
+    assert last == pytest.approx(run.steps[4]["resident_bytes"] // MIB, abs=6)

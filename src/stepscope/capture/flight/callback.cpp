@@ -116,6 +116,8 @@ Reading stepscope_read_clocks() noexcept { return read_both_clocks(); }
 
 uint64_t stepscope_begun() noexcept { return rings.begun(); }
 
+uint64_t stepscope_filled_bytes() noexcept { return rings.filled_bytes(); }
+
 void stepscope_set_deadline(int64_t time) noexcept { deadline.store(time, std::memory_order_relaxed); }
 
 // Sleeps until `until`, or from `earliest` on until the deadline has passed, and says whether it has. In Python, each

@@ -54,6 +54,7 @@ class NativeCallback:
         brief, lengthy = ctypes.PyDLL(path), ctypes.CDLL(path)
         self.stop = _declared(brief.stepscope_stop, None)
         self.begun = _declared(brief.stepscope_begun, c_uint64)  # counts the operators so far
+        self.filled_bytes = _declared(brief.stepscope_filled_bytes, c_uint64)
         self._start = _declared(brief.stepscope_start, c_int, c_uint64)
         self._set_deadline = _declared(brief.stepscope_set_deadline, None, c_int64)
         self._name = _declared(brief.stepscope_name, c_char_p, c_uint16)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from stepscope.capture.flight.building import proven_library
 from stepscope.capture.flight.native import NativeCallback
 from stepscope.capture.flight.ring_writer import ObservedStall, RingWriter
+from stepscope.capture.process.footprint import ring_memory
 from stepscope.capture.process.log import now
 from stepscope.capture.sampling.recorder import Recorder
 from stepscope.contract import criteria, layout
@@ -110,6 +111,7 @@ class FlightRecorder:
             with self._guarding():
                 native = NativeCallback(str(self._library), round(self._options.megabytes * 1e6))
                 native.start()
+                ring_memory.filled_bytes = native.filled_bytes
                 self._running = native, RingWriter(self._log, native, self._options.saves)
                 self._recorder.sampler.sleep = self.sleep
                 self._log.add(("facts", {"flight_recorder": True}))

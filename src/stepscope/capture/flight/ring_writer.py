@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from stepscope.capture.flight.native import NativeCallback
+from stepscope.capture.process.footprint import ring_memory
 from stepscope.capture.process.log import Log
 from stepscope.capture.process.signals import allocate_lock, start_thread
 from stepscope.contract import layout
@@ -107,7 +108,8 @@ class RingWriter:
         with self._writing:
             if stall:
                 try:
-                    self._write(stall)
+                    with ring_memory.copying():
+                        self._write(stall)
                 except (OSError, MemoryError) as error:
                     self._unwanted.add(stall.ring)
                     self._log.warn(RING_NOT_SAVED, f"The flight recorder could not save a stall ({error}).")

@@ -126,6 +126,15 @@ class Rings {
     return count;
   }
 
+  // A ring's pages become resident as its first lap reaches them.
+  uint64_t filled_bytes() const noexcept {
+    uint64_t entries = 0;
+    for (const Ring& ring : rings_) {
+      if (const uint64_t head = ring.head()) entries += std::min(head, ring.capacity_);
+    }
+    return entries * sizeof(Entry);
+  }
+
   // The entries from `since` on, or the latest that there is room for. Each ring's are together and in order.
   Copied copy(int64_t since, Entry* into, uint64_t room) const noexcept {
     uint64_t heads[kMost];

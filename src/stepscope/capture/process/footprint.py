@@ -12,6 +12,7 @@ import resource
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from stepscope.capture.process.forks import after_fork
 from stepscope.capture.process.log import Log, now
 
 _MAPPED, _IN_USE = 4, 7  # places in glibc's `struct mallinfo2`
@@ -50,7 +51,42 @@ def private_resident_bytes() -> int:
     return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if pages else -1
 
 
+class RingMemory:
+    """The flight recorder's memory. Its size is known exactly, so it is left out before a reading is logged."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self.filled_bytes: Callable[[], int] = int
+        self.is_copying = False
+        self._peak_with_a_copy = self._peak_before_it = -1
+
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[None]:
+        """Keep a peak that the block reaches out of later readings, as a ring is copied in order to be saved."""
+        _, self._peak_before_it = _resident_and_peak_bytes()
+        self.is_copying = True
+        try:
+            yield
+        finally:
+            _, self._peak_with_a_copy = _kernels_sizes()
+            self.is_copying = False
+
+    def left_out_of(self, resident: int, peak: int) -> tuple[int, int]:
+        filled, is_a_copys = self.filled_bytes(), self.is_copying or peak <= self._peak_with_a_copy
+        return max(resident - filled, -1), self._peak_before_it if is_a_copys else max(peak - filled, -1)
+
+
+ring_memory = RingMemory()
+after_fork.append(ring_memory.forget)
+
+
 def _resident_and_peak_bytes() -> tuple[int, int]:
+    return ring_memory.left_out_of(*_kernels_sizes())
+
+
+def _kernels_sizes() -> tuple[int, int]:
     """Return -1 for an unknown size. The kernel's peak misses nothing, and unlike `ru_maxrss` is not inherited."""
     kilobytes = dict(_SIZES.findall(_read("/proc/self/status")))
     resident, peak = (int(kilobytes[name]) << 10 if name in kilobytes else -1 for name in (b"RSS", b"HWM"))
@@ -85,9 +121,10 @@ class _Sizes(NamedTuple):
 
 
 def log_resident_memory(log: Log) -> None:
+    was_copying = ring_memory.is_copying
     resident, peak = _resident_and_peak_bytes()
     moment = now()
-    if resident >= 0:
+    if resident >= 0 and not (was_copying or ring_memory.is_copying):
         log.add(("resident", (moment, resident)))
     if peak >= 0:
         log.add(("resident_peak", (moment, peak)))
@@ -122,13 +159,13 @@ class WindowFootprint:
         note(sizes_preparing=ahead, sizes_opening=(before, _sizes()))
 
     @contextlib.contextmanager
-    def closing(self, note: Callable[..., None]) -> Iterator[None]:
+    def closing(self, note: Callable[..., None], may_trim: bool = True) -> Iterator[None]:
         """The block must drop every reference to torch's profiler, whose results are most of the memory."""
         before = _sizes()
         yield
         after = _sizes()
         left_free = after.resident - before.resident + before.heap - after.heap
-        if is_trimmed := left_free > max(_LEAST_TRIMMED_BYTES, _LEAST_TRIMMED_SHARE * before.resident):
+        if is_trimmed := may_trim and left_free > max(_LEAST_TRIMMED_BYTES, _LEAST_TRIMMED_SHARE * before.resident):
             if _malloc_trim:  # unlike `mallopt`, it leaves malloc's thresholds to go on adapting
                 _malloc_trim(ctypes.c_size_t(0))
             after = _sizes()

@@ -155,7 +155,7 @@ class WindowController:
         """Close the window if it has to be cut short. This may be called from the middle of a step, and often."""
         if self._abandoned and not is_mid_flight() and (abandoned := self._abandoned.pop(get_ident(), None)):
             with graph_captures.held_off():  # a swap of tensors could otherwise be under way
-                abandoned.let_go()
+                abandoned.let_go_and_measure()
         if (owned := self._owned) and (reason := self._reason_to_cut_short(*owned, moment := now(), 1)):
             self.close(moment, reason)
 

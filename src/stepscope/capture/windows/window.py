@@ -345,6 +345,11 @@ class ProfilerWindow:
             self._kineto.let_go()
         self._kineto = self.tracer = self.ranges = self._inspector = self._graph_calls = None
 
+    def let_go_and_measure(self) -> None:
+        """Also log what the window's buffers took. The program's own profiler may be running, so nothing is trimmed."""
+        with self._footprint.closing(self.note, may_trim=False) if self.settings else contextlib.nullcontext():
+            self.let_go()
+
     def note(self, **notes: object) -> None:
         self._notes |= notes
         self._log.add(("windows", {"window": self.number, **notes}))
