@@ -17,6 +17,7 @@ from typing import Any, TextIO
 
 import torch
 
+from stepscope.capture import current
 from stepscope.capture.compiling.compilations import compiler
 from stepscope.capture.process.log import now
 from stepscope.capture.process.patch_table import PatchScope
@@ -26,6 +27,7 @@ from stepscope.capture.torch_internals import cuda, program
 from stepscope.capture.trial.evidence import Sampled
 from stepscope.capture.trial.models import Models, unwrapped
 from stepscope.capture.trial.overrides import Overrides
+from stepscope.capture.trial.own_time import OwnTime
 from stepscope.capture.trial.samples import RowSamples, rows_in, sample_of_results
 from stepscope.capture.trial.seeds import replaced_by
 from stepscope.capture.trial.sites import format_stack, user_variable, user_variables
@@ -44,13 +46,13 @@ class TimedTrial:
         self._sampled = Sampled(plan.nudge)
         self._loader_workers: set[tuple[int, bool]] = set()
         self._has_new_optimizer = self._has_optimizer = False
-        self._steps = self._calls_in_step = self._compile_ns = self._own_ns = 0
+        self._steps = self._calls_in_step = self._compile_ns = 0
         self._samples = self._samples_in_step = 0
         self._lap_start, self._lap_ends_at = _clocks(), plan.warmup_steps
         self._lap_samples = 0, 0  # Those before the lap, and those that it should have.
         self._rows = RowSamples()
         self._results: dict[str, dict[str, ValueSample | None]] = {}
-        self._queue = _Queue()
+        self._queue, self._own = _Queue(), OwnTime()
         self._counted_model, self._samples_per_step = plan.counted or (-1, 1)
         self._launcher: TextIO | None = None
         self._reporter: int | None = None  # The process that has connected, which a forked child is not.
@@ -82,9 +84,7 @@ class TimedTrial:
     def call_ended(self, call: Call, result: object) -> None:
         if call is Call.FORWARD:
             if self._steps < self._plan.warmup_steps or self._steps % self._plan.steps_between_outputs == 0:
-                start = now()
                 self._sampled.add_output(self._steps, self._calls_in_step, result)
-                self._own_ns += 0 if cuda.is_in_use() else now() - start  # A GPU works on meanwhile.
             self._rows.call_ended(result)
             self._calls_in_step += 1
         elif call is Call.OPTIMIZER:
@@ -136,9 +136,12 @@ class TimedTrial:
             connection.settimeout(None)  # The program may have set a default.
             connection.connect(self._plan.socket)
             self._launcher = connection.makefile("rw")
+            if current.watch:
+                self._own.follow(current.watch)
         return self._reporter == os.getpid()
 
     def _end_lap(self) -> None:
+        own_ns = self._own.take()
         if cuda.is_in_use():
             for device in range(torch.cuda.device_count()):
                 if torch.cuda.memory_reserved(device):
@@ -146,16 +149,18 @@ class TimedTrial:
         elapsed = [after - before for before, after in zip(self._lap_start, _clocks(), strict=True)]
         before, self._compile_ns = self._compile_ns, compiler.total_ns
         compile_ns, threads = self._compile_ns - before, threading.active_count()
-        ns, (samples_before, wanted) = elapsed[0] - self._own_ns, self._lap_samples
+        queue, (samples_before, wanted) = self._queue.end_lap(), self._lap_samples
+        # Workers that cannot keep up set the pace, and go on while the steps are being followed.
+        ns = elapsed[0] - (0 if queue and not queue.ready_after else own_ns)
         if wanted:  # A short batch, as at the end of an epoch, shifts the later ones across the laps' ends.
             ns = ns * wanted // (self._samples - samples_before)
         else:
             self._sample_results()
-        steps = self._ask(Lap(ns, compile_ns, elapsed[1], elapsed[2], threads, self._queue.end_lap()))
+        steps = self._ask(Lap(ns, compile_ns, elapsed[1], elapsed[2], threads, queue))
         while not steps:
             steps = self._ask(self._evidence())
         self._queue.begin_lap()
-        self._own_ns = 0
+        self._own.take()
         self._lap_samples = self._samples, steps * self._samples_per_step
         self._lap_start, self._lap_ends_at = _clocks(), self._lap_ends_at + steps
 
