@@ -60,7 +60,7 @@ class MatchedCollectives:
     columns: dict[str, Array]
     # Ranks that wait for each other, even through others, have the same number here.
     islands: dict[int, int]
-    # This is how far each process's clock is ahead of the first one that it communicates with.
+    # This is how far each process's clock is usually ahead of the first one that it communicates with.
     offsets: dict[int, int]
 
 
@@ -71,20 +71,21 @@ def match_collectives(database: Database) -> MatchedCollectives:
 
     # The rows of one collective on all its ranks share an instance number, and unmatched rows have -1.
     instance = np.where(columns["counts_agree"], columns["place"], -1)
-    offset, _ = _offsets(np.where(ends_together, instance, -1), node, end, len(processes))
-    agrees = _ends_agree(instance, start - offset[node], end - offset[node])
+    window = _windows(columns["step"])
+    offset, _ = _drifting_offsets(np.where(ends_together, instance, -1), node, window, end, len(processes))
+    agrees = _ends_agree(instance, start - offset, end - offset)
     checked = (instance >= 0) & ends_together
     if np.count_nonzero(agrees & checked) < np.count_nonzero(checked) / 2:
         # The offsets came from false pairs.
         offset[:], instance[:] = 0, -1
     instance[~agrees & ends_together] = -1
-    _match_by_ends(columns, instance, start - offset[node], end - offset[node])
+    _match_by_ends(columns, instance, start - offset, end - offset)
 
-    offset, is_aligned = _offsets(np.where(ends_together, instance, -1), node, end, len(processes))
-    arrival = start - offset[node]
+    offset, is_aligned = _drifting_offsets(np.where(ends_together, instance, -1), node, window, end, len(processes))
+    arrival, usual = start - offset, _medians(node, offset, len(processes))
     last_arrival = _largest(instance, arrival)
     wait = np.where(instance >= 0, (last_arrival - arrival).clip(0, end - start), -1)
-    offsets = dict(zip(processes[is_aligned].tolist(), offset[is_aligned].tolist(), strict=True))
+    offsets = dict(zip(processes[is_aligned].tolist(), usual[is_aligned].tolist(), strict=True))
     columns["wait"] = wait
     columns["waited"] = (start + wait - (end - columns["counted"])).clip(0, columns["counted"])
     columns["is_last"] = (instance >= 0) & (arrival == last_arrival)
@@ -202,6 +203,27 @@ def _medians(groups: Array, values: Array, size: int) -> Array:
     first = np.cumsum(counts) - counts
     low, high = ordered[first + (counts - 1) // 2], ordered[first + counts // 2]
     return np.where(counts > 0, low + (high - low) // 2, 0)
+
+
+def _windows(step: Array) -> Array:
+    """Number the runs of consecutive steps. A row outside all steps goes with the one before it."""
+    steps = np.unique(step[step >= 0])
+    latest = np.maximum.accumulate(np.where(step >= 0, np.arange(len(step)), 0))
+    window: Array = np.searchsorted(steps[1:][np.diff(steps) > 1], step[latest], side="right")
+    return window
+
+
+def _drifting_offsets(instance: Array, node: Array, window: Array, end: Array, nodes: int) -> tuple[Array, Array]:
+    """Return each row's clock offset, and whether each process shares any collective.
+
+    Clocks drift between windows, so each window corrects its process's offset as far as its own collectives allow.
+    """
+    offset, takes_part = _offsets(instance, node, end, nodes)
+    offset, windows = offset[node], int(window.max(initial=0)) + 1
+    if windows > 1:
+        part = node * windows + window
+        offset += _offsets(instance, part, end - offset, nodes * windows)[0][part]
+    return offset, takes_part
 
 
 def _offsets(instance: Array, node: Array, end: Array, nodes: int) -> tuple[Array, Array]:
