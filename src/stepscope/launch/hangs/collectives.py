@@ -95,6 +95,7 @@ class Disagreement(NamedTuple):
 
     odd: dict[int, Collective | None]  # by rank; None if it never got that far
     usual: Collective
+    is_tied: bool = False  # No call is the most common, so all are in `odd`, and `usual` is any of them.
 
 
 def first_disagreement(records: Mapping[int, Sequence[Collective]]) -> Disagreement | None:
@@ -113,8 +114,9 @@ def _disagreement_in(group: Mapping[int, Mapping[int, Collective]]) -> Disagreem
     for sequence in sorted({each for calls in group.values() for each in calls}):
         made = {rank: calls[sequence] for rank, calls in group.items() if sequence in calls}
         votes = Counter(call.signature for call in made.values())
-        # Between two ranks, the call that the job has made more often is the usual one.
-        usual = max(made.values(), key=lambda call: (votes[call.signature], call.earlier))
+        usual = max(made.values(), key=lambda call: votes[call.signature])
+        if list(votes.values()).count(votes[usual.signature]) > 1:
+            return Disagreement(dict(made), usual, is_tied=True)
         odd: dict[int, Collective | None] = {
             rank: call for rank, call in made.items() if call.signature != usual.signature
         }

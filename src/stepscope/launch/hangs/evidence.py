@@ -69,7 +69,6 @@ class Rank(Struct, omit_defaults=True):
     )
     starves_sampler: Annotated[bool, "Whether the thread that takes those samples could not run"] = False
     last_stack: Annotated[Stack, "The last stack that it sampled"] = []
-    age_of_line: Annotated[int, "How many sites its samples met after they first showed the present line"] = 0
     error: Annotated[str | None, "The exception that ended it"] = None
     unheard_ns: Annotated[Span | None, "If only its log speaks for it, how long ago that was last written"] = None
     uses_gpu: Annotated[bool, "Whether it uses a GPU"] = False

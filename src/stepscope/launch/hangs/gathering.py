@@ -11,7 +11,6 @@ import psutil
 
 from stepscope.contract import layout
 from stepscope.launch.companions import within
-from stepscope.launch.hangs.activity import place_in
 from stepscope.launch.hangs.collectives import Dump
 from stepscope.launch.hangs.evidence import Process, Rank
 from stepscope.launch.hangs.probing import probe
@@ -140,5 +139,3 @@ def _add_journal(rank: Rank, subject: Subject, before: Journal, journals: Journa
 
 def _add_log(rank: Rank, log: LoggedStacks) -> None:
     rank.last_stack, rank.error = log.last, log.error
-    if (place := place_in(log.last)) in log.sites:
-        rank.age_of_line = len(log.sites) - log.sites.index(place)

@@ -49,7 +49,7 @@ class Hang(Located):
         Literal["hang", "withdrawn", "pause"], "`withdrawn` if the job went on after a verdict; a `pause` got none"
     ]
     kind: Annotated[str, "One of [the kinds](hangs.md#what-it-tells-apart)"]
-    rank: Annotated[int, "The odd rank, or the lowest of several"]
+    rank: Annotated[int, "The odd rank, or the lowest of several that are or may be odd"]
     step: Annotated[int | None, "How many steps that rank had finished, without those of evaluation"]
     began_ns: Annotated[int, "When the last step before it ended"]
     silent_ns: Annotated[int, "How long it lasted, or had lasted when it was last looked at"]
@@ -76,6 +76,7 @@ class _Cause(NamedTuple):
     odd: list[_Seen]
     sentence: str
     patience: float = 0
+    sides: Sequence[list[_Seen]] = ()  # Where any of these may be the odd one, `sentence` is the whole diagnosis.
 
 
 def read_hangs(run: Path, only_latest: bool = False) -> Hangs:
@@ -192,6 +193,14 @@ def _mismatch_in_records(seen: list[_Seen]) -> _Cause | None:
         return None
     odd = [each for each in seen if each.rank.rank in found.odd]
     which = f"collective number {found.usual.sequence:,} of process group {found.usual.process_group}"
+    if found.is_tied:
+        sides: dict[object, list[_Seen]] = defaultdict(list)
+        for rank, activity in odd:
+            call = found.odd[rank.rank]
+            assert call
+            activity = activity._replace(words=str(call), stack=_stack_of(call) or activity.stack)
+            sides[call.signature, activity.place].append(_Seen(rank, activity))
+        return _undecided(list(sides.values()), f"As {which}, ")
     if (own := found.odd[odd[0].rank.rank]) is None:
         return _Cause(_MISMATCH, odd, f"It never called {which}, in which others called {found.usual}.")
     if own.file:
@@ -203,9 +212,23 @@ def _mismatch_in_stacks(waiting: list[_Seen]) -> _Cause:
     groups = _grouped(waiting)
     if len(groups) == 1:
         return _Cause(_UNFINISHED, waiting, "All ranks are in the same call, which does not finish.")
-    # Between groups of one size, the odd one is at the line that the job came to last.
-    odd = min(groups, key=lambda group: (len(group), group[0].rank.age_of_line))
+    odd = groups[0]
+    if len(smallest := [each for each in groups if len(each) == len(odd)]) > 1:
+        return _undecided(smallest, "Of those that wait, ")
     return _Cause(_MISMATCH, odd, f"It waits in {odd[0].activity.words}, but not in the same call as the others.")
+
+
+def _undecided(sides: list[list[_Seen]], opening: str) -> _Cause:
+    """Name every side. A rank that makes a call too many looks just like the peer of one that skips a call."""
+
+    def told(side: list[_Seen]) -> str:
+        group = _group(side)
+        return f"{ranks_named(group['ranks']).lower()} called {side[0].activity.words}{_where(group)}"
+
+    calls = "; ".join([*map(told, sides[:_RANKS_NAMED]), *["and so on"] * (len(sides) > _RANKS_NAMED)])
+    sentence = f"The ranks are in different calls, and nothing shows which is the odd one. {opening}{calls}."
+    odd = sorted((each for side in sides for each in side), key=lambda each: each.rank.rank)
+    return _Cause(_MISMATCH, odd, sentence, sides=sides)
 
 
 def _grouped(seen: Iterable[_Seen]) -> list[list[_Seen]]:
@@ -219,15 +242,14 @@ def _grouped(seen: Iterable[_Seen]) -> list[list[_Seen]]:
 def _described(seen: list[_Seen], cause: _Cause, began_ns: int, silent_ns: int, went_on: bool) -> Hang:
     odd = {each.rank.rank for each in cause.odd}
     rest = [each for each in seen if each.rank.rank not in odd]
-    groups = [_group(each) for each in (*_grouped(cause.odd), *_grouped(rest))]
+    groups = [_group(each) for each in (*(cause.sides or _grouped(cause.odd)), *_grouped(rest))]
     first = _group(cause.odd[:1])
     subject = "The job" if len(seen) == 1 else f"All {len(seen):,} ranks" if not rest else ranks_named(sorted(odd))
     is_one = len(odd) == 1
     verb = ("was" if is_one else "were") if went_on else "is" if is_one else "are"
     if cause.kind in ("dead_rank", _MISMATCH) and cause.odd[0].activity.kind in ("dead_rank", "elsewhere"):
         verb = "was last seen" if is_one else "were last seen"
-    where = f" at {location(first['file'], first['line'], None)}" if first["file"] else ""
-    where += "" if first["step"] is None else f" in step {first['step']:,}" if first["step"] else " before any step"
+    where = _where(first)
     sentence = f"{subject} {verb}{where}" if where else f"{subject} {'is' if is_one else 'are'} missing"
     if not rest and cause.odd[0].activity.kind == WAITING:
         sentence += f", waiting in {cause.odd[0].activity.words}"
@@ -241,10 +263,17 @@ def _described(seen: list[_Seen], cause: _Cause, began_ns: int, silent_ns: int, 
         "step": first["step"],
         "began_ns": began_ns,
         "silent_ns": silent_ns,
-        "diagnosis": f"{sentence}{_of_the_others(rest, silent_ns)}. {cause.sentence}",
+        "diagnosis": cause.sentence
+        if cause.sides
+        else f"{sentence}{_of_the_others(rest, silent_ns)}. {cause.sentence}",
         "advice": _ADVICE.get(cause.kind),
         "groups": groups,
     }
+
+
+def _where(group: RankGroup) -> str:
+    at, step = f" at {location(group['file'], group['line'], None)}" if group["file"] else "", group["step"]
+    return at + ("" if step is None else f" in step {step:,}" if step else " before any step")
 
 
 def _of_the_others(rest: list[_Seen], silent_ns: int) -> str:
