@@ -75,21 +75,32 @@ def devices_per_step(database: Database, scope: Scope) -> list[DeviceUsage]:
     """Each device in a mean step. The recorded steps say how long it is busy, and why it idles for the rest."""
     if not (scope.recorded_steps and scope.mean_step_ns):
         return []
+    where = _during_recorded_steps(database, scope)
     # The idle time before the first work belongs to no step.
     rows = database.rows(
         f"""
         SELECT process, rank, device, {_SELECT_IDLE.format(counted="id > first")},
                count(launch) AS launches, any_value(steps) AS steps
-        FROM (SELECT *, min(id) OVER (PARTITION BY process, device) AS first FROM device_events WHERE {scope.recorded})
+        FROM (SELECT *, min(id) OVER (PARTITION BY process, device) AS first FROM device_events WHERE {where})
         JOIN (SELECT process, sum(recorded) AS steps FROM steps WHERE {scope.recorded} GROUP BY process) USING (process)
         GROUP BY process, rank, device ORDER BY rank, device
         """
     )
-    return [_in_mean_step(database, scope, row) for row in rows]
+    return [_in_mean_step(database, scope, row, where) for row in rows]
 
 
-def _in_mean_step(database: Database, scope: Scope, row: Row) -> DeviceUsage:
-    recorded = _busy_time(database, [row["process"]], row["device"], scope.recorded)
+def _during_recorded_steps(database: Database, scope: Scope) -> str:
+    """In a server, other threads' work is in no recorded call, and yet keeps the device busy during it."""
+    if scope.kind != "call":
+        return scope.recorded
+    return f"""({scope.recorded} OR step IS NULL AND EXISTS (
+        FROM (FROM steps WHERE {scope.recorded}) steps WHERE steps.process = device_events.process
+        AND device_events.start_ns - steps.start_ns BETWEEN 0 AND steps.duration_ns
+    ))"""
+
+
+def _in_mean_step(database: Database, scope: Scope, row: Row, where: str) -> DeviceUsage:
+    recorded = _busy_time(database, [row["process"]], row["device"], where)
     busy_scale = min(1 / row["steps"], scope.mean_step_ns / max(recorded["busy_ns"], 1))
     busy = {key: round(ns * busy_scale) for key, ns in recorded.items()}
     idle_ns = max(scope.mean_step_ns - busy["busy_ns"], 0)

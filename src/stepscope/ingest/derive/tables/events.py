@@ -9,16 +9,18 @@ from stepscope.ingest.derive.device.activity import COMMUNICATES, ROLES, exposed
 from stepscope.ingest.derive.device.launches import Launches
 from stepscope.ingest.derive.nesting import Track, Tree, repeats
 from stepscope.ingest.derive.tables.columns import cause_columns, input_columns, interval_columns, when_columns
-from stepscope.ingest.derive.timeline import BACKWARD, PAUSED, StepTimeline
-from stepscope.ingest.recording import DeviceKind, EventKind, Recording
+from stepscope.ingest.derive.timeline import BACKWARD, PAUSED, StepIntervals, StepTimeline
+from stepscope.ingest.recording import DeviceKind, EventKind, Events, Recording
 from stepscope.store.arrays import Array, pick, sum_by
 from stepscope.store.columns import Coded, Columns, Nullable
+from stepscope.store.schema import STEP_KINDS
 
 
 class EventColumns:
     def __init__(self, host: HostEvents, launches: Launches, timeline: StepTimeline) -> None:
         self._host, self._recording, self._launches, self._timeline = host, host.recording, launches, timeline
         self._step_row, self._phase = timeline.at(host.recording.events.start)
+        self._step_row[_made_beside(host.recording.events, timeline.steps, self._step_row)] = -1
         self._phase[(host.backward.node >= 0) & (self._phase != PAUSED)] = BACKWARD
 
     def host(self, stacks: Track) -> Columns:
@@ -94,6 +96,18 @@ class EventColumns:
         """Return the step, phase and module of these events."""
         when = when_columns(self._timeline, self._step_row[rows], self._phase[rows])
         return {**when, "module": Nullable(self._host.attribution.module[rows])}
+
+
+def _made_beside(events: Events, steps: StepIntervals, step_row: Array) -> Array:
+    """Return the calls of the GPU's runtime that a server's other threads made during a recorded call.
+
+    CUPTI hears every thread, whereas operators are recorded only on the followed one.
+    """
+    if STEP_KINDS.index("call") not in steps.kind:
+        return np.empty(0, np.intp)
+    is_runtime, place = events.kind == EventKind.RUNTIME, step_row.astype(np.int64) << 32 | events.thread
+    has_operators = np.isin(step_row, step_row[~is_runtime])
+    return np.flatnonzero(has_operators & ~np.isin(place, place[~is_runtime]))
 
 
 def kernel_context(
