@@ -76,7 +76,8 @@ def derive_tables(recording: Recording) -> NamedTables:
 
     # The ids have served their purpose, and are a third of the memory that a large trace holds.
     events.external_id = events.correlation = events.sequence = np.broadcast_to(-1, len(events))
-    attribution, modules = attribute(recording, tree, module_calls, backward), placed_modules(recording, module_calls)
+    attribution = attribute(recording, tree, module_calls, backward, is_recomputed)
+    modules = placed_modules(recording, module_calls)
     kernels.attribute(tree, attribution)
     host = HostEvents(recording, tree, backward, attribution, is_recomputed, charges, module_calls, modules)
 

@@ -38,8 +38,9 @@ def attribute_memory_window(recording: Recording) -> AttributedEvents:
     sort_outermost_first(recording.frames)
     sort_outermost_first(recording.lines)
     backward = link_backward(recording, tree)
-    attribution = attribute(recording, tree, nest(recording.module_calls), backward)
-    return AttributedEvents(recording, tree, backward, attribution, recomputed(events, tree, backward))
+    is_recomputed = recomputed(events, tree, backward)
+    attribution = attribute(recording, tree, nest(recording.module_calls), backward, is_recomputed)
+    return AttributedEvents(recording, tree, backward, attribution, is_recomputed)
 
 
 def attribute_graph_capture(recording: Recording) -> HostEvents:
@@ -50,5 +51,6 @@ def attribute_graph_capture(recording: Recording) -> HostEvents:
     sort_outermost_first(recording.frames)
     module_calls, backward = nest_measured(recording.module_calls), link_backward(recording, tree)
     charges, is_recomputed = charge(recording, tree, backward, None), recomputed(events, tree, backward)
-    attribution, modules = attribute(recording, tree, module_calls, backward), placed_modules(recording, module_calls)
+    attribution = attribute(recording, tree, module_calls, backward, is_recomputed)
+    modules = placed_modules(recording, module_calls)
     return HostEvents(recording, tree, backward, attribution, is_recomputed, charges, module_calls, modules)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.ingest.derive.attribution.autograd import BackwardLinks
+from stepscope.ingest.derive.attribution.recomputation import causes_of_backward
 from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import EventKind, Module, Recording
 from stepscope.store.arrays import Array, pick, where_value
@@ -23,7 +24,9 @@ class Attribution:
     site: Array
 
 
-def attribute(recording: Recording, tree: Tree, module_calls: Tree, backward: BackwardLinks) -> Attribution:
+def attribute(
+    recording: Recording, tree: Tree, module_calls: Tree, backward: BackwardLinks, is_recomputed: Array
+) -> Attribution:
     events = recording.events
     call = module_calls.innermost().at(events.thread, events.start)
     module = pick(recording.module_calls.code, call)
@@ -38,14 +41,14 @@ def attribute(recording: Recording, tree: Tree, module_calls: Tree, backward: Ba
         tree.inherit(site)
 
     # A module called from inside a node is being recomputed, and its operators are its own.
-    recomputed = (call >= 0) & (pick(recording.module_calls.start, call) >= pick(events.start, backward.node))
-    linked = np.flatnonzero((backward.forward >= 0) & ~recomputed)
-    forward = backward.forward[linked]
+    has_own_call = (call >= 0) & (pick(recording.module_calls.start, call) >= pick(events.start, backward.node))
+    linked = np.flatnonzero((backward.forward >= 0) & ~has_own_call)
+    forward = causes_of_backward(recording, tree, backward, is_recomputed)[linked]
     # A hook or a custom backward is the user's own code, and keeps its own line.
     is_own = (site[linked] >= 0) & (site[linked] != site[backward.node[linked]])
     for _ in range(_LINKS):
-        module[linked] = module[forward]
-        site[linked] = np.where((site[forward] >= 0) & ~is_own, site[forward], site[linked])
+        module[linked], of_forward = pick(module, forward), pick(site, forward)
+        site[linked] = np.where((of_forward >= 0) & ~is_own, of_forward, site[linked])
     return Attribution(module, site)
 
 
