@@ -229,9 +229,9 @@ def _enter_compiled(region: object) -> Callable[[], None]:
 
 def _worker_starts(args: Arguments, _: Keywords) -> End | None:
     watch, current.watch = current.watch, None  # a worker is not a process that steps
-    parent = multiprocessing.parent_process()
+    parent, loader = multiprocessing.parent_process(), entry_points.loader_of_worker(args)
     sampler = watch and watch.recorder.new_worker_sampler(
-        parent.pid if parent else None, entry_points.worker_loop_code()
+        parent.pid if parent else None, loader, entry_points.worker_loop_code()
     )
     if not sampler:
         return None

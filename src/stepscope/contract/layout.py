@@ -224,9 +224,9 @@ PROCESS_CONTENTS = {
     LAST_STATE: "The tensors that were alive at the last failed allocation",
     LAST_SNAPSHOT: "The GPU allocator's snapshot at that failure",
     HANG_ANSWER: "What the process tells its launcher during a hang. The launcher deletes it once it is read",
-    f"{WORKERS}/PID.jsonl": (
-        "The stack samples of a DataLoader worker, in the form of the step log. The first 32 workers write up to 2 "
-        "MiB each"
+    f"{WORKERS}/PID-LOADER.jsonl": (
+        "The stack samples of a DataLoader worker, in the form of the step log. Workers that a loader started "
+        "together share `LOADER`, which older runs lack. The first 32 workers write up to 2 MiB each"
     ),
 }
 

@@ -48,6 +48,7 @@ class Family(StrEnum):
         return 3 if self.is_matrix_work else {Family.FREE: 0, Family.COPY: 1}.get(self, 2)
 
 
+FUSIBLE_FAMILIES = (Family.POINTWISE, Family.REDUCTION, Family.COPY)
 MATRIX_FAMILIES = (
     Family.MATMUL,
     Family.CONVOLUTION,

@@ -20,9 +20,10 @@ class LoaderWorkers(NamedTuple):
     loading: list[Stack]
 
 
-def loader_workers(budget: StepBudget) -> LoaderWorkers:
+def loader_workers(budget: StepBudget, of_one_loader: bool = False) -> LoaderWorkers:
+    """With `of_one_loader`, a step has only the loader with the busiest worker, which is the one that it waits for."""
     rows = budget.rows(
-        "SELECT worker, stack, callee, sum(weight_ns)::BIGINT AS ns, list(DISTINCT step) AS steps FROM samples "
+        "SELECT worker, loader, stack, callee, sum(weight_ns)::BIGINT AS ns, list(DISTINCT step) AS steps FROM samples "
         f"WHERE process = $1 AND worker IS NOT NULL AND {budget.scope.ordinary} GROUP BY ALL"
     )
     loads = [(row, frames) for row in rows if is_fetching(frames := budget.stacks[row["stack"]])]
@@ -34,6 +35,14 @@ def loader_workers(budget: StepBudget) -> LoaderWorkers:
     shares = {worker: loading[worker] / ns for worker, ns in sampled.items() if ns}
     busiest = max(shares.values(), default=1)
     serving = {worker for worker, share in shares.items() if share >= _LEAST_OF_THE_BUSIEST * busiest}
+    if of_one_loader:
+        by_share = sorted(rows, key=lambda row: (shares.get(row["worker"], 0), row["worker"]))
+        slowest = {step: row["loader"] for row in by_share for step in row["steps"]}
+        # A loader's next epoch has new workers, so several can each be the slowest in most of their steps.
+        votes = Counter[int | None]()
+        for loader, step in {(row["loader"], step) for row in rows for step in row["steps"]}:
+            votes[loader] += 1 if slowest[step] == loader else -1
+        serving &= {row["worker"] for row in rows if votes[row["loader"]] > 0}
     seen = {(step, row["worker"]) for row in rows if row["worker"] in serving for step in row["steps"]}
     at_once = median_high(Counter(step for step, _ in seen).values()) if seen else 0
     return LoaderWorkers(

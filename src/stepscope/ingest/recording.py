@@ -192,6 +192,7 @@ class Samples(Intervals):
 
     stack: Array = column_of(np.int64)  # into `Recording.stacks`
     worker: Array = column_of(np.int64)  # a DataLoader worker's process id
+    loader: Array = column_of(np.int32)  # the same for the workers that a loader started together
     callee: Array = column_of(np.int32)  # into `Recording.names`
 
 

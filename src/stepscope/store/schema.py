@@ -6,7 +6,7 @@ from stepscope.contract.counters import COUNTERS
 from stepscope.contract.layout import Category
 
 # Raise this whenever the same capture would give different tables; tables built before are then rebuilt.
-TABLES_VERSION = 31
+TABLES_VERSION = 32
 
 PHASES = ("input", "forward", "backward", "optimizer", "other")
 # Time in these belongs to no step and no figure: stepscope's own pauses, and the program's `pause()`.
@@ -135,6 +135,10 @@ _INSPECTION_TABLES = {
         real("share_read", "The share of its result's rows that anything reads, or 1 where that is in doubt"),
         text("reader", "The operator that reads only that share"),
         boolean("is_chained", "For a layer, whether its next call depends on this one's result"),
+        boolean(
+            "feeds_its_loop", "Whether it is in a loop whose later passes all need its first result, as in a rollout"
+        ),
+        boolean("is_fusible", "Whether it is elementwise, and takes the result of another such or gives it its own"),
         real("denormal_share", "The largest share of denormal numbers that was seen in one of its tensors"),
     ),
     "inspected_calls": table(
@@ -514,6 +518,7 @@ TABLES = {
         integer("weight_ns", "The time it stands for"),
         integer("stack", "`stacks.stack`"),
         integer("worker", "The DataLoader worker's process id; null for the stepping thread"),
+        integer("loader", "A number that the workers which one loader started together share"),
         text("callee", "What the user's line was calling, if that has no frame: `time.sleep`, or `operator` for `+`"),
         *_WHEN,
     ),

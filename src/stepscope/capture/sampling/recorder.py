@@ -106,7 +106,7 @@ class Recorder:
             self._settings.add(setting)
             self.log.add(("settings", setting))
 
-    def new_worker_sampler(self, parent: int | None, outermost: CodeType) -> Sampler | None:
+    def new_worker_sampler(self, parent: int | None, loader: int, outermost: CodeType) -> Sampler | None:
         """Make a sampler for a DataLoader's worker, whose stacks go into the folder of the process that it serves."""
         if not self.samples:
             return None
@@ -118,7 +118,7 @@ class Recorder:
                 return None
         except OSError:  # the parent is not recorded
             return None
-        log = Log(os.path.join(folder, f"{os.getpid()}.jsonl"), tell_user)
+        log = Log(os.path.join(folder, f"{os.getpid()}-{loader}.jsonl"), tell_user)
         log.ending, log.most_bytes = self.log.ending, _BYTES_OF_A_WORKER
         log.add(("facts", {"pid": os.getpid()}))
         return Sampler(log, self.sampler.interval, outermost)

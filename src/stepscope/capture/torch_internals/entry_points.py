@@ -1,6 +1,7 @@
 """The places in torch at which the program is watched: modules, optimizers, loaders' workers and transforms."""
 
 import inspect
+import multiprocessing
 import sys
 from types import CodeType, FunctionType
 from typing import Any
@@ -18,6 +19,16 @@ _GradScaler = torch.amp.GradScaler
 def worker_loop_code() -> CodeType:
     code: CodeType = inspect.unwrap(torch.utils.data._utils.worker._worker_loop).__code__
     return code
+
+
+def loader_of_worker(args: tuple[Any, ...]) -> int:
+    """Return a number that only the workers which a loader started together have, or 0.
+
+    multiprocessing counts a process's children in their names, and a loader starts its workers one after the other.
+    """
+    given = dict(zip(worker_loop_code().co_varnames, args, strict=False))
+    child, place = multiprocessing.current_process().name.replace(":", "-").rpartition("-")[2], given.get("worker_id")
+    return max(int(child) - place, 0) if child.isdecimal() and type(place) is int else 0
 
 
 def transform_codes() -> list[CodeType]:

@@ -105,7 +105,7 @@ def _sampler(pieces: list[SampledPiece]) -> _Cause:
 
 
 def _workers(budget: StepBudget, pieces: list[SampledPiece]) -> _Cause:
-    (count, share_loading, loading), waited = loader_workers(budget), total(pieces)
+    (count, share_loading, loading), waited = loader_workers(budget, of_one_loader=True), total(pieces)
     if share_loading < _MOSTLY_IDLE and is_most_of(total(_under(pieces, _RECEIVES)), waited):
         return _Cause(
             "Batches take longer to hand over from the workers than to make",

@@ -44,7 +44,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     if has_lines or not budget.on_gpu:
         called = [each for each in operations if not each.is_compiled and (not each.node or _is_in_a_hook(each))]
         for loop in _loops(called, _turns(budget, called), has_lines):
-            if not _feeds_on_itself(loop, called):
+            if not _feeds_on_itself(budget, loop, called):
                 yield from _batchable_loop(budget, loop, with_backward(loop, operations))
     if budget.recorded.has_device:
         yield from _bound_by_launches(budget, operations)
@@ -92,9 +92,15 @@ def _loops(operations: list[Operation], turn: dict[Operation, int], has_lines: b
     return loops
 
 
-def _feeds_on_itself(loop: list[Operation], called: list[Operation]) -> bool:
-    """Guess whether each pass needs the last one's result, so that it cannot be batched. No data flow is recorded."""
+def _feeds_on_itself(budget: StepBudget, loop: list[Operation], called: list[Operation]) -> bool:
+    """Say whether each pass needs the last one's result, so that it cannot be batched.
+
+    Where the inspection's data flow does not show that, it is guessed, since a chain can pass through Python's numbers.
+    """
     names = {each.short_name for each in loop}
+    has_a_cell = any(map(_RECURRENT.search, names))  # torch has one call for a whole sequence of those.
+    if not has_a_cell and any(row["feeds_its_loop"] for each in loop for row in budget.inspected.calls_like(each)[:1]):
+        return True
     if "embedding" in names and any(each.picks_a_token for each in loop):
         return True
     step, own = loop[0].step, set(loop)
@@ -104,7 +110,7 @@ def _feeds_on_itself(loop: list[Operation], called: list[Operation]) -> bool:
     before, within = in_step[max(first - _NEARBY, 0) : first + _NEARBY], in_step[first:stop]
     if any(each.short_name in _SPLITS for each in before) or sum(each.short_name in _TAKES for each in within) >= _LOOP:
         return False
-    if any(map(_RECURRENT.search, names)):
+    if has_a_cell:
         return True
     # Layers applied to whole batches, with nothing new going in and no results gathered, are a chain.
     products = [each for each in loop if each.is_matrix_work and each.shapes]

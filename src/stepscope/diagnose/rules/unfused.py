@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from stepscope.contract.units import duration
+from stepscope.costs.model import FUSIBLE_FAMILIES
 from stepscope.diagnose import assumptions
 from stepscope.diagnose.budget.pieces import Operation, Piece
 from stepscope.diagnose.budget.step_budget import StepBudget
@@ -10,7 +11,6 @@ from stepscope.diagnose.candidates import Candidate, cut, rule
 from stepscope.diagnose.remedies import Compile
 from stepscope.diagnose.wording import a_step, main_operators
 
-_FUSIBLE = ("pointwise", "reduction", "copy")
 _FEWEST_ELEMENTS = 262_144  # The time of a smaller operator is the call's, not the memory's.
 _LARGE_PART = 0.2  # Every eager model has some, so it is no fault until this share of the step could be saved.
 
@@ -48,17 +48,20 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
 
 
 def _chains(budget: StepBudget) -> Iterator[list[Operation]]:
-    """Traces record no data flow, so a chain is whatever runs between two large operators of other kinds."""
+    """A chain is what runs between two large operators of other kinds, less what the inspection saw to be separate."""
     chain: list[Operation] = []
     claimed = budget.claimed("work")
+    separate = budget.inspected.shares(budget.all_operations, lambda row: not row["is_fusible"])
     for each in budget.all_operations:
         if each.largest_input < _FEWEST_ELEMENTS or each.family == "free" or not each.work_ns:
             continue
         is_in_the_model = each.phase in ("forward", "backward")
-        is_fusible = each.family in _FUSIBLE and is_in_the_model and not each.is_compiled and each not in claimed
+        is_fusible = (
+            each.family in FUSIBLE_FAMILIES and is_in_the_model and not each.is_compiled and each not in claimed
+        )
         if chain and not (is_fusible and (each.step, each.phase) == (chain[0].step, chain[0].phase)):
             yield chain
             chain = []
-        if is_fusible:
+        if is_fusible and separate[each] < 1:
             chain.append(each)
     yield chain

@@ -16,6 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepscope.costs.evaluation import formula_for
+from stepscope.costs.model import FUSIBLE_FAMILIES, Family
 from stepscope.ingest.derive.nesting import Tree, sort_outermost_first
 from stepscope.ingest.inspection import InspectedOperator, Inspection, ValueSample
 from stepscope.ingest.recording import Recording, Spans
@@ -33,6 +35,12 @@ _UPDATES_ALL = re.compile(r"aten::_(foreach|fused|amp)_\w+_|c10d::\w+")
 _LAYER = re.compile(
     r"aten::(linear|addmm|_?conv\w+|embedding\w*|(lstm|gru|rnn_\w+)\w*|\w*attention\w*|_transformer\w+)"
 )
+# A total or a list that grows depends on its past too, and is still made in one call.
+_GATHERS = re.compile(
+    r"aten::(add|sub|cat|concat\w*|\w?stack|(max|min)(imum)?|(logical|bitwise)_\w+|__\w+|copy|index\w+)_?"
+)
+_FEWEST_TURNS = 12
+_TURNS_IN_A_PASS = 4  # A line may call one operator this often in a single pass of its loop.
 _COMPILED = re.compile(r"Torch-Compiled|CompiledFunction|##")
 _ALLOCATES, _SAMPLED, _NODE_RUNS, _READ_UNSEEN, _RUNS = range(5)
 
@@ -91,6 +99,11 @@ class Call:
     @property
     def sources(self) -> list[Call]:
         return [read.writer for read in self.reads if read.writer]
+
+    def has_written(self, read: Read) -> bool:
+        """Say whether it surely wrote what is read. A change in place may have been to another part of the block."""
+        changed = [own.tensor for own in self.reads if own.block is read.block]
+        return not changed or read.tensor in changed
 
 
 class FlowGraph:
@@ -154,6 +167,33 @@ class FlowGraph:
                 last[call.place], found[call] = (call, own := 1 << len(found)), False
                 ancestors[call] |= own
         return found
+
+    def places_that_feed_themselves(self) -> set[object]:
+        """Find the places in a loop whose later calls all depend on the result of the step's first."""
+        calls = [call for call in self.calls if call.step == 0]
+        bits: dict[object, int] = {}
+        ancestors: dict[Call, int] = {}
+        independent: set[object] = set()
+        for call in calls:
+            sources = (read.writer for read in call.reads if read.writer and read.writer.has_written(read))
+            ancestors[call] = reduce(or_, (ancestors[each] for each in sources), 0)
+            if self._turns[0, call.place] >= _FEWEST_TURNS and not _GATHERS.fullmatch(call.name):
+                bit = bits.setdefault(call.place, 1 << len(bits))
+                if not call.turn:
+                    ancestors[call] |= bit
+                elif call.turn >= _TURNS_IN_A_PASS and not ancestors[call] & bit:
+                    independent.add(call.place)
+        return bits.keys() - independent
+
+    def fusible_calls(self) -> set[Call]:
+        """Find the elementwise calls that pass a tensor to another or take one. A call without a formula counts."""
+
+        def may_fuse(call: Call) -> bool:
+            formula = formula_for(call.name)
+            return not call.is_view and (not formula or formula.family in (*FUSIBLE_FAMILIES, Family.FREE))
+
+        pairs = ((source, call) for call in filter(may_fuse, self.calls) for source in filter(may_fuse, call.sources))
+        return {each for pair in pairs if pair[0].step == pair[1].step for each in pair}
 
     def _block(self, address: int) -> Block:
         return self._live.get(address) or self._live.setdefault(address, Block(address))

@@ -49,7 +49,8 @@ def inspection_tables(recording: Recording, timeline: StepTimeline) -> NamedTabl
 def _operators(recording: Recording, graph: FlowGraph, likeness: Likeness) -> Rows:
     """The second step shows what becomes of the first one's results, so only the first has rows."""
     sites, used, is_chained = list(recording.sites), uses(graph), graph.chained_layers()
-    denormal = _denormal_shares(graph)
+    denormal, feeding = _denormal_shares(graph), graph.places_that_feed_themselves()
+    fusible = graph.fusible_calls()
     for call, use in reversed(used.items()):
         if call.step == 0:
             cause = call.module if call.module >= 0 else None, *(sites[call.site][:3] if call.site >= 0 else [None] * 3)
@@ -61,6 +62,8 @@ def _operators(recording: Recording, graph: FlowGraph, likeness: Likeness) -> Ro
                 call in likeness.unchanging,
                 *use,
                 is_chained.get(call),
+                call.place in feeding,
+                call in fusible,
                 denormal[call],
             )
 

@@ -112,6 +112,7 @@ def _samples(recording: Recording, samples: Samples, timeline: StepTimeline) -> 
         "weight_ns": samples.end - samples.start,
         "stack": samples.stack,
         "worker": Nullable(samples.worker),
+        "loader": Nullable(samples.loader),
         "callee": Coded(samples.callee, list(recording.names)),
         **when_columns_at(timeline, samples.end),
     }

@@ -141,7 +141,7 @@ class WatchLog:
         for number, (caller, site) in self._valid_stacks.items():
             stacks[number] = recording.stacks[stacks[caller] if caller >= 0 else -1, recording.sites[site]]
         callees = np.array([_code(recording, self._callees.get(each)) for each in range(len(stacks))], np.int32)
-        return Samples(start, end, np.array(stacks, np.int64)[stack], np.full(len(stack), worker), callees[stack])
+        return Samples.of(start, end, stack=np.array(stacks, np.int64)[stack], worker=worker, callee=callees[stack])
 
     def pauses(self, end_ns: int) -> Intervals:
         """Pair each pause with the resumption after it. The last may run to `end_ns`."""

@@ -1,6 +1,7 @@
 """Reads one process of a run folder: its watch, its windows and its loader workers."""
 
 import contextlib
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import fields
@@ -182,7 +183,10 @@ def _with_workers(recording: Recording, folder: Path, samples: Samples) -> Sampl
         except OSError as error:
             recording.warn(warnings.WORKER_UNREADABLE, 1, f"A DataLoader worker's samples could not be read: {error}")
             continue
-        samples = joined(samples, worker.samples(recording, worker.facts.get("pid", 0)))
+        own = worker.samples(recording, worker.facts.get("pid", 0))
+        if loader := re.fullmatch(r"\d+-([1-9]\d{0,8})", path.stem):
+            own.loader[:] = int(loader[1])
+        samples = joined(samples, own)
     return samples
 
 
