@@ -1,5 +1,6 @@
 """What activation checkpointing really computes again."""
 
+import contextlib
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from costs.measured import MATRIX, charged, total
 from reading import made_traces as made
+from stepscope.costs.formulas.pointwise import OPERATIONS, SAVE_A_RESULT
 
 aten = torch.ops.aten
 PRODUCT = 2 * 4 * 8 * 8
@@ -73,3 +75,34 @@ def test_a_product_under_no_grad_is_recomputed_with_its_block(tmp_path, reentran
     block = step(lambda x: (frozen(x) * layer(x)).sin(), 4, 8, use_reentrant=reentrant)
     rows = charged(tmp_path / "run", {"": block})[""]
     assert (total(rows, families=MATRIX), total(rows, "recomputed_flops", MATRIX)) == (6 * PRODUCT, 2 * PRODUCT)
+
+
+def test_a_pointwise_operator_that_recomputation_stops_in_is_not_charged(tmp_path):
+    ends = {"sin": torch.sin, "gelu": nn.functional.gelu, "mul": lambda x: x * x, "exp": torch.exp}
+    cases = {name: step(lambda x, end=end: end(x.erf()) + 1, 4, 8) for name, end in ends.items()}
+    cases["unstopped"] = step(lambda x: x.erf().sin() + 1, 4, 8, early_stop=False)
+    cases["reentrant"] = step(lambda x: x.erf().sin(), 4, 8, use_reentrant=True)
+    found = charged(tmp_path / "run", cases)
+    again = {name: total(rows, "recomputed_flops") for name, rows in found.items()}
+    assert again == {"sin": 32, "gelu": 32, "mul": 32, "exp": 64, "unstopped": 96, "reentrant": 64}
+
+
+@pytest.mark.parametrize(("length", "again"), [(60, 0), (900, 32)], ids=["stopped", "early_stop=False"])
+def test_a_long_pointwise_call_shows_by_its_length_that_it_ran(tmp_path, length, again):
+    sine = {"Input Dims": [[4, 8]], "Input type": ["float"]}
+    node, events = "autograd::engine::evaluate_function: SinBackward0", []
+    events += [made.op("aten::sin", 0, 1000, **sine, **{"Sequence number": 1})]
+    events += [made.op(node, 1100, 50, **{"Sequence number": 0, "Fwd thread id": 1}), made.op("aten::neg", 1110, 9)]
+    events += [made.op(node, 2000, 1000, **{"Sequence number": 1, "Fwd thread id": 1})]
+    events += [made.op("aten::sin", 2010, length, **sine, **{"Sequence number": 2})]
+    assert made.select(made.load(tmp_path, events), "SELECT sum(recomputed_flops) FROM costs") == [(again,)]
+
+
+def test_the_operators_that_save_a_result_are_those_that_torch_says():
+    one = torch.ones(1, requires_grad=True)
+    for name, (operands, _, _) in OPERATIONS.items():
+        with contextlib.suppress(RuntimeError, TypeError):  # It takes other arguments.
+            result = getattr(aten, name)(*[one] * operands)
+            node = (result[0] if isinstance(result, tuple) else result).grad_fn
+            saves = hasattr(node, "_saved_result") or hasattr(node, "_saved_buffer")
+            assert saves == (name in SAVE_A_RESULT) or name == "pow", name  # The usual exponent is a number.

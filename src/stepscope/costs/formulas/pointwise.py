@@ -37,6 +37,9 @@ _TABLE: list[tuple[str, int, int, str]] = [
     ("gelu_backward mish_backward", 2, 11, "same"),
 ]
 OPERATIONS = {name: (operands, each, kind) for names, operands, each, kind in _TABLE for name in names.split()}
+# Autograd saves something that these compute. All others save what they need before they compute.
+_SAVE_A_RESULT = "relu sigmoid tanh tan exp exp2 expm1 sqrt rsqrt reciprocal sgn hypot copysign log_sigmoid_forward"
+SAVE_A_RESULT = frozenset(_SAVE_A_RESULT.split())
 _SCALES_ITS_SECOND = ("add", "sub", "rsub")
 # These once took their scale first, so PyProf's markers have calls such as `p.add_(-lr, gradient)`.
 _ONCE_SCALE_FIRST = ("add", "sub", "addcmul", "addcdiv")

@@ -9,6 +9,7 @@ import numpy as np
 from stepscope.costs.arguments import decode
 from stepscope.costs.evaluation import evaluate, formula_for
 from stepscope.costs.formulas.free import only_delegates
+from stepscope.costs.formulas.pointwise import OPERATIONS, SAVE_A_RESULT
 from stepscope.costs.lengths import step_lengths
 from stepscope.costs.model import Context, CostedCall, Family
 from stepscope.ingest.derive.attribution.autograd import BackwardLinks, is_called_like, recomputed
@@ -32,6 +33,7 @@ _DISPATCH_MODE = "PythonDispatchMode"
 # These are all that shows of saving a tensor, or of reusing a saved result.
 _SAVING = ("aten::detach", "detach", _DISPATCH_MODE)
 _IN_PYTHON = {_DISPATCH_MODE, "PythonSubclass"}
+_LONGEST_STOP_NS = 200_000  # Breaking a call off takes no longer than this, whatever its size.
 _ALLOCATING = ("aten::empty", "aten::empty_strided", "aten::empty_permuted", "aten::as_strided")
 
 
@@ -170,7 +172,26 @@ def _never_computed(recording: Recording, tree: Tree, backward: BackwardLinks, i
     is_answered[tree.parent[named(recording, _DISPATCH_MODE.__eq__)]] = True
     empty = np.flatnonzero(is_charged & is_empty & is_again)
     is_broken_off = is_called_like(events, empty, ~is_again) & ~is_called_like(events, empty, ~is_again & is_empty)
+    is_broken_off |= _is_stopped_pointwise(recording, backward, empty, is_again)
     return np.concatenate([empty[is_broken_off], np.flatnonzero(is_charged & is_empty & is_answered[:-1])])
+
+
+def _is_stopped_pointwise(recording: Recording, backward: BackwardLinks, rows: Array, is_again: Array) -> Array:
+    """On a CPU a pointwise call has nothing inside it anyway, so go by where recomputation stops.
+
+    That is in its last call, if this repeats the operator whose node asked for it and saves only its inputs. With
+    `early_stop=False` such a call does compute, which only its length shows.
+    """
+    events, node = recording.events, backward.node
+    numbered = np.flatnonzero(is_again & (events.sequence >= 0) & ~named(recording, _SAVING.__contains__))
+    last = np.full(len(events), -1)
+    np.maximum.at(last, node[numbered], numbered)
+    forward, length = backward.forward[rows], events.end - events.start
+    saves_inputs = {f"aten::{name}" for name in OPERATIONS.keys() - SAVE_A_RESULT}
+    is_stopped: Array = where_value(recording.names, events.code[rows], saves_inputs.__contains__)
+    is_stopped &= (rows == last[node[rows]]) & (pick(events.code, forward) == events.code[rows])
+    is_stopped &= (length[forward] < 2 * _LONGEST_STOP_NS) | (2 * length[rows] < length[forward])
+    return is_stopped
 
 
 def _without_data(recording: Recording, tree: Tree, charged_to: Array) -> Array:
