@@ -20,7 +20,7 @@ WEB_INSTALLED := web/node_modules/.package-lock.json
 CAPTURE_TESTS := $(addprefix tests/,harm recording compiler api compat memory flight frameworks on_ray ranks/test_gloo_jobs.py \
 	findings/test_on_runs.py costs/test_against_torch.py reading/test_against_torch.py)
 
-.PHONY: install environment demo test test-all test-capture test-gpu test-standin on-standin lint docs bundle
+.PHONY: install environment demo test test-all test-capture test-gpu test-standin on-standin lint docs site bundle
 
 demo: $(INSTALLED)
 	$(BIN)/stepscope run examples/train.py
@@ -58,9 +58,12 @@ lint: install
 	$(BIN)/lint-imports
 	npm --prefix web run --silent check
 
-# The reference pages are made from the declarations in the source.
+# Much of the reference is made from the declarations in the source.
 docs: $(INSTALLED)
-	PYTHONPATH=tests $(BIN)/python tests/reference.py
+	PYTHONPATH=tests $(BIN)/python -m reference
+
+site: $(INSTALLED)
+	$(BIN)/zensical build --strict
 
 # The report's script and style are committed, so that installing needs no Node.
 bundle: $(WEB_INSTALLED)

@@ -14,6 +14,7 @@ _LOOP = ["train.py", 10, "<module>", True]
 _PLACES = {
     "linear": (["site-packages/torch/nn/modules/linear.py", 1, "Linear.forward", False], None),
     "backward": (["site-packages/torch/autograd/graph.py", 1, "_engine_run_backward", False], None),
+    "compiled": (["/cache/torchinductor_me/ab/kernels.py", 1, "Runner.call", False], None),
     "python": (["train.py", 20, "encode", True], None),
     "sleep": (["train.py", 30, "pause", True], "time.sleep"),
     "write": (["train.py", 40, "log", True], "os.fsync"),

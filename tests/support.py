@@ -11,7 +11,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 TRACES = ROOT.parent / "shared" / "traces"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+SKILL = ROOT / "src" / "stepscope" / "SKILL.md"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md")), SKILL]
 STEPSCOPE = [sys.executable, "-m", "stepscope"]
 ON_THE_STANDIN = hasattr(ctypes.CDLL(None), "standin_freeze")
 

@@ -17,6 +17,7 @@ NOT_PYTHON = (
     "capture/flight/callback.cpp",
     "ingest/formats/kineto/libscanner.so",
     "py.typed",
+    "SKILL.md",
 )
 
 
@@ -58,6 +59,7 @@ def test_an_installation_reads_without_torch_and_records_with_it(kind, wheel, tm
     assert run("python", "-c", "import torch").returncode
     shutil.copy(next((ROOT / "tests" / "fixtures").rglob("*.trace.json.gz")), tmp_path / "trace.json.gz")
     assert "NVIDIA H200" in succeeds("stepscope", "summary", "trace.json.gz")
+    assert succeeds("stepscope", "skill").startswith("---\nname: stepscope\n")
     succeeds("stepscope", "report", "trace.json.gz", "-o", "page.html")
     assert (ROOT / "src" / "stepscope" / NOT_PYTHON[1]).read_text().strip() in (tmp_path / "page.html").read_text()
 

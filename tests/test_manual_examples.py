@@ -10,7 +10,6 @@ import sys
 import pytest
 import torch
 
-import stepscope
 import support
 from bad_input import samples
 from reading.terminal import command
@@ -21,9 +20,9 @@ from support import PAGES, ROOT
 
 TWO_RANKS = ROOT / "tests" / "released" / "format-1" / "two_ranks"
 ON_A_GPU = ROOT / "tests" / "fixtures" / "demo-on-h200"
-RUNS = ("before", "after", "run-a", "run-b", "a1", "a2", "a3", "b1", "b2", "b3")
-# These need a cluster, another program or a live job, so they are only parsed.
-NEEDS_MORE = re.compile(r"--ray|\.nsys-rep|--nnodes|env/bin|package\.train|\$n|accelerate| trigger |generate\.py")
+RUNS = ("before", "after", "runs/before", "runs/after")
+# These need a cluster, another program, a live job or a hang, so they are only parsed.
+NEEDS_MORE = re.compile(r"--ray|--nnodes|env/bin|package\.train|\$n|accelerate| trigger | doctor| dumps")
 PROGRAM = """
 import torch
 model = torch.nn.Linear(4, 4)
@@ -38,7 +37,10 @@ def blocks(page, language):
 
 def lines_that_begin(word):
     lines = (
-        line.partition(" #")[0].strip() for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()
+        re.split(" [#>]", line)[0].strip()
+        for page in PAGES
+        for block in blocks(page, "sh")
+        for line in block.splitlines()
     )
     return list(dict.fromkeys(line for line in lines if re.match(word, line)))
 
@@ -59,7 +61,6 @@ def named_files(tmp_path_factory):
     samples.ranks(folder / "traces")
     shutil.make_archive(folder / "traces", "gztar", folder, "traces")
     samples.snapshot(folder / "snapshot.pickle")
-    samples.nvprof(folder / "net.sql")
     (folder / "reports").mkdir()
     shutil.copy(samples.nsight(folder / "report.sqlite"), folder / "reports")
     replays, capture = samples.graphs(folder / "graphs")
@@ -77,7 +78,6 @@ def test_every_command_parses(line):
     assert _parser().parse_args(ours).command == words[0]
 
 
-@pytest.mark.slow(keep=2)
 @pytest.mark.parametrize(
     "line", [line for line in RUNNABLE if not line.startswith(("stepscope run", "stepscope tune"))]
 )
@@ -87,7 +87,7 @@ def test_a_command_that_reads(line, named_files, monkeypatch):
     assert status == 0 and (out or "Wrote" in err), err
 
 
-@pytest.mark.slow
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize("line", [line for line in RUNNABLE if line.startswith("stepscope run")])
 def test_a_command_that_records(line, tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(PROGRAM)
@@ -98,50 +98,63 @@ def test_a_command_that_records(line, tmp_path, monkeypatch):
     assert list(tmp_path.rglob("report.html"))
 
 
+def test_the_python_of_the_manual(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    given = {"query": torch.ones(2), "epoch": 0, "queue": []}
+    for block in blocks(ROOT / "docs" / "python.md", "python"):
+        exec(block, given)
+    printed = capsys.readouterr().out
+    assert "20 training steps" in printed and "composed" in printed and len(given["steps"]) == 20
+
+
+def shown_lines(page, program):
+    """The lines of an example that a page's outputs name first."""
+    found = (re.search(rf"{program}:\d+", block) for block in blocks(ROOT / "docs" / page, "text"))
+    return [each[0] for each in found if each]
+
+
+def test_the_recipe_for_an_idle_gpu_quotes_the_recording():
+    printed = command("summary", ON_A_GPU).out + command("whatif", ON_A_GPU, "--remove", "phase=input").out
+    shown = "".join(blocks(ROOT / "docs" / "recipes" / "idle-gpu.md", "text")).splitlines()
+    assert len(shown) > 10 and [line for line in shown if line not in printed.splitlines()] == []
+
+
+@pytest.mark.slow(keep=1)
 @pytest.mark.parametrize(
-    ("page", "printed"),
+    ("page", "program", "question", "launcher"),
     [
-        ("README.md", "12 inference steps"),
-        ("docs/python.md", "20 training steps"),
-        ("docs/findings.md", " ms straggler "),
-        ("docs/diff.md", "No change beyond noise"),
-        ("docs/benchmarking.md", "composed"),
+        ("out-of-memory.md", "leak.py", "memory", ""),
+        ("slow-compile.md", "graph_break.py", "compile", ""),
+        (
+            "slow-rank.md",
+            "ranks.py",
+            "ranks",
+            "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 3",
+        ),
     ],
 )
-@pytest.mark.slow(keep=2)
-def test_a_pages_python(page, printed, named_files, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path if page == "docs/python.md" else named_files)
-    given = {"stepscope": stepscope, "loader": torch.ones(12, 4), "train": torch.nn.Linear(4, 4)}
-    given |= {"query": torch.ones(2), "epoch": 0, "queue": []}
-    for block in blocks(ROOT / page, "python"):
-        exec(block, given)
-    assert printed in capsys.readouterr().out
-
-
-@pytest.mark.slow(keep=2)
-@pytest.mark.parametrize("line", lines_that_begin(r"\S+/python benchmarks/"))
-def test_a_benchmark_takes_the_options_that_its_page_gives(line):
-    script, *arguments = shlex.split(line)[1:]
-    usage = subprocess.run([sys.executable, script, "--help"], cwd=ROOT, capture_output=True, text=True, timeout=120)
-    if "No module named 'torchvision'" in usage.stderr:
-        pytest.skip("it needs torchvision")
-    assert usage.returncode == 0 and all(word in usage.stdout for word in arguments if word.startswith("--"))
+def test_a_recipe_names_the_line_that_its_page_shows(page, program, question, launcher, tmp_path):
+    shutil.copy(ROOT / "examples" / program, tmp_path)
+    assert (
+        support.stepscope("run", "-o", "run", "--no-report", *launcher.split(), program, cwd=tmp_path).returncode == 0
+    )
+    (line,) = shown_lines(f"recipes/{page}", program)
+    assert re.search(rf"{program}:\d+", command(question, tmp_path / "run").out)[0] == line
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_the_walk_through(tmp_path):
-    page, program = ROOT / "docs" / "walkthrough.md", (ROOT / "examples" / "generate.py").read_text()
-    (change,) = (block.splitlines(keepends=True) for block in blocks(page, "diff"))
+    program = (ROOT / "examples" / "train.py").read_text()
+    (change,) = (block.splitlines(keepends=True) for block in blocks(ROOT / "docs" / "tuning.md", "diff"))
     old, new = ("".join(line[1:] for line in change if line[0] != other) for other in "+-")
-    (first,), (second, comparison) = (block.splitlines() for block in blocks(page, "sh"))
+    (tmp_path / "train.py").write_text(program)
+    (tmp_path / "copy.py").write_text(program.replace(old, new))
+    subprocess.run("diff -u train.py copy.py > my.patch", shell=True, cwd=tmp_path)
 
-    (tmp_path / "generate.py").write_text(program)
-    before = support.stepscope(*first.split()[1:], cwd=tmp_path)
-    (tmp_path / "generate.py").write_text(program.replace(old, new))
-    after = support.stepscope(*second.split()[1:], cwd=tmp_path)
-
-    (top, *_) = stepscope.load(tmp_path / "before").summary().findings
-    assert top["kind"] == "kv_cache" and f"generate.py:{top['line']}" in blocks(page, "text")[0]
-    assert "steam engine" in before.stdout and after.stdout == before.stdout
-    assert "kv_cache" not in after.stderr
-    assert support.stepscope(*comparison.split()[1:], cwd=tmp_path).stdout.startswith("Faster")
+    before = support.stepscope("run", "-o", "run", "train.py", cwd=tmp_path)
+    assert shown_lines("index.md", "train.py")[0] in before.stderr.partition("Verdict: ")[2].partition("\n\n")[0]
+    checked = support.stepscope("tune", "--patch", "my.patch", "--budget", "90s", "train.py", cwd=tmp_path)
+    assert re.search(r"Your patch: .* speed-up 1\.\d\dx .*, same results", " ".join(checked.stdout.split())), (
+        checked.stdout
+    )

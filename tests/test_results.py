@@ -9,7 +9,7 @@ import pytest
 
 import stepscope
 from bad_input import samples
-from reference import RESULTS, records_in
+from reference.json_keys import RESULTS, records_in
 from results import keys_of, mismatches
 from stepscope.contract import warnings
 from stepscope.contract.results import TableResult

@@ -29,7 +29,8 @@ def test_the_gate_neither_passes_nor_fails_a_run_that_its_summary_calls_busy(qui
         assert (result.verdict, result.change, result.gate["status"]) == ("unknown", None, "not_judged")
         assert warning_counts(result).keys() == {"busy_machine", "no_window"}
     status, out, err = command("diff", quiet.source, busy.source, "--fail-above", "5%")
-    assert status == 2 and out.startswith("No verdict: the machine was busy") and "the machine was busy" in err
+    assert status == 2 and "the machine was busy" in err
+    assert out.startswith("Caution: The machine was busy") and "\n\nNo verdict: the machine was busy" in out
 
 
 def test_a_busy_run_among_others_is_left_out(quiet, busy, tmp_path):
@@ -38,8 +39,9 @@ def test_a_busy_run_among_others_is_left_out(quiet, busy, tmp_path):
     assert result.change == pytest.approx(-0.5) and warning_counts(result)["busy_run_left_out"] == 1
 
 
-def test_plain_python_loses_time_to_a_busy_machine_too(quiet, tmp_path):
-    after = run_of(tmp_path, [step(20, 0.5, Part(Call.FETCH, "python", 60, 0.5))] * STEPS)
+@pytest.mark.parametrize(("call", "place"), [(Call.FETCH, "python"), (Call.FORWARD, "compiled")])
+def test_plain_python_and_compiled_code_lose_time_to_a_busy_machine_too(quiet, tmp_path, call, place):
+    after = run_of(tmp_path, [step(20, 0.5, Part(call, place, 60, 0.5))] * STEPS)
     assert quiet.diff(after).verdict == "unknown"
 
 

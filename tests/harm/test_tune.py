@@ -116,7 +116,7 @@ def test_a_fix_is_measured_and_handed_over_and_no_file_changes(work):
         ("raise KeyError('hunter2')", "failed", "It raised KeyError."),
         ("torch.empty(1 << 50)", "out_of_memory", "It ran out of memory or of scratch space."),
         ("step == 5 and time.sleep(1e6)", "timed_out", "It took too long over its steps, and was ended."),
-        ("step == 5 and exit()", "failed", "It ended before it had made the baseline's steps."),
+        ("step == 5 and exit()", "failed", "It ended before it had made as many steps as the unchanged program."),
     ],
 )
 def test_a_trial_that_fails_is_a_row(work, new, status, remark):

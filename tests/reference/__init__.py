@@ -1,171 +1,23 @@
-"""Writes the reference pages from the source's declarations. `make docs` runs it."""
+"""Makes the generated pages of docs/reference from the source's declarations. `make docs` writes them."""
 
-import re
-import types
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
-
-from results import is_record, keys_of
-from stepscope.analyses.compile.overview import CompileResult
-from stepscope.analyses.device import DeviceResult
-from stepscope.analyses.diff.comparison import DiffResult
-from stepscope.analyses.hangs import HangResult
-from stepscope.analyses.kernels import KernelsResult
-from stepscope.analyses.lines import LinesResult
-from stepscope.analyses.live.frame import TopResult
-from stepscope.analyses.memory.history import MemoryRow
-from stepscope.analyses.memory.usage import MemoryResult
-from stepscope.analyses.module_groups import ModuleGroupRow
-from stepscope.analyses.modules import ModuleRow, ModulesResult
-from stepscope.analyses.operators import OpsResult
-from stepscope.analyses.ranks.comparison import RanksResult
-from stepscope.analyses.sql import SqlResult
-from stepscope.analyses.steps import StepsResult
-from stepscope.analyses.tuning import Tuning
-from stepscope.benchmarking.result import BenchmarkData
-from stepscope.contract.results import TableResult
-from stepscope.contract.warnings import DECLARED
-from stepscope.diagnose.rules import RULES
-from stepscope.diagnose.summary import Summary
-from stepscope.diagnose.whatif.prediction import WhatifResult
-from stepscope.doctor.result import DoctorResult
-from stepscope.launch.triggering import TriggerResult
-from stepscope.peaks.listing import PeaksResult
-from stepscope.store.schema import OWNER, TABLES
-from stepscope.tune.remedies.catalogue import REMEDIES
+from reference import commands, declared, json_keys, peaks, python, run_folder, wrapped
 from support import ROOT
 
-RESULTS = {
-    "summary": Summary,
-    "tune": Tuning,
-    "steps": StepsResult,
-    "ops": OpsResult,
-    "modules": ModulesResult[ModuleRow | ModuleGroupRow],
-    "kernels": KernelsResult,
-    "lines": LinesResult,
-    "device": DeviceResult,
-    "memory": MemoryResult[MemoryRow],
-    "compile": CompileResult,
-    "ranks": RanksResult,
-    "hang": HangResult,
-    "whatif": WhatifResult,
-    "diff": DiffResult,
-    "sql": SqlResult,
-    "top": TopResult,
-    "trigger": TriggerResult,
-    "doctor": DoctorResult,
-    "peaks": PeaksResult,
-    "benchmark": BenchmarkData,
+FOLDER = ROOT / "docs" / "reference"
+_MAKERS = {
+    "commands.md": commands.page,
+    "python.md": python.page,
+    "json.md": json_keys.page,
+    "rules.md": declared.rules_page,
+    "remedies.md": declared.remedies_page,
+    "warnings.md": declared.warnings_page,
+    "tables.md": declared.tables_page,
+    "peaks.md": peaks.page,
+    "run-folder.md": run_folder.page,
+    "wrapped.md": wrapped.page,
 }
-_WORDS = {int: "integer", float: "number", str: "text", bool: "boolean", type(None): "null", Any: "any", object: "any"}
-_OF_EVERY_TABLE = {name: key for name, key in keys_of(TableResult).items() if name != "rows"}
+NAMES = list(_MAKERS)
 
 
-def records_in(kind):
-    """The TypedDicts that a type is, or that its lists and unions hold."""
-    return [kind] if is_record(kind) else [each for inner in get_args(kind) for each in records_in(inner)]
-
-
-def results_page():
-    sections, described = [], set()
-
-    def describe(heading, kind):
-        keys = {name: key for name, key in keys_of(kind).items() if key != _OF_EVERY_TABLE.get(name)}
-        sections.append(f"{heading}\n\n{(get_origin(kind) or kind).__doc__}\n\n{_keys_table(keys)}")
-        describe_inner(keys)
-
-    def describe_inner(keys):
-        for inner in (each for key in keys.values() for each in records_in(key.type)):
-            if inner not in described:
-                described.add(inner)
-                describe(f"### {inner.__name__}", inner)
-
-    describe_inner(_OF_EVERY_TABLE)
-    for command, kind in RESULTS.items():
-        describe(f"## {command}", kind)
-    introduction = """\
-These are the keys of `--format json`, and of the results in Python. A key that ends in `_ns` is a time in nanoseconds,
-and an unknown value is null. [Commands](commands.md#what-the-figures-mean) explains how the figures are worked out.
-Every result has `warnings`, and one with `rows` has the other keys of this table too."""
-    return "\n".join([f"# Results\n\n{introduction}\n\n{_keys_table(_OF_EVERY_TABLE)}", *sections])
-
-
-def warnings_page():
-    introduction = """\
-A result lists its warnings under `warnings`, and the text shows each as a note. The message has the particulars. In a
-code, `*` stands for the name of a part, a setting or a table.
-
-| Severity | Meaning |
-|---|---|
-| `info` | The figures are right, but could be misread |
-| `doubt` | A figure may be wrong or rough |
-| `loss` | Something is missing from the result |
-| `error` | A part of stepscope did not work |"""
-    rows = [(f"`{code}`", each.severity, each.remedy) for code, each in sorted(DECLARED.items())]
-    return f"# Warnings\n\n{introduction}\n\n{_table(('Code', 'Severity', 'What to do'), rows)}"
-
-
-def tables_page():
-    def listed(columns):
-        return _table(("Column", "Type", "Meaning"), [(f"`{each.name}`", each.type, each.meaning) for each in columns])
-
-    sections = (
-        f"\n## {name}\n\n{table.meaning}\n\n{listed(table.columns[len(OWNER) :])}" for name, table in TABLES.items()
-    )
-    introduction = "`stepscope sql` queries these, and `stepscope export` writes them. Every table begins with:"
-    return f"# Tables\n\n{introduction}\n\n{listed(OWNER)}{''.join(sections)}"
-
-
-def findings_page():
-    """Only the table of rules is generated."""
-    rows = [(f"`{rule.kind}`", rule.finds, rule.leaves) for rule in RULES.values()]
-    table = _table(("`kind`", "Finds", "Assumes that the fix leaves"), rows)
-    before, after = re.split(r"\| `kind` \| Finds .*\n(?:\|.*\n)+", (ROOT / "docs" / "findings.md").read_text())
-    return before + table + after
-
-
-def tune_page():
-    """Only the table of remedies is generated."""
-    table = _table(("Remedy", "What it does"), [(f"`{name}`", module.__doc__) for name, module in REMEDIES.items()])
-    before, after = re.split(r"\| Remedy \| What it does .*\n(?:\|.*\n)+", (ROOT / "docs" / "tune.md").read_text())
-    return before + table + after
-
-
-def _keys_table(keys):
-    rows = [
-        (f"`{name}`", _in_words(key.type) + ("" if key.is_required else ", if present"), key.meaning)
-        for name, key in keys.items()
-    ]
-    return _table(("Key", "Type", "Meaning"), rows)
-
-
-def _in_words(kind):
-    origin, arguments = get_origin(kind), get_args(kind)
-    if is_record(kind):
-        return f"[{kind.__name__}](#{kind.__name__.lower()})"
-    if origin is Annotated:
-        return _in_words(arguments[0])
-    if origin in (Union, types.UnionType):
-        return " or ".join(map(_in_words, arguments))
-    if origin is Literal:
-        return " or ".join(f"`{each}`" for each in arguments)
-    if origin in (list, tuple):
-        return f"list of {_in_words(arguments[0])}"
-    return f"{_in_words(arguments[1])} by name" if origin is dict else _WORDS[kind]
-
-
-def _table(titles, rows):
-    lines = [f"| {' | '.join(titles)} |", "|---" * len(titles) + "|", *(f"| {' | '.join(row)} |" for row in rows)]
-    return "\n".join(lines) + "\n"
-
-
-PAGES = {
-    "results.md": results_page,
-    "warnings.md": warnings_page,
-    "tables.md": tables_page,
-    "findings.md": findings_page,
-    "tune.md": tune_page,
-}
-
-if __name__ == "__main__":
-    for name, page in PAGES.items():
-        (ROOT / "docs" / name).write_text(page())
+def text_of(name):
+    return f"<!-- `make docs` generates this page from the source. -->\n\n{_MAKERS[name]()}"

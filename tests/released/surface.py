@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import get_args, get_origin
 
 import stepscope
-from reference import RESULTS
+from reference.json_keys import RESULTS
 from results import is_record, keys_of
 from stepscope.cli.main import _parser
 from stepscope.contract.warnings import DECLARED
@@ -81,7 +81,7 @@ def json_keys(path, kind):
 
 
 def documented():
-    manual = [page for page in PAGES if page.name not in ("architecture.md", "CONTRIBUTING.md")]
+    manual = [page for page in PAGES if page.name not in ("architecture.md", "CONTRIBUTING.md", "CHANGELOG.md")]
     text = "".join(file.read_text() for file in (*manual, *(ROOT / "examples").glob("*.py")))
     words = set(re.findall(r"[\w*]+", text)) | set(re.findall(r"\w+", text.replace("-", "_")))
     shown = {(owner, name) for owner, name in offered() if "@" in name or _is_among(name, words)}

@@ -114,7 +114,7 @@ class StepBreakdown(StepTimes, Utilisation, ProcessTotals):
     device_phases: Annotated[PhaseTimes | None, "A step's device work, by the phase that launched it"]
     device_coverage: Annotated[float | None, "The share of device work whose launch is known"]
     kinds: Annotated[list[StepsOfKind], "The same figures for each kind of step, the main one first"]
-    generation: Annotated[GenerationTimes | None, "The speed of [text generation](frameworks.md#generation)"]
+    generation: Annotated[GenerationTimes | None, "The speed of [text generation](../frameworks.md#text-generation)"]
     recorded_steps: Annotated[float, "How many steps the operators, kernels and modules come from, per process"]
     ops: Annotated[list[TopOperator], "The largest operators, by device time if there is any, or else by self time"]
     kernels: Annotated[list[TopKernel], "The largest kernels"]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from stepscope.analyses.common.scope import Scope
 from stepscope.analyses.common.stacks import StackFrame, StackTable
+from stepscope.contract.criteria import GENERATED
 from stepscope.costs import formulas  # noqa: F401  (registers the operators' names)
 from stepscope.costs.model import BUILT_IN
 from stepscope.store.database import Database
@@ -79,8 +80,8 @@ def share_taken_by_others(database: Database, scope: Scope, process: Mapping[str
 
 def kept_from_running(share: float) -> str:
     return (
-        f"The stepping thread was kept from running for {share:.0%} of the time in which it computed: by other "
-        "processes, a CPU quota, or a thread that holds the GIL."
+        f"The program had to wait for a CPU core for {share:.0%} of its computing time, because of other processes, a "
+        "CPU quota, or another thread that held the GIL."
     )
 
 
@@ -95,7 +96,9 @@ def is_computing(frames: Sequence[StackFrame], callee: str | None, phase: str | 
         return False
     if not innermost.is_users:  # What a library's line was calling is not recorded.
         file = f"/{innermost.file}"
-        return not _TORCH_THAT_MAY_WAIT.search(file) if "/torch/" in file else "forward" in innermost.function
+        if "/torch/" in file:
+            return not _TORCH_THAT_MAY_WAIT.search(file)
+        return "forward" in innermost.function or bool(re.search(GENERATED, file))
     if parts[0] in _COMPUTING_MODULES:
         return not _READS_OR_WRITES.search(parts[-1])
     return parts[-1] in _TENSOR_METHODS or (len(parts) > 1 and f"aten::{parts[-1]}" in BUILT_IN)

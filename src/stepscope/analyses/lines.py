@@ -266,7 +266,7 @@ def _warnings(database: Database, samples: _Samples, has_lines: bool) -> list[Wa
     if is_foreign_to_torch(database):
         return []
     if not samples.is_watched and is_from_ring(database):
-        return [warning(NO_LINES, "A ring has lines only while it lies in its run folder.")]
+        return [warning(NO_LINES, "A saved stall has lines only while its file lies in its run folder.")]
     if not has_lines and is_from_nvtx(database):
         return [warning(NO_LINES, "Only PyProf's markers give Nsight and nvprof lines. Or use `stepscope run`.")]
     if samples.is_watched:
@@ -278,5 +278,9 @@ def _warnings(database: Database, samples: _Samples, has_lines: bool) -> list[Wa
         message = "The trace has no frames of the user's code. Record it with with_stack=True, or use `stepscope run`."
         return [warning(NO_LINES, message)]
     if count:
-        return [warning(LINES_ARE_FUNCTIONS, "torch records where each function begins, not the line that ran.")]
+        return [
+            warning(
+                LINES_ARE_FUNCTIONS, "In a trace, a line number is where its function begins, not the line that ran."
+            )
+        ]
     return []

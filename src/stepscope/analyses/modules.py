@@ -212,7 +212,8 @@ def _warnings(database: Database, has_modules: bool) -> list[WarningRow]:
         return [warning(NO_MODULES, reason)] if reason else []
     if provenance.is_from_ring(database):
         message = (
-            "A ring takes its modules from the run's window, in forward passes with the same operators. A module lasts "
+            "A saved stall's modules are taken from a profiled forward pass that has the same operators. A "
+            "module lasts "
             "from its first operator to its last."
         )
         return [warning(MODULES_BORROWED, message)]
@@ -224,7 +225,7 @@ def _warnings(database: Database, has_modules: bool) -> list[WarningRow]:
 
 def _why_no_modules(database: Database) -> str | None:
     if provenance.is_from_ring(database):
-        return "A ring takes its modules from the run's window, and none has the same operators."
+        return "A saved stall has no modules, since no profiled forward pass has the same operators."
     if provenance.is_watched(database):
         if provenance.is_launched(database) or not database.has_rows("events"):
             return None

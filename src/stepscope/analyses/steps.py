@@ -239,7 +239,7 @@ def step_time_warnings(database: Database, scope: Scope) -> list[WarningRow]:
         WHERE watched AND tool IS NULL AND (recorded > 0 OR warmup) AND {scope.steady}
         """
     )
-    message = "Every step was warm-up or ran under a window, so the step time is higher than that of an ordinary step."
+    message = "Every step was warm-up or was profiled, so the step time is too high. Run at least 30 steps."
     return [warning(NO_STEADY_STEPS, message, distorted)] if distorted else []
 
 

@@ -20,7 +20,7 @@ _MOST_BYTES = 16 << 20
 class Measurement(TypedDict):
     """One version of the program, measured against the unchanged one."""
 
-    status: Annotated[Status, "The [outcome](tune.md#outcomes)"]
+    status: Annotated[Status, "The [outcome](trials.md#speed)"]
     speedup: Annotated[float | None, "The baseline's time over this one's"]
     speedup_low: Annotated[float | None, "The low end of its 95% interval"]
     speedup_high: Annotated[float | None, "The high end of its 95% interval"]
@@ -28,7 +28,7 @@ class Measurement(TypedDict):
         Annotated[float | None, "The same without steps that compiled, if the baseline had any"]
     ]
     basis: Annotated[Literal["measured"], "How the figures were found"]
-    results: Annotated[Results, "The [verdict](tune.md#how-results-are-checked) on what it computed"]
+    results: Annotated[Results, "The [verdict](trials.md#results) on what it computed"]
     difference: Annotated[float | None, "The size of a difference in the results, relative to the baseline's values"]
     differs_in: Annotated[str | None, "`loss`, `outputs` or `weights`"]
     peak_bytes: Annotated[int | None, "Its peak of allocated memory on a GPU, or of resident memory on a CPU"]
@@ -41,7 +41,7 @@ class Measurement(TypedDict):
 class TrialRow(Measurement):
     """A remedy that applies to the program."""
 
-    remedy: Annotated[str, "The [remedy](tune.md#remedies), or `patch` for a patch of your own"]
+    remedy: Annotated[str, "The [remedy](remedies.md), or `patch` for a patch of your own"]
     label: Annotated[str, "The change, in a few words"]
     instruction: Annotated[str, "How to make it by hand"]
     file: SourceFile

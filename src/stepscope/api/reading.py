@@ -263,6 +263,7 @@ class Profile:
         return pa.table(self._loaded.database(rank).connection.table(table))
 
     def to_pandas(self, table: str = "events", *, rank: int | None = None) -> Any:
+        """The same as a DataFrame. This needs pandas."""
         return pandas_frame(self.to_arrow(table, rank=rank))
 
     def _repr_html_(self) -> str:

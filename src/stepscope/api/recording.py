@@ -131,10 +131,19 @@ def _opened_in_vain(window: ProfilerWindow) -> bool:
 class profile:
     """Records the program into a run folder, in a `with` block or from `start()` to `stop()`.
 
-    Every step is watched. `collectors` (by default `Operators()`) run throughout, or in the active steps of a
-    `stepscope.cycle`; a schedule can also be a list of `(collectors, first step, step to stop before)`.
-    `on_window` is called with each window once it has closed. `output` must be new or empty, unless `force`
-    replaces the run in it; by default it is a new folder in `stepscope-runs`.
+    Every step is timed. `collectors`, by default `Operators()`, record throughout, or in the active steps of a
+    `stepscope.cycle`. An empty list only times the steps. A schedule can also be a list of
+    `(collectors, first step, step to stop before)` that do not overlap. Steps count from 0. `on_window` is called with
+    each window once it has closed.
+
+    `output` must be new or empty, unless `force` replaces the run in it. By default it is a new folder in
+    `stepscope-runs`. The ranks of an initialised process group may all name the same one.
+
+    A window belongs to the thread that opened it, and has only that thread's operators. From another thread, `stop()`
+    raises and `step()` is ignored with a warning. No window opens or closes during backward or the capture of a CUDA
+    graph. Forked children and a loader's workers record nothing. A profile that is never stopped is saved at exit.
+    Under `stepscope run`, the run gets the profile's windows too. A profile wakes a GPU's driver even if it records
+    only the CPU, because no later profiler could otherwise see kernels.
     """
 
     def __init__(
@@ -151,6 +160,7 @@ class profile:
         self._session = ScheduledSession(schedule_of(schedule, collectors), output, force, on_window)
 
     def start(self) -> Self:
+        """Start recording."""
         self._session.start()
         return self
 
@@ -159,7 +169,7 @@ class profile:
         self._session.stop()
 
     def step(self) -> None:
-        """End a step."""
+        """End a step. A schedule needs this, and otherwise steps are found as under `stepscope run`."""
         self._session.step()
 
     def pause(self) -> None:
@@ -167,6 +177,7 @@ class profile:
         self._session.pause()
 
     def resume(self) -> None:
+        """Carry on after `pause()`, in a new window. Figures add up over all windows."""
         self._session.resume()
 
     def load(self) -> Profile:
@@ -175,6 +186,7 @@ class profile:
 
     @property
     def folder(self) -> Path | None:
+        """The run folder, once the profile has started."""
         return self._session.folder
 
     @property

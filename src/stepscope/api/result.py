@@ -42,6 +42,7 @@ class Result(dict[str, Any]):
         return arrow_table(table["columns"], table["rows"])
 
     def to_pandas(self) -> Any:
+        """The same as a DataFrame, in which integers stay exact. This needs pandas."""
         return pandas_frame(self.to_arrow())
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:

@@ -9,8 +9,11 @@ from stepscope.contract.errors import StepscopeError
 
 
 def add_doctor(commands: Any) -> None:
-    text = "check that recording works on this machine"
-    parser = commands.add_parser("doctor", help=text, description=text, usage="stepscope doctor [OPTIONS] [-- PYTHON]")
+    text = (
+        "Check that recording works on this machine. It records a tiny job with known answers on the CPU and on each "
+        "model of GPU, and says what to do about each check that fails."
+    )
+    parser = commands.add_parser("doctor", description=text, usage="stepscope doctor [OPTIONS] [-- PYTHON]")
     parser.set_defaults(execute=_doctor)
     parser.add_argument(
         "python", nargs="*", metavar="PYTHON", help="the command that starts another environment's Python"
@@ -28,11 +31,13 @@ def _doctor(options: argparse.Namespace) -> int:
 
 
 def add_peaks(commands: Any) -> None:
-    text = "list the devices that --peak knows, or measure this machine"
-    parser = commands.add_parser("peaks", help=text, description=text)
+    text = "List the top speeds of known GPUs, or measure this machine's. MFU is a share of such a peak."
+    parser = commands.add_parser("peaks", description=text)
     parser.set_defaults(execute=_peaks)
     parser.add_argument("--measure", action="store_true", help="measure the CPU and the first GPU afresh")
-    parser.add_argument("--threads", type=int, metavar="N", help="for measuring the CPU (default: torch's own)")
+    parser.add_argument(
+        "--threads", type=int, metavar="N", help="threads with which to measure the CPU (default: torch's own)"
+    )
     add_format_option(parser)
 
 

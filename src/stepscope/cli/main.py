@@ -3,14 +3,33 @@
 import argparse
 import signal
 import sys
+import textwrap
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from stepscope.cli import machine, read, run, top, tune
+from stepscope.cli import machine, read, run, skill, top, tune
 from stepscope.contract import __version__
 from stepscope.contract.errors import StepscopeError
 
 _STARTS_A_PROGRAM = {"run": run.TAKE_A_VALUE, "tune": tune.TAKE_A_VALUE}
+TASKS = {
+    "Find a fix, try it, confirm it": ("run", "summary", "report", "whatif", "tune", "diff"),
+    "See where the time and the memory go": (
+        "steps", "lines", "modules", "ops", "kernels", "device", "memory", "compile", "ranks",
+    ),
+    "Look at a job that is running or stuck": ("top", "hang", "trigger"),
+    "Take the data elsewhere": ("sql", "export"),
+    "Set up": ("doctor", "peaks", "skill"),
+}  # fmt: skip
+EPILOG = (
+    "Start with `stepscope run train.py`, or with `stepscope summary FILE` for another tool's capture. "
+    "`stepscope COMMAND --help` explains a command.",
+    "The exit status is 0 on success, 1 for a failed gate or check, and 2 for bad usage or input. "
+    "`run` exits as its program did.",
+    "STEPSCOPE_RUNS names another folder for new runs than ./stepscope-runs, and STEPSCOPE_CACHE another cache than "
+    "~/.cache/stepscope.",
+)
+_WIDTH = 79
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,10 +40,27 @@ class _Parser(argparse.ArgumentParser):
         raise StepscopeError(f"{message} (see `{self.prog} --help`)")
 
 
-def _parser() -> _Parser:
-    parser = _Parser(prog="stepscope", description="Says where a PyTorch step's time goes.")
+class _MainParser(_Parser):
+    """argparse cannot group commands, so this writes its own help. A command's line is its first sentence."""
+
+    commands: dict[str, _Parser]
+
+    def format_help(self) -> str:
+        parts = [f"{self.format_usage()}\n{self.description}"]
+        for task, names in TASKS.items():
+            parts.append("\n".join([f"{task}:", *map(self._line, names)]))
+        return "\n\n".join([*parts, *(textwrap.fill(each, _WIDTH) for each in EPILOG)]) + "\n"
+
+    def _line(self, name: str) -> str:
+        first = (self.commands[name].description or "").partition(". ")[0].removesuffix(".")
+        return textwrap.fill(f"  {name:9}{first}", _WIDTH, subsequent_indent=" " * 11)
+
+
+def _parser() -> _MainParser:
+    parser = _MainParser(prog="stepscope", description="Says why a PyTorch step is slow, and what a fix would gain.")
     parser.add_argument("--version", action="version", version=f"stepscope {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True, parser_class=_Parser)
+    parser.commands = commands.choices
     for add in (
         run.add_run,
         tune.add_tune,
@@ -34,6 +70,7 @@ def _parser() -> _Parser:
         read.add_diff,
         machine.add_peaks,
         machine.add_doctor,
+        skill.add_skill,
     ):
         add(commands)
     return parser

@@ -16,21 +16,29 @@ _TEXT_ROWS = 30
 _PATH_ROWS = 12
 _DIFF_ROWS = 5
 _COMMANDS = {
-    "summary": "step time, what is worth fixing, and where the time goes",
-    "steps": "each step's time, by phase",
-    "ops": "time, FLOPs and bytes by operator",
-    "modules": "forward and backward time, FLOPs and bytes by module",
-    "kernels": "each GPU kernel with its operator, layer, line, FLOPs and bytes",
-    "lines": "time by line of your own code",
-    "device": "how busy each GPU was, and why it was idle",
-    "memory": "what is alive at the peak, who owns it, what grows, and why the job ran out",
-    "compile": "torch.compile's graph breaks and recompiles, with their lines and costs, and whether it pays",
-    "ranks": "which rank the others wait for and why, and what communication costs",
-    "hang": "why the job hangs or hung, with the stacks of all its threads",
-    "whatif": "the step time with some work removed or made faster, and the critical path",
-    "sql": "query the tables; start with SHOW TABLES",
-    "report": "write one HTML page that explains the run, and opens offline",
-    "export": "write a file for Perfetto or speedscope, or Parquet",
+    "summary": "Give the verdict, what to fix, and where the time goes. `run` ends by printing the same.",
+    "steps": "List each step's time, by phase. The five phases add up to the step.",
+    "ops": "List time, FLOPs and bytes by operator. Times are totals over the profiled steps, and the counts are those "
+    "of torch's key_averages(). A GPU's work is charged to the operator that launched it.",
+    "modules": "List forward and backward time by module. Times are totals over the profiled steps, and include a "
+    "module's children, so only self time adds up. The reduction of gradients belongs to no module.",
+    "kernels": "List each GPU kernel with its operator, layer and line. It also says how near the kernel comes to the "
+    "GPU's limit. In a row for a name, a column is empty unless all the launches agree.",
+    "lines": "List time by line of your own code. It is estimated from stack samples over all steady steps. Backward "
+    "is charged to the forward lines that caused it.",
+    "device": "Say how busy each GPU was, and why it was idle. It is busy while any kernel or copy runs.",
+    "memory": "Say who owns the peak, what leaks, and why memory ran out. Only tensors are counted, on one rank and "
+    "device.",
+    "compile": "List torch.compile's graph breaks and recompiles. Each has its line, its cost and a fix. Of several "
+    "ranks, the one that compiled for longest is shown.",
+    "ranks": "Say which rank the others wait for, and why. It also gives the cost of communication, as means per step.",
+    "hang": "Say why the job hangs or hung, with every thread's stack. SOURCE can also be a folder of torch's dumps of "
+    "collectives.",
+    "whatif": "Predict the step time with some work removed or faster. With no option it shows the critical path: the "
+    "work on which the step's length depends.",
+    "sql": "Query the recorded tables. Start with the query SHOW TABLES.",
+    "report": "Write all of the answers as one HTML page that opens offline.",
+    "export": "Write a file for Perfetto or speedscope, or Parquet. The file appears only once it is whole.",
 }
 # A query can name other files, the time or random numbers, and the last two commands are run for the files they write.
 _NEVER_KEPT = ("sql", "report", "export")
@@ -43,30 +51,26 @@ _NOT_ARGUMENTS = ("command", "execute", "program", "source", "printed_as", "form
 
 
 def add_commands(commands: Any) -> None:
-    parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()}
+    parsers = {name: commands.add_parser(name, description=text) for name, text in _COMMANDS.items()}
     for name, parser in parsers.items():
         parser.set_defaults(execute=_execute)
-        parser.add_argument("source", metavar="SOURCE", help="a run folder, a capture file, or a folder of those")
-        parser.add_argument("--rank", type=int, metavar="N", help="only this rank")
-        parser.add_argument("--stall", type=int, metavar="STEP", help="only this step, as the flight recorder saved it")
-        parser.add_argument("--trigger", type=int, metavar="N", help="only the window of this `stepscope trigger`")
         parser.add_argument(
-            "--graph-capture", metavar="FILE", help="a trace of the CUDA graphs' capture, to name their operators"
+            "source", metavar="SOURCE", help="a run folder, another tool's capture, or a folder of captures"
         )
-        parser.add_argument("--ray", metavar="ADDRESS", help="read the ranks on this Ray cluster, or on a `local` one")
+        _add_reading_options(parser.add_argument_group("what to read"))
         if name not in ("report", "export"):
-            add_format_option(parser)
+            add_format_option(parser, has_markdown=name == "summary")
         if name not in ("summary", "report", "export"):
-            parser.add_argument("--sort", metavar="COLUMN", help="a JSON key, optionally with :asc or :desc")
-            parser.add_argument(
-                "--limit", type=int, metavar="N", help=f"rows (default: {_TEXT_ROWS} as text, else all)"
-            )
+            meaning = "any key of the JSON's rows, optionally with :asc or :desc; _ns can be left off"
+            parser.add_argument("--sort", metavar="COLUMN", help=meaning)
+            meaning = f"rows to show (default: {_PATH_ROWS if name == 'whatif' else _TEXT_ROWS} as text, else all)"
+            parser.add_argument("--limit", type=int, metavar="N", help=meaning)
         if name in ("summary", "ops", "modules", "kernels", "report"):
-            parser.add_argument(
-                "--peak", help="a device from `stepscope peaks`, `local`, or figures as in bf16=989T,bandwidth=3.35T"
-            )
+            meaning = "the device's top speed: a key of `stepscope peaks`, `local`, or as in bf16=989T,bandwidth=3.35T"
+            parser.add_argument("--peak", help=meaning)
         if name in ("summary", "ops", "modules", "kernels", "report", "sql"):
-            parser.add_argument("--formulas", metavar="FILE", help="run this Python file for its @stepscope.formula")
+            meaning = "run this Python file, which gives the FLOPs of your own operators with @stepscope.formula"
+            parser.add_argument("--formulas", metavar="FILE", help=meaning)
     parsers["kernels"].add_argument("--by-launch", action="store_true", help="a row for each launch, not each name")
     parsers["ops"].add_argument("--by-shape", action="store_true", help="a row for each set of input shapes")
     parsers["lines"].add_argument("--whole-run", action="store_true", help="include start-up and warm-up")
@@ -83,16 +87,24 @@ def add_commands(commands: Any) -> None:
         "--by",
         choices=("owner", "category", "block", "operator", "module", "annotation", "time"),
         default="owner",
-        help="the first three split the peak; the next three give net and peak bytes; time gives the timeline",
+        help="owner (the default), category and block split the peak; operator, module and annotation give what "
+        "their calls allocated; time gives the timeline",
     )
-    parsers["memory"].add_argument("--device", metavar="cpu|N", help="default: the GPU with the highest peak, else cpu")
-    selected = "phase=input, op=aten::mm, module=PATH, line=FILE:N, or kernel= with all, a class or part of a name"
-    parsers["whatif"].add_argument("--remove", action="append", metavar="WHAT", help=f"one of {selected}")
+    parsers["memory"].add_argument(
+        "--device", metavar="cpu|N", help="the device to show (default: the GPU with the highest peak, else cpu)"
+    )
+    selected = (
+        "phase=input, op=aten::mm, module=PATH or CLASS, line=FILE:N, or kernel= with all, compute, communication, "
+        "copy, a family such as matmul, or part of a name; names can hold *"
+    )
+    parsers["whatif"].add_argument("--remove", action="append", metavar="WHAT", help=f"leave this work out: {selected}")
     parsers["whatif"].add_argument(
-        "--speedup", action="append", metavar="WHAT:N", help="make it N times faster; both flags can be repeated"
+        "--speedup", action="append", metavar="WHAT:N", help="make this work N times faster; both flags can be repeated"
     )
     parsers["sql"].add_argument("text", metavar="QUERY", help="one SELECT, in DuckDB's dialect")
-    parsers["report"].add_argument("-o", "--output", default="report.html", metavar="FILE", help="(report.html)")
+    parsers["report"].add_argument(
+        "-o", "--output", default="report.html", metavar="FILE", help="the file to write (default: report.html)"
+    )
     parsers["report"].add_argument(
         "--share", action="store_true", help="leave out source text, folders, the command line and the commit"
     )
@@ -104,8 +116,24 @@ def add_commands(commands: Any) -> None:
         metavar="FILE",
         help="NAME.json[.gz] for Perfetto, NAME.speedscope.json, NAME.parquet for one table, or a folder for all",
     )
-    export.add_argument("--format", choices=("perfetto", "speedscope", "parquet"), help="default: by FILE's name")
+    export.add_argument(
+        "--format", choices=("perfetto", "speedscope", "parquet"), help="what to write (default: by FILE's name)"
+    )
     export.add_argument("--table", help="the table for a Parquet file (default: events)")
+
+
+def _add_reading_options(group: Any) -> None:
+    group.add_argument("--rank", type=int, metavar="N", help="only this rank, where otherwise all are added up")
+    group.add_argument(
+        "--stall", type=int, metavar="STEP", help="only this slow step, if `run --flight-recorder` saved it"
+    )
+    group.add_argument(
+        "--trigger", type=int, metavar="N", help="only the steps that the Nth `stepscope trigger` profiled"
+    )
+    meaning = "a trace made while CUDA graphs were captured, or a folder of those, to name the operators inside them"
+    group.add_argument("--graph-capture", metavar="FILE", help=meaning)
+    meaning = "read the ranks on a Ray cluster: HOST:PORT, ray://HOST:PORT, auto, or local for a temporary one"
+    group.add_argument("--ray", metavar="ADDRESS", help=meaning)
 
 
 def _execute(options: argparse.Namespace) -> int:
@@ -157,21 +185,26 @@ def _run_formulas(file: str) -> None:
 
 
 def add_diff(commands: Any) -> None:
-    text = "whether step time changed beyond noise, and what explains it"
-    parser = commands.add_parser("diff", help=text, description=text)
+    text = (
+        "Say whether the step time changed beyond noise, and why. For a narrow interval, record three runs of each "
+        "side, and let the sides take turns."
+    )
+    parser = commands.add_parser("diff", description=text)
     parser.set_defaults(execute=_diff)
     parser.add_argument("sides", nargs="*", metavar="BEFORE AFTER", help="each a source, or a folder of run folders")
     for side in ("before", "after"):
-        parser.add_argument(f"--{side}", nargs="+", action="extend", metavar="SOURCE", help=f"the runs {side}")
+        parser.add_argument(
+            f"--{side}", nargs="+", action="extend", metavar="SOURCE", help=f"the runs {side} the change"
+        )
     parser.add_argument(
         "--fail-above",
         metavar="PERCENT",
-        help="exit 1 if the whole 95%% interval of the slowdown lies above this, such as 5%%; 2 if there is none",
+        help="exit with 1 if the step is surely slower by more than this, such as 5%%, or 2 if that is unknown",
     )
     parser.add_argument("--report", "-o", metavar="FILE", help="also write a before-and-after page, as HTML")
     parser.add_argument("--share", action="store_true", help="leave folders and source text out of that page")
-    parser.add_argument("--rank", type=int, metavar="N", help="only this rank")
-    add_format_option(parser)
+    parser.add_argument("--rank", type=int, metavar="N", help="only this rank, where otherwise all are averaged")
+    add_format_option(parser, has_markdown=True)
     parser.add_argument(
         "--limit", type=int, metavar="N", help=f"rows of each table (default: {_DIFF_ROWS} as text, else all)"
     )
@@ -183,7 +216,7 @@ def _diff(options: argparse.Namespace) -> int:
     from stepscope.output.text.diff import as_one_table, diff_text, why_not_judged
 
     before, after = _sides(options)
-    limit = _DIFF_ROWS if options.printed_as == "text" and options.limit is None else options.limit
+    limit = _DIFF_ROWS if options.printed_as in ("text", "markdown") and options.limit is None else options.limit
     given = {name: getattr(options, name) for name in ("fail_above", "rank", "report", "share")}
     with progress("the runs") as on_progress:
         result = cast("DiffResult", diff(before, after, limit=limit, on_progress=on_progress, **given))

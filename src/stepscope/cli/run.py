@@ -32,18 +32,18 @@ def _at_least(least: float, kind: Callable[[str], float]) -> Callable[[str], flo
 
 
 _WINDOW_OPTIONS = {
-    "start": (DEFAULT_WINDOW.start, _at_least(0, int), "steps to let pass first; 0 opens it when torch is imported"),
-    "steps": (DEFAULT_WINDOW.steps, _at_least(0, int), "steps that it covers; 0 turns windows off"),
-    "events": (DEFAULT_WINDOW.events, _at_least(1, int), "close it early at about this many events"),
-    "seconds": (DEFAULT_WINDOW.seconds, _at_least(0.001, float), "close it early after this long"),
+    "start": (DEFAULT_WINDOW.start, _at_least(0, int), "steps to let pass first; 0 starts when torch is imported"),
+    "steps": (DEFAULT_WINDOW.steps, _at_least(0, int), "steps to profile; 0 profiles none, and only times them"),
+    "events": (DEFAULT_WINDOW.events, _at_least(1, int), "stop early at about this many events"),
+    "seconds": (DEFAULT_WINDOW.seconds, _at_least(0.001, float), "stop early after this long"),
 }
 _FLIGHT_OPTIONS = {
-    "megabytes": (24, _at_least(0.01, float), "size of each thread's ring, and the most that one save takes"),
-    "saves": (8, _at_least(1, int), "saved rings that each process keeps"),
+    "megabytes": (24, _at_least(0.01, float), "each thread's buffer, at 48 bytes an operator, and the largest save"),
+    "saves": (8, _at_least(1, int), "the most stalls whose operators each process keeps"),
 }
 _STALL_OPTIONS = {
-    "factor": (StallRule().factor, _at_least(1, float), "a stall takes this many times the usual step"),
-    "ms": (StallRule().ms, _at_least(0, float), "and at least this many milliseconds more"),
+    "factor": (StallRule().factor, _at_least(1, float), "a stall takes more than this many times the usual step"),
+    "ms": (StallRule().ms, _at_least(0, float), "a stall also takes this many milliseconds more than the usual step"),
 }
 _GROUPS: dict[str, Mapping[str, tuple[float, Callable[[str], float], str]]] = {
     "window": _WINDOW_OPTIONS,
@@ -56,46 +56,56 @@ TAKE_A_VALUE = ["-o", "--output", "--memory-steps", "--hang-after", "--log-megab
 
 def add_program_command(commands: Any, name: str, text: str, execute: Callable[[argparse.Namespace], int]) -> Any:
     """Add a command that starts a program and writes a run folder, and return its parser."""
-    parser = commands.add_parser(name, help=text, description=text, usage=_USAGE.format(name))
+    parser = commands.add_parser(name, description=text, usage=_USAGE.format(name))
     parser.set_defaults(execute=execute)
-    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: stepscope-runs/NAME-DATE-TIME")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="DIR",
+        help="the run folder, new or empty (default: stepscope-runs/NAME-DATE-TIME)",
+    )
     parser.add_argument("--force", action="store_true", help="replace the run that DIR holds, unless it is still going")
     return parser
 
 
 def add_run(commands: Any) -> None:
-    text = "record a program, unchanged, print its summary and write its report"
+    text = (
+        "Record an unchanged program, and say what to fix. When it ends, the summary goes to stderr and the report "
+        "into the run folder. Options go before the program. A script or a module runs under stepscope's own Python, "
+        "and a command can use any environment."
+    )
     parser = add_program_command(commands, "run", text, _run)
     parser.add_argument(
         "--join", action="store_true", help="share DIR with the job's other hosts (assumed under torchrun, Slurm, MPI)"
     )
     parser.add_argument("--no-report", action="store_true", help="do not write report.html")
-    window = parser.add_argument_group("the window that records operators")
-    stalls = parser.add_argument_group("steps that are far slower than usual")
+    window = parser.add_argument_group("the window: the few steps that are profiled in full")
+    stalls = parser.add_argument_group("stalls: steps that are far slower than usual")
     meaning = "keep the last seconds of operators, and save them at a stall; needs a C++ compiler"
     stalls.add_argument("--flight-recorder", action="store_true", help=meaning)
     for prefix, group in _GROUPS.items():
         for name, (default, kind, meaning) in group.items():
             (window if prefix == "window" else stalls).add_argument(
-                f"--{prefix}-{name}", type=kind, default=default, metavar="N", help=f"{meaning} ({default:,g})"
+                f"--{prefix}-{name}", type=kind, default=default, metavar="N", help=f"{meaning} (default: {default:,g})"
             )
-    meaning = "steps that the memory window covers; 0 turns it off (1)"
-    parser.add_argument(
+    meaning = "steps in which every tensor is followed; 0 turns that off (default: 1)"
+    window.add_argument(
         "--memory-steps", type=_at_least(0, int), default=DEFAULT_WINDOW.memory_steps, metavar="N", help=meaning
     )
     meaning = (
-        f"diagnose a hang when no step has ended for at least this long; 0 turns that off ({DEFAULT_HANG_SECONDS})"
+        f"diagnose a hang once no step has ended for this long; 0 turns that off (default: {DEFAULT_HANG_SECONDS})"
     )
     parser.add_argument(
         "--hang-after", type=_at_least(0, float), default=DEFAULT_HANG_SECONDS, metavar="SECONDS", help=meaning
     )
-    meaning = f"past about this size, most of a process's log is folded into totals ({DEFAULT_LOG_MEGABYTES})"
+    meaning = f"once a process's log is this large, keep only totals of most steps (default: {DEFAULT_LOG_MEGABYTES})"
     parser.add_argument(
         "--log-megabytes", type=_at_least(0.1, float), default=DEFAULT_LOG_MEGABYTES, metavar="N", help=meaning
     )
     meaning = "do not look at tensors' values and data flow, which finds padding and needless results"
     parser.add_argument("--no-inspect", action="store_true", help=meaning)
-    meaning = "open windows even where CUPTI cannot be detached afterwards, or the GPU's driver would be woken"
+    meaning = "profile even where that leaves the job's launches slower, or wakes a GPU that it has not used"
     window.add_argument("--kernels", action="store_true", help=meaning)
 
 
@@ -192,7 +202,7 @@ def _run(options: argparse.Namespace) -> int:
             else:
                 print("stepscope: other hosts are still running; the last to end prints the summary", file=sys.stderr)
         print(f"Saved in {run}", file=sys.stderr)
-        print(f"Next: stepscope steps|ops|modules|lines|memory|whatif {shlex.quote(str(run))}", file=sys.stderr)
+        print(f"More detail: stepscope lines {shlex.quote(str(run))} (or ops, modules, memory, steps)", file=sys.stderr)
         if write_report is not None and not options.no_report:
             with _told_if_it_fails("report"):
                 print(f"Report: {write_report()}", file=sys.stderr)
@@ -236,13 +246,20 @@ def _summarise(run: Path, may_measure: bool) -> Callable[[], Path]:
 
 
 def add_trigger(commands: Any) -> None:
-    text = "record a window now, on every rank of a running job"
-    parser = commands.add_parser("trigger", help=text, description=text)
+    text = (
+        "Profile the next few steps of a running job, on every rank. It works from any host that can write to the run "
+        "folder, and prints the command that reads the result."
+    )
+    parser = commands.add_parser("trigger", description=text)
     parser.set_defaults(execute=_trigger)
     parser.add_argument("run", type=Path, metavar="RUN", help="the job's run folder")
-    parser.add_argument("--steps", type=int, default=3, metavar="N", help="steps that the window covers (3)")
+    parser.add_argument("--steps", type=int, default=3, metavar="N", help="steps to profile (default: 3)")
     parser.add_argument(
-        "--timeout", type=float, default=60, metavar="SECONDS", help="stop waiting then; the request stands (60)"
+        "--timeout",
+        type=float,
+        default=60,
+        metavar="SECONDS",
+        help="stop waiting after this long, and leave the request standing (default: 60)",
     )
     add_format_option(parser)
 

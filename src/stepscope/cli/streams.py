@@ -17,14 +17,17 @@ if TYPE_CHECKING:
 Printed = TypeVar("Printed", bound=Mapping[str, Any])
 
 
-def add_format_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--format", dest="printed_as", choices=("text", "json", "csv"), default="text")
+def add_format_option(parser: argparse.ArgumentParser, has_markdown: bool = False) -> None:
+    choices = ("text", *["markdown"] * has_markdown, "json", "csv")
+    meaning = "JSON and CSV have every figure, with times in nanoseconds"
+    meaning += "; Markdown is cut to 8,000 characters" * has_markdown
+    parser.add_argument("--format", dest="printed_as", choices=choices, default="text", help=meaning)
 
 
 class Answer(TypedDict):
     """What a command prints, as JSON that can be kept. Its documents are laid out only for the terminal at hand."""
 
-    data: str | None  # JSON or CSV
+    data: str | None  # JSON, CSV or Markdown
     text: list[Any]
     notes: list[Any]
 
@@ -48,15 +51,21 @@ def answer_of(
     from stepscope.output.document import warnings_text
     from stepscope.output.exports.results import write_csv, write_json
 
+    text = list(as_text(result)) if printed_as in ("text", "markdown") else []
+    notes = list(warnings_text(result["warnings"], text))
     data = io.StringIO(newline="")
     if printed_as == "json":
         write_json(data, result)
     elif printed_as == "csv":
         write_csv(data, as_csv(result))
+    elif printed_as == "markdown":
+        from stepscope.output.markdown import markdown
+
+        data.write(markdown(text, notes))
     return {
         "data": data.getvalue() or None,
-        "text": list(as_text(result)) if printed_as == "text" else [],
-        "notes": [] if printed_as == "json" else list(warnings_text(result["warnings"])),  # JSON holds them itself.
+        "text": text if printed_as == "text" else [],
+        "notes": [] if printed_as in ("json", "markdown") else notes,  # Those hold the notes themselves.
     }
 
 

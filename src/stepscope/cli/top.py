@@ -24,12 +24,15 @@ _MOST_ROWS = 32
 
 
 def add_top(commands: Any) -> None:
-    text = "watch a running job: its steps, ranks, machine, findings and any hang"
-    parser = commands.add_parser("top", help=text, description=text)
+    text = (
+        "Watch a running job's steps, ranks, machine and findings. It works from any host that sees the run folder. "
+        "Press w to profile the next three steps, n or p for another rank, and q to quit."
+    )
+    parser = commands.add_parser("top", description=text)
     parser.set_defaults(execute=_top)
     parser.add_argument("run", type=Path, metavar="RUN", help="the job's run folder")
     parser.add_argument("--once", action="store_true", help="print one frame, as is done without a terminal")
-    parser.add_argument("--rank", type=int, metavar="N", help="the rank whose steps are shown (the lowest)")
+    parser.add_argument("--rank", type=int, metavar="N", help="the rank whose steps are shown (default: the lowest)")
     add_format_option(parser)
 
 
@@ -55,7 +58,7 @@ def _show(view: "LiveView", rank: int | None) -> None:
     frame = view.frame(rank)
     with _single_keys() as keyboard, full_screen(sys.stdout) as draw:
         while True:
-            keys = "q: quit   w: record a window" + ("   n, p: next or previous rank" if len(view.ranks) > 1 else "")
+            keys = "q: quit   w: profile 3 steps" + ("   n, p: next or previous rank" if len(view.ranks) > 1 else "")
             footer = [*[Paragraph(view.message, "cyan")] * bool(view.message), Paragraph(keys, "dim")]
             draw((top_text(frame, rows) for rows in (_MOST_ROWS, 8, 5, 3, 2, 1)), footer)
             key = _next_key(keyboard)

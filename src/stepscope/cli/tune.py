@@ -24,14 +24,33 @@ _LEAST_SECONDS = 5
 
 
 def add_tune(commands: Any) -> None:
-    text = "try fixes on a program, measure what each gains, and write the best as a patch"
+    text = (
+        "Try fixes, measure each, and write the best as a patch. The program is started many times, for its first "
+        "steps only. Your files are never changed, but the program's own network calls go out each time."
+    )
     parser = add_program_command(commands, "tune", text, _tune)
-    parser.add_argument("--budget", type=_seconds, default="5m", metavar="TIME", help="such as 90s, 20m or 1h (5m)")
+    parser.add_argument(
+        "--budget",
+        type=_seconds,
+        default="5m",
+        metavar="TIME",
+        help="the most time to take, such as 90s or 1h; allow twenty times the program's start-up (default: 5m)",
+    )
     what = parser.add_mutually_exclusive_group()
-    what.add_argument("--patch", type=Path, metavar="FILE", help="measure and check this patch, and try no remedy")
-    what.add_argument("--only", type=lambda text: text.split(","), metavar="REMEDY,...", help="try only these remedies")
+    what.add_argument(
+        "--patch",
+        type=Path,
+        metavar="FILE",
+        help="measure and check only this patch, as `git diff` writes it; it must not be applied yet",
+    )
+    what.add_argument(
+        "--only",
+        type=lambda text: text.split(","),
+        metavar="REMEDY,...",
+        help="try only these built-in fixes, such as workers,fused,compile",
+    )
     parser.add_argument("--no-report", action="store_true", help="do not write report.html")
-    add_format_option(parser)
+    add_format_option(parser, has_markdown=True)
 
 
 def _seconds(text: str) -> float:

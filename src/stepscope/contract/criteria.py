@@ -16,7 +16,8 @@ LEAST_SHARE_OF_ACTING = 0.15  # Calls that take less of the time are an occasion
 _SMALLER = 4  # An action's batch is at least this many times smaller than the batch for learning.
 
 # Inductor names what it generates by a hash, in whichever folder its cache has been moved to.
-INSTALLED_OR_GENERATED = r"(?:site|dist)-packages|torchinductor_|(?:^|/)[a-z2-7]{2}/c[a-z2-7]{51}\.py$"
+GENERATED = r"torchinductor_|(?:^|/)[a-z2-7]{2}/c[a-z2-7]{51}\.py$"
+INSTALLED_OR_GENERATED = rf"(?:site|dist)-packages|{GENERATED}"
 _LIBRARY_FILE = re.compile(rf"{INSTALLED_OR_GENERATED}|^<|^\?\?|/lib(64)?/python3\.\d+t?/|/torch/|/stepscope/capture/")
 
 _WAITING_FILE = re.compile(r"torch/distributed/(distributed_c10d|_functional_collectives|fsdp/.*_fsdp_collectives)\.py")

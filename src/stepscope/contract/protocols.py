@@ -6,11 +6,15 @@ from typing import Protocol, runtime_checkable
 
 @runtime_checkable
 class Window(Protocol):
-    """A stretch of steps that collectors record."""
+    """The steps that collectors record in one go, as `on_window` and collectors are given them.
+
+    It has a `number`, a `first_step`, the count of its `steps`, and a `folder` in which a collector may write. Once it
+    has closed, `trace` is the path of its trace in Chrome's format and `graph` that of its execution trace, or None.
+    """
 
     number: int
     first_step: int
     steps: int
-    folder: Path  # A collector may write its own files here.
-    trace: Path | None  # The trace in Chrome's format, once the window has closed.
-    graph: Path | None  # torch's execution trace, once the window has closed.
+    folder: Path
+    trace: Path | None
+    graph: Path | None

@@ -1,7 +1,7 @@
 """What commands' results are declared with.
 
 A result is a TypedDict, so mypy checks every key and the value is already the command's JSON. Each key says what it
-means, through `Annotated` or one of the aliases below, and docs/results.md is made from that.
+means, through `Annotated` or one of the aliases below, and the reference is made from that.
 """
 
 from collections.abc import Iterable, Mapping

@@ -1,6 +1,6 @@
 """Every warning that a result can carry, declared once with its severity and its remedy.
 
-The code that raises a warning writes its message, which has the particulars. docs/warnings.md is made from this list.
+The code that raises a warning writes its message, which has the particulars. The reference is made from this list.
 """
 
 from collections.abc import Iterable
@@ -37,6 +37,7 @@ class Declaration(NamedTuple):
     severity: Severity
     remedy: str
     topics: tuple[Topic, ...]
+    is_caveat: bool = False  # It undermines a verdict, so it is shown before it.
 
 
 class WarningRow(TypedDict):
@@ -69,9 +70,18 @@ def declaration_of(code: str) -> Declaration | None:
     return DECLARED.get(Code(code)) or next(of_families, None)
 
 
+def is_caveat(code: str) -> bool:
+    return (found := declaration_of(code)) is not None and found.is_caveat
+
+
 def _declare(severity: Severity, code: str, remedy: str, *topics: Topic) -> Code:
     DECLARED[Code(code)] = Declaration(severity, remedy, topics)
     return Code(code)
+
+
+def _caveat(code: Code) -> Code:
+    DECLARED[code] = DECLARED[code]._replace(is_caveat=True)
+    return code
 
 
 _info = partial(_declare, Severity.INFO)
@@ -80,8 +90,8 @@ _loss = partial(_declare, Severity.LOSS)
 _error = partial(_declare, Severity.ERROR)
 
 # The files of a capture.
-TRUNCATED = _loss("truncated", "Copy the file again, or let the profiler finish writing it.")
-DAMAGED_GZIP = _doubt("damaged_gzip", "Copy the file again, since its checksum does not match.")
+TRUNCATED = _caveat(_loss("truncated", "Copy the file again, or let the profiler finish writing it."))
+DAMAGED_GZIP = _caveat(_doubt("damaged_gzip", "Copy the file again, since its checksum does not match."))
 JOINED_FILES = _loss("joined_files", "Keep each capture in a file of its own.")
 FILE_SKIPPED = _loss("file_skipped", "Mend or remove the file that the message names.")
 REPAIRED_EVENTS = _info("repaired_events", "Nothing is needed, since the events were mended and kept.")
@@ -94,7 +104,9 @@ UNMATCHED_ENDS = _loss("unmatched_ends", "Begin each range after the profiler ha
 RANGES_WITHOUT_START = _loss("ranges_without_start", "Start the capture before those NVTX ranges begin.")
 RANGES_LEFT_OPEN = _info("ranges_left_open", "Stop the capture after those NVTX ranges end.")
 MXNET_PROFILE = _info("mxnet_profile", "Find tasks and memory in the tables `annotations` and `counters`.")
-UNSUPPORTED_DEVICE = _loss("unsupported_device", "Profile a CUDA or ROCm device, with `ProfilerActivity.CUDA`.")
+UNSUPPORTED_DEVICE = _caveat(
+    _loss("unsupported_device", "Profile a CUDA or ROCm device, with `ProfilerActivity.CUDA`.")
+)
 
 # The recording of a job.
 UNFINISHED = _loss("unfinished", "Wait for the job to end, or look at why it was killed.")
@@ -107,8 +119,10 @@ PART_UNSUPPORTED = _error("*_unsupported", "Use a version of torch that has been
 COLLECTOR_UNAVAILABLE = _error("*_unavailable", "Leave that collector out, or supply what it lacks.")
 
 # Steps.
-NO_STEPS = _doubt("no_steps", "Mark steps with `stepscope.step()`, or with the profiler's `step()`.", Topic.STEP)
-NO_STEADY_STEPS = _doubt("no_steady_steps", "Run more steps than warm-up and the windows take.", Topic.STEP)
+NO_STEPS = _caveat(
+    _doubt("no_steps", "Mark steps with `stepscope.step()`, or with the profiler's `step()`.", Topic.STEP)
+)
+NO_STEADY_STEPS = _caveat(_doubt("no_steady_steps", "Run more steps than warm-up and the windows take.", Topic.STEP))
 STEPS_INFERRED = _info("steps_inferred", "Mark steps in the trace if those that were found are wrong.", Topic.STEP)
 STEPS_ARE_CYCLES = _info("steps_are_cycles", "Call `stepscope.step()` to choose another unit.", Topic.STEP)
 STEP_ON_OTHER_THREAD = _doubt(
@@ -120,25 +134,27 @@ SEVERAL_TOKENS_A_STEP = _info(
 CONCURRENT_GENERATION = _loss("concurrent_generation", "Call `generate()` on one thread to have every call counted.")
 SLOWER_AFTER_WINDOW = _doubt("slower_after_window", "Use `--window-steps 0` to time every step.", Topic.STEP)
 FASTER_AFTER_WINDOW = _doubt("faster_after_window", "Use `--window-steps 0` to time every step.", Topic.STEP)
-STEPS_UNDER_CUPTI = _doubt("steps_under_cupti", "Run more steps after the window.", Topic.STEP)
+STEPS_UNDER_CUPTI = _caveat(_doubt("steps_under_cupti", "Run more steps after the window.", Topic.STEP))
 CUPTI_ATTACHED = _doubt("cupti_attached", "Use `--window-steps 0` for a job that must keep its speed.", Topic.STEP)
-BUSY_MACHINE = _doubt("busy_machine", "Record again when the machine is quiet.", Topic.STEP)
+BUSY_MACHINE = _caveat(_doubt("busy_machine", "Record again when the machine is quiet.", Topic.STEP))
 NOISY_STEPS = _info("noisy_steps", "Record again on a quiet machine to be sure of those steps.", Topic.STEP)
 STALLS_LEFT_OUT = _loss("stalls_left_out", "Find the other slow steps with `steps --sort duration`.")
 STEPS_FOLDED = _info("steps_folded", "Record with a larger `--log-megabytes` to keep more steps whole.", Topic.STEP)
-TOTALS_UNREADABLE = _loss("totals_unreadable", "Copy the run folder again, with all its files.", Topic.STEP)
+TOTALS_UNREADABLE = _caveat(_loss("totals_unreadable", "Copy the run folder again, with all its files.", Topic.STEP))
 HANG_UNREADABLE = _loss("hang_unreadable", "Copy the run folder again.")
 
 # Trials of `stepscope tune`.
-TRIALS_DISTURBED = _doubt("trials_disturbed", "Tune again when the machine is quiet.", Topic.FINDINGS)
-TRIALS_CUT_SHORT = _loss("trials_cut_short", "Mend the cause, and tune again.", Topic.FINDINGS)
-SOURCE_CHANGED = _doubt("source_changed", "Tune again, and leave the source alone meanwhile.", Topic.FINDINGS)
+TRIALS_DISTURBED = _caveat(_doubt("trials_disturbed", "Tune again when the machine is quiet.", Topic.FINDINGS))
+TRIALS_CUT_SHORT = _caveat(_loss("trials_cut_short", "Mend the cause, and tune again.", Topic.FINDINGS))
+SOURCE_CHANGED = _caveat(_doubt("source_changed", "Tune again, and leave the source alone meanwhile.", Topic.FINDINGS))
 TUNING_UNREADABLE = _loss("tuning_unreadable", "Tune again. The patches in the folder still apply.", Topic.FINDINGS)
 
 # Windows and their operators.
 NO_WINDOW = _loss("no_window", "Run more steps than `--window-start`, or lower it.", Topic.FINDINGS, Topic.OPERATORS)
 WINDOW_WITHHELD = _loss("window_withheld", "Give `--kernels` to accept the harm that is named.", Topic.OPERATORS)
-WINDOW_IN_WARMUP = _doubt("window_in_warmup", "Run more steps than `--window-start`.", Topic.FINDINGS, Topic.OPERATORS)
+WINDOW_IN_WARMUP = _caveat(
+    _doubt("window_in_warmup", "Run more steps than `--window-start`.", Topic.FINDINGS, Topic.OPERATORS)
+)
 WINDOW_SHORTENED = _loss("window_shortened", "Raise `--window-events` or `--window-seconds`.", Topic.OPERATORS)
 WINDOW_FULL = _loss("window_full", "Use a schedule, or raise `max_events`.", Topic.OPERATORS)
 WINDOW_LOST = _loss("window_lost", "Let the job run until its window has been saved.", Topic.OPERATORS)
@@ -174,7 +190,9 @@ TRIGGER_UNEVEN = _doubt("trigger_uneven", "Ask again for windows of the same ste
 # Work on a device.
 NO_DEVICE = _info("no_device", "Use `ops` for work on the CPU.")
 NO_KERNELS = _loss("no_kernels", "Record with the GPU's activities, or use `ops` for the CPU.", Topic.DEVICE)
-KERNELS_LOST = _error("kernels_lost", "Run `stepscope doctor` to find the cause.", Topic.FINDINGS, Topic.DEVICE)
+KERNELS_LOST = _caveat(
+    _error("kernels_lost", "Run `stepscope doctor` to find the cause.", Topic.FINDINGS, Topic.DEVICE)
+)
 KERNELS_WITHOUT_LAUNCH = _doubt(
     "kernels_without_launch", "Record the CPU's activities too, and start earlier.", Topic.DEVICE
 )
@@ -237,23 +255,25 @@ PEAK_EXCEEDS_CAPACITY = _doubt("peak_exceeds_capacity", "Record again, with room
 
 # Ranks.
 ONE_RANK = _info("one_rank", "Name a folder with the captures of all ranks.", Topic.RANKS)
-RANKS_MISSING = _loss("ranks_missing", "Add the captures of the missing ranks.", Topic.RANKS)
+RANKS_MISSING = _caveat(_loss("ranks_missing", "Add the captures of the missing ranks.", Topic.RANKS))
 ONE_RANK_SHOWN = _info("one_rank_shown", "Choose another rank with `--rank`.")
 RANK_ASSUMED = _doubt("rank_assumed", "Start the process group before the profiler.")
-RANK_REPEATED = _doubt("rank_repeated", "Keep the files of each job in a folder of their own.")
+RANK_REPEATED = _caveat(_doubt("rank_repeated", "Keep the files of each job in a folder of their own."))
 WINDOWS_OF_ONE_PROCESS = _info("windows_of_one_process", "Name one file to see one window.")
 NO_COLLECTIVES = _loss("no_collectives", "Record a window of whole steps on every rank.", Topic.RANKS)
 RANK_WITHOUT_COLLECTIVES = _loss("rank_without_collectives", "Record the same steps on every rank.", Topic.RANKS)
 COLLECTIVES_UNMATCHED = _loss("collectives_unmatched", "Record the same steps on every rank.", Topic.RANKS)
 GROUPS_UNKNOWN = _doubt("groups_unknown", "Use a newer torch, which names each collective's group.", Topic.RANKS)
 CLOCKS_UNALIGNED = _doubt("clocks_unaligned", "Synchronise the hosts' clocks.", Topic.RANKS)
-FEW_COMPARED_STEPS = _doubt("few_compared_steps", "Record more steps.", Topic.RANKS)
+FEW_COMPARED_STEPS = _caveat(_doubt("few_compared_steps", "Record more steps.", Topic.RANKS))
 
 # Findings and predictions.
 HOST_BOUND_BY_PROFILING = _info(
     "host_bound_by_profiling", "Nothing is needed, since only the profiler slows the host.", Topic.FINDINGS
 )
-WORK_OUTSIDE_WINDOW = _loss("work_outside_window", "Record again with the window that is named.", Topic.FINDINGS)
+WORK_OUTSIDE_WINDOW = _caveat(
+    _loss("work_outside_window", "Record again with the window that is named.", Topic.FINDINGS)
+)
 UNEVEN_STEPS = _doubt("uneven_steps", "Use `summary` for costs that come in only some steps.")
 POOR_REPLAY = _doubt("poor_replay", "Go by the difference between the replay and the prediction.")
 UNEXPLAINED_STALLS = _doubt("unexplained_stalls", "Record every process that uses the device.")
@@ -266,14 +286,14 @@ OCCASIONAL_LINE = _info("occasional_line", "Use `summary`, which averages that l
 LINE_NOT_REPLAYED = _info("line_not_replayed", "Use `summary`, which prices settings and warm-up.")
 
 # Comparing runs.
-DIFFERENT_SETTING = _doubt("different_*", "Record both sides with the same setting.")
+DIFFERENT_SETTING = _caveat(_doubt("different_*", "Record both sides with the same setting."))
 NOTHING_TO_COMPARE = _loss("no_*_to_compare", "Record both sides in the same way.")
-RANKS_AS_RUNS = _doubt("ranks_as_runs", "Put the ranks of one job in one folder, and name that.")
+RANKS_AS_RUNS = _caveat(_doubt("ranks_as_runs", "Put the ranks of one job in one folder, and name that."))
 RUN_LEFT_OUT = _loss("run_left_out", "Mark steps in the runs that are named.")
 BUSY_RUN_LEFT_OUT = _loss("busy_run_left_out", "Record those runs again when the machine is quiet.")
-TOO_FEW_STEPS = _doubt("too_few_steps", "Record more steps, or more runs.")
+TOO_FEW_STEPS = _caveat(_doubt("too_few_steps", "Record more steps, or more runs."))
 FEW_STEPS_CHANGED = _doubt("few_steps_changed", "Record a window that covers the slow steps.")
-GATE_INCONCLUSIVE = _doubt("gate_inconclusive", "Record more runs, with the sides taking turns.")
+GATE_INCONCLUSIVE = _caveat(_doubt("gate_inconclusive", "Record more runs, with the sides taking turns."))
 
 # Benchmarks.
 INPUT_CHANGED = _doubt("input_changed", "Give the function a copy of what it changes.")

@@ -83,7 +83,7 @@ COMPUTING_PER_READING = (
 )
 NORMAL_COMPILATIONS = 3  # A second compilation makes sizes dynamic, and a third is often for evaluation.
 
-# Fixes. Origin: judgements, adjusted on the `open` programs of benchmarks/findings.py; docs/accuracy.md has the scores.
+# Fixes. Origin: judgements, adjusted on the `open` programs of benchmarks/findings.py; docs/figures.md has the scores.
 # Those programs run in one process on a CPU, so they check nothing here that needs a GPU or several ranks.
 
 

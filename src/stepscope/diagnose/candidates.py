@@ -82,7 +82,7 @@ def rule(
 ) -> Callable[[Finder], Rule]:
     """Declare a rule.
 
-    `finds` and `leaves` are its row in docs/findings.md: what it looks for, and what it assumes that the fix leaves.
+    `finds` and `leaves` are its row in the reference: what it looks for, and what it assumes that the fix leaves.
     `seen_in` chooses the links on its card in the report. `quotes` are the openings of those sentences of its evidence
     that can quote the program, which a shared report leaves out.
     """

@@ -44,7 +44,7 @@ class FindingLine(Located):
 class Finding(Located):
     """A cause that is worth fixing, at the line of your own code with the most to save."""
 
-    kind: Annotated[str, "The [rule](findings.md#rules) that found it"]
+    kind: Annotated[str, "The [rule](rules.md) that found it"]
     title: Annotated[str, "The cause, in a few words"]
     fix: Annotated[str, "What to change"]
     evidence: Annotated[list[str], "Sentences that bear it out"]
@@ -58,7 +58,7 @@ class Finding(Located):
     share: Annotated[float, "Both savings as a share of all steps' time"]
     lines: Annotated[list[FindingLine], "Up to five lines that share the saving"]
     lines_to_change: Annotated[
-        list[Located], "Where [the fix](findings.md#the-line-to-change) goes, if that is elsewhere"
+        list[Located], "Where [the fix](savings.md#the-line-to-change) goes, if that is elsewhere"
     ]
 
 
@@ -77,7 +77,8 @@ class Diagnosis(TypedDict):
     findings: Annotated[list[Finding], "What is worth fixing, the largest saving first"]
     findings_basis: Annotated[FindingsBasis | None, "What the findings are about, or null if nothing can be examined"]
     headroom: Annotated[
-        list[Gap], "[The largest gaps](findings.md#headroom) to the hardware's limit that findings leave"
+        list[Gap],
+        "[The largest gaps](savings.md#where-the-most-room-is-left) to the hardware's limit that findings leave",
     ]
     unchecked: Annotated[list[str], "What the rules could not look at"]
     stalls: Annotated[list[Stall], "Steps that were far slower than their neighbours, each with its cause"]
@@ -110,7 +111,7 @@ def diagnose(database: Database, peaks: Peaks, ranks: RanksResult | None = None)
     estimator, source = SavingEstimator(budget), ProgramSource(budget)
     proposals, left, warnings = propose(budget, estimator)
     if (taken := budget.contention.taken_by_others) is not None:
-        effect = "That is in its times and savings, so no operator is held to its roofline."
+        effect = "The times and savings include that delay, and operators' speed was not judged."
         warnings.append(warning(BUSY_MACHINE, f"{kept_from_running(taken)} {effect}"))
     return {
         "findings": [_finding(budget, source, each) for each in proposals],
@@ -152,7 +153,9 @@ def propose(budget: StepBudget, estimator: SavingEstimator) -> tuple[list[Propos
                 accepted[candidate] = each_rule
                 left = left.without(candidate.cuts.keys() if candidate.is_exclusive else (), candidate.side)
             elif candidate.is_host_bound_verdict and estimator.while_profiled(candidate) >= _WORTH_A_NOTE * step_ns:
-                message = "The recorded steps wait for the host, but without the profiler's cost they would not."
+                message = (
+                    "In the profiled steps the GPU waits for the host, but only because the profiler slows the host."
+                )
                 warnings.append(warning(HOST_BOUND_BY_PROFILING, message))
     savings = estimator.savings(list(accepted), least_ns)
     ranked = sorted(savings, key=lambda each: -estimator.over_the_run(each, savings[each].saving_ns))
@@ -254,7 +257,7 @@ def _remarks(budget: StepBudget, place: Line, lines: list[tuple[Line, int]]) -> 
     phases, step_ns = budget.times.phases, budget.times.step_ns
     own_ns = sum(ns for (kind, _), ns in phases.items() if kind == budget.scope.kind)
     if sum(phases.values()) - own_ns > _A_LARGE_PART * own_ns:
-        yield f"A step here is {duration(step_ns)}, with the steps of other kinds averaged in."
+        yield f"A step here is {duration(step_ns)}, with evaluation and other kinds of step averaged in."
     elif budget.ranks:
         of_all_ranks = budget.database.value(f"SELECT avg(duration_ns) FROM steps WHERE {budget.scope.steady}") or 1
         if abs(step_ns / of_all_ranks - 1) > _NOTICEABLE:
@@ -305,7 +308,7 @@ def _work_outside_window(left: StepBudget) -> list[WarningRow]:
     )
     window = f"--window-start {step}" if left.process["command"] else f"a window over step {step}"
     message = (
-        f"{at(place)} takes {duration(ns)} a step on average, in steps that the window missed. To learn whether "
+        f"{at(place)} takes {duration(ns)} a step on average, in steps that were not profiled. To learn whether "
         f"that can be saved, record again with {window}."
     )
     return [warning(WORK_OUTSIDE_WINDOW, message)]

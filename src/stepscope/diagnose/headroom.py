@@ -99,7 +99,9 @@ def largest_gaps(left: StepBudget, estimator: SavingEstimator) -> list[Headroom]
         )
         place = heaviest_line((each.place, each.ns * share) for each, share in part.cuts.items()) or NO_LINE
         efficiency = 1 - part.gap_ns / part.time_ns if part.is_rated else None
-        gaps.append(Headroom(name, part.time_ns, efficiency, estimator.together([fix]), place, hint))
+        # The replay also drops the waits for a GPU inside these pieces, which are no part of the gap.
+        saving_ns = min(estimator.together([fix]), part.gap_ns)
+        gaps.append(Headroom(name, part.time_ns, efficiency, saving_ns, place, hint))
     return sorted((each for each in gaps if each.saving_ns >= least_ns), key=lambda each: -each.saving_ns)[:_MOST_GAPS]
 
 
@@ -153,7 +155,7 @@ def unchecked(budget: StepBudget) -> Iterator[str]:
     elif not budget.process["command"]:
         yield f"{needless}, which only `stepscope run` looks for."
     elif not seen:
-        yield f"{needless}, since no steps were inspected. That takes two more steps after the window of operators."
+        yield f"{needless}, since no steps were inspected. That needs a program of at least 11 steps."
     elif seen["steps"] < INSPECTED_STEPS:
         yield "Results that never change, since the inspection ended before its second step."
     if operations and not any(each.inputs[0] for each in operations):
@@ -165,6 +167,6 @@ def unchecked(budget: StepBudget) -> Iterator[str]:
         yield "Needless results inside compiled code."
     others = sum(ns for (kind, _), ns in budget.times.phases.items() if kind != budget.scope.kind)
     if operations and others > _NOTICEABLE * step_ns:
-        yield f"The operators of other kinds of step, which take {percent(others, step_ns)} of the time."
+        yield f"The operators of evaluation and other kinds of step, which take {percent(others, step_ns)} of the time."
     example = "a lower precision" if is_compiled else "torch.compile"
-    yield f"Changes that only a trial can price, such as {example}. `stepscope tune` tries them."
+    yield f"Changes whose gain must be measured, such as {example}. `stepscope tune` tries them."

@@ -103,7 +103,7 @@ def _warnings(stalls: list[Stall], noisy_steps: list[int]) -> Iterator[WarningRo
         others = " and others" if len(noisy_steps) > _STEPS_NAMED else ""
         message = (
             f"{'Steps' if len(noisy_steps) > 1 else 'Step'} {named}{others} took longer than usual, with no sign of a "
-            "cause in the program. A busy machine does that, so it is not counted as a stall."
+            "cause in the program. A busy machine does that, so this is not counted as a stall."
         )
         yield warning(NOISY_STEPS, message, len(noisy_steps))
 

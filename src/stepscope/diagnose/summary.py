@@ -19,7 +19,7 @@ class Summary(Diagnosis, StepBreakdown, Tuning, Hangs):
     """The step's time, what to fix, and the step's largest parts."""
 
     ranks: Annotated[RanksSummary | None, "[The comparison of ranks](ranks.md), where there is one"]
-    tokens: Annotated[TokenUse | None, "Useful tokens, where [the inspection](inspection.md) saw padding"]
+    tokens: Annotated[TokenUse | None, "Useful tokens, where [the inspection](savings.md#the-inspection) saw padding"]
 
 
 def summarise(

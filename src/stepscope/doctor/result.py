@@ -27,7 +27,7 @@ class CheckRow(TypedDict):
     """One check on one kind of device."""
 
     device: Annotated[str | None, "`CPU`, a GPU's name, or a skipped kind such as `GPU`; null for `environment`"]
-    check: Annotated[str, "One of [the checks](support.md#stepscope-doctor), or `environment` or `job`"]
+    check: Annotated[str, "One of [the checks](commands.md#doctor), or `environment` or `job`"]
     result: Annotated[Literal["pass", "fail", "skipped"], "How the check ended"]
     detail: Annotated[str, "What was found, or why the check was skipped"]
     remedy: Annotated[str | None, "What to do about a failure"]

@@ -85,7 +85,8 @@ class Monitor:
         if self._folding and self._folding.returncode > 0 and not self._has_told_of_folding:
             self._has_told_of_folding = True
             _tell(
-                "A long log was not folded, since it is damaged or memory or disk is short. It grows until it can be."
+                "A long log was not reduced to totals, since it is damaged or memory or disk is short. It grows "
+                "until it can be."
             )
         end_process(self._folding)
         self._folding = None

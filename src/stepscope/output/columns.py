@@ -54,7 +54,12 @@ BYTE_RATE = _figure("bytes_per_second", "Bytes/s", "bytes/s")
 BOUND = _figure("bound", "Bound by", "text", "Which of the device's limits this work would reach first", short="Bound")
 EFFICIENCY = _figure("efficiency", "Of peak", "share", "The fastest possible time, as a share of the time rated")
 LOST = _figure("lost_ns", "Lost", "ns", "The time rated, less the fastest possible")
-RATED = _figure("rated_ns", "Rated", "ns", "The time of the calls whose work is known, which the next figures are of")
+RATED = _figure(
+    "rated_ns",
+    "Rated",
+    "ns",
+    "The time of the calls whose FLOPs or bytes are known. The next columns cover only those calls",
+)
 TENSOR_CORES = _figure("tensor_cores", "Tensor Cores", "yes", "As far as its name tells", short="TC")
 
 RATES = (FLOP_RATE, BYTE_RATE, BOUND, RATED, EFFICIENCY, LOST)

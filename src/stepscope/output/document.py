@@ -1,9 +1,9 @@
-"""A result in words and tables, before it is laid out for a terminal or as HTML."""
+"""A result in words and tables, before it is laid out for a terminal, as Markdown or as HTML."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from stepscope.contract.warnings import WarningRow
+from stepscope.contract.warnings import WarningRow, is_caveat
 
 
 class Paragraph(NamedTuple):
@@ -29,6 +29,7 @@ Block = Paragraph | TextTable
 Document = Iterator[Block]
 
 BLANK = Paragraph("")
+_MOST_CAVEATS = 3  # More would hide the verdict, and the rest still follow as notes.
 BLOCKS = " ▁▂▃▄▅▆▇█"  # Bars and sparklines are drawn with these, from the lowest to the full one.
 
 
@@ -37,12 +38,23 @@ def restored(block: Sequence[Any]) -> Block:
     return Paragraph(*block) if isinstance(block[0], str) else TextTable([TextColumn(*column) for column in block[0]])
 
 
-def with_warnings(document: Document, warnings: Iterable[WarningRow]) -> Document:
-    yield from document
-    yield from warnings_text(warnings)
+def with_warnings(document: Document, warnings: Sequence[WarningRow]) -> Document:
+    blocks = list(document)
+    yield from blocks
+    yield from warnings_text(warnings, blocks)
 
 
-def warnings_text(warnings: Iterable[WarningRow]) -> Document:
-    for warning in warnings:
-        times = f" ({warning['count']:,})" if warning["count"] > 1 else ""
-        yield Paragraph(f"Note{times}: {warning['message']}", "yellow", indent="  ")
+def caveats_text(warnings: Iterable[WarningRow]) -> Document:
+    """The warnings that go before a verdict, because they undermine it."""
+    caveats = [_paragraph("Caution", each) for each in warnings if is_caveat(each["code"])]
+    yield from [*caveats[:_MOST_CAVEATS], BLANK] if caveats else ()
+
+
+def warnings_text(warnings: Iterable[WarningRow], shown: Sequence[Block] = ()) -> Document:
+    """The notes that follow a result, which are the warnings that it has not `shown` itself."""
+    return (_paragraph("Note", each) for each in warnings if _paragraph("Caution", each) not in shown)
+
+
+def _paragraph(label: str, warning: WarningRow) -> Paragraph:
+    times = f" ({warning['count']:,} times)" if warning["count"] > 1 else ""
+    return Paragraph(f"{label}{times}: {warning['message']}", "yellow", indent="  ")

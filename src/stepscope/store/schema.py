@@ -1,4 +1,4 @@
-"""Every table and column, declared once. The Parquet files and docs/tables.md both come from here."""
+"""Every table and column, declared once. The Parquet files and the reference both come from here."""
 
 from typing import Literal, NamedTuple
 
@@ -115,7 +115,7 @@ _RANK_TABLES = {
 
 _INSPECTION_TABLES = {
     "inspections": table(
-        "The window in which [values and data flow](inspection.md) were looked at.",
+        "The window in which [values and data flow](savings.md#the-inspection) were looked at.",
         integer("window", "`windows.window`"),
         integer("steps", "How many whole steps it has. It takes two to find what never changes"),
         boolean("has_one_batch", "Whether the models were given the same tensors in both"),
@@ -225,7 +225,7 @@ _COMPILER_TABLES = {
         integer("event", "`events.id`"),
         text("operator", "The call, such as `layer_norm`; null if the event is a graph, whose own time is shared"),
         *_CAUSE,
-        real("share", "Its [share](compile.md#how-a-kernel-is-shared) of the event's time and bytes"),
+        real("share", "Its [share](compile.md#fused-kernels) of the event's time and bytes"),
         real("flops_share", "Its share of the event's FLOPs"),
         integer("called_in", "The module whose call in `module_calls` holds the event"),
     ),
@@ -306,7 +306,7 @@ TABLES = {
         boolean("folded", "It is counted in `folded_steps` and `folded_times` too"),
     ),
     "folded_steps": table(
-        "Totals of the steps that [a long log](watching.md#long-jobs) has folded: a row for each kind in each stretch.",
+        "Totals of the steps that [a long log](steps.md#long-jobs) has folded: a row for each kind in each stretch.",
         text("kind", "As `steps.kind`"),
         integer("first_step", "The number of the first"),
         integer("last_step", "The number of the last"),
@@ -358,7 +358,7 @@ TABLES = {
         text("collectors", "Their names, separated by commas"),
         boolean("only_memory", "Its operators only say where memory went, and are not in `events`"),
         integer("trigger", "The number of the `stepscope trigger` that asked for it"),
-        boolean("inspects", "It is [the inspection](inspection.md), whose operators are not in `events`"),
+        boolean("inspects", "It is [the inspection](savings.md#the-inspection), whose operators are not in `events`"),
     ),
     "events": table(
         "Operators, annotations and device runtime calls on host threads.",

@@ -101,4 +101,7 @@ def _remarks(bench: Bench, entry: Entry, verdict: Verdict) -> Iterator[str]:
         yield "The machine was too busy to tell."
     yield verdict.remark
     if bench.baseline.compiles_in_laps and entry.rounds and not entry.compiles_in_laps:
-        yield "The baseline compiled again during these steps. That part of the gain ends when its compiling would."
+        yield (
+            "The unchanged program compiled again during these steps. That part of the gain ends when its "
+            "compiling would."
+        )

@@ -178,7 +178,9 @@ class Search:
         if step and step * (self._bench.step_ns or 0) > _LONGEST_PAYBACK_NS:
             return "It is in no patch, because it takes over an hour to pay back."
         if (contender.entry.speedup_once_compiled or 1) < _PLAIN_LOSS:
-            return "It is in no patch, because it is slower in the steps in which the baseline does not compile."
+            return (
+                "It is in no patch, because it is slower in the steps in which the unchanged program does not compile."
+            )
         if self._bench.fills_memory(contender.entry):
             return "It is in no patch, because it leaves too little memory for a larger batch."
         return None

@@ -132,13 +132,13 @@ class _Session:
             tuning["patch"] = reporting.patch_row(bench, entry, layout.GIVEN_PATCH, [], text)
         if bench.busy_runs:
             message = (
-                "Other processes kept the program from running, so the rounds that they disturbed were thrown away."
+                "Other processes kept the program from running, so the timings that they disturbed were thrown away."
             )
             tuning["warnings"].append(warning(TRIALS_DISTURBED, message, bench.busy_runs))
         if changed := [
             path.name for path, content in originals.items() if not path.is_file() or path.read_bytes() != content
         ]:
-            message = f"{changed[0]} was changed during the trials, so they may have compared unlike programs."
+            message = f"{changed[0]} was changed during the trials, so the comparison may be wrong."
             tuning["warnings"].append(warning(SOURCE_CHANGED, message))
         write_tuning(self._run, tuning)
         return tuning

@@ -62,9 +62,9 @@ def window_remedy(database: Database) -> str:
     if not database.has_rows("processes WHERE torch_version IS NOT NULL"):
         return "The program did not import torch."
     if database.has_rows(f"warnings WHERE code = '{codes.WINDOW_WITHHELD}'"):
-        return "The other warning says why."
+        return "Another note says why."
     if database.value("SELECT count(*) FROM steps") > _STEPS_FOR_DEFAULT_WINDOWS:
-        return "Record again with the default options for windows."
+        return "Record again without --window-steps 0 or --memory-steps 0."
     return "For a program with few steps or none, try --window-start 0."
 
 
@@ -79,7 +79,7 @@ def window_warnings(database: Database) -> list[WarningRow]:
     for limit, flag in (("events", "--window-events"), ("time", "--window-seconds")):
         if count := database.value(f"SELECT count(*) FROM windows WHERE {_HOLDS_OPERATORS} AND ended_by = '{limit}'"):
             setting = flag if launched else "max_events"
-            message = f"The window closed early, at its limit on {limit} ({setting}), and may hold only part of a step."
+            message = f"Profiling stopped early, at its limit on {limit} ({setting}), and may hold only part of a step."
             found.append(warning(codes.WINDOW_SHORTENED, message, count))
     too_early = f"""
         SELECT count(*) FROM windows JOIN (SELECT process, min(end_ns) AS first_end FROM steps GROUP BY process)
@@ -87,8 +87,8 @@ def window_warnings(database: Database) -> list[WarningRow]:
     """
     if launched and (count := database.value(too_early)):
         message = (
-            "Operators include start-up or the first step, which are not typical. For steady steps, the program "
-            "must run more of them than --window-start."
+            "The program ended before the profiled steps were due, so operators are from start-up or the first step, "
+            "which are not typical. Run more steps, or lower --window-start."
         )
         found.append(warning(codes.WINDOW_IN_WARMUP, message, count))
     return found

@@ -22,7 +22,7 @@ class KernelSource(TypedDict):
     path: Annotated[str | None, "Its module"]
     file: SourceFile
     line: SourceLine
-    share: Annotated[float, "Its [share](compile.md#how-a-kernel-is-shared) of the kernel's time"]
+    share: Annotated[float, "Its [share](compile.md#fused-kernels) of the kernel's time"]
 
 
 class FusedKernel(TypedDict):

@@ -233,4 +233,4 @@ def _warnings(database: Database, has_functions: bool, has_window: bool) -> Iter
     if has_functions and not provenance.is_watched(database):
         yield warning(COMPILER_NOT_RECORDED, "A trace names no functions, graph breaks or guards.")
     elif has_functions and not has_window:
-        yield warning(COMPILER_NOT_RECORDED, "No step was recorded in a window, so costs in a step are unknown.")
+        yield warning(COMPILER_NOT_RECORDED, "No step was profiled, so the costs in a step are unknown.")

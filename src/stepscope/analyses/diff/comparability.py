@@ -87,4 +87,4 @@ def _shapes(before: Sequence[RunSetup], after: Sequence[RunSetup]) -> list[Warni
 
 def _differ(key: str, subject: str, old: set[str], new: set[str]) -> WarningRow:
     before, after = (" or ".join(sorted(values)) or "unknown" for values in (old, new))
-    return warning(code_for(DIFFERENT_SETTING, key), f"Not comparable in {subject}: {before} before, {after} after.")
+    return warning(code_for(DIFFERENT_SETTING, key), f"The sides differ in {subject}: {before} before, {after} after.")

@@ -60,7 +60,7 @@ class DiffResult(PartTables):
     measured_change: Annotated[float | None, "The ratio of the mean steps, less 1, drift included"]
     rest_change: Annotated[float | None, "How the unchanged parts moved, where they narrowed the interval"]
     alternated: Annotated[bool | None, "Whether the sides took turns"]
-    gate: Annotated[GateOutcome | None, "[The gate](diff.md#the-gate), if a threshold was given"]
+    gate: Annotated[GateOutcome | None, "[The gate](../recipes/ci-gate.md), if a threshold was given"]
     comparable: Annotated[bool, "Whether nothing but the program is known to differ"]
     per_step: Annotated[bool, "Whether times and calls are per step, and not totals over each capture"]
     before: Annotated[DiffSide, "The runs before"]
@@ -232,7 +232,7 @@ def _uneven_steps(change: StepChange | None, old_median: int | None, new_median:
         return []
     message = (
         "The mean moved much more than the median, so the change is in a few steps, as with a cost that comes every "
-        "Nth. A window may have missed those."
+        "Nth. The profiled steps may not include those."
     )
     return [warning(codes.FEW_STEPS_CHANGED, message)]
 

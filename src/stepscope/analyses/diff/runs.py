@@ -192,4 +192,6 @@ def _unsteady_warnings(database: Database, scope: Scope) -> list[WarningRow]:
     query = f"SELECT count(*) FROM steps WHERE (recorded > 0 OR warmup) AND {scope.steady}"
     if not (scope.kind and is_watched(database) and database.value(query)):
         return []
-    return [warning(NO_STEADY_STEPS, "Every step was warm-up or ran under a window, so its time is not typical.")]
+    return [
+        warning(NO_STEADY_STEPS, "Every step was warm-up or was profiled, so its time is not typical. Run more steps.")
+    ]

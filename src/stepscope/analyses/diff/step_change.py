@@ -1,4 +1,4 @@
-"""By how much did the mean step change, and is that more than noise? docs/diff.md explains the method.
+"""By how much did the mean step change, and is that more than noise? docs/reference/comparing.md explains the method.
 
 Drift slows every part of a step alike, and a regression does not. So where some parts moved against the rest, the rest
 serves as a yardstick of the machine's speed, which narrows the interval.

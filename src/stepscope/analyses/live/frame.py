@@ -22,7 +22,7 @@ _SILENT_NS = 15 * 10**9
 class LiveFinding(Located):
     """A finding of a summary of the run so far."""
 
-    kind: Annotated[str, "The [rule](findings.md#rules) that found it"]
+    kind: Annotated[str, "The [rule](rules.md) that found it"]
     title: Annotated[str, "The cause, in a few words"]
     saving_ns: Annotated[int, "The estimated saving in a mean step"]
     share: Annotated[float, "The saving as a share of all steps' time"]

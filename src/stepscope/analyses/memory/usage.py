@@ -181,7 +181,7 @@ def _window_limits(database: Database, history: History) -> list[WarningRow]:
     found = []
     where = (history["process"], history["window"])
     if database.value("SELECT ended_by IN ('events', 'time') FROM windows WHERE process = ? AND \"window\" = ?", where):
-        message = "The memory window closed early, at a limit, and may miss the peak."
+        message = "The recording of memory stopped early, at a limit, and may miss the peak."
         found.append(warning(codes.WINDOW_SHORTENED, message))
     first_end = database.value("SELECT min(end_ns) FROM steps WHERE process = ?", where[:1])
     if is_launched(database) and first_end and history["start_ns"] < first_end:
@@ -205,7 +205,7 @@ def _later_rise(database: Database, history: History) -> list[WarningRow]:
     )
     if (rise or 0) < max(_NOTABLE_RISE, history["peak_bytes"] / 4):
         return []
-    message = f"Later steps held {_size(rise)} more than this window, so the peak of the whole run is higher."
+    message = f"Later steps held {_size(rise)} more than the steps shown here, so the peak of the whole run is higher."
     return [warning(codes.MEMORY_ROSE_LATER, message)]
 
 

@@ -23,6 +23,10 @@ class annotate:
     """A named range of the program: a context manager, a decorator, or `start()` and `stop()`.
 
     Scalars and strings among `values` are kept, and the shapes of tensors. A `tag` is put on both sides of the name.
+    In a window, `ops` lists the range with the operators inside it. The table `annotations` has the first 500,000 of
+    the whole run. Inside compiled code it does nothing, and breaks no graph.
+
+    If the `nvtx` package is installed and a tool such as Nsight listens, ranges, tasks and marks go to NVTX too.
     """
 
     __slots__ = ("_begun", "_values", "domain", "name")

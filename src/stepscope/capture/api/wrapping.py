@@ -25,7 +25,13 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 def wrap(owner: object, name: str = "forward", *, label: str | None = None) -> "Wrapping":
-    """Annotate each call of `owner.name` with its arguments. `owner` is a Python module, a class or an instance."""
+    """Annotate each call of `owner.name` with its arguments. `owner` is a Python module, a class or an instance.
+
+    The result has `undo()`, and is a context manager too. Wrapping again changes nothing. The range is named `label`,
+    or else after its owner, as in `Encoder.forward`. Code that took its own reference to the function earlier still
+    calls the original, as do copies and pickles of a wrapped instance. Python looks up a special method such as
+    `__getitem__` on the class, so wrapping one on an instance raises `TypeError`.
+    """
     return wrap_with(_annotated, owner, name, label)
 
 

@@ -14,7 +14,7 @@ namespace stepscope {
 
 enum class Kind : uint8_t { kEnd, kOperator, kLabel };
 
-// As docs/run-folder.md describes it. A range is two entries, because it may end on another thread, or never.
+// As docs/reference/run-folder.md describes it. A range is two entries, because it may end on another thread, or never.
 struct Entry {
   int64_t time;  // in ticks
   uint32_t range;  // the same in both, and unlike that of any range that is open meanwhile

@@ -110,7 +110,8 @@ def _lengths(sequences: Rows, pad: int) -> list[int] | None:
     inside = sum(row[:length].count(pad) for row, length in zip(sequences, lengths, strict=True))
     is_causal_mask = sorted(lengths) == list(range(1, width + 1))
     # Every sequence may end in the same one token, such as a separator, and so a single position is no padding.
-    has_no_padding = min(lengths) >= width - 1
+    # Nor is a value that stands inside the sequences as often as at their ends, as a space does in text.
+    has_no_padding = min(lengths) >= width - 1 or inside >= width * len(lengths) - sum(lengths)
     if (
         width < _SHORTEST
         or is_causal_mask

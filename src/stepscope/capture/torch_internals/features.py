@@ -130,7 +130,7 @@ COMPILED_GRAPHS = Feature(
 )
 TENSORS = Feature(
     "tensors",
-    "the census of tensors and the search for needless gradients",
+    "the count of live tensors and the search for needless gradients",
     (
         "_C.DisableTorchFunction",
         "_C._DisableTorchDispatch",

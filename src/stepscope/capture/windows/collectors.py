@@ -16,7 +16,10 @@ MAX_EVENTS = 1_000_000
 
 
 class Operators(Trace):
-    """Operators and their kernels. `lines` adds each one's module and source line, and slows plain Python."""
+    """Operators and their kernels. `lines` adds each one's module and source line, and slows plain Python.
+
+    The window closes early at about `max_events`, since torch needs about 2.5 kB for each. None lifts that limit.
+    """
 
     def __init__(self, *, shapes: bool = True, lines: bool = True, max_events: int | None = MAX_EVENTS) -> None:
         super().__init__(shapes=shapes, lines=lines, max_events=max_events)
@@ -69,7 +72,11 @@ class ExecutionGraph(_WhileOpen):
 
 
 class Nsight(_WhileOpen):
-    """Nsight's capture range, with an NVTX range for the window, for each step and, on a GPU, for each operator."""
+    """Nsight's capture range, with an NVTX range for the window, for each step and, on a GPU, for each operator.
+
+    Start the program with `nsys profile -c cudaProfilerApi --capture-range-end stop`. Without that last option, nsys
+    kills the program when the first window ends. On a CPU, write `-c nvtx --nvtx-capture stepscope` for the first.
+    """
 
     def __init__(self, *, operators: bool = True) -> None:
         self._operators = operators

@@ -91,7 +91,11 @@ def detach(log: Log, is_last_chance: bool = False) -> bool:
         finally:
             _release(log)
         if obstacle:
-            log.notice(CUPTI_ATTACHED, f"Launches stay slower after the window. CUPTI was not detached: {obstacle}.")
+            log.notice(
+                CUPTI_ATTACHED,
+                "Launches stay slower after the profiled steps, because NVIDIA's tracing library, CUPTI, was not "
+                f"detached: {obstacle}.",
+            )
     return True
 
 

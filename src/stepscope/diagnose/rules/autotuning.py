@@ -29,7 +29,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
         remedy=Switch.CUDNN_BENCHMARK_OFF,
         evidence=[
             f"{a_step(budget)} has {budget.per_step(len(tuned)):,.0f} convolutions of a shape that is new to it.",
-            f"With their trials, they take {work_each_step(budget, tuned)}.",
+            f"With those tries, they take {work_each_step(budget, tuned)}.",
         ],
         cuts=cut(tuned, assumptions.NO_AUTOTUNING.share),
         spread=assumptions.NO_AUTOTUNING.spread,

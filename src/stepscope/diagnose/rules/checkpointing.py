@@ -17,7 +17,7 @@ _MARGIN = 1.5  # Later batches can be longer, and an allocator cannot use every 
 @rule(
     "checkpointing",
     finds=f"Forward work that backward runs again, where {_MARGIN} times the activations would fit into free memory. "
-    "It needs [the inspection](inspection.md)",
+    "It needs [the inspection](savings.md#the-inspection)",
     leaves="Nothing of the second forward",
 )
 def find(budget: StepBudget) -> Iterator[Candidate]:

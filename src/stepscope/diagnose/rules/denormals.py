@@ -15,7 +15,7 @@ _SLOWED = 3  # times a healthy call's time; some processors have no penalty
 @rule(
     "denormals",
     finds=f"Operators on a CPU that take {_SLOWED} times the usual time, and in whose tensors "
-    "[the inspection](inspection.md) saw denormal numbers",
+    "[the inspection](savings.md#the-inspection) saw denormal numbers",
     leaves="The usual time",
     seen_in=("operators", "roofline"),
 )

@@ -32,7 +32,8 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     often = each_step(budget, counted(round(crossings, 1), "time"))
     evidence = [main["reason"], *break_effects(main)]
     evidence.append(
-        f"Breaks are crossed {often}, and the regions that they add take {time_each_step(budget, cost_ns)}."
+        f"The program passes a break {often}, and entering the extra compiled regions takes "
+        f"{time_each_step(budget, cost_ns)}."
     )
     if others:
         named = ", ".join(at((each["file"], each["line"])) for each in others[:_OTHERS_NAMED])

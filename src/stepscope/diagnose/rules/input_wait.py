@@ -46,7 +46,7 @@ class _Cause(NamedTuple):
     "input_wait",
     finds="Slow loading, in the process, in a sampler or inside workers; workers restarted each epoch, or idle while "
     "batches are handed over. Also Python and I/O in your own functions with names like `get_batch` or `__next__`. "
-    "[Slow calls](#slow-calls) are named",
+    "A slow library call is named",
     leaves=f"{assumptions.CHEAPER_LOADING.left:.0%}, and {duration(assumptions.HANDOVER_PER_BATCH_NS)} a batch and "
     f"{duration(assumptions.HANDOVER_PER_SAMPLE_NS)} a sample. Of a restart, "
     f"{assumptions.PERSISTENT_WORKERS.left:.0%} of the first batch's wait",
@@ -144,7 +144,7 @@ def _same_process(budget: StepBudget, pieces: list[SampledPiece]) -> _Cause:
         )
     stacks = [Stack(each.frames, each.callee, each.ns) for each in pieces]
     return _with_its_call(
-        _Cause("Waiting for data that is made in the same process", remedy, [], place), stacks, "loading"
+        _Cause("The loop waits for batches that are made in the main process", remedy, [], place), stacks, "loading"
     )
 
 

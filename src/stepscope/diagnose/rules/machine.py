@@ -45,7 +45,7 @@ _TROUBLES = {
 
 @rule(
     "machine",
-    finds="Steps that were slower during [throttling, swapping or another process on the GPU](watching.md#the-machine)",
+    finds="Steps that were slower during [throttling, swapping or another process on the GPU](hangs.md#the-machine)",
     leaves="The time of the steps without it",
     seen_in=("steps",),
 )

@@ -23,7 +23,7 @@ _SORT_BY_LENGTH = Advice(
 @rule(
     "padding",
     finds=f"Batches of which {_PAST_THE_LONGEST:.0%} or more lies past the longest sequence, or under "
-    f"{_MOSTLY_PADDING:.0%} is real. It needs [the inspection](inspection.md)",
+    f"{_MOSTLY_PADDING:.0%} is real. It needs [the inspection](savings.md#the-inspection)",
     leaves="The work up to the longest sequence; or, if batches end there already, "
     f"{assumptions.POSITIONS_WITH_BUCKETS} times the real positions",
 )

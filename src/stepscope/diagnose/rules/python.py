@@ -15,8 +15,7 @@ from stepscope.diagnose.wording import main_callee, sampled_cost
 
 @rule(
     "python",
-    finds="Plain Python, NumPy and the like; [slow calls](#slow-calls) by name; the environments of "
-    "reinforcement learning",
+    finds="Plain Python, NumPy and the like; slow library calls by name; the environments of reinforcement learning",
     leaves=f"{assumptions.LESS_PYTHON.left:.0%}, or {assumptions.FASTER_ENVIRONMENTS.left:.0%} of an environment",
     seen_in=("stacks",),
 )
@@ -29,7 +28,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
             assumptions.LESS_TRACED_PYTHON if has_frames and not budget.process["watched"] else assumptions.LESS_PYTHON
         )
         if not has_frames:
-            title = "The host runs no operator for long stretches"
+            title = "The host runs no operator for long periods"
             otherwise = "" if has_stacks(budget.database) or budget.process["tool"] else ", or with_stack=True"
             advice = f"Find the line with `stepscope run`{otherwise}. It may be Python, files or waiting."
         elif is_most_of(simulating, total(pieces)):

@@ -70,7 +70,7 @@ def _with_causes(budget: StepBudget, pieces: list[SampledPiece], causes: list[Re
         remedy = (
             Compile(is_on=False)
             if too_short
-            else Advice("Pad inputs to fewer shapes. So few gain nothing by being dynamic.")
+            else Advice("Pad inputs to fewer shapes. With so few shapes, dynamic=True gains nothing.")
         )
         evidence += filter(None, [too_short])
     return Candidate(

@@ -116,7 +116,7 @@ def _far_from_the_roofline(budget: StepBudget, operations: list[Operation]) -> I
         ideal_ns = sum(max(each.compute_ns or 0, each.memory_ns or 0) for each in own)
         efficiency = ideal_ns / sum(each.work_ns for each in own)
         yield Candidate(
-            title=f"{(worst.forward or worst).name} is far from its roofline",
+            title=f"{(worst.forward or worst).name} runs far slower than the device allows",
             remedy=_remedy_for(worst, budget.on_gpu),
             evidence=[
                 f"It takes {work_each_step(budget, own)}, at {efficiency:.1%} of what the device can do.",
@@ -147,7 +147,7 @@ def _remedy_for(operation: Operation, on_gpu: bool) -> Remedy:
         layout = "torch.channels_last_3d, or " if len(shapes[0]) > _DIMENSIONS_OF_IMAGES else ""
         return Advice(f"Try {layout}a smaller, undilated kernel.{autotune}")
     if operation.is_matrix_work:
-        return Advice("Join small products into one, and keep inputs contiguous.")
+        return Advice("Join small matrix products into one, and keep inputs contiguous.")
     if any(strides and strides[-1] > 1 for strides in operation.strides):
         return Advice(
             "It reads memory out of order. Keep the tensor in the layout that is used, so that it need not be permuted."

@@ -26,7 +26,7 @@ _ADVICE_BY_PHASE = {
 
 @rule(
     "straggler",
-    finds="[A rank that the others wait for](ranks.md#method), with its phase and line",
+    finds="[A rank that the others wait for](ranks.md), with its phase and line",
     leaves="The slowest of the other ranks setting the pace",
     seen_in=("ranks", "stacks"),
 )
@@ -41,7 +41,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     if phase:
         where = " on the device" if late["on_device"] else ""
         evidence.append(
-            f"Its {phase} phase takes {duration(late['phase_ns'] or 0)} more{where} than rank {late['peer']}'s."
+            f"Its phase `{phase}` takes {duration(late['phase_ns'] or 0)} more{where} than rank {late['peer']}'s."
         )
     if late["file"]:
         where = " in its workers" if late["in_workers"] else ""

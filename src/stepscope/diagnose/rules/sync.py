@@ -56,7 +56,10 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
         title = f"Values are read from the GPU one at a time, in {name}"
     else:
         title = f"Waiting for the GPU in {name} leaves it idle afterwards"
-        evidence.append("That waiting is the GPU's own work. The saving is the time for which it then stands idle.")
+        evidence.append(
+            "The wait itself is no loss, since the GPU is working. The saving is the time for which it then "
+            "stands idle."
+        )
     if reading_ns > _WORTH_MENTIONING * blocked_ns:
         evidence.append(f"The calls that read take another {duration(reading_ns)}.")
     if others := lines[1:][:_OTHER_LINES_NAMED]:

@@ -38,7 +38,7 @@ def find(budget: StepBudget) -> Iterator[Candidate]:
     yield Candidate(
         title=title,
         remedy=ThreadCount(max(cores // ranks - workers, 1)),
-        evidence=[f"The stepping thread is off the CPU for {off_the_cpu:.0%} of its time in operators."],
+        evidence=[f"The main loop waits for a CPU core for {off_the_cpu:.0%} of its time in operators."],
         cuts=cut([*budget.operations(), *budget.sampled(Activity.TORCH)], 1 - left),
         spread=assumptions.FEWER_THREADS,
         place=(settings[-1]["file"], settings[-1]["line"]) if settings else None,

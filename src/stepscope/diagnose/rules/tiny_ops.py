@@ -152,7 +152,7 @@ def _bound_by_launches(budget: StepBudget, operations: list[Operation]) -> Itera
     lengths = budget.recorded.events["end"] - budget.recorded.events["start"]
     evidence = [
         f"{a_step(budget)} has {budget.per_step(len(kernels)):,.0f} operators that launch work.",
-        f"Half of them keep the GPU busy for {duration(median(kernels))} or less.",
+        f"Half of them keep the GPU busy for only {duration(median(kernels))} or less.",
     ]
     if not budget.process["watched"]:
         evidence.append("The profiler's own cost is estimated; `stepscope run` measures it.")

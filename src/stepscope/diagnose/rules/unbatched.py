@@ -72,7 +72,7 @@ def _single_items(budget: StepBudget) -> Iterator[Candidate]:
         return
     evidence = [opening, f"That takes {work_each_step(budget, affected)}."]
     if is_most_of(sum(each.work_ns for each in layers if _reads_longer(each)), sum(each.work_ns for each in layers)):
-        evidence.append("Its products spend their time reading weights, which a batch would read once.")
+        evidence.append("Its matrix products spend their time reading weights, which a batch would read once.")
     yield Candidate(
         title="Items go through the model one at a time",
         remedy=_MORE_ENVIRONMENTS if _has_an_environment(budget) else Switch.LARGER_BATCHES,

@@ -18,7 +18,10 @@ _WORKING = (Activity.PYTHON, Activity.NUMPY, Activity.TORCH, Activity.INPUT, Act
 
 @rule(
     "unchanging",
-    finds="Operators and functions whose results were the same in both steps of [the inspection](inspection.md)",
+    finds=(
+        "Operators and functions whose results were the same in both steps of [the "
+        "inspection](savings.md#the-inspection)"
+    ),
     leaves=f"{assumptions.COMPUTED_ONCE.left:.0%}",
     seen_in=("operators", "stacks"),
 )

@@ -18,7 +18,7 @@ _LABELLED_ROWS = Advice("Pick the positions whose labels count before the last l
 @rule(
     "unread",
     finds=f"Results that no operator reads; products of which under {_SMALL_PART:.0%} of the rows are read, or have "
-    "labels. It needs [the inspection](inspection.md)",
+    "labels. It needs [the inspection](savings.md#the-inspection)",
     leaves=f"{assumptions.NOT_COMPUTED.left:.0%}, and the rows that are read",
 )
 def find(budget: StepBudget) -> Iterator[Candidate]:

@@ -147,8 +147,8 @@ def _replay_warnings(
     if (error := abs(result["replay_error"])) > _POOR_REPLAY:
         yield warning(
             warnings.POOR_REPLAY,
-            f"The unchanged replay is {error:.0%} off the measured step, so the model misses something. Go by the "
-            "difference between the replay and the prediction, and take it as rough.",
+            f"The unchanged replay is {error:.0%} off the measured step, so the simulation misses something. Go by "
+            "the difference between the replay and the prediction, and take it as rough.",
         )
     if result["unexplained_ns"] > _POOR_REPLAY * result["step_ns"]:
         yield warning(
@@ -170,7 +170,9 @@ def _replay_warnings(
         message = "A step has over a million events, so only its phases are replayed."
         yield warning(warnings.TOO_LARGE_TO_REPLAY, message)
     if any((graph.recorded.steps.share < WHOLE_STEP).any() for graph in graphs):
-        yield warning(warnings.PARTLY_RECORDED, "The window holds only part of a step, which stands for the whole.")
+        yield warning(
+            warnings.PARTLY_RECORDED, "Only part of a step was profiled, and it is taken to stand for the whole."
+        )
     if any(len(graph.collectives) for graph in graphs):
         ranks = database.value("SELECT max(greatest(world_size, rank + 1)) FROM processes")
         if len(graphs) < max(ranks, 2) or not share_collectives(graphs):

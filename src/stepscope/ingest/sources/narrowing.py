@@ -25,7 +25,7 @@ def narrowing(run: Path, stall: int | None, trigger: int | None, overview: Calla
     if stall is None and trigger is None:
         return lambda whole: whole
     if stall is not None and trigger is not None:
-        raise StepscopeError("--stall and --trigger choose different stretches of a run; give one of them")
+        raise StepscopeError("--stall and --trigger choose different parts of a run; give one of them")
     if run.exists() and not is_run_folder(run):
         raise StepscopeError(f"{run}: --{'trigger' if stall is None else 'stall'} needs a run folder")
     return _to_stall(run, stall, overview()) if stall is not None else _to_trigger(run, trigger or 0)
@@ -46,7 +46,7 @@ def _to_stall(run: Path, step: int, database: Database) -> Narrow:
             others = "there is none"
         else:
             others = "record with --flight-recorder"
-        raise StepscopeError(f"{run}: step {step} is not a stall with a saved ring; {others}")
+        raise StepscopeError(f"{run}: step {step} is not a stall that the flight recorder saved; {others}")
     return lambda whole: replace(
         whole,
         parts=[part for part in whole.parts if part.name in stalls],

@@ -48,7 +48,7 @@ class Hang(Located):
     state: Annotated[
         Literal["hang", "withdrawn", "pause"], "`withdrawn` if the job went on after a verdict; a `pause` got none"
     ]
-    kind: Annotated[str, "One of [the kinds](hangs.md#what-it-tells-apart)"]
+    kind: Annotated[str, "One of [the kinds](hangs.md#kinds-of-hang)"]
     rank: Annotated[int, "The odd rank, or the lowest of several that are or may be odd"]
     step: Annotated[int | None, "How many steps that rank had finished, without those of evaluation"]
     began_ns: Annotated[int, "When the last step before it ended"]

@@ -38,7 +38,7 @@ class WorkerRecording:
             self._scratch = Path(tempfile.mkdtemp(prefix="stepscope-"))
             Runtime(str(self._scratch), {"launcher_pid": None, "window": window})
         if Runtime.active is None or current.watch is None:
-            raise RuntimeError("the watch did not start")
+            raise RuntimeError("the recording did not start")
         self._runtime, self._watch = Runtime.active, current.watch
         self._watch.recorder.log.add(("facts", {"rank": rank, "world_size": world_size}))
         self._watch.recorder.start()

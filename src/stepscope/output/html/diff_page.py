@@ -27,7 +27,12 @@ _OF_A_PART = (
     ColumnSpec("before_ns", "Before", "ns"),
     ColumnSpec("after_ns", "After", "ns"),
     ColumnSpec("change_ns", "Change", "+ns", has_bar=True),
-    ColumnSpec("stands_out", "Stands out", "yes", "It moved against the rest of its table, which drift does not do"),
+    ColumnSpec(
+        "stands_out",
+        "Stands out",
+        "yes",
+        "It changed unlike the rest of its table, which a slower machine does not explain",
+    ),
     ColumnSpec("calls", "Calls", "text"),
     ColumnSpec("line", "Line that changed most", "text"),
 )

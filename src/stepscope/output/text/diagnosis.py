@@ -1,4 +1,4 @@
-"""Findings and stalls as text."""
+"""The verdict, findings and stalls as text."""
 
 from collections.abc import Iterator
 
@@ -12,20 +12,41 @@ from stepscope.diagnose.stalls import Stall
 from stepscope.diagnose.summary import Summary
 from stepscope.output.document import BLANK, Document, Paragraph
 
-HEADROOM_TITLE = "The largest gaps to the hardware's limit, which no change closes entirely"
+HEADROOM_TITLE = "Where the most room is left (upper bounds, not estimates)"
 _MARGIN = " " * 3
 _MUCH_OF_THE_TIME = 0.05
 _MOST_STALLS = 10
 _LITTLE_TO_SAVE = 0.25  # With findings of less than this share of the step, the headroom is shown too.
 
 
+def verdict_text(summary: Summary) -> Document:
+    """A hang or a fatal lack of memory stands above, and is the verdict itself. So is a leak, if nothing is slow."""
+    failure, leaks = summary["memory"]["out_of_memory"], summary["memory"]["growth"] and not summary["findings"]
+    if summary["findings_basis"] is None or summary["hang"] or (failure and failure["is_fatal"]) or leaks:
+        return
+    has_failed = not summary["findings"] and has_warning(summary["warnings"], KERNELS_LOST)
+    yield Paragraph(f"Verdict: {verdict(summary)}", "bold red" if has_failed else "bold", "  ")
+    yield BLANK
+
+
+def verdict(summary: Summary) -> str:
+    if summary["findings"]:
+        first, *others = summary["findings"]
+        at = f", at {location(first['file'], first['line'], None)}" if first["file"] else ""
+        saving = f"Fixing that would save about {percent(first['share'])} of the time"
+        if others:
+            rest = percent(sum(each["share"] for each in others))
+            saving += f", and {counted(len(others), 'smaller fix', 'smaller fixes')} another {rest}"
+        return f"{first['title']}{at}. {saving}."
+    if summary["headroom"] and shows_headroom(summary):
+        gap = summary["headroom"][0]
+        return f"{nothing_found(summary)} {gap['name']} has the most room, at most {percent(gap['share'])} of the time."
+    return nothing_found(summary)
+
+
 def findings_text(summary: Summary) -> Document:
     if (basis := summary["findings_basis"]) is None:
         return
-    if not summary["findings"]:
-        has_failed = has_warning(summary["warnings"], KERNELS_LOST)
-        yield Paragraph(nothing_found(summary), "bold red" if has_failed else "bold")
-        yield BLANK
     for number, finding in enumerate(summary["findings"], 1):
         is_of_one_rank = len(summary["processes"]) > 1 and not RULES[finding["kind"]].is_about_all_ranks
         on_rank = f" on rank {basis['rank']}" if is_of_one_rank else ""
@@ -55,9 +76,10 @@ def shows_headroom(summary: Summary) -> bool:
 def gap_sentence(gap: Gap) -> str:
     at_best = f"{duration(gap['saving_ns'])} ({percent(gap['share'])})"
     if gap["efficiency"] is None:
-        return f"{gap['name']} takes {duration(gap['time_ns'])}. Without it, save {at_best}. {gap['hint']}"
-    speed = f"{percent(gap['efficiency'])} of the peak" if gap["efficiency"] >= 0.01 else "under 1% of the peak"
-    return f"{gap['name']} takes {duration(gap['time_ns'])}, at {speed}. At the peak, save {at_best}. {gap['hint']}"
+        return f"{gap['name']} takes {duration(gap['time_ns'])}. Removing it would save {at_best}. {gap['hint']}"
+    speed = percent(gap["efficiency"]) if gap["efficiency"] >= 0.01 else "under 1%"
+    takes = f"{gap['name']} takes {duration(gap['time_ns'])}, at {speed} of the device's top speed."
+    return f"{takes} Reaching it would save {at_best}. {gap['hint']}"
 
 
 def _headroom_text(summary: Summary) -> Document:
@@ -78,7 +100,7 @@ def nothing_found(summary: Summary) -> str:
     if (basis := summary["findings_basis"]) and not basis["has_operators"]:
         return "No known fault was found, though no operators were recorded to look into."
     if has_warning(summary["warnings"], WORK_OUTSIDE_WINDOW):
-        return "No known fault was found, but the window missed a large cost; see the note."
+        return "No known fault was found, but a large cost lay outside the profiled steps."
     steady_ns = (summary["step_mean_ns"] or 0) * (summary["steady_steps"] or 0)
     if _lost_ns(summary["stalls"]) > _MUCH_OF_THE_TIME * steady_ns:
         return "No known fault was found, apart from the stalls."

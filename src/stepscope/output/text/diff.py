@@ -7,7 +7,7 @@ from stepscope.analyses.diff.parts import MemoryChange, OwnerChange, PartChange,
 from stepscope.contract.results import TableResult
 from stepscope.contract.units import UNKNOWN, counted, duration, location, module_name, size
 from stepscope.contract.warnings import BUSY_MACHINE, has_warning
-from stepscope.output.document import BLANK, Document, Paragraph, TextColumn, TextTable
+from stepscope.output.document import BLANK, Document, Paragraph, TextColumn, TextTable, caveats_text
 from stepscope.store.database import Row
 
 TITLES: dict[PartTable, str] = {
@@ -47,7 +47,10 @@ _BRIEF_ROWS = 5
 
 
 def diff_text(result: DiffResult) -> Document:
+    yield from caveats_text(result["warnings"])
     yield from verdict_paragraphs(result)
+    if result["gate"]:
+        yield Paragraph(gate_sentence(result["gate"]), "bold")
     for table in TITLES:
         yield from _parts_text(result, table)
     if result["per_step"] and any(result[table] for table in _OF_THE_WINDOW):
@@ -56,10 +59,7 @@ def diff_text(result: DiffResult) -> Document:
     yield from _memory_text(result["memory"])
     if any(row["stands_out"] for table in TITLES for row in result[table]):
         yield BLANK
-        yield Paragraph("* moved against the rest of its table.", "dim")
-    if result["gate"]:
-        yield BLANK
-        yield Paragraph(gate_sentence(result["gate"]), "bold")
+        yield Paragraph("A star marks a row that changed unlike the rest of its table.", "dim")
 
 
 def brief_diff_text(result: DiffResult) -> Document:
@@ -111,13 +111,13 @@ def verdict_paragraphs(result: DiffResult) -> Iterator[Paragraph]:
         yield Paragraph(text, indent="  ")
     if result["rest_change"] is not None and f"{result['change']:.0%}" != f"{result['measured_change']:.0%}":
         moved = f"The mean moved by {_share(result['measured_change'])}, of which {_share(result['rest_change'])}"
-        yield Paragraph(f"{moved} fell on all parts alike and is taken for drift.")
+        yield Paragraph(f"{moved} affected all parts alike and is put down to the machine.")
     if causes := [part_label(row) for row in result["causes"].values() if row]:
         yield Paragraph(f"Look at: {'; '.join(dict.fromkeys(causes))}", indent="  ")
     elif result["verdict"] in ("slower", "faster") and result["comparable"]:
         yield Paragraph("No part stands out. A machine that changed its speed would look the same.")
     if not result["comparable"]:
-        yield Paragraph("The runs differ in input or set-up; see the notes.", "yellow")
+        yield Paragraph("The runs differ in input or set-up, which may be the cause.", "yellow")
 
 
 def part_label(row: PartChange) -> str:
@@ -147,9 +147,9 @@ def memory_rows(memory: MemoryChange) -> list[OwnerChange]:
 def gate_sentence(gate: GateOutcome) -> str:
     threshold = f"{gate['threshold'] * 100:g}%"
     return {
-        "failed": f"Gate failed: the whole interval lies above {threshold}.",
-        "passed": f"Gate passed: no slowdown above {threshold} is established.",
-        "not_judged": f"Gate not judged: there is no interval to hold against {threshold}.",
+        "failed": f"Gate failed: the step is surely more than {threshold} slower.",
+        "passed": f"Gate passed: the runs do not prove a slowdown above {threshold}.",
+        "not_judged": f"Gate not judged: the runs cannot show whether the step is {threshold} slower.",
     }[gate["status"]]
 
 

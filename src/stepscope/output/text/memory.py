@@ -189,7 +189,7 @@ def _leak_cause(leak: Leak) -> str:
     if not line and leak["was_examined"]:
         return "No tensor or container accounts for it; it may be a library's cache, or happen in few steps."
     if not line:
-        return "No window has looked for the cause."
+        return "No steps were profiled to find the line."
     if leak["holder"] == "graph":
         return f"{line} ties each step's autograd graph to the last one's; use .item() or .detach() there."
     if leak["holder"] is None:

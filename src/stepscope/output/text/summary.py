@@ -8,14 +8,14 @@ from stepscope.analyses.device import DeviceUsage
 from stepscope.analyses.steps import StepsOfKind, in_phase_order
 from stepscope.contract.units import KIND_NAMES, amount, counted, covered, duration, module_name, percent, rate, size
 from stepscope.diagnose.summary import Summary
-from stepscope.output.document import BLANK, BLOCKS, Document, Paragraph, TextColumn, TextTable
+from stepscope.output.document import BLANK, BLOCKS, Document, Paragraph, TextColumn, TextTable, caveats_text
 from stepscope.output.text.coverage import uncovered_sentences
-from stepscope.output.text.diagnosis import findings_text, stalls_text
+from stepscope.output.text.diagnosis import findings_text, stalls_text, verdict_text
 from stepscope.output.text.hangs import hang_text, pause_sentences
 from stepscope.output.text.memory import peak_sentence, trouble_text
 from stepscope.output.text.ranks import places_text, ranks_sentence
 from stepscope.output.text.tables import library_sentences, line_name
-from stepscope.output.text.tuning import tuning_text
+from stepscope.output.text.tuning import trials_text
 from stepscope.store.schema import PHASES
 
 _BAR_CELLS, _NAME_CELLS = 24, 62
@@ -36,6 +36,7 @@ class NamedPart(PartOfStep):
 def summary_text(summary: Summary) -> Document:
     memory = summary["memory"]
     peak = peak_sentence(memory) if memory["peak_bytes"] else ""
+    yield from caveats_text(summary["warnings"])
     if all(process["tool"] == "allocator" for process in summary["processes"]):
         yield from trouble_text(memory)
         yield Paragraph(f"{peak} The file holds only memory; see `stepscope memory`.".lstrip())
@@ -45,13 +46,15 @@ def summary_text(summary: Summary) -> Document:
         agree = "" if summary["hang"] else "The ranks agree, and every collective has finished. "
         yield Paragraph(f"{agree}The source holds only collectives, which are in the table `collective_calls`.")
         return
-    yield from _headline_text(summary)
-    yield BLANK
     yield from trouble_text(memory)
     yield from places_text(summary["ranks"]["last_places"] if summary["ranks"] and not summary["hang"] else [])
     if summary["tuning"]:
-        yield from tuning_text(summary)
+        yield from trials_text(summary)
         yield BLANK
+    else:
+        yield from verdict_text(summary)
+    yield from _headline_text(summary)
+    yield BLANK
     yield from findings_text(summary)
     yield from stalls_text(summary)
     yield _phase_table(summary)
@@ -156,8 +159,8 @@ def device_sentence(summary: Summary) -> str:
         text += f", {percent(device['exposed_comm_ns'], span)} only communicating"
     causes = {
         "waiting for the host": device["idle_host_ns"],
-        "drained by syncs": device["idle_sync_ns"],
-        "launch delay": device["idle_launch_ns"],
+        "after syncs": device["idle_sync_ns"],
+        "between launch and start": device["idle_launch_ns"],
         "unknown": device["idle_unknown_ns"],
     }
     if idle := [f"{percent(ns, span)} {cause}" for cause, ns in causes.items() if ns]:
@@ -170,7 +173,7 @@ def utilisation_sentence(summary: Summary) -> str:
     if coverage is None:
         coverage = round(1 - sum(each["share"] for each in summary["uncovered"]), 6) if gaps else 0
     share = covered(coverage) if coverage else "none"
-    cover = " ".join([f"Formulas cover {share} of {'device' if summary['devices'] else 'operator'} time.", *gaps])
+    cover = " ".join([f"FLOPs are known for {share} of {'device' if summary['devices'] else 'operator'} time.", *gaps])
     if not summary["flops_per_step"]:
         return cover if gaps else ""
     computes = "computes at least" if coverage < _NEARLY_ALL else "computes"
@@ -191,7 +194,7 @@ def tokens_sentence(summary: Summary) -> str:
     useful, whole = tokens["useful_per_step"], tokens["per_step"]
     counts_padding = " FLOPs count the padding too." if summary["flops_per_step"] else ""
     return (
-        f"Of {whole:,.0f} tokens a step, {percent(useful, whole)} are no padding: "
+        f"Of {whole:,.0f} tokens a step, {percent(useful, whole)} are real and the rest padding: "
         f"{rate(tokens['useful_per_second'])} useful tokens/s.{counts_padding}"
     )
 
@@ -242,7 +245,7 @@ def closing_sentences(summary: Summary) -> Iterator[str]:
             yield f"Operators and modules are from {_recorded_steps_phrase(summary)}."
     slowdown = summary["findings_basis"]["window_slowdown"] if summary["findings_basis"] else None
     if slowdown and slowdown >= _NOTICEABLE_SLOWDOWN:
-        yield f"Those ran {slowdown:.1f} times slower than the rest, which the figures allow for."
+        yield f"Profiling made those {slowdown:.1f} times slower, so their times were scaled back to a usual step."
     if share := _share_without_launch(summary):
         yield f"{percent(share)} of device time has no launch call in the capture."
     step_ns = summary["step_mean_ns"] or 0
@@ -260,9 +263,9 @@ def closing_sentences(summary: Summary) -> Iterator[str]:
 
 def _headline_text(summary: Summary) -> Document:
     if not summary["kinds"]:
-        yield Paragraph(f"{duration(summary['total_ns'])} in all, with no steps", "bold")
-    for position, sentence in enumerate(kind_sentences(summary)):
-        yield Paragraph(sentence, "" if position else "bold", indent="  ")
+        yield Paragraph(f"{duration(summary['total_ns'])} in all, with no steps")
+    for sentence in kind_sentences(summary):
+        yield Paragraph(sentence, indent="  ")
     if text := generation_sentence(summary):
         yield Paragraph(text, indent="  ")
     if text := setting_line(summary):
@@ -274,7 +277,7 @@ def _phase_table(summary: Summary) -> TextTable:
     whole = sum(times)
     bars = [BLOCKS[-1] * round(_BAR_CELLS * time / (whole or 1)) for time in times]
     columns = [
-        TextColumn("Phase, by the GPU's clock" if summary["clock"] == "device" else "Phase", PHASES, is_text=True),
+        TextColumn("Phase (GPU clock)" if summary["clock"] == "device" else "Phase", PHASES, is_text=True),
         TextColumn("Per step" if summary["kinds"] else "Total", [duration(time) for time in times]),
         TextColumn("Share", [percent(time, whole) for time in times]),
         TextColumn("", bars, is_text=True, style="cyan"),

@@ -306,8 +306,8 @@ def _column_per_device(rows: list[DeviceRow]) -> list[TextColumn]:
             "  only copying": row["exposed_copy_ns"],
             "Idle": row["idle_ns"],
             "  waiting for the host": row["idle_host_ns"],
-            "  drained by a sync": row["idle_sync_ns"],
-            "  launch delay": row["idle_launch_ns"],
+            "  after a sync": row["idle_sync_ns"],
+            "  between launch and start": row["idle_launch_ns"],
             "  cause unknown": row["idle_unknown_ns"],
         }
 

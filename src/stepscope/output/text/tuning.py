@@ -8,9 +8,10 @@ from pathlib import Path
 from stepscope.analyses.tuning import Measurement, PatchRow, TrialRow, Tuning
 from stepscope.contract import layout
 from stepscope.contract.units import counted, duration, location, size
-from stepscope.output.document import BLANK, Document, Paragraph, TextColumn, TextTable
+from stepscope.output.document import BLANK, Document, Paragraph, TextColumn, TextTable, caveats_text
 
 _OUTCOMES = {
+    "slower": "SLOWER",
     "no_gain": "no gain",
     "unknown": "cannot tell",
     "failed": "failed",
@@ -26,11 +27,28 @@ _ENDINGS = {
 _PATCH_NAMES = {layout.FIX_PATCH: "Patched program", layout.PRECISION_PATCH: f"With {layout.PRECISION_PATCH}"}
 
 
-def tuning_text(result: Tuning, run: Path | None = None) -> Document:
-    """With `run`, it ends in the commands that apply the patches."""
+def tuning_text(result: Tuning, run: Path) -> Document:
+    yield from caveats_text(result["warnings"])
+    yield from trials_text(result, run)
+
+
+def trials_text(result: Tuning, run: Path | None = None) -> Document:
+    """With `run`, the commands that apply the patches name that folder."""
     if not (basis := result["tuning"]):
         return
-    yield Paragraph(baseline_sentence(result), "bold")
+    if basis["ended_by"] == "interrupt":
+        yield Paragraph("Caution: The search was interrupted, so these figures rest on fewer runs.", "yellow", "  ")
+    for patch in patches(result):
+        is_good = patch["status"] == "faster" and patch["results"] in ("same", "close")
+        yield Paragraph(patch_sentence(patch), "bold green" if is_good else "bold", "  ")
+        for sentence in patch["remarks"]:
+            yield Paragraph(f"  {sentence}", "yellow", "  ")
+        if patch["file"] != layout.GIVEN_PATCH:
+            yield Paragraph(f"Apply it: {_apply_command(basis['folder'], run, patch)}", wraps=False)
+    if not patches(result):
+        yield Paragraph(why_no_patch(result), "bold")
+    yield BLANK
+    yield Paragraph(baseline_sentence(result))
     if rows := tried(result):
         yield TextTable(
             [
@@ -43,18 +61,6 @@ def tuning_text(result: Tuning, run: Path | None = None) -> Document:
         )
     for sentence in remarks(result):
         yield Paragraph(sentence, "dim", "  ")
-    yield BLANK
-    for patch in patches(result):
-        is_good = patch["status"] == "faster" and patch["results"] in ("same", "close")
-        yield Paragraph(patch_sentence(patch), "bold green" if is_good else "bold", "  ")
-        for sentence in patch["remarks"]:
-            yield Paragraph(f"  {sentence}", "yellow", "  ")
-        if patch["file"] != layout.GIVEN_PATCH:
-            yield Paragraph(f"Apply it: {_apply_command(basis['folder'], run, patch)}", wraps=False)
-    if basis["ended_by"] == "interrupt":
-        yield Paragraph("The search was interrupted, so these figures rest on the runs that had ended.", "dim")
-    if not patches(result):
-        yield Paragraph(why_no_patch(result), "bold")
 
 
 def tried(result: Tuning) -> list[TrialRow]:
@@ -68,9 +74,9 @@ def patches(result: Tuning) -> list[PatchRow]:
 def baseline_sentence(result: Tuning) -> str:
     basis = result["tuning"]
     if not (basis and basis["step_ns"]):
-        return "The baseline was not measured."
+        return "The unchanged program was not measured."
     checked = f"Results are the losses, model outputs and weights of the first {counted(basis['steps'], 'step')}."
-    return f"Baseline: {duration(basis['step_ns'])} a step, {size(basis['peak_bytes'])}. {checked}"
+    return f"Unchanged program: {duration(basis['step_ns'])} a step, {size(basis['peak_bytes'])} of memory. {checked}"
 
 
 def outcome(row: Measurement) -> str:
@@ -84,7 +90,7 @@ def results_phrase(row: Measurement) -> str:
         return ""
     amount = row["difference"] and (f"{row['difference']:.1%}" if row["difference"] >= 0.001 else "0.1%")
     if row["results"] == "close" and not row["differs_in"]:
-        return "as another seed"
+        return "same but for random numbers"
     if row["results"] == "close":
         return f"{row['differs_in']} within {amount or '0.1%'}"
     return row["results"]
@@ -99,8 +105,12 @@ def patch_sentence(patch: PatchRow) -> str:
     }.get(patch["results"], results_phrase(patch))
     if patch["speedup"] is None:
         return f"{name}: {outcome(patch)}" + (f", {results}." if patch["results"] != "unverified" else ".")
-    speed = _interval(patch) if patch["status"] in ("faster", "slower") else f"{outcome(patch)}, {_interval(patch)}"
-    return f"{name}: {duration(patch['step_ns'])} a step, {speed}, {results}.{_payback(patch)}"
+    speed = (
+        _interval(patch)
+        if patch["status"] == "faster"
+        else f"{_interval(patch)}, {_OUTCOMES.get(patch['status'], 'not tried')}"
+    )
+    return f"{name}: {duration(patch['step_ns'])} a step, speed-up {speed}, {results}.{_payback(patch)}"
 
 
 def remarks(result: Tuning) -> Iterator[str]:
@@ -123,7 +133,7 @@ def why_no_patch(result: Tuning) -> str:
     if not rows:
         return "No patch: nothing was tried."
     if any(row["status"] == "faster" for row in rows):
-        return "No patch: the changes that gain are given above."
+        return "No patch: the changes that gain are listed below, each with the reason that it is in none."
     if all(row["status"] == "unknown" for row in rows if row["speedup"] is not None or row["status"] == "unknown"):
         return "No patch: tune cannot tell whether anything gains."
     return "No patch: nothing that was tried makes this program faster."
@@ -137,7 +147,7 @@ def _advice(row: TrialRow) -> Iterator[str]:
     if row["results"] == "different":
         yield f"It changes the results{_difference(row)}."
     elif row["is_by_hand"]:
-        yield f"It has no safe place in the source. {row['instruction']}"
+        yield f"It cannot be patched safely, so make it by hand. {row['instruction']}"
     elif any("no patch" in remark for remark in row["remarks"]):
         yield row["instruction"]
 

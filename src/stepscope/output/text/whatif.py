@@ -19,7 +19,7 @@ def whatif_text(result: WhatifResult) -> Document:
     if result["is_corrected"] and result["recorded_step_ns"] > _NOTICEABLY_SLOWER * result["step_ns"]:
         notes.append(f"Recorded steps took {duration(result['recorded_step_ns'])}; the profiler's cost was taken out.")
     if not result["has_device"]:
-        notes.append("No device runs beside the host, so the replay is a sum and its error proves little.")
+        notes.append("Without a GPU the replay only adds times up, so its small error proves little.")
     if notes:
         yield Paragraph(" ".join(notes), "dim")
     rows = result["rows"]

@@ -162,7 +162,7 @@ def _is_telling(deviation: _Deviation, floor: float) -> bool:
 
 def _why_unverified(kind: str, deviations: list[_Deviation]) -> str:
     if any(each.kind == kind for each in deviations):
-        return f"The baseline's own {kind} varies too much from run to run to compare with."
+        return f"The unchanged program's own {kind} varies too much from run to run to compare with."
     return {"loss": "No loss", "outputs": "No model's output", "weights": "No change of the weights"}[
         kind
     ] + " was seen."

@@ -100,7 +100,7 @@ class Process:
         if _OUT_OF_MEMORY.search(output) or status == -signal.SIGKILL:
             return TrialFailure("out_of_memory", "It ran out of memory or of scratch space.", output)
         if status == 0:
-            return TrialFailure("failed", "It ended before it had made the baseline's steps.", output)
+            return TrialFailure("failed", "It ended before it had made as many steps as the unchanged program.", output)
         if own := [each for each in errors if each[1] != "ChildFailedError"]:  # That one is torchrun's report of it.
             return TrialFailure("failed", f"It raised {own[-1][1]}.", output[: own[-1].end()])
         return TrialFailure("failed", f"It ended early ({job.describe(status or 0)}).", output)

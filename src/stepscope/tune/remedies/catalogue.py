@@ -1,4 +1,4 @@
-"""Lists the remedies. A module's name is the remedy's, and its docstring is its row in docs/tune.md."""
+"""Lists the remedies. A module's name is the remedy's, and its docstring is its row in the reference."""
 
 from types import ModuleType
 

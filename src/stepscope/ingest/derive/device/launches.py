@@ -114,7 +114,7 @@ def _report_broken_links(recording: Recording, call: Array) -> None:
     recording.warn(
         KERNELS_WITHOUT_LAUNCH,
         int(np.count_nonzero(call < 0)),
-        "Device events have no launch call in the capture. They count as busy time, but may have no operator.",
+        "Some kernels or copies have no launch call in the capture. They count as busy time, but may have no operator.",
     )
     lead = (pick(events.start, call) - work.start)[call >= 0]
     recording.warn(
@@ -129,5 +129,5 @@ def _report_broken_links(recording: Recording, call: Array) -> None:
     recording.warn(
         LAUNCHES_WITHOUT_KERNEL,
         int(np.count_nonzero(find(work.correlation, np.arange(len(work)), launched) < 0)),
-        "Kernel launches have no kernel in the capture, so device time is understated.",
+        "Some launches have no kernel in the capture, so device time is understated.",
     )

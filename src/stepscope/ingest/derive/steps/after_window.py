@@ -52,7 +52,7 @@ def report_change(recording: Recording, steps: UndisturbedSteps, opened: int) ->
     if cause := _slower_launches(before, after) or _other_faults(before, after, later - earlier):
         remedy = "--window-steps 0" if recording.process.command else "collectors=[]"
         message = (
-            f"Steps took {earlier / 1e6:,.1f} ms before the window and {later / 1e6:,.1f} ms after it. {cause} "
+            f"Steps took {earlier / 1e6:,.1f} ms before the profiled steps and {later / 1e6:,.1f} ms after it. {cause} "
             f"So the step time is of the {len(before.row):,} steps before it; to time them all, use {remedy}."
         )
         recording.warn(SLOWER_AFTER_WINDOW if later > earlier else FASTER_AFTER_WINDOW, 1, message)
@@ -83,7 +83,7 @@ def _other_faults(before: UndisturbedSteps, after: UndisturbedSteps, change_ns: 
     if new[:_STEPS_NEARBY].mean() - expected < rise / 2:
         return None
     return (
-        f"The window changed malloc's heap, and page faults went from {before.faults.mean():,.0f} a step "
+        f"Profiling changed how malloc reuses memory, and page faults went from {before.faults.mean():,.0f} a step "
         f"to {after.faults.mean():,.0f}."
     )
 

@@ -69,7 +69,7 @@ def find_steps(recording: Recording, calls: Calls, torch_ready_ns: int = 0) -> S
     if updates.any():
         commonest = np.bincount(updates[updates > 0]).argmax()
         held = f"{commonest:,} updates" if commonest > 1 else "one update"
-        message = f"The loop's parts take turns, so a step is their whole cycle, with {held}."
+        message = f"The loop alternates between kinds of work, so a step is one whole round, with {held}."
         recording.warn(STEPS_ARE_CYCLES, 1, message)
     return StepIntervals.numbered(start, np.maximum(start, end), samples=samples, cut_short=cut_short > 0)
 

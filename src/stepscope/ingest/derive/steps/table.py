@@ -108,7 +108,10 @@ class TimedSteps:
         steady = _steady(self.kind, ~steps.cut_short, ~self.warmup, *undisturbed)
         steady[self.after_change] = False
         if (steady & self.under_cupti & is_outside & is_main).any():
-            message = "Every step ran near a window, while CUPTI slowed its launches, so the step time may be too high."
+            message = (
+                "Every step ran while NVIDIA's tracing library, CUPTI, slowed its launches, so the step time may be "
+                "too high. Run more steps."
+            )
             recording.warn(STEPS_UNDER_CUPTI, 1, message)
         return steady
 

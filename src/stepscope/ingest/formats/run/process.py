@@ -206,7 +206,7 @@ def _saved_rings(recording: Recording, folder: Path, log: WatchLog) -> Iterator[
         try:
             ring = RingFile(folder / layout.ring_file(number))
         except (OSError, StepscopeError) as error:
-            recording.warn(warnings.RING_UNREADABLE, 1, f"A saved ring could not be read: {error}")
+            recording.warn(warnings.RING_UNREADABLE, 1, f"A stall's saved operators could not be read: {error}")
             continue
         start, end = entry["start_ns"], entry["end_ns"]
         overwritten = max(entry["begun"] - ring.begun_between(start, end), 0) if start < ring.since_ns else 0
@@ -235,7 +235,7 @@ def _report_gaps(recording: Recording, log: WatchLog, running: bool) -> None:
     recording.warn(
         warnings.THREADS_NOT_RECORDED,
         any(entry.get("other_threads") and not entry.get("superseded") for entry in log.windows.values()),
-        "Other Python threads ran the program's code during the window. Their operators are not recorded.",
+        "Other Python threads ran the program's code during the profiled steps. Their operators are not recorded.",
     )
     recording.warn(
         warnings.TRANSFORMS_NOT_RECORDED,

@@ -70,7 +70,7 @@ class RingFile:
         try:
             self._header = header = msgspec.json.decode(data[:start], type=RingHeader)
         except (ValueError, RecursionError) as error:
-            raise StepscopeError(f"{path}: the ring's first line is damaged ({error})") from None
+            raise StepscopeError(f"{path}: the first line of this saved stall is damaged ({error})") from None
         self._entries = np.frombuffer(data, _ENTRY, min((len(data) - start) // _ENTRY.itemsize, header.entries), start)
         ticks, time = (clock := np.array(header.clock)).T - clock[0, :, None]
         self._entries["time"] = np.interp(self._entries["time"] - clock[0, 0], ticks, time)  # relative, for precision
@@ -125,7 +125,9 @@ class RingFile:
 
     def _report(self, recording: Recording, begun: Array, open_count: int) -> None:
         recording.warn(
-            RING_RANGES_OPEN, open_count, "Operators or ranges had not ended when the ring was saved, and end there."
+            RING_RANGES_OPEN,
+            open_count,
+            "Operators or ranges had not ended when the stall was saved, and are taken to end there.",
         )
         recording.warn(
             RING_NAMES_LOST,
@@ -135,7 +137,8 @@ class RingFile:
         recording.warn(
             RING_THREADS_LOST,
             self._header.unrecorded,
-            "More threads ran operators at once than there are rings, and the operators of the rest were not recorded.",
+            "More threads ran operators at once than the flight recorder can follow, and the operators of the rest "
+            "were not recorded.",
         )
 
 

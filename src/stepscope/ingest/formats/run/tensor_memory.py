@@ -35,7 +35,7 @@ StorageRow = tuple[
     Annotated[Small, "Its device, or -1 for the host"],
     Annotated[Id, "Its address"],
     Annotated[Bytes, "Its bytes"],
-    Annotated[layout.Category, "[What it is for](methods.md#memory)"],
+    Annotated[layout.Category, "[What it is for](memory.md#categories)"],
     Annotated[Small, "A position in `modules`, or -1"],
     Annotated[Small, "A position in `sites`, or -1"],
     Annotated[str | None, "Its name"],

@@ -152,7 +152,7 @@ def _span(subject: Subject, step: StepExtent) -> TimeRange:
 
 def _lead(subject: Subject, step: StepExtent, span: TimeRange) -> str:
     if step["step"] is None:
-        return "All that was recorded." if step["recorded"] else "This stretch lies outside the steps, or across them."
+        return "All that was recorded." if step["recorded"] else "This period lies outside the steps, or across them."
     text = f"Step {step['step']:,} took {duration(step['duration_ns'])}"
     has_ordinary = not has_warning(subject.summary["warnings"], NO_STEADY_STEPS)
     if not (subject.process["watched"] and has_ordinary) or subject.is_from_ring:
@@ -160,7 +160,7 @@ def _lead(subject: Subject, step: StepExtent, span: TimeRange) -> str:
     elif step["recorded"]:
         text += f" under the profiler; an ordinary step takes {duration(subject.summary['step_ns'])}."
     else:
-        text += ". No window was open, so it has phases and sampled Python, but no operators."
+        text += ". It was not profiled, so it has phases and sampled Python, but no operators."
         if any(each["step"] == step["step"] and each["ring"] for each in subject.summary["stalls"]):
             text += f" The flight recorder has them: write the report with --stall {step['step']}."
     paused = subject.database.value(
