@@ -22,7 +22,7 @@ TWO_RANKS = ROOT / "tests" / "released" / "format-1" / "two_ranks"
 ON_A_GPU = ROOT / "tests" / "fixtures" / "demo-on-h200"
 RUNS = ("before", "after", "runs/before", "runs/after")
 # These need a cluster, another program, a live job or a hang, so they are only parsed.
-NEEDS_MORE = re.compile(r"--ray|--nnodes|env/bin|package\.train|\$n|accelerate| trigger | doctor| dumps")
+NEEDS_MORE = re.compile(r"--ray|--nnodes|env/bin|package\.train|\$n|accelerate| trigger | top | doctor| dumps")
 PROGRAM = """
 import torch
 model = torch.nn.Linear(4, 4)

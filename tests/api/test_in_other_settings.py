@@ -145,7 +145,7 @@ def test_a_notebook_can_start_in_one_cell_and_stop_in_another(tmp_path, monkeypa
     finally:
         manager.shutdown_kernel(now=True)
     shown = [output["content"]["data"]["text/plain"] for output in outputs if output["msg_type"] == "execute_result"]
-    assert shown[-1].startswith("3 training steps")
+    assert "3 training steps" in shown[-1]
     rows = stepscope.load(tmp_path / "own").sql("SELECT function, path FROM events WHERE name = 'aten::addmm'").rows
     assert sorted((row["function"], row["path"]) for row in rows) == [("train", "0")] * 3 + [("train", "2")] * 3
     files = stepscope.load(tmp_path / "own").sql("SELECT DISTINCT file FROM events WHERE name = 'aten::addmm'").rows

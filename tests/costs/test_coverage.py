@@ -44,7 +44,7 @@ def test_each_reason_is_told_apart(tmp_path):
     ]
     text = " ".join(str(summary).split())
     assert (
-        "cover 10% of device time. 25% is in operators that have no formula: my::secret (25%). stepscope.formula"
+        "known for 10% of device time. 25% is in operators that have no formula: my::secret (25%). stepscope.formula"
         in text
     )
     assert (
@@ -62,8 +62,8 @@ def test_only_a_large_gap_is_in_the_text(tmp_path, known_us, is_said):
 def test_a_trace_without_shapes_is_told_how_to_record_them(tmp_path):
     summary = made.load(tmp_path, [op("my::secret", 0, 10), call(1, 1, 1), kernel(20, 5, 1)]).summary()
     assert utilisation_sentence(summary) == (
-        "Formulas cover none of device time. 100% is in operators whose shapes were not recorded: my::secret (100%). "
-        "Record them with record_shapes=True."
+        "FLOPs are known for none of device time. 100% is in operators whose shapes were not recorded: my::secret "
+        "(100%). Record them with record_shapes=True."
     )
 
 

@@ -57,13 +57,14 @@ def test_an_estimate_whose_interval_was_not_narrowed_can_be_printed(folder):
     """Parts that scatter more than the steps do move the estimate, and leave `rest_change` null."""
     result = stepscope.diff(folder / "before", folder / "after", limit=1)
     result["rest_change"] = None
-    assert str(result).startswith("Slower: +20.0%") and "taken for drift" not in str(result)
+    assert str(result).startswith("Slower: +20.0%") and "put down" not in str(result)
 
 
 def test_the_gate_is_on_the_low_end_of_the_interval(folder):
     sides = ["--before", *(folder / "before").iterdir(), "--after", *(folder / "after").iterdir()]
     status, out, err = command("diff", *sides, "--fail-above", "19", "--limit", "1")
-    assert status == 0 and "cannot be ruled out" in " ".join(err.split())
+    caution, out = out.split("\n\n", 1)
+    assert (status, err) == (0, "") and "cannot be ruled out" in " ".join(caution.split())
     assert out.startswith("Slower: +20.0%, or +300 us a step") and "Look at: forward; Net_0.Layer_1" in out
     assert "Layer_2" not in out and "2 more; --limit 3 shows all." in out and widest(out + err) <= 80
 
@@ -118,7 +119,7 @@ def test_a_rare_cost_moves_the_mean_and_says_so(tmp_path):
 def test_a_change_in_all_parts_is_put_down_to_the_machine_only_if_the_work_is_the_same(plain, tmp_path):
     same, larger = (str(plain.diff(made(tmp_path / f"{batch}.json", speed=2, batch=batch))) for batch in (8, 16))
     assert same.startswith("Slower") and "A machine that changed its speed" in same and "differ in input" not in same
-    assert larger.startswith("Slower") and "A machine" not in larger and "differ in input" in larger
+    assert "\n\nSlower" in larger and "A machine" not in larger and "differ in input" in larger
 
 
 @pytest.mark.slow
@@ -150,7 +151,7 @@ def test_without_steps_totals_are_compared(plain, tmp_path):
     assert (product["before_ns"], product["after_ns"], product["before_calls"]) == (4500 * US, 500 * US, 18)
     assert (result.per_step, result.gate["status"], result.after["step_ns"]) == (False, "not_judged", None)
     assert {"no_steps", "no_modules_to_compare"} <= warning_counts(result).keys()
-    assert str(result).startswith("Cannot tell")
+    assert "\n\nCannot tell" in str(result)
     assert warning_counts(plain.diff([stepless, plain])) == {"run_left_out": 1}
 
 

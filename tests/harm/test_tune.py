@@ -139,7 +139,7 @@ def test_an_interrupt_or_a_kill_keeps_what_was_measured_and_ends_the_trials(work
     summary = stored(work)
     assert (summary["patch"]["results"], summary["tuning"]["ended_by"]) == ("different", "interrupt")
     if number == signal.SIGINT:
-        assert process.returncode == 130 and "DIFFERENT results" in printed
+        assert process.returncode == 130 and "DIFFERENT results" in " ".join(printed.split())
 
 
 @pytest.mark.slow

@@ -82,7 +82,8 @@ def test_summary_in_each_format(trace):
     assert (result["steps"], result["step_ns"], result["step_mean_ns"]) == (40, 1_000_000, 1_000_000)
     assert {"key": "phases.input_ns", "value": "100000"} in as_csv("summary", trace)
     lines = [" ".join(line.split()) for line in command("summary", trace).out.splitlines()]
-    assert lines[0].startswith("40 training steps, 1.00 ms each")
+    assert lines[0].startswith("Verdict: Plain Python work in the step, at train.py:10.")
+    assert lines[3].startswith("40 training steps, 1.00 ms each")
     assert any(line.startswith("backward 400 us 40%") for line in lines)
     assert "model.py:20 in forward 600 us 60%" in lines
 

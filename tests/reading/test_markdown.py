@@ -89,7 +89,7 @@ def test_a_summary_leads_with_its_verdict_and_holds_its_notes():
     status, out, err = command("summary", ON_A_GPU, "--format", "markdown")
     assert (status, err) == (0, "") and len(out) < 4_000
     assert re.match(
-        r"\*\*Verdict: Waiting for data .*train.py:26`. Fixing that would save about 58% .* another 24%", out
+        r"\*\*Verdict: The loop waits for batches .*train.py:26`. Fixing that would save about 58% .* another 24%", out
     )
     assert "| input | 38.5 ms | 63% | 0 |" in out and "Note: FLOPs are unknown for 7%" in out
 

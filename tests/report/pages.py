@@ -22,7 +22,7 @@ PROGRAM = f"""
         with torch.profiler.record_function("train/forward"):
             loss = model(batch).sum()
         loss.backward()
-        time.sleep(0.02)  # {MARKUP} # wait
+        time.sleep(0.02 * bool("{MARKUP}"))  # wait
         if step == 20:
             time.sleep(0.4)  # stall
         optimizer.step()

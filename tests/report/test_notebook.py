@@ -26,7 +26,8 @@ def displayed(show, folder, value):
 @pytest.mark.slow
 def test_a_profile_shows_its_summary_with_findings_and_tables(show, tmp_path, profile):
     page = displayed(show, tmp_path, profile)
-    assert page.locator("p").first.inner_text().startswith("5 training steps, 3.21 ms each")
+    assert page.locator("p").first.inner_text().startswith("Verdict: ")
+    assert "5 training steps, 3.21 ms each" in page.inner_text("body")
     assert "input_wait" in page.inner_text("body")
     assert page.locator("tbody tr").first.locator("td").all_inner_texts()[:3] == ["input", "1.00 ms", "31%"]
 

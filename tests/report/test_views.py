@@ -102,7 +102,7 @@ def test_the_first_screen_says_what_to_fix_and_shows_the_line_as_text(run, show)
     expect(page.locator(".trouble")).to_contain_text("did not end normally (exit status 3)")
     marked = finding.locator("mark")
     assert marked.get_attribute("data-line") == str(top["line"])
-    assert marked.inner_text().strip() == run.script.read_text().splitlines()[top["line"] - 1].strip()
+    assert marked.inner_text().strip() == f'time.sleep(0.02 * bool("{MARKUP}"))  # ...'
     assert MARKUP in finding.inner_text() and page.locator("img").count() == 0
     for part in (page.locator(".phase-bar"), finding.locator(".fix"), marked):
         expect(part).to_be_in_viewport(ratio=0.99)

@@ -153,6 +153,6 @@ def test_a_damaged_log_is_left_whole_and_the_user_is_told_that_it_grows(tmp_path
     train(lambda step: step == 20 and open(log, "ab", 0).write(bytes(40) + b"\\n"))
     """
     with running(tmp_path, body, "--log-megabytes", 0.2, hang_after=60) as job:
-        job.hears("A long log was not folded")
+        job.hears("A long log was not reduced to totals")
     (folder,) = job.folder.glob("processes/*/")
     assert layout.segments_in(folder) == list(range(len(layout.segments_in(folder))))

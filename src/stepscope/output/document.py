@@ -52,7 +52,7 @@ def caveats_text(warnings: Iterable[WarningRow]) -> Document:
 
 def warnings_text(warnings: Iterable[WarningRow], shown: Sequence[Block] = ()) -> Document:
     """The notes that follow a result, which are the warnings that it has not `shown` itself."""
-    return (_paragraph("Note", each) for each in warnings if _paragraph("Caution", each) not in shown)
+    return (_paragraph("Note", each) for each in warnings if _paragraph("Caution", each) not in shown[:_MOST_CAVEATS])
 
 
 def _paragraph(label: str, warning: WarningRow) -> Paragraph:

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
 
 from stepscope.contract.units import printable
 from stepscope.output.document import BLANK, Block, Paragraph, TextColumn
 from stepscope.output.terminal import shortened
 
-MOST_CHARACTERS = 8_000
+_MOST_CHARACTERS = 8_000
 _FOR_NOTES = 1_500
 _LONGEST_PARAGRAPH, _LONGEST_CELL, _LONGEST_WORD = 900, 160, 120
 _MOST_ROWS = 12
@@ -21,14 +20,17 @@ _PLAIN = re.compile(r"(?!.*www\.)\(?[+-]?[^\W_]+(?:[-'/.,_][^\W_]+)*%?\)?|<1%|�
 
 def markdown(document: Iterable[Block], notes: Iterable[Block]) -> str:
     """A document begins with what matters most, so it is cut from the end. The notes have room of their own."""
-    ending = _fitted(notes, _FOR_NOTES)
-    return (_fitted(document, MOST_CHARACTERS - len(ending)) + ending).strip() + "\n"
+    ending = _joined(_parts(notes), _FOR_NOTES, _CUT)
+    return (_joined(_parts(document), _MOST_CHARACTERS - len(ending), _CUT) + ending).strip() + "\n"
 
 
-def _fitted(blocks: Iterable[Block], room: int) -> str:
-    parts = list(_parts(blocks))
-    kept = sum(length <= room - len(_CUT) for length in accumulate(map(len, parts)))
-    return "".join(parts[:kept]) + (_CUT if kept < len(parts) else "")
+def _joined(parts: Iterable[str], room: int, if_cut: str) -> str:
+    text = ""
+    for part in parts:
+        if len(text) + len(part) + len(if_cut) > room:
+            return text + if_cut
+        text += part
+    return text
 
 
 def _parts(blocks: Iterable[Block]) -> Iterator[str]:
@@ -54,17 +56,16 @@ def _table(columns: Sequence[TextColumn]) -> Iterator[str]:
 
     columns = [column for column in columns if column.title]  # Bars have none.
     rules = "".join("|---" if column.is_text else "|--:" for column in columns)
-    rows = [line(cells) for cells in zip(*(column.cells for column in columns), strict=True)]
-    yield f"\n{line(column.title for column in columns)}{rules}|\n{''.join(rows[:_MOST_ROWS])}"
+    rows = list(zip(*(column.cells for column in columns), strict=True))
+    yield f"\n{line(column.title for column in columns)}{rules}|\n{''.join(map(line, rows[:_MOST_ROWS]))}"
     if len(rows) > _MOST_ROWS:
         yield f"\nThese are the first {_MOST_ROWS} of {len(rows):,} rows.\n"
 
 
 def _inline(text: str, longest: int) -> str:
     """Set as code each word that Markdown or GitHub could act on. Unlike escapes, that also reads well unrendered."""
-    words = [_word(found) for found in _WORD.finditer(printable(text))]
-    kept = sum(length <= longest for length in accumulate(len(word) + 1 for word in words))
-    return " ".join(words[:kept] + ["…"] * (kept < len(words)))
+    words = (f"{_word(found)} " for found in _WORD.finditer(printable(text)))
+    return _joined(words, longest, "…").strip()
 
 
 def _word(found: re.Match[str]) -> str:

@@ -36,11 +36,11 @@ class NamedPart(PartOfStep):
 def summary_text(summary: Summary) -> Document:
     memory = summary["memory"]
     peak = peak_sentence(memory) if memory["peak_bytes"] else ""
-    yield from caveats_text(summary["warnings"])
     if all(process["tool"] == "allocator" for process in summary["processes"]):
         yield from trouble_text(memory)
         yield Paragraph(f"{peak} The file holds only memory; see `stepscope memory`.".lstrip())
         return
+    yield from caveats_text(summary["warnings"])
     yield from hang_text(summary["hang"])
     if all(process["tool"] == "collectives" for process in summary["processes"]):
         agree = "" if summary["hang"] else "The ranks agree, and every collective has finished. "
