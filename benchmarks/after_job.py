@@ -1,4 +1,8 @@
-"""Times the demo from the exit of its process to the end of its summary, on a first run and on a later one."""
+"""Times the demo from the exit of its process to the end of its summary, on a first run and on a later one.
+
+A machine's first run also measures the CPU's peak. A job that a shell script starts waits longer, because the launcher
+then does its imports only afterwards.
+"""
 
 import argparse
 import os

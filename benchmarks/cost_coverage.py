@@ -1,6 +1,8 @@
 """How much of a training step's time do the formulas explain, and do they agree with torch's own counter?
 
 It needs torchvision and transformers. The models are built from their configurations, with random weights.
+
+Coverage is the share of operators' self time, in one recorded step, for which the figure is known.
 """
 
 import argparse

@@ -3,6 +3,13 @@
     python benchmarks/diff_alarms.py FOLDER
 
 Records 72 runs into FOLDER, in about ten minutes. Runs that are already there are only compared again.
+
+Each of two programs is recorded in nine plain blocks of three runs and three slowed ones. Plain runs are compared
+block with block, dealt alternately from sixes, and in single pairs. A slowed block is compared with the block on each
+side of it. The comparisons share runs, so they are not independent.
+
+A fault is sized without stepscope, with slowed and plain steps taking turns. That understates a sleep, which slows the
+next step too. A miss with one run a side is usually drift, which a single run cannot tell from a change.
 """
 
 import argparse

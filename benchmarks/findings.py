@@ -4,10 +4,25 @@
 
 Each folder of benchmarks/faults is a part of the suite, scored apart. A program there has one fault, on the lines
 that end in `# planted: CAUSE`, and runs without it when given `--fixed`. One named healthy_* has none. The parts
-`libraries`, `reports_1` and `reports_2` need more packages than the tests do, so they run only when named.
+`libraries`, `reports_1` and `reports_2` need more packages than the tests do, so they run only when named. Those
+are torchvision, transformers, peft, gymnasium, Pillow, SciPy and scikit-learn.
 
 A round runs the bare program, the program under `stepscope run`, and the bare fixed twin, one after the other,
 because a machine's speed drifts. The true saving is the difference between the mean steps of the bare twins.
+
+A finding names the fault if it has the planted cause, and its line or its first line to change is a planted one. The
+programs are model-written and model-labelled. `reports_1` and `reports_2` were written from public reports of slow
+programs. They and `blind` were written without sight of the rules, but have informed them since, so a new score is no
+blind test. The rules were adjusted on `open` and `libraries`.
+
+No program has `sync`, `copy`, `empty_cache` or `autotuning`, which need a GPU, or `precision` or `denormals`, which
+need a particular processor. The healthy programs that train use fused optimizers, since a default Adam can be a true
+finding. These causes of large errors are known:
+
+- The gains of fewer threads, `fused=True` and `channels_last` depend on the processor.
+- An estimate counts recompiling in the first five steps, which the true saving skips as warm-up.
+- Starting workers is priced in the recorded run, where it is slower.
+- Under DDP only exposed time is priced, but on few cores gloo's hidden transfers slow the computation too.
 """
 
 import argparse

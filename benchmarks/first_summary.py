@@ -3,6 +3,9 @@
 There are three traces: a generated one, a real GPU's repeated, and one that torch records here with stacks and memory.
 Each tool is a whole process that starts with nothing cached, except the trace in the system's page cache. The
 tools take turns, so that a change in the machine's speed affects them all. A peer that fails is timed up to then.
+
+Memory is the peak resident size, summed over the process tree. The peers are installed into an environment of their
+own, unless `--peers-python` names one.
 """
 
 import argparse

@@ -5,6 +5,10 @@
     python benchmarks/flight_recorder.py memory [--steps 100000]
 
 Each runs under `stepscope run --flight-recorder`, so "on" is the callback, the watch and the sampler together.
+
+The slowdown is measured as in watch_overhead.py, but on blocks of steps. An empty callback shows what torch spends on
+having any, and two bare blocks show the noise. The pause is the start of a save plus the most that a step then exceeds
+the usual. It needs transformers and a C++ compiler.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Are the time to the first token and the time per token those that a streamer sees? It downloads DistilGPT2."""
+"""Are the time to the first token and the time per token those that a streamer sees? It downloads DistilGPT2.
+
+It needs transformers. The streamer takes its timestamps in the same run, on one thread. The first call is slow, and is
+left out.
+"""
 
 import argparse
 import tempfile

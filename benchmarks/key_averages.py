@@ -2,6 +2,8 @@
 
 Each profile runs in a fresh process, and the two take turns. Added memory is the process's peak, less its size just
 before the profile started. Linux only: it reads /proc.
+
+The clock runs through the profiler's stop. The script fails unless every row has the same count in both tables.
 """
 
 import argparse

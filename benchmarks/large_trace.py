@@ -1,4 +1,8 @@
-"""Shows how the time and peak memory of a first summary grow with the size of the trace."""
+"""Shows how the time and peak memory of a first summary grow with the size of the trace.
+
+The trace is a generated step, repeated. Memory follows the number of events, so as many bytes of Python frames or of
+very short events take more.
+"""
 
 import argparse
 import tempfile

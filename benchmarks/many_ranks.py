@@ -1,4 +1,8 @@
-"""Shows how a first summary and the report grow with the number of ranks, beside HolisticTraceAnalysis."""
+"""Shows how a first summary and the report grow with the number of ranks, beside HolisticTraceAnalysis.
+
+Each rank is three generated steps in gzip, and one rank's loader takes 30 ms longer, which the summary should find.
+Each figure is one run. The ranks have few collectives each, and the driver's memory grows with their number.
+"""
 
 import argparse
 import compileall

@@ -2,6 +2,8 @@
 
 Each tool is a whole process with nothing cached. torch's script is run by its path, so that it is not charged for
 importing torch.
+
+Neither of its commands gives a peak: `stats` reads only the segments, and `trace_plot` leaves the replay to a browser.
 """
 
 import argparse

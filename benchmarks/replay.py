@@ -1,6 +1,11 @@
 """How near does an unchanged replay come to the measured step, on GPU traces that have steps?
 
-python benchmarks/replay.py ../shared/traces/kineto/* ../shared/traces/nsys/*
+    python benchmarks/replay.py SOURCE ...
+
+docs/figures.md has it for public captures from the repositories of HolisticTraceAnalysis, TraceLens, PyTorch's
+TensorBoard plugin and others. Where the host is the limit, the replay is nearly a sum and its error proves little. So
+the traces with over a quarter of the critical path on the device are also scored apart. "Stalls kept" is the share of
+the step in waits that the capture does not explain. Those keep their recorded length, and so flatter the error.
 """
 
 import argparse

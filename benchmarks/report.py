@@ -2,6 +2,8 @@
 
 Each size comes in many short steps and in ten long ones, whose timelines are the largest that a page
 embeds. The controls are the first summary of the same trace, and an empty page in the same browser.
+
+Writing is timed once the trace has been read. It needs playwright, and `chromium` on PATH, which runs without a GPU.
 """
 
 import argparse

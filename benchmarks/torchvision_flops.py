@@ -2,6 +2,9 @@
 
 `_ops`, in the metadata of a model's weights, is billions of multiply-adds for one image, to three decimals. No weights
 are downloaded. The exit status is 1 if a model differs by more than 1% and by more than that rounding.
+
+It needs torchvision. The published figure is of one forward pass in eval mode, so without auxiliary heads, at the
+weights' crop size. torch's `FlopCounterMode` is run too, since it is not rounded.
 """
 
 import argparse

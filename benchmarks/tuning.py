@@ -6,6 +6,16 @@
 
 The first two apply the patch to a copy with git, and time both copies in turn without stepscope. LIST is a JSON list
 of objects with `name`, `folder` and `command`, whose first two words are a Python and a script.
+
+The bare speed-up is the ratio of the two copies' mean steps, each the median of its rounds. Bare runs on a shared
+machine differ by about a tenth, so much of a claim's error is theirs. The share won is the patch's saving over that of
+the fixed twin. Run a fault that is not about threads or workers on one core, as with `taskset -c 0`, so that more
+threads cannot stand in for its fix.
+
+docs/figures.md has `faults` at `--budget 60s`, except for `passage_reranker` and `growing_context`, which need 120s.
+Its `programs` ran at 180s, on made-up data where theirs is a download: nanoGPT with its settings for a CPU, makemore,
+`mnist`, `vae` and `word_language_model` of pytorch/examples, CleanRL's `ppo.py`, Lightning's `autoencoder.py`, and
+PEFT's OLoRA fine-tune of DistilGPT2.
 """
 
 import argparse

@@ -6,6 +6,9 @@ The machine's noise is larger than the effect, so one process takes single steps
 in random order, and the result is the median ratio of neighbours with its 95% interval. A control compares two bare
 steps in the same way, and should cover zero. The sampler runs too rarely to move a median, so all of its thread's CPU
 time is added, as if the job stood still meanwhile.
+
+The hooks cost more than their code suggests, because each runs on caches that the model has just emptied. The figure
+for torch.profiler is with its default options, and leaves out its stop and export.
 """
 
 import argparse

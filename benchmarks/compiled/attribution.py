@@ -4,6 +4,9 @@
 
 The truth is what Inductor itself knows while it generates code. A kernel counts as right by the overlap of its shares
 with the true ones, together with the wrapper's time just before it. Other time in forward or backward counts as wrong.
+
+Under checkpointing Inductor knows no module for attention, which therefore counts as wrong. A compiled model can really
+have more FLOPs, as when its attention is given a mask and so cannot skip the future.
 """
 
 import json

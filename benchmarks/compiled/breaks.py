@@ -3,6 +3,8 @@
     python benchmarks/compiled/breaks.py
 
 Each model is recorded with its breaks. Then it and its mended twin take turns in one bare process.
+
+The scaling of `cost_ns` was chosen on these same cases, so they flatter it.
 """
 
 import statistics

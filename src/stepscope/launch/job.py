@@ -76,7 +76,8 @@ class _Relay:
     """Passes on each signal that was sent to the launcher alone. A second copy could end the job's own clean-up.
 
     Ctrl-C and schedulers signal the whole process group, which an idle witness in that group shows. A sender who
-    names both the launcher and the job is known from the job's journal.
+    names both the launcher and the job is known from the job's journal. That fails, and the signal can arrive twice, if
+    the job is a shell script, has its handler in C, or uses asyncio's handlers and is inside a long call.
     """
 
     def __init__(self, journals: Journals) -> None:

@@ -67,6 +67,7 @@ class MatchedCollectives:
 def match_collectives(database: Database) -> MatchedCollectives:
     columns = _load(database)
     processes, node = np.unique(columns["process"], return_inverse=True)
+    # In a broadcast and its like, a rank that only sends can finish early, so their ends say nothing of the clocks.
     start, end, ends_together = columns["start"], columns["end"], ~columns["is_rooted"]
 
     # The rows of one collective on all its ranks share an instance number, and unmatched rows have -1.

@@ -155,7 +155,10 @@ class Inspector:
         }
 
     def _new_tensors(self) -> list[Any]:
-        """A collection since the last look has moved them on by one generation."""
+        """A collection since the last look has moved them on by one generation.
+
+        One that has become old meanwhile is missed, and its line's result then counts as changing.
+        """
         before, self._collections = self._collections, gc.get_count()[1:]
         return live_objects.young_tensors(0) + (live_objects.young_tensors(1) if before != self._collections else [])
 

@@ -1,4 +1,9 @@
-"""Sees to it that tracing a GPU leaves no mark on the job, and that windows hold all of their kernels."""
+"""Sees to it that tracing a GPU leaves no mark on the job, and that windows hold all of their kernels.
+
+CUPTI is detached by NVIDIA's and Kineto's own method. torch's source warns that this can deadlock against another
+thread's calls of CUPTI, and that with some versions a later session records nothing. So `doctor` tries both detaching
+and a later window.
+"""
 
 import threading
 import time

@@ -14,7 +14,7 @@ from stepscope.launch.hangs.evidence import Evidence, Process, Rank, read_silenc
 from stepscope.launch.log_tails import Frame
 
 _RANKS_NAMED = 6
-_LONGER_THAN_BEFORE = 2
+_LONGER_THAN_BEFORE = 2  # At a line where the job once went on, a pause must last this many times as long.
 _WAKEUPS_OF_A_STUCK_WAIT = 30  # a second; a thread that wakes more often is finishing one collective after another
 _MISMATCH, _UNFINISHED = "mismatched_collectives", "collective"
 _ADVICE = {

@@ -21,6 +21,7 @@ _CAUTION = (
 _PADS = m.Arg(~m.Name("False"), m.Name("padding") | m.Name("pad_to_max_length"))
 _COLLATOR = m.Name(m.MatchRegex(r"DataCollator\w+"))
 # A column goes only if every tensor has padding in it, so a target that is longer than its source stays whole.
+# Only the last columns are cut, so it does nothing for padding on the left.
 _CUTTER = '''\
 class CutPadding:
     """Collates a batch, and cuts off the last columns if they hold only padding."""
