@@ -19,7 +19,7 @@ No program has `sync`, `copy`, `empty_cache` or `autotuning`, which need a GPU, 
 need a particular processor. The healthy programs that train use fused optimizers, since a default Adam can be a true
 finding. These causes of large errors are known:
 
-- The gains of fewer threads, `fused=True` and `channels_last` depend on the processor.
+- The gains of fewer threads and of `fused=True` depend on the processor.
 - An estimate counts recompiling in the first five steps, which the true saving skips as warm-up.
 - Starting workers is priced in the recorded run, where it is slower.
 - Under DDP only exposed time is priced, but on few cores gloo's hidden transfers slow the computation too.
