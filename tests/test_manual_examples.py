@@ -83,7 +83,7 @@ def test_every_command_parses(line):
 )
 def test_a_command_that_reads(line, named_files, monkeypatch):
     monkeypatch.chdir(named_files)
-    status, out, err = command(*shlex.split(line)[1:])
+    status, out, err = command(*shlex.split(line.replace("--stall 200", "--stall 16"))[1:])  # the stored run's
     assert status == 0 and (out or "Wrote" in err), err
 
 
@@ -150,11 +150,11 @@ def test_the_walk_through(tmp_path):
     old, new = ("".join(line[1:] for line in change if line[0] != other) for other in "+-")
     (tmp_path / "train.py").write_text(program)
     (tmp_path / "copy.py").write_text(program.replace(old, new))
-    subprocess.run("diff -u train.py copy.py > my.patch", shell=True, cwd=tmp_path)
+    subprocess.run(
+        re.search("diff -u .*my.patch", (ROOT / "docs" / "tuning.md").read_text())[0], shell=True, cwd=tmp_path
+    )
 
     before = support.stepscope("run", "-o", "run", "train.py", cwd=tmp_path)
     assert shown_lines("index.md", "train.py")[0] in before.stderr.partition("Verdict: ")[2].partition("\n\n")[0]
     checked = support.stepscope("tune", "--patch", "my.patch", "--budget", "90s", "train.py", cwd=tmp_path)
-    assert re.search(r"Your patch: .* speed-up 1\.\d\dx .*, same results", " ".join(checked.stdout.split())), (
-        checked.stdout
-    )
+    assert re.search(r"Your patch: faster, same results", " ".join(checked.stdout.split())), checked.stdout

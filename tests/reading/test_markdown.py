@@ -32,6 +32,8 @@ MARKUP += [
     "\t",
     " ",
     "a",
+    ")",
+    "(",
     ".",
 ]
 TEXTS = st.lists(st.sampled_from(MARKUP), min_size=1, max_size=8).map("".join).filter(lambda text: text.strip(" "))
@@ -72,10 +74,11 @@ def test_any_text_stays_text(text):
 def test_a_huge_result_keeps_its_cautions_its_verdict_and_some_notes():
     long = " ".join(["<" * 300] * 300)
     warnings = [warning(FEW_SAMPLES, "Few."), *(warning(TRUNCATED, f"{n} {long}") for n in range(500))]
+    warnings += [warning(code, long) for code in ("no_steps", "ranks_missing")] + [warning(BUSY_MACHINE, "Busy.")]
     table = TextTable([TextColumn("Name", [long] * 100, is_text=True)] * 5)
     document = [*caveats_text(warnings), Paragraph("Verdict: slow.", "bold"), *[table, Paragraph(long)] * 5]
     text = markdown(document, warnings_text(warnings, document))
-    assert len(text) <= 8_000 and text.count("Caution: ") == 3
+    assert len(text) <= 8_000 and text.count("Caution: ") == 3 and text.startswith("Caution: Busy.")
     assert "**Verdict: slow.**" in text and "Note: Few." in text and "More is left out" in text
 
 

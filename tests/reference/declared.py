@@ -1,6 +1,8 @@
 """The pages that each list one kind of declaration."""
 
 from reference.markdown import page, table
+from stepscope.analyses.diff.comparability import _SUBJECTS
+from stepscope.capture.torch_internals import features
 from stepscope.contract.warnings import DECLARED
 from stepscope.diagnose.rules import RULES
 from stepscope.store.schema import OWNER, TABLES
@@ -37,6 +39,7 @@ def warnings_page():
         ("`loss`", "Something is missing from the result"),
         ("`error`", "A part of stepscope did not work"),
     ]
+    parts = [each for each in vars(features).values() if isinstance(each, features.Feature)]
     rows = [
         (f"`{code}`", each.severity, "caution" if each.is_caveat else "note", each.remedy)
         for code, each in sorted(DECLARED.items())
@@ -48,6 +51,11 @@ def warnings_page():
         "the name of a part, a setting or a table.",
         table(("Severity", "Meaning"), severities),
         table(("Code", "Severity", "Shown as", "What to do"), rows),
+        "## Runs that differ",
+        f"`diff` can give {', '.join(f'`different_{each}`' for each in _SUBJECTS)} and `different_shapes`.",
+        "## An untried torch",
+        "If torch lacks a private name that a part of the recording needs, that part is switched off.",
+        table(("Code", "What is switched off"), [(f"`{each.code}_unsupported`", each.without) for each in parts]),
     )
 
 

@@ -27,7 +27,7 @@ class _DeviceName(_DeviceNumber):
 
 
 class DeviceUsage(_DeviceNumber):
-    """How one device of one rank spent a stretch of time."""
+    """How one device of one rank spent a period."""
 
     kernels: Annotated[int, "How many kernels it ran"]
     span_ns: Annotated[int, "The time from the first work to the last of each window, or else the mean step"]

@@ -21,18 +21,20 @@ class Measurement(TypedDict):
     """One version of the program, measured against the unchanged one."""
 
     status: Annotated[Status, "The [outcome](trials.md#speed)"]
-    speedup: Annotated[float | None, "The baseline's time over this one's"]
+    speedup: Annotated[float | None, "The unchanged program's time over this one's"]
     speedup_low: Annotated[float | None, "The low end of its 95% interval"]
     speedup_high: Annotated[float | None, "The high end of its 95% interval"]
     steady_speedup: NotRequired[
-        Annotated[float | None, "The same without steps that compiled, if the baseline had any"]
+        Annotated[float | None, "The same without steps that compiled, if the unchanged program had any"]
     ]
     basis: Annotated[Literal["measured"], "How the figures were found"]
     results: Annotated[Results, "The [verdict](trials.md#results) on what it computed"]
-    difference: Annotated[float | None, "The size of a difference in the results, relative to the baseline's values"]
+    difference: Annotated[
+        float | None, "The size of a difference in the results, relative to the unchanged program's values"
+    ]
     differs_in: Annotated[str | None, "`loss`, `outputs` or `weights`"]
     peak_bytes: Annotated[int | None, "Its peak of allocated memory on a GPU, or of resident memory on a CPU"]
-    one_off_ns: Annotated[int, "What it costs once, as by compiling, beyond what the baseline does"]
+    one_off_ns: Annotated[int, "What it costs once, as by compiling, beyond what the unchanged program does"]
     payback_step: Annotated[int | None, "The step by which the gain has paid for that"]
     rounds: Annotated[int, "The number of fresh runs that the figures rest on"]
     remarks: Annotated[list[str], "Sentences on why it failed, was left out or needs care"]
@@ -58,15 +60,15 @@ class PatchRow(Measurement):
 
     file: Annotated[str, "Its name in the run folder"]
     changes: Annotated[list[str], "The labels of its changes"]
-    step_ns: Annotated[int | None, "The baseline's step, divided by the speed-up"]
+    step_ns: Annotated[int | None, "The unchanged program's step, divided by the speed-up"]
     diff: Annotated[str | None, "Its text, which a shared report leaves out"]
 
 
 class TuningBasis(TypedDict):
     """What the trials were measured against."""
 
-    step_ns: Annotated[int | None, "The baseline's mean step, with all that the program does between steps"]
-    peak_bytes: Annotated[int | None, "The baseline's peak memory"]
+    step_ns: Annotated[int | None, "The unchanged program's mean step, with all that the program does between steps"]
+    peak_bytes: Annotated[int | None, "The unchanged program's peak memory"]
     steps: Annotated[int, "The number of steps that each trial ran and that were checked"]
     ended_by: Annotated[Ending, "Why the search ended"]
     folder: Annotated[str, "The folder in which the patches apply"]

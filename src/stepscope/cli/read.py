@@ -123,7 +123,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _add_reading_options(group: Any) -> None:
-    group.add_argument("--rank", type=int, metavar="N", help="only this rank, where otherwise all are added up")
+    group.add_argument("--rank", type=int, metavar="N", help="only this rank; most tables otherwise add up all ranks")
     group.add_argument(
         "--stall", type=int, metavar="STEP", help="only this slow step, if `run --flight-recorder` saved it"
     )

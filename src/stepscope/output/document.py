@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from stepscope.contract.warnings import WarningRow, is_caveat
+from stepscope.contract.warnings import BUSY_MACHINE, KERNELS_LOST, WarningRow, is_caveat
 
 
 class Paragraph(NamedTuple):
@@ -46,8 +46,13 @@ def with_warnings(document: Document, warnings: Sequence[WarningRow]) -> Documen
 
 def caveats_text(warnings: Iterable[WarningRow]) -> Document:
     """The warnings that go before a verdict, because they undermine it."""
-    caveats = [_paragraph("Caution", each) for each in warnings if is_caveat(each["code"])]
-    yield from [*caveats[:_MOST_CAVEATS], BLANK] if caveats else ()
+    caveats: dict[str, WarningRow] = {}  # One of each code, so that many damaged files do not push out the rest.
+    for each in warnings:
+        if is_caveat(each["code"]):
+            caveats.setdefault(each["code"], each)
+    gravest = sorted(caveats.values(), key=lambda each: each["code"] not in (KERNELS_LOST, BUSY_MACHINE))
+    yield from (_paragraph("Caution", each) for each in gravest[:_MOST_CAVEATS])
+    yield from [BLANK] * bool(caveats)
 
 
 def warnings_text(warnings: Iterable[WarningRow], shown: Sequence[Block] = ()) -> Document:

@@ -13,9 +13,9 @@ _LONGEST_PARAGRAPH, _LONGEST_CELL, _LONGEST_WORD = 900, 160, 120
 _MOST_ROWS = 12
 _CUT = "\nMore is left out. `--format json` has everything.\n"
 # Our own sentences set commands in backticks. Anything else is taken word by word, less its closing punctuation.
-_WORD = re.compile(r"(?:`(?P<quoted>[^`]+)`|(?P<word>\S+?))(?P<end>[.,;:]?)(?!\S)")
+_WORD = re.compile(r"(?:`(?P<quoted>[^`]+)`(?P<bracket>\))?|(?P<word>\S+?))(?P<end>[.,;:]?)(?!\S)")
 # A word of any other form could be markup, a link, an emoji or the mention of a user.
-_PLAIN = re.compile(r"(?!.*www\.)\(?[+-]?[^\W_]+(?:[-'/.,_][^\W_]+)*%?\)?|<1%|…", re.IGNORECASE)
+_PLAIN = re.compile(r"(?!.*(?:www\.|gh-\d))\(?[+-]?[^\W_]+(?:[-'/.,_][^\W_]+)*%?\)?|<1%|…", re.IGNORECASE)
 
 
 def markdown(document: Iterable[Block], notes: Iterable[Block]) -> str:
@@ -71,7 +71,9 @@ def _inline(text: str, longest: int) -> str:
 def _word(found: re.Match[str]) -> str:
     word = found["word"]
     is_plain = word and len(word) <= _LONGEST_WORD and _PLAIN.fullmatch(word)
-    return (word if is_plain else _code(word or found["quoted"], _LONGEST_WORD)) + found["end"]
+    return (
+        (word if is_plain else _code(word or found["quoted"], _LONGEST_WORD)) + (found["bracket"] or "") + found["end"]
+    )
 
 
 def _code(text: str, longest: int) -> str:

@@ -298,7 +298,7 @@ TABLES = {
         integer("duration_ns", "Length by `clock`, without pauses"),
         *(integer(f"{phase}_ns", f"Time in the phase `{phase}`, by `clock`") for phase in PHASES),
         integer("gc_ns", "Garbage collection, which is part of the phases"),
-        integer("cpu_ns", "CPU time of the stepping thread outside pauses, interpolated between stack samples"),
+        integer("cpu_ns", "CPU time of the main loop's thread outside pauses, interpolated between stack samples"),
         integer("graph_ns", "Time in forward calls that recorded autograd's graph, where no backward was expected"),
         integer("samples", "Batch size, summed over accumulated batches"),
         integer("resident_bytes", "Process memory at the last reading before its end, without stepscope's own"),
@@ -306,7 +306,7 @@ TABLES = {
         boolean("folded", "It is counted in `folded_steps` and `folded_times` too"),
     ),
     "folded_steps": table(
-        "Totals of the steps that [a long log](steps.md#long-jobs) has folded: a row for each kind in each stretch.",
+        "Totals of the steps that [a long log](steps.md#long-jobs) has folded: a row for each kind in each period.",
         text("kind", "As `steps.kind`"),
         integer("first_step", "The number of the first"),
         integer("last_step", "The number of the last"),
@@ -336,7 +336,7 @@ TABLES = {
         *(real(each.name, each.meaning) for each in COUNTERS),
     ),
     "phases": table(
-        "The stepping thread's whole time, cut into stretches. Only those of concurrent calls overlap others.",
+        "The main loop's whole time, cut into periods. Only those of concurrent calls overlap others.",
         _WHEN[0],
         text(
             "phase",
@@ -346,7 +346,7 @@ TABLES = {
         *_INTERVAL,
     ),
     "windows": table(
-        "Stretches of a run in which collectors were on.",
+        "Periods of a run in which collectors were on.",
         integer("window", "Id"),
         integer("start_ns", "When it opened"),
         integer("end_ns", "When it closed"),
@@ -513,11 +513,11 @@ TABLES = {
         integer("user_stack", "The stack that ends at the innermost frame of the user's code"),
     ),
     "samples": table(
-        "Where Python was: samples in a run, exact totals per stretch of `phases` in a trace with stacks.",
+        "Where Python was: samples in a run, exact totals per row of `phases` in a trace with stacks.",
         integer("time_ns", "When"),
         integer("weight_ns", "The time it stands for"),
         integer("stack", "`stacks.stack`"),
-        integer("worker", "The DataLoader worker's process id; null for the stepping thread"),
+        integer("worker", "The DataLoader worker's process id; null for the main loop"),
         integer("loader", "A number that the workers which one loader started together share"),
         text("callee", "What the user's line was calling, if that has no frame: `time.sleep`, or `operator` for `+`"),
         *_WHEN,
@@ -551,7 +551,7 @@ TABLES = {
         integer("bytes", "How much"),
     ),
     "memory_histories": table(
-        "Each stretch of one device's memory that was followed, with its peak.",
+        "Each period in which one device's memory was followed, with its peak.",
         integer("history", "Id"),
         text("source", "`window`, `trace`, `snapshot`, `timeline`, or `out_of_memory` for the moment of a failure"),
         integer("window", "`windows.window`"),
@@ -584,7 +584,7 @@ TABLES = {
         *_ORIGIN,
     ),
     "memory_timeline": table(
-        f"Live bytes over time. Beyond {MOST_TIMELINE_POINTS:,} changes, the highest and lowest of each stretch.",
+        f"Live bytes over time. Beyond {MOST_TIMELINE_POINTS:,} changes, the highest and lowest of each period.",
         _HISTORY,
         integer("time_ns", "When"),
         *_WHEN,
@@ -655,7 +655,7 @@ TABLES = {
         integer("in_phase_ns", "That time"),
         integer("on_host_ns", "Extra time by the host's clock"),
         integer("in_gc_ns", "Extra time in garbage collection"),
-        integer("on_cpu_ns", "Extra CPU time of the stepping thread"),
+        integer("on_cpu_ns", "Extra CPU time of the main loop's thread"),
         integer("stack", "`stacks.stack` that was sampled most on the line with the most extra time"),
         text("callee", "As `samples.callee`"),
         integer("sampled_ns", "That line's extra time"),

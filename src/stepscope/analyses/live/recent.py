@@ -32,7 +32,7 @@ _NO_LASTING_LISTS: dict[str, list[object]] = {name: [] for name in layout.LASTIN
 
 
 class BusyLine(Located):
-    """A line at which the stepping thread was often sampled."""
+    """A line at which the main loop was often sampled."""
 
     share: Annotated[float, "Its share of the host's time"]
 

@@ -129,7 +129,7 @@ class PeakSite(InModule, Located):
 
 
 class HistoryRow(TypedDict):
-    """One stretch of one device's memory that was followed."""
+    """One period in which one device's memory was followed."""
 
     rank: Rank
     device: Device

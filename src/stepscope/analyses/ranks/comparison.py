@@ -67,7 +67,9 @@ class LateRanks(StragglerCause):
     basis: Annotated[Basis, "Whether lateness is from own work in all steady steps, or from waits in recorded ones"]
     late_ns: Annotated[int, "How late the straggler is in a mean step"]
     late_steps: Annotated[int, "In how many of the compared steps it is late"]
-    saving_ns: Annotated[int, "What a step would save if they kept up, and the slowest of the rest set the pace"]
+    saving_ns: Annotated[
+        int, "What a step would save if they kept up, so that the slowest of the rest decided its length"
+    ]
 
 
 class RanksSummary(TypedDict):

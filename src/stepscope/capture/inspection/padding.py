@@ -109,9 +109,9 @@ def _lengths(sequences: Rows, pad: int) -> list[int] | None:
     lengths = [width - sum(1 for _ in takewhile(int(pad).__eq__, reversed(row))) for row in sequences]
     inside = sum(row[:length].count(pad) for row, length in zip(sequences, lengths, strict=True))
     is_causal_mask = sorted(lengths) == list(range(1, width + 1))
-    # Every sequence may end in the same one token, such as a separator, and so a single position is no padding.
-    # Nor is a value that stands inside the sequences as often as at their ends, as a space does in text.
-    has_no_padding = min(lengths) >= width - 1 or inside >= width * len(lengths) - sum(lengths)
+    # Every sequence may end in the same one token, such as a separator, so the first position of a run proves nothing.
+    # Nor do the others, if that value stands inside the sequences as often, as a space does in text.
+    has_no_padding = sum(max(width - length - 1, 0) for length in lengths) <= inside
     if (
         width < _SHORTEST
         or is_causal_mask

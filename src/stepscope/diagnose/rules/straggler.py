@@ -27,7 +27,7 @@ _ADVICE_BY_PHASE = {
 @rule(
     "straggler",
     finds="[A rank that the others wait for](ranks.md), with its phase and line",
-    leaves="The slowest of the other ranks setting the pace",
+    leaves="The step of the slowest other rank",
     seen_in=("ranks", "stacks"),
 )
 def find(budget: StepBudget) -> Iterator[Candidate]:

@@ -14,7 +14,7 @@ from stepscope.diagnose.remedies import ThreadCount
 
 @rule(
     "threads",
-    finds="More threads, ranks and workers than cores, with the stepping thread kept off the CPU",
+    finds="More threads, ranks and workers than cores, so that the main loop waits for one",
     leaves=f"{assumptions.LEFT_ON_THE_CPU:.0%} of its time on the CPU",
     seen_in=("operators", "steps"),
 )

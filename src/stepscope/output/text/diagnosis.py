@@ -24,8 +24,9 @@ def verdict_text(summary: Summary) -> Document:
     failure, leaks = summary["memory"]["out_of_memory"], summary["memory"]["growth"] and not summary["findings"]
     if summary["findings_basis"] is None or summary["hang"] or (failure and failure["is_fatal"]) or leaks:
         return
+    label = "Before any patch" if summary["tuning"] else "Verdict"
     has_failed = not summary["findings"] and has_warning(summary["warnings"], KERNELS_LOST)
-    yield Paragraph(f"Verdict: {verdict(summary)}", "bold red" if has_failed else "bold", "  ")
+    yield Paragraph(f"{label}: {verdict(summary)}", "bold red" if has_failed else "bold", "  ")
     yield BLANK
 
 

@@ -131,8 +131,8 @@ def place_sentences(places: list[LastPlace]) -> Iterator[str]:
 def _straggler_sentence(late: LateRanks, per_step: bool) -> str:
     straggler, *others = late["ranks"]
     text = f"Rank {straggler} is the straggler: {duration(late['late_ns'])} {'late a step' if per_step else 'late'}"
-    if late["phase"]:
-        text += ", outside the model and its loader," if late["phase"] == "other" else f", in {late['phase']}"
+    if late["phase"] and late["phase"] != "other":  # That name would say nothing.
+        text += f", in {late['phase']}"
     if late["on_device"]:
         text += " on the device"
     if late["file"]:

@@ -51,8 +51,7 @@ def summary_text(summary: Summary) -> Document:
     if summary["tuning"]:
         yield from trials_text(summary)
         yield BLANK
-    else:
-        yield from verdict_text(summary)
+    yield from verdict_text(summary)
     yield from _headline_text(summary)
     yield BLANK
     yield from findings_text(summary)

@@ -105,12 +105,9 @@ def patch_sentence(patch: PatchRow) -> str:
     }.get(patch["results"], results_phrase(patch))
     if patch["speedup"] is None:
         return f"{name}: {outcome(patch)}" + (f", {results}." if patch["results"] != "unverified" else ".")
-    speed = (
-        _interval(patch)
-        if patch["status"] == "faster"
-        else f"{_interval(patch)}, {_OUTCOMES.get(patch['status'], 'not tried')}"
-    )
-    return f"{name}: {duration(patch['step_ns'])} a step, speed-up {speed}, {results}.{_payback(patch)}"
+    verdict = "faster" if patch["status"] == "faster" else _OUTCOMES.get(patch["status"], "not tried")
+    figures = f"A step takes {duration(patch['step_ns'])}, a speed-up of {_interval(patch)}."
+    return f"{name}: {verdict}, {results}. {figures}{_payback(patch)}"
 
 
 def remarks(result: Tuning) -> Iterator[str]:
@@ -133,7 +130,7 @@ def why_no_patch(result: Tuning) -> str:
     if not rows:
         return "No patch: nothing was tried."
     if any(row["status"] == "faster" for row in rows):
-        return "No patch: the changes that gain are listed below, each with the reason that it is in none."
+        return "No patch: the changes that gain are listed below, each with the reason why it was left out."
     if all(row["status"] == "unknown" for row in rows if row["speedup"] is not None or row["status"] == "unknown"):
         return "No patch: tune cannot tell whether anything gains."
     return "No patch: nothing that was tried makes this program faster."
