@@ -29,6 +29,7 @@ class Part(NamedTuple):
     place: str
     ms: int
     on_cpu: float  # the share of its time
+    mode: int = 3  # with gradients, in training
 
 
 def step(ms=20, on_cpu=1.0, *more):
@@ -41,7 +42,7 @@ def run_of(folder, steps, **facts):
     log = {"calls": [], "samples": [], "cpu_time": [[now, 0]]}
     for part in (part for parts in steps for part in parts):
         if part.call is not None:
-            log["calls"].append([part.call, 1, now, now + part.ms * MS, 3, 8])
+            log["calls"].append([part.call, 1, now, now + part.ms * MS, part.mode, 8])
         for _ in range(part.ms // 5):
             log["samples"].append([now - MS, now + 4 * MS, 1 + list(_PLACES).index(part.place)])
             now, cpu = now + 5 * MS, cpu + round(5 * MS * part.on_cpu)

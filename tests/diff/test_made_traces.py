@@ -41,7 +41,7 @@ def test_a_layer_that_idles_is_named_through_drift(folder):
     assert (status, err, result["verdict"], result["gate"]["status"]) == (1, "", "slower", "failed")
     assert (result["before"]["runs"], result["before"]["steps"], result["before"]["step_mean_ns"]) == (3, 18, 1500 * US)
     assert [result[key] for key in ("measured_change", "rest_change", "change")] == pytest.approx([0.32, 0.1, 0.2])
-    assert 0.15 < result["change_low"] < 0.2 < result["change_high"] < 0.25
+    assert 0.15 < result["change_low"] < 0.2 < result["change_high"] == pytest.approx(result["measured_change"])
     assert result["change_ns"] == 300 * US
     causes = {table: row["name"] for table, row in result["causes"].items() if row}
     assert causes == {"phases": "forward", "modules": "Net_0.Layer_1"}

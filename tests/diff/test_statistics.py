@@ -39,6 +39,18 @@ def share_of(changes, condition):
     return np.mean([condition(change) for change in changes])
 
 
+def test_where_the_rest_slows_too_the_interval_reaches_the_measured_change():
+    def made(start, loading, speed):
+        parts = {("input", None): loading, ("forward", None): 4.0 * speed, ("backward", None): 8.0 * speed}
+        return RunTiming(np.full(30, sum(parts.values())), parts, start)
+
+    before = [made(2 * at, 1.0 * speed, speed) for at, speed in enumerate((0.85, 1, 1.15))]
+    after = [made(2 * at + 1, 8.0 * speed, speed) for at, speed in enumerate((1.05, 1.25, 1.45))]
+    change = step_change(before, after)
+    assert change.estimate == pytest.approx(7 / 13) and change.measured == pytest.approx(20 / 13 * 1.25 - 1, abs=0.01)
+    assert 0.4 < change.low < change.estimate and change.high == pytest.approx(change.measured)
+
+
 @pytest.mark.parametrize(
     ("freedom", "confidence", "published"),
     [(1, 0.95, 12.706), (2, 0.95, 4.303), (4, 0.95, 2.776), (4, 0.99, 4.604), (30, 0.95, 2.042), (1000, 0.95, 1.962)],

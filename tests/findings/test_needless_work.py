@@ -294,3 +294,17 @@ def test_a_new_tensor_in_a_freed_ones_place_is_not_taken_for_it():
     # malloc hands the place of each freed tensor to one of the next.
     identities = [identity(torch.empty(size)) for size in range(1, 200)]
     assert len({each[0] for each in identities}) < len(set(identities)) == len(identities)
+
+
+def test_a_line_whose_work_the_window_missed_is_not_taken_for_python(tmp_path):
+    body = """
+    model, large = mlp(), torch.ones(2200, 2200)
+    def loss_of(step):
+        if step == 14: large @ large  # once
+        return model(torch.ones(4)).sum()
+    train(model, loss_of)
+    """
+    run = recorded(tmp_path, body)
+    summary = run.profile.summary()
+    assert [each["kind"] for each in summary.findings if each["line"] == run.line("once")] == []
+    assert str(summary).startswith("Caution") and "--window-start 14" in " ".join(str(summary).split())

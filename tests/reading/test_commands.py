@@ -267,3 +267,8 @@ assert "torch" not in sys.modules
     write(tmp_path / "trace.json", training())
     finished = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, timeout=120)
     assert finished.returncode == 0, finished.stderr
+
+
+def test_an_option_after_the_program_is_pointed_out(tmp_path):
+    status, _, err = command("tune", tmp_path / "absent.py", "--patch=my.patch", "--output", "x", "--epochs", "1")
+    assert status == 2 and err.startswith("stepscope: --patch goes to your program") and err.count("\n") == 2

@@ -171,6 +171,7 @@ def test_what_git_diff_wrote_is_read_from_any_folder_of_the_repository(tmp_path)
     [
         ("", "No valid patches"),
         ("--- a/train.py\n+++ b/train.py\n@@ -1 +1 @@\n-b = 1\n+b = 2\n", "patch does not apply"),
+        ("--- a/train.py\n+++ b/train.py\n@@ -1 +1 @@\n-a = 0\n+a = 1\n", "applied already"),
         ("--- a/../train.py\n+++ b/../train.py\n@@ -1 +1 @@\n-a = 1\n+a = 2\n", "outside that folder"),
     ],
 )

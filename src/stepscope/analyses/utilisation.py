@@ -63,7 +63,9 @@ def utilisation(database: Database, scope: Scope, peaks: Peaks) -> Utilisation:
     if any(each["code"] == ABOVE_PEAK for each in warnings):
         mean["mfu"] = mean["hfu"] = None
     coverage = totals["flops_coverage"]
-    rest = [] if coverage == 1 else uncovered(database, EVERYTHING if coverage is None else where)
+    if coverage is None:  # No step has any costs, so none counted as whole above.
+        where = steps_where(f"kind = {literal(scope.kind)} AND {scope.is_recorded}") if scope.kind else EVERYTHING
+    rest = [] if coverage == 1 else uncovered(database, where)
     return {**mean, "flops_coverage": coverage, "uncovered": rest, "peaks": totals["peaks"], "warnings": warnings}
 
 

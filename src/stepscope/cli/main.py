@@ -94,6 +94,7 @@ def _execute(arguments: list[str]) -> int:
         take_a_value = _STARTS_A_PROGRAM.get(arguments[0]) if arguments else None
         ours, program = run.split_off_program(arguments, take_a_value) if take_a_value else (arguments, [])
         options = _parser().parse_args(ours, argparse.Namespace(program=program))
+        run.point_out_misplaced(program, vars(options))
         status: int = options.execute(options)
         return status
     finally:

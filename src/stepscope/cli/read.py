@@ -22,7 +22,7 @@ _COMMANDS = {
     "of torch's key_averages(). A GPU's work is charged to the operator that launched it.",
     "modules": "List forward and backward time by module. Times are totals over the profiled steps, and include a "
     "module's children, so only self time adds up. The reduction of gradients belongs to no module.",
-    "kernels": "List each GPU kernel with its operator, layer and line. It also says how near the kernel comes to the "
+    "kernels": "List each GPU kernel with its operator. It also says how near the kernel comes to the "
     "GPU's limit. In a row for a name, a column is empty unless all the launches agree.",
     "lines": "List time by line of your own code. It is estimated from stack samples over all steady steps. Backward "
     "is charged to the forward lines that caused it.",
@@ -71,7 +71,9 @@ def add_commands(commands: Any) -> None:
         if name in ("summary", "ops", "modules", "kernels", "report", "sql"):
             meaning = "run this Python file, which gives the FLOPs of your own operators with @stepscope.formula"
             parser.add_argument("--formulas", metavar="FILE", help=meaning)
-    parsers["kernels"].add_argument("--by-launch", action="store_true", help="a row for each launch, not each name")
+    parsers["kernels"].add_argument(
+        "--by-launch", action="store_true", help="a row for each launch, with its layer and line"
+    )
     parsers["ops"].add_argument("--by-shape", action="store_true", help="a row for each set of input shapes")
     parsers["lines"].add_argument("--whole-run", action="store_true", help="include start-up and warm-up")
     parsers["lines"].add_argument(
@@ -128,7 +130,10 @@ def _add_reading_options(group: Any) -> None:
         "--stall", type=int, metavar="STEP", help="only this slow step, if `run --flight-recorder` saved it"
     )
     group.add_argument(
-        "--trigger", type=int, metavar="N", help="only the steps that the Nth `stepscope trigger` profiled"
+        "--trigger",
+        type=int,
+        metavar="N",
+        help="only what the Nth `stepscope trigger` profiled, and the 10 s before it",
     )
     meaning = "a trace made while CUDA graphs were captured, or a folder of those, to name the operators inside them"
     group.add_argument("--graph-capture", metavar="FILE", help=meaning)

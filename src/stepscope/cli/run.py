@@ -51,6 +51,7 @@ _GROUPS: dict[str, Mapping[str, tuple[float, Callable[[str], float], str]]] = {
     "stall": _STALL_OPTIONS,
 }
 _GROUPED_FLAGS = [f"--{prefix}-{name}" for prefix, group in _GROUPS.items() for name in group]
+_COMMON_NAMES = ("output", "force", "join", "kernels", "command", "program", "execute")
 TAKE_A_VALUE = ["-o", "--output", "--memory-steps", "--hang-after", "--log-megabytes", *_GROUPED_FLAGS]
 
 
@@ -117,6 +118,13 @@ def split_off_program(arguments: list[str], take_a_value: list[str]) -> tuple[li
             break
         at += 2 if arguments[at] in take_a_value else 1
     return arguments[:at], arguments[at:]
+
+
+def point_out_misplaced(program: list[str], ours: Mapping[str, object]) -> None:
+    """A program that ignores unknown arguments would hide that one of our options came too late."""
+    for flag in (word.partition("=")[0] for word in program if word.startswith("--")):
+        if (name := flag[2:].replace("-", "_")) in ours and name not in _COMMON_NAMES:
+            print(f"stepscope: {flag} goes to your program; if it is for stepscope, put it first", file=sys.stderr)
 
 
 def command_of(program: list[str], subcommand: str) -> tuple[list[str], str, Path]:
@@ -215,7 +223,8 @@ def _as_typed(program: list[str]) -> str:
     """Quote the program for a shell. This often ends up in a job's log, so it goes without secrets."""
     from stepscope.contract.redaction import redact_command
 
-    return shlex.join(redact_command(program))
+    shown = redact_command(program)
+    return shlex.join(shown) + ("" if shown == program else "  # put your own values in place of the dots")
 
 
 @contextlib.contextmanager

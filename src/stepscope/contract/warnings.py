@@ -144,7 +144,7 @@ TOTALS_UNREADABLE = _caveat(_loss("totals_unreadable", "Copy the run folder agai
 HANG_UNREADABLE = _loss("hang_unreadable", "Copy the run folder again.")
 
 # Trials of `stepscope tune`.
-TRIALS_DISTURBED = _caveat(_doubt("trials_disturbed", "Tune again when the machine is quiet.", Topic.FINDINGS))
+TRIALS_DISTURBED = _doubt("trials_disturbed", "Tune again when the machine is quiet.", Topic.FINDINGS)
 TRIALS_CUT_SHORT = _caveat(_loss("trials_cut_short", "Mend the cause, and tune again.", Topic.FINDINGS))
 SOURCE_CHANGED = _caveat(_doubt("source_changed", "Tune again, and leave the source alone meanwhile.", Topic.FINDINGS))
 TUNING_UNREADABLE = _loss("tuning_unreadable", "Tune again. The patches in the folder still apply.", Topic.FINDINGS)
@@ -292,6 +292,7 @@ RANKS_AS_RUNS = _caveat(_doubt("ranks_as_runs", "Put the ranks of one job in one
 RUN_LEFT_OUT = _loss("run_left_out", "Mark steps in the runs that are named.")
 BUSY_RUN_LEFT_OUT = _loss("busy_run_left_out", "Record those runs again when the machine is quiet.")
 TOO_FEW_STEPS = _caveat(_doubt("too_few_steps", "Record more steps, or more runs."))
+EVALUATION_CHANGED = _caveat(_doubt("evaluation_changed", "Use `tune --patch`, whose step includes evaluation."))
 FEW_STEPS_CHANGED = _doubt("few_steps_changed", "Record a window that covers the slow steps.")
 GATE_INCONCLUSIVE = _caveat(_doubt("gate_inconclusive", "Record more runs, with the sides taking turns."))
 

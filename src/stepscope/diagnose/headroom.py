@@ -34,7 +34,7 @@ _WHAT_TO_TRY = (
         r"^(cpp|triton_\w+)_fused",
         "It is fused already. A lower precision moves fewer bytes; `stepscope compile` has its sources.",
     ),
-    (r"bernoulli|dropout", "This draws dropout's random numbers. Dropout of 0 skips it, and torch.compile fuses it."),
+    (r"bernoulli|dropout", "This draws dropout's random numbers, which torch.compile can fuse with its neighbours."),
     (r"log_softmax|nll_loss", "The loss goes over every logit. A fused loss, or torch.compile, does that in one pass."),
     (r"_fused_|_foreach_", "The update is paid once a step, so a larger batch or accumulation spreads it."),
     (
@@ -44,7 +44,7 @@ _WHAT_TO_TRY = (
     (r"conv", "Try channels_last, a lower precision, a larger batch, or on a GPU cudnn.benchmark."),
     (r"mm$|mv$|matmul|linear|lstm|gru|rnn", "Try a lower precision or a larger batch."),
     (r"copy|clone|cat|fill|zero", "Look for casts, permutes and joins that can be left out."),
-    (_CALLING, "Try a larger batch, or torch.compile."),
+    (_CALLING, "That is the overhead of each call. Try a larger batch, or torch.compile."),
     (_OUTSIDE, "`stepscope lines` shows where."),
     (_STARVED, "Other processes compete for the cores. Try fewer threads, or record again on a quiet machine."),
     (_INPUT, "Try more workers, or loading that is cheaper."),
@@ -92,6 +92,8 @@ def largest_gaps(left: StepBudget, estimator: SavingEstimator) -> list[Headroom]
         if part.gap_ns < least_ns:
             break
         hint = next((text for pattern, text in _WHAT_TO_TRY if re.search(pattern, name)), _FUSE)
+        if name == _OUTSIDE and not any(getattr(each, "frames", None) for each in part.cuts):
+            hint = "`stepscope run` shows where."
         if "torch.compile" in hint and is_most_of(total(it for it in part.cuts if _is_compiled(it)), total(part.cuts)):
             hint = "It is compiled already. Try a larger batch."
         fix = Candidate(

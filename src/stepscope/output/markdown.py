@@ -11,6 +11,7 @@ _MOST_CHARACTERS = 8_000
 _FOR_NOTES = 1_500
 _LONGEST_PARAGRAPH, _LONGEST_CELL, _LONGEST_WORD = 900, 160, 120
 _MOST_ROWS = 12
+_DEEPER = " " * 4  # Text that is indented this far belongs to the item before it.
 _CUT = "\nMore is left out. `--format json` has everything.\n"
 # Our own sentences set commands in backticks. Anything else is taken word by word, less its closing punctuation.
 _WORD = re.compile(r"(?:`(?P<quoted>[^`]+)`(?P<bracket>\))?|(?P<word>\S+?))(?P<end>[.,;:]?)(?!\S)")
@@ -42,7 +43,12 @@ def _parts(blocks: Iterable[Block]) -> Iterator[str]:
             text = _inline(block.text, _LONGEST_PARAGRAPH) if block.wraps else _code(block.text, _LONGEST_PARAGRAPH)
             # Emphasis also keeps a leading number from starting a list.
             text = f"**{text}**" if text and "bold" in block.style else re.sub(r"^(\d+)([.)])(?!\S)", r"\1\\\2", text)
-            yield ("" if is_in_list and _is_item(block) else "\n") + ("- " if _is_item(block) else "") + text + "\n"
+            if not _is_item(block):
+                yield f"\n{text}\n"
+            elif is_in_list:
+                yield f"{'  ' * block.text.startswith(_DEEPER)}- {text}\n"
+            else:
+                yield f"\n- {text}\n"
         is_in_list = _is_item(block)
 
 

@@ -101,7 +101,6 @@ def _remarks(bench: Bench, entry: Entry, verdict: Verdict) -> Iterator[str]:
         yield "The machine was too busy to tell."
     yield verdict.remark
     if bench.baseline.compiles_in_laps and entry.rounds and not entry.compiles_in_laps:
-        yield (
-            "The unchanged program compiled again during these steps. That part of the gain ends when its "
-            "compiling would."
-        )
+        steady = entry.speedup_once_compiled
+        then = f"Once its compiling is over, the speed-up is {steady:.2f}x." if steady else "That part is a one-off."
+        yield f"Part of this gain is the time in which the unchanged program compiled again. {then}"

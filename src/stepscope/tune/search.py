@@ -185,6 +185,21 @@ class Search:
             return "It is in no patch, because it leaves too little memory for a larger batch."
         return None
 
+    def doubt_about(self, contender: Contender) -> str | None:
+        """Say why a change that gained is in no patch, if it was measured again as one and that did not confirm it."""
+        attempts = [patch for each in self._combined.values() for patch in each if contender in patch.contenders]
+        smallest = min(attempts, key=lambda patch: len(patch.contenders), default=None)
+        is_kept = any(contender in patch.contenders for patch in self.patches().values())
+        if is_kept or not (smallest and (speedup := self._bench.speedup(smallest.entry))):
+            return None
+        figures = f"{speedup.estimate:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})"
+        if len(smallest.contenders) > 1:
+            return f"It is in no patch, because it did not help beside the other changes, with which it gave {figures}."
+        return (
+            f"It is in no patch, because fresh runs did not confirm it: they gave {figures}. A larger --budget may "
+            "settle that."
+        )
+
     def _gain_over_eager(self, contender: Contender) -> float | None:
         """Compare another way to compile with turning the compiler off, where that gains too."""
         eager = next((each for each in self.contenders if each.change.label == COMPILE_OFF), None)

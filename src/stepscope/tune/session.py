@@ -113,7 +113,8 @@ class _Session:
         }
         patches = search.patches()
         rows = [
-            reporting.trial_row(bench, each, patches, search.reason_to_leave_out(each)) for each in search.contenders
+            reporting.trial_row(bench, each, patches, search.reason_to_leave_out(each) or search.doubt_about(each))
+            for each in search.contenders
         ]
         tuning["trials"] = reporting.in_order(rows)
         originals = self._sources.contents()
@@ -131,9 +132,7 @@ class _Session:
             tuning["trials"] = [reporting.given_row(bench, entry, layout.GIVEN_PATCH)]
             tuning["patch"] = reporting.patch_row(bench, entry, layout.GIVEN_PATCH, [], text)
         if bench.busy_runs:
-            message = (
-                "Other processes kept the program from running, so the timings that they disturbed were thrown away."
-            )
+            message = "Timings that other processes disturbed were thrown away. The figures rest on the others."
             tuning["warnings"].append(warning(TRIALS_DISTURBED, message, bench.busy_runs))
         if changed := [
             path.name for path, content in originals.items() if not path.is_file() or path.read_bytes() != content

@@ -18,6 +18,7 @@ from stepscope.analyses.timings import CONFIDENCE, Verdict
 from stepscope.contract import warnings as codes
 from stepscope.contract.errors import StepscopeError
 from stepscope.contract.results import Warnings
+from stepscope.contract.units import duration
 from stepscope.contract.warnings import WarningRow, code_for, warning
 from stepscope.store.database import Database
 
@@ -25,6 +26,7 @@ SideName = Literal["before", "after"]
 SIDES: tuple[SideName, ...] = get_args(SideName)
 _TABLES: tuple[PartTable, ...] = get_args(PartTable)
 _NO_STEPS = Scope(None, 0, 0)
+_NOTABLE_EVALUATION = 0.1  # a change, as a share of the time of training and evaluation
 _SHARE_OF_A_CAUSE = 0.25
 
 
@@ -129,6 +131,7 @@ def compare_runs(before: Sequence[NamedRun], after: Sequence[NamedRun], threshol
             *unlike,
             *_missing_steps(measured, stepless, per_step),
             *_uneven_steps(change, old_side["step_ns"], new_side["step_ns"]),
+            *_other_evaluation(old, new, step_ns),
             *_one_sided_tables(old, new),
             *_inconclusive_gate(change, threshold),
             *_warnings_of_the_runs(old, new),
@@ -235,6 +238,17 @@ def _uneven_steps(change: StepChange | None, old_median: int | None, new_median:
         "Nth. The profiled steps may not include those."
     )
     return [warning(codes.FEW_STEPS_CHANGED, message)]
+
+
+def _other_evaluation(before: list[RunFigures], after: list[RunFigures], step_ns: int) -> list[WarningRow]:
+    old, new = (fmean(run.evaluation_ns for run in side) for side in (before, after))
+    if abs(new - old) <= _NOTABLE_EVALUATION * (step_ns + max(old, new)):
+        return []
+    message = (
+        "Only training steps are compared, but evaluation changed too. For each training step it took "
+        f"{duration(old)} before and {duration(new)} after."
+    )
+    return [warning(codes.EVALUATION_CHANGED, message)]
 
 
 def _one_sided_tables(before: list[RunFigures], after: list[RunFigures]) -> list[WarningRow]:

@@ -37,6 +37,7 @@ class RunFigures:
 
     timing: RunTiming | None = None
     phases: dict[str, float] = field(default_factory=dict)
+    evaluation_ns: float = 0  # for each training step
     recorded_steps: float = 0
     modules: list[ModuleTimes] = field(default_factory=list)
     ops: list[OperatorTimes] = field(default_factory=list)
@@ -63,6 +64,7 @@ def read_run(database: Database, scope: Scope) -> RunFigures:
     return RunFigures(
         timing=_timing(database, scope, phases) if scope.kind else None,
         phases=phases,
+        evaluation_ns=_evaluation(database) if scope.kind == "train" else 0,
         recorded_steps=recorded_steps,
         modules=module_times(database, recorded),
         # An annotation's self time is what ran outside operators, which phases, modules and lines place better.
@@ -148,6 +150,11 @@ def _phases(database: Database, scope: Scope, processes: int) -> dict[str, float
     means = ", ".join(f"avg({phase}_ns) AS {literal(phase)}" for phase in PHASES)
     by_step = f"SELECT {means} FROM steps WHERE {_timed(scope)} GROUP BY step"
     return database.rows(f"SELECT avg(COLUMNS(*)) FROM ({by_step})")[0]
+
+
+def _evaluation(database: Database) -> float:
+    query = "SELECT sum(duration_ns) FILTER (kind = 'eval') / count(*) FILTER (kind = 'train') FROM steps"
+    return database.value(query) or 0
 
 
 def _timed(scope: Scope) -> str:

@@ -77,6 +77,8 @@ def step_change(before: Sequence[RunTiming], after: Sequence[RunTiming]) -> Step
         least, most = own - own_margin, own + own_margin
         if min(len(before), len(after)) > 1 and abs(measured - own) <= margin:
             estimate = own
+            # One cause can slow the rest too, as through caches, so the far end reaches what was measured.
+            least, most = (least, max(most, measured)) if own > 0 else (min(least, measured), most)
         else:
             # The rest may really have changed: it moved further than drift does, or one run cannot tell.
             least, most = min(least, measured - noise), max(most, measured + noise)

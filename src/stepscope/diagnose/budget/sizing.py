@@ -20,6 +20,7 @@ from stepscope.store.database import Database
 from stepscope.store.intervals import Intervals, containing, reached_before
 from stepscope.store.schema import PHASES
 
+_HARDLY_RAN = 0.01  # of a line's time in other steps
 _MOSTLY_NOT = 0.25  # A line with less than this share of its time in operators is plain Python.
 _SAMPLES_WORTH_A_WINDOW = 6
 _LONG_GAP_NS = 1_000_000
@@ -78,6 +79,8 @@ class Sizing:
         for each in sampled:
             if each.activity is Activity.TORCH and each.frames:
                 undecided[each.step_kind, Cell(each.phase, each.place)] += each.ns
+        # A line such as `if step == 60: work()` ran in the window too, but without its work.
+        traced = {cell: ns for cell, ns in traced.items() if ns >= _HARDLY_RAN * undecided.get((self._kind, cell), 0)}
 
         def is_python(piece: SampledPiece, cell: Cell) -> bool:
             sampled_ns = undecided[piece.step_kind, cell]

@@ -58,13 +58,12 @@ def overview_sentences(result: CompileResult) -> Iterator[str]:
         regions = counted(round(result["regions"], 1), "compiled region")
         yield f"{percent(result['compiled_share'])} of a step runs compiled. It enters {regions}, whose {entering}."
     if (needed := result["break_even_speedup"]) and not result["against_eager"]:
-        steps = f"this run's {counted(result['steps'], 'step')} of {duration(result['step_ns'])}"
-        verdict = "So eager is faster over a run this short. " if needed > MOST_GAIN_OF_COMPILING else ""
-        factor = f"{needed:,.0f}" if verdict else f"{needed:.2f}"
-        yield (
-            f"To pay for compiling, {steps} would have to be {factor} times as fast as eager ones. {verdict}"
-            "`stepscope tune --only compile` measures the gain."
-        )
+        steps = f"This run's {counted(result['steps'], 'step')} took {duration(result['step_ns'])} each"
+        if needed > MOST_GAIN_OF_COMPILING:
+            yield f"{steps}, which is too little to pay for compiling. So eager is faster over a run this short."
+        else:
+            yield f"{steps}. To pay for compiling, they would have to be {needed:.2f} times as fast as eager ones."
+        yield "`stepscope tune --only compile` measures the gain."
 
 
 def function_name(row: CompiledFunction) -> str:

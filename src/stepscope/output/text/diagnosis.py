@@ -16,6 +16,7 @@ HEADROOM_TITLE = "Where the most room is left (upper bounds, not estimates)"
 _MARGIN = " " * 3
 _MUCH_OF_THE_TIME = 0.05
 _MOST_STALLS = 10
+_NOTICEABLY_LONGER = 1.1
 _LITTLE_TO_SAVE = 0.25  # With findings of less than this share of the step, the headroom is shown too.
 
 
@@ -39,9 +40,17 @@ def verdict(summary: Summary) -> str:
             rest = percent(sum(each["share"] for each in others))
             saving += f", and {counted(len(others), 'smaller fix', 'smaller fixes')} another {rest}"
         return f"{first['title']}{at}. {saving}."
-    if summary["headroom"] and shows_headroom(summary):
+    if _stalls_matter(summary):
+        longest = max(summary["stalls"], key=lambda stall: stall["duration_ns"])
+        cost = f"{stalls_headline(summary['stalls'])}. The longest was step {longest['step']}: {longest['cause']}."
+        return f"{nothing_found(summary)} {cost}"
+    has_operators = summary["findings_basis"] and summary["findings_basis"]["has_operators"]
+    if summary["headroom"] and shows_headroom(summary) and has_operators:
         gap = summary["headroom"][0]
-        return f"{nothing_found(summary)} {gap['name']} has the most room, at most {percent(gap['share'])} of the time."
+        return (
+            f'{nothing_found(summary)} The most room is in "{gap["name"]}": at most {percent(gap["share"])} '
+            "of the time."
+        )
     return nothing_found(summary)
 
 
@@ -86,6 +95,9 @@ def gap_sentence(gap: Gap) -> str:
 def _headroom_text(summary: Summary) -> Document:
     if summary["headroom"]:
         yield Paragraph(HEADROOM_TITLE, "bold")
+        step_ns = summary["findings_basis"]["step_ns"] if summary["findings_basis"] else 0
+        if len(summary["kinds"]) > 1 and step_ns > _NOTICEABLY_LONGER * (summary["step_mean_ns"] or 0):
+            yield Paragraph(f"  A step here is {duration(step_ns)}, with the other kinds of step averaged in.", "dim")
     for gap in summary["headroom"]:
         yield Paragraph(f"  {gap_sentence(gap)}", indent="    ")
         yield from _location(gap, "    ")
@@ -102,10 +114,14 @@ def nothing_found(summary: Summary) -> str:
         return "No known fault was found, though no operators were recorded to look into."
     if has_warning(summary["warnings"], WORK_OUTSIDE_WINDOW):
         return "No known fault was found, but a large cost lay outside the profiled steps."
-    steady_ns = (summary["step_mean_ns"] or 0) * (summary["steady_steps"] or 0)
-    if _lost_ns(summary["stalls"]) > _MUCH_OF_THE_TIME * steady_ns:
+    if _stalls_matter(summary):
         return "No known fault was found, apart from the stalls."
     return "No known fault was found."
+
+
+def _stalls_matter(summary: Summary) -> bool:
+    steady_ns = (summary["step_mean_ns"] or 0) * (summary["steady_steps"] or 0)
+    return _lost_ns(summary["stalls"]) > _MUCH_OF_THE_TIME * steady_ns
 
 
 def stalls_text(summary: Summary) -> Document:
@@ -142,6 +158,8 @@ def stall_sentence(stall: Stall, summary: Summary) -> str:
 
 def stall_remarks(summary: Summary) -> Iterator[str]:
     stalls = summary["stalls"]
+    if _stalls_matter(summary):
+        yield "Times per step are means, so they include this."
     if len(stalls) > _MOST_STALLS:
         yield f"`stepscope summary --format json` has the other {len(stalls) - _MOST_STALLS:,}."
     if any(process["tool"] == "ring" for process in summary["processes"]):

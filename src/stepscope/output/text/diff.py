@@ -44,6 +44,7 @@ _CSV_COLUMNS = [
 _VERDICTS = {"slower": "Slower", "faster": "Faster", "no_change": "No change beyond noise"}
 
 _BRIEF_ROWS = 5
+_WIDE = 0.2
 
 
 def diff_text(result: DiffResult) -> Document:
@@ -102,6 +103,8 @@ def verdict_paragraphs(result: DiffResult) -> Iterator[Paragraph]:
             f"{result['confidence']:.0%} interval {_share(result['change_low'])} to {_share(result['change_high'])}"
         )
         yield Paragraph(f"{_VERDICTS[result['verdict']]}: {amount} ({interval})", "bold", indent="  ")
+    if result["verdict"] == "no_change" and (result["change_high"] or 0) - (result["change_low"] or 0) > _WIDE:
+        yield Paragraph("That interval is wide enough to hide a real change. More runs narrow it.")
     for name in SIDES if result["per_step"] else ():
         side = result[name]
         text = f"{name.title()}: mean {duration(side['step_mean_ns'])}, median {duration(side['step_ns'])}, "

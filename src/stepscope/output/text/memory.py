@@ -259,13 +259,13 @@ def _range_columns(rows: list[RangeMemoryRow]) -> list[TextColumn]:
 
 def _module_columns(rows: list[ModuleMemoryRow]) -> list[TextColumn]:
     names = TextColumn("Module", list(map(module_of, rows)), is_text=True)
-    return [names, *_sizes("At the peak", [row["at_peak_bytes"] for row in rows]), *_flow_columns(rows)]
+    return [names, *_sizes("Holds at peak", [row["at_peak_bytes"] for row in rows]), *_flow_columns(rows)]
 
 
 def _flow_columns(rows: Sequence[MemoryFlows]) -> list[TextColumn]:
     return [
         TextColumn("Calls", [UNKNOWN if row["calls"] is None else f"{row['calls']:,}" for row in rows]),
-        *_sizes("Peak", [row["peak_bytes"] for row in rows]),
+        *_sizes("Rise in a call", [row["peak_bytes"] for row in rows]),
         *_sizes("Allocated", [row["allocated_bytes"] for row in rows]),
         *_sizes("Net", [row["net_bytes"] for row in rows]),
     ]

@@ -155,7 +155,7 @@ def device_sentence(summary: Summary) -> str:
     text = f"The {which} ran {counted(device['kernels'], 'kernel')} and was busy {percent(device['busy_ns'], span)}"
     text += f" of {whole}"
     if device["exposed_comm_ns"]:
-        text += f", {percent(device['exposed_comm_ns'], span)} only communicating"
+        text += f", including {percent(device['exposed_comm_ns'], span)} only communicating"
     causes = {
         "waiting for the host": device["idle_host_ns"],
         "after syncs": device["idle_sync_ns"],

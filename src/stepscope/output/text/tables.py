@@ -239,10 +239,13 @@ def step_note(row: StepRow) -> str:
 
 
 def _kernel_columns(rows: list[KernelRow], sorted_by: str | None) -> list[TextColumn]:
+    # Whoever asks where time is lost needs to know which limit applies.
+    rates = [LOST, BOUND] if sorted_by == LOST.key else [FLOP_RATE, BYTE_RATE]
+    others = [each for each in (LOST, BOUND, SHARE) if each not in rates]
     return [
         *_texts("Kernel", (row["short_name"] for row in rows)),
         *_texts("Operator", (", ".join(map(_without_aten, row["operators"] or ())) for row in rows)),
-        *_figures(rows, sorted_by, [CALLS, TIME, TENSOR_CORES, FLOP_RATE, BYTE_RATE], [LOST, BOUND, SHARE]),
+        *_figures(rows, sorted_by, [CALLS, TIME, TENSOR_CORES, *rates], others),
     ]
 
 
@@ -269,8 +272,9 @@ def _work_text(totals: WorkTotals) -> Document:
             yield Paragraph(totals["no_work"], "dim")
         return
     text = (
-        f"In all, {amount(totals['total_flops'], 'FLOP')} (a multiply-add is 2) for "
-        f"{covered(totals['flops_coverage'])} of the time, and {amount(totals['total_bytes'], 'B')} for "
+        f"In all, {amount(totals['total_flops'], 'FLOP')} (a multiply-add is 2) and "
+        f"{amount(totals['total_bytes'], 'B')}. "
+        f"FLOPs are known for {covered(totals['flops_coverage'])} of the time, and bytes for "
         f"{covered(totals['bytes_coverage'])}."
     )
     if peaks := [f"{peak['name']} ({peak['source']})" for peak in totals["peaks"]]:

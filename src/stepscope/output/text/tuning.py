@@ -76,7 +76,10 @@ def baseline_sentence(result: Tuning) -> str:
     if not (basis and basis["step_ns"]):
         return "The unchanged program was not measured."
     checked = f"Results are the losses, model outputs and weights of the first {counted(basis['steps'], 'step')}."
-    return f"Unchanged program: {duration(basis['step_ns'])} a step, {size(basis['peak_bytes'])} of memory. {checked}"
+    return (
+        f"Unchanged program: {duration(basis['step_ns'])} from step to step, {size(basis['peak_bytes'])} of "
+        f"memory. {checked}"
+    )
 
 
 def outcome(row: Measurement) -> str:

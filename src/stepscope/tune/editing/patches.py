@@ -34,12 +34,15 @@ def read_patch(file: Path, work: Path) -> tuple[bytes, dict[Path, bytes | None]]
         raise StepscopeError(f"{file}: a patch may have at most {_MOST_BYTES >> 20} MiB")
     # The paths in what `git diff` writes start at the top of the repository.
     top = _git(work, "rev-parse", "--show-toplevel", in_repository=True).stdout.rstrip(b"\n")
-    errors = []
-    for root in [Path(os.fsdecode(top)), work] if top and b"diff --git " in patch else [work]:
+    errors, roots = [], [Path(os.fsdecode(top)), work] if top and b"diff --git " in patch else [work]
+    for root in roots:
         try:
             return patch, _applied_to_copies(patch, root.resolve())
         except StepscopeError as error:
             errors.append(error)
+    for root in roots:
+        if not _git(root, "apply", "--reverse", "--check", given=patch).returncode:
+            raise StepscopeError(f"{file} is applied already; take it back out with `git apply -R` to measure it")
     raise StepscopeError(f"{file} does not apply in {work}: {errors[0]}")
 
 

@@ -37,7 +37,10 @@ _CLOSE = _Limits(loss=0.001, outputs=0.005, weights=0.02)
 _CLOSE_IN_LOWER_PRECISION = _Limits(loss=0.02, outputs=0.05, weights=0.5)
 _LATE_FACTOR = 5
 _UPDATE_SIZE_IN_LOWER_PRECISION = 0.05
-_OTHER_CALLS = "It calls its models less often or on other shapes, so not every output could be compared."
+_OTHER_CALLS = (
+    "It calls its models less often or on other shapes, so not every output could be compared. Check for yourself "
+    "what the program prints and saves."
+)
 _UNSEEN_RESULTS = "The model's outputs agree, but what the program makes of them could not be compared."
 
 

@@ -220,7 +220,7 @@ def _report_gaps(recording: Recording, log: WatchLog, running: bool) -> None:
     if "end_ns" not in log.facts:
         stopped = "It was killed, left by exec or os._exit, or could not write"
         cause = "It is still running, or was killed" if running else stopped
-        message = f"The process's log has no end. {cause}. The last moments may be missing."
+        message = f"The process did not finish its recording. {cause}. The last moments may be missing."
         recording.warn(warnings.UNFINISHED, 1, message)
     recording.warn(
         warnings.TRUNCATED,
