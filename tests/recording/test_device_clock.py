@@ -136,5 +136,5 @@ def test_an_allocator_without_figures_costs_only_the_figures(stream, monkeypatch
 def test_steps_that_stay_slower_after_a_window_are_reported(stream, tmp_path, slower_from, only_memory):
     summary = steps_of(stream, tmp_path, blocking_read=True, slower_from=slower_from, only_memory=only_memory)
     messages = [each["message"] for each in summary.warnings if each["code"] == "slower_after_window"]
-    expected = ["Steps took 69.0 ms before the profiled steps and 79.0 ms after it"] if slower_from else []
+    expected = ["Steps took 69.0 ms before the profiled steps and 79.0 ms after them"] if slower_from else []
     assert [message.partition(". torch")[0] for message in messages] == expected

@@ -61,7 +61,7 @@ def test_a_line_leads_to_its_text_its_finding_and_its_memory(show, hand, run):
     report = show(run.folder / "report.html")
     user, inspector = hand(report), report.inspector
     user.picks_row(report.page.get_by_label("Lines of your code").locator(".entry", has_text=f":{run.line('wait')}"))
-    expect(inspector.locator("mark")).to_contain_text("time.sleep(0.02)")
+    expect(inspector.locator("mark")).to_contain_text("time.sleep(0.02")
     user.follows(inspector.get_by_role("link", name="Findings"))
     expect(report.page.locator(".finding mark")).to_have_attribute("data-line", str(run.line("wait")))
 

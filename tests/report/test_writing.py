@@ -55,7 +55,7 @@ def test_a_replaced_run_does_not_keep_the_earlier_report(tmp_path):
 
 
 def test_sharing_leaves_out_source_and_folders(run, tmp_path):
-    private = ["secret project", "time.sleep(0.02)", str(run.folder.parent.parent), sys.prefix]
+    private = ["secret project", "time.sleep(0.02", str(run.folder.parent.parent), sys.prefix]
     assert all(text in (run.folder / "report.html").read_text() for text in private)
     shared = tmp_path / "shared.html"
     assert command("report", run.folder, "-o", shared, "--share").status == 0
