@@ -133,7 +133,8 @@ def test_the_recipe_for_an_idle_gpu_quotes_the_recording():
         ),
     ],
 )
-def test_a_recipe_names_the_line_that_its_page_shows(page, program, question, launcher, tmp_path):
+def test_a_recipe_names_the_line_that_its_page_shows(page, program, question, launcher, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "examples" / program, tmp_path)
     assert (
         support.stepscope("run", "-o", "run", "--no-report", *launcher.split(), program, cwd=tmp_path).returncode == 0
