@@ -150,7 +150,7 @@ def test_the_walk_through(tmp_path):
     (change,) = (block.splitlines(keepends=True) for block in blocks(ROOT / "docs" / "tuning.md", "diff"))
     old, new = ("".join(line[1:] for line in change if line[0] != other) for other in "+-")
     (tmp_path / "train.py").write_text(program)
-    (tmp_path / "copy.py").write_text(program.replace(old, new))
+    (tmp_path / "edited.py").write_text(program.replace(old, new))
     subprocess.run(
         re.search("diff -u .*my.patch", (ROOT / "docs" / "tuning.md").read_text())[0], shell=True, cwd=tmp_path
     )

@@ -158,7 +158,8 @@ def test_a_failure_inside_the_watch_costs_one_warning_and_nothing_else(tmp_path)
 
 def test_sampling_survives_constant_garbage_collection_and_leaves_it_as_set(tmp_path):
     body = """
-        import gc, threading, time
+        import gc, sys, threading, time
+        sys.setswitchinterval(0.0002)  # After each sleep below, the sampler waits this long for the GIL.
         main = threading.get_ident()
         gc.callbacks.append(lambda *_: threading.get_ident() == main or time.sleep(0.0001))
         gc.set_threshold(1)
