@@ -212,9 +212,8 @@ def _warnings(database: Database, has_modules: bool) -> list[WarningRow]:
         return [warning(NO_MODULES, reason)] if reason else []
     if provenance.is_from_ring(database):
         message = (
-            "A saved stall's modules are taken from a profiled forward pass that has the same operators. A "
-            "module lasts "
-            "from its first operator to its last."
+            "A saved stall's modules are taken from a profiled forward pass that has the same operators. "
+            "A module lasts from its first operator to its last."
         )
         return [warning(MODULES_BORROWED, message)]
     if provenance.is_watched(database) or provenance.is_foreign_to_torch(database):

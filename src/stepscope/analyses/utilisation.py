@@ -39,8 +39,9 @@ class Utilisation(_StepWork):
 
 
 def utilisation(database: Database, scope: Scope, peaks: Peaks) -> Utilisation:
+    recorded_steps = f"kind = {literal(scope.kind or '')} AND {scope.is_recorded}"
     # A step that is recorded only in part says nothing about the work of a whole one.
-    whole_steps = f"kind = {literal(scope.kind or '')} AND recorded > 0.99 AND {scope.is_recorded}"
+    whole_steps = f"{recorded_steps} AND recorded > 0.99"
     whole_steps += " AND EXISTS (FROM costs WHERE costs.process = steps.process AND costs.step = steps.step)"
     where = steps_where(whole_steps) if scope.kind else EVERYTHING
     totals, warnings = work_totals(database, peaks, where)
@@ -63,8 +64,8 @@ def utilisation(database: Database, scope: Scope, peaks: Peaks) -> Utilisation:
     if any(each["code"] == ABOVE_PEAK for each in warnings):
         mean["mfu"] = mean["hfu"] = None
     coverage = totals["flops_coverage"]
-    if coverage is None:  # No step has any costs, so none counted as whole above.
-        where = steps_where(f"kind = {literal(scope.kind)} AND {scope.is_recorded}") if scope.kind else EVERYTHING
+    if coverage is None and scope.kind:  # No step has any costs, so none counted as whole above.
+        where = steps_where(recorded_steps)
     rest = [] if coverage == 1 else uncovered(database, where)
     return {**mean, "flops_coverage": coverage, "uncovered": rest, "peaks": totals["peaks"], "warnings": warnings}
 

@@ -23,35 +23,34 @@ _LITTLE_TO_SAVE = 0.25  # With findings of less than this share of the step, the
 def verdict_text(summary: Summary) -> Document:
     """A hang or a fatal lack of memory stands above, and is the verdict itself. So is a leak, if nothing is slow."""
     failure, leaks = summary["memory"]["out_of_memory"], summary["memory"]["growth"] and not summary["findings"]
-    if summary["findings_basis"] is None or summary["hang"] or (failure and failure["is_fatal"]) or leaks:
+    if (basis := summary["findings_basis"]) is None or summary["hang"] or (failure and failure["is_fatal"]) or leaks:
         return
-    label = "Before any patch" if summary["tuning"] else "Verdict"
-    has_failed = not summary["findings"] and has_warning(summary["warnings"], KERNELS_LOST)
-    yield Paragraph(f"{label}: {verdict(summary)}", "bold red" if has_failed else "bold", "  ")
+    if summary["findings"]:
+        verdict, style = _largest_finding(*summary["findings"]), "bold"
+    else:
+        verdict = " ".join(_without_a_finding(summary, basis["has_operators"]))
+        style = "bold red" if has_warning(summary["warnings"], KERNELS_LOST) else "bold"
+    yield Paragraph(f"{'Before any patch' if summary['tuning'] else 'Verdict'}: {verdict}", style, "  ")
     yield BLANK
 
 
-def verdict(summary: Summary) -> str:
-    if summary["findings"]:
-        first, *others = summary["findings"]
-        at = f", at {location(first['file'], first['line'], None)}" if first["file"] else ""
-        saving = f"Fixing that would save about {percent(first['share'])} of the time"
-        if others:
-            rest = percent(sum(each["share"] for each in others))
-            saving += f", and {counted(len(others), 'smaller fix', 'smaller fixes')} another {rest}"
-        return f"{first['title']}{at}. {saving}."
+def _largest_finding(first: Finding, *others: Finding) -> str:
+    at = f", at {location(first['file'], first['line'], None)}" if first["file"] else ""
+    saving = f"Fixing that would save about {percent(first['share'])} of the time"
+    if others:
+        rest = percent(sum(each["share"] for each in others))
+        saving += f", and {counted(len(others), 'smaller fix', 'smaller fixes')} another {rest}"
+    return f"{first['title']}{at}. {saving}."
+
+
+def _without_a_finding(summary: Summary, has_operators: bool) -> Iterator[str]:
+    yield nothing_found(summary)
     if _stalls_matter(summary):
         longest = max(summary["stalls"], key=lambda stall: stall["duration_ns"])
-        cost = f"{stalls_headline(summary['stalls'])}. The longest was step {longest['step']}: {longest['cause']}."
-        return f"{nothing_found(summary)} {cost}"
-    has_operators = summary["findings_basis"] and summary["findings_basis"]["has_operators"]
-    if summary["headroom"] and shows_headroom(summary) and has_operators:
+        yield f"{stalls_headline(summary['stalls'])}. The longest was step {longest['step']}: {longest['cause']}."
+    elif summary["headroom"] and shows_headroom(summary) and has_operators:
         gap = summary["headroom"][0]
-        return (
-            f'{nothing_found(summary)} The most room is in "{gap["name"]}": at most {percent(gap["share"])} '
-            "of the time."
-        )
-    return nothing_found(summary)
+        yield f'The most room is in "{gap["name"]}": at most {percent(gap["share"])} of the time.'
 
 
 def findings_text(summary: Summary) -> Document:

@@ -14,6 +14,7 @@ from stepscope.costs.lengths import step_lengths
 from stepscope.costs.model import Context, CostedCall, Family
 from stepscope.ingest.derive.attribution.autograd import BackwardLinks, is_called_like, recomputed
 from stepscope.ingest.derive.attribution.costing import VIEW, Costing, has_built_in
+from stepscope.ingest.derive.attribution.recomputation import SAVING
 from stepscope.ingest.derive.device.launches import Launches
 from stepscope.ingest.derive.filters import name_starts_with, named
 from stepscope.ingest.derive.nesting import Tree
@@ -31,7 +32,7 @@ _PRODUCTS = ("aten::mm", "aten::bmm", "aten::matmul")
 _PRIMAL = "aten::_fw_primal"
 _DISPATCH_MODE = "PythonDispatchMode"
 # These are all that shows of saving a tensor, or of reusing a saved result.
-_SAVING = ("aten::detach", "detach", _DISPATCH_MODE)
+_SAVING = (*SAVING, _DISPATCH_MODE)
 _IN_PYTHON = {_DISPATCH_MODE, "PythonSubclass"}
 _LONGEST_STOP_NS = 200_000  # Breaking a call off takes no longer than this, whatever its size.
 _ALLOCATING = ("aten::empty", "aten::empty_strided", "aten::empty_permuted", "aten::as_strided")

@@ -11,7 +11,7 @@ from stepscope.ingest.derive.nesting import Tree
 from stepscope.ingest.recording import EventKind, Recording
 from stepscope.store.arrays import Array
 
-_SAVING = ("aten::detach", "detach")
+SAVING = ("aten::detach", "detach")  # what checkpointing calls to save a tensor
 _REACH = 4  # A block's first run is looked for among this many times its operators, to either side.
 
 
@@ -27,7 +27,7 @@ def causes_of_backward(recording: Recording, tree: Tree, backward: BackwardLinks
     is_call = (events.kind == EventKind.OPERATOR) & (events.forward_thread <= 0)
     # A reentrant checkpoint is an operator around its block.
     is_call &= (backward.node != np.arange(len(events))) & ~named(recording, lambda name: "Checkpoint" in name)
-    is_outermost = tree.outermost(is_call) & ~named(recording, _SAVING.__contains__)
+    is_outermost = tree.outermost(is_call) & ~named(recording, SAVING.__contains__)
     calls, outermost = np.flatnonzero(is_outermost), tree.nearest(is_outermost)
     keys = (events.code[calls].astype(np.int64) << 32) + events.inputs[calls]
     again = np.flatnonzero((is_recomputed & (cause >= 0))[calls])

@@ -52,9 +52,8 @@ def report_change(recording: Recording, steps: UndisturbedSteps, opened: int) ->
     if cause := _slower_launches(before, after) or _other_faults(before, after, later - earlier):
         remedy = "--window-steps 0" if recording.process.command else "collectors=[]"
         message = (
-            f"Steps took {earlier / 1e6:,.1f} ms before the profiled steps and {later / 1e6:,.1f} ms after "
-            f"them. {cause} "
-            f"So the step time is of the {len(before.row):,} earlier steps; to time all steps, use {remedy}."
+            f"Steps took {earlier / 1e6:,.1f} ms before the profiled steps and {later / 1e6:,.1f} ms after them. "
+            f"{cause} So the step time is of the {len(before.row):,} earlier steps; to time all steps, use {remedy}."
         )
         recording.warn(SLOWER_AFTER_WINDOW if later > earlier else FASTER_AFTER_WINDOW, 1, message)
     return cause is not None
